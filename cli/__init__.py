@@ -1,0 +1,1 @@
+"""The `fireside` command: a thin client of the shared server."""

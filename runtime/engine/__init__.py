@@ -1,0 +1,1 @@
+"""The child process that runs one model for many requests."""

@@ -1,0 +1,27 @@
+"""Where fireside keeps things: under `FIRESIDE_HOME`, or in the platform's usual folders."""
+
+import os
+from pathlib import Path
+
+
+def data_dir() -> Path:
+    """Models and saved chats."""
+    return _folder("", "user_data_path")
+
+
+def cache_dir() -> Path:
+    """What can be made again: engine builds and cached prompts."""
+    return _folder("cache", "user_cache_path")
+
+
+def config_file() -> Path:
+    return _folder("", "user_config_path") / "config.toml"
+
+
+def _folder(below_home: str, usual: str) -> Path:
+    if home := os.environ.get("FIRESIDE_HOME"):
+        return Path(home).expanduser().resolve() / below_home
+    import platformdirs
+
+    folder: Path = getattr(platformdirs.PlatformDirs("fireside"), usual)
+    return folder

@@ -1,0 +1,70 @@
+"""Sampling and load options, their ranges, and how layers of them combine."""
+
+from typing import Annotated, Literal, TypeVar
+
+from msgspec import Meta, Struct, ValidationError, convert, structs, to_builtins
+
+from fireside.runtime.errors import InvalidRequest
+
+Fraction = Annotated[float, Meta(ge=0, le=1)]
+Penalty = Annotated[float, Meta(ge=-2, le=2)]
+Count = Annotated[int, Meta(ge=0, le=2**31 - 1)]
+Positive = Annotated[int, Meta(ge=1, le=2**31 - 1)]
+
+
+class Sampling(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """How tokens are chosen. None leaves a value to the layer below."""
+
+    temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
+    top_p: Fraction | None = None
+    # 0 keeps every token.
+    top_k: Count | None = None
+    min_p: Fraction | None = None
+    repeat_penalty: Annotated[float, Meta(gt=0, le=10)] | None = None
+    presence_penalty: Penalty | None = None
+    frequency_penalty: Penalty | None = None
+    seed: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
+
+
+class LoadOptions(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """How a model is loaded. None accepts what is loaded, or else what fits. Paths are absolute."""
+
+    ctx: Annotated[int, Meta(ge=16, le=2**30)] | None = None
+    gpu_layers: Count | None = None
+    # "cpu", or device names with commas between them.
+    device: str | None = None
+    threads: Annotated[int, Meta(ge=1, le=512)] | None = None
+    parallel: Annotated[int, Meta(ge=1, le=256)] | None = None
+    kv_type: Literal["f16", "q8_0"] | None = None
+    # Limits on saved prompts, in GB.
+    ram_cache: Annotated[float, Meta(ge=0, le=10**6)] | None = None
+    disk_cache: Annotated[float, Meta(ge=0, le=10**6)] | None = None
+    mmproj: str | None = None
+    # Adapter files by name.
+    lora: dict[str, str] | None = None
+    draft: str | None = None
+    workers: tuple[str, ...] | None = None
+
+
+Layer = TypeVar("Layer", bound=Struct)
+
+
+def given(layer: Struct) -> dict[str, object]:
+    """The fields of `layer` that are set."""
+    return {name: value for name, value in structs.asdict(layer).items() if value is not None}
+
+
+def merged(first: Layer, *rest: Layer) -> Layer:
+    """Each field from the first layer that sets it."""
+    for layer in rest:
+        first = structs.replace(layer, **given(first))
+    return first
+
+
+def checked(layer: Layer) -> Layer:
+    """Apply the ranges above to a struct that was built in code, which msgspec does not check."""
+    try:
+        return convert(to_builtins(layer), type(layer))
+    except ValidationError as error:
+        problem, _, field = str(error).partition(" - at `$.")
+        raise InvalidRequest(f"{field.rstrip('`')} is out of range: {problem.lower()}") from None

@@ -1,0 +1,1 @@
+"""Model files: naming, fetching, converting and finding them."""

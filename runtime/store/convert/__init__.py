@@ -1,0 +1,1 @@
+"""Conversion of safetensors repositories to GGUF."""

@@ -1,0 +1,1 @@
+"""Chat templates: conversations to prompts, and model output to events."""

@@ -1,0 +1,63 @@
+"""A conversation, in the one form that every protocol decodes into."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+Role = Literal["system", "user", "assistant", "tool"]
+ToolChoice = Literal["auto", "none", "required"]
+
+
+class Image(Struct, frozen=True):
+    """The bytes of an image file."""
+
+    data: bytes
+
+
+class Call(Struct, frozen=True):
+    """A tool call that the model made. `arguments` is JSON text, perhaps cut short."""
+
+    id: str
+    name: str
+    arguments: str
+
+
+class Message(Struct, omit_defaults=True):
+    """One turn. Neighbouring texts in `content` are joined by a newline."""
+
+    role: Role
+    content: list[str | Image] = []
+    thinking: str = ""
+    calls: list[Call] = []
+    # On a tool's result: the call that it answers, and the tool's name where the client gave it.
+    call_id: str = ""
+    name: str = ""
+
+    @property
+    def text(self) -> str:
+        return "\n".join(part for part in self.content if isinstance(part, str))
+
+
+class Tool(Struct, omit_defaults=True):
+    """A function that the model may call. `strict` binds its arguments to `parameters`."""
+
+    name: str
+    description: str = ""
+    parameters: dict[str, Any] = {}
+    strict: bool = False
+
+
+class Conversation(Struct, omit_defaults=True):
+    """All that decides the prompt."""
+
+    messages: list[Message]
+    tools: list[Tool] = []
+    tool_choice: ToolChoice = "auto"
+    # The one function that must be called; `tool_choice` is then "required".
+    tool_name: str | None = None
+    parallel_calls: bool = True
+    # None leaves thinking to the template's default.
+    think: bool | None = None
+    effort: str | None = None
+    # Extra template variables (`chat_template_kwargs`); `think` and `effort` win over them.
+    variables: dict[str, Any] = {}

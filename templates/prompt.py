@@ -1,0 +1,62 @@
+"""A rendered prompt, and what a template tells the engine about the reply."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+
+class Specials(Struct, frozen=True):
+    """The texts of a vocabulary's special (control and user-defined) tokens."""
+
+    bos: str = ""
+    eos: str = ""
+    tokens: frozenset[str] = frozenset()
+
+
+class Rendered(Struct, frozen=True, tag=True):
+    """Text in which special tokens are parsed."""
+
+    text: str
+
+
+class Verbatim(Struct, frozen=True, tag=True):
+    """A special token's text that came from a message, and so must stay text."""
+
+    text: str
+
+
+class Picture(Struct, frozen=True, tag=True):
+    """The bytes of an image file, at its place in the prompt."""
+
+    data: bytes
+
+
+Part = Rendered | Verbatim | Picture
+
+
+class Thought(Struct, frozen=True):
+    """How this reply's thought is marked, so that the engine can limit it and leave it unbound."""
+
+    opener: str
+    closer: str
+    # What stands between the closer and the answer. The engine writes it when it closes a thought
+    # itself, or when a grammar takes over.
+    bridge: str = ""
+    # The prompt has opened the thought already.
+    open: bool = False
+    # False when thinking is off: a thought that the model starts anyway is closed at once.
+    allowed: bool = True
+
+
+class Grammar(Struct, frozen=True):
+    """What binds the answer: a JSON schema's text, or a grammar in GBNF or llguidance's Lark."""
+
+    kind: Literal["schema", "grammar"]
+    source: str
+
+
+class Prompt(Struct, frozen=True):
+    parts: list[Part]
+    thought: Thought | None = None
+    # Set when tool calls are enforced.
+    grammar: Grammar | None = None

@@ -1,0 +1,45 @@
+"""Every test runs in a home of its own."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+FIRESIDE = str(Path(sys.executable).with_name("fireside"))
+
+
+def isolate(folder, monkeypatch):
+    """Point fireside, and the other tools whose stores it reads, into `folder`."""
+    for name in [name for name in os.environ if name.startswith("FIRESIDE_")]:
+        monkeypatch.delenv(name)
+    home = folder / "fireside"
+    home.mkdir(parents=True)
+    # Test models are tiny and tests run side by side, where more threads only spin.
+    (home / "config.toml").write_text("threads = 1\n")
+    monkeypatch.setenv("FIRESIDE_HOME", str(home))
+    monkeypatch.setenv("FIRESIDE_KEEP_ALIVE", "60")
+    monkeypatch.setenv("HOME", str(folder))
+    monkeypatch.setenv("HF_HOME", str(folder / "huggingface"))
+    for name in ["HF_HUB_CACHE", "HF_TOKEN", "OLLAMA_MODELS"]:
+        monkeypatch.delenv(name, raising=False)
+    return home
+
+
+def fireside(*args, input="", **options):
+    """Run the real command and return its finished process, with text output."""
+    command = [FIRESIDE, *map(str, args)]
+    return subprocess.run(command, input=input, capture_output=True, text=True, **options)
+
+
+@pytest.fixture
+def home(tmp_path, monkeypatch):
+    """A fresh `FIRESIDE_HOME`, whose background server ends with the test."""
+    from fireside.runtime.background import socket_path
+
+    folder = isolate(tmp_path, monkeypatch)
+    socket = socket_path()
+    yield folder
+    if socket.exists():
+        fireside("stop")
