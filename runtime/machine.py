@@ -1,0 +1,101 @@
+"""What this process may use of the machine: cores, memory and a GPU driver."""
+
+import os
+import platform
+import sys
+from pathlib import Path
+
+# Tests put a simulated machine's /proc, /sys and /dev here.
+ROOT = Path("/")
+
+
+def cores() -> int:
+    """Threads worth running. A second thread on a core, or one past a CPU quota, only slows."""
+    if sys.platform == "darwin":
+        return _performance_cores()
+    cpus = ROOT / "sys/devices/system/cpu"
+    physical = {
+        _read(cpus / f"cpu{cpu}/topology/thread_siblings_list") or cpu
+        for cpu in os.sched_getaffinity(0)
+    }
+    return max(1, min([len(physical), *_cpu_quotas()]))
+
+
+def total_memory() -> int:
+    installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return min([installed, *(limit for limit, _ in _memory_limits())])
+
+
+def free_memory() -> int:
+    """Memory to be had without swapping. Cached files, mapped models among them, count as free."""
+    import psutil
+
+    left = [limit - used for limit, used in _memory_limits()]
+    return max(0, min([psutil.virtual_memory().available, *left]))
+
+
+def gpu_backend() -> str:
+    """The back end that this machine's GPU driver serves: cuda, rocm, vulkan, metal or cpu."""
+    if platform.system() == "Darwin":
+        return "metal" if platform.machine() == "arm64" else "cpu"
+    nvidia = ["dev/nvidiactl", "usr/lib/wsl/lib/libcuda.so.1"]
+    if any((ROOT / path).exists() for path in nvidia):
+        return "cuda"
+    # The kernel makes /dev/kfd for any AMD GPU, whether or not ROCm is installed.
+    if (ROOT / "dev/kfd").exists() and (ROOT / "opt/rocm").exists():
+        return "rocm"
+    drivers = [*ROOT.glob("usr/share/vulkan/icd.d/*.json"), *ROOT.glob("etc/vulkan/icd.d/*.json")]
+    # Mesa installs its drivers everywhere, and virtual machines have a display but no GPU.
+    vendors = {_read(path) for path in ROOT.glob("sys/class/drm/renderD*/device/vendor")}
+    amd_intel_nvidia = {"0x1002", "0x8086", "0x10de"}
+    return "vulkan" if drivers and vendors & amd_intel_nvidia else "cpu"
+
+
+def _performance_cores() -> int:
+    """A Mac's fast cores. Every step would wait for a thread on an efficiency core."""
+    import subprocess
+
+    names = ["hw.perflevel0.physicalcpu", "hw.physicalcpu"]
+    found = subprocess.run(["/usr/sbin/sysctl", "-n", *names], capture_output=True, text=True)
+    return int(found.stdout.split()[0])
+
+
+def _cpu_quotas() -> list[int]:
+    quotas = []
+    for group in _cgroups("cpu"):
+        version1 = [_read(group / "cpu.cfs_quota_us"), _read(group / "cpu.cfs_period_us")]
+        quota, period = _read(group / "cpu.max").split() or version1
+        if quota.isdigit():
+            quotas.append(int(quota) // int(period))
+    return quotas
+
+
+def _memory_limits() -> list[tuple[int, int]]:
+    """Each limit on this process, with the part of it that is used and cannot be reclaimed."""
+    limits = []
+    for group in _cgroups("memory"):
+        limit = _read(group / "memory.max") or _read(group / "memory.limit_in_bytes")
+        if limit.isdigit():
+            stat = dict(line.split() for line in _read(group / "memory.stat").splitlines())
+            held = ["total_rss", "total_shmem"] if "total_rss" in stat else ["anon", "shmem"]
+            limits.append((int(limit), sum(int(stat.get(name, 0)) for name in held)))
+    return limits
+
+
+def _cgroups(controller: str) -> list[Path]:
+    """The folders of this process's control group and of those above it, in cgroup v1 or v2."""
+    groups = []
+    for line in _read(ROOT / "proc/self/cgroup").splitlines():
+        _, controllers, name = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            group = Path(name.lstrip("/"))
+            mount = ROOT / "sys/fs/cgroup" / controllers
+            groups += [mount / level for level in [group, *group.parents]]
+    return groups
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""
