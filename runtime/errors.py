@@ -33,6 +33,10 @@ class EngineError(FiresideError):
     """The model could not be loaded, or its process failed."""
 
 
+class NoRoom(FiresideError):
+    """The model does not fit in the memory that is free."""
+
+
 class Failure(Struct, frozen=True, tag=True):
     """An error on its way from one process to another."""
 

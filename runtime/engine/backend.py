@@ -1,0 +1,56 @@
+"""What the scheduler needs from a model, so that a fake one can test it."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+Logits = NDArray[np.float32]
+
+
+class Feed(NamedTuple):
+    """One slot's share of a step. The last `outputs` of its tokens each give a row of logits."""
+
+    slot: int
+    position: int
+    tokens: list[int]
+    outputs: int
+
+
+class Backend(Protocol):
+    """A pool of KV cells, in which each slot holds one sequence of tokens."""
+
+    slots: int
+    cells: int
+    # The limits of one step.
+    max_tokens: int
+    max_outputs: int
+    # Whether the last tokens fed can be cut off again. A recurrent state cannot.
+    rolls_back: bool
+    # Whether going further back takes a checkpoint: recurrent states and sliding windows.
+    needs_checkpoints: bool
+
+    def use_adapter(self, name: str) -> None:
+        """Apply an adapter, or none, to all later steps."""
+
+    def decode(self, feeds: Sequence[Feed]) -> Logits | None:
+        """Rows in the feeds' order, valid until the next step; None, and no change, if full."""
+
+    def cut(self, slot: int, length: int) -> None:
+        """Keep a slot's first `length` tokens: none, or at least its `reach`."""
+
+    def share(self, source: int, target: int) -> None:
+        """Make an empty slot hold what another does, in the same cells."""
+
+    def reach(self, slot: int) -> int:
+        """The shortest length to which a slot can be cut and go on from."""
+
+    def state_size(self, slot: int) -> int:
+        """The bytes that `save` would return."""
+
+    def save(self, slot: int, *, checkpoint: bool = False) -> memoryview:
+        """A slot's state. A checkpoint is just the part that cannot be rolled back."""
+
+    def restore(self, slot: int, state: memoryview, *, checkpoint: bool = False) -> bool:
+        """Put a state into an empty slot, or a checkpoint into one that has gone past it."""
