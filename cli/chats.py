@@ -1,0 +1,222 @@
+"""The saved chats, in one SQLite file that only its owner can read."""
+
+import os
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from msgspec import Struct, field
+
+from fireside.runtime.errors import FiresideError, NotFound
+from fireside.runtime.paths import data_dir
+from fireside.templates.messages import Image, Message
+
+if TYPE_CHECKING:
+    from sqlite3 import Connection
+
+VERSION = 1
+SCHEMA = f"""
+BEGIN IMMEDIATE;
+CREATE TABLE IF NOT EXISTS chats (
+    id TEXT PRIMARY KEY,
+    model TEXT NOT NULL,
+    system TEXT,
+    dropped INTEGER NOT NULL,
+    updated REAL NOT NULL
+);
+CREATE TABLE IF NOT EXISTS messages (
+    id INTEGER PRIMARY KEY AUTOINCREMENT,
+    chat TEXT NOT NULL REFERENCES chats ON DELETE CASCADE,
+    role TEXT NOT NULL,
+    thinking TEXT NOT NULL
+);
+CREATE TABLE IF NOT EXISTS parts (
+    id INTEGER PRIMARY KEY,
+    message INTEGER NOT NULL REFERENCES messages ON DELETE CASCADE,
+    text TEXT,
+    image BLOB
+);
+CREATE INDEX IF NOT EXISTS messages_of_chat ON messages (chat);
+CREATE INDEX IF NOT EXISTS parts_of_message ON parts (message);
+PRAGMA user_version = {VERSION};
+COMMIT;
+"""
+
+
+def _new_id() -> str:
+    # No look-alike letters, since people copy ids by eye.
+    return "".join("0123456789abcdefghjkmnpqrstvwxyz"[byte % 32] for byte in os.urandom(8))
+
+
+class Chat(Struct):
+    """A chat in memory. Change its fields freely; nothing is written until `save`."""
+
+    model: str
+    system: str | None = None
+    # The user's and the model's messages, in turn. Replace a message, never change it in place.
+    messages: list[Message] = []
+    # How many of the oldest messages have left the prompt, because the context was full.
+    dropped: int = 0
+    id: str = field(default_factory=_new_id)
+    # The messages that are in the file, by row.
+    rows: dict[int, Message] = {}
+
+    def prompt(self) -> list[Message]:
+        """The messages that the model is sent."""
+        system = [] if self.system is None else [Message("system", [self.system])]
+        return system + self.messages[self.dropped :]
+
+    def save(self) -> None:
+        """Write what has changed, whole or not at all.
+
+        Rows that this process never read are left alone, so two terminals on one chat lose nothing.
+        """
+        with _database() as db:
+            db.execute(
+                "INSERT INTO chats VALUES (?, ?, ?, ?, ?) ON CONFLICT (id) DO UPDATE SET"
+                " (model, system, dropped, updated) ="
+                " (excluded.model, excluded.system, excluded.dropped, excluded.updated)",
+                (self.id, self.model, self.system, self.dropped, time.time()),
+            )
+            stored = db.execute("SELECT id FROM messages WHERE chat = ?", (self.id,))
+            rows: dict[int, Message] = {}
+            present = {row for (row,) in stored}
+            for (row, saved), message in zip(self.rows.items(), self.messages, strict=False):
+                if saved is not message or row not in present:
+                    break
+                rows[row] = message
+            gone = [(row,) for row in self.rows if row not in rows]
+            db.executemany("DELETE FROM messages WHERE id = ?", gone)
+            for message in self.messages[len(rows) :]:
+                rows[_insert(db, self.id, message)] = message
+        self.rows = rows
+
+
+class Summary(Struct):
+    id: str
+    model: str
+    updated: float
+    turns: int
+    # The start of the first message, or the text around a search's first hit.
+    excerpt: str
+
+
+def load(chat_id: str) -> Chat:
+    """The chat with this id, or the only one whose id starts so."""
+    with _database() as db:
+        chat_id = _whole_id(db, chat_id)
+        model, system, dropped = db.execute(
+            "SELECT model, system, dropped FROM chats WHERE id = ?", (chat_id,)
+        ).fetchone()
+        rows: dict[int, Message] = {}
+        for row, role, thinking, text, image in db.execute(
+            "SELECT m.id, role, thinking, text, image FROM messages m"
+            " LEFT JOIN parts p ON p.message = m.id WHERE chat = ? ORDER BY m.id, p.id",
+            (chat_id,),
+        ):
+            message = rows.setdefault(row, Message(role, [], thinking))
+            if text is not None or image is not None:
+                message.content.append(Image(image) if text is None else text)
+    return Chat(model, system, list(rows.values()), dropped, chat_id, rows)
+
+
+def last() -> Chat:
+    """The chat that was saved most recently."""
+    with _database() as db:
+        found = db.execute("SELECT id FROM chats ORDER BY updated DESC LIMIT 1").fetchone()
+    if found is None:
+        raise NotFound("there is no saved chat yet", "start one with: fireside chat")
+    return load(found[0])
+
+
+def summaries(search: str = "", limit: int | None = None) -> list[Summary]:
+    """The chats whose messages hold `search`, in any letter case, newest first."""
+    with _database() as db:
+        # SQLite's own lower() and LIKE know only ASCII.
+        db.create_function("find", 1, lambda text: text.lower().find(search.lower()))
+        found = db.execute(
+            """SELECT id, model, updated,
+                (SELECT count(*) FROM messages WHERE chat = chats.id AND role = 'user'),
+                (SELECT iif(find(text) > 30, '…' || substr(text, find(text) - 19, 200),
+                            substr(text, 1, 200))
+                 FROM messages m JOIN parts p ON p.message = m.id
+                 WHERE chat = chats.id AND text NOT NULL AND find(coalesce(text, '')) >= 0
+                 ORDER BY m.id, p.id) AS excerpt
+            FROM chats WHERE ? = '' OR excerpt NOT NULL ORDER BY updated DESC LIMIT ?""",
+            (search, -1 if limit is None else limit),
+        )
+        return [
+            Summary(chat_id, model, updated, turns, " ".join((excerpt or "").split()))
+            for chat_id, model, updated, turns, excerpt in found
+        ]
+
+
+def delete(chat_ids: list[str]) -> list[str]:
+    """Delete all these chats, or none if one is unknown. Returns their whole ids."""
+    with _database() as db:
+        whole = list(dict.fromkeys(_whole_id(db, chat_id) for chat_id in chat_ids))
+        db.executemany("DELETE FROM chats WHERE id = ?", [(chat_id,) for chat_id in whole])
+    return whole
+
+
+def path() -> Path:
+    return data_dir() / "history.db"
+
+
+def _whole_id(db: "Connection", typed: str) -> str:
+    query = "SELECT id FROM chats WHERE ? != '' AND instr(id, ?) = 1"
+    ids: list[str] = [chat_id for (chat_id,) in db.execute(query, (typed, typed.lower()))]
+    if not ids:
+        raise NotFound(f"there is no saved chat {typed!r}", "list them with: fireside history")
+    if len(ids) > 1:
+        raise NotFound(f"{typed!r} could be {' or '.join(ids)}", "give more of the id")
+    return ids[0]
+
+
+def _insert(db: "Connection", chat_id: str, message: Message) -> int:
+    row = db.execute(
+        "INSERT INTO messages (chat, role, thinking) VALUES (?, ?, ?)",
+        (chat_id, message.role, message.thinking),
+    ).lastrowid
+    assert row is not None
+    db.executemany(
+        "INSERT INTO parts (message, text, image) VALUES (?, ?, ?)",
+        [(row, p, None) if isinstance(p, str) else (row, None, p.data) for p in message.content],
+    )
+    return row
+
+
+@contextmanager
+def _database() -> Iterator["Connection"]:
+    """The history file, in one transaction."""
+    import sqlite3
+
+    file = path()
+    try:
+        if not file.exists():
+            file.parent.mkdir(parents=True, exist_ok=True)
+            # SQLite gives its journal the same mode.
+            file.touch(mode=0o600)
+        with closing(sqlite3.connect(file, timeout=30)) as db, db:
+            db.execute("PRAGMA foreign_keys = ON")
+            db.execute("PRAGMA secure_delete = ON")
+            (version,) = db.execute("PRAGMA user_version").fetchone()
+            if version == 0:
+                db.executescript(SCHEMA)
+            elif version > VERSION:
+                raise FiresideError(
+                    f"{file} has format {version}, and this fireside reads format {VERSION}",
+                    "upgrade fireside",
+                )
+            yield db
+    except (OSError, sqlite3.OperationalError) as error:
+        raise FiresideError(
+            f"cannot use the saved chats in {file}: {getattr(error, 'strerror', error)}",
+            "check that its disk has room and that you may write there",
+        ) from None
+    except sqlite3.DatabaseError as error:
+        raise FiresideError(
+            f"{file} is damaged: {error}", "move it away, and a new history will be started"
+        ) from None
