@@ -1,0 +1,155 @@
+"""Find the server that a home's commands share, and start it in the background when none runs."""
+
+import fcntl
+import os
+import socket
+import stat
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from hashlib import blake2s
+from pathlib import Path
+
+from fireside.runtime import VERSION
+from fireside.runtime.errors import FiresideError
+from fireside.runtime.paths import cache_dir, data_dir
+
+BACKLOG = 1024
+
+
+def socket_path() -> Path:
+    """Named by a digest of the home, since a socket's path has only about 100 bytes."""
+    return _folder() / f"{_home_digest()}-{VERSION}.sock"
+
+
+def log_path() -> Path:
+    return cache_dir() / "server.log"
+
+
+def keep_alive() -> float:
+    """How many idle seconds the background server waits before it exits."""
+    text = os.environ.get("FIRESIDE_KEEP_ALIVE") or "300"
+    with suppress(ValueError):
+        if float(text) >= 0:
+            return float(text)
+    raise FiresideError(
+        f"FIRESIDE_KEEP_ALIVE is {text!r}", "set it to a number of seconds, or to inf for ever"
+    )
+
+
+def connect(start: bool = True) -> socket.socket | None:
+    """A connection to the shared server; None if none runs and `start` is false."""
+    path = socket_path()
+    if (connection := _dial(path)) or not start:
+        return connection
+    with _locked():
+        if connection := _dial(path):
+            return connection
+        # The server inherits a socket that listens already, so requests just wait until it is up.
+        with _listen(path) as listener:
+            _spawn(listener)
+            return _dial(path)
+
+
+def take_over() -> socket.socket | None:
+    """The listening socket for `fireside serve`, unless another server has need of it."""
+    path = socket_path()
+    with _locked():
+        _ask_to_leave(path, "if-idle")
+        if connection := _dial(path):
+            connection.close()
+            return None
+        return _listen(path)
+
+
+def _home_digest() -> str:
+    return blake2s(os.fsencode(data_dir()), digest_size=8).hexdigest()
+
+
+def _folder() -> Path:
+    base = os.environ.get("XDG_RUNTIME_DIR", "")
+    # After `su`, the variable still names the other user's folder.
+    folder = Path(base if os.access(base, os.W_OK) else "/tmp") / f"fireside-{os.getuid()}"
+    folder.mkdir(mode=0o700, exist_ok=True)
+    found = folder.lstat()
+    if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.getuid() or found.st_mode & 0o077:
+        raise FiresideError(
+            f"{folder} is not a private folder of yours, so the server's socket cannot go there",
+            "remove it, or set XDG_RUNTIME_DIR to a folder of your own",
+        )
+    return folder
+
+
+@contextmanager
+def _locked() -> Iterator[None]:
+    folder = os.open(_folder(), os.O_RDONLY)
+    try:
+        fcntl.flock(folder, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(folder)
+
+
+def _dial(path: Path) -> socket.socket | None:
+    connection = socket.socket(socket.AF_UNIX)
+    try:
+        connection.connect(str(path))
+    except OSError:
+        connection.close()
+        return None
+    return connection
+
+
+def _listen(path: Path) -> socket.socket:
+    """Listen on `path`, in place of a stale socket and of other versions' servers."""
+    for old in path.parent.glob(f"{_home_digest()}-*.sock"):
+        _ask_to_leave(old, "always")
+        old.unlink(missing_ok=True)
+    listener = socket.socket(socket.AF_UNIX)
+    try:
+        listener.bind(str(path))
+    except OSError as error:
+        raise FiresideError(
+            f"cannot listen on {path}: {error}", "set XDG_RUNTIME_DIR to a folder with a short path"
+        ) from None
+    path.chmod(0o600)
+    listener.listen(BACKLOG)
+    return listener
+
+
+def _ask_to_leave(path: Path, when: str) -> None:
+    """Every version must understand this request."""
+    if connection := _dial(path):
+        with connection, suppress(OSError):
+            connection.settimeout(10)
+            connection.sendall(f"POST /fireside/leave?when={when} HTTP/1.0\r\n\r\n".encode())
+            connection.recv(1024)
+
+
+def _spawn(listener: socket.socket) -> None:
+    """Start the server without the caller's terminal, folder or stdio, or `$(...)` would hang."""
+    import subprocess
+
+    environment = dict(os.environ, FIRESIDE_KEEP_ALIVE=str(keep_alive()))
+    if environment.get("FIRESIDE_HOME"):
+        environment["FIRESIDE_HOME"] = str(data_dir())
+    with open(_open_log(), "wb") as log:
+        subprocess.Popen(
+            [sys.executable, "-P", "-m", "fireside.runtime.server", str(listener.fileno())],
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            cwd="/",
+            env=environment,
+            pass_fds=[listener.fileno()],
+            start_new_session=True,
+        )
+
+
+def _open_log() -> int:
+    try:
+        log_path().parent.mkdir(parents=True, exist_ok=True)
+        return os.open(log_path(), os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND, 0o600)
+    except OSError:
+        # Stored models still run from a read-only home.
+        return os.open(os.devnull, os.O_WRONLY)
