@@ -1,0 +1,76 @@
+"""The `fireside` command: its sub-commands, and the exit status for each way that it can end."""
+
+import os
+import sys
+from typing import Annotated, Any
+
+import typer
+from typer.core import TyperGroup
+
+from fireside.cli.output import report
+from fireside.runtime import VERSION
+from fireside.runtime.errors import FiresideError, InvalidRequest
+
+FAILED = 1
+WRONG_USAGE = 2
+CLOSED_PIPE = 141
+
+
+class Commands(TyperGroup):
+    def invoke(self, ctx: Any) -> None:
+        # Typer would end a closed pipe with status 1. It ends Ctrl-C with 130, as it should.
+        try:
+            super().invoke(ctx)
+            sys.stdout.flush()
+        except BrokenPipeError:
+            _drop_output()
+            raise typer.Exit(CLOSED_PIPE) from None
+
+
+app = typer.Typer(cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"fireside {VERSION}")
+        raise typer.Exit
+
+
+@app.callback(invoke_without_command=True)
+def fireside(
+    context: typer.Context,
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Pull, chat with and serve local language models."""
+    if context.invoked_subcommand is None:
+        print(context.get_help())
+
+
+def main() -> None:
+    sys.exit(_run())
+
+
+def _run() -> int:
+    try:
+        return typer.main.get_command(app).main(prog_name="fireside", standalone_mode=False) or 0
+    except FiresideError as error:
+        report(error)
+        return WRONG_USAGE if isinstance(error, InvalidRequest) else FAILED
+    except typer.TyperException as error:
+        command = getattr(getattr(error, "ctx", None), "command_path", "fireside")
+        report(FiresideError(error.format_message(), f"see `{command} --help`"))
+        return error.exit_code
+    except typer.Abort:
+        return FAILED
+    except OSError as error:
+        where = f"{error.filename}: " if error.filename else ""
+        report(FiresideError(f"{where}{error.strerror or error}"))
+        _drop_output()
+        return FAILED
+
+
+def _drop_output() -> None:
+    """Python flushes stdout as it exits, which would fail a second time."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -1,0 +1,194 @@
+"""The options that several commands share, each group declared once.
+
+A group is a function from options to the value that they describe. A command takes a group by
+annotating a parameter with its alias, under `@grouped`:
+
+    @commands.command()
+    @grouped
+    def serve(load: Load, template: Template, disk_cache: DiskCache) -> None: ...
+
+Groups have no default, so after a parameter that has one they follow a `*`.
+"""
+
+import inspect
+from collections.abc import Callable
+from functools import wraps
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import typer
+from msgspec import Struct
+
+from fireside.cli.output import read_text
+from fireside.runtime.errors import InvalidRequest
+from fireside.runtime.settings import LoadOptions, Sampling, checked
+
+
+class Group(Struct, frozen=True):
+    build: Callable[..., object]
+
+
+def grouped(command: Callable[..., None]) -> Callable[..., None]:
+    """Show typer each group's options in place of the parameter that receives the group's value."""
+    shown: list[inspect.Parameter] = []
+    groups: dict[str, tuple[Group, list[str]]] = {}
+    for name, parameter in inspect.signature(command).parameters.items():
+        group = getattr(parameter.annotation, "__metadata__", [None])[0]
+        if isinstance(group, Group):
+            options = inspect.signature(group.build).parameters
+            groups[name] = group, list(options)
+            shown += options.values()
+        else:
+            shown.append(parameter)
+
+    @wraps(command)
+    def run(**values: Any) -> None:
+        for name, (group, options) in groups.items():
+            values[name] = group.build(**{option: values.pop(option) for option in options})
+        command(**values)
+
+    shown = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in shown]
+    run.__signature__ = inspect.Signature(shown)  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in shown}
+    return run
+
+
+def option(panel: str, usage: str, help: str, **more: Any) -> Any:
+    """An option under a heading of `--help`, written as that shows it: "-n --max-tokens N"."""
+    flags = [word for word in usage.split() if word.startswith("-")]
+    value = next((word for word in usage.split() if not word.startswith("-")), None)
+    return typer.Option(
+        *flags, metavar=value, help=help, rich_help_panel=panel, show_default=False, **more
+    )
+
+
+def existing_file(path: Path | str) -> str:
+    """The absolute form of a path that the server will open."""
+    file = Path(path).expanduser().absolute()
+    if not file.is_file():
+        raise InvalidRequest(f"there is no file {path}", "check the path")
+    return str(file)
+
+
+SAMPLING = "Sampling (unless given: the preset's, else what the model recommends)"
+
+
+def _sampling(
+    temperature: Annotated[
+        float | None, option(SAMPLING, "-t --temperature T", "From 0 (always the likeliest) to 2.")
+    ] = None,
+    top_p: Annotated[
+        float | None, option(SAMPLING, "--top-p P", "Keep the likeliest tokens that add up to P.")
+    ] = None,
+    top_k: Annotated[
+        int | None, option(SAMPLING, "--top-k K", "Keep the K likeliest tokens; 0 keeps all.")
+    ] = None,
+    min_p: Annotated[
+        float | None, option(SAMPLING, "--min-p P", "Drop tokens under P times the likeliest.")
+    ] = None,
+    repeat_penalty: Annotated[
+        float | None, option(SAMPLING, "--repeat-penalty X", "Above 1 discourages repetition.")
+    ] = None,
+    seed: Annotated[int | None, option(SAMPLING, "--seed N", "Make the reply repeatable.")] = None,
+) -> Sampling:
+    return checked(Sampling(temperature, top_p, top_k, min_p, repeat_penalty, seed=seed))
+
+
+LOADING = "Loading (unless given: what is loaded, else what fits)"
+
+
+def _load(
+    ctx: Annotated[int | None, option(LOADING, "--ctx N", "The context, in tokens.")] = None,
+    gpu_layers: Annotated[
+        int | None, option(LOADING, "--gpu-layers N", "How many layers go on the GPU.")
+    ] = None,
+    device: Annotated[
+        str | None, option(LOADING, "--device NAMES", "cpu, or GPUs such as CUDA0,CUDA1.")
+    ] = None,
+    threads: Annotated[int | None, option(LOADING, "--threads N", "CPU threads.")] = None,
+    parallel: Annotated[
+        int | None, option(LOADING, "--parallel N", "How many requests run at once.")
+    ] = None,
+    kv_type: Annotated[
+        Literal["f16", "q8_0"] | None,
+        option(LOADING, "--kv-type f16|q8_0", "q8_0 holds nearly twice the context."),
+    ] = None,
+    ram_cache: Annotated[
+        float | None, option(LOADING, "--ram-cache GB", "Memory for cached prompts.")
+    ] = None,
+    disk_cache_size: Annotated[
+        float | None, option(LOADING, "--disk-cache GB", "Disk space for cached prompts.")
+    ] = None,
+    mmproj: Annotated[
+        Path | None, option(LOADING, "--mmproj FILE", "The image projector of a local model.")
+    ] = None,
+    lora: Annotated[
+        list[str] | None,
+        option(LOADING, "--lora NAME=FILE", "Load an adapter, used as MODEL+NAME. Repeatable."),
+    ] = None,
+    draft: Annotated[
+        str | None, option(LOADING, "--draft MODEL", "A small model that guesses ahead.")
+    ] = None,
+    workers: Annotated[
+        str | None, option(LOADING, "--workers HOST:PORT,...", "Machines to spread layers over.")
+    ] = None,
+) -> LoadOptions:
+    from fireside.cli.models import ensure
+
+    options = LoadOptions(
+        ctx=ctx,
+        gpu_layers=gpu_layers,
+        device=device,
+        threads=threads,
+        parallel=parallel,
+        kv_type=kv_type,
+        ram_cache=ram_cache,
+        disk_cache=disk_cache_size,
+        mmproj=existing_file(mmproj) if mmproj else None,
+        lora=_adapters(lora) if lora else None,
+        draft=ensure(draft) if draft else None,
+        workers=tuple(split_list(workers)) if workers else None,
+    )
+    return checked(options)
+
+
+def _adapters(pairs: list[str]) -> dict[str, str]:
+    adapters: dict[str, str] = {}
+    for pair in pairs:
+        name, _, path = pair.partition("=")
+        if not name or not path or "+" in name or name in adapters:
+            raise InvalidRequest(
+                f"--lora {pair} needs a name of its own, with no `+` in it",
+                "write --lora NAME=FILE, then ask for the model MODEL+NAME",
+            )
+        adapters[name] = existing_file(path)
+    return adapters
+
+
+def split_list(text: str) -> list[str]:
+    """The items of "a, b, c"."""
+    return [item.strip() for item in text.split(",") if item.strip()]
+
+
+def _template(
+    template: Annotated[
+        Path | None, option(LOADING, "--template FILE", "A Jinja chat template to use instead.")
+    ] = None,
+) -> str | None:
+    return read_text(template) if template else None
+
+
+def _disk_cache(
+    no_disk_cache: Annotated[
+        bool, option(LOADING, "--no-disk-cache", "Keep these prompts out of the disk cache.")
+    ] = False,
+) -> bool:
+    return not no_disk_cache
+
+
+Sample = Annotated[Sampling, Group(_sampling)]
+Load = Annotated[LoadOptions, Group(_load)]
+# The template's source.
+Template = Annotated[str | None, Group(_template)]
+# Whether the disk cache may be used.
+DiskCache = Annotated[bool, Group(_disk_cache)]

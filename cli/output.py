@@ -1,0 +1,86 @@
+"""Text on its way out to the user, and in from the files that users write."""
+
+import os
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from fireside.runtime.errors import FiresideError, InvalidRequest
+from fireside.templates.events import Notice
+
+# Several times what the longest context holds.
+MAX_CHARACTERS = 16 * 10**6
+
+# Whole escape sequences first, then any control character but tab and newline. With every ESC
+# gone, a sequence that is split between two pieces of a reply is harmless too.
+CONTROLS = re.compile(
+    r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b\n]*(?:\x07|\x1b\\)|[\x00-\x08\x0b-\x1f\x7f-\x9f]"
+)
+
+
+def printable(text: str) -> str:
+    """`text` without the codes that a terminal would obey."""
+    return CONTROLS.sub("", text)
+
+
+def note(text: str) -> None:
+    _say("", text, "2")
+
+
+def warn(text: str) -> None:
+    _say("warning: ", text, "33")
+
+
+def tell(notice: Notice) -> None:
+    (warn if notice.warning else note)(notice.text)
+
+
+def report(error: FiresideError) -> None:
+    _say("error: ", error.message, "31")
+    if error.hint:
+        _say("hint: ", error.hint, "36")
+
+
+def _say(label: str, text: str, style: str) -> None:
+    """One line on stderr. The style goes on the label, or on the text if there is none."""
+    text = printable(text)
+    if sys.stderr.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb":
+        text = f"\x1b[{style}m{label}\x1b[0m{text}" if label else f"\x1b[{style}m{text}\x1b[0m"
+    else:
+        text = label + text
+    print(text, file=sys.stderr, flush=True)
+
+
+def read_text(path: Path | None) -> str:
+    """A text file, or stdin for None, without its byte-order mark and with plain line ends."""
+    name = path or "stdin"
+    with reading(name), open(path or 0, encoding="utf-8-sig", closefd=bool(path)) as file:
+        text = file.read(MAX_CHARACTERS + 1)
+    if "\0" in text:
+        raise not_text(name)
+    if len(text) > MAX_CHARACTERS:
+        raise InvalidRequest(
+            f"{name} has more than {MAX_CHARACTERS:,} characters, which no context holds",
+            "split it, or pass the part that matters",
+        )
+    return text
+
+
+@contextmanager
+def reading(name: Path | str) -> Iterator[None]:
+    """Turn a failure to read `name` into an error that says why."""
+    try:
+        yield
+    except UnicodeDecodeError:
+        raise not_text(name) from None
+    except OSError as error:
+        raise InvalidRequest(f"cannot read {name}: {error.strerror}") from None
+
+
+def not_text(name: Path | str) -> InvalidRequest:
+    return InvalidRequest(
+        f"{name} is binary, or text in an encoding other than UTF-8",
+        "convert it first (iconv, pdftotext); a picture goes with --image",
+    )
