@@ -1,0 +1,225 @@
+"""Reads what a GGUF file says about itself, without its vocabulary or its weights."""
+
+import math
+import mmap
+import re
+import struct
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from msgspec import Struct
+
+from fireside.runtime.errors import EngineError, NotFound
+from fireside.runtime.store import quants
+from fireside.runtime.units import size
+
+# The largest vocabularies take about 15 MB.
+MAX_HEADER = 128_000_000
+MAX_ENTRIES = 100_000
+AGAIN = "pull or download the model again"
+
+SHARD = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
+# GGUF's value types, as `struct` formats.
+NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
+STRING, ARRAY = 8, 9
+
+Value = int | float | bool | str
+
+
+class Header(Struct, frozen=True):
+    metadata: dict[str, Value]
+    # Only the arrays that were asked for.
+    arrays: dict[str, list[Any]]
+    # Bytes by tensor name, over all shards.
+    tensors: dict[str, int]
+    parameters: int
+    files: list[Path]
+
+    @property
+    def architecture(self) -> str:
+        return str(self.metadata.get("general.architecture", ""))
+
+    @property
+    def context(self) -> int:
+        return self.number(f"{self.architecture}.context_length")
+
+    @property
+    def layers(self) -> int:
+        return self.number(f"{self.architecture}.block_count")
+
+    @property
+    def template(self) -> str | None:
+        return str(self.metadata.get("tokenizer.chat_template", "")) or None
+
+    @property
+    def quant(self) -> str:
+        # The name comes first: mixtures such as UD-Q4_K_XL have no file type of their own.
+        stated = quants.FILE_TYPES.get(self.number("general.file_type", -1), "")
+        return quants.label(self.files[0].name) or stated
+
+    def number(self, key: str, default: int = 0) -> int:
+        value = self.metadata.get(key)
+        return value if isinstance(value, int) else default
+
+
+def shard_names(name: str) -> list[str]:
+    """The names of all parts of the model that the file `name` belongs to, in order."""
+    match = SHARD.search(name)
+    if not match or not int(match[2]):
+        return [name]
+    return [SHARD.sub(f"-{n + 1:05}-of-{match[2]}", name) for n in range(int(match[2]))]
+
+
+def read_header(path: Path, arrays: Collection[str] = ()) -> Header:
+    """The header of the model that starts at `path`, once every part is seen to be whole."""
+    first = _read_file(path, arrays)
+    count = first.number("split.count", 1)
+    if count <= 1:
+        return first
+    files = [path.with_name(name) for name in shard_names(path.name)]
+    if len(files) != count or files[0] != path:
+        raise EngineError(
+            f"{path} is one of a model's {count} parts, but is not named as the first",
+            f"use the file whose name ends in -00001-of-{count:05}.gguf",
+        )
+    if missing := [file.name for file in files if not file.exists()]:
+        raise EngineError(f"a part of the model is missing from {path.parent}: {missing[0]}", AGAIN)
+    parts = [first, *(_read_file(file, ()) for file in files[1:])]
+    tensors = {name: length for part in parts for name, length in part.tensors.items()}
+    parameters = sum(part.parameters for part in parts)
+    return Header(first.metadata, first.arrays, tensors, parameters, files)
+
+
+def _read_file(path: Path, arrays: Collection[str]) -> Header:
+    try:
+        with path.open("rb") as file:
+            _check_start(path, file.read(64))
+            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+                return _parse(path, _Reader(data), arrays)
+    except FileNotFoundError:
+        raise NotFound(f"the model file {path} does not exist", AGAIN) from None
+    except OSError as error:
+        raise EngineError(f"cannot read {path}: {error.strerror}", "check the path") from None
+    except (EOFError, struct.error, OverflowError):
+        raise EngineError(f"{path} is truncated: it ends inside its header", AGAIN) from None
+    except ValueError as error:
+        raise EngineError(f"{path} is damaged: {error}", AGAIN) from None
+
+
+def _check_start(path: Path, start: bytes) -> None:
+    if start.startswith(b"GGUF"):
+        return
+    if not start:
+        raise EngineError(f"{path} is empty", AGAIN)
+    if start.decode("utf-8-sig", "replace").lstrip().startswith("<"):
+        raise EngineError(
+            f"{path} is a web page (HTML), not a model",
+            "give the page's address to `fireside pull`, which fetches the file itself",
+        )
+    if start.startswith(b"version https://git-lfs"):
+        raise EngineError(f"{path} is a Git LFS pointer, not a model", "run `git lfs pull`")
+    raise EngineError(
+        f"{path} is not a GGUF file", "use a .gguf file, or `fireside pull OWNER/REPO`"
+    )
+
+
+def _parse(path: Path, reader: "_Reader", wanted: Collection[str]) -> Header:
+    _, version, tensor_count, key_count = reader.unpack("4sIQQ")
+    if version not in (2, 3):
+        raise EngineError(
+            f"{path} has GGUF version {version}, and only versions 2 and 3 can be read",
+            "download a current copy of the model",
+        )
+    if max(tensor_count, key_count) > MAX_ENTRIES:
+        raise ValueError(f"it claims more than {MAX_ENTRIES:,} keys or tensors")
+
+    metadata: dict[str, Value] = {}
+    arrays: dict[str, list[Any]] = {}
+    for _ in range(key_count):
+        key, (kind,) = reader.string(), reader.unpack("I")
+        if kind != ARRAY:
+            metadata[key] = reader.value(kind)
+        elif key in wanted:
+            arrays[key] = reader.array()
+        else:
+            reader.skip_array()
+
+    rows = [reader.tensor() for _ in range(tensor_count)]
+    alignment = metadata.get("general.alignment", 32)
+    if not isinstance(alignment, int) or alignment < 1:
+        raise ValueError("its alignment is not a positive number")
+    start = reader.at + -reader.at % alignment
+    needed = max((start + row.offset + row.length for row in rows), default=0)
+    if needed > (present := len(reader.data)):
+        raise EngineError(
+            f"{path} is truncated: it has {present:,} bytes of {needed:,} ({size(needed)})", AGAIN
+        )
+    tensors = {row.name: row.length for row in rows}
+    return Header(metadata, arrays, tensors, sum(row.weights for row in rows), [path])
+
+
+class _Tensor(Struct):
+    name: str
+    weights: int
+    offset: int
+    length: int
+
+
+class _Reader:
+    def __init__(self, data: mmap.mmap) -> None:
+        self.data = data
+        self.at = 0
+
+    def skip(self, count: int) -> None:
+        self.at += count
+        if self.at > MAX_HEADER:
+            raise ValueError(f"its header claims more than {size(MAX_HEADER)}")
+        if self.at > len(self.data):
+            raise EOFError
+
+    def unpack(self, layout: str) -> tuple[Any, ...]:
+        start = self.at
+        self.skip(struct.calcsize("<" + layout))
+        return struct.unpack_from("<" + layout, self.data, start)
+
+    def string(self) -> str:
+        (length,) = self.unpack("Q")
+        self.skip(length)
+        return self.data[self.at - length : self.at].decode(errors="replace")
+
+    def value(self, kind: int) -> Value:
+        return self.string() if kind == STRING else self.unpack(_number(kind))[0]
+
+    def array(self) -> list[Any]:
+        kind, count = self.unpack("IQ")
+        if kind == STRING:
+            return [self.string() for _ in range(count)]
+        return list(self.unpack(f"{count}{_number(kind)}"))
+
+    def skip_array(self) -> None:
+        kind, count = self.unpack("IQ")
+        if kind != STRING:
+            self.skip(count * struct.calcsize(_number(kind)))
+            return
+        # This runs up to a million times a file, so it uses locals and checks bounds afterwards.
+        data, at, length = self.data, self.at, struct.Struct("<Q").unpack_from
+        for _ in range(min(count, MAX_HEADER // 8)):
+            at += 8 + length(data, at)[0]
+        self.skip(at - self.at)
+
+    def tensor(self) -> _Tensor:
+        name, (rank,) = self.string(), self.unpack("I")
+        if rank > 4:
+            raise ValueError(f"a tensor claims {rank} dimensions")
+        *shape, kind, offset = self.unpack(f"{rank}QIQ")
+        weights = math.prod(shape)
+        # A type newer than this table is left for the engine to judge.
+        block, length = quants.BLOCKS.get(kind, (1, 0))
+        return _Tensor(name, weights, offset, weights // block * length)
+
+
+def _number(kind: int) -> str:
+    if kind not in NUMBERS:
+        raise ValueError(f"it holds a value of unknown type {kind}")
+    return NUMBERS[kind]

@@ -1,0 +1,115 @@
+"""Finds the GGUF files that the Hugging Face cache, Ollama and LM Studio already hold."""
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from fireside.runtime.store.reference import Reference
+from fireside.runtime.store.stored import StoredModel
+from fireside.runtime.store.variants import projector, variants
+
+# Where Ollama's Linux installer keeps the system service's models.
+OLLAMA_SERVICE = Path("/usr/share/ollama/.ollama/models")
+# These stores are not ours to mend, so a model that cannot be read is passed over.
+_UNREADABLE = (OSError, ValueError, KeyError, msgspec.DecodeError)
+
+
+def other_models() -> list[StoredModel]:
+    found: list[StoredModel] = []
+    for store in (_hugging_face, _ollama, _lm_studio):
+        with suppress(*_UNREADABLE):
+            found.extend(store())
+    return found
+
+
+def _hugging_face() -> Iterator[StoredModel]:
+    # huggingface_hub.constants has these rules too, but takes long to import.
+    home = _folder("HF_HOME", _folder("XDG_CACHE_HOME", Path.home() / ".cache") / "huggingface")
+    cache = _folder("HF_HUB_CACHE", _folder("HUGGINGFACE_HUB_CACHE", home / "hub"))
+    for folder in sorted(cache.glob("models--*--*")):
+        repo = folder.name.removeprefix("models--").replace("--", "/")
+        # A snapshot holds only the files fetched at its commit, so older ones may have more.
+        snapshots = sorted(folder.glob("snapshots/*"), key=os.path.getmtime)
+        yield from _repository("huggingface", repo, snapshots)
+
+
+class _LMStudioSettings(msgspec.Struct, rename="camel"):
+    downloads_folder: str
+
+
+def _lm_studio() -> Iterator[StoredModel]:
+    homes = [Path.home() / ".lmstudio", Path.home() / ".cache/lm-studio"]
+    with suppress(*_UNREADABLE):
+        homes.insert(0, Path((Path.home() / ".lmstudio-home-pointer").read_text().strip()))
+    stores = [home / "models" for home in homes]
+    for home in homes:
+        with suppress(*_UNREADABLE):
+            text = (home / "settings.json").read_bytes()
+            stores.append(Path(msgspec.json.decode(text, type=_LMStudioSettings).downloads_folder))
+    for store in dict.fromkeys(store.resolve() for store in stores):
+        for folder in sorted(store.glob("*/*/")):
+            yield from _repository("lmstudio", f"{folder.parent.name}/{folder.name}", [folder])
+
+
+def _repository(source: str, repo: str, folders: list[Path]) -> Iterator[StoredModel]:
+    """The whole models among the copies of a repository's files; later folders win."""
+    files = {
+        str(path.relative_to(folder)): path for folder in folders for path in folder.rglob("*.gguf")
+    }
+    for variant in variants(files):
+        with suppress(*_UNREADABLE):
+            first = variant.paths[0]
+            vision = files.get(projector(files, first) or "")
+            name = f"{repo}:{variant.quant}" if variant.unique else f"{repo}/{first}"
+            parts = [files[path] for path in variant.paths]
+            yield _model(name, source, parts, vision, Reference(repo, variant.quant, first))
+
+
+class _Layer(msgspec.Struct, rename="camel"):
+    media_type: str
+    digest: str
+
+
+class _OllamaManifest(msgspec.Struct):
+    layers: list[_Layer]
+
+
+def _ollama() -> Iterator[StoredModel]:
+    stores = [Path.home() / ".ollama/models", OLLAMA_SERVICE]
+    if chosen := os.environ.get("OLLAMA_MODELS"):
+        stores = [Path(chosen).expanduser().absolute()]
+    for store in stores:
+        for path in sorted(store.glob("manifests/*/*/*/*")):
+            with suppress(*_UNREADABLE):
+                yield _ollama_model(store, path)
+
+
+def _ollama_model(store: Path, path: Path) -> StoredModel:
+    layers = msgspec.json.decode(path.read_bytes(), type=_OllamaManifest).layers
+    blobs = {
+        layer.media_type.rpartition(".")[2]: store / "blobs" / layer.digest.replace(":", "-")
+        for layer in layers
+    }
+    if "adapter" in blobs:
+        raise ValueError("the weights alone would answer as the base model")
+    host, owner, model, tag = path.parts[-4:]
+    name = f"{host}/{owner}/{model}:{tag}".removesuffix(":latest")
+    name = name.removeprefix("registry.ollama.ai/").removeprefix("library/")
+    return _model(name, "ollama", [blobs["model"]], blobs.get("projector"), None)
+
+
+def _model(
+    name: str, source: str, parts: list[Path], vision: Path | None, origin: Reference | None
+) -> StoredModel:
+    size = sum(path.stat().st_size for path in [*parts, vision] if path)
+    quant = origin.quant if origin else ""
+    return StoredModel(
+        name, parts[0], size, source, vision, parts[0].stat().st_mtime, quant, origin
+    )
+
+
+def _folder(variable: str, default: Path) -> Path:
+    return Path(os.environ.get(variable) or default).expanduser().absolute()

@@ -1,0 +1,87 @@
+"""The ways to name a model on the hub: a short name, a repository, a quant, a file or a URL."""
+
+import os
+import re
+from urllib.parse import quote, unquote
+
+from msgspec import Struct
+
+from fireside.runtime.errors import InvalidRequest
+from fireside.runtime.store import catalogue, quants
+from fireside.runtime.store.header import shard_names
+
+MAX_LENGTH = 1000
+FORMS = "use a short name, OWNER/REPO, OWNER/REPO:QUANT, OWNER/REPO/FILE.gguf or a hub URL"
+
+_WORD = r"(?![^/:]*(?:--|\.\.))\w(?:[\w.-]{0,94}\w)?"
+_REFERENCE = re.compile(
+    rf"(?P<repo>{_WORD}/{_WORD})"
+    r"(?:/(?:blob|resolve|tree)/(?P<revision>[^/:]+))?"
+    r"(?:/(?P<file>.+\.gguf)|/(?P<folder>[^:]+)|:(?P<quant>[\w.-]+))?",
+    re.ASCII | re.IGNORECASE,
+)
+
+
+class Reference(Struct, frozen=True):
+    repo: str
+    quant: str = ""
+    # A path in the repository: of the first part, if the model has several.
+    file: str = ""
+    revision: str = "main"
+
+    def __str__(self) -> str:
+        """The shortest spelling, which `parse` reads back."""
+        if self.revision != "main":
+            name = f"{self.repo}/tree/{quote(self.revision, safe='')}"
+        else:
+            name = self.repo if self.file else catalogue.short_name(self.repo) or self.repo
+        if self.file:
+            return f"{name}/{self.file}"
+        return f"{name}:{self.quant}" if self.quant else name
+
+
+def parse(text: str) -> Reference | None:
+    """What `text` refers to, or None if it is a plain word that is no short name."""
+    if len(text) > MAX_LENGTH:
+        raise InvalidRequest(f"a model's name has at most {MAX_LENGTH} characters", FORMS)
+    name = _without_host(text.strip().removesuffix(":latest"))
+    if "/" not in name:
+        return _short(name.lower())
+    match = _REFERENCE.fullmatch(name.rstrip("/"))
+    if not match:
+        raise InvalidRequest(f"{text!r} is not a model's name", FORMS)
+    file, revision = match["file"] or "", unquote(match["revision"] or "main")
+    # The hub's page for a folder such as Q4_K_M/ stands for that quant.
+    quant = (match["quant"] or quants.label(match["folder"] or "")).upper()
+    if (match["folder"] and not quant) or not is_safe(revision) or (file and not is_safe(file)):
+        raise InvalidRequest(f"{text!r} is not a model's name", FORMS)
+    return Reference(match["repo"], quant, shard_names(file)[0], revision)
+
+
+def is_safe(path: str) -> bool:
+    """Whether a repository's `path` stays below the folder that it is joined to."""
+    plain = path.isprintable() and "\\" not in path
+    return plain and not {"", ".", ".."} & set(path.split("/"))
+
+
+def _without_host(text: str) -> str:
+    mirror = os.environ.get("HF_ENDPOINT", "").partition("://")[2].rstrip("/")
+    hosts = ["huggingface.co", "hf.co", *([mirror] if mirror else [])]
+    start = rf"hf://|(?:https?://)?(?:www\.)?(?:{'|'.join(map(re.escape, hosts))})/"
+    if match := re.match(rf"(?:{start})([^?#]*)", text, re.IGNORECASE):
+        # A revision such as refs%2Fpr%2F1 has to stay one segment.
+        return "/".join(unquote(part).replace("/", "%2F") for part in match[1].split("/"))
+    return text
+
+
+def _short(name: str) -> Reference | None:
+    repos = catalogue.repos()
+    if name in repos:
+        return Reference(repos[name])
+    quant = quants.label(name)
+    # Ollama writes qwen3:8b-q8_0.
+    for mark in ":-":
+        stem = name.removesuffix(mark + quant.lower())
+        if quant and stem in repos:
+            return Reference(repos[stem], quant)
+    return None
