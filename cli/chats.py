@@ -153,6 +153,20 @@ def summaries(search: str = "", limit: int | None = None) -> list[Summary]:
         ]
 
 
+def questions(limit: int) -> list[str]:
+    """What the user last typed, oldest first: the last part of each of their messages."""
+    if not path().exists():
+        return []
+    with _database() as db:
+        found = db.execute(
+            "SELECT (SELECT text FROM parts WHERE message = m.id ORDER BY id DESC) AS typed"
+            " FROM messages m WHERE role = 'user' AND length(typed) < 10000"
+            " ORDER BY id DESC LIMIT ?",
+            (limit,),
+        )
+        return [text for (text,) in found][::-1]
+
+
 def delete(chat_ids: list[str]) -> list[str]:
     """Delete all these chats, or none if one is unknown. Returns their whole ids."""
     with _database() as db:

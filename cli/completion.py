@@ -1,0 +1,29 @@
+"""What Tab offers in an interactive chat: commands, and their words, models and paths."""
+
+from collections.abc import Iterable
+
+from prompt_toolkit.completion import CompleteEvent, Completer, Completion, PathCompleter
+from prompt_toolkit.document import Document
+
+from fireside.cli.models import complete_model
+from fireside.cli.slash import COMMANDS, SETTINGS
+
+WORDS = {"/think": ["on", "off", "show", "hide", "fold"], "/set": SETTINGS, "/edit": ["last"]}
+
+
+class SlashCompleter(Completer):
+    def get_completions(self, document: Document, event: CompleteEvent) -> Iterable[Completion]:
+        name, space, typed = document.text_before_cursor.partition(" ")
+        if not name.startswith("/") or "\n" in document.text:
+            return []
+        if not space:
+            return [
+                Completion(known, -len(name), display_meta=command.run.__doc__)
+                for known, command in COMMANDS.items()
+                if known.startswith(name)
+            ]
+        model_file = name == "/model" and typed.startswith(("/", ".", "~"))
+        if name in ("/file", "/image", "/export") or model_file:
+            return PathCompleter(expanduser=True).get_completions(Document(typed), event)
+        words = complete_model(typed) if name == "/model" else WORDS.get(name, [])
+        return [Completion(word, -len(typed)) for word in words if word.startswith(typed)]

@@ -1,0 +1,178 @@
+"""A reply drawn on a terminal as it arrives: the wait, the thought, then the answer."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from threading import Event as Flag
+
+from rich.text import Text as Row
+
+from fireside.cli.markdown import Markdown
+from fireside.cli.output import printable, tell
+from fireside.cli.screen import Screen
+from fireside.runtime.status import ModelStatus
+from fireside.templates.events import Event, Notice, Progress, Text, Thinking
+from fireside.templates.messages import Message
+from fireside.templates.reply import Reply, fold
+
+FRAME_SECONDS = 0.04
+SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
+STAGES = {"load": "Loading the model", "prompt": "Reading the prompt"}
+THOUGHT_ROWS = 4
+
+
+def show(
+    events: Iterable[Event | ModelStatus],
+    show_thinking: bool,
+    *,
+    peek: bool = True,
+    bar: Callable[[], list[str]] = list,
+) -> Reply:
+    """Draw a reply. If it breaks off, what came stays on the screen and the error is raised.
+
+    Without `show_thinking` a thought folds to one line, and until then `peek` shows its last rows.
+    """
+    drawing = Drawing(show_thinking, peek)
+    seen: list[Event] = []
+    ended = Flag()
+
+    # On a thread of its own, the spinner turns while no event comes, and Ctrl-C never cuts a frame.
+    def paint() -> None:
+        drawn = 0
+        while True:
+            last = ended.wait(FRAME_SECONDS)
+            for event in seen[drawn:]:
+                drawing.take(event)
+                drawn += 1
+            if last:
+                drawing.finish()
+                return
+            drawing.draw(bar())
+
+    with drawing.screen.drawing(), ThreadPoolExecutor(1) as thread:
+        try:
+            painter = thread.submit(paint)
+            for event in events:
+                if not isinstance(event, ModelStatus):
+                    seen.append(event)
+        finally:
+            ended.set()
+    painter.result()
+    return fold(seen)
+
+
+def replay(messages: Iterable[Message], show_thinking: bool, most_lines: int | None = None) -> None:
+    """Draw saved messages as the chat did. A user's message is shortened to `most_lines`."""
+    screen = Screen()
+    for message in messages:
+        if message.role == "assistant":
+            thought = Markdown(screen.console, indent=2)
+            answer = Markdown(screen.console)
+            rows = thought.feed(message.thinking) + thought.finish() if show_thinking else []
+            rows = _dimmed(rows) + [Row()] * bool(rows)
+            rows += answer.feed(message.text) + answer.finish()
+        else:
+            rows = _asked(message, most_lines)
+        screen.draw([*rows, Row()])
+
+
+class Drawing:
+    """Turns events into rows: those that are final, and those that will still change."""
+
+    def __init__(self, show_thinking: bool, peek: bool) -> None:
+        self.screen = Screen()
+        self.show_thinking = show_thinking
+        self.peek = peek
+        self.final: list[Row] = []
+        self.started = time.monotonic()
+        self.progress: Progress | None = None
+        self.thought: Markdown | None = None
+        self.thought_rows: deque[Row] = deque(maxlen=THOUGHT_ROWS)
+        self.answer: Markdown | None = None
+
+    def take(self, event: Event) -> None:
+        match event:
+            case Progress():
+                self.progress = event if event.fraction < 1 else None
+            case Notice():
+                self.screen.draw(self.final)
+                self.final = []
+                tell(event)
+            case Thinking():
+                if not self.thought:
+                    self._end_answer()
+                    self.thought = Markdown(self.screen.console, indent=2)
+                    self.started = time.monotonic()
+                self._keep_thought(self.thought.feed(event.text))
+            case Text():
+                if self.thought:
+                    self._end_thought()
+                    self.final.append(Row())
+                self.answer = self.answer or Markdown(self.screen.console)
+                self.final += self.answer.feed(event.text)
+
+    def draw(self, bar: list[str]) -> None:
+        self.screen.draw(self.final, self._live(), bar)
+        self.final = []
+
+    def finish(self) -> None:
+        self._end_thought()
+        self._end_answer()
+        self.screen.draw(self.final)
+
+    def _live(self) -> list[Row]:
+        if self.answer:
+            return self.answer.pending()
+        seconds = time.monotonic() - self.started
+        spinner = SPINNER[int(seconds * 10) % len(SPINNER)]
+        if self.thought:
+            rows = [*self.thought_rows, *self.thought.pending()]
+            if not self.show_thinking:
+                rows = rows[-THOUGHT_ROWS:] if self.peek else []
+            return [*_dimmed(rows), Row(f"{spinner} Thinking… {seconds:.0f} s", "dim")]
+        if seconds < 0.25:
+            return []
+        if self.progress is None:
+            return [Row(spinner, "dim")]
+        done = int(self.progress.fraction * 20)
+        label = f"{spinner} {STAGES[self.progress.stage]} {self.progress.fraction:4.0%} "
+        row = Row.assemble((label, "dim"), ("━" * done, "cyan"), ("─" * (20 - done), "dim"))
+        row.truncate(self.screen.console.width - 1)
+        return [row]
+
+    def _keep_thought(self, rows: list[Row]) -> None:
+        if self.show_thinking:
+            self.final += _dimmed(rows)
+        else:
+            self.thought_rows += rows
+
+    def _end_thought(self) -> None:
+        if self.thought:
+            self._keep_thought(self.thought.finish())
+            self.final.append(Row(f"▸ Thought for {time.monotonic() - self.started:.1f} s", "dim"))
+            self.thought = None
+            self.thought_rows.clear()
+
+    def _end_answer(self) -> None:
+        if self.answer:
+            self.final += self.answer.finish()
+            self.answer = None
+
+
+def _dimmed(rows: Iterable[Row]) -> list[Row]:
+    return [Row(f"│ {row.plain}", "dim") for row in rows]
+
+
+def _asked(message: Message, most_lines: int | None) -> list[Row]:
+    lines = []
+    for part in message.content:
+        whole = printable(part).expandtabs(4).split("\n") if isinstance(part, str) else ["[image]"]
+        if most_lines and len(whole) > most_lines:
+            whole[most_lines - 2 : -1] = [f"… {len(whole) - most_lines + 1:,} more lines"]
+        lines += whole
+    mark = "> " if message.role == "user" else "system: "
+    return [
+        Row.assemble(("  " if number else mark, "bold green"), (line, "bold"))
+        for number, line in enumerate(lines)
+    ]

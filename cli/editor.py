@@ -1,0 +1,120 @@
+"""Where the user writes a message: the prompt with its keys and history, and $EDITOR."""
+
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+from msgspec import Struct
+from prompt_toolkit import PromptSession
+from prompt_toolkit.completion import Completer
+from prompt_toolkit.filters import is_searching
+from prompt_toolkit.history import InMemoryHistory
+from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
+from prompt_toolkit.keys import Keys
+from prompt_toolkit.layout.processors import TabsProcessor
+from prompt_toolkit.styles import Style
+
+from fireside.cli.output import read_text
+from fireside.cli.screen import fitted
+from fireside.runtime.errors import FiresideError
+
+QUOTES = '"""'
+# A command is one line, but for a system prompt. "/etc/hosts is odd" is a message.
+COMMAND = re.compile(r"/(?:set +)?system\s(?s:.*)|/(?:\?|[a-z]+)(?: .*)?\s*", re.IGNORECASE)
+OPENING = re.compile(r'(?:/(?:set +)?system +)?"""')
+STYLE = Style.from_dict(
+    {
+        "prompt": "bold ansigreen",
+        "bottom-toolbar": "noreverse dim",
+        "completion-menu": "bg:default fg:default",
+        "completion-menu.completion": "bg:default fg:ansicyan",
+        "completion-menu.completion.current": "bg:default fg:ansicyan reverse",
+        "completion-menu.meta.completion": "bg:default fg:default dim",
+        "completion-menu.meta.completion.current": "bg:default fg:default nodim",
+    }
+)
+
+
+class Entry(Struct, frozen=True):
+    text: str
+    is_command: bool
+
+
+class Editor:
+    def __init__(
+        self, history: list[str], completer: Completer, bar: Callable[[], list[str]]
+    ) -> None:
+        # Lines that were pasted into the empty prompt. They are never a command, nor in quotes.
+        self.pasted = ""
+        keys = KeyBindings()
+        keys.add("enter", filter=~is_searching)(self._enter)
+        keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
+        keys.add(Keys.BracketedPaste, filter=~is_searching)(self._paste)
+        self.prompt: PromptSession[str] = PromptSession(
+            "> ",
+            multiline=True,
+            prompt_continuation="  ",
+            placeholder=[("dim", "Send a message (/? for help)")],
+            history=InMemoryHistory(history),
+            search_ignore_case=True,
+            completer=completer,
+            reserve_space_for_menu=6,
+            key_bindings=keys,
+            input_processors=[TabsProcessor(char1=" ", char2=" ")],
+            bottom_toolbar=lambda: fitted(bar(), shutil.get_terminal_size().columns),
+            style=STYLE,
+            enable_suspend=True,
+            # The prompt can show only a screenful, so the caller prints what was sent.
+            erase_when_done=True,
+        )
+
+    def read(self) -> Entry:
+        """The next thing that the user sends. Ctrl-C raises KeyboardInterrupt, Ctrl-D EOFError."""
+        self.pasted = ""
+        text = self.prompt.prompt()
+        if self._starts_pasted(text):
+            return Entry(text, False)
+        return Entry(text, True) if COMMAND.fullmatch(text) else Entry(unquoted(text), False)
+
+    def _starts_pasted(self, text: str) -> bool:
+        return bool(self.pasted) and text.startswith(self.pasted)
+
+    def _enter(self, event: KeyPressEvent) -> None:
+        buffer = event.current_buffer
+        opening = None if self._starts_pasted(buffer.text) else OPENING.match(buffer.text)
+        if opening and QUOTES not in buffer.text[opening.end() :]:
+            buffer.insert_text("\n")
+        elif buffer.text.strip():
+            buffer.validate_and_handle()
+
+    def _paste(self, event: KeyPressEvent) -> None:
+        text = event.data.replace("\r\n", "\n").replace("\r", "\n")
+        if not event.current_buffer.text and "\n" in text.strip():
+            self.pasted = text.partition("\n")[0] + "\n"
+        event.current_buffer.insert_text(text)
+
+
+def unquoted(text: str) -> str:
+    """`text` without the triple quotes around it, if it has them."""
+    inner = re.fullmatch(r'"""\n?(.*?)\n?"""\s*', text, re.DOTALL)
+    return inner[1] if inner else text
+
+
+def in_editor(text: str) -> str:
+    """`text` as the user leaves it in their editor."""
+    editor = os.environ.get("VISUAL") or os.environ.get("EDITOR") or "vi"
+    with tempfile.TemporaryDirectory() as folder:
+        file = Path(folder, "message.md")
+        file.write_text(text, encoding="utf-8")
+        # Through the shell, as git does, since the variable may hold arguments.
+        if status := subprocess.call(f"{editor} {shlex.quote(str(file))}", shell=True):
+            raise FiresideError(
+                f"{editor} ended with status {status}, so nothing was sent",
+                "set EDITOR to choose another editor",
+            )
+        return read_text(file).rstrip()

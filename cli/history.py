@@ -1,0 +1,112 @@
+"""`fireside history`: list, search, show, export and delete the saved chats."""
+
+import shutil
+import sys
+import time
+from typing import Annotated
+
+import msgspec
+import typer
+
+from fireside.cli import chats, client
+from fireside.cli.output import note, printable
+from fireside.cli.transcript import transcript
+from fireside.runtime.errors import InvalidRequest
+
+commands = typer.Typer()
+history = typer.Typer()
+commands.add_typer(history, name="history")
+
+Id = Annotated[
+    str | None, typer.Argument(help="A chat's id, or its start. Left out, the last chat.")
+]
+Limit = Annotated[int | None, typer.Option("--limit", "-n", min=1, help="Only the newest N.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+@history.callback(invoke_without_command=True)
+def default(context: typer.Context, limit: Limit = None, json: Json = False) -> None:
+    """List, search, show, export and delete saved chats."""
+    if context.invoked_subcommand is None:
+        list_chats(limit, json)
+
+
+@history.command("list")
+def list_chats(limit: Limit = None, json: Json = False) -> None:
+    """List the saved chats, newest first."""
+    _print(chats.summaries(limit=limit), json, "there is no saved chat yet")
+
+
+@history.command()
+def search(
+    text: Annotated[list[str], typer.Argument(help="The text to find, in any letter case.")],
+    limit: Limit = None,
+    json: Json = False,
+) -> None:
+    """List the chats that hold some text."""
+    wanted = " ".join(text)
+    _print(chats.summaries(wanted, limit), json, f"no saved chat holds {wanted!r}")
+
+
+@history.command()
+def show(
+    chat_id: Id = None,
+    show_thinking: Annotated[bool, typer.Option("--show-thinking", help="With thoughts.")] = False,
+) -> None:
+    """Show a chat."""
+    chat = chats.load(chat_id) if chat_id else chats.last()
+    if sys.stdout.isatty():
+        from fireside.cli.display import replay
+
+        system = [message for message in chat.prompt() if message.role == "system"]
+        replay(system + chat.messages, show_thinking)
+    else:
+        print(printable(transcript(chat, thoughts=show_thinking, images=False)), end="")
+
+
+@history.command()
+def export(chat_id: Id = None, json: Json = False) -> None:
+    """Print a whole chat as Markdown, with its thoughts and images."""
+    chat = chats.load(chat_id) if chat_id else chats.last()
+    if json:
+        whole = {"id": chat.id, "model": chat.model, "system": chat.system}
+        print(msgspec.json.encode(whole | {"messages": chat.messages}).decode())
+    else:
+        text = transcript(chat)
+        print(printable(text) if sys.stdout.isatty() else text, end="")
+
+
+@history.command("rm", hidden=True)
+@history.command()
+def delete(
+    chat_ids: Annotated[list[str] | None, typer.Argument(help="The chats' ids.")] = None,
+    everything: Annotated[bool, typer.Option("--all", help="Delete every chat.")] = False,
+) -> None:
+    """Delete chats, and their cached prompts."""
+    if everything == bool(chat_ids):
+        raise InvalidRequest("give either chat ids or --all", "list them with: fireside history")
+    deleted = chats.delete(chat_ids or [summary.id for summary in chats.summaries()])
+    for chat_id in deleted:
+        client.forget(chat_id)
+    note(f"deleted {len(deleted)} chat{'' if len(deleted) == 1 else 's'}")
+
+
+def _print(found: list[chats.Summary], json: bool, if_none: str) -> None:
+    if json:
+        print(msgspec.json.encode(found).decode())
+        return
+    if not found:
+        note(if_none)
+        return
+    rows = [["ID", "WHEN", "MODEL", "TURNS", "TEXT"]]
+    for chat in found:
+        when = time.strftime("%Y-%m-%d %H:%M", time.localtime(chat.updated))
+        rows.append([chat.id, when, chat.model.rpartition("/")[2], str(chat.turns), chat.excerpt])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        line = printable("  ".join(map(str.ljust, row, widths)).rstrip())
+        if sys.stdout.isatty():
+            from rich.cells import set_cell_size
+
+            line = set_cell_size(line, shutil.get_terminal_size().columns - 1).rstrip()
+        print(line)

@@ -1,0 +1,69 @@
+"""The interactive chat's loop: read a message or a command, act on it, and survive its failure."""
+
+from contextlib import suppress
+
+from fireside.cli import chats, slash
+from fireside.cli.completion import SlashCompleter
+from fireside.cli.display import replay
+from fireside.cli.editor import Editor, Entry
+from fireside.cli.output import note, printable, report
+from fireside.cli.screen import keys_held
+from fireside.cli.session import Session
+from fireside.runtime.errors import Busy, EngineError, FiresideError
+from fireside.runtime.request import ChatRequest
+from fireside.templates.messages import Conversation, Message
+
+TURNS_SHOWN = 3
+
+
+def run(request: ChatRequest, chat: chats.Chat | None, save: bool, show_thinking: bool) -> None:
+    """Chat until the user leaves. `request` holds the settings and the system prompt."""
+    assert isinstance(request.input, Conversation)
+    chat = chat or chats.Chat(request.target.name)
+    chat.system = next((m.text for m in request.input.messages if m.role == "system"), chat.system)
+    session = Session(request, chat, save, "show" if show_thinking else "fold")
+    with keys_held():
+        session.load(request.target)
+        if chat.messages:
+            earlier = len(chat.messages) // 2 - TURNS_SHOWN
+            if earlier > 0:
+                note(f"… {earlier} earlier; all turns: fireside history show {chat.id}\n")
+            replay(chat.messages[-2 * TURNS_SHOWN :], show_thinking, most_lines=10)
+            session.recount()
+    editor = Editor(_earlier_questions(), SlashCompleter(), session.bar)
+    with suppress(EOFError):
+        while True:
+            with suppress(KeyboardInterrupt):
+                entry = editor.read()
+                with keys_held():
+                    _act(session, entry)
+    if session.unsaved:
+        session.save()
+    if session.chat.rows and session.saving and not session.unsaved:
+        note(f"to go on with this chat: fireside chat --resume {session.chat.id}")
+
+
+def _act(session: Session, entry: Entry) -> None:
+    try:
+        if entry.is_command:
+            print(f"> {printable(entry.text)}")
+            slash.run(session, entry.text)
+        elif entry.text.strip():
+            replay([Message("user", [entry.text])], False)
+            attached, session.attached = session.attached, []
+            session.ask(Message("user", [*attached, entry.text]))
+    except (EngineError, Busy) as error:
+        again = "/retry asks again" if session.unanswered else ""
+        report(FiresideError(error.message, again or error.hint))
+    except FiresideError as error:
+        report(error)
+    print()
+
+
+def _earlier_questions() -> list[str]:
+    """The input history is the saved chats, so deleting a chat leaves no copy of it."""
+    try:
+        return chats.questions(1000)
+    except FiresideError:
+        # The first save reports what is wrong.
+        return []

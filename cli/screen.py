@@ -1,0 +1,114 @@
+"""The terminal during a reply: final rows, below them rows that still change, and a bottom bar."""
+
+import signal
+import sys
+import termios
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from rich.cells import cell_len
+from rich.console import Console
+from rich.text import Text
+
+HIDE_CURSOR, SHOW_CURSOR = "\x1b[?25l", "\x1b[?25h"
+SAVE_CURSOR, RESTORE_CURSOR = "\x1b7", "\x1b8"
+ERASE_RIGHT, ERASE_BELOW = "\x1b[K", "\x1b[J"
+BEGIN_FRAME, END_FRAME = "\x1b[?2026h", "\x1b[?2026l"
+MARK_PASTES, UNMARK_PASTES = "\x1b[?2004h", "\x1b[?2004l"
+
+
+class Screen:
+    """Each frame is one write that overwrites the last, so nothing flickers.
+
+    Between frames the cursor rests on the first changing row. However a resize rewraps the rows
+    below, the next frame starts in the right place. rich's Live counts rows upwards instead.
+    """
+
+    def __init__(self) -> None:
+        self.console = Console(highlight=False)
+        self.shown = ""
+
+    def draw(
+        self, final: Sequence[Text], live: Sequence[Text] = (), bar: Sequence[str] = ()
+    ) -> None:
+        if self.console.is_dumb_terminal:
+            _write("".join(row.plain + "\n" for row in final))
+            return
+        width, height = self.console.size
+        rows = [part for row in live[-height:] for part in self._split(row, width - 1)]
+        # A row that scrolled off the top could never be changed again.
+        rows = rows[-max(height - 2, 1) :] or [Text()]
+        frame = self._rows(rows, width) + ERASE_BELOW
+        if bar:
+            bottom = Text(fitted(bar, width), "dim")
+            frame += f"{SAVE_CURSOR}\x1b[{height}B{self._codes(bottom)}{RESTORE_CURSOR}"
+        frame += f"\x1b[{len(rows)}A"
+        if final or frame != self.shown:
+            # The carriage return puts the frame over the ^C that a terminal may have echoed.
+            _write(f"{BEGIN_FRAME}\r{self._rows(final, width)}{frame}{END_FRAME}")
+            self.shown = frame
+
+    def _split(self, row: Text, width: int) -> list[Text]:
+        return [row] if row.cell_len <= width else list(row.wrap(self.console, max(width, 2)))
+
+    def _rows(self, rows: Sequence[Text], width: int) -> str:
+        # After a row that ends in the last column, erasing would take its last character.
+        return "".join(
+            self._codes(row) + ("\n" if row and row.cell_len % width == 0 else ERASE_RIGHT + "\n")
+            for row in rows
+        )
+
+    def _codes(self, row: Text) -> str:
+        with self.console.capture() as capture:
+            self.console.print(row, end="", soft_wrap=True)
+        return capture.get()
+
+    @contextmanager
+    def drawing(self) -> Iterator[None]:
+        """Hide the cursor, except while Ctrl-Z has the command suspended."""
+        if self.console.is_dumb_terminal:
+            yield
+            return
+
+        def suspend(*_: object) -> None:
+            _write(ERASE_BELOW + SHOW_CURSOR)
+            signal.raise_signal(signal.SIGSTOP)
+            _write(HIDE_CURSOR)
+
+        before = signal.signal(signal.SIGTSTP, suspend)
+        try:
+            _write(HIDE_CURSOR)
+            yield
+        finally:
+            _write(SHOW_CURSOR)
+            signal.signal(signal.SIGTSTP, before)
+
+
+def fitted(bar: Sequence[str], width: int) -> str:
+    """The bottom bar's parts on one row. A narrow window loses the last ones."""
+    while len(bar) > 1 and cell_len(" · ".join(bar)) >= width:
+        bar = bar[:-1]
+    row = Text(" · ".join(bar))
+    row.truncate(width - 1, overflow="ellipsis")
+    return row.plain
+
+
+@contextmanager
+def keys_held() -> Iterator[None]:
+    """Keep what is typed or pasted during a reply off the screen, and whole for the next prompt."""
+    before = termios.tcgetattr(sys.stdin)
+    quiet = termios.tcgetattr(sys.stdin)
+    quiet[3] &= ~(termios.ECHO | termios.ICANON)
+    quiet[6][termios.VMIN] = 1
+    mark, unmark = ("", "") if Console().is_dumb_terminal else (MARK_PASTES, UNMARK_PASTES)
+    try:
+        termios.tcsetattr(sys.stdin, termios.TCSANOW, quiet)
+        _write(mark)
+        yield
+    finally:
+        _write(unmark)
+        termios.tcsetattr(sys.stdin, termios.TCSANOW, before)
+
+
+def _write(text: str) -> None:
+    print(text, end="", flush=True)

@@ -1,0 +1,173 @@
+"""An interactive chat's state, and one exchange with the model."""
+
+import time
+from bisect import bisect_left
+from collections.abc import Iterator
+from contextlib import closing
+from typing import Literal
+
+from msgspec.structs import replace
+
+from fireside.cli import client
+from fireside.cli.chats import Chat
+from fireside.cli.display import show
+from fireside.cli.output import note, printable, warn
+from fireside.runtime.errors import FiresideError
+from fireside.runtime.request import ChatRequest, Target
+from fireside.runtime.status import ModelStatus
+from fireside.templates.events import Done, Event, Notice, Text, Thinking, Usage
+from fireside.templates.messages import Conversation, Image, Message
+from fireside.templates.reply import fold
+
+Thoughts = Literal["fold", "show", "hide"]
+
+
+class Session:
+    def __init__(self, request: ChatRequest, chat: Chat, save: bool, thoughts: Thoughts) -> None:
+        assert isinstance(request.input, Conversation)
+        # Every setting of the next request. Its messages come from `chat`.
+        self.request = request
+        self.conversation = request.input
+        self.chat = chat
+        self.saving = save
+        self.thoughts = thoughts
+        self.attached: list[str | Image] = []
+        # The last message, if it got no answer. It is not part of the chat, but /retry sends it.
+        self.unanswered: Message | None = None
+        self.unsaved = False
+        self.status: ModelStatus | None = None
+        self.usage = Usage()
+        self.used = 0
+        self.speed = 0.0
+
+    def load(self, target: Target) -> None:
+        """Load a model and talk to it from now on. If that fails, nothing changes."""
+        show(self._loading(target), False)
+        self.request.target = target
+        self.chat.model = target.name
+
+    def recount(self) -> None:
+        """Bring the context figure up to date, after the messages changed without a reply."""
+        self.used = self._count(self.chat.prompt()).tokens if self.chat.messages else 0
+
+    def ask(self, question: Message, instead_of_last: bool = False) -> None:
+        """Get an answer. The chat changes only if one comes, whole or stopped by the user."""
+        messages = self.chat.messages[:-2] if instead_of_last else self.chat.messages
+        dropped = min(self.chat.dropped, len(messages))
+        draft = replace(self.chat, messages=[*messages, question], dropped=dropped)
+        events: list[Event] = []
+        self.unanswered = None if instead_of_last else question
+        try:
+            show(
+                self._reply(draft, events),
+                self.thoughts == "show",
+                peek=self.thoughts == "fold",
+                bar=self.bar,
+            )
+        except KeyboardInterrupt:
+            note("stopped; /retry asks again")
+        reply = fold(events)
+        if reply.message.text or reply.done:
+            draft.messages.append(reply.message)
+            self.chat, self.unanswered = draft, None
+            self.save()
+        if reply.done and reply.done.finish == "length":
+            warn(self._why_cut(reply.done.usage, bool(reply.message.text)))
+        elif reply.done and not reply.message.text:
+            note("the model gave no answer; /retry asks again")
+
+    def save(self) -> None:
+        """A failure only warns: the chat goes on in memory, and the next save writes all of it."""
+        if not self.saving or not (self.chat.messages or self.chat.rows):
+            return
+        try:
+            self.chat.save()
+            self.unsaved = False
+        except FiresideError as error:
+            self.unsaved = True
+            warn(f"this chat is not saved: {error}. /export FILE writes it elsewhere")
+
+    def bar(self) -> list[str]:
+        """The bottom bar."""
+        if self.status is None:
+            return []
+        name = printable(self.chat.model).rpartition("/")[2]
+        parts = [name, self.status.device, f"{self.used:,}/{self.status.ctx:,} tokens"]
+        if self.status.thinks:
+            parts.append(f"thinking {'off' if self.conversation.think is False else 'on'}")
+        if self.speed:
+            parts.append(f"{self.speed:,.1f} tok/s")
+        if self.attached:
+            parts.append(f"{len(self.attached)} attached")
+        if self.unsaved or not self.saving:
+            parts.append("not saved")
+        return parts
+
+    def _loading(self, target: Target) -> Iterator[Event]:
+        for event in client.load(target):
+            if isinstance(event, ModelStatus):
+                self.status = event
+            else:
+                yield event
+
+    def _reply(self, chat: Chat, events: list[Event]) -> Iterator[Event | ModelStatus]:
+        """The reply's events, which are also added to `events` and counted for the bar."""
+        # The model may have been unloaded while the user was away.
+        yield from self._loading(self.request.target)
+        yield from self._make_room(chat)
+        pieces, first = 0, 0.0
+        with closing(client.chat(self._request(chat.prompt(), chat.id))) as stream:
+            for event in stream:
+                if isinstance(event, Thinking | Text):
+                    # A piece is a token, near enough, until the true figures come.
+                    first = first or time.monotonic()
+                    self.used += 1
+                    if pieces >= 8:
+                        self.speed = pieces / (time.monotonic() - first)
+                    pieces += 1
+                elif isinstance(event, Done):
+                    self.usage = event.usage
+                    self.used = event.usage.prompt_tokens + event.usage.completion_tokens
+                    self.speed = event.usage.completion_speed
+                if not isinstance(event, ModelStatus):
+                    events.append(event)
+                yield event
+
+    def _make_room(self, chat: Chat) -> Iterator[Notice]:
+        """If the context is nearly full, leave out old turns until it is half empty.
+
+        Each cut makes the model read the whole prompt again, so they are few and large.
+        """
+        count = self._count(chat.prompt())
+        # Room for a reply somewhat longer than the last.
+        room = min(max(count.ctx // 8, self.usage.completion_tokens * 3 // 2), count.ctx // 2)
+        cuts = range(chat.dropped + 2, len(chat.messages), 2)
+        if cuts and count.tokens > count.ctx - min(room, self.request.max_tokens or room):
+
+            def fits(cut: int) -> bool:
+                return self._count(replace(chat, dropped=cut).prompt()).tokens <= count.ctx // 2
+
+            chat.dropped = cuts[bisect_left(cuts[:-1], True, key=fits)]
+            count = self._count(chat.prompt())
+            # A message that is too long by itself is refused, and then the cut is not kept.
+            if count.tokens < count.ctx:
+                turns = "turn" if chat.dropped == 2 else f"{chat.dropped // 2} turns"
+                yield Notice(
+                    f"the chat has outgrown its {count.ctx:,} tokens of context, so the model no"
+                    f" longer sees the first {turns}; /set ctx N gives it more room",
+                    warning=True,
+                )
+        self.used = count.tokens
+
+    def _count(self, messages: list[Message]) -> client.Count:
+        return client.count(self._request(messages))
+
+    def _request(self, messages: list[Message], chat_id: str = "") -> ChatRequest:
+        conversation = replace(self.conversation, messages=messages)
+        return replace(self.request, input=conversation, chat_id=chat_id if self.saving else "")
+
+    def _why_cut(self, usage: Usage, answered: bool) -> str:
+        what = "the reply was cut" if answered else "the model was still thinking"
+        if (limit := self.request.max_tokens) and usage.completion_tokens >= limit:
+            return f"{what} at the limit of {limit:,} tokens; /set max_tokens default lifts it"
+        return f"{what} when the context filled up; /set ctx N gives it more room"
