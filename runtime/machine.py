@@ -27,11 +27,18 @@ def total_memory() -> int:
 
 
 def free_memory() -> int:
-    """Memory to be had without swapping. Cached files, mapped models among them, count as free."""
+    """Memory to be had without swapping, and without pushing out another model's weights."""
     import psutil
 
+    memory = psutil.virtual_memory()
+    if sys.platform == "darwin":
+        # macOS keeps little free, and compresses other programs on demand. It wires GPU memory.
+        return max(memory.available, memory.total * 3 // 4 - memory.wired)
+    # Linux counts mapped files as available, and a loaded model is one.
+    counts = dict(line.split()[:2] for line in _read(ROOT / "proc/meminfo").splitlines())
+    mapped = max(0, int(counts["Mapped:"]) - int(counts["Shmem:"])) * 1024
     left = [limit - used for limit, used in _memory_limits()]
-    return max(0, min([psutil.virtual_memory().available, *left]))
+    return max(0, min([memory.available - mapped, *left]))
 
 
 def gpu_backend() -> str:
@@ -71,13 +78,14 @@ def _cpu_quotas() -> list[int]:
 
 
 def _memory_limits() -> list[tuple[int, int]]:
-    """Each limit on this process, with the part of it that is used and cannot be reclaimed."""
+    """Each limit on this process, with the part of it that programs hold or have mapped."""
     limits = []
     for group in _cgroups("memory"):
         limit = _read(group / "memory.max") or _read(group / "memory.limit_in_bytes")
         if limit.isdigit():
             stat = dict(line.split() for line in _read(group / "memory.stat").splitlines())
-            held = ["total_rss", "total_shmem"] if "total_rss" in stat else ["anon", "shmem"]
+            version1 = ["total_rss", "total_mapped_file"]
+            held = version1 if "total_rss" in stat else ["anon", "file_mapped"]
             limits.append((int(limit), sum(int(stat.get(name, 0)) for name in held)))
     return limits
 

@@ -1,0 +1,78 @@
+"""The devices that the engine can use. Run as a program, it lists this machine's as JSON."""
+
+import ctypes
+import os
+import sys
+from ctypes import POINTER, c_char_p, c_int, c_size_t, c_void_p
+
+import llama_cpp
+import msgspec
+
+from fireside.runtime.errors import EngineError
+from fireside.runtime.llama import rpc
+from fireside.runtime.llama.library import ggml
+from fireside.runtime.llama.placement import Device, Kind
+
+GPU, INTEGRATED_GPU = 1, 2
+# A driver takes more as it runs, and so does a desktop: leave it a tenth of the GPU, up to this.
+MARGIN = 2**30
+
+_count = ggml("ggml_backend_dev_count", c_size_t)
+_get = ggml("ggml_backend_dev_get", c_void_p, c_size_t)
+_type = ggml("ggml_backend_dev_type", c_int, c_void_p)
+_name = ggml("ggml_backend_dev_name", c_char_p, c_void_p)
+_description = ggml("ggml_backend_dev_description", c_char_p, c_void_p)
+_memory = ggml("ggml_backend_dev_memory", None, c_void_p, POINTER(c_size_t), POINTER(c_size_t))
+_backend_named = ggml("ggml_backend_reg_by_name", c_void_p, c_char_p)
+_backend_count = ggml("ggml_backend_reg_dev_count", c_size_t, c_void_p)
+_backend_get = ggml("ggml_backend_reg_dev_get", c_void_p, c_void_p, c_size_t)
+_register = ggml("ggml_backend_register", None, c_void_p)
+
+
+def gpus() -> list[Device]:
+    """This machine's GPUs, with the memory that is free on them now."""
+    found = []
+    for handle in map(_get, range(_count())):
+        name = _name(handle).decode()
+        if _type(handle) not in (GPU, INTEGRATED_GPU) or name.startswith("RPC"):
+            continue
+        free, total = c_size_t(), c_size_t()
+        _memory(handle, ctypes.byref(free), ctypes.byref(total))
+        # Metal calls its GPU discrete, though it shares the CPU's memory.
+        shared = _type(handle) == INTEGRATED_GPU or sys.platform == "darwin"
+        kind: Kind = "integrated" if shared else "discrete"
+        room = max(0, free.value - min(MARGIN, total.value // 10))
+        found.append(Device(name, _description(handle).decode().strip(), kind, room))
+    return found
+
+
+def has_rpc() -> bool:
+    return bool(_backend_named(b"RPC"))
+
+
+def require_rpc() -> None:
+    if not has_rpc():
+        raise EngineError(
+            "this engine was built without RPC, which workers need", "run: fireside setup"
+        )
+
+
+def connect(worker: str, offer: rpc.Offer) -> list[str]:
+    """Add a worker's devices to the engine's, and return the names that ggml gives them."""
+    require_rpc()
+    # ggml takes a worker to support every operation, and these lack attention over rows.
+    if any(device.name.startswith(("Vulkan", "ROCm")) for device in offer.devices):
+        os.environ["LLAMA_KV_ROWS_DISABLE"] = "1"
+    rpc.depend_on(worker, offer)
+    backend = ggml("ggml_backend_rpc_add_server", c_void_p, c_char_p)(worker.encode())
+    if not backend:
+        raise rpc.gone([worker])
+    _register(backend)
+    handles = [_backend_get(backend, index) for index in range(_backend_count(backend))]
+    return [_name(handle).decode() for handle in handles]
+
+
+if __name__ == "__main__":
+    features = llama_cpp.llama_print_system_info().decode()
+    report = {"gpus": gpus(), "rpc": has_rpc(), "features": features}
+    print(msgspec.json.encode(report).decode())

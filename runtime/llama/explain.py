@@ -1,0 +1,82 @@
+"""What to tell the user about a model's placement."""
+
+import dataclasses
+
+from msgspec import structs
+
+from fireside.runtime import machine
+from fireside.runtime.errors import NoRoom
+from fireside.runtime.llama.placement import LAST_CONTEXTS, Placement
+from fireside.runtime.llama.plan import Plan
+from fireside.runtime.settings import LoadOptions
+from fireside.runtime.units import size
+from fireside.templates.events import Notice
+
+
+def explain(plan: Plan, placement: Placement) -> list[Notice]:
+    """Where the layers went, unless all are on the CPU as expected, and what was given up."""
+    ideal, notices = placement.ideal, []
+    if plan.devices:
+        held = [share for share in plan.shares if share.layers]
+        parts = [
+            f"{share.layers} layers on {share.device} ({size(share.memory)})" for share in held
+        ]
+        notices.append(Notice(f"{', '.join(parts)}; context of {plan.ctx:,} tokens"))
+    workers = [device.name for device in placement.devices if device.kind == "worker"]
+    if idle := [name for name in workers if name not in plan.devices]:
+        notices.append(
+            Notice(f"no layers went to {', '.join(idle)}; --device chooses what is used")
+        )
+    if plan.ctx < ideal.ctx or plan.parallel < ideal.parallel:
+        limits = f"a context of {plan.ctx:,} tokens and {plan.parallel} requests at once"
+        notices.append(Notice(f"free memory allows {limits}; --ctx and --parallel override"))
+    moved = [f"the experts of {plan.cpu_experts} layers"] if plan.cpu_experts else []
+    if plan.gpu_layers < ideal.gpu_layers:
+        moved.append(f"{ideal.gpu_layers - plan.gpu_layers} of {ideal.gpu_layers} layers")
+    if moved:
+        text = f"{' and '.join(moved)} run on the CPU, which is slower: {_room(placement)}"
+        notices.append(Notice(f"{text}. A smaller quant or --ctx may fit whole", warning=True))
+    if plan.ctx > placement.trained_ctx:
+        text = f"the model was trained on {placement.trained_ctx:,} tokens; expect worse past that"
+        notices.append(Notice(text, warning=True))
+    return notices
+
+
+def unused_gpu(options: LoadOptions) -> list[Notice]:
+    """For an engine that sees no GPU: a warning, if the machine has one or the user expects one."""
+    if options.device or options.workers or options.gpu_layers == 0:
+        return []
+    backend = machine.gpu_backend()
+    if backend != "cpu":
+        text = f"the engine cannot use this machine's GPU. Run: fireside setup --backend {backend}"
+    elif options.gpu_layers:
+        text = (
+            "--gpu-layers needs a GPU, and no driver was found. Install one and run: fireside setup"
+        )
+    else:
+        return []
+    return [Notice(f"running on the CPU: {text}", warning=True)]
+
+
+def no_room(name: str, placement: Placement) -> NoRoom:
+    options = placement.options
+    least = min(placement.ideal.ctx, LAST_CONTEXTS[-1])
+    ctx = options.ctx or least
+    need = placement.need(ctx, options.parallel or 1)
+    unasked = dataclasses.replace(placement, options=structs.replace(options, ctx=None))
+    if options.ctx and (plan := unasked.decide()):
+        hint = f"pass a smaller --ctx: {plan.ctx:,} fits"
+    elif options.gpu_layers or options.parallel:
+        hint = "leave out --gpu-layers and --parallel, close other programs, or use a smaller quant"
+    else:
+        hint = "close other programs, choose a smaller quant or model, or add --workers"
+    return NoRoom(
+        f"{name} needs {size(need)} of memory with a context of {ctx:,} tokens, "
+        f"but {_room(placement)}",
+        hint,
+    )
+
+
+def _room(placement: Placement) -> str:
+    rooms = [f"{size(device.room)} on {device.name}" for device in placement.devices]
+    return f"there is room for {', '.join([*rooms, f'{size(placement.ram.free)} in RAM'])}"
