@@ -1,0 +1,106 @@
+"""Run chat requests and answer with their events, whole or streamed, for every protocol."""
+
+import asyncio
+import time
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack
+
+from aiohttp import web
+
+from fireside.runtime.chat import Generation, generate
+from fireside.runtime.errors import FiresideError, InvalidRequest
+from fireside.runtime.request import ChatRequest
+from fireside.runtime.server.metrics import RECORD
+from fireside.runtime.server.service import SERVICE, log_notice
+from fireside.runtime.server.stream import EVENTS, Stream, json_response
+from fireside.templates.events import Done, Event, Notice, Progress
+from fireside.templates.messages import Conversation
+
+MAX_MESSAGES = 10_000
+
+
+class Encoder(ABC):
+    """How a protocol spells a reply. `choice` counts the chats that one request asked for."""
+
+    framing = EVENTS
+
+    def start(self, prompt_tokens: int) -> bytes:
+        return b""
+
+    @abstractmethod
+    def event(self, choice: int, event: Event) -> bytes: ...
+
+    def end(self) -> bytes:
+        return b""
+
+    @abstractmethod
+    def failure(self, error: FiresideError) -> bytes:
+        """What ends a stream that fails midway."""
+
+    @abstractmethod
+    def whole(self, choices: list[list[Event]]) -> object:
+        """The body of a reply that is not streamed."""
+
+
+async def answer(
+    request: web.Request, chats: list[ChatRequest], encoder: Encoder, streamed: bool
+) -> web.StreamResponse:
+    service = request.app[SERVICE]
+    async with AsyncExitStack() as stack:
+        # Every refusal is raised here, while it can still be an HTTP status.
+        generations = []
+        for chat in chats:
+            _check(chat)
+            work = generate(service.pool, service.with_template(chat), log_notice)
+            generations.append(await stack.enter_async_context(work))
+        choices: list[list[Event]] = [[] for _ in chats]
+        stream = None
+        if streamed:
+            stream = Stream(request, encoder.framing, encoder.failure)
+            await stack.enter_async_context(stream)
+            await stream.send(encoder.start(generations[0].prompt_tokens))
+
+        async def relay(choice: int) -> None:
+            async for events in recorded(request, generations[choice]):
+                if stream:
+                    await stream.send(b"".join([encoder.event(choice, e) for e in events]))
+                else:
+                    choices[choice] += events
+
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                for choice in range(len(chats)):
+                    tasks.create_task(relay(choice))
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
+        if stream is None:
+            return json_response(encoder.whole(choices))
+        await stream.send(encoder.end())
+        return stream.response
+
+
+async def recorded(request: web.Request, generation: Generation) -> AsyncIterator[list[Event]]:
+    """The generation's events, batched as they are ready, and noted for the log and the metrics."""
+    record = request[RECORD]
+    record.model = generation.model.status().name
+    async for events in generation.batches():
+        for event in events:
+            if isinstance(event, (Progress, Notice)):
+                log_notice(event)
+                continue
+            if record.first_token is None:
+                record.first_token = time.monotonic()
+            if isinstance(event, Done):
+                record.replies.append(event)
+        yield events
+
+
+def _check(chat: ChatRequest) -> None:
+    if not isinstance(chat.input, Conversation):
+        return
+    count = len(chat.input.messages)
+    if not 0 < count <= MAX_MESSAGES:
+        raise InvalidRequest(
+            f"the request has {count:,} messages", f"send between 1 and {MAX_MESSAGES:,}"
+        )

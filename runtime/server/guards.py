@@ -1,0 +1,113 @@
+"""Who may use the server over the network: the Host, Origin and key checks, and CORS."""
+
+import hmac
+import ipaddress
+import socket
+from fnmatch import fnmatchcase
+from urllib.parse import urlsplit
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+from msgspec import Struct
+
+from fireside.runtime.server.errors import Refusal
+
+OPEN_ROUTES = ("/", "/health")
+
+
+class Access(Struct, frozen=True):
+    """Where the server listens and whom it lets in. Allowed origins and hosts may hold `*`."""
+
+    host: str
+    port: int
+    key: str | None = None
+    origins: tuple[str, ...] = ()
+    hosts: tuple[str, ...] = ()
+
+    def allows_host(self, header: str) -> bool:
+        """A web page can point a name of its own at this machine, so names must be known ones."""
+        name = _hostname(f"//{header}")
+        if is_loopback(name) or _matches(name, self.hosts) or _matches(header, self.hosts):
+            return True
+        if is_loopback(self.host):
+            return False
+        machine = socket.gethostname().lower()
+        return _is_address(name) or name in (self.host.lower(), machine, f"{machine}.local")
+
+    def allows_origin(self, origin: str) -> bool:
+        return is_loopback(_hostname(origin)) or _matches(origin, self.origins)
+
+    def allows_key(self, request: web.Request) -> bool:
+        if self.key is None:
+            return True
+        scheme, _, token = request.headers.get("Authorization", "").partition(" ")
+        offers = [token if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", "")]
+        return any(hmac.compare_digest(_bytes(offer), _bytes(self.key)) for offer in offers)
+
+
+ACCESS = web.AppKey("access", Access)
+
+
+@web.middleware
+async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
+    access = request.app[ACCESS]
+    host, origin = request.headers.get("Host"), request.headers.get("Origin")
+    if host and not access.allows_host(host):
+        hint = f"start the server with --allow-host {_hostname(f'//{host}')!a}"
+        raise Refusal(403, f"the host {host!a} is not allowed", hint)
+    if origin and not access.allows_origin(origin):
+        hint = f"start the server with --allow-origin {origin!a}"
+        raise Refusal(403, f"the origin {origin!a} is not allowed", hint)
+    if request.method == "OPTIONS":
+        return _preflight(request)
+    if request.path not in OPEN_ROUTES and not access.allows_key(request):
+        hint = "send it as `Authorization: Bearer KEY` or `x-api-key: KEY`"
+        raise Refusal(401, "the API key is missing or wrong", hint)
+    return await handler(request)
+
+
+async def add_cors(request: web.Request, response: web.StreamResponse) -> None:
+    origin = request.headers.get("Origin")
+    if origin and origin.isascii() and request.app[ACCESS].allows_origin(origin):
+        response.headers["Access-Control-Allow-Origin"] = origin
+        response.headers["Access-Control-Expose-Headers"] = "Retry-After"
+        response.headers["Vary"] = "Origin"
+
+
+def is_loopback(name: str) -> bool:
+    if _is_address(name):
+        return ipaddress.ip_address(name).is_loopback
+    return name == "localhost" or name.endswith(".localhost")
+
+
+def _preflight(request: web.Request) -> web.Response:
+    wanted = request.headers.get("Access-Control-Request-Headers", "")
+    headers = {
+        "Access-Control-Allow-Methods": "GET, POST",
+        "Access-Control-Allow-Headers": wanted if wanted.isascii() else "",
+        "Access-Control-Max-Age": "600",
+    }
+    return web.Response(status=204, headers=headers)
+
+
+def _hostname(url: str) -> str:
+    try:
+        return urlsplit(url).hostname or ""
+    except ValueError:
+        return ""
+
+
+def _is_address(name: str) -> bool:
+    try:
+        ipaddress.ip_address(name)
+    except ValueError:
+        return False
+    return True
+
+
+def _matches(text: str, patterns: tuple[str, ...]) -> bool:
+    return any(fnmatchcase(text.lower(), pattern.lower().rstrip("/")) for pattern in patterns)
+
+
+def _bytes(key: str) -> bytes:
+    return key.strip().encode(errors="surrogateescape")

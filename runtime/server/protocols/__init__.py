@@ -1,0 +1,1 @@
+"""One module per protocol: each decodes into a ChatRequest and encodes from its events."""

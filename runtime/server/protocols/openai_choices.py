@@ -1,0 +1,220 @@
+"""What OpenAI's chat and text completions share: options, choices, chunks and usage."""
+
+import time
+from abc import abstractmethod
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct, structs
+
+from fireside.runtime.errors import FiresideError, InvalidRequest
+from fireside.runtime.request import ChatRequest, Target
+from fireside.runtime.server.answer import Encoder
+from fireside.runtime.server.body import Json
+from fireside.runtime.server.protocols.common import (
+    ANY_OBJECT,
+    Name,
+    Sampled,
+    Stop,
+    Stops,
+    Token,
+    new_id,
+    schema_grammar,
+    token_limit,
+)
+from fireside.runtime.server.protocols.openai import error_body
+from fireside.runtime.server.stream import data, encode
+from fireside.templates.events import Done, Event, Usage
+from fireside.templates.messages import Conversation
+from fireside.templates.prompt import Grammar
+from fireside.templates.reply import Reply, fold
+
+MAX_CHOICES = 128
+
+# llama-server's and vLLM's fields that would change the reply, each with its harmless value.
+UNSUPPORTED = {
+    "mirostat": 0,
+    "typical_p": 1,
+    "dry_multiplier": 0,
+    "xtc_probability": 0,
+    "dynatemp_range": 0,
+    "ignore_eos": False,
+    "min_tokens": 0,
+    "echo": False,
+    "best_of": 1,
+    "guided_json": None,
+    "guided_regex": None,
+    "guided_choice": None,
+    "structured_outputs": None,
+    "lora": None,
+}
+
+
+class Schema(Struct):
+    schema: Json | None = None
+
+
+class ResponseFormat(Struct):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: Schema | None = None
+    # The Responses API and llama-server put the schema here.
+    schema: Json | None = None
+
+    def grammar(self) -> Grammar | None:
+        schema = self.json_schema.schema if self.json_schema else self.schema
+        if schema is not None:
+            return schema_grammar(schema)
+        if self.type == "json_schema":
+            raise InvalidRequest("the format is json_schema, but it has no `schema`")
+        return ANY_OBJECT if self.type == "json_object" else None
+
+
+class StreamOptions(Struct):
+    include_usage: bool | None = None
+
+
+class ChoicesBody(Sampled, kw_only=True):
+    model: Name = ""
+    stream: bool = False
+    stream_options: StreamOptions | None = None
+    n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] = 1
+    max_tokens: int | None = None
+    max_completion_tokens: int | None = None
+    stop: Stop | Stops = []
+    logit_bias: dict[Token, Annotated[float, Meta(ge=-100, le=100)]] = {}
+    repetition_penalty: float | None = None
+    response_format: ResponseFormat | None = None
+    json_schema: Json | None = None
+    grammar: str = ""
+
+    def __post_init__(self) -> None:
+        if self.repeat_penalty is None:
+            self.repeat_penalty = self.repetition_penalty
+
+    def choices(
+        self,
+        target: Target,
+        input: Conversation | str | list[int],
+        logprobs: int | None,
+        think_budget: int | None = None,
+    ) -> list[ChatRequest]:
+        """`n` requests for one prompt. Each has its own seed, or they would all be the same."""
+        limit = "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"
+        stops = [self.stop] if isinstance(self.stop, str) else self.stop
+        first = ChatRequest(
+            target,
+            input,
+            self.sampling(),
+            max_tokens=token_limit(getattr(self, limit), limit),
+            think_budget=think_budget,
+            stop=[stop for stop in stops if stop],
+            grammar=self._grammar(),
+            logit_bias=self.logit_bias,
+            logprobs=logprobs,
+        )
+        seed = first.sampling.seed
+        seeds = [None if seed is None else seed ^ index for index in range(self.n)]
+        return [
+            structs.replace(first, sampling=structs.replace(first.sampling, seed=seed))
+            for seed in seeds
+        ]
+
+    def _grammar(self) -> Grammar | None:
+        grammars = [
+            self.response_format.grammar() if self.response_format else None,
+            None if self.json_schema is None else schema_grammar(self.json_schema),
+            Grammar("grammar", self.grammar) if self.grammar else None,
+        ]
+        given = [grammar for grammar in grammars if grammar]
+        if len(given) > 1:
+            raise InvalidRequest("give only one of `response_format`, `json_schema` and `grammar`")
+        return given[0] if given else None
+
+
+class ChoicesEncoder(Encoder):
+    """A reply that is a list of choices; subclasses say what a choice holds."""
+
+    id_prefix: str
+    whole_object: str
+    chunk_object: str
+
+    def __init__(self, body: ChoicesBody, model: str) -> None:
+        self.body = body
+        self._head = {"id": new_id(self.id_prefix), "created": int(time.time()), "model": model}
+        # Every chunk begins with the same bytes.
+        head = encode(self._head | {"object": self.chunk_object})
+        self._opening = b'data: %b,"choices":[' % head[:-1]
+        self._usages: dict[int, Usage] = {}
+
+    @abstractmethod
+    def piece(self, choice: int, event: Event) -> Json | None:
+        """What a chunk's choice holds for this event, if anything."""
+
+    @abstractmethod
+    def content(self, choice: int, reply: Reply) -> Json:
+        """What a whole reply's choice holds."""
+
+    def chunk(self, choice: int, piece: Json) -> bytes:
+        return b"%b%b]}\n\n" % (self._opening, encode(_choice(choice, piece, None)))
+
+    def event(self, choice: int, event: Event) -> bytes:
+        piece = self.piece(choice, event)
+        if piece is None:
+            return b""
+        if not isinstance(event, Done):
+            return self.chunk(choice, piece)
+        self._usages[choice] = event.usage
+        last = encode(_choice(choice, piece, event.finish))
+        return b'%b%b],"timings":%b}\n\n' % (self._opening, last, encode(_timings(event.usage)))
+
+    def end(self) -> bytes:
+        options = self.body.stream_options
+        if options and options.include_usage:
+            return b'%b],"usage":%b}\n\ndata: [DONE]\n\n' % (self._opening, encode(self._usage()))
+        return b"data: [DONE]\n\n"
+
+    def failure(self, error: FiresideError) -> bytes:
+        return data(error_body(error))
+
+    def whole(self, choices: list[list[Event]]) -> Json:
+        entries = []
+        for index, reply in enumerate(map(fold, choices)):
+            assert reply.done
+            self._usages[index] = reply.done.usage
+            entries.append(_choice(index, self.content(index, reply), reply.done.finish))
+        return self._head | {
+            "object": self.whole_object,
+            "choices": entries,
+            "usage": self._usage(),
+            "timings": _timings(self._usages[0]),
+        }
+
+    def _usage(self) -> Json:
+        # A prompt counts once, however many choices it has.
+        prompts = [usage for index, usage in self._usages.items() if index % self.body.n == 0]
+        read = sum(usage.prompt_tokens for usage in prompts)
+        written = sum(usage.completion_tokens for usage in self._usages.values())
+        thought = sum(usage.thinking_tokens for usage in self._usages.values())
+        return {
+            "prompt_tokens": read,
+            "completion_tokens": written,
+            "total_tokens": read + written,
+            "prompt_tokens_details": {"cached_tokens": sum(u.cached_tokens for u in prompts)},
+            "completion_tokens_details": {"reasoning_tokens": thought},
+        }
+
+
+def _choice(index: int, fields: Json, finish: str | None) -> Json:
+    return {"index": index, "logprobs": None, **fields, "finish_reason": finish}
+
+
+def _timings(usage: Usage) -> Json:
+    """Under llama-server's names, which some clients display."""
+    return {
+        "cache_n": usage.cached_tokens,
+        "prompt_n": usage.prompt_tokens - usage.cached_tokens,
+        "prompt_ms": round(usage.prompt_seconds * 1000, 2),
+        "prompt_per_second": round(usage.prompt_speed, 2),
+        "predicted_n": usage.completion_tokens,
+        "predicted_ms": round(usage.completion_seconds * 1000, 2),
+        "predicted_per_second": round(usage.completion_speed, 2),
+    }

@@ -1,0 +1,149 @@
+"""OpenAI's Responses API: encoding a reply as output items and their events."""
+
+import itertools
+import time
+
+from fireside.runtime.errors import FiresideError
+from fireside.runtime.server.answer import Encoder
+from fireside.runtime.server.body import Json
+from fireside.runtime.server.protocols.common import logprob_entry, new_id
+from fireside.runtime.server.stream import named_event
+from fireside.templates.events import (
+    CallArguments,
+    CallStarted,
+    Done,
+    Event,
+    Logprob,
+    Text,
+    Thinking,
+    Usage,
+)
+
+# What each kind of item calls the text that it streams.
+STREAMED = {
+    "reasoning": "reasoning_text",
+    "message": "output_text",
+    "function_call": "function_call_arguments",
+}
+
+
+class ItemsEncoder(Encoder):
+    def __init__(self, echoed: Json) -> None:
+        self._output: list[Json] = []
+        self._response = echoed | {
+            "id": new_id("resp_"),
+            "object": "response",
+            "created_at": int(time.time()),
+            "status": "in_progress",
+            "error": None,
+            "incomplete_details": None,
+            "output": self._output,
+            "store": False,
+        }
+        self._numbers = itertools.count()
+        # The item being written: its kind, its text so far, and the fields that point at it.
+        self._kind = ""
+        self._pieces: list[str] = []
+        self._place: Json = {}
+        self._logprobs: list[Json] = []
+        self._logprobs_sent = 0
+
+    def start(self, prompt_tokens: int) -> bytes:
+        created = self._emit("created", response=self._response)
+        return created + self._emit("in_progress", response=self._response)
+
+    def event(self, choice: int, event: Event) -> bytes:
+        match event:
+            case Text():
+                opening = b"" if self._kind == "message" else self._open_message()
+                unsent = self._logprobs[self._logprobs_sent :]
+                self._logprobs_sent = len(self._logprobs)
+                return opening + self._delta(event.text, logprobs=unsent)
+            case Thinking():
+                opening = b"" if self._kind == "reasoning" else self._open_thought()
+                return opening + self._delta(event.text)
+            case CallStarted():
+                call = {"call_id": event.id, "name": event.name, "arguments": ""}
+                return self._open("function_call", "fc_", call)
+            case CallArguments():
+                return self._delta(event.text)
+            case Logprob():
+                self._logprobs.append(logprob_entry(event))
+            case Done():
+                return self._finish(event)
+        return b""
+
+    def failure(self, error: FiresideError) -> bytes:
+        closing = self._close("incomplete")
+        problem = {"code": "server_error", "message": str(error)}
+        self._response |= {"status": "failed", "error": problem}
+        return closing + self._emit("failed", response=self._response)
+
+    def whole(self, choices: list[list[Event]]) -> Json:
+        for event in choices[0]:
+            self.event(0, event)
+        return self._response
+
+    def _emit(self, kind: str, **fields: object) -> bytes:
+        return named_event(f"response.{kind}", sequence_number=next(self._numbers), **fields)
+
+    def _open_message(self) -> bytes:
+        part = {"type": "output_text", "text": "", "annotations": [], "logprobs": []}
+        return self._open("message", "msg_", {"role": "assistant", "content": []}, part)
+
+    def _open_thought(self) -> bytes:
+        part = {"type": "reasoning_text", "text": ""}
+        return self._open("reasoning", "rs_", {"summary": [], "content": []}, part)
+
+    def _open(self, kind: str, prefix: str, fields: Json, part: Json | None = None) -> bytes:
+        sent = self._close("completed")
+        item = {"id": new_id(prefix), "type": kind, "status": "in_progress", **fields}
+        self._kind, self._pieces = kind, []
+        self._place = {"item_id": item["id"], "output_index": len(self._output)}
+        sent += self._emit("output_item.added", output_index=len(self._output), item=item)
+        self._output.append(item)
+        if part:
+            item["content"].append(part)
+            self._place["content_index"] = 0
+            sent += self._emit("content_part.added", **self._place, part=part)
+        return sent
+
+    def _delta(self, text: str, **fields: object) -> bytes:
+        self._pieces.append(text)
+        return self._emit(f"{STREAMED[self._kind]}.delta", **self._place, delta=text, **fields)
+
+    def _close(self, status: str) -> bytes:
+        if not self._kind:
+            return b""
+        item, text, done = self._output[-1], "".join(self._pieces), f"{STREAMED[self._kind]}.done"
+        item["status"] = status
+        if self._kind == "function_call":
+            item["arguments"] = text
+            sent = self._emit(done, **self._place, name=item["name"], arguments=text)
+        else:
+            result: Json = {"text": text}
+            if self._kind == "message":
+                result["logprobs"] = self._logprobs
+            item["content"][0] |= result
+            sent = self._emit(done, **self._place, **result)
+            sent += self._emit("content_part.done", **self._place, part=item["content"][0])
+        self._kind, self._logprobs, self._logprobs_sent = "", [], 0
+        return sent + self._emit("output_item.done", output_index=len(self._output) - 1, item=item)
+
+    def _finish(self, done: Done) -> bytes:
+        status = "incomplete" if done.finish == "length" else "completed"
+        closing = self._close(status)
+        self._response |= {"status": status, "usage": _usage(done.usage)}
+        if done.finish == "length":
+            self._response["incomplete_details"] = {"reason": "max_output_tokens"}
+        return closing + self._emit(status, response=self._response)
+
+
+def _usage(usage: Usage) -> Json:
+    return {
+        "input_tokens": usage.prompt_tokens,
+        "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
+        "output_tokens": usage.completion_tokens,
+        "output_tokens_details": {"reasoning_tokens": usage.thinking_tokens},
+        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+    }
