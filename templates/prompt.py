@@ -11,6 +11,7 @@ class Specials(Struct, frozen=True):
     bos: str = ""
     eos: str = ""
     tokens: frozenset[str] = frozenset()
+    controls: dict[str, int] = {}  # The control tokens among them, with their ids.
 
 
 class Rendered(Struct, frozen=True, tag=True):
