@@ -9,7 +9,7 @@ from fireside.cli.editor import Editor, Entry
 from fireside.cli.output import note, printable, report
 from fireside.cli.screen import keys_held
 from fireside.cli.session import Session
-from fireside.runtime.errors import Busy, EngineError, FiresideError
+from fireside.runtime.errors import FiresideError
 from fireside.runtime.request import ChatRequest
 from fireside.templates.messages import Conversation, Message
 
@@ -50,11 +50,7 @@ def _act(session: Session, entry: Entry) -> None:
             slash.run(session, entry.text)
         elif entry.text.strip():
             replay([Message("user", [entry.text])], False)
-            attached, session.attached = session.attached, []
-            session.ask(Message("user", [*attached, entry.text]))
-    except (EngineError, Busy) as error:
-        again = "/retry asks again" if session.unanswered else ""
-        report(FiresideError(error.message, again or error.hint))
+            session.send(entry.text)
     except FiresideError as error:
         report(error)
     print()

@@ -12,7 +12,8 @@ from fireside.cli import client
 from fireside.cli.chats import Chat
 from fireside.cli.display import show
 from fireside.cli.output import note, printable, warn
-from fireside.runtime.errors import FiresideError
+from fireside.runtime import config
+from fireside.runtime.errors import ContextOverflow, EngineError, FiresideError
 from fireside.runtime.request import ChatRequest, Target
 from fireside.runtime.status import ModelStatus
 from fireside.templates.events import Done, Event, Notice, Text, Thinking, Usage
@@ -32,9 +33,12 @@ class Session:
         self.saving = save
         self.thoughts = thoughts
         self.attached: list[str | Image] = []
-        # The last message, if it got no answer. It is not part of the chat, but /retry sends it.
+        # The last message if it got no answer, and whether it was to replace the last turn.
+        # It is not part of the chat, but /retry sends it.
         self.unanswered: Message | None = None
+        self.replacing = False
         self.unsaved = False
+        self.preset = config.preset(request.target.name)
         self.status: ModelStatus | None = None
         self.usage = Usage()
         self.used = 0
@@ -43,20 +47,48 @@ class Session:
     def load(self, target: Target) -> None:
         """Load a model and talk to it from now on. If that fails, nothing changes."""
         show(self._loading(target), False)
+        if target != self.request.target:
+            # The new context may have room for turns that the last one had not.
+            self.chat.dropped = 0
         self.request.target = target
+        self.preset = config.preset(target.name)
         self.chat.model = target.name
 
     def recount(self) -> None:
         """Bring the context figure up to date, after the messages changed without a reply."""
         self.used = self._count(self.chat.prompt()).tokens if self.chat.messages else 0
 
-    def ask(self, question: Message, instead_of_last: bool = False) -> None:
+    def last_question(self) -> Message:
+        if self.unanswered:
+            return self.unanswered
+        if not self.chat.messages:
+            raise FiresideError("this chat has no message yet")
+        return self.chat.messages[-2]
+
+    def send(self, text: str) -> None:
+        """Ask a new question, with what is attached."""
+        attached, self.attached = self.attached, []
+        self._ask(Message("user", [*attached, text]), instead_of_last=False)
+
+    def ask_again(self, question: Message) -> None:
+        """Ask this in place of the last question."""
+        self._ask(question, self.replacing if self.unanswered else True)
+
+    def undo(self) -> None:
+        chat = self.chat
+        if self.unanswered is None or self.replacing:
+            del chat.messages[-2:]
+            chat.dropped = min(chat.dropped, max(len(chat.messages) - 2, 0))
+            self.save()
+        self.unanswered = None
+
+    def _ask(self, question: Message, instead_of_last: bool) -> None:
         """Get an answer. The chat changes only if one comes, whole or stopped by the user."""
         messages = self.chat.messages[:-2] if instead_of_last else self.chat.messages
         dropped = min(self.chat.dropped, len(messages))
         draft = replace(self.chat, messages=[*messages, question], dropped=dropped)
         events: list[Event] = []
-        self.unanswered = None if instead_of_last else question
+        self.unanswered, self.replacing = question, instead_of_last
         try:
             show(
                 self._reply(draft, events),
@@ -66,6 +98,13 @@ class Session:
             )
         except KeyboardInterrupt:
             note("stopped; /retry asks again")
+        except ContextOverflow as error:
+            raise FiresideError(error.message, "/set ctx N and /retry, or send less") from None
+        except EngineError as error:
+            # With no events the model failed to load, and the hint says how to mend that.
+            raise EngineError(
+                error.message, "/retry asks again" if events else error.hint
+            ) from None
         reply = fold(events)
         if reply.message.text or reply.done:
             draft.messages.append(reply.message)
@@ -94,7 +133,10 @@ class Session:
         name = printable(self.chat.model).rpartition("/")[2]
         parts = [name, self.status.device, f"{self.used:,}/{self.status.ctx:,} tokens"]
         if self.status.thinks:
-            parts.append(f"thinking {'off' if self.conversation.think is False else 'on'}")
+            think = (
+                self.preset.think if self.conversation.think is None else self.conversation.think
+            )
+            parts.append(f"thinking {'off' if think is False else 'on'}")
         if self.speed:
             parts.append(f"{self.speed:,.1f} tok/s")
         if self.attached:

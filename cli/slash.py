@@ -83,7 +83,7 @@ def _help(session: Session, _: str) -> None:
 @command("/retry")
 def _retry(session: Session, _: str) -> None:
     """Answer the last message again"""
-    session.ask(_last_question(session), instead_of_last=session.unanswered is None)
+    session.ask_again(session.last_question())
 
 
 @command("/undo")
@@ -93,13 +93,8 @@ def _undo(session: Session, _: str) -> None:
         session.attached = []
         note("took back the attachments")
         return
-    words = " ".join(_last_question(session).text.split())
-    chat = session.chat
-    if session.unanswered is None:
-        del chat.messages[-2:]
-        chat.dropped = min(chat.dropped, max(len(chat.messages) - 2, 0))
-        session.save()
-    session.unanswered = None
+    words = " ".join(session.last_question().text.split())
+    session.undo()
     note(f"took back: {words[:50]}{'…' * (len(words) > 50)}")
     session.recount()
 
@@ -109,17 +104,17 @@ def _edit(session: Session, argument: str) -> None:
     """Write a message in $EDITOR, or rewrite the last one"""
     if argument not in ("", "last"):
         raise InvalidRequest(f"/edit does not take {argument!r}", "use /edit or /edit last")
-    *attached, before = _last_question(session).content if argument else [*session.attached, ""]
+    *attached, before = session.last_question().content if argument else [""]
     if not isinstance(before, str):
         attached, before = [*attached, before], ""
     if not (text := in_editor(before)):
         note("the message is empty, so nothing was sent")
         return
     replay([Message("user", [text])], False, most_lines=10)
-    if not argument:
-        session.attached = []
-    replacing = bool(argument) and session.unanswered is None
-    session.ask(Message("user", [*attached, text]), instead_of_last=replacing)
+    if argument:
+        session.ask_again(Message("user", [*attached, text]))
+    else:
+        session.send(text)
 
 
 @command("/file PATH")
@@ -170,7 +165,7 @@ def _think(session: Session, argument: str) -> None:
 def _system(session: Session, argument: str) -> None:
     """Show, set or remove the system prompt"""
     if not argument:
-        note(session.chat.system or "this chat has no system prompt of its own")
+        note(session.chat.system or session.preset.system or "there is no system prompt")
         return
     session.chat.system = None if argument == "off" else unquoted(argument)
     session.save()
@@ -229,8 +224,6 @@ def _model(session: Session, argument: str) -> None:
             # These belong to the model that they were given with.
             session.load(Target(name, replace(target.load, mmproj=None, lora=None, draft=None)))
             session.request.template = None
-        # The new context may have room for turns that the last one had not.
-        session.chat.dropped = 0
         session.speed = 0
         choose.remember(name)
         session.save()
@@ -241,6 +234,8 @@ def _model(session: Session, argument: str) -> None:
 @command("/clear")
 def _clear(session: Session, _: str) -> None:
     """Start a new chat with the same settings"""
+    if session.unsaved:
+        session.save()
     old = session.chat
     session.chat = Chat(old.model, old.system)
     session.attached, session.unanswered, session.used = [], None, 0
@@ -263,14 +258,6 @@ def _export(session: Session, argument: str) -> None:
 def _exit(session: Session, _: str) -> None:
     """Leave; so do /bye and Ctrl-D"""
     raise EOFError
-
-
-def _last_question(session: Session) -> Message:
-    if session.unanswered:
-        return session.unanswered
-    if not session.chat.messages:
-        raise InvalidRequest("this chat has no message yet")
-    return session.chat.messages[-2]
 
 
 def _number(name: str, text: str) -> int | float | None:

@@ -1,0 +1,111 @@
+"""The saved chats' file, and the `history` commands."""
+
+import json
+import sqlite3
+import stat
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from fireside.cli import chats
+from fireside.cli.transcript import transcript
+from fireside.runtime.errors import FiresideError, NotFound
+from fireside.templates.messages import Image, Message
+from tests.conftest import fireside
+
+pytestmark = pytest.mark.usefixtures("home")
+FIXTURE = Path(__file__).parent.parent / "fixtures" / "history-1.sql"
+
+
+def turn(question, answer="yes"):
+    return [Message("user", [question]), Message("assistant", [answer])]
+
+
+def saved(*messages, **fields):
+    chat = chats.Chat("owner/model", messages=list(messages), **fields)
+    chat.save()
+    return chat
+
+
+def test_a_chat_comes_back_as_it_was_saved():
+    question = Message("user", [Image(b"\x00\xff"), "", "tab\there\n'; DROP TABLE chats; -- 東京"])
+    chat = saved(question, Message("assistant", [], "hm"), *turn("b"), system="terse", dropped=2)
+    assert chats.load(chat.id) == chat == chats.last()
+    assert chat.prompt() == [Message("system", ["terse"]), *turn("b")]
+    assert stat.S_IMODE(chats.path().stat().st_mode) == 0o600
+
+
+def test_the_first_format_still_opens():
+    with closing(sqlite3.connect(chats.path())) as db:
+        db.executescript(FIXTURE.read_text())
+    chat = chats.load("k3v9")
+    assert (chat.model, chat.system, chat.dropped) == ("smolvlm", "Be brief.", 2)
+    assert [message.text for message in chat.messages] == ["Hi", "Hello.", "Colour?", "Red."]
+    assert chat.messages[3].thinking == "It is one red pixel."
+    assert "![image](data:image/png;base64,iVBOR" in transcript(chat)
+
+
+def test_a_newer_format_and_a_damaged_file_are_named_and_left_alone():
+    with closing(sqlite3.connect(chats.path())) as db:
+        db.execute("PRAGMA user_version = 2")
+    with pytest.raises(FiresideError, match="upgrade fireside"):
+        saved(*turn("a"))
+    chats.path().write_text("not a database" * 100)
+    with pytest.raises(FiresideError, match="is damaged"):
+        saved(*turn("a"))
+    assert chats.path().read_text() == "not a database" * 100
+
+
+def test_two_terminals_on_one_chat_lose_nothing():
+    one = saved(*turn("first"))
+    other = chats.load(one.id)
+    one.messages += turn("from one")
+    one.save()
+    other.messages += turn("taken back")
+    other.save()
+    other.messages[2:] = turn("from the other")
+    other.save()
+    assert chats.last().messages == turn("first") + turn("from one") + turn("from the other")
+
+
+def test_an_id_may_be_shortened_until_it_is_ambiguous():
+    saved(*turn("a"), id="abc1")
+    saved(*turn("b"), id="abd2")
+    assert chats.load("ABC").id == "abc1"
+    with pytest.raises(NotFound, match="abc1 or abd2"):
+        chats.load("ab")
+    for unknown in ["", "%", "bc1"]:
+        with pytest.raises(NotFound, match="no saved chat"):
+            chats.load(unknown)
+
+
+def test_search_ignores_case_and_takes_its_text_literally():
+    wanted = saved(*turn("a", "x" * 100 + " ÄRGER at 100% "))
+    saved(*turn("100 others"))
+    for text in ["ärger", "100%"]:
+        (hit,) = chats.summaries(text)
+        assert hit.id == wanted.id
+        assert "ÄRGER at 100%" in hit.excerpt[:40]
+
+
+def test_list_show_export_and_delete():
+    first = saved(*turn("a private question", "```py\nx = '\x1b[2J'"))
+    second = saved(*turn("another"))
+    listed = fireside("history").stdout.splitlines()
+    assert [row.split()[0] for row in listed] == ["ID", second.id, first.id]
+    (found,) = json.loads(fireside("history", "search", "PRIVATE", "--json").stdout)
+    assert found["id"] == first.id
+    assert fireside("history", "show", first.id).stdout.endswith("```py\nx = ''\n```\n")
+    exported = json.loads(fireside("history", "export", "--json").stdout)
+    assert exported["messages"][0] == {"role": "user", "content": ["another"]}
+
+    refused = fireside("history", "delete", first.id, "nope")
+    assert refused.returncode == 1
+    assert len(chats.summaries()) == 2
+    assert fireside("history", "delete", first.id).returncode == 0
+    assert [chat.id for chat in chats.summaries()] == [second.id]
+    assert b"private" not in chats.path().read_bytes()
+    assert chats.questions(10) == ["another"]
+    assert fireside("history", "delete", "--all").returncode == 0
+    assert chats.summaries() == []
