@@ -1,0 +1,80 @@
+"""The fit on the real engine."""
+
+import pytest
+
+from fireside.runtime import machine
+from fireside.runtime.errors import InvalidRequest, NoRoom
+from fireside.runtime.llama.context import Context
+from fireside.runtime.llama.fit import fit, logged_cost
+from fireside.runtime.llama.library import captured_log
+from fireside.runtime.llama.model import Model
+from fireside.runtime.settings import LoadOptions
+from tests.support.scripted import scripted_model
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return scripted_model(tmp_path_factory.mktemp("fit") / "m.gguf", "Hello", context=65536)
+
+
+@pytest.fixture
+def no_gpu(monkeypatch):
+    monkeypatch.setattr("fireside.runtime.llama.devices.gpus", list)
+    monkeypatch.setattr(machine, "gpu_backend", lambda: "cpu")
+
+
+def test_the_estimate_is_what_a_real_load_takes(model):
+    plan, notices = fit(model, LoadOptions(device="CPU"))
+    assert (plan.ctx, plan.pool, plan.parallel, notices) == (32768, 32768, 16, [])
+    loaded = Model(model, plan)
+    with captured_log() as log:
+        Context(loaded, plan).close()
+    loaded.close()
+    cost = logged_cost("".join(log))
+    # One layer, with a key and a value of 64 halves for each token.
+    assert cost.cache == 32768 * 2 * 64 * 2
+    assert plan.shares[0].memory == pytest.approx(sum(cost) + model.stat().st_size, rel=0.02)
+
+
+def test_a_gpus_log_is_split_into_cache_device_and_host():
+    log = """
+llama_context:  CUDA_Host  output buffer size =     2.00 MiB
+llama_kv_cache_iswa: creating non-SWA KV cache, size = 4096 cells
+llama_kv_cache:      CUDA0 KV buffer size =     0.00 MiB
+llama_kv_cache: size =   64.00 MiB (  4096 cells,   4 layers, 16/1 seqs), K (f16):   32.00 MiB
+llama_memory_recurrent: size =  100.00 MiB (    16 cells,  24 layers, 16 seqs  0 rs_seq)
+sched_reserve:      CUDA0 compute buffer size =   300.00 MiB
+sched_reserve:  CUDA_Host compute buffer size =    10.00 MiB
+"""
+    assert logged_cost(log) == (164 * 2**20, 300 * 2**20, 12 * 2**20)
+
+
+def test_a_context_too_large_for_memory_names_one_that_fits(model):
+    with pytest.raises(NoRoom, match=r"1,073,741,824 tokens.*smaller --ctx: 32,768 fits"):
+        fit(model, LoadOptions(ctx=2**30))
+
+
+def test_short_memory_shortens_the_context_unless_the_caller_can_make_room(model, monkeypatch):
+    monkeypatch.setattr(machine, "free_memory", lambda: 50 * 10**6)
+    monkeypatch.setattr(machine, "total_memory", lambda: 80 * 10**6)
+    plan, [notice] = fit(model, LoadOptions(device="cpu"))
+    assert 8192 <= plan.ctx < 32768 and f"{plan.ctx:,}" in notice.text
+    with pytest.raises(NoRoom):
+        fit(model, LoadOptions(device="cpu"), compromise=False)
+
+
+def test_gpu_layers_on_a_cpu_build_warn_with_the_command(model, no_gpu):
+    plan, [notice] = fit(model, LoadOptions(gpu_layers=99))
+    assert plan.gpu_layers == 0 and notice.warning and "fireside setup" in notice.text
+
+
+def test_a_gpu_that_the_build_cannot_use_is_never_passed_over_silently(model, no_gpu, monkeypatch):
+    monkeypatch.setattr(machine, "gpu_backend", lambda: "cuda")
+    _, [notice] = fit(model, LoadOptions())
+    assert notice.warning and "fireside setup --backend cuda" in notice.text
+    assert fit(model, LoadOptions(device="cpu"))[1] == []
+
+
+def test_an_unknown_device_lists_the_choices(model, no_gpu):
+    with pytest.raises(InvalidRequest, match="no device 'cuda7'; the choices are cpu"):
+        fit(model, LoadOptions(device="CUDA7"))

@@ -1,0 +1,87 @@
+"""Cores, memory and drivers, on simulated Linux machines."""
+
+import os
+import sys
+from types import SimpleNamespace
+
+import psutil
+import pytest
+
+from fireside.runtime import machine
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="simulates /proc and /sys")
+GB = 10**9
+VULKAN = {"usr/share/vulkan/icd.d/radeon_icd.json": "{}"}
+
+
+@pytest.fixture
+def simulate(tmp_path, monkeypatch):
+    monkeypatch.setattr(machine, "ROOT", tmp_path)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)))
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=20 * GB))
+
+    def write(files):
+        for name, text in ({"proc/meminfo": "Mapped: 0 kB\nShmem: 0 kB"} | files).items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(f"{text}\n")
+
+    return write
+
+
+def test_two_threads_of_one_core_count_once(simulate):
+    siblings = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+    simulate({siblings.format(n): f"{n % 4},{n % 4 + 4}" for n in range(8)})
+    assert machine.cores() == 4
+
+
+@pytest.mark.parametrize(
+    ("quota", "cores"), [("max 100000", 8), ("250000 100000", 2), ("50000 100000", 1)]
+)
+def test_a_quota_on_a_parent_group_limits_the_cores(simulate, quota, cores):
+    simulate({"proc/self/cgroup": "0::/a/b", "sys/fs/cgroup/a/cpu.max": quota})
+    assert machine.cores() == cores
+
+
+def test_a_container_limits_memory(simulate):
+    simulate(
+        {
+            "proc/self/cgroup": "0::/",
+            "sys/fs/cgroup/memory.max": GB,
+            "sys/fs/cgroup/memory.stat": "anon 200000000\nfile 700000000\nfile_mapped 100000000",
+        }
+    )
+    assert (machine.total_memory(), machine.free_memory()) == (GB, 700_000_000)
+
+
+def test_the_older_control_groups_limit_too(simulate):
+    simulate(
+        {
+            "proc/self/cgroup": "4:memory:/docker/x\n3:cpu,cpuacct:/docker/x",
+            "sys/fs/cgroup/memory/memory.limit_in_bytes": GB,
+            "sys/fs/cgroup/memory/memory.stat": "total_rss 250000000",
+            "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_quota_us": 300000,
+            "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_period_us": 100000,
+        }
+    )
+    assert (machine.cores(), machine.free_memory()) == (3, 750_000_000)
+
+
+def test_a_mapped_model_is_not_free_memory(simulate):
+    simulate({"proc/meminfo": "Mapped: 5000000 kB\nShmem: 0 kB"})
+    assert machine.free_memory() == 20 * GB - 5_120_000_000
+
+
+@pytest.mark.parametrize(
+    ("files", "backend"),
+    [
+        ({"dev/nvidiactl": "", **VULKAN}, "cuda"),
+        ({"usr/lib/wsl/lib/libcuda.so.1": ""}, "cuda"),
+        ({"usr/local/cuda/bin/nvcc": ""}, "cpu"),
+        ({"dev/kfd": "", "opt/rocm/bin/hipcc": ""}, "rocm"),
+        ({"dev/kfd": "", "sys/class/drm/renderD128/device/vendor": "0x1002", **VULKAN}, "vulkan"),
+        ({"sys/class/drm/renderD128/device/vendor": "0x1af4", **VULKAN}, "cpu"),
+    ],
+)
+def test_the_driver_picks_the_back_end(simulate, files, backend):
+    simulate(files)
+    assert machine.gpu_backend() == backend
