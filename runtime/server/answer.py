@@ -12,9 +12,9 @@ from fireside.runtime.chat import Generation, generate
 from fireside.runtime.errors import FiresideError, InvalidRequest
 from fireside.runtime.request import ChatRequest
 from fireside.runtime.server.metrics import RECORD
-from fireside.runtime.server.service import SERVICE, log_notice
+from fireside.runtime.server.service import SERVICE
 from fireside.runtime.server.stream import EVENTS, Stream, json_response
-from fireside.templates.events import Done, Event, Notice, Progress
+from fireside.templates.events import Done, Event, Progress
 from fireside.templates.messages import Conversation
 
 MAX_MESSAGES = 10_000
@@ -52,7 +52,7 @@ async def answer(
         generations = []
         for chat in chats:
             _check(chat)
-            work = generate(service.pool, service.with_template(chat), log_notice)
+            work = generate(service.pool, service.with_template(chat))
             generations.append(await stack.enter_async_context(work))
         choices: list[list[Event]] = [[] for _ in chats]
         stream = None
@@ -85,22 +85,16 @@ async def recorded(request: web.Request, generation: Generation) -> AsyncIterato
     record = request[RECORD]
     record.model = generation.model.status().name
     async for events in generation.batches():
-        for event in events:
-            if isinstance(event, (Progress, Notice)):
-                log_notice(event)
-                continue
-            if record.first_token is None:
-                record.first_token = time.monotonic()
-            if isinstance(event, Done):
-                record.replies.append(event)
+        if record.first_token is None and not isinstance(events[-1], Progress):
+            record.first_token = time.monotonic()
+        if isinstance(events[-1], Done):
+            record.replies.append(events[-1])
         yield events
 
 
 def _check(chat: ChatRequest) -> None:
-    if not isinstance(chat.input, Conversation):
-        return
-    count = len(chat.input.messages)
-    if not 0 < count <= MAX_MESSAGES:
+    if isinstance(chat.input, Conversation) and len(chat.input.messages) > MAX_MESSAGES:
         raise InvalidRequest(
-            f"the request has {count:,} messages", f"send between 1 and {MAX_MESSAGES:,}"
+            f"the request has {len(chat.input.messages):,} messages",
+            f"send at most {MAX_MESSAGES:,}",
         )

@@ -15,7 +15,7 @@ from fireside.runtime import background
 from fireside.runtime.errors import FiresideError
 from fireside.runtime.server.app import network_app, socket_app
 from fireside.runtime.server.guards import Access, is_loopback
-from fireside.runtime.server.service import Options, Service, log, log_notice
+from fireside.runtime.server.service import Options, Service, log
 
 DRAIN_SECONDS = 30
 TICK = 0.1
@@ -128,7 +128,7 @@ async def _listen(runner: web.AppRunner, access: Access) -> str:
 
 async def _preload(service: Service) -> None:
     try:
-        async with service.admit(), service.pool.use(service.target(None), log_notice):
+        async with service.admit(), service.pool.use(service.target("")):
             pass
     except FiresideError:
         if not service.closing.is_set():

@@ -11,12 +11,11 @@ from msgspec import Struct, structs
 
 from fireside.runtime import background, config
 from fireside.runtime.errors import Busy, InvalidRequest, NotFound
-from fireside.runtime.pool import Pool
+from fireside.runtime.pool import Pool, choose
 from fireside.runtime.request import ChatRequest, Target
 from fireside.runtime.server.metrics import Metrics
 from fireside.runtime.settings import LoadOptions, merged
 from fireside.runtime.store import library
-from fireside.templates.events import Notice, Progress
 
 log = logging.getLogger("fireside")
 
@@ -41,49 +40,53 @@ class Service:
         # Set when the server should take no more requests, and exit after the running ones.
         self.closing = asyncio.Event()
         self.running: set[asyncio.Timeout] = set()
-        self._file = stored(options.model).path if options.model else None
-
-    @property
-    def default_name(self) -> str | None:
-        return public_name(self.options.model) if self.options.model else None
+        self._default = choose(options.model) if options.model else None
 
     def names(self) -> list[str]:
         """Every name that a request may give, MODEL's first."""
-        names = []
-        if self.options.model and self.default_name:
-            load = merged(self.options.load, config.preset(_base(self.options.model)).load)
-            base = _base(self.default_name)
-            names += [self.default_name, base, *(f"{base}+{name}" for name in load.lora or {})]
-        names += [model.name for model in library.models()]
+        names = list(self._default_names())
+        names += [model.name for model in library.models() if not model.name.startswith("/")]
         for preset in config.preset_names():
             names += [preset, *(f"{preset}+{a}" for a in config.preset(preset).load.lora or {})]
         return list(dict.fromkeys(names))
 
-    def target(self, name: str | None) -> Target:
-        """The model that answers to `name` from the network, where a name is never a path."""
-        model = self.options.model
-        if not name:
-            if not model:
-                known = ", ".join(self.names()) or "none; run `fireside pull MODEL`"
-                raise InvalidRequest("the request names no model", f"the known models: {known}")
-            return self.with_options(Target(model))
-        if model and self.default_name and _base(name) in (_base(model), _base(self.default_name)):
-            return self.with_options(Target(_base(model) + name.removeprefix(_base(name))))
+    @property
+    def default_name(self) -> str:
+        return public_name(self.options.model or "")
+
+    def _default_names(self) -> dict[str, str]:
+        """MODEL alone and with each of its adapters, by the names that clients see."""
+        if not self.options.model or not self._default:
+            return {}
+        base = self.options.model.removesuffix(f"+{self._default.adapter}")
+        adapters = merged(self.options.load, self._default.preset.load).lora or {}
+        names = [self.options.model, base, *(f"{base}+{adapter}" for adapter in adapters)]
+        return {public_name(name): name for name in names}
+
+    def target(self, name: str) -> Target:
+        """The model that answers to a name from the network."""
         try:
-            if name.lstrip().startswith(("/", "~", ".")):
-                raise NotFound("a request cannot name a model by its path")
-            stored(name)
+            return self.with_options(Target(self._resolve(name)))
         except (NotFound, InvalidRequest) as error:
-            if model and self.options.catch_all:
-                return self.with_options(Target(model))
-            hint = f"the known models: {', '.join(self.names()) or 'none yet'}"
-            raise NotFound(error.message, hint) from None
-        return self.with_options(Target(name))
+            if self.options.model and self.options.catch_all:
+                return self.with_options(Target(self.options.model))
+            known = ", ".join(self.names()) or "none; run `fireside pull MODEL`"
+            raise type(error)(error.message, f"the known models: {known}") from None
+
+    def _resolve(self, name: str) -> str:
+        if own := self._default_names().get(name or self.default_name):
+            return own
+        if not name:
+            raise InvalidRequest("the request names no model")
+        if name.startswith("/"):
+            raise NotFound("a request cannot name a model by its path")
+        choose(name)
+        return name
 
     def with_options(self, target: Target) -> Target:
         """`target` over the server's load options: all of them for MODEL, else the machine's."""
         load = self.options.load
-        if self._file and not self._is_default(target):
+        if self._default and not self._is_default(target):
             load = structs.replace(
                 load, ctx=None, gpu_layers=None, mmproj=None, lora=None, draft=None
             )
@@ -95,7 +98,9 @@ class Service:
         return chat
 
     def _is_default(self, target: Target) -> bool:
-        return target.name == self.options.model or stored(target.name).path == self._file
+        if not self._default or target.name == self.options.model:
+            return bool(self._default)
+        return choose(target.name).stored.path == self._default.stored.path
 
     @asynccontextmanager
     async def admit(self) -> AsyncIterator[None]:
@@ -132,20 +137,6 @@ class Service:
 SERVICE = web.AppKey("service", Service)
 
 
-def stored(name: str) -> library.StoredModel:
-    """The file behind a model's or a preset's name."""
-    return library.find(_base(config.preset(_base(name)).model))
-
-
 def public_name(name: str) -> str:
     """A model's name as clients see it: a file is known without its folder and ending."""
     return Path(name).name.replace(".gguf", "") if name.startswith("/") else name
-
-
-def log_notice(event: Progress | Notice) -> None:
-    if isinstance(event, Notice):
-        log.info("%s%s", "warning: " if event.warning else "", event.text)
-
-
-def _base(name: str) -> str:
-    return name.partition("+")[0]

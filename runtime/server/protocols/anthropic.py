@@ -138,7 +138,7 @@ def error_body(error: FiresideError) -> Json:
 @routes.post("/v1/messages")
 async def messages(request: web.Request) -> web.StreamResponse:
     service, body = request.app[SERVICE], await read(request, MessagesBody, UNSUPPORTED)
-    encoder = MessageEncoder(body.model or service.default_name or "")
+    encoder = MessageEncoder(body.model or service.default_name)
     return await answer(request, [_decode(service, body)], encoder, body.stream)
 
 

@@ -27,7 +27,7 @@ from fireside.runtime.server.protocols.common import (
     think_of,
 )
 from fireside.runtime.server.protocols.openai_chat import ToolCall
-from fireside.runtime.server.service import SERVICE, log_notice
+from fireside.runtime.server.service import SERVICE
 from fireside.runtime.server.stream import LINES, json_response, line
 from fireside.templates.events import (
     CallArguments,
@@ -159,7 +159,7 @@ async def _answer(
         grammar=ANY_OBJECT if body.format == "json" else grammar,
         logprobs=body.top_logprobs if body.logprobs else None,
     )
-    encoder = LinesEncoder(body.model or service.default_name or "", shape)
+    encoder = LinesEncoder(body.model or service.default_name, shape)
     return await answer(request, [chat], encoder, body.stream)
 
 
@@ -168,7 +168,7 @@ async def _load(request: web.Request, body: Body, shape: Shape) -> web.Response:
     if body.keep_alive in (0, "0", "0s"):
         raise InvalidRequest("`keep_alive` cannot unload a model", "run `fireside stop MODEL`")
     service = request.app[SERVICE]
-    async with service.pool.use(service.target(body.model), log_notice):
+    async with service.pool.use(service.target(body.model)):
         head = {"model": body.model or service.default_name, "created_at": datetime.now(UTC)}
     return json_response(head | shape(Message("assistant")) | {"done": True, "done_reason": "load"})
 

@@ -9,9 +9,10 @@ from msgspec import Struct
 
 from fireside.runtime import VERSION
 from fireside.runtime.errors import FiresideError
+from fireside.runtime.pool import choose
 from fireside.runtime.server.body import Json, read
 from fireside.runtime.server.protocols.common import Name
-from fireside.runtime.server.service import SERVICE, Service, public_name, stored
+from fireside.runtime.server.service import SERVICE, Service, public_name
 from fireside.runtime.server.stream import json_response
 from fireside.runtime.status import ModelStatus
 from fireside.runtime.store.header import Header, read_header
@@ -57,7 +58,7 @@ def _tags(service: Service) -> list[Json]:
     entries = []
     for name in service.names():
         try:
-            model = stored(service.target(name).name)
+            model = choose(service.target(name).name).stored
             details = _details(read_header(model.path))
         except FiresideError:
             # A damaged file, or a preset whose model is not pulled, must not hide the rest.
@@ -79,9 +80,9 @@ def _loaded(model: ModelStatus) -> Json:
 
 def _show(service: Service, name: str) -> Json:
     target = service.target(name)
-    model = stored(target.name)
+    model = choose(target.name).stored
     header = read_header(model.path)
-    if f"{header.architecture}.pooling_type" in header.metadata:
+    if header.embeds:
         capabilities = ["embedding"]
     else:
         capabilities = ["completion", "tools"]

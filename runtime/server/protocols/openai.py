@@ -10,12 +10,13 @@ from msgspec import Meta, Struct
 
 from fireside.runtime import chat
 from fireside.runtime.errors import ContextOverflow, FiresideError, InvalidRequest, NotFound
+from fireside.runtime.pool import choose
 from fireside.runtime.request import Embeddings, EmbedRequest
 from fireside.runtime.server.body import Json, read
 from fireside.runtime.server.errors import status_of
 from fireside.runtime.server.metrics import RECORD
 from fireside.runtime.server.protocols.common import Name, Token
-from fireside.runtime.server.service import SERVICE, Service, log_notice, stored
+from fireside.runtime.server.service import SERVICE, Service
 from fireside.runtime.server.stream import json_response
 
 routes = web.RouteTableDef()
@@ -76,7 +77,7 @@ def _entry(service: Service, name: str) -> Json:
     created = 0
     # A preset's model may not have been pulled yet.
     with suppress(FiresideError, OSError):
-        created = int(stored(service.target(name).name).path.stat().st_mtime)
+        created = int(choose(service.target(name).name).stored.path.stat().st_mtime)
     return {"id": name, "object": "model", "created": created, "owned_by": "fireside"}
 
 
@@ -105,8 +106,8 @@ async def embed(request: web.Request, body: EmbedOptions) -> Embeddings:
             f"the request has {len(inputs):,} inputs", f"send at most {MAX_INPUTS:,} at once"
         )
     work = EmbedRequest(service.target(body.model), inputs, body.truncate)
-    result = await chat.embed(service.pool, work, log_notice)
-    request[RECORD].model = stored(work.target.name).name
+    result = await chat.embed(service.pool, work)
+    request[RECORD].model = choose(work.target.name).stored.name
     if body.dimensions:
         result.vectors = [_shorten(vector, body.dimensions) for vector in result.vectors]
     return result

@@ -147,7 +147,7 @@ async def chat_completions(request: web.Request) -> web.StreamResponse:
         logprobs=body.top_logprobs if body.logprobs else None,
         think_budget=None if body.thinking_budget == -1 else body.thinking_budget,
     )
-    encoder = ChatEncoder(body, body.model or service.default_name or "")
+    encoder = ChatEncoder(body, body.model or service.default_name)
     return await answer(request, chats, encoder, body.stream)
 
 

@@ -39,7 +39,7 @@ async def completions(request: web.Request) -> web.StreamResponse:
             f"ask for at most {MAX_CHOICES} at once",
         )
     chats = [chat for prompt in prompts for chat in body.choices(target, prompt, body.logprobs)]
-    encoder = CompletionEncoder(body, body.model or service.default_name or "")
+    encoder = CompletionEncoder(body, body.model or service.default_name)
     return await answer(request, chats, encoder, body.stream)
 
 

@@ -9,7 +9,7 @@ from fireside.runtime.request import ChatRequest
 from fireside.runtime.server.body import read
 from fireside.runtime.server.protocols.common import Name, Token
 from fireside.runtime.server.protocols.openai_chat import UNSUPPORTED, ChatBody
-from fireside.runtime.server.service import SERVICE, log_notice
+from fireside.runtime.server.service import SERVICE
 from fireside.runtime.server.stream import json_response
 from fireside.templates.prompt import Rendered, Verbatim
 
@@ -49,14 +49,14 @@ async def metrics(request: web.Request) -> web.Response:
 async def tokenize(request: web.Request) -> web.Response:
     service, body = request.app[SERVICE], await read(request, Tokenize, {"with_pieces": False})
     part = Rendered(body.content) if body.parse_special else Verbatim(body.content)
-    async with service.pool.use(service.target(body.model), log_notice) as model:
+    async with service.pool.use(service.target(body.model)) as model:
         return json_response({"tokens": await model.tokenize([part], body.add_special)})
 
 
 @routes.post("/detokenize")
 async def detokenize(request: web.Request) -> web.Response:
     service, body = request.app[SERVICE], await read(request, Detokenize)
-    async with service.pool.use(service.target(body.model), log_notice) as model:
+    async with service.pool.use(service.target(body.model)) as model:
         return json_response({"content": await model.detokenize(body.tokens)})
 
 
