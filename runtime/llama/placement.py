@@ -15,6 +15,7 @@ CONTEXTS = (32768, 24576, 16384, 12288, 8192)
 # Tried only when the model would otherwise not load at all.
 LAST_CONTEXTS = (4096, 2048)
 CPU_SLOTS, GPU_SLOTS = 16, 32
+CHEAP_SLOTS = 200 * 10**6
 # How many whole contexts the pool may hold. More would only take memory from the next model.
 POOL_FACTORS = (8, 4, 2)
 # How full a device is, in millionths of its room.
@@ -110,7 +111,7 @@ class Placement:
             for shape in self._retreats(least._replace(ctx=ctx, pool=ctx)):
                 if plan := self._plan(shape, self.ram.free):
                     # The last quarter of memory buys only slots that cost next to nothing.
-                    limit = max(self.ram.spare, self._in_ram(plan.shares) * 21 // 20)
+                    limit = max(self.ram.spare, self._in_ram(plan.shares) + CHEAP_SLOTS)
                     return self._with_most_slots(shape, min(limit, self.ram.free))
         return None
 

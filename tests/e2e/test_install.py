@@ -1,0 +1,81 @@
+"""What is installed: the wheel, the pinned versions, and the scripts' ways in."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tomllib
+import zipfile
+from pathlib import Path
+
+import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+ROOT = Path(__file__).parents[2]
+PACKAGES = ["cli", "runtime", "templates"]
+
+
+def test_a_wheel_holds_every_module_and_data_file(tmp_path):
+    source = tmp_path / "source"
+    for name in PACKAGES:
+        shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("__*__", ".*"))
+    files = {f"fireside/{path.relative_to(source)}" for path in source.rglob("*.*")}
+    for name in ["pyproject.toml", "README.md"]:
+        shutil.copy(ROOT / name, source)
+    build = [sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", "-w", tmp_path, source]
+    subprocess.run(build, check=True)
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        assert {name for name in wheel.namelist() if ".dist-info/" not in name} == files
+
+
+def test_every_dependency_is_pinned_within_its_range():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    lines = (ROOT / "constraints.txt").read_text().splitlines()
+    pins = (line.split("==") for line in lines if not line.startswith("#"))
+    pinned = {canonicalize_name(name): version for name, version in pins}
+    needs = project["dependencies"] + project["optional-dependencies"]["test"]
+    for need in map(Requirement, needs):
+        assert pinned[canonicalize_name(need.name)] in need.specifier
+
+
+@pytest.fixture
+def checkout(tmp_path, monkeypatch):
+    """The scripts in a checkout that is set up, with a `fireside` that shows what it gets."""
+    monkeypatch.delenv("FIRESIDE_BACKEND", raising=False)
+    root = tmp_path / "it's a checkout"
+    shutil.copytree(ROOT / "scripts", root / "scripts")
+    (root / "scripts/bootstrap.py").write_text(
+        "import sys; print('set-up', repr(sys.stdin.read()))"
+    )
+    (root / ".venv/bin").mkdir(parents=True)
+    (root / ".venv/bin/python").symlink_to(sys.executable)
+    (root / ".venv/bin/fireside").write_text('#!/bin/sh\nprintf "[%s]" "$@"; cat\n')
+    (root / ".venv/bin/fireside").chmod(0o755)
+    (root / "constraints.txt").touch()
+    (root / ".venv/ready").write_text("\n")
+    return root
+
+
+def run(*command, **options):
+    return subprocess.run(command, input="piped", capture_output=True, text=True, **options)
+
+
+def test_the_script_sets_up_again_only_for_new_pins_or_another_back_end(checkout):
+    script = checkout / "scripts/fireside"
+    ready = run(script, "chat", "a b")
+    assert (ready.stdout, ready.stderr) == ("[chat][a b]piped", "")
+    assert "set-up" in run(script, env=os.environ | {"FIRESIDE_BACKEND": "vulkan"}).stderr
+    os.utime(checkout / ".venv/ready", (0, 0))
+    stale = run(script, "chat")
+    assert (stale.stdout, stale.stderr) == ("[chat]piped", "set-up ''\n")
+
+
+def test_install_writes_a_command_but_never_over_another(checkout, tmp_path):
+    command = tmp_path / "bin/fireside"
+    for _ in range(2):
+        assert "add it to the PATH" in run(checkout / "scripts/install", command.parent).stdout
+    assert run(command, "ps").stdout == "[ps]piped"
+    command.write_text("mine")
+    assert run(checkout / "scripts/install", command.parent).returncode == 1
+    assert command.read_text() == "mine"
