@@ -53,6 +53,11 @@ class Header(Struct, frozen=True):
         return str(self.metadata.get("tokenizer.chat_template", "")) or None
 
     @property
+    def embeds(self) -> bool:
+        """Whether the model gives vectors rather than text."""
+        return self.number(f"{self.architecture}.pooling_type") > 0
+
+    @property
     def quant(self) -> str:
         # The name comes first: mixtures such as UD-Q4_K_XL have no file type of their own.
         stated = quants.FILE_TYPES.get(self.number("general.file_type", -1), "")
