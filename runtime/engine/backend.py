@@ -18,6 +18,13 @@ class Feed(NamedTuple):
     outputs: int
 
 
+class Tile(Protocol):
+    """A piece of an image. In a prompt it stands as `length` copies of a negative token."""
+
+    length: int
+    cells: int
+
+
 class Backend(Protocol):
     """A pool of KV cells, in which each slot holds one sequence of tokens."""
 
@@ -37,14 +44,23 @@ class Backend(Protocol):
     def decode(self, feeds: Sequence[Feed]) -> Logits | None:
         """Rows in the feeds' order, valid until the next step; None, and no change, if full."""
 
-    def cut(self, slot: int, length: int) -> None:
-        """Keep a slot's first `length` tokens: none, or at least its `reach`."""
+    def decode_image(self, slot: int, position: int, image: Tile) -> bool:
+        """Encode an image's tile and add it to a slot; False if the pool is full."""
 
-    def share(self, source: int, target: int) -> None:
-        """Make an empty slot hold what another does, in the same cells."""
+    def cut(self, slot: int, length: int) -> None:
+        """Keep a slot's first `length` tokens: none, or all but a few that were just fed."""
 
     def reach(self, slot: int) -> int:
-        """The shortest length to which a slot can be cut and go on from."""
+        """The shortest prefix of a slot that can be resumed without a checkpoint."""
+
+    def saved_reach(self, length: int) -> int:
+        """The `reach` of a slot of this length once it has been saved and restored."""
+
+    def resume(self, source: int, target: int, length: int, checkpoint: memoryview | None) -> bool:
+        """Make `target`, which is empty or `source` itself, hold a prefix of `source`.
+
+        The two share cells. Below `reach`, this takes the checkpoint made at `length`.
+        """
 
     def state_size(self, slot: int) -> int:
         """The bytes that `save` would return."""
@@ -52,5 +68,5 @@ class Backend(Protocol):
     def save(self, slot: int, *, checkpoint: bool = False) -> memoryview:
         """A slot's state. A checkpoint is just the part that cannot be rolled back."""
 
-    def restore(self, slot: int, state: memoryview, *, checkpoint: bool = False) -> bool:
-        """Put a state into an empty slot, or a checkpoint into one that has gone past it."""
+    def restore(self, slot: int, state: memoryview) -> bool:
+        """Put a saved state into an empty slot; False if the pool is full."""

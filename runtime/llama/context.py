@@ -109,18 +109,33 @@ class Context:
         logits: Logits = _view(llama_cpp.llama_get_logits(self.pointer), rows * self._width)
         return logits.reshape(rows, self._width)
 
+    def decode_image(self, slot: int, position: int, image: Any) -> bool:
+        return succeeded(image.decode(self.pointer, slot, position, self.max_tokens))
+
     def cut(self, slot: int, length: int) -> None:
         if not llama_cpp.llama_memory_seq_rm(self._memory, slot, length, -1):
             raise EngineError("the model's cache could not be rolled back", "please report this")
-
-    def share(self, source: int, target: int) -> None:
-        llama_cpp.llama_memory_seq_cp(self._memory, source, target, -1, -1)
 
     def reach(self, slot: int) -> int:
         if not self.rolls_back:
             return llama_cpp.llama_memory_seq_pos_max(self._memory, slot) + 1
         oldest = llama_cpp.llama_memory_seq_pos_min(self._memory, slot) if self._window else 0
         return oldest + self._window - 1 if oldest > 0 else 0
+
+    def saved_reach(self, length: int) -> int:
+        # A saved state holds only the last window.
+        return length if not self.rolls_back or 0 < self._window < length else 0
+
+    def resume(self, source: int, target: int, length: int, checkpoint: memoryview | None) -> bool:
+        if source != target:
+            llama_cpp.llama_memory_seq_cp(self._memory, source, target, -1, -1)
+        if checkpoint is not None and not self.restore(target, checkpoint, checkpoint=True):
+            return False
+        self.cut(target, length)
+        if self._window and source != target and checkpoint is None:
+            # The library never recycles a window's cell that two slots share: give each its own.
+            return self.restore(target, self.save(target, checkpoint=True), checkpoint=True)
+        return True
 
     def state_size(self, slot: int) -> int:
         return llama_cpp.llama_state_seq_get_size_ext(self.pointer, slot, 0)

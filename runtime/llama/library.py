@@ -8,6 +8,7 @@ from typing import Any
 
 import llama_cpp
 
+ENGINE_VERSION: str = llama_cpp.__version__
 ERROR, CONTINUATION = 4, 5
 
 _captures: list[list[str]] = []

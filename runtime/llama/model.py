@@ -73,7 +73,7 @@ class Model:
             adapter = llama_cpp.llama_adapter_lora_init(self.pointer, os.fsencode(path))
         if not adapter:
             raise EngineError(
-                f"{path} is no adapter for {self.name}: {_cause(log)}",
+                f"{path} is no adapter for {self.name}: {cause(log)}",
                 "pass a LoRA adapter in GGUF form that was trained on this model",
             )
         return adapter
@@ -92,18 +92,18 @@ def load_error(name: str, log: list[str]) -> FiresideError:
         )
     if re.search(r"out of memory|(failed|unable) to allocate", text):
         return NoRoom(
-            f"there is not enough memory for {name}: {_cause(log)}",
+            f"there is not enough memory for {name}: {cause(log)}",
             "pass a smaller --ctx, close other programs, or choose a smaller quant",
         )
     if "V cache" in text or "K cache type" in text:
-        return EngineError(f"{name} cannot be loaded so: {_cause(log)}", "leave out --kv-type")
+        return EngineError(f"{name} cannot be loaded so: {cause(log)}", "leave out --kv-type")
     return EngineError(
-        f"{name} could not be loaded: {_cause(log)}",
+        f"{name} could not be loaded: {cause(log)}",
         "the file may be damaged or too new for this engine: pull it again, or update fireside",
     )
 
 
-def _cause(log: list[str]) -> str:
+def cause(log: list[str]) -> str:
     """The first complaint in a log, without the name of the function that made it."""
     complaints = (line for line in log if re.search(r"error|failed|unable", line, re.IGNORECASE))
     return re.sub(r"^\w+: ", "", next(complaints, "no reason given").strip())

@@ -1,0 +1,178 @@
+"""One model's snapshots on disk, written by a thread of their own.
+
+A file is MAGIC, the header's length and CRC-32, the header in MessagePack, then the state and each
+checkpoint. Anything unexpected in one makes it a miss.
+"""
+
+import contextlib
+import os
+import secrets
+import shutil
+import struct
+import sys
+import zlib
+from array import array
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+import msgspec
+
+from fireside.runtime.engine import disk
+from fireside.runtime.engine.prefix import Prefix, Snapshot
+
+MAGIC = b"fireside prompt cache 1\n"
+DEFAULT_LIMIT = 10 * 10**9
+_PREAMBLE = struct.Struct(f"<{len(MAGIC)}sII")
+
+
+class Header(msgspec.Struct):
+    tokens: bytes
+    adapter: str
+    chat_id: str
+    reach: int
+    checkpoints: list[int]
+    # The size and CRC-32 of the state, and then of each checkpoint.
+    blobs: list[tuple[int, int]]
+
+
+@dataclass(eq=False, kw_only=True)
+class Entry(Prefix):
+    path: Path
+    reach: int
+    checkpoints: list[int]
+
+
+class Archive:
+    def __init__(self, key: str, limit: int | None) -> None:
+        """`key` names all that affects a state, but for its tokens and adapter."""
+        self._folder = disk.folder() / key
+        self._limit = limit
+        self._writer = ThreadPoolExecutor(1)
+        self._last_write: Future[None] | None = None
+        self.entries = [entry for path in self._folder.glob("*.kv") if (entry := _index(path))]
+
+    @property
+    def busy(self) -> bool:
+        return self._last_write is not None and not self._last_write.done()
+
+    def limit(self) -> int:
+        """The most bytes for all models together."""
+        if self._limit is not None:
+            return self._limit
+        existing = next(folder for folder in self._folder.parents if folder.exists())
+        return min(DEFAULT_LIMIT, (shutil.disk_usage(existing).free + disk.usage()[1]) // 10)
+
+    def add(self, snapshot: Snapshot, replaces: list[Entry]) -> None:
+        path = self._folder / f"{disk.owner_tag(snapshot.chat_id)}-{secrets.token_hex(8)}.kv"
+        entry = Entry(
+            tokens=snapshot.tokens,
+            adapter=snapshot.adapter,
+            chat_id=snapshot.chat_id,
+            path=path,
+            reach=snapshot.reach,
+            checkpoints=list(snapshot.checkpoints),
+        )
+        # Trimming and clearing remove files without telling us.
+        kept = [old for old in self.entries if self.busy or old.path.exists()]
+        self.entries = [*(old for old in kept if old not in replaces), entry]
+        self._last_write = self._writer.submit(self._write, snapshot, path, replaces)
+
+    def read(self, entry: Entry) -> Snapshot | None:
+        if self.busy and not entry.path.exists():
+            self.wait()
+        try:
+            with entry.path.open("rb") as file:
+                state, *checkpoints = [_checked(file, *blob) for blob in _header(file).blobs]
+            os.utime(entry.path)
+        except (OSError, ValueError):
+            self.discard(entry)
+            return None
+        return Snapshot(
+            tokens=entry.tokens,
+            adapter=entry.adapter,
+            chat_id=entry.chat_id,
+            state=state,
+            reach=entry.reach,
+            checkpoints=dict(zip(entry.checkpoints, checkpoints, strict=True)),
+        )
+
+    def discard(self, entry: Entry) -> None:
+        self.entries.remove(entry)
+        _remove(entry.path)
+
+    def forget(self, chat_id: str | None) -> None:
+        self.entries = [entry for entry in self.entries if chat_id not in (None, entry.chat_id)]
+        # On the writer's thread, so that it follows any write that is under way.
+        self._writer.submit(disk.clear, chat_id)
+
+    def wait(self) -> None:
+        self._writer.submit(lambda: None).result()
+
+    def _write(self, snapshot: Snapshot, path: Path, replaces: list[Entry]) -> None:
+        blobs = [snapshot.state, *snapshot.checkpoints.values()]
+        header = msgspec.msgpack.encode(
+            Header(
+                snapshot.tokens.tobytes(),
+                snapshot.adapter,
+                snapshot.chat_id,
+                snapshot.reach,
+                list(snapshot.checkpoints),
+                [(len(blob), zlib.crc32(blob)) for blob in blobs],
+            )
+        )
+        parts = [_PREAMBLE.pack(MAGIC, len(header), zlib.crc32(header)), header, *blobs]
+        partial = path.with_suffix(".part")
+        try:
+            for folder in (self._folder.parent, self._folder):
+                folder.mkdir(0o700, parents=True, exist_ok=True)
+            for old in replaces:
+                _remove(old.path)
+            room = self.limit() - sum(map(len, parts))
+            if room < 0:
+                return
+            disk.trim(room)
+            partial.touch(0o600)
+            with partial.open("wb") as file:
+                file.writelines(parts)
+            partial.rename(path)
+        except OSError as error:
+            _remove(partial)
+            print(f"warning: a prompt was not cached on disk: {error}", file=sys.stderr)
+
+
+def _index(path: Path) -> Entry | None:
+    try:
+        with path.open("rb") as file:
+            header = _header(file)
+    except (OSError, ValueError):
+        _remove(path)
+        return None
+    return Entry(
+        tokens=array("q", header.tokens),
+        adapter=header.adapter,
+        chat_id=header.chat_id,
+        path=path,
+        reach=header.reach,
+        checkpoints=header.checkpoints,
+    )
+
+
+def _header(file: BinaryIO) -> Header:
+    magic, size, checksum = _PREAMBLE.unpack(file.read(_PREAMBLE.size).ljust(_PREAMBLE.size))
+    if magic != MAGIC or size > os.fstat(file.fileno()).st_size:
+        raise ValueError("not a cached prompt")
+    return msgspec.msgpack.decode(_checked(file, size, checksum), type=Header)
+
+
+def _checked(file: BinaryIO, size: int, checksum: int) -> memoryview:
+    data = file.read(size)
+    if len(data) != size or zlib.crc32(data) != checksum:
+        raise ValueError("damaged")
+    return memoryview(data)
+
+
+def _remove(path: Path) -> None:
+    with contextlib.suppress(OSError):
+        path.unlink()

@@ -1,0 +1,81 @@
+"""A drafter that asks a small model what comes next."""
+
+import time
+from array import array
+from collections.abc import Iterator
+
+from fireside.runtime.engine.backend import Backend, Feed, Logits
+from fireside.runtime.engine.drafts import Drafter, Guess
+from fireside.runtime.engine.pace import smoothed
+from fireside.runtime.engine.prefix import common_length
+from fireside.runtime.engine.sampler import likeliest
+
+# The cost of catching up with a reply is spread over this many guesses.
+HORIZON = 100
+# A guess's grade is how many of these its logit leads the runner-up's by.
+LEADS = (1.0, 3.0)
+
+
+class DraftModel:
+    """The small model. Each slot of the large one has a twin here, which catches up on demand."""
+
+    def __init__(self, backend: Backend, vocabulary_size: int) -> None:
+        self._backend = backend
+        self._size = vocabulary_size
+        self._held = [array("q") for _ in range(backend.slots)]
+        # Seconds to write a token, and to read one.
+        self._writing = self._reading = 0.0
+
+    def drafter(self, slot: int) -> Drafter:
+        return _Twin(self, slot)
+
+    def cost(self, slot: int, tokens: "array[int]") -> float:
+        behind = len(tokens) - common_length(self._held[slot], tokens)
+        return self._writing + self._reading * behind / HORIZON
+
+    def guesses(self, slot: int, tokens: "array[int]") -> Iterator[Guess]:
+        kept = min(common_length(self._held[slot], tokens), len(tokens) - 1)
+        self._cut(slot, kept if kept >= self._backend.reach(slot) else 0)
+        unread = tokens[len(self._held[slot]) :].tolist()
+        # Images, and tokens that only the large model has, mean nothing to this one.
+        if not all(0 <= token < self._size for token in unread):
+            return
+        while (logits := self._feed(slot, unread)) is not None:
+            best, scores = likeliest(logits[:, : self._size], 2)
+            unread = [int(best[0, 0])]
+            yield Guess(unread[0], sum(scores[0, 0] - scores[0, 1] > lead for lead in LEADS))
+
+    def _feed(self, slot: int, tokens: list[int]) -> Logits | None:
+        began = time.monotonic()
+        held, logits = self._held[slot], None
+        for start in range(0, len(tokens), self._backend.max_tokens):
+            chunk = tokens[start : start + self._backend.max_tokens]
+            if (logits := self._backend.decode([Feed(slot, len(held), chunk, 1)])) is None:
+                # Twins share no cells, so their pool can fill first. They will catch up again.
+                for twin in range(len(self._held)):
+                    self._cut(twin, 0)
+                return None
+            held.extend(chunk)
+        seconds = time.monotonic() - began
+        if len(tokens) == 1:
+            self._writing = smoothed(self._writing, seconds)
+        elif len(tokens) >= 16:
+            self._reading = smoothed(self._reading, seconds / len(tokens))
+        return logits
+
+    def _cut(self, slot: int, length: int) -> None:
+        self._backend.cut(slot, length)
+        del self._held[slot][length:]
+
+
+class _Twin:
+    def __init__(self, model: DraftModel, slot: int) -> None:
+        self.odds = [0.35, 0.65, 0.9]
+        self._model = model
+        self._slot = slot
+
+    def cost(self, tokens: "array[int]") -> float:
+        return self._model.cost(self._slot, tokens)
+
+    def guesses(self, tokens: "array[int]") -> Iterator[Guess]:
+        return self._model.guesses(self._slot, tokens)

@@ -1,0 +1,62 @@
+"""The engine's end of its pipe to the server."""
+
+import os
+import threading
+import traceback
+from collections.abc import Callable
+from typing import NoReturn
+
+from fireside.runtime.engine import wire
+from fireside.runtime.engine.wire import Command, Report
+from fireside.runtime.errors import Failure, FiresideError
+
+# Once the server has hung up, the engine has this long to save its prompts.
+LAST_SECONDS = 10.0
+
+
+class Pipe:
+    def __init__(self) -> None:
+        self._input = os.fdopen(0, "rb")
+        # Native code prints as it pleases, so stdout goes to stderr and the frames elsewhere.
+        self._output = os.fdopen(os.dup(1), "wb")
+        os.dup2(2, 1)
+        self._lock = threading.Lock()
+
+    def receive(self) -> list[Command]:
+        """The next commands, or none once the server has hung up or died."""
+        size = int.from_bytes(self._input.read(wire.LENGTH_BYTES))
+        body = self._input.read(size)
+        return wire.commands.decode(body) if size and len(body) == size else []
+
+    def listen(self, handle: Callable[[Command | None], None]) -> None:
+        """Pass on each command from a thread, then None, and then end the process."""
+
+        def read() -> None:
+            try:
+                while commands := self.receive():
+                    for command in commands:
+                        handle(command)
+            except BaseException as error:
+                self.crash(error)
+            handle(None)
+            # The main thread may be stuck in native code.
+            threading.Event().wait(LAST_SECONDS)
+            os._exit(0)
+
+        threading.Thread(target=read, daemon=True).start()
+
+    def send(self, reports: list[Report]) -> None:
+        with self._lock:
+            try:
+                self._output.write(wire.frame(reports))
+                self._output.flush()
+            except BrokenPipeError:
+                os._exit(0)
+
+    def fail(self, error: FiresideError) -> NoReturn:
+        self.send([Failure.of(error)])
+        os._exit(1)
+
+    def crash(self, error: BaseException) -> NoReturn:
+        traceback.print_exception(error)
+        os._exit(1)

@@ -1,0 +1,119 @@
+"""Choosing tokens from logits, for all the rows of a step at once."""
+
+import random
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fireside.runtime.engine.backend import Logits
+from fireside.runtime.settings import Sampling
+
+Indices = NDArray[np.intp]
+# Temperature, top-k, top-p, min-p, and a random number below 1.
+Draw = tuple[float, int, float, float, float]
+
+# A row with a larger top-k is sampled alone, so that it does not widen the others.
+BATCH_TOP_K = 128
+# How many of the latest tokens the repeat penalty sees, as in llama.cpp.
+REPEAT_WINDOW = 64
+FOLD = 16
+
+
+class Sampler:
+    """One request's settings and random numbers."""
+
+    def __init__(self, sampling: Sampling, bias: dict[int, float]) -> None:
+        temperature = sampling.temperature or 0.0
+        top_k = (sampling.top_k or 2**31) if temperature else 1
+        top_p = 1.0 if sampling.top_p is None else sampling.top_p
+        self._limits = (max(temperature, 1e-6), top_k, top_p, sampling.min_p or 0.0)
+        self._repeat = sampling.repeat_penalty or 1.0
+        self._presence = sampling.presence_penalty or 0.0
+        self._frequency = sampling.frequency_penalty or 0.0
+        self._bias = bias
+        self._counts: Counter[int] = Counter()
+        self._counted = 0
+        self._random = random.Random(sampling.seed)
+        self._numbers: list[float] = []
+        self.batchable = top_k <= BATCH_TOP_K and not (
+            bias or self._repeat != 1 or self._presence or self._frequency
+        )
+
+    def draw(self, index: int) -> Draw:
+        """The draw for the reply's token at `index`.
+
+        Each place has its own random number, however often it is tried. So a drafted token is kept
+        only when it is the very token that would have been chosen without it.
+        """
+        while len(self._numbers) <= index:
+            self._numbers.append(self._random.random())
+        return (*self._limits, self._numbers[index])
+
+    def adjust(self, row: Logits, tokens: Sequence[int], prompt_length: int) -> None:
+        """Apply the bias and the penalties in place."""
+        if self._bias:
+            row[list(self._bias)] += list(self._bias.values())
+        if self._repeat != 1:
+            recent = [token for token in set(tokens[-REPEAT_WINDOW:]) if token >= 0]
+            row[recent] *= np.where(row[recent] > 0, 1 / self._repeat, self._repeat)
+        if self._presence or self._frequency:
+            self._counts.update(tokens[prompt_length + self._counted :])
+            self._counted = len(tokens) - prompt_length
+            counts = np.fromiter(self._counts.values(), np.float32)
+            row[list(self._counts)] -= self._presence + self._frequency * counts
+
+
+def sample(logits: Logits, draws: list[Draw]) -> list[int]:
+    """A token for each row: top-k, top-p, min-p and then temperature, in llama.cpp's order."""
+    widest = max(draw[1] for draw in draws)
+    if widest == 1:
+        best: list[int] = logits.argmax(axis=1).tolist()
+        return best
+    temperature, top_k, top_p, min_p, number = np.array(draws).T[:, :, None]
+    tokens, scores = likeliest(logits, widest)
+    scores = scores - scores[:, :1]
+    weights = np.exp(scores) * (np.arange(scores.shape[1]) < top_k)
+    sums = weights.cumsum(axis=1)
+    kept = (sums - weights <= top_p * sums[:, -1:]) & (weights >= min_p) & (weights > 0)
+    sums = (np.exp(scores / temperature) * kept).cumsum(axis=1)
+    chosen = (sums > number * sums[:, -1:]).argmax(axis=1)
+    sampled: list[int] = tokens[np.arange(len(tokens)), chosen].tolist()
+    return sampled
+
+
+def likeliest(logits: Logits, count: int) -> tuple[Indices, Logits]:
+    """The best `count` tokens of each row and their logits, best first."""
+    rows = np.arange(len(logits))[:, None]
+    tokens = _best_columns(logits, min(count, logits.shape[1]))
+    tokens = tokens[rows, (-logits[rows, tokens]).argsort(axis=1)]
+    return tokens, logits[rows, tokens]
+
+
+def log_softmax(row: Logits) -> Logits:
+    shifted: Logits = row - row.max()
+    shifted -= np.log(np.exp(shifted).sum())
+    # JSON has no infinity, and this is the floor that OpenAI reports.
+    return np.maximum(shifted, -9999.0)
+
+
+def _best_columns(values: Logits, count: int) -> Indices:
+    """The columns of each row's largest values, in no order.
+
+    Partitioning a whole vocabulary is several times slower than one pass for maxima. So a row is
+    folded onto itself: the best values can only lie under the best maxima, or in the remainder.
+    """
+    height, width = values.shape
+    if width <= 2 * FOLD * count:
+        return values.argpartition(-count, axis=1)[:, -count:]
+    span, remainder = divmod(width, FOLD)
+    maxima = values[:, : span * FOLD].reshape(height, FOLD, span).max(axis=1)
+    columns = (_best_columns(maxima, count)[:, :, None] + span * np.arange(FOLD)).reshape(
+        height, -1
+    )
+    if remainder:
+        columns = np.hstack([columns, np.tile(np.arange(span * FOLD, width), (height, 1))])
+    rows = np.arange(height)[:, None]
+    candidates = values.ravel()[columns + rows * width]
+    return columns[rows, candidates.argpartition(-count, axis=1)[:, -count:]]

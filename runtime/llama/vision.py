@@ -1,0 +1,94 @@
+"""A projector, through libmtmd: an image's pixels become tokens and tiles of a prompt."""
+
+import ctypes
+import hashlib
+import os
+import threading
+import weakref
+from typing import Any
+
+from llama_cpp import mtmd_cpp as mtmd
+
+from fireside.runtime.engine.pictures import pixels
+from fireside.runtime.errors import EngineError, InvalidRequest
+from fireside.runtime.llama.library import captured_log, log_callback
+from fireside.runtime.llama.model import Model, cause
+from fireside.runtime.llama.plan import Plan
+
+
+class Tile:
+    """One of the pieces into which a projector cuts an image."""
+
+    def __init__(self, projector: Any, chunk: Any, name: bytes) -> None:
+        self._projector = projector
+        self._chunk: Any = mtmd.mtmd_input_chunk_copy(chunk)
+        weakref.finalize(self, mtmd.mtmd_input_chunk_free, self._chunk)
+        # Under M-RoPE a tile takes more cells than positions.
+        self.length: int = mtmd.mtmd_input_chunk_get_n_pos(chunk)
+        self.cells: int = mtmd.mtmd_input_chunk_get_n_tokens(chunk)
+        # It stands in the prompt as a token made from its content, so that the prefix cache finds
+        # the same image again and never mistakes another for it.
+        self.token = -1 - (int.from_bytes(hashlib.sha256(name).digest()[:8]) >> 1)
+
+    def decode(self, context: Any, slot: int, position: int, batch: int) -> int:
+        end: Any = ctypes.pointer(ctypes.c_int32())
+        return mtmd.mtmd_helper_eval_chunk_single(
+            self._projector, context, self._chunk, position, slot, batch, False, end
+        )
+
+
+class Projector:
+    def __init__(self, path: str, model: Model, plan: Plan) -> None:
+        mtmd.mtmd_helper_log_set(log_callback, ctypes.c_void_p())
+        params = mtmd.mtmd_context_params_default()
+        params.use_gpu = plan.gpu_layers > 0
+        params.n_threads = plan.threads
+        params.print_timings = params.warmup = False
+        with captured_log() as log:
+            self._pointer: Any = mtmd.mtmd_init_from_file(os.fsencode(path), model.pointer, params)
+        if not self._pointer or not mtmd.mtmd_support_vision(self._pointer):
+            raise EngineError(
+                f"{path} is no image projector for {model.name}: {cause(log)}",
+                "pass the mmproj file that was published with this model",
+            )
+        self._batch = plan.batch
+        # One image at a time, which bounds the memory that decoding takes.
+        self._lock = threading.Lock()
+
+    def read(self, data: bytes) -> list[int | Tile]:
+        """An image file as the model reads it: its tiles, among the tokens that frame them."""
+        with self._lock:
+            picture = pixels(data)
+            rgb: Any = ctypes.cast(picture.tobytes(), ctypes.POINTER(ctypes.c_uint8))
+            bitmap: Any = mtmd.mtmd_bitmap_init(picture.width, picture.height, rgb)
+            chunks: Any = mtmd.mtmd_input_chunks_init()
+            try:
+                parts: Any = ctypes.pointer(ctypes.pointer(mtmd.mtmd_input_part(None, bitmap)))
+                if mtmd.mtmd_tokenize_from_parts(self._pointer, chunks, parts, 1, False):
+                    raise InvalidRequest(
+                        f"the model cannot read an image of {picture.width} × {picture.height}",
+                        "crop or scale it to a more usual shape",
+                    )
+                return self._items(chunks, hashlib.sha256(data).digest())
+            finally:
+                mtmd.mtmd_input_chunks_free(chunks)
+                mtmd.mtmd_bitmap_free(bitmap)
+
+    def _items(self, chunks: Any, digest: bytes) -> list[int | Tile]:
+        items: list[int | Tile] = []
+        for index in range(mtmd.mtmd_input_chunks_size(chunks)):
+            chunk: Any = mtmd.mtmd_input_chunks_get(chunks, index)
+            if mtmd.mtmd_input_chunk_get_type(chunk) == mtmd.MTMD_INPUT_CHUNK_TYPE_TEXT:
+                count = ctypes.c_size_t()
+                tokens: Any = mtmd.mtmd_input_chunk_get_tokens_text(chunk, ctypes.pointer(count))
+                items += tokens[: count.value]
+                continue
+            tile = Tile(self._pointer, chunk, digest + index.to_bytes(4))
+            # The library would abort.
+            if tile.cells > self._batch and mtmd.mtmd_decode_use_non_causal(self._pointer, chunk):
+                raise InvalidRequest(
+                    f"an image takes {tile.cells:,} tokens at once, and a step holds {self._batch}",
+                    "scale it down",
+                )
+            items.append(tile)
+        return items

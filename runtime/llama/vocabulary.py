@@ -1,0 +1,158 @@
+"""A model's tokens: text to tokens and back."""
+
+import ctypes
+import re
+import threading
+from collections.abc import Iterable
+from functools import cached_property
+from typing import Any
+
+import llama_cpp
+import llguidance
+from llguidance.llamacpp import lltokenizer_from_vocab
+
+from fireside.runtime.errors import InvalidRequest
+from fireside.templates.prompt import Rendered, Specials, Verbatim
+
+# Some vocabularies make user-defined tokens of spaces and HTML tags, which are ordinary text.
+# One is a marker if the chat template uses it, or if it looks like this.
+MARKER = re.compile(r"[<\[].*(think|tool|call|arg_|[|｜]).*", re.IGNORECASE)
+
+
+class Vocabulary:
+    def __init__(self, model: Any, template: str = "") -> None:
+        """`model` is the library's pointer to a model, which may hold a vocabulary alone."""
+        self._pointer: Any = llama_cpp.llama_model_get_vocab(model)
+        self.size: int = llama_cpp.llama_vocab_n_tokens(self._pointer)
+        self._pieces: dict[int, bytes] = {}
+        self._grammar_tokenizer: llguidance.LLTokenizer | None = None
+        self._grammar_lock = threading.Lock()
+
+        kinds = [llama_cpp.llama_vocab_get_attr(self._pointer, token) for token in range(self.size)]
+        control = llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_UNKNOWN
+        self._controls = self._texts(token for token, kind in enumerate(kinds) if kind & control)
+        defined = llama_cpp.LLAMA_TOKEN_ATTR_USER_DEFINED
+        added = self._texts(token for token, kind in enumerate(kinds) if kind & defined)
+        self._special = self._controls | {
+            text: token
+            for text, token in added.items()
+            if len(text.strip()) > 2 and (text in template or MARKER.match(text))
+        }
+        self.special = frozenset(self._special.values())
+        self.ends = frozenset(
+            token
+            for token in range(self.size)
+            if llama_cpp.llama_vocab_is_eog(self._pointer, token)
+        )
+        count = ctypes.c_int32()
+        banned: Any = llama_cpp.llama_vocab_get_suppress_tokens(
+            self._pointer, ctypes.pointer(count)
+        )
+        self.banned: list[int] = banned[: count.value] if count.value else []
+        self._bos: int = llama_cpp.llama_vocab_bos(self._pointer)
+        self._eos: int = llama_cpp.llama_vocab_eos(self._pointer)
+
+    def specials(self) -> Specials:
+        bos, eos = (self.decode([token]) if token >= 0 else "" for token in (self._bos, self._eos))
+        return Specials(bos, eos, frozenset(self._special))
+
+    def piece(self, token: int) -> bytes:
+        if (piece := self._pieces.get(token)) is None:
+            size = -llama_cpp.llama_token_to_piece(self._pointer, token, b"", 0, 0, True)
+            buffer = ctypes.create_string_buffer(size)
+            llama_cpp.llama_token_to_piece(self._pointer, token, buffer, size, 0, True)
+            piece = self._pieces[token] = buffer.raw
+        return piece
+
+    def decode(self, tokens: list[int]) -> str:
+        return b"".join(map(self.piece, tokens)).decode(errors="replace")
+
+    def check(self, tokens: Iterable[int]) -> None:
+        """Refuse ids from a client that the library would abort on."""
+        for token in tokens:
+            if not 0 <= token < self.size:
+                raise InvalidRequest(
+                    f"{token} is not one of this model's tokens",
+                    f"use ids from 0 to {self.size - 1}",
+                )
+
+    def tokenize(self, text: str, *, special: bool, wrap: bool = False) -> list[int]:
+        """`special` parses control tokens; `wrap` adds what the model wants around a whole text."""
+        data = text.encode()
+        room = len(data) + 8
+        while True:
+            tokens = (llama_cpp.llama_token * room)()
+            count = llama_cpp.llama_tokenize(
+                self._pointer, data, len(data), tokens, room, wrap, special
+            )
+            if count >= 0:
+                return tokens[:count]
+            room = -count
+
+    def encode(self, text: str) -> list[int]:
+        """Tokens for text in the middle of a reply."""
+        if not text:
+            return []
+        # SentencePiece puts a space before each run of text, and a reply has none there.
+        tokens: list[int] = []
+        for index, run in enumerate(self._pattern.split(text)):
+            if index % 2:
+                tokens.append(self._special[run])
+            elif run:
+                tokens += self._unspaced(run)
+        return tokens
+
+    def prompt(self, parts: list[Rendered | Verbatim]) -> list[int]:
+        if all(isinstance(part, Rendered) for part in parts):
+            return self.tokenize("".join(part.text for part in parts), special=True)
+        # A cut changes how text merges, so cut only at the template's own special tokens.
+        tokens: list[int] = []
+        text = [""]
+        for part in parts:
+            if isinstance(part, Verbatim):
+                # The library finds user-defined tokens in any text, unless they are cut in two.
+                whole = part.text in self._controls
+                text[-1] += part.text if whole else part.text[0]
+                text += [] if whole else [part.text[1:]]
+                continue
+            for index, run in enumerate(self._pattern.split(part.text)):
+                if index % 2:
+                    tokens += [*self._plain(text), self._special[run]]
+                    text = [""]
+                else:
+                    text[-1] += run
+        return tokens + self._plain(text)
+
+    def with_bos(self, tokens: list[int]) -> list[int]:
+        """One BOS, if the model wants it, whether or not the template has written it."""
+        wanted = llama_cpp.llama_vocab_get_add_bos(self._pointer) and tokens[:1] != [self._bos]
+        return [self._bos, *tokens] if wanted else tokens
+
+    def grammar_tokenizer(self) -> llguidance.LLTokenizer:
+        # It takes about a second to build, so only the first grammar does.
+        with self._grammar_lock:
+            if self._grammar_tokenizer is None:
+                ends = sorted(self.ends, key=lambda token: token != self._eos)
+                self._grammar_tokenizer = lltokenizer_from_vocab(self._pointer, eos_token=ends)
+            return self._grammar_tokenizer
+
+    @cached_property
+    def _pattern(self) -> re.Pattern[str]:
+        longest_first = sorted(self._special, key=len, reverse=True)
+        return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+
+    def _texts(self, tokens: Iterable[int]) -> dict[str, int]:
+        return {text: token for token in tokens if (text := self.decode([token]))}
+
+    def _plain(self, text: list[str]) -> list[int]:
+        """Tokens for a run of plain text that has been cut into pieces."""
+        first, *rest = text
+        tokens = self.tokenize(first, special=False)
+        return tokens + [token for piece in rest for token in self._unspaced(piece)]
+
+    def _unspaced(self, text: str) -> list[int]:
+        tokens = self.tokenize(text, special=False)
+        if self.decode(tokens) == text:
+            return tokens
+        # Let a newline, which SentencePiece never merges, take the space, and then drop both.
+        return self.tokenize("\n" + text, special=False)[len(self.tokenize("\n", special=False)) :]

@@ -1,0 +1,43 @@
+"""The batched sampler against a plain statement of what it should do."""
+
+import numpy as np
+import pytest
+
+from fireside.runtime.engine.sampler import Sampler, likeliest, sample
+from fireside.runtime.settings import Sampling
+
+
+@pytest.mark.parametrize("width", [5, 700, 49_152, 151_937])
+@pytest.mark.parametrize("count", [1, 40, 500])
+def test_the_likeliest_tokens_are_those_of_a_full_sort(width, count):
+    logits = np.random.default_rng(width).permutation(3 * width).reshape(3, -1).astype(np.float32)
+    logits[0, -1] = 1e9
+    assert (likeliest(logits, count)[0] == np.argsort(-logits)[:, :count]).all()
+
+
+@pytest.mark.parametrize(
+    ("sampling", "weights"),
+    [
+        (Sampling(temperature=1), [8, 4, 2, 1]),
+        (Sampling(temperature=0.5), [64, 16, 4, 1]),
+        (Sampling(temperature=0), [1, 0, 0, 0]),
+        (Sampling(temperature=1, top_k=2), [2, 1, 0, 0]),
+        (Sampling(temperature=1, top_p=0.85), [4, 2, 1, 0]),
+        (Sampling(temperature=1, top_p=0), [1, 0, 0, 0]),
+        (Sampling(temperature=1, min_p=0.3), [2, 1, 0, 0]),
+    ],
+)
+def test_tokens_come_with_the_right_frequencies(sampling, weights):
+    count = 2000
+    logits = np.tile(np.array([*np.log([8, 4, 2, 1]), -np.inf], np.float32), (count, 1))
+    limits = Sampler(sampling, {}).draw(0)[:-1]
+    tokens = sample(logits, [(*limits, index / count) for index in range(count)])
+    expected = np.array([*weights, 0]) / sum(weights)
+    assert np.bincount(tokens, minlength=5) / count == pytest.approx(expected, abs=0.001)
+
+
+def test_bias_and_penalties_change_the_right_logits():
+    sampling = Sampling(repeat_penalty=2, presence_penalty=0.5, frequency_penalty=0.25)
+    row = np.array([4, 4, -4, 4], np.float32)
+    Sampler(sampling, {3: -10}).adjust(row, [0, 1, 1, 2], prompt_length=1)
+    assert row.tolist() == [2, 1, -8.75, -6]
