@@ -1,0 +1,208 @@
+"""Writes the grammar, in llguidance's Lark, that makes a model's calls valid."""
+
+import json
+import re
+from typing import Any
+
+from fireside.templates.arguments import GEMMA_QUOTE
+from fireside.templates.calls import fill, split_call, type_word
+from fireside.templates.dialects import CallForm, ThoughtStyle
+from fireside.templates.messages import Tool
+from fireside.templates.placeholders import any_of
+from fireside.templates.prompt import Grammar, Specials
+from fireside.templates.scanner import SLOT
+from fireside.templates.schema import branches, choices, properties, resolve, types_in
+
+_ANY = "/(?s:.*)/"
+_SLOTS = {
+    "ID": "/[a-zA-Z0-9]{9}/",
+    "INDEX": "/[0-9]{1,4}/",
+    "KEY": "/[a-zA-Z_][a-zA-Z0-9_-]{0,63}/",
+    "TYPE": "/[a-z]{4,7}/",
+}
+# What a literal notation puts around arguments, between them, and after a key.
+_LITERALS = {"gemma": ("{", "}", ",", ":"), "python": ("(", ")", ", ", "=")}
+# Unbounded whitespace lets a small model pad for ever.
+_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+
+class CallGrammar:
+    """The grammar of one reply. Methods return Lark expressions, and add the rules these need."""
+
+    def __init__(self, form: CallForm, specials: Specials, marks: list[str]) -> None:
+        self.form = form
+        self.rules: list[str] = []
+        # llguidance lets no text stand for these tokens.
+        self.tokens = {
+            mark: f"<[{specials.controls[mark]}]>" if mark in specials.controls else mark
+            for mark in marks
+            if mark in specials.controls or re.fullmatch(r"<[^<>\s]+>", mark)
+        }
+        self.splitter = re.compile(f"({any_of(self.tokens).pattern})")
+
+    def required(self, tools: list[Tool], parallel: bool) -> Grammar:
+        """Calls and nothing else, with valid arguments."""
+        return self._grammar(self._calls("", tools, parallel, bind=True))
+
+    def optional(self, tools: list[Tool], parallel: bool, style: ThoughtStyle | None) -> Grammar:
+        """An answer or calls, in which the arguments of strict tools are valid."""
+        form = self.form
+        head = fill(split_call(form.before + form.call)[0], NAME="\0").partition("\0")[0]
+        if form.anchored:
+            calls = self._calls("", tools, parallel, bind=False)
+            text = self._text_without(form.between) if form.preface and form.between else _ANY
+            if not (form.preface or (style and style.resume)):
+                text = self._terminal(f"{_ANY} & ~(/\\s*/ {_quote(head[:7])} {_ANY})")
+        else:
+            # Text may come first, up to the tag that starts the calls.
+            trigger = re.split(r"(?<=[>\]\[])(?<!^.)", head.lstrip(), maxsplit=1)[0]
+            skip = head[: head.index(trigger) + len(trigger)]
+            text = self._text_without(trigger)
+            lead = self._ended(text, trigger)
+            calls = f"{lead} {self._calls(skip, tools, parallel, bind=False)}"
+        opening = self._literal(form.preface + (style.answer if style and style.resume else ""))
+        if style and not style.resume and style.answer:
+            opening = f"({self._literal(style.answer)})?"
+        closing = (
+            "".join(f" ({self._literal(frame)})?" for frame in style.frames[:1]) if style else ""
+        )
+        return self._grammar(f"{calls} | {opening} {text}{closing}")
+
+    def _grammar(self, start: str) -> Grammar:
+        return Grammar("grammar", "\n".join([f"start: {start}", *self.rules]))
+
+    def _rule(self, body: str) -> str:
+        self.rules.append(f"r{len(self.rules)}: {body}")
+        return f"r{len(self.rules) - 1}"
+
+    def _terminal(self, body: str) -> str:
+        self.rules.append(f"T{len(self.rules)}: {body}")
+        return f"T{len(self.rules) - 1}"
+
+    def _literal(self, text: str) -> str:
+        """Text with its special tokens and free slots."""
+        pieces = []
+        for n, part in enumerate(self.splitter.split(text)):
+            if n % 2:
+                pieces.append(self.tokens[part])
+            else:
+                words = [word for word in SLOT.split(part) if word]
+                pieces += [_SLOTS.get(word) or _quote(word) for word in words]
+        return " ".join(pieces)
+
+    def _filled(self, text: str, slot: str, value: str) -> str:
+        """Like `_literal`, with the client's `value` in a slot. It never spells a token."""
+        return self._literal(text.replace(slot, "\0")).replace("\\u0000", _quote(value)[1:-1])
+
+    def _text_without(self, marker: str) -> str:
+        return self._terminal(f"{_ANY} & ~({_ANY} {_quote(marker)} {_ANY})")
+
+    def _ended(self, text: str, end: str) -> str:
+        """A terminal and its end. Plain text must join the terminal, or the lexer overruns it."""
+        plain = self.splitter.split(end)[0]
+        joined = self._terminal(f"{text} {_quote(plain)}") if plain else text
+        return f"{joined} {self._literal(end[len(plain) :])}"
+
+    def _calls(self, skip: str, tools: list[Tool], parallel: bool, bind: bool) -> str:
+        """The calls, without the text `skip` that they start with."""
+        form = self.form
+        head, tail = split_call(form.call)
+        arguments = [self._rule(self._arguments(tool, bind or tool.strict)) for tool in tools]
+
+        def call(head: str) -> str:
+            options = [
+                f"{self._filled(head, 'NAME', tool.name)} {rule}"
+                for tool, rule in zip(tools, arguments, strict=True)
+            ]
+            return f"{self._rule(' | '.join(options))} {self._literal(tail or '')}"
+
+        first = call((form.before + head).removeprefix(skip))
+        more = f"({call(form.between + head)})*" if parallel and form.between is not None else ""
+        return f"{first} {more} {self._literal(form.after)}"
+
+    def _arguments(self, tool: Tool, bind: bool) -> str:
+        notation = self.form.notation
+        root = resolve(tool.parameters, tool.parameters)
+        if notation == "json":
+            closed = {"additionalProperties": False} if "properties" in root or not root else {}
+            return self._json({"type": "object"} | (closed | root if bind else {}), tool)
+        opening, closing, comma, _ = _LITERALS.get(notation, ("", "", "", ""))
+        comma = self._literal(comma)
+        if bind:
+            body = self._listed(tool, comma)
+        else:
+            free = self._rule(self._argument(None, {}, tool))
+            body = f"({free} ({comma} {free})*)?"
+        return f"{self._literal(opening)} {body} {self._literal(closing)}"
+
+    def _listed(self, tool: Tool, comma: str) -> str:
+        """The tool's arguments in their order, leaving out any that are optional."""
+        schemas = properties(tool.parameters)
+        required = resolve(tool.parameters, tool.parameters).get("required")
+        keys = sorted(schemas) if self.form.notation == "gemma" else list(schemas)
+        # From the last key back: what may follow an argument, and what may stand first.
+        rest = first = '""'
+        for key in reversed(keys):
+            argument = self._rule(self._argument(key, resolve(schemas[key], tool.parameters), tool))
+            needed = isinstance(required, list) and key in required
+            first = self._rule(f"{argument} {rest}" + ("" if needed else f" | {first}"))
+            rest = self._rule(f"({comma} {argument}){'' if needed else '?'} {rest}")
+        return first
+
+    def _argument(self, key: str | None, schema: dict[str, Any], tool: Tool) -> str:
+        """One argument, or any argument when there is no `key`."""
+        form = self.form
+        if form.notation == "tags":
+            head, end = form.argument.split("VALUE")
+            end = end.replace("KEY", key) if key else end
+            quote, closer = "", end.rstrip().partition("KEY")[0]
+        else:
+            head, end = "KEY" + _LITERALS[form.notation][3], ""
+            quote = closer = GEMMA_QUOTE
+        options = []
+        for branch in branches(schema, tool.parameters):
+            types = types_in(branch, tool.parameters)
+            values = []
+            if form.notation != "python" and types <= {"string"}:
+                text = self._ended(self._string(branch, closer.strip()), closer)
+                rest = self._literal(end[len(closer) :])
+                values.append(("string", f"{self._literal(quote)} {text} {rest}"))
+            if form.notation == "python" or types != {"string"}:
+                json_value = f"{self._json(branch, tool)} {self._literal(end)}"
+                values.append((max(types, default="object"), json_value))
+            for type, value in values:
+                start = fill(head, TYPE=type_word(form, type)) if key else head
+                named = self._filled(start, "KEY", key) if key else self._literal(start)
+                options.append(f"{named} {value}")
+        return " | ".join(options)
+
+    def _string(self, schema: dict[str, Any], closer: str) -> str:
+        """An unquoted string."""
+        if values := choices(schema):
+            return self._terminal(" | ".join(map(_quote, values)))
+        rules = [self._text_without(closer)]
+        if "minLength" in schema or "maxLength" in schema:
+            low, high = schema.get("minLength", 0), schema.get("maxLength", "")
+            rules.append(_regex(f"(?s:.{{{low},{high}}})"))
+        if isinstance(wanted := schema.get("pattern"), str):
+            before = "" if wanted.startswith("^") else "(?s:.*)"
+            after = "" if wanted.endswith("$") else "(?s:.*)"
+            rules.append(_regex(f"{before}(?:{wanted.removeprefix('^').removesuffix('$')}){after}"))
+        return self._terminal(" & ".join(rules))
+
+    def _json(self, schema: dict[str, Any], tool: Tool) -> str:
+        shared = {
+            key: tool.parameters[key] for key in ("$defs", "definitions") if key in tool.parameters
+        }
+        # Only a strict tool is refused for a keyword that cannot be enforced.
+        options = _SPACING | {"lenient": not tool.strict, "coerce_one_of": True}
+        return self._rule(f"%json {json.dumps(schema | shared | {'x-guidance': options})}")
+
+
+def _quote(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+def _regex(source: str) -> str:
+    escaped = re.sub(r"\\.|[/\n]", lambda m: {"/": r"\/", "\n": r"\n"}.get(m[0], m[0]), source)
+    return f"/{escaped}/"

@@ -1,0 +1,174 @@
+"""Splits a reply into thought, answer and calls as its tokens arrive."""
+
+from collections.abc import Collection
+
+from msgspec import Struct
+
+from fireside.templates.calls import CallReader
+from fireside.templates.dialects import CallForm, ThoughtStyle
+from fireside.templates.events import CallArguments, Event, Text, Thinking
+from fireside.templates.messages import Tool
+from fireside.templates.scanner import Exact, Found, Marker, Markers, Reading, Scanner, pattern
+
+# Stands for the closing token inside a thought. No decoded text holds a lone surrogate.
+_CLOSING_TOKEN = "\ud800"
+
+
+class ReplyFormat(Struct, frozen=True):
+    """What a reply may hold besides text."""
+
+    style: ThoughtStyle | None = None
+    # The reply starts inside a thought, or in the middle of an answer.
+    in_thought: bool = False
+    in_answer: bool = False
+    # The closer is a token of its own, so its text spelled out closes nothing.
+    closing_token: bool = False
+    form: CallForm | None = None
+    tools: list[Tool] = []
+    max_calls: int | None = None
+    # Control tokens: those that are part of some marker, and all of them.
+    marks: Collection[str] = ()
+    controls: Collection[str] = ()
+
+
+class ReplyParser:
+    """Its events join to the same reply however the text is split.
+
+    `stop` is the stop string that ended the reply, or "" when it began more calls than it may.
+    """
+
+    def __init__(self, format: ReplyFormat, stop: list[str]) -> None:
+        self.stop: str | None = None
+        self.thinking = False
+        self._format = format
+        self._events: list[Event] = []
+        self._scanner = Scanner()
+        self._stops: list[Marker] = [Exact(text) for text in stop if text]
+        self._kept = {*format.marks, *stop}
+        # Control tokens are dropped where they start no marker, but a thought's tags stay text.
+        tags = (format.style.opener, format.style.closer) if format.style else ()
+        self._marks: list[Marker] = [Exact(mark) for mark in format.marks if mark not in tags]
+        # Whitespace that counts only if more text follows it.
+        self._held: list[str] = []
+        self._calls = None
+        if format.form and format.tools:
+            self._calls = CallReader(format.form, format.tools, self._scanner, self._emit)
+        self._reader = self._read()
+        self._advance()
+
+    @classmethod
+    def plain(cls, stop: list[str]) -> "ReplyParser":
+        """A parser for raw completions, which knows only stop strings."""
+        return cls(ReplyFormat(in_answer=True), stop)
+
+    @property
+    def called(self) -> bool:
+        return bool(self._calls and self._calls.count)
+
+    def feed(self, text: str, special: bool) -> list[Event]:
+        """Take one token's text. `special`: it is a control or user-defined token."""
+        if self.stop is not None:
+            return []
+        if special:
+            format = self._format
+            if self.thinking and format.style and text == format.style.closer:
+                text = _CLOSING_TOKEN if format.closing_token else text
+            elif text in format.controls and text not in self._kept:
+                return []
+        self._scanner.add(text)
+        return self._advance()
+
+    def finish(self, cut: bool) -> list[Event]:
+        """Give up what was held back. `cut`: a length limit ended the reply."""
+        self._scanner.ended = True
+        if self._calls:
+            self._calls.cut = cut
+        return self._advance()
+
+    def _advance(self) -> list[Event]:
+        next(self._reader, None)
+        events, self._events = self._events, []
+        return events
+
+    def _read(self) -> Reading[None]:
+        format, calls = self._format, self._calls
+        style, form = format.style, format.form
+        opener = [pattern(style.opener)] if style else []
+        stray = [pattern(style.closer)] if style else []
+        texts = [style.resume, style.answer, *style.frames] if style else []
+        frames = [pattern(text) for text in texts if text]
+        preface = [Exact(form.preface)] if form and form.preface else []
+        first, inline = (calls.first, calls.inline) if calls else ([], [])
+        at_reply = Markers([*preface, *opener, *first, *frames, *stray])
+        # Later tags are the answer's text, except where a reply is made of several messages.
+        at_message = Markers([*(opener if style and style.resume else []), *first, *frames])
+        in_text = Markers([*self._stops, *inline, *frames, *self._marks])
+
+        starts = None if format.in_answer else at_reply
+        if format.in_thought:
+            yield from self._read_thought()
+            starts = at_message
+        while True:
+            found = (yield from self._read_start(starts)) if starts else None
+            found = found or (yield from self._scanner.until(in_text, self._text))
+            if found is None or found.marker in self._stops:
+                self._flush()
+                self.stop = found.text if found else None
+                return
+            if found.marker in self._marks or found.marker in preface:
+                starts = None
+                continue
+            starts = at_message
+            self._held.clear()
+            if found.marker in opener:
+                yield from self._read_thought()
+            elif calls and found.marker in first + inline:
+                within_limit = yield from calls.read(found, format.max_calls)
+                if not within_limit:
+                    self.stop = ""
+                    return
+
+    def _read_start(self, markers: Markers) -> Reading[Found | None]:
+        """Take the marker that a message starts with, if it has one."""
+        if not (markers.markers or self._format.style):
+            return None
+        spaces = yield from self._scanner.spaces()
+        found = yield from self._scanner.take(markers)
+        if not found:
+            # Blank lines pad a thought, but the indentation is the answer's.
+            self._scanner.put_back(spaces.rpartition("\n")[2] if self._format.style else spaces)
+        return found
+
+    def _read_thought(self) -> Reading[None]:
+        assert self._format.style
+        closer = Exact(_CLOSING_TOKEN if self._format.closing_token else self._format.style.closer)
+        markers = Markers([closer, *self._marks])
+        self.thinking = True
+        yield from self._scanner.spaces()
+        while found := (yield from self._scanner.until(markers, self._text)):
+            if found.marker is closer:
+                self.thinking = False
+                break
+        self._held.clear()
+
+    def _text(self, text: str) -> None:
+        """Pass text on, but for whitespace that a closer or a call may yet make padding."""
+        body = text.rstrip() if self._format.style or self._calls else text
+        if body:
+            self._held.append(body)
+            self._flush()
+        if len(body) < len(text):
+            self._held.append(text[len(body) :])
+
+    def _flush(self) -> None:
+        if self._held:
+            text = "".join(self._held)
+            self._held.clear()
+            self._emit(Thinking(text) if self.thinking else Text(text))
+
+    def _emit(self, event: Event) -> None:
+        last = self._events[-1] if self._events else None
+        if isinstance(event, CallArguments) and isinstance(last, CallArguments):
+            self._events[-1] = CallArguments(event.index, last.text + event.text)
+        else:
+            self._events.append(event)

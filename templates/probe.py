@@ -1,0 +1,170 @@
+"""Learns a template's dialect and habits by rendering small conversations through it."""
+
+import json
+from collections.abc import Callable, Iterator
+from datetime import date
+from itertools import product
+from typing import Any
+
+from jinja2 import Template
+from msgspec.structs import replace
+
+from fireside.templates.calls import fill, write_arguments
+from fireside.templates.dialects import CALL_FORMS, HERMES, THOUGHT_STYLES, CallForm, ThoughtStyle
+from fireside.templates.environment import LimitError, TemplateError, run_template
+from fireside.templates.messages import Call, Message, Tool
+from fireside.templates.placeholders import Placeholders, any_of
+from fireside.templates.prompt import Specials
+from fireside.templates.turns import Habits, Shaper, shape_tools
+
+EFFORTS = ["minimal", "low", "medium", "high", "xhigh", "max"]
+
+_TOOL = Tool(
+    "probe_tool",
+    "probe-description",
+    {"properties": {"city": {"type": "string", "description": "A city"}}, "required": ["city"]},
+)
+_ARGUMENTS = {"city": "Oslo"}
+_CALLS = [
+    Call("probeid01", _TOOL.name, json.dumps(_ARGUMENTS)),
+    Call("probeid02", _TOOL.name, json.dumps({"city": "probe-second-call"})),
+]
+_SYSTEM = Message("system", ["probe-instruction"])
+_USER = Message("user", ["probe-question"])
+_ANSWER = Message("assistant", ["probe-answer"], "probe-thought")
+_LATER = Message("user", ["probe-later"])
+_CALLING = Message("assistant", calls=_CALLS[:1])
+_RESULTS = [Message("tool", ["probe-result"], call_id=call.id) for call in _CALLS]
+
+
+def template_variables(
+    habits: Habits, specials: Specials, messages: list[Any], tools: list[Any]
+) -> dict[str, Any]:
+    variables = {
+        "messages": messages,
+        "add_generation_prompt": True,
+        "bos_token": specials.bos,
+        "eos_token": specials.eos,
+        # FireFunction's names for the tools and the date.
+        "functions": json.dumps(tools) if tools else "",
+        "datetime": date.today().strftime("%b %d %Y"),
+    }
+    return variables | {"tools": tools or None} if tools or habits.null_tools else variables
+
+
+class Probe:
+    def __init__(self, template: Template, source: str, specials: Specials) -> None:
+        self._template = template
+        self._specials = specials
+        # The source and all that it rendered, since some templates compute their markers.
+        self.seen = source
+        self.habits = Habits()
+        self._learn_messages()
+        self._learn_tools(source)
+        self.efforts = [effort for effort in EFFORTS if self._takes(effort, source)]
+        answered = self._render([_USER, _ANSWER], enable_thinking=True, thinking=True)
+        self.styles = [style for style in THOUGHT_STYLES if self._shows(style)]
+        self.thinks = bool(self.styles)
+        self.styles = self.styles or [
+            style for style in THOUGHT_STYLES if set(_markers(style)) <= specials.tokens
+        ]
+        # The whitespace that the model was taught to leave between thought and answer.
+        before, found, _ = answered.rpartition(_ANSWER.text)
+        shown = found and _ANSWER.thinking in before
+        usual = "\n\n" if self.styles and self.styles[0].closer == "</think>" else ""
+        self.gap = before[len(before.rstrip()) :] if shown else usual
+
+    def _render(self, turns: list[Message], habits: Habits | None = None, **variables: Any) -> str:
+        """The prompt, or "" if the template refuses."""
+        habits = habits or self.habits
+        tools = variables.pop("tools", [])
+        shaped = Shaper(habits, None, Placeholders(any_of([]), frozenset())).shape(turns, [])
+        given = template_variables(habits, self._specials, shaped, shape_tools(tools))
+        given["add_generation_prompt"] = turns[-1].role != "assistant"
+        try:
+            text = run_template(self._template, given | variables)
+        except LimitError:
+            raise
+        except TemplateError:
+            return ""
+        self.seen += text
+        return text
+
+    def _learn(self, **habits: Any) -> None:
+        self.habits = replace(self.habits, **habits)
+
+    def _learn_messages(self) -> None:
+        for blocks, null_tools in product([False, True], [True, False]):
+            habits = Habits(blocks=blocks, null_tools=null_tools)
+            if _USER.text in self._render([_USER], habits):
+                self.habits = habits
+                break
+        self._learn(system=_SYSTEM.text in self._render([_SYSTEM, _USER]))
+        late = self._render([_USER, _ANSWER, _SYSTEM, _LATER])
+        in_place = 0 <= late.find(_ANSWER.text) < late.find(_SYSTEM.text)
+        twice = self._render([_USER, _LATER])
+        # Without a system turn, instructions belong in the first question's.
+        alternates = _USER.text not in twice or not self.habits.system
+        self._learn(late_system=in_place, alternates=alternates)
+
+    def _learn_tools(self, source: str) -> None:
+        self._learn(lists_tools=_TOOL.description in self._render([_USER], tools=[_TOOL]))
+        habits = next(self._call_habits(), None)
+        if habits is None:
+            signed = [form for form in CALL_FORMS if form.sign and form.sign in source]
+            native = self.habits.lists_tools and bool(signed)
+            self._learn(form=signed[0] if native else HERMES, writes_calls=False)
+            self._learn(lists_tools=native, shows_results=native)
+            return
+        self.habits = habits
+
+        def shows(text: str, *turns: Message) -> bool:
+            rendered = self._render([_USER, *turns], tools=[_TOOL])
+            return text in rendered and _ARGUMENTS["city"] in rendered
+
+        result = _RESULTS[0]
+        self._learn(shows_results=shows(result.text, _CALLING, result))
+        both = replace(_CALLING, calls=_CALLS)
+        self._learn(single_calls=not shows("probe-second-call", both, *_RESULTS))
+        talking = replace(_ANSWER, calls=_CALLS[:1])
+        if not shows(_ANSWER.text, talking, result):
+            apart = shows(_ANSWER.text, _ANSWER, _CALLING, result, _ANSWER, _LATER)
+            self._learn(text_apart=apart)
+
+    def _call_habits(self) -> Iterator[Habits]:
+        """The ways to pass a call in which the template writes it in some known form."""
+        for text, null in product([False, True], [False, True]):
+            habits = replace(self.habits, text_arguments=text, null_content=null)
+            rendered = self._render([_USER, _CALLING], habits, tools=[_TOOL])
+            squeezed = _squeeze(rendered)
+            loose = [form for form in CALL_FORMS if _spells(form, squeezed, _squeeze)]
+            exact = [form for form in loose if _spells(form, rendered, str)]
+            yield from (replace(habits, form=form) for form in exact + loose)
+
+    def _takes(self, effort: str, source: str) -> bool:
+        variables: dict[str, Any] = {"reasoning_effort": effort, "thinking_effort": effort}
+        return "_effort" not in source or bool(self._render([_USER], **variables))
+
+    def _shows(self, style: ThoughtStyle) -> bool:
+        markers = _markers(style)
+        # An opener in plain words comes from the model alone.
+        return all(marker in self.seen for marker in markers if not marker[0].isalpha())
+
+
+def _markers(style: ThoughtStyle) -> list[str]:
+    return [marker for marker in (style.opener, style.closer, style.answer, style.sign) if marker]
+
+
+def _squeeze(text: str) -> str:
+    return "".join(text.split())
+
+
+def _spells(form: CallForm, text: str, tidy: Callable[[str], str]) -> bool:
+    """Whether the text holds the probe's call in this form, with any id."""
+    slots = {"NAME": _TOOL.name, "ARGS": write_arguments(form, _ARGUMENTS)}
+    text = text.replace("'", '"') if form.notation == "python" else text
+    for call in form.calls:
+        written = form.before + fill(call, ID="\0", INDEX="\0", **slots)
+        if _ARGUMENTS["city"] in written and all(tidy(p) in text for p in written.split("\0")):
+            return True
+    return False

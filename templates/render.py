@@ -1,0 +1,172 @@
+"""A model's chat template: turns a conversation into a prompt, and makes its reply's parser."""
+
+from typing import Any
+
+from msgspec.structs import astuple
+
+from fireside.templates.arguments import GEMMA_QUOTE
+from fireside.templates.dialects import ThoughtStyle
+from fireside.templates.environment import TemplateError, compile_template, run_template
+from fireside.templates.grammar import CallGrammar
+from fireside.templates.messages import Conversation, Message, Tool
+from fireside.templates.parser import ReplyFormat, ReplyParser
+from fireside.templates.placeholders import Placeholders, any_of
+from fireside.templates.probe import EFFORTS, Probe, template_variables
+from fireside.templates.prompt import Grammar, Prompt, Specials, Thought
+from fireside.templates.turns import Shaper, shape_tools
+
+CHATML = (
+    "{% for message in messages %}"
+    "<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+
+class ChatTemplate:
+    """Compiled and probed once, then safe to use from any thread. No source means ChatML."""
+
+    def __init__(self, source: str | None, specials: Specials) -> None:
+        source = source or CHATML
+        self._template = compile_template(source)
+        self._specials = specials
+        self._probe = probe = Probe(self._template, source, specials)
+        self.habits = probe.habits
+        self.style = probe.styles[0] if probe.styles else None
+        self.thinks = probe.thinks
+        self.native_tools = probe.habits.lists_tools or probe.habits.writes_calls
+
+        rows = [astuple(row) for row in (*probe.styles, probe.habits.form)]
+        dialect = " ".join([GEMMA_QUOTE, *_texts(rows)])
+        # Some user-defined tokens are ordinary text, such as Gemma's `<table>` and runs of spaces.
+        tokens = [token for token in specials.tokens if len(token.strip()) > 2]
+        self._marks = [token for token in tokens if token in dialect]
+        self._controls = [mark for mark in self._marks if mark in specials.controls]
+        used = [token for token in tokens if token in probe.seen]
+        tags = [tag for style in probe.styles for tag in (style.opener, style.closer)]
+        self._hidden = any_of([*specials.controls, *self._marks, *used, *self._whole(tags)])
+
+    def _whole(self, tags: list[str]) -> list[str]:
+        """The tags that hold no special token, whose tokens are hidden one by one."""
+        return [tag for tag in tags if not any(mark in tag for mark in self._marks)]
+
+    def render(self, conversation: Conversation) -> Prompt:
+        if not conversation.messages:
+            raise TemplateError("the conversation has no messages", "send at least one")
+        try:
+            return self._render(conversation)
+        except RecursionError:
+            hint = "flatten the tools' schemas and the calls' arguments"
+            raise TemplateError("the request nests too deeply", hint) from None
+
+    def parser(self, conversation: Conversation, prompt: Prompt, stop: list[str]) -> ReplyParser:
+        thought = prompt.thought
+        styles = [s for s in self._probe.styles if thought and s.opener == thought.opener]
+        format = ReplyFormat(
+            style=styles[0] if styles else None,
+            in_thought=bool(thought and thought.open),
+            in_answer=_begun(conversation) is not None,
+            closing_token=bool(thought and thought.closer in self._specials.tokens),
+            form=self.habits.form,
+            tools=_offered(conversation),
+            max_calls=None if conversation.parallel_calls else 1,
+            marks=self._controls,
+            controls=self._specials.controls,
+        )
+        return ReplyParser(format, stop)
+
+    def _render(self, conversation: Conversation) -> Prompt:
+        held = Placeholders(self._hidden, self._specials.tokens)
+        tools = _offered(conversation)
+        begun = _begun(conversation)
+        shaper = Shaper(self.habits, self.style, held)
+        messages = shaper.shape(conversation.messages[: -1 if begun else None], tools)
+        listed = held.hide(shape_tools(tools)) if self.habits.lists_tools else []
+        think = _wants_thought(conversation)
+        variables = held.hide(conversation.variables) | self._switches(think, conversation.effort)
+        variables |= template_variables(self.habits, self._specials, messages, listed)
+        text = run_template(self._template, variables)
+
+        thought = None
+        if self.style:
+            text, thought = self._place_thought(text, think is not False and not begun, bool(tools))
+        if begun:
+            text += held.hide(begun.text)
+        return Prompt(held.restore(text), thought, self._grammar(conversation, tools))
+
+    def _switches(self, think: bool | None, effort: str | None) -> dict[str, Any]:
+        """The variables by which any template may be told how much to think."""
+        if think is None:
+            return {}
+        switches: dict[str, Any] = {"enable_thinking": think, "thinking": think}
+        if self.style:
+            switches |= self.style.on if think else self.style.off
+        if think and effort and effort != "none":
+            if effort in EFFORTS and self._probe.efforts:
+                # Templates refuse levels that they lack. The nearest is taken, the higher in a tie.
+                wanted = EFFORTS.index(effort) + 0.1
+                effort = min(self._probe.efforts, key=lambda e: abs(EFFORTS.index(e) - wanted))
+            switches |= {"reasoning_effort": effort, "thinking_effort": effort}
+        return switches
+
+    def _place_thought(self, text: str, allowed: bool, calls: bool) -> tuple[str, Thought]:
+        """Read the thought's state from the prompt's end, and close one that is not allowed."""
+        ending = text[-256:].rstrip()
+        opened = [style for style in self._probe.styles if ending.endswith(style.opener)]
+        style = (opened or self._probe.styles)[0]
+        bridge = self._bridge(style, calls)
+        if opened and not allowed:
+            text += style.closer + bridge
+        elif ending.endswith(style.closer):
+            text += style.resume
+        open = bool(opened) and allowed
+        return text, Thought(style.opener, style.closer, bridge, open, allowed)
+
+    def _bridge(self, style: ThoughtStyle, calls: bool) -> str:
+        if not (style.resume or style.answer):
+            return self._probe.gap
+        # The answer's own marker would rule a call out.
+        return style.resume if calls else style.resume + style.answer
+
+    def _grammar(self, conversation: Conversation, tools: list[Tool]) -> Grammar | None:
+        name = conversation.tool_name
+        if name is not None:
+            tools = [tool for tool in tools if tool.name == name]
+            if not tools:
+                known = ", ".join(tool.name for tool in conversation.tools) or "none"
+                message = f"tool_choice names the function {name!r}, which is not among the tools"
+                raise TemplateError(message, f"the tools are: {known}")
+        required = name is not None or conversation.tool_choice == "required"
+        if required and not tools:
+            raise TemplateError("tool_choice requires a call, but no tools are given", "add tools")
+        if not (required or any(tool.strict for tool in tools)):
+            return None
+        grammar = CallGrammar(self.habits.form, self._specials, self._marks)
+        if required:
+            return grammar.required(tools, conversation.parallel_calls and name is None)
+        return grammar.optional(tools, conversation.parallel_calls, self.style)
+
+
+def _texts(values: Any) -> list[str]:
+    if isinstance(values, list | tuple):
+        return [text for value in values for text in _texts(value)]
+    return [values] if isinstance(values, str) else []
+
+
+def _offered(conversation: Conversation) -> list[Tool]:
+    return [] if conversation.tool_choice == "none" else conversation.tools
+
+
+def _begun(conversation: Conversation) -> Message | None:
+    """The start of an answer that the client wrote, for the model to continue."""
+    *earlier, last = conversation.messages
+    return last if earlier and last.role == "assistant" and last.text and not last.calls else None
+
+
+def _wants_thought(conversation: Conversation) -> bool | None:
+    if conversation.think is not None:
+        return conversation.think
+    if conversation.effort:
+        return conversation.effort != "none"
+    switches = [conversation.variables.get(name) for name in ("enable_thinking", "thinking")]
+    return next((switch for switch in switches if isinstance(switch, bool)), None)
