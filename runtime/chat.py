@@ -157,7 +157,7 @@ async def embed(pool: Pool, request: EmbedRequest, notify: Notify = ignore) -> E
 
 def _check(request: ChatRequest) -> None:
     checked(request.sampling)
-    ranges = {
+    ranges: dict[str, tuple[list[float | None], float, float]] = {
         "max_tokens": ([request.max_tokens], 0, math.inf),
         "the thinking budget": ([request.think_budget], 0, math.inf),
         "top_logprobs": ([request.logprobs], 0, MAX_LOGPROBS),

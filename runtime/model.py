@@ -31,8 +31,6 @@ RECOMMENDED = {
 
 Result = TypeVar("Result")
 
-_compiled = functools.lru_cache(maxsize=16)(ChatTemplate)
-
 
 class Model:
     def __init__(
@@ -49,7 +47,7 @@ class Model:
         self.plan = loaded.plan
         self.sampling = merged(_recommended(header), DEFAULT_SAMPLING)
         self.own_template = header.template
-        self._specials = loaded.specials
+        self._compiled = functools.lru_cache(8)(lambda text: ChatTemplate(text, loaded.specials))
         # The requests that are using it.
         self.users = 0
         self.idle = asyncio.Event()
@@ -64,7 +62,7 @@ class Model:
 
     def template(self, override: str | None) -> ChatTemplate:
         """This can take a while, so call it on a thread."""
-        return _compiled(override or self.own_template, self._specials)
+        return self._compiled(override or self.own_template)
 
     def conflicts(self, wanted: LoadOptions) -> list[str]:
         """The options in `wanted` that this load does not meet."""

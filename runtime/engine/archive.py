@@ -122,7 +122,11 @@ class Archive:
                 [(len(blob), zlib.crc32(blob)) for blob in blobs],
             )
         )
-        parts = [_PREAMBLE.pack(MAGIC, len(header), zlib.crc32(header)), header, *blobs]
+        parts: list[bytes | memoryview] = [
+            _PREAMBLE.pack(MAGIC, len(header), zlib.crc32(header)),
+            header,
+            *blobs,
+        ]
         partial = path.with_suffix(".part")
         try:
             for folder in (self._folder.parent, self._folder):

@@ -2,7 +2,7 @@
 
 import enum
 import re
-from typing import Protocol
+from typing import Any, Protocol
 
 import llguidance
 import numpy as np
@@ -14,7 +14,7 @@ from fireside.templates.prompt import Grammar, Thought
 
 MAX_GRAMMAR_SIZE = 1 << 20
 # Fixed spacing cannot run on for ever, and makes all between two values known in advance.
-JSON_STYLE: "llguidance.JsonCompileOptions" = {
+JSON_STYLE: Any = {
     "whitespace_flexible": False,
     "item_separator": ", ",
     "key_separator": ": ",

@@ -116,4 +116,5 @@ def _best_columns(values: Logits, count: int) -> Indices:
         columns = np.hstack([columns, np.tile(np.arange(span * FOLD, width), (height, 1))])
     rows = np.arange(height)[:, None]
     candidates = values.ravel()[columns + rows * width]
-    return columns[rows, candidates.argpartition(-count, axis=1)[:, -count:]]
+    best: Indices = columns[rows, candidates.argpartition(-count, axis=1)[:, -count:]]
+    return best

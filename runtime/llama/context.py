@@ -9,7 +9,7 @@ import numpy as np
 
 from fireside.runtime.engine.backend import Feed, Logits
 from fireside.runtime.errors import EngineError
-from fireside.runtime.llama.library import captured_log
+from fireside.runtime.llama.library import address, captured_log
 from fireside.runtime.llama.model import Model, load_error
 from fireside.runtime.llama.plan import DRAFT_ROWS, Plan
 
@@ -118,7 +118,7 @@ class Context:
 
     def reach(self, slot: int) -> int:
         if not self.rolls_back:
-            return llama_cpp.llama_memory_seq_pos_max(self._memory, slot) + 1
+            return int(llama_cpp.llama_memory_seq_pos_max(self._memory, slot)) + 1
         oldest = llama_cpp.llama_memory_seq_pos_min(self._memory, slot) if self._window else 0
         return oldest + self._window - 1 if oldest > 0 else 0
 
@@ -138,19 +138,19 @@ class Context:
         return True
 
     def state_size(self, slot: int) -> int:
-        return llama_cpp.llama_state_seq_get_size_ext(self.pointer, slot, 0)
+        return int(llama_cpp.llama_state_seq_get_size_ext(self.pointer, slot, 0))
 
     def save(self, slot: int, *, checkpoint: bool = False) -> memoryview:
         flags = llama_cpp.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY if checkpoint else 0
         size = llama_cpp.llama_state_seq_get_size_ext(self.pointer, slot, flags)
         state = np.empty(size, np.uint8).data
-        llama_cpp.llama_state_seq_get_data_ext(self.pointer, _address(state), size, slot, flags)
+        llama_cpp.llama_state_seq_get_data_ext(self.pointer, address(state), size, slot, flags)
         return state
 
     def restore(self, slot: int, state: memoryview, *, checkpoint: bool = False) -> bool:
         flags = llama_cpp.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY if checkpoint else 0
-        read = llama_cpp.llama_state_seq_set_data_ext(
-            self.pointer, _address(state), len(state), slot, flags
+        read: int = llama_cpp.llama_state_seq_set_data_ext(
+            self.pointer, address(state), len(state), slot, flags
         )
         return read > 0
 
@@ -170,9 +170,5 @@ def succeeded(status: int) -> bool:
 
 def _view(pointer: Any, count: int) -> Any:
     array_type = pointer._type_ * count
-    memory = array_type.from_address(ctypes.addressof(pointer.contents))
+    memory = array_type.fromaddress(ctypes.addressof(pointer.contents))
     return np.frombuffer(memory, pointer._type_)
-
-
-def _address(state: memoryview) -> Any:
-    return np.frombuffer(state, np.uint8).ctypes.data_as(ctypes.POINTER(ctypes.c_uint8))

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import llama_cpp
+import numpy as np
 
 ENGINE_VERSION: str = llama_cpp.__version__
 ERROR, CONTINUATION = 4, 5
@@ -40,6 +41,11 @@ def captured_log() -> Iterator[list[str]]:
         yield lines
     finally:
         _captures.pop()
+
+
+def address(data: memoryview) -> Any:
+    """A pointer to bytes, without copying them."""
+    return np.frombuffer(data, np.uint8).ctypes.data_as(ctypes.POINTER(ctypes.c_uint8))
 
 
 def ggml(name: str, result: Any, *arguments: Any) -> Any:

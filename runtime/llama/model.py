@@ -45,7 +45,7 @@ class Model:
         self._report = llama_cpp.llama_progress_callback(report)
 
         params = llama_cpp.llama_model_default_params()
-        params.devices = ctypes.addressof(self._devices)  # type: ignore[assignment]
+        params.devices = ctypes.addressof(self._devices)
         params.tensor_split = self._split
         params.n_gpu_layers = plan.gpu_layers
         params.progress_callback = self._report
@@ -53,7 +53,7 @@ class Model:
             layers = "|".join(map(str, range(plan.cpu_experts)))
             pattern = rf"blk\.({layers})\.ffn_(up|down|gate|gate_up)_(ch)?exps"
             self._placements[0] = _Placement(pattern.encode(), _cpu_buffer())
-            params.tensor_buft_overrides = ctypes.addressof(self._placements)  # type: ignore[assignment]
+            params.tensor_buft_overrides = ctypes.addressof(self._placements)
         if trial:
             params.no_alloc = True
             params.load_mode = llama_cpp.LLAMA_LOAD_MODE_NONE

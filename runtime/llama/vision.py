@@ -11,7 +11,7 @@ from llama_cpp import mtmd_cpp as mtmd
 
 from fireside.runtime.engine.pictures import pixels
 from fireside.runtime.errors import EngineError, InvalidRequest
-from fireside.runtime.llama.library import captured_log, log_callback
+from fireside.runtime.llama.library import address, captured_log, log_callback
 from fireside.runtime.llama.model import Model, cause
 from fireside.runtime.llama.plan import Plan
 
@@ -32,9 +32,10 @@ class Tile:
 
     def decode(self, context: Any, slot: int, position: int, batch: int) -> int:
         end: Any = ctypes.pointer(ctypes.c_int32())
-        return mtmd.mtmd_helper_eval_chunk_single(
+        status: int = mtmd.mtmd_helper_eval_chunk_single(
             self._projector, context, self._chunk, position, slot, batch, False, end
         )
+        return status
 
 
 class Projector:
@@ -59,7 +60,7 @@ class Projector:
         """An image file as the model reads it: its tiles, among the tokens that frame them."""
         with self._lock:
             picture = pixels(data)
-            rgb: Any = ctypes.cast(picture.tobytes(), ctypes.POINTER(ctypes.c_uint8))
+            rgb = address(memoryview(picture.tobytes()))
             bitmap: Any = mtmd.mtmd_bitmap_init(picture.width, picture.height, rgb)
             chunks: Any = mtmd.mtmd_input_chunks_init()
             try:

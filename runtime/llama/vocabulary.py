@@ -54,7 +54,7 @@ class Vocabulary:
 
     def specials(self) -> Specials:
         bos, eos = (self.decode([token]) if token >= 0 else "" for token in (self._bos, self._eos))
-        return Specials(bos, eos, frozenset(self._special))
+        return Specials(bos, eos, frozenset(self._special), self._controls)
 
     def piece(self, token: int) -> bytes:
         if (piece := self._pieces.get(token)) is None:
