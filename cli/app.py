@@ -2,11 +2,14 @@
 
 import os
 import sys
+from functools import partial
+from importlib import import_module
 from typing import Annotated, Any
 
 import typer
 from typer.core import TyperGroup
 
+from fireside.cli.help import write_help
 from fireside.cli.output import report
 from fireside.runtime import VERSION
 from fireside.runtime.errors import FiresideError, InvalidRequest
@@ -15,8 +18,37 @@ FAILED = 1
 WRONG_USAGE = 2
 CLOSED_PIPE = 141
 
+# Each module's `commands`, under its heading in `--help`.
+MODULES = {
+    "history": "Models, chats and cache",
+    "cache": "Models, chats and cache",
+    "machine": "This machine",
+}
+
 
 class Commands(TyperGroup):
+    """Imports the modules in turn only until it has the command, so `chat` pays for no other."""
+
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(**settings)
+        self.unread = list(MODULES)
+
+    def get_command(self, ctx: Any, cmd_name: str) -> Any:
+        while cmd_name not in self.commands and self.unread:
+            self._read(self.unread.pop(0))
+        return self.commands.get(cmd_name)
+
+    def list_commands(self, ctx: Any) -> list[str]:
+        while self.unread:
+            self._read(self.unread.pop(0))
+        return list(self.commands)
+
+    def _read(self, module: str) -> None:
+        group = typer.main.get_group(import_module(f"fireside.cli.{module}").commands)
+        for command in group.commands.values():
+            command.rich_help_panel = MODULES[module]  # type: ignore[attr-defined]
+            self.add_command(_with_our_help(command))
+
     def invoke(self, ctx: Any) -> None:
         # Typer would end a closed pipe with status 1. It ends Ctrl-C with 130, as it should.
         try:
@@ -28,6 +60,17 @@ class Commands(TyperGroup):
 
 
 app = typer.Typer(cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
+
+
+def root() -> Any:
+    return _with_our_help(typer.main.get_command(app))
+
+
+def _with_our_help(command: Any) -> Any:
+    command.format_help = partial(write_help, command)
+    for below in getattr(command, "commands", {}).values():
+        _with_our_help(below)
+    return command
 
 
 def _print_version(asked: bool) -> None:
@@ -43,7 +86,13 @@ def fireside(
         bool, typer.Option("--version", callback=_print_version, help="Print the version.")
     ] = False,
 ) -> None:
-    """Pull, chat with and serve local language models."""
+    """Pull, chat with and serve local language models.
+
+    Examples:
+      fireside chat smollm2
+      git diff | fireside chat -p 'Write a commit message'
+      fireside serve smollm2
+    """
     if context.invoked_subcommand is None:
         print(context.get_help())
 
@@ -54,7 +103,7 @@ def main() -> None:
 
 def _run() -> int:
     try:
-        return typer.main.get_command(app).main(prog_name="fireside", standalone_mode=False) or 0
+        return root().main(prog_name="fireside", standalone_mode=False) or 0
     except FiresideError as error:
         report(error)
         return WRONG_USAGE if isinstance(error, InvalidRequest) else FAILED

@@ -14,7 +14,7 @@ import inspect
 from collections.abc import Callable
 from functools import wraps
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 import typer
 from msgspec import Struct
@@ -23,31 +23,35 @@ from fireside.cli.output import read_text
 from fireside.runtime.errors import InvalidRequest
 from fireside.runtime.settings import LoadOptions, Sampling, checked
 
+Result = TypeVar("Result")
+
 
 class Group(Struct, frozen=True):
     build: Callable[..., object]
 
 
-def grouped(command: Callable[..., None]) -> Callable[..., None]:
+def grouped(function: Callable[..., Result]) -> Callable[..., Result]:
     """Show typer each group's options in place of the parameter that receives the group's value."""
     shown: list[inspect.Parameter] = []
-    groups: dict[str, tuple[Group, list[str]]] = {}
-    for name, parameter in inspect.signature(command).parameters.items():
+    groups: dict[str, tuple[Callable[..., object], list[str]]] = {}
+    for name, parameter in inspect.signature(function).parameters.items():
         group = getattr(parameter.annotation, "__metadata__", [None])[0]
         if isinstance(group, Group):
-            options = inspect.signature(group.build).parameters
-            groups[name] = group, list(options)
+            build = grouped(group.build)
+            options = inspect.signature(build).parameters
+            groups[name] = build, list(options)
             shown += options.values()
         else:
-            shown.append(parameter)
+            shown.append(parameter.replace(kind=parameter.KEYWORD_ONLY))
 
-    @wraps(command)
-    def run(**values: Any) -> None:
-        for name, (group, options) in groups.items():
-            values[name] = group.build(**{option: values.pop(option) for option in options})
-        command(**values)
+    @wraps(function)
+    def run(**values: Any) -> Result:
+        built = {
+            name: build(**{option: values.pop(option) for option in options})
+            for name, (build, options) in groups.items()
+        }
+        return function(**values, **built)
 
-    shown = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in shown]
     run.__signature__ = inspect.Signature(shown)  # type: ignore[attr-defined]
     run.__annotations__ = {parameter.name: parameter.annotation for parameter in shown}
     return run

@@ -19,6 +19,8 @@ CONTROLS = re.compile(
     r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b\n]*(?:\x07|\x1b\\)|[\x00-\x08\x0b-\x1f\x7f-\x9f]"
 )
 
+_status = ""
+
 
 def printable(text: str) -> str:
     """`text` without the codes that a terminal would obey."""
@@ -43,14 +45,28 @@ def report(error: FiresideError) -> None:
         _say("hint: ", error.hint, "36")
 
 
+def status_line(text: str) -> None:
+    """Show on a terminal how a wait is going, over the last such line. "" takes it away."""
+    global _status
+    if text != _status and _is_fancy():
+        width = os.get_terminal_size(sys.stderr.fileno()).columns or 80
+        print(f"\r{text[: width - 1]}\x1b[K", end="", file=sys.stderr, flush=True)
+        _status = text
+
+
 def _say(label: str, text: str, style: str) -> None:
     """One line on stderr. The style goes on the label, or on the text if there is none."""
+    status_line("")
     text = printable(text)
-    if sys.stderr.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb":
+    if _is_fancy() and not os.environ.get("NO_COLOR"):
         text = f"\x1b[{style}m{label}\x1b[0m{text}" if label else f"\x1b[{style}m{text}\x1b[0m"
     else:
         text = label + text
     print(text, file=sys.stderr, flush=True)
+
+
+def _is_fancy() -> bool:
+    return sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
 
 
 def read_text(path: Path | None) -> str:

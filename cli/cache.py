@@ -1,0 +1,45 @@
+"""`fireside cache`: show or empty the disk cache of prompts."""
+
+from typing import Annotated
+
+import typer
+from msgspec import json
+
+from fireside.cli import client
+from fireside.cli.output import note
+from fireside.runtime.units import size
+
+commands = typer.Typer()
+cache = typer.Typer()
+commands.add_typer(cache, name="cache")
+
+
+@cache.callback(invoke_without_command=True)
+def show(
+    context: typer.Context,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Show the disk cache, which lets a long prompt resume at once after a restart.
+
+    It holds prompt text in effect. `--no-disk-cache` keeps a call out of it.
+    """
+    from fireside.runtime.engine import disk
+
+    if context.invoked_subcommand is not None:
+        return
+    entries, used = disk.usage()
+    if as_json:
+        found = {"folder": str(disk.folder()), "entries": entries, "bytes": used}
+        print(json.encode(found).decode())
+    else:
+        print(f"{entries:,} cached prompt{'s' * (entries != 1)}, {size(used)}, in {disk.folder()}")
+
+
+@cache.command()
+def clear() -> None:
+    """Forget every cached prompt, on disk and in memory."""
+    from fireside.runtime.engine import disk
+
+    _, used = disk.usage()
+    client.forget(None)
+    note(f"freed {size(used)}")

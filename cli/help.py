@@ -1,0 +1,87 @@
+"""The text of `--help`, with its examples, and the command reference that is made from it."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from typer.core import TyperGroup
+
+
+def write_help(command: Any, context: Any, formatter: Any) -> None:
+    """Options and sub-commands under their headings, in plain text that also suits a pipe.
+
+    A command's docstring may end with "Examples:" and its lines, which come last and unwrapped.
+    """
+    about, _, examples = (command.help or "").partition("Examples:")
+    arguments = [p for p in command.params if p.param_type_name == "argument"]
+    pieces = ["COMMAND"] if isinstance(command, TyperGroup) else map(_placeholder, arguments)
+    formatter.write_usage(context.command_path, " ".join(["[OPTIONS]", *pieces]))
+    formatter.write_paragraph()
+    formatter.write_text(about.strip())
+    sections: dict[str, list[tuple[str, str]]] = {}
+    for argument in arguments:
+        sections.setdefault("Arguments", []).append((_name(argument), argument.help or ""))
+    for name, below in _commands_below(command, context):
+        heading = below.rich_help_panel or "Commands"
+        sections.setdefault(heading, []).append((name, below.get_short_help_str(200)))
+    for option in command.get_params(context):
+        if option.param_type_name == "option" and not option.hidden:
+            heading = option.rich_help_panel or "Options"
+            sections.setdefault(heading, []).append(_option_row(option))
+    for heading, rows in sections.items():
+        with formatter.section(heading):
+            formatter.write_dl(rows, col_max=26)
+    if examples:
+        formatter.write(f"\nExamples:{examples}\n")
+
+
+def reference(root: TyperGroup) -> str:
+    """The whole of docs/commands.md."""
+    top = root.context_class(root, info_name="fireside", **root.context_settings)
+    pages = [
+        f"## {context.command_path}\n\n```text\n{context.get_help()}\n```\n"
+        for context in every_command(top)
+    ]
+    return (
+        "# Commands\n\n"
+        "Each command's `--help`. To write this page again, run\n"
+        "`python -m fireside.cli.help > docs/commands.md`.\n\n" + "\n".join(pages)
+    )
+
+
+def every_command(context: Any) -> Iterator[Any]:
+    """The context of this command, and of each one below it."""
+    context.terminal_width = 96
+    yield context
+    for name, below in _commands_below(context.command, context):
+        yield from every_command(below.context_class(below, info_name=name, parent=context))
+
+
+def _commands_below(command: Any, context: Any) -> list[tuple[str, Any]]:
+    names = command.list_commands(context) if isinstance(command, TyperGroup) else []
+    return [(name, below) for name in names if not (below := command.commands[name]).hidden]
+
+
+def _name(parameter: Any) -> str:
+    name: str = parameter.metavar or parameter.name.upper()
+    return name.strip("[].")
+
+
+def _placeholder(argument: Any) -> str:
+    name = _name(argument) + "..." * (argument.nargs == -1)
+    return name if argument.required else f"[{name}]"
+
+
+def _option_row(option: Any) -> tuple[str, str]:
+    flags = ", ".join(sorted(option.opts, key=len) + option.secondary_opts)
+    text = option.help or ""
+    if option.is_flag:
+        return flags, text
+    if option.show_default and option.default not in (None, "", [], ()):
+        text += f" Default: {option.default}."
+    return f"{flags} {_name(option)}", text
+
+
+if __name__ == "__main__":
+    from fireside.cli.app import root
+
+    print(reference(root()), end="")

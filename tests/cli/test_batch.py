@@ -1,0 +1,122 @@
+"""`fireside batch` and `fireside embed`, through the real server and engine."""
+
+import json
+import signal
+
+import pytest
+
+from tests.conftest import fireside
+from tests.support.models import install, real_model
+from tests.support.shell import shared_home, start
+
+CUES = {"@a": ["Apple"], "@b": ["Berry"], "@loop": ["again", "again"], "@code": ["```\nx\n```"]}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def home(tmp_path_factory):
+    model = {"script": ["Hel", "lo"], "cues": CUES, "context": 1024}
+    with shared_home(tmp_path_factory, m=model) as folder:
+        yield folder
+
+
+def batch(*args, **options):
+    return fireside("batch", "t/m", *args, **options)
+
+
+def rows(text):
+    return [json.loads(line) for line in text.splitlines()]
+
+
+def answers(text):
+    return [(row["id"], row.get("answer")) for row in rows(text)]
+
+
+def test_results_keep_the_order_of_the_input():
+    done = batch("-n", 200, input="@loop\n" + "@a\n@b\n" * 50)
+    assert answers(done.stdout) == list(enumerate(["again" * 200, *["Apple", "Berry"] * 50], 1))
+    assert done.returncode == 0
+    assert "1 of 101 replies were cut short" in done.stderr
+
+
+def test_bad_rows_give_errors_and_the_rest_run(tmp_path):
+    lines = [
+        b'{"id": "first", "prompt": "@a", "label": "ignored"}',
+        b'{"prompt": "cut',
+        b'{"id": 7, "question": "hi"}',
+        b'{"prompt": 5}',
+        b'{"prompt": "%s"}' % (b"x" * 2000),
+        b'{"prompt": "caf\xe9"}',
+        b'{"messages": []}',
+        b'{"messages": [{"role": "system", "content": "@b"},'
+        b' {"role": "user", "content": [{"type": "text", "text": "hi"}]}]}',
+    ]
+    (tmp_path / "in").write_bytes(b"\n".join(lines))
+    done = batch(tmp_path / "in")
+    results = rows(done.stdout)
+    assert [row["id"] for row in results] == ["first", 2, 7, 4, 5, 6, 7, 8]
+    assert (results[0]["answer"], results[-1]["answer"]) == ("Apple", "Berry")
+    causes = ["not a JSON object", '"prompt" or "messages"', "$.prompt", "1,024", "UTF-8", "empty"]
+    for row, cause in zip(results[1:-1], causes, strict=True):
+        assert cause in row["error"]
+    assert done.returncode == 1 and "6 of 8 rows failed" in done.stderr
+
+
+def test_the_options_of_chat_apply_to_every_row():
+    assert answers(batch("-s", "@b", input="x\ny").stdout) == [(1, "Berry"), (2, "Berry")]
+    assert answers(batch("-p", "@code", "-x", input="x").stdout) == [(1, "x")]
+    chosen = batch("--choices", "Apple,Berry", input="@b\n@a")
+    assert answers(chosen.stdout) == [(1, "Berry"), (2, "Apple")]
+
+
+def test_a_row_cut_under_a_schema_fails_and_a_bad_schema_fails_once():
+    cut = batch("--schema", '{"type": "string", "minLength": 50}', "-n", 2, input="x")
+    assert cut.returncode == 1 and "cut short" in rows(cut.stdout)[0]["error"]
+    bad = batch("--schema", '{"$ref": "#/nowhere"}', input="x\ny")
+    assert (bad.returncode, bad.stdout) == (2, "")
+
+
+def test_results_stream_and_an_interrupted_run_goes_on(tmp_path):
+    process = start("batch", "t/m")
+    print("@a", file=process.stdin, flush=True)
+    first = process.stdout.readline()
+    process.send_signal(signal.SIGINT)
+    assert (process.wait(), process.stderr.read()) == (130, "")
+
+    out = tmp_path / "out.jsonl"
+    out.write_text(first.replace("Apple", "Kept") + '{"id":2,"pro')
+    done = batch("-o", out, "--skip-done", input="@a\n@b\n@a\n")
+    assert (done.returncode, done.stdout) == (0, "")
+    assert answers(out.read_text()) == [(1, "Kept"), (2, "Berry"), (3, "Apple")]
+
+
+@pytest.mark.parametrize(
+    ("earlier", "args", "message"),
+    [
+        ('{"id":1,"prompt":"other","answer":"x"}\n', ["--skip-done"], "does not answer that row"),
+        ("my notes", ["--skip-done"], "does not answer that row"),
+        ("@a\n", ["out"], "is the input too"),
+        ("earlier results\n", ["absent"], "cannot read absent"),
+    ],
+)
+def test_a_file_is_not_harmed_by_a_mistake(tmp_path, earlier, args, message):
+    (tmp_path / "out").write_text(earlier)
+    done = batch("-o", "out", *args, input="@a\n", cwd=tmp_path)
+    assert done.returncode == 2 and message in done.stderr
+    assert (tmp_path / "out").read_text() == earlier
+
+
+def test_embed_gives_unit_vectors_and_finds_the_row_that_is_too_long():
+    install(real_model("minilm"), "minilm")
+    texts = ["A cat sleeps", "word " * 2000, '{"id": "k", "text": "A kitten naps"}', "Tax law"]
+    done = fireside("embed", "minilm", input="\n".join(texts))
+    cat, long, kitten, tax = rows(done.stdout)
+
+    def cosine(a, b):
+        return sum(x * y for x, y in zip(a["embedding"], b["embedding"], strict=True))
+
+    assert cosine(cat, cat) == pytest.approx(1, abs=1e-3)
+    assert cosine(cat, kitten) > cosine(cat, tax) + 0.3
+    assert (kitten["id"], done.returncode) == ("k", 1)
+    assert "2,002" in long["error"] and "--truncate" in long["error"]
+    cut = fireside("embed", "minilm", "--truncate", input=texts[1])
+    assert len(rows(cut.stdout)[0]["embedding"]) == 384

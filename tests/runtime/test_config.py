@@ -1,0 +1,94 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from fireside.runtime import config
+from fireside.runtime.errors import FiresideError
+from fireside.runtime.settings import LoadOptions, Sampling
+
+PAGE = (Path(__file__).parents[2] / "docs/config.md").read_text()
+EXAMPLE = re.search(r"```toml\n(.*?)```", PAGE, re.DOTALL)[1]
+
+
+@pytest.fixture
+def file(home):
+    return home / "config.toml"
+
+
+def test_no_file_means_no_settings(file):
+    file.unlink()
+    assert config.preset("m") == config.Preset("m")
+    assert config.preset_names() == []
+    assert config.default_model() == ""
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [EXAMPLE, "\ufeff" + EXAMPLE, EXAMPLE.replace("\n", "\r\n"), EXAMPLE.replace("_pen", "-Pen")],
+    ids=["clean", "byte-order mark", "CRLF", "spelled as a flag"],
+)
+def test_the_manuals_example_however_it_is_saved(file, saved):
+    file.write_bytes(saved.encode())
+    assert config.default_model() == "smollm2"
+    assert config.preset("reviewer") == config.Preset(
+        "smollm2",
+        "You review code. Name the worst problem first.\n",
+        sampling=Sampling(temperature=0.2),
+        load=LoadOptions(ctx=4096, threads=1),
+    )
+    assert config.preset("smollm2:135m").model == "smollm2:135m"
+    assert config.preset("smollm2:135m").sampling == Sampling(repeat_penalty=1.1)
+    assert config.preset("other") == config.Preset("other", load=LoadOptions(threads=1))
+
+
+def test_the_manual_lists_every_key():
+    assert [key for key in config.KEYS if f"`{key}`" not in PAGE] == []
+
+
+def test_a_preset_beats_the_defaults_and_edits_count_at_once(file):
+    file.write_text("seed = 1\ntop_k = 5\n[presets.p]\nseed = 2\n")
+    assert config.preset("p").sampling == Sampling(seed=2, top_k=5)
+    file.write_text("seed = 1\ntop_k = 5\n[presets.p]\nseed = 3\n")
+    assert config.preset("p").sampling.seed == 3
+
+
+def test_paths_are_relative_to_the_file(file):
+    file.write_text(
+        '[presets.p]\nmodel = "./m.gguf"\ndraft = "o/r/d.gguf"\nmmproj = "~/v.gguf"\n'
+        'lora = { Sql-1 = "a.gguf" }\n'
+    )
+    preset = config.preset("p")
+    assert preset.model == str(file.parent / "m.gguf")
+    assert preset.load == LoadOptions(
+        draft="o/r/d.gguf",
+        mmproj=str(Path.home() / "v.gguf"),
+        lora={"Sql-1": str(file.parent / "a.gguf")},
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (b"temprature = 1", "unknown key `temprature`; did you mean `temperature`?"),
+        (b"[presets.p]\nsytem = 'x'", "[presets.p]: unknown key `sytem`; did you mean `system`?"),
+        (b"[preset.p]\nseed = 1", "did you mean `presets`?"),
+        (b"[presets.qwen3.5]\nseed = 1", '[presets."NAME"] if NAME holds a dot'),
+        (b"[presets]\nseed = 1", "begin each with [presets.NAME]"),
+        (b"[presets.'a+b']", "`+` in a name picks an adapter"),
+        (b"temperature = 3", "`temperature` is wrong: expected `float` <= 2.0"),
+        (b"ctx = '8k'", "`ctx` is wrong: expected `int`, got `str`"),
+        (b"top_p = 1\ntop-p = 1", "`top_p` is set twice"),
+        (b"\nmodel = smollm2", "is not valid TOML: Invalid value (at line 2"),
+        (b"a = " + b"[" * 5000, "is not valid TOML"),
+        ("seed = 1".encode("utf-16"), "is not UTF-8 text"),
+        (b"#" * 1_000_001, "is larger than 1 MB"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_mistake_is_named(file, text, message):
+    file.write_bytes(text)
+    with pytest.raises(FiresideError) as caught:
+        config.preset("m")
+    assert str(file) in caught.value.message
+    assert message in str(caught.value)
