@@ -170,5 +170,5 @@ def succeeded(status: int) -> bool:
 
 def _view(pointer: Any, count: int) -> Any:
     array_type = pointer._type_ * count
-    memory = array_type.fromaddress(ctypes.addressof(pointer.contents))
+    memory = array_type.from_address(ctypes.addressof(pointer.contents))
     return np.frombuffer(memory, pointer._type_)
