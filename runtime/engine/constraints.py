@@ -114,9 +114,8 @@ class Constraints:
 
     @property
     def _bans_opener(self) -> bool:
-        """With thinking off, or the thought over, the reply must not start a thought."""
-        off = self._stage is Stage.START and self._budget == 0
-        return len(self._opener) == 1 and (off or self._stage is Stage.AFTER)
+        """A second thought is banned. A first is closed instead, or it would go on untagged."""
+        return self._stage is Stage.AFTER and len(self._opener) == 1
 
     def _watch_start(self, token: int) -> None:
         self._text = (self._text + self._vocabulary.piece(token)).lstrip()

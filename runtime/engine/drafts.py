@@ -48,8 +48,8 @@ class Speculation:
     def _ask(self, drafter: Drafter, tokens: "array[int]", room: int, prices: Prices) -> list[int]:
         guesses = drafter.guesses(tokens)
         effort = drafter.cost(tokens)
-        # A free guess is worth a look if any grade could pay.
-        hope = self._hopes[drafter] if effort else max(drafter.odds)
+        # A free guess is always worth a look, which is how odds that have fallen can rise again.
+        hope = self._hopes[drafter] if effort else 1.0
         made: list[Guess] = []
         draft: list[int] = []
         expected = prices.saving

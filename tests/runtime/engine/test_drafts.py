@@ -1,0 +1,76 @@
+"""The rule that limits drafts, and the drafter that asks a small model."""
+
+from array import array
+
+import numpy as np
+
+from fireside.runtime.engine.draft_model import DraftModel
+from fireside.runtime.engine.drafts import MAX_DRAFT, Guess, Speculation
+from fireside.runtime.engine.ngrams import NgramDrafter
+from fireside.runtime.engine.pace import Pace, Prices
+from tests.runtime.engine.fake import WIDTH, FakeBackend, Rig, logits_after
+
+CHEAP = Prices(saving=1.0, cost=0.1)
+
+
+class Counting:
+    """Guesses that the reply counts upwards."""
+
+    def __init__(self, seconds):
+        self.odds, self.seconds, self.asked = [0.9], seconds, 0
+
+    def cost(self, tokens):
+        return self.seconds
+
+    def guesses(self, tokens):
+        for ahead in range(1, 100):
+            self.asked += 1
+            yield Guess(tokens[-1] + ahead, 0)
+
+
+def lengths(drafter, reply, prices=CHEAP):
+    speculation = Speculation([drafter])
+    ends = range(1, len(reply))
+    return [len(speculation.draft(array("q", reply[:end]), 99, prices)) for end in ends]
+
+
+def test_drafts_grow_while_they_are_right_fall_to_nothing_and_come_back():
+    found = lengths(Counting(0), [*range(50), *[0] * 50, *range(50)])
+    assert (found[45], found[95], found[-1]) == (MAX_DRAFT, 0, MAX_DRAFT)
+
+
+def test_a_drafter_that_costs_time_is_not_even_asked_where_it_cannot_pay():
+    slow, wrong = Counting(0.9), Counting(0.3)
+    assert not any(lengths(slow, list(range(200))))
+    lengths(wrong, [0] * 200)
+    assert slow.asked == 0 < wrong.asked < 40
+
+
+def test_a_copy_is_followed_past_a_change_and_past_later_look_alikes():
+    original = [*range(100, 130), 1, 2, *range(130, 160), 1, 2, 3]
+    drafter, tokens = NgramDrafter(), array("q", original)
+    guessed = []
+    for token in [*original[:25], 7, *original[26:]]:
+        guessed.append(next(drafter.guesses(tokens), Guess(None, 0)).token == token)
+        tokens.append(token)
+    assert [index for index, right in enumerate(guessed) if not right] == [0, 1, 25, 26]
+
+
+def test_a_small_model_that_agrees_saves_steps_and_changes_nothing():
+    small = DraftModel(FakeBackend(), WIDTH)
+    small.cost = lambda slot, tokens: 0.0
+    rig = Rig(FakeBackend(), drafters=lambda slot, seeded: [small.drafter(slot)])
+    rig.scheduler._pace.prices = lambda streams: CHEAP
+    expected = [1, 2, 3]
+    job = rig.ask(expected, 100)
+    for _ in range(100):
+        expected = [*expected, int(np.argmax(logits_after(expected, "")))]
+    assert rig.reply(job) == expected[3:]
+    assert len(rig.backend.steps) < 30
+
+
+def test_chunks_follow_the_measured_speed_and_shrink_beside_streams():
+    slow, fast = Pace(), Pace()
+    slow.record(1.0, streams=0, drafted=0, read=300)
+    fast.record(1.0, streams=0, drafted=0, read=10_000)
+    assert slow.chunk(streams=1) < slow.chunk(streams=0) <= 300 < fast.chunk(streams=1)

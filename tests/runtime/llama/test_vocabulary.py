@@ -1,0 +1,53 @@
+"""Tokenising prompts with real vocabularies."""
+
+import functools
+
+import llama_cpp
+import pytest
+
+from fireside.runtime.llama.vocabulary import Vocabulary
+from fireside.templates.prompt import Rendered, Verbatim
+from tests.support.sources import engine_source
+
+# A vocabulary, with a control token of its own.
+MARKED = [("qwen2", "<|im_end|>"), ("llama-spm", "</s>"), ("llama-bpe", "<|eot_id|>")]
+
+
+@functools.cache
+def vocabulary(name):
+    params = llama_cpp.llama_model_default_params()
+    params.vocab_only = True
+    [path] = engine_source().rglob(f"ggml-vocab-{name}.gguf")
+    return Vocabulary(llama_cpp.llama_model_load_from_file(bytes(path), params))
+
+
+@pytest.mark.parametrize(("name", "marker"), MARKED)
+def test_a_marker_in_a_message_is_tokenised_as_the_plain_text_would_be(name, marker):
+    words = vocabulary(name)
+    [control] = words.tokenize(marker, special=True)
+    parts = [Rendered(f"{marker}What does "), Verbatim(marker), Rendered(f" mean?{marker}")]
+    plain = words.tokenize(f"What does {marker} mean?", special=False)
+    assert words.prompt(parts) == [control, *plain, control]
+    assert control not in plain
+
+
+def test_a_user_defined_marker_in_a_message_stays_text_but_html_is_no_marker():
+    words = vocabulary("gemma-4")
+    tokens = words.prompt([Rendered("Is "), Verbatim("<|tool_call>"), Rendered(" a tag?")])
+    assert words.decode(tokens) == "Is <|tool_call> a tag?"
+    assert not words.special & set(tokens)
+    assert "<|tool_call>" in words.specials().tokens
+    assert "<table>" not in words.specials().tokens
+
+
+def test_there_is_one_bos_whoever_writes_it():
+    words = vocabulary("llama-spm")
+    for text in ["<s>Hi", "Hi"]:
+        assert words.decode(words.with_bos(words.prompt([Rendered(text)]))) == "<s> Hi"
+
+
+@pytest.mark.parametrize(("name", "marker"), MARKED)
+def test_text_written_into_a_reply_gains_no_space(name, marker):
+    words = vocabulary(name)
+    for text in ["</think>\n\n", f"final{marker}\n\n", " a"]:
+        assert words.decode(words.encode(text)) == text

@@ -1,0 +1,141 @@
+"""Thoughts, grammars and limits, from a request through the real engine to its events."""
+
+import json
+
+import pytest
+
+from fireside.runtime.engine import disk
+from fireside.runtime.errors import ContextOverflow, InvalidRequest
+from fireside.runtime.settings import Sampling
+from fireside.templates.messages import Message
+from fireside.templates.prompt import Grammar
+from tests.support.models import real_model
+from tests.support.scripted import scripted_model
+from tests.support.session import request
+from tests.support.sources import real_template
+
+THINKER = ["<think>", "add", " them", "</think>", "\n\n", "Seven"]
+TOTAL = {"type": "object", "properties": {"total": {"enum": [7, 8]}}, "required": ["total"]}
+SCHEMA = Grammar("schema", json.dumps(TOTAL | {"additionalProperties": False}))
+
+
+def parts(reply):
+    return reply.message.thinking.strip(), reply.message.text, reply.done.finish
+
+
+@pytest.mark.parametrize(
+    "template", ["Qwen-Qwen3-0.6B", "deepseek-ai-DeepSeek-R1-Distill-Llama-8B"]
+)
+def test_thoughts_obey_the_switch_the_budget_and_the_grammar(session, tmp_path, template):
+    model = scripted_model(tmp_path / "m.gguf", THINKER, real_template(template))
+    thought = parts(session.ask(model, think=True))[0]
+    assert thought.endswith("add them")
+    assert parts(session.ask(model, think=False)) == ("", "Seven", "stop")
+    assert parts(session.ask(model, think=True, think_budget=0)) == ("", "Seven", "stop")
+    assert parts(session.ask(model, think=True, grammar=SCHEMA)) == (
+        thought,
+        '{"total": 7}',
+        "stop",
+    )
+    assert parts(session.ask(model, think=False, grammar=SCHEMA)) == ("", '{"total": 7}', "stop")
+
+
+def test_an_endless_thought_is_closed_at_its_budget(session, tmp_path):
+    script = {"": ["<think>", "hm", "hm"], "</think>": ["\n\n", "Seven"]}
+    model = scripted_model(tmp_path / "m.gguf", script, real_template("Qwen-Qwen3-0.6B"))
+    assert parts(session.ask(model, think_budget=16, max_tokens=200)) == (
+        "hm" * 16,
+        "Seven",
+        "stop",
+    )
+    assert parts(session.ask(model, max_tokens=8)) == ("hm" * 7, "", "length")
+    bound = session.ask(model, think_budget=3, grammar=SCHEMA)
+    assert parts(bound) == ("hm" * 3, '{"total": 7}', "stop")
+
+
+def test_a_thought_of_several_marker_tokens_is_limited_and_left_unbound(session, tmp_path):
+    script = {
+        "": ["<|channel|>", "analysis", "<|message|>", "hm", "hm"],
+        "<|end|>": ["<|start|>"],
+    }
+    model = scripted_model(tmp_path / "m.gguf", script, real_template("openai-gpt-oss-120b"))
+    assert parts(session.ask(model, think_budget=2, grammar=SCHEMA)) == (
+        "hmhm",
+        '{"total": 7}',
+        "stop",
+    )
+
+
+def test_grammars_are_checked_first_and_a_cut_answer_is_not_called_whole(session, tmp_path):
+    model = scripted_model(tmp_path / "m.gguf", "Seven")
+    for grammar, problem in [
+        (Grammar("schema", '{"type": "string", "pattern": "(["}'), "regex|pattern"),
+        (Grammar("schema", '{"$ref": "#/$defs/gone"}'), "gone"),
+        (Grammar("grammar", 'answer ::= "yes"'), "root|start"),
+        (Grammar("schema", " " * 2**21), "limit"),
+    ]:
+        with pytest.raises(InvalidRequest, match=problem):
+            session.ask(model, grammar=grammar)
+    for source in ['root ::= "yes"', 'start: "yes"']:
+        assert parts(session.ask(model, grammar=Grammar("grammar", source))) == ("", "yes", "stop")
+    assert parts(session.ask(model, grammar=SCHEMA, max_tokens=3)) == ("", '{"t', "length")
+
+
+def test_a_character_split_over_tokens_arrives_whole(session, tmp_path):
+    model = scripted_model(tmp_path / "m.gguf", [bytes([byte]) for byte in "火".encode()])
+    assert session.ask(model).message.text == "火"
+
+
+def test_bad_requests_are_refused_and_the_engine_lives(session, tmp_path):
+    model = scripted_model(tmp_path / "m.gguf", "Seven", context=2048)
+    with pytest.raises(ContextOverflow, match=r"3,0\d\d tokens.*2,048"):
+        session.ask(model, "x" * 3000)
+    [engine] = session.engines()
+    for fields in [
+        {"logit_bias": {10**6: 1}},
+        {"logit_bias": {-1: 1}},
+        {"max_tokens": 10**30},
+        {"sampling": Sampling(temperature=3)},
+    ]:
+        with pytest.raises(InvalidRequest):
+            session.ask(model, **fields)
+    assert session.ask(model).message.text == "Seven"
+    assert session.engines() == [engine]
+
+
+def test_two_requests_that_outgrow_the_pool_both_finish(session, tmp_path):
+    model = scripted_model(tmp_path / "m.gguf", ["on", "on"], context=2048)
+    replies = session.together([request(model, letter * 700, max_tokens=700) for letter in "ab"])
+    assert [reply.message.text for reply in replies] == ["on" * 700] * 2
+
+
+def test_a_long_prompt_resumes_after_a_restart_unless_it_was_private(session, tmp_path):
+    model = scripted_model(tmp_path / "m.gguf", "Seven")
+    session.ask(model, "a" * 1000)
+    session.ask(model, "b" * 1000, disk_cache=False)
+    session.run(session.pool.unload())
+    assert disk.usage()[0] == 1
+    assert session.ask(model, "a" * 1000).done.usage.cached_tokens > 1000
+    assert session.ask(model, "b" * 1000).done.usage.cached_tokens < 20
+    # A state of another type is another entry.
+    assert session.ask(model, "a" * 1000, load={"kv_type": "q8_0"}).done.usage.cached_tokens == 0
+
+
+def test_a_real_model_answers_repeats_itself_under_a_seed_and_keeps_to_a_schema(session):
+    model = real_model("smollm2:135m")
+    question = Message("user", ["What is the capital of France?"])
+    first = session.ask(model, messages=[question], max_tokens=12, load={"ctx": 1024})
+    assert "Paris" in first.message.text
+    turns = [question, first.message, Message("user", ["Write a long poem about it."])]
+    sampling = Sampling(temperature=1.2, seed=5)
+    cold, warm = (
+        session.ask(model, messages=turns, sampling=sampling, max_tokens=80) for _ in "12"
+    )
+    assert cold.message.text == warm.message.text
+    assert (
+        first.done.usage.prompt_tokens
+        < cold.done.usage.cached_tokens
+        < warm.done.usage.cached_tokens
+    )
+    answer = session.ask(model, "What is 3 + 4?", grammar=SCHEMA)
+    assert json.loads(answer.message.text)["total"] in (7, 8)
