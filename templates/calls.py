@@ -13,7 +13,7 @@ from fireside.templates.scanner import SLOT, Found, Markers, Pattern, Reading, S
 from fireside.templates.schema import type_of
 
 # What the arguments of each notation may start with.
-_STARTS = {"json": '{"', "tags": "<", "gemma": "{", "python": "("}
+_STARTS = {"json": '{"', "tags": "<]", "gemma": "{", "python": "("}
 
 
 def fill(text: str, **slots: str) -> str:

@@ -76,10 +76,13 @@ def _explained() -> Iterator[None]:
     except _RefusalError as error:
         message = f"the model's chat template refuses this conversation: {error}"
         raise TemplateError(message, f"change the request, or {OVERRIDE}") from None
-    except (OverLimitError, RecursionError) as error:
-        cause = "it nests too deeply" if isinstance(error, RecursionError) else error
+    except RecursionError:
+        raise TemplateError(
+            "the chat template was stopped: it nests too deeply", OVERRIDE
+        ) from None
+    except OverLimitError as error:
         hint = f"shorten the conversation, or {OVERRIDE}"
-        raise LimitError(f"the chat template was stopped: {cause}", hint) from None
+        raise LimitError(f"the chat template was stopped: {error}", hint) from None
     except Exception as error:  # A template can make Python raise anything.
         raise TemplateError(f"the chat template failed: {error}", OVERRIDE) from None
 

@@ -124,6 +124,8 @@ class Probe:
 
         result = _RESULTS[0]
         self._learn(shows_results=shows(result.text, _CALLING, result))
+        instructed = self._render([_SYSTEM, _USER, _CALLING, result], tools=[_TOOL])
+        self._learn(system_with_question=_SYSTEM.text not in instructed)
         both = replace(_CALLING, calls=_CALLS)
         self._learn(single_calls=not shows("probe-second-call", both, *_RESULTS))
         talking = replace(_ANSWER, calls=_CALLS[:1])

@@ -2,18 +2,18 @@
 
 from typing import Any
 
-from msgspec.structs import astuple
+from msgspec.structs import astuple, replace
 
 from fireside.templates.arguments import GEMMA_QUOTE
 from fireside.templates.dialects import ThoughtStyle
-from fireside.templates.environment import TemplateError, compile_template, run_template
+from fireside.templates.environment import LimitError, TemplateError, compile_template, run_template
 from fireside.templates.grammar import CallGrammar
 from fireside.templates.messages import Conversation, Message, Tool
 from fireside.templates.parser import ReplyFormat, ReplyParser
 from fireside.templates.placeholders import Placeholders, any_of
 from fireside.templates.probe import EFFORTS, Probe, template_variables
 from fireside.templates.prompt import Grammar, Prompt, Specials, Thought
-from fireside.templates.turns import Shaper, shape_tools
+from fireside.templates.turns import Habits, Shaper, shape_tools
 
 CHATML = (
     "{% for message in messages %}"
@@ -79,13 +79,23 @@ class ChatTemplate:
         held = Placeholders(self._hidden, self._specials.tokens)
         tools = _offered(conversation)
         begun = _begun(conversation)
-        shaper = Shaper(self.habits, self.style, held)
-        messages = shaper.shape(conversation.messages[: -1 if begun else None], tools)
-        listed = held.hide(shape_tools(tools)) if self.habits.lists_tools else []
         think = _wants_thought(conversation)
         variables = held.hide(conversation.variables) | self._switches(think, conversation.effort)
-        variables |= template_variables(self.habits, self._specials, messages, listed)
-        text = run_template(self._template, variables)
+
+        def run(habits: Habits) -> str:
+            turns = conversation.messages[: -1 if begun else None]
+            messages = Shaper(habits, self.style, held).shape(turns, tools)
+            listed = held.hide(shape_tools(tools)) if habits.lists_tools else []
+            given = template_variables(habits, self._specials, messages, listed)
+            return run_template(self._template, variables | given)
+
+        try:
+            text = run(self.habits)
+        except TemplateError as error:
+            if not tools or isinstance(error, LimitError):
+                raise
+            # Some templates take only simple schemas. Those tools are described for them.
+            text = run(replace(self.habits, lists_tools=False))
 
         thought = None
         if self.style:

@@ -27,6 +27,8 @@ class Habits(Struct, frozen=True):
     null_tools: bool = True
     system: bool = True
     late_system: bool = True
+    # The template shows instructions only beside a question that ends the conversation.
+    system_with_question: bool = False
     # User and assistant must take turns.
     alternates: bool = False
     lists_tools: bool = True
@@ -190,12 +192,13 @@ class Shaper:
         """Join neighbouring instructions, and give the user those that have no place."""
         habits = self.habits
         merged: list[Json] = []
+        first = habits.system and (turns[-1]["role"] == "user" or not habits.system_with_question)
         for role, group in groupby(turns, key=lambda turn: turn["role"]):
             if role not in ("system", "result"):
                 merged += group
                 continue
             text = ("\n\n" if role == "system" else "\n").join(turn["content"] for turn in group)
-            placed = role == "system" and (habits.late_system if merged else habits.system)
+            placed = role == "system" and (habits.late_system if merged else first)
             merged.append({"role": "system" if placed else "user", "content": text})
         return merged
 

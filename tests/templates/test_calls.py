@@ -1,0 +1,176 @@
+"""Tool calls are read from a reply as they stream."""
+
+import json
+import random
+from contextlib import suppress
+
+import pytest
+
+from fireside.templates.calls import write_calls
+from fireside.templates.dialects import CALL_FORMS, THOUGHT_STYLES
+from fireside.templates.events import CallArguments, CallStarted
+from fireside.templates.messages import Tool
+from fireside.templates.parser import ReplyFormat, ReplyParser
+from fireside.templates.reply import fold
+from tests.templates.helpers import (
+    CLOCK,
+    CODER,
+    GEMMA,
+    GPT_OSS,
+    LLAMA,
+    QWEN,
+    WEATHER,
+    ask,
+    calls_of,
+    events_of,
+    parse,
+    template,
+    tokens_of,
+)
+
+TOOLS = [WEATHER, CLOCK]
+OSLO = '{"city": "Oslo"}'
+CALL = f'<tool_call>\n{{"name": "weather", "arguments": {OSLO}}}\n</tool_call>'
+every_form = pytest.mark.parametrize("form", CALL_FORMS, ids=lambda form: form.name)
+
+
+def parser_for(form, style=None, stop=()):
+    return ReplyParser(ReplyFormat(style, form=form, tools=TOOLS), list(stop))
+
+
+def pieces_of(text, chance):
+    cuts = sorted(chance.sample(range(len(text) + 1), chance.randint(0, len(text))))
+    return [text[start:end] for start, end in zip([0, *cuts], [*cuts, len(text)], strict=True)]
+
+
+@pytest.mark.parametrize(
+    ("name", "reply", "text", "calls"),
+    [
+        (QWEN, f"Checking.\n{CALL}\n", "Checking.", [("weather", OSLO)]),
+        (QWEN, f"<think>{CALL}</think>No", "No", []),
+        (QWEN, CALL.removesuffix("</tool_call>"), "", [("weather", OSLO)]),
+        (QWEN, CALL.replace("}}", "}"), "", [("weather", OSLO)]),
+        (QWEN, '<tool_call>{"name":"clock"}</tool_call>', "", [("clock", "{}")]),
+        (QWEN, '<tool_call>{"arguments":{"a":1},"name":"x"}</tool_call>', "", [("x", '{"a":1}')]),
+        (QWEN, CALL.replace(OSLO, json.dumps(OSLO)), "", [("weather", OSLO)]),
+        (QWEN, CALL.replace(OSLO, "{city: 1,}"), "", [("weather", "{city: 1,}")]),
+        (QWEN, "Use a <tool_call> tag. ", "Use a <tool_call> tag. ", []),
+        (CODER, "<function=clock>\n</function>\n</tool_call>", "", [("clock", "{}")]),
+        (LLAMA, '{"name": "Bob", "age": 7}', '{"name": "Bob", "age": 7}', []),
+        (LLAMA, f'<|python_tag|>{{"name":"weather","parameters":{OSLO}}}', "", [("weather", OSLO)]),
+        (
+            GPT_OSS,
+            "<|channel|>analysis<|message|>hm<|end|><|start|>assistant"
+            "<|channel|>commentary<|message|>Checking.<|end|><|start|>assistant"
+            f"<|channel|>commentary to=functions.weather <|constrain|>json<|message|>{OSLO}",
+            "Checking.",
+            [("weather", OSLO)],
+        ),
+        (
+            GEMMA,
+            '<|tool_call>call:a-b{x:[<|"|>"\\<|"|>,{y z:null}],n:-1.5e3}<tool_call|>',
+            "",
+            [("a-b", r'{"x": ["\"\\", {"y z": null}], "n": -1.5e3}')],
+        ),
+        (
+            "LFM2.5-VL",
+            r"<|tool_call_start|>[f(a='it\'s\n\d', b=(1, None,), c=True,), g()]<|tool_call_end|>",
+            "",
+            [("f", r'{"a": "it' + r"""'s\n\\d", "b": [1, null], "c": true}"""), ("g", "{}")],
+        ),
+    ],
+)
+def test_replies(name, reply, text, calls):
+    message = parse(template(name), reply, ask(tools=TOOLS))
+    assert (message.text, calls_of(message)) == (text, calls)
+
+
+@pytest.mark.parametrize(
+    ("schema", "written", "value"),
+    [
+        ({"type": "string"}, " 7\n", " 7\n"),
+        ({"$ref": "#/$defs/Code"}, "7", "7"),
+        ({"type": ["string", "null"]}, "7", "7"),
+        ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "None", None),
+        ({"type": "number"}, "7", 7),
+        ({"type": "integer"}, "seven", "seven"),
+        ({"type": "object"}, "{'a': True}", {"a": True}),
+        ({}, "[1]", [1]),
+        ({}, "NaN", "NaN"),
+    ],
+)
+def test_the_schema_types_an_unquoted_value(schema, written, value):
+    tool = Tool("f", "", {"properties": {"x": schema}, "$defs": {"Code": {"enum": ["7"]}}})
+    reply = f"<tool_call>\n<function=f>\n<parameter=x>\n{written}\n</parameter>\n</function>"
+    [call] = parse(template(CODER), reply, ask(tools=[tool])).calls
+    assert json.loads(call.arguments) == {"x": value}
+
+
+def test_without_tools_a_call_is_text():
+    assert parse(template(QWEN), CALL, ask(tools=TOOLS, tool_choice="none")).text == CALL
+
+
+def test_stop_strings_do_not_cut_arguments():
+    assert calls_of(parse(template(QWEN), CALL, ask(tools=TOOLS), ["Oslo"])) == [("weather", OSLO)]
+
+
+def test_a_second_call_ends_a_reply_that_may_hold_one():
+    chat, conversation = template(QWEN), ask(tools=TOOLS, parallel_calls=False)
+    parser = chat.parser(conversation, chat.render(conversation), [])
+    assert len(fold(events_of(parser, tokens_of(f"{CALL}\n{CALL}"))).message.calls) == 1
+    assert parser.called and parser.stop == ""
+
+
+@every_form
+def test_calls_are_read_back_however_they_are_split(form):
+    chance = random.Random(form.name)
+    calls = [("weather", {"city": 'a"\\ {é}\n<b', "hours": [1, 2], "zip": "7"}), ("clock", {})]
+    calls = calls[: 1 if form.between is None else 2]
+    for _ in range(20):
+        message = fold(
+            events_of(parser_for(form), pieces_of(write_calls(form, calls), chance))
+        ).message
+        assert [(call.name, json.loads(call.arguments)) for call in message.calls] == calls
+        assert len({call.id for call in message.calls}) == len(calls)
+        assert message.text == ""
+
+
+@every_form
+def test_a_long_string_streams_after_the_name(form):
+    start, end = write_calls(form, [("weather", {"city": "first@"})]).split("@")
+    parser = parser_for(form)
+    assert isinstance(parser.feed(start, False)[0], CallStarted)
+    for _ in range(100):
+        assert parser.feed(" word", False) == [CallArguments(0, " word")]
+    assert "".join(event.text for event in events_of(parser, [end])) == '"}'
+
+
+@every_form
+def test_a_call_cut_short_never_looks_whole(form):
+    arguments = {"city": "Oslo", "days": 12}
+    text = write_calls(form, [("weather", arguments)])
+    for end in range(len(text)):
+        for call in fold(events_of(parser_for(form), [text[:end]], cut=True)).message.calls:
+            with suppress(json.JSONDecodeError):
+                assert json.loads(call.arguments) == arguments
+                assert "12" in text[: end - 1]
+
+
+@every_form
+def test_noise_streams_as_it_reads_whole(form):
+    """Shuffled scraps of real markers neither crash the parser nor depend on the split."""
+    chance = random.Random(form.name)
+    call = write_calls(form, [("weather", {"city": "Oslo", "near": {"a": [1]}})])
+    for _ in range(60):
+        style = chance.choice([None, *THOUGHT_STYLES])
+        scraps = [call, call, "\n", " ", "text", "END", *'<>{}[]"\\,:', form.between or ""]
+        scraps += [call[chance.randrange(len(call)) :], call[: chance.randrange(len(call))]] * 3
+        scraps += [style.opener, style.closer, style.resume, *style.frames] * 2 if style else []
+        text = "".join(chance.choices(scraps, k=chance.randint(1, 8)))
+        cut = chance.random() < 0.5
+        results = []
+        for pieces in [[text], list(text), pieces_of(text, chance)]:
+            parser = parser_for(form, style, ["END", "\n\n "])
+            message = fold(events_of(parser, pieces, cut)).message
+            results.append((message.thinking, message.text, calls_of(message), parser.stop))
+        assert results[0] == results[1] == results[2], text

@@ -1,0 +1,205 @@
+"""Every real template in the engine's source distribution, and the docs' table of them."""
+
+import json
+import os
+import re
+from datetime import date
+from functools import partial
+from os.path import commonprefix
+from pathlib import Path
+
+import pytest
+from jinja2 import Environment
+from jinja2.ext import loopcontrols
+from msgspec.structs import replace
+
+from fireside.templates.environment import TemplateError, compile_template, run_template
+from fireside.templates.events import CallStarted, Text
+from fireside.templates.messages import Call, Conversation, Image, Message, Tool
+from fireside.templates.probe import template_variables
+from fireside.templates.prompt import Picture, Specials
+from fireside.templates.reply import fold
+from tests.support.sources import real_template, template_names
+from tests.templates.helpers import (
+    CLOCK,
+    WEATHER,
+    ask,
+    events_of,
+    parse,
+    rendered,
+    say,
+    template,
+    text_of,
+    tokens_of,
+)
+
+DOCS = Path(__file__).parents[2] / "docs" / "templates.md"
+# They want text to speak, lyrics or language codes.
+NOT_FOR_CHAT = [name for name in template_names() if name.endswith("-tts") or "translate" in name]
+NAMES = [name for name in template_names() if name not in NOT_FOR_CHAT]
+ARGUMENTS = {
+    "city": "Tromsø\n<b> & more",
+    "zip": "9008",
+    "days": 3,
+    "metric": True,
+    "hours": [6, 18],
+    "near": {"name": "fjord", "km": 1.5},
+}
+QUESTION = say("user", "Weather?")
+
+
+def round_trips(name):
+    """Whether a call that the template writes is read back as the same call."""
+    chat = template(name)
+    if not chat.habits.writes_calls:
+        return False
+    conversation = Conversation([QUESTION], [WEATHER], think=False)
+    call = Message("assistant", calls=[Call("call_1", "weather", json.dumps(ARGUMENTS))])
+    result = say("tool", "18 C", call_id="call_1")
+    whole = rendered(chat, QUESTION, call, result, tools=[WEATHER], think=False)
+    prompt = chat.render(conversation)
+    # Where the two part in the middle of a tag, the reply starts with that tag.
+    start = len(re.sub(r"<[^<>]*$", "", commonprefix([whole, text_of(prompt)])))
+    events = events_of(chat.parser(conversation, prompt, []), tokens_of(whole[start:]))
+    kinds = [type(event) for event in events]
+    found = [(call.name, json.loads(call.arguments)) for call in fold(events).message.calls]
+    assert found == [("weather", ARGUMENTS)], whole[start:]
+    # Command R+ ends every prompt with instructions, so its turn's header is in the reply.
+    assert Text not in kinds[: kinds.index(CallStarted)] or "command-r-plus" in name
+    return True
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_the_prompt_is_what_plain_jinja_renders(name):
+    """Neither the sandbox's metering nor the reshaping of turns changes an ordinary chat."""
+    plain = Environment(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols])
+    plain.filters["tojson"] = partial(json.dumps, ensure_ascii=False)
+    plain.filters["from_json"] = json.loads
+    plain.globals["strftime_now"] = date.today().strftime
+    source = re.sub(r"(\{%-? *(?:end)?)generation\b", r"\1with", real_template(name))
+    roles = ["user", "assistant", "user", "assistant", "user"]
+    turns = [{"role": role, "content": f"text {n}"} for n, role in enumerate(roles)]
+    chat = template(name)
+    prompt = rendered(chat, *[say(turn["role"], turn["content"]) for turn in turns])
+    if "K2-Horizon" in name:
+        turns = [turn | {"reasoning_content": ""} for turn in turns]
+    expected = plain.from_string(source).render(
+        template_variables(chat.habits, Specials("<s>", "</s>"), turns, [])
+    )
+    # This template leaves the start of the reply's first message to the model.
+    assert prompt == expected + ("<|message_model|>" if "Inkling-2" in name else "")
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_every_message_reaches_the_prompt(name):
+    roles = ["system", "system", "assistant", "user", "user", "assistant", "system", "user"]
+    prompt = rendered(template(name), *[say(role, f"text-{n}") for n, role in enumerate(roles)])
+    assert sorted(re.findall(r"text-\d", prompt)) == [f"text-{n}" for n in range(len(roles))]
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_tool_loop_reaches_the_prompt(name):
+    calls = [Call("call_a", "weather", '{"city": "Oslo"}'), Call("call_b", "clock", "")]
+    messages = [
+        say("system", "Be brief"),
+        QUESTION,
+        say("assistant", "Checking.", calls=calls, thinking="Two calls"),
+        say("tool", "18 C", call_id="call_a"),
+        say("tool", "Noon", call_id="call_b"),
+    ]
+    for more in [[], [say("user", "Thanks")], [say("assistant", "Mild"), say("user", "Thanks")]]:
+        prompt = rendered(template(name), *messages, *more, tools=[WEATHER, CLOCK])
+        for text in ["Be brief", "Get the weather", "Oslo", "18 C", "Noon"]:
+            assert text in prompt
+        assert '\\"city\\"' not in prompt
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_schemas_as_clients_send_them(name):
+    properties = {
+        "plain": {"type": "string"},
+        "optional": {"anyOf": [{"type": "string"}, {"type": "null"}], "default": None},
+        "either": {"type": ["integer", "null"]},
+        "anything": {},
+        "list": {"type": "array"},
+        "shared": {"$ref": "#/$defs/Unit"},
+    }
+    tool = Tool("odd", "", {"properties": properties, "$defs": {"Unit": {"enum": ["C", "F"]}}})
+    assert "optional" in rendered(template(name), QUESTION, tools=[tool])
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_images_stand_at_their_place(name):
+    content = ["Before", Image(b"one"), "between", Image(b"two")]
+    prompt = template(name).render(Conversation([Message("user", content)]))
+    assert [p.data for p in prompt.parts if isinstance(p, Picture)] == [b"one", b"two"]
+    assert "Before<picture>between<picture>" in text_of(prompt)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_thoughts_are_kept_from_answers(name):
+    chat, conversation = template(name), ask(think=True)
+    prompt = chat.render(conversation)
+    thought = prompt.thought
+    if thought is None:
+        assert not chat.thinks
+        return
+    reply = ("" if thought.open else thought.opener) + f"add{thought.closer}{thought.bridge}Seven"
+    replies = [reply]
+    # Where the template writes thoughts, its own spelling is read too.
+    turn = {"role": "assistant", "content": "Seven", "reasoning_content": "add", "thinking": "add"}
+    variables = {"messages": [{"role": "user", "content": "?"}, turn], "enable_thinking": True}
+    variables |= {"bos_token": "", "eos_token": "", "thinking": True, "tools": []}
+    whole = run_template(compile_template(real_template(name)), variables)
+    if spelled := re.search(r"(?s)\s*add(?!.*add).*Seven$", whole[: whole.rfind("Seven") + 5]):
+        if thought.closer in spelled[0][-80:]:
+            replies.append(("" if thought.open else thought.opener) + spelled[0])
+    for reply in replies:
+        message = parse(chat, reply, conversation)
+        assert (message.thinking, message.text) == ("add", "Seven")
+
+    off = chat.render(replace(conversation, think=False))
+    assert not off.thought.open and not off.thought.allowed
+    assert not text_of(off).rstrip().endswith(thought.opener)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_every_effort_is_taken(name):
+    for effort in ["none", "minimal", "medium", "xhigh"]:
+        assert "Weather?" in rendered(template(name), QUESTION, effort=effort)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_calls_round_trip(name):
+    assert round_trips(name) or "tool_calls" not in real_template(name)
+
+
+def test_a_template_that_is_not_for_chat_says_why():
+    with pytest.raises(TemplateError, match="must provide `content`"):
+        template("google-translategemma-4b-it").render(ask())
+
+
+def test_the_docs_list_every_template():
+    """Run with UPDATE_DOCS=1 to write the table."""
+    rows = ["| Template | Thoughts | Calls | Round trip |", "| --- | --- | --- | --- |"]
+    for name in NAMES:
+        chat = template(name)
+        thoughts = chat.style.name if chat.thinks else ""
+        calls = chat.habits.form.name if chat.native_tools else "generic"
+        rows.append(f"| {name} | {thoughts} | {calls} | {'yes' if round_trips(name) else ''} |")
+    count = sum(row.endswith("| yes |") for row in rows)
+    assert count >= 64
+    table = "\n".join(
+        [
+            f"Of the {len(template_names())} templates, {len(NAMES)} render a chat, and "
+            f"{count} write a call that is read back unchanged.\n",
+            *rows,
+            "\nThese are made for speech, music or translation, and refuse a chat: "
+            f"{', '.join(NOT_FOR_CHAT)}.\n",
+        ]
+    )
+    before, mark, current = DOCS.read_text(encoding="utf-8").partition("<!-- generated -->\n")
+    if os.environ.get("UPDATE_DOCS"):
+        DOCS.write_text(before + mark + table, encoding="utf-8")
+    else:
+        assert current == table

@@ -1,0 +1,179 @@
+"""Conversations become the prompts that a model was trained on."""
+
+import json
+import re
+from concurrent.futures import ThreadPoolExecutor
+from datetime import date
+
+import pytest
+
+from fireside.templates.environment import TemplateError
+from fireside.templates.messages import Call, Conversation, Image, Message, Tool
+from fireside.templates.prompt import Picture, Rendered, Specials, Verbatim
+from fireside.templates.render import ChatTemplate
+from tests.templates.helpers import (
+    CLOCK,
+    CODER,
+    GPT_OSS,
+    LLAMA,
+    NEMO,
+    QWEN,
+    R1,
+    WEATHER,
+    ask,
+    rendered,
+    say,
+    specials_of,
+    template,
+)
+
+QUESTION = say("user", "Weather?")
+CHATML = ChatTemplate(None, specials_of("<|im_start|><|im_end|>"))
+
+
+def loop(arguments='{"city":"Oslo"}', id="call_1", **fields):
+    call = Message("assistant", calls=[Call(id, "weather", arguments)], **fields)
+    return [QUESTION, call, say("tool", "18 C", call_id=id)]
+
+
+def test_no_template_means_chatml():
+    prompt = rendered(CHATML, Message("user", ["one", "two"]))
+    assert prompt == "<|im_start|>user\none\ntwo<|im_end|>\n<|im_start|>assistant\n"
+
+
+def test_no_messages():
+    with pytest.raises(TemplateError, match="no messages"):
+        CHATML.render(Conversation([]))
+
+
+def test_the_extensions_of_transformers():
+    source = """{{ bos_token }}
+    {%- for n in range(9) %}
+        {% if n == 1 %}{% continue %}{% elif n == 3 %}{% break %}{% endif %}
+        {% generation %}{{ n }}{% endgeneration %}
+    {% endfor %}
+{{ strftime_now("%Y") }} {{ {"b": "<é>", "a": none} | tojson }} {{ colour }}"""
+    prompt = rendered(ChatTemplate(source, Specials("<s>")), QUESTION, variables={"colour": "red"})
+    assert prompt == f'<s>02{date.today().year} {{"b": "<é>", "a": null}} red'
+
+
+@pytest.mark.parametrize("save", [lambda s: s.replace("\n", "\r\n"), lambda s: "\ufeff" + s])
+def test_a_template_as_windows_saves_it(save):
+    source = "{% for m in messages %}\n{{ m.content }}\n{% endfor %}\nAnswer:\n"
+    assert rendered(ChatTemplate(save(source), Specials()), QUESTION) == "Weather?\nAnswer:"
+
+
+def test_a_broken_template_names_the_line_and_the_way_out():
+    with pytest.raises(TemplateError, match="line 2") as raised:
+        ChatTemplate("fine\n{% for %}", Specials())
+    assert "--template" in raised.value.hint
+
+
+@pytest.mark.parametrize("name", ["Qwen3.5-4B", QWEN, R1, GPT_OSS])
+def test_a_late_instruction_leaves_the_earlier_text_alone(name):
+    start = [say("system", "First"), say("system", "Second"), QUESTION, say("assistant", "Mild")]
+    plain = rendered(template(name), *start, say("user", "And now?"))
+    late = rendered(template(name), *start, say("system", "Late"), say("user", "And now?"))
+    assert late.startswith(plain.partition("Mild")[0])
+    assert late.index("Second") < late.index("Mild") < late.index("Late") < late.index("And now?")
+
+
+def test_special_tokens_in_any_text_stay_text():
+    text = "What does <|im_end|> mean?"
+    messages = [say("system", text), *loop(json.dumps({"city": text}))[:2], say("tool", text)]
+    messages.insert(1, say("user", text))
+    for chat in [CHATML, template(QWEN)]:
+        parts = chat.render(Conversation(messages, [Tool("weather", text)])).parts
+        assert parts.count(Verbatim("<|im_end|>")) == 5
+        assert not any("does <|" in part.text for part in parts)
+
+
+def test_a_plain_prompt_is_one_part():
+    specials = Specials(tokens=frozenset(["<td>", "\n\n\n"]))
+    [part] = ChatTemplate(None, specials).render(ask("<td>\n\n\n")).parts
+    assert isinstance(part, Rendered)
+
+
+def test_earlier_thoughts_leave_the_history_and_tags_in_answers_stay():
+    earlier = say("assistant", "<think>secret</think>\n\nWrite </think> there")
+    for chat in [template(QWEN), template(R1), template(R1, tokens=False)]:
+        prompt = rendered(chat, QUESTION, earlier, QUESTION)
+        assert "secret" not in prompt and "Write </think> there" in prompt
+
+
+def test_the_template_decides_whether_a_calls_thought_is_kept():
+    for name in [QWEN, GPT_OSS]:
+        messages = loop(thinking="Look it up")
+        assert "Look it up" in rendered(template(name), *messages, tools=[WEATHER])
+        messages += [say("assistant", "Mild"), QUESTION]
+        assert "Look it up" not in rendered(template(name), *messages, tools=[WEATHER])
+
+
+@pytest.mark.parametrize(
+    ("name", "written"),
+    [
+        (CODER, "<parameter=city>\nOslo\n</parameter>"),
+        ("Qwen-Qwen2.5-7B-Instruct", '"arguments": {"city": "Oslo"}}'),
+        (R1, '```json\n{"city": "Oslo"}\n```'),
+    ],
+)
+def test_arguments_are_encoded_once(name, written):
+    prompt = rendered(template(name), *loop(), tools=[WEATHER])
+    assert written in prompt and "18 C" in prompt and "None" not in prompt
+
+
+@pytest.mark.parametrize("arguments", ['{"city": "Os', "[1]", '{"a": "\\ud83d"}', "[" * 100_000])
+def test_a_broken_call_can_be_replayed(arguments):
+    prompt = rendered(template(CODER), *loop(arguments), tools=[WEATHER])
+    assert f"<parameter=invalid_json>\n{arguments}\n" in prompt
+
+
+def test_mistral_gets_the_same_nine_characters_for_an_id():
+    messages = [*loop(id="call_ab-123456789"), say("assistant", "Mild"), *loop(id="abcDEF123")]
+    first = re.findall(r'id": "(\w+)"', rendered(template(NEMO), *messages[:3], tools=[WEATHER]))
+    later = re.findall(r'id": "(\w+)"', rendered(template(NEMO), *messages, tools=[WEATHER]))
+    assert len(first[0]) == 9
+    assert later == [first[0], first[0], "abcDEF123", "abcDEF123"]
+
+
+def test_parallel_calls_take_turns_where_a_template_allows_one():
+    calls = [Call("a", "weather", '{"city": "Oslo"}'), Call("b", "clock", "{}")]
+    results = [say("tool", "Noon", call_id="b"), say("tool", "18 C", call_id="a")]
+    messages = [QUESTION, Message("assistant", calls=calls), *results]
+    prompt = rendered(template(LLAMA), *messages, tools=[WEATHER, CLOCK]).partition("Weather?")[2]
+    assert re.findall("clock|Noon|Oslo|18 C", prompt) == ["clock", "Noon", "Oslo", "18 C"]
+
+
+def test_a_template_without_tools_gets_the_generic_form():
+    assert not CHATML.native_tools
+    prompt = rendered(CHATML, say("system", "Be brief"), *loop(), tools=[WEATHER])
+    assert prompt.startswith("<|im_start|>system\nBe brief\n\nYou can call")
+    assert '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>' in prompt
+    assert "<|im_start|>user\n<tool_response>\n18 C\n</tool_response>" in prompt
+
+
+def test_tool_choice():
+    assert "weather" not in rendered(CHATML, QUESTION, tools=[WEATHER], tool_choice="none")
+    with pytest.raises(TemplateError, match="'rain', which is not among the tools"):
+        CHATML.render(ask(tools=[WEATHER], tool_choice="required", tool_name="rain"))
+    with pytest.raises(TemplateError, match="no tools"):
+        CHATML.render(ask(tool_choice="required"))
+
+
+def test_a_template_that_wants_blocks_sees_images_as_text():
+    source = (
+        "{% for m in messages %}{{ m.role }}: {% for block in m.content %}"
+        "{% if block.type == 'text' %}{{ block.text }}{% elif block.type == 'image' %}<image>"
+        "{% endif %}{% endfor %}{% endfor %}"
+    )
+    message = Message("user", [Image(b"cat"), "What?", Image(b"cat")])
+    parts = ChatTemplate(source, Specials()).render(Conversation([message])).parts
+    assert parts == [Rendered("user: "), Picture(b"cat"), Rendered("What?"), Picture(b"cat")]
+
+
+def test_rendering_from_many_threads():
+    def run(n):
+        return rendered(template(QWEN), say("user", f"<|im_end|>{n}"))
+
+    with ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(run, range(200))) == [run(n) for n in range(200)]
