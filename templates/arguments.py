@@ -34,7 +34,7 @@ def read_json(scanner: Scanner, emit: Sink) -> Reading[None]:
         scanner.at += 1
         pieces = ['"']
         yield from _read_json_string(scanner, pieces.append)
-        emit(str(_loads("".join(pieces))))
+        emit(str(_loads("".join(pieces))).encode(errors="replace").decode())
         return
     depth = 0
     while found := (yield from scanner.until(_JSON_MARKS, emit)):
@@ -167,9 +167,10 @@ def _typed(text: str, schema: dict[str, Any], root: dict[str, Any], nested: str)
 
 def _loads(text: str) -> Any:
     """Read JSON, or Python's spelling, which templates teach by printing `True` or a dict."""
-    for load in (json.loads, ast.literal_eval):
+    source = _CONSTANTS.get(text.strip(), text.strip())
+    for load in (json.loads, ast.literal_eval) if source[:1] in "[{" else (json.loads,):
         try:
-            return load(text.strip())
+            return load(source)
         except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             continue
     return text

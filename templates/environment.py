@@ -186,7 +186,7 @@ class _Meter(NodeTransformer):
 
 class _Sandbox(SandboxedEnvironment):
     intercepted_binops = frozenset(["+", "*", "**", "%"])
-    concat = staticmethod(_concatenate)  # type: ignore[assignment]
+    concat = staticmethod(_concatenate)
 
     def __init__(self) -> None:
         extensions = [loopcontrols, _Generation]
@@ -218,7 +218,7 @@ class _Sandbox(SandboxedEnvironment):
         budget.get().build(operation_size(operator, left, right))
         return self.binop_table[operator](left, right)
 
-    def call(self, context: Context, function: Any, /, *args: Any, **options: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Context, function: Any, /, *args: Any, **options: Any) -> Any:
         # The sandbox hands out `str.format` wrapped.
         method = getattr(function, "__wrapped__", function)
         size = 0

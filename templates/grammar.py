@@ -20,6 +20,7 @@ _SLOTS = {
     "KEY": "/[a-zA-Z_][a-zA-Z0-9_-]{0,63}/",
     "TYPE": "/[a-z]{4,7}/",
 }
+_JSON_WORD = re.compile(r'(\{|"[^"]*"|: )')
 # What a literal notation puts around arguments, between them, and after a key.
 _LITERALS = {"gemma": ("{", "}", ",", ":"), "python": ("(", ")", ", ", "=")}
 # Unbounded whitespace lets a small model pad for ever.
@@ -29,9 +30,14 @@ _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator
 class CallGrammar:
     """The grammar of one reply. Methods return Lark expressions, and add the rules these need."""
 
-    def __init__(self, form: CallForm, specials: Specials, marks: list[str]) -> None:
+    def __init__(
+        self, form: CallForm, style: ThoughtStyle | None, specials: Specials, marks: list[str]
+    ) -> None:
         self.form = form
+        self.style = style
         self.rules: list[str] = []
+        # The lexer takes the longest word, so beside a JSON answer a call needs JSON's words.
+        self.beside_json = False
         # llguidance lets no text stand for these tokens.
         self.tokens = {
             mark: f"<[{specials.controls[mark]}]>" if mark in specials.controls else mark
@@ -44,29 +50,41 @@ class CallGrammar:
         """Calls and nothing else, with valid arguments."""
         return self._grammar(self._calls("", tools, parallel, bind=True))
 
-    def optional(self, tools: list[Tool], parallel: bool, style: ThoughtStyle | None) -> Grammar:
-        """An answer or calls, in which the arguments of strict tools are valid."""
+    def or_schema(self, tools: list[Tool], parallel: bool, schema: dict[str, Any]) -> Grammar:
+        """Calls, or an answer that fits the schema."""
+        self.beside_json = True
+        answer = self._answer(self._json(schema, Tool("", parameters=schema, strict=True)))
+        return self._grammar(f"{self._calls('', tools, parallel, bind=False)} | {answer}")
+
+    def or_text(self, tools: list[Tool], parallel: bool) -> Grammar:
+        """Any answer, and calls in which the arguments of strict tools are valid."""
         form = self.form
         head = fill(split_call(form.before + form.call)[0], NAME="\0").partition("\0")[0]
-        if form.anchored:
-            calls = self._calls("", tools, parallel, bind=False)
-            text = self._text_without(form.between) if form.preface and form.between else _ANY
-            if not (form.preface or (style and style.resume)):
-                text = self._terminal(f"{_ANY} & ~(/\\s*/ {_quote(head[:7])} {_ANY})")
-        else:
+        lead = skip = ""
+        if not form.anchored:
             # Text may come first, up to the tag that starts the calls.
-            trigger = re.split(r"(?<=[>\]\[])(?<!^.)", head.lstrip(), maxsplit=1)[0]
-            skip = head[: head.index(trigger) + len(trigger)]
-            text = self._text_without(trigger)
-            lead = self._ended(text, trigger)
-            calls = f"{lead} {self._calls(skip, tools, parallel, bind=False)}"
-        opening = self._literal(form.preface + (style.answer if style and style.resume else ""))
-        if style and not style.resume and style.answer:
-            opening = f"({self._literal(style.answer)})?"
-        closing = (
-            "".join(f" ({self._literal(frame)})?" for frame in style.frames[:1]) if style else ""
-        )
-        return self._grammar(f"{calls} | {opening} {text}{closing}")
+            skip = re.split(r"(?<=\S[>\]\[])", head, maxsplit=1)[0]
+            text = self._text_without(skip.lstrip())
+            lead = self._ended(text, skip.lstrip())
+        elif form.preface and form.between:
+            text = self._text_without(form.between)
+        elif self.style and self.style.resume:
+            text = _ANY
+        else:
+            start = _quote(head.partition(":")[0])
+            text = self._terminal(f"{_ANY} & ~(/\\s*/ {start} {_ANY})")
+        calls = self._calls(skip, tools, parallel, bind=False)
+        return self._grammar(f"{lead} {calls} | {self._answer(text)}")
+
+    def _answer(self, body: str) -> str:
+        """An answer between the markers that this dialect puts around one."""
+        style, preface = self.style, self._literal(self.form.preface)
+        if not style:
+            return f"{preface} {body}"
+        opening = self._literal(style.answer)
+        opening = f"({opening})?" if opening and not style.resume else opening
+        closing = "".join(f"({self._literal(frame)})?" for frame in style.frames[:1])
+        return f"{preface} {opening} {body} {closing}"
 
     def _grammar(self, start: str) -> Grammar:
         return Grammar("grammar", "\n".join([f"start: {start}", *self.rules]))
@@ -86,8 +104,10 @@ class CallGrammar:
             if n % 2:
                 pieces.append(self.tokens[part])
             else:
-                words = [word for word in SLOT.split(part) if word]
-                pieces += [_SLOTS.get(word) or _quote(word) for word in words]
+                words = SLOT.split(part)
+                if self.beside_json:
+                    words = [piece for word in words for piece in _JSON_WORD.split(word)]
+                pieces += [_SLOTS.get(word) or _quote(word) for word in words if word]
         return " ".join(pieces)
 
     def _filled(self, text: str, slot: str, value: str) -> str:
@@ -163,7 +183,8 @@ class CallGrammar:
         for branch in branches(schema, tool.parameters):
             types = types_in(branch, tool.parameters)
             values = []
-            if form.notation != "python" and types <= {"string"}:
+            free = not types and not branch.keys() & {"allOf", "items", "properties"}
+            if form.notation != "python" and (free or types == {"string"}):
                 text = self._ended(self._string(branch, closer.strip()), closer)
                 rest = self._literal(end[len(closer) :])
                 values.append(("string", f"{self._literal(quote)} {text} {rest}"))

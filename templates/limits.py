@@ -49,7 +49,8 @@ budget: ContextVar[Budget] = ContextVar("budget")
 
 @contextmanager
 def limited() -> Iterator[None]:
-    token = budget.set(Budget())
+    """Run under a fresh budget, unless one is running already."""
+    token = budget.set(budget.get(None) or Budget())
     try:
         yield
     finally:

@@ -71,10 +71,12 @@ class ReplyParser:
             return []
         if special:
             format = self._format
-            if self.thinking and format.style and text == format.style.closer:
-                text = _CLOSING_TOKEN if format.closing_token else text
-            elif text in format.controls and text not in self._kept:
-                return []
+            # The token before may have ended in the middle of a character.
+            token = text.lstrip("\ufffd")
+            if self.thinking and format.style and token == format.style.closer:
+                text = text.replace(token, _CLOSING_TOKEN) if format.closing_token else text
+            elif token in format.controls and token not in self._kept:
+                text = text.removesuffix(token)
         self._scanner.add(text)
         return self._advance()
 

@@ -2,12 +2,14 @@
 
 from typing import Any
 
+import msgspec
 from msgspec.structs import astuple, replace
 
 from fireside.templates.arguments import GEMMA_QUOTE
 from fireside.templates.dialects import ThoughtStyle
 from fireside.templates.environment import LimitError, TemplateError, compile_template, run_template
 from fireside.templates.grammar import CallGrammar
+from fireside.templates.limits import limited
 from fireside.templates.messages import Conversation, Message, Tool
 from fireside.templates.parser import ReplyFormat, ReplyParser
 from fireside.templates.placeholders import Placeholders, any_of
@@ -30,7 +32,8 @@ class ChatTemplate:
         source = source or CHATML
         self._template = compile_template(source)
         self._specials = specials
-        self._probe = probe = Probe(self._template, source, specials)
+        with limited():
+            self._probe = probe = Probe(self._template, source, specials)
         self.habits = probe.habits
         self.style = probe.styles[0] if probe.styles else None
         self.thinks = probe.thinks
@@ -50,11 +53,12 @@ class ChatTemplate:
         """The tags that hold no special token, whose tokens are hidden one by one."""
         return [tag for tag in tags if not any(mark in tag for mark in self._marks)]
 
-    def render(self, conversation: Conversation) -> Prompt:
+    def render(self, conversation: Conversation, answer: Grammar | None = None) -> Prompt:
+        """Given the grammar that binds the `answer`, the prompt's leaves room for calls too."""
         if not conversation.messages:
             raise TemplateError("the conversation has no messages", "send at least one")
         try:
-            return self._render(conversation)
+            return self._render(conversation, answer)
         except RecursionError:
             hint = "flatten the tools' schemas and the calls' arguments"
             raise TemplateError("the request nests too deeply", hint) from None
@@ -75,7 +79,7 @@ class ChatTemplate:
         )
         return ReplyParser(format, stop)
 
-    def _render(self, conversation: Conversation) -> Prompt:
+    def _render(self, conversation: Conversation, answer: Grammar | None) -> Prompt:
         held = Placeholders(self._hidden, self._specials.tokens)
         tools = _offered(conversation)
         begun = _begun(conversation)
@@ -102,7 +106,7 @@ class ChatTemplate:
             text, thought = self._place_thought(text, think is not False and not begun, bool(tools))
         if begun:
             text += held.hide(begun.text)
-        return Prompt(held.restore(text), thought, self._grammar(conversation, tools))
+        return Prompt(held.restore(text), thought, self._grammar(conversation, answer))
 
     def _switches(self, think: bool | None, effort: str | None) -> dict[str, Any]:
         """The variables by which any template may be told how much to think."""
@@ -127,8 +131,11 @@ class ChatTemplate:
         bridge = self._bridge(style, calls)
         if opened and not allowed:
             text += style.closer + bridge
-        elif ending.endswith(style.closer):
-            text += style.resume
+        elif not opened:
+            closed = ending.endswith(style.closer)
+            text += style.resume if closed else ""
+            # Where the answer has a marker of its own, writing it is the surest switch.
+            text += style.answer if (closed or style.resume) and not (allowed or calls) else ""
         open = bool(opened) and allowed
         return text, Thought(style.opener, style.closer, bridge, open, allowed)
 
@@ -138,8 +145,8 @@ class ChatTemplate:
         # The answer's own marker would rule a call out.
         return style.resume if calls else style.resume + style.answer
 
-    def _grammar(self, conversation: Conversation, tools: list[Tool]) -> Grammar | None:
-        name = conversation.tool_name
+    def _grammar(self, conversation: Conversation, answer: Grammar | None) -> Grammar | None:
+        tools, name = _offered(conversation), conversation.tool_name
         if name is not None:
             tools = [tool for tool in tools if tool.name == name]
             if not tools:
@@ -149,18 +156,31 @@ class ChatTemplate:
         required = name is not None or conversation.tool_choice == "required"
         if required and not tools:
             raise TemplateError("tool_choice requires a call, but no tools are given", "add tools")
-        if not (required or any(tool.strict for tool in tools)):
+        if not tools:
             return None
-        grammar = CallGrammar(self.habits.form, self._specials, self._marks)
+        grammar = CallGrammar(self.habits.form, self.style, self._specials, self._marks)
+        parallel = conversation.parallel_calls and name is None
         if required:
-            return grammar.required(tools, conversation.parallel_calls and name is None)
-        return grammar.optional(tools, conversation.parallel_calls, self.style)
+            return grammar.required(tools, parallel)
+        if answer:
+            return grammar.or_schema(tools, parallel, _schema(answer))
+        return grammar.or_text(tools, parallel) if any(tool.strict for tool in tools) else None
 
 
 def _texts(values: Any) -> list[str]:
     if isinstance(values, list | tuple):
         return [text for value in values for text in _texts(value)]
     return [values] if isinstance(values, str) else []
+
+
+def _schema(answer: Grammar) -> dict[str, Any]:
+    if answer.kind != "schema":
+        hint = "use a JSON schema, or set tool_choice to none"
+        raise TemplateError("a grammar cannot be combined with tools", hint)
+    try:
+        return msgspec.json.decode(answer.source, type=dict[str, Any])
+    except msgspec.DecodeError as error:
+        raise TemplateError(f"the schema is not valid: {error}", "correct it") from None
 
 
 def _offered(conversation: Conversation) -> list[Tool]:

@@ -13,6 +13,8 @@ def resolve(schema: Any, root: dict[str, Any]) -> dict[str, Any]:
     """The schema, with a reference at its top followed."""
     if not isinstance(schema, dict):
         return {}
+    if isinstance(parts := schema.get("allOf"), list) and len(parts) == 1:
+        return resolve(parts[0], root) | {key: schema[key] for key in schema if key != "allOf"}
     reference = schema.get("$ref")
     if not isinstance(reference, str):
         return schema
@@ -35,6 +37,9 @@ def property_schema(schema: dict[str, Any], key: str, root: dict[str, Any]) -> d
 
 def branches(schema: dict[str, Any], root: dict[str, Any]) -> list[dict[str, Any]]:
     """The schema's alternatives, each of one type at most."""
+    if values := choices(schema):
+        types = dict.fromkeys(map(type_of, values))
+        return [{"type": t, "enum": [v for v in values if type_of(v) == t]} for t in types]
     options = schema.get("anyOf") or schema.get("oneOf")
     if isinstance(options, list):
         return [resolve(option, root) for option in options]

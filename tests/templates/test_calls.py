@@ -97,6 +97,7 @@ def test_replies(name, reply, text, calls):
         ({"type": "object"}, "{'a': True}", {"a": True}),
         ({}, "[1]", [1]),
         ({}, "NaN", "NaN"),
+        ({}, "1,000", "1,000"),
     ],
 )
 def test_the_schema_types_an_unquoted_value(schema, written, value):

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from fireside.templates.calls import write_calls
 from fireside.templates.messages import Tool
-from fireside.templates.prompt import Specials
+from fireside.templates.prompt import Grammar, Specials
 from fireside.templates.render import ChatTemplate
 from tests.support.scripted import CHATML, scripted_model
 from tests.support.sources import real_template, real_vocabulary
@@ -37,8 +37,9 @@ BOOK = Tool(
             "guests": {"type": "array", "items": {"$ref": "#/$defs/Bed"}, "maxItems": 2},
             "nights": {"type": "integer", "minimum": 1, "maximum": 9},
             "note": {"anyOf": [{"type": "string", "maxLength": 3}, {"type": "null"}]},
+            "view": {"type": ["string", "null"], "enum": ["sea", None]},
         },
-        "required": ["code", "nights"],
+        "required": ["code", "nights", "view"],
         "$defs": {"Bed": {"enum": ["single", "double"]}},
     },
     strict=True,
@@ -71,13 +72,13 @@ class Speaker:
             source, Specials("", "", frozenset(self.special.values()), controls)
         )
 
-    def matcher(self, conversation):
-        source = self.chat.render(conversation).grammar.source
+    def matcher(self, conversation, answer=None):
+        source = self.chat.render(conversation, answer).grammar.source
         assert LLMatcher.validate_grammar(source, self.tokenizer) == "", source
         return LLMatcher(self.tokenizer, source, log_level=0)
 
-    def accepts(self, conversation, text):
-        data, matcher = text.encode(), self.matcher(conversation)
+    def accepts(self, conversation, text, answer=None):
+        data, matcher = text.encode(), self.matcher(conversation, answer)
         tokens = (llama_cpp.llama_token * len(data))()
         count = llama_cpp.llama_tokenize(
             self.vocabulary, data, len(data), tokens, len(data), False, True
@@ -146,6 +147,7 @@ def test_any_choice_of_tokens_makes_a_valid_call(speaker):
             "single",
             "double",
         }
+        assert arguments["view"] in ("sea", None)
         assert len(arguments.get("note") or "") <= 3
 
 
@@ -167,14 +169,28 @@ def test_strict_binds_one_tool_and_leaves_the_rest_free(speaker):
     form, style = speaker.chat.habits.form, speaker.chat.style
     answer = form.preface + (style.answer if style else "") + "No {call} <is> needed."
     assert speaker.accepts(conversation, answer)
-    assert speaker.accepts(conversation, written(speaker, "book", code="a/1", nights=2))
+    assert speaker.accepts(conversation, written(speaker, "book", code="a/1", nights=2, view="sea"))
     assert speaker.accepts(conversation, written(speaker, "weather", colour="red"))
-    assert not speaker.accepts(conversation, written(speaker, "book", code="a/1", nights=12))
+    assert not speaker.accepts(
+        conversation, written(speaker, "book", code="a/1", nights=12, view=None)
+    )
     if not form.anchored:
         assert speaker.accepts(
-            conversation, "So.\n" + written(speaker, "book", code="a/1", nights=2)
+            conversation, "So.\n" + written(speaker, "book", code="a/1", nights=2, view="sea")
         )
-        assert not speaker.accepts(conversation, "So.\n" + written(speaker, "book", nights=2))
+        assert not speaker.accepts(
+            conversation, "So.\n" + written(speaker, "book", nights=2, view=None)
+        )
+
+
+def test_a_schema_for_the_answer_leaves_room_for_calls(speaker):
+    conversation = ask(tools=[WEATHER])
+    schema = Grammar("schema", '{"properties": {"name": {"type": "string"}}, "type": "object"}')
+    form, style = speaker.chat.habits.form, speaker.chat.style
+    start = form.preface + (style.answer if style else "")
+    assert speaker.accepts(conversation, written(speaker, "weather", city="Oslo"), schema)
+    assert speaker.accepts(conversation, start + '{"name": "Bob"}', schema)
+    assert not speaker.accepts(conversation, start + '{"name": 7}', schema)
 
 
 def test_calls_are_free_by_default():

@@ -43,7 +43,7 @@ def test_other_files_are_out_of_reach():
     "source",
     [
         LOOP * 3 + "{% endfor %}" * 3,
-        "{% macro f(n) %}{% if n %}{{ f(n - 1) }}{{ f(n - 1) }}{% endif %}{% endmacro %}{{ f(60) }}",
+        "{% macro f(n) %}{{ f(n - 1) ~ f(n - 1) if n }}{% endmacro %}{{ f(60) }}",
     ],
 )
 def test_time_is_limited(source, monkeypatch):

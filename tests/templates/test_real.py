@@ -5,7 +5,7 @@ import os
 import re
 from datetime import date
 from functools import partial
-from os.path import commonprefix
+from itertools import zip_longest
 from pathlib import Path
 
 import pytest
@@ -59,7 +59,8 @@ def round_trips(name):
     whole = rendered(chat, QUESTION, call, result, tools=[WEATHER], think=False)
     prompt = chat.render(conversation)
     # Where the two part in the middle of a tag, the reply starts with that tag.
-    start = len(re.sub(r"<[^<>]*$", "", commonprefix([whole, text_of(prompt)])))
+    shared = next(n for n, (a, b) in enumerate(zip_longest(whole, text_of(prompt))) if a != b)
+    start = len(re.sub(r"<[^<>]*$", "", whole[:shared]))
     events = events_of(chat.parser(conversation, prompt, []), tokens_of(whole[start:]))
     kinds = [type(event) for event in events]
     found = [(call.name, json.loads(call.arguments)) for call in fold(events).message.calls]
@@ -151,9 +152,9 @@ def test_thoughts_are_kept_from_answers(name):
     variables = {"messages": [{"role": "user", "content": "?"}, turn], "enable_thinking": True}
     variables |= {"bos_token": "", "eos_token": "", "thinking": True, "tools": []}
     whole = run_template(compile_template(real_template(name)), variables)
-    if spelled := re.search(r"(?s)\s*add(?!.*add).*Seven$", whole[: whole.rfind("Seven") + 5]):
-        if thought.closer in spelled[0][-80:]:
-            replies.append(("" if thought.open else thought.opener) + spelled[0])
+    spelled = re.search(r"(?s)\s*add(?!.*add).*Seven$", whole[: whole.rfind("Seven") + 5])
+    if spelled and thought.closer in spelled[0][-80:]:
+        replies.append(("" if thought.open else thought.opener) + spelled[0])
     for reply in replies:
         message = parse(chat, reply, conversation)
         assert (message.thinking, message.text) == ("add", "Seven")

@@ -90,6 +90,8 @@ def test_an_opener_of_several_tokens_in_the_prompt():
 def test_only_the_closing_token_ends_a_thought():
     pieces = [("<think>", True), "write </th", "ink> here", ("</think>", True), "Seven"]
     assert split(parse(template(QWEN), pieces)) == ("write </think> here", "Seven")
+    pieces = [("<think>", True), ("\ufffd</think>", True), "Seven"]
+    assert split(parse(template(QWEN), pieces)) == ("\ufffd", "Seven")
 
 
 def test_user_defined_tokens_that_are_text_reach_the_answer():
@@ -127,6 +129,11 @@ def test_switching_off(fields):
     prompt = template(R1).render(ask(**fields))
     assert text_of(prompt).endswith("<think>\n</think>\n\n")
     assert (prompt.thought.open, prompt.thought.allowed) == (False, False)
+
+
+def test_harmony_is_switched_off_by_starting_the_answer():
+    prompt = template(GPT_OSS).render(ask(think=False))
+    assert text_of(prompt).endswith("<|start|>assistant<|channel|>final<|message|>")
 
 
 def test_the_request_beats_the_template_variable():
