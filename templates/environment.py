@@ -56,8 +56,13 @@ def compile_template(source: str) -> Template:
     if len(source) > MAX_SOURCE:
         message = f"the chat template has {len(source):,} characters; the limit is {MAX_SOURCE:,}"
         raise LimitError(message, OVERRIDE)
+    source = source.removeprefix("\ufeff")
+    if not source.strip():
+        raise TemplateError("the chat template is empty", OVERRIDE)
+    # Blank lines after the last statement are an editor's, and would end every prompt.
+    source = source.rstrip() if source.rstrip().endswith("%}") else source
     with _explained(), limited():
-        tree = _Meter().visit(_SANDBOX.parse(source.removeprefix("\ufeff")))
+        tree = _Meter().visit(_SANDBOX.parse(source))
         return _SANDBOX.from_string(tree.set_environment(_SANDBOX))
 
 

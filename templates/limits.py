@@ -50,7 +50,7 @@ budget: ContextVar[Budget] = ContextVar("budget")
 @contextmanager
 def limited() -> Iterator[None]:
     """Run under a fresh budget, unless one is running already."""
-    token = budget.set(budget.get(None) or Budget())
+    token = budget.set(budget.get(Budget()))
     try:
         yield
     finally:

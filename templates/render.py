@@ -29,7 +29,7 @@ class ChatTemplate:
     """Compiled and probed once, then safe to use from any thread. No source means ChatML."""
 
     def __init__(self, source: str | None, specials: Specials) -> None:
-        source = source or CHATML
+        source = CHATML if source is None else source
         self._template = compile_template(source)
         self._specials = specials
         with limited():

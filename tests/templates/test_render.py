@@ -63,6 +63,16 @@ def test_a_template_as_windows_saves_it(save):
     assert rendered(ChatTemplate(save(source), Specials()), QUESTION) == "Weather?\nAnswer:"
 
 
+def test_blank_lines_after_the_last_statement_stay_out_of_the_prompt():
+    source = "{% for m in messages %}{{ m.content }}{% endfor %} \n\n\n"
+    assert rendered(ChatTemplate(source, Specials()), QUESTION) == "Weather?"
+
+
+def test_an_empty_template():
+    with pytest.raises(TemplateError, match="is empty"):
+        ChatTemplate("\n", Specials())
+
+
 def test_a_broken_template_names_the_line_and_the_way_out():
     with pytest.raises(TemplateError, match="line 2") as raised:
         ChatTemplate("fine\n{% for %}", Specials())
