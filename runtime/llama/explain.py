@@ -18,9 +18,7 @@ def explain(plan: Plan, placement: Placement) -> list[Notice]:
     ideal, notices = placement.ideal, []
     if plan.devices:
         held = [share for share in plan.shares if share.layers]
-        parts = [
-            f"{share.layers} layers on {share.device} ({size(share.memory)})" for share in held
-        ]
+        parts = [f"{_some(s.layers, 'layer')} on {s.device} ({size(s.memory)})" for s in held]
         notices.append(Notice(f"{', '.join(parts)}; context of {plan.ctx:,} tokens"))
     workers = [device.name for device in placement.devices if device.kind == "worker"]
     if idle := [name for name in workers if name not in plan.devices]:
@@ -28,9 +26,9 @@ def explain(plan: Plan, placement: Placement) -> list[Notice]:
             Notice(f"no layers went to {', '.join(idle)}; --device chooses what is used")
         )
     if plan.ctx < ideal.ctx or plan.parallel < ideal.parallel:
-        limits = f"a context of {plan.ctx:,} tokens and {plan.parallel} requests at once"
+        limits = f"a context of {plan.ctx:,} tokens and {_some(plan.parallel, 'request')} at once"
         notices.append(Notice(f"free memory allows {limits}; --ctx and --parallel override"))
-    moved = [f"the experts of {plan.cpu_experts} layers"] if plan.cpu_experts else []
+    moved = [f"the experts of {_some(plan.cpu_experts, 'layer')}"] if plan.cpu_experts else []
     if plan.gpu_layers < ideal.gpu_layers:
         moved.append(f"{ideal.gpu_layers - plan.gpu_layers} of {ideal.gpu_layers} layers")
     if moved:
@@ -80,3 +78,7 @@ def no_room(name: str, placement: Placement) -> NoRoom:
 def _room(placement: Placement) -> str:
     rooms = [f"{size(device.room)} on {device.name}" for device in placement.devices]
     return f"there is room for {', '.join([*rooms, f'{size(placement.ram.free)} in RAM'])}"
+
+
+def _some(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"

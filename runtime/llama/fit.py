@@ -40,7 +40,7 @@ def fit(
     chosen = _chosen(options, [*gpus, *remote])
     with _trials(path, header, options, chosen) as cost:
         placement = Placement(
-            weights=_weights(header),
+            weights=weights_of(header),
             trained_ctx=header.context or CONTEXTS[0],
             cost=cost,
             devices=chosen,
@@ -93,7 +93,7 @@ def _chosen(options: LoadOptions, available: list[Device]) -> list[Device]:
     return [device for name, device in known.items() if name in names]
 
 
-def _weights(header: Header) -> Weights:
+def weights_of(header: Header) -> Weights:
     layers = [0] * (max(header.layers, 1) + 1)
     experts = list(layers)
     embeddings = 0

@@ -210,7 +210,8 @@ class Placement:
         layers = len(weights.layers) - shape.gpu_layers
         memory = weights.embeddings + cost.host + sum(self._layer_sizes(cost)[:layers])
         memory += sum(weights.experts[layers : shape.cpu_experts])
-        if layers:
+        # With no GPU to try, the one figure for work space covers the inputs too.
+        if layers or not self._local_gpu():
             memory += cost.device
         if not shape.gpu_layers:
             memory -= weights.tied

@@ -5,10 +5,12 @@ import pytest
 from fireside.runtime import machine
 from fireside.runtime.errors import InvalidRequest, NoRoom
 from fireside.runtime.llama.context import Context
-from fireside.runtime.llama.fit import fit, logged_cost
+from fireside.runtime.llama.fit import fit, logged_cost, weights_of
 from fireside.runtime.llama.library import captured_log
 from fireside.runtime.llama.model import Model
 from fireside.runtime.settings import LoadOptions
+from fireside.runtime.store.header import Header
+from tests.support.random_models import random_model
 from tests.support.scripted import scripted_model
 
 
@@ -34,6 +36,23 @@ def test_the_estimate_is_what_a_real_load_takes(model):
     # One layer, with a key and a value of 64 halves for each token.
     assert cost.cache == 32768 * 2 * 64 * 2
     assert plan.shares[0].memory == pytest.approx(sum(cost) + model.stat().st_size, rel=0.02)
+
+
+@pytest.mark.parametrize("architecture", ["gemma3", "qwen35"])
+def test_window_and_hybrid_models_give_up_slots_before_context(architecture, tmp_path, monkeypatch):
+    random_model(tmp_path / "m.gguf", architecture, context=16384)
+    one, _ = fit(tmp_path / "m.gguf", LoadOptions(device="cpu", parallel=1))
+    monkeypatch.setattr(machine, "free_memory", lambda: one.shares[0].memory + 200_000)
+    monkeypatch.setattr(machine, "total_memory", lambda: 0)
+    plan, _ = fit(tmp_path / "m.gguf", LoadOptions(device="cpu"))
+    assert plan.ctx == 16384 and plan.parallel < 16
+
+
+def test_tensors_are_sorted_into_layers_experts_and_embeddings():
+    tensors = {"token_embd.weight": 50, "output_norm.weight": 1, "blk.0.attn_q.weight": 7}
+    tensors |= {"blk.1.ffn_up_exps.weight": 100, "blk.1.ffn_up_shexp.weight": 9}
+    header = Header({"general.architecture": "a", "a.block_count": 2}, {}, tensors, 0, [])
+    assert weights_of(header) == ([7, 109, 51], [0, 100, 0], 50, 50)
 
 
 def test_a_gpus_log_is_split_into_cache_device_and_host():
