@@ -106,7 +106,8 @@ def _explain(request: web.Request, error: Exception) -> FiresideError:
 
 
 async def _fail(request: web.Request, error: FiresideError) -> web.StreamResponse:
-    if stream := request.get(STREAM):
+    if STREAM in request:
+        stream = request[STREAM]
         with suppress(ConnectionError):
             await stream.send(stream.failure(error))
         return stream.response

@@ -10,7 +10,9 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from msgspec import Struct
 
+from fireside.runtime.errors import Busy
 from fireside.runtime.server.errors import Refusal
+from fireside.runtime.server.service import SERVICE
 
 OPEN_ROUTES = ("/", "/health")
 
@@ -63,6 +65,9 @@ async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
     if request.path not in OPEN_ROUTES and not access.allows_key(request):
         hint = "send it as `Authorization: Bearer KEY` or `x-api-key: KEY`"
         raise Refusal(401, "the API key is missing or wrong", hint)
+    # The port is closed by now, but a connection that was kept open can still ask.
+    if request.app[SERVICE].closing.is_set():
+        raise Busy("the server is stopping", "send the request again when it is back")
     return await handler(request)
 
 

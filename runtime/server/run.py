@@ -3,11 +3,12 @@
 import asyncio
 import errno
 import logging
+import resource
 import signal
 import socket
 import time
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 from aiohttp import web
 
@@ -24,14 +25,15 @@ TICK = 0.1
 async def serve(options: Options, access: Access) -> None:
     """Serve the network, and the socket too unless another server needs it."""
     service = Service(options)
-    async with _serving(service) as start:
-        url = await _listen(await start.runner(network_app(service, access)), access)
-        if listener := background.take_over():
-            await start.on_socket(listener)
-        else:
-            log.info("another server is using this home's socket, so commands will go to that one")
+    network, commands = _runner(network_app(service, access)), _runner(socket_app(service))
+    async with _serving(service, [network, commands]):
         if access.key is None and not is_loopback(access.host):
-            log.warning("warning: anyone who can reach %s can use it; set --api-key", url)
+            log.warning("warning: anyone who can reach %s can use it; set --api-key", access.host)
+        url = await _listen(network, access)
+        if listener := background.take_over():
+            await _listen_on_socket(service, commands, listener)
+        else:
+            log.info("another server has this home's socket, so commands will go to that one")
         if options.model:
             await _preload(service)
         if not service.closing.is_set():
@@ -41,63 +43,62 @@ async def serve(options: Options, access: Access) -> None:
 
 async def serve_in_background(listener: socket.socket) -> None:
     service = Service(Options(), in_background=True)
-    async with _serving(service) as start:
-        runner = await start.on_socket(listener)
-        assert runner.server
-        keep_alive, used, requests = background.keep_alive(), time.monotonic(), 0
-        while not service.closing.is_set() and time.monotonic() - used <= max(keep_alive, TICK):
-            await _wait(service.closing, min(1, max(keep_alive, TICK)))
-            if runner.server.connections or runner.server.requests_count != requests:
-                used, requests = time.monotonic(), runner.server.requests_count
-        service.close()
+    commands = _runner(socket_app(service))
+    async with _serving(service, [commands]):
+        await _listen_on_socket(service, commands, listener)
+        watch = asyncio.create_task(_close_when_idle(service))
+        await service.closing.wait()
+        watch.cancel()
         # A command may have connected just before the socket went.
         await asyncio.sleep(TICK)
 
 
-class _Sites:
-    def __init__(self, service: Service, stack: AsyncExitStack) -> None:
-        self._service = service
-        self._stack = stack
-        self.runners: list[web.AppRunner] = []
+async def _close_when_idle(service: Service) -> None:
+    # Never less than a second, which the command that started the server has to ask something.
+    patience = max(background.keep_alive(), 1)
+    while service.running or time.monotonic() - service.last_used < patience:
+        await asyncio.sleep(1)
+    service.close()
 
-    async def runner(self, app: web.Application) -> web.AppRunner:
-        # With handler_cancellation, a client that leaves stops its work even if nothing is sent.
-        runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=1)
-        await runner.setup()
-        self._stack.push_async_callback(runner.cleanup)
-        self.runners.append(runner)
-        return runner
 
-    async def on_socket(self, listener: socket.socket) -> web.AppRunner:
-        self._service.owns_socket = True
-        runner = await self.runner(socket_app(self._service))
-        await web.SockSite(runner, listener, backlog=background.BACKLOG).start()
-        return runner
+def _runner(app: web.Application) -> web.AppRunner:
+    # With handler_cancellation, a client that leaves stops its work even if nothing is being sent.
+    return web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=1)
 
 
 @asynccontextmanager
-async def _serving(service: Service) -> AsyncIterator[_Sites]:
+async def _serving(service: Service, runners: list[web.AppRunner]) -> AsyncIterator[None]:
+    """Set the process up. On leaving, let the running requests finish and unload the models."""
+    _prepare_process(service)
+    for runner in runners:
+        await runner.setup()
+    try:
+        yield
+        for site in [site for runner in runners for site in runner.sites]:
+            await site.stop()
+        while service.running:
+            await asyncio.sleep(TICK)
+    finally:
+        service.release_socket()
+        for runner in runners:
+            await runner.cleanup()
+        await service.pool.unload()
+
+
+def _prepare_process(service: Service) -> None:
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
     log.setLevel(logging.INFO)
     # aiohttp answers malformed HTTP itself, and would log it with a traceback and the bytes.
     logging.getLogger("aiohttp.server").disabled = True
+    # macOS starts a process with 256 open files, fewer than a full queue has connections.
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 4096), hard))
     loop = asyncio.get_running_loop()
     loop.add_signal_handler(signal.SIGTERM, _drain, service)
     loop.add_signal_handler(signal.SIGINT, service.stop)
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
         loop.add_signal_handler(signal.SIGHUP, service.stop)
-    async with AsyncExitStack() as stack:
-        stack.push_async_callback(service.pool.unload)
-        stack.callback(service.release_socket)
-        sites = _Sites(service, stack)
-        yield sites
-        for runner in sites.runners:
-            for site in runner.sites:
-                await site.stop()
-            assert runner.server
-            runner.server.pre_shutdown()
-        while service.running:
-            await asyncio.sleep(TICK)
 
 
 def _drain(service: Service) -> None:
@@ -105,7 +106,7 @@ def _drain(service: Service) -> None:
         service.stop()
         return
     if service.running:
-        log.info("stopping; %d requests have %d s to finish", len(service.running), DRAIN_SECONDS)
+        log.info("stopping; running requests have %d s to finish", DRAIN_SECONDS)
     service.close()
     asyncio.get_running_loop().call_later(DRAIN_SECONDS, service.stop)
 
@@ -126,6 +127,13 @@ async def _listen(runner: web.AppRunner, access: Access) -> str:
     return site.name
 
 
+async def _listen_on_socket(
+    service: Service, runner: web.AppRunner, listener: socket.socket
+) -> None:
+    service.owns_socket = True
+    await web.SockSite(runner, listener, backlog=background.BACKLOG).start()
+
+
 async def _preload(service: Service) -> None:
     try:
         async with service.admit(), service.pool.use(service.target("")):
@@ -133,9 +141,3 @@ async def _preload(service: Service) -> None:
     except FiresideError:
         if not service.closing.is_set():
             raise
-
-
-async def _wait(event: asyncio.Event, seconds: float) -> None:
-    waiting = asyncio.ensure_future(event.wait())
-    await asyncio.wait([waiting], timeout=seconds)
-    waiting.cancel()

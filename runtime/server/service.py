@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
@@ -40,6 +41,7 @@ class Service:
         # Set when the server should take no more requests, and exit after the running ones.
         self.closing = asyncio.Event()
         self.running: set[asyncio.Timeout] = set()
+        self.last_used = time.monotonic()
         self._default = choose(options.model) if options.model else None
 
     def names(self) -> list[str]:
@@ -112,6 +114,7 @@ class Service:
                     yield
                 finally:
                     self.running.discard(deadline)
+                    self.last_used = time.monotonic()
         except TimeoutError:
             if not deadline.expired():
                 raise

@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Self
 
 import msgspec
 from aiohttp import web
@@ -62,7 +61,7 @@ class Stream:
         self._posted = b""
         self._wake = asyncio.Event()
 
-    async def __aenter__(self) -> Self:
+    async def __aenter__(self) -> "Stream":
         await self.response.prepare(self._request)
         self._request[STREAM] = self
         self._tending = asyncio.create_task(self._tend())

@@ -25,7 +25,7 @@ from fireside.runtime.server.protocols.common import (
     token_limit,
 )
 from fireside.runtime.server.service import SERVICE, Service
-from fireside.runtime.server.stream import json_response, named_event
+from fireside.runtime.server.stream import EVENTS, Framing, json_response, named_event
 from fireside.runtime.settings import Count
 from fireside.templates.events import CallArguments, CallStarted, Done, Event, Text, Thinking, Usage
 from fireside.templates.messages import Call, Conversation, Image, Message, ToolChoice
@@ -205,6 +205,8 @@ def _image(source: Source) -> Image:
 
 
 class MessageEncoder(Encoder):
+    framing = Framing(EVENTS.content_type, named_event("ping"))
+
     def __init__(self, model: str) -> None:
         self._head = {"id": new_id("msg_"), "type": "message", "role": "assistant", "model": model}
         self._index = -1

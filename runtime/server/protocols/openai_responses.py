@@ -33,6 +33,18 @@ UNSUPPORTED = {
     "moderation": None,
 }
 
+# The request's fields that a response repeats.
+ECHOED = [
+    "instructions",
+    "max_output_tokens",
+    "metadata",
+    "parallel_tool_calls",
+    "temperature",
+    "tool_choice",
+    "tools",
+    "top_p",
+]
+
 
 class Part(Struct):
     type: Literal[
@@ -121,19 +133,6 @@ async def responses(request: web.Request) -> web.StreamResponse:
     echoed = {name: getattr(body, name) for name in ECHOED}
     encoder = ItemsEncoder(echoed | {"model": body.model or service.default_name})
     return await answer(request, [chat], encoder, body.stream)
-
-
-# The request's fields that a response repeats.
-ECHOED = [
-    "instructions",
-    "max_output_tokens",
-    "metadata",
-    "parallel_tool_calls",
-    "temperature",
-    "tool_choice",
-    "tools",
-    "top_p",
-]
 
 
 def _messages(body: ResponsesBody) -> list[Message]:

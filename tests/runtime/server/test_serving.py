@@ -1,0 +1,187 @@
+"""The server over time: clients that leave, engines that stall or die, and being told to stop."""
+
+import json
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+
+import openai
+import psutil
+import pytest
+
+from tests.conftest import fireside
+from tests.runtime.server.conftest import ENDLESS, HI, PLAIN, store, store_endless
+from tests.support.scripted import scripted_model
+from tests.support.servers import payloads, serving, wait_for
+
+# Filling this takes minutes, so a reply that ends within a test was stopped.
+ROOMY = ["--ctx", 2**18]
+ROUTES = ["/v1/chat/completions", "/v1/responses", "/v1/messages", "/api/chat"]
+
+
+@pytest.fixture(scope="module")
+def narrow(shared_home):
+    """A server that runs one request at a time."""
+    with serving(ENDLESS, *ROOMY, "--parallel", 1, "--no-disk-cache") as running:
+        yield running
+
+
+@contextmanager
+def streaming(server, path="/v1/chat/completions"):
+    body = {"model": ENDLESS, "messages": HI, "input": "Hi", "stream": True}
+    with server.http.stream("POST", path, json=body) as response:
+        assert response.status_code == 200
+        yield response
+
+
+def send(server, **body):
+    """Send a chat request on a connection of its own, and read nothing."""
+    data = json.dumps({"messages": HI} | body).encode()
+    connection = socket.create_connection(("127.0.0.1", server.port))
+    head = f"POST /v1/chat/completions HTTP/1.0\r\nContent-Length: {len(data)}\r\n\r\n"
+    connection.sendall(head.encode() + data)
+    return connection
+
+
+def load(server):
+    return server.metric("fireside_requests_running"), server.metric("fireside_requests_queued")
+
+
+def engine_of(server):
+    [engine] = psutil.Process(server.process.pid).children()
+    return engine
+
+
+def test_requests_run_side_by_side_unmixed(server):
+    with streaming(server), ThreadPoolExecutor(8) as threads:
+        replies = threads.map(lambda n: server.say(f"Hi {n}", model=PLAIN), range(8))
+        assert server.http.get("/v1/models").is_success
+        assert server.say(model=ENDLESS, max_tokens=3) == "lalala"
+        assert list(replies) == ["One two three"] * 8
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_leaves_stops_its_work(narrow, stream):
+    with send(narrow, stream=stream):
+        wait_for(lambda: load(narrow) == (1, 0))
+        with send(narrow, stream=stream):
+            wait_for(lambda: load(narrow) == (1, 1))
+        wait_for(lambda: load(narrow) == (1, 0))
+    wait_for(lambda: load(narrow) == (0, 0))
+    with send(narrow, stream=stream, messages=[{"role": "user", "content": "7 " * 100_000}]):
+        wait_for(lambda: load(narrow) == (1, 0))
+    assert narrow.say(max_tokens=2) == "lala"
+    assert "499 (the client left)" in narrow.log
+
+
+def test_a_full_queue_answers_429(narrow):
+    with ExitStack() as held:
+        for _ in range(20):
+            body = {"messages": HI, "n": 128, "stream": True}
+            response = held.enter_context(narrow.http.stream("POST", ROUTES[0], json=body))
+            if response.status_code != 200:
+                break
+        assert (response.status_code, response.headers["Retry-After"]) == (429, "1")
+    wait_for(lambda: load(narrow) == (0, 0))
+
+
+def test_a_stalled_engine_does_not_stop_the_pings(narrow):
+    with streaming(narrow) as response:
+        engine = engine_of(narrow)
+        engine.suspend()
+        try:
+            assert narrow.http.get("/v1/models").is_success
+            assert ": ping" in response.iter_lines()
+        finally:
+            engine.resume()
+
+
+def test_every_stream_ends_in_an_error_when_the_engine_dies(narrow):
+    client = openai.OpenAI(base_url=f"{narrow.url}/v1", api_key="none")
+    with client, ExitStack() as held:
+        chunks = client.chat.completions.create(model=ENDLESS, messages=HI, stream=True)
+        streams = [held.enter_context(streaming(narrow, path)) for path in ROUTES[1:]]
+        engine_of(narrow).kill()
+        with pytest.raises(openai.APIError, match="engine"):
+            list(chunks)
+        responses, messages, lines = (stream.read() and stream for stream in streams)
+        assert payloads(responses)[-1]["type"] == "response.failed"
+        assert payloads(messages)[-1]["error"]["type"] == "api_error"
+        assert "error" in json.loads(lines.text.splitlines()[-1])
+    assert narrow.say(max_tokens=2) == "lala"
+
+
+def test_the_log_and_the_metrics_count_tokens_and_hold_no_text(narrow):
+    names = ["fireside_completion_tokens_total", "fireside_time_to_first_token_seconds_count"]
+    before = [narrow.metric(name) for name in names]
+    narrow.say("a secret", max_tokens=7)
+    narrow.chat(messages=[{"role": "a secret"}])
+    assert [narrow.metric(name) for name in names] == [before[0] + 7, before[1] + 1]
+    assert narrow.metric("fireside_kv_size_tokens") >= 2**18
+    assert "wrote 7 at" in narrow.log
+    assert "secret" not in narrow.log
+
+
+def test_sigterm_lets_requests_finish_and_a_second_one_fails_them(home, tmp_path):
+    with serving(store_endless(tmp_path), *ROOMY, "--parallel", 1) as server:
+        engine = engine_of(server)
+        with send(server) as blocker:
+            wait_for(lambda: load(server) == (1, 0))
+            with send(server, max_tokens=3) as short:
+                wait_for(lambda: load(server) == (1, 1))
+                with streaming(server) as endless:
+                    # This leaves a connection open, on which to ask once the port is closed.
+                    server.http.get("/health")
+                    server.process.terminate()
+                    wait_for(lambda: "stopping" in server.log)
+                    assert server.chat().status_code == 429
+                    blocker.close()
+                    assert b"lalala" in short.makefile("rb").read()
+                    with pytest.raises(ConnectionRefusedError):
+                        send(server)
+                    server.process.terminate()
+                    endless.read()
+        assert "stopped" in payloads(endless)[-1]["error"]["message"]
+        assert server.process.wait(60) == 0
+        assert not engine.is_running()
+
+
+def test_load_options_stay_with_the_model_and_the_machine(home, tmp_path):
+    other = store(tmp_path, PLAIN, ["One"])
+    (tmp_path / "c++").mkdir()
+    file = scripted_model(tmp_path / "c++/local.gguf", ["Two"])
+    (tmp_path / "t.jinja").write_text("Q: {{ messages[0].content }}")
+    options = ["--ctx", 512, "--parallel", 3, "--template", tmp_path / "t.jinja"]
+    with serving(file, *options) as server:
+        assert [m["id"] for m in server.http.get("/v1/models").json()["data"]] == ["local", other]
+        assert fireside("stop").stderr == f"unloaded {file}\n"
+        assert (server.say(model="local"), server.say(model=other)) == ("Two", "One")
+        loaded = {m["name"]: (m["ctx"], m["parallel"]) for m in json.loads(ps("--json"))}
+        assert loaded == {str(file): (512, 3), other: (4096, 3)}
+        assert server.post("/apply-template", messages=HI).json()["prompt"] == "Q: Hi"
+        assert "Q:" not in server.post("/apply-template", model=other, messages=HI).text
+
+
+def ps(*args):
+    return fireside("ps", *args).stdout
+
+
+def test_a_port_in_use_gets_a_plain_message(home):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        result = fireside("serve", "--port", taken.getsockname()[1])
+    assert result.returncode == 1
+    assert "is in use" in result.stderr
+    assert "--port" in result.stderr
+
+
+def test_listening_beyond_loopback_without_a_key_warns(home):
+    # An address kept for examples: no machine has it, so nothing is exposed.
+    for key, warned in [([], True), (["--api-key", "k"], False)]:
+        result = fireside("serve", "--host", "192.0.2.1", *key, timeout=60)
+        assert ("warning: anyone who can reach" in result.stderr) == warned
+        assert "cannot listen on 192.0.2.1" in result.stderr
+
+
+def test_options_that_need_a_model_say_so(home):
+    result = fireside("serve", "--catch-all")
+    assert (result.returncode, "needs a model" in result.stderr) == (2, True)
