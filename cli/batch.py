@@ -4,6 +4,7 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, nullcontext
+from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -155,6 +156,8 @@ def batch(
     _check_files(file, output, skip_done)
     job = Job(ensure(model), asking, inputs.attachments(files, images), prompt or "", extract)
     rows = read_rows(file, KEYS)
+    # Input that cannot be read must fail before the model loads and the output is replaced.
+    rows = chain([next(rows)], rows)
     parallel = _try_out(job).parallel
     # A pipe can be read only once.
     total = sum(1 for _ in read_rows(file, KEYS)) if file and file.is_file() else None

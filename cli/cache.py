@@ -19,9 +19,10 @@ def show(
     context: typer.Context,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
-    """Show the disk cache, which lets a long prompt resume at once after a restart.
+    """Show or clear the disk cache of prompts.
 
-    It holds prompt text in effect. `--no-disk-cache` keeps a call out of it.
+    It lets a long prompt resume at once after a restart, and so holds prompt text in effect.
+    `--no-disk-cache` keeps a call out of it.
     """
     from fireside.runtime.engine import disk
 

@@ -63,7 +63,7 @@ def _commands_below(command: Any, context: Any) -> list[tuple[str, Any]]:
 
 def _name(parameter: Any) -> str:
     name: str = parameter.metavar or parameter.name.upper()
-    return name.strip("[].")
+    return name.strip("[]")
 
 
 def _placeholder(argument: Any) -> str:

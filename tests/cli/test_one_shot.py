@@ -300,6 +300,7 @@ def test_the_piped_path_imports_nothing_heavy():
     done = chat("t/plain", input="hi", env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
     imported = {line.split("|")[-1].strip().split(".")[0] for line in done.stderr.splitlines()}
     heavy = {"aiohttp", "asyncio", "filelock", "gguf", "http", "huggingface_hub", "jinja2"}
-    heavy |= {"llama_cpp", "numpy", "PIL", "prompt_toolkit", "psutil", "rich", "sqlite3", "ssl"}
+    heavy |= {"llama_cpp", "numpy", "PIL", "prompt_toolkit", "psutil", "pydantic", "rich"}
+    heavy |= {"sqlite3", "ssl"}
     assert done.stdout == "Hello\n" and "typer" in imported
     assert imported & heavy == set()

@@ -17,6 +17,8 @@ def shared_home(tmp_path_factory, **models):
     with pytest.MonkeyPatch.context() as patch:
         home = isolate(folder, patch)
         patch.setenv("HF_HUB_OFFLINE", "1")
+        # It would hide a missing flush.
+        patch.delenv("PYTHONUNBUFFERED", raising=False)
         for name, arguments in models.items():
             install(scripted_model(folder / f"{name}.gguf", **arguments), f"t/{name}")
         yield home
