@@ -1,5 +1,6 @@
 """The `fireside` command: its sub-commands, and the exit status for each way that it can end."""
 
+import io
 import os
 import sys
 from functools import partial
@@ -98,6 +99,9 @@ def fireside(
 
 
 def main() -> None:
+    # A model may write any character, whatever the locale.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
     sys.exit(_run())
 
 

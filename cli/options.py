@@ -179,7 +179,13 @@ def _template(
         Path | None, option(LOADING, "--template FILE", "A Jinja chat template to use instead.")
     ] = None,
 ) -> str | None:
-    return read_text(template) if template else None
+    if template is None:
+        return None
+    if not (source := read_text(template)).strip():
+        raise InvalidRequest(
+            f"{template} is empty", "start from: fireside show MODEL --print-template"
+        )
+    return source
 
 
 def _disk_cache(

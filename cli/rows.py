@@ -1,5 +1,6 @@
 """The input of `batch` and `embed`: a row a line, in plain text or as JSON Lines."""
 
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,6 +10,9 @@ from msgspec import DecodeError, Struct, json
 
 from fireside.cli.output import MAX_CHARACTERS, not_text, reading
 from fireside.runtime.errors import InvalidRequest
+
+# An object, or an array of them, whose lines must not be taken for prompts.
+JSON_START = re.compile(r'\[?\s*{\s*"|[\[{]$')
 
 
 class Row(Struct):
@@ -24,6 +28,8 @@ def read_rows(path: Path | None, keys: tuple[str, ...]) -> Iterator[Row]:
     """The rows of a file, or of stdin for None or `-`. A JSON row has one of `keys`."""
     if path == Path("-"):
         path = None
+    if path is None and os.isatty(0):
+        raise InvalidRequest("there is no input", f"name a file, or pipe in one {keys[0]} a line")
     name = path or "stdin"
     only_json = path is not None and path.suffix.lower() in (".jsonl", ".ndjson")
     number = 0
@@ -36,7 +42,7 @@ def read_rows(path: Path | None, keys: tuple[str, ...]) -> Iterator[Row]:
             if number == 1:
                 if "\0" in line:
                     raise not_text(name)
-                only_json |= re.match(r'{\s*"', line) is not None
+                only_json |= JSON_START.match(line) is not None
             yield _row(number, line, keys, only_json)
     if number == 0:
         raise InvalidRequest(f"{name} is empty", f"give one {keys[0]} a line")
@@ -55,13 +61,15 @@ def _lines(file: TextIO) -> Iterator[str]:
 def _row(number: int, line: str, keys: tuple[str, ...], only_json: bool) -> Row:
     if len(line) > MAX_CHARACTERS:
         return Row(number, problem=f"the line has more than {MAX_CHARACTERS:,} characters")
+    if "\0" in line:
+        return Row(number, problem="the line is binary")
     try:
         fields = json.decode(line.encode(), type=dict[str, Any])
     except UnicodeEncodeError:
         return Row(number, problem="the line is not UTF-8 text")
     except (DecodeError, RecursionError) as error:
         if only_json:
-            return Row(number, problem=f"the line is not a JSON object: {error}")
+            return Row(number, problem=f"the line is not a whole JSON object: {error}")
         return Row(number, {keys[0]: line})
     fields = {key.lower(): value for key, value in fields.items()}
     row_id = fields.get("id", number)

@@ -55,7 +55,14 @@ def test_bad_rows_give_errors_and_the_rest_run(tmp_path):
     results = rows(done.stdout)
     assert [row["id"] for row in results] == ["first", 2, 7, 4, 5, 6, 7, 8]
     assert (results[0]["answer"], results[-1]["answer"]) == ("Apple", "Berry")
-    causes = ["not a JSON object", '"prompt" or "messages"', "$.prompt", "1,024", "UTF-8", "empty"]
+    causes = [
+        "not a whole JSON object",
+        '"prompt" or "messages"',
+        "$.prompt",
+        "1,024",
+        "UTF-8",
+        "empty",
+    ]
     for row, cause in zip(results[1:-1], causes, strict=True):
         assert cause in row["error"]
     assert done.returncode == 1 and "6 of 8 rows failed" in done.stderr

@@ -107,6 +107,11 @@ def test_thinking_can_be_turned_off_or_limited():
     assert (limited["thinking"], limited["answer"]) == ("add", "Seven")
 
 
+def test_the_answer_is_utf8_in_any_locale():
+    done = chat("t/plain", "?", "--choices", "é,ü", env=os.environ | {"PYTHONIOENCODING": "ascii"})
+    assert done.stdout in ("é\n", "ü\n")
+
+
 def test_a_limit_inside_the_thought_explains_the_missing_answer():
     done = chat("t/thinker", "3 + 4", "-n", 3)
     assert done.stdout == ""
@@ -171,6 +176,7 @@ def test_input_longer_than_the_context_is_refused_with_both_sizes():
         (["a", "--temprature", "1"], "", "--temperature"),
         (["a", "--schema", '{"type": '], "", "--schema is not a JSON object"),
         (["a", "--schema", '{"$ref": "#/nowhere"}'], None, "nowhere"),
+        (["a", "--template", "/dev/null"], "", "/dev/null is empty"),
         (["a", "--choices", "one"], "", "two or more"),
         (["a", "--lora", "file.gguf"], "", "NAME=FILE"),
         (["a", "--mmproj", "absent.gguf"], "", "there is no file absent.gguf"),

@@ -36,9 +36,10 @@ def test_only_a_file_of_json_refuses_plain_lines(tmp_path):
         Row(1, {"prompt": "{name} is"}),
         Row(2, {"prompt": "[1]"}),
     ]
-    assert "not a JSON object" in read(tmp_path, b"hi", "rows.JSONL")[0].problem
-    assert "not a JSON object" in read(tmp_path, b'{ "prompt": "a" }\nhi')[1].problem
-    assert "not a JSON object" in read(tmp_path, b'{"a":' + b"[" * 10**5)[0].problem
+    assert all(row.problem for row in read(tmp_path, b'[\n{"prompt": "a"},\n]'))
+    assert "not a whole JSON object" in read(tmp_path, b"hi", "rows.JSONL")[0].problem
+    assert "not a whole JSON object" in read(tmp_path, b'{ "prompt": "a" }\nhi')[1].problem
+    assert "not a whole JSON object" in read(tmp_path, b'{"a":' + b"[" * 10**5)[0].problem
 
 
 @pytest.mark.parametrize(
