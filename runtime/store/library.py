@@ -1,6 +1,5 @@
 """Finds the models on this machine by name, with no network."""
 
-from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -62,23 +61,27 @@ def pick(among: list[StoredModel], name: str) -> StoredModel | None:
     return next((model for model in among if wanted and model.matches(wanted)), None)
 
 
-def not_found(name: str, known: list[str], others: Iterable[str] = ()) -> NotFound:
-    """The error for `name`, given the stored names and any `others` that may have been meant."""
-    from difflib import get_close_matches
-
+def not_found(name: str, known: list[str]) -> NotFound:
     name = name[:MAX_LENGTH]
     listed = ", ".join(known[:MAX_LISTED]) + (", …" if len(known) > MAX_LISTED else "")
     hint = f"stored models: {listed}" if known else "no model is stored yet"
     with suppress(InvalidRequest):
         if parse(name):
             hint = f"get it with `fireside pull {name}`; {hint}"
-    spellings = {each.lower(): each for each in [*catalogue.repos(), *others, *known]}
-    # People often leave out a model's owner and quant.
-    spellings |= {each.lower().rpartition("/")[2].partition(":")[0]: each for each in known}
-    nearest = get_close_matches(name.lower(), spellings, n=1, cutoff=0.7)
-    if nearest and spellings[nearest[0]].lower() != name.lower():
-        hint = f"did you mean {spellings[nearest[0]]}? {hint}"
+    meant = nearest(name, [*catalogue.repos(), *known])
+    if meant and meant.lower() != name.lower():
+        hint = f"did you mean {meant}? {hint}"
     return NotFound(f"there is no stored model named {name!r}", hint)
+
+
+def nearest(name: str, names: list[str]) -> str | None:
+    from difflib import get_close_matches
+
+    # People often leave out a model's owner and quant.
+    spellings = {each.lower().rpartition("/")[2].partition(":")[0]: each for each in names}
+    spellings |= {each.lower(): each for each in names}
+    close = get_close_matches(name.lower(), spellings, n=1, cutoff=0.7)
+    return spellings[close[0]] if close else None
 
 
 def _own(folder: Path, stored: manifest.Manifest) -> StoredModel:
