@@ -21,6 +21,11 @@ CLOSED_PIPE = 141
 
 # Each module's `commands`, under its heading in `--help`.
 MODULES = {
+    "chat": "Ask",
+    "batch": "Ask",
+    "embed": "Ask",
+    "serve": "Serve",
+    "models": "Models, chats and cache",
     "history": "Models, chats and cache",
     "cache": "Models, chats and cache",
     "machine": "This machine",
