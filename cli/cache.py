@@ -22,6 +22,7 @@ def show(
     """Show or clear the disk cache of prompts.
 
     It lets a long prompt resume at once after a restart, and so holds prompt text in effect.
+
     `--no-disk-cache` keeps a call out of it.
     """
     from fireside.runtime.engine import disk

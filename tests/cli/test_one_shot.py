@@ -209,6 +209,14 @@ def test_a_preset_gives_the_model_and_system_prompt_and_flags_beat_it(home):
     assert chat("p", "hi", "-s", "Be brief").stdout == "Hello\n"
 
 
+def test_load_options_reload_the_model_and_say_so():
+    chat("t/thinker", "hi")
+    done = chat("t/thinker", "hi", "--ctx", 512, "--parallel", 2, "--kv-type", "q8_0")
+    assert done.stdout == "Seven\n" and "reload" in done.stderr
+    assert [(m.ctx, m.parallel) for m in client.ps() if m.name == "t/thinker"] == [(512, 2)]
+    fireside("stop", "t/thinker")
+
+
 def test_a_template_file_replaces_the_models_own(tmp_path):
     (tmp_path / "t.jinja").write_bytes(b"\xef\xbb\xbf@seen {{ messages[-1].content }}\r\n>")
     assert chat("t/plain", "hi", "--template", tmp_path / "t.jinja").stdout == "Seen\n"
