@@ -20,7 +20,7 @@ from fireside.runtime.errors import ContextOverflow, Failure, FiresideError
 from fireside.runtime.status import Activity
 
 # A request waits for another to compute a common prefix if that spares it this many tokens.
-WORTH_WAITING = 32
+WORTH_WAITING = 16
 # Cells kept free for each running request, so that a new one is not paused at once.
 HEADROOM = 16
 # A checkpoint is made this far before a prompt's end: the next turn may render that part otherwise.
@@ -148,9 +148,9 @@ class Scheduler:
             common = min(common, len(sequence.tokens) - 1)
             if common <= len(other.slot.tokens):
                 continue
-            if other.marks & {common} or (
-                common - self.cache.longest(sequence, self.cache.slots)[0] >= WORTH_WAITING
-            ):
+            if any(0 <= common - mark < WORTH_WAITING for mark in other.marks):
+                return True
+            if common - self.cache.longest(sequence, self.cache.slots)[0] >= WORTH_WAITING:
                 other.marks.add(common)
                 return True
         return False

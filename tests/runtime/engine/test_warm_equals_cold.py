@@ -91,7 +91,7 @@ def test_a_chat_that_is_only_extended_reuses_all_of_itself(model):
 
 def test_requests_that_arrive_together_share_a_prefix(model):
     rig = Checked(model, 4)
-    jobs = [rig.submit([*text(0, 400), 10 + n, *text(n, 20)], 150) for n in range(4)]
+    jobs = [rig.submit([*text(0, 400), 10 + n, *text(n, 60)], 150) for n in range(4)]
     rig.drain()
     assert [rig.cached[job] for job in jobs] == [0, 400, 400, 400]
     assert max(map(rig.error, jobs)) < NOISE
