@@ -9,7 +9,7 @@ import msgspec
 class Entry(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     repo: str
     about: str
-    # The download at about four bits, or as converted.
+    # An estimate of the download.
     gigabytes: float
     also: list[str] = []
     # Whether it is offered to a user who has no model yet.

@@ -56,6 +56,11 @@ def folder_for(repo: str, variant: str, revision: str = "main") -> Path:
     return root() / "--".join(quote(word, safe="") for word in words).lower()
 
 
+def lock_file(folder: Path) -> Path:
+    """Held while `folder` is written or removed, so it lies outside."""
+    return root() / ".locks" / folder.name
+
+
 def read(folder: Path) -> Manifest | None:
     """The folder's manifest, or None if it has no whole one, which the next pull mends."""
     try:

@@ -1,0 +1,82 @@
+"""Chooses a model or a quant that suits this machine's memory."""
+
+from collections.abc import Callable
+
+from fireside.runtime import machine
+from fireside.runtime.errors import FiresideError, NotFound
+from fireside.runtime.store import catalogue
+from fireside.runtime.store.reference import Reference
+from fireside.runtime.store.variants import Variant
+from fireside.runtime.units import size
+
+# A quarter of memory stays free, and the context needs some of the rest.
+WEIGHTS_SHARE = 0.6
+# Small models lose the most at four bits, and are quick enough at eight.
+SMALL = 2.5e9
+USUAL = ["Q4_K_M", "UD-Q4_K_M", "UD-Q4_K_XL", "MXFP4", "MXFP4_MOE", "Q4_K_S", "IQ4_XS", "Q4_0"]
+UNQUANTISED = {"F16", "FP16", "BF16", "F32", "FP32"}
+OFFERED = 4
+
+
+def choose(
+    found: list[Variant], wanted: Reference, size_of: Callable[[Variant], int]
+) -> tuple[Variant, str]:
+    """The variant to pull, and why, where the user left it open."""
+    if wanted.file or wanted.quant:
+        return _named(found, wanted), ""
+    if len(found) == 1:
+        return found[0], "it is the only one"
+    memory = machine.total_memory()
+    room, ours = memory * WEIGHTS_SHARE, f"this machine's {size(memory)} of memory"
+    # Where labels repeat, the plain file sorts before those with a longer name or a subfolder.
+    by_quant = {each.quant: each for each in sorted(found, key=lambda each: -len(each.paths[0]))}
+    if "Q8_0" in by_quant and size_of(by_quant["Q8_0"]) <= min(SMALL, room / 2):
+        return by_quant["Q8_0"], f"it is close to lossless, and small for {ours}"
+    usual = [by_quant[quant] for quant in USUAL if quant in by_quant]
+    if usual and size_of(usual[0]) <= room:
+        return usual[0], f"it balances quality and speed, and fits {ours}"
+    quantised = [each for quant, each in by_quant.items() if quant not in UNQUANTISED]
+    sized = sorted(((size_of(each), each) for each in quantised or found), key=lambda pair: pair[0])
+    if fitting := [each for length, each in sized if length <= room]:
+        return fitting[-1], f"it is the largest that fits {ours}"
+    length, smallest = sized[0]
+    raise FiresideError(
+        f"even the smallest file of {wanted.repo} ({size(length)}) is too large for {ours}",
+        f"choose a smaller model, or with a large GPU or workers, pull {name_of(wanted, smallest)}",
+    )
+
+
+def name_of(wanted: Reference, variant: Variant) -> Reference:
+    """The shortest reference to just this variant."""
+    if variant.unique:
+        return Reference(wanted.repo, quant=variant.quant, revision=wanted.revision)
+    return Reference(wanted.repo, file=variant.paths[0], revision=wanted.revision)
+
+
+def suggestions() -> dict[str, catalogue.Entry]:
+    """A few models that fit, the largest first."""
+    room = machine.total_memory() * WEIGHTS_SHARE
+    # Without a GPU, anything larger is too slow for a first try.
+    if machine.gpu_backend() == "cpu":
+        room = min(room, 8e9)
+    offered = [item for item in catalogue.entries().items() if item[1].offer]
+    offered.sort(key=lambda item: -item[1].gigabytes)
+    fitting = [item for item in offered[:-1] if item[1].gigabytes * 1e9 <= room]
+    return dict([*fitting[: OFFERED - 1], offered[-1]])
+
+
+def _named(found: list[Variant], wanted: Reference) -> Variant:
+    matches = [
+        each
+        for each in found
+        if wanted.quant in ("", each.quant) and wanted.file.lower() in ("", each.paths[0].lower())
+    ]
+    if len(matches) == 1:
+        return matches[0]
+    choices = ", ".join(each.quant if each.unique else each.paths[0] for each in matches or found)
+    if matches:
+        raise FiresideError(
+            f"{wanted.repo} has several {wanted.quant} models",
+            f"pull {wanted.repo}/FILE with one of: {choices}",
+        )
+    raise NotFound(f"{wanted.repo} has no {wanted.file or wanted.quant}", f"it has: {choices}")

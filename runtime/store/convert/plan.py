@@ -1,0 +1,54 @@
+"""Works out a conversion from the small files, or refuses before any weight is fetched."""
+
+from msgspec import DecodeError, Struct
+
+from fireside.runtime.errors import FiresideError
+from fireside.runtime.store.convert import bert, llama, smolvlm
+from fireside.runtime.store.convert.naming import Tensors
+from fireside.runtime.store.convert.source import Source, Unsupported, require
+from fireside.runtime.store.convert.writer import Output
+from fireside.runtime.store.hub import Repository
+
+# By config.json's model_type. Each gives the model, and then its projector if it has one.
+CONVERTERS = {"llama": llama.convert, "bert": bert.convert, "idefics3": smolvlm.convert}
+
+
+class Conversion(Struct):
+    weights: list[str]
+    outputs: list[Output]
+    # Of the small files that it depends on.
+    digest: str
+
+
+def plan(repository: Repository) -> Conversion:
+    try:
+        return _plan(Source(repository))
+    except Unsupported as error:
+        reason = str(error)
+    except (
+        LookupError,
+        TypeError,
+        ValueError,
+        AttributeError,
+        ArithmeticError,
+        DecodeError,
+    ) as error:
+        reason = f"its settings are not as expected ({error!r})"
+    raise FiresideError(
+        f"{repository.name} has no GGUF files, and cannot be converted: {reason}",
+        f"pull a GGUF copy: huggingface.co/models?other=base_model:quantized:{repository.name}",
+    )
+
+
+def _plan(source: Source) -> Conversion:
+    weights, config = source.weights(), source.json("config.json")
+    kind = config.get("model_type")
+    require(kind in CONVERTERS, f"its architecture is {kind}, not {' or '.join(CONVERTERS)}")
+    require(not config.get("quantization_config"), "its weights are already quantised")
+    require(not config.get("auto_map"), "it depends on code of its own")
+    tensors = Tensors({name: at for file in weights for name, at in source.tensors(file).items()})
+    outputs = CONVERTERS[kind](source, config, tensors)
+    tensors.check_all_taken()
+    for output in outputs:
+        output.metadata["general.name"] = source.repository.name.partition("/")[2]
+    return Conversion(weights, outputs, source.digest.hexdigest())

@@ -1,0 +1,92 @@
+"""Fetches one file, going on from where an earlier try stopped, and checks it."""
+
+import hashlib
+import os
+import shutil
+from pathlib import Path
+
+import huggingface_hub as hf
+from huggingface_hub import constants
+from huggingface_hub.utils import httpx
+
+from fireside.runtime.errors import FiresideError
+from fireside.runtime.store.hub import Repository, explained
+from fireside.runtime.store.manifest import File
+from fireside.runtime.store.reporter import Reporter
+
+CHUNK = 1 << 20
+
+
+def download(repository: Repository, file: File, folder: Path, reporter: Reporter) -> Path:
+    """The whole, checked file in `folder`, named by its checksum so that versions never mix."""
+    whole, part = folder / file.checksum, folder / f"{file.checksum}.part"
+    if whole.exists():
+        return whole
+    with explained(repository.name):
+        # The hub serves larger files only through its own protocol.
+        if file.size > constants.MAX_HTTP_DOWNLOAD_SIZE:
+            _fetch_huge(repository, file, part, reporter)
+        else:
+            _fetch(repository, file, part, reporter)
+    if _checksum(part, file, reporter) != file.checksum:
+        part.unlink()
+        raise FiresideError(
+            f"{file.name} does not match the hub's checksum, and was thrown away", "pull again"
+        )
+    return part.replace(whole)
+
+
+def fetched(file: File, folder: Path) -> int:
+    """The bytes of `file` that earlier tries left in `folder`."""
+    return sum(path.stat().st_size for path in folder.glob(f"{file.checksum}*") if path.is_file())
+
+
+def _fetch(repository: Repository, file: File, part: Path, reporter: Reporter) -> None:
+    """Connect again after a break, for as long as each try gets further than the last."""
+    part.touch()
+    while (before := part.stat().st_size) < file.size:
+        try:
+            _append(repository, file, part, reporter)
+        except httpx.TransportError:
+            if part.stat().st_size <= before:
+                raise
+        if part.stat().st_size <= before:
+            raise FiresideError(f"the hub sent only a part of {file.name}", "pull again")
+
+
+def _append(repository: Repository, file: File, part: Path, reporter: Reporter) -> None:
+    start = part.stat().st_size
+    with repository.stream(file.path, f"{start}-" if start else "") as response:
+        # A server that ignores Range sends the file from its start.
+        if response.status_code != 206:
+            start = 0
+        reporter.start(f"downloading {file.name}", file.size, start)
+        with part.open("ab" if start else "wb") as out:
+            for chunk in response.iter_bytes():
+                out.write(chunk)
+                reporter.advance(len(chunk))
+                if out.tell() > file.size:
+                    break
+            out.flush()
+            os.fsync(out.fileno())
+
+
+def _fetch_huge(repository: Repository, file: File, part: Path, reporter: Reporter) -> None:
+    reporter.say(f"downloading {file.name}, which is too large to be resumed")
+    scratch = part.with_suffix(".hub")
+    path = hf.hf_hub_download(
+        repository.name, file.path, revision=repository.commit, local_dir=scratch
+    )
+    Path(path).replace(part)
+    shutil.rmtree(scratch)
+
+
+def _checksum(path: Path, file: File, reporter: Reporter) -> str:
+    large = len(file.checksum) == 64
+    digest = hashlib.sha256() if large else hashlib.sha1(b"blob %d\0" % file.size)
+    reporter.start(f"checking {file.name}", file.size)
+    with path.open("rb") as data:
+        while chunk := data.read(CHUNK):
+            digest.update(chunk)
+            reporter.advance(len(chunk))
+    return digest.hexdigest()

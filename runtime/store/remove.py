@@ -1,0 +1,60 @@
+"""Deletes a model that fireside pulled, and never another tool's file."""
+
+import shutil
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from fireside.runtime.errors import FiresideError
+from fireside.runtime.store import library, manifest
+from fireside.runtime.store.reference import Reference, parse
+from fireside.runtime.store.stored import OURS
+
+ELSEWHERE = {
+    "huggingface": "use `hf cache rm`",
+    "ollama": "use `ollama rm`",
+    "lmstudio": "delete it in LM Studio",
+    "file": "delete the file yourself",
+}
+
+
+def remove(name: str) -> int:
+    """Delete the model, or else the unfinished pulls of that name. Returns the bytes freed."""
+    own = library.own_models()
+    if model := library.pick(own, name):
+        _check_is_clear(name, [each.name for each in own if library.pick([each], name)])
+        return _delete(model.path.parent)
+    wanted = None if name.startswith("/") else parse(name)
+    if wanted and (unfinished := _unfinished(wanted)):
+        return sum(map(_delete, unfinished))
+    model = library.find(name)
+    if model.source == OURS:
+        return _delete(model.path.parent)
+    raise FiresideError(f"fireside did not pull {name}, so it stays", ELSEWHERE[model.source])
+
+
+def _check_is_clear(name: str, matches: list[str]) -> None:
+    if len(matches) > 1 and name.lower() not in map(str.lower, matches):
+        raise FiresideError(f"{name} could be several models", f"name one: {', '.join(matches)}")
+
+
+def _unfinished(wanted: Reference) -> list[Path]:
+    start = manifest.folder_for(wanted.repo, "").name
+    exact = manifest.folder_for(wanted.repo, wanted.quant, wanted.revision)
+    return [
+        folder
+        for folder in manifest.root().glob(f"{start}*")
+        if (folder == exact or not wanted.quant) and not manifest.read(folder)
+    ]
+
+
+def _delete(folder: Path) -> int:
+    try:
+        with FileLock(manifest.lock_file(folder), blocking=False):
+            freed = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+            # First, so that a removal that is cut short leaves nothing listed.
+            (folder / manifest.MANIFEST).unlink(missing_ok=True)
+            shutil.rmtree(folder)
+    except Timeout:
+        raise FiresideError("that model is being pulled", "stop the pull first") from None
+    return freed
