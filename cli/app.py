@@ -5,13 +5,14 @@ import os
 import sys
 from functools import partial
 from importlib import import_module
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 from typer.core import TyperGroup
 
 from fireside.cli.help import write_help
-from fireside.cli.output import report
+from fireside.cli.output import report, status_line
 from fireside.runtime import VERSION
 from fireside.runtime.errors import FiresideError, InvalidRequest
 
@@ -63,6 +64,8 @@ class Commands(TyperGroup):
         except BrokenPipeError:
             _drop_output()
             raise typer.Exit(CLOSED_PIPE) from None
+        finally:
+            status_line("")
 
 
 app = typer.Typer(cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
@@ -104,6 +107,7 @@ def fireside(
 
 
 def main() -> None:
+    sys.stdout = sys.stdout or Path(os.devnull).open("w")  # noqa: SIM115
     # A model may write any character, whatever the locale.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")

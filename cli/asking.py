@@ -98,8 +98,10 @@ def _choices(given: str | None) -> Grammar | None:
     choices = split_list(given)
     if len(choices) < 2:
         raise InvalidRequest("--choices needs two or more answers", "write --choices yes,no")
+    from json import dumps
+
     # Lark's strings are JSON's.
-    return Grammar("grammar", "start: " + " | ".join(json.encode(c).decode() for c in choices))
+    return Grammar("grammar", "start: " + " | ".join(dumps(c, ensure_ascii=False) for c in choices))
 
 
 Ask = Annotated[Asking, Group(_asking)]

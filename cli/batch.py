@@ -176,7 +176,6 @@ def batch(
             tally.add(result)
             tally.tokens += result.get("usage", {}).get("completion_tokens", 0)
             status_line(tally.bar())
-    status_line("")
     if stats:
         note(f"{tally.rows - tally.skipped:,} rows, {tally.speed()}")
     if tally.cut:

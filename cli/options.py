@@ -20,6 +20,7 @@ import typer
 from msgspec import Struct
 
 from fireside.cli.output import read_text
+from fireside.runtime.config import absolute
 from fireside.runtime.errors import InvalidRequest
 from fireside.runtime.settings import LoadOptions, Sampling, checked
 
@@ -68,10 +69,10 @@ def option(panel: str, usage: str, help: str, **more: Any) -> Any:
 
 def existing_file(path: Path | str) -> str:
     """The absolute form of a path that the server will open."""
-    file = Path(path).expanduser().absolute()
-    if not file.is_file():
+    file = absolute(path, Path.cwd())
+    if not Path(file).is_file():
         raise InvalidRequest(f"there is no file {path}", "check the path")
-    return str(file)
+    return file
 
 
 SAMPLING = "Sampling (unless given: the preset's, else what the model recommends)"

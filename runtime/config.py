@@ -1,5 +1,6 @@
 """The user's `config.toml`: defaults at the top, and named presets under `[presets.NAME]`."""
 
+import os
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -45,6 +46,11 @@ def preset_names() -> list[str]:
 def default_model() -> str:
     """The model or preset to use when none is named, or "" if the file names none."""
     return _config().defaults.model
+
+
+def absolute(path: Path | str, folder: Path) -> str:
+    """A path that a user wrote in `folder`, in the form that the server needs."""
+    return str(folder / os.path.expanduser(path))  # noqa: PTH111 (Path's raises for ~nobody)
 
 
 def _config() -> Config:
@@ -113,14 +119,11 @@ def _preset(settings: dict[str, Any]) -> Preset:
 
 
 def _with_absolute_paths(key: str, value: Any, folder: Path) -> Any:
-    def absolute(path: str) -> str:
-        return str(folder / Path(path).expanduser())
-
     if key == "lora":
-        return {name: absolute(path) for name, path in value.items()}
+        return {name: absolute(path, folder) for name, path in value.items()}
     # A model is a file only if it looks like one: `owner/repo/file.gguf` names one on the hub.
     if key == "mmproj" or (key in ("model", "draft") and value.startswith(("/", "./", "../", "~"))):
-        return absolute(value)
+        return absolute(value, folder)
     return value
 
 
