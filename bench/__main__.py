@@ -1,0 +1,130 @@
+"""The command line: choose rows, run them, print their tables, and write the docs."""
+
+import asyncio
+import platform
+import random
+import re
+import shlex
+import subprocess
+import sys
+from contextlib import aclosing
+from datetime import date
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.markdown import Markdown
+from typer import Argument, Option
+
+from bench import peers, report
+from bench.chart import chart
+from bench.models import locate
+from bench.race import Run
+from bench.results import LLAMA, LLM, OLLAMA, TUNED, Record, Row
+from bench.servers import Load
+from bench.suites import drafts, scaling, serving, shell, step, workers
+from fireside.runtime.errors import FiresideError
+from fireside.runtime.machine import cores, gpu_backend
+
+SUITES = {
+    suite.__name__.rpartition(".")[2]: suite
+    for suite in [serving, scaling, step, shell, drafts, workers]
+}
+PEERS = [LLAMA, TUNED, OLLAMA, LLM]
+DOCS = Path(__file__).parent.parent / "docs"
+RECORD = DOCS / "performance.json"
+ROWS_HELP = "\n\n".join(
+    f"{name}: {' '.join(row.key for row in suite.ROWS)}" for name, suite in SUITES.items()
+)
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+
+
+@app.command(epilog=ROWS_HELP)
+def bench(
+    names: Annotated[list[str] | None, Argument(help="Suites or rows; all if none.")] = None,
+    model: Annotated[str, Option(help="A model's name or file.")] = "smollm2:135m",
+    drafted: Annotated[str, Option(help="The larger model that --model drafts for.")] = "smollm2",
+    threads: Annotated[int, Option(min=1, help="For each server.")] = max(1, cores() - 1),
+    ctx: Annotated[int, Option(min=6000, help="For each server.")] = 8192,
+    rounds: Annotated[int | None, Option(min=1, help="In place of each row's own.")] = None,
+    peer: Annotated[list[str], Option(help="Race only these; `none` for none.")] = PEERS,
+    tuning: Annotated[str, Option(help="The tuned llama-server's flags.")] = serving.TUNING,
+    seed: Annotated[int | None, Option(help="Repeat an earlier run's prompts.")] = None,
+    write: Annotated[bool, Option("--write", help="Put the results in the docs.")] = False,
+    redraw: Annotated[bool, Option("--redraw", help="Only write the docs again.")] = False,
+) -> None:
+    """Race fireside against its peers. docs/performance.md gives the method."""
+    if redraw:
+        write_docs(Record.load(RECORD))
+        return
+    rows = _choose(names or list(SUITES))
+    if unknown := set(peer) - {*PEERS, "none"}:
+        raise typer.BadParameter(f"no peer is called {min(unknown)}; there are {', '.join(PEERS)}")
+    with TemporaryDirectory(prefix="fireside-bench-") as scratch:
+        load = Load(locate(model), threads, ctx, Path(scratch))
+        seed = random.randrange(10**4) if seed is None else seed
+        run = Run(load, drafted, peer, shlex.split(tuning), rounds, seed, _machine())
+        asyncio.run(_measure(run, rows, write))
+
+
+def write_docs(record: Record) -> None:
+    page = (DOCS / "performance.md").read_text(encoding="utf-8")
+    for name, suite in SUITES.items():
+        results = record.of(suite.ROWS)
+        text = report.table(results)
+        if suite is serving and results:
+            (DOCS / "performance.svg").write_text(chart(results), encoding="utf-8")
+            text = f"![fireside against each peer](performance.svg)\n\n{text}"
+        page = report.fill(page, name, text)
+    (DOCS / "performance.md").write_text(page, encoding="utf-8")
+
+
+def _choose(names: list[str]) -> dict[str, list[Row]]:
+    known = [*SUITES, *(row.key for suite in SUITES.values() for row in suite.ROWS)]
+    if unknown := set(names) - set(known):
+        raise typer.BadParameter(f"no suite or row is called {min(unknown)}; --help lists them")
+    chosen = {
+        name: [row for row in suite.ROWS if name in names or row.key in names]
+        for name, suite in SUITES.items()
+    }
+    return {name: rows for name, rows in chosen.items() if rows}
+
+
+async def _measure(run: Run, chosen: dict[str, list[Row]], write: bool) -> None:
+    for name, rows in chosen.items():
+        results = []
+        async with aclosing(SUITES[name].measure(run, rows)) as measured:
+            async for result in measured:
+                results.append(result)
+                # Row by row, so that an interrupted run keeps what it finished.
+                if write:
+                    record = Record.load(RECORD)
+                    record.results[result.row.key] = result
+                    record.save(RECORD)
+                    write_docs(record)
+        table = report.table(results).replace("<br>", ". ")
+        console = Console()
+        if console.is_terminal:
+            console.print(Markdown(table))
+        else:
+            print(table, end="\n\n", flush=True)
+
+
+def _machine() -> str:
+    facts = Path("/proc/cpuinfo")
+    named = facts.exists() and re.search(r"model name\s*: (.+)", facts.read_text())
+    processor = named[1] if named else platform.machine()
+    describe = ["git", "rev-parse", "--short", "HEAD"]
+    commit = subprocess.run(describe, cwd=DOCS, capture_output=True, text=True).stdout.strip()
+    hardware = f"{processor}, {cores()} cores, {platform.system()}, {gpu_backend().upper()} build"
+    return f"{hardware}; llama-cpp-python {peers.ENGINE}; commit {commit}, {date.today()}"
+
+
+if __name__ == "__main__":
+    try:
+        app(prog_name="scripts/bench")
+    except FiresideError as error:
+        sys.exit(f"error: {error}")
