@@ -1,0 +1,60 @@
+"""`fireside doctor`, and the other commands when the engine is broken."""
+
+import pytest
+
+from fireside.cli import doctor
+from fireside.runtime import machine, setup
+from tests.conftest import fireside
+from tests.support.models import install
+from tests.support.scripted import scripted_model
+
+# Stand-ins for the bindings, and what doctor should say of each.
+BROKEN = {
+    "raise ModuleNotFoundError(\"No module named 'llama_cpp'\")": "is not installed",
+    "raise FileNotFoundError(\"Shared library with base name 'llama' not found\")": "its library",
+    "import signal; signal.raise_signal(signal.SIGILL)": "built for another processor",
+}
+
+
+@pytest.fixture
+def model(home, tmp_path):
+    return install(scripted_model(tmp_path / "m.gguf", "Hello"), "t/m")
+
+
+def test_doctor_reports_engine_memory_store_and_server(model, home):
+    assert "not running" in fireside("doctor").stdout
+    fireside("chat", model, "hi")
+    report = fireside("doctor")
+    assert report.returncode == 0, report.stdout
+    for fact in ["llama-cpp-python 0.3", "with RPC", "GB free of", "1 found", str(home), "t/m on "]:
+        assert fact in report.stdout
+
+
+@pytest.mark.parametrize(("code", "cause"), BROKEN.items(), ids=["absent", "library", "SIGILL"])
+def test_a_broken_engine_is_named_with_its_fix(model, tmp_path, monkeypatch, code, cause):
+    (tmp_path / "llama_cpp.py").write_text(code)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    assert fireside("--help").returncode == 0
+    assert model in fireside("list").stdout
+    report = fireside("doctor")
+    assert report.returncode == 1 and cause in report.stdout and "fireside setup" in report.stdout
+    assert "1 found" in report.stdout
+    for command in [("chat", model, "hi"), ("worker", "--port", 0)]:
+        result = fireside(*command)
+        assert result.returncode == 1 and "Traceback" not in result.stderr
+        assert "fireside setup" in result.stderr
+
+
+def test_an_unused_gpu_gets_the_command_that_mends_it(home, monkeypatch, capsys):
+    monkeypatch.setattr(machine, "gpu_backend", lambda: "cuda")
+    monkeypatch.setattr(setup, "probe", lambda: setup.Engine([], True, ""))
+    monkeypatch.setattr(setup, "missing_toolchain", lambda _: "the CUDA toolkit")
+    assert not doctor.examine()
+    advice = "install the CUDA toolkit, then run: fireside setup --backend cuda"
+    assert advice in capsys.readouterr().out
+
+
+def test_a_wrong_config_file_is_a_problem(home):
+    (home / "config.toml").write_text("thraeds = 1\n")
+    report = fireside("doctor")
+    assert report.returncode == 1 and "thraeds" in report.stdout

@@ -1,0 +1,115 @@
+"""A model spread over real workers on loopback."""
+
+import json
+import signal
+import socket
+from unittest import mock
+
+import pytest
+
+from fireside.cli import machine
+from fireside.runtime.errors import EngineError
+from tests.conftest import fireside
+from tests.support.models import install, real_model
+from tests.support.scripted import scripted_model
+from tests.support.servers import serving
+from tests.support.workers import Meter, Worker
+
+ASK = ["What is the capital of France?", "-n", 12, "-t", 0, "--ctx", 256, "--no-disk-cache"]
+
+
+def layers():
+    [model] = json.loads(fireside("ps", "--json").stdout)
+    return {share["device"]: share["layers"] for share in model["shares"]}
+
+
+@pytest.fixture
+def endless(home, tmp_path):
+    return install(
+        scripted_model(tmp_path / "m.gguf", ["on", " and", " and"], context=2**15), "t/m"
+    )
+
+
+def test_two_workers_hold_layers_and_give_one_machines_text(home):
+    model = real_model("smollm2:135m")
+    alone = fireside("chat", model, *ASK)
+    assert "Paris" in alone.stdout, alone.stderr
+    fireside("stop")
+    with Worker("--memory", 0.11) as one, Worker("--memory", 0.11) as two:
+        split = fireside("chat", model, *ASK, "--workers", f"{one.address},{two.address}")
+        assert split.stdout == alone.stdout, split.stderr
+        held = layers()
+        assert held[one.address] > 5 and held[two.address] > 5 and held["CPU"] == 0
+        assert one.address in fireside("ps").stdout
+
+
+def test_a_second_load_does_not_send_cached_weights(home):
+    # ggml caches tensors over 10 MiB. This model has one, the 30 MB output layer.
+    model, sent = real_model("smollm2:135m"), []
+    with Worker() as worker, Meter(worker) as meter:
+        for _ in range(2):
+            meter.chunks.clear()
+            reply = fireside("chat", model, *ASK, "--workers", meter.address, "--gpu-layers", 1)
+            assert "Paris" in reply.stdout, reply.stderr
+            fireside("stop")
+            sent.append(sum(meter.chunks))
+    assert sent[0] > 30e6 and sent[1] < 3e6
+
+
+def test_a_worker_that_is_not_needed_is_left_out_unless_named(endless):
+    with Worker() as one, Worker() as two:
+        both = f"{one.address},{two.address}"
+        reply = fireside("chat", endless, "hi", "-n", 2, "--workers", both)
+        assert reply.stdout.strip() == "on and" and "no layers went to" in reply.stderr
+        assert sorted(layers().values()) == [0, 2]
+        fireside("chat", endless, "hi", "-n", 2, "--workers", both, "--device", both)
+        assert layers() == {one.address: 1, two.address: 1, "CPU": 0}
+
+
+def test_an_unreachable_worker_is_named_at_load(endless):
+    with Worker() as worker, socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        absent = f"127.0.0.1:{closed.getsockname()[1]}"
+        reply = fireside("chat", endless, "hi", "--workers", f"{worker.address},{absent}")
+    assert reply.returncode == 1 and f"worker {absent} does not answer" in reply.stderr
+
+
+@pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["dies", "hangs"])
+def test_a_worker_lost_mid_reply_fails_the_request_and_may_return(endless, fault):
+    with Worker() as worker, serving(endless, "--workers", worker.address) as server:
+        body = {"messages": [{"role": "user", "content": "hi"}], "stream": True}
+        with server.http.stream("POST", "/v1/chat/completions", json=body) as response:
+            lines = response.iter_lines()
+            next(line for line in lines if " and" in line)
+            worker.process.send_signal(fault)
+            error = next(line for line in lines if '"error"' in line)
+        assert f"worker {worker.address} does not answer" in error
+        worker.kill()
+        assert worker.address in server.chat().json()["error"]["message"]
+        with Worker(port=worker.port):
+            assert server.say(max_tokens=2) == "on and"
+
+
+def test_a_port_in_use_is_a_clear_error(home):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        result = fireside("worker", "--port", taken.getsockname()[1])
+    assert result.returncode == 1 and "another --port" in result.stderr
+
+
+def test_a_worker_listens_on_loopback_quietly_and_ends_on_ctrl_c(home):
+    with Worker() as worker:
+        assert worker.said.startswith("listening on 127.0.0.1:")
+        worker.process.send_signal(signal.SIGINT)
+        assert (worker.process.wait(), worker.process.stderr.read()) == (130, "")
+
+
+def test_a_worker_on_any_other_address_warns(capsys):
+    # Nothing really listens, and the worker gets no further than its warning.
+    listener = mock.Mock(getsockname=lambda: ("0.0.0.0", 50052))
+    with (
+        mock.patch("socket.create_server", return_value=listener),
+        mock.patch("fireside.runtime.setup.probe", side_effect=EngineError("stop here")),
+        pytest.raises(EngineError),
+    ):
+        machine.worker(host="0.0.0.0")
+    assert "no authentication or encryption" in capsys.readouterr().err

@@ -1,0 +1,60 @@
+"""A real `fireside worker` on loopback, and a relay that counts the bytes sent to it."""
+
+import contextlib
+import re
+import socket
+import subprocess
+import threading
+
+from tests.conftest import FIRESIDE
+
+
+class Worker:
+    def __init__(self, *args, port=0):
+        command = [FIRESIDE, "worker", "--threads", "1", "--port", str(port), *map(str, args)]
+        self.process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
+        self.said = ""
+        for line in self.process.stderr:
+            self.said += line
+            if found := re.match(r"listening on \S+:(\d+)", line):
+                self.port = int(found[1])
+                self.address = f"127.0.0.1:{self.port}"
+                return
+        raise AssertionError(self.said)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.kill()
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+        self.process.stderr.close()
+
+
+class Meter(socket.socket):
+    def __init__(self, worker):
+        super().__init__()
+        self.bind(("127.0.0.1", 0))
+        self.listen()
+        self.address = f"127.0.0.1:{self.getsockname()[1]}"
+        self.chunks = []
+        threading.Thread(target=self._serve, args=[worker.port], daemon=True).start()
+
+    def _serve(self, port):
+        with contextlib.suppress(OSError):
+            while client := self.accept()[0]:
+                server = socket.create_connection(("127.0.0.1", port))
+                for ends in [(client, server, self.chunks), (server, client, [])]:
+                    threading.Thread(target=_copy, args=ends, daemon=True).start()
+
+
+def _copy(source, target, chunks):
+    with contextlib.suppress(OSError):
+        target.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        while data := source.recv(2**20):
+            chunks.append(len(data))
+            target.sendall(data)
+        target.shutdown(socket.SHUT_WR)
