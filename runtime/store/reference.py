@@ -15,7 +15,7 @@ FORMS = "use a short name, OWNER/REPO, OWNER/REPO:QUANT, OWNER/REPO/FILE.gguf or
 
 _WORD = r"(?![^/:]*(?:--|\.\.))\w(?:[\w.-]{0,94}\w)?"
 _REFERENCE = re.compile(
-    rf"(?P<repo>{_WORD}/{_WORD})"
+    rf"(?!(?:www\.)?(?:hf|huggingface)\.co/)(?P<repo>{_WORD}/{_WORD})"
     r"(?:/(?:blob|resolve|tree)/(?P<revision>[^/:]+))?"
     r"(?:/(?P<file>.+\.gguf)|/(?P<folder>[^:]+)|:(?P<quant>[\w.-]+))?",
     re.ASCII | re.IGNORECASE,

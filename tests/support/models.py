@@ -61,3 +61,10 @@ def _place(path, folder):
     else:
         target.symlink_to(path.resolve())
     return manifest.File(path.name, path.stat().st_size, "")
+
+
+def real_file(repo, name):
+    """One of a repository's own files, to check a converted model against."""
+    from huggingface_hub import hf_hub_download
+
+    return Path(hf_hub_download(repo, name, cache_dir=_CACHE.parent / "hub"))
