@@ -54,7 +54,7 @@ def details(model: StoredModel) -> Details:
         architecture=header.architecture,
         parameters=header.parameters,
         context=header.context,
-        embeddings=header.number(f"{header.architecture}.pooling_type") > 0,
+        embeddings=header.embeds,
     )
     if facts.embeddings:
         return facts

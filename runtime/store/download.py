@@ -5,9 +5,9 @@ import os
 import shutil
 from pathlib import Path
 
+import httpx2
 import huggingface_hub as hf
 from huggingface_hub import constants
-from huggingface_hub.utils import httpx
 
 from fireside.runtime.errors import FiresideError
 from fireside.runtime.store.hub import Repository, explained
@@ -47,7 +47,7 @@ def _fetch(repository: Repository, file: File, part: Path, reporter: Reporter) -
     while (before := part.stat().st_size) < file.size:
         try:
             _append(repository, file, part, reporter)
-        except httpx.TransportError:
+        except httpx2.TransportError:
             if part.stat().st_size <= before:
                 raise
         if part.stat().st_size <= before:

@@ -6,9 +6,10 @@ from contextlib import contextmanager
 from urllib.parse import urlsplit
 from urllib.request import getproxies, proxy_bypass
 
+import httpx2
 import huggingface_hub as hf
 from huggingface_hub import constants, errors
-from huggingface_hub.utils import build_hf_headers, httpx
+from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from fireside.runtime.errors import FiresideError, NotFound
 from fireside.runtime.store.manifest import File
@@ -61,7 +62,7 @@ class Repository:
         return bytes(data[:limit])
 
     @contextmanager
-    def stream(self, path: str, byte_range: str = "") -> Iterator[httpx.Response]:
+    def stream(self, path: str, byte_range: str = "") -> Iterator[httpx2.Response]:
         # The client drops the token when it follows a redirect to another host.
         headers = build_hf_headers() | {"Accept-Encoding": "identity"}
         if byte_range:
@@ -86,7 +87,7 @@ def explained(repo: str) -> Iterator[None]:
         ) from None
     except errors.HfHubHTTPError as error:
         raise _refusal(repo, error) from None
-    except httpx.HTTPError as error:
+    except httpx2.HTTPError as error:
         raise _unreachable(error) from None
     except (ValueError, KeyError):
         raise FiresideError(

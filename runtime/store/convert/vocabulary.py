@@ -31,8 +31,8 @@ def byte_pairs(source: Source, size: int) -> dict[str, Any]:
 
     tokens, types = _tokens(tokenizer, size)
     before, after = _wrapping(tokenizer)
-    ends = [settings.get("eos_token"), *_generation_ends(source, tokens)]
-    ends = list(dict.fromkeys(filter(None, map(_content, ends))))
+    stated = [settings.get("eos_token"), *_generation_ends(source, tokens)]
+    ends: list[str] = list(dict.fromkeys(_content(token) for token in stated if token))
     require(1 <= len(ends) <= 3, f"it has {len(ends)} tokens that end a reply")
     require(after in ([], ends[:1]), "its tokenizer appends unusual tokens to a text")
     start = before[0] if before else _content(settings.get("bos_token"))

@@ -1,0 +1,148 @@
+"""Converted models against their repositories' own tokenizers and weights."""
+
+import json
+import random
+import resource
+
+import llama_cpp
+import numpy as np
+import pytest
+from tokenizers import Tokenizer
+
+from fireside.runtime.store import library
+from fireside.runtime.store.header import read_header
+from tests.conftest import fireside
+from tests.support.models import real_file, real_model
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+PIECES = [
+    " ",
+    "  ",
+    "\n",
+    "\r\n",
+    "\t",
+    "Hello",
+    "don't",
+    "I'LL",
+    "12345",
+    "3.14",
+    "naïve",
+    "日本語",
+]
+PIECES += ["🙂", "Привет", "def f(x):", "...", "½", "\u00a0", "<|im_end|>", "—", "_", "e\u0301"]
+
+
+def test_smollm2_tokenises_exactly_as_its_repository_does():
+    theirs = Tokenizer.from_file(str(real_file(SMOLLM, "tokenizer.json"))).compile()
+    ours = llama_cpp.Llama(str(real_model("smollm2:135m")), vocab_only=True, verbose=False)
+    chance = random.Random(0)
+    for _ in range(2000):
+        text = "".join(chance.choices(PIECES, k=chance.randint(1, 10)))
+        assert ours.tokenize(text.encode(), special=True) == list(theirs.encode(text).ids), text
+
+
+def minilm_reference(tokens):
+    """BERT's forward pass and mean pooling, on the repository's float32 weights."""
+    data = real_file(MINILM, "model.safetensors").read_bytes()
+    start = 8 + int.from_bytes(data[:8], "little")
+    header = json.loads(data[8:start])
+
+    def get(name):
+        shape, offset = header[name]["shape"], start + header[name]["data_offsets"][0]
+        return np.frombuffer(data, "<f4", np.prod(shape), offset).reshape(shape)
+
+    def dense(x, name):
+        return x @ get(f"{name}.weight").T + get(f"{name}.bias")
+
+    def norm(x, name):
+        x = (x - x.mean(-1, keepdims=True)) / x.std(-1, keepdims=True)
+        return x * get(f"{name}.LayerNorm.weight") + get(f"{name}.LayerNorm.bias")
+
+    rows = {"word": tokens, "position": slice(len(tokens)), "token_type": 0}
+    x = sum(get(f"embeddings.{kind}_embeddings.weight")[at] for kind, at in rows.items())
+    x = norm(x, "embeddings")
+    for layer in (f"encoder.layer.{n}" for n in range(6)):
+        q, k, v = (
+            dense(x, f"{layer}.attention.self.{part}").reshape(-1, 12, 32).swapaxes(0, 1)
+            for part in ("query", "key", "value")
+        )
+        scores = q @ k.swapaxes(1, 2) / np.sqrt(32)
+        shares = np.exp(scores - scores.max(-1, keepdims=True))
+        mixed = (shares / shares.sum(-1, keepdims=True) @ v).swapaxes(0, 1).reshape(-1, 384)
+        x = norm(x + dense(mixed, f"{layer}.attention.output.dense"), f"{layer}.attention.output")
+        up = dense(x, f"{layer}.intermediate.dense")
+        up = up / 2 * (1 + np.tanh(0.7978846 * (up + 0.044715 * up**3)))
+        x = norm(x + dense(up, f"{layer}.output.dense"), f"{layer}.output")
+    return x.mean(0) / np.linalg.norm(x.mean(0))
+
+
+def test_minilm_gives_the_reference_vectors():
+    settings = json.loads(real_file(MINILM, "tokenizer.json").read_text()) | {"padding": None}
+    theirs = Tokenizer.from_str(json.dumps(settings)).compile()
+    ours = llama_cpp.Llama(
+        str(real_model("minilm")), embedding=True, n_threads_batch=1, verbose=False
+    )
+    for text in ["A man is eating food.", "Naïve CAFÉS don't tokenize 日本語, in 2024!"]:
+        tokens = list(theirs.encode(text).ids)
+        assert ours.tokenize(text.encode()) == tokens
+        assert np.dot(ours.embed(text, normalize=True), minilm_reference(tokens)) > 0.99
+
+
+def tiny_llama(config=(), tokenizer=(), extra=()):
+    """The files of a one-layer repository."""
+    parts = ["self_attn.q", "self_attn.k", "self_attn.v", "self_attn.o"]
+    parts += ["mlp.gate", "mlp.up", "mlp.down"]
+    shapes = {f"layers.0.{part}_proj": [32, 32] for part in parts} | {"embed_tokens": [3, 32]}
+    norms = ["norm", "layers.0.input_layernorm", "layers.0.post_attention_layernorm", *extra]
+    shapes |= {name: [32] for name in norms}
+    header = json.dumps(
+        {
+            f"model.{name}.weight": {"dtype": "F16", "shape": shape, "data_offsets": [0, 2048]}
+            for name, shape in shapes.items()
+        }
+    ).encode()
+    settings = {"model_type": "llama", "hidden_size": 32, "intermediate_size": 32}
+    settings |= {"num_attention_heads": 1, "num_hidden_layers": 1, "max_position_embeddings": 64}
+    words = {
+        "model": {"type": "BPE", "vocab": {"a": 0, "b": 1, "ab": 2}, "merges": ["a b"]},
+        "pre_tokenizer": {"type": "ByteLevel", "add_prefix_space": False},
+        "added_tokens": [],
+    }
+    files = {
+        "config.json": settings | {"tie_word_embeddings": True} | dict(config),
+        "tokenizer.json": words | dict(tokenizer),
+        "tokenizer_config.json": {"eos_token": "b"},
+    }
+    weights = {"model.safetensors": len(header).to_bytes(8, "little") + header + bytes(2048)}
+    return weights | {name: json.dumps(value).encode() for name, value in files.items()}
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"config": {"model_type": "mamba"}}, "architecture is mamba"),
+        ({"config": {"rope_scaling": {"type": "yarn"}}}, "yarn"),
+        ({"tokenizer": {"pre_tokenizer": {"type": "Metaspace"}}}, "splits words"),
+        ({"extra": ["layers.0.q_norm"]}, "q_norm"),
+    ],
+)
+def test_what_cannot_be_converted_is_refused_before_the_weights_come(hub, change, words):
+    hub.repos["a/m"] = tiny_llama(**change)
+    assert words in fireside("pull", "a/m").stderr
+    assert ("model.safetensors", None) not in hub.downloads()
+
+
+def test_a_conversion_that_is_cut_short_is_redone_without_a_download(hub):
+    hub.repos["a/m"] = tiny_llama()
+
+    def small_disk():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (5000, 5000))
+
+    assert "converting" in fireside("pull", "a/m", preexec_fn=small_disk).stderr
+    assert library.models() == []
+    hub.requests = []
+    assert fireside("pull", "a/m").returncode == 0
+    assert ("model.safetensors", None) not in hub.downloads()
+    model = library.find("a/m")
+    assert (read_header(model.path).quant, model.size) == ("Q8_0", model.path.stat().st_size)

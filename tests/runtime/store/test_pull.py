@@ -1,0 +1,167 @@
+"""`fireside pull` against a loopback hub, with the faults that real pulls meet."""
+
+import json
+import random
+import resource
+import subprocess
+import time
+
+import pytest
+
+from fireside.runtime.store import library
+from tests.conftest import FIRESIDE, fireside
+from tests.support.hub import Hub
+from tests.support.scripted import scripted_model
+
+DATA = random.Random(1).randbytes(1_000_000)
+FILE = "m-Q4_K_M.gguf"
+
+
+@pytest.fixture
+def hub(hub):
+    hub.repos["a/m"] = {FILE: DATA}
+    return hub
+
+
+def pull(name="a/m", **options):
+    done = fireside("pull", name, **options)
+    assert "Traceback" not in done.stderr
+    return done
+
+
+def start_pull():
+    return subprocess.Popen([FIRESIDE, "pull", "a/m"], stderr=subprocess.PIPE, text=True)
+
+
+def stored():
+    return library.find("a/m").path.read_bytes()
+
+
+@pytest.mark.parametrize("ignores_range", [False, True])
+def test_a_dropped_download_goes_on_in_a_new_process(hub, ignores_range):
+    hub.stop_at, hub.ignores_range = 600_000, ignores_range
+    assert "connection" in pull().stderr
+    assert library.models() == []
+    hub.stop_at, hub.requests = None, []
+    assert pull().returncode == 0
+    assert hub.downloads() == [(FILE, "bytes=600000-")]
+    assert stored() == DATA
+
+
+def test_a_file_that_fails_its_checksum_is_never_listed(hub):
+    hub.checksums[FILE] = "0" * 64
+    assert "checksum" in pull().stderr
+    assert library.models() == []
+
+
+def test_shards_and_a_projector_make_one_model(hub):
+    parts = {f"Q4_K_M/m-Q4_K_M-0000{n}-of-00002.gguf": bytes([n]) * 10 for n in (1, 2)}
+    hub.repos["a/m"] = parts | {"mmproj-F32.gguf": b"32", "mmproj-F16.gguf": b"16"}
+    assert "chose Q4_K_M" in pull().stderr
+    (row,) = json.loads(fireside("list", "--json").stdout)
+    assert (row["name"], row["size"], row["quant"]) == ("a/m", 22, "Q4_K_M")
+    assert library.find("A/M:q4_k_m").projector.read_bytes() == b"16"
+
+
+def test_pulling_again_fetches_only_what_changed(hub):
+    hub.repos["a/m"]["mmproj-F16.gguf"] = b"old"
+    pull()
+    assert "up to date" in pull().stderr
+    hub.repos["a/m"]["mmproj-F16.gguf"], hub.requests = b"new", []
+    pull()
+    assert hub.downloads() == [("mmproj-F16.gguf", None)]
+    assert library.find("a/m").projector.read_bytes() == b"new"
+
+
+def test_a_file_larger_than_the_disk_is_refused_at_the_start(hub):
+    hub.sizes[FILE] = 10**15
+    assert "needs 1,000,000.0 GB of disk space, and" in pull().stderr
+    assert hub.downloads() == []
+
+
+def test_a_write_that_fails_halfway_leaves_a_part_that_rm_removes(hub, home):
+    def small_disk():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (500_000, 500_000))
+
+    assert "fireside rm a/m" in pull(preexec_fn=small_disk).stderr
+    assert "500 kB" in fireside("rm", "a/m").stderr
+    assert list(home.rglob("*.part")) == []
+
+
+def test_a_home_that_cannot_be_written_is_named(hub, home):
+    (home / "models").write_text("in the way")
+    assert f"cannot write to {home}" in pull().stderr
+
+
+@pytest.mark.parametrize(
+    ("status", "headers", "token", "words"),
+    [
+        (401, {"X-Error-Code": "GatedRepo"}, "", "set HF_TOKEN"),
+        (403, {"X-Error-Code": "GatedRepo"}, "hf_secret", "accept its terms"),
+        (429, {"RateLimit": '"api";r=0;t=55'}, "hf_secret", "in 55 s"),
+    ],
+)
+def test_each_refusal_has_its_own_next_step(hub, monkeypatch, status, headers, token, words):
+    monkeypatch.setenv("HF_TOKEN", token)
+    hub.refusal = (status, headers)
+    done = pull()
+    assert done.returncode == 1
+    assert words in done.stderr
+    assert "hf_secret" not in done.stderr
+
+
+def test_the_token_does_not_follow_a_redirect_to_another_host(hub, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "hf_secret")
+    with Hub() as hub.storage:
+        hub.storage.repos = hub.repos
+        pull()
+    assert stored() == DATA
+    assert hub.requests[-1][2]["Authorization"] == "Bearer hf_secret"
+    assert [headers["Authorization"] for _, _, headers in hub.storage.requests] == [None]
+
+
+def test_proxy_variables_are_obeyed_and_a_dead_proxy_is_named(hub, monkeypatch):
+    monkeypatch.setenv("no_proxy", "")
+    monkeypatch.setenv("NO_PROXY", "")
+    with Hub() as proxy:
+        proxy.repos = hub.repos
+        monkeypatch.setenv("http_proxy", proxy.url.replace("//", "//me:secret@"))
+        assert pull().returncode == 0
+    assert (hub.requests, proxy.downloads()) == ([], [(FILE, None)])
+    failure = pull().stderr
+    assert "through the proxy" in failure
+    assert "secret" not in failure
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    assert "up to date" in pull().stderr
+
+
+def test_chat_pulls_a_missing_model_and_then_needs_no_hub(hub, tmp_path, monkeypatch):
+    hub.repos["a/m"] = {FILE: scripted_model(tmp_path / "m.gguf", "Seven").read_bytes()}
+    assert fireside("chat", "a/m", "hi").stdout.strip() == "Seven"
+    hub.requests = []
+    assert fireside("chat", "a/m", "hi").stdout.strip() == "Seven"
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    assert "HF_HUB_OFFLINE" in fireside("chat", "a/other", "hi").stderr
+    assert hub.requests == []
+
+
+def test_names_that_leave_the_store_are_refused(hub, tmp_path):
+    hub.repos["a/m"] = {"../x.gguf": DATA}
+    assert "not a safe file name" in pull().stderr
+    assert [fireside(command, "../x").returncode for command in ("pull", "rm")] == [2, 2]
+    assert list(tmp_path.rglob("x*")) == []
+
+
+def test_a_second_pull_waits_and_takes_over_when_the_first_is_killed(hub, home):
+    hub.stop_at, hub.drops = 600_000, False
+    with start_pull() as first:
+        hub.stopped.wait()
+        while not any(part.stat().st_size for part in home.rglob("*.part")):
+            time.sleep(0.01)
+        with start_pull() as second:
+            assert any("waiting for another pull" in line for line in second.stderr)
+            assert library.models() == []
+            hub.stop_at = None
+            first.kill()
+            assert "resuming" in second.stderr.read()
+    assert stored() == DATA
