@@ -59,7 +59,7 @@ class Editor:
             "> ",
             multiline=True,
             prompt_continuation="  ",
-            placeholder=[("dim", "Send a message (/? for help)")],
+            placeholder=lambda: [] if is_searching() else [("dim", "Send a message (/? for help)")],
             history=InMemoryHistory(history),
             search_ignore_case=True,
             completer=completer,

@@ -147,7 +147,7 @@ class Markdown:
         return self._wrap(_styled(line[margin.end() :]), left + bullet, left + " " * len(item))
 
     def _wrap(self, text: Text, first: Text, others: Text) -> list[Text]:
-        rows = []
+        rows: list[Text] = []
         for row in text.wrap(self.console, max(self.width - first.cell_len, 2)):
             row.rstrip()
             rows.append(Text.assemble(others if rows else first, row))

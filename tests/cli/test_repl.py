@@ -1,0 +1,305 @@
+"""The interactive chat, driven through a pseudo-terminal against the real engine."""
+
+import io
+import os
+import re
+import resource
+import signal
+import socket
+import struct
+
+import PIL.Image
+import psutil
+import pytest
+
+from fireside.cli import chats, client
+from fireside.runtime import background
+from fireside.templates.messages import Image, Message
+from tests.conftest import FIRESIDE, fireside, isolate
+from tests.support.models import install
+from tests.support.scripted import scripted_model
+from tests.support.sources import real_template
+from tests.support.terminal import Terminal
+
+# Each cue, anywhere in the prompt, makes the model say its reply instead of "Seven".
+CUES = {
+    "@code": ["Try ", "**this**:\n", "```python\n", "def f():\n", "\treturn '東京'\n", "```"],
+    "@tall": [f"{number}. item\n" for number in range(1, 61)],
+    "@wide": ["漢字かな交じり文" * 6, " and some words that have to be wrapped somewhere"],
+    "@escape": ["a\x1b]0;pwned\x07b\x1b", "[2Jc\x9b1m", "\x1b[?1049h\rd"],
+    "@endless": ["Begun", " more", " more"],
+    "@fact": ["Noted"],
+}
+CTRL_C, CTRL_D, CTRL_R, CTRL_U, UP = "\x03", "\x04", "\x12", "\x15", "\x1b[A"
+
+
+@pytest.fixture(scope="module", autouse=True)
+def models(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("repl")
+    qwen = real_template("Qwen-Qwen3-0.6B")
+    with pytest.MonkeyPatch.context() as patch:
+        isolate(folder, patch)
+        for name, options in {
+            "plain": {"script": ["Seven"], "cues": CUES, "context": 32768},
+            "small": {"script": ["Eight"], "cues": {"@fact": ["Noted"]}, "context": 512},
+            "thinker": {
+                "script": ["<think>", "add them", "</think>", "\n\n", "Seven"],
+                "cues": {"@endless": ["Begun"]},
+                "template": qwen,
+            },
+            "brooder": {"script": ["<think>", "hm ", "hm "], "template": qwen, "context": 32768},
+        }.items():
+            install(scripted_model(folder / f"{name}.gguf", **options), f"test/{name}")
+        yield
+        fireside("stop")
+
+
+def chat(*arguments, **options):
+    return Terminal([FIRESIDE, "chat", *arguments], **options)
+
+
+def texts():
+    return [message.text for message in chats.last().messages]
+
+
+def server():
+    """The process at the other end of this home's socket."""
+    with background.connect(start=False) as connection:
+        pid, _, _ = struct.unpack(
+            "3i", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+        )
+    return psutil.Process(pid)
+
+
+def test_a_chat_is_saved_turn_by_turn_and_goes_on_after_a_crash():
+    with chat("test/plain") as terminal:
+        assert terminal.say("What is 3 + 4?") == "> What is 3 + 4?\n\nSeven"
+        assert re.fullmatch(r"plain · \w+ · \d+/32,768 tokens.*", terminal.bar)
+        assert terminal.say("@fact").endswith("Noted")
+    with chat("-c") as terminal:
+        terminal.ready()
+        assert terminal.text.startswith("> What is 3 + 4?\n\nSeven\n\n> @fact\n\nNoted")
+        assert terminal.say("still there?").endswith("Noted")
+        terminal.type(CTRL_R + "3 + ")
+        terminal.expect("What is 3 + 4?\n\n\n")
+        terminal.type("\r" + CTRL_C)
+        terminal.ready()
+        terminal.type(CTRL_D)
+        assert terminal.wait() == 0
+        assert terminal.text.endswith(f"fireside chat --resume {chats.last().id}")
+    assert len(texts()) == 6
+
+
+def test_code_is_highlighted_and_a_tall_reply_leaves_clean_scrollback():
+    with chat("test/plain", lines=12) as terminal:
+        rows = terminal.say("@code").splitlines()
+        assert rows[2] == "Try this:"
+        assert rows[4:6] == ["def f():", "    return '東京'"]
+        assert terminal.style("this").bold
+        assert terminal.style("def").fg == "magenta"
+        terminal.say("/clear")
+        rows = terminal.say("@tall").splitlines()
+        assert rows[2:] == [f"{number}. item" for number in range(1, 61)]
+        assert terminal.text.count("tokens") == 1
+
+
+def test_no_colour_a_narrow_window_wide_characters_and_a_resize():
+    with chat("test/plain", columns=21, env={"NO_COLOR": "1"}) as terminal:
+        narrow = terminal.say("@wide").splitlines()[2:]
+        assert narrow[0] == "漢字かな交じり文漢字"
+        assert "".join(narrow).replace(" ", "") == "".join(CUES["@wide"]).replace(" ", "")
+        assert terminal.bar == "plain · CPU" or terminal.bar.startswith("plain · ")
+        terminal.resize(160)
+        terminal.until(lambda: "tokens" in terminal.bar)
+        assert terminal.say("/retry").splitlines()[-1] == "".join(CUES["@wide"])
+        terminal.say("/clear")
+        terminal.say("@code")
+        terminal.say("/help")
+        terminal.say("/nope")
+        assert not re.search(rb"\x1b\[(\d+;)*[349]\d(;\d+)*m", terminal.received)
+
+
+def test_escape_codes_from_the_model_never_reach_the_terminal():
+    with chat("test/plain") as terminal:
+        assert terminal.say("@escape").endswith("\nabc1md")
+        for code in [b"\x1b]", b"\x1b[2J", b"\xc2\x9b", b"\x1b[?1049"]:
+            assert code not in terminal.received
+
+
+def test_a_paste_is_one_message_unchanged_and_never_a_command():
+    lines = ["/clear", "\tindented", "", '"""', "/exit", *(f"line {n}\t." for n in range(195))]
+    with chat("test/plain") as terminal:
+        terminal.ready()
+        terminal.paste("\n".join(lines))
+        terminal.type("\r")
+        terminal.expect("Seven")
+        terminal.say('"""one\r/exit\r"""')
+        terminal.say("two\x1b\rlines")
+        terminal.say("/etc/hosts is what?")
+    assert texts()[::2] == ["\n".join(lines), "one\n/exit", "two\nlines", "/etc/hosts is what?"]
+
+
+def test_a_thought_folds_and_can_be_shown_or_switched_off():
+    with chat("test/thinker") as terminal:
+        assert re.fullmatch(r"> hi\n\n▸ Thought for [\d.]+ s\n\nSeven", terminal.say("hi"))
+        assert "thinking on" in terminal.bar
+        assert "│ add them" in terminal.say("/think show")
+        assert "│ add them\n▸ Thought" in terminal.say("again")
+        terminal.say("/think off")
+        assert "thinking off" in terminal.bar
+        assert terminal.say("once more") == "> once more\n\nSeven"
+    assert chats.last().messages[1].thinking == "add them"
+
+
+def test_a_live_thought_is_dim_and_leaves_one_row_when_stopped():
+    with chat("test/brooder") as terminal:
+        terminal.ready()
+        terminal.type("hi\r")
+        terminal.until(lambda: "Thinking…" in terminal.text and "tok/s" in terminal.bar)
+        assert terminal.style("hm hm").blink
+        terminal.type(CTRL_C)
+        terminal.ready()
+        assert "hm" not in terminal.text
+        terminal.say("/set max_tokens 5")
+        assert "still thinking at the limit of 5 tokens" in terminal.say("/retry")
+
+
+def test_ctrl_c_stops_only_the_reply_and_keys_typed_meanwhile_are_kept():
+    with chat("test/plain") as terminal:
+        terminal.say("first")
+        terminal.type("@endless\r")
+        terminal.expect("more more")
+        terminal.type(CTRL_C)
+        terminal.ready()
+        assert texts()[:3] == ["first", "Seven", "@endless"]
+        assert texts()[3].startswith("Begun more")
+        terminal.until(lambda: not any(model.activity.running for model in client.ps()))
+        terminal.type("/undo\rsecond\rthird\r")
+        terminal.until(lambda: texts()[::2] == ["first", "second", "third"])
+
+
+def test_retry_undo_edit_system_and_set():
+    editor = 'f() { printf "%s, edited\\n" "$(cat "$1")" >"$1"; }; f'
+    with chat("test/plain", env={"EDITOR": editor}) as terminal:
+        assert "no message yet" in terminal.say("/undo")
+        terminal.say("one")
+        terminal.say('/system """Know\rthis @fact"""')
+        assert terminal.say("/retry").endswith("Noted")
+        assert (texts(), chats.last().system) == (["one", "Noted"], "Know\nthis @fact")
+        terminal.say("/system off")
+        terminal.say("/edit last")
+        terminal.say("/edit")
+        assert texts() == ["one, edited", "Seven", ", edited", "Seven"]
+        terminal.say("/undo")
+        assert texts() == ["one, edited", "Seven"]
+        assert "temperature = 0.5" in terminal.say("/set parameter temperature 0.5")
+        assert "out of range" in terminal.say("/set temperature 9")
+        assert "takes a number" in terminal.say("/set seed x")
+        assert "did you mean top_k?" in terminal.say("/set topk 1")
+        assert "temperature = 0.5\ntop_p = default" in terminal.say("/set")
+        assert "did you mean /retry?" in terminal.say("/rety")
+        assert "/export [PATH]" in terminal.say("/?")
+        terminal.type("/bye\r")
+        assert terminal.wait() == 0
+
+
+def test_files_models_completion_and_export(tmp_path):
+    (tmp_path / "my notes.txt").write_bytes(b"\xef\xbb\xbfthe @fact\r\n")
+    with chat("test/plain", cwd=tmp_path) as terminal:
+        for typed, offered in [("/re", "Answer the last"), ("/model test/s", "test/small")]:
+            terminal.ready()
+            terminal.type(typed)
+            terminal.expect(offered)
+            terminal.type(CTRL_U)
+        terminal.ready()
+        terminal.type("/file my\t")
+        terminal.expect("/file my notes.txt")
+        terminal.type("\r")
+        terminal.until(lambda: "1 attached" in terminal.bar)
+        assert "cannot read nope" in terminal.say("/file nope")
+        assert "cannot see images" in terminal.say("/image a.png")
+        assert terminal.say("read it").endswith("Noted")
+        assert "error" in terminal.say("/model ./missing.gguf")
+        assert terminal.bar.startswith("plain")
+        terminal.say("/model test/small")
+        assert terminal.say("and you?").endswith("Noted")
+        assert terminal.bar.startswith("small")
+        terminal.say("/export out.md")
+        assert "File exists" in terminal.say("/export out.md")
+    assert "my notes.txt:\n```\nthe @fact\n```\n\nread it" in (tmp_path / "out.md").read_text()
+    assert chats.last().model == "test/small"
+
+
+def test_old_turns_leave_in_one_large_step_and_the_system_prompt_stays():
+    with chat("test/small") as terminal:
+        replies = [terminal.say("@fact")] + [terminal.say("x" * 40) for _ in range(8)]
+        (cut,) = [number for number, reply in enumerate(replies) if "outgrown" in reply]
+        assert [reply.endswith("Noted") for reply in replies] == [n < cut for n in range(9)]
+        assert len(texts()) == 18
+        dropped = chats.last().dropped
+        assert dropped >= 6
+        refusal = terminal.say("y" * 600)
+        assert "512" in refusal
+        assert "outgrown" not in refusal
+        assert (len(texts()), chats.last().dropped) == (18, dropped)
+        terminal.say("/system @fact")
+        reply = terminal.say("z" * 300)
+        assert "outgrown" in reply
+        assert reply.endswith("Noted")
+
+
+def test_no_save_leaves_nothing_and_a_saved_image_shows_on_resume():
+    picture = io.BytesIO()
+    PIL.Image.new("RGB", (8, 8)).save(picture, "png")
+    turn = [Message("user", [Image(picture.getvalue()), "What?"]), Message("assistant", ["Black"])]
+    saved = chats.Chat("test/plain", messages=turn)
+    saved.save()
+    with chat("--resume", saved.id, "--no-save") as terminal:
+        terminal.ready()
+        assert terminal.text.startswith("> [image]\n  What?\n\nBlack")
+        terminal.say("/undo")
+        assert terminal.say("a secret").endswith("Seven")
+        assert "not saved" in terminal.bar
+    assert chats.last() == saved
+
+
+@pytest.mark.skipif(not hasattr(resource, "prlimit"), reason="needs Linux")
+def test_a_full_disk_warns_and_the_next_save_loses_nothing():
+    with chat("test/plain") as terminal:
+        terminal.say("before")
+        limits = resource.prlimit(terminal.process.pid, resource.RLIMIT_FSIZE)
+        resource.prlimit(terminal.process.pid, resource.RLIMIT_FSIZE, (1000, limits[1]))
+        assert "Seven\nwarning: this chat is not saved" in terminal.say("during")
+        assert "not saved" in terminal.bar
+        assert texts() == ["before", "Seven"]
+        resource.prlimit(terminal.process.pid, resource.RLIMIT_FSIZE, limits)
+        terminal.say("after")
+        assert texts()[::2] == ["before", "during", "after"]
+
+
+@pytest.mark.skipif(not hasattr(socket, "SO_PEERCRED"), reason="needs Linux")
+def test_the_engine_or_the_server_dying_mid_reply_ends_only_that_reply():
+    with chat("test/plain") as terminal:
+        terminal.say("before")
+        for victims in [server().children, lambda: [server()]]:
+            terminal.type("@endless\r")
+            terminal.until(lambda: "more more" in terminal.visible[terminal.screen.cursor.y])
+            for victim in victims():
+                os.kill(victim.pid, signal.SIGKILL)
+            terminal.ready()
+            terminal.expect("hint: /retry asks again")
+            assert texts() == ["before", "Seven"]
+        terminal.say("/set max_tokens 2")
+        assert "Begun more" in terminal.say("/retry")
+        assert texts() == ["before", "Seven", "@endless", "Begun more"]
+        assert "Traceback" not in terminal.text
+
+
+def test_a_single_reply_on_a_terminal_is_drawn_and_ctrl_c_ends_it_with_130():
+    with chat("test/plain", "@endless") as terminal:
+        terminal.expect("more more")
+        terminal.type(CTRL_C)
+        assert terminal.wait() == 130
+        assert terminal.text.startswith("Begun more")
+        assert "Traceback" not in terminal.text
+        assert not terminal.screen.cursor.hidden
