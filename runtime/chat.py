@@ -101,7 +101,7 @@ class Generation:
             prompt_seconds=first - (self._began or first),
             completion_seconds=now - first,
         )
-        return [*events, Done(finish, usage, parser.stop)]
+        return [*events, Done(finish, usage, parser.stop or None)]
 
 
 @contextlib.asynccontextmanager
@@ -178,7 +178,7 @@ async def _render(model: Model, request: ChatRequest, preset: Preset) -> tuple[P
 
     def render() -> tuple[Prompt, ReplyParser]:
         template = model.template(request.template)
-        prompt = template.render(conversation)
+        prompt = template.render(conversation, request.grammar)
         return prompt, template.parser(conversation, prompt, request.stop)
 
     try:

@@ -62,7 +62,7 @@ class Model:
 
     def template(self, override: str | None) -> ChatTemplate:
         """This can take a while, so call it on a thread."""
-        return self._compiled(override or self.own_template)
+        return self._compiled(self.own_template if override is None else override)
 
     def conflicts(self, wanted: LoadOptions) -> list[str]:
         """The options in `wanted` that this load does not meet."""

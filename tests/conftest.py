@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+pytest_plugins = ["tests.support.session"]
+
 FIRESIDE = str(Path(sys.executable).with_name("fireside"))
 
 
@@ -43,3 +45,7 @@ def home(tmp_path, monkeypatch):
     yield folder
     if socket.exists():
         fireside("stop")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--soak", action="store_true", help="run the fault tests at full length")

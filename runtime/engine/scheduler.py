@@ -79,6 +79,7 @@ class Scheduler:
         self._tokens_read = self._drafted = self._accepted = 0
         self._adapter, self._turn_ends = "", 0.0
         self._next_image = 0.0
+        self._pool_full = False
 
     @property
     def idle(self) -> bool:
@@ -110,7 +111,7 @@ class Scheduler:
     def admit(self) -> None:
         """Give slots to waiting requests, in order, while the pool has room."""
         for sequence in self.waiting[:]:
-            if len(self.running) == self._backend.slots:
+            if self._pool_full or len(self.running) == self._backend.slots:
                 break
             if self._awaits_prefix(sequence):
                 continue
@@ -248,6 +249,8 @@ class Scheduler:
         self._release(request)
         self.cache.evict()
         self.waiting.insert(0, request.sequence)
+        # Until a request ends, this one would only be paused again, and none would get on.
+        self._pool_full = True
 
     def _measure(self, batch: Batch, seconds: float) -> None:
         streams = sum(request.writing for request in batch)
@@ -332,6 +335,7 @@ class Scheduler:
         self._release(request)
 
     def _release(self, request: Running) -> None:
+        self._pool_full = False
         self.running.remove(request)
         self.cache.release(request.slot)
 

@@ -1,15 +1,20 @@
 """The scheduler and the prefix cache, on a fake backend."""
 
 import random
+import shutil
+from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 from fireside.runtime.engine import disk, scheduler
 from fireside.runtime.engine.archive import Archive
+from fireside.runtime.engine.pace import Pace, Prices
 from fireside.runtime.engine.sampler import Sampler, sample
 from fireside.runtime.engine.slots import cells
 from fireside.runtime.settings import Sampling
+from tests.runtime.engine import fake
 from tests.runtime.engine.fake import END, WIDTH, FakeBackend, Rig, logits_after
 
 
@@ -128,6 +133,19 @@ def test_a_paused_request_resumes_without_reading_again(recurrent):
     assert max(map(len, rig.backend.steps)) == 2
 
 
+def test_a_crowd_with_common_prefixes_never_spins_on_a_full_pool(monkeypatch):
+    # Replies that loop, so that long drafts fill the pool's last cells.
+    monkeypatch.setattr(fake, "logits_after", lambda tokens, adapter: np.eye(WIDTH)[3])
+    monkeypatch.setattr(Pace, "prices", lambda self, streams: Prices(1, 0.1))
+    for seed in (23, 37, 42):
+        chance, rig = random.Random(seed), Rig(FakeBackend(slots=16, cells=1024), ram=10**6)
+        for _ in range(60):
+            stem = [5] * 10 + [chance.choice([1, 2, 3])] * chance.randrange(200)
+            rig.submit(stem + text(chance.random(), 50), chance.randint(1, 60))
+        rig.drain()
+        assert len(rig.finished) == 60
+
+
 def test_a_short_request_overtakes_a_long_prompt_and_streams_keep_flowing():
     rig = Rig(FakeBackend(max_tokens=64), drafters=lambda slot, seeded: [])
     stream = rig.submit(text(0, 5), 200)
@@ -224,3 +242,11 @@ def test_private_prompts_and_forgotten_chats_are_not_on_disk(home):
     rig.cache.forget("deleted")
     rig = restarted(rig)
     assert list(disk.files()) == list(disk.files("kept")) != []
+
+
+def test_the_first_format_still_opens(home):
+    folder = disk.folder() / "model"
+    folder.mkdir(parents=True)
+    shutil.copy(Path(__file__).parents[2] / "fixtures" / "prompt-cache-1.kv", folder)
+    rig = restarted()
+    assert rig.cached[rig.ask([1, 2, 3] * 200)] == 599
