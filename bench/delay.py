@@ -17,7 +17,8 @@ class Link:
         return await asyncio.start_server(self._connect, "127.0.0.1", 0)
 
     async def _connect(self, reader: StreamReader, writer: StreamWriter) -> None:
-        with suppress(OSError), closing(writer):
+        # asyncio prints a traceback for a handler that is still open when the run ends.
+        with suppress(OSError, asyncio.CancelledError), closing(writer):
             far_reader, far_writer = await asyncio.open_connection("127.0.0.1", self.port)
             outward: Queue[tuple[float, bytes]] = Queue()
             back: Queue[tuple[float, bytes]] = Queue()
