@@ -46,7 +46,8 @@ def _projector(source: Source, config: dict[str, Any], tensors: Tensors) -> Outp
         "projector_type": "idefics3",
         "use_gelu": True,
         "vision.image_size": vision["image_size"],
-        "vision.preproc_image_size": images["size"]["longest_edge"],
+        # The repository scales every image up to as many as 17 tiles, which takes a CPU minutes.
+        "vision.preproc_image_size": vision["image_size"],
         "vision.patch_size": vision["patch_size"],
         "vision.embedding_length": positions.shape[1],
         "vision.feed_forward_length": named["v.blk.0.ffn_up.weight"].shape[0],
