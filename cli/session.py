@@ -3,7 +3,7 @@
 import time
 from bisect import bisect_left
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import Literal
 
 from msgspec.structs import replace
@@ -56,7 +56,11 @@ class Session:
 
     def recount(self) -> None:
         """Bring the context figure up to date, after the messages changed without a reply."""
-        self.used = self._count(self.chat.prompt()).tokens if self.chat.messages else 0
+        self.used = 0
+        # If the model cannot take these messages, the next question says why.
+        with suppress(FiresideError):
+            if self.chat.messages:
+                self.used = self._count(self.chat.prompt()).tokens
 
     def last_question(self) -> Message:
         if self.unanswered:
@@ -88,6 +92,7 @@ class Session:
         dropped = min(self.chat.dropped, len(messages))
         draft = replace(self.chat, messages=[*messages, question], dropped=dropped)
         events: list[Event] = []
+        used = self.used
         self.unanswered, self.replacing = question, instead_of_last
         try:
             show(
@@ -105,8 +110,12 @@ class Session:
             raise EngineError(
                 error.message, "/retry asks again" if events else error.hint
             ) from None
+        finally:
+            # The bar counts the new turn only if it is kept.
+            used, self.used = self.used, used
         reply = fold(events)
         if reply.message.text or reply.done:
+            self.used = used
             draft.messages.append(reply.message)
             self.chat, self.unanswered = draft, None
             self.save()

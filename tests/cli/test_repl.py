@@ -108,7 +108,8 @@ def test_no_colour_a_narrow_window_wide_characters_and_a_resize():
         narrow = terminal.say("@wide").splitlines()[2:]
         assert narrow[0] == "漢字かな交じり文漢字"
         assert "".join(narrow).replace(" ", "") == "".join(CUES["@wide"]).replace(" ", "")
-        assert terminal.bar == "plain · CPU" or terminal.bar.startswith("plain · ")
+        assert terminal.bar.startswith("plain · ")
+        assert "tokens" not in terminal.bar
         terminal.resize(160)
         terminal.until(lambda: "tokens" in terminal.bar)
         assert terminal.say("/retry").splitlines()[-1] == "".join(CUES["@wide"])
@@ -212,7 +213,9 @@ def test_files_models_completion_and_export(tmp_path):
             terminal.expect(offered)
             terminal.type(CTRL_U)
         terminal.ready()
-        terminal.type("/file my\t")
+        terminal.type("/file my")
+        terminal.expect("my notes.txt")
+        terminal.type("\t")
         terminal.expect("/file my notes.txt")
         terminal.type("\r")
         terminal.until(lambda: "1 attached" in terminal.bar)
