@@ -10,10 +10,10 @@ from fireside.runtime import VERSION, machine
 from fireside.runtime.engine.archive import Archive
 from fireside.runtime.engine.backend import Feed
 from fireside.runtime.engine.cache import PrefixCache
-from fireside.runtime.engine.draft_model import DraftModel
-from fireside.runtime.engine.drafts import Drafter
-from fireside.runtime.engine.ngrams import NgramDrafter
+from fireside.runtime.engine.drafters.ngrams import NgramDrafter
+from fireside.runtime.engine.drafters.small_model import DraftModel
 from fireside.runtime.engine.scheduler import Scheduler
+from fireside.runtime.engine.speculation import Drafter
 from fireside.runtime.engine.wire import Load
 from fireside.runtime.errors import InvalidRequest
 from fireside.runtime.llama.context import Context

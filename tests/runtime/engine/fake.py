@@ -6,8 +6,8 @@ import zlib
 import numpy as np
 
 from fireside.runtime.engine.cache import PrefixCache
+from fireside.runtime.engine.drafters.ngrams import NgramDrafter
 from fireside.runtime.engine.job import Finished, Job, Piece, Started
-from fireside.runtime.engine.ngrams import NgramDrafter
 from fireside.runtime.engine.scheduler import Scheduler
 from fireside.runtime.engine.sequence import Sequence
 from fireside.runtime.settings import Sampling

@@ -4,10 +4,10 @@ from array import array
 
 import numpy as np
 
-from fireside.runtime.engine.draft_model import DraftModel
-from fireside.runtime.engine.drafts import MAX_DRAFT, Guess, Speculation
-from fireside.runtime.engine.ngrams import NgramDrafter
+from fireside.runtime.engine.drafters.ngrams import NgramDrafter
+from fireside.runtime.engine.drafters.small_model import DraftModel
 from fireside.runtime.engine.pace import Pace, Prices
+from fireside.runtime.engine.speculation import MAX_DRAFT, Guess, Speculation
 from tests.runtime.engine.fake import WIDTH, FakeBackend, Rig, logits_after
 
 CHEAP = Prices(saving=1.0, cost=0.1)
@@ -56,11 +56,11 @@ def test_a_copy_is_followed_past_a_change_and_past_later_look_alikes():
     assert [index for index, right in enumerate(guessed) if not right] == [0, 1, 25, 26]
 
 
-def test_a_small_model_that_agrees_saves_steps_and_changes_nothing():
+def test_a_small_model_that_agrees_saves_steps_and_changes_nothing(monkeypatch):
     small = DraftModel(FakeBackend(), WIDTH)
     small.cost = lambda slot, tokens: 0.0
     rig = Rig(FakeBackend(), drafters=lambda slot, seeded: [small.drafter(slot)])
-    rig.scheduler._pace.prices = lambda streams: CHEAP
+    monkeypatch.setattr(Pace, "prices", lambda self, streams: CHEAP)
     expected = [1, 2, 3]
     job = rig.ask(expected, 100)
     for _ in range(100):

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from fireside.runtime.engine import disk, scheduler
+from fireside.runtime.engine import admission, disk, planner
 from fireside.runtime.engine.archive import Archive
 from fireside.runtime.engine.pace import Pace, Prices
 from fireside.runtime.engine.sampler import Sampler, sample
@@ -111,7 +111,7 @@ def test_side_requests_do_not_evict_a_long_conversation(recurrent, slots):
     for side in range(1, 12):
         rig.ask(text(side, 20))
     # The next turn renders the end of the last prompt differently.
-    assert rig.cached[rig.ask(chat[:-4] + text(99, 30))] >= 1000 - scheduler.CHECKPOINT_MARGIN
+    assert rig.cached[rig.ask(chat[:-4] + text(99, 30))] >= 1000 - admission.CHECKPOINT_MARGIN
 
 
 def test_saved_states_stay_within_their_limit():
@@ -170,7 +170,7 @@ def test_drafts_save_steps_on_repeated_text_and_stop_on_fresh_text():
 
 
 def test_adapters_take_turns_and_share_nothing(monkeypatch):
-    monkeypatch.setattr(scheduler, "TURN_SECONDS", 0)
+    monkeypatch.setattr(planner, "TURN_SECONDS", 0)
     rig = Rig(FakeBackend())
     jobs = [rig.submit(text(0, 50), 100, adapter=name) for name in ["", "a", "b"]]
     for _ in range(3):

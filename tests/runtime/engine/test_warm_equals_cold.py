@@ -5,9 +5,9 @@ import random
 import numpy as np
 import pytest
 
+from fireside.runtime.engine.admission import CHECKPOINT_MARGIN
 from fireside.runtime.engine.archive import Archive
 from fireside.runtime.engine.backend import Feed
-from fireside.runtime.engine.scheduler import CHECKPOINT_MARGIN
 from fireside.runtime.llama.context import Context
 from fireside.runtime.llama.model import Model
 from fireside.runtime.llama.plan import Plan

@@ -4,7 +4,7 @@ from array import array
 from bisect import bisect
 from collections.abc import Iterator
 
-from fireside.runtime.engine.drafts import Guess
+from fireside.runtime.engine.speculation import Guess
 
 # The lengths of the runs that are looked up, the surer first.
 KEYS = (5, 2)

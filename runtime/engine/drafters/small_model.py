@@ -5,10 +5,10 @@ from array import array
 from collections.abc import Iterator
 
 from fireside.runtime.engine.backend import Backend, Feed, Logits
-from fireside.runtime.engine.drafts import Drafter, Guess
 from fireside.runtime.engine.pace import smoothed
 from fireside.runtime.engine.prefix import common_length
 from fireside.runtime.engine.sampler import likeliest
+from fireside.runtime.engine.speculation import Drafter, Guess
 
 # The cost of catching up with a reply is spread over this many guesses.
 HORIZON = 100

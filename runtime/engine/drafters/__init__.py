@@ -1,0 +1,1 @@
+"""The sources of guesses at a reply's next tokens, one module each."""
