@@ -97,8 +97,8 @@ class Drawing:
                 self.progress = event if event.fraction < 1 else None
             case Notice():
                 self.screen.draw(self.final)
-                self.final = []
                 tell(event)
+                self.final = [Row()]
             case Thinking():
                 if not self.thought:
                     self._end_answer()

@@ -8,7 +8,16 @@ import re
 
 from pygments.lexer import Lexer
 from pygments.lexers import get_lexer_by_name
-from pygments.token import Comment, Generic, Keyword, Name, Number, Operator, String
+from pygments.token import (
+    Comment,
+    Generic,
+    Keyword,
+    Name,
+    Number,
+    Operator,
+    String,
+    is_token_subtype,
+)
 from pygments.util import ClassNotFound
 from rich import box
 from rich.console import Console
@@ -203,7 +212,9 @@ class CodeBlock:
             for kind, text in self.lexer.get_tokens(self.before + line + "\n"):
                 if (end := at + len(text)) > 0:
                     row.stylize(CODE.get_style_for_token(kind), max(at, 0), end)
-                    self.in_string = kind in String or kind in Comment
+                    self.in_string = is_token_subtype(kind, String) or is_token_subtype(
+                        kind, Comment
+                    )
                 at = end
         return row
 

@@ -30,6 +30,9 @@ def run(request: ChatRequest, chat: chats.Chat | None, save: bool, show_thinking
                 note(f"… {earlier} earlier; all turns: fireside history show {chat.id}\n")
             replay(chat.messages[-2 * TURNS_SHOWN :], show_thinking, most_lines=10)
             session.recount()
+        else:
+            # tmux takes a prompt erased on the top row for a cleared screen, and keeps a copy.
+            print()
     editor = Editor(_earlier_questions(), SlashCompleter(), session.bar)
     with suppress(EOFError):
         while True:

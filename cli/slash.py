@@ -93,7 +93,8 @@ def _undo(session: Session, _: str) -> None:
         session.attached = []
         note("took back the attachments")
         return
-    words = " ".join(session.last_question().text.split())
+    typed = session.last_question().content[-1]
+    words = " ".join(typed.split()) if isinstance(typed, str) else "an image"
     session.undo()
     note(f"took back: {words[:50]}{'…' * (len(words) > 50)}")
     session.recount()

@@ -16,7 +16,7 @@ from fireside.cli import chats, client
 from fireside.runtime import background
 from fireside.templates.messages import Image, Message
 from tests.conftest import FIRESIDE, fireside, isolate
-from tests.support.models import install
+from tests.support.models import install, real_model, real_projector
 from tests.support.scripted import scripted_model
 from tests.support.sources import real_template
 from tests.support.terminal import Terminal
@@ -249,6 +249,16 @@ def test_old_turns_leave_in_one_large_step_and_the_system_prompt_stays():
         reply = terminal.say("z" * 300)
         assert "outgrown" in reply
         assert reply.endswith("Noted")
+
+
+def test_an_image_is_seen_and_saved_with_the_chat(tmp_path):
+    PIL.Image.new("RGB", (512, 64), "red").save(tmp_path / "a photo.png")
+    eyes = install(real_model("smolvlm"), "test/eyes", real_projector("smolvlm"))
+    with chat(eyes, "-t", 0, "-n", 12, "--ctx", 2048, cwd=tmp_path) as terminal:
+        terminal.say(r"/image a\ photo.png")
+        assert "red" in terminal.say("What color is this?").lower()
+    photo = Image((tmp_path / "a photo.png").read_bytes())
+    assert chats.last().messages[0].content == [photo, "What color is this?"]
 
 
 def test_no_save_leaves_nothing_and_a_saved_image_shows_on_resume():

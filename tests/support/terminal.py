@@ -79,7 +79,7 @@ class Terminal:
         """Wait until `text` is on the screen."""
         self.until(lambda: text in "\n".join(self.visible))
 
-    def until(self, condition, seconds=90):
+    def until(self, condition, seconds=240):
         deadline = time.monotonic() + seconds
         while not condition():
             assert time.monotonic() < deadline, f"still waiting, with this screen:\n{self.text}"
