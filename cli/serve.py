@@ -62,7 +62,7 @@ def serve(
 
     Examples:
       fireside serve smollm2
-      fireside serve qwen3:4b --port 11434 --ctx 16384
+      fireside serve qwen3.5:4b --port 11434 --ctx 16384
       fireside serve --host 0.0.0.0 --api-key "$KEY"
     """
     import asyncio

@@ -15,9 +15,8 @@ from fireside.runtime.server.protocols.common import Name
 from fireside.runtime.server.service import SERVICE, Service, public_name
 from fireside.runtime.server.stream import json_response
 from fireside.runtime.status import ModelStatus
+from fireside.runtime.store.details import details
 from fireside.runtime.store.header import Header, read_header
-from fireside.templates.prompt import Specials
-from fireside.templates.render import ChatTemplate
 
 routes = web.RouteTableDef()
 
@@ -59,12 +58,12 @@ def _tags(service: Service) -> list[Json]:
     for name in service.names():
         try:
             model = choose(service.target(name).name).stored
-            details = _details(read_header(model.path))
+            kind = _kind(read_header(model.path))
         except FiresideError:
             # A damaged file, or a preset whose model is not pulled, must not hide the rest.
             continue
         modified = datetime.fromtimestamp(model.modified, UTC)
-        entries.append(_named(name) | {"modified_at": modified, "size": model.size} | details)
+        entries.append(_named(name) | {"modified_at": modified, "size": model.size} | kind)
     return entries
 
 
@@ -81,18 +80,19 @@ def _loaded(model: ModelStatus) -> Json:
 def _show(service: Service, name: str) -> Json:
     target = service.target(name)
     model = choose(target.name).stored
-    header = read_header(model.path)
-    if header.embeds:
-        capabilities = ["embedding"]
-    else:
-        capabilities = ["completion", "tools"]
-        capabilities += ["thinking"] if ChatTemplate(header.template, Specials()).thinks else []
-        capabilities += ["vision"] if model.projector or target.load.mmproj else []
+    header, known = read_header(model.path), details(model)
+    able = {
+        "embedding": known.embeddings,
+        "completion": not known.embeddings,
+        "tools": known.tools,
+        "thinking": known.thinks,
+        "vision": known.vision or target.load.mmproj,
+    }
     facts = {key: value for key, value in header.metadata.items() if "chat_template" not in key}
-    return _details(header) | {
+    return _kind(header) | {
         "template": header.template or "",
         "model_info": facts | {"general.parameter_count": header.parameters},
-        "capabilities": capabilities,
+        "capabilities": [name for name, has in able.items() if has],
         "modified_at": datetime.fromtimestamp(model.modified, UTC),
     }
 
@@ -102,9 +102,9 @@ def _named(name: str) -> Json:
     return {"name": name, "model": name, "digest": sha256(name.encode()).hexdigest()}
 
 
-def _details(header: Header) -> Json:
+def _kind(header: Header) -> Json:
     count = header.parameters
-    details = {
+    kind = {
         "parent_model": "",
         "format": "gguf",
         "family": header.architecture,
@@ -112,4 +112,4 @@ def _details(header: Header) -> Json:
         "parameter_size": f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.0f}M",
         "quantization_level": header.quant,
     }
-    return {"details": details}
+    return {"details": kind}
