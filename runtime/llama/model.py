@@ -48,6 +48,7 @@ class Model:
         params.devices = ctypes.addressof(self._devices)
         params.tensor_split = self._split
         params.n_gpu_layers = plan.gpu_layers
+        params.use_extra_bufts = not plan.paged  # Repacked weights are copies, and cannot page.
         params.progress_callback = self._report
         if plan.cpu_experts:
             layers = "|".join(map(str, range(plan.cpu_experts)))

@@ -25,3 +25,4 @@ class Plan(Struct, frozen=True):
     # The experts of this many layers, from the first, stay on the CPU.
     cpu_experts: int = 0
     shares: tuple[Share, ...] = ()
+    paged: bool = False  # The weights outgrow free memory, and must stay mapped from their file.
