@@ -33,7 +33,7 @@ def free_memory() -> int:
     memory = psutil.virtual_memory()
     if sys.platform == "darwin":
         # macOS keeps little free, and compresses other programs on demand. It wires GPU memory.
-        return max(memory.available, memory.total * 3 // 4 - memory.wired)
+        return int(memory.total - memory.wired)
     # Linux counts mapped files as available, and a loaded model is one.
     counts = dict(line.split()[:2] for line in _read(ROOT / "proc/meminfo").splitlines())
     mapped = max(0, int(counts["Mapped:"]) - int(counts["Shmem:"])) * 1024

@@ -6,7 +6,7 @@ from msgspec import structs
 
 from fireside.runtime import machine
 from fireside.runtime.errors import NoRoom
-from fireside.runtime.llama.placement import LAST_CONTEXTS, Placement
+from fireside.runtime.llama.placement import LAST_CONTEXTS, Device, Placement
 from fireside.runtime.llama.plan import Plan
 from fireside.runtime.settings import LoadOptions
 from fireside.runtime.units import size
@@ -20,11 +20,6 @@ def explain(plan: Plan, placement: Placement) -> list[Notice]:
         held = [share for share in plan.shares if share.layers]
         parts = [f"{_some(s.layers, 'layer')} on {s.device} ({size(s.memory)})" for s in held]
         notices.append(Notice(f"{', '.join(parts)}; context of {plan.ctx:,} tokens"))
-    workers = [device.name for device in placement.devices if device.kind == "worker"]
-    if idle := [name for name in workers if name not in plan.devices]:
-        notices.append(
-            Notice(f"no layers went to {', '.join(idle)}; --device chooses what is used")
-        )
     if plan.ctx < ideal.ctx or plan.parallel < ideal.parallel:
         limits = f"a context of {plan.ctx:,} tokens and {_some(plan.parallel, 'request')} at once"
         notices.append(Notice(f"free memory allows {limits}; --ctx and --parallel override"))
@@ -34,20 +29,33 @@ def explain(plan: Plan, placement: Placement) -> list[Notice]:
     if moved:
         text = f"{' and '.join(moved)} run on the CPU, which is slower: {_room(placement)}"
         notices.append(Notice(f"{text}. A smaller quant or --ctx may fit whole", warning=True))
+    if plan.paged:
+        text = (
+            f"the model needs {size(placement.in_ram(plan.shares))} of RAM and "
+            f"{size(placement.ram.free)} is free, so weights will be read from disk as it runs, "
+            "which can be very slow. Close other programs, or choose a smaller quant"
+        )
+        notices.append(Notice(text, warning=True))
     if plan.ctx > placement.trained_ctx:
         text = f"the model was trained on {placement.trained_ctx:,} tokens; expect worse past that"
         notices.append(Notice(text, warning=True))
     return notices
 
 
+def unused_workers(plan: Plan, devices: list[Device]) -> list[Notice]:
+    workers = [device.name for device in devices if device.kind == "worker"]
+    idle = ", ".join(name for name in workers if name not in plan.devices)
+    return [Notice(f"no layers went to {idle}; --device chooses what is used")] if idle else []
+
+
 def unused_gpu(options: LoadOptions) -> list[Notice]:
     """For an engine that sees no GPU: a warning, if the machine has one or the user expects one."""
-    if options.device or options.workers or options.gpu_layers == 0:
+    if options.device or options.gpu_layers == 0:
         return []
     backend = machine.gpu_backend()
     if backend != "cpu":
         text = f"the engine cannot use this machine's GPU. Run: fireside setup --backend {backend}"
-    elif options.gpu_layers:
+    elif options.gpu_layers and not options.workers:
         text = (
             "--gpu-layers needs a GPU, and no driver was found. Install one and run: fireside setup"
         )
@@ -68,6 +76,9 @@ def no_room(name: str, placement: Placement) -> NoRoom:
         hint = "leave out --gpu-layers and --parallel, close other programs, or use a smaller quant"
     else:
         hint = "close other programs, choose a smaller quant or model, or add --workers"
+        insisting = structs.replace(options, gpu_layers=0)
+        if dataclasses.replace(placement, options=insisting).decide():
+            hint += "; --gpu-layers 0 runs it from disk, very slowly"
     return NoRoom(
         f"{name} needs {size(need)} of memory with a context of {ctx:,} tokens, "
         f"but {_room(placement)}",

@@ -13,7 +13,7 @@ from fireside.runtime import machine
 from fireside.runtime.errors import InvalidRequest
 from fireside.runtime.llama import devices, rpc
 from fireside.runtime.llama.context import open_context
-from fireside.runtime.llama.explain import explain, no_room, unused_gpu
+from fireside.runtime.llama.explain import explain, no_room, unused_gpu, unused_workers
 from fireside.runtime.llama.library import captured_log
 from fireside.runtime.llama.model import Model
 from fireside.runtime.llama.placement import CONTEXTS, Cost, Device, Placement, Ram, Weights
@@ -24,6 +24,8 @@ from fireside.templates.events import Notice
 
 # Even a trial keeps books on each cell, so the cost of a larger pool is scaled from this one.
 LARGEST_TRIAL = 2**20
+# llama.cpp leaves a table of per-layer embeddings larger than this on disk, and reads single rows.
+LAZY_TABLE = 4 * 2**30
 
 
 def fit(
@@ -48,11 +50,12 @@ def fit(
             options=options,
             threads=options.threads or machine.cores(),
             reserved=reserved,
-        )
+        ).narrowed()
         plan = placement.decide()
         if plan is None or not (compromise or placement.is_ideal(plan)):
             raise no_room(path.name, placement)
         notices = [*([] if gpus else unused_gpu(options)), *explain(plan, placement)]
+    notices += unused_workers(plan, chosen)
     return _connected(plan, remote, offers), notices
 
 
@@ -105,7 +108,7 @@ def weights_of(header: Header) -> Weights:
                 experts[int(block[1])] += size
         elif name.startswith("output"):
             layers[-1] += size
-        else:
+        elif name != "per_layer_token_embd.weight" or size <= LAZY_TABLE:
             embeddings += size
     tied = 0 if "output.weight" in header.tensors else header.tensors.get("token_embd.weight", 0)
     layers[-1] += tied

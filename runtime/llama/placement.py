@@ -1,11 +1,12 @@
 """The decision of where a model goes and how large its context is: arithmetic, with no engine."""
 
+import math
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from fireside.runtime.llama.plan import Plan
 from fireside.runtime.settings import LoadOptions
@@ -95,6 +96,22 @@ class Placement:
         halves = [slots >> shift for shift in range(slots.bit_length())]
         self._slots = [slots] if options.parallel else halves
 
+    def narrowed(self) -> "Placement":
+        """Without the devices that would only slow the model, unless the user named them."""
+        if self.options.device:
+            return self
+        # Beside a discrete GPU, an integrated one has the CPU's memory and is often slower.
+        local = [device for device in self.devices if device.kind == "discrete"]
+        local = local or [device for device in self.devices if device.kind == "integrated"]
+        workers = [device for device in self.devices if device.kind == "worker"]
+        alone = replace(self, devices=local)
+        # With no GPU here, --gpu-layers can only mean the workers.
+        if workers and (local or not self.options.gpu_layers):
+            plan = alone.decide()
+            if plan and not plan.paged and plan.ctx >= min(self.ideal.ctx, CONTEXTS[-1]):
+                return alone
+        return replace(self, devices=[*local, *workers])
+
     def decide(self) -> Plan | None:
         """Give up slots first, then context down to 8k, then experts, then layers."""
         if plan := self._plan(self.ideal, self.ram.spare):
@@ -111,18 +128,35 @@ class Placement:
             for shape in self._retreats(least._replace(ctx=ctx, pool=ctx)):
                 if plan := self._plan(shape, self.ram.free):
                     # The last quarter of memory buys only slots that cost next to nothing.
-                    limit = max(self.ram.spare, self._in_ram(plan.shares) + CHEAP_SLOTS)
+                    limit = max(self.ram.spare, self.in_ram(plan.shares) + CHEAP_SLOTS)
                     return self._with_most_slots(shape, min(limit, self.ram.free))
-        return None
+        return self._paged(least._replace(ctx=contexts[-1], pool=contexts[-1]))
 
     def is_ideal(self, plan: Plan) -> bool:
         shape = Shape(plan.ctx, plan.ctx, plan.parallel, plan.gpu_layers, plan.cpu_experts)
-        return shape == self.ideal
+        return shape == self.ideal and not plan.paged
 
     def need(self, ctx: int, parallel: int = 1) -> int:
         """The bytes that the model takes in all, were it on the CPU."""
         shape = Shape(ctx, ctx, parallel, 0)
         return self._host_share(shape, self.cost(ctx, parallel), []).memory
+
+    def in_ram(self, shares: tuple[Share, ...]) -> int:
+        names = ["CPU", *(device.name for device in self.devices if device.kind == "integrated")]
+        return sum(share.memory for share in shares if share.device in names)
+
+    def _paged(self, least: Shape) -> Plan | None:
+        """A plan whose weights outgrow free memory, and so are read from disk again and again."""
+        cost = self.cost(least.pool, least.parallel)
+        insists = self.options.gpu_layers is not None
+        for shape in self._retreats(least):
+            plan = self._plan(shape, math.inf if insists else self.ram.total)
+            # Only weights on the CPU can be paged: not an integrated GPU's, nor the cache.
+            if plan and not self.in_ram(plan.shares[:-1]):
+                cache = cost.cache * plan.shares[-1].layers // len(self.weights.layers)
+                if cache + cost.host <= self.ram.free // 2:
+                    return structs.replace(plan, paged=True)
+        return None
 
     def _retreats(self, shape: Shape) -> Iterator[Shape]:
         """Ever more of the weights on the CPU."""
@@ -149,7 +183,7 @@ class Placement:
                     return larger
         return plan
 
-    def _plan(self, shape: Shape, ram: int) -> Plan | None:
+    def _plan(self, shape: Shape, ram: float) -> Plan | None:
         """`shape` on as few devices as hold it and in `ram` bytes of memory, if that can be."""
         cost = self.cost(shape.pool, shape.parallel)
         shares = self._device_shares(shape, cost) if shape.gpu_layers else []
@@ -157,8 +191,8 @@ class Placement:
             return None
         host = self._host_share(shape, cost, shares)
         # With every layer elsewhere, a shorter context would win back next to no memory here.
-        elsewhere = not host.layers and not self._in_ram(tuple(shares))
-        if self._in_ram((*shares, host)) > (self.ram.free if elsewhere else ram):
+        elsewhere = not host.layers and not self.in_ram(tuple(shares))
+        if self.in_ram((*shares, host)) > (max(ram, self.ram.free) if elsewhere else ram):
             return None
         return Plan(
             ctx=shape.ctx,
@@ -178,6 +212,10 @@ class Placement:
             size - (self.weights.experts[layer] if layer < shape.cpu_experts else 0)
             for layer, size in enumerate(self._layer_sizes(cost))
         ][-shape.gpu_layers :]
+        if self.devices[0].kind == "discrete":
+            # A long prompt borrows the GPU for the CPU's experts, which are copied in by the layer.
+            borrowed = max(self.weights.experts[: shape.cpu_experts], default=0)
+            cost = cost._replace(device=cost.device + borrowed)
         # Devices that the user named are all used.
         fewest = len(self.devices) if self.options.device else 1
         teams = (self.devices[:count] for count in range(fewest, len(self.devices) + 1))
@@ -213,7 +251,8 @@ class Placement:
         # With no GPU to try, the one figure for work space covers the inputs too.
         if layers or not self._local_gpu():
             memory += cost.device
-        if not shape.gpu_layers:
+        # The output layer is on the last device, and Metal reads it from the CPU's own mapping.
+        if not others or self.in_ram((others[-1],)):
             memory -= weights.tied
         gpu = self._local_gpu()
         if not any(gpu and share.device == gpu.name for share in others):
@@ -227,7 +266,3 @@ class Placement:
 
     def _local_gpu(self) -> Device | None:
         return next((device for device in self.devices if device.kind != "worker"), None)
-
-    def _in_ram(self, shares: tuple[Share, ...]) -> int:
-        names = ["CPU", *(device.name for device in self.devices if device.kind == "integrated")]
-        return sum(share.memory for share in shares if share.device in names)

@@ -16,6 +16,8 @@ from tests.support.servers import serving
 from tests.support.workers import Meter, Worker
 
 ASK = ["What is the capital of France?", "-n", 12, "-t", 0, "--ctx", 256, "--no-disk-cache"]
+# Without this, a model that fits on this machine stays here.
+ALL_LAYERS = ["--gpu-layers", 99]
 
 
 def layers():
@@ -36,7 +38,8 @@ def test_two_workers_hold_layers_and_give_one_machines_text(home):
     assert "Paris" in alone.stdout, alone.stderr
     fireside("stop")
     with Worker("--memory", 0.11) as one, Worker("--memory", 0.11) as two:
-        split = fireside("chat", model, *ASK, "--workers", f"{one.address},{two.address}")
+        both = f"{one.address},{two.address}"
+        split = fireside("chat", model, *ASK, "--workers", both, *ALL_LAYERS)
         assert split.stdout == alone.stdout, split.stderr
         held = layers()
         assert held[one.address] > 5 and held[two.address] > 5 and held["CPU"] == 0
@@ -61,6 +64,8 @@ def test_a_worker_that_is_not_needed_is_left_out_unless_named(endless):
         both = f"{one.address},{two.address}"
         reply = fireside("chat", endless, "hi", "-n", 2, "--workers", both)
         assert reply.stdout.strip() == "on and" and "no layers went to" in reply.stderr
+        assert layers() == {"CPU": 2}
+        fireside("chat", endless, "hi", "-n", 2, "--workers", both, *ALL_LAYERS)
         assert sorted(layers().values()) == [0, 2]
         fireside("chat", endless, "hi", "-n", 2, "--workers", both, "--device", both)
         assert layers() == {one.address: 1, two.address: 1, "CPU": 0}
@@ -76,7 +81,7 @@ def test_an_unreachable_worker_is_named_at_load(endless):
 
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["dies", "hangs"])
 def test_a_worker_lost_mid_reply_fails_the_request_and_may_return(endless, fault):
-    with Worker() as worker, serving(endless, "--workers", worker.address) as server:
+    with Worker() as worker, serving(endless, "--workers", worker.address, *ALL_LAYERS) as server:
         body = {"messages": [{"role": "user", "content": "hi"}], "stream": True}
         with server.http.stream("POST", "/v1/chat/completions", json=body) as response:
             lines = response.iter_lines()

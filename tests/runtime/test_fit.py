@@ -82,6 +82,17 @@ def test_short_memory_shortens_the_context_unless_the_caller_can_make_room(model
         fit(model, LoadOptions(device="cpu"), compromise=False)
 
 
+def test_a_model_larger_than_free_memory_loads_with_a_warning(model, monkeypatch):
+    options = LoadOptions(device="cpu", ctx=256, parallel=1)
+    need = fit(model, options)[0].shares[0].memory
+    monkeypatch.setattr(machine, "free_memory", lambda: need - 1)
+    plan, [notice] = fit(model, options)
+    assert plan.paged and notice.warning and "from disk" in notice.text
+    loaded = Model(model, plan)
+    Context(loaded, plan).close()
+    loaded.close()
+
+
 def test_gpu_layers_on_a_cpu_build_warn_with_the_command(model, no_gpu):
     plan, [notice] = fit(model, LoadOptions(gpu_layers=99))
     assert plan.gpu_layers == 0 and notice.warning and "fireside setup" in notice.text

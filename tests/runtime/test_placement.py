@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from fireside.runtime.llama.explain import explain, no_room
+from fireside.runtime.llama.explain import explain, no_room, unused_workers
 from fireside.runtime.llama.placement import Cost, Device, Placement, Ram, Weights
 from fireside.runtime.settings import LoadOptions
 
@@ -28,7 +28,7 @@ def placement(*devices, weights=DENSE, ram=(60, 64), slot=0, trained=131072, res
 
     ram = Ram(*(int(amount * GB) for amount in ram))
     options = LoadOptions(**options)
-    return Placement(weights, trained, cost, list(devices), ram, options, 4, reserved)
+    return Placement(weights, trained, cost, list(devices), ram, options, 4, reserved).narrowed()
 
 
 def decide(*devices, **more):
@@ -69,7 +69,23 @@ def test_the_last_quarter_is_taken_rather_than_refuse_a_model():
     assert decide(ram=(7, 16)).ctx == 8192
     assert decide(ram=(7, 16), slot=150 * MB).parallel == 2
     assert decide(ram=(5.7, 16)).ctx == 4096
-    assert decide(ram=(4, 16)) is None
+
+
+def test_weights_that_outgrow_free_memory_are_paged_with_a_warning():
+    case = placement(ram=(4, 16))
+    plan = case.decide()
+    assert (plan.paged, plan.ctx, case.is_ideal(plan)) == (True, 8192, False)
+    assert "from disk" in explain(plan, case)[-1].text
+    assert decide(gpu(7), weights=EXPERTS, ram=(10, 16)).gpu_layers == 49
+    # An integrated GPU's memory cannot be paged.
+    assert decide(gpu(11, "MTL0", "integrated"), ram=(4, 16)).devices == ()
+
+
+def test_weights_that_outgrow_all_memory_are_refused_unless_the_user_insists():
+    case = placement(weights=EXPERTS, ram=(12, 16))
+    assert case.decide() is None and "--gpu-layers 0" in no_room("m", case).hint
+    assert decide(weights=EXPERTS, ram=(12, 16), gpu_layers=0).paged
+    assert decide(ram=(12, 16), ctx=131072, gpu_layers=0) is None
 
 
 def test_a_gpu_is_used_with_no_flag_and_named():
@@ -106,7 +122,7 @@ def test_layers_on_the_cpu_bring_a_warning():
 
 def test_experts_leave_before_layers_and_no_more_than_must():
     plan = decide(gpu(12), weights=EXPERTS)
-    assert (plan.ctx, plan.gpu_layers, plan.cpu_experts) == (8192, 49, 22)
+    assert (plan.ctx, plan.gpu_layers, plan.cpu_experts) == (8192, 49, 23)
     assert 12 * GB - plan.shares[0].memory < 360 * MB
     plan = decide(gpu(1.5), weights=EXPERTS)
     assert plan.cpu_experts == 48 and 0 < plan.gpu_layers < 49
@@ -118,7 +134,15 @@ def test_several_gpus_share_by_free_memory_and_the_largest_has_the_output():
 
 
 def test_a_discrete_gpu_comes_before_a_larger_integrated_one():
-    assert decide(gpu(30, "Vulkan0", "integrated"), gpu(10, "Vulkan1")).devices == ("Vulkan1",)
+    for room in (10, 4):
+        plan = decide(gpu(30, "Vulkan0", "integrated"), gpu(room, "Vulkan1"))
+        assert plan.devices == ("Vulkan1",)
+
+
+def test_a_mac_holds_tied_embeddings_once():
+    tied = DENSE._replace(embeddings=400 * MB, tied=400 * MB)
+    plan = decide(gpu(11, "MTL0", "integrated"), weights=tied, ram=(6, 8))
+    assert (plan.ctx, plan.gpu_layers) == (8192, 33)
 
 
 def test_an_integrated_gpu_shares_the_cpus_memory():
@@ -127,13 +151,18 @@ def test_an_integrated_gpu_shares_the_cpus_memory():
 
 
 def test_as_few_workers_as_the_model_needs():
-    assert layers(decide(worker(12, "a:1"), worker(20, "b:1"))) == {"b:1": 33}
-    assert set(layers(decide(worker(6, "a:1"), worker(2, "b:1"), worker(6, "c:1")))) == {
-        "a:1",
-        "c:1",
-    }
-    assert layers(decide(gpu(10), worker(80, "a:1"))) == {"CUDA0": 33}
-    assert "no layers went to a:1" in told(gpu(10), worker(80, "a:1"))[-1].text
+    small = {"ram": (2, 8)}
+    assert layers(decide(worker(12, "a:1"), worker(20, "b:1"), **small)) == {"b:1": 33}
+    plan = decide(worker(6, "a:1"), worker(2, "b:1"), worker(6, "c:1"), **small)
+    assert set(layers(plan)) == {"a:1", "c:1"}
+
+
+def test_no_worker_is_used_for_a_model_that_this_machine_holds():
+    far = worker(80, "a:1")
+    assert layers(decide(far)) == {"CPU": 33} and told(far) == []
+    assert layers(decide(gpu(7), far)) == {"CUDA0": 33}
+    assert "no layers went to a:1" in unused_workers(decide(far), [far])[0].text
+    assert layers(decide(far, gpu_layers=99)) == {"a:1": 33}
 
 
 def test_named_devices_are_all_used():
