@@ -11,6 +11,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import sysconfig
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -28,6 +29,7 @@ ENGINE = "llama-cpp-python"
 # Where the author of the bindings publishes wheels.
 PREBUILT = "https://abetlen.github.io/llama-cpp-python/whl"
 CUDA_WHEELS = (132, 130, 125, 124, 123, 122, 121, 118)
+CUDA_LIBRARIES = "cuda-toolkit[cudart,cublas]"
 
 
 class Backend(msgspec.Struct, frozen=True):
@@ -116,11 +118,13 @@ class Installer:
 
     def _install(self, backend: str, prebuilt: bool) -> Engine:
         missing = missing_toolchain(backend)
+        fetched = prebuilt or missing
         again = f"fireside setup --backend {backend}"
         try:
-            wheel = self._fetch(backend) if prebuilt or missing else self._build(backend)
+            wheel, libraries = self._fetch(backend) if fetched else (self._build(backend), [])
             # Builds for different back ends have the same version, so pip must be made to replace.
             self._run("pip", "install", "--force-reinstall", "--no-deps", str(wheel))
+            _place(libraries)
             return probe()
         except EngineError as error:
             if missing:
@@ -130,7 +134,7 @@ class Installer:
                 ) from None
             raise EngineError(
                 f"the {backend} engine could not be set up: {error.message}",
-                f"see {self.log}, then run: {again}",
+                f"see {self.log}, then run: {again}{'' if fetched else ' (or add --prebuilt)'}",
             ) from None
 
     def _build(self, backend: str) -> Path:
@@ -140,7 +144,7 @@ class Installer:
         key = repr([requirement(), flags, _processor(), platform.libc_ver()])
         folder = self.folder / f"{backend}-{hashlib.sha256(key.encode()).hexdigest()[:12]}"
         if not folder.exists():
-            self.tell(Notice(f"compiling the {backend} engine, once; this takes a few minutes"))
+            self.tell(Notice(f"compiling the {backend} engine, once; this can take many minutes"))
             with tempfile.TemporaryDirectory(dir=self.folder) as scratch:
                 # The bindings force on a library that they never load. A plain variable hides that.
                 include, wheels = Path(scratch, "no-common.cmake"), Path(scratch, "wheels")
@@ -155,14 +159,18 @@ class Installer:
                 wheels.rename(folder)
         return next(folder.glob("*.whl"))
 
-    def _fetch(self, backend: str) -> Path:
+    def _fetch(self, backend: str) -> tuple[Path, list[Path]]:
+        """A prebuilt wheel, and the libraries that it needs beside it."""
         self.tell(Notice(f"fetching the prebuilt {backend} engine"))
         name = _cuda_wheel() if backend == "cuda" else {"rocm": "rocm72"}.get(backend, backend)
         folder = self.folder / f"prebuilt-{name}"
         shutil.rmtree(folder, ignore_errors=True)
         options = ["--no-deps", "--only-binary", ENGINE, "--index-url", f"{PREBUILT}/{name}"]
         self._run("pip", "download", *options, "--dest", str(folder), requirement())
-        return next(folder.glob("*.whl"))
+        if backend == "cuda":
+            # The wheel leaves these to the toolkit, and a machine with only a driver has none.
+            self._run("pip", "install", "--target", str(folder), f"{CUDA_LIBRARIES}=={name[2:4]}.*")
+        return next(folder.glob("*.whl")), list(folder.glob("nvidia/*/lib/lib*.so.*"))
 
     def _run(self, *module: str, **variables: str) -> None:
         with (
@@ -193,15 +201,29 @@ def missing_toolchain(backend: str) -> str | None:
     return None
 
 
+def _place(libraries: list[Path]) -> None:
+    """Put `libraries` where the engine looks first, in place of those of an earlier set-up."""
+    folder = Path(sysconfig.get_path("platlib"), "llama_cpp/lib")
+    for earlier in [*folder.glob("libcu*"), *folder.glob("libnv*")]:
+        earlier.unlink()
+    for library in libraries:
+        shutil.move(library, folder)
+
+
 def _search_path() -> str:
     """The GPU toolkits do not put themselves on the PATH."""
     return os.pathsep.join([*os.get_exec_path(), "/usr/local/cuda/bin", "/opt/rocm/bin"])
 
 
 def _cuda_wheel() -> str:
-    """The newest that the driver can run."""
+    """The newest that the driver and the GPUs can run."""
     found = re.search(r"CUDA Version: (\d+)\.(\d)", subprocess.getoutput("nvidia-smi"))
     driver = int(found[1] + found[2]) if found else 0
+    query = "nvidia-smi --query-gpu=compute_cap --format=csv,noheader"
+    capabilities = re.findall(r"(?m)^\d+\.\d$", subprocess.getoutput(query))
+    # CUDA 13 dropped the GPUs before Turing, though their driver offers it.
+    if any(float(capability) < 7.5 for capability in capabilities):
+        driver = min(driver, 129)
     return f"cu{next((wheel for wheel in CUDA_WHEELS if wheel <= driver), CUDA_WHEELS[-1])}"
 
 

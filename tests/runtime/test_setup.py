@@ -2,6 +2,7 @@
 
 import json
 import shlex
+from types import SimpleNamespace
 
 import pytest
 
@@ -20,6 +21,10 @@ for option in {"--wheel-dir", "--dest"} & set(call):
     folder = pathlib.Path(call[call.index(option) + 1])
     folder.mkdir()
     (folder / "engine.whl").touch()
+if "--target" in call:
+    folder = pathlib.Path(call[call.index("--target") + 1], "nvidia/cublas/lib")
+    folder.mkdir(parents=True)
+    (folder / "libcublas.so.12").touch()
 """
 
 
@@ -32,6 +37,9 @@ class Machine:
         monkeypatch.setenv("FAIL", "nothing at all")
         monkeypatch.delenv("CMAKE_ARGS", raising=False)
         monkeypatch.setattr(setup, "_search_path", lambda: str(folder))
+        self.libraries = folder / "llama_cpp/lib"
+        self.libraries.mkdir(parents=True)
+        monkeypatch.setattr(setup, "sysconfig", SimpleNamespace(get_path=lambda _: folder))
         monkeypatch.setattr(setup, "probe", lambda: setup.Engine([], True, ""))
 
     def has(self, *compilers):
@@ -78,6 +86,23 @@ def test_a_prebuilt_wheel_is_taken_without_the_toolchain_or_on_request(machine):
         fetch, _ = machine.install(backend, prebuilt)
         assert fetch[0] == "download" and f"{setup.PREBUILT}/{index}" in fetch
     assert not any(notice.warning for notice in machine.notices)
+
+
+@pytest.mark.parametrize(("capability", "wheel"), [("8.9", "cu130"), ("6.1", "cu125")])
+def test_a_driver_alone_is_enough_for_cuda(machine, monkeypatch, capability, wheel):
+    def nvidia_smi(command):
+        return capability if "compute_cap" in command else "| CUDA Version: 13.0 |"
+
+    monkeypatch.setattr(setup.subprocess, "getoutput", nvidia_smi)
+    machine.has("c++")
+    fetch, libraries, _ = machine.install("cuda")
+    assert f"{setup.PREBUILT}/{wheel}" in fetch
+    assert f"cuda-toolkit[cudart,cublas]=={wheel[2:4]}.*" in libraries
+    assert (machine.libraries / "libcublas.so.12").exists()
+    # They would hide the toolkit's own from an engine that is compiled later.
+    machine.has("nvcc")
+    machine.install("cuda")
+    assert not list(machine.libraries.iterdir())
 
 
 def test_failing_that_the_cpu_build_comes_with_a_warning(machine, monkeypatch):
