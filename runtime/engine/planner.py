@@ -3,18 +3,20 @@
 import time
 
 from fireside.runtime.engine.backend import Backend, Feed
-from fireside.runtime.engine.pace import Pace, Prices
+from fireside.runtime.engine.pace import Pace
 from fireside.runtime.engine.running import Running
+from fireside.runtime.engine.speculation import Prices
 
 Batch = dict[Running, Feed]
 
 # A stream may feed this many known tokens in a step before it counts as reading.
 KNOWN_TOKENS = 32
+MAX_DRAFT = 31
 # How long one adapter's requests run while another's wait.
 TURN_SECONDS = 0.25
 # A batch's shape changes its rounding, so the steps of a lone seeded request ignore the clock.
 SEEDED_CHUNK = 256
-SEEDED_PRICES = Prices(saving=1.0, cost=0.3)
+SEEDED_STEPS = [0.0, 1.0, *(2 + 0.35 * guesses for guesses in range(1, MAX_DRAFT + 1))]
 
 
 class Planner:
@@ -45,37 +47,44 @@ class Planner:
         streams = [r for r in requests if r.writing and r.unread <= KNOWN_TOKENS]
         readers = [r for r in requests if not r.writing or r.unread > KNOWN_TOKENS]
         seeded = len(requests) == 1 and requests[0].sequence.seeded
-        prices = SEEDED_PRICES if seeded else None if readers else self._pace.prices(len(streams))
+        room = self._backend.max_tokens
+        for request in requests:
+            request.draft = []
+        if not readers:
+            self._draft(streams, seeded, min(self._backend.max_outputs, room))
 
         batch: Batch = {}
-        room = self._backend.max_tokens
-        spare_rows = min(self._backend.max_outputs, room) - len(streams)
         for request in streams:
-            sequence = request.sequence
-            longest = min(spare_rows, sequence.room - 1, room - request.unread)
-            request.draft = (
-                request.speculation.draft(sequence.tokens, longest, prices) if prices else []
-            )
-            spare_rows -= len(request.draft)
             room -= _feed(batch, request, room)
         if readers:
             chunk = SEEDED_CHUNK if seeded else self._pace.chunk(len(streams))
             # Streams count towards the chunk, so that the batch is a whole number of tiles.
             room = min(room, max(chunk - len(streams), chunk // 2))
         for request in sorted(readers, key=lambda request: request.deadline):
-            request.draft = []
             room -= _feed(batch, request, room)
         return batch
 
     def note_step(self, batch: Batch, seconds: float) -> None:
-        streams = sum(request.writing for request in batch)
-        drafted = sum(len(request.draft) for request in batch)
-        fed = sum(len(feed.tokens) for feed in batch.values())
-        self._pace.record(seconds, streams, drafted, fed - streams - drafted)
+        size = sum(len(feed.tokens) for feed in batch.values())
+        read = sum(len(feed.tokens) for request, feed in batch.items() if not request.writing)
+        self._pace.record(seconds, size, read)
 
     def note_image(self, seconds: float) -> None:
         # Text gets as long again before the next image.
         self._next_image = time.monotonic() + seconds
+
+    def _draft(self, streams: list[Running], seeded: bool, most: int) -> None:
+        """Give the streams the drafts that pay, in a step of at most this many tokens."""
+        count = len(streams)
+        steps = SEEDED_STEPS[: most + 1] if seeded else self._pace.costs(count, most)
+        size = sum(request.unread for request in streams)
+        for request in streams:
+            sequence = request.sequence
+            if steps and size < len(steps):
+                longest = min(MAX_DRAFT, sequence.room - 1)
+                prices = Prices(steps[count] / count, steps[size : size + longest + 1])
+                request.draft = request.speculation.draft(sequence.tokens, prices)
+                size += len(request.draft)
 
 
 def _feed(batch: Batch, request: Running, room: int) -> int:

@@ -1,13 +1,13 @@
 """Guessing a reply's next tokens, as many as are likely to pay for their checking."""
 
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 from typing import NamedTuple, Protocol
 
-from fireside.runtime.engine.pace import Prices
-
-MAX_DRAFT = 15
-LEARNING_RATE = 0.1
+LEARNING_RATE = 0.08
+# Guessing stops where the draft so far is less likely than this to be right.
+FAINT = 0.1
 
 
 class Guess(NamedTuple):
@@ -29,46 +29,59 @@ class Drafter(Protocol):
         """What may follow `tokens`, which only ever grow, worked out one guess at a time."""
 
 
+class Prices(NamedTuple):
+    # The seconds that a right guess saves.
+    saving: float
+    # Seconds for the step with no guess in it, with one, and so on up to the most that fit.
+    steps: list[float]
+
+    def best_length(self, chances: Iterable[float], effort: float = 0.0) -> int:
+        """The length of draft that gains most, given the chance that it is right up to each token."""
+        best, best_gain, gain = 0, 0.0, self.steps[0]
+        for length, (chance, step) in enumerate(zip(chances, self.steps[1:], strict=False), 1):
+            gain += chance * self.saving - effort
+            if gain - step > best_gain:
+                best, best_gain = length, gain - step
+        return best
+
+
 class Speculation:
-    """The one rule for all drafters: guess on while the expected saving beats the cost."""
+    """The one rule for all drafters: draft the length whose expected saving most beats its cost."""
 
     def __init__(self, drafters: Sequence[Drafter]) -> None:
-        self._drafters = drafters
-        # The chance that a drafter's next guess is right, before its grade is known.
+        # The chance that each drafter's next guess is right, before its grade is known.
         self._hopes = {drafter: max(drafter.odds) for drafter in drafters}
         self._open: list[tuple[Drafter, int, list[Guess]]] = []
 
-    def draft(self, tokens: "array[int]", room: int, prices: Prices) -> list[int]:
+    def draft(self, tokens: "array[int]", prices: Prices) -> list[int]:
         self._learn(tokens)
-        for drafter in self._drafters:
-            if draft := self._ask(drafter, tokens, min(room, MAX_DRAFT), prices):
+        for drafter in self._hopes:
+            if draft := self._ask(drafter, tokens, prices):
                 return draft
         return []
 
-    def _ask(self, drafter: Drafter, tokens: "array[int]", room: int, prices: Prices) -> list[int]:
-        guesses = drafter.guesses(tokens)
-        effort = drafter.cost(tokens)
-        # A free guess is always worth a look, which is how odds that have fallen can rise again.
-        hope = self._hopes[drafter] if effort else 1.0
-        made: list[Guess] = []
-        draft: list[int] = []
-        expected = prices.saving
-        while len(draft) < room and expected * hope > prices.cost + effort:
-            if not (guess := next(guesses, None)):
+    def _ask(self, drafter: Drafter, tokens: "array[int]", prices: Prices) -> list[int]:
+        most = len(prices.steps) - 1
+        # A guess that takes time is made only in the hope that it pays. A free one is always made:
+        # fed or not, the reply shows whether it was right, so odds that have fallen can rise again.
+        if effort := drafter.cost(tokens):
+            hope = self._hopes[drafter]
+            most = prices.best_length((hope**length for length in range(1, most + 1)), effort)
+        guesses: list[Guess] = []
+        chances = [1.0]
+        for guess in islice(drafter.guesses(tokens), most):
+            guesses.append(guess)
+            chances.append(chances[-1] * drafter.odds[guess.grade])
+            if chances[-1] < FAINT:
                 break
-            made.append(guess)
-            expected *= drafter.odds[guess.grade]
-            if expected <= prices.cost:
-                # It is not fed, but the reply will still show whether it was right.
-                break
-            draft.append(guess.token)
-        if made:
-            self._open.append((drafter, len(tokens), made))
-        return draft
+        if not guesses:
+            return []
+        self._open.append((drafter, len(tokens), guesses))
+        return [guess.token for guess in guesses[: prices.best_length(chances[1:])]]
 
     def _learn(self, tokens: "array[int]") -> None:
         for drafter, position, guesses in self._open:
-            for guess, token in zip(guesses, tokens[position : position + MAX_DRAFT], strict=False):
+            for guess, token in zip(guesses, tokens[position:], strict=False):
                 right = guess.token == token
                 drafter.odds[guess.grade] += LEARNING_RATE * (right - drafter.odds[guess.grade])
                 self._hopes[drafter] += LEARNING_RATE * (right - self._hopes[drafter])

@@ -9,14 +9,14 @@ from fireside.runtime.engine.speculation import Guess
 # The lengths of the runs that are looked up, the surer first.
 KEYS = (5, 2)
 # A guess's grade is how many of these lengths the match behind it has reached.
-GRADES = (3, 5, 8, 16)
+GRADES = (3, 5, 8, 16, 32)
 # Indexing a long prompt is spread over steps, so that no step is slow.
 INDEXED_AT_ONCE = 2048
 
 
 class NgramDrafter:
     def __init__(self) -> None:
-        self.odds = [0.2, 0.35, 0.55, 0.75, 0.92]
+        self.odds = [0.2, 0.4, 0.6, 0.8, 0.92, 0.96]
         # The latest position that followed each run of tokens.
         self._after: dict[tuple[int, ...], int] = {}
         self._indexed = 0

@@ -25,6 +25,11 @@ def logits_after(tokens, adapter):
     return row
 
 
+def cheap_drafts(pace, streams, most):
+    """In place of `Pace.costs`: a machine on which a step costs much the same at any size."""
+    return [1 + 0.01 * size for size in range(most + 1)]
+
+
 class Cell:
     def __init__(self, token, adapter):
         self.token, self.adapter = token, adapter

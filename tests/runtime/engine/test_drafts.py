@@ -6,11 +6,11 @@ import numpy as np
 
 from fireside.runtime.engine.drafters.ngrams import NgramDrafter
 from fireside.runtime.engine.drafters.small_model import DraftModel
-from fireside.runtime.engine.pace import Pace, Prices
-from fireside.runtime.engine.speculation import MAX_DRAFT, Guess, Speculation
-from tests.runtime.engine.fake import WIDTH, FakeBackend, Rig, logits_after
+from fireside.runtime.engine.pace import Pace
+from fireside.runtime.engine.speculation import Guess, Prices, Speculation
+from tests.runtime.engine.fake import WIDTH, FakeBackend, Rig, cheap_drafts, logits_after
 
-CHEAP = Prices(saving=1.0, cost=0.1)
+CHEAP = Prices(saving=1.0, steps=[1 + 0.1 * guesses for guesses in range(16)])
 
 
 class Counting:
@@ -31,12 +31,12 @@ class Counting:
 def lengths(drafter, reply, prices=CHEAP):
     speculation = Speculation([drafter])
     ends = range(1, len(reply))
-    return [len(speculation.draft(array("q", reply[:end]), 99, prices)) for end in ends]
+    return [len(speculation.draft(array("q", reply[:end]), prices)) for end in ends]
 
 
 def test_drafts_grow_while_they_are_right_fall_to_nothing_and_come_back():
     found = lengths(Counting(0), [*range(50), *[0] * 50, *range(50)])
-    assert (found[45], found[95], found[-1]) == (MAX_DRAFT, 0, MAX_DRAFT)
+    assert (found[45], found[95], found[-1]) == (15, 0, 15)
 
 
 def test_a_drafter_that_costs_time_is_not_even_asked_where_it_cannot_pay():
@@ -44,6 +44,12 @@ def test_a_drafter_that_costs_time_is_not_even_asked_where_it_cannot_pay():
     assert not any(lengths(slow, list(range(200))))
     lengths(wrong, [0] * 200)
     assert slow.asked == 0 < wrong.asked < 40
+
+
+def test_where_a_second_token_is_dear_only_long_drafts_are_made():
+    prices = Prices(saving=1.0, steps=[1, *(2.5 + 0.3 * guesses for guesses in range(1, 16))])
+    assert prices.best_length([0.9, 0.8]) == 0
+    assert prices.best_length([0.9] * 8 + [0.2] * 7) == 8
 
 
 def test_a_copy_is_followed_past_a_change_and_past_later_look_alikes():
@@ -60,7 +66,7 @@ def test_a_small_model_that_agrees_saves_steps_and_changes_nothing(monkeypatch):
     small = DraftModel(FakeBackend(), WIDTH)
     small.cost = lambda slot, tokens: 0.0
     rig = Rig(FakeBackend(), drafters=lambda slot, seeded: [small.drafter(slot)])
-    monkeypatch.setattr(Pace, "prices", lambda self, streams: CHEAP)
+    monkeypatch.setattr(Pace, "costs", cheap_drafts)
     expected = [1, 2, 3]
     job = rig.ask(expected, 100)
     for _ in range(100):
@@ -71,6 +77,6 @@ def test_a_small_model_that_agrees_saves_steps_and_changes_nothing(monkeypatch):
 
 def test_chunks_follow_the_measured_speed_and_shrink_beside_streams():
     slow, fast = Pace(), Pace()
-    slow.record(1.0, streams=0, drafted=0, read=300)
-    fast.record(1.0, streams=0, drafted=0, read=10_000)
+    slow.record(1.0, size=300, read=300)
+    fast.record(1.0, size=10_000, read=10_000)
     assert slow.chunk(streams=1) < slow.chunk(streams=0) <= 300 < fast.chunk(streams=1)

@@ -10,7 +10,7 @@ import pytest
 
 from fireside.runtime.engine import admission, disk, planner
 from fireside.runtime.engine.archive import Archive
-from fireside.runtime.engine.pace import Pace, Prices
+from fireside.runtime.engine.pace import Pace
 from fireside.runtime.engine.sampler import Sampler, sample
 from fireside.runtime.engine.slots import cells
 from fireside.runtime.settings import Sampling
@@ -58,7 +58,9 @@ def random_job(chance, rig, stems):
 
 
 @pytest.mark.parametrize("seed", range(40))
-def test_every_request_gets_the_tokens_it_would_get_alone(seed):
+def test_every_request_gets_the_tokens_it_would_get_alone(seed, monkeypatch):
+    if seed % 2:
+        monkeypatch.setattr(Pace, "costs", fake.cheap_drafts)
     chance = random.Random(seed)
     backend = FakeBackend(
         slots=chance.choice([1, 2, 5]),
@@ -136,7 +138,7 @@ def test_a_paused_request_resumes_without_reading_again(recurrent):
 def test_a_crowd_with_common_prefixes_never_spins_on_a_full_pool(monkeypatch):
     # Replies that loop, so that long drafts fill the pool's last cells.
     monkeypatch.setattr(fake, "logits_after", lambda tokens, adapter: np.eye(WIDTH)[3])
-    monkeypatch.setattr(Pace, "prices", lambda self, streams: Prices(1, 0.1))
+    monkeypatch.setattr(Pace, "costs", fake.cheap_drafts)
     for seed in (23, 37, 42):
         chance, rig = random.Random(seed), Rig(FakeBackend(slots=16, cells=1024), ram=10**6)
         for _ in range(60):
