@@ -74,7 +74,7 @@ def _pip_install(folder: Path, name: str) -> Path:
     programs = folder / name / "bin"
     if not (programs / name).exists():
         _run(sys.executable, "-m", "venv", folder / name)
-        _run(programs / "pip", "install", "--quiet", name)
+        _run(programs / "python", "-I", "-m", "pip", "install", "--quiet", name)
     return programs / name
 
 

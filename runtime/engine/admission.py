@@ -37,6 +37,7 @@ def cells_needed(sequence: Sequence, running: list[Running], cache: PrefixCache)
     """The size of pool that the running requests would need with this one among them."""
     slots = [request.slot for request in running]
     promised = cells(slots) + sum(request.unread + HEADROOM for request in running)
+    promised += sum(each.extra_cells() for each in [sequence, *(r.sequence for r in running)])
     return promised + len(sequence.tokens) - cache.longest(sequence, slots)[0] + HEADROOM
 
 

@@ -19,6 +19,7 @@ from typing import BinaryIO
 
 import msgspec
 
+from fireside.runtime import machine
 from fireside.runtime.engine import disk
 from fireside.runtime.engine.prefix import Prefix, Snapshot
 
@@ -75,7 +76,7 @@ class Archive:
             checkpoints=list(snapshot.checkpoints),
         )
         # Trimming and clearing remove files without telling us.
-        kept = [old for old in self.entries if self.busy or old.path.exists()]
+        kept = [old for old in self.entries if old.path.exists()]
         self.entries = [*(old for old in kept if old not in replaces), entry]
         self._last_write = self._writer.submit(self._write, snapshot, path, replaces)
 
@@ -83,6 +84,8 @@ class Archive:
         if self.busy and not entry.path.exists():
             self.wait()
         try:
+            if entry.path.stat().st_size > machine.free_memory() // 2:
+                return None
             with entry.path.open("rb") as file:
                 state, *checkpoints = [_checked(file, *blob) for blob in _header(file).blobs]
             os.utime(entry.path)

@@ -45,7 +45,10 @@ class Backend(Protocol):
         """Rows in the feeds' order, valid until the next step; None, and no change, if full."""
 
     def decode_image(self, slot: int, position: int, image: Tile) -> bool:
-        """Encode an image's tile and add it to a slot; False if the pool is full."""
+        """Encode an image's tile and add it to a slot; False, and no change, if full.
+
+        Raises NoRoom, with no change either, if the tile cannot be encoded.
+        """
 
     def cut(self, slot: int, length: int) -> None:
         """Keep a slot's first `length` tokens: none, or all but a few that were just fed."""
@@ -59,7 +62,8 @@ class Backend(Protocol):
     def resume(self, source: int, target: int, length: int, checkpoint: memoryview | None) -> bool:
         """Make `target`, which is empty or `source` itself, hold a prefix of `source`.
 
-        The two share cells. Below `reach`, this takes the checkpoint made at `length`.
+        The two share cells. Below `reach`, this takes the checkpoint made at `length`. False if the
+        pool is full, and `target` must then be cleared.
         """
 
     def state_size(self, slot: int) -> int:

@@ -4,8 +4,10 @@ Idle slots keep their tokens. When the pool needs their room they go to RAM, and
 disk as well.
 """
 
+from array import array
 from collections.abc import Iterable
 
+from fireside.runtime import machine
 from fireside.runtime.engine.archive import Archive, Entry
 from fireside.runtime.engine.backend import Backend
 from fireside.runtime.engine.prefix import Prefix, Snapshot, resumable
@@ -20,6 +22,8 @@ COPY_SHARE = 1 / 8
 # Losing a tail this short is better than taking another slot.
 SHORT_TAIL = 16
 MAX_CHECKPOINTS = 4
+
+Held = Slot | Snapshot | Entry
 
 
 class PrefixCache:
@@ -39,8 +43,9 @@ class PrefixCache:
         return max(found, key=lambda pair: (pair[0], not pair[1].busy), default=(0, None))
 
     def shared(self, sequence: Sequence) -> int:
-        """The longest match in the pool, whether or not work can go on from there."""
-        return max(slot.shared(sequence.tokens, sequence.job.adapter) for slot in self.slots)
+        """The longest match anywhere, whether or not work can go on from there."""
+        everything = [*self.slots, *self._saved(sequence)]
+        return max(held.shared(sequence.tokens, sequence.job.adapter) for held in everything)
 
     def acquire(self, sequence: Sequence) -> Slot:
         """Take a slot for a sequence. One must be idle."""
@@ -82,14 +87,21 @@ class PrefixCache:
                 break
             other.checkpoints = {}
 
-    def evict(self) -> bool:
+    def evict(self, spare: Slot | None = None) -> bool:
         """Free the cells of the idle slot that is least missed; False if there is none."""
-        holding = [slot for slot in self.slots if slot.tokens and not slot.busy]
+        holding = [
+            slot for slot in self.slots if slot.tokens and not slot.busy and slot is not spare
+        ]
         if holding:
             slot = min(holding, key=self._worth)
             self._save(slot)
             self._clear(slot)
         return bool(holding)
+
+    def make_room(self, count: int) -> None:
+        """Evict until this many cells seem free. Images and windows can take more than is known."""
+        while count + cells(self.slots) > self._backend.cells and self.evict():
+            pass
 
     def persist(self) -> bool:
         """Start writing a used slot to disk, and say whether more may be left. For idle times."""
@@ -115,24 +127,35 @@ class PrefixCache:
         if self._archive:
             self._archive.forget(chat_id)
 
-    def _usable(self, held: Slot | Snapshot | Entry, sequence: Sequence) -> int:
+    def _saved(self, sequence: Sequence) -> list[Snapshot | Entry]:
+        entries = self._archive.entries if self._archive and sequence.job.disk_cache else []
+        return [*self.snapshots, *entries]
+
+    def _usable(self, held: Held, sequence: Sequence) -> int:
         # The last token is always computed, since its logits are needed.
-        shared = min(held.shared(sequence.tokens, sequence.job.adapter), len(sequence.tokens) - 1)
+        return self._supplies(held, sequence.tokens, sequence.job.adapter, len(sequence.tokens) - 1)
+
+    def _supplies(self, held: Held, tokens: "array[int]", adapter: str, most: int) -> int:
+        """How many of `tokens`, up to `most`, work could go on from with `held`."""
+        shared = min(held.shared(tokens, adapter), most)
         reach = self._backend.reach(held.id) if isinstance(held, Slot) else held.reach
         return resumable(shared, reach, held.checkpoints)
 
     def _resume(self, source: Slot, slot: Slot, length: int) -> None:
         direct = length >= self._backend.reach(source.id)
         checkpoint = None if direct else source.checkpoints.get(length)
-        if length and self._backend.resume(source.id, slot.id, length, checkpoint):
+        while length and not self._backend.resume(source.id, slot.id, length, checkpoint):
+            self._clear(slot)
+            if slot is source or not self.evict(spare=source):
+                return
+        if length:
             slot.become(source, length)
         else:
             self._clear(slot)
 
     def _restore(self, sequence: Sequence, in_pool: int) -> Slot | None:
         """Bring a state back from RAM or disk, if that beats what the pool has."""
-        entries = self._archive.entries if self._archive and sequence.job.disk_cache else []
-        saved: list[Snapshot | Entry] = [*self.snapshots, *entries]
+        saved = self._saved(sequence)
         gains = {held: self._usable(held, sequence) - in_pool for held in saved}
         worthwhile = [held for held in saved if _worth_copying(gains[held], held, RAM_TOKENS // 2)]
         if not worthwhile:
@@ -149,11 +172,11 @@ class PrefixCache:
         slot = self._cheapest()
         self._save(slot)
         self._clear(slot)
-        while len(snapshot.tokens) + cells(self.slots) > self._backend.cells and self.evict():
-            pass
-        if not self._backend.restore(slot.id, snapshot.state):
+        self.make_room(len(snapshot.tokens))
+        while not self._backend.restore(slot.id, snapshot.state):
             self._clear(slot)
-            return None
+            if not self.evict():
+                return None
         slot.tokens, slot.adapter = snapshot.tokens[:], snapshot.adapter
         slot.checkpoints = dict(snapshot.checkpoints)
         # The slot is about to lose the tail that this sequence does not share.
@@ -174,7 +197,7 @@ class PrefixCache:
         So a long conversation outlasts many short requests, but not for ever.
         """
         others = (other for other in self.slots if other is not slot and other.tokens)
-        return _unique(slot, others) / (1 + self._clock - slot.used) if slot.tokens else -1
+        return self._unique(slot, others) / (1 + self._clock - slot.used) if slot.tokens else -1
 
     def _clear(self, slot: Slot) -> None:
         self._backend.cut(slot.id, 0)
@@ -185,22 +208,22 @@ class PrefixCache:
         if len(slot.tokens) < RAM_TOKENS:
             return
         size = self._backend.state_size(slot.id) + sum(map(len, slot.checkpoints.values()))
-        held = [*(other for other in self.slots if other is not slot), *self.snapshots]
+        held: list[Held] = [*(other for other in self.slots if other is not slot), *self.snapshots]
         to_ram = (
             to_ram
             and size <= self._ram_limit
-            and _worth_copying(_unique(slot, held), slot, RAM_TOKENS)
+            and _worth_copying(self._unique(slot, held), slot, RAM_TOKENS)
         )
         archive = self._archive
         # A writer that is behind is given no more, or snapshots would pile up in memory.
         if archive and (
             slot.private
             or archive.busy
-            or not _worth_copying(_unique(slot, archive.entries), slot, DISK_TOKENS)
+            or not _worth_copying(self._unique(slot, archive.entries), slot, DISK_TOKENS)
             or size > archive.limit()
         ):
             archive = None
-        if not to_ram and not archive:
+        if not (to_ram or archive) or size > machine.free_memory() // 2:
             return
         state = self._backend.save(slot.id)
         snapshot = Snapshot(
@@ -212,9 +235,9 @@ class PrefixCache:
             checkpoints=dict(slot.checkpoints),
         )
         if archive:
-            archive.add(snapshot, [old for old in archive.entries if _outdates(snapshot, old)])
+            archive.add(snapshot, [old for old in archive.entries if self._outdates(snapshot, old)])
         if to_ram:
-            kept = [old for old in self.snapshots if not _outdates(snapshot, old)]
+            kept = [old for old in self.snapshots if not self._outdates(snapshot, old)]
             self.snapshots = [*kept, snapshot]
             self._trim()
 
@@ -228,17 +251,16 @@ class PrefixCache:
             excess -= self.snapshots.pop(0).size
         return excess <= 0
 
+    def _unique(self, prefix: Prefix, others: Iterable[Held]) -> int:
+        """How many tokens at the end of `prefix` none of the others could supply."""
+        tokens, adapter = prefix.tokens, prefix.adapter
+        supplied = (self._supplies(other, tokens, adapter, len(tokens)) for other in others)
+        return len(tokens) - max(supplied, default=0)
 
-def _unique(prefix: Prefix, others: Iterable[Prefix]) -> int:
-    """How many tokens at the end of `prefix` none of the others holds."""
-    shared = (other.shared(prefix.tokens, prefix.adapter) for other in others)
-    return len(prefix.tokens) - max(shared, default=0)
+    def _outdates(self, new: Snapshot, old: Prefix) -> bool:
+        """Whether `old` holds too little beyond `new` to be worth its space."""
+        return not _worth_copying(self._unique(old, [new]), old, RAM_TOKENS)
 
 
 def _worth_copying(gain: int, prefix: Prefix, least: int) -> bool:
     return gain >= max(least, COPY_SHARE * len(prefix.tokens))
-
-
-def _outdates(new: Prefix, old: Prefix) -> bool:
-    """Whether `old` holds too little beyond `new` to be worth its space."""
-    return not _worth_copying(_unique(old, [new]), old, RAM_TOKENS)

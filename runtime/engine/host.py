@@ -1,6 +1,7 @@
 """The engine's main loop: take in work, step the scheduler, and report."""
 
 import queue
+import threading
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
 
@@ -20,8 +21,9 @@ from fireside.runtime.engine.wire import (
     Task,
     Working,
 )
-from fireside.runtime.errors import Failure, FiresideError
+from fireside.runtime.errors import EngineError, Failure, FiresideError
 from fireside.runtime.llama import rpc
+from fireside.runtime.llama.vocabulary import STACK_BYTES
 
 # Enough that one slow schema or image holds nobody up.
 INTAKE_THREADS = 4
@@ -35,8 +37,9 @@ class Host:
         self._pipe = pipe
         # None ends the loop.
         self._inbox: queue.SimpleQueue[Sequence | Cancel | Forget | None] = queue.SimpleQueue()
+        threading.stack_size(STACK_BYTES)
         self._intake = ThreadPoolExecutor(INTAKE_THREADS)
-        self._arriving: dict[int, Future[None]] = {}
+        self._arriving: dict[int, tuple[Future[None], threading.Event]] = {}
         self._step_began: float | None = time.monotonic()
         self._reported = (0, 0, 0)
         pipe.listen(self._receive)
@@ -93,25 +96,30 @@ class Host:
     def _receive(self, command: Command | None) -> None:
         """Runs on the pipe's thread."""
         if isinstance(command, Cancel) and (arriving := self._arriving.get(command.id)):
+            future, cancelled = arriving
+            cancelled.set()
+            future.cancel()
             # It must reach the scheduler after the job that it cancels.
-            arriving.cancel()
-            arriving.add_done_callback(lambda _: self._inbox.put(command))
+            future.add_done_callback(lambda _: self._inbox.put(command))
         elif command is None or isinstance(command, Cancel | Forget):
             self._inbox.put(command)
         elif not isinstance(command, Load):
-            self._arriving[command.id] = future = self._intake.submit(self._prepare, command)
+            cancelled = threading.Event()
+            future = self._intake.submit(self._prepare, command, cancelled)
+            self._arriving[command.id] = future, cancelled
             future.add_done_callback(lambda _: self._arriving.pop(command.id))
 
-    def _prepare(self, task: Task) -> None:
+    def _prepare(self, task: Task, cancelled: threading.Event) -> None:
         try:
             if isinstance(task, Job):
                 sequence, size = intake.sequence_for(self._model, task)
                 self._pipe.send([Accepted(task.id, size)])
                 self._inbox.put(sequence)
             else:
-                self._pipe.send([Answer(task.id, intake.answer(self._model, task))])
+                self._pipe.send([Answer(task.id, intake.answer(self._model, task, cancelled))])
         except FiresideError as error:
             self._pipe.send([Answer(task.id, Failure.of(error))])
-        except BaseException as error:
-            # A future would swallow it, and leave the client waiting.
-            self._pipe.crash(error)
+        except Exception as error:
+            # The scheduler has not been touched, so the other requests can go on.
+            fault = EngineError(f"the request could not be read: {error!r}", "please report this")
+            self._pipe.send([Answer(task.id, Failure.of(fault))])

@@ -1,6 +1,7 @@
 """Turning a command into a checked sequence or an answer, away from the scheduler's thread."""
 
 from itertools import groupby
+from threading import Event
 from typing import NamedTuple
 
 from fireside.runtime.engine.backend import Tile
@@ -13,6 +14,10 @@ from fireside.runtime.request import Embeddings
 from fireside.templates.prompt import Part, Picture
 
 MAX_IMAGES = 64
+# Tokenising can take quadratic time. So a long text is first counted in slices, and refused once
+# it has this many tokens and twice the context.
+MAX_TOKENS = 2**18
+SLICE = 2**14
 
 
 class Tokenised(NamedTuple):
@@ -22,6 +27,12 @@ class Tokenised(NamedTuple):
     @property
     def cells(self) -> int:
         return len(self.tokens) + sum(tile.cells - tile.length for tile in self.tiles.values())
+
+    def by_cell(self) -> list[int]:
+        tokens = self.tokens[:]
+        for at, tile in reversed(self.tiles.items()):
+            tokens[at : at + tile.length] = [tokens[at]] * tile.cells
+        return tokens
 
 
 def sequence_for(model: LoadedModel, job: Job) -> tuple[Sequence, int]:
@@ -41,11 +52,12 @@ def sequence_for(model: LoadedModel, job: Job) -> tuple[Sequence, int]:
     return Sequence(job, prompt.tokens, model.vocabulary, room, prompt.tiles), prompt.cells
 
 
-def answer(model: LoadedModel, task: Tokenize | Detokenize | Embed) -> Tokens | Embeddings | str:
+def answer(
+    model: LoadedModel, task: Tokenize | Detokenize | Embed, cancelled: Event
+) -> Tokens | Embeddings | str:
     match task:
         case Tokenize():
-            prompt = _tokenise(model, task.parts, task.add_special)
-            return Tokens(prompt.tokens, prompt.cells)
+            return Tokens(_tokenise(model, task.parts, task.add_special).by_cell())
         case Detokenize():
             model.vocabulary.check(task.tokens)
             return model.vocabulary.decode(task.tokens)
@@ -54,7 +66,7 @@ def answer(model: LoadedModel, task: Tokenize | Detokenize | Embed) -> Tokens | 
                 raise InvalidRequest(
                     f"{model.name} is not an embedding model", "try one: fireside pull minilm"
                 )
-            return model.embedder.embed(task.inputs, task.truncate)
+            return model.embedder.embed(task.inputs, task.truncate, cancelled)
 
 
 def _tokenise(model: LoadedModel, parts: list[Part], add_special: bool) -> Tokenised:
@@ -62,6 +74,7 @@ def _tokenise(model: LoadedModel, parts: list[Part], add_special: bool) -> Token
         raise InvalidRequest(
             f"there are {images} images, and the limit is {MAX_IMAGES}", "send fewer"
         )
+    _check_size(model, "".join(part.text for part in parts if not isinstance(part, Picture)))
     vocabulary = model.vocabulary
     tokens: list[int] = []
     tiles: dict[int, Tile] = {}
@@ -81,12 +94,25 @@ def _tokenise(model: LoadedModel, parts: list[Part], add_special: bool) -> Token
                 else:
                     tiles[len(tokens)] = item
                     tokens += [item.token] * item.length
+            # Each image holds its pixels until it is read.
+            if (size := Tokenised(tokens, tiles).cells) > 2 * model.plan.ctx:
+                raise _overflow(model, size, "over ")
     return Tokenised(tokens, tiles)
 
 
-def _overflow(model: LoadedModel, size: int) -> ContextOverflow:
+def _check_size(model: LoadedModel, text: str) -> None:
+    limit, count = max(MAX_TOKENS, 2 * model.plan.ctx), 0
+    if len(text.encode()) <= limit:
+        return
+    for end in range(SLICE, len(text) + SLICE, SLICE):
+        count += len(model.vocabulary.tokenize(text[end - SLICE : end], special=True))
+        if count > limit:
+            raise _overflow(model, count * len(text) // min(end, len(text)), "about ")
+
+
+def _overflow(model: LoadedModel, size: int, roughly: str = "") -> ContextOverflow:
     problem = (
-        f"the prompt has {size:,} tokens, but {model.name} is loaded with room for "
+        f"the prompt has {roughly}{size:,} tokens, but {model.name} is loaded with room for "
         f"{model.plan.ctx:,}, the reply included"
     )
     if size >= model.trained_ctx:

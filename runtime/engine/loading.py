@@ -21,12 +21,16 @@ from fireside.runtime.llama.embedder import Embedder
 from fireside.runtime.llama.fit import fit
 from fireside.runtime.llama.library import ENGINE_VERSION
 from fireside.runtime.llama.model import Model
+from fireside.runtime.llama.plan import Plan
 from fireside.runtime.llama.vocabulary import Vocabulary
+from fireside.runtime.settings import LoadOptions
 from fireside.runtime.store.header import read_header
 from fireside.templates.events import Notice, Progress
 
 # An embedding model's work space grows with its context, so it gets no more unless asked.
 EMBEDDING_CTX = 2048
+# A draft model's cache can cost as much for each token as the large one's.
+DRAFT_CTX = 8192
 
 
 class LoadedModel:
@@ -36,12 +40,11 @@ class LoadedModel:
         path, options = Path(load.path), load.options
         header = read_header(path)
         embeds = header.embeds
-        if embeds and not options.ctx:
-            options = structs.replace(options, ctx=min(header.context or 512, EMBEDDING_CTX))
-        extras = [options.mmproj, options.draft, *(options.lora or {}).values()]
-        # As much again as their weights, for their own caches and work space.
-        reserved = 2 * sum(sum(read_header(Path(file)).tensors.values()) for file in extras if file)
-        self.plan, notices = fit(path, options, reserved, compromise=load.compromise)
+        if embeds:
+            # Past its trained context, a table of positions has no row and the library aborts.
+            ctx = min(options.ctx or EMBEDDING_CTX, header.context or 512)
+            options = structs.replace(options, ctx=ctx)
+        self.plan, notices = fit(path, options, _reserved(options), compromise=load.compromise)
         for notice in notices:
             notify(notice)
 
@@ -54,7 +57,7 @@ class LoadedModel:
         if options.mmproj:
             from fireside.runtime.llama.vision import Projector
 
-            self.projector = Projector(options.mmproj, self._model, self.plan)
+            self.projector = Projector(options.mmproj, self._model, _local(self.plan))
         self._draft_model = self._load_draft(Path(options.draft), notify) if options.draft else None
         self.scheduler = None if embeds else self._scheduler(load)
 
@@ -78,12 +81,7 @@ class LoadedModel:
         return [NgramDrafter()]
 
     def _load_draft(self, path: Path, notify: Callable[[Notice], None]) -> DraftModel | None:
-        plan = self.plan
-        # Whole on the first local GPU, if there is one: every hop to a worker costs time.
-        local = tuple(name for name in plan.devices if not name.startswith("RPC"))[:1]
-        plan = structs.replace(
-            plan, pool=plan.ctx, devices=local, split=(), gpu_layers=999 * len(local), cpu_experts=0
-        )
+        plan = structs.replace(_local(self.plan), pool=min(self.plan.ctx, DRAFT_CTX))
         model = Model(path, plan)
         theirs, ours = Vocabulary(model.pointer), self.vocabulary
         # Models of one family pad their vocabularies to different sizes.
@@ -112,6 +110,27 @@ class LoadedModel:
         kinds = sorted({name.rstrip("0123456789") for name in self.plan.devices})
         identity = (VERSION, ENGINE_VERSION, files, self.plan.kv_type, kinds)
         return hashlib.sha256(repr(identity).encode()).hexdigest()[:24]
+
+
+def _reserved(options: LoadOptions) -> int:
+    """The bytes to leave for a projector, adapters and a draft model."""
+    extras = [options.mmproj, options.draft, *(options.lora or {}).values()]
+    # As much again as their weights, for work space.
+    size = 2 * sum(sum(read_header(Path(file)).tensors.values()) for file in extras if file)
+    if options.draft:
+        header = read_header(Path(options.draft))
+        width = header.number(f"{header.architecture}.embedding_length")
+        # A key and a value of 16-bit floats, which are seldom wider than the model.
+        size += DRAFT_CTX * header.layers * width * 4
+    return size
+
+
+def _local(plan: Plan) -> Plan:
+    """All on the first local GPU, if there is one: every hop to a worker costs time."""
+    local = tuple(name for name in plan.devices if not name.startswith("RPC"))[:1]
+    return structs.replace(
+        plan, devices=local, split=(), gpu_layers=999 * len(local), cpu_experts=0
+    )
 
 
 def _warm_up(context: Context) -> None:

@@ -16,6 +16,8 @@ class Pace:
     def __init__(self) -> None:
         # Seconds for each prompt token.
         self._reading = 0.0
+        # The same by the size of the step, for sizes that are whole tiles.
+        self._rates: dict[int, float] = {}
         # Seconds for a step that reads no prompt, by its number of tokens. This is far from a
         # straight line: on some CPUs two tokens cost three times one, and eight less than seven.
         self._steps: dict[int, float] = {}
@@ -29,7 +31,7 @@ class Pace:
         seconds = max(SHARED_SECONDS, 4 * step) if streams else max(ALONE_SECONDS, 20 * step)
         tokens = int(seconds / self._reading)
         if tokens >= TILE // 2 or not streams:
-            return max(TILE, tokens - tokens % TILE)
+            return max(TILE if streams else self._efficient(), tokens - tokens % TILE)
         return max(MIN_CHUNK, tokens)
 
     def costs(self, streams: int, most: int) -> list[float] | None:
@@ -50,9 +52,21 @@ class Pace:
         """Note a step of `size` tokens, of which `read` were a prompt's."""
         if read >= MIN_CHUNK:
             self._reading = smoothed(self._reading, seconds / size, 0.5)
+            if not size % TILE:
+                self._rates[size] = smoothed(self._rates.get(size, 0.0), seconds / size, 0.5)
         elif not read:
             self._steps = {other: cost * DRIFT for other, cost in self._steps.items()}
             self._steps[size] = smoothed(self._steps.get(size, 0.0), seconds)
+
+    def _efficient(self) -> int:
+        """The chunk past which doubling gains little, or one that has yet to be tried.
+
+        With some layers on the CPU, each step that reads first sends their weights to the GPU.
+        """
+        size = TILE
+        while self._rates.get(2 * size, 0.0) < 0.75 * self._rates.get(size, 0.0):
+            size *= 2
+        return size
 
 
 def smoothed(old: float, new: float, weight: float = 0.3) -> float:

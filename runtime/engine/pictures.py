@@ -31,7 +31,10 @@ def pixels(data: bytes) -> Image.Image:
             # Conversion would clip such values, not scale them.
             picture = picture.point(lambda value: value / 256)
         picture = picture.convert("RGBA" if picture.has_transparency_data else "RGB")
-    except (OSError, ValueError, SyntaxError):
+    except InvalidRequest:
+        raise
+    # Pillow's decoders raise all kinds of errors at a damaged file.
+    except Exception:
         raise InvalidRequest(
             "an image is damaged, or in a format that cannot be read",
             "send a whole JPEG, PNG, WebP, GIF, BMP or AVIF file",

@@ -71,6 +71,8 @@ def sample(logits: Logits, draws: list[Draw]) -> list[int]:
     if widest == 1:
         best: list[int] = logits.argmax(axis=1).tolist()
         return best
+    if len(draws) == 1 and widest > max(BATCH_TOP_K, logits.shape[1]):
+        return [_sample_unlimited(logits[0], draws[0])]
     temperature, top_k, top_p, min_p, number = np.array(draws).T[:, :, None]
     tokens, scores = likeliest(logits, widest)
     scores = scores - scores[:, :1]
@@ -81,6 +83,22 @@ def sample(logits: Logits, draws: list[Draw]) -> list[int]:
     chosen = (sums > number * sums[:, -1:]).argmax(axis=1)
     sampled: list[int] = tokens[np.arange(len(tokens)), chosen].tolist()
     return sampled
+
+
+def _sample_unlimited(row: Logits, draw: Draw) -> int:
+    """With no top-k. Sorting a whole vocabulary takes longer than a step, so sort what can stay."""
+    temperature, _, top_p, min_p, number = draw
+    scores = row - row.max()
+    weights = np.exp(scores)
+    total = float(weights.sum())
+    # Tokens lighter than this weigh less, all together, than top-p leaves out.
+    floor = min(1.0, (1 - top_p) * total / len(row))
+    tokens = np.flatnonzero(weights >= max(min_p, floor))
+    if top_p < 1:
+        tokens = tokens[(-weights[tokens]).argsort()]
+        tokens = tokens[weights[tokens].cumsum(dtype=float) - weights[tokens] <= top_p * total]
+    sums = np.exp(scores[tokens] / temperature).cumsum(dtype=float)
+    return int(tokens[sums.searchsorted(number * sums[-1], "right")])
 
 
 def likeliest(logits: Logits, count: int) -> tuple[Indices, Logits]:

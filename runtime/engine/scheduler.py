@@ -16,7 +16,7 @@ from fireside.runtime.engine.sequence import Sequence
 from fireside.runtime.engine.slots import cells
 from fireside.runtime.engine.speculation import Drafter, Speculation
 from fireside.runtime.engine.wire import Answer, Report
-from fireside.runtime.errors import ContextOverflow, Failure, FiresideError
+from fireside.runtime.errors import ContextOverflow, Failure, FiresideError, NoRoom
 from fireside.runtime.status import Activity
 
 # Stands in for the draw of a row that will be sampled alone.
@@ -124,13 +124,20 @@ class Scheduler:
         self.running.append(request)
         if not sequence.started:
             sequence.started = True
-            self._reports.append(Started(sequence.job.id, min(cached, sequence.prompt_length)))
+            cached = min(cached, sequence.prompt_length) + sequence.extra_cells(cached)
+            self._reports.append(Started(sequence.job.id, cached))
 
     def _read_image(self, request: Running) -> None:
         sequence, slot = request.sequence, request.slot
         position = len(slot.tokens)
         tile = sequence.tiles[position]
-        if self._backend.decode_image(slot.id, position, tile):
+        self.cache.make_room(tile.cells)
+        try:
+            fitted = self._backend.decode_image(slot.id, position, tile)
+        except NoRoom as error:
+            self._fail(request, error)
+            return
+        if fitted:
             slot.tokens += sequence.tokens[position : position + tile.length]
             self._note_reading(request, tile.length)
         else:

@@ -43,6 +43,11 @@ class Sequence:
     def room(self) -> int:
         return self._limit - self.written
 
+    def extra_cells(self, length: int | None = None) -> int:
+        """The cells that the images in a prefix take beyond their tokens."""
+        tiles = (tile for at, tile in self.tiles.items() if length is None or at < length)
+        return sum(tile.cells - tile.length for tile in tiles)
+
     @property
     def batchable(self) -> bool:
         """Whether the next token can be sampled from the logits as they are."""

@@ -36,7 +36,7 @@ class Prices(NamedTuple):
     steps: list[float]
 
     def best_length(self, chances: Iterable[float], effort: float = 0.0) -> int:
-        """The length of draft that gains most, given the chance that it is right up to each token."""
+        """The length that gains most, given the chance of being right up to each token."""
         best, best_gain, gain = 0, 0.0, self.steps[0]
         for length, (chance, step) in enumerate(zip(chances, self.steps[1:], strict=False), 1):
             gain += chance * self.saving - effort

@@ -58,10 +58,9 @@ class Loaded(Struct, tag=True):
 
 
 class Tokens(Struct, tag=True):
-    """`cells` is the room that they take, which for an image can be more than their number."""
+    """An image stands as a negative token for each cell that it takes."""
 
     tokens: list[int]
-    cells: int
 
 
 class Answer(Struct, tag=True):

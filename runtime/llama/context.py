@@ -15,6 +15,7 @@ from fireside.runtime.llama.plan import DRAFT_ROWS, Plan
 
 KV_TYPES = {"f16": llama_cpp.GGML_TYPE_F16, "q8_0": llama_cpp.GGML_TYPE_Q8_0}
 NO_ROOM = 1
+_NO_WAY_BACK = EngineError("the model's cache could not be rolled back", "please report this")
 
 
 class Batch:
@@ -110,11 +111,18 @@ class Context:
         return logits.reshape(rows, self._width)
 
     def decode_image(self, slot: int, position: int, image: Any) -> bool:
-        return succeeded(image.decode(self.pointer, slot, position, self.max_tokens))
+        # An image of several batches can fill the pool half-way, and must then be taken out.
+        partial = image.cells > self.max_tokens
+        before = self.save(slot, checkpoint=True) if partial and self.needs_checkpoints else None
+        if succeeded(image.decode(self.pointer, slot, position, self.max_tokens)):
+            return True
+        if partial and not self.resume(slot, slot, position, before):
+            raise _NO_WAY_BACK
+        return False
 
     def cut(self, slot: int, length: int) -> None:
         if not llama_cpp.llama_memory_seq_rm(self._memory, slot, length, -1):
-            raise EngineError("the model's cache could not be rolled back", "please report this")
+            raise _NO_WAY_BACK
 
     def reach(self, slot: int) -> int:
         if not self.rolls_back:

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Iterator
+from itertools import takewhile
 from typing import Any
 
 import llama_cpp
@@ -22,14 +23,23 @@ class Embedder:
         # Attention that looks both ways needs each input whole in one batch.
         self._plan = structs.replace(plan, pool=plan.ctx, batch=plan.ctx)
         self._pointer = open_context(model, self._plan, embeddings=True)
+        if llama_cpp.llama_pooling_type(self._pointer) == llama_cpp.LLAMA_POOLING_TYPE_RANK:
+            raise InvalidRequest(
+                f"{model.name} is a reranker, which fireside cannot run",
+                "use an embedding model, such as minilm",
+            )
+        self._trained = llama_cpp.llama_model_n_ctx_train(model.pointer)
         self._width = llama_cpp.llama_model_n_embd_out(model.pointer)
         self._batch = Batch(plan.ctx)
         self._vocabulary = vocabulary
         self._lock = threading.Lock()
 
-    def embed(self, inputs: list[str | list[int]], truncate: bool) -> Embeddings:
+    def embed(
+        self, inputs: list[str | list[int]], truncate: bool, cancelled: threading.Event
+    ) -> Embeddings:
         texts = [self._tokens(item, number, truncate) for number, item in enumerate(inputs, 1)]
-        vectors = [vector for feeds in self._batches(texts) for vector in self._run(feeds)]
+        batches = takewhile(lambda _: not cancelled.is_set(), self._batches(texts))
+        vectors = [vector for feeds in batches for vector in self._run(feeds)]
         return Embeddings(vectors, sum(map(len, texts)))
 
     def _tokens(self, item: str | list[int], number: int, truncate: bool) -> list[int]:
@@ -43,9 +53,10 @@ class Embedder:
         if len(tokens) <= ctx:
             return tokens
         if not truncate:
+            larger = f", or pass --ctx {self._trained}" if ctx < self._trained else ""
             raise ContextOverflow(
                 f"input {number} has {len(tokens):,} tokens, but the model has room for {ctx:,}",
-                "split the text, or ask for it to be truncated",
+                f"split the text, or ask for it to be truncated{larger}",
             )
         # The model was trained with its closing token in place.
         closing = tokens[-1:] if tokens[-1] in vocabulary.special else []

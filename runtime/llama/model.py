@@ -13,7 +13,7 @@ from fireside.runtime.errors import EngineError, FiresideError, NoRoom
 from fireside.runtime.llama.library import captured_log, ggml
 from fireside.runtime.llama.plan import Plan
 
-_device_named = ggml("ggml_backend_dev_by_name", ctypes.c_void_p, ctypes.c_char_p)
+device_named = ggml("ggml_backend_dev_by_name", ctypes.c_void_p, ctypes.c_char_p)
 _cpu_buffer = ggml("ggml_backend_cpu_buffer_type", ctypes.c_void_p)
 
 
@@ -38,7 +38,7 @@ class Model:
 
         # The library keeps pointers to these arrays, each of which ends with a null entry.
         self._devices = (ctypes.c_void_p * (len(plan.devices) + 1))(
-            *(_device_named(name.encode()) for name in plan.devices)
+            *(device_named(name.encode()) for name in plan.devices)
         )
         self._split = (ctypes.c_float * llama_cpp.llama_max_devices())(*plan.split)
         self._placements = (_Placement * 2)()

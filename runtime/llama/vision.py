@@ -7,20 +7,24 @@ import threading
 import weakref
 from typing import Any
 
+import llama_cpp
 from llama_cpp import mtmd_cpp as mtmd
 
 from fireside.runtime.engine.pictures import pixels
-from fireside.runtime.errors import EngineError, InvalidRequest
+from fireside.runtime.errors import EngineError, InvalidRequest, NoRoom
 from fireside.runtime.llama.library import address, captured_log, log_callback
-from fireside.runtime.llama.model import Model, cause
+from fireside.runtime.llama.model import Model, cause, device_named
 from fireside.runtime.llama.plan import Plan
 
 
 class Tile:
     """One of the pieces into which a projector cuts an image."""
 
-    def __init__(self, projector: Any, chunk: Any, name: bytes) -> None:
+    def __init__(self, projector: Any, chunk: Any, name: bytes, width: int) -> None:
         self._projector = projector
+        self._width = width
+        # Kept while the pool is full, so that a second try does not encode again.
+        self._vectors: Any = None
         self._chunk: Any = mtmd.mtmd_input_chunk_copy(chunk)
         weakref.finalize(self, mtmd.mtmd_input_chunk_free, self._chunk)
         # Under M-RoPE a tile takes more cells than positions.
@@ -31,27 +35,45 @@ class Tile:
         self.token = -1 - (int.from_bytes(hashlib.sha256(name).digest()[:8]) >> 1)
 
     def decode(self, context: Any, slot: int, position: int, batch: int) -> int:
+        vectors, self._vectors = self._vectors or self._encode(), None
         end: Any = ctypes.pointer(ctypes.c_int32())
-        status: int = mtmd.mtmd_helper_eval_chunk_single(
-            self._projector, context, self._chunk, position, slot, batch, False, end
+        no_callback: Any = (mtmd.mtmd_helper_post_decode_callback(), None)
+        status: int = mtmd.mtmd_helper_decode_image_chunk(
+            self._projector, context, self._chunk, vectors, position, slot, batch, end, *no_callback
         )
+        if status:
+            self._vectors = vectors
         return status
+
+    def _encode(self) -> Any:
+        with captured_log() as log:
+            if mtmd.mtmd_encode_chunk(self._projector, self._chunk):
+                raise NoRoom(
+                    f"an image could not be encoded: {cause(log)}",
+                    "if memory is short, scale it down or pass a smaller --ctx",
+                )
+        vectors = (ctypes.c_float * (self.cells * self._width))()
+        output: Any = mtmd.mtmd_get_output_embd(self._projector)
+        ctypes.memmove(vectors, output, ctypes.sizeof(vectors))
+        return vectors
 
 
 class Projector:
     def __init__(self, path: str, model: Model, plan: Plan) -> None:
+        """It goes on the first of the plan's devices, or else on the CPU."""
         mtmd.mtmd_helper_log_set(log_callback, ctypes.c_void_p())
         params = mtmd.mtmd_context_params_default()
-        params.use_gpu = plan.gpu_layers > 0
+        params.use_gpu = bool(plan.devices)
+        params.device = device_named(plan.devices[0].encode()) if plan.devices else None
         params.n_threads = plan.threads
         params.print_timings = params.warmup = False
-        with captured_log() as log:
-            self._pointer: Any = mtmd.mtmd_init_from_file(os.fsencode(path), model.pointer, params)
-        if not self._pointer or not mtmd.mtmd_support_vision(self._pointer):
-            raise EngineError(
-                f"{path} is no image projector for {model.name}: {cause(log)}",
-                "pass the mmproj file that was published with this model",
-            )
+        self._pointer = _open(path, model, params)
+        if mtmd.mtmd_decode_use_non_causal(self._pointer, None):
+            # Attention that looks both ways needs each image whole in one batch.
+            mtmd.mtmd_free(self._pointer)
+            params.image_max_tokens = plan.batch
+            self._pointer = _open(path, model, params)
+        self._width: int = llama_cpp.llama_model_n_embd_inp(model.pointer)
         self._batch = plan.batch
         # One image at a time, which bounds the memory that decoding takes.
         self._lock = threading.Lock()
@@ -84,7 +106,7 @@ class Projector:
                 tokens: Any = mtmd.mtmd_input_chunk_get_tokens_text(chunk, ctypes.pointer(count))
                 items += tokens[: count.value]
                 continue
-            tile = Tile(self._pointer, chunk, digest + index.to_bytes(4))
+            tile = Tile(self._pointer, chunk, digest + index.to_bytes(4), self._width)
             # The library would abort.
             if tile.cells > self._batch and mtmd.mtmd_decode_use_non_causal(self._pointer, chunk):
                 raise InvalidRequest(
@@ -93,3 +115,14 @@ class Projector:
                 )
             items.append(tile)
         return items
+
+
+def _open(path: str, model: Model, params: Any) -> Any:
+    with captured_log() as log:
+        pointer = mtmd.mtmd_init_from_file(os.fsencode(path), model.pointer, params)
+    if not pointer or not mtmd.mtmd_support_vision(pointer):
+        raise EngineError(
+            f"{path} is no image projector for {model.name}: {cause(log)}",
+            "pass the mmproj file that was published with this model",
+        )
+    return pointer

@@ -17,6 +17,10 @@ from fireside.templates.prompt import Rendered, Specials, Verbatim
 # Some vocabularies make user-defined tokens of spaces and HTML tags, which are ordinary text.
 # One is a marker if the chat template uses it, or if it looks like this.
 MARKER = re.compile(r"[<\[].*(think|tool|call|arg_|[|｜]).*", re.IGNORECASE)
+# Some tokenisers recurse once for each character of a word, and overflow an ordinary stack.
+STACK_BYTES = 256 * 2**20
+MAX_RUN = 200_000
+_LONG_RUN = re.compile(rf"(?<!\S)\S{{{MAX_RUN + 1}}}|(?<!\s)\s{{{MAX_RUN + 1}}}")
 
 
 class Vocabulary:
@@ -78,6 +82,11 @@ class Vocabulary:
 
     def tokenize(self, text: str, *, special: bool, wrap: bool = False) -> list[int]:
         """`special` parses control tokens; `wrap` adds what the model wants around a whole text."""
+        if len(text) > MAX_RUN and _LONG_RUN.search(text):
+            raise InvalidRequest(
+                f"the text has a word, or a blank, of more than {MAX_RUN:,} characters",
+                "remove it, or break it into lines",
+            )
         data = text.encode()
         room = len(data) + 8
         while True:

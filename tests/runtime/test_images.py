@@ -1,6 +1,7 @@
 """Pictures as people have them, and a real vision model that looks at drawn ones."""
 
 import io
+import random
 import struct
 import zlib
 
@@ -8,7 +9,7 @@ import pytest
 from PIL import Image as Pillow
 from PIL import ImageDraw
 
-from fireside.runtime.engine.pictures import pixels
+from fireside.runtime.engine.pictures import FORMATS, pixels
 from fireside.runtime.errors import InvalidRequest
 from fireside.templates.messages import Image, Message
 from tests.support.models import real_model, real_projector
@@ -57,6 +58,24 @@ def test_damaged_and_huge_images_are_refused():
     header = b"IHDR" + struct.pack(">II", 50_000, 50_000) + whole[24:29]
     with pytest.raises(InvalidRequest, match="64 million"):
         pixels(whole[:12] + header + zlib.crc32(header).to_bytes(4) + whole[33:])
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("kind", FORMATS)
+def test_any_damage_gives_a_picture_or_a_refusal(kind):
+    exif = Pillow.Exif()
+    exif[ORIENTATION], exif[0x011A], exif[0x010F] = 6, 72.0, "maker"
+    whole = saved(Pillow.linear_gradient("L").resize((16, 16)), kind, exif=exif)
+    chance, refused = random.Random(0), 0
+    for _ in range(200):
+        data = bytearray(whole)
+        for _ in range(3):
+            data[chance.randrange(min(len(data), 400))] = chance.randrange(16)
+        try:
+            assert pixels(bytes(data)).mode == "RGB"
+        except InvalidRequest:
+            refused += 1
+    assert refused
 
 
 def test_a_text_model_refuses_an_image(session, tmp_path):

@@ -1,11 +1,12 @@
 """A drafter that asks a small model what comes next."""
 
+import math
 import time
 from array import array
 from collections.abc import Iterator
 
 from fireside.runtime.engine.backend import Backend, Feed, Logits
-from fireside.runtime.engine.pace import smoothed
+from fireside.runtime.engine.pace import MIN_CHUNK, smoothed
 from fireside.runtime.engine.prefix import common_length
 from fireside.runtime.engine.sampler import likeliest
 from fireside.runtime.engine.speculation import Drafter, Guess
@@ -22,14 +23,24 @@ class DraftModel:
     def __init__(self, backend: Backend, vocabulary_size: int) -> None:
         self._backend = backend
         self._size = vocabulary_size
-        self._held = [array("q") for _ in range(backend.slots)]
+        # Each twin's tokens, the least recently used first.
+        self._held = {slot: array("q") for slot in range(backend.slots)}
+        # Twins share no cells. One that loses its own to another stays out for the rest of its
+        # reply, or the two would take turns at reading everything again.
+        self._ousted: set[int] = set()
         # Seconds to write a token, and to read one.
         self._writing = self._reading = 0.0
+        for count in (2 * MIN_CHUNK, 1):
+            self._feed(0, [0] * count)
+        self._cut(0, 0)
 
     def drafter(self, slot: int) -> Drafter:
+        self._ousted.discard(slot)
         return _Twin(self, slot)
 
     def cost(self, slot: int, tokens: "array[int]") -> float:
+        if slot in self._ousted or len(tokens) >= self._backend.cells:
+            return math.inf
         behind = len(tokens) - common_length(self._held[slot], tokens)
         return self._writing + self._reading * behind / HORIZON
 
@@ -47,19 +58,21 @@ class DraftModel:
 
     def _feed(self, slot: int, tokens: list[int]) -> Logits | None:
         began = time.monotonic()
-        held, logits = self._held[slot], None
+        held = self._held[slot] = self._held.pop(slot)
+        logits = None
         for start in range(0, len(tokens), self._backend.max_tokens):
             chunk = tokens[start : start + self._backend.max_tokens]
-            if (logits := self._backend.decode([Feed(slot, len(held), chunk, 1)])) is None:
-                # Twins share no cells, so their pool can fill first. They will catch up again.
-                for twin in range(len(self._held)):
-                    self._cut(twin, 0)
-                return None
+            while (logits := self._backend.decode([Feed(slot, len(held), chunk, 1)])) is None:
+                others = [twin for twin, its in self._held.items() if its and twin != slot]
+                if not others:
+                    return None
+                self._ousted.add(others[0])
+                self._cut(others[0], 0)
             held.extend(chunk)
         seconds = time.monotonic() - began
         if len(tokens) == 1:
             self._writing = smoothed(self._writing, seconds)
-        elif len(tokens) >= 16:
+        elif len(tokens) >= MIN_CHUNK:
             self._reading = smoothed(self._reading, seconds / len(tokens))
         return logits
 

@@ -80,3 +80,25 @@ def test_chunks_follow_the_measured_speed_and_shrink_beside_streams():
     slow.record(1.0, size=300, read=300)
     fast.record(1.0, size=10_000, read=10_000)
     assert slow.chunk(streams=1) < slow.chunk(streams=0) <= 300 < fast.chunk(streams=1)
+
+
+def test_chunks_grow_where_each_step_has_a_large_fixed_cost():
+    def settled(fixed, each):
+        pace = Pace()
+        for _ in range(10):
+            size = min(512, pace.chunk(streams=0))
+            pace.record(fixed + each * size, size, size)
+        return size
+
+    assert (settled(fixed=2.0, each=0.001), settled(fixed=0.1, each=0.1)) == (512, 64)
+
+
+def test_twins_that_do_not_fit_together_do_not_take_turns_at_reading(monkeypatch):
+    monkeypatch.setattr(Pace, "costs", cheap_drafts)
+    backend = FakeBackend(cells=500)
+    small = DraftModel(backend, WIDTH)
+    rig = Rig(FakeBackend(), drafters=lambda slot, seeded: [small.drafter(slot)])
+    for first in (1, 2):
+        rig.submit([first] * 300, 100)
+    rig.drain()
+    assert 300 < backend.fed < 1500

@@ -41,3 +41,13 @@ def test_bias_and_penalties_change_the_right_logits():
     row = np.array([4, 4, -4, 4], np.float32)
     Sampler(sampling, {3: -10}).adjust(row, [0, 1, 1, 2], prompt_length=1)
     assert row.tolist() == [2, 1, -8.75, -6]
+
+
+@pytest.mark.parametrize(("top_p", "min_p"), [(1, 0), (0.9, 0), (0.3, 0.05), (1, 0.05), (0, 0)])
+def test_without_top_k_a_row_alone_has_the_frequencies_of_a_full_sort(top_p, min_p):
+    row = np.random.default_rng(0).normal(0, 3, 300).astype(np.float32)
+    row[::7] = -np.inf
+    draws = [(0.8, 2**31, top_p, min_p, index / 1000) for index in range(1000)]
+    alone = [sample(row[None], [draw])[0] for draw in draws]
+    sorted_ = sample(np.tile(row, (1000, 1)), draws)
+    assert np.abs(np.bincount(alone, minlength=300) - np.bincount(sorted_, minlength=300)).max() < 2

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from fireside.runtime import machine
 from fireside.runtime.engine import admission, disk, planner
 from fireside.runtime.engine.archive import Archive
 from fireside.runtime.engine.pace import Pace
@@ -205,6 +206,25 @@ def test_a_growing_chat_keeps_one_file(home):
         rig.ask(text(0, length))
         rig = restarted(rig)
     assert disk.usage()[0] == 1
+
+
+def test_a_recurrent_model_learns_where_prompts_part_from_the_disk(home):
+    cached = []
+    for question in range(1, 4):
+        rig = Rig(FakeBackend(recurrent=True), archive=Archive("model", None))
+        cached.append(rig.cached[rig.ask([*text(0, 1000), question, *text(question, 60)])])
+        rig.cache.close()
+    assert cached == [0, 0, 1000]
+    assert disk.usage()[0] == 1
+
+
+def test_no_state_is_copied_when_memory_is_short(home, monkeypatch):
+    monkeypatch.setattr(machine, "free_memory", lambda: 1000)
+    rig = Rig(FakeBackend(slots=1), archive=Archive("model", None))
+    for seed in range(2):
+        rig.ask(text(seed, 1000))
+    rig.cache.close()
+    assert (rig.cache.snapshots, disk.files()) == ([], {})
 
 
 @pytest.mark.parametrize("place", [3, 26, 200, -5, "cut"])

@@ -115,6 +115,29 @@ def test_a_prompt_comes_back_from_disk(model, home):
     assert rig.error(job) < NOISE
 
 
+class Halves:
+    """Stands for an image that takes two batches."""
+
+    length = cells = 200
+
+    def __init__(self, context):
+        self.context = context
+
+    def decode(self, pointer, slot, position, batch):
+        feeds = [Feed(slot, position + at, text(at, 100), 0) for at in (0, 100)]
+        return int(any(self.context.decode([feed]) is None for feed in feeds))
+
+
+def test_an_image_that_fills_the_pool_half_way_leaves_no_trace(model):
+    rows = []
+    for disturbed in (False, True):
+        context = Context(model, plan(2, 256))
+        context.decode([Feed(0, 0, text(0, 100), 0)])
+        assert not (disturbed and context.decode_image(0, 100, Halves(context)))
+        rows.append(context.decode([Feed(0, 100, [9], 1)]).copy())
+    assert np.abs(rows[0] - rows[1]).max() < NOISE
+
+
 def test_rejected_drafts_leave_no_trace(model):
     rig = Checked(model, 1)
     sampling = Sampling(temperature=1, top_k=2, seed=0)

@@ -1,11 +1,13 @@
 """Tokenising prompts with real vocabularies."""
 
 import functools
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import llama_cpp
 import pytest
 
-from fireside.runtime.llama.vocabulary import Vocabulary
+from fireside.runtime.llama.vocabulary import MAX_RUN, STACK_BYTES, Vocabulary
 from fireside.templates.prompt import Rendered, Verbatim
 from tests.support.sources import engine_source
 
@@ -51,3 +53,13 @@ def test_text_written_into_a_reply_gains_no_space(name, marker):
     words = vocabulary(name)
     for text in ["</think>\n\n", f"final{marker}\n\n", " a"]:
         assert words.decode(words.encode(text)) == text
+
+
+@pytest.mark.parametrize("name", ["deepseek-llm", "deepseek-coder", "falcon"])
+def test_the_longest_word_fits_the_stack_of_a_tokeniser_that_recurses(name):
+    words, text = vocabulary(name), "a" * MAX_RUN + " " * MAX_RUN + "-" * MAX_RUN
+    usual = threading.stack_size(STACK_BYTES)
+    with ThreadPoolExecutor(1) as thread:
+        tokens = thread.submit(words.tokenize, text, special=False).result()
+    threading.stack_size(usual)
+    assert words.decode(tokens) == text

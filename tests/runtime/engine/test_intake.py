@@ -1,0 +1,29 @@
+"""Input that would stall or kill the native library is refused, and the engine lives on."""
+
+import pytest
+
+from fireside.runtime.errors import ContextOverflow, InvalidRequest
+from fireside.runtime.llama.vocabulary import MAX_RUN
+from tests.conftest import fireside
+from tests.support.models import real_model
+from tests.support.scripted import scripted_model
+
+
+def test_a_text_far_too_long_is_refused_from_its_start(session, tmp_path):
+    model = scripted_model(tmp_path / "m.gguf", "Seven")
+    with pytest.raises(ContextOverflow, match=r"about [\d,]{10} tokens"):
+        session.ask(model, "𓀀𓀁𓀂 " * 1_000_000)
+
+
+def test_a_very_long_word_is_counted_or_refused(session):
+    model = real_model("smollm2:135m")
+    with pytest.raises(InvalidRequest, match="a word"):
+        session.ask(model, "a" * (MAX_RUN + 1))
+    with pytest.raises(ContextOverflow):
+        session.ask(model, "a" * (MAX_RUN // 2))
+
+
+def test_an_embedding_model_keeps_to_its_trained_context(home):
+    done = fireside("embed", real_model("minilm"), "--ctx", 2048, input="word " * 1000)
+    assert done.returncode == 1
+    assert "room for 512" in done.stdout + done.stderr
