@@ -18,7 +18,7 @@ Draw = tuple[float, int, float, float, float]
 BATCH_TOP_K = 128
 # How many of the latest tokens the repeat penalty sees, as in llama.cpp.
 REPEAT_WINDOW = 64
-FOLD = 16
+FOLD = 8
 
 
 class Sampler:
@@ -126,13 +126,14 @@ def _best_columns(values: Logits, count: int) -> Indices:
     if width <= 2 * FOLD * count:
         return values.argpartition(-count, axis=1)[:, -count:]
     span, remainder = divmod(width, FOLD)
-    maxima = values[:, : span * FOLD].reshape(height, FOLD, span).max(axis=1)
+    # fmax, which need not look for NaN, is nearly twice as fast as max.
+    maxima = np.fmax.reduce(values[:, : span * FOLD].reshape(height, FOLD, span), axis=1)
     columns = (_best_columns(maxima, count)[:, :, None] + span * np.arange(FOLD)).reshape(
         height, -1
     )
     if remainder:
         columns = np.hstack([columns, np.tile(np.arange(span * FOLD, width), (height, 1))])
     rows = np.arange(height)[:, None]
-    candidates = values.ravel()[columns + rows * width]
+    candidates = values.take(columns + rows * width)
     best: Indices = columns[rows, candidates.argpartition(-count, axis=1)[:, -count:]]
     return best
