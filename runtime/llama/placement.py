@@ -33,6 +33,7 @@ class Device(Struct, frozen=True):
     kind: Kind
     # The bytes that a model may take.
     room: int
+    total: int = 0
 
 
 class Ram(NamedTuple):
@@ -83,6 +84,8 @@ class Placement:
     threads: int
     # Bytes for a projector, adapters and a draft model, which are never sent to a worker.
     reserved: int = 0
+    # An embedding model keeps nothing between requests, so a larger pool is of no use to it.
+    embeds: bool = False
 
     def __post_init__(self) -> None:
         self.devices = sorted(self.devices, key=lambda d: (PREFERENCE.index(d.kind), -d.room))
@@ -176,7 +179,8 @@ class Placement:
     def _enlarged(self, plan: Plan) -> Plan:
         """Give the pool the memory that is left on the GPUs already chosen."""
         kinds = {device.kind for device in self.devices if device.name in plan.devices}
-        if kinds == {"discrete"} and plan.gpu_layers == len(self.weights.layers):
+        whole = plan.gpu_layers == len(self.weights.layers)
+        if kinds == {"discrete"} and whole and not self.embeds:
             for factor in (factor for factor in POOL_FACTORS if factor <= plan.parallel):
                 larger = self._plan(self.ideal._replace(pool=plan.ctx * factor), self.ram.spare)
                 if larger and larger.devices == plan.devices:

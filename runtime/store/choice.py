@@ -2,15 +2,17 @@
 
 from collections.abc import Callable
 
-from fireside.runtime import machine
-from fireside.runtime.errors import FiresideError, NotFound
+from fireside.runtime import machine, setup
+from fireside.runtime.errors import EngineError, FiresideError, NotFound
 from fireside.runtime.store import catalogue
 from fireside.runtime.store.reference import Reference
 from fireside.runtime.store.variants import Variant
 from fireside.runtime.units import size
 
-# A quarter of memory stays free, and the context needs some of the rest.
-WEIGHTS_SHARE = 0.6
+# What the weights may take. A quarter of RAM stays free, and the context needs some of the rest.
+RAM_SHARE, GPU_SHARE = 0.6, 0.8
+# On a CPU, anything larger is too slow for a first try.
+QUICK_ON_A_CPU = 8e9
 # Small models lose the most at four bits, and are quick enough at eight.
 SMALL = 2.5e9
 USUAL = ["Q4_K_M", "UD-Q4_K_M", "UD-Q4_K_XL", "MXFP4", "MXFP4_MOE", "Q4_K_S", "IQ4_XS", "Q4_0"]
@@ -24,13 +26,14 @@ def choose(
     """The variant to pull, and why, where the user left it open."""
     if wanted.file or wanted.quant:
         return _named(found, wanted), ""
-    if len(found) == 1:
-        return found[0], "it is the only one"
-    memory = machine.total_memory()
-    room, ours = memory * WEIGHTS_SHARE, f"this machine's {size(memory)} of memory"
+    ram, gpu = machine.total_memory(), _gpu_memory()
+    room = ram * RAM_SHARE + gpu * GPU_SHARE
+    ours = f"this machine's {size(ram)} of memory" + (f" and {size(gpu)} on GPUs" if gpu else "")
     # Where labels repeat, the plain file sorts before those with a longer name or a subfolder.
     by_quant = {each.quant: each for each in sorted(found, key=lambda each: -len(each.paths[0]))}
-    if "Q8_0" in by_quant and size_of(by_quant["Q8_0"]) <= min(SMALL, room / 2):
+    # Eight bits are not worth moving any layer off a GPU.
+    small = min(SMALL, (gpu * GPU_SHARE or room) / 2)
+    if "Q8_0" in by_quant and size_of(by_quant["Q8_0"]) <= small:
         return by_quant["Q8_0"], f"it is close to lossless, and small for {ours}"
     usual = [by_quant[quant] for quant in USUAL if quant in by_quant]
     if usual and size_of(usual[0]) <= room:
@@ -40,9 +43,11 @@ def choose(
     if fitting := [each for length, each in sized if length <= room]:
         return fitting[-1], f"it is the largest that fits {ours}"
     length, smallest = sized[0]
+    if length < ram + gpu:
+        return smallest, f"there is none smaller, and it is a tight fit for {ours}"
     raise FiresideError(
         f"even the smallest file of {wanted.repo} ({size(length)}) is too large for {ours}",
-        f"choose a smaller model, or with a large GPU or workers, pull {name_of(wanted, smallest)}",
+        f"choose a smaller model, or for use with workers, pull {name_of(wanted, smallest)}",
     )
 
 
@@ -55,14 +60,25 @@ def name_of(wanted: Reference, variant: Variant) -> Reference:
 
 def suggestions() -> dict[str, catalogue.Entry]:
     """A few models that fit, the largest first."""
-    room = machine.total_memory() * WEIGHTS_SHARE
-    # Without a GPU, anything larger is too slow for a first try.
-    if machine.gpu_backend() == "cpu":
-        room = min(room, 8e9)
+    room = machine.total_memory() * RAM_SHARE
+    # Of the GPUs that share the CPU's memory, only Apple's is sure to be much the faster.
+    if machine.gpu_backend() != "metal":
+        room = max(min(room, QUICK_ON_A_CPU), _gpu_memory() * GPU_SHARE)
     offered = [item for item in catalogue.entries().items() if item[1].offer]
     offered.sort(key=lambda item: -item[1].gigabytes)
     fitting = [item for item in offered[:-1] if item[1].gigabytes * 1e9 <= room]
     return dict([*fitting[: OFFERED - 1], offered[-1]])
+
+
+def _gpu_memory() -> int:
+    """The memory of the discrete GPUs that the engine can use."""
+    if machine.gpu_backend() in ("cpu", "metal"):
+        return 0
+    try:
+        return sum(gpu.total for gpu in setup.probe().gpus if gpu.kind == "discrete")
+    except EngineError:
+        # A pull needs no engine.
+        return 0
 
 
 def _named(found: list[Variant], wanted: Reference) -> Variant:

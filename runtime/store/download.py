@@ -2,12 +2,9 @@
 
 import hashlib
 import os
-import shutil
 from pathlib import Path
 
 import httpx2
-import huggingface_hub as hf
-from huggingface_hub import constants
 
 from fireside.runtime.errors import FiresideError
 from fireside.runtime.store.hub import Repository, explained
@@ -15,6 +12,8 @@ from fireside.runtime.store.manifest import File
 from fireside.runtime.store.reporter import Reporter
 
 CHUNK = 1 << 20
+# The hub may refuse to send more than 50 GB in one answer, but sends any file in ranges.
+SPAN = 20 * 10**9
 
 
 def download(repository: Repository, file: File, folder: Path, reporter: Reporter) -> Path:
@@ -23,11 +22,7 @@ def download(repository: Repository, file: File, folder: Path, reporter: Reporte
     if whole.exists():
         return whole
     with explained(repository.name):
-        # The hub serves larger files only through its own protocol.
-        if file.size > constants.MAX_HTTP_DOWNLOAD_SIZE:
-            _fetch_huge(repository, file, part, reporter)
-        else:
-            _fetch(repository, file, part, reporter)
+        _fetch(repository, file, part, reporter)
     if _checksum(part, file, reporter) != file.checksum:
         part.unlink()
         raise FiresideError(
@@ -38,7 +33,7 @@ def download(repository: Repository, file: File, folder: Path, reporter: Reporte
 
 def fetched(file: File, folder: Path) -> int:
     """The bytes of `file` that earlier tries left in `folder`."""
-    return sum(path.stat().st_size for path in folder.glob(f"{file.checksum}*") if path.is_file())
+    return sum(path.stat().st_size for path in folder.glob(f"{file.checksum}*"))
 
 
 def _fetch(repository: Repository, file: File, part: Path, reporter: Reporter) -> None:
@@ -56,7 +51,8 @@ def _fetch(repository: Repository, file: File, part: Path, reporter: Reporter) -
 
 def _append(repository: Repository, file: File, part: Path, reporter: Reporter) -> None:
     start = part.stat().st_size
-    with repository.stream(file.path, f"{start}-" if start else "") as response:
+    last = start + SPAN - 1 if start + SPAN < file.size else ""
+    with repository.stream(file.path, f"{start}-{last}" if start or last else "") as response:
         # A server that ignores Range sends the file from its start.
         if response.status_code != 206:
             start = 0
@@ -69,16 +65,6 @@ def _append(repository: Repository, file: File, part: Path, reporter: Reporter) 
                     break
             out.flush()
             os.fsync(out.fileno())
-
-
-def _fetch_huge(repository: Repository, file: File, part: Path, reporter: Reporter) -> None:
-    reporter.say(f"downloading {file.name}, which is too large to be resumed")
-    scratch = part.with_suffix(".hub")
-    path = hf.hf_hub_download(
-        repository.name, file.path, revision=repository.commit, local_dir=scratch
-    )
-    Path(path).replace(part)
-    shutil.rmtree(scratch)
 
 
 def _checksum(path: Path, file: File, reporter: Reporter) -> str:

@@ -1,6 +1,8 @@
 """One repository on the Hugging Face hub, and plain words for each way that the hub can fail."""
 
 import re
+import shlex
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from urllib.parse import urlsplit
@@ -18,11 +20,15 @@ from fireside.runtime.store.reference import is_safe
 AGAIN = "pull again, which keeps what was fetched"
 TOKEN = "set HF_TOKEN to a token from huggingface.co/settings/tokens"
 
+# Or the library tells the hub which program called us, and keeps a file on that in HF_HOME.
+constants.HF_HUB_DISABLE_TELEMETRY = True
+
 
 class Repository:
     """A repository at one commit, so that a push during a pull cannot mix two versions."""
 
     def __init__(self, name: str, revision: str) -> None:
+        _check_settings()
         with explained(name):
             info = hf.model_info(
                 name,
@@ -96,9 +102,39 @@ def explained(repo: str) -> Iterator[None]:
         ) from None
 
 
+def _check_settings() -> None:
+    """Name a wrong setting now. Later it would pass for a fault of the network."""
+    token = hf.get_token() or ""
+    # The client would quote such a token in its error.
+    if not (token.isascii() and token.isprintable()):
+        raise FiresideError("your token for the hub has a character that no token has", TOKEN)
+    if not constants.ENDPOINT.lower().startswith(("http://", "https://")):
+        raise FiresideError("HF_ENDPOINT is not a URL", "start it with https://, or unset it")
+    try:
+        hf.get_session()
+    except ImportError:
+        raise FiresideError(
+            "a SOCKS proxy is set, and needs the package socksio",
+            f"run: {shlex.quote(sys.executable)} -m pip install socksio",
+        ) from None
+    except (ValueError, httpx2.InvalidURL):
+        raise FiresideError(
+            "HTTPS_PROXY, HTTP_PROXY, ALL_PROXY or NO_PROXY holds an address that cannot be read",
+            "write a proxy as http://HOST:PORT or socks5://HOST:PORT",
+        ) from None
+    except OSError as error:
+        raise FiresideError(
+            f"cannot load the trusted certificates: {error.strerror}",
+            "check SSL_CERT_FILE and SSL_CERT_DIR",
+        ) from None
+
+
 def _refusal(repo: str, error: errors.HfHubHTTPError) -> FiresideError:
     status, page = error.response.status_code, f"huggingface.co/{repo}"
     gated = isinstance(error, errors.GatedRepoError)
+    # Such as that a request for access awaits review, or that an allowance is used up.
+    words = error.response.headers.get("X-Error-Message", "")[:300]
+    said = f": {words}" if words else ""
     if status == 401 and hf.get_token():
         return FiresideError(f"the hub rejected your token for {repo}", TOKEN)
     if status == 401 and gated:
@@ -106,9 +142,15 @@ def _refusal(repo: str, error: errors.HfHubHTTPError) -> FiresideError:
     # To a caller with no token, the hub does not say whether a repository exists.
     if status == 401:
         return NotFound(f"{repo} does not exist, or needs a token", f"check the name, or {TOKEN}")
+    if isinstance(error, errors.DisabledRepoError):
+        return FiresideError(f"the hub has disabled {repo}", "pull another repository")
+    if isinstance(error, errors.EgressLimitError):
+        return FiresideError(
+            f"your allowance for downloads from the hub is used up{said}", f"later, {AGAIN}"
+        )
     if status == 403:
         return FiresideError(
-            f"the hub denies you access to {repo}",
+            f"the hub denies you access to {repo}{said}",
             f"accept its terms at {page}, and let your token read gated repositories",
         )
     if isinstance(error, errors.RevisionNotFoundError):
@@ -123,7 +165,7 @@ def _refusal(repo: str, error: errors.HfHubHTTPError) -> FiresideError:
         return FiresideError(
             "the hub is limiting your requests", f"pull again {when}; HF_TOKEN raises the limit"
         )
-    return FiresideError(f"the hub answered with status {status} for {repo}", AGAIN)
+    return FiresideError(f"the hub answered with status {status} for {repo}{said}", AGAIN)
 
 
 def _unreachable(error: Exception) -> FiresideError:

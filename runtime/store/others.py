@@ -7,6 +7,7 @@ from pathlib import Path
 
 import msgspec
 
+from fireside.runtime.store import catalogue
 from fireside.runtime.store.reference import Reference
 from fireside.runtime.store.stored import StoredModel
 from fireside.runtime.store.variants import projector, variants
@@ -43,7 +44,8 @@ class _LMStudioSettings(msgspec.Struct, rename="camel"):
 def _lm_studio() -> Iterator[StoredModel]:
     homes = [Path.home() / ".lmstudio", Path.home() / ".cache/lm-studio"]
     with suppress(*_UNREADABLE):
-        homes.insert(0, Path((Path.home() / ".lmstudio-home-pointer").read_text().strip()))
+        pointer = (Path.home() / ".lmstudio-home-pointer").read_text()
+        homes.insert(0, Path(pointer.strip().strip('"')))
     stores = [home / "models" for home in homes]
     for home in homes:
         with suppress(*_UNREADABLE):
@@ -68,13 +70,19 @@ def _repository(source: str, repo: str, folders: list[Path]) -> Iterator[StoredM
             yield _model(name, source, parts, vision, Reference(repo, variant.quant, first))
 
 
-class _Layer(msgspec.Struct, rename="camel"):
+class _Part(msgspec.Struct, rename="camel"):
     media_type: str
-    digest: str
+    digest: str = ""
+    runner: str = ""
+
+    def blob(self, store: Path) -> Path:
+        return store / "blobs" / self.digest.replace(":", "-")
 
 
 class _OllamaManifest(msgspec.Struct):
-    layers: list[_Layer]
+    layers: list[_Part] | None = None
+    # Since Ollama 0.40 a name may stand for several manifests, one for each of its engines.
+    manifests: list[_Part] = []
 
 
 def _ollama() -> Iterator[StoredModel]:
@@ -82,22 +90,36 @@ def _ollama() -> Iterator[StoredModel]:
     if chosen := os.environ.get("OLLAMA_MODELS"):
         stores = [Path(chosen).expanduser().absolute()]
     for store in stores:
-        for path in sorted(store.glob("manifests/*/*/*/*")):
+        # Ollama 0.40 writes manifests-v2, and may leave the same name in manifests as well.
+        paths = [*store.glob("manifests/*/*/*/*"), *store.glob("manifests-v2/*/*/*/*")]
+        named = {_ollama_name(path): path for path in paths if path.exists()}
+        for name, path in sorted(named.items()):
             with suppress(*_UNREADABLE):
-                yield _ollama_model(store, path)
+                yield _ollama_model(store, name, path)
 
 
-def _ollama_model(store: Path, path: Path) -> StoredModel:
-    layers = msgspec.json.decode(path.read_bytes(), type=_OllamaManifest).layers
-    blobs = {
-        layer.media_type.rpartition(".")[2]: store / "blobs" / layer.digest.replace(":", "-")
-        for layer in layers
-    }
-    if "adapter" in blobs:
-        raise ValueError("the weights alone would answer as the base model")
+def _ollama_name(path: Path) -> str:
     host, owner, model, tag = path.parts[-4:]
-    name = f"{host}/{owner}/{model}:{tag}".removesuffix(":latest")
-    name = name.removeprefix("registry.ollama.ai/").removeprefix("library/")
+    name = f"{owner}/{model}:{tag}".removesuffix(":latest")
+    if host not in ("registry.ollama.ai", "ollama.com"):
+        return f"{host}/{name}"
+    name = name.removeprefix("library/")
+    return f"ollama:{name}" if catalogue.differs_in_ollama(name.lower()) else name
+
+
+def _ollama_model(store: Path, name: str, path: Path) -> StoredModel:
+    manifest = msgspec.json.decode(path.read_bytes(), type=_OllamaManifest)
+    for child in sorted(manifest.manifests, key=lambda child: child.runner != "llamacpp"):
+        # Only some of them were pulled, and not all are GGUF.
+        with suppress(*_UNREADABLE):
+            return _ollama_model(store, name, child.blob(store))
+    layers = manifest.layers or []
+    kinds = [layer.media_type.rpartition(".")[2] for layer in layers]
+    if "adapter" in kinds:
+        raise ValueError("the weights alone would answer as the base model")
+    if kinds.count("model") > 1:
+        raise ValueError("the engine finds a model's parts by their names, which blobs lack")
+    blobs = {kind: layer.blob(store) for kind, layer in zip(kinds, layers, strict=True)}
     return _model(name, "ollama", [blobs["model"]], blobs.get("projector"), None)
 
 
@@ -112,4 +134,4 @@ def _model(
 
 
 def _folder(variable: str, default: Path) -> Path:
-    return Path(os.environ.get(variable) or default).expanduser().absolute()
+    return Path(os.path.expandvars(os.environ.get(variable) or default)).expanduser().absolute()

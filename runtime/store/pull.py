@@ -134,12 +134,13 @@ def _carry_out(order: Order, repository: Repository, reporter: Reporter) -> None
 
     # An update that is cut short here must not leave a listed mix of old and new parts.
     (folder / manifest.MANIFEST).unlink(missing_ok=True)
-    for file in needed:
-        _keep(made[file.path], folder / file.name)
-    manifest.write(folder, new)
+    # Old files go first: on a Mac, a name that changed only in letter case is the new file's too.
     names = {file.name for file in new.all_files}
     for stale in [file.name for file in (old.all_files if old else []) if file.name not in names]:
         (folder / stale).unlink(missing_ok=True)
+    for file in needed:
+        _keep(made[file.path], folder / file.name)
+    manifest.write(folder, new)
     shutil.rmtree(partial)
     reporter.say(f"pulled {new.name} ({size(sum(file.size for file in new.all_files))})")
 

@@ -10,7 +10,11 @@ from fireside.runtime.store import quants
 from fireside.runtime.store.header import shard_names
 
 # GGUF files that come with a model but are not one.
-_COMPANION = re.compile(r"mmproj|imatrix\.|^imatrix|^(mtp|eagle3|dflash|dspark)-", re.IGNORECASE)
+_COMPANION = re.compile(
+    # Beside a quant's label, "imatrix" only tells how that quant was made.
+    r"mmproj|^(?!.*Q\d).*imatrix|^(mtp|eagle3|dflash|dspark)-",
+    re.IGNORECASE,
+)
 # Best first. Q8_0 is as good as 16 bits to the eye, but not every projector has a sound one.
 _PROJECTOR_QUANTS = ["F16", "BF16", "Q8_0", "F32"]
 

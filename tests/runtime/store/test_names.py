@@ -9,8 +9,9 @@ from pathlib import Path
 import pytest
 
 from fireside.cli.models import complete_model, ensure
-from fireside.runtime import machine
+from fireside.runtime import machine, setup
 from fireside.runtime.errors import FiresideError, InvalidRequest, NotFound
+from fireside.runtime.llama.placement import Device
 from fireside.runtime.store import library
 from fireside.runtime.store.choice import choose, suggestions
 from fireside.runtime.store.reference import Reference, parse
@@ -67,14 +68,49 @@ def test_only_whole_labels_match():
             chosen(labels, near)
 
 
-def test_the_quant_and_the_offer_follow_memory(monkeypatch):
-    monkeypatch.setattr(machine, "total_memory", lambda: 8e9)
+@pytest.fixture
+def simulate(monkeypatch):
+    def memory(ram, backend="cpu", gpu=0, kind="discrete"):
+        engine = setup.Engine([Device("GPU0", "", kind, 0, int(gpu * 1e9))], True, "")
+        monkeypatch.setattr(machine, "total_memory", lambda: ram * 1e9)
+        monkeypatch.setattr(machine, "gpu_backend", lambda: backend)
+        monkeypatch.setattr(setup, "probe", lambda: engine)
+
+    return memory
+
+
+def test_the_quant_and_the_offer_follow_memory(simulate):
+    simulate(8)
     assert chosen({"Q4_K_M": 0.5, "Q8_0": 1}) == "Q8_0"
     assert chosen({"Q4_K_M": 2.5, "Q8_0": 4.3}) == "Q4_K_M"
     assert chosen({"Q2_K": 3, "Q3_K_M": 4, "Q4_K_M": 5}) == "Q3_K_M"
     with pytest.raises(FiresideError, match="pull a/m:Q2_K"):
         chosen({"Q2_K": 9, "Q4_K_M": 15})
     assert list(suggestions()) == ["qwen3.5:4b", "qwen3.5:0.8b", "smollm2"]
+
+
+def test_a_lone_quant_is_taken_if_it_can_run_at_all(simulate):
+    simulate(16)
+    assert chosen({"MXFP4": 12}) == "MXFP4"
+    with pytest.raises(FiresideError, match="pull a/m:MXFP4"):
+        chosen({"MXFP4": 63})
+    assert chosen({"MXFP4": 63}, "MXFP4") == "MXFP4"
+
+
+def test_the_quant_and_the_offer_follow_a_gpus_memory(simulate):
+    simulate(16, "cuda", 24)
+    assert chosen({"Q2_K": 9, "Q4_K_M": 19}) == "Q4_K_M"
+    assert next(iter(suggestions())) == "qwen3.8:27b"
+    simulate(64, "cuda", 4)
+    assert chosen({"Q4_K_M": 1.3, "Q8_0": 2.2}) == "Q4_K_M"
+    assert next(iter(suggestions())) == "qwen3.5:9b"
+    simulate(64, "vulkan", 32, "integrated")
+    assert next(iter(suggestions())) == "qwen3.5:9b"
+
+
+def test_files_that_only_come_with_a_model_are_no_variants():
+    others = ["imatrix.gguf", "m-f16.imatrix.gguf", "m.mmproj-Q8_0.gguf", "mtp-m-Q8_0.gguf"]
+    assert [each.quant for each in variants([*others, "m-Q4_K_M-imatrix.gguf"])] == ["Q4_K_M"]
 
 
 def test_a_store_of_version_1_opens(home):
@@ -105,6 +141,12 @@ def test_show_and_rm(home, tmp_path):
     assert library.models() == []
 
 
+def write(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+
+
 def test_other_tools_models_are_listed_and_never_deleted(home, tmp_path, monkeypatch):
     monkeypatch.setenv("OLLAMA_MODELS", str(tmp_path / "ollama"))
     layer = {"mediaType": "application/vnd.ollama.image.model", "digest": "sha256:ab"}
@@ -116,10 +158,35 @@ def test_other_tools_models_are_listed_and_never_deleted(home, tmp_path, monkeyp
         "ollama/manifests/registry.ollama.ai/library/phi/latest": json.dumps({"layers": [layer]}),
         "ollama/manifests/registry.ollama.ai/library/broken/latest": "{",
     }
-    for name, text in files.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
+    write(tmp_path, files)
     sources = {model.name: model.source for model in library.models()}
     assert sources == {"a/b:Q4_0": "huggingface", "phi": "ollama", "lmstudio:a/b:Q4_0": "lmstudio"}
     assert "ollama rm" in fireside("rm", "phi:latest").stderr
     assert library.find("phi").path.exists()
+
+
+def test_ollamas_newer_store_and_its_namesakes_of_short_names(home, tmp_path):
+    def manifest(*digests):
+        kind = "application/vnd.ollama.image.model"
+        return json.dumps({"layers": [{"mediaType": kind, "digest": each} for each in digests]})
+
+    runners = [("mlx", "absent"), ("ggml", "for-ggml"), ("llamacpp", "for-llamacpp")]
+    children = [{"mediaType": "", "runner": runner, "digest": blob} for runner, blob in runners]
+    write(
+        tmp_path / ".ollama/models",
+        {
+            "blobs/old": "",
+            "blobs/new": "",
+            "blobs/for-ggml": manifest("old"),
+            "blobs/for-llamacpp": manifest("new"),
+            "manifests/registry.ollama.ai/library/phi/latest": manifest("old"),
+            "manifests-v2/ollama.com/library/phi/latest": json.dumps({"manifests": children}),
+            "manifests-v2/ollama.com/library/gemma4/latest": manifest("old"),
+            "manifests-v2/ollama.com/library/llama3.2/3b": manifest("old"),
+            "manifests-v2/ollama.com/me/split/latest": manifest("old", "new"),
+        },
+    )
+    files = {model.name: model.path.name for model in library.models()}
+    assert files == {"phi": "new", "ollama:gemma4": "old", "llama3.2:3b": "old"}
+    with pytest.raises(NotFound, match="fireside pull gemma4"):
+        library.find("gemma4")

@@ -1,14 +1,20 @@
 """`fireside pull` against a loopback hub, with the faults that real pulls meet."""
 
 import json
+import os
 import random
 import resource
 import subprocess
 import time
+from pathlib import Path
 
 import pytest
+from huggingface_hub import constants, hf_api
 
-from fireside.runtime.store import library
+from fireside.cli.progress import Bar
+from fireside.runtime.store import download, library
+from fireside.runtime.store.pull import pull as pull_model
+from fireside.runtime.store.reference import Reference
 from tests.conftest import FIRESIDE, fireside
 from tests.support.hub import Hub
 from tests.support.scripted import scripted_model
@@ -48,6 +54,41 @@ def test_a_dropped_download_goes_on_in_a_new_process(hub, ignores_range):
     assert stored() == DATA
 
 
+@pytest.fixture
+def pull_here(hub, monkeypatch):
+    """Pull in this process, where the hub library has long since read its settings."""
+    monkeypatch.setattr(constants, "ENDPOINT", hub.url)
+    monkeypatch.setattr(hf_api.api, "endpoint", hub.url)
+    template = hub.url + "/{repo_id}/resolve/{revision}/{filename}"
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    return lambda: pull_model(Reference("a/m"), Bar())
+
+
+@pytest.mark.parametrize("ignores_range", [False, True])
+def test_a_file_too_large_for_one_answer_comes_in_ranges(
+    hub, pull_here, monkeypatch, ignores_range
+):
+    monkeypatch.setattr(download, "SPAN", 400_000)
+    hub.ignores_range = ignores_range
+    pull_here()
+    ranges = ["bytes=0-399999", "bytes=400000-799999", "bytes=800000-"]
+    assert [asked for _, asked in hub.downloads()] == ranges[: 1 if ignores_range else 3]
+    assert stored() == DATA
+
+
+def test_a_name_that_changes_only_in_case_survives_a_macs_disk(hub, pull_here, monkeypatch):
+    def unlink_in_any_case(path, missing_ok=False):
+        for each in [
+            each for each in path.parent.iterdir() if each.name.lower() == path.name.lower()
+        ]:
+            os.remove(each)  # noqa: PTH107
+
+    pull_here()
+    hub.repos["a/m"] = {FILE.lower(): b"new"}
+    monkeypatch.setattr(Path, "unlink", unlink_in_any_case)
+    assert pull_here().path.read_bytes() == b"new"
+
+
 def test_a_file_that_fails_its_checksum_is_never_listed(hub):
     hub.checksums[FILE] = "0" * 64
     assert "checksum" in pull().stderr
@@ -75,7 +116,7 @@ def test_pulling_again_fetches_only_what_changed(hub):
 
 def test_a_file_larger_than_the_disk_is_refused_at_the_start(hub):
     hub.sizes[FILE] = 10**15
-    assert "needs 1,000,000.0 GB of disk space, and" in pull().stderr
+    assert "needs 1,000,000.0 GB of disk space, and" in pull("a/m:Q4_K_M").stderr
     assert hub.downloads() == []
 
 
@@ -98,6 +139,9 @@ def test_a_home_that_cannot_be_written_is_named(hub, home):
     [
         (401, {"X-Error-Code": "GatedRepo"}, "", "set HF_TOKEN"),
         (403, {"X-Error-Code": "GatedRepo"}, "hf_secret", "accept its terms"),
+        (403, {"X-Error-Message": "It is awaiting a review."}, "hf_secret", "awaiting a review"),
+        (403, {"X-Error-Message": "Access to this resource is disabled."}, "", "another repo"),
+        (402, {"X-Error-Code": "EgressLimitReached"}, "hf_secret", "allowance"),
         (429, {"RateLimit": '"api";r=0;t=55'}, "hf_secret", "in 55 s"),
     ],
 )
@@ -108,6 +152,26 @@ def test_each_refusal_has_its_own_next_step(hub, monkeypatch, status, headers, t
     assert done.returncode == 1
     assert words in done.stderr
     assert "hf_secret" not in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "words"),
+    [
+        ("all_proxy", "socks5://127.0.0.1:{port}", "pip install socksio"),
+        ("all_proxy", "http://me:secret@127.0.0.1:port", "address that cannot be read"),
+        ("HF_TOKEN", "hf_secret\fx", "character that no token has"),
+        ("HF_ENDPOINT", "127.0.0.1:{port}", "HF_ENDPOINT is not a URL"),
+    ],
+)
+def test_a_wrong_setting_is_named(hub, monkeypatch, variable, value, words):
+    monkeypatch.setenv(variable, value.format(port=hub.server_port))
+    failure = pull().stderr
+    assert words in failure and "secret" not in failure
+
+
+def test_the_hub_is_asked_about_the_model_alone(hub):
+    pull()
+    assert all("/a/m" in target for _, target, _ in hub.requests)
 
 
 def test_the_token_does_not_follow_a_redirect_to_another_host(hub, monkeypatch):
