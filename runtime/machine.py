@@ -2,6 +2,7 @@
 
 import os
 import platform
+import re
 import sys
 from pathlib import Path
 
@@ -14,9 +15,10 @@ def cores() -> int:
     if sys.platform == "darwin":
         return _performance_cores()
     cpus = ROOT / "sys/devices/system/cpu"
+    allowed = os.sched_getaffinity(0)
     physical = {
         _read(cpus / f"cpu{cpu}/topology/thread_siblings_list") or cpu
-        for cpu in os.sched_getaffinity(0)
+        for cpu in allowed - _efficiency_cores() or allowed
     }
     return max(1, min([len(physical), *_cpu_quotas()]))
 
@@ -65,6 +67,12 @@ def _performance_cores() -> int:
     names = ["hw.perflevel0.physicalcpu", "hw.physicalcpu"]
     found = subprocess.run(["/usr/sbin/sysctl", "-n", *names], capture_output=True, text=True)
     return int(found.stdout.split()[0])
+
+
+def _efficiency_cores() -> set[int]:
+    """The slow cores of a hybrid Intel processor, which Linux lists as in 12-15,20."""
+    spans = re.findall(r"(\d+)(?:-(\d+))?", _read(ROOT / "sys/devices/cpu_atom/cpus"))
+    return {cpu for first, last in spans for cpu in range(int(first), int(last or first) + 1)}
 
 
 def _cpu_quotas() -> list[int]:

@@ -2,11 +2,11 @@
 
 import ctypes
 import os
-import sys
 from ctypes import POINTER, c_char_p, c_int, c_size_t, c_void_p
 
 import llama_cpp
 import msgspec
+import psutil
 
 from fireside.runtime.errors import EngineError
 from fireside.runtime.llama import rpc
@@ -33,16 +33,22 @@ def gpus() -> list[Device]:
     """This machine's GPUs, with the memory that is free on them now."""
     found = []
     for handle in map(_get, range(_count())):
-        name = _name(handle).decode()
+        name, description = _name(handle).decode(), _description(handle).decode().strip()
         if _type(handle) not in (GPU, INTEGRATED_GPU) or name.startswith("RPC"):
+            continue
+        # The bindings force Metal on for every Mac, but its kernels are written for Apple's GPUs.
+        metal = name.startswith("MTL")
+        if metal and not description.startswith("Apple"):
             continue
         free, total = c_size_t(), c_size_t()
         _memory(handle, ctypes.byref(free), ctypes.byref(total))
         # Metal calls its GPU discrete, though it shares the CPU's memory.
-        shared = _type(handle) == INTEGRATED_GPU or sys.platform == "darwin"
+        shared = _type(handle) == INTEGRATED_GPU or metal
+        # Firmware can set most of the memory aside for such a GPU, and the system never sees it.
+        shared = shared and total.value <= 1.1 * psutil.virtual_memory().total
         kind: Kind = "integrated" if shared else "discrete"
         room = max(0, free.value - min(MARGIN, total.value // 10))
-        found.append(Device(name, _description(handle).decode().strip(), kind, room))
+        found.append(Device(name, description, kind, room, total.value))
     return found
 
 

@@ -45,7 +45,10 @@ def explain(plan: Plan, placement: Placement) -> list[Notice]:
 def unused_workers(plan: Plan, devices: list[Device]) -> list[Notice]:
     workers = [device.name for device in devices if device.kind == "worker"]
     idle = ", ".join(name for name in workers if name not in plan.devices)
-    return [Notice(f"no layers went to {idle}; --device chooses what is used")] if idle else []
+    if not idle:
+        return []
+    text = f"no layers went to {idle}: the model takes as few machines as hold it, for speed"
+    return [Notice(f"{text}. To spread it over workers even so, name them in --device too")]
 
 
 def unused_gpu(options: LoadOptions) -> list[Notice]:
@@ -76,9 +79,12 @@ def no_room(name: str, placement: Placement) -> NoRoom:
         hint = "leave out --gpu-layers and --parallel, close other programs, or use a smaller quant"
     else:
         hint = "close other programs, choose a smaller quant or model, or add --workers"
-        insisting = structs.replace(options, gpu_layers=0)
-        if dataclasses.replace(placement, options=insisting).decide():
-            hint += "; --gpu-layers 0 runs it from disk, very slowly"
+        # A GPU may hold all of a mixture of experts but the experts.
+        for layers in dict.fromkeys([placement.ideal.gpu_layers, 0]):
+            insisting = structs.replace(options, gpu_layers=layers)
+            if dataclasses.replace(placement, options=insisting).decide():
+                hint += f"; --gpu-layers {layers} runs it from disk, very slowly"
+                break
     return NoRoom(
         f"{name} needs {size(need)} of memory with a context of {ctx:,} tokens, "
         f"but {_room(placement)}",

@@ -10,7 +10,7 @@ import llama_cpp
 from msgspec import structs
 
 from fireside.runtime import machine
-from fireside.runtime.errors import InvalidRequest
+from fireside.runtime.errors import EngineError, InvalidRequest
 from fireside.runtime.llama import devices, rpc
 from fireside.runtime.llama.context import open_context
 from fireside.runtime.llama.explain import explain, no_room, unused_gpu, unused_workers
@@ -50,6 +50,7 @@ def fit(
             options=options,
             threads=options.threads or machine.cores(),
             reserved=reserved,
+            embeds=header.embeds,
         ).narrowed()
         plan = placement.decide()
         if plan is None or not (compromise or placement.is_ideal(plan)):
@@ -123,15 +124,28 @@ def _trials(
     # Work space depends on the kernels, so try the GPU. Workers are taken to need as much.
     gpu = tuple(device.name for device in chosen if device.kind != "worker")[:1]
     base = Plan(0, 0, 0, 1, options.kv_type or "f16", devices=gpu, gpu_layers=header.layers + 1)
-    model = Model(path, base, trial=True)
+    try:
+        model = Model(path, base, trial=True)
+    except EngineError as error:
+        # Ollama names its files so.
+        if not path.name.startswith("sha256-"):
+            raise
+        raise EngineError(
+            error.message.replace(path.name, "this model of Ollama's"),
+            "Ollama keeps many models in a form that only it can load. "
+            "Get one from the hub: fireside pull OWNER/REPO, or a short name",
+        ) from None
 
     @functools.cache
     def cost(pool: int, parallel: int) -> Cost:
         if pool > LARGEST_TRIAL:
             return Cost(*(part * pool // LARGEST_TRIAL for part in cost(LARGEST_TRIAL, parallel)))
         plan = structs.replace(base, ctx=pool, pool=pool, parallel=parallel)
+        if header.embeds:
+            # As in Embedder, a batch holds a whole input.
+            plan = structs.replace(plan, batch=pool)
         with captured_log() as log:
-            llama_cpp.llama_free(open_context(model, plan))
+            llama_cpp.llama_free(open_context(model, plan, embeddings=header.embeds))
         return logged_cost("".join(log))
 
     try:

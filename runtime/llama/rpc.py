@@ -84,7 +84,8 @@ def offers(workers: Iterable[str]) -> dict[str, Offer]:
                 f"worker {worker} holds another model, and serves one at a time",
                 "run `fireside stop` on the machine that uses it",
             )
-    return found
+    # A worker under two names would be counted twice, and then wait for itself.
+    return dict({offer.run: (worker, offer) for worker, offer in found.items()}.values())
 
 
 def gone(workers: list[str]) -> EngineError:

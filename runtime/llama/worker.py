@@ -45,7 +45,8 @@ class Worker:
         gpus = devices.gpus()
         free = machine.free_memory()
         room = max(free - machine.total_memory() // 4, free // 2)
-        found = [gpu for gpu in gpus if gpu.kind == "discrete"] or gpus
+        shared = [msgspec.structs.replace(gpu, room=min(gpu.room, room)) for gpu in gpus]
+        found = [gpu for gpu in gpus if gpu.kind == "discrete"] or shared
         found = found or [Device("CPU", "CPU", "integrated", room)]
         return [
             msgspec.structs.replace(device, room=min(device.room, self._memory or device.room))

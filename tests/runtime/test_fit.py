@@ -1,15 +1,20 @@
 """The fit on the real engine."""
 
+import psutil
 import pytest
 
 from fireside.runtime import machine
-from fireside.runtime.errors import InvalidRequest, NoRoom
+from fireside.runtime.errors import EngineError, InvalidRequest, NoRoom
+from fireside.runtime.llama import devices
 from fireside.runtime.llama.context import Context
+from fireside.runtime.llama.embedder import Embedder
 from fireside.runtime.llama.fit import fit, logged_cost, weights_of
 from fireside.runtime.llama.library import captured_log
 from fireside.runtime.llama.model import Model
+from fireside.runtime.llama.vocabulary import Vocabulary
 from fireside.runtime.settings import LoadOptions
-from fireside.runtime.store.header import Header
+from fireside.runtime.store.header import Header, read_header
+from tests.support.models import real_model
 from tests.support.random_models import random_model
 from tests.support.scripted import scripted_model
 
@@ -36,6 +41,44 @@ def test_the_estimate_is_what_a_real_load_takes(model):
     # One layer, with a key and a value of 64 halves for each token.
     assert cost.cache == 32768 * 2 * 64 * 2
     assert plan.shares[0].memory == pytest.approx(sum(cost) + model.stat().st_size, rel=0.02)
+
+
+def test_an_embedding_model_is_measured_with_its_whole_input_in_one_batch():
+    path = real_model("minilm")
+    plan, _ = fit(path, LoadOptions(device="cpu", ctx=256, parallel=1))
+    loaded = Model(path, plan)
+    with captured_log() as log:
+        Embedder(loaded, plan, Vocabulary(loaded.pointer))
+    weights = sum(read_header(path).tensors.values())
+    assert plan.shares[0].memory == pytest.approx(sum(logged_cost("".join(log))) + weights, abs=1e5)
+
+
+def test_a_file_that_only_ollama_can_load_is_called_so(model, tmp_path):
+    blob = tmp_path / "sha256-ab"
+    blob.write_bytes(model.read_bytes().replace(b"llama", b"gptos"))
+    with pytest.raises(EngineError, match=r"this model of Ollama's has the arch.*fireside pull"):
+        fit(blob, LoadOptions())
+
+
+@pytest.mark.parametrize(
+    ("name", "description", "reported", "share_of_ram", "kinds"),
+    [
+        (b"MTL0", b"Apple M2", devices.GPU, 0.75, ["integrated"]),
+        (b"MTL0", b"Intel(R) Iris(TM) Plus Graphics", devices.GPU, 0.1, []),
+        (b"Vulkan0", b"AMD Radeon 780M", devices.INTEGRATED_GPU, 0.5, ["integrated"]),
+        (b"Vulkan0", b"AMD Radeon 8060S", devices.INTEGRATED_GPU, 3, ["discrete"]),
+    ],
+)
+def test_which_gpus_draw_on_ram(monkeypatch, name, description, reported, share_of_ram, kinds):
+    def memory(_, *figures):
+        for figure in figures:
+            figure._obj.value = int(share_of_ram * psutil.virtual_memory().total)
+
+    answers = {"_count": 1, "_get": 0, "_type": reported, "_name": name}
+    for call, answer in (answers | {"_description": description}).items():
+        monkeypatch.setattr(devices, call, lambda *_, answer=answer: answer)
+    monkeypatch.setattr(devices, "_memory", memory)
+    assert [gpu.kind for gpu in devices.gpus()] == kinds
 
 
 @pytest.mark.parametrize("architecture", ["gemma3", "qwen35"])

@@ -34,6 +34,12 @@ def test_two_threads_of_one_core_count_once(simulate):
     assert machine.cores() == 4
 
 
+@pytest.mark.parametrize(("efficient", "cores"), [("2-5,7", 3), ("0-15", 8)])
+def test_efficiency_cores_count_only_if_there_are_no_others(simulate, efficient, cores):
+    simulate({"sys/devices/cpu_atom/cpus": efficient})
+    assert machine.cores() == cores
+
+
 @pytest.mark.parametrize(
     ("quota", "cores"), [("max 100000", 8), ("250000 100000", 2), ("50000 100000", 1)]
 )

@@ -85,6 +85,7 @@ def test_weights_that_outgrow_all_memory_are_refused_unless_the_user_insists():
     case = placement(weights=EXPERTS, ram=(12, 16))
     assert case.decide() is None and "--gpu-layers 0" in no_room("m", case).hint
     assert decide(weights=EXPERTS, ram=(12, 16), gpu_layers=0).paged
+    assert "--gpu-layers 49" in no_room("m", placement(gpu(4), weights=EXPERTS, ram=(6, 8))).hint
     assert decide(ram=(12, 16), ctx=131072, gpu_layers=0) is None
 
 

@@ -43,6 +43,11 @@ def test_a_worker_of_another_version_or_with_another_model_is_refused(answers):
         rpc.offers(["busy:1"])
 
 
+def test_a_worker_under_two_names_counts_once(answers):
+    answers |= {"localhost:1": offer(), "127.0.0.1:1": offer(), "127.0.0.1:2": offer(run="other")}
+    assert list(rpc.offers(answers)) == ["127.0.0.1:1", "127.0.0.1:2"]
+
+
 def first_fault(workers, busy_for):
     faults = queue.Queue()
     rpc.watch(workers, lambda: time.monotonic() - busy_for, faults.put)
