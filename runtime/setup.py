@@ -30,6 +30,9 @@ ENGINE = "llama-cpp-python"
 PREBUILT = "https://abetlen.github.io/llama-cpp-python/whl"
 CUDA_WHEELS = (132, 130, 125, 124, 123, 122, 121, 118)
 CUDA_LIBRARIES = "cuda-toolkit[cudart,cublas]"
+CUDA_GPUS = ("nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader")
+# The memory to allow each compiler that runs at once.
+JOB_MEMORY = 1_500_000_000
 
 
 class Backend(msgspec.Struct, frozen=True):
@@ -141,7 +144,7 @@ class Installer:
         flags = ["-DGGML_RPC=ON", "-DGGML_NATIVE=ON", *BACKENDS[backend].flags]
         flags += shlex.split(os.environ.get("CMAKE_ARGS", ""))
         # Machines may share a home folder, and a build runs only on its own kind of processor.
-        key = repr([requirement(), flags, _processor(), platform.libc_ver()])
+        key = repr([requirement(), flags, _processor(), platform.libc_ver(), *_gpu_traits(backend)])
         folder = self.folder / f"{backend}-{hashlib.sha256(key.encode()).hexdigest()[:12]}"
         if not folder.exists():
             self.tell(Notice(f"compiling the {backend} engine, once; this can take many minutes"))
@@ -151,10 +154,11 @@ class Installer:
                 include.write_text("set(LLAMA_BUILD_COMMON OFF)\n")
                 # pip's own cache knows nothing of flags, and would hand back another build.
                 options = ["--verbose", "--no-deps", "--no-cache-dir", "--no-binary", ENGINE]
+                jobs = max(1, min(machine.cores(), machine.free_memory() // JOB_MEMORY))
                 self._run(
                     *["pip", "wheel", *options, "--wheel-dir", str(wheels), requirement()],
                     CMAKE_ARGS=shlex.join([*flags, f"-DCMAKE_PROJECT_INCLUDE={include}"]),
-                    CMAKE_BUILD_PARALLEL_LEVEL=str(machine.cores()),
+                    CMAKE_BUILD_PARALLEL_LEVEL=str(jobs),
                 )
                 wheels.rename(folder)
         return next(folder.glob("*.whl"))
@@ -212,23 +216,38 @@ def _place(libraries: list[Path]) -> None:
 
 def _search_path() -> str:
     """The GPU toolkits do not put themselves on the PATH."""
-    return os.pathsep.join([*os.get_exec_path(), "/usr/local/cuda/bin", "/opt/rocm/bin"])
+    toolkits = ["/usr/local/cuda/bin", "/opt/cuda/bin", "/opt/rocm/bin", "/usr/lib/wsl/lib"]
+    return os.pathsep.join([*os.get_exec_path(), *toolkits])
 
 
 def _cuda_wheel() -> str:
     """The newest that the driver and the GPUs can run."""
-    found = re.search(r"CUDA Version: (\d+)\.(\d)", subprocess.getoutput("nvidia-smi"))
+    banner = _output("nvidia-smi")
+    found = re.search(r"CUDA (?:UMD )?Version: *(\d+)\.(\d)", banner)
     driver = int(found[1] + found[2]) if found else 0
-    query = "nvidia-smi --query-gpu=compute_cap --format=csv,noheader"
-    capabilities = re.findall(r"(?m)^\d+\.\d$", subprocess.getoutput(query))
+    capabilities = re.findall(r"(?m)^\d+\.\d$", _output(*CUDA_GPUS))
     # CUDA 13 dropped the GPUs before Turing, though their driver offers it.
     if any(float(capability) < 7.5 for capability in capabilities):
         driver = min(driver, 129)
     return f"cu{next((wheel for wheel in CUDA_WHEELS if wheel <= driver), CUDA_WHEELS[-1])}"
 
 
+def _gpu_traits(backend: str) -> list[str]:
+    """A CUDA or ROCm build has kernels only for the GPUs at hand, and needs its own toolkit."""
+    gpus = {"cuda": CUDA_GPUS, "rocm": ("rocm_agent_enumerator",)}.get(backend)
+    return [_output(*gpus), _output(BACKENDS[backend].compiler, "--version")] if gpus else []
+
+
+def _output(program: str, *arguments: str) -> str:
+    """What a program prints, or nothing if it is not installed."""
+    found = shutil.which(program, path=_search_path())
+    if not found:
+        return ""
+    return subprocess.run([found, *arguments], capture_output=True, text=True).stdout
+
+
 def _processor() -> str:
     if sys.platform == "darwin":
-        return subprocess.getoutput("/usr/sbin/sysctl -n machdep.cpu.brand_string")
+        return _output("/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string")
     features = re.search(r"(?m)^(flags|Features).*", Path("/proc/cpuinfo").read_text())
     return features[0] if features else platform.machine()

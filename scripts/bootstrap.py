@@ -22,9 +22,11 @@ def run(command, failure):
 def install_packages():
     """Everything but the engine, which pip would compile without our flags."""
     print(f"installing Python packages in {VENV}", flush=True)
-    if not PYTHON.exists() or not (VENV / "bin/pip").exists():
+    pip = VENV / "bin/pip"
+    if not (PYTHON.exists() and pip.exists() and os.fsencode(VENV) in pip.read_bytes()):
         run(
-            [sys.executable, "-m", "venv", "--clear", VENV],
+            # Not through a link such as python3, which a system's upgrade points at a new version.
+            [Path(sys.executable).resolve(), "-m", "venv", "--clear", VENV],
             "Python could not make .venv; on Debian or Ubuntu, install python3-venv",
         )
     needs = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]

@@ -50,7 +50,8 @@ def checkout(tmp_path, monkeypatch):
     )
     (root / ".venv/bin").mkdir(parents=True)
     (root / ".venv/bin/python").symlink_to(sys.executable)
-    (root / ".venv/bin/fireside").write_text('#!/bin/sh\nprintf "[%s]" "$@"; cat\n')
+    command = f'#!/bin/sh\n# {root}/.venv/bin/python\nprintf "[%s]" "$@"; cat\n'
+    (root / ".venv/bin/fireside").write_text(command)
     (root / ".venv/bin/fireside").chmod(0o755)
     (root / "constraints.txt").touch()
     (root / ".venv/ready").write_text("\n")
@@ -69,6 +70,12 @@ def test_the_script_sets_up_again_only_for_new_pins_or_another_back_end(checkout
     os.utime(checkout / ".venv/ready", (0, 0))
     stale = run(script, "chat")
     assert (stale.stdout, stale.stderr) == ("[chat]piped", "set-up ''\n")
+
+
+def test_a_checkout_that_was_moved_is_set_up_again(checkout, tmp_path):
+    (tmp_path / "link").symlink_to(checkout)
+    assert run(tmp_path / "link/scripts/fireside").stderr == ""
+    assert "set-up" in run(checkout.rename(tmp_path / "moved") / "scripts/fireside").stderr
 
 
 def test_install_writes_a_command_but_never_over_another(checkout, tmp_path):

@@ -44,7 +44,14 @@ class Machine:
 
     def has(self, *compilers):
         for compiler in compilers:
-            (self.folder / compiler).touch(0o755)
+            self.program(compiler, "echo version 1")
+
+    def has_gpu(self, capability, banner=""):
+        self.program("nvidia-smi", f'[ $# = 0 ] && echo "| {banner} |" || echo {capability}')
+
+    def program(self, name, script):
+        (self.folder / name).write_text(f"#!/bin/sh\n{script}\n")
+        (self.folder / name).chmod(0o755)
 
     def install(self, backend, prebuilt=False):
         """The calls that pip gets."""
@@ -80,6 +87,17 @@ def test_a_build_is_cached_by_its_flags(machine, monkeypatch):
     assert "-DGGML_OPENMP=OFF" in machine.install("cpu")[0][-1]
 
 
+def test_a_cuda_build_is_not_reused_for_another_gpu_or_toolkit(machine):
+    machine.has("c++", "nvcc")
+    machine.has_gpu("8.6")
+    machine.install("cuda")
+    assert verbs(machine.install("cuda")) == ["install"]
+    machine.has_gpu("12.0")
+    assert verbs(machine.install("cuda")) == ["wheel", "install"]
+    machine.program("nvcc", "echo version 2")
+    assert verbs(machine.install("cuda")) == ["wheel", "install"]
+
+
 def test_a_prebuilt_wheel_is_taken_without_the_toolchain_or_on_request(machine):
     machine.has("c++")
     for backend, prebuilt, index in [("rocm", False, "rocm72"), ("cpu", True, "cpu")]:
@@ -88,12 +106,16 @@ def test_a_prebuilt_wheel_is_taken_without_the_toolchain_or_on_request(machine):
     assert not any(notice.warning for notice in machine.notices)
 
 
-@pytest.mark.parametrize(("capability", "wheel"), [("8.9", "cu130"), ("6.1", "cu125")])
-def test_a_driver_alone_is_enough_for_cuda(machine, monkeypatch, capability, wheel):
-    def nvidia_smi(command):
-        return capability if "compute_cap" in command else "| CUDA Version: 13.0 |"
-
-    monkeypatch.setattr(setup.subprocess, "getoutput", nvidia_smi)
+@pytest.mark.parametrize(
+    ("banner", "capability", "wheel"),
+    [
+        ("CUDA Version: 13.0", "8.9", "cu130"),
+        ("CUDA Version: 13.0", "6.1", "cu125"),
+        ("KMD Version: 615.71.09  CUDA UMD Version: 13.4", "12.0", "cu132"),
+    ],
+)
+def test_a_driver_alone_is_enough_for_cuda(machine, banner, capability, wheel):
+    machine.has_gpu(capability, banner)
     machine.has("c++")
     fetch, libraries, _ = machine.install("cuda")
     assert f"{setup.PREBUILT}/{wheel}" in fetch
