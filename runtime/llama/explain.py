@@ -67,7 +67,7 @@ def unused_gpu(options: LoadOptions) -> list[Notice]:
     return [Notice(f"running on the CPU: {text}", warning=True)]
 
 
-def no_room(name: str, placement: Placement) -> NoRoom:
+def no_room(placement: Placement) -> NoRoom:
     options = placement.options
     least = min(placement.ideal.ctx, LAST_CONTEXTS[-1])
     ctx = options.ctx or least
@@ -86,7 +86,7 @@ def no_room(name: str, placement: Placement) -> NoRoom:
                 hint += f"; --gpu-layers {layers} runs it from disk, very slowly"
                 break
     return NoRoom(
-        f"{name} needs {size(need)} of memory with a context of {ctx:,} tokens, "
+        f"the model needs {size(need)} of memory with a context of {ctx:,} tokens, "
         f"but {_room(placement)}",
         hint,
     )

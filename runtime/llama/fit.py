@@ -54,7 +54,7 @@ def fit(
         ).narrowed()
         plan = placement.decide()
         if plan is None or not (compromise or placement.is_ideal(plan)):
-            raise no_room(path.name, placement)
+            raise no_room(placement)
         notices = [*([] if gpus else unused_gpu(options)), *explain(plan, placement)]
     notices += unused_workers(plan, chosen)
     return _connected(plan, remote, offers), notices

@@ -53,11 +53,17 @@ def test_an_embedding_model_is_measured_with_its_whole_input_in_one_batch():
     assert plan.shares[0].memory == pytest.approx(sum(logged_cost("".join(log))) + weights, abs=1e5)
 
 
-def test_a_file_that_only_ollama_can_load_is_called_so(model, tmp_path):
-    blob = tmp_path / "sha256-ab"
-    blob.write_bytes(model.read_bytes().replace(b"llama", b"gptos"))
-    with pytest.raises(EngineError, match=r"this model of Ollama's has the arch.*fireside pull"):
-        fit(blob, LoadOptions())
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("m.gguf", r"m\.gguf has the architecture 'zebra'.*update fireside"),
+        ("sha256-ab", "this model of Ollama's has the architecture 'zebra'.*fireside pull"),
+    ],
+)
+def test_an_unknown_architecture_is_named(model, tmp_path, name, words):
+    (tmp_path / name).write_bytes(model.read_bytes().replace(b"llama", b"zebra"))
+    with pytest.raises(EngineError, match=words):
+        fit(tmp_path / name, LoadOptions())
 
 
 @pytest.mark.parametrize(

@@ -83,9 +83,9 @@ def test_weights_that_outgrow_free_memory_are_paged_with_a_warning():
 
 def test_weights_that_outgrow_all_memory_are_refused_unless_the_user_insists():
     case = placement(weights=EXPERTS, ram=(12, 16))
-    assert case.decide() is None and "--gpu-layers 0" in no_room("m", case).hint
+    assert case.decide() is None and "--gpu-layers 0" in no_room(case).hint
     assert decide(weights=EXPERTS, ram=(12, 16), gpu_layers=0).paged
-    assert "--gpu-layers 49" in no_room("m", placement(gpu(4), weights=EXPERTS, ram=(6, 8))).hint
+    assert "--gpu-layers 49" in no_room(placement(gpu(4), weights=EXPERTS, ram=(6, 8))).hint
     assert decide(ram=(12, 16), ctx=131072, gpu_layers=0) is None
 
 
@@ -185,7 +185,7 @@ def test_room_is_kept_for_a_projector():
 def test_a_context_too_large_is_refused_with_both_sizes_and_one_that_fits():
     case = placement(ram=(12, 16), ctx=131072)
     assert case.decide() is None
-    error = no_room("m", case)
+    error = no_room(case)
     assert "22.3 GB" in error.message and "12.0 GB" in error.message
     assert error.hint == "pass a smaller --ctx: 16,384 fits"
 
