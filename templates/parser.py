@@ -50,6 +50,8 @@ class ReplyParser:
         self._marks: list[Marker] = [Exact(mark) for mark in format.marks if mark not in tags]
         # Whitespace that counts only if more text follows it.
         self._held: list[str] = []
+        # A thought that is not yet closed, markers and all.
+        self._unclosed: list[str] = []
         self._calls = None
         if format.form and format.tools:
             self._calls = CallReader(format.form, format.tools, self._scanner, self._emit)
@@ -85,7 +87,11 @@ class ReplyParser:
         self._scanner.ended = True
         if self._calls:
             self._calls.cut = cut
-        return self._advance()
+        events = self._advance()
+        if self._calls and self.thinking and not cut:
+            self._reader = self._read_stranded(self._calls)
+            events += self._advance()
+        return events
 
     def _advance(self) -> list[Event]:
         next(self._reader, None)
@@ -147,11 +153,30 @@ class ReplyParser:
         markers = Markers([closer, *self._marks])
         self.thinking = True
         yield from self._scanner.spaces()
-        while found := (yield from self._scanner.until(markers, self._text)):
+        while found := (yield from self._scanner.until(markers, self._thought)):
             if found.marker is closer:
                 self.thinking = False
+                self._unclosed.clear()
                 break
+            self._unclosed.append(found.text)
         self._held.clear()
+
+    def _read_stranded(self, calls: CallReader) -> Reading[None]:
+        """Models often make their calls without closing the thought, and then stop."""
+        scanner, heads = self._scanner, Markers(calls.inline)
+        scanner.put_back("".join(self._unclosed))
+        while head := (yield from scanner.until(heads, lambda _: None)):
+            within_limit = yield from calls.read(head, self._format.max_calls)
+            yield from scanner.spaces()
+            if not within_limit or not (yield from scanner.peek()):
+                return
+            # The thought went on, so the model was only weighing those calls.
+            self._events.clear()
+            calls.count = 0
+
+    def _thought(self, text: str) -> None:
+        self._unclosed.append(text)
+        self._text(text)
 
     def _text(self, text: str) -> None:
         """Pass text on, but for whitespace that a closer or a call may yet make padding."""

@@ -102,6 +102,9 @@ class Probe:
         self._learn(system=_SYSTEM.text in self._render([_SYSTEM, _USER]))
         late = self._render([_USER, _ANSWER, _SYSTEM, _LATER])
         in_place = 0 <= late.find(_ANSWER.text) < late.find(_SYSTEM.text)
+        # With Mistral's templates, only the end of a user's turn asks for a reply.
+        cue = late.rpartition(_LATER.text)[2][-6:]
+        in_place = in_place and self._render([_USER, _ANSWER, _SYSTEM]).endswith(cue)
         twice = self._render([_USER, _LATER])
         # Without a system turn, instructions belong in the first question's.
         alternates = _USER.text not in twice or not self.habits.system

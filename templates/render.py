@@ -23,6 +23,9 @@ CHATML = (
     "{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
+# For tool_choice none. Leaving the tools out would lose the cached prefix, and a model that is only
+# denied a call's first token writes the rest of the call anyway.
+NO_CALLS = "Do not call any function in this reply. Answer in plain text."
 
 
 class ChatTemplate:
@@ -66,14 +69,15 @@ class ChatTemplate:
     def parser(self, conversation: Conversation, prompt: Prompt, stop: list[str]) -> ReplyParser:
         thought = prompt.thought
         styles = [s for s in self._probe.styles if thought and s.opener == thought.opener]
+        max_calls = None if conversation.parallel_calls else 1
         format = ReplyFormat(
             style=styles[0] if styles else None,
             in_thought=bool(thought and thought.open),
             in_answer=_begun(conversation) is not None,
             closing_token=bool(thought and thought.closer in self._specials.tokens),
             form=self.habits.form,
-            tools=_offered(conversation),
-            max_calls=None if conversation.parallel_calls else 1,
+            tools=conversation.tools,
+            max_calls=max_calls if _offered(conversation) else 0,
             marks=self._controls,
             controls=self._specials.controls,
         )
@@ -81,13 +85,15 @@ class ChatTemplate:
 
     def _render(self, conversation: Conversation, answer: Grammar | None) -> Prompt:
         held = Placeholders(self._hidden, self._specials.tokens)
-        tools = _offered(conversation)
+        tools, calls = conversation.tools, bool(_offered(conversation))
         begun = _begun(conversation)
+        turns = conversation.messages[: -1 if begun else None]
+        if tools and not calls:
+            turns.append(Message("system", [NO_CALLS]))
         think = _wants_thought(conversation)
         variables = held.hide(conversation.variables) | self._switches(think, conversation.effort)
 
         def run(habits: Habits) -> str:
-            turns = conversation.messages[: -1 if begun else None]
             messages = Shaper(habits, self.style, held).shape(turns, tools)
             listed = held.hide(shape_tools(tools)) if habits.lists_tools else []
             given = template_variables(habits, self._specials, messages, listed)
@@ -103,7 +109,7 @@ class ChatTemplate:
 
         thought = None
         if self.style:
-            text, thought = self._place_thought(text, think is not False and not begun, bool(tools))
+            text, thought = self._place_thought(text, think is not False and not begun, calls)
         if begun:
             text += held.hide(begun.text)
         return Prompt(held.restore(text), thought, self._grammar(conversation, answer))

@@ -48,6 +48,10 @@ def pieces_of(text, chance):
     [
         (QWEN, f"Checking.\n{CALL}\n", "Checking.", [("weather", OSLO)]),
         (QWEN, f"<think>{CALL}</think>No", "No", []),
+        (QWEN, f"<think>I will look.\n{CALL}", "", [("weather", OSLO)]),
+        (QWEN, f"<think>Perhaps {CALL} No, better not.", "", []),
+        (QWEN, f"<think>{CALL.replace('Oslo', 'Rome')} No: {CALL}\n", "", [("weather", OSLO)]),
+        (GEMMA, "<|channel>thought\nGo<|tool_call>call:clock{}<tool_call|>", "", [("clock", "{}")]),
         (QWEN, CALL.removesuffix("</tool_call>"), "", [("weather", OSLO)]),
         (QWEN, CALL.replace("}}", "}"), "", [("weather", OSLO)]),
         (QWEN, '<tool_call>{"name":"clock"}</tool_call>', "", [("clock", "{}")]),
@@ -108,7 +112,13 @@ def test_the_schema_types_an_unquoted_value(schema, written, value):
 
 
 def test_without_tools_a_call_is_text():
-    assert parse(template(QWEN), CALL, ask(tools=TOOLS, tool_choice="none")).text == CALL
+    assert parse(template(QWEN), CALL).text == CALL
+
+
+@pytest.mark.parametrize("reply", [f"So.\n{CALL}", f"<think>{CALL}</think>So.{CALL}More"])
+def test_a_call_that_is_not_allowed_ends_the_reply_unseen(reply):
+    message = parse(template(QWEN), reply, ask(tools=TOOLS, tool_choice="none"))
+    assert (message.text, message.calls) == ("So.", [])
 
 
 def test_stop_strings_do_not_cut_arguments():
@@ -175,3 +185,8 @@ def test_noise_streams_as_it_reads_whole(form):
             message = fold(events_of(parser, pieces, cut)).message
             results.append((message.thinking, message.text, calls_of(message), parser.stop))
         assert results[0] == results[1] == results[2], text
+
+
+def test_a_call_in_a_thought_that_was_cut_short_is_not_made():
+    message = parse(template(QWEN), f"<think>Maybe {CALL}", ask(tools=TOOLS), cut=True)
+    assert not message.calls and message.thinking == f"Maybe {CALL}"

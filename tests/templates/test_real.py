@@ -116,6 +116,18 @@ def test_a_tool_loop_reaches_the_prompt(name):
 
 
 @pytest.mark.parametrize("name", NAMES)
+def test_a_last_instruction_is_shown_and_still_leads_to_a_reply(name):
+    """Claude Code ends its requests with one, and so does tool_choice none."""
+    chat, call = template(name), Call("call_a", "weather", '{"city": "Oslo"}')
+    loop = [Message("assistant", calls=[call]), say("tool", "18 C", call_id=call.id)]
+    for messages in [[QUESTION], [QUESTION, *loop]]:
+        plain = rendered(chat, *messages, say("user", "Be brief"), tools=[WEATHER])
+        prompt = rendered(chat, *messages, say("system", "Be brief"), tools=[WEATHER])
+        assert "Get the weather" in prompt
+        assert prompt.partition("Be brief")[2][-7:] == plain[-7:]
+
+
+@pytest.mark.parametrize("name", NAMES)
 def test_schemas_as_clients_send_them(name):
     properties = {
         "plain": {"type": "string"},

@@ -163,7 +163,6 @@ def test_a_template_without_tools_gets_the_generic_form():
 
 
 def test_tool_choice():
-    assert "weather" not in rendered(CHATML, QUESTION, tools=[WEATHER], tool_choice="none")
     with pytest.raises(TemplateError, match="'rain', which is not among the tools"):
         CHATML.render(ask(tools=[WEATHER], tool_choice="required", tool_name="rain"))
     with pytest.raises(TemplateError, match="no tools"):
