@@ -14,7 +14,7 @@ from fireside.runtime.engine.job import Accepted, Finished, Job, Piece, Reading,
 from fireside.runtime.engine.process import Channel, Notify, task_ids
 from fireside.runtime.errors import Busy, InvalidRequest
 from fireside.runtime.model import Model
-from fireside.runtime.pool import Pool, choose, ignore
+from fireside.runtime.pool import Choice, Pool, choose, ignore
 from fireside.runtime.request import ChatRequest, Embeddings, EmbedRequest
 from fireside.runtime.settings import checked, merged
 from fireside.templates.environment import TemplateError
@@ -26,6 +26,7 @@ from fireside.templates.prompt import Picture, Prompt, Rendered
 # Requests that may wait for one model, beyond those that it runs at once.
 MAX_QUEUED = 256
 MAX_LOGPROBS = 20
+MAX_MESSAGES = 10_000
 
 
 class Prepared(NamedTuple):
@@ -109,38 +110,58 @@ async def generate(
     pool: Pool, request: ChatRequest, notify: Notify = ignore
 ) -> AsyncIterator[Generation]:
     """Check and queue a request: a fault in it is raised on entering. Leaving cancels the work."""
-    _check(request)
-    choice = choose(request.target.name)
-    async with pool.hold(choice, request.target.load, notify) as model:
-        prompt, parser = await _render(model, request, choice.preset)
-        if len(model.engine.channels) >= model.plan.parallel + MAX_QUEUED:
-            raise Busy(
-                f"{MAX_QUEUED} requests are already waiting for {model.stored.name}",
-                "try again in a moment",
-            )
-        job = Job(
-            id=next(task_ids),
-            parts=prompt.parts,
-            tokens=request.input if isinstance(request.input, list) else [],
-            sampling=merged(request.sampling, choice.preset.sampling, model.sampling),
-            max_tokens=request.max_tokens,
-            thought=prompt.thought,
-            think_budget=request.think_budget,
-            grammar=prompt.grammar or request.grammar,
-            logit_bias=request.logit_bias,
-            logprobs=request.logprobs,
-            adapter=choice.adapter,
-            disk_cache=request.disk_cache,
-            chat_id=request.chat_id,
+    async with generate_all(pool, [request], notify) as [generation]:
+        yield generation
+
+
+@contextlib.asynccontextmanager
+async def generate_all(
+    pool: Pool, requests: list[ChatRequest], notify: Notify = ignore
+) -> AsyncIterator[list[Generation]]:
+    """Like `generate`, for the choices of one request, which have the same target."""
+    for request in requests:
+        _check(request)
+    target = requests[0].target
+    choice = choose(target.name)
+    # Held once: a reload waits for the first hold to end, and a second would wait for the reload.
+    async with pool.hold(choice, target.load, notify) as model:
+        with contextlib.ExitStack() as running:
+            yield [await _start(model, choice, request, running) for request in requests]
+
+
+async def _start(
+    model: Model, choice: Choice, request: ChatRequest, running: contextlib.ExitStack
+) -> Generation:
+    prompt, parser = await _render(model, request, choice.preset)
+    if len(model.engine.channels) >= model.plan.parallel + MAX_QUEUED:
+        raise Busy(
+            f"{MAX_QUEUED} requests are already waiting for {model.stored.name}",
+            "try again in a moment",
         )
-        with model.engine.run(job) as channel:
-            _, accepted = await channel.get()
-            assert isinstance(accepted, Accepted)
-            yield Generation(model, channel, parser, accepted.prompt_tokens)
+    job = Job(
+        id=next(task_ids),
+        parts=prompt.parts,
+        tokens=request.input if isinstance(request.input, list) else [],
+        sampling=merged(request.sampling, choice.preset.sampling, model.sampling),
+        max_tokens=request.max_tokens,
+        thought=prompt.thought,
+        think_budget=request.think_budget,
+        grammar=prompt.grammar or request.grammar,
+        logit_bias=request.logit_bias,
+        logprobs=request.logprobs,
+        adapter=choice.adapter,
+        disk_cache=request.disk_cache,
+        chat_id=request.chat_id,
+    )
+    channel = running.enter_context(model.engine.run(job))
+    _, accepted = await channel.get()
+    assert isinstance(accepted, Accepted)
+    return Generation(model, channel, parser, accepted.prompt_tokens)
 
 
 async def prepare(pool: Pool, request: ChatRequest) -> Prepared:
     """What the model would be sent, whether or not it fits."""
+    _check(request)
     choice = choose(request.target.name)
     async with pool.hold(choice, request.target.load, ignore) as model:
         if isinstance(request.input, list):
@@ -157,6 +178,13 @@ async def embed(pool: Pool, request: EmbedRequest, notify: Notify = ignore) -> E
 
 def _check(request: ChatRequest) -> None:
     checked(request.sampling)
+    count = len(request.input.messages) if isinstance(request.input, Conversation) else 1
+    if not count:
+        raise InvalidRequest("there are no messages", "send at least one")
+    if count > MAX_MESSAGES:
+        raise InvalidRequest(
+            f"the request has {count:,} messages", f"send at most {MAX_MESSAGES:,}"
+        )
     ranges: dict[str, tuple[list[float | None], float, float]] = {
         "max_tokens": ([request.max_tokens], 0, math.inf),
         "the thinking budget": ([request.think_budget], 0, math.inf),
@@ -177,7 +205,7 @@ async def _render(model: Model, request: ChatRequest, preset: Preset) -> tuple[P
     conversation = _with_preset(request.input, preset)
 
     def render() -> tuple[Prompt, ReplyParser]:
-        template = model.template(request.template)
+        template = model.template(request.template, tools=bool(conversation.tools))
         prompt = template.render(conversation, request.grammar)
         return prompt, template.parser(conversation, prompt, request.stop)
 
@@ -190,8 +218,6 @@ async def _render(model: Model, request: ChatRequest, preset: Preset) -> tuple[P
 
 def _with_preset(conversation: Conversation, preset: Preset) -> Conversation:
     messages = conversation.messages
-    if not messages:
-        raise InvalidRequest("there are no messages", "send at least one")
     if preset.system and not any(message.role == "system" for message in messages):
         messages = [Message("system", [preset.system]), *messages]
     asked = conversation.think is not None or conversation.effort or conversation.variables

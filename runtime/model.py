@@ -46,7 +46,9 @@ class Model:
         self.engine = engine
         self.plan = loaded.plan
         self.sampling = merged(_recommended(header), DEFAULT_SAMPLING)
-        self.own_template = header.template
+        self._own_template = header.template
+        # Some models, such as Hermes and Command R, have a second template for use with tools.
+        self._tool_template = str(header.metadata.get("tokenizer.chat_template.tool_use", ""))
         self._compiled = functools.lru_cache(8)(lambda text: ChatTemplate(text, loaded.specials))
         # The requests that are using it.
         self.users = 0
@@ -60,9 +62,10 @@ class Model:
         with contextlib.suppress(TemplateError):
             self._thinks = (await asyncio.to_thread(self.template, None)).thinks
 
-    def template(self, override: str | None) -> ChatTemplate:
+    def template(self, override: str | None, tools: bool = False) -> ChatTemplate:
         """This can take a while, so call it on a thread."""
-        return self._compiled(self.own_template if override is None else override)
+        own = self._tool_template if tools and self._tool_template else self._own_template
+        return self._compiled(own if override is None else override)
 
     def conflicts(self, wanted: LoadOptions) -> list[str]:
         """The options in `wanted` that this load does not meet."""

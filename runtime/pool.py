@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 import time
 from collections import defaultdict
@@ -14,7 +15,7 @@ from msgspec import structs
 from fireside.runtime import config
 from fireside.runtime.engine.process import Engine, Notify
 from fireside.runtime.engine.wire import Forget, Load
-from fireside.runtime.errors import NoRoom, NotFound
+from fireside.runtime.errors import EngineError, NoRoom, NotFound
 from fireside.runtime.model import Model
 from fireside.runtime.request import Target
 from fireside.runtime.settings import LoadOptions, checked, given, merged
@@ -50,6 +51,13 @@ def choose(name: str) -> Choice:
 
 def ignore(event: Progress | Notice) -> None:
     """A `Notify` for clients that cannot be told."""
+
+
+def _tell(notify: Notify, event: Progress | Notice) -> None:
+    """Tell the client, and put a notice in the log too."""
+    if isinstance(event, Notice):
+        log.log(logging.WARNING if event.warning else logging.INFO, "%s", event.text)
+    notify(event)
 
 
 class Pool:
@@ -93,19 +101,17 @@ class Pool:
         return [model.status() for model in self._live()]
 
     async def unload(self, name: str | None = None) -> list[str]:
-        """End one model's engine, or all, and return their names."""
-        models = self._live()
-        if name is None:
-            for load in list(self._loads.values()):
-                load.cancel()
-                await asyncio.wait([load])
-        elif not (models := [model for model in models if model.stored.name == name]):
+        """End one model's engine or its load, or all, and return their names."""
+        known = {model.stored.path: model.stored.name for model in self._live()}
+        known |= {path: load.get_name() for path, load in self._loads.items()}
+        paths = [path for path in known if name in (None, known[path])]
+        if name is not None and not paths:
             # By its path only now, since a model whose file is gone must still be unloadable.
-            path = choose(name).stored.path
-            if not (models := [model for model in self._live() if model.stored.path == path]):
+            paths = [choose(name).stored.path]
+            if paths[0] not in known:
                 raise NotFound(f"{name} is not loaded", "`fireside ps` shows what is")
-        await asyncio.gather(*map(self._stop, models))
-        return [model.stored.name for model in models]
+        await asyncio.gather(*map(self._end, paths))
+        return [known[path] for path in paths]
 
     def forget(self, chat_id: str | None) -> None:
         for model in self._live():
@@ -130,7 +136,8 @@ class Pool:
                 if not changes:
                     return model
                 when = " once its running requests end" if model.users else ""
-                notify(Notice(f"reloading {stored.name}{when}: {', '.join(changes)} changed"))
+                changed = ", ".join(changes)
+                _tell(notify, Notice(f"reloading {stored.name}{when}: {changed} changed"))
                 await model.idle.wait()
             await self._stop(model)
             adapters = (model.options.lora or {}) | (wanted.lora or {})
@@ -139,18 +146,17 @@ class Pool:
         projector = str(stored.projector) if stored.projector else None
         options = merged(wanted, defaults, LoadOptions(mmproj=projector))
         # The load outlives a client that gives up, or one with a short time-out would never win.
-        task = self._loads[path] = asyncio.create_task(self._load(stored, options, notify))
+        work = self._load(stored, options, functools.partial(_tell, notify))
+        task = self._loads[path] = asyncio.create_task(work, name=stored.name)
         task.add_done_callback(
             lambda task: (self._loads.pop(path), task.cancelled() or task.exception())
         )
-        return await asyncio.shield(task)
+        await asyncio.wait([task])
+        if task.cancelled():
+            raise EngineError(f"{stored.name} was stopped while it was loading", "try again")
+        return task.result()
 
-    async def _load(self, stored: StoredModel, options: LoadOptions, notify: Notify) -> Model:
-        def tell(event: Progress | Notice) -> None:
-            if isinstance(event, Notice):
-                log.log(logging.WARNING if event.warning else logging.INFO, "%s", event.text)
-            notify(event)
-
+    async def _load(self, stored: StoredModel, options: LoadOptions, tell: Notify) -> Model:
         tell(Progress("load", 0.0))
         header = await asyncio.to_thread(read_header, stored.path)
         draft = str(library.find(options.draft).path) if options.draft else None
@@ -182,6 +188,13 @@ class Pool:
         """The models that no request is using or about to use."""
         unused = (model for model in self._live() if not model.users)
         return [model for model in unused if not self._queues[model.stored.path].locked()]
+
+    async def _end(self, path: Path) -> None:
+        if load := self._loads.get(path):
+            load.cancel()
+            await asyncio.wait([load])
+        if model := self._models.get(path):
+            await self._stop(model)
 
     async def _stop(self, model: Model) -> None:
         if self._models.get(model.stored.path) is model:

@@ -8,16 +8,13 @@ from contextlib import AsyncExitStack
 
 from aiohttp import web
 
-from fireside.runtime.chat import Generation, generate
-from fireside.runtime.errors import FiresideError, InvalidRequest
+from fireside.runtime.chat import Generation, generate_all
+from fireside.runtime.errors import FiresideError
 from fireside.runtime.request import ChatRequest
 from fireside.runtime.server.metrics import RECORD
 from fireside.runtime.server.service import SERVICE
 from fireside.runtime.server.stream import EVENTS, Stream, json_response
 from fireside.templates.events import Done, Event, Progress
-from fireside.templates.messages import Conversation
-
-MAX_MESSAGES = 10_000
 
 
 class Encoder(ABC):
@@ -49,11 +46,8 @@ async def answer(
     service = request.app[SERVICE]
     async with AsyncExitStack() as stack:
         # Every refusal is raised here, while it can still be an HTTP status.
-        generations = []
-        for chat in chats:
-            _check(chat)
-            work = generate(service.pool, service.with_template(chat))
-            generations.append(await stack.enter_async_context(work))
+        work = generate_all(service.pool, [service.with_template(chat) for chat in chats])
+        generations = await stack.enter_async_context(work)
         choices: list[list[Event]] = [[] for _ in chats]
         stream = None
         if streamed:
@@ -83,18 +77,10 @@ async def answer(
 async def recorded(request: web.Request, generation: Generation) -> AsyncIterator[list[Event]]:
     """The generation's events, batched as they are ready, and noted for the log and the metrics."""
     record = request[RECORD]
-    record.model = generation.model.status().name
+    record.model = generation.model.stored.name
     async for events in generation.batches():
         if record.first_token is None and not isinstance(events[-1], Progress):
             record.first_token = time.monotonic()
         if isinstance(events[-1], Done):
             record.replies.append(events[-1])
         yield events
-
-
-def _check(chat: ChatRequest) -> None:
-    if isinstance(chat.input, Conversation) and len(chat.input.messages) > MAX_MESSAGES:
-        raise InvalidRequest(
-            f"the request has {len(chat.input.messages):,} messages",
-            f"send at most {MAX_MESSAGES:,}",
-        )

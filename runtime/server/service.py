@@ -76,6 +76,8 @@ class Service:
             raise type(error)(error.message, f"the known models: {known}") from None
 
     def _resolve(self, name: str) -> str:
+        # Ollama's clients may add this tag to any name.
+        name = name.removesuffix(":latest")
         if own := self._default_names().get(name or self.default_name):
             return own
         if not name:

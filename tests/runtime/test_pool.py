@@ -9,6 +9,7 @@ from gguf import GGUFReader, GGUFWriter
 from fireside.runtime import chat, pool
 from fireside.runtime.errors import EngineError, InvalidRequest, NoRoom, NotFound
 from fireside.templates.events import Done
+from fireside.templates.reply import fold
 from tests.support.random_models import random_model
 from tests.support.scripted import scripted_model
 from tests.support.session import request
@@ -45,6 +46,41 @@ def test_an_option_left_out_accepts_what_is_loaded_and_a_conflict_reloads(sessio
     assert any("reloading" in text and "--ctx" in text for text in session.notices)
     assert [(status.ctx, status.parallel) for status in session.pool.status()] == [(1024, 2)]
     assert len(session.engines()) == 1
+
+
+def test_a_reload_waits_for_all_the_choices_of_a_request(session, tmp_path, caplog):
+    model = scripted_model(tmp_path / "m.gguf", "Seven")
+    session.ask(model, load={"ctx": 512})
+
+    async def choices():
+        async with chat.generate_all(session.pool, [request(model)] * 3) as generations:
+            return [fold([event async for event in each]) for each in generations]
+
+    async def both():
+        reload = session.reply(request(model, load={"ctx": 1024}))
+        return await asyncio.wait_for(asyncio.gather(choices(), reload), 120)
+
+    with caplog.at_level("INFO", "fireside"):
+        several, one = session.run(both())
+    assert [reply.message.text for reply in [*several, one]] == ["Seven"] * 4
+    assert "once its running requests end: --ctx changed" in caplog.text
+
+
+@pytest.mark.parametrize("by_name", [False, True])
+def test_a_stop_during_a_load_ends_it_with_a_plain_error(session, tmp_path, by_name):
+    model = scripted_model(tmp_path / "m.gguf", "Seven")
+
+    async def stop():
+        client = asyncio.create_task(session.reply(request(model)))
+        while not session.engines():
+            await asyncio.sleep(0)
+        assert await session.pool.unload(str(model) if by_name else None) == [str(model)]
+        await client
+
+    with pytest.raises(EngineError, match="stopped while it was loading"):
+        session.run(stop())
+    assert not session.engines()
+    assert session.ask(model).message.text == "Seven"
 
 
 def test_a_killed_engine_fails_its_stream_and_the_next_request_starts_another(session, tmp_path):

@@ -17,6 +17,7 @@ from tests.runtime.server.conftest import (
 )
 from tests.support.models import install, real_model
 from tests.support.servers import payloads
+from tests.support.sources import real_template
 
 # The SDK warns of text completions.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
@@ -189,6 +190,26 @@ def test_tool_choice(openai_client):
     assert calls(CALLER, "auto", parallel_tool_calls=False) == ["weather"]
     with pytest.raises(openai.BadRequestError, match="absent"):
         calls(CALLER, {"type": "function", "function": {"name": "absent"}})
+
+
+def test_tool_choice_none_keeps_the_cached_prompt_and_shows_no_call(server):
+    request = {"model": CALLER, "tools": TOOLS}
+    cached = server.chat("May I?", **request).json()["usage"]["prompt_tokens"]
+    reply = server.chat("May I?", tool_choice="none", **request).json()
+    [choice] = reply["choices"]
+    assert choice["message"] == {"role": "assistant", "content": "Checking."}
+    assert choice["finish_reason"] == "stop"
+    assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] >= cached - len("assistant\n")
+
+
+def test_a_template_for_tools_is_used_only_with_tools(server, shared_home):
+    metadata = {"tokenizer.chat_template.tool_use": real_template("Qwen-Qwen2.5-7B-Instruct")}
+    model = store(shared_home, "test/two-templates", ["One"], metadata=metadata)
+    plain, tooled = (
+        server.post("/apply-template", model=model, messages=HI, tools=tools).json()["prompt"]
+        for tools in ([], TOOLS)
+    )
+    assert ("You are Qwen" in plain, "You are Qwen" in tooled) == (False, True)
 
 
 def test_formats_and_grammars_bind_the_answer(server):

@@ -1,7 +1,10 @@
 """The server over time: clients that leave, engines that stall or die, and being told to stop."""
 
+import ctypes
 import json
+import os
 import socket
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
@@ -11,6 +14,7 @@ import pytest
 
 from tests.conftest import fireside
 from tests.runtime.server.conftest import ENDLESS, HI, PLAIN, store, store_endless
+from tests.runtime.test_pool import adapter
 from tests.support.scripted import scripted_model
 from tests.support.servers import payloads, serving, wait_for
 
@@ -155,11 +159,45 @@ def test_load_options_stay_with_the_model_and_the_machine(home, tmp_path):
     with serving(file, *options) as server:
         assert [m["id"] for m in server.http.get("/v1/models").json()["data"]] == ["local", other]
         assert fireside("stop").stderr == f"unloaded {file}\n"
-        assert (server.say(model="local"), server.say(model=other)) == ("Two", "One")
+        assert (server.say(model="local:latest"), server.say(model=other)) == ("Two", "One")
         loaded = {m["name"]: (m["ctx"], m["parallel"]) for m in json.loads(ps("--json"))}
         assert loaded == {str(file): (512, 3), other: (4096, 3)}
         assert server.post("/apply-template", messages=HI).json()["prompt"] == "Q: Hi"
         assert "Q:" not in server.post("/apply-template", model=other, messages=HI).text
+
+
+def test_adapters_answer_by_name_beside_their_base(home, tmp_path):
+    file = scripted_model(tmp_path / "base.gguf", {"": ["Hello"], "Arr": ["!"], "Oui": ["."]})
+    options = [f"--lora={n}={adapter(tmp_path / f'{n}.gguf', file, n)}" for n in ["Arr", "Oui"]]
+    names = ["base", "base+Arr", "base+Oui"]
+    with serving(file, *options) as server, ThreadPoolExecutor(12) as threads:
+        assert [model["id"] for model in server.http.get("/v1/models").json()["data"]] == names
+        replies = threads.map(lambda name: server.say("x" * 100, model=name), names * 8)
+        assert list(replies) == ["Hello", "Arr!", "Oui."] * 8
+        unknown = server.chat(model="base+other")
+        assert (unknown.status_code, "base+Arr" in unknown.text) == (404, True)
+        assert fireside("chat", f"{file}+Oui", "Hi").stdout == "Oui.\n"
+
+
+def obey_modes():
+    """Root on Linux may write anywhere, unless its programs lose CAP_DAC_OVERRIDE."""
+    if os.getuid() == 0:
+        pr_capbset_drop, cap_dac_override = 24, 1
+        assert ctypes.CDLL(None).prctl(pr_capbset_drop, cap_dac_override, 0, 0, 0) == 0
+
+
+def test_a_read_only_home_costs_only_the_disk_cache(home, tmp_path):
+    model = store(tmp_path, PLAIN, ["One"])
+    subprocess.run(["chmod", "-R", "a-w", home], check=True)
+    try:
+        with serving(model, preexec_fn=obey_modes) as server:
+            assert server.say("x" * 2000) == "One"
+            wait_for(lambda: "not cached on disk" in server.log)
+            assert "Permission denied" in server.log
+            assert server.say("x" * 2000) == fireside("chat", model, "Hi").stdout.strip() == "One"
+            assert server.http.get("/api/tags").json()["models"][0]["name"] == model
+    finally:
+        subprocess.run(["chmod", "-R", "u+w", home], check=True)
 
 
 def ps(*args):
