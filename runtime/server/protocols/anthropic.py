@@ -18,7 +18,7 @@ from fireside.runtime.server.protocols.common import (
     Sampled,
     Stops,
     arguments_object,
-    is_function,
+    is_supported,
     json_text,
     new_id,
     schema_grammar,
@@ -81,9 +81,20 @@ class ToolUse(Struct, tag="tool_use"):
     input: Json
 
 
+class ToolReference(Struct, tag="tool_reference"):
+    """What a client's tool search found. The tool itself is among the request's."""
+
+    tool_name: str
+
+    @property
+    def text(self) -> str:
+        return f"You can now call {self.tool_name}."
+
+
 class ToolResult(Struct, tag="tool_result"):
     tool_use_id: str
-    content: str | list[TextBlock | ImageBlock] | None = None
+    content: str | list[TextBlock | ImageBlock | ToolReference] | None = None
+    is_error: bool | None = None
 
 
 Block = TextBlock | ImageBlock | ThinkingBlock | RedactedBlock | ToolUse | ToolResult
@@ -152,7 +163,9 @@ async def count_tokens(request: web.Request) -> web.Response:
 def _decode(service: Service, body: MessagesBody) -> ChatRequest:
     system = [text for text in _content(body.system) if text and not str(text).startswith(BILLING)]
     turns = [message for turn in body.messages for message in _messages(turn)]
-    tools = [tool for tool in body.tools if is_function(tool, "custom")]
+    tools = [tool for tool in body.tools if is_supported(tool, "custom")]
+    # Those that a search brings in go last, so that the others stay cached.
+    tools.sort(key=lambda tool: bool(tool.get("defer_loading")))
     choice, output = body.tool_choice or Choice(), body.output_config or OutputOptions()
     # As with Anthropic, a reply has a thought only if the client asked for one.
     think = body.thinking is not None and body.thinking.type != "disabled"
@@ -189,15 +202,16 @@ def _messages(turn: Turn) -> list[Message]:
             case ToolUse():
                 rest.calls.append(Call(block.id, block.name, json_text(block.input)))
             case ToolResult():
-                content = _content(block.content or "")
+                content = _content("Error:" if block.is_error else [])
+                content += _content(block.content or [])
                 results.append(Message("tool", content, call_id=block.tool_use_id))
     return results if results and not rest.content else [*results, rest]
 
 
-def _content(blocks: str | Sequence[TextBlock | ImageBlock]) -> list[str | Image]:
+def _content(blocks: str | Sequence[TextBlock | ImageBlock | ToolReference]) -> list[str | Image]:
     if isinstance(blocks, str):
         return [blocks]
-    return [b.text if isinstance(b, TextBlock) else _image(b.source) for b in blocks]
+    return [_image(b.source) if isinstance(b, ImageBlock) else b.text for b in blocks]
 
 
 def _image(source: Source) -> Image:
@@ -269,7 +283,8 @@ def _thinking(text: str) -> Json:
 
 
 def _tool_use(call: Call) -> Json:
-    return {"type": "tool_use", "id": call.id, "name": call.name, "input": arguments_object(call)}
+    arguments = arguments_object(call.arguments)
+    return {"type": "tool_use", "id": call.id, "name": call.name, "input": arguments}
 
 
 def _end(done: Done) -> Json:

@@ -11,7 +11,7 @@ from fireside.runtime.server.service import log
 from fireside.runtime.server.stream import encode
 from fireside.runtime.settings import Sampling, checked
 from fireside.templates.events import Logprob
-from fireside.templates.messages import Call, Tool
+from fireside.templates.messages import Tool
 from fireside.templates.prompt import Grammar
 
 Token = Annotated[int, Meta(ge=0, le=2**31 - 1)]
@@ -83,13 +83,13 @@ def json_text(value: object) -> str:
     return encode(value).decode()
 
 
-def arguments_object(call: Call) -> Any:
+def arguments_object(text: str) -> Any:
     """For protocols whose arguments are an object. Broken ones must not pass for whole."""
     try:
-        arguments = parse(call.arguments.encode(), "the arguments")
+        arguments = parse(text.encode(), "the arguments")
     except InvalidRequest:
         arguments = None
-    return arguments if isinstance(arguments, dict) else {"INVALID_JSON": call.arguments}
+    return arguments if isinstance(arguments, dict) else {"INVALID_JSON": text}
 
 
 def logprob_entry(event: Logprob) -> Json:
@@ -107,9 +107,9 @@ def new_id(prefix: str) -> str:
     return prefix + secrets.token_hex(12)
 
 
-def is_function(tool: Json, kind: str) -> bool:
-    """Other tools run on a provider's machines. Agents always send some, so they are skipped."""
+def is_supported(tool: Json, kind: str) -> bool:
+    """Other tools are built into a provider. Agents always send some, so they are skipped."""
     if (tool.get("type") or kind) == kind:
         return True
-    log.info("skipped a tool of type %.60a, since only functions are supported", tool["type"])
+    log.info("skipped a tool of type %.60a, which only its own provider has", tool["type"])
     return False

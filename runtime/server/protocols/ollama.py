@@ -38,7 +38,7 @@ from fireside.templates.events import (
     Text,
     Thinking,
 )
-from fireside.templates.messages import Conversation, Image, Message, Role, Tool
+from fireside.templates.messages import Call, Conversation, Image, Message, Role, Tool
 from fireside.templates.reply import fold
 
 routes = web.RouteTableDef()
@@ -178,11 +178,13 @@ def _chat_shape(message: Message) -> Json:
     if message.thinking:
         fields["thinking"] = message.thinking
     if message.calls:
-        fields["tool_calls"] = [
-            {"id": c.id, "function": {"index": i, "name": c.name, "arguments": arguments_object(c)}}
-            for i, c in enumerate(message.calls)
-        ]
+        fields["tool_calls"] = [_call(index, call) for index, call in enumerate(message.calls)]
     return {"message": fields}
+
+
+def _call(index: int, call: Call) -> Json:
+    function = {"index": index, "name": call.name, "arguments": arguments_object(call.arguments)}
+    return {"id": call.id, "function": function}
 
 
 def _generate_shape(message: Message) -> Json:

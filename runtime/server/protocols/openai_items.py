@@ -6,7 +6,8 @@ import time
 from fireside.runtime.errors import FiresideError
 from fireside.runtime.server.answer import Encoder
 from fireside.runtime.server.body import Json
-from fireside.runtime.server.protocols.common import logprob_entry, new_id
+from fireside.runtime.server.protocols.common import arguments_object, logprob_entry, new_id
+from fireside.runtime.server.protocols.openai_tools import Origin, custom_input
 from fireside.runtime.server.stream import named_event
 from fireside.templates.events import (
     CallArguments,
@@ -14,6 +15,7 @@ from fireside.templates.events import (
     Done,
     Event,
     Logprob,
+    Progress,
     Text,
     Thinking,
     Usage,
@@ -24,11 +26,13 @@ STREAMED = {
     "reasoning": "reasoning_text",
     "message": "output_text",
     "function_call": "function_call_arguments",
+    "custom_tool_call": "custom_tool_call_input",
 }
 
 
 class ItemsEncoder(Encoder):
-    def __init__(self, echoed: Json) -> None:
+    def __init__(self, echoed: Json, origins: dict[str, Origin]) -> None:
+        self._origins = origins
         self._output: list[Json] = []
         self._response = echoed | {
             "id": new_id("resp_"),
@@ -63,10 +67,16 @@ class ItemsEncoder(Encoder):
                 opening = b"" if self._kind == "reasoning" else self._open_thought()
                 return opening + self._delta(event.text)
             case CallStarted():
-                call = {"call_id": event.id, "name": event.name, "arguments": ""}
-                return self._open("function_call", "fc_", call)
-            case CallArguments():
+                return self._open_call(event)
+            case CallArguments() if self._kind == "function_call":
                 return self._delta(event.text)
+            case CallArguments():
+                # These are sent once they are whole. Until then the client only sees life.
+                self._pieces.append(event.text)
+                return self._delta("") if self._kind in STREAMED else b""
+            case Progress():
+                # Codex gives up on a stream without events, whatever comments it carries.
+                return self._emit("in_progress", response=self._response)
             case Logprob():
                 self._logprobs.append(logprob_entry(event))
             case Done():
@@ -95,6 +105,16 @@ class ItemsEncoder(Encoder):
         part = {"type": "reasoning_text", "text": ""}
         return self._open("reasoning", "rs_", {"summary": [], "content": []}, part)
 
+    def _open_call(self, call: CallStarted) -> bytes:
+        kind, name, namespace = self._origins.get(call.name) or Origin("function_call", call.name)
+        fields: Json = {"call_id": call.id}
+        if kind == "tool_search_call":
+            return self._open(kind, "tsc_", fields | {"execution": "client", "arguments": {}})
+        fields |= {"name": name} | ({"namespace": namespace} if namespace else {})
+        if kind == "custom_tool_call":
+            return self._open(kind, "ctc_", fields | {"input": ""})
+        return self._open(kind, "fc_", fields | {"arguments": ""})
+
     def _open(self, kind: str, prefix: str, fields: Json, part: Json | None = None) -> bytes:
         sent = self._close("completed")
         item = {"id": new_id(prefix), "type": kind, "status": "in_progress", **fields}
@@ -115,9 +135,14 @@ class ItemsEncoder(Encoder):
     def _close(self, status: str) -> bytes:
         if not self._kind:
             return b""
-        item, text, done = self._output[-1], "".join(self._pieces), f"{STREAMED[self._kind]}.done"
-        item["status"] = status
-        if self._kind == "function_call":
+        item, text = self._output[-1], "".join(self._pieces)
+        item["status"], done = status, f"{STREAMED.get(self._kind)}.done"
+        if self._kind == "tool_search_call":
+            item["arguments"], sent = arguments_object(text), b""
+        elif self._kind == "custom_tool_call":
+            item["input"] = text = custom_input(text)
+            sent = self._delta(text) + self._emit(done, **self._place, input=text)
+        elif self._kind == "function_call":
             item["arguments"] = text
             sent = self._emit(done, **self._place, name=item["name"], arguments=text)
         else:

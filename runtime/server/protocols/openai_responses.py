@@ -1,6 +1,6 @@
 """OpenAI's Responses API, without stored state: decoding a request."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from aiohttp import web
 from msgspec import Struct
@@ -11,15 +11,15 @@ from fireside.runtime.server.answer import answer
 from fireside.runtime.server.body import Json, convert, image_from_url, read
 from fireside.runtime.server.protocols.common import (
     Alternatives,
-    Function,
     Name,
     Sampled,
-    is_function,
+    json_text,
     think_of,
     token_limit,
 )
 from fireside.runtime.server.protocols.openai_choices import ResponseFormat
 from fireside.runtime.server.protocols.openai_items import ItemsEncoder
+from fireside.runtime.server.protocols.openai_tools import SEARCH, Toolbox, flat_name
 from fireside.runtime.server.service import SERVICE
 from fireside.templates.messages import Call, Conversation, Image, Message, ToolChoice
 
@@ -68,19 +68,59 @@ class FunctionCall(Struct, tag="function_call"):
     call_id: str
     name: str
     arguments: str
+    namespace: str | None = None
+
+    def call(self) -> Call:
+        return Call(self.call_id, flat_name(self.name, self.namespace), self.arguments)
+
+
+class CustomCall(Struct, tag="custom_tool_call"):
+    call_id: str
+    name: str
+    input: str
+    namespace: str | None = None
+
+    def call(self) -> Call:
+        arguments = json_text({"input": self.input})
+        return Call(self.call_id, flat_name(self.name, self.namespace), arguments)
+
+
+class SearchCall(Struct, tag="tool_search_call"):
+    arguments: Any
+    call_id: str | None = None
+
+    def call(self) -> Call:
+        return Call(self.call_id or "", SEARCH, json_text(self.arguments))
 
 
 class FunctionResult(Struct, tag="function_call_output"):
-    call_id: str
     output: str | list[Part]
+    call_id: str | None = None
+
+
+class CustomResult(FunctionResult, tag="custom_tool_call_output"):
+    pass
+
+
+class SearchResult(Struct, tag="tool_search_output"):
+    tools: list[Json]
+    call_id: str | None = None
+
+
+class MoreTools(Struct, tag="additional_tools"):
+    tools: list[Json]
+
+
+Calls = FunctionCall | CustomCall | SearchCall
+Results = FunctionResult | CustomResult | SearchResult
 
 
 class Items(Struct):
-    input: list[Turn | Thought | FunctionCall | FunctionResult]
+    input: list[Turn | Thought | Calls | Results | MoreTools]
 
 
 class NamedChoice(Struct):
-    type: Literal["function"]
+    type: Literal["function", "custom"]
     name: str
 
 
@@ -111,11 +151,12 @@ class ResponsesBody(Sampled, kw_only=True):
 @routes.post("/v1/responses")
 async def responses(request: web.Request) -> web.StreamResponse:
     service, body = request.app[SERVICE], await read(request, ResponsesBody, UNSUPPORTED)
-    body.tools = [tool for tool in body.tools if is_function(tool, "function")]
-    choice = body.tool_choice
+    toolbox, choice = Toolbox(), body.tool_choice
+    body.tools = [tool for tool in body.tools if toolbox.add([tool])]
+    messages = _messages(body, toolbox)
     conversation = Conversation(
-        _messages(body),
-        [convert(tool, Function).tool() for tool in body.tools],
+        messages,
+        list(toolbox.tools.values()),
         "required" if isinstance(choice, NamedChoice) else choice,
         choice.name if isinstance(choice, NamedChoice) else None,
         body.parallel_tool_calls,
@@ -131,12 +172,15 @@ async def responses(request: web.Request) -> web.StreamResponse:
         logprobs=body.top_logprobs if logprobs else None,
     )
     echoed = {name: getattr(body, name) for name in ECHOED}
-    encoder = ItemsEncoder(echoed | {"model": body.model or service.default_name})
+    encoder = ItemsEncoder(echoed | {"model": body.model or service.default_name}, toolbox.origins)
     return await answer(request, [chat], encoder, body.stream)
 
 
-def _messages(body: ResponsesBody) -> list[Message]:
-    """Items as turns: a thought, a message and calls that follow each other are one turn."""
+def _messages(body: ResponsesBody, toolbox: Toolbox) -> list[Message]:
+    """Items as turns: a thought, a message and calls that follow each other are one turn.
+
+    The tools that items bring go into `toolbox`.
+    """
     given = [{"role": "user", "content": body.input}] if isinstance(body.input, str) else body.input
     if not given:
         raise InvalidRequest("`input` is empty", "send a text or at least one item")
@@ -144,9 +188,14 @@ def _messages(body: ResponsesBody) -> list[Message]:
     for item in convert({"input": [{"type": "message"} | item for item in given]}, Items).input:
         match item:
             case FunctionResult():
-                messages.append(Message("tool", _content(item.output), call_id=item.call_id))
-            case FunctionCall():
-                _assistant(messages).calls.append(Call(item.call_id, item.name, item.arguments))
+                messages.append(Message("tool", _content(item.output), call_id=item.call_id or ""))
+            case SearchResult():
+                found = f"You can now call: {', '.join(toolbox.add(item.tools)) or 'nothing new'}."
+                messages.append(Message("tool", [found], call_id=item.call_id or ""))
+            case MoreTools():
+                toolbox.add(item.tools)
+            case FunctionCall() | CustomCall() | SearchCall():
+                _assistant(messages).calls.append(item.call())
             case Thought():
                 parts = item.content or item.summary or []
                 _assistant(messages).thinking += "\n".join(part.text for part in parts)

@@ -77,6 +77,28 @@ def test_a_tool_loop(ask):
     assert ask(messages=HI + turns, **request).content[0].text == "Sunny"
 
 
+def test_a_result_tells_of_its_failure_and_of_the_tools_that_it_found(server):
+    def tokens(**result):
+        use = {"type": "tool_use", "id": "a", "name": "time", "input": {}}
+        turns = [
+            {"role": "assistant", "content": [use]},
+            {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "a", **result}]},
+        ]
+        count = server.post("/v1/messages/count_tokens", model=CALLER, messages=HI + turns)
+        return count.json()["input_tokens"]
+
+    assert tokens(content="No zone", is_error=True) == tokens(content="Error:\nNo zone")
+    found = [{"type": "tool_reference", "tool_name": "weather"}]
+    assert tokens(content=found) == tokens(content="You can now call weather.")
+
+
+def test_a_tool_that_is_loaded_later_leaves_the_others_cached(ask):
+    long = TOOLS[0] | {"description": "Tells the weather. " * 50}
+    ask(model=CALLER, tools=[long])
+    late = TOOLS[1] | {"defer_loading": True}
+    assert ask(model=CALLER, tools=[late, long]).usage.cache_read_input_tokens > 950
+
+
 def test_a_named_tool_and_a_schema_are_enforced(ask):
     choice = {"type": "tool", "name": "time", "disable_parallel_tool_use": True}
     greedy = {"extra_body": {"temperature": 0}}

@@ -10,8 +10,8 @@ import socket
 import pytest
 from PIL import Image
 
+from fireside.runtime.chat import MAX_MESSAGES
 from fireside.runtime.server import body as limits
-from fireside.runtime.server.answer import MAX_MESSAGES
 from tests.runtime.server.conftest import FUNCTIONS, HI, PLAIN, TOOLS, TOTAL
 from tests.support.models import install, real_model, real_projector
 
@@ -53,6 +53,8 @@ MESSAGES = {
     "thinking": {"type": "enabled", "budget_tokens": 3},
     "stop_sequences": ["x"],
 }
+CUSTOM = {"type": "custom", "name": "c", "format": {"syntax": "regex", "definition": "x"}}
+NAMESPACE = {"type": "namespace", "name": "n", "description": "d", "tools": [CUSTOM]}
 OPTIONS = SAMPLING | {"stop": ["x"], "num_predict": 4}
 BODIES = {
     "/v1/chat/completions": CHAT,
@@ -65,6 +67,9 @@ BODIES = {
             {"type": "reasoning", "summary": [{"type": "summary_text", "text": "hm"}]},
             {"type": "function_call", "call_id": "a", "name": "time", "arguments": "{}"},
             {"type": "function_call_output", "call_id": "a", "output": "noon"},
+            {"type": "custom_tool_call", "call_id": "b", "name": "c", "input": "x"},
+            {"type": "tool_search_call", "call_id": "c", "arguments": {}},
+            {"type": "tool_search_output", "call_id": "c", "tools": [NAMESPACE]},
         ],
         "tools": [{"type": "function", **FUNCTIONS[1]}],
         "text": {"format": {"type": "json_schema", "schema": TOTAL}},

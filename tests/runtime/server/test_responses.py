@@ -4,9 +4,35 @@ import json
 import openai
 import pytest
 
-from tests.runtime.server.conftest import CALLER, EXPECTED_CALLS, FUNCTIONS, PLAIN, THINKER, TOTAL
+from fireside.runtime.server.protocols.openai_tools import Toolbox
+from tests.runtime.server.conftest import (
+    CALLER,
+    EXPECTED_CALLS,
+    FUNCTIONS,
+    HI,
+    PLAIN,
+    THINKER,
+    TOTAL,
+    store,
+)
 
 TOOLS = [{"type": "function", **function} for function in FUNCTIONS]
+# The kinds of tool that Codex sends.
+GRAMMAR = {"type": "grammar", "syntax": "lark", "definition": 'start: "*** Begin" /(?s:.*)/'}
+PATCH = {"type": "custom", "name": "patch", "description": "Edit files", "format": GRAMMAR}
+CLOCKS = {"type": "namespace", "name": "clocks", "description": "All zones", "tools": TOOLS[1:]}
+SEARCH = {"type": "tool_search", "execution": "client", "parameters": {"type": "object"}}
+
+
+@pytest.fixture(scope="module")
+def agent(shared_home):
+    script = [
+        '<tool_call>{"name": "patch", "arguments": {"input": "*** Begin',
+        '\\n+a\n+b"}}</tool_call>',
+        '<tool_call>{"name": "clocks__time", "arguments": {"zone": "CET"}}</tool_call>',
+        '<tool_call>{"name": "tool_search", "arguments": {"query": "rain"}}</tool_call>',
+    ]
+    return store(shared_home, "test/agent", script, tags=[], cues={"call: weather": ["Found"]})
 
 
 def test_a_whole_response_has_a_reasoning_item_and_a_message(openai_client):
@@ -47,6 +73,53 @@ def test_a_streamed_tool_loop_skips_hosted_tools(openai_client, server):
         {"type": "function_call_output", "call_id": c.call_id, "output": "18"} for c in calls
     ]
     assert openai_client.responses.create(input=history, **request).output_text == "Sunny"
+
+
+def test_custom_namespaced_and_searched_tools_make_a_loop(openai_client, agent):
+    request = {"model": agent, "tools": [PATCH, SEARCH]}
+    history = [{"type": "additional_tools", "role": "developer", "tools": [CLOCKS]}, *HI]
+    events = list(openai_client.responses.create(input=history, stream=True, **request))
+    patch, time, search = output = events[-1].response.output
+    assert (patch.type, patch.input) == ("custom_tool_call", "*** Begin\n+a\n+b")
+    deltas = [e.delta for e in events if e.type == "response.custom_tool_call_input.delta"]
+    assert "".join(deltas) == patch.input
+    assert (time.type, time.namespace, time.name) == ("function_call", "clocks", "time")
+    assert (search.type, search.arguments) == ("tool_search_call", {"query": "rain"})
+
+    history += [item.to_dict() for item in output] + [
+        {"type": "custom_tool_call_output", "call_id": patch.call_id, "output": "Done"},
+        {"type": "function_call_output", "call_id": time.call_id, "output": "Noon"},
+        {"type": "tool_search_output", "call_id": search.call_id, "tools": TOOLS[:1]},
+    ]
+    assert openai_client.responses.create(input=history, **request).output_text == "Found"
+
+
+def test_the_model_is_told_a_custom_tools_grammar_and_a_namespaces_purpose():
+    toolbox = Toolbox()
+    assert toolbox.add([PATCH, CLOCKS, CLOCKS])[:2] == list(toolbox.tools)
+    patch, time = toolbox.tools.values()
+    assert GRAMMAR["definition"] in patch.parameters["properties"]["input"]["description"]
+    assert "All zones" in time.description
+
+
+def test_a_custom_call_can_be_forced_and_never_looks_whole_when_cut(openai_client, agent):
+    request = {"model": agent, "input": "Hi", "tools": [*TOOLS, PATCH]}
+    [cut] = openai_client.responses.create(max_output_tokens=1, **request).output
+    assert cut.input == '{"input": "*** Begin'
+    choice = {"type": "custom", "name": "patch"}
+    forced = openai_client.responses.create(tool_choice=choice, max_output_tokens=200, **request)
+    assert [item.type for item in forced.output] == ["custom_tool_call"]
+
+
+def test_two_tools_cannot_share_a_name(openai_client):
+    with pytest.raises(openai.BadRequestError, match="two tools are named 'clocks__time'"):
+        tools = [CLOCKS, PATCH | {"name": "clocks__time"}]
+        openai_client.responses.create(model=PLAIN, input="Hi", tools=tools)
+
+
+def test_a_long_prompt_gives_events_while_it_is_read(openai_client):
+    events = openai_client.responses.create(model=PLAIN, input="long " * 780, stream=True)
+    assert [event.type for event in events].count("response.in_progress") > 1
 
 
 def test_a_call_cut_short_is_incomplete(openai_client):
