@@ -25,7 +25,7 @@ CHATML = (
 )
 # For tool_choice none. Leaving the tools out would lose the cached prefix, and a model that is only
 # denied a call's first token writes the rest of the call anyway.
-NO_CALLS = "Do not call any function in this reply. Answer in plain text."
+NO_CALLS = "\nReply in plain text, without calling a function."
 
 
 class ChatTemplate:
@@ -89,7 +89,9 @@ class ChatTemplate:
         begun = _begun(conversation)
         turns = conversation.messages[: -1 if begun else None]
         if tools and not calls:
-            turns.append(Message("system", [NO_CALLS]))
+            # In a turn of its own, it would make some templates drop earlier thoughts.
+            last = Message("user") if turns[-1].role == "assistant" else turns.pop()
+            turns.append(replace(last, content=[*last.content, NO_CALLS]))
         think = _wants_thought(conversation)
         variables = held.hide(conversation.variables) | self._switches(think, conversation.effort)
 
@@ -165,7 +167,8 @@ class ChatTemplate:
         if not tools:
             return None
         grammar = CallGrammar(self.habits.form, self.style, self._specials, self._marks)
-        parallel = conversation.parallel_calls and name is None
+        # A model that was never taught to end its calls would be bound to make more for ever.
+        parallel = conversation.parallel_calls and name is None and self.native_tools
         if required:
             return grammar.required(tools, parallel)
         if answer:

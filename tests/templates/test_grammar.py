@@ -160,7 +160,8 @@ def test_required_takes_the_models_own_spelling_of_any_tool(speaker):
     assert not speaker.accepts(conversation, written(speaker, "other"))
     assert not speaker.accepts(conversation, "Hello")
     two = write_calls(form, [("clock", {})] * 2)
-    assert speaker.accepts(conversation, two) == (form.between is not None)
+    several = form.between is not None and speaker.chat.native_tools
+    assert speaker.accepts(conversation, two) == several
     assert not speaker.accepts(replace(conversation, parallel_calls=False), two)
 
 

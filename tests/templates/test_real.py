@@ -117,7 +117,7 @@ def test_a_tool_loop_reaches_the_prompt(name):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_a_last_instruction_is_shown_and_still_leads_to_a_reply(name):
-    """Claude Code ends its requests with one, and so does tool_choice none."""
+    """Claude Code ends its requests with one."""
     chat, call = template(name), Call("call_a", "weather", '{"city": "Oslo"}')
     loop = [Message("assistant", calls=[call]), say("tool", "18 C", call_id=call.id)]
     for messages in [[QUESTION], [QUESTION, *loop]]:

@@ -10,7 +10,7 @@ import pytest
 from fireside.templates.environment import TemplateError
 from fireside.templates.messages import Call, Conversation, Image, Message, Tool
 from fireside.templates.prompt import Picture, Rendered, Specials, Verbatim
-from fireside.templates.render import ChatTemplate
+from fireside.templates.render import NO_CALLS, ChatTemplate
 from tests.templates.helpers import (
     CLOCK,
     CODER,
@@ -160,6 +160,16 @@ def test_a_template_without_tools_gets_the_generic_form():
     assert prompt.startswith("<|im_start|>system\nBe brief\n\nYou can call")
     assert '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>' in prompt
     assert "<|im_start|>user\n<tool_response>\n18 C\n</tool_response>" in prompt
+
+
+def test_forbidding_calls_changes_only_the_end_of_the_prompt():
+    call = say("assistant", "", calls=[Call("a", "weather", "{}")], thinking="Look it up")
+    messages = [QUESTION, call, say("tool", "18 C", call_id="a")]
+    auto, none = (
+        rendered(template(QWEN), *messages, tools=[WEATHER], tool_choice=choice)
+        for choice in ("auto", "none")
+    )
+    assert none == auto.replace("18 C", f"18 C\n{NO_CALLS}")
 
 
 def test_tool_choice():

@@ -199,7 +199,7 @@ def test_tool_choice_none_keeps_the_cached_prompt_and_shows_no_call(server):
     [choice] = reply["choices"]
     assert choice["message"] == {"role": "assistant", "content": "Checking."}
     assert choice["finish_reason"] == "stop"
-    assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] >= cached - len("assistant\n")
+    assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] > cached - 20
 
 
 def test_a_template_for_tools_is_used_only_with_tools(server, shared_home):
