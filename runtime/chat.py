@@ -1,6 +1,5 @@
 """The one path from a request to its events: render, run on the engine, parse."""
 
-import asyncio
 import codecs
 import contextlib
 import math
@@ -210,8 +209,7 @@ async def _render(model: Model, request: ChatRequest, preset: Preset) -> tuple[P
         return prompt, template.parser(conversation, prompt, request.stop)
 
     try:
-        # A template is a stranger's program, and may be slow.
-        return await asyncio.to_thread(render)
+        return await model.on_thread(render)
     except TemplateError as error:
         raise InvalidRequest(error.message, error.hint) from None
 

@@ -4,6 +4,8 @@ import asyncio
 import contextlib
 import functools
 import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from msgspec import ValidationError, convert
@@ -50,6 +52,7 @@ class Model:
         # Some models, such as Hermes and Command R, have a second template for use with tools.
         self._tool_template = str(header.metadata.get("tokenizer.chat_template.tool_use", ""))
         self._compiled = functools.lru_cache(8)(lambda text: ChatTemplate(text, loaded.specials))
+        self._threads = ThreadPoolExecutor(4)
         # The requests that are using it.
         self.users = 0
         self.idle = asyncio.Event()
@@ -60,10 +63,14 @@ class Model:
     async def probe(self) -> None:
         """Compile the model's own template. If that is broken, a request may still bring one."""
         with contextlib.suppress(TemplateError):
-            self._thinks = (await asyncio.to_thread(self.template, None)).thinks
+            self._thinks = (await self.on_thread(lambda: self.template(None))).thinks
+
+    async def on_thread(self, work: Callable[[], Result]) -> Result:
+        """A template is a stranger's program. If it is slow, other models must not wait for it."""
+        return await asyncio.wrap_future(self._threads.submit(work))
 
     def template(self, override: str | None, tools: bool = False) -> ChatTemplate:
-        """This can take a while, so call it on a thread."""
+        """This can take a while, so call it through `on_thread`."""
         own = self._tool_template if tools and self._tool_template else self._own_template
         return self._compiled(own if override is None else override)
 

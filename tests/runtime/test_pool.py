@@ -8,10 +8,11 @@ from gguf import GGUFReader, GGUFWriter
 
 from fireside.runtime import chat, pool
 from fireside.runtime.errors import EngineError, InvalidRequest, NoRoom, NotFound
+from fireside.templates import limits
 from fireside.templates.events import Done
 from fireside.templates.reply import fold
 from tests.support.random_models import random_model
-from tests.support.scripted import scripted_model
+from tests.support.scripted import CHATML, scripted_model
 from tests.support.session import request
 
 
@@ -127,6 +128,25 @@ def test_the_longest_idle_model_makes_room(session, tmp_path, monkeypatch):
     assert [session.ask(models[index]).message.text for index in (0, 1, 0, 2)] == list("abac")
     assert [status.name for status in session.pool.status()] == [str(models[0]), str(models[2])]
     assert any("to make room" in text for text in session.notices)
+
+
+def test_a_slow_template_is_stopped_and_holds_up_no_other_model(session, tmp_path, monkeypatch):
+    loops = "{% for i in range(100000) %}" * 3 + "{% endfor %}" * 3
+    source = f"{{% if messages[0].content == 'Spin' %}}{loops}{{% endif %}}{CHATML}"
+    slow, quick = (scripted_model(tmp_path / f"{name}.gguf", name, source) for name in "sq")
+    assert [session.ask(model).message.text for model in (slow, quick)] == ["s", "q"]
+    monkeypatch.setattr(limits, "MAX_SECONDS", 0.3)
+
+    async def crowd():
+        spinning = [asyncio.create_task(session.reply(request(slow, "Spin"))) for _ in range(100)]
+        await asyncio.wait(spinning, return_when=asyncio.FIRST_COMPLETED)
+        await session.reply(request(quick))
+        waiting = sum(task.cancel() for task in spinning)
+        return waiting, await asyncio.gather(*spinning, return_exceptions=True)
+
+    waiting, outcomes = session.run(crowd())
+    assert waiting > 50
+    assert any("was stopped: it ran for more" in str(outcome) for outcome in outcomes)
 
 
 def test_a_model_without_a_template_gets_chatml_and_a_warning(session, tmp_path):
