@@ -12,7 +12,7 @@ import typer
 from typer.core import TyperGroup
 
 from fireside.cli.help import write_help
-from fireside.cli.output import report, status_line
+from fireside.cli.output import explained, report, status_line
 from fireside.runtime import VERSION
 from fireside.runtime.errors import FiresideError, InvalidRequest
 
@@ -108,6 +108,7 @@ def fireside(
 
 def main() -> None:
     sys.stdout = sys.stdout or Path(os.devnull).open("w")  # noqa: SIM115
+    sys.stderr = sys.stderr or Path(os.devnull).open("w")  # noqa: SIM115
     # A model may write any character, whatever the locale.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
@@ -124,11 +125,8 @@ def _run() -> int:
         command = getattr(getattr(error, "ctx", None), "command_path", "fireside")
         report(FiresideError(error.format_message(), f"see `{command} --help`"))
         return error.exit_code
-    except typer.Abort:
-        return FAILED
     except OSError as error:
-        where = f"{error.filename}: " if error.filename else ""
-        report(FiresideError(f"{where}{error.strerror or error}"))
+        report(explained(error))
         _drop_output()
         return FAILED
 

@@ -6,7 +6,7 @@ from typing import Annotated
 from msgspec import DecodeError, Raw, Struct, json, structs
 
 from fireside.cli.options import DiskCache, Group, Load, Sample, Template, option, split_list
-from fireside.cli.output import read_text
+from fireside.cli.output import read_text, warn
 from fireside.runtime.errors import InvalidRequest
 from fireside.runtime.request import ChatRequest, Target
 from fireside.runtime.settings import LoadOptions
@@ -16,6 +16,7 @@ from fireside.templates.prompt import Grammar
 INPUT = "Input"
 REPLY = "Reply"
 OUTPUT = "Output"
+EXAMPLE = 'a schema looks like {"type": "object", "properties": {"name": {"type": "string"}}}'
 
 
 class Asking(Struct):
@@ -83,12 +84,17 @@ def _schema(given: str | None) -> Grammar | None:
     inline = not given.strip() or given.lstrip().startswith("{")
     source = given if inline else read_text(Path(given))
     try:
-        json.decode(source, type=dict[str, Raw])
+        keys = json.decode(source, type=dict[str, Raw])
     except (DecodeError, RecursionError, UnicodeError) as error:
         raise InvalidRequest(
             f"{'--schema' if inline else given} is not a JSON object: {error}",
-            """one looks like {"type": "object", "properties": {"name": {"type": "string"}}}""",
+            EXAMPLE,
         ) from None
+    # An example of the answer, or a schema inside an API's wrapper, is a schema that says nothing.
+    if keys and keys.keys().isdisjoint(
+        ["type", "enum", "const", "anyOf", "oneOf", "allOf", "$ref"]
+    ):
+        warn(f'the schema has no "type" at its top, so other JSON fits it too; {EXAMPLE}')
     return Grammar("schema", source)
 
 

@@ -15,7 +15,7 @@ from fireside.cli import answer, client, inputs
 from fireside.cli.asking import INPUT, OUTPUT, Ask, Asking, Extract, Files, Images, Stats
 from fireside.cli.models import complete_model, ensure
 from fireside.cli.options import grouped, option
-from fireside.cli.output import note, status_line, tell, warn
+from fireside.cli.output import note, status_line, tell, to_json, warn
 from fireside.cli.rows import Row, read_rows
 from fireside.runtime.errors import Busy, ContextOverflow, FiresideError, InvalidRequest
 from fireside.runtime.request import ChatRequest
@@ -142,6 +142,9 @@ def batch(
     ] = False,
     extract: Extract = False,
     stats: Stats = False,
+    no_save: Annotated[
+        bool, option(OUTPUT, "--no-save", "Keep the prompts out of the disk cache.")
+    ] = False,
     asking: Ask,
 ) -> None:
     """Run many prompts at once, and print a line of JSON for each, in their order.
@@ -153,7 +156,10 @@ def batch(
       fireside batch smollm2 reviews.txt -p 'Is it good or bad?' --choices good,bad
       fireside batch smollm2 rows.jsonl --schema person.json -o out.jsonl --skip-done
     """
+    output = None if output == Path("-") else output
     _check_files(file, output, skip_done)
+    if no_save:
+        asking.blank.disk_cache = False
     job = Job(ensure(model), asking, inputs.attachments(files, images), prompt or "", extract)
     rows = read_rows(file, KEYS)
     # Input that cannot be read must fail before the model loads and the output is replaced.
@@ -171,7 +177,7 @@ def batch(
         for result in _in_order(job.result, rows, 2 * parallel):
             if out.isatty():
                 status_line("")
-            out.write(json.encode(result) + b"\n")
+            out.write(to_json(result).encode() + b"\n")
             out.flush()
             tally.add(result)
             tally.tokens += result.get("usage", {}).get("completion_tokens", 0)

@@ -1,12 +1,10 @@
 """`fireside cache`: show or empty the disk cache of prompts."""
 
-from typing import Annotated
-
 import typer
-from msgspec import json
 
 from fireside.cli import client
-from fireside.cli.output import note
+from fireside.cli.options import AsJson
+from fireside.cli.output import note, print_json
 from fireside.runtime.units import size
 
 commands = typer.Typer()
@@ -15,10 +13,7 @@ commands.add_typer(cache, name="cache")
 
 
 @cache.callback(invoke_without_command=True)
-def show(
-    context: typer.Context,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
-) -> None:
+def show(context: typer.Context, as_json: AsJson = False) -> None:
     """Show or clear the disk cache of prompts.
 
     It lets a long prompt resume at once after a restart, and so holds prompt text in effect.
@@ -31,8 +26,7 @@ def show(
         return
     entries, used = disk.usage()
     if as_json:
-        found = {"folder": str(disk.folder()), "entries": entries, "bytes": used}
-        print(json.encode(found).decode())
+        print_json({"folder": str(disk.folder()), "entries": entries, "bytes": used})
     else:
         print(f"{entries:,} cached prompt{'s' * (entries != 1)}, {size(used)}, in {disk.folder()}")
 

@@ -6,13 +6,12 @@ from contextlib import closing
 from typing import Annotated
 
 import typer
-from msgspec import json
 
-from fireside.cli import answer, chats, choose, client, inputs
+from fireside.cli import answer, chats, choose, client, inputs, room
 from fireside.cli.asking import INPUT, OUTPUT, Ask, Extract, Files, Images, Stats
 from fireside.cli.models import complete_model, ensure
 from fireside.cli.options import grouped, option
-from fireside.cli.output import note, printable, warn
+from fireside.cli.output import note, print_json, printable, warn
 from fireside.runtime.errors import InvalidRequest, NotFound
 from fireside.runtime.request import ChatRequest
 from fireside.runtime.status import ModelStatus
@@ -92,22 +91,30 @@ def chat(
     saved.model = name
     if asking.system is not None:
         saved.system = asking.system
+    request = asking.request(name, [])
 
-    if prompt is None and not attached and inputs.stdin_is_terminal() and not no_stdin:
-        from fireside.cli import repl
+    on_screen = sys.stdout.isatty() and not (as_json or extract)
+    if prompt is None and inputs.stdin_is_terminal() and not no_stdin:
+        if on_screen:
+            from fireside.cli import repl
+            from fireside.cli.session import Session
 
-        if as_json or extract or not sys.stdout.isatty():
+            choose.remember(name)
+            session = Session(request, saved, save is not False, show_thinking, stats)
+            session.attached = attached
+            repl.run(session)
+            return
+        if not attached:
             raise _nothing_to_ask("--json, --extract and redirected output need a prompt")
-        choose.remember(name)
-        repl.run(asking.request(name, saved.prompt()), earlier, save is not False, show_thinking)
-        return
 
     piped = "" if no_stdin else inputs.piped_text(bool(prompt or attached))
     message = Message("user", inputs.content(*attached, piped, prompt or ""))
     if not message.content:
         raise _nothing_to_ask("there is nothing to ask: the input is empty")
     saved.messages.append(message)
-    request = asking.request(name, saved.prompt())
+    if earlier:
+        _make_room(saved, request)
+    request = room.request_for(saved, request)
     if save is None:
         save = earlier is not None
     if save:
@@ -159,6 +166,16 @@ def _nothing_to_ask(message: str) -> InvalidRequest:
     return InvalidRequest(message, "give a prompt after the model or with -p, or pipe some text in")
 
 
+def _make_room(chat: chats.Chat, request: ChatRequest) -> None:
+    # Counting would load the model too, but without a word of how that goes.
+    fold(answer.narrated(client.load(request.target), False))
+    room.bring_back(chat, request)
+    count = room.make(chat, request)
+    # A message that is too long by itself is about to be refused.
+    if chat.dropped and count.tokens < count.ctx:
+        warn(room.left_out(chat, count.ctx, "--ctx N"))
+
+
 def _reply(request: ChatRequest, extract: bool, as_json: bool, show_thinking: bool) -> Reply:
     """Get the reply, and print it in the form that was asked for."""
     with closing(client.chat(request)) as stream:
@@ -176,7 +193,10 @@ def _reply(request: ChatRequest, extract: bool, as_json: bool, show_thinking: bo
             warn("the reply has no code block, so this is all of it")
         else:
             text = code
-    print(json.encode(answer.as_json(reply, text)).decode() if as_json else printable(text))
+    if as_json:
+        print_json(answer.as_json(reply, text))
+    else:
+        print(printable(text))
     return reply
 
 

@@ -73,7 +73,7 @@ class Chat(Struct):
 
         Rows that this process never read are left alone, so two terminals on one chat lose nothing.
         """
-        with _database() as db:
+        with _database(create=True) as db:
             db.execute(
                 "INSERT INTO chats VALUES (?, ?, ?, ?, ?) ON CONFLICT (id) DO UPDATE SET"
                 " (model, system, dropped, updated) ="
@@ -99,7 +99,7 @@ class Summary(Struct):
     model: str
     updated: float
     turns: int
-    # The start of the first message, or the text around a search's first hit.
+    # The start of the first question, or the text around a search's first hit.
     excerpt: str
 
 
@@ -143,7 +143,7 @@ def summaries(search: str = "", limit: int | None = None) -> list[Summary]:
                             substr(text, 1, 200))
                  FROM messages m JOIN parts p ON p.message = m.id
                  WHERE chat = chats.id AND text NOT NULL AND find(coalesce(text, '')) >= 0
-                 ORDER BY m.id, p.id) AS excerpt
+                 ORDER BY m.id, p.id DESC) AS excerpt
             FROM chats WHERE ? = '' OR excerpt NOT NULL ORDER BY updated DESC LIMIT ?""",
             (search, -1 if limit is None else limit),
         )
@@ -155,8 +155,6 @@ def summaries(search: str = "", limit: int | None = None) -> list[Summary]:
 
 def questions(limit: int) -> list[str]:
     """What the user last typed, oldest first: the last part of each of their messages."""
-    if not path().exists():
-        return []
     with _database() as db:
         found = db.execute(
             "SELECT (SELECT text FROM parts WHERE message = m.id ORDER BY id DESC) AS typed"
@@ -203,17 +201,17 @@ def _insert(db: "Connection", chat_id: str, message: Message) -> int:
 
 
 @contextmanager
-def _database() -> Iterator["Connection"]:
-    """The history file, in one transaction."""
+def _database(create: bool = False) -> Iterator["Connection"]:
+    """The history file, in one transaction. Until a chat is saved, it is an empty one in memory."""
     import sqlite3
 
     file = path()
     try:
-        if not file.exists():
+        if create and not file.exists():
             file.parent.mkdir(parents=True, exist_ok=True)
             # SQLite gives its journal the same mode.
             file.touch(mode=0o600)
-        with closing(sqlite3.connect(file, timeout=30)) as db, db:
+        with closing(sqlite3.connect(file if file.exists() else ":memory:", timeout=30)) as db, db:
             db.execute("PRAGMA foreign_keys = ON")
             db.execute("PRAGMA secure_delete = ON")
             (version,) = db.execute("PRAGMA user_version").fetchone()

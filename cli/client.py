@@ -134,5 +134,5 @@ def _encode(route: str, payload: object) -> bytes:
 def _server_gone() -> EngineError:
     return EngineError(
         "the server stopped before it had answered",
-        "run the command again, which starts a new one",
+        f"run the command again, which starts a new one; if it recurs, see {background.log_path()}",
     )

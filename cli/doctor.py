@@ -1,13 +1,14 @@
 """The checks of `fireside doctor`. Each yields what it finds, and raises what is wrong."""
 
 import importlib.metadata
+import os
 import platform
 import re
 import shutil
 from collections.abc import Iterator
 
 from fireside.cli import client
-from fireside.cli.output import printable
+from fireside.cli.output import explained, printable
 from fireside.runtime import VERSION, background, config, machine, paths, setup
 from fireside.runtime.errors import FiresideError
 from fireside.runtime.store import library
@@ -23,11 +24,12 @@ def examine() -> bool:
         try:
             for topic, text in check():
                 _print(topic, text)
-        except FiresideError as error:
+        except (FiresideError, OSError) as error:
             well = False
-            _print("PROBLEM", error.message)
-            if error.hint:
-                _print("", error.hint)
+            problem = explained(error) if isinstance(error, OSError) else error
+            _print("PROBLEM", problem.message)
+            if problem.hint:
+                _print("", problem.hint)
     return well
 
 
@@ -64,9 +66,14 @@ def _engine() -> Findings:
 
 def _store() -> Findings:
     models, folder = library.models(), paths.data_dir()
-    disk = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists()))
+    nearest = next(path for path in (folder, *folder.parents) if path.exists())
     yield "models", f"{len(models)} found, {size(sum(model.size for model in models))}"
-    yield "store", f"{folder}, {size(disk.free)} free"
+    yield "store", f"{folder}, {size(shutil.disk_usage(nearest).free)} free"
+    if not os.access(nearest, os.W_OK):
+        raise FiresideError(
+            f"{nearest} is read-only, so no model can be pulled and no chat saved",
+            "make it writable, or set FIRESIDE_HOME to a folder that is",
+        )
 
 
 def _config() -> Findings:

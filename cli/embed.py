@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from msgspec import json
 
 from fireside.cli import client
 from fireside.cli.asking import INPUT
 from fireside.cli.models import complete_model, ensure
 from fireside.cli.options import Load, grouped, option
+from fireside.cli.output import to_json
 from fireside.cli.rows import Row, read_rows
 from fireside.runtime.errors import ContextOverflow, FiresideError
 from fireside.runtime.request import EmbedRequest, Target
@@ -50,7 +50,7 @@ def embed(
     total = failed = 0
     while chunk := list(islice(rows, ROWS_AT_ONCE)):
         for row, outcome in zip(chunk, _outcomes(chunk, target, truncate), strict=True):
-            print(json.encode({"id": row.id, "text": row.fields.get("text")} | outcome).decode())
+            print(to_json({"id": row.id, "text": row.fields.get("text")} | outcome))
             total += 1
             failed += "error" in outcome
         sys.stdout.flush()

@@ -5,11 +5,11 @@ import sys
 import time
 from typing import Annotated
 
-import msgspec
 import typer
 
 from fireside.cli import chats, client
-from fireside.cli.output import note, printable
+from fireside.cli.options import AsJson
+from fireside.cli.output import note, print_json, printable, table
 from fireside.cli.transcript import transcript
 from fireside.runtime.errors import InvalidRequest
 
@@ -21,18 +21,17 @@ Id = Annotated[
     str | None, typer.Argument(help="A chat's id, or its start. Left out, the last chat.")
 ]
 Limit = Annotated[int | None, typer.Option("--limit", "-n", min=1, help="Only the newest N.")]
-Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
 @history.callback(invoke_without_command=True)
-def default(context: typer.Context, limit: Limit = None, json: Json = False) -> None:
+def default(context: typer.Context, limit: Limit = None, json: AsJson = False) -> None:
     """List, search, show, export and delete saved chats."""
     if context.invoked_subcommand is None:
         list_chats(limit, json)
 
 
 @history.command("list")
-def list_chats(limit: Limit = None, json: Json = False) -> None:
+def list_chats(limit: Limit = None, json: AsJson = False) -> None:
     """List the saved chats, newest first."""
     _print(chats.summaries(limit=limit), json, "there is no saved chat yet")
 
@@ -41,7 +40,7 @@ def list_chats(limit: Limit = None, json: Json = False) -> None:
 def search(
     text: Annotated[list[str], typer.Argument(help="The text to find, in any letter case.")],
     limit: Limit = None,
-    json: Json = False,
+    json: AsJson = False,
 ) -> None:
     """List the chats that hold some text."""
     wanted = " ".join(text)
@@ -65,12 +64,12 @@ def show(
 
 
 @history.command()
-def export(chat_id: Id = None, json: Json = False) -> None:
+def export(chat_id: Id = None, json: AsJson = False) -> None:
     """Print a whole chat as Markdown, with its thoughts and images."""
     chat = chats.load(chat_id) if chat_id else chats.last()
     if json:
         whole = {"id": chat.id, "model": chat.model, "system": chat.system}
-        print(msgspec.json.encode(whole | {"messages": chat.messages}).decode())
+        print_json(whole | {"messages": chat.messages})
     else:
         text = transcript(chat)
         print(printable(text) if sys.stdout.isatty() else text, end="")
@@ -93,7 +92,7 @@ def delete(
 
 def _print(found: list[chats.Summary], json: bool, if_none: str) -> None:
     if json:
-        print(msgspec.json.encode(found).decode())
+        print_json(found)
         return
     if not found:
         note(if_none)
@@ -102,9 +101,7 @@ def _print(found: list[chats.Summary], json: bool, if_none: str) -> None:
     for chat in found:
         when = time.strftime("%Y-%m-%d %H:%M", time.localtime(chat.updated))
         rows.append([chat.id, when, chat.model.rpartition("/")[2], str(chat.turns), chat.excerpt])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        line = printable("  ".join(map(str.ljust, row, widths)).rstrip())
+    for line in table(rows):
         if sys.stdout.isatty():
             from rich.cells import set_cell_size
 

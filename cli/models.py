@@ -7,10 +7,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
-import msgspec
 import typer
 
-from fireside.cli.output import note, printable, warn
+from fireside.cli.options import AsJson
+from fireside.cli.output import note, print_json, printable, report, table, warn
 from fireside.runtime import config
 from fireside.runtime.errors import FiresideError, NotFound
 from fireside.runtime.store import catalogue, library, reference
@@ -23,12 +23,13 @@ commands = typer.Typer()
 def ensure(name: str) -> str:
     """The name to give the server for what the user typed, once that model is on this machine."""
     if name in config.preset_names():
-        _present(config.preset(name).model)
+        preset = config.preset(name)
+        _present(_without_adapter(preset.model))
+        if preset.load.draft:
+            _present(preset.load.draft)
         return name
-    base, plus, adapter = name.rpartition("+")
-    if not base or "/" in adapter or name.lower().endswith(".gguf"):
-        return _present(name).name
-    return ensure(base) + plus + adapter
+    base = _without_adapter(name)
+    return _present(name).name if base == name else ensure(base) + name.removeprefix(base)
 
 
 def complete_model(incomplete: str) -> list[str]:
@@ -54,13 +55,25 @@ def offer() -> str:
     for number, (name, entry) in enumerate(offered.items(), 1):
         row = f"  {number}  {name:<16}{size(entry.gigabytes * 1e9):>8}  {entry.about}"
         print(row, file=sys.stderr)
-    answer: str = typer.prompt("\nPull which (a number or any name)", default="1", err=True)
     numbered = {str(number): name for number, name in enumerate(names, 1)}
-    return numbered.get(answer.strip(), answer.strip())
+    while True:
+        # typer's prompt would turn Ctrl-C into a failure.
+        try:
+            print("\nPull which (a number or any name) [1]: ", end="", file=sys.stderr, flush=True)
+            answer = input().strip() or "1"
+        except (EOFError, KeyboardInterrupt):
+            print(file=sys.stderr)
+            raise KeyboardInterrupt from None
+        if answer.isdigit() and answer not in numbered:
+            note(f"the numbers go from 1 to {len(names)}")
+            continue
+        try:
+            return ensure(numbered.get(answer, answer))
+        except FiresideError as error:
+            report(error)
 
 
 Model = Annotated[str, typer.Argument(help="A model's name.", autocompletion=complete_model)]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
 @commands.command()
@@ -73,7 +86,7 @@ def pull(model: Model) -> None:
       fireside pull smollm2
       fireside pull unsloth/Qwen3.5-9B-GGUF:Q6_K
     """
-    wanted = reference.parse(config.preset(model).model)
+    wanted = reference.parse(_without_adapter(config.preset(model).model))
     if not wanted:
         nearest = library.nearest(model, list(catalogue.repos()))
         hint = f"{reference.FORMS}; the short names are {', '.join(catalogue.entries())}"
@@ -90,15 +103,15 @@ def list_models(as_json: AsJson = False) -> None:
 
     rows = [summary(model) for model in library.models()]
     if as_json:
-        _print_json(rows)
+        print_json(rows)
     elif not rows:
         note("no model is stored yet; try `fireside pull smollm2`")
     else:
-        table = [["NAME", "SIZE", "QUANT", "SOURCE", "MODIFIED"]]
+        lines = [["NAME", "SIZE", "QUANT", "SOURCE", "MODIFIED"]]
         for row in rows:
             day = time.strftime("%Y-%m-%d", time.localtime(row.modified))
-            table.append([row.name, size(row.size), row.quant or "-", row.source, day])
-        _print_table(table)
+            lines.append([row.name, size(row.size), row.quant or "-", row.source, day])
+        print(*table(lines), sep="\n")
 
 
 commands.command("ls", hidden=True)(list_models)
@@ -116,7 +129,7 @@ def show(
     from fireside.runtime.store.details import details
     from fireside.runtime.store.header import read_header
 
-    found = _find(config.preset(model).model)
+    found = _find(_without_adapter(config.preset(model).model))
     if print_template:
         template = read_header(found.path).template
         if template is None:
@@ -127,9 +140,9 @@ def show(
     if facts.template_error:
         warn(facts.template_error)
     if as_json:
-        _print_json(facts)
+        print_json(facts)
         return
-    table = [
+    lines = [
         ["name", facts.name],
         ["architecture", facts.architecture],
         ["parameters", f"{facts.parameters:,}"],
@@ -143,7 +156,7 @@ def show(
         ["source", facts.source],
         ["path", facts.path],
     ]
-    _print_table(table)
+    print(*table(lines), sep="\n")
 
 
 @commands.command()
@@ -157,6 +170,11 @@ def rm(
 
     for name in models:
         note(f"removed {name}, which freed {size(remove(name))}")
+
+
+def _without_adapter(name: str) -> str:
+    base, _, adapter = name.rpartition("+")
+    return name if not base or "/" in adapter or name.lower().endswith(".gguf") else base
 
 
 def _is_path(name: str) -> bool:
@@ -187,14 +205,3 @@ def _pull(wanted: reference.Reference) -> StoredModel:
 
     with Bar() as bar:
         return pull(wanted, bar)
-
-
-def _print_json(value: object) -> None:
-    print(msgspec.json.format(msgspec.json.encode(value), indent=2).decode())
-
-
-def _print_table(rows: list[list[str]]) -> None:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        cells = (cell.ljust(width) for cell, width in zip(row, widths, strict=True))
-        print(printable("  ".join(cells).rstrip()))

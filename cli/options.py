@@ -197,6 +197,7 @@ def _disk_cache(
     return not no_disk_cache
 
 
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Sample = Annotated[Sampling, Group(_sampling)]
 Load = Annotated[LoadOptions, Group(_load)]
 # The template's source.

@@ -1,11 +1,14 @@
 """Text on its way out to the user, and in from the files that users write."""
 
+import errno
 import os
 import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+from msgspec import json
 
 from fireside.runtime.errors import FiresideError, InvalidRequest
 from fireside.templates.events import Notice
@@ -27,6 +30,22 @@ def printable(text: str) -> str:
     return CONTROLS.sub("", text)
 
 
+def to_json(value: object) -> str:
+    """One line of JSON. It may hold these control codes bare, but a terminal would obey them."""
+    return re.sub("[\x7f-\x9f]", lambda code: f"\\u{ord(code[0]):04x}", json.encode(value).decode())
+
+
+def print_json(value: object) -> None:
+    """Indented on a terminal, and otherwise on one line."""
+    print(json.format(to_json(value)) if sys.stdout.isatty() else to_json(value))
+
+
+def table(rows: list[list[str]]) -> list[str]:
+    """The rows as lines, in columns."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return [printable("  ".join(map(str.ljust, row, widths))).rstrip() for row in rows]
+
+
 def note(text: str) -> None:
     _say("", text, "2")
 
@@ -43,6 +62,13 @@ def report(error: FiresideError) -> None:
     _say("error: ", error.message, "31")
     if error.hint:
         _say("hint: ", error.hint, "36")
+
+
+def explained(error: OSError) -> FiresideError:
+    where = f"{error.filename}: " if error.filename else ""
+    refused = error.errno in (errno.EACCES, errno.EROFS)
+    hint = "make it and its folder writable for you, or use another place" if refused else ""
+    return FiresideError(f"{where}{error.strerror or error}", hint)
 
 
 def status_line(text: str) -> None:

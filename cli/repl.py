@@ -10,27 +10,23 @@ from fireside.cli.output import note, printable, report
 from fireside.cli.screen import keys_held
 from fireside.cli.session import Session
 from fireside.runtime.errors import FiresideError
-from fireside.runtime.request import ChatRequest
-from fireside.templates.messages import Conversation, Message
+from fireside.templates.messages import Message
 
 TURNS_SHOWN = 3
 
 
-def run(request: ChatRequest, chat: chats.Chat | None, save: bool, show_thinking: bool) -> None:
-    """Chat until the user leaves. `request` holds the settings and the system prompt."""
-    assert isinstance(request.input, Conversation)
-    chat = chat or chats.Chat(request.target.name)
-    chat.system = next((m.text for m in request.input.messages if m.role == "system"), chat.system)
-    session = Session(request, chat, save, "show" if show_thinking else "fold")
+def run(session: Session) -> None:
+    """Chat until the user leaves."""
+    chat = session.chat
     with keys_held():
-        session.load(request.target)
+        session.load(session.request.target)
         if chat.messages:
             earlier = len(chat.messages) // 2 - TURNS_SHOWN
             if earlier > 0:
                 note(f"… {earlier} earlier; all turns: fireside history show {chat.id}\n")
-            replay(chat.messages[-2 * TURNS_SHOWN :], show_thinking, most_lines=10)
-            session.recount()
-        else:
+            replay(chat.messages[-2 * TURNS_SHOWN :], session.thoughts == "show", most_lines=10)
+            session.refit()
+        if chat.dropped or not chat.messages:
             # tmux takes a prompt erased on the top row for a cleared screen, and keeps a copy.
             print()
     editor = Editor(_earlier_questions(), SlashCompleter(), session.bar)

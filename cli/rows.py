@@ -68,6 +68,9 @@ def _row(number: int, line: str, keys: tuple[str, ...], only_json: bool) -> Row:
     except UnicodeEncodeError:
         return Row(number, problem="the line is not UTF-8 text")
     except (DecodeError, RecursionError) as error:
+        if only_json and (line == "{" or line.startswith("[")):
+            advice = "`jq -c '.[]'` for an array, or `jq -c .` for indented objects"
+            return Row(number, problem=f"a row must be one object on one line; use {advice}")
         if only_json:
             return Row(number, problem=f"the line is not a whole JSON object: {error}")
         return Row(number, {keys[0]: line})

@@ -4,12 +4,12 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from msgspec import json, to_builtins
+from msgspec import to_builtins
 
 from fireside.cli import client
 from fireside.cli.models import complete_model, ensure
-from fireside.cli.options import DiskCache, Load, Template, grouped, option, split_list
-from fireside.cli.output import note, printable
+from fireside.cli.options import AsJson, DiskCache, Load, Template, grouped, option, split_list
+from fireside.cli.output import note, print_json, table
 from fireside.runtime import config, units
 from fireside.runtime.errors import InvalidRequest
 from fireside.runtime.status import ModelStatus
@@ -91,22 +91,18 @@ def serve(
 
 
 @commands.command()
-def ps(
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
-) -> None:
+def ps(as_json: AsJson = False) -> None:
     """Show the loaded models, and where their layers are."""
     models = client.ps()
     if as_json:
-        print(json.encode([_facts(model) for model in models]).decode())
+        print_json([_facts(model) for model in models])
         return
     if not models:
         note("no model is loaded")
         return
     rows = [["NAME", "DEVICE", "MEMORY", "CONTEXT", "REQUESTS"]]
     rows += [row for model in models for row in _rows(model)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print(printable("  ".join(map(str.ljust, row, widths))).rstrip())
+    print(*table(rows), sep="\n")
 
 
 @commands.command()

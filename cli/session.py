@@ -1,14 +1,14 @@
 """An interactive chat's state, and one exchange with the model."""
 
 import time
-from bisect import bisect_left
 from collections.abc import Iterator
 from contextlib import closing, suppress
 from typing import Literal
 
 from msgspec.structs import replace
 
-from fireside.cli import client
+from fireside.cli import client, room
+from fireside.cli.answer import stats
 from fireside.cli.chats import Chat
 from fireside.cli.display import show
 from fireside.cli.output import note, printable, warn
@@ -20,18 +20,19 @@ from fireside.templates.events import Done, Event, Notice, Text, Thinking, Usage
 from fireside.templates.messages import Conversation, Image, Message
 from fireside.templates.reply import fold
 
-Thoughts = Literal["fold", "show", "hide"]
-
 
 class Session:
-    def __init__(self, request: ChatRequest, chat: Chat, save: bool, thoughts: Thoughts) -> None:
+    def __init__(
+        self, request: ChatRequest, chat: Chat, save: bool, show_thinking: bool, stats: bool
+    ) -> None:
         assert isinstance(request.input, Conversation)
         # Every setting of the next request. Its messages come from `chat`.
         self.request = request
         self.conversation = request.input
         self.chat = chat
         self.saving = save
-        self.thoughts = thoughts
+        self.thoughts: Literal["fold", "show", "hide"] = "show" if show_thinking else "fold"
+        self.stats = stats
         self.attached: list[str | Image] = []
         # The last message if it got no answer, and whether it was to replace the last turn.
         # It is not part of the chat, but /retry sends it.
@@ -47,12 +48,17 @@ class Session:
     def load(self, target: Target) -> None:
         """Load a model and talk to it from now on. If that fails, nothing changes."""
         show(self._loading(target), False)
-        if target != self.request.target:
-            # The new context may have room for turns that the last one had not.
-            self.chat.dropped = 0
         self.request.target = target
         self.preset = config.preset(target.name)
         self.chat.model = target.name
+
+    def refit(self) -> None:
+        """Give a new context the turns that it has room for, or say that some are left out."""
+        with suppress(FiresideError):
+            room.bring_back(self.chat, self.request)
+        if self.chat.dropped and self.status:
+            warn(room.left_out(self.chat, self.status.ctx, "/set ctx N"))
+        self.recount()
 
     def recount(self) -> None:
         """Bring the context figure up to date, after the messages changed without a reply."""
@@ -60,7 +66,7 @@ class Session:
         # If the model cannot take these messages, the next question says why.
         with suppress(FiresideError):
             if self.chat.messages:
-                self.used = self._count(self.chat.prompt()).tokens
+                self.used = client.count(room.request_for(self.chat, self.request)).tokens
 
     def last_question(self) -> Message:
         if self.unanswered:
@@ -71,7 +77,9 @@ class Session:
 
     def send(self, text: str) -> None:
         """Ask a new question, with what is attached."""
-        attached, self.attached = self.attached, []
+        # A blank line follows each file, as in a single reply's message.
+        attached = [part + "\n" if isinstance(part, str) else part for part in self.attached]
+        self.attached = []
         self._ask(Message("user", [*attached, text]), instead_of_last=False)
 
     def ask_again(self, question: Message) -> None:
@@ -119,6 +127,8 @@ class Session:
             draft.messages.append(reply.message)
             self.chat, self.unanswered = draft, None
             self.save()
+        if reply.done and self.stats:
+            note(stats(reply.done.usage))
         if reply.done and reply.done.finish == "length":
             warn(self._why_cut(reply.done.usage, bool(reply.message.text)))
         elif reply.done and not reply.message.text:
@@ -167,7 +177,9 @@ class Session:
         yield from self._loading(self.request.target)
         yield from self._make_room(chat)
         pieces, first = 0, 0.0
-        with closing(client.chat(self._request(chat.prompt(), chat.id))) as stream:
+        request = room.request_for(chat, self.request)
+        request.chat_id = chat.id if self.saving else ""
+        with closing(client.chat(request)) as stream:
             for event in stream:
                 if isinstance(event, Thinking | Text):
                     # A piece is a token, near enough, until the true figures come.
@@ -185,37 +197,12 @@ class Session:
                 yield event
 
     def _make_room(self, chat: Chat) -> Iterator[Notice]:
-        """If the context is nearly full, leave out old turns until it is half empty.
-
-        Each cut makes the model read the whole prompt again, so they are few and large.
-        """
-        count = self._count(chat.prompt())
-        # Room for a reply somewhat longer than the last.
-        room = min(max(count.ctx // 8, self.usage.completion_tokens * 3 // 2), count.ctx // 2)
-        cuts = range(chat.dropped + 2, len(chat.messages), 2)
-        if cuts and count.tokens > count.ctx - min(room, self.request.max_tokens or room):
-
-            def fits(cut: int) -> bool:
-                return self._count(replace(chat, dropped=cut).prompt()).tokens <= count.ctx // 2
-
-            chat.dropped = cuts[bisect_left(cuts[:-1], True, key=fits)]
-            count = self._count(chat.prompt())
-            # A message that is too long by itself is refused, and then the cut is not kept.
-            if count.tokens < count.ctx:
-                turns = "turn" if chat.dropped == 2 else f"{chat.dropped // 2} turns"
-                yield Notice(
-                    f"the chat has outgrown its {count.ctx:,} tokens of context, so the model no"
-                    f" longer sees the first {turns}; /set ctx N gives it more room",
-                    warning=True,
-                )
+        before = chat.dropped
+        count = room.make(chat, self.request, self.usage.completion_tokens)
+        # A message that is too long by itself is refused, and then the cut is not kept.
+        if chat.dropped > before and count.tokens < count.ctx:
+            yield Notice(room.left_out(chat, count.ctx, "/set ctx N"), warning=True)
         self.used = count.tokens
-
-    def _count(self, messages: list[Message]) -> client.Count:
-        return client.count(self._request(messages))
-
-    def _request(self, messages: list[Message], chat_id: str = "") -> ChatRequest:
-        conversation = replace(self.conversation, messages=messages)
-        return replace(self.request, input=conversation, chat_id=chat_id if self.saving else "")
 
     def _why_cut(self, usage: Usage, answered: bool) -> str:
         what = "the reply was cut" if answered else "the model was still thinking"

@@ -122,7 +122,7 @@ def _edit(session: Session, argument: str) -> None:
 def _file(session: Session, argument: str) -> None:
     """Attach a text file to the next message"""
     path = _path(argument, "/file")
-    session.attached.append(quote_file(path) + "\n")
+    session.attached.append(quote_file(path))
     note(f"{path.name} goes with your next message")
 
 
@@ -170,6 +170,7 @@ def _system(session: Session, argument: str) -> None:
         return
     session.chat.system = None if argument == "off" else unquoted(argument)
     session.save()
+    session.recount()
     note("the system prompt is " + ("removed" if argument == "off" else "set"))
 
 
@@ -202,6 +203,7 @@ def _set(session: Session, argument: str) -> None:
         if name == "ctx":
             load = checked(replace(request.target.load, **change))
             session.load(replace(request.target, load=load))
+            session.refit()
         elif name in Limits.__struct_fields__:
             checked(replace(Limits(), **change))
             session.request = replace(request, **change)
@@ -227,9 +229,9 @@ def _model(session: Session, argument: str) -> None:
             session.request.template = None
         session.speed = 0
         choose.remember(name)
+        session.refit()
         session.save()
     note(f"talking to {session.chat.model}")
-    session.recount()
 
 
 @command("/clear")

@@ -24,7 +24,9 @@ def isolate(folder, monkeypatch):
     monkeypatch.setenv("FIRESIDE_KEEP_ALIVE", "60")
     monkeypatch.setenv("HOME", str(folder))
     monkeypatch.setenv("HF_HOME", str(folder / "huggingface"))
-    for name in ["HF_HUB_CACHE", "HF_TOKEN", "OLLAMA_MODELS"]:
+    # Unset, it would leave Ollama's system-wide store to be read.
+    monkeypatch.setenv("OLLAMA_MODELS", str(folder / ".ollama/models"))
+    for name in ["HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_TOKEN"]:
         monkeypatch.delenv(name, raising=False)
     return home
 

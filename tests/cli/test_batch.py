@@ -75,6 +75,14 @@ def test_the_options_of_chat_apply_to_every_row():
     assert answers(chosen.stdout) == [(1, "Berry"), (2, "Apple")]
 
 
+def test_a_dash_is_stdin_or_stdout_and_no_save_keeps_rows_off_the_disk(tmp_path):
+    fireside("cache", "clear")
+    done = batch("-", "-o", "-", "--no-save", input="@a" + "x" * 900, cwd=tmp_path)
+    assert answers(done.stdout) == [(1, "Apple")]
+    fireside("stop")
+    assert json.loads(fireside("cache", "--json").stdout)["entries"] == 0
+
+
 def test_a_row_cut_under_a_schema_fails_and_a_bad_schema_fails_once():
     cut = batch("--schema", '{"type": "string", "minLength": 50}', "-n", 2, input="x")
     assert cut.returncode == 1 and "cut short" in rows(cut.stdout)[0]["error"]

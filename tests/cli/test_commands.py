@@ -1,6 +1,9 @@
-"""The commands and flags as a whole: pinned, documented, completed, and usable with no engine."""
+"""The commands as a whole: pinned, documented, completed, and used in a new or bad home."""
 
 import os
+import re
+import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -8,9 +11,11 @@ import pytest
 from fireside.cli.app import root
 from fireside.cli.help import reference
 from fireside.runtime import VERSION
-from tests.conftest import fireside
+from tests.conftest import FIRESIDE, fireside
+from tests.support.hub import Hub
 from tests.support.models import install
 from tests.support.scripted import scripted_model
+from tests.support.terminal import Terminal
 
 ROOT = Path(__file__).parents[2]
 
@@ -64,12 +69,52 @@ def test_the_shell_completes(home, tmp_path, typed, offered):
     assert fireside(env=os.environ | asked).stdout.split() == [offered]
 
 
-def test_without_the_engine_only_chat_fails_and_it_names_the_fix(home, tmp_path, monkeypatch):
+def test_the_offer_asks_until_it_has_a_model_and_shows_the_pull(home, tmp_path):
+    data = scripted_model(tmp_path / "m.gguf", "Hi").read_bytes()
+    with Hub() as hub:
+        hub.repos["t/m"] = {"m-F16.gguf": data}
+        hub.stop_at, hub.drops = len(data) // 2, False
+        with Terminal([FIRESIDE, "chat"], env={"HF_ENDPOINT": hub.url}) as terminal:
+            terminal.expect("Pull which")
+            assert "smollm2" in terminal.text
+            terminal.type("9\rsmolm2\rt/m\r")
+            terminal.expect("━")
+            assert "the numbers go from 1" in terminal.text and "mean smollm2?" in terminal.text
+            hub.release.set()
+            assert terminal.say("hello").endswith("Hi")
+            assert "━" not in terminal.text
+
+
+@pytest.mark.parametrize("key", ["\x03", "\x04"])
+def test_leaving_the_offer_is_an_interrupt(home, key):
+    with Terminal([FIRESIDE, "chat"]) as terminal:
+        terminal.expect("Pull which")
+        terminal.type(key)
+        assert (terminal.wait(), terminal.screen.cursor.x) == (130, 0)
+
+
+def test_a_read_only_home_still_answers_and_says_what_it_cannot_do(home, tmp_path):
+    # Root writes anywhere, until it gives that right up.
+    plain_user = ["setpriv", "--bounding-set=-dac_override"] if os.geteuid() == 0 else []
+    if plain_user and not shutil.which("setpriv"):
+        pytest.skip("needs setpriv")
+
+    def run(*args):
+        command = [*plain_user, FIRESIDE, *args]
+        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+        return done.returncode, done.stdout + done.stderr
+
     install(scripted_model(tmp_path / "m.gguf", "Hi"), "t/m")
-    (tmp_path / "llama_cpp.py").write_text("raise ModuleNotFoundError(name='llama_cpp')")
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    assert fireside("--help").returncode == 0
-    assert "t/m" in fireside("list").stdout
-    done = fireside("chat", "t/m", input="hi")
-    assert done.returncode == 1
-    assert "fireside setup" in done.stderr and "Traceback" not in done.stderr
+    subprocess.run(["chmod", "-R", "a-w", home], check=True)
+    try:
+        assert run("chat", "t/m", "x" * 3000) == (0, "Hi\n")
+        assert run("history") == (0, "there is no saved chat yet\n")
+        for args in [("chat", "t/m", "hi", "--save"), ("rm", "t/m")]:
+            status, said = run(*args)
+            assert status == 1 and re.search(rf"error: .*{home}.*\nhint: .*writ", said), said
+        status, said = run("doctor")
+        assert status == 1 and f"{home} is read-only" in said
+        with Terminal([*plain_user, FIRESIDE, "chat", "t/m"]) as terminal:
+            assert "Hi\nwarning: this chat is not saved" in terminal.say("hello")
+    finally:
+        subprocess.run(["chmod", "-R", "u+w", home], check=True)

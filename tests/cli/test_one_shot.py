@@ -11,6 +11,8 @@ import psutil
 import pytest
 
 from fireside.cli import chats, client
+from fireside.runtime.engine import disk
+from fireside.templates.messages import Message
 from tests.conftest import FIRESIDE, fireside
 from tests.support.shell import shared_home, start
 
@@ -210,6 +212,12 @@ def test_a_preset_gives_the_model_and_system_prompt_and_flags_beat_it(home):
     assert chat("p", "hi", "-s", "Be brief").stdout == "Hello\n"
 
 
+def test_a_preset_may_pick_an_adapter(home):
+    (home / "config.toml").write_text('threads = 1\n[presets.p]\nmodel = "t/plain+sql"')
+    assert "t/plain has no adapter named 'sql'" in chat("p", "hi").stderr
+    assert json.loads(fireside("show", "p", "--json").stdout)["name"] == "t/plain"
+
+
 def test_load_options_reload_the_model_and_say_so():
     chat("t/thinker", "hi")
     done = chat("t/thinker", "hi", "--ctx", 512, "--parallel", 2, "--kv-type", "q8_0")
@@ -235,6 +243,16 @@ def test_choices_and_schemas_bind_the_answer(tmp_path):
     (tmp_path / "s.json").write_bytes(b"\xef\xbb\xbf" + SCHEMA.replace(" ", "\r\n").encode())
     answer = chat("t/thinker", "?", "--schema", tmp_path / "s.json").stdout
     assert isinstance(json.loads(answer)["n"], int)
+
+
+def test_a_schema_that_binds_nothing_gets_a_warning():
+    assert 'no "type"' in chat("t/plain", "?", "--schema", '{"age": "integer"}').stderr
+    assert chat("t/plain", "?", "--schema", SCHEMA).stderr == ""
+
+
+def test_a_closed_stderr_does_not_reach_stdout():
+    command = f'"{FIRESIDE}" chat t/plain hi -n 1 --no-stdin 2>&-'
+    assert subprocess.check_output(command, shell=True, text=True) == "Hel\n"
 
 
 def test_single_replies_are_saved_only_when_asked_or_continued():
@@ -268,6 +286,42 @@ def test_a_long_prompt_is_cached_on_disk_unless_kept_out():
     assert again["usage"]["cached_tokens"] > 2500
     fireside("cache", "clear")
     assert entries() == 0
+
+
+def test_going_on_with_a_chat_that_outgrew_its_context_says_what_is_left_out():
+    messages = [Message(role, ["x" * 200]) for role in ["user", "assistant"] * 4]
+    chats.Chat("t/plain", messages=[Message("user", ["@seen"]), *messages[1:]]).save()
+    # First the cut itself, then a call that makes none.
+    for _ in range(2):
+        done = chat("-c", "hi", "--ctx", 1024)
+        assert done.stdout == "Hello\n"
+        assert "no longer sees the first 3 turns; --ctx N" in done.stderr
+    done = chat("-c", "hi", "--ctx", 4096)
+    assert done.stdout == "Seen\n" and "warning" not in done.stderr
+    assert len(chats.last().messages) == 14
+    fireside("stop", "t/plain")
+
+
+@pytest.mark.parametrize("loaded", [False, True], ids=["server stopped", "server running"])
+def test_deleting_a_chat_clears_its_cached_prompts_and_no_others(loaded):
+    def cached(letter):
+        done = chat("t/plain", "--json", "--no-save", input=letter * 3000)
+        return json.loads(done.stdout)["usage"]["cached_tokens"]
+
+    fireside("cache", "clear")
+    chat("t/plain", "--save", input="k" * 3000)
+    kept = chats.last().id
+    chat("t/plain", "--save", input="d" * 3000)
+    deleted = chats.last().id
+    fireside("stop")
+    assert disk.files(deleted)
+    if loaded:
+        chat("-c", "Go on")
+    assert fireside("history", "delete", deleted).returncode == 0
+    assert not disk.files(deleted)
+    assert cached("d") < 100
+    fireside("stop")
+    assert disk.files().keys() == disk.files(kept).keys() != set()
 
 
 def endless():

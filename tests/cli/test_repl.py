@@ -249,6 +249,37 @@ def test_old_turns_leave_in_one_large_step_and_the_system_prompt_stays():
         reply = terminal.say("z" * 300)
         assert "outgrown" in reply
         assert reply.endswith("Noted")
+    with chat("-c") as terminal:
+        terminal.expect("outgrown its 512 tokens")
+        assert "outgrown" not in terminal.say("/model test/plain")
+    assert chats.last().dropped == 0
+
+
+def test_a_file_with_no_prompt_opens_a_chat_and_stats_follow_each_reply(tmp_path):
+    (tmp_path / "a.txt").write_text("@fact")
+    with chat("test/plain", "-f", "a.txt", "--stats", cwd=tmp_path) as terminal:
+        assert "Noted\nprompt: " in terminal.say("read it")
+    assert texts()[0] == "a.txt:\n```\n@fact\n```\n\nread it"
+    assert chats.summaries()[0].excerpt == "read it"
+
+
+def test_ctrl_c_while_a_long_prompt_is_read(tmp_path):
+    model = install(real_model("smollm2:135m"), "test/real")
+    (tmp_path / "long.txt").write_text("word " * 7000)
+    with chat(model, "-n", 2, cwd=tmp_path) as terminal:
+        terminal.say("first")
+        terminal.say("/file long.txt")
+        terminal.type("second\r")
+        terminal.expect("Reading the prompt")
+        terminal.type(CTRL_C)
+        terminal.say("third")
+        assert "Reading" not in terminal.text
+    assert texts()[::2] == ["first", "third"]
+    with chat(model, "-f", "long.txt", "--json", cwd=tmp_path) as terminal:
+        terminal.expect("reading the prompt")
+        terminal.type(CTRL_C)
+        assert terminal.wait() == 130
+        assert "Traceback" not in terminal.text
 
 
 def test_an_image_is_seen_and_saved_with_the_chat(tmp_path):

@@ -1,5 +1,6 @@
 """The parsers behind the script options: rows, code blocks and escape codes."""
 
+import json
 import random
 
 import pytest
@@ -7,7 +8,7 @@ import pytest
 from fireside.cli import rows as rows_module
 from fireside.cli.answer import first_code_block
 from fireside.cli.inputs import quote_file
-from fireside.cli.output import printable
+from fireside.cli.output import printable, to_json
 from fireside.cli.rows import Row, read_rows
 from fireside.runtime.errors import InvalidRequest
 
@@ -36,7 +37,9 @@ def test_only_a_file_of_json_refuses_plain_lines(tmp_path):
         Row(1, {"prompt": "{name} is"}),
         Row(2, {"prompt": "[1]"}),
     ]
-    assert all(row.problem for row in read(tmp_path, b'[\n{"prompt": "a"},\n]'))
+    for document in [b'[\n{"prompt": "a"},\n]', b'[{"prompt": "a"}]', b'{\n"prompt": "a"\n}']:
+        found = read(tmp_path, document)
+        assert all(row.problem for row in found) and "jq -c" in found[0].problem
     assert "not a whole JSON object" in read(tmp_path, b"hi", "rows.JSONL")[0].problem
     assert "not a whole JSON object" in read(tmp_path, b'{ "prompt": "a" }\nhi')[1].problem
     assert "not a whole JSON object" in read(tmp_path, b'{"a":' + b"[" * 10**5)[0].problem
@@ -79,6 +82,11 @@ def test_any_quoted_file_is_one_code_block(tmp_path):
         text = "a" + "".join(chance.choices(["`", "```", "\n", "~~~", " ", "x"], k=12)) + "z"
         (tmp_path / "f").write_text(text)
         assert first_code_block(quote_file(tmp_path / "f")) == text
+
+
+def test_json_holds_no_bare_control_code():
+    text = "é" + "".join(map(chr, range(0xA0)))
+    assert to_json(text).isprintable() and json.loads(to_json(text)) == text
 
 
 def test_no_control_code_survives_however_it_is_split():
