@@ -49,8 +49,7 @@ class Model:
         self.plan = loaded.plan
         self.sampling = merged(_recommended(header), DEFAULT_SAMPLING)
         self._own_template = header.template
-        # Some models, such as Hermes and Command R, have a second template for use with tools.
-        self._tool_template = str(header.metadata.get("tokenizer.chat_template.tool_use", ""))
+        self._tool_template = header.tool_template
         self._compiled = functools.lru_cache(8)(lambda text: ChatTemplate(text, loaded.specials))
         self._threads = ThreadPoolExecutor(4)
         # The requests that are using it.
@@ -71,7 +70,7 @@ class Model:
 
     def template(self, override: str | None, tools: bool = False) -> ChatTemplate:
         """This can take a while, so call it through `on_thread`."""
-        own = self._tool_template if tools and self._tool_template else self._own_template
+        own = self._tool_template if tools else self._own_template
         return self._compiled(own if override is None else override)
 
     def conflicts(self, wanted: LoadOptions) -> list[str]:
@@ -98,11 +97,8 @@ class Model:
             idle_seconds=0.0 if self.users else time.monotonic() - self.last_used,
         )
 
-    async def count(self, parts: list[Part], add_special: bool) -> Tokens:
-        return await self._ask(Tokenize(next(task_ids), parts, add_special), Tokens)
-
     async def tokenize(self, parts: list[Part], add_special: bool) -> list[int]:
-        return (await self.count(parts, add_special)).tokens
+        return (await self._ask(Tokenize(next(task_ids), parts, add_special), Tokens)).tokens
 
     async def detokenize(self, tokens: list[int]) -> str:
         return await self._ask(Detokenize(next(task_ids), tokens), str)

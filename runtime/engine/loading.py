@@ -39,6 +39,11 @@ class LoadedModel:
     def __init__(self, load: Load, notify: Callable[[Progress | Notice], None]) -> None:
         path, options = Path(load.path), load.options
         header = read_header(path)
+        if header.architecture == "clip":
+            raise InvalidRequest(
+                f"{path.name} is an image projector, not a model",
+                "pass it as --mmproj, beside the model that it belongs to",
+            )
         embeds = header.embeds
         if embeds:
             # Past its trained context, a table of positions has no row and the library aborts.

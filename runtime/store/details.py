@@ -59,11 +59,13 @@ def details(model: StoredModel) -> Details:
     if facts.embeddings:
         return facts
     try:
-        template = ChatTemplate(header.template, _specials(header))
+        specials = _specials(header)
+        texts = {header.template, header.tool_template}
+        templates = {text: ChatTemplate(text, specials) for text in texts}
     except TemplateError as error:
         return structs.replace(facts, template_error=error.message)
-    tools = "native" if template.native_tools else "generic"
-    return structs.replace(facts, thinks=template.thinks, tools=tools)
+    tools = "native" if templates[header.tool_template].native_tools else "generic"
+    return structs.replace(facts, thinks=templates[header.template].thinks, tools=tools)
 
 
 def _specials(header: Header) -> Specials:

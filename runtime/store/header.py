@@ -53,6 +53,11 @@ class Header(Struct, frozen=True):
         return str(self.metadata.get("tokenizer.chat_template", "")) or None
 
     @property
+    def tool_template(self) -> str | None:
+        """Some models, such as Hermes and Command R, have a second template for use with tools."""
+        return str(self.metadata.get("tokenizer.chat_template.tool_use", "")) or self.template
+
+    @property
     def embeds(self) -> bool:
         """Whether the model gives vectors rather than text."""
         return self.number(f"{self.architecture}.pooling_type") > 0

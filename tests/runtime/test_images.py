@@ -83,6 +83,11 @@ def test_a_text_model_refuses_an_image(session, tmp_path):
         session.ask(scripted_model(tmp_path / "m.gguf", "Seven"), circle("red"), "What is this?")
 
 
+def test_a_projector_is_no_model(session):
+    with pytest.raises(InvalidRequest, match="--mmproj"):
+        session.ask(real_projector("smolvlm"))
+
+
 def test_answers_follow_the_picture_which_is_encoded_once(session):
     model = real_model("smolvlm")
     options = {"max_tokens": 12, "load": {"mmproj": str(real_projector("smolvlm")), "ctx": 2048}}

@@ -139,9 +139,12 @@ def _template(source: Source, settings: dict[str, Any]) -> dict[str, str]:
         or source.json("chat_template.json").get("chat_template")
         or settings.get("chat_template")
     )
-    if isinstance(template, list):
-        template = {each["name"]: each["template"] for each in template}["default"]
-    return {"tokenizer.chat_template": template} if template else {}
+    named = template if isinstance(template, list) else [{"name": "default", "template": template}]
+    return {
+        f"tokenizer.chat_template.{each['name']}".removesuffix(".default"): each["template"]
+        for each in named
+        if each["template"]
+    }
 
 
 def _prefixed(keys: dict[str, Any]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """The server over time: clients that leave, engines that stall or die, and being told to stop."""
 
+import asyncio
 import ctypes
 import json
 import os
@@ -7,11 +8,15 @@ import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from unittest.mock import AsyncMock
 
 import openai
 import psutil
 import pytest
 
+from fireside.runtime.server import run
+from fireside.runtime.server.guards import Access
+from fireside.runtime.server.service import Options
 from tests.conftest import fireside
 from tests.runtime.server.conftest import ENDLESS, HI, PLAIN, store, store_endless
 from tests.runtime.test_pool import adapter
@@ -212,12 +217,14 @@ def test_a_port_in_use_gets_a_plain_message(home):
     assert "--port" in result.stderr
 
 
-def test_listening_beyond_loopback_without_a_key_warns(home):
-    # An address kept for examples: no machine has it, so nothing is exposed.
-    for key, warned in [([], True), (["--api-key", "k"], False)]:
-        result = fireside("serve", "--host", "192.0.2.1", *key, timeout=60)
-        assert ("warning: anyone who can reach" in result.stderr) == warned
-        assert "cannot listen on 192.0.2.1" in result.stderr
+def test_listening_beyond_loopback_without_a_key_warns(home, monkeypatch, caplog):
+    # No port is opened, so nothing is exposed.
+    monkeypatch.setattr(run, "_listen", AsyncMock(side_effect=InterruptedError))
+    for key, warned in [(None, True), ("k", False)]:
+        caplog.clear()
+        with pytest.raises(InterruptedError):
+            asyncio.run(run.serve(Options(), Access("0.0.0.0", 8080, key=key)))
+        assert ("warning: anyone who can reach" in caplog.text) == warned
 
 
 def test_options_that_need_a_model_say_so(home):
