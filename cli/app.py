@@ -112,7 +112,12 @@ def main() -> None:
     # A model may write any character, whatever the locale.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
-    sys.exit(_run())
+    if os.environ.get("_FIRESIDE_COMPLETE") == "complete_bash":
+        from fireside.cli.bash import complete
+
+        complete(_run)
+    else:
+        sys.exit(_run())
 
 
 def _run() -> int:

@@ -10,16 +10,19 @@ from fireside.runtime.store import library
 
 
 def usual_model() -> str:
-    """The one in config.toml, else the last one used, else the newest, else one on offer."""
+    """The one in config.toml, else the last one used, else a stored one, else one on offer."""
     from fireside.cli.models import offer
+    from fireside.runtime.store.header import read_header
 
     if name := config.default_model():
         return name
     # A model that was removed since must not be pulled again unasked.
     if (name := _last()) and is_at_hand(name):
         return name
-    if stored := library.models():
-        return max(stored, key=lambda model: model.modified).name
+    for model in library.models():
+        with suppress(FiresideError):
+            if not read_header(model.path).embeds:
+                return model.name
     return offer()
 
 

@@ -33,10 +33,12 @@ HEADING = re.compile(r"(#{1,6}) +(.*)")
 RULE = re.compile(r"-{3,}|\*{3,}|_{3,}")
 MARGIN = re.compile(r"(?P<quote>(?:> ?)*)(?P<indent> *)(?P<item>[-*+] |\d{1,9}[.)] )?")
 ALIGNMENT = re.compile(r":?-+:?")
-# Marks inside a word stay, as in 2*3*4 and __init__. Spans are bounded to keep the search linear.
+# Marks inside a word stay, as in 2*3*4 and __init__, but for a bold start: **B**ureau.
+# Spans are bounded to keep the search linear.
 SPAN = re.compile(
     r"(?<!`)(?P<ticks>`{1,2})(?P<code>[^`].{0,500}?)(?<!`)(?P=ticks)(?!`)"
     r"|\\(?P<escaped>[*`|])"
+    r"|(?<![\w*])\*\*(?P<start>\w{1,40}:?)\*\*(?=[A-Za-z])"
     r"|(?<![\w*])(?P<marks>\*{1,3}|~~|_)(?P<marked>[^\s*_].{0,500}?)(?<!\s)(?P=marks)(?![\w*])"
     r"|\[(?P<label>[^][]{1,200})\]\((?P<url>https?://[^\s()]{1,500})\)",
     re.ASCII,
@@ -238,6 +240,8 @@ def _styled(source: str, style: str = "") -> Text:
         text.append(source[at : span.start()])
         if span["code"]:
             text.append(span["code"], "bold cyan")
+        elif span["start"]:
+            text.append(span["start"], "bold")
         elif span["marked"]:
             text.append(_styled(span["marked"], MARKS[span["marks"]]))
         elif span["url"]:

@@ -33,11 +33,15 @@ def ensure(name: str) -> str:
 
 
 def complete_model(incomplete: str) -> list[str]:
-    names = [model.name for model in library.models()]
+    names = complete_stored("")
     with suppress(FiresideError):
         names += config.preset_names()
     names += catalogue.entries()
     return [name for name in dict.fromkeys(names) if name.lower().startswith(incomplete.lower())]
+
+
+def complete_stored(incomplete: str) -> list[str]:
+    return [model.name for model in library.models() if model.name.startswith(incomplete)]
 
 
 def offer() -> str:
@@ -162,7 +166,7 @@ def show(
 @commands.command()
 def rm(
     models: Annotated[
-        list[str], typer.Argument(help="The models' names.", autocompletion=complete_model)
+        list[str], typer.Argument(help="The models' names.", autocompletion=complete_stored)
     ],
 ) -> None:
     """Delete models that fireside pulled, or what an unfinished pull left."""

@@ -7,7 +7,7 @@ import typer
 from msgspec import to_builtins
 
 from fireside.cli import client
-from fireside.cli.models import complete_model, ensure
+from fireside.cli.models import complete_model, complete_stored, ensure
 from fireside.cli.options import AsJson, DiskCache, Load, Template, grouped, option, split_list
 from fireside.cli.output import note, print_json, table
 from fireside.runtime import config, units
@@ -109,7 +109,7 @@ def ps(as_json: AsJson = False) -> None:
 def stop(
     model: Annotated[
         str | None,
-        typer.Argument(metavar="[MODEL]", help="Only this one.", autocompletion=complete_model),
+        typer.Argument(metavar="[MODEL]", help="Only this one.", autocompletion=complete_stored),
     ] = None,
 ) -> None:
     """Unload a model, or all of them and end the background server."""

@@ -196,7 +196,7 @@ def _set(session: Session, argument: str) -> None:
         return
     if name and name not in SETTINGS:
         nearest = difflib.get_close_matches(name, SETTINGS, n=1)
-        hint = f"did you mean {nearest[0]}?" if nearest else "/set lists them"
+        hint = (f"did you mean {nearest[0]}? " if nearest else "") + "/set lists them"
         raise InvalidRequest(f"there is no setting {name}", hint)
     if value := value.strip():
         change = {name: _number(name, value)}

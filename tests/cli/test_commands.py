@@ -13,7 +13,7 @@ from fireside.cli.help import reference
 from fireside.runtime import VERSION
 from tests.conftest import FIRESIDE, fireside
 from tests.support.hub import Hub
-from tests.support.models import install
+from tests.support.models import install, real_model
 from tests.support.scripted import scripted_model
 from tests.support.terminal import Terminal
 
@@ -57,14 +57,24 @@ def test_a_mistyped_command_suggests_the_nearest(home):
 
 @pytest.mark.parametrize(
     ("typed", "offered"),
-    [("his", "history"), ("chat --think-", "--think-budget"), ("chat t/", "t/m")],
+    [
+        ("his", "history"),
+        ("chat --think-", "--think-budget"),
+        ("chat t/", "t/m"),
+        ("rm ", "t/m"),
+        ("chat smollm2 : 1", "135m"),
+        ("chat smollm2 :", "135m"),
+        ("chat smollm2:1", "smollm2:135m"),
+        ("chat smollm2 : 135m --think-", "--think-budget"),
+    ],
 )
 def test_the_shell_completes(home, tmp_path, typed, offered):
+    """`typed` has the words as bash splits them."""
     install(scripted_model(tmp_path / "m.gguf", "Hi"), "t/m")
     asked = {
         "_FIRESIDE_COMPLETE": "complete_bash",
-        "COMP_WORDS": f"fireside {typed}",
-        "COMP_CWORD": str(len(typed.split())),
+        "COMP_WORDS": "\n".join(["fireside", *typed.split(" ")]),
+        "COMP_CWORD": str(len(typed.split(" "))),
     }
     assert fireside(env=os.environ | asked).stdout.split() == [offered]
 
@@ -118,3 +128,9 @@ def test_a_read_only_home_still_answers_and_says_what_it_cannot_do(home, tmp_pat
             assert "Hi\nwarning: this chat is not saved" in terminal.say("hello")
     finally:
         subprocess.run(["chmod", "-R", "u+w", home], check=True)
+
+
+def test_with_none_used_yet_the_newest_model_that_can_chat_answers(home, tmp_path):
+    install(scripted_model(tmp_path / "m.gguf", "Hi"), "t/m")
+    install(real_model("minilm"), "minilm")
+    assert fireside("chat", "--no-stdin", "-p", "hello").stdout == "Hi\n"

@@ -48,6 +48,12 @@ def colour(row, word):
     return found and found.name
 
 
+def test_bold_may_end_inside_a_word_but_python_keeps_its_stars():
+    assert plain("**F**ederal **B**ureau, **Note:**text") == ["Federal Bureau, Note:text"]
+    code = "f(**a,**b), g(**c, **d), 2**3**4"
+    assert plain(code) == [code]
+
+
 def test_each_kind_of_block():
     assert plain(SAMPLE, 40) == [
         "Title",
