@@ -5,15 +5,16 @@ import os
 import signal
 import subprocess
 import sys
-import time
 
-import psutil
+import httpx
 import pytest
 
 from fireside.cli import chats, client
+from fireside.runtime import background
 from fireside.runtime.engine import disk
 from fireside.templates.messages import Message
 from tests.conftest import FIRESIDE, fireside
+from tests.support.servers import background_server, wait_for
 from tests.support.shell import shared_home, start
 
 LONG = "A long paragraph that a terminal would wrap, " + "and so on " * 20 + "to its end."
@@ -58,13 +59,6 @@ def sent(*args, **options):
     return chats.last().messages[0].text
 
 
-def wait_until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
-
-
 def running():
     return sum(model.activity.running for model in client.ps())
 
@@ -76,17 +70,9 @@ def test_twenty_pipes_at_once_share_one_new_server():
         pipe.stdin.write("hi")
         pipe.stdin.close()
     assert [(pipe.stdout.read(), pipe.wait()) for pipe in pipes] == [("Hello\n", 0)] * 20
-    assert len(servers()) == 1
-
-
-def servers():
-    """The background servers of this test's home."""
-    found = []
-    for process in psutil.process_iter(["cmdline", "environ"]):
-        ours = (process.info["environ"] or {}).get("FIRESIDE_HOME") == os.environ["FIRESIDE_HOME"]
-        if ours and "fireside.runtime.server" in (process.info["cmdline"] or []):
-            found.append(process)
-    return found
+    # A second server would have answered some of them, and kept its own count.
+    with httpx.Client(transport=httpx.HTTPTransport(uds=str(background.socket_path()))) as http:
+        assert 'route="/fireside/chat",status="200"} 20' in http.get("http://localhost/metrics").text
 
 
 def test_redirected_output_is_the_answer_alone_with_no_escape_codes():
@@ -334,20 +320,21 @@ def test_a_closed_pipe_stops_the_work_quietly():
     process = endless()
     process.stdout.close()
     assert (process.wait(), process.stderr.read()) == (141, "")
-    wait_until(lambda: running() == 0)
+    wait_for(lambda: running() == 0)
 
 
 def test_an_interrupt_ends_with_130_and_no_traceback():
     process = endless()
     process.send_signal(signal.SIGINT)
     assert (process.communicate()[1], process.returncode) == ("", 130)
-    wait_until(lambda: running() == 0)
+    wait_for(lambda: running() == 0)
 
 
 @pytest.mark.parametrize("victim", ["engine", "server"])
 def test_a_death_mid_reply_fails_and_the_next_call_works(victim):
+    chat("t/plain", "hi")
+    server = background_server()
     process = endless()
-    (server,) = servers()
     for each in server.children() if victim == "engine" else [server]:
         each.kill()
     error = process.communicate()[1]

@@ -5,19 +5,16 @@ import os
 import re
 import resource
 import signal
-import socket
-import struct
 
 import PIL.Image
-import psutil
 import pytest
 
 from fireside.cli import chats, client
-from fireside.runtime import background
 from fireside.templates.messages import Image, Message
 from tests.conftest import FIRESIDE, fireside, isolate
 from tests.support.models import install, real_model, real_projector
 from tests.support.scripted import scripted_model
+from tests.support.servers import background_server
 from tests.support.sources import real_template
 from tests.support.terminal import Terminal
 
@@ -60,15 +57,6 @@ def chat(*arguments, **options):
 
 def texts():
     return [message.text for message in chats.last().messages]
-
-
-def server():
-    """The process at the other end of this home's socket."""
-    with background.connect(start=False) as connection:
-        pid, _, _ = struct.unpack(
-            "3i", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-        )
-    return psutil.Process(pid)
 
 
 def test_a_chat_is_saved_turn_by_turn_and_goes_on_after_a_crash():
@@ -321,11 +309,10 @@ def test_a_full_disk_warns_and_the_next_save_loses_nothing():
         assert texts()[::2] == ["before", "during", "after"]
 
 
-@pytest.mark.skipif(not hasattr(socket, "SO_PEERCRED"), reason="needs Linux")
 def test_the_engine_or_the_server_dying_mid_reply_ends_only_that_reply():
     with chat("test/plain") as terminal:
         terminal.say("before")
-        for victims in [server().children, lambda: [server()]]:
+        for victims in [background_server().children, lambda: [background_server()]]:
             terminal.type("@endless\r")
             terminal.until(lambda: "more more" in terminal.visible[terminal.screen.cursor.y])
             for victim in victims():

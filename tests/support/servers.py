@@ -3,6 +3,8 @@
 import json
 import re
 import signal
+import socket
+import struct
 import subprocess
 import tempfile
 import time
@@ -10,7 +12,10 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import httpx
+import psutil
+import pytest
 
+from fireside.runtime import background
 from tests.conftest import FIRESIDE
 
 
@@ -21,6 +26,17 @@ def wait_for(condition, seconds=60):
         assert time.monotonic() < deadline, f"still false after {seconds} s"
         time.sleep(0.02)
     return value
+
+
+def background_server():
+    """The process at the other end of this home's socket."""
+    if not hasattr(socket, "SO_PEERCRED"):
+        pytest.skip("needs Linux")
+    with background.connect(start=False) as connection:
+        credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+    process = psutil.Process(struct.unpack("3i", credentials)[0])
+    assert "fireside.runtime.server" in process.cmdline()
+    return process
 
 
 def payloads(response):
