@@ -72,7 +72,8 @@ def test_twenty_pipes_at_once_share_one_new_server():
     assert [(pipe.stdout.read(), pipe.wait()) for pipe in pipes] == [("Hello\n", 0)] * 20
     # A second server would have answered some of them, and kept its own count.
     with httpx.Client(transport=httpx.HTTPTransport(uds=str(background.socket_path()))) as http:
-        assert 'route="/fireside/chat",status="200"} 20' in http.get("http://localhost/metrics").text
+        metrics = http.get("http://localhost/metrics").text
+    assert 'route="/fireside/chat",status="200"} 20' in metrics
 
 
 def test_redirected_output_is_the_answer_alone_with_no_escape_codes():
