@@ -6,7 +6,6 @@ import signal
 import subprocess
 import sys
 
-import httpx
 import pytest
 
 from fireside.cli import chats, client
@@ -70,10 +69,8 @@ def test_twenty_pipes_at_once_share_one_new_server():
         pipe.stdin.write("hi")
         pipe.stdin.close()
     assert [(pipe.stdout.read(), pipe.wait()) for pipe in pipes] == [("Hello\n", 0)] * 20
-    # A second server would have answered some of them, and kept its own count.
-    with httpx.Client(transport=httpx.HTTPTransport(uds=str(background.socket_path()))) as http:
-        metrics = http.get("http://localhost/metrics").text
-    assert 'route="/fireside/chat",status="200"} 20' in metrics
+    # Each server starts the log afresh, so a second one would leave fewer lines in it.
+    wait_for(lambda: background.log_path().read_text().count("/fireside/chat 200") == 20)
 
 
 def test_redirected_output_is_the_answer_alone_with_no_escape_codes():
