@@ -64,7 +64,7 @@ def bench(
     if unknown := set(peer) - {*PEERS, "none"}:
         raise typer.BadParameter(f"no peer is called {min(unknown)}; there are {', '.join(PEERS)}")
     with TemporaryDirectory(prefix="fireside-bench-") as scratch:
-        load = Load(locate(model), threads, ctx, Path(scratch))
+        load = Load(Path(model).name, locate(model), threads, ctx, Path(scratch))
         seed = random.randrange(10**4) if seed is None else seed
         run = Run(load, drafted, peer, shlex.split(tuning), rounds, seed, _machine())
         asyncio.run(_measure(run, rows, write))

@@ -40,7 +40,7 @@ class Run:
 
     def result(self, row: Row, values: dict[str, list[float]], load: Load, *notes: str) -> Result:
         threads = f"{load.threads} thread{'s' * (load.threads > 1)}"
-        setup = [f"{load.model.name}, {threads}, context {load.ctx:,}", *notes, self.machine]
+        setup = [f"{load.name}, {threads}, context {load.ctx:,}", *notes, self.machine]
         return Result(row, values, "; ".join(filter(None, setup)), self.seed)
 
     async def race(self, row: Row, entrants: Mapping[str, Entrant | None]) -> Result:

@@ -21,6 +21,8 @@ SAMPLING = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05, "repe
 class Load:
     """What every server in a race is given."""
 
+    # For the tables, since a stored model's file need not be named after it.
+    name: str
     model: Path
     threads: int
     ctx: int

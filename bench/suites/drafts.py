@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator
 from dataclasses import replace
+from pathlib import Path
 
 from bench.models import locate
 from bench.race import Entrant, Run, Workload
@@ -32,7 +33,7 @@ ROWS = list(WORKLOADS)
 
 async def measure(run: Run, rows: list[Row]) -> AsyncIterator[Result]:
     draft = run.load.model
-    load = replace(run.load, model=locate(run.drafted))
+    load = replace(run.load, name=Path(run.drafted).name, model=locate(run.drafted))
     async with (
         Fireside(load, "--no-disk-cache") as plain,
         Fireside(load, "--no-disk-cache", "--draft", draft) as drafted,
@@ -41,5 +42,5 @@ async def measure(run: Run, rows: list[Row]) -> AsyncIterator[Result]:
             workload = WORKLOADS[row]
             entrants = {PLAIN: Entrant(plain, workload), DRAFTED: Entrant(drafted, workload)}
             result = await run.race(row, entrants)
-            result.setup = f"{draft.name} drafting for {result.setup}"
+            result.setup = f"{run.load.name} drafting for {result.setup}"
             yield result

@@ -50,7 +50,7 @@ ROWS = [*TINY, *REAL]
 
 
 async def measure(run: Run, rows: list[Row]) -> AsyncIterator[Result]:
-    tiny = replace(run.load, model=tiny_model(run.load.scratch, 2000))
+    tiny = replace(run.load, name="the tiny model", model=tiny_model(run.load.scratch, 2000))
     for load, workloads in [(tiny, TINY), (run.load, REAL)]:
         if chosen := [row for row in rows if row in workloads]:
             async with Fireside(load, "--no-disk-cache") as server:

@@ -15,7 +15,7 @@ from bench.servers import Fireside, LlamaServer, Ollama, Reply, Server
 from bench.texts import ASSISTANT, Texts
 from fireside.runtime.errors import FiresideError
 
-TUNING = "--parallel 16 --kv-unified --spec-type ngram-simple"
+TUNING = "--parallel 16 --kv-unified --spec-default"
 FIELDS = {
     "customer_name": {"type": "string", "maxLength": 24},
     "delivery_city": {"type": "string", "maxLength": 24},

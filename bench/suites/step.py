@@ -34,7 +34,7 @@ ROWS = [
 
 async def measure(run: Run, rows: list[Row]) -> AsyncIterator[Result]:
     (row,) = rows
-    load = replace(run.load, model=tiny_model(run.load.scratch, VOCABULARY))
+    load = replace(run.load, name="the tiny model", model=tiny_model(run.load.scratch, VOCABULARY))
     # On a GPU the decode call returns before its work is done.
     options = LoadOptions(
         ctx=load.ctx, device="cpu", threads=load.threads, parallel=STREAMS, disk_cache=0
