@@ -8,6 +8,8 @@ from typing import NamedTuple, Protocol
 LEARNING_RATE = 0.08
 # Guessing stops where the draft so far is less likely than this to be right.
 FAINT = 0.1
+# The share of a reply's time that a drafter may lose, in finding out whether it pays.
+ALLOWANCE = 0.02
 
 
 class Guess(NamedTuple):
@@ -28,6 +30,9 @@ class Drafter(Protocol):
     def guesses(self, tokens: "array[int]") -> Iterator[Guess]:
         """What may follow `tokens`, which only ever grow, worked out one guess at a time."""
 
+    def earn(self, seconds: float) -> None:
+        """Hear what the large model saved, or lost, by this drafter, with its allowance."""
+
 
 class Prices(NamedTuple):
     # The seconds that a right guess saves.
@@ -45,17 +50,27 @@ class Prices(NamedTuple):
         return best
 
 
+class _Bet(NamedTuple):
+    drafter: Drafter
+    position: int
+    guesses: list[Guess]
+    # How many of them were fed.
+    length: int
+    saving: float
+
+
 class Speculation:
     """The one rule for all drafters: draft the length whose expected saving most beats its cost."""
 
     def __init__(self, drafters: Sequence[Drafter]) -> None:
         # The chance that each drafter's next guess is right, before its grade is known.
         self._hopes = {drafter: max(drafter.odds) for drafter in drafters}
-        self._open: list[tuple[Drafter, int, list[Guess]]] = []
+        self._open: list[_Bet] = []
 
     def draft(self, tokens: "array[int]", prices: Prices) -> list[int]:
         self._learn(tokens)
         for drafter in self._hopes:
+            drafter.earn(ALLOWANCE * prices.saving)
             if draft := self._ask(drafter, tokens, prices):
                 return draft
         return []
@@ -76,15 +91,19 @@ class Speculation:
                 break
         if not guesses:
             return []
-        self._open.append((drafter, len(tokens), guesses))
-        return [guess.token for guess in guesses[: prices.best_length(chances[1:])]]
+        length = prices.best_length(chances[1:])
+        drafter.earn(prices.steps[0] - prices.steps[length])
+        self._open.append(_Bet(drafter, len(tokens), guesses, length, prices.saving))
+        return [guess.token for guess in guesses[:length]]
 
     def _learn(self, tokens: "array[int]") -> None:
-        for drafter, position, guesses in self._open:
-            for guess, token in zip(guesses, tokens[position:], strict=False):
+        for drafter, position, guesses, length, saving in self._open:
+            for index, (guess, token) in enumerate(zip(guesses, tokens[position:], strict=False)):
                 right = guess.token == token
                 drafter.odds[guess.grade] += LEARNING_RATE * (right - drafter.odds[guess.grade])
                 self._hopes[drafter] += LEARNING_RATE * (right - self._hopes[drafter])
                 if not right:
                     break
+                if index < length:
+                    drafter.earn(saving)
         self._open.clear()

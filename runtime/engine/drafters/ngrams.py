@@ -26,6 +26,9 @@ class NgramDrafter:
     def cost(self, tokens: "array[int]") -> float:
         return 0.0
 
+    def earn(self, seconds: float) -> None:
+        """These guesses take no time, so there is none to make up for."""
+
     def guesses(self, tokens: "array[int]") -> Iterator[Guess]:
         self._index(tokens)
         end = len(tokens)

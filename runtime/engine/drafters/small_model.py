@@ -15,6 +15,8 @@ from fireside.runtime.engine.speculation import Drafter, Guess
 HORIZON = 100
 # A guess's grade is how many of these its logit leads the runner-up's by.
 LEADS = (1.0, 3.0)
+# Savings count up to the time of this many guesses, so that old gains do not cover new losses.
+RESERVE = 200
 
 
 class DraftModel:
@@ -28,11 +30,15 @@ class DraftModel:
         # Twins share no cells. One that loses its own to another stays out for the rest of its
         # reply, or the two would take turns at reading everything again.
         self._ousted: set[int] = set()
-        # Seconds to write a token, and to read one.
+        # Seconds to make a guess, and to read a token.
         self._writing = self._reading = 0.0
+        # Seconds saved less seconds spent, over all replies. Each reply learns its odds afresh,
+        # and without this each would pay again to find that the model does not help.
+        self.balance = 0.0
         for count in (2 * MIN_CHUNK, 1):
             self._feed(0, [0] * count)
         self._cut(0, 0)
+        self.balance = 0.0
 
     def drafter(self, slot: int) -> Drafter:
         self._ousted.discard(slot)
@@ -43,6 +49,9 @@ class DraftModel:
             return math.inf
         behind = len(tokens) - common_length(self._held[slot], tokens)
         return self._writing + self._reading * behind / HORIZON
+
+    def earn(self, seconds: float) -> None:
+        self.balance = min(self.balance + seconds, RESERVE * self._writing)
 
     def guesses(self, slot: int, tokens: "array[int]") -> Iterator[Guess]:
         kept = min(common_length(self._held[slot], tokens), len(tokens) - 1)
@@ -70,7 +79,9 @@ class DraftModel:
                 self._cut(others[0], 0)
             held.extend(chunk)
         seconds = time.monotonic() - began
-        if len(tokens) == 1:
+        self.balance -= seconds
+        # After a right guess there are two tokens to feed: it, and the large model's next.
+        if len(tokens) <= 2:
             self._writing = smoothed(self._writing, seconds)
         elif len(tokens) >= MIN_CHUNK:
             self._reading = smoothed(self._reading, seconds / len(tokens))
@@ -86,9 +97,15 @@ class _Twin:
         self.odds = [0.35, 0.65, 0.9]
         self._model = model
         self._slot = slot
+        self._joined = False
 
     def cost(self, tokens: "array[int]") -> float:
-        return self._model.cost(self._slot, tokens)
+        # Once in, it stays in: catching up puts it in debt before it can have earned anything.
+        self._joined |= self._model.balance >= 0
+        return self._model.cost(self._slot, tokens) if self._joined else math.inf
+
+    def earn(self, seconds: float) -> None:
+        self._model.earn(seconds)
 
     def guesses(self, tokens: "array[int]") -> Iterator[Guess]:
         return self._model.guesses(self._slot, tokens)

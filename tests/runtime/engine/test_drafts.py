@@ -1,12 +1,16 @@
 """The rule that limits drafts, and the drafter that asks a small model."""
 
 from array import array
+from types import SimpleNamespace
 
 import numpy as np
+import pytest
 
+from fireside.runtime.engine.drafters import small_model
 from fireside.runtime.engine.drafters.ngrams import NgramDrafter
 from fireside.runtime.engine.drafters.small_model import DraftModel
 from fireside.runtime.engine.pace import Pace
+from fireside.runtime.engine.prefix import common_length
 from fireside.runtime.engine.speculation import Guess, Prices, Speculation
 from tests.runtime.engine.fake import WIDTH, FakeBackend, Rig, cheap_drafts, logits_after
 
@@ -18,6 +22,9 @@ class Counting:
 
     def __init__(self, seconds):
         self.odds, self.seconds, self.asked = [0.9], seconds, 0
+
+    def earn(self, seconds):
+        pass
 
     def cost(self, tokens):
         return self.seconds
@@ -73,6 +80,28 @@ def test_a_small_model_that_agrees_saves_steps_and_changes_nothing(monkeypatch):
         expected = [*expected, int(np.argmax(logits_after(expected, "")))]
     assert rig.reply(job) == expected[3:]
     assert len(rig.backend.steps) < 30
+
+
+@pytest.mark.parametrize("agrees", [True, False])
+def test_over_many_short_replies_a_small_model_gains_or_loses_under_five_percent(
+    monkeypatch, agrees
+):
+    backend = FakeBackend()
+    # The small model takes a fifth of the large one's step for each token that it is fed.
+    clock = SimpleNamespace(monotonic=lambda: 0.2 * backend.fed)
+    monkeypatch.setattr(small_model, "time", clock)
+    small, steps, replies, length = DraftModel(backend, WIDTH), 0.0, 100, 40
+    for first in range(replies):
+        reply = [first % WIDTH, *range(20)]
+        for _ in range(length):
+            likeliest = int(np.argmax(logits_after(reply, "")))
+            reply.append(likeliest if agrees else (likeliest + 1) % WIDTH)
+        speculation, end = Speculation([small.drafter(0)]), len(reply) - length
+        while end < len(reply):
+            draft = speculation.draft(array("q", reply[:end]), CHEAP)
+            steps += CHEAP.steps[len(draft)]
+            end += 1 + common_length(array("q", draft), array("q", reply[end:]))
+    assert (steps + clock.monotonic()) / (replies * length) < (0.8 if agrees else 1.05)
 
 
 def test_chunks_follow_the_measured_speed_and_shrink_beside_streams():
