@@ -38,6 +38,7 @@ class DraftModel:
         for count in (2 * MIN_CHUNK, 1):
             self._feed(0, [0] * count)
         self._cut(0, 0)
+        # Timing it is part of loading, and must not leave the first reply in debt.
         self.balance = 0.0
 
     def drafter(self, slot: int) -> Drafter:
