@@ -19,7 +19,7 @@ class ThoughtStyle(Struct, frozen=True):
     # Template variables that switch thinking, beside `enable_thinking` and `thinking`.
     on: dict[str, Any] = {}
     off: dict[str, Any] = {}
-    # Identifies the style where its markers are too common to.
+    # Text that a template must hold too, for a style whose markers other families share.
     sign: str = ""
 
 
@@ -33,26 +33,27 @@ class CallForm(Struct, frozen=True):
     name: str
     call: str
     before: str = ""
-    # None: a reply holds one call at most.
+    # What stands between two calls. None means that a reply holds one call at most.
     between: str | None = ""
     after: str = ""
     # ARGS is a JSON object, a row of tagged arguments, or a literal in Gemma's or Python's syntax.
     notation: Literal["json", "tags", "gemma", "python"] = "json"
     argument: str = ""
-    # TYPE of a string, then of anything else. Without it the tool's schema gives the type.
+    # The words in the TYPE slot: for a string, and for any other value. A form that has no such
+    # slot leaves each value's type to the tool's schema.
     types: tuple[str, str] | None = None
-    # Lists and objects are XML too, with this before each tag.
+    # If set, lists and objects are written as nested tags, each with this text before it.
     nested: str = ""
     # Other spellings of `call` and of `argument` that models write.
     other_calls: tuple[str, ...] = ()
     other_arguments: tuple[str, ...] = ()
-    # No marker sets a call apart from text, so it counts only at the start of a message.
+    # True if no marker sets a call apart from text. A call then counts only at a message's start.
     anchored: bool = False
     # What a plain answer starts with.
     preface: str = ""
     # The spelling of call ids that the model needs, where HASH is nine letters and digits.
     id: str = "ID"
-    # Identifies the form in a template that lists tools but writes no calls.
+    # Text by which to know the form in a template that lists tools but never renders a call.
     sign: str = ""
 
     @property

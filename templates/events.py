@@ -75,6 +75,8 @@ class Done(Struct, frozen=True, tag=True):
     finish: Finish
     usage: Usage
     stop: str | None = None
+    # Whether the prompt was cut to fit, which only a request to fill a gap can allow.
+    truncated: bool = False
 
 
 Event = Thinking | Text | CallStarted | CallArguments | Logprob | Progress | Notice | Done

@@ -4,6 +4,11 @@ from typing import Literal
 
 from msgspec import Struct
 
+from fireside.templates.dialects import CallForm
+
+# In characters.
+MAX_GRAMMAR = 1 << 20
+
 
 class Specials(Struct, frozen=True):
     """The texts of a vocabulary's special (control and user-defined) tokens."""
@@ -47,6 +52,8 @@ class Thought(Struct, frozen=True):
     open: bool = False
     # False when thinking is off: a thought that the model starts anyway is closed at once.
     allowed: bool = True
+    # The form of the calls that the reply may make. A thought that ends in one is left unclosed.
+    calls: CallForm | None = None
 
 
 class Grammar(Struct, frozen=True):
@@ -54,10 +61,16 @@ class Grammar(Struct, frozen=True):
 
     kind: Literal["schema", "grammar"]
     source: str
+    # A schema's rule that cannot be enforced is then an error. Otherwise it is left out.
+    strict: bool = False
+    # The start of the answer, where the client has written it. The grammar goes on from there.
+    begun: str = ""
 
 
 class Prompt(Struct, frozen=True):
     parts: list[Part]
     thought: Thought | None = None
-    # Set when tool calls are enforced.
+    # What binds the reply: the answer's grammar, that of the calls, or both in one.
     grammar: Grammar | None = None
+    # The keywords of schemas' rules that the grammar does not enforce.
+    unenforced: list[str] = []

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from msgspec import Struct
 
+from fireside.templates.conversation import Call, Message
 from fireside.templates.events import (
     CallArguments,
     CallStarted,
@@ -13,7 +14,6 @@ from fireside.templates.events import (
     Text,
     Thinking,
 )
-from fireside.templates.messages import Call, Message
 
 
 class Reply(Struct):

@@ -5,12 +5,21 @@ import secrets
 from collections.abc import Callable
 from typing import Any
 
-from fireside.templates.arguments import GEMMA_QUOTE, TagReader, read_json, read_literal
+from fireside.templates.conversation import Tool
 from fireside.templates.dialects import CallForm
 from fireside.templates.events import CallArguments, CallStarted, Event
-from fireside.templates.messages import Tool
-from fireside.templates.scanner import SLOT, Found, Markers, Pattern, Reading, Scanner, pattern
-from fireside.templates.schema import type_of
+from fireside.templates.parsing.literals import GEMMA_QUOTE, read_json, read_literal
+from fireside.templates.parsing.scanner import (
+    SLOT,
+    Found,
+    Markers,
+    Pattern,
+    Reading,
+    Scanner,
+    pattern,
+)
+from fireside.templates.parsing.schema import type_of
+from fireside.templates.parsing.tags import TagReader
 
 # What the arguments of each notation may start with.
 _STARTS = {"json": '{"', "tags": "<]", "gemma": "{", "python": "("}
@@ -71,12 +80,10 @@ class CallReader:
     ) -> None:
         self.form = form
         self.count = 0
-        self.cut = False
         self._parameters = {tool.name: tool.parameters for tool in tools}
         self._scanner = scanner
         self._emit = emit
-        self._tags = TagReader(form, scanner) if form.notation == "tags" else None
-        # The heads of calls that have no arguments.
+        # A call's head is the text before its arguments. These are of calls that have none.
         self._bare: set[str] = set()
         later = self._heads(form.between) if form.between else []
         # The heads of the calls that may start a message, and of those that may follow text.
@@ -84,10 +91,13 @@ class CallReader:
         self.inline = later if form.anchored else self.first
         self._next = Markers(later if form.anchored else later + self._heads(""))
         tails = [split_call(call)[1] or "" for call in form.calls]
-        # Models lose count of braces.
+        # Models often write one closing brace too few, so each tail is accepted without it too.
         tails += [tail.removeprefix("}") for tail in tails]
         self._tails = Markers(pattern(tail) for tail in dict.fromkeys(tails) if tail.strip())
         self._after = Markers([pattern(form.after)] if form.after else [])
+        self._tags = None
+        if form.notation == "tags":
+            self._tags = TagReader(form, scanner, self._tails, self._next)
 
     def read(self, head: Found, limit: int | None) -> Reading[bool]:
         """Read the run of calls that starts with `head`. False: one past `limit` has begun."""
@@ -121,18 +131,18 @@ class CallReader:
         emit = self._fragment if name else held.append
         scanner = self._scanner
         yield from scanner.spaces()
-        whole = False
         if self._tags:
             whole = yield from self._tags.read(self._parameters.get(name or "", {}), emit)
+            unclosed = "}" if whole else ""
         elif self.form.notation == "json":
-            yield from read_json(scanner, emit)
+            unclosed = yield from read_json(scanner, emit)
         else:
-            yield from read_literal(scanner, emit)
+            unclosed = yield from read_literal(scanner, emit)
         yield from scanner.spaces()
         tail = yield from scanner.take_rest(self._tails)
-        # Only the model ends a call: more arguments could have followed where it was cut.
-        if whole and (tail or not self.cut):
-            emit("}")
+        # A call that a token limit cut stays unclosed, since more arguments might have followed.
+        if tail or not scanner.cut:
+            emit(unclosed)
         if not name:
             self._start(tail.slots.get("NAME", "") if tail else "")
             self._fragment("".join(held))

@@ -4,11 +4,20 @@ from collections.abc import Collection
 
 from msgspec import Struct
 
-from fireside.templates.calls import CallReader
+from fireside.templates.conversation import Tool
 from fireside.templates.dialects import CallForm, ThoughtStyle
 from fireside.templates.events import CallArguments, Event, Text, Thinking
-from fireside.templates.messages import Tool
-from fireside.templates.scanner import Exact, Found, Marker, Markers, Reading, Scanner, pattern
+from fireside.templates.parsing.calls import CallReader
+from fireside.templates.parsing.scanner import (
+    Exact,
+    Found,
+    Marker,
+    Markers,
+    Reading,
+    Scanner,
+    pattern,
+)
+from fireside.templates.prompt import Thought
 
 # Stands for the closing token inside a thought. No decoded text holds a lone surrogate.
 _CLOSING_TOKEN = "\ud800"
@@ -40,6 +49,8 @@ class ReplyParser:
     def __init__(self, format: ReplyFormat, stop: list[str]) -> None:
         self.stop: str | None = None
         self.thinking = False
+        self.thought_over = False
+        self._answered = format.in_answer
         self._format = format
         self._events: list[Event] = []
         self._scanner = Scanner()
@@ -63,9 +74,31 @@ class ReplyParser:
         """A parser for raw completions, which knows only stop strings."""
         return cls(ReplyFormat(in_answer=True), stop)
 
+    @classmethod
+    def of_thought(cls, thought: Thought, closing_token: bool) -> "ReplyParser":
+        """A parser for the engine, which needs only the bounds of the thought."""
+        style = ThoughtStyle("", thought.opener, thought.closer)
+        return cls(ReplyFormat(style, in_thought=thought.open, closing_token=closing_token), [])
+
     @property
     def called(self) -> bool:
         return bool(self._calls and self._calls.count)
+
+    @property
+    def silent(self) -> bool:
+        """Whether the reply has neither an answer nor a call, and no stop string cut it."""
+        return not (self._answered or self.called or self.stop)
+
+    def thought_ends_in_call(self, form: CallForm) -> bool:
+        """Whether `finish` would find calls at the end of the open thought."""
+        scanner = self._scanner
+        format = ReplyFormat(
+            self._format.style, True, closing_token=True, form=form, tools=[Tool("")]
+        )
+        trial = ReplyParser(format, [])
+        trial.feed("".join(self._unclosed) + scanner.text[scanner.at :], False)
+        trial.finish(cut=False)
+        return trial.called
 
     def feed(self, text: str, special: bool) -> list[Event]:
         """Take one token's text. `special`: it is a control or user-defined token."""
@@ -84,9 +117,7 @@ class ReplyParser:
 
     def finish(self, cut: bool) -> list[Event]:
         """Give up what was held back. `cut`: a length limit ended the reply."""
-        self._scanner.ended = True
-        if self._calls:
-            self._calls.cut = cut
+        self._scanner.ended, self._scanner.cut = True, cut
         events = self._advance()
         if self._calls and self.thinking and not cut:
             self._reader = self._read_stranded(self._calls)
@@ -155,7 +186,7 @@ class ReplyParser:
         yield from self._scanner.spaces()
         while found := (yield from self._scanner.until(markers, self._thought)):
             if found.marker is closer:
-                self.thinking = False
+                self.thinking, self.thought_over = False, True
                 self._unclosed.clear()
                 break
             self._unclosed.append(found.text)
@@ -191,6 +222,7 @@ class ReplyParser:
         if self._held:
             text = "".join(self._held)
             self._held.clear()
+            self._answered |= not (self.thinking or text.isspace())
             self._emit(Thinking(text) if self.thinking else Text(text))
 
     def _emit(self, event: Event) -> None:

@@ -10,7 +10,8 @@ T = TypeVar("T")
 Reading = Generator[None, None, T]
 
 SLOT = re.compile(r"(NAME|KEY|TYPE|INDEX|(?<![A-Z_])ID|(?<!\[)ARGS|VALUE)")
-# Bounds on a gap and a slot, so that little text is ever held back or read twice.
+# The most whitespace, and the longest slot, that a marker may hold. Text that may yet become a
+# marker is held back and scanned again, so both are short.
 GAP = r"\s{0,64}+"
 SLOT_LENGTH = 256
 
@@ -44,7 +45,7 @@ class Pattern:
         whole, partial = _atoms(self.text, then)
         self.first = r"\S" if SLOT.match(self.text) else re.escape(self.text[0])
         self._whole = re.compile("".join(whole))
-        # Any atom may give way to the end of the text, so this matches the marker's beginnings.
+        # Each step may match the end of the text instead, so this matches any prefix of the marker.
         self._partial = re.compile("".join(rf"(?:{atom}|\Z)" for atom in partial) + r"\Z")
 
     def match(self, text: str, at: int) -> Found | None:
@@ -96,6 +97,10 @@ class Markers:
         self.start = re.compile(f"[{firsts}]" if firsts else "(?!)")
 
 
+def exact(*texts: str) -> Markers:
+    return Markers(Exact(text) for text in texts)
+
+
 class Scanner:
     """The unread text, and the ways to read on."""
 
@@ -103,6 +108,8 @@ class Scanner:
         self.text = ""
         self.at = 0
         self.ended = False
+        # A length limit ended the text, so more might have followed.
+        self.cut = False
 
     def add(self, text: str) -> None:
         self.text = self.text[self.at :] + text

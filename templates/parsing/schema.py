@@ -1,7 +1,15 @@
-"""The little that calls need to know of a JSON schema, which may be malformed."""
+"""Reads a JSON schema, which may be malformed."""
 
+from collections.abc import Callable
 from typing import Any
+from urllib.parse import unquote
 
+Json = dict[str, Any]
+
+# The keywords that hold a schema or a list of them, and those that hold schemas by name.
+_NESTED = {"items", "prefixItems", "additionalItems", "additionalProperties", "propertyNames"}
+_NESTED |= {"anyOf", "oneOf", "allOf", "not", "if", "then", "else", "contains"}
+_NAMED = {"properties", "patternProperties", "$defs", "definitions"}
 _TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", type(None): "null"}
 
 
@@ -9,33 +17,83 @@ def type_of(value: object) -> str:
     return _TYPES.get(type(value), "object" if isinstance(value, dict) else "array")
 
 
-def resolve(schema: Any, root: dict[str, Any]) -> dict[str, Any]:
-    """The schema, with a reference at its top followed."""
-    if not isinstance(schema, dict):
-        return {}
-    if isinstance(parts := schema.get("allOf"), list) and len(parts) == 1:
-        return resolve(parts[0], root) | {key: schema[key] for key in schema if key != "allOf"}
-    reference = schema.get("$ref")
-    if not isinstance(reference, str):
-        return schema
+def each_subschema(schema: Json, change: Callable[[Json], Json]) -> Json:
+    """A copy of the schema, with `change` applied to each schema directly inside it."""
+
+    def changed(value: Any) -> Any:
+        if isinstance(value, list):
+            return [changed(item) for item in value]
+        return change(value) if isinstance(value, dict) else value
+
+    copy = dict(schema)
+    for key, value in schema.items():
+        if key in _NESTED:
+            copy[key] = changed(value)
+        elif key in _NAMED and isinstance(value, dict):
+            copy[key] = {name: changed(inner) for name, inner in value.items()}
+    return copy
+
+
+def target_of(reference: Any, root: Json) -> Json | None:
+    """What a `$ref` points to, if it is a JSON pointer into `root`."""
+    if not isinstance(reference, str) or reference.partition("/")[0] != "#":
+        return None
     target: Any = root
-    for step in reference.split("/")[1:]:
-        target = target.get(step) if isinstance(target, dict) else None
-    if not isinstance(target, dict):
-        return schema
-    return target | {key: value for key, value in schema.items() if key != "$ref"}
+    for step in unquote(reference).split("/")[1:]:
+        if isinstance(target, list):
+            target = {str(index): item for index, item in enumerate(target)}
+        if not isinstance(target, dict):
+            return None
+        target = target.get(step.replace("~1", "/").replace("~0", "~"))
+    return target if isinstance(target, dict) else None
 
 
-def properties(parameters: dict[str, Any]) -> dict[str, Any]:
+def unwrapped(schema: Json) -> Json:
+    """A copy without an `allOf` of one part, which older drafts need to describe a `$ref`."""
+    match schema.get("allOf"):
+        case [dict(part)]:
+            return unwrapped(part) | {key: schema[key] for key in schema if key != "allOf"}
+    return dict(schema)
+
+
+def resolve(schema: Any, root: Json) -> Json:
+    """The schema, with a reference at its top followed."""
+    schema = unwrapped(schema) if isinstance(schema, dict) else {}
+    target = target_of(schema.get("$ref"), root)
+    return schema if target is None else target | {k: schema[k] for k in schema if k != "$ref"}
+
+
+def detached(schema: Json, root: Json) -> Json:
+    """A part of `root` as a schema of its own, with the definitions that it refers to."""
+    names: dict[str, str] = {}
+    waiting: list[tuple[str, Json]] = []
+
+    def moved(node: Json) -> Json:
+        node = {k: v for k, v in node.items() if k not in ("$defs", "definitions", "$id")}
+        if (target := target_of(reference := node.get("$ref", ""), root)) is not None:
+            if reference not in names:
+                names[reference] = f"d{len(names)}"
+                waiting.append((names[reference], target))
+            node["$ref"] = f"#/$defs/{names[reference]}"
+        return each_subschema(node, moved)
+
+    result = moved(schema)
+    while waiting:
+        name, target = waiting.pop()
+        result.setdefault("$defs", {})[name] = moved(target)
+    return result
+
+
+def properties(parameters: Json) -> Json:
     found = resolve(parameters, parameters).get("properties")
     return found if isinstance(found, dict) else {}
 
 
-def property_schema(schema: dict[str, Any], key: str, root: dict[str, Any]) -> dict[str, Any]:
+def property_schema(schema: Json, key: str, root: Json) -> Json:
     return resolve(properties(schema).get(key), root)
 
 
-def branches(schema: dict[str, Any], root: dict[str, Any]) -> list[dict[str, Any]]:
+def branches(schema: Json, root: Json) -> list[Json]:
     """The schema's alternatives, each of one type at most."""
     if values := choices(schema):
         types = dict.fromkeys(map(type_of, values))
@@ -48,13 +106,13 @@ def branches(schema: dict[str, Any], root: dict[str, Any]) -> list[dict[str, Any
     return [schema]
 
 
-def choices(schema: dict[str, Any]) -> list[Any]:
+def choices(schema: Json) -> list[Any]:
     """The values that `const` or `enum` allow."""
     values = [schema["const"]] if "const" in schema else schema.get("enum")
     return values if isinstance(values, list) else []
 
 
-def types_in(schema: dict[str, Any], root: dict[str, Any]) -> set[str]:
+def types_in(schema: Json, root: Json) -> set[str]:
     """The JSON types that a schema names."""
     types = set()
     for branch in branches(schema, root):

@@ -4,14 +4,21 @@ import json
 import re
 from typing import Any
 
-from fireside.templates.arguments import GEMMA_QUOTE
-from fireside.templates.calls import fill, split_call, type_word
+from fireside.templates.conversation import Tool
 from fireside.templates.dialects import CallForm, ThoughtStyle
-from fireside.templates.messages import Tool
-from fireside.templates.placeholders import any_of
+from fireside.templates.parsing.calls import fill, split_call, type_word
+from fireside.templates.parsing.literals import GEMMA_QUOTE
+from fireside.templates.parsing.scanner import SLOT
+from fireside.templates.parsing.schema import (
+    branches,
+    choices,
+    detached,
+    properties,
+    resolve,
+    types_in,
+)
 from fireside.templates.prompt import Grammar, Specials
-from fireside.templates.scanner import SLOT
-from fireside.templates.schema import branches, choices, properties, resolve, types_in
+from fireside.templates.rendering.placeholders import any_of
 
 _ANY = "/(?s:.*)/"
 _SLOTS = {
@@ -23,7 +30,7 @@ _SLOTS = {
 _JSON_WORD = re.compile(r'(\{|"[^"]*"|: )')
 # What a literal notation puts around arguments, between them, and after a key.
 _LITERALS = {"gemma": ("{", "}", ",", ":"), "python": ("(", ")", ", ", "=")}
-# Unbounded whitespace lets a small model pad for ever.
+# JSON's spacing is fixed, since a small model may write whitespace for ever if it is allowed to.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
@@ -36,9 +43,10 @@ class CallGrammar:
         self.form = form
         self.style = style
         self.rules: list[str] = []
-        # The lexer takes the longest word, so beside a JSON answer a call needs JSON's words.
+        # llguidance's lexer takes the longest match and never backs up. So where the reply may be
+        # a JSON answer instead, a call's fixed text is cut into the same lexemes as JSON is.
         self.beside_json = False
-        # llguidance lets no text stand for these tokens.
+        # Markers that are special tokens, in Lark's syntax for a token: no string matches one.
         self.tokens = {
             mark: f"<[{specials.controls[mark]}]>" if mark in specials.controls else mark
             for mark in marks
@@ -48,13 +56,13 @@ class CallGrammar:
 
     def required(self, tools: list[Tool], parallel: bool) -> Grammar:
         """Calls and nothing else, with valid arguments."""
-        return self._grammar(self._calls("", tools, parallel, bind=True))
+        return self._grammar(self._calls("", tools, parallel, bind=True), tools)
 
     def or_schema(self, tools: list[Tool], parallel: bool, schema: dict[str, Any]) -> Grammar:
         """Calls, or an answer that fits the schema."""
         self.beside_json = True
-        answer = self._answer(self._json(schema, Tool("", parameters=schema, strict=True)))
-        return self._grammar(f"{self._calls('', tools, parallel, bind=False)} | {answer}")
+        answer = self._answer(self._json(schema, schema))
+        return self._grammar(f"{self._calls('', tools, parallel, bind=False)} | {answer}", tools)
 
     def or_text(self, tools: list[Tool], parallel: bool) -> Grammar:
         """Any answer, and calls in which the arguments of strict tools are valid."""
@@ -74,7 +82,7 @@ class CallGrammar:
             start = _quote(head.partition(":")[0])
             text = self._terminal(f"{_ANY} & ~(/\\s*/ {start} {_ANY})")
         calls = self._calls(skip, tools, parallel, bind=False)
-        return self._grammar(f"{lead} {calls} | {self._answer(text)}")
+        return self._grammar(f"{lead} {calls} | {self._answer(text)}", tools)
 
     def _answer(self, body: str) -> str:
         """An answer between the markers that this dialect puts around one."""
@@ -86,8 +94,9 @@ class CallGrammar:
         closing = "".join(f"({self._literal(frame)})?" for frame in style.frames[:1])
         return f"{preface} {opening} {body} {closing}"
 
-    def _grammar(self, start: str) -> Grammar:
-        return Grammar("grammar", "\n".join([f"start: {start}", *self.rules]))
+    def _grammar(self, start: str, tools: list[Tool]) -> Grammar:
+        source = "\n".join([f"start: {start}", *self.rules])
+        return Grammar("grammar", source, strict=any(tool.strict for tool in tools))
 
     def _rule(self, body: str) -> str:
         self.rules.append(f"r{len(self.rules)}: {body}")
@@ -118,7 +127,7 @@ class CallGrammar:
         return self._terminal(f"{_ANY} & ~({_ANY} {_quote(marker)} {_ANY})")
 
     def _ended(self, text: str, end: str) -> str:
-        """A terminal and its end. Plain text must join the terminal, or the lexer overruns it."""
+        """Free `text`, then `end`. They share a terminal, or the greedy lexer reads past `end`."""
         plain = self.splitter.split(end)[0]
         joined = self._terminal(f"{text} {_quote(plain)}") if plain else text
         return f"{joined} {self._literal(end[len(plain) :])}"
@@ -145,7 +154,7 @@ class CallGrammar:
         root = resolve(tool.parameters, tool.parameters)
         if notation == "json":
             closed = {"additionalProperties": False} if "properties" in root or not root else {}
-            return self._json({"type": "object"} | (closed | root if bind else {}), tool)
+            return self._json({"type": "object"} | (closed | root if bind else {}), tool.parameters)
         opening, closing, comma, _ = _LITERALS.get(notation, ("", "", "", ""))
         comma = self._literal(comma)
         if bind:
@@ -160,7 +169,8 @@ class CallGrammar:
         schemas = properties(tool.parameters)
         required = resolve(tool.parameters, tool.parameters).get("required")
         keys = sorted(schemas) if self.form.notation == "gemma" else list(schemas)
-        # From the last key back: what may follow an argument, and what may stand first.
+        # Built from the last key back. `rest` matches the later arguments, each after a comma, and
+        # `first` matches them when none has come before, so with no comma in front.
         rest = first = '""'
         for key in reversed(keys):
             argument = self._rule(self._argument(key, resolve(schemas[key], tool.parameters), tool))
@@ -189,7 +199,7 @@ class CallGrammar:
                 rest = self._literal(end[len(closer) :])
                 values.append(("string", f"{self._literal(quote)} {text} {rest}"))
             if form.notation == "python" or types != {"string"}:
-                json_value = f"{self._json(branch, tool)} {self._literal(end)}"
+                json_value = f"{self._json(branch, tool.parameters)} {self._literal(end)}"
                 values.append((max(types, default="object"), json_value))
             for type, value in values:
                 start = fill(head, TYPE=type_word(form, type)) if key else head
@@ -211,13 +221,9 @@ class CallGrammar:
             rules.append(_regex(f"{before}(?:{wanted.removeprefix('^').removesuffix('$')}){after}"))
         return self._terminal(" & ".join(rules))
 
-    def _json(self, schema: dict[str, Any], tool: Tool) -> str:
-        shared = {
-            key: tool.parameters[key] for key in ("$defs", "definitions") if key in tool.parameters
-        }
-        # Only a strict tool is refused for a keyword that cannot be enforced.
-        options = _SPACING | {"lenient": not tool.strict, "coerce_one_of": True}
-        return self._rule(f"%json {json.dumps(schema | shared | {'x-guidance': options})}")
+    def _json(self, schema: dict[str, Any], root: dict[str, Any]) -> str:
+        options = {"x-guidance": _SPACING | {"coerce_one_of": True}}
+        return self._rule(f"%json {json.dumps(detached(schema, root) | options)}")
 
 
 def _quote(text: str) -> str:

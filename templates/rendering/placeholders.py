@@ -19,7 +19,7 @@ def any_of(texts: Iterable[str]) -> re.Pattern[str]:
             re.escape(first) + tree([word[1:] for word in group])
             for first, group in groupby(words, key=lambda word: word[:1])
         ]
-        # The empty word sorts first, and must be tried last.
+        # A word that ends here sorts first. Reversing tries the longer words before it.
         return f"(?:{'|'.join(reversed(branches))})"
 
     words = sorted({text for text in texts if text})
@@ -61,5 +61,6 @@ class Placeholders:
         return parts
 
     def _hold_marker(self, match: re.Match[str]) -> str:
-        # A marker that is no token is hidden from the template alone, which may cut text at it.
+        # A special token's text must reach the tokenizer as plain text. Any other marker is hidden
+        # only from the template, which might cut the message at it.
         return self.hold(Verbatim(match[0]) if match[0] in self._tokens else Rendered(match[0]))

@@ -6,16 +6,17 @@ from datetime import date
 from itertools import product
 from typing import Any
 
-from jinja2 import Template
+from jinja2 import StrictUndefined, Template
 from msgspec.structs import replace
 
-from fireside.templates.calls import fill, write_arguments
+from fireside.templates.conversation import Call, Message, Tool
 from fireside.templates.dialects import CALL_FORMS, HERMES, THOUGHT_STYLES, CallForm, ThoughtStyle
-from fireside.templates.environment import LimitError, TemplateError, run_template
-from fireside.templates.messages import Call, Message, Tool
-from fireside.templates.placeholders import Placeholders, any_of
+from fireside.templates.errors import LimitError, TemplateError
+from fireside.templates.parsing.calls import fill, write_arguments
 from fireside.templates.prompt import Specials
-from fireside.templates.turns import Habits, Shaper, shape_tools
+from fireside.templates.rendering.placeholders import Placeholders, any_of
+from fireside.templates.rendering.turns import Habits, Shaper, shape_tools
+from fireside.templates.sandbox.environment import run_template
 
 EFFORTS = ["minimal", "low", "medium", "high", "xhigh", "max"]
 
@@ -35,20 +36,26 @@ _ANSWER = Message("assistant", ["probe-answer"], "probe-thought")
 _LATER = Message("user", ["probe-later"])
 _CALLING = Message("assistant", calls=_CALLS[:1])
 _RESULTS = [Message("tool", ["probe-result"], call_id=call.id) for call in _CALLS]
+# TranslateGemma takes no text without its two languages.
+_LANGUAGES = {"source_lang_code": "en", "target_lang_code": "en"}
 
 
 def template_variables(
-    habits: Habits, specials: Specials, messages: list[Any], tools: list[Any]
+    habits: Habits, specials: Specials, messages: list[Any], tools: list[Any], given: dict[str, Any]
 ) -> dict[str, Any]:
     variables = {
         "messages": messages,
         "add_generation_prompt": True,
         "bos_token": specials.bos,
         "eos_token": specials.eos,
-        # FireFunction's names for the tools and the date.
+        # FireFunction's name for the tools, and SmolLM3's.
         "functions": json.dumps(tools) if tools else "",
-        "datetime": date.today().strftime("%b %d %Y"),
+        "xml_tools": tools,
     }
+    # FireFunction's name for the date, and Llama 3's. A request may give its own.
+    today = date.today()
+    dates = {"datetime": f"{today:%b %d %Y}", "date_string": f"{today:%d %b %Y}"}
+    variables = dates | given | variables
     return variables | {"tools": tools or None} if tools or habits.null_tools else variables
 
 
@@ -58,6 +65,7 @@ class Probe:
         self._specials = specials
         # The source and all that it rendered, since some templates compute their markers.
         self.seen = source
+        self._probing = True
         self.habits = Habits()
         self._learn_messages()
         self._learn_tools(source)
@@ -68,34 +76,47 @@ class Probe:
         self.styles = self.styles or [
             style for style in THOUGHT_STYLES if set(_markers(style)) <= specials.tokens
         ]
+        # QwQ's template closes the thought unless this switch is on, and gives it no default.
+        closed = self.thinks and self._render([_USER]).rstrip().endswith(self.styles[0].closer)
+        unset = StrictUndefined(name="enable_thinking")
+        self.needs_switch = closed and not self._render([_USER], enable_thinking=unset)
         # The whitespace that the model was taught to leave between thought and answer.
         before, found, _ = answered.rpartition(_ANSWER.text)
         shown = found and _ANSWER.thinking in before
         usual = "\n\n" if self.styles and self.styles[0].closer == "</think>" else ""
         self.gap = before[len(before.rstrip()) :] if shown else usual
+        self._probing = False
+
+    def with_tool(self, tool: Tool) -> str:
+        """The prompt that lists this tool, or "" if the template fails on it."""
+        return self._render([_USER], tools=[tool])
 
     def _render(self, turns: list[Message], habits: Habits | None = None, **variables: Any) -> str:
         """The prompt, or "" if the template refuses."""
         habits = habits or self.habits
         tools = variables.pop("tools", [])
-        shaped = Shaper(habits, None, Placeholders(any_of([]), frozenset())).shape(turns, [])
-        given = template_variables(habits, self._specials, shaped, shape_tools(tools))
+        shaper = Shaper(habits, None, Placeholders(any_of([]), frozenset()))
+        shaped = shaper.shape(turns, [], _LANGUAGES)
+        given = template_variables(habits, self._specials, shaped, shape_tools(tools), variables)
         given["add_generation_prompt"] = turns[-1].role != "assistant"
         try:
-            text = run_template(self._template, given | variables)
+            text = run_template(self._template, given)
         except LimitError:
             raise
         except TemplateError:
             return ""
-        self.seen += text
+        if self._probing:
+            self.seen += text
         return text
 
     def _learn(self, **habits: Any) -> None:
         self.habits = replace(self.habits, **habits)
 
     def _learn_messages(self) -> None:
-        for blocks, null_tools in product([False, True], [True, False]):
-            habits = Habits(blocks=blocks, null_tools=null_tools)
+        for fields, blocks, null_tools in product(
+            [(), (*_LANGUAGES,)], [False, True], [True, False]
+        ):
+            habits = Habits(blocks=blocks, block_fields=fields, null_tools=null_tools)
             if _USER.text in self._render([_USER], habits):
                 self.habits = habits
                 break
@@ -106,7 +127,7 @@ class Probe:
         cue = late.rpartition(_LATER.text)[2][-6:]
         in_place = in_place and self._render([_USER, _ANSWER, _SYSTEM]).endswith(cue)
         twice = self._render([_USER, _LATER])
-        # Without a system turn, instructions belong in the first question's.
+        # A template with no system role gets instructions as a user turn, joined to the next one.
         alternates = _USER.text not in twice or not self.habits.system
         self._learn(late_system=in_place, alternates=alternates)
 
@@ -152,7 +173,7 @@ class Probe:
 
     def _shows(self, style: ThoughtStyle) -> bool:
         markers = _markers(style)
-        # An opener in plain words comes from the model alone.
+        # Only the model writes a marker in plain words, so no template is expected to show it.
         return all(marker in self.seen for marker in markers if not marker[0].isalpha())
 
 

@@ -1,21 +1,27 @@
 """A model's chat template: turns a conversation into a prompt, and makes its reply's parser."""
 
+import json
 from typing import Any
 
 import msgspec
 from msgspec.structs import astuple, replace
 
-from fireside.templates.arguments import GEMMA_QUOTE
+from fireside.templates.conversation import Conversation, Message, Tool
 from fireside.templates.dialects import ThoughtStyle
-from fireside.templates.environment import LimitError, TemplateError, compile_template, run_template
-from fireside.templates.grammar import CallGrammar
-from fireside.templates.limits import limited
-from fireside.templates.messages import Conversation, Message, Tool
-from fireside.templates.parser import ReplyFormat, ReplyParser
-from fireside.templates.placeholders import Placeholders, any_of
-from fireside.templates.probe import EFFORTS, Probe, template_variables
+from fireside.templates.errors import LimitError, TemplateError
+from fireside.templates.parsing.literals import GEMMA_QUOTE
+from fireside.templates.parsing.parser import ReplyFormat, ReplyParser
+from fireside.templates.parsing.schema import Json
 from fireside.templates.prompt import Grammar, Prompt, Specials, Thought
-from fireside.templates.turns import Habits, Shaper, shape_tools
+from fireside.templates.rendering.enforceable import enforceable, loosened
+from fireside.templates.rendering.grammar import CallGrammar
+from fireside.templates.rendering.listing import Lister
+from fireside.templates.rendering.placeholders import Placeholders, any_of
+from fireside.templates.rendering.prefill import continued
+from fireside.templates.rendering.probe import EFFORTS, Probe, template_variables
+from fireside.templates.rendering.turns import Habits, Shaper, shape_tools
+from fireside.templates.sandbox.environment import compile_template, run_template
+from fireside.templates.sandbox.limits import OverLimitError, limited
 
 CHATML = (
     "{% for message in messages %}"
@@ -37,6 +43,7 @@ class ChatTemplate:
         self._specials = specials
         with limited():
             self._probe = probe = Probe(self._template, source, specials)
+            self._lister = Lister(probe.with_tool)
         self.habits = probe.habits
         self.style = probe.styles[0] if probe.styles else None
         self.thinks = probe.thinks
@@ -57,11 +64,15 @@ class ChatTemplate:
         return [tag for tag in tags if not any(mark in tag for mark in self._marks)]
 
     def render(self, conversation: Conversation, answer: Grammar | None = None) -> Prompt:
-        """Given the grammar that binds the `answer`, the prompt's leaves room for calls too."""
+        """`answer` is what binds the answer. The prompt's grammar is made from it."""
         if not conversation.messages:
             raise TemplateError("the conversation has no messages", "send at least one")
         try:
-            return self._render(conversation, answer)
+            with limited():
+                return self._render(conversation, answer)
+        except OverLimitError as error:
+            hint = "send fewer or smaller schemas"
+            raise LimitError(f"reading the request's schemas was stopped: {error}", hint) from None
         except RecursionError:
             hint = "flatten the tools' schemas and the calls' arguments"
             raise TemplateError("the request nests too deeply", hint) from None
@@ -93,13 +104,16 @@ class ChatTemplate:
             last = Message("user") if turns[-1].role == "assistant" else turns.pop()
             turns.append(replace(last, content=[*last.content, NO_CALLS]))
         think = _wants_thought(conversation)
+        if think is None and self._probe.needs_switch:
+            think = True
         variables = held.hide(conversation.variables) | self._switches(think, conversation.effort)
 
         def run(habits: Habits) -> str:
-            messages = Shaper(habits, self.style, held).shape(turns, tools)
-            listed = held.hide(shape_tools(tools)) if habits.lists_tools else []
-            given = template_variables(habits, self._specials, messages, listed)
-            return run_template(self._template, variables | given)
+            messages = Shaper(habits, self.style, held).shape(turns, tools, variables)
+            fitted = [self._lister.fit(tool) for tool in tools] if habits.lists_tools else []
+            listed = held.hide(shape_tools(fitted))
+            given = template_variables(habits, self._specials, messages, listed, variables)
+            return run_template(self._template, given)
 
         try:
             text = run(self.habits)
@@ -114,7 +128,9 @@ class ChatTemplate:
             text, thought = self._place_thought(text, think is not False and not begun, calls)
         if begun:
             text += held.hide(begun.text)
-        return Prompt(held.restore(text), thought, self._grammar(conversation, answer))
+        unenforced: set[str] = set()
+        grammar = self._grammar(conversation, answer, unenforced)
+        return Prompt(held.restore(text), thought, grammar, sorted(unenforced))
 
     def _switches(self, think: bool | None, effort: str | None) -> dict[str, Any]:
         """The variables by which any template may be told how much to think."""
@@ -145,7 +161,8 @@ class ChatTemplate:
             # Where the answer has a marker of its own, writing it is the surest switch.
             text += style.answer if (closed or style.resume) and not (allowed or calls) else ""
         open = bool(opened) and allowed
-        return text, Thought(style.opener, style.closer, bridge, open, allowed)
+        form = self.habits.form if calls else None
+        return text, Thought(style.opener, style.closer, bridge, open, allowed, form)
 
     def _bridge(self, style: ThoughtStyle, calls: bool) -> str:
         if not (style.resume or style.answer):
@@ -153,7 +170,10 @@ class ChatTemplate:
         # The answer's own marker would rule a call out.
         return style.resume if calls else style.resume + style.answer
 
-    def _grammar(self, conversation: Conversation, answer: Grammar | None) -> Grammar | None:
+    def _grammar(
+        self, conversation: Conversation, answer: Grammar | None, unenforced: set[str]
+    ) -> Grammar | None:
+        """Adds to `unenforced` the keywords of the rules that it leaves out."""
         tools, name = _offered(conversation), conversation.tool_name
         if name is not None:
             tools = [tool for tool in tools if tool.name == name]
@@ -164,13 +184,18 @@ class ChatTemplate:
         required = name is not None or conversation.tool_choice == "required"
         if required and not tools:
             raise TemplateError("tool_choice requires a call, but no tools are given", "add tools")
+        if answer and not required:
+            answer = _answer_grammar(answer, _begun(conversation), unenforced)
+            # Once the answer has begun, it is too late for a call.
+            if not tools or (answer.begun and answer.kind == "schema"):
+                return answer
         if not tools:
             return None
         grammar = CallGrammar(self.habits.form, self.style, self._specials, self._marks)
         # A model that was never taught to end its calls would be bound to make more for ever.
         parallel = conversation.parallel_calls and name is None and self.native_tools
         if required:
-            return grammar.required(tools, parallel)
+            return grammar.required([_bound(tool, unenforced) for tool in tools], parallel)
         if answer:
             return grammar.or_schema(tools, parallel, _schema(answer))
         return grammar.or_text(tools, parallel) if any(tool.strict for tool in tools) else None
@@ -182,9 +207,30 @@ def _texts(values: Any) -> list[str]:
     return [values] if isinstance(values, str) else []
 
 
-def _schema(answer: Grammar) -> dict[str, Any]:
+def _bound(tool: Tool, unenforced: set[str]) -> Tool:
+    """The tool with the schema that its arguments are held to."""
+    if tool.strict:
+        return tool
+    parameters, left_out = enforceable(tool.parameters, forgiving=True)
+    unenforced |= left_out
+    return replace(tool, parameters=parameters)
+
+
+def _answer_grammar(answer: Grammar, begun: Message | None, unenforced: set[str]) -> Grammar:
+    prefill = begun.text if begun else ""
     if answer.kind != "schema":
-        hint = "use a JSON schema, or set tool_choice to none"
+        return replace(answer, begun=prefill)
+    answer, left_out = loosened(answer)
+    unenforced |= left_out
+    if not prefill:
+        return answer
+    schema, prefill = continued(_schema(answer), prefill)
+    return replace(answer, source=json.dumps(schema), begun=prefill)
+
+
+def _schema(answer: Grammar) -> Json:
+    if answer.kind != "schema":
+        hint = "use a JSON schema, which can hold choices as an enum, or leave the tools out"
         raise TemplateError("a grammar cannot be combined with tools", hint)
     try:
         return msgspec.json.decode(answer.source, type=dict[str, Any])

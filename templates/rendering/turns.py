@@ -9,13 +9,14 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from fireside.templates.calls import fill, write_calls
+from fireside.templates.conversation import Call, Image, Message, Tool
 from fireside.templates.dialects import HERMES, CallForm, ThoughtStyle
-from fireside.templates.messages import Call, Image, Message, Tool
-from fireside.templates.placeholders import Placeholders
+from fireside.templates.errors import TemplateError
+from fireside.templates.parsing.calls import fill, write_calls
+from fireside.templates.parsing.literals import whole_characters
+from fireside.templates.parsing.schema import Json
 from fireside.templates.prompt import Picture
-
-Json = dict[str, Any]
+from fireside.templates.rendering.placeholders import Placeholders
 
 
 class Habits(Struct, frozen=True):
@@ -23,6 +24,8 @@ class Habits(Struct, frozen=True):
 
     # Content must be a list of typed blocks.
     blocks: bool = False
+    # The fields that each of a user's blocks needs besides, which the request's variables fill.
+    block_fields: tuple[str, ...] = ()
     # `tools` may be None, as Transformers passes it.
     null_tools: bool = True
     system: bool = True
@@ -67,8 +70,14 @@ class Shaper:
         # By the client's id: a call's function, and the id that the template gets.
         self._calls: dict[str, tuple[str, str]] = {}
 
-    def shape(self, messages: list[Message], tools: list[Tool]) -> list[Json]:
+    def shape(self, messages: list[Message], tools: list[Tool], variables: Json) -> list[Json]:
         habits = self.habits
+        if missing := [name for name in habits.block_fields if name not in variables]:
+            raise TemplateError(
+                f"the model's chat template needs {' and '.join(missing)}",
+                "give them in the request's chat_template_kwargs",
+            )
+        fields = {name: variables[name] for name in habits.block_fields}
         turns = [self._turn(message) for message in self._split(messages)]
         if tools and not habits.lists_tools:
             start = next((n for n, turn in enumerate(turns) if turn["role"] != "system"), 0)
@@ -79,8 +88,8 @@ class Shaper:
         for turn in turns:
             if habits.null_content and "tool_calls" in turn and not turn["content"]:
                 turn["content"] = None
-            elif habits.blocks:
-                turn["content"] = [{"type": "text", "text": turn["content"]}]
+            elif habits.blocks and (turn["role"] == "user" or not fields):
+                turn["content"] = [{"type": "text", "text": turn["content"]} | fields]
         return turns
 
     def _split(self, messages: list[Message]) -> list[Message]:
@@ -162,7 +171,7 @@ class Shaper:
         try:
             arguments = json.loads(call.arguments.strip() or "{}", strict=False)
             # An escape can spell half a surrogate pair, which no tokenizer takes.
-            json.dumps(arguments, ensure_ascii=False).encode()
+            arguments = json.loads(whole_characters(json.dumps(arguments, ensure_ascii=False)))
         except (ValueError, RecursionError):
             arguments = None
         # Templates need an object, and a call that was cut short must not look whole.
@@ -189,7 +198,7 @@ class Shaper:
         )
 
     def _merge(self, turns: list[Json]) -> list[Json]:
-        """Join neighbouring instructions, and give the user those that have no place."""
+        """Join neighbouring system turns. Where the template takes none, they become user turns."""
         habits = self.habits
         merged: list[Json] = []
         first = habits.system and (turns[-1]["role"] == "user" or not habits.system_with_question)

@@ -16,7 +16,8 @@ from jinja2.sandbox import SandboxedEnvironment
 from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 
-from fireside.templates.limits import (
+from fireside.templates.errors import LimitError, TemplateError
+from fireside.templates.sandbox.limits import (
     MAX_SOURCE,
     MAX_TEXT,
     OverLimitError,
@@ -29,23 +30,13 @@ from fireside.templates.limits import (
 )
 
 OVERRIDE = "to use another template, pass --template FILE"
-# Filters that build nothing large, and those that no chat template needs.
+# Free filters build nothing large, so they are not metered. The removed filters and methods can
+# build huge texts, and no chat template needs them.
 _FREE_FILTERS = {"abs", "count", "d", "default", "first", "items", "last", "length", "map"}
 _FREE_FILTERS |= {"reject", "rejectattr", "reverse", "select", "selectattr"}
 _REMOVED_FILTERS = {"urlize", "wordwrap"}
 _REMOVED_METHODS = {"expandtabs", "format_map", "to_bytes", "translate"}
 _DICT_METHODS = frozenset(dir(dict))
-
-
-class TemplateError(Exception):
-    def __init__(self, message: str, hint: str = "") -> None:
-        super().__init__(message)
-        self.message = message
-        self.hint = hint
-
-
-class LimitError(TemplateError):
-    """The template took too much time or memory."""
 
 
 class _RefusalError(Exception):
@@ -174,9 +165,9 @@ class _Meter(NodeTransformer):
 
     @staticmethod
     def _end_search(loop: nodes.For) -> None:
-        """Leave a loop once a flag has switched its whole body off.
+        """Add a `break` to a loop whose whole body is under `if not state.found`, or the like.
 
-        Gemma 4 searches so from each message, which would take quadratic time.
+        Gemma 4's template runs such a search for each message, which would take quadratic time.
         """
         match loop.body, loop.target:
             case [nodes.If() as branch], nodes.Name(name=item) if not loop.else_:
@@ -214,6 +205,11 @@ class _Sandbox(SandboxedEnvironment):
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
         return super().getattr(obj, attribute)
 
+    def wrap_str_format(self, value: Any) -> Callable[..., str] | None:
+        # Jinja hands out a method that it has wrapped without asking `is_safe_attribute`.
+        wrapped = super().wrap_str_format(value)
+        return None if wrapped and value.__name__ in _REMOVED_METHODS else wrapped
+
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
         if type(obj) is Namespace:
             return not attr.startswith("_")
@@ -224,7 +220,7 @@ class _Sandbox(SandboxedEnvironment):
         return self.binop_table[operator](left, right)
 
     def call(self, context: Context, function: Any, /, *args: Any, **options: Any) -> Any:
-        # The sandbox hands out `str.format` wrapped.
+        # Jinja's sandbox wraps `str.format`, so unwrap it to see which method is called.
         method = getattr(function, "__wrapped__", function)
         size = 0
         if isinstance(method, BuiltinMethodType):

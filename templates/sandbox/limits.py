@@ -13,7 +13,7 @@ MAX_SECONDS = 5.0
 MAX_TEXT = 64 * 1024 * 1024
 MAX_BUILT = 512 * 1024 * 1024
 MAX_BITS = 4096
-# What an item of a list or dict counts for.
+# How many characters an item of a list or dict counts as, beyond its own text.
 ITEM = 16
 
 

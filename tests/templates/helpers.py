@@ -3,9 +3,9 @@
 import re
 from functools import cache
 
-from fireside.templates.messages import Conversation, Message, Tool
+from fireside.templates.conversation import Conversation, Message, Tool
 from fireside.templates.prompt import Picture, Specials
-from fireside.templates.render import ChatTemplate
+from fireside.templates.rendering.template import ChatTemplate
 from fireside.templates.reply import fold
 from tests.support.scripted import BOS, CONTROL, EOS, USER_DEFINED
 from tests.support.sources import real_template

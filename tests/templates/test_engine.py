@@ -1,17 +1,13 @@
 """Prompts, bridges and grammars fit together in the real engine."""
 
-import asyncio
 import json
 
 import pytest
 
-from fireside.runtime.chat import generate
-from fireside.runtime.pool import Pool
-from fireside.runtime.request import ChatRequest, Target
-from fireside.runtime.settings import Sampling
-from fireside.templates.messages import Tool
+from fireside.runtime.core.requests import ChatRequest, Target
+from fireside.runtime.core.settings import Sampling
+from fireside.templates.conversation import Tool
 from fireside.templates.prompt import Grammar
-from fireside.templates.reply import fold
 from tests.support.models import real_model
 from tests.support.scripted import scripted_model
 from tests.support.sources import real_template
@@ -35,21 +31,11 @@ ENDLESS = {
 }
 
 
-def replies(path, *requests):
-    async def run():
-        pool, results = Pool(disk_cache=False), []
-        try:
-            for conversation, fields in requests:
-                request = ChatRequest(
-                    Target(str(path)), conversation, Sampling(seed=1), 200, **fields
-                )
-                async with generate(pool, request) as generation:
-                    results.append(fold([event async for event in generation]))
-        finally:
-            await pool.unload()
-        return results
-
-    return asyncio.run(run())
+def replies(session, path, *requests):
+    return session.together(
+        ChatRequest(Target(str(path)), conversation, Sampling(seed=1), 200, **fields)
+        for conversation, fields in requests
+    )
 
 
 def assert_paints(reply):
@@ -60,10 +46,11 @@ def assert_paints(reply):
 
 
 @pytest.mark.parametrize("name", ENDLESS)
-def test_a_grammar_takes_over_from_a_thought(name, home):
+def test_a_grammar_takes_over_from_a_thought(name, home, session):
     path = scripted_model(home / "model.gguf", ENDLESS[name], real_template(name))
     named = {"tools": [CLOCK, PAINT], "tool_choice": "required", "tool_name": "paint"}
     thinking, silent, answer = replies(
+        session,
         path,
         (ask(think=True, **named), {"think_budget": 4}),
         (ask(think=False, **named), {}),
@@ -76,9 +63,9 @@ def test_a_grammar_takes_over_from_a_thought(name, home):
     assert silent.message.thinking == ""
 
 
-def test_a_small_model_without_tools_makes_a_valid_call(home):
+def test_a_small_model_without_tools_makes_a_valid_call(session):
     conversation = ask(
         "Paint it blue, twice", tools=[PAINT], tool_choice="required", parallel_calls=False
     )
-    [reply] = replies(real_model("smollm2:135m"), (conversation, {}))
+    [reply] = replies(session, real_model("smollm2:135m"), (conversation, {}))
     assert_paints(reply)

@@ -4,7 +4,7 @@ import json
 import os
 import re
 from datetime import date
-from functools import partial
+from functools import cache, partial
 from itertools import zip_longest
 from pathlib import Path
 
@@ -13,12 +13,13 @@ from jinja2 import Environment
 from jinja2.ext import loopcontrols
 from msgspec.structs import replace
 
-from fireside.templates.environment import TemplateError, compile_template, run_template
+from fireside.templates.conversation import Call, Conversation, Image, Message, Tool
+from fireside.templates.errors import TemplateError
 from fireside.templates.events import CallStarted, Text
-from fireside.templates.messages import Call, Conversation, Image, Message, Tool
-from fireside.templates.probe import template_variables
 from fireside.templates.prompt import Picture, Specials
+from fireside.templates.rendering.probe import template_variables
 from fireside.templates.reply import fold
+from fireside.templates.sandbox.environment import compile_template, run_template
 from tests.support.sources import real_template, template_names
 from tests.templates.helpers import (
     CLOCK,
@@ -34,9 +35,16 @@ from tests.templates.helpers import (
 )
 
 DOCS = Path(__file__).parents[2] / "docs" / "templates.md"
-# They want text to speak, lyrics or language codes.
-NOT_FOR_CHAT = [name for name in template_names() if name.endswith("-tts") or "translate" in name]
-NAMES = [name for name in template_names() if name not in NOT_FOR_CHAT]
+# They prepare text for a speech or music model, with functions that only llama-tts has.
+SPEECH = [name for name in template_names() if name.endswith("-tts")]
+TRANSLATOR = "google-translategemma-4b-it"
+NAMES = [name for name in template_names() if name not in (*SPEECH, TRANSLATOR)]
+# With no word on thinking, these would close the thought before it starts.
+SWITCHED_ON = [
+    "CohereForAI-c4ai-command-r7b-12-2024-tool_use",
+    "Qwen-QwQ-32B",
+    "deepseek-ai-DeepSeek-R1-Distill-Qwen-32B",
+]
 ARGUMENTS = {
     "city": "Tromsø\n<b> & more",
     "zip": "9008",
@@ -48,11 +56,10 @@ ARGUMENTS = {
 QUESTION = say("user", "Weather?")
 
 
+@cache
 def round_trips(name):
-    """Whether a call that the template writes is read back as the same call."""
+    """Whether a call in the history, as the prompt spells it, is read back as the same call."""
     chat = template(name)
-    if not chat.habits.writes_calls:
-        return False
     conversation = Conversation([QUESTION], [WEATHER], think=False)
     call = Message("assistant", calls=[Call("call_1", "weather", json.dumps(ARGUMENTS))])
     result = say("tool", "18 C", call_id="call_1")
@@ -64,10 +71,10 @@ def round_trips(name):
     events = events_of(chat.parser(conversation, prompt, []), tokens_of(whole[start:]))
     kinds = [type(event) for event in events]
     found = [(call.name, json.loads(call.arguments)) for call in fold(events).message.calls]
-    assert found == [("weather", ARGUMENTS)], whole[start:]
     # Command R+ ends every prompt with instructions, so its turn's header is in the reply.
-    assert Text not in kinds[: kinds.index(CallStarted)] or "command-r-plus" in name
-    return True
+    return found == [("weather", ARGUMENTS)] and (
+        Text not in kinds[: kinds.index(CallStarted)] or "command-r-plus" in name
+    )
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -84,8 +91,9 @@ def test_the_prompt_is_what_plain_jinja_renders(name):
     prompt = rendered(chat, *[say(turn["role"], turn["content"]) for turn in turns])
     if "K2-Horizon" in name:
         turns = [turn | {"reasoning_content": ""} for turn in turns]
+    switch = {"enable_thinking": True} if name in SWITCHED_ON else {}
     expected = plain.from_string(source).render(
-        template_variables(chat.habits, Specials("<s>", "</s>"), turns, [])
+        template_variables(chat.habits, Specials("<s>", "</s>"), turns, [], switch)
     )
     # This template leaves the start of the reply's first message to the model.
     assert prompt == expected + ("<|message_model|>" if "Inkling-2" in name else "")
@@ -184,31 +192,56 @@ def test_every_effort_is_taken(name):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_calls_round_trip(name):
-    assert round_trips(name) or "tool_calls" not in real_template(name)
+    assert round_trips(name)
+    assert template(name).habits.writes_calls or "tool_calls" not in real_template(name)
 
 
-def test_a_template_that_is_not_for_chat_says_why():
-    with pytest.raises(TemplateError, match="must provide `content`"):
-        template("google-translategemma-4b-it").render(ask())
+@pytest.mark.parametrize("name", SWITCHED_ON)
+def test_a_thinking_model_thinks_unless_it_is_told_not_to(name):
+    chat = template(name)
+    assert rendered(chat, QUESTION) == rendered(chat, QUESTION, think=True)
+    off = rendered(chat, QUESTION, think=False)
+    assert chat.style.closer in off.partition(QUESTION.text)[2]
+
+
+def test_a_translator_takes_its_languages_from_the_request():
+    chat, languages = template(TRANSLATOR), {"source_lang_code": "de", "target_lang_code": "fr"}
+    turns = [say("user", "Hallo"), say("assistant", "Salut"), say("user", "Danke")]
+    prompt = rendered(chat, *turns, variables=languages)
+    assert "German text into French:\n\n\nDanke" in prompt and "Salut" in prompt
+    with pytest.raises(TemplateError, match="needs source_lang_code and target_lang_code"):
+        chat.render(ask())
+
+
+@pytest.mark.parametrize("name", SPEECH)
+def test_a_template_for_speech_is_refused(name):
+    assert "tts_norm_" in real_template(name)
+    with pytest.raises(TemplateError):
+        template(name).render(ask())
 
 
 def test_the_docs_list_every_template():
     """Run with UPDATE_DOCS=1 to write the table."""
-    rows = ["| Template | Thoughts | Calls | Round trip |", "| --- | --- | --- | --- |"]
+    rows = ["| Template | Thoughts | Calls | Calls are written by |", "| --- | --- | --- | --- |"]
     for name in NAMES:
         chat = template(name)
         thoughts = chat.style.name if chat.thinks else ""
         calls = chat.habits.form.name if chat.native_tools else "generic"
-        rows.append(f"| {name} | {thoughts} | {calls} | {'yes' if round_trips(name) else ''} |")
-    count = sum(row.endswith("| yes |") for row in rows)
-    assert count >= 64
+        writer = "the template" if chat.habits.writes_calls else "fireside"
+        rows.append(f"| {name} | {thoughts} | {calls} | {writer} |")
+    own = sum(row.endswith("| the template |") for row in rows)
     table = "\n".join(
         [
-            f"Of the {len(template_names())} templates, {len(NAMES)} render a chat, and "
-            f"{count} write a call that is read back unchanged.\n",
+            f"Of the {len(template_names())} templates, {len(NAMES) + 1} render a chat and "
+            f"{sum(map(round_trips, NAMES))} round-trip a call. {own} write the call themselves.",
+            f"The other {len(NAMES) - own} have no code for calls, so fireside writes them into "
+            "the assistant's text.\n",
             *rows,
-            "\nThese are made for speech, music or translation, and refuse a chat: "
-            f"{', '.join(NOT_FOR_CHAT)}.\n",
+            "\n| Template | Why it is not above |\n| --- | --- |",
+            f"| {TRANSLATOR} | It renders a chat, given `source_lang_code` and `target_lang_code` "
+            "in `chat_template_kwargs`. It only translates, so it has no tools. |",
+            f"| {', '.join(SPEECH)} | They prepare one text for a speech or music model, with "
+            "functions that only llama.cpp's speech tool has. fireside makes no sound. |\n",
         ]
     )
     before, mark, current = DOCS.read_text(encoding="utf-8").partition("<!-- generated -->\n")

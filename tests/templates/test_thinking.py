@@ -2,11 +2,11 @@
 
 import pytest
 
+from fireside.templates.conversation import Conversation
 from fireside.templates.events import Text, Thinking
-from fireside.templates.messages import Conversation
-from fireside.templates.parser import ReplyParser
+from fireside.templates.parsing.parser import ReplyParser
 from fireside.templates.prompt import Specials
-from fireside.templates.render import ChatTemplate
+from fireside.templates.rendering.template import ChatTemplate
 from fireside.templates.reply import fold
 from tests.templates.helpers import (
     GEMMA,

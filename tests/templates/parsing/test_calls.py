@@ -6,11 +6,12 @@ from contextlib import suppress
 
 import pytest
 
-from fireside.templates.calls import write_calls
+from fireside.templates.conversation import Tool
 from fireside.templates.dialects import CALL_FORMS, THOUGHT_STYLES
 from fireside.templates.events import CallArguments, CallStarted
-from fireside.templates.messages import Tool
-from fireside.templates.parser import ReplyFormat, ReplyParser
+from fireside.templates.parsing.calls import fill, split_call, write_arguments, write_calls
+from fireside.templates.parsing.literals import GEMMA_QUOTE
+from fireside.templates.parsing.parser import ReplyFormat, ReplyParser
 from fireside.templates.reply import fold
 from tests.templates.helpers import (
     CLOCK,
@@ -57,7 +58,6 @@ def pieces_of(text, chance):
         (QWEN, '<tool_call>{"name":"clock"}</tool_call>', "", [("clock", "{}")]),
         (QWEN, '<tool_call>{"arguments":{"a":1},"name":"x"}</tool_call>', "", [("x", '{"a":1}')]),
         (QWEN, CALL.replace(OSLO, json.dumps(OSLO)), "", [("weather", OSLO)]),
-        (QWEN, CALL.replace(OSLO, "{city: 1,}"), "", [("weather", "{city: 1,}")]),
         (QWEN, "Use a <tool_call> tag. ", "Use a <tool_call> tag. ", []),
         (CODER, "<function=clock>\n</function>\n</tool_call>", "", [("clock", "{}")]),
         (LLAMA, '{"name": "Bob", "age": 7}', '{"name": "Bob", "age": 7}', []),
@@ -109,6 +109,76 @@ def test_the_schema_types_an_unquoted_value(schema, written, value):
     reply = f"<tool_call>\n<function=f>\n<parameter=x>\n{written}\n</parameter>\n</function>"
     [call] = parse(template(CODER), reply, ask(tools=[tool])).calls
     assert json.loads(call.arguments) == {"x": value}
+
+
+@pytest.mark.parametrize(
+    ("written", "meant"),
+    [
+        ('{"city": "a\nb\tc"}', {"city": "a\nb\tc"}),
+        (r'{"city": "C:\dir \u12 \d+"}', {"city": r"C:\dir \u12 \d+"}),
+        (r'{"city": "\ud83d\ude00 \ud83d."}', {"city": "\U0001f600 \ufffd."}),
+        (
+            "{city: 'Oslo', metric: True, hours: [1,],}",
+            {"city": "Oslo", "metric": True, "hours": [1]},
+        ),
+        ('{"near": {"a": [1', {"near": {"a": [1]}}),
+        (json.dumps('{"city": "a\nb"}'), {"city": "a\nb"}),
+    ],
+)
+def test_slips_in_json_are_mended(written, meant):
+    reply = CALL.replace(OSLO + "}", written)
+    [call] = parse(template(QWEN), reply, ask(tools=TOOLS)).calls
+    assert json.loads(call.arguments) == meant
+
+
+@every_form
+def test_a_call_that_the_model_ends_after_its_last_value_is_closed(form):
+    text = write_calls(form, [("weather", {"city": "Oslo"})])
+    value_end = {"tags": form.argument.partition("VALUE")[2], "gemma": GEMMA_QUOTE}
+    text = text[: text.index("Oslo")] + "Oslo" + value_end.get(form.notation, '"')
+    [call] = fold(events_of(parser_for(form), [text.replace("KEY", "city")])).message.calls
+    assert json.loads(call.arguments) == {"city": "Oslo"}
+
+
+@pytest.mark.parametrize(
+    "form", [form for form in CALL_FORMS if form.notation == "tags"], ids=lambda form: form.name
+)
+def test_a_value_needs_no_closing_tag_and_may_hold_other_tags(form):
+    chance = random.Random(form.name)
+
+    def read(text):
+        message = fold(events_of(parser_for(form), pieces_of(text, chance))).message
+        return [(call.name, json.loads(call.arguments)) for call in message.calls]
+
+    calls = [("weather", {"city": "Oslo\n", "days": 2, "zip": "7"}), ("clock", {})]
+    closer = form.argument.partition("VALUE")[2].rstrip("\n")
+    for keys in [["city"], ["days"], ["zip"], ["city", "days", "zip"]]:
+        text = write_calls(form, calls)
+        for key in keys:
+            whole = write_arguments(form, {key: calls[0][1][key]})
+            text = text.replace(whole, whole.replace(closer.replace("KEY", key), ""))
+        assert read(text) == calls, text
+
+    head = fill(form.argument.partition("VALUE")[0], KEY="other", TYPE="string")
+    quoting = [("weather", {"city": f"a\n{head}b{split_call(form.call)[1]}c"})]
+    assert read(write_calls(form, quoting)) == quoting
+
+
+@every_form
+def test_any_json_is_read_as_it_was_written(form):
+    chance = random.Random(form.name)
+
+    def value(depth):
+        text = "".join(chance.choices("a é😀\n\t\\/'\"{}[],:=<>u0", k=chance.randint(0, 8)))
+        plain = [text, chance.randint(-9, 9), 1.5e-7, True, None]
+        nested = depth and [[value(depth - 1), value(depth - 1)], {"k": value(depth - 1)}]
+        return chance.choice(plain + (nested or []))
+
+    for _ in range(30):
+        near = {"k": value(3)}
+        text = write_calls(form, [("weather", {"near": near})])
+        [call] = fold(events_of(parser_for(form), pieces_of(text, chance))).message.calls
+        assert json.loads(call.arguments) == {"near": near}
 
 
 def test_without_tools_a_call_is_text():

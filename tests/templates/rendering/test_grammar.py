@@ -13,10 +13,10 @@ from llguidance import LLMatcher
 from llguidance.llamacpp import lltokenizer_from_vocab
 from msgspec.structs import replace
 
-from fireside.templates.calls import write_calls
-from fireside.templates.messages import Tool
+from fireside.templates.conversation import Tool
+from fireside.templates.parsing.calls import write_calls
 from fireside.templates.prompt import Grammar, Specials
-from fireside.templates.render import ChatTemplate
+from fireside.templates.rendering.template import ChatTemplate
 from tests.support.scripted import CHATML, scripted_model
 from tests.support.sources import real_template, real_vocabulary
 from tests.templates.helpers import CLOCK, GEMMA, WEATHER, ask, parse, template

@@ -7,10 +7,12 @@ from datetime import date
 
 import pytest
 
-from fireside.templates.environment import TemplateError
-from fireside.templates.messages import Call, Conversation, Image, Message, Tool
+from fireside.templates.conversation import Call, Conversation, Image, Message, Tool
+from fireside.templates.errors import TemplateError
 from fireside.templates.prompt import Picture, Rendered, Specials, Verbatim
-from fireside.templates.render import NO_CALLS, ChatTemplate
+from fireside.templates.rendering.placeholders import Placeholders, any_of
+from fireside.templates.rendering.template import NO_CALLS, ChatTemplate
+from fireside.templates.rendering.turns import Habits, Shaper
 from tests.templates.helpers import (
     CLOCK,
     CODER,
@@ -132,10 +134,21 @@ def test_arguments_are_encoded_once(name, written):
     assert written in prompt and "18 C" in prompt and "None" not in prompt
 
 
-@pytest.mark.parametrize("arguments", ['{"city": "Os', "[1]", '{"a": "\\ud83d"}', "[" * 100_000])
+@pytest.mark.parametrize("arguments", ['{"city": "Os', "[1]", "[" * 100_000])
 def test_a_broken_call_can_be_replayed(arguments):
     prompt = rendered(template(CODER), *loop(arguments), tools=[WEATHER])
     assert f"<parameter=invalid_json>\n{arguments}\n" in prompt
+
+
+def test_half_an_emoji_in_a_call_is_replaced():
+    prompt = rendered(template(CODER), *loop('{"city": "a\\ud83d"}'), tools=[WEATHER])
+    assert "<parameter=city>\na\ufffd\n" in prompt
+
+
+def test_llama_is_told_the_date_unless_the_request_gives_one():
+    chat, question = template("meta-llama-Llama-3.3-70B-Instruct"), say("user", "Hi")
+    assert f"Today Date: {date.today():%d %b %Y}\n" in rendered(chat, question)
+    assert "Today Date: May\n" in rendered(chat, question, variables={"date_string": "May"})
 
 
 def test_mistral_gets_the_same_nine_characters_for_an_id():
@@ -196,3 +209,25 @@ def test_rendering_from_many_threads():
 
     with ThreadPoolExecutor(8) as pool:
         assert list(pool.map(run, range(200))) == [run(n) for n in range(200)]
+
+
+def test_a_special_token_stays_text_in_every_field_of_a_message():
+    text = "a<|end|>b"
+    messages = [
+        say("system", text),
+        say("user", text),
+        say("assistant", text, thinking=text, calls=[Call(text, text, json.dumps({text: [text]}))]),
+        say("tool", text, call_id=text),
+        say("tool", text, call_id="unknown", name=text),
+    ]
+    held = Placeholders(any_of(["<|end|>"]), frozenset(["<|end|>"]))
+    shown = json.dumps(Shaper(Habits(), None, held).shape(messages, [], {}))
+    assert "<|end|>" not in shown
+    restored = json.loads("".join(part.text for part in held.restore(shown)))
+    assert restored[2]["tool_calls"][0]["function"] == {"name": text, "arguments": {text: [text]}}
+    assert restored[2]["reasoning_content"] == restored[4]["name"] == text
+
+
+def test_of_markers_that_begin_alike_the_longest_is_found():
+    markers = ["<a", "<a>", "<a>>", "<b>"]
+    assert any_of(markers).findall(" ".join(markers)) == markers

@@ -4,11 +4,11 @@ import tracemalloc
 
 import pytest
 
-from fireside.templates import limits
-from fireside.templates.environment import TemplateError
-from fireside.templates.messages import Call, Message, Tool
+from fireside.templates.conversation import Call, Message, Tool
+from fireside.templates.errors import TemplateError
 from fireside.templates.prompt import Specials
-from fireside.templates.render import ChatTemplate
+from fireside.templates.rendering.template import ChatTemplate
+from fireside.templates.sandbox import limits
 from tests.templates.helpers import GEMMA, QWEN, WEATHER, ask, rendered, say, template
 
 MEGA = "{% set s = 'x' * 1000000 %}{% set ns = namespace(s=s, l=[]) %}"
@@ -25,6 +25,7 @@ def run(source):
         "{{ ''.__class__.__mro__ }}",
         "{{ raise_exception.__globals__.keys() }}",
         "{{ namespace().__class__.mro() }}",
+        "{{ namespace(_private='x')._private.upper() }}",
         "{{ '{0.__class__.__mro__}'.format('') }}",
         "{{ (messages | attr('__class__')).mro() }}",
     ],
@@ -32,6 +33,21 @@ def run(source):
 def test_python_is_out_of_reach(source):
     with pytest.raises(TemplateError, match="unsafe"):
         run(source)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "'x'.expandtabs(9)",
+        "'x'.format_map({})",
+        "'x'['format_map']({})",
+        "'x'.translate({})",
+        "(1).to_bytes(9, 'big')",
+    ],
+)
+def test_methods_whose_results_are_not_metered_are_out_of_reach(call):
+    with pytest.raises(TemplateError, match="unsafe"):
+        run(f"{{{{ {call} }}}}")
 
 
 def test_other_files_are_out_of_reach():

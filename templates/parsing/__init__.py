@@ -1,0 +1,1 @@
+"""A model's output becomes events: thought, answer and tool calls."""

@@ -1,0 +1,1 @@
+"""A conversation becomes a prompt, through the model's own template."""

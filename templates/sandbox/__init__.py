@@ -1,0 +1,1 @@
+"""Where a chat template runs, within limits, since it is a stranger's program."""
