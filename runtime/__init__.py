@@ -1,3 +1,3 @@
 """Everything between a request and the model: store, server and engine."""
 
-VERSION = "0.1.0"
+VERSION = "0.2.0"

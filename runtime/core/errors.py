@@ -2,19 +2,8 @@
 
 from msgspec import Struct
 
-
-class FiresideError(Exception):
-    def __init__(self, message: str, hint: str = "") -> None:
-        super().__init__(message)
-        self.message = message
-        self.hint = hint
-
-    def __str__(self) -> str:
-        return f"{self.message}; {self.hint}" if self.hint else self.message
-
-
-class InvalidRequest(FiresideError):
-    """The request or the command line is wrong."""
+from fireside.templates.errors import FiresideError as FiresideError
+from fireside.templates.errors import InvalidRequest as InvalidRequest
 
 
 class ContextOverflow(FiresideError):
@@ -46,7 +35,8 @@ class Failure(Struct, frozen=True, tag=True):
 
     @classmethod
     def of(cls, error: FiresideError) -> "Failure":
-        return cls(type(error).__name__, error.message, error.hint)
+        kinds = (kind for kind in FiresideError.__subclasses__() if isinstance(error, kind))
+        return cls(next(kinds, FiresideError).__name__, error.message, error.hint)
 
     def error(self) -> FiresideError:
         kinds = {kind.__name__: kind for kind in FiresideError.__subclasses__()}

@@ -1,5 +1,6 @@
 """What this process may use of the machine: cores, memory and a GPU driver."""
 
+import contextlib
 import os
 import platform
 import re
@@ -8,6 +9,8 @@ from pathlib import Path
 
 # Tests put a simulated machine's /proc, /sys and /dev here.
 ROOT = Path("/")
+# An AMD GPU with no more memory of its own than this is part of the processor.
+CARVED_OUT = 2 * 2**30
 
 
 def cores() -> int:
@@ -28,14 +31,19 @@ def total_memory() -> int:
     return min([installed, *(limit for limit, _ in _memory_limits())])
 
 
-def free_memory() -> int:
-    """Memory to be had without swapping, and without pushing out another model's weights."""
+def free_memory(models: int = 0) -> int:
+    """Memory to be had without swapping, and without pushing out another model's weights.
+
+    `models` is what loaded models are known to hold.
+    """
     import psutil
 
     memory = psutil.virtual_memory()
     if sys.platform == "darwin":
-        # macOS keeps little free, and compresses other programs on demand. It wires GPU memory.
-        return int(memory.total - memory.wired)
+        # macOS keeps little free, and compresses other programs on demand. It wires GPU memory,
+        # but only until that has been idle for three minutes. The system wires about a tenth.
+        taken = max(memory.wired, models + memory.total // 10 if models else 0)
+        return max(0, int(memory.total - taken))
     # Linux counts mapped files as available, and a loaded model is one.
     counts = dict(line.split()[:2] for line in _read(ROOT / "proc/meminfo").splitlines())
     mapped = max(0, int(counts["Mapped:"]) - int(counts["Shmem:"])) * 1024
@@ -53,11 +61,53 @@ def gpu_backend() -> str:
     # The kernel makes /dev/kfd for any AMD GPU, whether or not ROCm is installed.
     if (ROOT / "dev/kfd").exists() and (ROOT / "opt/rocm").exists():
         return "rocm"
+    return "vulkan" if has_vulkan() else "cpu"
+
+
+def has_vulkan() -> bool:
     drivers = [*ROOT.glob("usr/share/vulkan/icd.d/*.json"), *ROOT.glob("etc/vulkan/icd.d/*.json")]
     # Mesa installs its drivers everywhere, and virtual machines have a display but no GPU.
     vendors = {_read(path) for path in ROOT.glob("sys/class/drm/renderD*/device/vendor")}
     amd_intel_nvidia = {"0x1002", "0x8086", "0x10de"}
-    return "vulkan" if drivers and vendors & amd_intel_nvidia else "cpu"
+    return bool(drivers and vendors & amd_intel_nvidia)
+
+
+def nvidia(*arguments: str) -> str:
+    """What `nvidia-smi` prints, or nothing if it is missing or its driver hangs."""
+    import shutil
+    import subprocess
+
+    program = shutil.which("nvidia-smi") or ROOT / "usr/lib/wsl/lib/nvidia-smi"
+    try:
+        run = subprocess.run([program, *arguments], capture_output=True, text=True, timeout=20)
+    except (OSError, subprocess.TimeoutExpired):
+        return ""
+    return run.stdout
+
+
+def nvidia_gpus(field: str) -> list[str]:
+    """The driver's value of a field for each NVIDIA GPU."""
+    return nvidia(f"--query-gpu={field}", "--format=csv,noheader,nounits").split()
+
+
+def discrete_gpu_sizes() -> list[int]:
+    """The memory of each NVIDIA or AMD card, by its driver. Intel's does not say."""
+    if gpu_backend() == "cuda":
+        return [int(size) * 2**20 for size in nvidia_gpus("memory.total") if size.isdecimal()]
+    files = sorted(ROOT.glob("sys/class/drm/renderD*/device/mem_info_vram_total"))
+    return [int(size) for size in map(_read, files) if size.isdecimal() and int(size) > CARVED_OUT]
+
+
+def processor_line() -> str:
+    """The line in which Linux lists the processor's features; elsewhere nothing."""
+    # Only as far as the first core's, since the whole file is slow to make on a large machine.
+    with contextlib.suppress(OSError), (ROOT / "proc/cpuinfo").open() as lines:
+        return next((line for line in lines if line.startswith(("flags", "Features"))), "").strip()
+    return ""
+
+
+def processor_features() -> list[str]:
+    return processor_line().partition(":")[2].split()
 
 
 def _performance_cores() -> int:

@@ -1,10 +1,19 @@
 """What a client can ask of a model, whichever protocol it speaks."""
 
-from msgspec import Struct
+import struct
+from typing import Annotated
 
-from fireside.runtime.settings import LoadOptions, Sampling
-from fireside.templates.messages import Conversation
+from msgspec import Meta, Struct
+
+from fireside.runtime.core.settings import Count, LoadOptions, Positive, Sampling
+from fireside.templates.conversation import Conversation
 from fireside.templates.prompt import Grammar
+
+# Ranges stand in the types, and msgspec checks them once, as it decodes a request's body.
+Token = Count
+Bias = Annotated[float, Meta(ge=-100, le=100)]
+Alternatives = Annotated[int, Meta(ge=0, le=20)]
+Length = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 
 
 class Target(Struct, frozen=True, omit_defaults=True):
@@ -17,34 +26,93 @@ class Target(Struct, frozen=True, omit_defaults=True):
     load: LoadOptions = LoadOptions()
 
 
+class Snippet(Struct, frozen=True):
+    """A part of another file, which an editor sends as context."""
+
+    text: str
+    filename: str = ""
+
+
+class Infill(Struct, frozen=True):
+    """A gap in a file, to fill in the middle (FIM)."""
+
+    prefix: str
+    suffix: str
+    snippets: list[Snippet] = []
+    # Whether a prompt that is too long may lose what lies farthest from the gap.
+    truncate: bool = False
+    # The reply ends before a line that is indented by fewer characters than this.
+    indent: int = 0
+    # It ends with the line that it is in after this long. 0 is no limit.
+    seconds: float = 0
+
+
 class ChatRequest(Struct, omit_defaults=True):
     target: Target
     # A conversation goes through the template; text or tokens are continued as they are.
     input: Conversation | str | list[int]
     sampling: Sampling = Sampling()
     # None allows whatever context remains.
-    max_tokens: int | None = None
-    think_budget: int | None = None
+    max_tokens: Length | None = None
+    think_budget: Length | None = None
     stop: list[str] = []
     grammar: Grammar | None = None
-    logit_bias: dict[int, float] = {}
+    logit_bias: dict[Token, Bias] = {}
     # How many alternatives each `Logprob` event carries; None sends no such events.
-    logprobs: int | None = None
+    logprobs: Alternatives | None = None
     # Jinja source to use in place of the model's own.
     template: str | None = None
     disk_cache: bool = True
     # The saved chat that this belongs to, so that deleting the chat can clear its cached prompts.
     chat_id: str = ""
+    # Takes the place of `input`, which is then an empty list.
+    infill: Infill | None = None
 
 
 class EmbedRequest(Struct, omit_defaults=True):
     target: Target
     inputs: list[str | list[int]]
     truncate: bool = False
+    # How many of a vector's first numbers to keep.
+    dimensions: Positive | None = None
 
 
 class Embeddings(Struct, tag=True):
     """Unit-length vectors, in the order of the inputs."""
 
-    vectors: list[list[float]]
+    # Little-endian float32. As lists, millions of numbers would be decoded on the event loop.
+    packed: list[bytes]
     tokens: int
+    # How many of the inputs were cut to fit.
+    truncated: int = 0
+
+    @property
+    def width(self) -> int:
+        return len(self.packed[0]) // 4
+
+    @property
+    def vectors(self) -> list[list[float]]:
+        return [self.vector(index) for index in range(len(self.packed))]
+
+    def vector(self, index: int) -> list[float]:
+        return list(struct.unpack(f"<{self.width}f", self.packed[index]))
+
+
+class RerankRequest(Struct, omit_defaults=True):
+    target: Target
+    query: str
+    documents: list[str]
+    truncate: bool = False
+    # A limit on each document, which cuts it whatever `truncate` says.
+    document_tokens: Positive | None = None
+    # Replaces the task that a model such as Qwen3's reranker is told to judge by.
+    instruction: str = ""
+
+
+class Scores(Struct, tag=True):
+    """How relevant each document is, from 0 to 1, in the order of the documents."""
+
+    scores: list[float]
+    tokens: int
+    # How many of the documents were cut to fit.
+    truncated: int = 0

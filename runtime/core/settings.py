@@ -1,15 +1,18 @@
-"""Sampling and load options, their ranges, and how layers of them combine."""
+"""Sampling, load and serving options, their ranges, and how layers of them combine."""
 
 from typing import Annotated, Literal, TypeVar
 
 from msgspec import Meta, Struct, ValidationError, convert, structs, to_builtins
 
-from fireside.runtime.errors import InvalidRequest
+from fireside.runtime.core.errors import InvalidRequest
 
 Fraction = Annotated[float, Meta(ge=0, le=1)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Count = Annotated[int, Meta(ge=0, le=2**31 - 1)]
 Positive = Annotated[int, Meta(ge=1, le=2**31 - 1)]
+
+# An embedding model's work space grows with its context, so it gets no more unless asked.
+EMBEDDING_CTX = 2048
 
 
 class Sampling(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -46,6 +49,20 @@ class LoadOptions(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields
     workers: tuple[str, ...] | None = None
 
 
+class Serving(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """The options that only `fireside serve` has, named as its flags are."""
+
+    host: Annotated[str, Meta(min_length=1)] | None = None
+    port: Annotated[int, Meta(ge=0, le=65535)] | None = None
+    api_key: str | None = None
+    # Each is a list, or one text with commas.
+    allow_origin: tuple[str, ...] | str | None = None
+    allow_host: tuple[str, ...] | str | None = None
+    catch_all: bool | None = None
+    # The idle seconds after which a model is unloaded. As in Ollama, a negative number is never.
+    keep_alive: float | None = None
+
+
 Layer = TypeVar("Layer", bound=Struct)
 
 
@@ -62,7 +79,7 @@ def merged(first: Layer, *rest: Layer) -> Layer:
 
 
 def checked(layer: Layer) -> Layer:
-    """Apply the ranges above to a struct that was built in code, which msgspec does not check."""
+    """Check a struct that was built from flags. One that msgspec decoded is checked already."""
     try:
         return convert(to_builtins(layer), type(layer))
     except ValidationError as error:

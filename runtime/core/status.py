@@ -1,6 +1,10 @@
-"""What a loaded model reports about itself."""
+"""What a server reports about itself and its loaded models."""
+
+from collections.abc import Iterable
 
 from msgspec import Struct
+
+from fireside.runtime.core.settings import Sampling
 
 
 class Share(Struct, frozen=True):
@@ -9,6 +13,11 @@ class Share(Struct, frozen=True):
     device: str
     layers: int
     memory: int
+
+
+def held(shares: Iterable[Share], *devices: str) -> int:
+    """The bytes of these shares that lie on any of these devices."""
+    return sum(share.memory for share in shares if share.device in devices)
 
 
 class Activity(Struct, frozen=True):
@@ -20,6 +29,8 @@ class Activity(Struct, frozen=True):
     kv_size: int = 0
     drafted: int = 0
     accepted: int = 0
+    # The part of `kv_used` that running requests hold. The rest is cached prompts.
+    kv_held: int = 0
 
 
 class ModelStatus(Struct, frozen=True, tag=True):
@@ -34,7 +45,20 @@ class ModelStatus(Struct, frozen=True, tag=True):
     adapters: list[str]
     activity: Activity
     idle_seconds: float
+    draft_head: bool = False
+    # The idle seconds after which it is unloaded; None is never.
+    keep_alive: float | None = None
+    # What the model's file recommends, over our defaults.
+    sampling: Sampling = Sampling()
 
     @property
     def memory(self) -> int:
         return sum(share.memory for share in self.shares)
+
+
+class Endpoint(Struct, frozen=True, tag=True):
+    """Where a program that a command starts finds its model over HTTP."""
+
+    url: str
+    key: str
+    model: str

@@ -7,12 +7,14 @@ import stat
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from hashlib import blake2s
+from io import FileIO
 from pathlib import Path
 
 from fireside.runtime import VERSION
-from fireside.runtime.errors import FiresideError
-from fireside.runtime.paths import cache_dir, data_dir
+from fireside.runtime.core.errors import FiresideError
+from fireside.runtime.core.paths import cache_dir, data_dir
 
 BACKLOG = 1024
 
@@ -24,6 +26,11 @@ def socket_path() -> Path:
 
 def log_path() -> Path:
     return cache_dir() / "server.log"
+
+
+def open_log(path: Path) -> FileIO:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return FileIO(path, "a", opener=partial(os.open, mode=0o600))
 
 
 def keep_alive() -> float:
@@ -51,15 +58,41 @@ def connect(start: bool = True) -> socket.socket | None:
             return _dial(path)
 
 
-def take_over() -> socket.socket | None:
-    """The listening socket for `fireside serve`, unless another server has need of it."""
+def take_over(*, ask: bool = True) -> socket.socket | None:
+    """The socket for `fireside serve`, if it is free or an idle server leaves it when asked."""
     path = socket_path()
     with _locked():
-        _ask_to_leave(path, "if-idle")
+        if ask:
+            _ask_to_leave(path, "if-idle")
         if connection := _dial(path):
             connection.close()
             return None
         return _listen(path)
+
+
+@contextmanager
+def announced(url: str) -> Iterator[None]:
+    """Make this process's HTTP address known, in a file whose lock ends when the process does."""
+    path = _folder() / f"{_home_digest()}-{os.getpid()}.url"
+    with path.open("w") as file:
+        print(url, file=file, flush=True)
+        fcntl.flock(file, fcntl.LOCK_EX)
+        try:
+            yield
+        finally:
+            path.unlink(missing_ok=True)
+
+
+def addresses() -> dict[int, str]:
+    """The HTTP address of each `fireside serve` in this home, by its process id."""
+    found = {}
+    for path in sorted(_folder().glob(f"{_home_digest()}-*.url")):
+        with suppress(FileNotFoundError), path.open() as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            except BlockingIOError:
+                found[int(path.stem.rpartition("-")[2])] = file.read().strip()
+    return found
 
 
 def _home_digest() -> str:
@@ -118,7 +151,7 @@ def _listen(path: Path) -> socket.socket:
 
 
 def _ask_to_leave(path: Path, when: str) -> None:
-    """Every version must understand this request."""
+    """Ask the server on `path` to give it up. It may be of any version, so this must not change."""
     if connection := _dial(path):
         with connection, suppress(OSError):
             connection.settimeout(10)
@@ -133,7 +166,7 @@ def _spawn(listener: socket.socket) -> None:
     environment = dict(os.environ, FIRESIDE_KEEP_ALIVE=str(keep_alive()))
     if environment.get("FIRESIDE_HOME"):
         environment["FIRESIDE_HOME"] = str(data_dir())
-    with open(_open_log(), "wb") as log:
+    with _stderr() as log:
         subprocess.Popen(
             [sys.executable, "-P", "-m", "fireside.runtime.server", str(listener.fileno())],
             stdin=subprocess.DEVNULL,
@@ -146,10 +179,10 @@ def _spawn(listener: socket.socket) -> None:
         )
 
 
-def _open_log() -> int:
+def _stderr() -> FileIO:
+    """The log, for what Python itself says of a server that cannot start."""
     try:
-        log_path().parent.mkdir(parents=True, exist_ok=True)
-        return os.open(log_path(), os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND, 0o600)
+        return open_log(log_path())
     except OSError:
         # Stored models still run from a read-only home.
-        return os.open(os.devnull, os.O_WRONLY)
+        return FileIO(os.devnull, "w")

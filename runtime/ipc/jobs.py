@@ -4,18 +4,21 @@ from typing import Literal
 
 from msgspec import Struct
 
-from fireside.runtime.settings import Sampling
-from fireside.templates.events import Logprob
+from fireside.runtime.core.requests import Infill
+from fireside.runtime.core.settings import Sampling
+from fireside.templates.events import Logprob, Notice
 from fireside.templates.prompt import Grammar, Part, Thought
 
 
-class Job(Struct, tag=True):
+class Job(Struct, frozen=True, tag=True):
     id: int
-    # The prompt, as parts to tokenise or else as tokens.
+    # The prompt, as parts to tokenise or else as tokens, unless there is an `infill`.
     parts: list[Part] = []
     tokens: list[int] = []
     sampling: Sampling = Sampling()
     max_tokens: int | None = None
+    # The caller's own limit on prompt and reply together, if it is below the engine's context.
+    ctx: int | None = None
     thought: Thought | None = None
     think_budget: int | None = None
     grammar: Grammar | None = None
@@ -24,6 +27,7 @@ class Job(Struct, tag=True):
     adapter: str = ""
     disk_cache: bool = True
     chat_id: str = ""
+    infill: Infill | None = None
 
 
 class Accepted(Struct, tag=True):
@@ -31,6 +35,9 @@ class Accepted(Struct, tag=True):
 
     id: int
     prompt_tokens: int
+    notices: tuple[Notice, ...] = ()
+    # Whether a part of the prompt was left out, as its `Infill` allowed.
+    truncated: bool = False
 
 
 class Started(Struct, tag=True):
@@ -38,8 +45,8 @@ class Started(Struct, tag=True):
     cached_tokens: int
 
 
-class Reading(Struct, tag=True):
-    """How much of a long prompt has been read."""
+class Prefilled(Struct, tag=True):
+    """How much of a long prompt has been prefilled."""
 
     id: int
     fraction: float

@@ -2,12 +2,12 @@
 
 from msgspec import Struct, msgpack
 
-from fireside.runtime.engine.job import Accepted, Finished, Job, Piece, Reading, Started
-from fireside.runtime.errors import Failure
-from fireside.runtime.llama.plan import Plan
-from fireside.runtime.request import Embeddings
-from fireside.runtime.settings import LoadOptions
-from fireside.runtime.status import Activity
+from fireside.runtime.core.errors import Failure
+from fireside.runtime.core.requests import Embeddings, RerankRequest, Scores
+from fireside.runtime.core.settings import LoadOptions
+from fireside.runtime.core.status import Activity, Share
+from fireside.runtime.ipc.jobs import Accepted, Finished, Job, Piece, Prefilled, Started
+from fireside.runtime.ipc.plan import Plan
 from fireside.templates.events import Notice, Progress
 from fireside.templates.prompt import Part, Specials
 
@@ -21,8 +21,21 @@ class Load(Struct, tag=True):
     name: str
     path: str
     options: LoadOptions
-    # False while unloading other models could still make room.
-    compromise: bool
+    # The context that a caller needs. The engine takes its usual one if that is larger and fits.
+    least_ctx: int = 0
+    # The file of a draft head that is stored beside the model.
+    head: str | None = None
+    # The same for a projector. Unlike one in `options`, it need not work until an image comes.
+    projector: str | None = None
+    # The memory that all other loaded models hold, and that of those which could be unloaded.
+    others: tuple[Share, ...] = ()
+    idle: tuple[Share, ...] = ()
+
+
+class Check(Struct, tag=True):
+    """The only command, in place of `load`: find what faults can be found without the memory."""
+
+    load: Load
 
 
 class Tokenize(Struct, tag=True):
@@ -40,6 +53,16 @@ class Embed(Struct, tag=True):
     id: int
     inputs: list[str | list[int]]
     truncate: bool
+    # As in `Job`.
+    ctx: int | None = None
+    dimensions: int | None = None
+
+
+class Rerank(Struct, tag=True):
+    id: int
+    request: RerankRequest
+    # As in `Job`.
+    ctx: int | None = None
 
 
 class Cancel(Struct, tag=True):
@@ -57,6 +80,16 @@ class Loaded(Struct, tag=True):
     specials: Specials
 
 
+class Grew(Struct, tag=True):
+    """The engine has taken memory beyond its plan, for a projector."""
+
+    share: Share
+
+
+class Checked(Struct, tag=True):
+    """`Check` found no fault."""
+
+
 class Tokens(Struct, tag=True):
     """An image stands as a negative token for each cell that it takes."""
 
@@ -67,18 +100,20 @@ class Answer(Struct, tag=True):
     """The result of a command, or the error that ends a command or a job."""
 
     id: int
-    value: Tokens | Embeddings | Failure | str
+    value: Tokens | Embeddings | Scores | Failure | str
 
 
 class Working(Struct, tag=True):
     activity: Activity
 
 
-Task = Job | Tokenize | Detokenize | Embed
-Command = Load | Task | Cancel | Forget
-TaskReport = Accepted | Started | Reading | Piece | Finished | Answer
+# The tasks that get one `Answer`.
+Question = Tokenize | Detokenize | Embed | Rerank
+Task = Job | Question
+Command = Load | Check | Task | Cancel | Forget
+TaskReport = Accepted | Started | Prefilled | Piece | Finished | Answer
 # A `Failure` by itself is the engine's last word.
-Report = TaskReport | Working | Progress | Notice | Loaded | Failure
+Report = TaskReport | Working | Progress | Notice | Loaded | Grew | Checked | Failure
 
 _encoder = msgpack.Encoder()
 commands = msgpack.Decoder(list[Command])

@@ -2,10 +2,12 @@
 
 from msgspec import Struct
 
-from fireside.runtime.status import Share
+from fireside.runtime.core.status import Share
 
 # Rows of logits that a step may use to check drafted tokens, beyond one for each request.
 DRAFT_ROWS = 32
+# The context that a model gets unless memory is short. It gets more only from what is to spare.
+USUAL_CTX = 32768
 
 
 class Plan(Struct, frozen=True):
@@ -24,5 +26,11 @@ class Plan(Struct, frozen=True):
     gpu_layers: int = 0
     # The experts of this many layers, from the first, stay on the CPU.
     cpu_experts: int = 0
+    # The bytes of GPU memory in which the most recently used of those experts are kept too.
+    expert_cache: int = 0
+    # Whether the model's draft head is loaded.
+    head: bool = False
+    # How many draft tokens a recurrent state can take back. Each costs a copy of it for each slot.
+    undo: int = 0
     shares: tuple[Share, ...] = ()
     paged: bool = False  # The weights outgrow free memory, and must stay mapped from their file.

@@ -3,11 +3,12 @@ from pathlib import Path
 
 import pytest
 
-from fireside.runtime import config
-from fireside.runtime.errors import FiresideError
-from fireside.runtime.settings import LoadOptions, Sampling
+from fireside.runtime.core import config
+from fireside.runtime.core.errors import FiresideError
+from fireside.runtime.core.requests import ChatRequest, Target
+from fireside.runtime.core.settings import LoadOptions, Sampling
 
-PAGE = (Path(__file__).parents[2] / "docs/config.md").read_text()
+PAGE = (Path(__file__).parents[3] / "docs/config.md").read_text()
 EXAMPLE = re.search(r"```toml\n(.*?)```", PAGE, re.DOTALL)[1]
 
 
@@ -42,6 +43,11 @@ def test_the_manuals_example_however_it_is_saved(file, saved):
     assert config.preset("other") == config.Preset("other", load=LoadOptions(threads=1))
 
 
+def test_a_file_that_powershell_saved(file):
+    file.write_text("system = 'Grüße'\r\n", encoding="utf-16")
+    assert config.preset("m").system == "Grüße"
+
+
 def test_the_manual_lists_every_key():
     assert [key for key in config.KEYS if f"`{key}`" not in PAGE] == []
 
@@ -74,6 +80,15 @@ def test_paths_are_relative_to_the_file(file):
         (b"[presets.p]\nsytem = 'x'", "[presets.p]: unknown key `sytem`; did you mean `system`?"),
         (b"[preset.p]\nseed = 1", "did you mean `presets`?"),
         (b"[presets.qwen3.5]\nseed = 1", '[presets."NAME"] if NAME holds a dot'),
+        (b"num_ctx = 1", "here it is called `ctx`"),
+        (b"colour = 1", "the keys are model, system"),
+        (b"[serve]\nport = 1", "its keys go at the top of the file"),
+        (b"[presets.p]\nport = 1", "an option of `fireside serve`, not of a preset; move it"),
+        (b"prompt = 'x'", "`prompt` cannot be a default; put it under [presets.NAME]"),
+        (b"[presets.p]\nschema = 'a'\nchoices = 'a,b'", "both shape the answer"),
+        (b"[mcpServers.a]\ncommand = 'x'", "an MCP server begins with [mcp.NAME]"),
+        (b"[mcp.a]\ncomand = 'x'", "[mcp.a] is wrong: Object contains unknown field `comand`"),
+        (b"[mcp.a]", "must be either a command or a URL"),
         (b"[presets]\nseed = 1", "begin each with [presets.NAME]"),
         (b"[presets.'a+b']", "`+` in a name picks an adapter"),
         (b"temperature = 3", "`temperature` is wrong: expected `float` <= 2.0"),
@@ -81,7 +96,16 @@ def test_paths_are_relative_to_the_file(file):
         (b"top_p = 1\ntop-p = 1", "`top_p` is set twice"),
         (b"\nmodel = smollm2", "is not valid TOML: Invalid value (at line 2"),
         (b"a = " + b"[" * 5000, "is not valid TOML"),
-        ("seed = 1".encode("utf-16"), "is not UTF-8 text"),
+        (b"seed = " + b"9" * 5000, "a number that is far too long"),
+        (b"temperature = 0x" + b"f" * 5000, "`temperature` is wrong"),
+        (b"ctx = 0x" + b"f" * 5000, "`ctx` is wrong"),
+        (b"top_p = nan", "`top_p` is wrong"),
+        (b"model = 1979-05-27", "`model` is wrong"),
+        (b"a" + b".a" * 400_000 + b" = 1", "more than 100 dotted parts"),
+        (rb'mmproj = "~\u0000"', "`mmproj` holds a NUL"),
+        (rb'lora = { a = "\u0000" }', "`lora` holds a NUL"),
+        (rb'workers = ["\u0000"]', "`workers` holds a NUL"),
+        (bytes(range(256)), "is not text"),
         (b"#" * 1_000_001, "is larger than 1 MB"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -92,3 +116,20 @@ def test_a_mistake_is_named(file, text, message):
         config.preset("m")
     assert str(file) in caught.value.message
     assert message in str(caught.value)
+
+
+def test_a_preset_holds_the_flags_of_a_command_and_the_top_those_of_serve(file):
+    file.write_text(
+        'port = 9000\nstop = "END"\n[mcp.m]\ncommand = "run it"\ncwd = "here"\n[presets.p]\n'
+        'prompt = "Why?"\nmax-tokens = 9\nfunctions = "f.py"\nschema = { type = "object" }\n'
+    )
+    read = config.read()
+    assert read.serving.port == 9000
+    assert read.mcp == {"m": config.McpServer("run it", cwd=str(file.parent / "here"))}
+    preset = read.preset("p")
+    assert preset.command == config.CommandOptions(prompt="Why?", schema={"type": "object"})
+    assert preset.tools.functions == [str(file.parent / "f.py")]
+    limited = preset.limit(ChatRequest(Target("p"), ""))
+    assert (limited.max_tokens, limited.stop) == (9, ["END"])
+    own = ChatRequest(Target("p"), "", max_tokens=0, stop=["mine"])
+    assert preset.limit(own) == own

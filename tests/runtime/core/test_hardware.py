@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from fireside.runtime import machine
+from fireside.runtime.core import hardware
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="simulates /proc and /sys")
 GB = 10**9
@@ -16,7 +16,7 @@ VULKAN = {"usr/share/vulkan/icd.d/radeon_icd.json": "{}"}
 
 @pytest.fixture
 def simulate(tmp_path, monkeypatch):
-    monkeypatch.setattr(machine, "ROOT", tmp_path)
+    monkeypatch.setattr(hardware, "ROOT", tmp_path)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)))
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=20 * GB))
 
@@ -31,13 +31,13 @@ def simulate(tmp_path, monkeypatch):
 def test_two_threads_of_one_core_count_once(simulate):
     siblings = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
     simulate({siblings.format(n): f"{n % 4},{n % 4 + 4}" for n in range(8)})
-    assert machine.cores() == 4
+    assert hardware.cores() == 4
 
 
 @pytest.mark.parametrize(("efficient", "cores"), [("2-5,7", 3), ("0-15", 8)])
 def test_efficiency_cores_count_only_if_there_are_no_others(simulate, efficient, cores):
     simulate({"sys/devices/cpu_atom/cpus": efficient})
-    assert machine.cores() == cores
+    assert hardware.cores() == cores
 
 
 @pytest.mark.parametrize(
@@ -45,7 +45,7 @@ def test_efficiency_cores_count_only_if_there_are_no_others(simulate, efficient,
 )
 def test_a_quota_on_a_parent_group_limits_the_cores(simulate, quota, cores):
     simulate({"proc/self/cgroup": "0::/a/b", "sys/fs/cgroup/a/cpu.max": quota})
-    assert machine.cores() == cores
+    assert hardware.cores() == cores
 
 
 def test_a_container_limits_memory(simulate):
@@ -56,7 +56,7 @@ def test_a_container_limits_memory(simulate):
             "sys/fs/cgroup/memory.stat": "anon 200000000\nfile 700000000\nfile_mapped 100000000",
         }
     )
-    assert (machine.total_memory(), machine.free_memory()) == (GB, 700_000_000)
+    assert (hardware.total_memory(), hardware.free_memory()) == (GB, 700_000_000)
 
 
 def test_the_older_control_groups_limit_too(simulate):
@@ -69,12 +69,12 @@ def test_the_older_control_groups_limit_too(simulate):
             "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_period_us": 100000,
         }
     )
-    assert (machine.cores(), machine.free_memory()) == (3, 750_000_000)
+    assert (hardware.cores(), hardware.free_memory()) == (3, 750_000_000)
 
 
 def test_a_mapped_model_is_not_free_memory(simulate):
     simulate({"proc/meminfo": "Mapped: 5000000 kB\nShmem: 0 kB"})
-    assert machine.free_memory() == 20 * GB - 5_120_000_000
+    assert hardware.free_memory() == 20 * GB - 5_120_000_000
 
 
 @pytest.mark.parametrize(
@@ -90,4 +90,14 @@ def test_a_mapped_model_is_not_free_memory(simulate):
 )
 def test_the_driver_picks_the_back_end(simulate, files, backend):
     simulate(files)
-    assert machine.gpu_backend() == backend
+    assert hardware.gpu_backend() == backend
+
+
+def test_on_a_mac_a_model_is_not_free_memory_once_it_is_no_longer_wired(monkeypatch):
+    def free(wired, models):
+        memory = SimpleNamespace(total=30 * GB, wired=wired * GB)
+        monkeypatch.setattr(psutil, "virtual_memory", lambda: memory)
+        return hardware.free_memory(models * GB) / GB
+
+    monkeypatch.setattr(hardware.sys, "platform", "darwin")
+    assert [free(3, 0), free(13, 10), free(3, 10)] == [27, 17, 17]

@@ -8,8 +8,8 @@ import psutil
 import pytest
 
 from fireside.cli import client
-from fireside.runtime import background
-from fireside.runtime.errors import FiresideError
+from fireside.runtime.core.errors import FiresideError
+from fireside.runtime.ipc import background
 from tests.conftest import fireside
 from tests.support.models import install
 from tests.support.scripted import scripted_model
@@ -46,7 +46,7 @@ def test_commands_at_once_share_one_server_in_place_of_a_stale_socket(model):
     assert stat.S_IMODE(background.socket_path().stat().st_mode) == 0o600
 
     header, row = fireside("ps").stdout.splitlines()
-    assert header.split() == ["NAME", "DEVICE", "MEMORY", "CONTEXT", "REQUESTS"]
+    assert header.split() == ["NAME", "DEVICE", "MEMORY", "CONTEXT", "REQUESTS", "DRAFT", "HEAD"]
     assert (row.split()[:2], "4,096" in row) == ([model, "CPU"], True)
     assert fireside("stop", model).stderr == f"unloaded {model}\n"
     assert fireside("stop", model).returncode == 1

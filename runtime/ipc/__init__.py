@@ -1,0 +1,1 @@
+"""What passes between fireside's processes, and how they find each other."""
