@@ -1,0 +1,84 @@
+// The dot product of a group of weights with a token's activations: all that VNNI changes.
+//
+// x86 multiplies unsigned bytes by signed ones. The weights are the unsigned side, stored as
+// q = weight + ZERO, so the sum starts from -ZERO * (the activations' sum) and not from nothing.
+// Each way below has:
+//
+//   start(even, odd)   that first value, from the sums of the activations' even and odd pairs
+//   factor(scale)      a group's integer scale, in the form that `scaled` wants
+//   scaled(q, x, start, factor)   scale * the sum of (q - ZERO) * x, for each row
+#pragma once
+
+#include <algorithm>
+
+#include "simd.h"
+
+namespace fireside {
+
+// Activations are rounded to whole numbers of at most this size.
+constexpr int ACTIVATION_TOP = 127;
+
+// With VNNI, one instruction multiplies four pairs in each lane and adds them to a 32-bit sum.
+template <class Quant>
+struct VnniDot {
+    using Sum = Floats;
+    static int32_t start(int even, int odd) { return -Quant::ZERO * (even + odd); }
+    static INLINE Floats factor(Ints scale) { return to_floats(scale); }
+    static INLINE Sum scaled(const Words *q, const int8_t *x, int32_t start, Floats factor) {
+        Ints sum = Ints{} + start;
+        unrolled<Quant::GROUP / 4>(
+            [&](int i) ALWAYS_INLINE { sum = dot_bytes(sum, q[i], broadcast_word(x + 4 * i)); });
+        return to_floats(sum) * factor;
+    }
+};
+
+// Without it, products come out as two 16-bit sums in each lane, and widening them costs as much
+// again. So a whole group is summed in 16 bits, and the one multiplication that widens it applies
+// the scale too. The sums may wrap around on the way: only the result has to fit, and taking ZERO
+// off halves it.
+template <class Quant>
+struct ShortDot {
+    static constexpr int LARGEST = std::max(Quant::ZERO, Quant::TOP - Quant::ZERO);
+    static_assert(Quant::GROUP / 2 * LARGEST * ACTIVATION_TOP <= INT16_MAX);
+
+    using Sum = Ints;
+    static int32_t start(int even, int odd) {
+        return uint16_t(-Quant::ZERO * even) | uint32_t(-Quant::ZERO * odd) << 16;
+    }
+    static INLINE Words factor(Ints scale) { return pick_bytes(Words(scale), 0x01000100); }
+    static INLINE Sum scaled(const Words *q, const int8_t *x, int32_t start, Words factor) {
+        Words sum = Words{} + uint32_t(start);
+        unrolled<Quant::GROUP / 4>([&](int i) ALWAYS_INLINE {
+            sum = in_order(add_shorts(sum, multiply_bytes(q[i], broadcast_word(x + 4 * i))));
+        });
+        return multiply_shorts(sum, factor);
+    }
+};
+
+// With weights of eight bits, even two products can overflow 16 bits. They cannot if the unsigned
+// side is the weight's size alone, so its sign moves to the activation, and each pair is widened.
+template <class Quant>
+struct SignedDot {
+    static_assert(Quant::ZERO == 128);
+
+    using Sum = Floats;
+    static int32_t start(int, int) { return 0; }
+    static INLINE Floats factor(Ints scale) { return to_floats(scale); }
+    static INLINE Sum scaled(const Words *q, const int8_t *x, int32_t, Floats factor) {
+        Ints sum = {};
+        unrolled<Quant::GROUP / 4>([&](int i) ALWAYS_INLINE {
+            const Words weights = q[i] ^ 0x80808080;
+            const Words signed_x = negate_bytes(broadcast_word(x + 4 * i), weights);
+            const Words pairs = multiply_bytes(abs_bytes(weights), signed_x);
+            sum = in_order(sum + multiply_shorts(pairs, Words{} + 0x00010001));
+        });
+        return to_floats(sum) * factor;
+    }
+};
+
+template <class Quant>
+using Dot =
+    std::conditional_t<VNNI, VnniDot<Quant>,
+                       std::conditional_t<(Quant::TOP < 128), ShortDot<Quant>, SignedDot<Quant>>>;
+
+} // namespace fireside

@@ -1,0 +1,151 @@
+"""Compiling the kernels: for which processor, against which engine, and what if it fails."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from fireside.runtime.kernels import build
+from fireside.runtime.kernels.build import KernelsUnused
+from tests.runtime.kernels.builds import WITHOUT_VNNI, compiled
+from tests.support.sources import engine_source
+
+pytestmark = pytest.mark.skipif(not build.runnable(), reason="the kernels are for x86-64 Linux")
+
+# Notes its arguments, and makes its output unless they hold the word in FAIL.
+COMPILER = """#!/bin/sh
+echo "$*" >> "$CALLS"
+case "$*" in *"$FAIL"*) echo "it broke" >&2; exit 1 ;; esac
+for last; do :; done
+: > "$last"
+"""
+# All that ggml_private.h says about ggml, as numbers.
+LAYOUTS = {
+    "ggml_backend_buffer_type_i": "get_name alloc_buffer get_alignment",
+    "ggml_backend_buffer_type": "device context",
+    "ggml_backend_buffer_i": "free_buffer get_base init_tensor set_tensor get_tensor clear",
+    "ggml_backend_buffer": "buft context size usage",
+    "ggml_compute_params": "ith nth wdata threadpool",
+}
+METHODS = {
+    "tensor_traits": "work_size compute_forward",
+    "extra_buffer_type": "supports_op get_tensor_traits",
+}
+FUNCTIONS = "ggml_backend_buffer_init ggml_barrier ggml_threadpool_chunk_set "
+FUNCTIONS += "ggml_threadpool_chunk_add ggml_backend_cpu_get_extra_buffer_types"
+
+
+@pytest.fixture
+def calls(home, tmp_path, monkeypatch):
+    """An empty environment on a processor with everything, and a stand-in for the compiler."""
+    (tmp_path / "lib/fireside").mkdir(parents=True)
+    (tmp_path / "c++").write_text(COMPILER)
+    (tmp_path / "c++").chmod(0o755)
+    (tmp_path / "calls").touch()
+    for name, value in {"PATH": tmp_path, "CALLS": tmp_path / "calls", "FAIL": "none"}.items():
+        monkeypatch.setenv(name, str(value))
+    monkeypatch.setattr(sys, "prefix", str(tmp_path))
+    monkeypatch.setattr(build, "runnable", lambda: list(build.INSTRUCTION_SETS))
+    return lambda: (tmp_path / "calls").read_text().splitlines()
+
+
+def test_the_fastest_is_compiled_once_and_again_when_the_source_changes(
+    calls, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(build, "SOURCES", shutil.copytree(build.SOURCES, tmp_path / "sources"))
+    first = build.ready()
+    assert build.ready() == first and first.instructions == "avx512-vnni"
+    assert len(calls()) == 1 and "-mavx512vnni" in calls()[0]
+    (build.SOURCES / "dot.h").write_text("")
+    assert build.ready().path.exists() and not first.path.exists()
+
+
+def test_a_compiler_that_lacks_an_instruction_set_builds_the_next(calls, monkeypatch):
+    monkeypatch.setenv("FAIL", "vnni ")
+    assert build.ready().instructions == "avx512"
+
+
+def test_a_failure_names_its_log_and_is_tried_again_only_at_set_up(calls, monkeypatch):
+    monkeypatch.setenv("FAIL", "plugin.cpp")
+    for _ in range(2):
+        with pytest.raises(KernelsUnused, match="did not compile") as failure:
+            build.ready()
+    assert len(calls()) == len(build.INSTRUCTION_SETS)
+    assert Path(re.search(r"see (.*), then", failure.value.hint)[1]).read_text() == "it broke\n"
+    monkeypatch.setenv("FAIL", "none")
+    assert build.ready(retry=True).instructions == "avx512-vnni"
+
+
+def test_an_environment_that_is_not_ours_keeps_them_in_the_cache(calls, tmp_path, home):
+    (tmp_path / "lib/fireside").rmdir()
+    assert build.ready().path.is_relative_to(home / "cache")
+
+
+def test_no_compiler_is_no_fault(calls, tmp_path):
+    (tmp_path / "c++").unlink()
+    with pytest.raises(KernelsUnused, match=r"no C\+\+ compiler") as failure:
+        build.ready()
+    assert not failure.value.hint
+
+
+def test_the_setting_names_an_instruction_set_or_none(calls, monkeypatch):
+    monkeypatch.setenv("FIRESIDE_KERNELS", "AVX2")
+    assert build.ready().instructions == "avx2"
+    for value, fault in [("off", False), ("neon", True)]:
+        monkeypatch.setenv("FIRESIDE_KERNELS", value)
+        with pytest.raises(KernelsUnused, match=value) as failure:
+            build.ready()
+        assert ("off, avx512-vnni" in failure.value.hint) == fault
+    assert len(calls()) == 1
+
+
+def test_our_copy_of_the_private_interface_is_that_of_the_pinned_engine(tmp_path):
+    facts = [f"sizeof({name})" for name in LAYOUTS]
+    for name, members in LAYOUTS.items():
+        for member in members.split():
+            facts += [f"offsetof({name}, {member})", f"TYPE({name}::{member})"]
+    for name, methods in METHODS.items():
+        for method in (f"&ggml::cpu::{name}::{each}" for each in methods.split()):
+            facts += [f"slot({method})", f"TYPE({method})"]
+    facts += [f"TYPE({function})" for function in FUNCTIONS.split()]
+    (tmp_path / "facts.cpp").write_text(
+        "#include <iostream>\n#include <typeinfo>\n"
+        "template <class T> struct Of {};\n#define TYPE(x) typeid(Of<decltype(x)>).name()\n"
+        "template <class Method> long slot(Method method) { return *(long *)&method; }\n"
+        f"int main() {{ {''.join(f'std::cout << {fact} << std::endl;' for fact in facts)} }}"
+    )
+    ggml = engine_source() / "ggml"
+
+    def printed(header):
+        paths = [f"-I{ggml / 'include'}", f"-I{ggml / 'src'}", "-include", header]
+        # Optimising drops the headers' unused functions, which would need ggml to link.
+        subprocess.run(["c++", "-std=c++17", "-O1", *paths, "facts.cpp"], cwd=tmp_path, check=True)
+        return dict(zip(facts, subprocess.check_output(tmp_path / "a.out").split(), strict=True))
+
+    assert printed(build.SOURCES / "ggml_private.h") == printed(ggml / "src/ggml-cpu/traits.h")
+
+
+@pytest.mark.parametrize("instructions", WITHOUT_VNNI)
+def test_a_vnni_build_has_the_instruction_in_its_own_encoding(instructions):
+    code = subprocess.check_output(["objdump", "-d", compiled(instructions)], text=True)
+    # An instruction's first byte is 62 if it needs AVX-512, which AVX-VNNI's processors lack.
+    first_bytes = set(re.findall(r":\t(\w\w) [^\n]*vpdpbusd", code))
+    assert first_bytes == ({"62"} if instructions == "avx512-vnni" else {"c4"})
+    assert (":\t62 " in re.sub(r"(?m)^[^\t]*\t[^\t]*$", "", code)) == (
+        instructions == "avx512-vnni"
+    )
+
+
+def test_the_address_sanitiser_finds_nothing():
+    library = subprocess.check_output(["c++", "-print-file-name=libasan.so"], text=True).strip()
+    if not Path(library).exists():
+        pytest.skip("the compiler has no address sanitiser")
+    variables = {"SANITISED_KERNELS": "1", "LD_PRELOAD": library, "ASAN_OPTIONS": "detect_leaks=0"}
+    files = [Path(__file__).with_name(f"test_{name}.py") for name in ("products", "attention")]
+    command = [sys.executable, "-m", "pytest", "-qxs", "-p", "no:cacheprovider", *files]
+    run = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
+    assert run.returncode == 0, run.stdout[-2000:] + run.stderr[:4000]
