@@ -1,21 +1,23 @@
 """The devices that the engine can use. Run as a program, it lists this machine's as JSON."""
 
+import contextlib
 import ctypes
 import os
+import sys
 from ctypes import POINTER, c_char_p, c_int, c_size_t, c_void_p
 
 import llama_cpp
 import msgspec
 import psutil
 
-from fireside.runtime.errors import EngineError
-from fireside.runtime.llama import rpc
+from fireside.runtime.core.errors import EngineError
+from fireside.runtime.core.status import Share, held
+from fireside.runtime.kernels import build
+from fireside.runtime.llama import kernels, rpc
 from fireside.runtime.llama.library import ggml
-from fireside.runtime.llama.placement import Device, Kind
+from fireside.runtime.placement.sizes import Device, Kind, room_of
 
 GPU, INTEGRATED_GPU = 1, 2
-# A driver takes more as it runs, and so does a desktop: leave it a tenth of the GPU, up to this.
-MARGIN = 2**30
 
 _count = ggml("ggml_backend_dev_count", c_size_t)
 _get = ggml("ggml_backend_dev_get", c_void_p, c_size_t)
@@ -29,8 +31,8 @@ _backend_get = ggml("ggml_backend_reg_dev_get", c_void_p, c_void_p, c_size_t)
 _register = ggml("ggml_backend_register", None, c_void_p)
 
 
-def gpus() -> list[Device]:
-    """This machine's GPUs, with the memory that is free on them now."""
+def gpus(others: tuple[Share, ...] = ()) -> list[Device]:
+    """This machine's GPUs, with the memory that is free beside the `others` of loaded models."""
     found = []
     for handle in map(_get, range(_count())):
         name, description = _name(handle).decode(), _description(handle).decode().strip()
@@ -47,7 +49,9 @@ def gpus() -> list[Device]:
         # Firmware can set most of the memory aside for such a GPU, and the system never sees it.
         shared = shared and total.value <= 1.1 * psutil.virtual_memory().total
         kind: Kind = "integrated" if shared else "discrete"
-        room = max(0, free.value - min(MARGIN, total.value // 10))
+        # Metal counts only what this process has taken.
+        unseen = held(others, name) if metal else 0
+        room = room_of(free.value - unseen, total.value)
         found.append(Device(name, description, kind, room, total.value))
     return found
 
@@ -59,7 +63,7 @@ def has_rpc() -> bool:
 def require_rpc() -> None:
     if not has_rpc():
         raise EngineError(
-            "this engine was built without RPC, which workers need", "run: fireside setup"
+            "this engine was built without RPC, which workers need", "run: fireside setup --compile"
         )
 
 
@@ -79,6 +83,11 @@ def connect(worker: str, offer: rpc.Offer) -> list[str]:
 
 
 if __name__ == "__main__":
+    if "--retry" in sys.argv:
+        # If they still cannot be had, the report says why.
+        with contextlib.suppress(build.KernelsUnused):
+            build.ready(retry=True)
     features = llama_cpp.llama_print_system_info().decode()
     report = {"gpus": gpus(), "rpc": has_rpc(), "features": features}
+    report["kernels"] = kernels.plug_in()
     print(msgspec.json.encode(report).decode())

@@ -8,9 +8,13 @@ from typing import Any
 
 import llama_cpp
 import numpy as np
+from numpy.typing import DTypeLike, NDArray
 
 ENGINE_VERSION: str = llama_cpp.__version__
 ERROR, CONTINUATION = 4, 5
+
+# One type for a span of any length, since ctypes is slow to make a new one.
+_Memory = ctypes.c_char * 2**40
 
 _captures: list[list[str]] = []
 _level = 0
@@ -48,9 +52,23 @@ def address(data: memoryview) -> Any:
     return np.frombuffer(data, np.uint8).ctypes.data_as(ctypes.POINTER(ctypes.c_uint8))
 
 
+def view(pointer: Any, *shape: int) -> NDArray[Any]:
+    """The library's memory as an array, without copying it."""
+    return array_at(ctypes.addressof(pointer.contents), pointer._type_._type_, *shape)
+
+
+def array_at(start: int, kind: DTypeLike, *shape: int) -> NDArray[Any]:
+    memory: Any = _Memory.from_address(start)
+    return np.ndarray(shape, kind, memory)
+
+
 def ggml(name: str, result: Any, *arguments: Any) -> Any:
     """Declare a ggml function on the bindings' own handle; a second would have its own devices."""
-    function = getattr(llama_cpp.llama_cpp._lib, name)
+    # Indexing makes a new object, so that one module's declaration does not change another's.
+    function: Any = llama_cpp.llama_cpp._lib[name]
     function.restype = result
     function.argtypes = arguments
     return function
+
+
+device_named = ggml("ggml_backend_dev_by_name", ctypes.c_void_p, ctypes.c_char_p)

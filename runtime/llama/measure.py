@@ -1,63 +1,124 @@
 """Measure a model and the devices, fit the one to the other, and say what was chosen."""
 
 import contextlib
-import functools
-import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
-import llama_cpp
 from msgspec import structs
 
-from fireside.runtime import machine
-from fireside.runtime.errors import EngineError, InvalidRequest
-from fireside.runtime.llama import devices, rpc
-from fireside.runtime.llama.context import open_context
-from fireside.runtime.llama.explain import explain, no_room, unused_gpu, unused_workers
-from fireside.runtime.llama.library import captured_log
-from fireside.runtime.llama.model import Model
-from fireside.runtime.llama.placement import CONTEXTS, Cost, Device, Placement, Ram, Weights
-from fireside.runtime.llama.plan import Plan
-from fireside.runtime.settings import LoadOptions
-from fireside.runtime.store.header import Header, read_header
+from fireside.runtime.core import hardware
+from fireside.runtime.core.errors import FiresideError, InvalidRequest, NoRoom
+from fireside.runtime.core.settings import LoadOptions
+from fireside.runtime.core.status import Share
+from fireside.runtime.ipc.plan import USUAL_CTX, Plan
+from fireside.runtime.llama import devices, kernels, rpc
+from fireside.runtime.llama.trials import Trials, weights_of
+from fireside.runtime.placement.explain import (
+    crowded_out,
+    explain,
+    no_room,
+    unused_gpu,
+    unused_head,
+    unused_workers,
+)
+from fireside.runtime.placement.fit import Placement
+from fireside.runtime.placement.layout import in_ram
+from fireside.runtime.placement.sizes import Device, Ram
+from fireside.runtime.store.header import read_header
 from fireside.templates.events import Notice
 
-# Even a trial keeps books on each cell, so the cost of a larger pool is scaled from this one.
-LARGEST_TRIAL = 2**20
-# llama.cpp leaves a table of per-layer embeddings larger than this on disk, and reads single rows.
-LAZY_TABLE = 4 * 2**30
+
+class Extras(NamedTuple):
+    """What is loaded with a model."""
+
+    # Bytes for adapters and a draft model.
+    reserved: int = 0
+    # The file that holds its draft head, which may be its own.
+    head: Path | None = None
+
+
+NO_EXTRAS = Extras()
 
 
 def fit(
-    path: Path, options: LoadOptions, reserved: int = 0, *, compromise: bool = True
+    path: Path,
+    options: LoadOptions,
+    extras: Extras = NO_EXTRAS,
+    *,
+    least_ctx: int = 0,
+    others: tuple[Share, ...] = (),
+    idle: tuple[Share, ...] = (),
 ) -> tuple[Plan, list[Notice]]:
-    """Raises NoRoom if the model does not fit or, without `compromise`, would give anything up.
+    """Raises NoRoom if the model does not fit, or gives up what the `idle` memory would hold.
 
-    A caller that can make room by unloading idle models tries first without `compromise`.
+    The keywords are as in `Load`.
     """
-    header = read_header(path)
-    gpus = devices.gpus()
+    gpus = devices.gpus(others)
     offers = rpc.offers(options.workers or ())
     remote = _remote_devices(offers)
     chosen = _chosen(options, [*gpus, *remote])
-    with _trials(path, header, options, chosen) as cost:
+    ram = Ram(hardware.free_memory(in_ram(gpus, others)), hardware.total_memory())
+    with measured(path, options, extras, chosen, ram) as (whole, notices):
+        placement = whole.holding(least_ctx).narrowed()
+        plan = placement.decide()
+        if plan is None or whole.gains_by(idle, least_ctx):
+            raise no_room(placement)
+        notices += crowded_out(whole, placement) if gpus else unused_gpu(options)
+        notices += explain(plan, placement)
+    notices += unused_workers(plan, chosen)
+    if (in_use := kernels.plug_in()).hint and plan.shares[-1].layers:
+        notices.append(in_use.notice())
+    return _connected(plan, remote, offers), notices
+
+
+def check_fit(path: Path, options: LoadOptions, extras: Extras, least_ctx: int) -> None:
+    """Raise what `fit` would raise even if all memory were free."""
+    try:
+        remote = _remote_devices(rpc.offers(options.workers or ()))
+    except NoRoom:
+        # A worker is taken, perhaps by the very engine that is to be replaced.
+        return
+    chosen = _chosen(options, [*devices.gpus(), *remote])
+    empty = [structs.replace(device, room=max(device.room, device.total)) for device in chosen]
+    ram = Ram(hardware.total_memory(), hardware.total_memory())
+    with measured(path, options, extras, empty, ram) as (whole, _):
+        placement = whole.holding(least_ctx).narrowed()
+        if placement.decide() is None:
+            raise no_room(placement)
+
+
+@contextlib.contextmanager
+def measured(
+    path: Path, options: LoadOptions, extras: Extras, chosen: list[Device], ram: Ram
+) -> Iterator[tuple[Placement, list[Notice]]]:
+    """The model's needs beside this memory, and a warning if its draft head is of no use."""
+    header = read_header(path)
+    # Work space depends on the kernels, so try the GPU. Workers are taken to need as much.
+    gpu = tuple(device.name for device in chosen if device.kind != "worker")[:1]
+    with contextlib.closing(Trials(path, header, options.kv_type or "f16", gpu)) as trials:
+        warnings = []
+        try:
+            if extras.head:
+                trials.add_head(extras.head)
+        except FiresideError as error:
+            if options.draft:
+                raise
+            warnings.append(unused_head(error))
         placement = Placement(
             weights=weights_of(header),
-            trained_ctx=header.context or CONTEXTS[0],
-            cost=cost,
+            trained_ctx=header.context or USUAL_CTX,
+            cost=trials.cost,
             devices=chosen,
-            ram=Ram(machine.free_memory(), machine.total_memory()),
+            ram=ram,
             options=options,
-            threads=options.threads or machine.cores(),
-            reserved=reserved,
+            threads=options.threads or hardware.cores(),
+            reserved=extras.reserved,
             embeds=header.embeds,
-        ).narrowed()
-        plan = placement.decide()
-        if plan is None or not (compromise or placement.is_ideal(plan)):
-            raise no_room(placement)
-        notices = [*([] if gpus else unused_gpu(options)), *explain(plan, placement)]
-    notices += unused_workers(plan, chosen)
-    return _connected(plan, remote, offers), notices
+            slot=trials.slot_cost(),
+            head=bool(extras.head) and not warnings,
+        )
+        yield placement, warnings
 
 
 def _remote_devices(offers: dict[str, rpc.Offer]) -> dict[Device, tuple[str, int]]:
@@ -95,70 +156,3 @@ def _chosen(options: LoadOptions, available: list[Device]) -> list[Device]:
             "if a GPU is missing, run: fireside doctor",
         )
     return [device for name, device in known.items() if name in names]
-
-
-def weights_of(header: Header) -> Weights:
-    layers = [0] * (max(header.layers, 1) + 1)
-    experts = list(layers)
-    embeddings = 0
-    for name, size in header.tensors.items():
-        block = re.search(r"blk\.(\d+)\.", name)
-        if block and int(block[1]) < header.layers:
-            layers[int(block[1])] += size
-            if re.search(r"\.ffn_(up|down|gate|gate_up)_(ch)?exps", name):
-                experts[int(block[1])] += size
-        elif name.startswith("output"):
-            layers[-1] += size
-        elif name != "per_layer_token_embd.weight" or size <= LAZY_TABLE:
-            embeddings += size
-    tied = 0 if "output.weight" in header.tensors else header.tensors.get("token_embd.weight", 0)
-    layers[-1] += tied
-    return Weights(layers, experts, embeddings, tied)
-
-
-@contextlib.contextmanager
-def _trials(
-    path: Path, header: Header, options: LoadOptions, chosen: list[Device]
-) -> Iterator[Callable[[int, int], Cost]]:
-    """The cost of a context, as the library logs it for a model that allocates nothing."""
-    # Work space depends on the kernels, so try the GPU. Workers are taken to need as much.
-    gpu = tuple(device.name for device in chosen if device.kind != "worker")[:1]
-    base = Plan(0, 0, 0, 1, options.kv_type or "f16", devices=gpu, gpu_layers=header.layers + 1)
-    try:
-        model = Model(path, base, trial=True)
-    except EngineError as error:
-        # Ollama names its files so.
-        if not path.name.startswith("sha256-"):
-            raise
-        raise EngineError(
-            error.message.replace(path.name, "this model of Ollama's"),
-            "Ollama keeps many models in a form that only it can load. "
-            "Get one from the hub: fireside pull OWNER/REPO, or a short name",
-        ) from None
-
-    @functools.cache
-    def cost(pool: int, parallel: int) -> Cost:
-        if pool > LARGEST_TRIAL:
-            return Cost(*(part * pool // LARGEST_TRIAL for part in cost(LARGEST_TRIAL, parallel)))
-        plan = structs.replace(base, ctx=pool, pool=pool, parallel=parallel)
-        if header.embeds:
-            # As in Embedder, a batch holds a whole input.
-            plan = structs.replace(plan, batch=pool)
-        with captured_log() as log:
-            llama_cpp.llama_free(open_context(model, plan, embeddings=header.embeds))
-        return logged_cost("".join(log))
-
-    try:
-        yield cost
-    finally:
-        model.close()
-
-
-def logged_cost(log: str) -> Cost:
-    def sizes(pattern: str) -> list[int]:
-        return [int(float(mib) * 2**20) for mib in re.findall(pattern + r" = *([\d.]+) MiB", log)]
-
-    # One line for each back end, the CPU's last.
-    device, *host = sizes("compute buffer size") or [0]
-    cache = sum(sizes(r"(?:: |, )size"))
-    return Cost(cache, device, sum(host) + sum(sizes("output buffer size")))

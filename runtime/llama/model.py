@@ -9,11 +9,12 @@ from typing import Any
 
 import llama_cpp
 
-from fireside.runtime.errors import EngineError, FiresideError, NoRoom
-from fireside.runtime.llama.library import captured_log, ggml
-from fireside.runtime.llama.plan import Plan
+from fireside.runtime.core.errors import EngineError, FiresideError, NoRoom
+from fireside.runtime.ipc.plan import Plan
+from fireside.runtime.llama import kernels
+from fireside.runtime.llama.library import captured_log, device_named, ggml
+from fireside.runtime.placement.weights import EXPERTS
 
-device_named = ggml("ggml_backend_dev_by_name", ctypes.c_void_p, ctypes.c_char_p)
 _cpu_buffer = ggml("ggml_backend_cpu_buffer_type", ctypes.c_void_p)
 
 
@@ -36,6 +37,7 @@ class Model:
             progress(fraction)
             return True
 
+        kernels.plug_in()
         # The library keeps pointers to these arrays, each of which ends with a null entry.
         self._devices = (ctypes.c_void_p * (len(plan.devices) + 1))(
             *(device_named(name.encode()) for name in plan.devices)
@@ -48,11 +50,12 @@ class Model:
         params.devices = ctypes.addressof(self._devices)
         params.tensor_split = self._split
         params.n_gpu_layers = plan.gpu_layers
-        params.use_extra_bufts = not plan.paged  # Repacked weights are copies, and cannot page.
+        params.use_extra_bufts = not plan.paged  # Packed weights are copies, and cannot page.
+        params.load_mtp = plan.head
         params.progress_callback = self._report
         if plan.cpu_experts:
             layers = "|".join(map(str, range(plan.cpu_experts)))
-            pattern = rf"blk\.({layers})\.ffn_(up|down|gate|gate_up)_(ch)?exps"
+            pattern = rf"blk\.({layers}){EXPERTS}"
             self._placements[0] = _Placement(pattern.encode(), _cpu_buffer())
             params.tensor_buft_overrides = ctypes.addressof(self._placements)
         if trial:
@@ -63,7 +66,7 @@ class Model:
             self.pointer: Any = llama_cpp.llama_model_load_from_file(os.fsencode(path), params)
         if not self.pointer:
             raise load_error(path.name, log)
-        self.name = path.name
+        self.path, self.name = path, path.name
         self.window: int = llama_cpp.llama_model_n_swa(self.pointer)
         self.recurrent: bool = llama_cpp.llama_model_is_recurrent(
             self.pointer
@@ -83,6 +86,11 @@ class Model:
         llama_cpp.llama_model_free(self.pointer)
 
 
+def vocabulary_size(model: Any) -> int:
+    vocabulary: Any = llama_cpp.llama_model_get_vocab(model)
+    return int(llama_cpp.llama_vocab_n_tokens(vocabulary))
+
+
 def load_error(name: str, log: list[str]) -> FiresideError:
     """Explain a failed load from the library's log."""
     text = "".join(log)
@@ -91,7 +99,7 @@ def load_error(name: str, log: list[str]) -> FiresideError:
             f"{name} has the architecture {architecture[1]!r}, which this engine does not know",
             "update fireside, or choose another model",
         )
-    if re.search(r"out of memory|(failed|unable) to allocate", text):
+    if is_out_of_memory(log):
         return NoRoom(
             f"there is not enough memory for {name}: {cause(log)}",
             "pass a smaller --ctx, close other programs, or choose a smaller quant",
@@ -102,6 +110,10 @@ def load_error(name: str, log: list[str]) -> FiresideError:
         f"{name} could not be loaded: {cause(log)}",
         "the file may be damaged or too new for this engine: pull it again, or update fireside",
     )
+
+
+def is_out_of_memory(log: list[str]) -> bool:
+    return bool(re.search(r"out of memory|(failed|unable) to allocate", "".join(log)))
 
 
 def cause(log: list[str]) -> str:

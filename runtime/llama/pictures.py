@@ -2,19 +2,21 @@
 
 import io
 
+from pi_heif import register_heif_opener
 from PIL import Image, ImageOps
 
-from fireside.runtime.errors import InvalidRequest
+from fireside.runtime.core.errors import InvalidRequest
 
 # Above any phone's ordinary photo, and 200 MB once decoded.
 MAX_PIXELS = 64_000_000
 # Projectors shrink anything larger, and far more slowly.
 MAX_SIDE = 4096
 # Some of Pillow's other formats are decoded by outside programs.
-FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "AVIF")
+FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "AVIF", "HEIF")
 
 # Our own limit is checked below, with a better message.
 Image.MAX_IMAGE_PIXELS = None
+register_heif_opener()
 
 
 def pixels(data: bytes) -> Image.Image:
@@ -37,7 +39,7 @@ def pixels(data: bytes) -> Image.Image:
     except Exception:
         raise InvalidRequest(
             "an image is damaged, or in a format that cannot be read",
-            "send a whole JPEG, PNG, WebP, GIF, BMP or AVIF file",
+            "send a whole JPEG, PNG, WebP, GIF, BMP, AVIF or HEIC file",
         ) from None
     picture.thumbnail((MAX_SIDE, MAX_SIDE))
     if picture.mode == "RGBA":

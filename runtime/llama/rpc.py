@@ -9,8 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 import msgspec
 
 from fireside.runtime import VERSION
-from fireside.runtime.errors import EngineError, InvalidRequest, NoRoom
-from fireside.runtime.llama.placement import Device
+from fireside.runtime.core.errors import EngineError, InvalidRequest, NoRoom
+from fireside.runtime.placement.sizes import Device
 
 PORT = 50052
 # ggml's own connections open with the byte 14.

@@ -10,14 +10,16 @@ from typing import Any
 import llama_cpp
 from llama_cpp import mtmd_cpp as mtmd
 
-from fireside.runtime.engine.pictures import pixels
-from fireside.runtime.errors import EngineError, InvalidRequest, NoRoom
-from fireside.runtime.llama.library import address, captured_log, log_callback
-from fireside.runtime.llama.model import Model, cause, device_named
-from fireside.runtime.llama.plan import Plan
+from fireside.runtime.core.errors import EngineError, InvalidRequest, NoRoom
+from fireside.runtime.ipc.plan import Plan
+from fireside.runtime.llama.library import address, captured_log, device_named, log_callback
+from fireside.runtime.llama.model import Model, cause, is_out_of_memory
+from fireside.runtime.llama.pictures import pixels
+
+OWN_FILE = "pull the model again, or pass --mmproj the file that was published with it"
 
 
-class Tile:
+class ImageTile:
     """One of the pieces into which a projector cuts an image."""
 
     def __init__(self, projector: Any, chunk: Any, name: bytes, width: int) -> None:
@@ -59,12 +61,12 @@ class Tile:
 
 
 class Projector:
-    def __init__(self, path: str, model: Model, plan: Plan) -> None:
-        """It goes on the first of the plan's devices, or else on the CPU."""
+    def __init__(self, path: str, model: Model, plan: Plan, device: str | None) -> None:
+        """It goes on `device`, or else on the CPU."""
         mtmd.mtmd_helper_log_set(log_callback, ctypes.c_void_p())
         params = mtmd.mtmd_context_params_default()
-        params.use_gpu = bool(plan.devices)
-        params.device = device_named(plan.devices[0].encode()) if plan.devices else None
+        params.use_gpu = device is not None
+        params.device = device_named(device.encode()) if device else None
         params.n_threads = plan.threads
         params.print_timings = params.warmup = False
         self._pointer = _open(path, model, params)
@@ -78,7 +80,7 @@ class Projector:
         # One image at a time, which bounds the memory that decoding takes.
         self._lock = threading.Lock()
 
-    def read(self, data: bytes) -> list[int | Tile]:
+    def read(self, data: bytes) -> list[int | ImageTile]:
         """An image file as the model reads it: its tiles, among the tokens that frame them."""
         with self._lock:
             picture = pixels(data)
@@ -97,16 +99,24 @@ class Projector:
                 mtmd.mtmd_input_chunks_free(chunks)
                 mtmd.mtmd_bitmap_free(bitmap)
 
-    def _items(self, chunks: Any, digest: bytes) -> list[int | Tile]:
-        items: list[int | Tile] = []
+    def close(self) -> None:
+        mtmd.mtmd_free(self._pointer)
+
+    def _items(self, chunks: Any, digest: bytes) -> list[int | ImageTile]:
+        items: list[int | ImageTile] = []
         for index in range(mtmd.mtmd_input_chunks_size(chunks)):
             chunk: Any = mtmd.mtmd_input_chunks_get(chunks, index)
             if mtmd.mtmd_input_chunk_get_type(chunk) == mtmd.MTMD_INPUT_CHUNK_TYPE_TEXT:
                 count = ctypes.c_size_t()
                 tokens: Any = mtmd.mtmd_input_chunk_get_tokens_text(chunk, ctypes.pointer(count))
-                items += tokens[: count.value]
+                # The library gives -1 for a marker that the model lacks, and a step would fail.
+                if -1 in (markers := tokens[: count.value]):
+                    raise EngineError(
+                        "the image projector was made for a model with another vocabulary", OWN_FILE
+                    )
+                items += markers
                 continue
-            tile = Tile(self._pointer, chunk, digest + index.to_bytes(4), self._width)
+            tile = ImageTile(self._pointer, chunk, digest + index.to_bytes(4), self._width)
             # The library would abort.
             if tile.cells > self._batch and mtmd.mtmd_decode_use_non_causal(self._pointer, chunk):
                 raise InvalidRequest(
@@ -120,9 +130,11 @@ class Projector:
 def _open(path: str, model: Model, params: Any) -> Any:
     with captured_log() as log:
         pointer = mtmd.mtmd_init_from_file(os.fsencode(path), model.pointer, params)
-    if not pointer or not mtmd.mtmd_support_vision(pointer):
-        raise EngineError(
-            f"{path} is no image projector for {model.name}: {cause(log)}",
-            "pass the mmproj file that was published with this model",
+    if not pointer and is_out_of_memory(log):
+        raise NoRoom(
+            f"there is not enough memory for the image projector: {cause(log)}",
+            "close other programs, or pass a smaller --ctx",
         )
+    if not pointer or not mtmd.mtmd_support_vision(pointer):
+        raise EngineError(f"{path} is no image projector for {model.name}: {cause(log)}", OWN_FILE)
     return pointer

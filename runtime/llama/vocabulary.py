@@ -5,13 +5,13 @@ import re
 import threading
 from collections.abc import Iterable
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import llama_cpp
 import llguidance
 from llguidance.llamacpp import lltokenizer_from_vocab
 
-from fireside.runtime.errors import InvalidRequest
+from fireside.runtime.core.errors import InvalidRequest
 from fireside.templates.prompt import Rendered, Specials, Verbatim
 
 # Some vocabularies make user-defined tokens of spaces and HTML tags, which are ordinary text.
@@ -21,6 +21,18 @@ MARKER = re.compile(r"[<\[].*(think|tool|call|arg_|[|｜]).*", re.IGNORECASE)
 STACK_BYTES = 256 * 2**20
 MAX_RUN = 200_000
 _LONG_RUN = re.compile(rf"(?<!\S)\S{{{MAX_RUN + 1}}}|(?<!\s)\s{{{MAX_RUN + 1}}}")
+_USUAL_PIECE = ctypes.c_char * 32
+
+
+class FimTokens(NamedTuple):
+    """The markers of a model that was trained to fill in the middle."""
+
+    prefix: int
+    suffix: int
+    middle: int
+    # Before a repository's name, and before each file's.
+    repository: int | None
+    separator: int | None
 
 
 class Vocabulary:
@@ -62,10 +74,12 @@ class Vocabulary:
 
     def piece(self, token: int) -> bytes:
         if (piece := self._pieces.get(token)) is None:
-            size = -llama_cpp.llama_token_to_piece(self._pointer, token, b"", 0, 0, True)
-            buffer = ctypes.create_string_buffer(size)
-            llama_cpp.llama_token_to_piece(self._pointer, token, buffer, size, 0, True)
-            piece = self._pieces[token] = buffer.raw
+            buffer = _USUAL_PIECE()
+            to_piece = llama_cpp.llama_token_to_piece
+            # A negative size is the room that it needs.
+            while (size := to_piece(self._pointer, token, buffer, len(buffer), 0, True)) < 0:
+                buffer = ctypes.create_string_buffer(-size)
+            piece = self._pieces[token] = buffer.raw[:size]
         return piece
 
     def decode(self, tokens: list[int]) -> str:
@@ -119,10 +133,7 @@ class Vocabulary:
         text = [""]
         for part in parts:
             if isinstance(part, Verbatim):
-                # The library finds user-defined tokens in any text, unless they are cut in two.
-                whole = part.text in self._controls
-                text[-1] += part.text if whole else part.text[0]
-                text += [] if whole else [part.text[1:]]
+                self._append(text, part)
                 continue
             for index, run in enumerate(self._pattern.split(part.text)):
                 if index % 2:
@@ -132,10 +143,45 @@ class Vocabulary:
                     text[-1] += run
         return tokens + self._plain(text)
 
+    def escaped(self, text: str) -> list[Rendered | Verbatim]:
+        """Parts for `prompt`, in which the text of a special token stays text."""
+        runs = enumerate(self._pattern.split(text))
+        return [Verbatim(run) if index % 2 else Rendered(run) for index, run in runs]
+
+    def literal(self, text: str, *, spaced: bool = True) -> list[int]:
+        """Tokens for a user's text. Unless `spaced`, SentencePiece puts no space before it."""
+        pieces = [""] if spaced else ["", ""]
+        for part in self.escaped(text):
+            self._append(pieces, part)
+        return self._plain(pieces)
+
+    def around_pair(self) -> tuple[list[int], list[int], list[int]]:
+        """What a cross-encoder wants before, between and after two texts."""
+        pointer, separator = self._pointer, llama_cpp.llama_vocab_sep(self._pointer)
+        if llama_cpp.llama_vocab_type(pointer) == llama_cpp.LLAMA_VOCAB_TYPE_WPM:
+            return [self._bos], [separator], [separator]
+        end = self._eos if self._eos >= 0 else separator
+        closing = [end] if llama_cpp.llama_vocab_get_add_eos(pointer) and end >= 0 else []
+        between = [separator] if llama_cpp.llama_vocab_get_add_sep(pointer) else []
+        return self.with_bos([]), closing + [token for token in between if token >= 0], closing
+
+    def fim(self) -> FimTokens | None:
+        kinds = ("pre", "suf", "mid", "rep", "sep")
+        found = [getattr(llama_cpp, f"llama_vocab_fim_{kind}")(self._pointer) for kind in kinds]
+        prefix, suffix, middle, repository, separator = found
+        if min(prefix, suffix, middle) < 0:
+            return None
+        optional = (token if token >= 0 else None for token in (repository, separator))
+        return FimTokens(prefix, suffix, middle, *optional)
+
     def with_bos(self, tokens: list[int]) -> list[int]:
         """One BOS, if the model wants it, whether or not the template has written it."""
         wanted = llama_cpp.llama_vocab_get_add_bos(self._pointer) and tokens[:1] != [self._bos]
         return [self._bos, *tokens] if wanted else tokens
+
+    def closing(self) -> list[int]:
+        """What the model wants after a whole text, such as BERT's separator."""
+        return self.tokenize("", special=False, wrap=True)[len(self.with_bos([])) :]
 
     def grammar_tokenizer(self) -> llguidance.LLTokenizer:
         # It takes about a second to build, so only the first grammar does.
@@ -152,6 +198,12 @@ class Vocabulary:
 
     def _texts(self, tokens: Iterable[int]) -> dict[str, int]:
         return {text: token for token in tokens if (text := self.decode([token]))}
+
+    def _append(self, pieces: list[str], part: Rendered | Verbatim) -> None:
+        """The library finds user-defined tokens in any text, unless they are cut in two."""
+        whole = isinstance(part, Rendered) or part.text in self._controls
+        pieces[-1] += part.text if whole else part.text[0]
+        pieces += [] if whole else [part.text[1:]]
 
     def _plain(self, text: list[str]) -> list[int]:
         """Tokens for a run of plain text that has been cut into pieces."""

@@ -16,11 +16,12 @@ from pathlib import Path
 
 import msgspec
 
-from fireside.runtime import VERSION, machine
-from fireside.runtime.errors import EngineError
+from fireside.runtime import VERSION
+from fireside.runtime.core import hardware
+from fireside.runtime.core.errors import EngineError
 from fireside.runtime.llama import devices, rpc
-from fireside.runtime.llama.library import ggml
-from fireside.runtime.llama.placement import Device
+from fireside.runtime.llama.library import device_named, ggml
+from fireside.runtime.placement.sizes import Device
 
 LOOPBACK = "127.0.0.1"
 # With less disk than this left, a write to the cache may have been cut short.
@@ -43,8 +44,8 @@ class Worker:
     def devices(self) -> list[Device]:
         """The discrete GPUs, else the integrated one, else the CPU; each within the limit given."""
         gpus = devices.gpus()
-        free = machine.free_memory()
-        room = max(free - machine.total_memory() // 4, free // 2)
+        free = hardware.free_memory()
+        room = max(free - hardware.total_memory() // 4, free // 2)
         shared = [msgspec.structs.replace(gpu, room=min(gpu.room, room)) for gpu in gpus]
         found = [gpu for gpu in gpus if gpu.kind == "discrete"] or shared
         found = found or [Device("CPU", "CPU", "integrated", room)]
@@ -117,8 +118,7 @@ def _start_server(names: list[str], cache: Path, threads: int) -> tuple[str, int
     os.environ["GGML_RPC_NO_RDMA"] = "1"
     with socket.create_server((LOOPBACK, 0)) as unused:
         port = unused.getsockname()[1]
-    named = ggml("ggml_backend_dev_by_name", c_void_p, c_char_p)
-    handles = (c_void_p * len(names))(*(named(name.encode()) for name in names))
+    handles = (c_void_p * len(names))(*(device_named(name.encode()) for name in names))
     types = (c_char_p, c_char_p, c_size_t, c_size_t, POINTER(c_void_p))
     arguments = (f"{LOOPBACK}:{port}".encode(), os.fsencode(cache), threads, len(names), handles)
     start = ggml("ggml_backend_rpc_start_server", None, *types)

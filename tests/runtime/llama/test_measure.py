@@ -1,21 +1,26 @@
 """The fit on the real engine."""
 
+import re
+
 import psutil
 import pytest
 
-from fireside.runtime import machine
-from fireside.runtime.errors import EngineError, InvalidRequest, NoRoom
+from fireside.runtime.core import hardware
+from fireside.runtime.core.errors import EngineError, InvalidRequest, NoRoom
+from fireside.runtime.core.settings import LoadOptions
+from fireside.runtime.core.status import Share
+from fireside.runtime.engine.predictors import HeadFile, load_head
 from fireside.runtime.llama import devices
 from fireside.runtime.llama.context import Context
 from fireside.runtime.llama.embedder import Embedder
-from fireside.runtime.llama.fit import fit, logged_cost, weights_of
 from fireside.runtime.llama.library import captured_log
+from fireside.runtime.llama.measure import Extras, fit
 from fireside.runtime.llama.model import Model
-from fireside.runtime.llama.vocabulary import Vocabulary
-from fireside.runtime.settings import LoadOptions
+from fireside.runtime.llama.trials import logged_cost, weights_of
 from fireside.runtime.store.header import Header, read_header
+from tests.support.heads import TARGETS, counting_model
 from tests.support.models import real_model
-from tests.support.random_models import random_model
+from tests.support.random_models import LAYERS, random_model
 from tests.support.scripted import scripted_model
 
 
@@ -26,8 +31,8 @@ def model(tmp_path_factory):
 
 @pytest.fixture
 def no_gpu(monkeypatch):
-    monkeypatch.setattr("fireside.runtime.llama.devices.gpus", list)
-    monkeypatch.setattr(machine, "gpu_backend", lambda: "cpu")
+    monkeypatch.setattr("fireside.runtime.llama.devices.gpus", lambda others: [])
+    monkeypatch.setattr(hardware, "gpu_backend", lambda: "cpu")
 
 
 def test_the_estimate_is_what_a_real_load_takes(model):
@@ -48,7 +53,7 @@ def test_an_embedding_model_is_measured_with_its_whole_input_in_one_batch():
     plan, _ = fit(path, LoadOptions(device="cpu", ctx=256, parallel=1))
     loaded = Model(path, plan)
     with captured_log() as log:
-        Embedder(loaded, plan, Vocabulary(loaded.pointer))
+        Embedder(loaded, plan, read_header(path))
     weights = sum(read_header(path).tensors.values())
     assert plan.shares[0].memory == pytest.approx(sum(logged_cost("".join(log))) + weights, abs=1e5)
 
@@ -66,6 +71,24 @@ def test_an_unknown_architecture_is_named(model, tmp_path, name, words):
         fit(tmp_path / name, LoadOptions())
 
 
+def simulate_gpu(monkeypatch, name, description, reported, size):
+    def memory(_, *figures):
+        for figure in figures:
+            figure._obj.value = int(size)
+
+    answers = {"_count": 1, "_get": 0, "_type": reported, "_name": name}
+    for call, answer in (answers | {"_description": description}).items():
+        monkeypatch.setattr(devices, call, lambda *_, answer=answer: answer)
+    monkeypatch.setattr(devices, "_memory", memory)
+
+
+@pytest.mark.parametrize(("name", "lost"), [("MTL0", 10**8), ("CUDA0", 0)])
+def test_other_models_are_subtracted_where_the_driver_does_not_see_them(monkeypatch, name, lost):
+    simulate_gpu(monkeypatch, name.encode(), b"Apple M2", devices.GPU, 10**9)
+    others = (Share(name, 9, 10**8), Share("CPU", 0, 10**7))
+    assert devices.gpus()[0].room - devices.gpus(others)[0].room == lost
+
+
 @pytest.mark.parametrize(
     ("name", "description", "reported", "share_of_ram", "kinds"),
     [
@@ -76,14 +99,8 @@ def test_an_unknown_architecture_is_named(model, tmp_path, name, words):
     ],
 )
 def test_which_gpus_draw_on_ram(monkeypatch, name, description, reported, share_of_ram, kinds):
-    def memory(_, *figures):
-        for figure in figures:
-            figure._obj.value = int(share_of_ram * psutil.virtual_memory().total)
-
-    answers = {"_count": 1, "_get": 0, "_type": reported, "_name": name}
-    for call, answer in (answers | {"_description": description}).items():
-        monkeypatch.setattr(devices, call, lambda *_, answer=answer: answer)
-    monkeypatch.setattr(devices, "_memory", memory)
+    size = share_of_ram * psutil.virtual_memory().total
+    simulate_gpu(monkeypatch, name, description, reported, size)
     assert [gpu.kind for gpu in devices.gpus()] == kinds
 
 
@@ -91,8 +108,8 @@ def test_which_gpus_draw_on_ram(monkeypatch, name, description, reported, share_
 def test_window_and_hybrid_models_give_up_slots_before_context(architecture, tmp_path, monkeypatch):
     random_model(tmp_path / "m.gguf", architecture, context=16384)
     one, _ = fit(tmp_path / "m.gguf", LoadOptions(device="cpu", parallel=1))
-    monkeypatch.setattr(machine, "free_memory", lambda: one.shares[0].memory + 200_000)
-    monkeypatch.setattr(machine, "total_memory", lambda: 0)
+    monkeypatch.setattr(hardware, "free_memory", lambda models: one.shares[0].memory + 200_000)
+    monkeypatch.setattr(hardware, "total_memory", lambda: 0)
     plan, _ = fit(tmp_path / "m.gguf", LoadOptions(device="cpu"))
     assert plan.ctx == 16384 and plan.parallel < 16
 
@@ -101,7 +118,7 @@ def test_tensors_are_sorted_into_layers_experts_and_embeddings():
     tensors = {"token_embd.weight": 50, "output_norm.weight": 1, "blk.0.attn_q.weight": 7}
     tensors |= {"blk.1.ffn_up_exps.weight": 100, "blk.1.ffn_up_shexp.weight": 9}
     header = Header({"general.architecture": "a", "a.block_count": 2}, {}, tensors, 0, [])
-    assert weights_of(header) == ([7, 109, 51], [0, 100, 0], 50, 50)
+    assert weights_of(header) == ([7, 109, 51], [0, 100, 0], 50, 50, False)
 
 
 def test_a_gpus_log_is_split_into_cache_device_and_host():
@@ -114,7 +131,7 @@ llama_memory_recurrent: size =  100.00 MiB (    16 cells,  24 layers, 16 seqs  0
 sched_reserve:      CUDA0 compute buffer size =   300.00 MiB
 sched_reserve:  CUDA_Host compute buffer size =    10.00 MiB
 """
-    assert logged_cost(log) == (164 * 2**20, 300 * 2**20, 12 * 2**20)
+    assert logged_cost(log) == (164 * 2**20, 300 * 2**20, 12 * 2**20, 0)
 
 
 def test_a_context_too_large_for_memory_names_one_that_fits(model):
@@ -123,18 +140,19 @@ def test_a_context_too_large_for_memory_names_one_that_fits(model):
 
 
 def test_short_memory_shortens_the_context_unless_the_caller_can_make_room(model, monkeypatch):
-    monkeypatch.setattr(machine, "free_memory", lambda: 50 * 10**6)
-    monkeypatch.setattr(machine, "total_memory", lambda: 80 * 10**6)
+    monkeypatch.setattr(hardware, "free_memory", lambda models: 50 * 10**6)
+    monkeypatch.setattr(hardware, "total_memory", lambda: 80 * 10**6)
     plan, [notice] = fit(model, LoadOptions(device="cpu"))
     assert 8192 <= plan.ctx < 32768 and f"{plan.ctx:,}" in notice.text
+    assert fit(model, LoadOptions(device="cpu"), idle=(Share("CPU", 1, 1000),))[0] == plan
     with pytest.raises(NoRoom):
-        fit(model, LoadOptions(device="cpu"), compromise=False)
+        fit(model, LoadOptions(device="cpu"), idle=(Share("CPU", 1, 10**8),))
 
 
 def test_a_model_larger_than_free_memory_loads_with_a_warning(model, monkeypatch):
     options = LoadOptions(device="cpu", ctx=256, parallel=1)
     need = fit(model, options)[0].shares[0].memory
-    monkeypatch.setattr(machine, "free_memory", lambda: need - 1)
+    monkeypatch.setattr(hardware, "free_memory", lambda models: need - 1)
     plan, [notice] = fit(model, options)
     assert plan.paged and notice.warning and "from disk" in notice.text
     loaded = Model(model, plan)
@@ -148,7 +166,7 @@ def test_gpu_layers_on_a_cpu_build_warn_with_the_command(model, no_gpu):
 
 
 def test_a_gpu_that_the_build_cannot_use_is_never_passed_over_silently(model, no_gpu, monkeypatch):
-    monkeypatch.setattr(machine, "gpu_backend", lambda: "cuda")
+    monkeypatch.setattr(hardware, "gpu_backend", lambda: "cuda")
     _, [notice] = fit(model, LoadOptions())
     assert notice.warning and "fireside setup --backend cuda" in notice.text
     assert fit(model, LoadOptions(device="cpu"))[1] == []
@@ -157,3 +175,41 @@ def test_a_gpu_that_the_build_cannot_use_is_never_passed_over_silently(model, no
 def test_an_unknown_device_lists_the_choices(model, no_gpu):
     with pytest.raises(InvalidRequest, match="no device 'cuda7'; the choices are cpu"):
         fit(model, LoadOptions(device="CUDA7"))
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param(None, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("kind", TARGETS)
+def test_the_estimate_covers_what_a_head_takes(tmp_path, kind, device):
+    path, head = counting_model(tmp_path, kind)
+    options = LoadOptions(device=device, ctx=8192, parallel=2)
+    (without, _), (plan, _) = fit(path, options), fit(path, options, Extras(head=head))
+    undo = 0 if TARGETS[kind] != "qwen35" else 2 if device else 3
+    assert (without.head, without.undo, plan.head, plan.undo) == (False, 0, True, undo)
+
+    def taken(plan):
+        with captured_log() as log:
+            loaded = Model(path, plan)
+            context = Context(loaded, plan)
+            if plan.head:
+                load_head(HeadFile(read_header(head).head, head), loaded, context, plan)
+        context.close()
+        loaded.close()
+        # A mapping spans the whole file, so the weights are counted from the header.
+        buffers = re.findall(r"(?:KV|RS|compute|output) buffer size = *([\d.]+) MiB", "".join(log))
+        return sum(map(float, buffers)) * 2**20
+
+    tensors = read_header(head).tensors
+    own = [size for name, size in tensors.items() if head != path or f"blk.{LAYERS}." in name]
+    real = taken(plan) - taken(without) + sum(own)
+    estimate = sum(s.memory for s in plan.shares) - sum(s.memory for s in without.shares)
+    # The rest is for hidden rows, which no log shows.
+    assert real < estimate < real + 3 * 10**6
+
+
+def test_a_head_that_cannot_be_loaded_is_left_out_unless_it_was_named(tmp_path):
+    path, head = counting_model(tmp_path, "eagle3")
+    head.write_bytes(head.read_bytes().replace(b"attn_norm_2", b"attn_norm_3"))
+    plan, [notice] = fit(path, LoadOptions(device="cpu"), Extras(head=head))
+    assert not plan.head and "the draft head is not used" in notice.text
+    with pytest.raises(EngineError, match="could not be loaded"):
+        fit(path, LoadOptions(device="cpu", draft=str(head)), Extras(head=head))

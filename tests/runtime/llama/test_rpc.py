@@ -6,7 +6,7 @@ import time
 import pytest
 
 from fireside.runtime import VERSION
-from fireside.runtime.errors import EngineError, InvalidRequest, NoRoom
+from fireside.runtime.core.errors import EngineError, InvalidRequest, NoRoom
 from fireside.runtime.llama import rpc
 
 

@@ -4,18 +4,21 @@ import io
 import random
 import struct
 import zlib
+from pathlib import Path
 
 import pytest
 from PIL import Image as Pillow
 from PIL import ImageDraw
 
-from fireside.runtime.engine.pictures import FORMATS, pixels
-from fireside.runtime.errors import InvalidRequest
-from fireside.templates.messages import Image, Message
+from fireside.runtime.core.errors import InvalidRequest
+from fireside.runtime.llama.pictures import FORMATS, pixels
+from fireside.templates.conversation import Image, Message
 from tests.support.models import real_model, real_projector
 from tests.support.scripted import scripted_model
 
 ORIENTATION = 0x0112
+# pi-heif cannot write. This is 64 by 32, red beside blue, and marked to be turned clockwise.
+HEIC = (Path(__file__).parents[2] / "fixtures/halves.heic").read_bytes()
 
 
 def saved(picture, kind, **options):
@@ -34,6 +37,12 @@ def test_a_photo_is_turned_upright():
     exif = Pillow.Exif()
     exif[ORIENTATION] = 6
     assert pixels(saved(Pillow.new("RGB", (40, 20)), "JPEG", exif=exif)).size == (20, 40)
+
+
+def test_a_heic_photo_is_turned_only_once():
+    picture = pixels(HEIC)
+    assert picture.size == (32, 64)
+    assert picture.getpixel((4, 4)) == pytest.approx((255, 0, 0), abs=2)
 
 
 @pytest.mark.parametrize(
@@ -65,7 +74,8 @@ def test_damaged_and_huge_images_are_refused():
 def test_any_damage_gives_a_picture_or_a_refusal(kind):
     exif = Pillow.Exif()
     exif[ORIENTATION], exif[0x011A], exif[0x010F] = 6, 72.0, "maker"
-    whole = saved(Pillow.linear_gradient("L").resize((16, 16)), kind, exif=exif)
+    gradient = Pillow.linear_gradient("L").resize((16, 16))
+    whole = HEIC if kind == "HEIF" else saved(gradient, kind, exif=exif)
     chance, refused = random.Random(0), 0
     for _ in range(200):
         data = bytearray(whole)

@@ -1,12 +1,16 @@
 """Where a model goes, on simulated devices."""
 
 import random
+from dataclasses import replace
 
 import pytest
+from msgspec import structs
 
-from fireside.runtime.llama.explain import explain, no_room, unused_workers
-from fireside.runtime.llama.placement import Cost, Device, Placement, Ram, Weights
-from fireside.runtime.settings import LoadOptions
+from fireside.runtime.core.settings import LoadOptions
+from fireside.runtime.core.status import Share
+from fireside.runtime.placement.explain import crowded_out, explain, no_room, unused_workers
+from fireside.runtime.placement.fit import Placement
+from fireside.runtime.placement.sizes import Cost, Device, Ram, SlotCost, Weights
 
 MB, GB = 10**6, 10**9
 # About an 8B model at four bits, and a 30B mixture of experts.
@@ -22,13 +26,26 @@ def worker(room, name):
     return gpu(room, name, "worker")
 
 
-def placement(*devices, weights=DENSE, ram=(60, 64), slot=0, trained=131072, reserved=0, **options):
-    def cost(pool, parallel):
-        return Cost(pool * 131_000 + parallel * slot, 200 * MB, 20 * MB)
+def placement(
+    *devices,
+    weights=DENSE,
+    ram=(60, 64),
+    token=131_000,
+    slot=0,
+    head=0,
+    trained=131072,
+    reserved=0,
+    **options,
+):
+    """`slot` is the size of a recurrent state, and `head` that of a draft head."""
+
+    def cost(pool, parallel, undo, with_head):
+        cache = pool * token + parallel * slot * (1 + undo)
+        return Cost(cache, 200 * MB, 20 * MB, head * with_head)
 
     ram = Ram(*(int(amount * GB) for amount in ram))
-    options = LoadOptions(**options)
-    return Placement(weights, trained, cost, list(devices), ram, options, 4, reserved).narrowed()
+    case = Placement(weights, trained, cost, list(devices), ram, LoadOptions(**options), 4)
+    return replace(case, reserved=reserved, slot=SlotCost(slot, slot), head=head > 0).narrowed()
 
 
 def decide(*devices, **more):
@@ -55,7 +72,7 @@ def test_a_model_that_fits_takes_one_trial():
     case, trials = placement(), set()
     cost, case.cost = case.cost, lambda *shape: trials.add(shape) or cost(*shape)
     case.decide()
-    assert trials == {(32768, 16)}
+    assert trials == {(32768, 16, 0, False)}
 
 
 def test_the_context_leaves_a_quarter_of_memory_free():
@@ -96,9 +113,9 @@ def test_a_gpu_is_used_with_no_flag_and_named():
     assert "33 layers on CUDA0" in notice.text and not notice.warning
 
 
-def test_spare_gpu_memory_enlarges_the_pool_but_takes_no_second_gpu():
+def test_spare_gpu_memory_lengthens_the_context_but_takes_no_second_gpu():
     plan = decide(gpu(23), gpu(22, "CUDA1"))
-    assert (plan.ctx, plan.pool, plan.devices) == (32768, 4 * 32768, ("CUDA0",))
+    assert (plan.ctx, plan.pool, plan.devices) == (98304, 98304, ("CUDA0",))
 
 
 def test_a_gpu_is_not_held_back_by_little_ram():
@@ -106,12 +123,12 @@ def test_a_gpu_is_not_held_back_by_little_ram():
 
 
 def test_slots_go_first_then_context_then_layers():
-    plans = [decide(gpu(room), slot=60 * MB) for room in (11, 9.7, 7.1, 5)]
+    plans = [decide(gpu(room), slot=60 * MB) for room in (11, 9.3, 7.1, 5)]
     assert [(plan.ctx, plan.parallel, plan.gpu_layers) for plan in plans] == [
-        (32768, 32, 33),
         (32768, 8, 33),
-        (16384, 2, 33),
-        (8192, 2, 27),
+        (32768, 4, 33),
+        (16384, 3, 33),
+        (8192, 3, 27),
     ]
 
 
@@ -122,8 +139,8 @@ def test_layers_on_the_cpu_bring_a_warning():
 
 
 def test_experts_leave_before_layers_and_no_more_than_must():
-    plan = decide(gpu(12), weights=EXPERTS)
-    assert (plan.ctx, plan.gpu_layers, plan.cpu_experts) == (8192, 49, 23)
+    plan = decide(gpu(12, "Vulkan0"), weights=EXPERTS)
+    assert (plan.ctx, plan.gpu_layers, plan.cpu_experts) == (32768, 49, 32)
     assert 12 * GB - plan.shares[0].memory < 360 * MB
     plan = decide(gpu(1.5), weights=EXPERTS)
     assert plan.cpu_experts == 48 and 0 < plan.gpu_layers < 49
@@ -177,7 +194,7 @@ def test_what_the_user_asks_for_is_never_given_up():
     assert decide(gpu(3), gpu_layers=99) is None
 
 
-def test_room_is_kept_for_a_projector():
+def test_room_is_kept_for_adapters():
     assert decide(gpu(10), reserved=2 * GB).ctx == 24576
     assert decide(reserved=GB).shares[0].memory == decide().shares[0].memory + GB
 
@@ -197,10 +214,152 @@ def test_no_device_is_overfilled_and_every_byte_is_placed(seed):
     devices = [gpu(chance.uniform(0, 12), f"D{n}", kind) for n, kind in enumerate(kinds)]
     weights = chance.choice([DENSE, EXPERTS])
     free = chance.uniform(24, 40)
-    plan = decide(*devices, weights=weights, ram=(free, 48), slot=chance.choice([0, 50 * MB]))
+    slot, head = chance.choice([0, 50 * MB]), chance.choice([0, 400 * MB])
+    plan = decide(*devices, weights=weights, ram=(free, 48), slot=slot, head=head)
     rooms = {device.name: device.room for device in devices} | {"CPU": free * GB}
     assert all(share.memory <= rooms[share.device] for share in plan.shares)
     assert sum(share.layers for share in plan.shares) == len(weights.layers)
     assert sum(plan.split) == plan.gpu_layers
+    cache = plan.pool * 131_000 + plan.parallel * slot * (1 + plan.undo)
     placed = sum(share.memory for share in plan.shares)
-    assert placed >= sum(weights.layers) + weights.embeddings + plan.pool * 131_000
+    assert placed >= sum(weights.layers) + weights.embeddings + cache + plan.head * head
+
+
+def test_a_callers_small_context_is_taken_only_where_the_usual_one_costs_speed():
+    def held(ctx, *devices, **more):
+        plan = placement(*devices, **more).holding(ctx).decide()
+        return plan.ctx, plan.gpu_layers
+
+    assert held(512) == (32768, 0)
+    assert held(65536) == (65536, 0)
+    assert held(512, gpu(7.5)) == (16384, 33)
+    assert held(20000, gpu(7.5)) == (20000, 33)
+    # With 8,192 tokens, some layers would leave this GPU.
+    assert held(512, gpu(5.2)) == (512, 33)
+
+
+def test_the_pool_is_no_larger_than_requests_can_use():
+    assert decide(gpu(80)).pool == 8 * 32768
+    assert decide(gpu(80), parallel=2, ctx=32768).pool == 2 * 32768
+    assert replace(placement(gpu(80)), embeds=True).decide().pool == 32768
+
+
+def test_paging_leaves_half_of_free_memory_to_the_weights():
+    # The cache of 8,192 tokens takes 1.1 GB.
+    assert decide(ram=(2.4, 16)).paged
+    assert decide(ram=(2, 16)) is None
+
+
+def test_tied_embeddings_are_held_twice_only_with_the_output_layer_in_other_memory():
+    def saved(*devices):
+        both = [DENSE._replace(tied=tied) for tied in (0, 300 * MB)]
+        apart, tied = (decide(*devices, weights=each).shares[-1].memory for each in both)
+        return apart - tied
+
+    assert (saved(), saved(gpu(20))) == (300 * MB, 0)
+
+
+@pytest.mark.parametrize("devices", [[gpu(6), gpu(6, "CUDA1")], [worker(20, "a:1")]])
+def test_an_adapter_is_counted_once_and_never_on_a_worker(devices):
+    named = ",".join(device.name for device in devices)
+    plain, adapted = (decide(*devices, device=named, reserved=size) for size in (0, 500 * MB))
+    totals = [sum(share.memory for share in plan.shares) for plan in (plain, adapted)]
+    assert totals[1] - totals[0] == 500 * MB
+
+
+def test_the_plan_keeps_the_type_of_cache_that_was_asked_for():
+    assert (decide().kv_type, decide(kv_type="q8_0").kv_type) == ("f16", "q8_0")
+
+
+def drafting(*devices, **more):
+    plan = decide(*devices, **{"slot": 50 * MB, "head": 400 * MB} | more)
+    return plan.ctx, plan.parallel, plan.head, plan.undo
+
+
+def test_slots_go_before_a_head_and_a_head_before_context():
+    rooms = (10_300, 9_900, 9_700, 9_500, 8_900)
+    assert [drafting(Device("CUDA0", "", "discrete", room * MB, 16 * GB)) for room in rooms] == [
+        (32768, 4, True, 3),
+        (32768, 2, True, 3),
+        (32768, 2, True, 1),
+        (32768, 8, False, 0),
+        (24576, 2, True, 3),
+    ]
+    assert "the draft head is not loaded" in told(gpu(9.3), slot=50 * MB, head=400 * MB)[-1].text
+
+
+def test_a_head_moves_no_weights_and_pages_none_unless_it_was_named():
+    for devices, more in [
+        ([gpu(5.9)], {}),
+        ([gpu(12, "Vulkan0")], {"weights": EXPERTS}),
+        ([], {"ram": (5.4, 16)}),
+    ]:
+        plain, offered, named = (
+            decide(*devices, **more, **head)
+            for head in ({}, {"head": GB}, {"head": GB, "draft": "head.gguf"})
+        )
+        assert offered == plain and named.head and named.shares != plain.shares
+
+
+def test_undo_is_for_drafts_on_a_recurrent_model_and_shrinks_to_leave_a_few_slots():
+    assert drafting() == (32768, 8, True, 2)
+    assert drafting(head=0) == (32768, 8, False, 0)
+    assert drafting(head=0, draft="small.gguf") == (32768, 8, False, 2)
+    assert drafting(slot=0) == (32768, 16, True, 0)
+    assert drafting(slot=400 * MB) == (32768, 4, True, 1)
+    assert drafting(parallel=32) == (32768, 32, True, 1)
+
+
+def test_a_longer_context_comes_before_idle_slots():
+    card = Device("CUDA0", "", "discrete", 13_450 * MB, 80 * GB)
+    plan = decide(card, slot=100 * MB)
+    assert (plan.ctx, plan.parallel) == (32768, 32)
+    plan = decide(structs.replace(card, room=13_650 * MB), slot=100 * MB)
+    assert (plan.ctx, plan.parallel) == (49152, 24)
+
+
+def test_a_macs_longer_context_takes_a_tenth_of_memory_and_leaves_half():
+    def context(free):
+        return decide(gpu(48, "MTL0", "integrated"), ram=(free, 64)).ctx
+
+    assert [context(free) for free in (60, 44.5, 42)] == [65536, 49152, 32768]
+
+
+def test_a_callers_context_is_met_by_the_longer_one_that_all_get():
+    assert placement(gpu(23)).holding(40000).decide().ctx == 98304
+
+
+def test_experts_are_cached_on_cuda_where_it_holds_a_fair_part_and_ram_holds_all():
+    plan = decide(gpu(12), weights=EXPERTS)
+    assert (plan.ctx, plan.cpu_experts, plan.shares[0].memory) == (32768, 48, 12 * GB)
+    assert plan.expert_cache > 5 * GB and plan.shares[1].memory > sum(EXPERTS.experts)
+    for devices, ram in [
+        ([gpu(7.5)], 60),
+        ([gpu(19.4)], 60),
+        ([gpu(12)], 30),
+        ([gpu(12, "Vulkan0")], 60),
+        ([gpu(12, "CUDA0", "integrated")], 60),
+        ([gpu(6), gpu(6, "CUDA1")], 60),
+    ]:
+        plan = decide(*devices, weights=EXPERTS, ram=(ram, 64))
+        assert plan.cpu_experts and not plan.expert_cache
+
+
+def test_a_small_model_takes_the_cpu_rather_than_unload_another():
+    small = {"weights": Weights([4 * MB] * 7, [0] * 7, 12 * MB), "trained": 512}
+    assert layers(decide(gpu(1), **small)) == {"CUDA0": 7}
+    offered = replace(placement(**small), devices=[gpu(0.1)])
+    case = offered.narrowed()
+    assert layers(case.decide()) == {"CPU": 7}
+    assert "runs on the CPU" in crowded_out(offered, case)[0].text
+    assert not offered.gains_by((Share("CUDA0", 33, 7 * GB),))
+
+
+def test_idle_models_are_unloaded_only_for_a_gain():
+    case = placement(gpu(7.5))
+    assert case.decide().ctx == 16384
+    assert case.gains_by((Share("CUDA0", 33, 2 * GB),))
+    assert not case.gains_by((Share("CUDA0", 7, 100 * MB),))
+    assert not case.gains_by((Share("CPU", 33, 9 * GB),))
+    # What only spare memory gives is no reason.
+    assert not placement(gpu(10)).gains_by((Share("CUDA0", 33, 12 * GB),))

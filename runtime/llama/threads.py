@@ -1,0 +1,44 @@
+"""The CPU threads that a model's contexts share.
+
+Where ggml has no OpenMP and is given no pool, it starts and joins its threads for every graph.
+"""
+
+import ctypes
+import functools
+from ctypes import POINTER, c_bool, c_char_p, c_int, c_uint32, c_void_p
+from typing import Any
+
+from fireside.runtime.llama.library import ggml
+
+# After a graph, threads spin for 131,072 rounds times this before they sleep. One, a few
+# milliseconds, spans the gap between two steps. ggml's default would spin fifty times as long.
+POLL = 1
+
+
+class _Params(ctypes.Structure):
+    _fields_ = (
+        ("cpu_mask", c_bool * 512),
+        ("threads", c_int),
+        ("priority", c_int),
+        ("poll", c_uint32),
+        ("strict_cpu", c_bool),
+        ("paused", c_bool),
+    )
+
+
+def attach_threads(context: Any, threads: int) -> None:
+    pool = _pool(threads)
+    ggml("llama_attach_threadpool", None, c_void_p, c_void_p, c_void_p)(context, pool, pool)
+
+
+@functools.cache
+def _pool(threads: int) -> int:
+    """One for the process, whose model, head and draft model take turns on one Python thread.
+
+    With a pool each, one's spinning threads would hold the cores that the next one needs.
+    """
+    cpu = ggml("ggml_backend_reg_by_name", c_void_p, c_char_p)(b"CPU")
+    # Asked for by name, since the CPU back end may be a library that was loaded at run time.
+    find = ggml("ggml_backend_reg_get_proc_address", c_void_p, c_void_p, c_char_p)
+    create = ctypes.CFUNCTYPE(c_void_p, POINTER(_Params))(find(cpu, b"ggml_threadpool_new"))
+    return int(create(_Params(threads=threads, poll=POLL)))

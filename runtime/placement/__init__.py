@@ -1,0 +1,1 @@
+"""Where a model's layers go and how large its context is: arithmetic, with no native code."""

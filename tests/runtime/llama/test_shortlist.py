@@ -1,0 +1,189 @@
+"""Shortlists against whole rows, on the real library. The CPU can stand in for a discrete GPU."""
+
+import random
+from array import array
+
+import numpy as np
+import pytest
+
+from bench.models import tiny_model
+from fireside.runtime.core.settings import Sampling
+from fireside.runtime.engine.predictors import HeadFile, load_head
+from fireside.runtime.engine.sampling.sampler import likeliest
+from fireside.runtime.engine.scheduling.pace import Pace
+from fireside.runtime.engine.speculation.ngrams import NgramDrafter
+from fireside.runtime.llama import shortlist
+from fireside.runtime.llama.backend import Feed, Shortlist, Wanted
+from fireside.runtime.llama.context import Context
+from fireside.runtime.llama.graph import call
+from fireside.runtime.llama.library import captured_log
+from fireside.runtime.llama.model import Model
+from fireside.runtime.llama.trials import Trials
+from fireside.runtime.llama.vocabulary import Vocabulary
+from fireside.runtime.store.header import read_header
+from fireside.templates.prompt import Grammar
+from tests.support.fake_backend import Rig, cheap_drafts
+from tests.support.heads import FIRST_BYTE, TARGETS, counting_model
+from tests.support.placements import placed, plan
+from tests.support.random_models import TOKENS, random_model
+
+LETTERS = Grammar("grammar", "start: /[a-z]{20}/")
+
+
+@pytest.fixture(scope="module", params=placed(["llama", "qwen35"]))
+def model(request, tmp_path_factory):
+    kind, place = request.param
+    model = Model(random_model(tmp_path_factory.mktemp("models") / "m.gguf", kind), plan(place))
+    model.place = place
+    return model
+
+
+@pytest.fixture
+def shortlisting(monkeypatch):
+    """Turns shortlists on or off for the contexts that are opened next."""
+
+    def turn(place, on):
+        names = set(plan(place).devices or ["CPU"])
+        monkeypatch.setattr(shortlist, "discrete_gpus", lambda: names if on else set())
+
+    return turn
+
+
+def both(model, shortlisting):
+    for on in (False, True):
+        shortlisting(model.place, on)
+        yield Context(model, plan(model.place, slots=4, undo=3))
+
+
+def feeds_of(lengths, position=0):
+    return [
+        Feed(slot, position, list(range(10 * slot + 9, 10 * slot + 9 + length)), length)
+        for slot, length in enumerate(lengths)
+    ]
+
+
+@pytest.mark.parametrize("whole", [(), (1, 4)])
+@pytest.mark.parametrize("lengths", [(2, 2, 2), (4, 1, 9, 2)])
+def test_a_shortlist_is_the_best_of_each_row(model, shortlisting, lengths, whole):
+    plain, short = both(model, shortlisting)
+    logits = plain.decode(feeds_of(lengths), Wanted(20, whole))
+    rows = short.decode(feeds_of(lengths), Wanted(20, whole))
+    assert logits.shape == (sum(lengths), TOKENS)
+    assert np.array_equal(likeliest(rows, 20), likeliest(logits, 20))
+    # Uneven feeds take a hybrid several micro-batches.
+    if whole and model.recurrent and len(set(lengths)) > 1:
+        assert np.array_equal(rows, logits)
+    else:
+        assert rows.tokens.shape == (sum(lengths), 20)
+        assert np.array_equal(list(rows.whole.values()), [logits[row] for row in whole])
+
+
+@pytest.mark.parametrize("target", placed(["llama"], on_gpu=["whole"]))
+def test_a_wide_vocabulary_is_shortlisted_up_to_the_limit(target, shortlisting, tmp_path):
+    """A GPU's top-k takes several passes over such rows, and another kernel for a long list."""
+    model = Model(tiny_model(tmp_path, 5003), plan(target[1]))
+    model.place = target[1]
+    plain, short = both(model, shortlisting)
+    for position, best in enumerate([2, 136, shortlist.LONGEST, shortlist.LONGEST + 1]):
+        feeds = feeds_of([1, 1], position)
+        rows = short.decode(feeds, Wanted(best))
+        assert isinstance(rows, Shortlist) == (best <= shortlist.LONGEST)
+        assert np.array_equal(likeliest(rows, best)[1], likeliest(plain.decode(feeds), best)[1])
+
+
+def test_only_what_is_wanted_is_copied_and_no_graph_is_reserved(model, shortlisting, monkeypatch):
+    _, context = both(model, shortlisting)
+    fetch, copied = shortlist._fetch, []
+    monkeypatch.setattr(shortlist, "_fetch", lambda *call: (copied.append(call[-1]), fetch(*call)))
+    with captured_log() as log:
+        for position, whole in enumerate([(), (2,), ()]):
+            copied.clear()
+            context.decode(feeds_of([1] * 4, position), Wanted(10, whole))
+            assert sum(copied) == 4 * 10 * 8 + len(whole) * TOKENS * 4
+    assert "reserv" not in "".join(log)
+
+
+def test_a_device_without_top_k_gives_whole_rows(model, shortlisting, monkeypatch):
+    plain, short = both(model, shortlisting)
+    monkeypatch.setattr(shortlist, "_supports", lambda backend, node: False)
+    assert np.array_equal(short.decode(feeds_of([2, 1]), Wanted(5)), plain.decode(feeds_of([2, 1])))
+
+
+def stammer(drafter, streams, drafts):
+    for slot, draft in drafts.items():
+        for _ in range(slot % 3):
+            draft.add(streams[slot][-1], -1)
+
+
+def test_a_crowd_says_the_same_as_from_whole_rows(model, shortlisting, monkeypatch):
+    # Both runs must make the same batches, so neither may follow the clock.
+    monkeypatch.setattr(Pace, "costs", cheap_drafts)
+    monkeypatch.setattr(Pace, "record_prefill", lambda *timing: None)
+    monkeypatch.setattr(Pace, "record_decode", lambda *timing: None)
+    monkeypatch.setattr(NgramDrafter, "draft", stammer)
+    banned = random.Random(0).sample(range(140, TOKENS), 50)
+    requests = [
+        (30, {"sampling": Sampling(0)}),
+        (24, {"sampling": Sampling(1.5, top_k=40, top_p=0.95, seed=1)}),
+        (30, {"sampling": Sampling(1, top_k=2, seed=2)}),
+        (4, {"sampling": Sampling(1, top_k=40, seed=3), "grammar": LETTERS}),
+        (3, {"sampling": Sampling(1, top_k=200, seed=4)}),
+        (3, {"sampling": Sampling(1, top_k=5, seed=5, presence_penalty=1), "logit_bias": {50: 3}}),
+        (3, {"sampling": Sampling(1, top_k=5, seed=6), "logprobs": 3}),
+    ]
+    replies, kinds = [], []
+    for context in both(model, shortlisting):
+        rig = Rig(context, vocabulary=Vocabulary(model.pointer), banned=banned)
+        decode = context.decode
+        context.decode = lambda *step, decode=decode: (kinds.append(decode(*step)), kinds[-1])[1]
+        rig.vocabulary.grammar_tokenizer()
+        jobs = [
+            rig.submit([20 + number] * (3 + number), length, **fields)
+            for number, (length, fields) in enumerate(requests)
+        ]
+        rig.drain()
+        replies.append([rig.reply(job) for job in jobs])
+        assert rig.scheduler.activity().drafted
+    assert replies[0] == replies[1]
+    assert [len(reply) for reply in replies[1]] == [length for length, _ in requests]
+    assert not set(banned) & {token for reply in replies[1] for token in reply}
+    assert {bool(rows.whole) for rows in kinds if isinstance(rows, Shortlist)} == {False, True}
+
+
+@pytest.mark.parametrize("target", placed(TARGETS, on_gpu=["whole"]))
+def test_a_head_gives_its_best_two(target, shortlisting, tmp_path):
+    kind, place = target
+    path, head = counting_model(tmp_path, kind, "always")
+    shape = plan(place, slots=2, head=True)
+    model, results = Model(path, shape), []
+    streams = {slot: array("q", range(FIRST_BYTE + slot, FIRST_BYTE + 9)) for slot in (0, 1)}
+    for on in (False, True):
+        shortlisting(place, on)
+        context = Context(model, shape)
+        predictor = load_head(HeadFile(read_header(head).head, head), model, context, shape)
+        context.decode([Feed(slot, 0, tokens[:-1].tolist(), 1) for slot, tokens in streams.items()])
+        rows = predictor.predict(streams)
+        assert isinstance(rows, Shortlist) == on
+        tokens, logits = likeliest(rows, 2)
+        results.append((tokens[:, 0].tolist(), logits.tolist()))
+        context.close()
+    assert results[0] == results[1]
+
+
+def test_the_fit_counts_a_shortlists_memory(model, shortlisting):
+    costs = []
+    for on in (False, True):
+        shortlisting(model.place, on)
+        trials = Trials(model.path, read_header(model.path), "f16", plan(model.place).devices)
+        costs.append(trials.cost(2048, 4, 0, False).device)
+        trials.close()
+    context = Context(model, plan(model.place, slots=4))
+    buffer = call("backend_buffer_get_size", context._outputs._shortlister._on_device)
+    scratch = context.max_outputs * TOKENS * 4
+    assert costs[1] - costs[0] == (0 if model.place == "cpu" else buffer + scratch)
+
+
+def test_the_cpu_has_no_shortlist_and_a_discrete_gpu_needs_no_asking(model):
+    rows = Context(model, plan(model.place)).decode(feeds_of([1]), Wanted(5))
+    discrete = set(plan(model.place).devices) & shortlist.discrete_gpus()
+    assert isinstance(rows, Shortlist) == bool(discrete)

@@ -1,0 +1,53 @@
+"""The thread pool. With OpenMP its threads are OpenMP's, and the same must hold."""
+
+import time
+
+import numpy as np
+import psutil
+import pytest
+from msgspec import structs
+
+from fireside.runtime.engine.predictors import HeadFile, load_head
+from fireside.runtime.llama import threads
+from fireside.runtime.llama.backend import Feed
+from fireside.runtime.llama.context import Context
+from fireside.runtime.llama.library import captured_log
+from fireside.runtime.llama.model import Model
+from tests.support.heads import FIRST_BYTE, counting_model
+from tests.support.placements import placed, plan
+
+
+def thread_ids():
+    return {thread.id for thread in psutil.Process().threads()}
+
+
+@pytest.mark.parametrize("target", placed(["mtp"], on_gpu=["partial"]))
+def test_contexts_share_threads_that_last_and_sleep_when_idle(target, tmp_path):
+    kind, place = target
+    path, head = counting_model(tmp_path, kind, "always")
+    shape = structs.replace(plan(place, head=True), threads=2)
+    model = Model(path, shape)
+    with captured_log() as log:
+        first, second = Context(model, shape), Context(model, shape)
+        load_head(HeadFile(kind, head), model, first, shape)
+    assert "".join(log).count("attach_threadpool") == 3
+    alone = Context(model, structs.replace(shape, threads=1))
+
+    feeds = [Feed(0, 0, list(range(FIRST_BYTE, FIRST_BYTE + 8)), 1)]
+    expected = alone.decode(feeds)
+    # One context's end must not take the pool from the others.
+    first.warm_up()
+    first.close()
+    before = thread_ids()
+    assert np.allclose(second.decode(feeds), expected, atol=1e-3)
+    assert thread_ids() <= before
+
+    time.sleep(0.2)
+    used = time.process_time()
+    time.sleep(0.3)
+    assert time.process_time() - used < 0.1
+
+
+def test_the_pools_parameters_are_laid_out_as_ggmls():
+    defaults = threads.ggml("ggml_threadpool_params_default", threads._Params, threads.c_int)(7)
+    assert (defaults.threads, defaults.poll, defaults.paused) == (7, 50, False)

@@ -1,0 +1,79 @@
+"""The fit that is foreseen before a download is the one that the real engine arrives at."""
+
+from dataclasses import replace
+
+import pytest
+
+from fireside.runtime.core import hardware
+from fireside.runtime.core.settings import LoadOptions
+from fireside.runtime.llama.measure import Extras, measured
+from fireside.runtime.placement import forecast
+from fireside.runtime.placement.machine import GIB, Machine, this_machine
+from fireside.runtime.placement.sizes import Device, Ram
+from fireside.runtime.store import catalogue
+from fireside.runtime.store.header import read_header
+from tests.support.shapes import SHAPES
+
+# A back end, the gigabytes of RAM, and those of each discrete GPU.
+MACHINES = [("cuda", 32, [size]) for size in (4, 6, 8, 12, 16, 24)]
+MACHINES += [("cuda", 16, [8]), ("cuda", 64, [24, 24]), ("vulkan", 32, [16]), ("vulkan", 16, [])]
+MACHINES += [(kind, size, []) for kind in ("metal", "cpu") for size in (8, 16, 24, 32, 64)]
+
+
+@pytest.fixture
+def simulate(tmp_path, monkeypatch):
+    def machine(backend, ram, gpus):
+        root = tmp_path / f"{backend}-{ram}-{gpus}"
+        root.mkdir()
+        program = root / "nvidia-smi"
+        program.write_text("#!/bin/sh\n" + "".join(f"echo {size * 1024}\n" for size in gpus))
+        program.chmod(0o755)
+        for number, size in enumerate([*gpus, 0.5]):
+            folder = root / f"sys/class/drm/renderD{number}/device"
+            folder.mkdir(parents=True)
+            (folder / "mem_info_vram_total").write_text(f"{int(size * GIB)}\n")
+        with monkeypatch.context() as patch:
+            patch.setenv("PATH", str(root))
+            patch.setattr(hardware, "ROOT", root)
+            patch.setattr(hardware, "gpu_backend", lambda: backend)
+            patch.setattr(hardware, "total_memory", lambda: ram * GIB)
+            return this_machine()
+
+    return machine
+
+
+def test_the_drivers_say_what_gpus_there_are(simulate):
+    def gpus(*machine):
+        return [(gpu.kind, gpu.total / GIB) for gpu in simulate(*machine).gpus]
+
+    assert gpus("cuda", 64, [24, 8]) == [("discrete", 24), ("discrete", 8)]
+    assert gpus("vulkan", 32, [16]) == [("discrete", 16)]
+    assert gpus("vulkan", 16, []) == [("integrated", 8)]
+    assert gpus("metal", 24, []) == [("integrated", 16)]
+    assert gpus("cpu", 16, [8]) == []
+
+
+def resized(machine, factor):
+    gpus = [Device(g.name, "", g.kind, int(g.room * factor), g.total) for g in machine.gpus]
+    return Machine(gpus, Ram(*(int(size * factor) for size in machine.ram)), machine.packs)
+
+
+@pytest.mark.parametrize("name", SHAPES)
+def test_it_is_the_real_fit_give_or_take_a_twentieth_of_the_memory(simulate, tmp_path, name):
+    model, head = SHAPES[name](tmp_path)
+    read = forecast.footprint_of(read_header(model, [forecast.WINDOW_LAYERS]))
+    # The engine knows no such GPU, and so tries the model on the CPU.
+    unknown = [Device("simulated", "", "discrete", 0)]
+    with measured(model, LoadOptions(), Extras(head=head), unknown, Ram(0, 0)) as (real, _):
+
+        def real_fit(machine):
+            # The simulated machine decides this, and not the processor that runs the test.
+            weights = real.weights._replace(packed=machine.packs)
+            there = replace(real, weights=weights, devices=machine.gpus, ram=machine.ram)
+            return forecast.fit_of(there.narrowed().decide())
+
+        for kind in MACHINES:
+            machine = simulate(*kind)
+            for footprint in (read, catalogue.entries()[name].footprint):
+                near = (real_fit(resized(machine, factor)) for factor in (1, 0.95, 1.05))
+                assert forecast.forecast(footprint, machine) in near, kind
