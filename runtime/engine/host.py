@@ -3,15 +3,17 @@
 import queue
 import threading
 import time
+from collections import defaultdict
 from concurrent.futures import Future, ThreadPoolExecutor
 
+from fireside.runtime.core.errors import EngineError, Failure, FiresideError
 from fireside.runtime.engine import intake
-from fireside.runtime.engine.job import Accepted, Job
 from fireside.runtime.engine.loading import LoadedModel
 from fireside.runtime.engine.pipe import Pipe
-from fireside.runtime.engine.scheduler import Scheduler
-from fireside.runtime.engine.sequence import Sequence
-from fireside.runtime.engine.wire import (
+from fireside.runtime.engine.scheduling.scheduler import Scheduler
+from fireside.runtime.engine.scheduling.sequence import Sequence
+from fireside.runtime.ipc.jobs import Job
+from fireside.runtime.ipc.messages import (
     Answer,
     Cancel,
     Command,
@@ -21,11 +23,10 @@ from fireside.runtime.engine.wire import (
     Task,
     Working,
 )
-from fireside.runtime.errors import EngineError, Failure, FiresideError
 from fireside.runtime.llama import rpc
 from fireside.runtime.llama.vocabulary import STACK_BYTES
 
-# Enough that one slow schema or image holds nobody up.
+# For each of intake's lanes.
 INTAKE_THREADS = 4
 # Prompts go to disk after this long without work, when copying them delays nobody.
 IDLE_SECONDS = 1.0
@@ -38,7 +39,9 @@ class Host:
         # None ends the loop.
         self._inbox: queue.SimpleQueue[Sequence | Cancel | Forget | None] = queue.SimpleQueue()
         threading.stack_size(STACK_BYTES)
-        self._intake = ThreadPoolExecutor(INTAKE_THREADS)
+        self._lanes: defaultdict[str, ThreadPoolExecutor] = defaultdict(
+            lambda: ThreadPoolExecutor(INTAKE_THREADS)
+        )
         self._arriving: dict[int, tuple[Future[None], threading.Event]] = {}
         self._step_began: float | None = time.monotonic()
         self._reported = (0, 0, 0)
@@ -103,17 +106,17 @@ class Host:
             future.add_done_callback(lambda _: self._inbox.put(command))
         elif command is None or isinstance(command, Cancel | Forget):
             self._inbox.put(command)
-        elif not isinstance(command, Load):
+        elif isinstance(command, Task):
             cancelled = threading.Event()
-            future = self._intake.submit(self._prepare, command, cancelled)
+            future = self._lanes[intake.lane(command)].submit(self._prepare, command, cancelled)
             self._arriving[command.id] = future, cancelled
             future.add_done_callback(lambda _: self._arriving.pop(command.id))
 
     def _prepare(self, task: Task, cancelled: threading.Event) -> None:
         try:
             if isinstance(task, Job):
-                sequence, size = intake.sequence_for(self._model, task)
-                self._pipe.send([Accepted(task.id, size)])
+                sequence, accepted = intake.sequence_for(self._model, task)
+                self._pipe.send([accepted])
                 self._inbox.put(sequence)
             else:
                 self._pipe.send([Answer(task.id, intake.answer(self._model, task, cancelled))])

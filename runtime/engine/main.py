@@ -2,26 +2,31 @@
 
 import os
 
+from fireside.runtime.core import bindings
+from fireside.runtime.core.errors import EngineError, FiresideError
 from fireside.runtime.engine.pipe import Pipe
-from fireside.runtime.engine.wire import Load
-from fireside.runtime.errors import EngineError, FiresideError
+from fireside.runtime.ipc.messages import Check, Checked, Load
 
 
 def main() -> None:
     pipe = Pipe()
     try:
+        bindings.require()
         from fireside.runtime.engine.host import Host
+        from fireside.runtime.engine.loading import check
+    except FiresideError as error:
+        pipe.fail(error)
     except (ImportError, OSError, RuntimeError, AttributeError) as error:
         pipe.fail(
-            EngineError(
-                f"the engine (llama-cpp-python) is missing or broken: {error}",
-                "run `fireside setup` to build it for this machine",
-            )
+            EngineError(f"the engine (llama-cpp-python) is broken: {error}", "run: fireside setup")
         )
     try:
         match pipe.receive():
             case [Load() as load]:
                 Host(pipe, load).run()
+            case [Check(load)]:
+                check(load)
+                pipe.send([Checked()])
     except FiresideError as error:
         pipe.fail(error)
     except BaseException as error:

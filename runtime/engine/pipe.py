@@ -6,9 +6,9 @@ import traceback
 from collections.abc import Callable
 from typing import NoReturn
 
-from fireside.runtime.engine import wire
-from fireside.runtime.engine.wire import Command, Report
-from fireside.runtime.errors import Failure, FiresideError
+from fireside.runtime.core.errors import Failure, FiresideError
+from fireside.runtime.ipc import messages
+from fireside.runtime.ipc.messages import Command, Report
 
 # Once the server has hung up, the engine has this long to save its prompts.
 LAST_SECONDS = 10.0
@@ -24,9 +24,9 @@ class Pipe:
 
     def receive(self) -> list[Command]:
         """The next commands, or none once the server has hung up or died."""
-        size = int.from_bytes(self._input.read(wire.LENGTH_BYTES))
+        size = int.from_bytes(self._input.read(messages.LENGTH_BYTES))
         body = self._input.read(size)
-        return wire.commands.decode(body) if size and len(body) == size else []
+        return messages.commands.decode(body) if size and len(body) == size else []
 
     def listen(self, handle: Callable[[Command | None], None]) -> None:
         """Pass on each command from a thread, then None, and then end the process."""
@@ -48,7 +48,7 @@ class Pipe:
     def send(self, reports: list[Report]) -> None:
         with self._lock:
             try:
-                self._output.write(wire.frame(reports))
+                self._output.write(messages.frame(reports))
                 self._output.flush()
             except BrokenPipeError:
                 os._exit(0)

@@ -19,39 +19,40 @@ from typing import BinaryIO
 
 import msgspec
 
-from fireside.runtime import machine
-from fireside.runtime.engine import disk
-from fireside.runtime.engine.prefix import Prefix, Snapshot
+from fireside.runtime.core import hardware
+from fireside.runtime.engine.cache import disk
+from fireside.runtime.engine.cache.prefix import Prefix, Snapshot
 
 MAGIC = b"fireside prompt cache 1\n"
 DEFAULT_LIMIT = 10 * 10**9
 _PREAMBLE = struct.Struct(f"<{len(MAGIC)}sII")
 
 
-class Header(msgspec.Struct):
+class FileHeader(msgspec.Struct):
     tokens: bytes
     adapter: str
     chat_id: str
-    reach: int
+    shortest_resumable: int = msgspec.field(name="reach")
     checkpoints: list[int]
     # The size and CRC-32 of the state, and then of each checkpoint.
     blobs: list[tuple[int, int]]
 
 
 @dataclass(eq=False, kw_only=True)
-class Entry(Prefix):
+class DiskEntry(Prefix):
     path: Path
-    reach: int
+    shortest_resumable: int
     checkpoints: list[int]
 
 
-class Archive:
+class DiskTier:
     def __init__(self, key: str, limit: int | None) -> None:
         """`key` names all that affects a state, but for its tokens and adapter."""
         self._folder = disk.folder() / key
         self._limit = limit
         self._writer = ThreadPoolExecutor(1)
         self._last_write: Future[None] | None = None
+        disk.remove_abandoned()
         self.entries = [entry for path in self._folder.glob("*.kv") if (entry := _index(path))]
 
     @property
@@ -65,14 +66,14 @@ class Archive:
         existing = next(folder for folder in self._folder.parents if folder.exists())
         return min(DEFAULT_LIMIT, (shutil.disk_usage(existing).free + disk.usage()[1]) // 10)
 
-    def add(self, snapshot: Snapshot, replaces: list[Entry]) -> None:
+    def add(self, snapshot: Snapshot, replaces: list[DiskEntry]) -> None:
         path = self._folder / f"{disk.owner_tag(snapshot.chat_id)}-{secrets.token_hex(8)}.kv"
-        entry = Entry(
+        entry = DiskEntry(
             tokens=snapshot.tokens,
             adapter=snapshot.adapter,
             chat_id=snapshot.chat_id,
             path=path,
-            reach=snapshot.reach,
+            shortest_resumable=snapshot.shortest_resumable,
             checkpoints=list(snapshot.checkpoints),
         )
         # Trimming and clearing remove files without telling us.
@@ -80,11 +81,11 @@ class Archive:
         self.entries = [*(old for old in kept if old not in replaces), entry]
         self._last_write = self._writer.submit(self._write, snapshot, path, replaces)
 
-    def read(self, entry: Entry) -> Snapshot | None:
+    def read(self, entry: DiskEntry) -> Snapshot | None:
         if self.busy and not entry.path.exists():
             self.wait()
         try:
-            if entry.path.stat().st_size > machine.free_memory() // 2:
+            if entry.path.stat().st_size > hardware.free_memory() // 2:
                 return None
             with entry.path.open("rb") as file:
                 state, *checkpoints = [_checked(file, *blob) for blob in _header(file).blobs]
@@ -97,11 +98,11 @@ class Archive:
             adapter=entry.adapter,
             chat_id=entry.chat_id,
             state=state,
-            reach=entry.reach,
+            shortest_resumable=entry.shortest_resumable,
             checkpoints=dict(zip(entry.checkpoints, checkpoints, strict=True)),
         )
 
-    def discard(self, entry: Entry) -> None:
+    def discard(self, entry: DiskEntry) -> None:
         self.entries.remove(entry)
         _remove(entry.path)
 
@@ -113,14 +114,14 @@ class Archive:
     def wait(self) -> None:
         self._writer.submit(lambda: None).result()
 
-    def _write(self, snapshot: Snapshot, path: Path, replaces: list[Entry]) -> None:
+    def _write(self, snapshot: Snapshot, path: Path, replaces: list[DiskEntry]) -> None:
         blobs = [snapshot.state, *snapshot.checkpoints.values()]
         header = msgspec.msgpack.encode(
-            Header(
+            FileHeader(
                 snapshot.tokens.tobytes(),
                 snapshot.adapter,
                 snapshot.chat_id,
-                snapshot.reach,
+                snapshot.shortest_resumable,
                 list(snapshot.checkpoints),
                 [(len(blob), zlib.crc32(blob)) for blob in blobs],
             )
@@ -130,7 +131,6 @@ class Archive:
             header,
             *blobs,
         ]
-        partial = path.with_suffix(".part")
         try:
             for folder in (self._folder.parent, self._folder):
                 folder.mkdir(0o700, parents=True, exist_ok=True)
@@ -140,37 +140,33 @@ class Archive:
             if room < 0:
                 return
             disk.trim(room)
-            partial.touch(0o600)
-            with partial.open("wb") as file:
-                file.writelines(parts)
-            partial.rename(path)
+            disk.write(path, parts)
         except OSError as error:
-            _remove(partial)
             print(f"warning: a prompt was not cached on disk: {error}", file=sys.stderr)
 
 
-def _index(path: Path) -> Entry | None:
+def _index(path: Path) -> DiskEntry | None:
     try:
         with path.open("rb") as file:
             header = _header(file)
     except (OSError, ValueError):
         _remove(path)
         return None
-    return Entry(
+    return DiskEntry(
         tokens=array("q", header.tokens),
         adapter=header.adapter,
         chat_id=header.chat_id,
         path=path,
-        reach=header.reach,
+        shortest_resumable=header.shortest_resumable,
         checkpoints=header.checkpoints,
     )
 
 
-def _header(file: BinaryIO) -> Header:
+def _header(file: BinaryIO) -> FileHeader:
     magic, size, checksum = _PREAMBLE.unpack(file.read(_PREAMBLE.size).ljust(_PREAMBLE.size))
     if magic != MAGIC or size > os.fstat(file.fileno()).st_size:
         raise ValueError("not a cached prompt")
-    return msgspec.msgpack.decode(_checked(file, size, checksum), type=Header)
+    return msgspec.msgpack.decode(_checked(file, size, checksum), type=FileHeader)
 
 
 def _checked(file: BinaryIO, size: int, checksum: int) -> memoryview:

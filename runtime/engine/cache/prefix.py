@@ -1,9 +1,21 @@
 """A run of tokens whose computed state is kept somewhere: in the pool, in RAM or on disk."""
 
 from array import array
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
+
+
+class Query(NamedTuple):
+    """What a request looks for in the cache, and whose the tokens that it adds will be."""
+
+    tokens: "array[int]"
+    adapter: str = ""
+    chat_id: str = ""
+    # Neither read from the disk nor written to it.
+    private: bool = False
 
 
 @dataclass(eq=False, kw_only=True)
@@ -12,8 +24,6 @@ class Prefix:
     # States computed under different adapters never match.
     adapter: str = ""
     chat_id: str = ""
-    # Kept off the disk.
-    private: bool = False
 
     def shared(self, tokens: "array[int]", adapter: str) -> int:
         """How many tokens at the start of `tokens` are held here."""
@@ -25,7 +35,8 @@ class Snapshot(Prefix):
     """A slot's state, copied out of the pool."""
 
     state: memoryview
-    reach: int
+    # Shorter prefixes than this can be resumed only from a checkpoint.
+    shortest_resumable: int
     checkpoints: dict[int, memoryview]
 
     @property
@@ -42,8 +53,8 @@ def common_length(first: "array[int]", second: "array[int]") -> int:
     return place if differs[place] else length
 
 
-def resumable(shared: int, reach: int, checkpoints: "dict[int, memoryview] | list[int]") -> int:
+def resumable(shared: int, shortest_resumable: int, checkpoints: Iterable[int]) -> int:
     """The longest part of `shared` matching tokens from which work can go on."""
-    if shared >= reach:
+    if shared >= shortest_resumable:
         return shared
     return max((length for length in checkpoints if length <= shared), default=0)

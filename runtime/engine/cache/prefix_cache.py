@@ -1,87 +1,88 @@
-"""The prefix cache: it gives each sequence a slot that already holds all it can of its tokens.
+"""Lends slots to requests, and moves idle prefixes between the KV pool, RAM and the disk."""
 
-Idle slots keep their tokens. When the pool needs their room they go to RAM, and long ones go to
-disk as well.
-"""
-
+import math
 from array import array
 from collections.abc import Iterable
 
-from fireside.runtime import machine
-from fireside.runtime.engine.archive import Archive, Entry
-from fireside.runtime.engine.backend import Backend
-from fireside.runtime.engine.prefix import Prefix, Snapshot, resumable
-from fireside.runtime.engine.sequence import Sequence
-from fireside.runtime.engine.slots import Slot, cells
+from fireside.runtime.core import hardware
+from fireside.runtime.engine.cache.disk_tier import DiskEntry, DiskTier
+from fireside.runtime.engine.cache.prefix import Prefix, Query, Snapshot, resumable
+from fireside.runtime.engine.cache.slots import Slot, cells
+from fireside.runtime.llama.backend import Backend
 
 # Copying a state is worth it for this many tokens that are held nowhere else...
 RAM_TOKENS = 64
 DISK_TOKENS = 512
 # ...if they are at least this share of it, since all of it is copied.
 COPY_SHARE = 1 / 8
-# Losing a tail this short is better than taking another slot.
+# So few tokens are not worth keeping at the price of another slot.
 SHORT_TAIL = 16
-MAX_CHECKPOINTS = 4
+MAX_CHECKPOINTS = 6
 
-Held = Slot | Snapshot | Entry
+Held = Slot | Snapshot | DiskEntry
 
 
 class PrefixCache:
-    def __init__(self, backend: Backend, ram_limit: int, archive: Archive | None = None) -> None:
+    def __init__(self, backend: Backend, ram_limit: int, disk_tier: DiskTier | None = None) -> None:
         self.slots = [Slot(id=index) for index in range(backend.slots)]
         # The least recently used first.
         self.snapshots: list[Snapshot] = []
         self._backend = backend
         self._ram_limit = ram_limit
-        self._archive = archive
+        self._disk_tier = disk_tier
         self._clock = 0
         self._unsaved: list[Slot] = []
 
-    def longest(self, sequence: Sequence, slots: Iterable[Slot]) -> tuple[int, Slot | None]:
-        """How many of a sequence's tokens the best of `slots` could supply, and which it is."""
-        found = ((self._usable(slot, sequence), slot) for slot in slots if slot.tokens)
-        return max(found, key=lambda pair: (pair[0], not pair[1].busy), default=(0, None))
+    def match(self, query: Query, *, busy_only: bool = False) -> int:
+        """How many of the query's tokens the KV pool could supply."""
+        return self._best_slot(query, (s for s in self.slots if s.busy or not busy_only))[0]
 
-    def shared(self, sequence: Sequence) -> int:
-        """The longest match anywhere, whether or not work can go on from there."""
-        everything = [*self.slots, *self._saved(sequence)]
-        return max(held.shared(sequence.tokens, sequence.job.adapter) for held in everything)
+    def match_anywhere(self, query: Query) -> int:
+        """The longest match in any tier, whether or not work can go on from there."""
+        everything = [*self.slots, *self._saved(query)]
+        return max(held.shared(query.tokens, query.adapter) for held in everything)
 
-    def acquire(self, sequence: Sequence) -> Slot:
-        """Take a slot for a sequence. One must be idle."""
-        length, source = self.longest(sequence, self.slots)
-        if restored := self._restore(sequence, length):
+    def cells(self, *, busy_only: bool = False) -> int:
+        """The cells in use, at one for each token. Images and windows can take more."""
+        return cells(slot for slot in self.slots if slot.busy or not busy_only)
+
+    def acquire(self, query: Query) -> Slot:
+        """Lend a slot that holds all it can of the query's tokens. One must be idle."""
+        length, source = self._best_slot(query, self.slots)
+        if restored := self._restore(query, length):
             slot = source = restored
         elif source and length and not source.busy and len(source.tokens) - length <= SHORT_TAIL:
             slot = source
         else:
-            slot = self._cheapest(spare=source if length else None)
+            slot = self._cheapest(spare=source if length > SHORT_TAIL else None)
             self._save(slot)
             if slot is not source:
                 self._clear(slot)
-        self._resume(source or slot, slot, self._usable(source or slot, sequence))
-        job = sequence.job
-        slot.adapter, slot.chat_id, slot.private = job.adapter, job.chat_id, not job.disk_cache
+        self._resume(source or slot, slot, self._usable(source or slot, query))
+        slot.adapter, slot.chat_id, slot.private = query.adapter, query.chat_id, query.private
         slot.busy = True
         return slot
+
+    def extend(self, slot: Slot, tokens: Iterable[int]) -> None:
+        """Note tokens that the back end has added to a lent slot."""
+        slot.tokens.extend(tokens)
+
+    def drop_draft(self, slot: Slot) -> None:
+        """Take out of the back end what was fed beyond `slot.tokens`. Some of those may go too."""
+        del slot.tokens[self._backend.cut(slot.id, len(slot.tokens)) :]
 
     def release(self, slot: Slot) -> None:
         self._clock += 1
         slot.busy, slot.used = False, self._clock
-        if self._archive and slot not in self._unsaved:
+        if self._disk_tier and slot not in self._unsaved:
             self._unsaved.append(slot)
 
     def checkpoint(self, slot: Slot) -> None:
         """Let later work go on from the slot's present length."""
         slot.checkpoints[len(slot.tokens)] = self._backend.save(slot.id, checkpoint=True)
         if len(slot.checkpoints) > MAX_CHECKPOINTS:
-            # Drop the one that saves the least reading over the one before it.
-            lengths = sorted(slot.checkpoints)
-            gaps = {
-                at: at - before for before, at in zip([0, *lengths], lengths[:-1], strict=False)
-            }
-            del slot.checkpoints[min(gaps, key=gaps.__getitem__)]
-        # Checkpoints lie in RAM too. Those of idle slots go first.
+            del slot.checkpoints[_least_useful(sorted(slot.checkpoints))]
+        # Checkpoints count towards the RAM limit. Those of idle slots go first.
         for other in sorted(self.slots, key=lambda other: (other is slot, other.busy, other.used)):
             if self._trim():
                 break
@@ -89,31 +90,30 @@ class PrefixCache:
 
     def evict(self, spare: Slot | None = None) -> bool:
         """Free the cells of the idle slot that is least missed; False if there is none."""
-        holding = [
-            slot for slot in self.slots if slot.tokens and not slot.busy and slot is not spare
-        ]
+        worth = self._worth()
+        holding = [slot for slot in worth if slot.tokens and slot is not spare]
         if holding:
-            slot = min(holding, key=self._worth)
+            slot = min(holding, key=worth.__getitem__)
             self._save(slot)
             self._clear(slot)
         return bool(holding)
 
     def make_room(self, count: int) -> None:
-        """Evict until this many cells seem free. Images and windows can take more than is known."""
-        while count + cells(self.slots) > self._backend.cells and self.evict():
+        """Evict until this many cells seem free, by the count of `cells`."""
+        while count + self.cells() > self._backend.cells and self.evict():
             pass
 
     def persist(self) -> bool:
         """Start writing a used slot to disk, and say whether more may be left. For idle times."""
-        while self._archive and self._unsaved and not self._archive.busy:
+        while self._disk_tier and self._unsaved and not self._disk_tier.busy:
             if not (slot := self._unsaved.pop()).busy:
                 self._save(slot, to_ram=False)
         return bool(self._unsaved)
 
     def close(self) -> None:
-        while self._archive:
+        while self._disk_tier:
             more = self.persist()
-            self._archive.wait()
+            self._disk_tier.wait()
             if not more:
                 break
 
@@ -124,25 +124,34 @@ class PrefixCache:
                 if not slot.busy:
                     self._clear(slot)
         self.snapshots = [saved for saved in self.snapshots if chat_id not in (None, saved.chat_id)]
-        if self._archive:
-            self._archive.forget(chat_id)
+        if self._disk_tier:
+            self._disk_tier.forget(chat_id)
 
-    def _saved(self, sequence: Sequence) -> list[Snapshot | Entry]:
-        entries = self._archive.entries if self._archive and sequence.job.disk_cache else []
+    def _saved(self, query: Query) -> list[Snapshot | DiskEntry]:
+        entries = self._disk_tier.entries if self._disk_tier and not query.private else []
         return [*self.snapshots, *entries]
 
-    def _usable(self, held: Held, sequence: Sequence) -> int:
+    def _best_slot(self, query: Query, slots: Iterable[Slot]) -> tuple[int, Slot | None]:
+        """The most tokens that one of `slots` could supply, and which: an idle one in a tie."""
+        found = ((self._usable(slot, query), slot) for slot in slots if slot.tokens)
+        return max(found, key=lambda pair: (pair[0], not pair[1].busy), default=(0, None))
+
+    def _usable(self, held: Held, query: Query) -> int:
         # The last token is always computed, since its logits are needed.
-        return self._supplies(held, sequence.tokens, sequence.job.adapter, len(sequence.tokens) - 1)
+        return self._supplies(held, query.tokens, query.adapter, len(query.tokens) - 1)
 
     def _supplies(self, held: Held, tokens: "array[int]", adapter: str, most: int) -> int:
         """How many of `tokens`, up to `most`, work could go on from with `held`."""
         shared = min(held.shared(tokens, adapter), most)
-        reach = self._backend.reach(held.id) if isinstance(held, Slot) else held.reach
-        return resumable(shared, reach, held.checkpoints)
+        shortest_resumable = (
+            self._backend.shortest_resumable(held.id)
+            if isinstance(held, Slot)
+            else held.shortest_resumable
+        )
+        return resumable(shared, shortest_resumable, held.checkpoints)
 
     def _resume(self, source: Slot, slot: Slot, length: int) -> None:
-        direct = length >= self._backend.reach(source.id)
+        direct = length >= self._backend.shortest_resumable(source.id)
         checkpoint = None if direct else source.checkpoints.get(length)
         while length and not self._backend.resume(source.id, slot.id, length, checkpoint):
             self._clear(slot)
@@ -153,19 +162,19 @@ class PrefixCache:
         else:
             self._clear(slot)
 
-    def _restore(self, sequence: Sequence, in_pool: int) -> Slot | None:
+    def _restore(self, query: Query, in_pool: int) -> Slot | None:
         """Bring a state back from RAM or disk, if that beats what the pool has."""
-        saved = self._saved(sequence)
-        gains = {held: self._usable(held, sequence) - in_pool for held in saved}
+        saved = self._saved(query)
+        gains = {held: self._usable(held, query) - in_pool for held in saved}
         worthwhile = [held for held in saved if _worth_copying(gains[held], held, RAM_TOKENS // 2)]
         if not worthwhile:
             return None
         best = max(worthwhile, key=gains.__getitem__)
-        if len(best.tokens) + cells(slot for slot in self.slots if slot.busy) > self._backend.cells:
+        if len(best.tokens) + self.cells(busy_only=True) > self._backend.cells:
             return None
         if isinstance(best, Snapshot):
             self.snapshots.remove(snapshot := best)
-        elif not self._archive or not (read := self._archive.read(best)):
+        elif not self._disk_tier or not (read := self._disk_tier.read(best)):
             return None
         else:
             snapshot = read
@@ -179,7 +188,7 @@ class PrefixCache:
                 return None
         slot.tokens, slot.adapter = snapshot.tokens[:], snapshot.adapter
         slot.checkpoints = dict(snapshot.checkpoints)
-        # The slot is about to lose the tail that this sequence does not share.
+        # The slot is about to lose the tail that this request does not share.
         tail = len(snapshot.tokens) - in_pool - gains[best]
         if isinstance(best, Snapshot) and _worth_copying(tail, snapshot, RAM_TOKENS):
             self.snapshots.append(snapshot)
@@ -188,16 +197,25 @@ class PrefixCache:
 
     def _cheapest(self, spare: Slot | None = None) -> Slot:
         """The idle slot that is least missed: `spare` only if there is no other."""
-        idle = [slot for slot in self.slots if not slot.busy]
-        return min(idle, key=lambda slot: (slot is spare, self._worth(slot)))
+        worth = self._worth()
+        return min(worth, key=lambda slot: (slot is spare, worth[slot]))
 
-    def _worth(self, slot: Slot) -> float:
-        """The tokens that only this slot holds, discounted by their age.
+    def _worth(self) -> dict[Slot, float]:
+        """For each idle slot, the tokens that only it holds, discounted by their age.
 
         So a long conversation outlasts many short requests, but not for ever.
         """
-        others = (other for other in self.slots if other is not slot and other.tokens)
-        return self._unique(slot, others) / (1 + self._clock - slot.used) if slot.tokens else -1
+        worth = {slot: -1.0 for slot in self.slots if not slot.busy}
+        # In sorted order, the slot that shares most with another is one of its two neighbours.
+        order = sorted(
+            (slot for slot in self.slots if slot.tokens),
+            key=lambda slot: (slot.adapter, slot.tokens.tobytes()),
+        )
+        for place, slot in enumerate(order):
+            if not slot.busy:
+                neighbours = order[max(0, place - 1) : place] + order[place + 1 : place + 2]
+                worth[slot] = self._unique(slot, neighbours) / (1 + self._clock - slot.used)
+        return worth
 
     def _clear(self, slot: Slot) -> None:
         self._backend.cut(slot.id, 0)
@@ -214,16 +232,16 @@ class PrefixCache:
             and size <= self._ram_limit
             and _worth_copying(self._unique(slot, held), slot, RAM_TOKENS)
         )
-        archive = self._archive
+        disk_tier = self._disk_tier
         # A writer that is behind is given no more, or snapshots would pile up in memory.
-        if archive and (
+        if disk_tier and (
             slot.private
-            or archive.busy
-            or not _worth_copying(self._unique(slot, archive.entries), slot, DISK_TOKENS)
-            or size > archive.limit()
+            or disk_tier.busy
+            or not _worth_copying(self._unique(slot, disk_tier.entries), slot, DISK_TOKENS)
+            or size > disk_tier.limit()
         ):
-            archive = None
-        if not (to_ram or archive) or size > machine.free_memory() // 2:
+            disk_tier = None
+        if not (to_ram or disk_tier) or size > hardware.free_memory() // 2:
             return
         state = self._backend.save(slot.id)
         snapshot = Snapshot(
@@ -231,11 +249,13 @@ class PrefixCache:
             adapter=slot.adapter,
             chat_id=slot.chat_id,
             state=state,
-            reach=self._backend.saved_reach(len(slot.tokens)),
+            shortest_resumable=self._backend.shortest_resumable_saved(len(slot.tokens)),
             checkpoints=dict(slot.checkpoints),
         )
-        if archive:
-            archive.add(snapshot, [old for old in archive.entries if self._outdates(snapshot, old)])
+        if disk_tier:
+            disk_tier.add(
+                snapshot, [old for old in disk_tier.entries if self._outdates(snapshot, old)]
+            )
         if to_ram:
             kept = [old for old in self.snapshots if not self._outdates(snapshot, old)]
             self.snapshots = [*kept, snapshot]
@@ -254,12 +274,26 @@ class PrefixCache:
     def _unique(self, prefix: Prefix, others: Iterable[Held]) -> int:
         """How many tokens at the end of `prefix` none of the others could supply."""
         tokens, adapter = prefix.tokens, prefix.adapter
-        supplied = (self._supplies(other, tokens, adapter, len(tokens)) for other in others)
-        return len(tokens) - max(supplied, default=0)
+        supplied = ((self._supplies(held, tokens, adapter, len(tokens)), held) for held in others)
+        # A saved state is not brought back for a small part of it.
+        usable = (n for n, held in supplied if isinstance(held, Slot) or _worth_copying(n, held, 0))
+        return len(tokens) - max(usable, default=0)
 
     def _outdates(self, new: Snapshot, old: Prefix) -> bool:
         """Whether `old` holds too little beyond `new` to be worth its space."""
         return not _worth_copying(self._unique(old, [new]), old, RAM_TOKENS)
+
+
+def _least_useful(checkpoints: list[int]) -> int:
+    """Of all but the last checkpoint, the one that is expected to spare the least prefill.
+
+    It spares the gap to the one before it, when a prompt diverges before the one after it. That is
+    taken to be as likely at each order of magnitude of the distance from the end.
+    """
+    end = checkpoints[-1] + SHORT_TAIL
+    triples = zip([0, *checkpoints], checkpoints, checkpoints[1:], strict=False)
+    spared = {at: (at - low) * math.log((end - at) / (end - high)) for low, at, high in triples}
+    return min(spared, key=spared.__getitem__)
 
 
 def _worth_copying(gain: int, prefix: Prefix, least: int) -> bool:

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from fireside.runtime.engine.prefix import Prefix
+from fireside.runtime.engine.cache.prefix import Prefix
 
 _run_ids = itertools.count()
 
@@ -15,10 +15,13 @@ class Slot(Prefix):
 
     id: int
     busy: bool = False
+    # Kept off the disk.
+    private: bool = False
     # When it was last used, counted in requests.
     used: int = 0
     checkpoints: dict[int, memoryview] = field(default_factory=dict)
-    # Where each run of cells starts, and its id. Slots that share cells have runs in common.
+    # The cells come in runs, and a slot that forks from another starts a new one. This maps each
+    # run's first position to its id, so that cells which slots share are counted once.
     _runs: dict[int, int] = field(default_factory=dict)
 
     def become(self, source: "Slot", length: int) -> None:

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from fireside.runtime.engine.backend import Logits
-from fireside.runtime.settings import Sampling
+from fireside.runtime.core.settings import Sampling
+from fireside.runtime.llama.backend import Logits, Rows, Shortlist
 
 Indices = NDArray[np.intp]
 # Temperature, top-k, top-p, min-p, and a random number below 1.
@@ -18,7 +18,10 @@ Draw = tuple[float, int, float, float, float]
 BATCH_TOP_K = 128
 # How many of the latest tokens the repeat penalty sees, as in llama.cpp.
 REPEAT_WINDOW = 64
-FOLD = 8
+FOLD = 16
+# Top-k kernels break ties as they please. So this many more tokens are taken than are needed, and
+# of equal logits the lowest token wins, whichever kernel ran.
+SPARE = 8
 
 
 class Sampler:
@@ -41,15 +44,15 @@ class Sampler:
             bias or self._repeat != 1 or self._presence or self._frequency
         )
 
-    def draw(self, index: int) -> Draw:
-        """The draw for the reply's token at `index`.
+    def draws(self, start: int, count: int) -> list[Draw]:
+        """The draws for `count` of the reply's tokens, from index `start` on.
 
         Each place has its own random number, however often it is tried. So a drafted token is kept
         only when it is the very token that would have been chosen without it.
         """
-        while len(self._numbers) <= index:
+        while len(self._numbers) < start + count:
             self._numbers.append(self._random.random())
-        return (*self._limits, self._numbers[index])
+        return [(*self._limits, number) for number in self._numbers[start : start + count]]
 
     def adjust(self, row: Logits, tokens: Sequence[int], prompt_length: int) -> None:
         """Apply the bias and the penalties in place."""
@@ -65,16 +68,27 @@ class Sampler:
             row[list(self._counts)] -= self._presence + self._frequency * counts
 
 
-def sample(logits: Logits, draws: list[Draw]) -> list[int]:
+def ban(rows: Rows, tokens: list[int]) -> None:
+    """Rule these tokens out of all the rows, in place."""
+    if isinstance(rows, Shortlist):
+        rows.logits[np.isin(rows.tokens, tokens)] = -np.inf
+        for row in rows.whole.values():
+            row[tokens] = -np.inf
+    else:
+        rows[:, tokens] = -np.inf
+
+
+def sample(rows: Rows, draws: list[Draw]) -> list[int]:
     """A token for each row: top-k, top-p, min-p and then temperature, in llama.cpp's order."""
     widest = max(draw[1] for draw in draws)
-    if widest == 1:
-        best: list[int] = logits.argmax(axis=1).tolist()
-        return best
-    if len(draws) == 1 and widest > max(BATCH_TOP_K, logits.shape[1]):
-        return [_sample_unlimited(logits[0], draws[0])]
+    if not isinstance(rows, Shortlist):
+        if widest == 1:
+            best: list[int] = rows.argmax(axis=1).tolist()
+            return best
+        if len(draws) == 1 and widest > max(BATCH_TOP_K, rows.shape[1]):
+            return [_sample_unlimited(rows[0], draws[0])]
     temperature, top_k, top_p, min_p, number = np.array(draws).T[:, :, None]
-    tokens, scores = likeliest(logits, widest)
+    tokens, scores = likeliest(rows, widest)
     scores = scores - scores[:, :1]
     weights = np.exp(scores) * (np.arange(scores.shape[1]) < top_k)
     sums = weights.cumsum(axis=1)
@@ -88,7 +102,10 @@ def sample(logits: Logits, draws: list[Draw]) -> list[int]:
 def _sample_unlimited(row: Logits, draw: Draw) -> int:
     """With no top-k. Sorting a whole vocabulary takes longer than a step, so sort what can stay."""
     temperature, _, top_p, min_p, number = draw
-    scores = row - row.max()
+    # An extreme penalty can overflow a logit, and then no token would be left to draw.
+    if not np.isfinite(best := row.max()):
+        return int(row.argmax())
+    scores = row - best
     weights = np.exp(scores)
     total = float(weights.sum())
     # Tokens lighter than this weigh less, all together, than top-p leaves out.
@@ -101,12 +118,21 @@ def _sample_unlimited(row: Logits, draw: Draw) -> int:
     return int(tokens[sums.searchsorted(number * sums[-1], "right")])
 
 
-def likeliest(logits: Logits, count: int) -> tuple[Indices, Logits]:
+def likeliest(rows: Rows, count: int) -> tuple[NDArray[np.integer], Logits]:
     """The best `count` tokens of each row and their logits, best first."""
-    rows = np.arange(len(logits))[:, None]
-    tokens = _best_columns(logits, min(count, logits.shape[1]))
-    tokens = tokens[rows, (-logits[rows, tokens]).argsort(axis=1)]
-    return tokens, logits[rows, tokens]
+    tokens: NDArray[np.integer]
+    if isinstance(rows, Shortlist):
+        tokens, logits = rows.tokens, rows.logits
+    else:
+        tokens = _best_columns(rows, min(count + SPARE, rows.shape[1]))
+        logits = rows[np.arange(len(rows))[:, None], tokens]
+    starts = np.arange(0, logits.size, logits.shape[1])[:, None]
+    order = (-logits).argsort()[:, : count + 1] + starts
+    best = logits.take(order)
+    # A sort by two keys is several times slower, and ties are rare.
+    if (best[:, 1:] == best[:, :-1]).any():
+        order = np.lexsort((tokens, -logits)) + starts
+    return tokens.take(order[:, :count]), best[:, :count]
 
 
 def log_softmax(row: Logits) -> Logits:

@@ -1,23 +1,18 @@
 """Continuous batching: each step plans a batch, runs it and records the results."""
 
 import time
-from collections.abc import Callable
 
-import numpy as np
-
-from fireside.runtime.engine import admission
-from fireside.runtime.engine.backend import Backend, Logits
-from fireside.runtime.engine.cache import PrefixCache
-from fireside.runtime.engine.job import Finished, Reading, Started
-from fireside.runtime.engine.planner import Batch, Planner
-from fireside.runtime.engine.running import Running
-from fireside.runtime.engine.sampler import BATCH_TOP_K, sample
-from fireside.runtime.engine.sequence import Sequence
-from fireside.runtime.engine.slots import cells
-from fireside.runtime.engine.speculation import Drafter, Speculation
-from fireside.runtime.engine.wire import Answer, Report
-from fireside.runtime.errors import ContextOverflow, Failure, FiresideError, NoRoom
-from fireside.runtime.status import Activity
+from fireside.runtime.core.errors import ContextOverflow, Failure, FiresideError, NoRoom
+from fireside.runtime.core.status import Activity
+from fireside.runtime.engine.cache.prefix_cache import PrefixCache
+from fireside.runtime.engine.sampling.sampler import SPARE, Draw, ban, sample
+from fireside.runtime.engine.scheduling import admission, checkpoints
+from fireside.runtime.engine.scheduling.planner import Planner, Step
+from fireside.runtime.engine.scheduling.sequence import Sequence
+from fireside.runtime.engine.speculation.rule import Speculation
+from fireside.runtime.ipc.jobs import Finished, Prefilled, Started
+from fireside.runtime.ipc.messages import Answer, Report
+from fireside.runtime.llama.backend import Backend, Feed, Logits, Rows, Shortlist, Wanted
 
 # Stands in for the draw of a row that will be sampled alone.
 _UNUSED_DRAW = (1.0, 1, 1.0, 0.0, 0.0)
@@ -25,24 +20,19 @@ _UNUSED_DRAW = (1.0, 1, 1.0, 0.0, 0.0)
 
 class Scheduler:
     def __init__(
-        self,
-        backend: Backend,
-        cache: PrefixCache,
-        drafters: Callable[[int, bool], list[Drafter]],
-        banned: list[int],
+        self, backend: Backend, cache: PrefixCache, speculation: Speculation, banned: list[int]
     ) -> None:
-        """`drafters` is given a reply's slot and whether it is seeded."""
         self.waiting: list[Sequence] = []
         # The oldest first.
-        self.running: list[Running] = []
-        self._backend = backend
+        self.running: list[Sequence] = []
         self.cache = cache
-        self._drafters = drafters
+        self._backend = backend
+        self._speculation = speculation
         self._banned = banned
         self._planner = Planner(backend)
         self._reports: list[Report] = []
-        self._tokens_read = self._drafted = self._accepted = 0
-        self._pool_full = False
+        self._prefilled = self._drafted = self._accepted = 0
+        self._preempting = False
 
     @property
     def idle(self) -> bool:
@@ -52,7 +42,8 @@ class Scheduler:
         return Activity(
             queued=len(self.waiting),
             running=len(self.running),
-            kv_used=cells(self.cache.slots),
+            kv_used=self.cache.cells(),
+            kv_held=self.cache.cells(busy_only=True),
             kv_size=self._backend.cells,
             drafted=self._drafted,
             accepted=self._accepted,
@@ -66,20 +57,23 @@ class Scheduler:
 
     def cancel(self, job_id: int) -> None:
         self.waiting = [sequence for sequence in self.waiting if sequence.job.id != job_id]
-        for request in self.running:
-            if request.sequence.job.id == job_id:
-                self._release(request)
+        for sequence in self.running:
+            if sequence.job.id == job_id:
+                self._release(sequence)
                 break
 
     def admit(self) -> None:
-        """Give slots to waiting requests, in order, while the pool has room."""
+        """Give slots to waiting sequences, in order, while the KV pool has room."""
         for sequence in self.waiting[:]:
-            if self._pool_full or len(self.running) == self._backend.slots:
+            if self._preempting or len(self.running) == self._backend.slots:
                 break
-            if admission.awaits_prefix(sequence, self.running, self.cache):
+            if coming := admission.coming_prefix(sequence, self.running, self.cache):
+                other, length = coming
+                other.boundaries.add(length)
                 continue
             needed = admission.cells_needed(sequence, self.running, self.cache)
             if self.running and needed > self._backend.cells:
+                # Those behind it wait too, or smaller requests would starve it.
                 break
             self.waiting.remove(sequence)
             self._start(sequence)
@@ -87,21 +81,22 @@ class Scheduler:
     def step(self) -> None:
         if not self.running:
             return
-        requests = self._planner.take_turn(self.running)
-        self._backend.use_adapter(requests[0].slot.adapter)
-        if request := self._planner.image_due(requests):
+        sequences = self._planner.take_turn(self.running)
+        self._backend.use_adapter(sequences[0].job.adapter)
+        if sequence := self._planner.image_due(sequences):
             began = time.monotonic()
-            self._read_image(request)
+            self._prefill_image(sequence)
             self._planner.note_image(time.monotonic() - began)
             return
-        batch = self._planner.plan(requests)
+        step = self._planner.plan(sequences, self._drafts(sequences))
+        draws, wanted = self._draws(step)
         began = time.monotonic()
-        logits = self._backend.decode(list(batch.values()))
-        if logits is None:
+        rows = self._backend.decode(list(step.values()), wanted)
+        if rows is None:
             self._make_room()
         else:
-            self._planner.note_step(batch, time.monotonic() - began)
-            self._record(batch, logits)
+            self._planner.note_step(step, time.monotonic() - began)
+            self._record(step, rows, draws, wanted)
 
     def reports(self) -> list[Report]:
         """What has happened since this was last asked."""
@@ -109,132 +104,152 @@ class Scheduler:
         return reports
 
     def _start(self, sequence: Sequence) -> None:
-        shared = self.cache.shared(sequence)
-        slot = self.cache.acquire(sequence)
+        shared = self.cache.match_anywhere(sequence.query)
+        slot = self.cache.acquire(sequence.query)
         length, cached = len(sequence.tokens), len(slot.tokens)
-        drafters = self._drafters(slot.id, sequence.seeded) if self._backend.rolls_back else []
-        request = Running(
-            sequence, slot, Speculation(drafters), self._tokens_read + length - cached
-        )
+        boundaries = set()
         if self._backend.needs_checkpoints:
-            request.marks = admission.checkpoint_marks(sequence, cached, shared)
+            boundaries = checkpoints.positions(sequence, cached, shared)
         if sequence.seeded:
             # A second run finds all but the last token cached, so the first feeds that alone too.
-            request.marks |= {length - 1} - {cached}
-        self.running.append(request)
+            boundaries |= {length - 1} - {cached}
+        sequence.schedule(slot, self._prefilled + length - cached, boundaries)
+        self._speculation.begin(slot.id, sequence.seeded)
+        self.running.append(sequence)
         if not sequence.started:
             sequence.started = True
             cached = min(cached, sequence.prompt_length) + sequence.extra_cells(cached)
             self._reports.append(Started(sequence.job.id, cached))
 
-    def _read_image(self, request: Running) -> None:
-        sequence, slot = request.sequence, request.slot
-        position = len(slot.tokens)
+    def _drafts(self, sequences: list[Sequence]) -> dict[int, list[int]]:
+        if not (prices := self._planner.prices(sequences)):
+            return {}
+        streams = {sequence.slot.id: sequence.tokens for sequence in sequences}
+        most = {sequence.slot.id: sequence.room - 1 for sequence in sequences}
+        return self._speculation.drafts(streams, most, prices)
+
+    def _prefill_image(self, sequence: Sequence) -> None:
+        position = sequence.computed
         tile = sequence.tiles[position]
         self.cache.make_room(tile.cells)
         try:
-            fitted = self._backend.decode_image(slot.id, position, tile)
+            fitted = self._backend.decode_image(sequence.slot.id, position, tile)
         except NoRoom as error:
-            self._fail(request, error)
+            self._fail(sequence, error)
             return
         if fitted:
-            slot.tokens += sequence.tokens[position : position + tile.length]
-            self._note_reading(request, tile.length)
+            self.cache.extend(sequence.slot, sequence.tokens[position : position + tile.length])
+            self._note_prefill(sequence, tile.length)
         else:
             self._make_room()
 
     def _make_room(self) -> None:
-        """Free some cells: an idle slot's if there is one, or else the newest request's."""
+        """Free some cells: evict an idle slot if there is one, or else preempt the newest."""
         if self.cache.evict():
             return
-        request = self.running[-1]
+        sequence = self.running[-1]
         if len(self.running) == 1:
             problem = "the request does not fit in the model's cache by itself"
-            self._fail(request, ContextOverflow(problem, "load the model with a larger --ctx"))
+            self._fail(sequence, ContextOverflow(problem, "load the model with a larger --ctx"))
             return
-        self._release(request)
+        self._release(sequence)
         self.cache.evict()
-        self.waiting.insert(0, request.sequence)
-        # Until a request ends, this one would only be paused again, and none would get on.
-        self._pool_full = True
+        self.waiting.insert(0, sequence)
+        # Admission stops until a request ends. Else this one would come back and be preempted
+        # again, and none would get on.
+        self._preempting = True
 
-    def _record(self, batch: Batch, logits: Logits) -> None:
-        sampled = self._sample(batch, logits)
-        row = 0
-        for request, feed in batch.items():
-            known = feed.tokens[: len(feed.tokens) - len(request.draft)]
-            request.slot.tokens.extend(known)
-            self._drafted += len(request.draft)
-            if not request.writing:
-                self._note_reading(request, len(known))
-            if feed.outputs:
-                end = row + feed.outputs
-                self._write(request, logits[row:end], sampled[row:end])
-                row = end
+    def _draws(self, step: Step) -> tuple[list[Draw], Wanted | None]:
+        """How to sample each row of a step, and what that takes; None if all rows are needed."""
+        draws: list[Draw] = []
+        whole: list[int] = []
+        for sequence, feed in step.items():
+            if sequence.batchable:
+                draws += sequence.sampler.draws(sequence.generated, feed.outputs)
+            else:
+                whole += range(len(draws), len(draws) + feed.outputs)
+                draws += [_UNUSED_DRAW] * feed.outputs
+        if len(whole) == len(draws):
+            return draws, None
+        return draws, Wanted(max(draw[1] for draw in draws) + len(self._banned) + SPARE, whole)
 
-    def _sample(self, batch: Batch, logits: Logits) -> list[int] | list[None]:
-        """Sample all rows at once. A request that must change its row first will do its own."""
+    def _record(self, step: Step, rows: Rows, draws: list[Draw], wanted: Wanted | None) -> None:
         if self._banned:
-            logits[:, self._banned] = -np.inf
-        draws = []
-        for request, feed in batch.items():
-            sequence = request.sequence
-            for ahead in range(feed.outputs):
-                draw = sequence.sampler.draw(sequence.written + ahead)
-                draws.append(draw if draw[1] <= BATCH_TOP_K else _UNUSED_DRAW)
-        if any(feed.outputs and request.sequence.batchable for request, feed in batch.items()):
-            return sample(logits, draws)
-        return [None] * len(draws)
+            ban(rows, self._banned)
+        # All rows are sampled at once, but for those of sequences that must change them first.
+        sampled: list[int | None] = [*sample(rows, draws)] if wanted else [None] * len(draws)
+        for index in wanted.whole if wanted else ():
+            sampled[index] = None
+        whole = rows.whole if isinstance(rows, Shortlist) else dict(enumerate(rows))
+        first = 0
+        for sequence, feed in step.items():
+            draft = feed.draft
+            certain = feed.tokens[: len(feed.tokens) - len(draft)]
+            self.cache.extend(sequence.slot, certain)
+            if not sequence.decoding:
+                self._note_prefill(sequence, len(certain))
+            if feed.outputs:
+                self._decode(sequence, feed, first, whole, sampled)
+                first += feed.outputs
 
-    def _write(self, request: Running, rows: Logits, sampled: list[int] | list[None]) -> None:
-        """Add a token for each row, for as long as they are the drafted ones."""
-        sequence, slot = request.sequence, request.slot
-        request.writing = True
+    def _decode(
+        self,
+        sequence: Sequence,
+        feed: Feed,
+        first: int,
+        whole: dict[int, Logits],
+        sampled: list[int | None],
+    ) -> None:
+        """Add a token for each row from `first` on, for as long as they are the drafted ones."""
+        sequence.decoding = True
+        self._drafted += feed.outputs - 1
         error = None
-        drafted_length = len(slot.tokens) + len(request.draft)
-        for index, guess in enumerate([*request.draft, None]):
+        for row, drafted in enumerate([*feed.draft, None], first):
             try:
-                sequence.advance(rows[index], sampled[index])
+                sequence.advance(whole.get(row), sampled[row])
             except FiresideError as failure:
                 error = failure
                 break
-            if guess is None or sequence.tokens[len(slot.tokens) :][:1].tolist() != [guess]:
+            if drafted is None or sequence.tokens[sequence.computed] != drafted:
                 break
-            slot.tokens.append(guess)
+            # A thought has ended inside the draft, and what follows it needs a whole row.
+            if row + 1 not in whole and not sequence.batchable:
+                break
+            self.cache.extend(sequence.slot, [drafted])
             self._accepted += 1
-            if sequence.finish or request.unread:
+            # Forced tokens have followed, and the next row was computed without them.
+            if sequence.finish or sequence.uncomputed:
                 break
-        if len(slot.tokens) < drafted_length:
-            self._backend.cut(slot.id, len(slot.tokens))
+        if sequence.computed < feed.position + len(feed.tokens):
+            self.cache.drop_draft(sequence.slot)
         if error:
-            self._fail(request, error)
+            self._fail(sequence, error)
             return
         self._report(sequence)
         if sequence.finish:
-            self._release(request)
+            self._release(sequence)
 
-    def _note_reading(self, request: Running, count: int) -> None:
-        self._tokens_read += count
-        length = len(request.slot.tokens)
-        if passed := {mark for mark in request.marks if mark <= length}:
-            request.marks -= passed
+    def _note_prefill(self, sequence: Sequence, count: int) -> None:
+        self._prefilled += count
+        if passed := {at for at in sequence.boundaries if at <= sequence.computed}:
+            sequence.boundaries -= passed
             if self._backend.needs_checkpoints:
-                self.cache.checkpoint(request.slot)
-        if request.unread:
-            sequence = request.sequence
-            self._reports.append(Reading(sequence.job.id, length / len(sequence.tokens)))
+                self.cache.checkpoint(sequence.slot)
+        if sequence.uncomputed:
+            fraction = sequence.computed / len(sequence.tokens)
+            self._reports.append(Prefilled(sequence.job.id, fraction))
 
     def _report(self, sequence: Sequence) -> None:
         self._reports += sequence.pieces
         sequence.pieces = []
         if sequence.finish:
-            self._reports.append(Finished(sequence.job.id, sequence.finish, sequence.written))
+            self._reports.append(Finished(sequence.job.id, sequence.finish, sequence.generated))
 
-    def _fail(self, request: Running, error: FiresideError) -> None:
-        self._reports.append(Answer(request.sequence.job.id, Failure.of(error)))
-        self._release(request)
+    def _fail(self, sequence: Sequence, error: FiresideError) -> None:
+        self._reports.append(Answer(sequence.job.id, Failure.of(error)))
+        self._release(sequence)
 
-    def _release(self, request: Running) -> None:
-        self._pool_full = False
-        self.running.remove(request)
-        self.cache.release(request.slot)
+    def _release(self, sequence: Sequence) -> None:
+        self._preempting = False
+        self.running.remove(sequence)
+        self.cache.release(sequence.slot)

@@ -1,55 +1,71 @@
-"""A drafter that guesses that text which has begun to repeat will go on repeating."""
+"""A drafter that expects text which has begun to repeat to go on repeating."""
 
 from array import array
 from bisect import bisect
-from collections.abc import Iterator
 
-from fireside.runtime.engine.speculation import Guess
+from fireside.runtime.engine.speculation.drafter import Draft, Streams
 
-# The lengths of the runs that are looked up, the surer first.
+# The lengths of the n-grams that are looked up, the surer first.
 KEYS = (5, 2)
-# A guess's grade is how many of these lengths the match behind it has reached.
+# A token's grade is how many of these lengths the match before it has reached.
 GRADES = (3, 5, 8, 16, 32)
+FIRST_ACCEPTANCE = (0.2, 0.4, 0.6, 0.8, 0.92, 0.96)
 # Indexing a long prompt is spread over steps, so that no step is slow.
 INDEXED_AT_ONCE = 2048
 
 
 class NgramDrafter:
+    """Each reply has its own index and acceptance rates, since they depend on the task."""
+
     def __init__(self) -> None:
-        self.odds = [0.2, 0.4, 0.6, 0.8, 0.92, 0.96]
-        # The latest position that followed each run of tokens.
-        self._after: dict[tuple[int, ...], int] = {}
+        self._replies: dict[int, _Repeats] = {}
+
+    def begin(self, slot: int) -> None:
+        self._replies[slot] = _Repeats()
+
+    def acceptance(self, slot: int) -> list[float]:
+        return self._replies[slot].acceptance
+
+    def draft(self, streams: Streams, drafts: dict[int, Draft]) -> None:
+        for slot, draft in drafts.items():
+            self._replies[slot].fill(streams[slot], draft)
+
+
+class _Repeats:
+    def __init__(self) -> None:
+        self.acceptance = list(FIRST_ACCEPTANCE)
+        # The latest position that followed each n-gram. Bytes are quicker to make than tuples.
+        self._after: dict[bytes, int] = {}
         self._indexed = 0
         # How far back the text that is being repeated lies.
         self._distance = 0
 
-    def cost(self, tokens: "array[int]") -> float:
-        return 0.0
-
-    def earn(self, seconds: float) -> None:
-        """These guesses take no time, so there is none to make up for."""
-
-    def guesses(self, tokens: "array[int]") -> Iterator[Guess]:
+    def fill(self, tokens: "array[int]", draft: Draft) -> None:
         self._index(tokens)
         end = len(tokens)
         places = [end - self._distance] if self._distance else []
-        places += filter(None, (self._after.get(tuple(tokens[-size:])) for size in KEYS))
+        for size in KEYS:
+            if place := self._after.get(tokens[-size:].tobytes()):
+                places.append(place)
+        if not places:
+            return
         matches = {place: _matched(tokens, place) for place in places}
-        source = max(matches, key=matches.__getitem__, default=0)
-        if not source or not matches[source]:
+        source = max(matches, key=matches.__getitem__)
+        if not matches[source]:
             return
         self._distance = end - source
         for ahead in range(end):
             token = tokens[source + ahead % self._distance]
-            if token < 0:
+            # A negative token stands for an image.
+            if token < 0 or not draft.add(token, bisect(GRADES, matches[source] + ahead)):
                 return
-            yield Guess(token, bisect(GRADES, matches[source] + ahead))
 
     def _index(self, tokens: "array[int]") -> None:
         stop = min(len(tokens), self._indexed + INDEXED_AT_ONCE)
-        for size in KEYS:
-            for place in range(max(self._indexed, size), stop):
-                self._after[tuple(tokens[place - size : place])] = place
+        for place in range(self._indexed, stop):
+            for size in KEYS:
+                if place >= size:
+                    self._after[tokens[place - size : place].tobytes()] = place
         self._indexed = stop
 
 

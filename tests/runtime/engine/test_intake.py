@@ -2,7 +2,7 @@
 
 import pytest
 
-from fireside.runtime.errors import ContextOverflow, InvalidRequest
+from fireside.runtime.core.errors import ContextOverflow, InvalidRequest
 from fireside.runtime.llama.vocabulary import MAX_RUN
 from tests.conftest import fireside
 from tests.support.models import real_model

@@ -1,19 +1,21 @@
-"""On the real library, each way of reusing a prefix gives the logits of reading it afresh."""
+"""On the real library, each way of reusing a prefix gives the logits of a fresh prefill."""
 
 import random
 
 import numpy as np
 import pytest
 
-from fireside.runtime.engine.admission import CHECKPOINT_MARGIN
-from fireside.runtime.engine.archive import Archive
-from fireside.runtime.engine.backend import Feed
+from fireside.runtime.core.settings import Sampling
+from fireside.runtime.engine.cache.disk_tier import DiskTier
+from fireside.runtime.engine.scheduling.admission import WORTH_SPARING
+from fireside.runtime.engine.scheduling.checkpoints import MARGIN
+from fireside.runtime.engine.scheduling.pace import Pace
+from fireside.runtime.llama.backend import Feed
 from fireside.runtime.llama.context import Context
 from fireside.runtime.llama.model import Model
-from fireside.runtime.llama.plan import Plan
-from fireside.runtime.llama.vocabulary import Vocabulary
-from fireside.runtime.settings import Sampling
-from tests.runtime.engine.fake import Rig
+from tests.support.checked import Checked
+from tests.support.fake_backend import cheap_drafts
+from tests.support.placements import placed, plan
 from tests.support.random_models import random_model
 
 # Attention sums in 16-bit floats, in an order that depends on the batch.
@@ -25,57 +27,28 @@ def text(seed, length):
     return [chance.randrange(6, 262) for _ in range(length)]
 
 
-def plan(slots, pool=2048):
-    return Plan(ctx=pool, pool=pool, parallel=slots, threads=1, batch=128)
-
-
-@pytest.fixture(scope="module", params=["llama", "gemma3", "qwen35"])
+@pytest.fixture(scope="module", params=placed(["llama", "gemma3", "qwen35"]))
 def model(request, tmp_path_factory):
-    path = random_model(tmp_path_factory.mktemp("random") / "model.gguf", request.param)
-    return Model(path, plan(1))
+    architecture, place = request.param
+    path = random_model(tmp_path_factory.mktemp("random") / "model.gguf", architecture)
+    model = Model(path, plan(place))
+    model.place = place
+    return model
 
 
-class Checked(Rig):
-    """Keeps each row of logits that a token was chosen from."""
-
-    def __init__(self, model, slots, pool=2048, **options):
-        context = Context(model, plan(slots, pool))
-        super().__init__(context, vocabulary=Vocabulary(model.pointer), **options)
-        self.model, self.rows = model, {}
-
-    def submit(self, *arguments, **fields):
-        job = super().submit(*arguments, **fields)
-        sequence, rows = self.sequences[job], self.rows.setdefault(job, [])
-        advance = sequence.advance
-        sequence.advance = lambda row, sampled: (rows.append(row.copy()), advance(row, sampled))
-        return job
-
-    def error(self, job, change=None):
-        """The largest difference from the logits of a fresh context."""
-        sequence = self.sequences[job]
-        tokens = sequence.tokens[:-1].tolist()
-        if change is not None:
-            tokens[change] ^= 1
-        cold = Context(self.model, plan(1))
-        start = sequence.prompt_length - 1
-        for position in range(0, start, 128):
-            cold.decode([Feed(0, position, tokens[position : min(start, position + 128)], 0)])
-        rows = [
-            cold.decode([Feed(0, at, [tokens[at]], 1)])[0].copy()
-            for at in range(start, len(tokens))
-        ]
-        cold.close()
-        return np.abs(np.array(rows) - np.array(self.rows[job])).max()
+def long_reply(model):
+    """Long enough that a sliding window's old cells are recycled. Other caches recycle none."""
+    return 200 if model.window else 10
 
 
 @pytest.mark.parametrize("slots", [1, 4], ids=["from RAM", "from the pool"])
 def test_a_follow_up_resumes_near_the_point_of_difference(model, slots):
     rig = Checked(model, slots)
     chat = text(0, 700)
-    rig.ask(chat, 200)
+    rig.ask(chat, long_reply(model))
     rig.ask(text(1, 30))
     job = rig.ask(chat[:-4] + text(2, 10))
-    assert rig.cached[job] >= 700 - CHECKPOINT_MARGIN
+    assert rig.cached[job] >= 700 - MARGIN
     assert rig.error(job) < NOISE
     # One wrong token in the reused part would have shown.
     assert rig.error(job, change=665) > 2 * NOISE
@@ -91,27 +64,27 @@ def test_a_chat_that_is_only_extended_reuses_all_of_itself(model):
 
 def test_requests_that_arrive_together_share_a_prefix(model):
     rig = Checked(model, 4)
-    jobs = [rig.submit([*text(0, 400), 10 + n, *text(n, 60)], 150) for n in range(4)]
+    jobs = [rig.submit([*text(0, 400), 10 + n, *text(n, 60)], long_reply(model)) for n in range(4)]
     rig.drain()
-    assert [rig.cached[job] for job in jobs] == [0, 400, 400, 400]
+    assert [rig.cached[job] > 400 - WORTH_SPARING for job in jobs] == [False, True, True, True]
     assert max(map(rig.error, jobs)) < NOISE
 
 
-def test_a_paused_request_goes_on_as_if_it_had_not_been(model):
+def test_a_preempted_request_goes_on_as_if_it_had_not_been(model):
     rig = Checked(model, 2, pool=512)
-    jobs = [rig.submit(text(seed, 200), 150) for seed in range(2)]
+    jobs = [rig.submit(text(seed, 235), 40) for seed in range(2)]
     rig.drain()
-    assert [len(rig.reply(job)) for job in jobs] == [150, 150]
+    assert [len(rig.reply(job)) for job in jobs] == [40, 40]
     assert max(map(rig.error, jobs)) < NOISE
 
 
 def test_a_prompt_comes_back_from_disk(model, home):
-    rig = Checked(model, 2, archive=Archive("key", None))
-    rig.ask(text(0, 700), 60)
+    rig = Checked(model, 2, disk_tier=DiskTier("key", None))
+    rig.ask(text(0, 700), 40)
     rig.cache.close()
-    rig = Checked(model, 4, archive=Archive("key", None))
+    rig = Checked(model, 4, disk_tier=DiskTier("key", None))
     job = rig.ask(text(0, 700))
-    assert rig.cached[job] >= 700 - CHECKPOINT_MARGIN
+    assert rig.cached[job] >= 700 - MARGIN
     assert rig.error(job) < NOISE
 
 
@@ -131,17 +104,24 @@ class Halves:
 def test_an_image_that_fills_the_pool_half_way_leaves_no_trace(model):
     rows = []
     for disturbed in (False, True):
-        context = Context(model, plan(2, 256))
+        context = Context(model, plan(model.place, 2, 256))
         context.decode([Feed(0, 0, text(0, 100), 0)])
         assert not (disturbed and context.decode_image(0, 100, Halves(context)))
         rows.append(context.decode([Feed(0, 100, [9], 1)]).copy())
     assert np.abs(rows[0] - rows[1]).max() < NOISE
 
 
-def test_rejected_drafts_leave_no_trace(model):
-    rig = Checked(model, 1)
-    sampling = Sampling(temperature=1, top_k=2, seed=0)
-    job = rig.ask(text(0, 5) * 20, 300, sampling=sampling, logit_bias=dict.fromkeys(text(0, 3), 9))
+@pytest.mark.parametrize("undo", [0, 2])
+def test_rejected_drafts_leave_no_trace(model, undo, monkeypatch):
+    monkeypatch.setattr(Pace, "costs", cheap_drafts)
+    rig = Checked(model, 1, undo=undo)
+    sampling = Sampling(temperature=1, top_k=2)
+    job = rig.submit(
+        text(0, 5) * 20, 60, sampling=sampling, logit_bias=dict.fromkeys(text(0, 3), 9)
+    )
+    # Fixed random numbers, without the seed that would make the planner ignore `cheap_drafts`.
+    rig.sequences[job].sampler._random.seed(0)
+    rig.drain()
     activity = rig.scheduler.activity()
-    assert activity.drafted == 0 if model.recurrent else 0 < activity.accepted < activity.drafted
+    assert 0 < activity.accepted < activity.drafted
     assert rig.error(job) < NOISE

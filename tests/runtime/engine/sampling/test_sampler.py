@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
-from fireside.runtime.engine.sampler import Sampler, likeliest, sample
-from fireside.runtime.settings import Sampling
+from fireside.runtime.core.settings import Sampling
+from fireside.runtime.engine.sampling.sampler import SPARE, Sampler, likeliest, sample
+from fireside.runtime.llama.backend import Shortlist
 
 
 @pytest.mark.parametrize("width", [5, 700, 49_152, 151_937])
@@ -13,6 +14,18 @@ def test_the_likeliest_tokens_are_those_of_a_full_sort(width, count):
     logits = np.random.default_rng(width).permutation(3 * width).reshape(3, -1).astype(np.float32)
     logits[0, -1] = 1e9
     assert (likeliest(logits, count)[0] == np.argsort(-logits)[:, :count]).all()
+
+
+@pytest.mark.parametrize("count", [1, 40])
+def test_of_equal_logits_the_lowest_token_comes_first_from_any_kernel(count):
+    chance = np.random.default_rng(count)
+    logits = np.array([chance.permutation(9000) // 6 for _ in range(20)], np.float32)
+    expected = np.argsort(-logits, stable=True)[:, :count]
+    # This one prefers the highest token.
+    tokens = np.argsort(logits, stable=True)[:, -count - SPARE :]
+    shortlist = Shortlist(tokens, np.take_along_axis(logits, tokens, 1), {})
+    assert (likeliest(logits, count)[0] == expected).all()
+    assert (likeliest(shortlist, count)[0] == expected).all()
 
 
 @pytest.mark.parametrize(
@@ -30,7 +43,7 @@ def test_the_likeliest_tokens_are_those_of_a_full_sort(width, count):
 def test_tokens_come_with_the_right_frequencies(sampling, weights):
     count = 2000
     logits = np.tile(np.array([*np.log([8, 4, 2, 1]), -np.inf], np.float32), (count, 1))
-    limits = Sampler(sampling, {}).draw(0)[:-1]
+    limits = Sampler(sampling, {}).draws(0, 1)[0][:-1]
     tokens = sample(logits, [(*limits, index / count) for index in range(count)])
     expected = np.array([*weights, 0]) / sum(weights)
     assert np.bincount(tokens, minlength=5) / count == pytest.approx(expected, abs=0.001)
@@ -51,3 +64,10 @@ def test_without_top_k_a_row_alone_has_the_frequencies_of_a_full_sort(top_p, min
     alone = [sample(row[None], [draw])[0] for draw in draws]
     sorted_ = sample(np.tile(row, (1000, 1)), draws)
     assert np.abs(np.bincount(alone, minlength=300) - np.bincount(sorted_, minlength=300)).max() < 2
+
+
+@pytest.mark.parametrize("logit", [np.inf, np.nan])
+def test_a_logit_that_overflowed_is_drawn_and_ends_nobodys_stream(logit):
+    row = np.zeros((1, 5000), np.float32)
+    row[0, 7] = logit
+    assert sample(row, [(0.8, 2**31, 0.95, 0.05, 0.5)]) == [7]

@@ -1,27 +1,30 @@
-"""The scheduler and the prefix cache, on a fake backend."""
+"""The scheduler's results and its policy, on a fake back end."""
 
 import random
-import shutil
-from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from fireside.runtime import machine
-from fireside.runtime.engine import admission, disk, planner
-from fireside.runtime.engine.archive import Archive
-from fireside.runtime.engine.pace import Pace
-from fireside.runtime.engine.sampler import Sampler, sample
-from fireside.runtime.engine.slots import cells
-from fireside.runtime.settings import Sampling
-from tests.runtime.engine import fake
-from tests.runtime.engine.fake import END, WIDTH, FakeBackend, Rig, logits_after
+from fireside.runtime.core.settings import Sampling
+from fireside.runtime.engine.sampling.sampler import Sampler, sample
+from fireside.runtime.engine.scheduling import admission, planner, scheduler
+from fireside.runtime.engine.scheduling.pace import Pace
+from fireside.runtime.engine.speculation.small_model import SmallModel
+from fireside.templates.prompt import Thought
+from tests.support import fake_backend as fake
+from tests.support.fake_backend import (
+    END,
+    KINDS,
+    WIDTH,
+    FakeBackend,
+    Rig,
+    image,
+    logits_after,
+    text,
+)
 
-
-def text(seed, length):
-    chance = random.Random(seed)
-    return [chance.randrange(1, WIDTH) for _ in range(length)]
+every_kind = pytest.mark.parametrize("kind", KINDS)
 
 
 def alone(sequence):
@@ -32,7 +35,7 @@ def alone(sequence):
     for index in range(job.max_tokens):
         row = logits_after(tokens, job.adapter)
         sampler.adjust(row, tokens, sequence.prompt_length)
-        [token] = sample(row[None], [sampler.draw(index)])
+        [token] = sample(row[None], sampler.draws(index, 1))
         if token == END:
             break
         tokens.append(token)
@@ -45,7 +48,7 @@ def random_job(chance, rig, stems):
     stem = stem[: chance.choice([150, chance.randrange(150)])]
     tiles = {}
     if chance.random() < 0.15:
-        tiles[len(stem)] = tile = SimpleNamespace(token=-chance.randint(1, 2), length=20, cells=20)
+        tiles[len(stem)] = tile = chance.choice([image(-1), image(-2, cells=45)])
         stem += [tile.token] * tile.length
     sampling = Sampling(temperature=0)
     if chance.random() < 0.6:
@@ -65,11 +68,13 @@ def test_every_request_gets_the_tokens_it_would_get_alone(seed, monkeypatch):
     chance = random.Random(seed)
     backend = FakeBackend(
         slots=chance.choice([1, 2, 5]),
-        cells=chance.choice([290, 400, 2000]),
+        cells=chance.choice([320, 400, 2000]),
         max_tokens=chance.choice([4, 48, 512]),
-        recurrent=seed % 3 == 0,
+        kind=KINDS[seed % 3],
+        undo=chance.choice([0, 2]),
     )
-    rig = Rig(backend, ram=chance.choice([0, 3000, 10**9]))
+    small = SmallModel(FakeBackend(backend.slots, cells=300), WIDTH) if seed % 4 == 1 else None
+    rig = Rig(backend, ram=chance.choice([0, 3000, 10**9]), predictor=small)
     stems = [text(stem, 150) for stem in range(3)]
     cancelled = set()
     while len(rig.sequences) < 20:
@@ -79,7 +84,7 @@ def test_every_request_gets_the_tokens_it_would_get_alone(seed, monkeypatch):
             cancelled.add(job := chance.randrange(len(rig.sequences)))
             rig.scheduler.cancel(job)
         rig.step()
-        assert cells(rig.cache.slots) == backend.used
+        assert rig.cache.cells() == len(backend.positions)
     rig.drain()
 
     for job, sequence in enumerate(rig.sequences):
@@ -93,42 +98,18 @@ def test_every_request_gets_the_tokens_it_would_get_alone(seed, monkeypatch):
     assert backend.used == 0
 
 
-either_kind = pytest.mark.parametrize("recurrent", [False, True])
-
-
-@either_kind
-def test_requests_that_arrive_together_read_a_common_prefix_once(recurrent):
-    rig = Rig(FakeBackend(slots=8, recurrent=recurrent))
+@every_kind
+def test_requests_that_arrive_together_prefill_a_common_prefix_once(kind):
+    rig = Rig(FakeBackend(slots=8, kind=kind))
     jobs = [rig.submit([*text(0, 600), first, *text(first, 9)], 1) for first in range(1, 9)]
     rig.drain()
     assert rig.backend.fed == rig.backend.used == 600 + 8 * 10
     assert [rig.cached[job] for job in jobs] == [0] + [600] * 7
 
 
-@either_kind
-@pytest.mark.parametrize("slots", [1, 4])
-def test_side_requests_do_not_evict_a_long_conversation(recurrent, slots):
-    rig = Rig(FakeBackend(slots=slots, recurrent=recurrent))
-    chat = text(0, 1000)
-    rig.ask(chat)
-    for side in range(1, 12):
-        rig.ask(text(side, 20))
-    # The next turn renders the end of the last prompt differently.
-    assert rig.cached[rig.ask(chat[:-4] + text(99, 30))] >= 1000 - admission.CHECKPOINT_MARGIN
-
-
-def test_saved_states_stay_within_their_limit():
-    rig = Rig(FakeBackend(slots=1), ram=10_000)
-    for seed in range(12):
-        rig.ask(text(seed, 400))
-    assert 0 < sum(snapshot.size for snapshot in rig.cache.snapshots) <= 10_000
-    assert rig.cached[rig.ask(text(10, 400))] == 399
-    assert rig.cached[rig.ask(text(0, 400))] < 10
-
-
-@either_kind
-def test_a_paused_request_resumes_without_reading_again(recurrent):
-    rig = Rig(FakeBackend(cells=2048, recurrent=recurrent), drafters=lambda slot, seeded: [])
+@every_kind
+def test_a_preempted_request_resumes_without_a_second_prefill(kind):
+    rig = Rig(FakeBackend(cells=2048, kind=kind), ngrams=False)
     jobs = [rig.submit(text(seed, 900), 500) for seed in range(2)]
     rig.drain()
     assert [len(rig.text[job]) for job in jobs] == [500, 500]
@@ -150,7 +131,7 @@ def test_a_crowd_with_common_prefixes_never_spins_on_a_full_pool(monkeypatch):
 
 
 def test_a_short_request_overtakes_a_long_prompt_and_streams_keep_flowing():
-    rig = Rig(FakeBackend(max_tokens=64), drafters=lambda slot, seeded: [])
+    rig = Rig(FakeBackend(max_tokens=64), ngrams=False)
     stream = rig.submit(text(0, 5), 200)
     rig.step()
     long = rig.submit(text(1, 2000))
@@ -181,94 +162,110 @@ def test_adapters_take_turns_and_share_nothing(monkeypatch):
     assert [(len(rig.text[job]), rig.cached[job]) for job in jobs] == [(1, 0)] * 3
 
 
-def restarted(rig=None, key="model", limit=None):
-    if rig:
-        rig.cache.close()
-    return Rig(FakeBackend(), archive=Archive(key, limit))
+def test_a_request_waits_until_the_pool_has_room_for_its_prompt():
+    rig = Rig(FakeBackend(cells=1000), ngrams=False)
+    first, second = (rig.submit(text(seed, 600), 10) for seed in range(2))
+    while first not in rig.finished:
+        assert second not in rig.cached
+        rig.step()
+    rig.drain()
+    assert rig.finished == [first, second]
 
 
-def test_a_long_prompt_survives_a_restart_under_its_own_key(home):
-    rig = restarted()
-    rig.ask(text(0, 1000))
-    rig.ask(text(1, 100))
-    rig = restarted(rig)
-    [file] = disk.files()
-    assert file.stat().st_mode & 0o077 == file.parent.stat().st_mode & 0o077 == 0
-    assert rig.cached[rig.ask(text(0, 1000), adapter="a")] == 0
-    assert rig.cached[rig.ask(text(0, 1000))] == 999
-    rig = restarted(rig, key="other")
-    assert rig.cached[rig.ask(text(0, 1000))] == 0
+def test_an_image_counts_by_its_cells_for_admission_and_usage():
+    tile = image(length=10, cells=300)
+    rig = Rig(FakeBackend(cells=500), ngrams=False)
+    prompt = [1, *[tile.token] * 10, 2]
+    for first in (1, 3):
+        rig.submit([first, *prompt[1:]], 10, tiles={1: tile})
+    rig.step()
+    assert list(rig.cached) == [0]
+    rig.drain()
+    assert rig.finished == [0, 1]
+    assert rig.cached[rig.ask([3, *prompt[1:]], tiles={1: tile})] == 301
 
 
-def test_a_growing_chat_keeps_one_file(home):
-    rig = restarted()
-    for length in [600, 1200, 1800]:
-        rig.ask(text(0, length))
-        rig = restarted(rig)
-    assert disk.usage()[0] == 1
+def test_short_prompts_that_never_stop_coming_do_not_starve_a_long_one():
+    rig = Rig(FakeBackend(max_tokens=64), ngrams=False)
+    long = rig.submit(text(0, 640), 1)
+    for seed in range(1, 40):
+        rig.submit(text(seed, 64), 1)
+        rig.step()
+    assert long in rig.finished
+    assert rig.finished[0] != long
 
 
-def test_a_recurrent_model_learns_where_prompts_part_from_the_disk(home):
-    cached = []
-    for question in range(1, 4):
-        rig = Rig(FakeBackend(recurrent=True), archive=Archive("model", None))
-        cached.append(rig.cached[rig.ask([*text(0, 1000), question, *text(question, 60)])])
-        rig.cache.close()
-    assert cached == [0, 0, 1000]
-    assert disk.usage()[0] == 1
+def test_small_requests_do_not_starve_a_large_one_of_room():
+    rig = Rig(FakeBackend(cells=500), ngrams=False)
+    rig.submit(text(0, 100), 5)
+    rig.step()
+    large = rig.submit(text(1, 420), 1)
+    for seed in range(2, 30):
+        rig.submit(text(seed, 100), 5)
+        rig.step()
+    assert large in rig.finished
 
 
-def test_no_state_is_copied_when_memory_is_short(home, monkeypatch):
-    monkeypatch.setattr(machine, "free_memory", lambda: 1000)
-    rig = Rig(FakeBackend(slots=1), archive=Archive("model", None))
+def test_a_preempted_request_stays_out_until_another_ends(monkeypatch):
+    # As if the back end needed more cells than admission knows of, as a sliding window can.
+    monkeypatch.setattr(admission, "cells_needed", lambda *_: 0)
+    rig = Rig(FakeBackend(cells=300), ngrams=False)
     for seed in range(2):
-        rig.ask(text(seed, 1000))
-    rig.cache.close()
-    assert (rig.cache.snapshots, disk.files()) == ([], {})
+        rig.submit(text(seed, 100), 150)
+    rig.drain()
+    assert rig.finished == [0, 1]
+    assert rig.backend.refused <= 3
 
 
-@pytest.mark.parametrize("place", [3, 26, 200, -5, "cut"])
-def test_a_damaged_entry_is_a_miss(home, place):
-    rig = restarted()
-    expected = rig.text[rig.ask(text(0, 1000))]
-    rig.cache.close()
-    [file] = disk.files()
-    data = bytearray(file.read_bytes())
-    if place == "cut":
-        del data[-100:]
-    else:
-        data[place] ^= 1
-    file.write_bytes(data)
-    rig = restarted()
-    job = rig.ask(text(0, 1000))
-    assert (rig.cached[job], rig.text[job]) == (0, expected)
-    assert not file.exists()
+def test_asking_whether_to_wait_for_a_prefix_changes_no_request():
+    rig = Rig(FakeBackend(max_tokens=64))
+    rig.submit(text(0, 600))
+    rig.step()
+    rig.submit([*text(0, 500), 0, 0])
+    first, second = rig.sequences
+    assert admission.coming_prefix(second, [first], rig.cache) == (first, 500)
+    assert first.boundaries == set()
 
 
-def test_the_disk_cache_keeps_to_its_limit(home):
-    rig = restarted(limit=40_000)
-    for seed in range(6):
-        rig.ask(text(seed, 1000))
-        rig = restarted(rig, limit=40_000)
-    assert 0 < disk.usage()[1] <= 40_000
-    assert rig.cached[rig.ask(text(5, 1000))] == 999
+def test_streams_get_as_much_time_as_the_images_beside_them(monkeypatch):
+    rig = Rig(FakeBackend(), ngrams=False)
+    images = []
+    decode_image = rig.backend.decode_image
+    rig.backend.decode_image = lambda *arguments: (images.append(1), decode_image(*arguments))[1]
+    # An image takes as long as ten steps.
+    clock = SimpleNamespace(monotonic=lambda: 10 * len(images) + len(rig.backend.steps))
+    for module in (scheduler, planner):
+        monkeypatch.setattr(module, "time", clock)
+    stream = rig.submit(text(0, 5), 200)
+    rig.step()
+    tiles = {at: image(-1 - at) for at in range(0, 80, 20)}
+    rig.submit([tile.token for tile in tiles.values() for _ in range(20)] + [1], tiles=tiles)
+    while len(images) < 4:
+        rig.step()
+    assert len(rig.text[stream]) == 1 + 3 * 10
 
 
-def test_private_prompts_and_forgotten_chats_are_not_on_disk(home):
-    rig = restarted()
-    rig.ask(text(0, 1000), disk_cache=False)
-    rig.ask(text(1, 1000), chat_id="kept")
-    rig.ask(text(2, 1000), chat_id="deleted")
-    rig = restarted(rig)
-    rig.ask(text(2, 1600), chat_id="deleted")
-    rig.cache.forget("deleted")
-    rig = restarted(rig)
-    assert list(disk.files()) == list(disk.files("kept")) != []
+@pytest.mark.parametrize("sampling", [Sampling(temperature=0), Sampling(1.0, repeat_penalty=1.1)])
+def test_tokens_that_the_model_bans_are_never_chosen(sampling):
+    banned = list(range(1, WIDTH, 2))
+    free, bound = Rig(FakeBackend()), Rig(FakeBackend(), banned=banned)
+    assert set(free.reply(free.ask(text(0, 9), 100, sampling=sampling))) & set(banned)
+    assert not set(bound.reply(bound.ask(text(0, 9), 100, sampling=sampling))) & set(banned)
 
 
-def test_the_first_format_still_opens(home):
-    folder = disk.folder() / "model"
-    folder.mkdir(parents=True)
-    shutil.copy(Path(__file__).parents[2] / "fixtures" / "prompt-cache-1.kv", folder)
-    rig = restarted()
-    assert rig.cached[rig.ask([1, 2, 3] * 200)] == 599
+def test_a_thought_that_ends_inside_a_draft_does_not_start_again(monkeypatch):
+    """Its opener is banned from there on, which takes a row that the step did not ask for."""
+    monkeypatch.setattr(Pace, "costs", fake.cheap_drafts)
+    cycle = [1, 2, 3, 4, 5, 6, 7]
+
+    def cycling(tokens, adapter):
+        row = np.arange(WIDTH, dtype=np.float32)
+        row[tokens[-1] % 7 + 1] = 99
+        return row
+
+    monkeypatch.setattr(fake, "logits_after", cycling)
+    rig = Rig(FakeBackend())
+    rig.vocabulary.special = frozenset({5, 6})
+    job = rig.ask(cycle * 9, 6, thought=Thought("\x06", "\x05", open=True))
+    assert any(5 in feed.draft for feeds in rig.backend.steps for feed in feeds)
+    assert rig.reply(job) == [1, 2, 3, 4, 5, WIDTH - 1]

@@ -1,1 +1,0 @@
-"""The sources of guesses at a reply's next tokens, one module each."""

@@ -1,0 +1,1 @@
+"""Choosing each token, within what the request allows."""

@@ -1,0 +1,90 @@
+"""What the prefix cache keeps and gives up, on a fake back end."""
+
+from array import array
+
+import pytest
+
+from fireside.runtime.engine.cache import prefix
+from fireside.runtime.engine.cache.prefix import Query
+from fireside.runtime.engine.cache.prefix_cache import MAX_CHECKPOINTS
+from fireside.runtime.engine.scheduling import checkpoints
+from fireside.runtime.llama.backend import Feed
+from tests.support.fake_backend import KINDS, FakeBackend, Rig, text
+
+every_kind = pytest.mark.parametrize("kind", KINDS)
+
+
+@every_kind
+@pytest.mark.parametrize("slots", [1, 4])
+def test_side_requests_do_not_evict_a_long_conversation(kind, slots):
+    rig = Rig(FakeBackend(slots=slots, kind=kind))
+    chat = text(0, 1000)
+    rig.ask(chat)
+    for side in range(1, 12):
+        rig.ask(text(side, 20))
+    # The next turn renders the end of the last prompt differently.
+    assert rig.cached[rig.ask(chat[:-4] + text(99, 30))] >= 1000 - checkpoints.MARGIN
+
+
+def test_saved_states_stay_within_their_limit():
+    rig = Rig(FakeBackend(slots=1), ram=10_000)
+    for seed in range(12):
+        rig.ask(text(seed, 400))
+    assert 0 < sum(snapshot.size for snapshot in rig.cache.snapshots) <= 10_000
+    assert rig.cached[rig.ask(text(10, 400))] == 399
+    assert rig.cached[rig.ask(text(0, 400))] < 10
+
+
+def test_a_long_conversation_that_is_never_continued_gives_way_in_the_end():
+    rig = Rig(FakeBackend(slots=2), ram=0)
+    rig.ask(text(0, 1000))
+    for side in range(1, 80):
+        rig.ask(text(side, 20))
+    assert max(len(slot.tokens) for slot in rig.cache.slots) < 100
+
+
+def checkpointed(rig, seed, lengths):
+    """Fill a slot, with a checkpoint at each of these lengths."""
+    tokens = text(seed, lengths[-1])
+    slot = rig.cache.acquire(Query(array("q", tokens)))
+    for length in lengths:
+        more = tokens[len(slot.tokens) : length]
+        rig.backend.decode([Feed(slot.id, len(slot.tokens), more, 0)])
+        rig.cache.extend(slot, more)
+        rig.cache.checkpoint(slot)
+    rig.cache.release(slot)
+    return slot
+
+
+def test_a_slot_keeps_the_few_checkpoints_that_save_most():
+    spread = [100 * (n + 1) for n in range(MAX_CHECKPOINTS)]
+    slot = checkpointed(Rig(FakeBackend(kind="recurrent")), 0, sorted([*spread, 2, 4]))
+    assert list(slot.checkpoints) == spread
+
+
+def test_checkpoints_count_towards_the_ram_limit_and_the_oldest_go_first():
+    rig = Rig(FakeBackend(kind="recurrent"))
+    [size] = map(len, checkpointed(rig, 0, [300]).checkpoints.values())
+    rig = Rig(FakeBackend(kind="recurrent"), ram=2 * size)
+    slots = [checkpointed(rig, seed, [300]) for seed in range(4)]
+    assert [len(slot.checkpoints) for slot in slots] == [0, 0, 1, 1]
+
+
+def test_admission_to_a_full_cache_compares_each_slot_only_a_few_times(monkeypatch):
+    rig = Rig(FakeBackend(slots=256, cells=10**5))
+    for seed in range(256):
+        rig.submit(text(seed, 70), 1)
+    rig.drain()
+    compared, compare = [], prefix.common_length
+    monkeypatch.setattr(prefix, "common_length", lambda *pair: compared.append(1) or compare(*pair))
+    rig.ask(text(999, 70), 1)
+    assert 256 <= len(compared) < 10 * 256
+
+
+def test_a_long_saved_state_does_not_keep_its_own_start_from_being_saved():
+    rig = Rig(FakeBackend(slots=1))
+    chat = text(0, 1200)
+    rig.ask(chat)
+    for tokens in text(1, 20), chat[:100] + text(2, 10), text(3, 20):
+        rig.ask(tokens)
+    assert rig.cached[rig.ask(chat[:100] + text(4, 10))] >= 100

@@ -1,0 +1,34 @@
+"""The tokens of embedding and reranking, with real vocabularies."""
+
+from pathlib import Path
+from pydoc_data.topics import topics
+
+from fireside.runtime.core.requests import RerankRequest, Target
+from fireside.runtime.engine import reranking
+from fireside.runtime.engine.embedding import is_foreign
+from tests.runtime.llama.test_vocabulary import vocabulary
+
+PROSE = (
+    "The committee met on Tuesday to review the harbour's dredging schedule, which had slipped by "
+    "several weeks after storms damaged two barges. Engineers recommended postponing the eastern "
+    "channel until spring, although fishermen objected that their boats already scrape the bottom."
+)
+
+
+def test_openais_ids_are_told_from_those_of_a_model_that_adds_no_markers():
+    qwen = vocabulary("qwen2")
+    # Llama 3's vocabulary begins with the whole of OpenAI's cl100k.
+    foreign = vocabulary("llama-bpe").tokenize(topics["execmodel"], special=False)
+    assert is_foreign(qwen, foreign[:500])
+    own = qwen.tokenize(PROSE + " 日本語🙂" + Path(__file__).read_text(), special=False)
+    assert not any(is_foreign(qwen, own[at : at + 40]) for at in range(len(own)))
+
+
+def test_a_templates_pair_is_tokenised_as_one_text():
+    qwen = vocabulary("qwen2")
+    template = "<|im_start|>user\n<Query>: {query}\n<Document>: {document}<|im_end|>\n"
+    request = RerankRequest(Target(""), "who met?", [])
+    before, document, after = reranking._from_template(qwen, template, request)(PROSE)
+    text = template.format(query=request.query, document=PROSE)
+    assert before + document + after == qwen.tokenize(text, special=True)
+    assert qwen.decode(document) == f" {PROSE}"
