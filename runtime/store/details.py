@@ -4,8 +4,9 @@ from contextlib import suppress
 
 from msgspec import Struct, structs
 
-from fireside.runtime.errors import FiresideError
+from fireside.runtime.core.errors import FiresideError
 from fireside.runtime.store.header import Header, read_header
+from fireside.runtime.store.manifest import Manifest
 from fireside.runtime.store.stored import StoredModel
 from fireside.templates.prompt import Specials
 
@@ -32,6 +33,10 @@ class Details(Summary):
     # "native", "generic", or None for a model that cannot chat.
     tools: str | None = None
     template_error: str | None = None
+    reranks: bool = False
+    # Whether it has a draft head, in its own file or in `head_path`.
+    draft_head: bool = False
+    head_path: str | None = None
 
 
 def summary(model: StoredModel) -> Summary:
@@ -45,16 +50,30 @@ def summary(model: StoredModel) -> Summary:
 
 
 def details(model: StoredModel) -> Details:
-    from fireside.templates.environment import TemplateError
-    from fireside.templates.render import ChatTemplate
-
     header = read_header(model.path, arrays=[TOKENS, TOKEN_TYPES])
+    return _details(summary(model), header, str(model.head or ""))
+
+
+def before_pull(planned: Manifest, header: Header) -> Details:
+    """The model that a pull would store. Its paths are those in the repository."""
+    size, vision = sum(file.size for file in planned.all_files), planned.projector is not None
+    facts = Summary(planned.name, size, planned.quant, "hub", 0, planned.repo, vision)
+    return _details(facts, header, planned.head.path if planned.head else "")
+
+
+def _details(known: Summary, header: Header, head: str) -> Details:
+    from fireside.templates.errors import TemplateError
+    from fireside.templates.rendering.template import ChatTemplate
+
     facts = Details(
-        **structs.asdict(summary(model)),
+        **structs.asdict(known),
         architecture=header.architecture,
         parameters=header.parameters,
         context=header.context,
         embeddings=header.embeds,
+        draft_head=bool(header.head or head),
+        head_path=head if head and not header.head else None,
+        reranks=header.reranks,
     )
     if facts.embeddings:
         return facts
@@ -69,10 +88,12 @@ def details(model: StoredModel) -> Details:
 
 
 def _specials(header: Header) -> Specials:
-    texts = dict(enumerate(map(str, header.arrays.get(TOKENS, []))))
-    kinds = zip(texts.values(), header.arrays.get(TOKEN_TYPES, []), strict=False)
-    return Specials(
-        bos=texts.get(header.number("tokenizer.ggml.bos_token_id", -1), ""),
-        eos=texts.get(header.number("tokenizer.ggml.eos_token_id", -1), ""),
-        tokens=frozenset(text for text, kind in kinds if kind in (CONTROL, USER_DEFINED)),
-    )
+    texts, kinds = header.arrays.get(TOKENS, []), header.arrays.get(TOKEN_TYPES, [])
+
+    def text_of(role: str) -> str:
+        token = header.number(f"tokenizer.ggml.{role}_token_id", -1)
+        return str(texts[token]) if 0 <= token < len(texts) else ""
+
+    pairs = zip(texts, kinds, strict=False)
+    special = frozenset(str(text) for text, kind in pairs if kind in (CONTROL, USER_DEFINED))
+    return Specials(bos=text_of("bos"), eos=text_of("eos"), tokens=special)

@@ -4,18 +4,21 @@ import math
 import mmap
 import re
 import struct
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from msgspec import Struct
 
-from fireside.runtime.errors import EngineError, NotFound
+from fireside.runtime.core.errors import EngineError, NotFound
+from fireside.runtime.core.units import size
 from fireside.runtime.store import quants
-from fireside.runtime.units import size
 
 # The largest vocabularies take about 15 MB.
 MAX_HEADER = 128_000_000
+# The bytes fetched to find a header, in turn: for a later part, a usual vocabulary, and any.
+FETCHED = (250_000, 18_000_000, MAX_HEADER)
 MAX_ENTRIES = 100_000
 AGAIN = "pull or download the model again"
 
@@ -25,16 +28,32 @@ NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=T
 STRING, ARRAY = 8, 9
 
 Value = int | float | bool | str
+HeadKind = Literal["mtp", "assistant", "eagle3"]
+# The draft heads that the engine runs, by the architecture of the file that holds one.
+HEADS: dict[str, HeadKind] = {
+    "qwen35": "mtp",
+    "qwen35moe": "mtp",
+    "gemma4-assistant": "assistant",
+    "eagle3": "eagle3",
+}
+# The architectures of heads that the engine does not run.
+OTHER_HEADS = {"dflash"}
+# The pooling type of a reranker.
+RANK = 4
 
 
 class Header(Struct, frozen=True):
     metadata: dict[str, Value]
-    # Only the arrays that were asked for.
+    # Only the arrays that were asked for, by their keys with or without the architecture.
     arrays: dict[str, list[Any]]
     # Bytes by tensor name, over all shards.
     tensors: dict[str, int]
     parameters: int
     files: list[Path]
+    # ggml's type by tensor name.
+    types: dict[str, int] = {}
+    # The file and the offset of each tensor's data.
+    places: dict[str, tuple[Path, int]] = {}
 
     @property
     def architecture(self) -> str:
@@ -49,6 +68,40 @@ class Header(Struct, frozen=True):
         return self.number(f"{self.architecture}.block_count")
 
     @property
+    def width(self) -> int:
+        return self.number(f"{self.architecture}.embedding_length")
+
+    @property
+    def head(self) -> HeadKind | None:
+        """The kind of draft head in this file, whether alone or as a model's last block."""
+        kind = HEADS.get(self.architecture)
+        missing = (
+            kind == "mtp" and f"blk.{self.layers - 1}.nextn.eh_proj.weight" not in self.tensors
+        )
+        return None if missing else kind
+
+    @property
+    def is_head(self) -> bool:
+        """Whether the file holds a draft head and no model."""
+        return self.architecture in OTHER_HEADS or (
+            self.head is not None
+            and (self.head != "mtp" or "blk.0.attn_norm.weight" not in self.tensors)
+        )
+
+    def drafts_for(self, model: "Header") -> bool:
+        """Whether this file holds a draft head that the engine can run with `model`."""
+        families = {"mtp": self.architecture, "assistant": "gemma4", "eagle3": model.architecture}
+        return families.get(self.head or "") == model.architecture and self.reads == model.width
+
+    @property
+    def reads(self) -> int:
+        """For a draft head, the width of the model that it was made for."""
+        keys = (
+            f"{self.architecture}.{key}" for key in ("target_hidden_size", "embedding_length_out")
+        )
+        return next(filter(None, map(self.number, keys)), self.width)
+
+    @property
     def template(self) -> str | None:
         return str(self.metadata.get("tokenizer.chat_template", "")) or None
 
@@ -58,9 +111,21 @@ class Header(Struct, frozen=True):
         return str(self.metadata.get("tokenizer.chat_template.tool_use", "")) or self.template
 
     @property
+    def rerank_template(self) -> str:
+        """A reranker's prompt, with {query} and {document}. A cross-encoder has none."""
+        return str(self.metadata.get("tokenizer.chat_template.rerank", ""))
+
+    @property
     def embeds(self) -> bool:
-        """Whether the model gives vectors rather than text."""
-        return self.number(f"{self.architecture}.pooling_type") > 0
+        """Whether the model gives vectors or scores, rather than text."""
+        return self.number(f"{self.architecture}.pooling_type") > 0 or self.reranks
+
+    @property
+    def reranks(self) -> bool:
+        # llama.cpp's converter states no pooling for a cross-encoder, so its classifier must tell.
+        is_encoder = not self.number(f"{self.architecture}.attention.causal", 1)
+        classifies = is_encoder and any(name.startswith("cls.") for name in self.tensors)
+        return self.number(f"{self.architecture}.pooling_type", RANK * classifies) == RANK
 
     @property
     def quant(self) -> str:
@@ -95,18 +160,43 @@ def read_header(path: Path, arrays: Collection[str] = ()) -> Header:
         )
     if missing := [file.name for file in files if not file.exists()]:
         raise EngineError(f"a part of the model is missing from {path.parent}: {missing[0]}", AGAIN)
-    parts = [first, *(_read_file(file, ()) for file in files[1:])]
+    return joined([first, *(_read_file(file, ()) for file in files[1:])])
+
+
+def joined(parts: list[Header]) -> Header:
+    """One header for all the parts of a model."""
+    first, files = parts[0], [file for part in parts for file in part.files]
     tensors = {name: length for part in parts for name, length in part.tensors.items()}
+    types = {name: kind for part in parts for name, kind in part.types.items()}
+    places = {name: place for part in parts for name, place in part.places.items()}
     parameters = sum(part.parameters for part in parts)
-    return Header(first.metadata, first.arrays, tensors, parameters, files)
+    return Header(first.metadata, first.arrays, tensors, parameters, files, types, places)
+
+
+def fetch_header(
+    path: Path, length: int, start: Callable[[int], bytes], arrays: Collection[str] = ()
+) -> Header:
+    """The header of one file that is elsewhere. `start` gives as many of its bytes as are asked."""
+    with _explained(path):
+        for count in FETCHED:
+            data = start(count)
+            _check_start(path, data[:64])
+            with suppress(EOFError, struct.error):
+                return _parse(path, _Reader(data), arrays, length)
+        raise EOFError
 
 
 def _read_file(path: Path, arrays: Collection[str]) -> Header:
+    with _explained(path), path.open("rb") as file:
+        _check_start(path, file.read(64))
+        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            return _parse(path, _Reader(data), arrays, len(data))
+
+
+@contextmanager
+def _explained(path: Path) -> Iterator[None]:
     try:
-        with path.open("rb") as file:
-            _check_start(path, file.read(64))
-            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-                return _parse(path, _Reader(data), arrays)
+        yield
     except FileNotFoundError:
         raise NotFound(f"the model file {path} does not exist", AGAIN) from None
     except OSError as error:
@@ -134,7 +224,7 @@ def _check_start(path: Path, start: bytes) -> None:
     )
 
 
-def _parse(path: Path, reader: "_Reader", wanted: Collection[str]) -> Header:
+def _parse(path: Path, reader: "_Reader", wanted: Collection[str], present: int) -> Header:
     _, version, tensor_count, key_count = reader.unpack("4sIQQ")
     if version not in (2, 3):
         raise EngineError(
@@ -150,7 +240,7 @@ def _parse(path: Path, reader: "_Reader", wanted: Collection[str]) -> Header:
         key, (kind,) = reader.string(), reader.unpack("I")
         if kind != ARRAY:
             metadata[key] = reader.value(kind)
-        elif key in wanted:
+        elif key in wanted or key.partition(".")[2] in wanted:
             arrays[key] = reader.array()
         else:
             reader.skip_array()
@@ -161,12 +251,15 @@ def _parse(path: Path, reader: "_Reader", wanted: Collection[str]) -> Header:
         raise ValueError("its alignment is not a positive number")
     start = reader.at + -reader.at % alignment
     needed = max((start + row.offset + row.length for row in rows), default=0)
-    if needed > (present := len(reader.data)):
+    if needed > present:
         raise EngineError(
             f"{path} is truncated: it has {present:,} bytes of {needed:,} ({size(needed)})", AGAIN
         )
     tensors = {row.name: row.length for row in rows}
-    return Header(metadata, arrays, tensors, sum(row.weights for row in rows), [path])
+    types = {row.name: row.kind for row in rows}
+    places = {row.name: (path, start + row.offset) for row in rows}
+    parameters = sum(row.weights for row in rows)
+    return Header(metadata, arrays, tensors, parameters, [path], types, places)
 
 
 class _Tensor(Struct):
@@ -174,10 +267,11 @@ class _Tensor(Struct):
     weights: int
     offset: int
     length: int
+    kind: int
 
 
 class _Reader:
-    def __init__(self, data: mmap.mmap) -> None:
+    def __init__(self, data: mmap.mmap | bytes) -> None:
         self.data = data
         self.at = 0
 
@@ -226,7 +320,7 @@ class _Reader:
         weights = math.prod(shape)
         # A type newer than this table is left for the engine to judge.
         block, length = quants.BLOCKS.get(kind, (1, 0))
-        return _Tensor(name, weights, offset, weights // block * length)
+        return _Tensor(name, weights, offset, weights // block * length, kind)
 
 
 def _number(kind: int) -> str:

@@ -1,42 +1,92 @@
 """Finds the models on this machine by name, with no network."""
 
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 
 from msgspec import structs
 
-from fireside.runtime.errors import FiresideError, InvalidRequest, NotFound
-from fireside.runtime.store import catalogue, manifest
+from fireside.runtime.core.errors import FiresideError, InvalidRequest, NotFound
+from fireside.runtime.store import added, catalogue, manifest
 from fireside.runtime.store.header import shard_names
 from fireside.runtime.store.reference import MAX_LENGTH, Reference, parse
-from fireside.runtime.store.stored import OURS, StoredModel
+from fireside.runtime.store.stored import ADDED, OURS, StoredModel
 
 MAX_LISTED = 30
+MAX_PATH = 4096
+
+
+class Library:
+    """The stored models at one moment. Each store is scanned at most once, when first needed."""
+
+    def find(self, name: str) -> StoredModel:
+        """The model with any spelling of `name`, or the file at that absolute path."""
+        if name.startswith("/"):
+            return _file(Path(name))
+        # Other tools' stores take longer to scan, so they come only when ours has no match.
+        if found := self._own.pick(name) or self._all.pick(name):
+            if found.source == ADDED and not found.stamp():
+                raise NotFound(
+                    f"{found.name} names {found.path}, which is not there",
+                    f"run `fireside add {found.name} FILE` with its new place, or `fireside rm`",
+                )
+            return found
+        raise not_found(name, [model.name for model in self.models])
+
+    @cached_property
+    def models(self) -> list[StoredModel]:
+        """Our models and then other tools', each with a name of its own."""
+        from fireside.runtime.store.others import other_models
+
+        named: dict[str, StoredModel] = {}
+        for model in [*self._own.models, *other_models()]:
+            spellings = [model.name, f"{model.source}:{model.name}", str(model.path)]
+            if name := next((name for name in spellings if name.lower() not in named), None):
+                named[name.lower()] = structs.replace(model, name=name)
+        return list(named.values())
+
+    @cached_property
+    def _own(self) -> "_Index":
+        return _Index([*map(_added, added.names()), *own_models()])
+
+    @cached_property
+    def _all(self) -> "_Index":
+        return _Index(self.models)
+
+
+class _Index:
+    """Models by name and by repository, so that looking all of them up takes linear time."""
+
+    def __init__(self, models: list[StoredModel]) -> None:
+        self.models = models
+        self._by_name = {model.name.lower(): model for model in reversed(models)}
+        self._by_repo: dict[str, list[StoredModel]] = {}
+        for model in models:
+            if model.origin:
+                self._by_repo.setdefault(model.origin.repo.lower(), []).append(model)
+        for model in models:
+            if model.replaces:
+                self._by_repo.setdefault(model.replaces.lower(), []).append(model)
+
+    def pick(self, name: str) -> StoredModel | None:
+        if found := self._by_name.get(name.lower().removesuffix(":latest")):
+            return found
+        with suppress(InvalidRequest):
+            if wanted := parse(name):
+                former = [] if "/" in name else catalogue.former_repos(wanted.repo)
+                for repo in [wanted.repo, *former]:
+                    for model in self._by_repo.get(repo.lower(), []):
+                        if model.is_variant(wanted):
+                            return model
+        return None
 
 
 def find(name: str) -> StoredModel:
-    """The model with any spelling of `name`, or the file at that absolute path."""
-    if name.startswith("/"):
-        return _file(Path(name))
-    # Other tools' stores take longer to walk, so they come only when ours has no match.
-    if found := pick(own_models(), name):
-        return found
-    everything = models()
-    if found := pick(everything, name):
-        return found
-    raise not_found(name, [model.name for model in everything])
+    return Library().find(name)
 
 
 def models() -> list[StoredModel]:
-    """Our models and then other tools', each with a name of its own."""
-    from fireside.runtime.store.others import other_models
-
-    named: dict[str, StoredModel] = {}
-    for model in [*own_models(), *other_models()]:
-        spellings = [model.name, f"{model.source}:{model.name}", str(model.path)]
-        if name := next((name for name in spellings if name.lower() not in named), None):
-            named[name.lower()] = structs.replace(model, name=name)
-    return list(named.values())
+    return Library().models
 
 
 def own_models() -> list[StoredModel]:
@@ -50,15 +100,25 @@ def own_models() -> list[StoredModel]:
     return sorted(found, key=lambda model: (-model.modified, model.name))
 
 
+def updates() -> dict[str, Reference]:
+    """What to pull to bring each of our models up to date, by its name."""
+    own, wanted = own_models(), {}
+    index = _Index(own)
+    for model in reversed(own):
+        assert model.origin
+        named = model.origin
+        with suppress(InvalidRequest):
+            named = parse(model.name) or named
+        # A repository that has since gained a short name is pulled by that, and the short name
+        # may find another of its quants.
+        if not named.file and index.pick(str(named)) is not model and model.is_from(named.repo):
+            named = structs.replace(named, quant=model.quant)
+        wanted[model.name] = named
+    return dict(sorted(wanted.items()))
+
+
 def pick(among: list[StoredModel], name: str) -> StoredModel | None:
-    plain = name.lower().removesuffix(":latest")
-    if found := next((model for model in among if model.name.lower() == plain), None):
-        return found
-    try:
-        wanted = parse(name)
-    except InvalidRequest:
-        return None
-    return next((model for model in among if wanted and model.matches(wanted)), None)
+    return _Index(among).pick(name)
 
 
 def not_found(name: str, known: list[str]) -> NotFound:
@@ -95,10 +155,22 @@ def _own(folder: Path, stored: manifest.Manifest) -> StoredModel:
         modified=(folder / manifest.MANIFEST).stat().st_mtime,
         quant=stored.quant,
         origin=Reference(stored.repo, stored.quant, first.path, stored.revision),
+        head=folder / stored.head.name if stored.head else None,
+        replaces=stored.replaces,
     )
 
 
+def _added(entry: added.AddedName) -> StoredModel:
+    try:
+        return structs.replace(_file(Path(entry.path)), name=entry.name, source=ADDED)
+    except (NotFound, OSError):
+        # It stays in the list, from which the user can remove it.
+        return StoredModel(entry.name, Path(entry.path), 0, ADDED, None, 0)
+
+
 def _file(path: Path) -> StoredModel:
+    if len(str(path)) > MAX_PATH:
+        raise NotFound(f"a path has at most {MAX_PATH:,} characters", "check the path")
     try:
         found = path.is_file()
     except OSError as error:

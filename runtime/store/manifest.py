@@ -2,29 +2,36 @@
 
 import os
 from pathlib import Path, PurePosixPath
+from typing import TypeVar
 from urllib.parse import quote
 
 import msgspec
 
-from fireside.runtime.errors import FiresideError
-from fireside.runtime.paths import data_dir
+from fireside.runtime.core.errors import FiresideError
+from fireside.runtime.core.paths import data_dir
 
+# A new field with a default keeps the version, if a release that passes over the field still runs
+# the model rightly, as it does without a draft head. Any other change raises it.
 VERSION = 1
 MANIFEST = "manifest.json"
 # The subfolder that holds a pull's files until all of them are whole.
 PARTIAL = "partial"
 
+Record = TypeVar("Record")
 
-class File(msgspec.Struct, frozen=True):
-    # As the repository has it. The stored file has the last segment as its name.
+
+class File(msgspec.Struct, frozen=True, omit_defaults=True):
+    # As the repository has it.
     path: str
     size: int
     # The hub's checksum; for a converted file, a digest of its sources' checksums.
     checksum: str
+    # The stored file's name, where the last segment of `path` is taken.
+    renamed: str = ""
 
     @property
     def name(self) -> str:
-        return PurePosixPath(self.path).name
+        return self.renamed or PurePosixPath(self.path).name
 
 
 class Manifest(msgspec.Struct, frozen=True):
@@ -35,11 +42,14 @@ class Manifest(msgspec.Struct, frozen=True):
     projector: File | None = None
     revision: str = "main"
     commit: str = ""
+    head: File | None = None
+    # The repository of the copy that this one took the place of. Its name still finds the model.
+    replaces: str = ""
     version: int = VERSION
 
     @property
     def all_files(self) -> list[File]:
-        return [*self.files, self.projector] if self.projector else self.files
+        return [file for file in (*self.files, self.projector, self.head) if file]
 
 
 class _Versioned(msgspec.Struct):
@@ -63,22 +73,30 @@ def lock_file(folder: Path) -> Path:
 
 def read(folder: Path) -> Manifest | None:
     """The folder's manifest, or None if it has no whole one, which the next pull mends."""
-    try:
-        text = (folder / MANIFEST).read_bytes()
-        if msgspec.json.decode(text, type=_Versioned).version > VERSION:
-            raise FiresideError(
-                f"{folder} was written by a newer fireside", "upgrade, or delete that folder"
-            )
-        manifest = msgspec.json.decode(text, type=Manifest)
-    except (OSError, ValueError, msgspec.DecodeError):
-        return None
-    return manifest if manifest.files else None
+    manifest = read_versioned(folder / MANIFEST, Manifest, VERSION)
+    return manifest if manifest and manifest.files else None
 
 
 def write(folder: Path, manifest: Manifest) -> None:
-    draft = folder / f"{MANIFEST}.new"
-    with draft.open("wb") as file:
-        file.write(msgspec.json.format(msgspec.json.encode(manifest)) + b"\n")
+    write_whole(folder / MANIFEST, manifest)
+
+
+def read_versioned(path: Path, kind: type[Record], version: int) -> Record | None:
+    """None if the JSON file is missing or damaged. One that is newer than `version` raises."""
+    try:
+        text = path.read_bytes()
+        if msgspec.json.decode(text, type=_Versioned).version > version:
+            raise FiresideError(f"{path} was written by a newer fireside", "upgrade, or delete it")
+        return msgspec.json.decode(text, type=kind)
+    except (OSError, ValueError, msgspec.DecodeError):
+        return None
+
+
+def write_whole(path: Path, record: msgspec.Struct) -> None:
+    """A reader finds the old JSON file or the new one, never a part."""
+    staged = path.with_name(f"{path.name}.{os.getpid()}.new")
+    with staged.open("wb") as file:
+        file.write(msgspec.json.format(msgspec.json.encode(record)) + b"\n")
         file.flush()
         os.fsync(file.fileno())
-    draft.replace(folder / MANIFEST)
+    staged.replace(path)

@@ -3,19 +3,25 @@
 import os
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 
 import msgspec
+from msgspec import structs
 
+from fireside.runtime.core.errors import FiresideError
 from fireside.runtime.store import catalogue
+from fireside.runtime.store.header import read_header
 from fireside.runtime.store.reference import Reference
 from fireside.runtime.store.stored import StoredModel
-from fireside.runtime.store.variants import projector, variants
+from fireside.runtime.store.variants import Contents, may_be_head
 
 # Where Ollama's Linux installer keeps the system service's models.
 OLLAMA_SERVICE = Path("/usr/share/ollama/.ollama/models")
 # These stores are not ours to mend, so a model that cannot be read is passed over.
 _UNREADABLE = (OSError, ValueError, KeyError, msgspec.DecodeError)
+# Reading a header takes some 50 ms, which is spared for files larger than any draft head.
+LARGEST_HEAD = 7e9
 
 
 def other_models() -> list[StoredModel]:
@@ -59,15 +65,35 @@ def _lm_studio() -> Iterator[StoredModel]:
 def _repository(source: str, repo: str, folders: list[Path]) -> Iterator[StoredModel]:
     """The whole models among the copies of a repository's files; later folders win."""
     files = {
-        str(path.relative_to(folder)): path for folder in folders for path in folder.rglob("*.gguf")
+        str(path.relative_to(folder)): path
+        for folder in folders
+        for path in folder.rglob("*.gguf")
+        if os.path.exists(path)  # noqa: PTH110 (Path's raises where access is denied)
     }
-    for variant in variants(files):
+    contents = Contents(files, lambda path: files[path].stat().st_size)
+    for variant in contents.variants:
         with suppress(*_UNREADABLE):
             first = variant.paths[0]
-            vision = files.get(projector(files, first) or "")
+            # A head that is alone in its repository has no model beside it to be measured against.
+            stat = files[first].stat()
+            is_doubtful = may_be_head(first) and stat.st_size < LARGEST_HEAD
+            if is_doubtful and _is_head(files[first], stat.st_mtime_ns):
+                continue
+            vision = files.get(contents.projector(first) or "")
             name = f"{repo}:{variant.quant}" if variant.unique else f"{repo}/{first}"
             parts = [files[path] for path in variant.paths]
-            yield _model(name, source, parts, vision, Reference(repo, variant.quant, first))
+            model = _model(name, source, parts, vision, Reference(repo, variant.quant, first))
+            if head := files.get(contents.head(first) or ""):
+                model = structs.replace(model, head=head, size=model.size + head.stat().st_size)
+            yield model
+
+
+@lru_cache(256)
+def _is_head(path: Path, _modified: int) -> bool:
+    """A server scans the stores for every request, so this is remembered until the file changes."""
+    with suppress(FiresideError):
+        return read_header(path).is_head
+    return False
 
 
 class _Part(msgspec.Struct, rename="camel"):
@@ -126,6 +152,8 @@ def _ollama_model(store: Path, name: str, path: Path) -> StoredModel:
 def _model(
     name: str, source: str, parts: list[Path], vision: Path | None, origin: Reference | None
 ) -> StoredModel:
+    # Raises for a name or path that is not UTF-8, which no list or request could spell.
+    f"{name}{parts[0]}".encode()
     size = sum(path.stat().st_size for path in [*parts, vision] if path)
     quant = origin.quant if origin else ""
     return StoredModel(

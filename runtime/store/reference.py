@@ -6,7 +6,7 @@ from urllib.parse import quote, unquote
 
 from msgspec import Struct
 
-from fireside.runtime.errors import InvalidRequest
+from fireside.runtime.core.errors import InvalidRequest
 from fireside.runtime.store import catalogue, quants
 from fireside.runtime.store.header import shard_names
 

@@ -5,12 +5,13 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from fireside.runtime.errors import FiresideError
+from fireside.runtime.core.errors import FiresideError
 from fireside.runtime.store import library, manifest
 from fireside.runtime.store.reference import Reference, parse
 from fireside.runtime.store.stored import OURS
 
 ELSEWHERE = {
+    "added": "remove it by the name that `fireside list` shows",
     "huggingface": "use `hf cache rm`",
     "ollama": "use `ollama rm`",
     "lmstudio": "delete it in LM Studio",
@@ -23,13 +24,18 @@ def remove(name: str) -> int:
     own = library.own_models()
     if model := library.pick(own, name):
         _check_is_clear(name, [each.name for each in own if library.pick([each], name)])
-        return _delete(model.path.parent)
+        if model.replaces and name.lower().partition(":")[0] == model.replaces.lower():
+            raise FiresideError(
+                f"{name} was replaced by {model.name}, and its copy was deleted then",
+                f"to delete the new one too, run `fireside rm {model.name}`",
+            )
+        return delete(model.path.parent)
     wanted = None if name.startswith("/") else parse(name)
     if wanted and (unfinished := _unfinished(wanted)):
-        return sum(map(_delete, unfinished))
+        return sum(map(delete, unfinished))
     model = library.find(name)
     if model.source == OURS:
-        return _delete(model.path.parent)
+        return delete(model.path.parent)
     raise FiresideError(f"fireside did not pull {name}, so it stays", ELSEWHERE[model.source])
 
 
@@ -48,11 +54,12 @@ def _unfinished(wanted: Reference) -> list[Path]:
     ]
 
 
-def _delete(folder: Path) -> int:
+def delete(folder: Path) -> int:
+    """Delete a model's folder, and return the bytes freed."""
     try:
         with FileLock(manifest.lock_file(folder), blocking=False):
             freed = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
-            # First, so that a removal that is cut short leaves nothing listed.
+            # The manifest goes first, so that a removal that is cut short leaves nothing listed.
             (folder / manifest.MANIFEST).unlink(missing_ok=True)
             shutil.rmtree(folder)
     except Timeout:

@@ -6,7 +6,14 @@ from msgspec import Struct
 
 from fireside.runtime.store.reference import Reference
 
-OURS = "fireside"
+OURS, ADDED = "fireside", "added"
+
+
+class Stamp(Struct, frozen=True):
+    """What tells whether a file was replaced."""
+
+    size: int
+    modified_ns: int
 
 
 class StoredModel(Struct, frozen=True):
@@ -15,7 +22,7 @@ class StoredModel(Struct, frozen=True):
     path: Path
     # Bytes in all its files.
     size: int
-    # "fireside", "huggingface", "ollama", "lmstudio", or "file" for one given by its path.
+    # "fireside", "added", "huggingface", "ollama", "lmstudio", or "file" for one given by its path.
     source: str
     projector: Path | None
     # Seconds since the epoch.
@@ -23,12 +30,27 @@ class StoredModel(Struct, frozen=True):
     quant: str = ""
     # The repository, quant and file that it came from, where those are known.
     origin: Reference | None = None
+    # A draft head in a file of its own.
+    head: Path | None = None
+    # As in the manifest.
+    replaces: str = ""
 
-    def matches(self, wanted: Reference) -> bool:
+    def stamp(self) -> Stamp | None:
+        """The stamp of its first file as that is now, or None if the file is gone."""
+        try:
+            stat = self.path.stat()
+        except OSError:
+            return None
+        return Stamp(stat.st_size, stat.st_mtime_ns)
+
+    def is_from(self, *repos: str) -> bool:
+        return self.origin is not None and self.origin.repo.lower() in map(str.lower, repos)
+
+    def is_variant(self, wanted: Reference) -> bool:
+        """Whether it has the revision, quant and file that are wanted, in whichever repository."""
         origin = self.origin
         return (
             origin is not None
-            and origin.repo.lower() == wanted.repo.lower()
             and origin.revision == wanted.revision
             and wanted.quant in ("", origin.quant)
             and wanted.file.lower() in ("", origin.file.lower())

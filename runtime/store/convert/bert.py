@@ -1,13 +1,14 @@
-"""Converts a sentence-transformers model of the BERT architecture."""
+"""Converts the BERT architecture: a sentence-transformers embedding model, or a cross-encoder."""
 
 from typing import Any
 
 from gguf import PoolingType
+from msgspec import structs
 
 from fireside.runtime.store.convert.naming import Tensors
-from fireside.runtime.store.convert.source import Source, expect, require
+from fireside.runtime.store.convert.source import Original, expect, require
 from fireside.runtime.store.convert.vocabulary import word_pieces
-from fireside.runtime.store.convert.writer import Output
+from fireside.runtime.store.convert.writer import Output, Tensor
 
 LAYER = {
     "attn_q": "attention.self.query",
@@ -23,9 +24,11 @@ POOLING = {"mean": PoolingType.MEAN, "mean_tokens": PoolingType.MEAN}
 POOLING |= {"cls": PoolingType.CLS, "cls_token": PoolingType.CLS}
 
 
-def convert(source: Source, config: dict[str, Any], tensors: Tensors) -> list[Output]:
+def convert(source: Original, config: dict[str, Any], tensors: Tensors) -> list[Output]:
     expect(config, hidden_act="gelu", position_embedding_type="absolute", is_decoder=False)
-    pooling = _pooling(source)
+    is_reranker = "BertForSequenceClassification" in config.get("architectures", [])
+    pooling = PoolingType.RANK if is_reranker else _pooling(source)
+    tensors.strip("bert.")
     words = tensors.take("embeddings.word_embeddings.weight")
     named = {
         "token_embd.weight": words,
@@ -36,6 +39,8 @@ def convert(source: Source, config: dict[str, Any], tensors: Tensors) -> list[Ou
     for n in range(config["num_hidden_layers"]):
         for ours, theirs in LAYER.items():
             named |= tensors.with_bias(f"blk.{n}.{ours}", f"encoder.layer.{n}.{theirs}")
+    if is_reranker:
+        named |= _classifier(tensors)
     tensors.drop("pooler.", "position_ids")
 
     shape = {
@@ -53,9 +58,16 @@ def convert(source: Source, config: dict[str, Any], tensors: Tensors) -> list[Ou
     return [Output("model.gguf", "bert", metadata, named)]
 
 
-def _pooling(source: Source) -> PoolingType:
+def _classifier(tensors: Tensors) -> dict[str, Tensor]:
+    head = tensors.with_bias("cls", "pooler.dense") | tensors.with_bias("cls.output", "classifier")
+    labels = head["cls.output.weight"].shape[0]
+    require(labels == 1, f"it is a classifier with {labels} labels, and a reranker gives one score")
+    return {name: structs.replace(tensor, exact=True) for name, tensor in head.items()}
+
+
+def _pooling(source: Original) -> PoolingType:
     modules = {each["type"].rpartition(".")[2]: each for each in source.json("modules.json")}
-    require("Pooling" in modules, "it is not a sentence-transformers embedding model")
+    require("Pooling" in modules, "it is not a sentence-transformers model or a cross-encoder")
     extra = set(modules) - {"Transformer", "Pooling", "Normalize"}
     require(not extra, f"it has a {', '.join(extra)} module")
     settings = source.json(f"{modules['Pooling']['path']}/config.json")

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from fireside.runtime.store.convert.naming import Tensors
-from fireside.runtime.store.convert.source import Source, expect, require
+from fireside.runtime.store.convert.source import Original, expect, require
 from fireside.runtime.store.convert.vocabulary import byte_pairs
 from fireside.runtime.store.convert.writer import Output, Tensor
 
@@ -21,11 +21,13 @@ LAYER = {
 }
 
 
-def convert(source: Source, config: dict[str, Any], tensors: Tensors) -> list[Output]:
+def convert(source: Original, config: dict[str, Any], tensors: Tensors) -> list[Output]:
     return [language_model(source, config, tensors, "model")]
 
 
-def language_model(source: Source, config: dict[str, Any], tensors: Tensors, prefix: str) -> Output:
+def language_model(
+    source: Original, config: dict[str, Any], tensors: Tensors, prefix: str
+) -> Output:
     expect(config, model_type="llama", hidden_act="silu", attention_bias=False, mlp_bias=False)
     expect(config, rope_interleaved=False, partial_rotary_factor=1)
     heads = config["num_attention_heads"]
@@ -69,7 +71,7 @@ def language_model(source: Source, config: dict[str, Any], tensors: Tensors, pre
 
 
 def _rope_factors(rope: dict[str, Any], base: float, head: int) -> dict[str, Tensor]:
-    """Llama 3 slows its long waves by `factor`, keeps its short ones and blends those between."""
+    """Llama 3's RoPE scaling: low frequencies slow by `factor`, high ones stay, the rest blend."""
     kind = rope.get("rope_type", rope.get("type", "default"))
     if kind == "default":
         return {}
@@ -83,7 +85,7 @@ def _rope_factors(rope: dict[str, Any], base: float, head: int) -> dict[str, Ten
     return {"rope_freqs.weight": Tensor(factors)}
 
 
-def _sampling(source: Source) -> dict[str, float]:
+def _sampling(source: Original) -> dict[str, float]:
     """The sampling that the model's makers recommend."""
     given = source.json("generation_config.json")
     keys = [

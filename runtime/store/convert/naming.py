@@ -18,6 +18,10 @@ class Tensors:
     def with_bias(self, ours: str, theirs: str) -> dict[str, Tensor]:
         return {f"{ours}.{kind}": self.take(f"{theirs}.{kind}") for kind in ("weight", "bias")}
 
+    def strip(self, prefix: str) -> None:
+        """A model with a head keeps its body's tensors under a prefix."""
+        self.left = {name.removeprefix(prefix): tensor for name, tensor in self.left.items()}
+
     def drop(self, *parts: str) -> None:
         """Forget the tensors that inference does not use, by a part of their names."""
         self.left = {n: t for n, t in self.left.items() if not any(part in n for part in parts)}

@@ -2,12 +2,11 @@
 
 from msgspec import DecodeError, Struct
 
-from fireside.runtime.errors import FiresideError
+from fireside.runtime.core.errors import FiresideError
 from fireside.runtime.store.convert import bert, llama, smolvlm
 from fireside.runtime.store.convert.naming import Tensors
-from fireside.runtime.store.convert.source import Source, Unsupported, require
+from fireside.runtime.store.convert.source import Files, Original, Unsupported, require
 from fireside.runtime.store.convert.writer import Output
-from fireside.runtime.store.hub import Repository
 
 # By config.json's model_type. Each gives the model, and then its projector if it has one.
 CONVERTERS = {"llama": llama.convert, "bert": bert.convert, "idefics3": smolvlm.convert}
@@ -16,13 +15,13 @@ CONVERTERS = {"llama": llama.convert, "bert": bert.convert, "idefics3": smolvlm.
 class Conversion(Struct):
     weights: list[str]
     outputs: list[Output]
-    # Of the small files that it depends on.
+    # A hash of the settings and tokenizer files that were read, to notice when they change.
     digest: str
 
 
-def plan(repository: Repository) -> Conversion:
+def plan(repository: Files) -> Conversion:
     try:
-        return _plan(Source(repository))
+        return _plan(Original(repository))
     except Unsupported as error:
         reason = str(error)
     except (
@@ -40,7 +39,7 @@ def plan(repository: Repository) -> Conversion:
     )
 
 
-def _plan(source: Source) -> Conversion:
+def _plan(source: Original) -> Conversion:
     weights, config = source.weights(), source.json("config.json")
     kind = config.get("model_type")
     require(kind in CONVERTERS, f"its architecture is {kind}, not {' or '.join(CONVERTERS)}")

@@ -4,7 +4,7 @@ from typing import Any
 
 from fireside.runtime.store.convert.llama import language_model
 from fireside.runtime.store.convert.naming import Tensors
-from fireside.runtime.store.convert.source import Source, expect
+from fireside.runtime.store.convert.source import Original, expect
 from fireside.runtime.store.convert.writer import Output
 
 VISION = "model.vision_model"
@@ -20,13 +20,13 @@ LAYER = {
 }
 
 
-def convert(source: Source, config: dict[str, Any], tensors: Tensors) -> list[Output]:
+def convert(source: Original, config: dict[str, Any], tensors: Tensors) -> list[Output]:
     text = config["text_config"] | {"tie_word_embeddings": "lm_head.weight" not in tensors.left}
     model = language_model(source, text, tensors, "model.text_model")
     return [model, _projector(source, config, tensors)]
 
 
-def _projector(source: Source, config: dict[str, Any], tensors: Tensors) -> Output:
+def _projector(source: Original, config: dict[str, Any], tensors: Tensors) -> Output:
     vision, images = config["vision_config"], source.json("preprocessor_config.json")
     expect(vision, hidden_act="gelu_pytorch_tanh")
     positions = tensors.take(f"{VISION}.embeddings.position_embedding.weight", exact=True)

@@ -2,14 +2,22 @@
 
 import hashlib
 import math
-from typing import Any
+from typing import Any, Protocol
 
 import msgspec
 
-from fireside.runtime.store.hub import Repository
-
 MAX_JSON = 100_000_000
 WIDTHS = {"BF16": 2, "F16": 2, "F32": 4}
+
+
+class Files(Protocol):
+    """What a conversion needs of a repository."""
+
+    name: str
+    paths: list[str]
+
+    def read(self, path: str, limit: int) -> bytes:
+        """The first `limit` bytes of a file."""
 
 
 class Unsupported(Exception):
@@ -29,10 +37,10 @@ class Stored(msgspec.Struct, frozen=True):
         return math.prod(self.shape) * WIDTHS[self.dtype]
 
 
-class Source:
-    def __init__(self, repository: Repository) -> None:
+class Original:
+    def __init__(self, repository: Files) -> None:
         self.repository = repository
-        # Over all that was read, so that a changed template makes a stored model out of date.
+        # A hash of every text read, so that a changed template makes a stored model out of date.
         self.digest = hashlib.sha256()
 
     def text(self, path: str) -> str:
@@ -72,6 +80,6 @@ def require(condition: object, reason: str) -> None:
 
 
 def expect(settings: dict[str, Any], **values: object) -> None:
-    """Refuse settings that differ from the only values, and defaults, that we convert."""
+    """Refuse a setting unless it has the one value that we convert, or is left at that default."""
     for key, value in values.items():
         require(settings.get(key, value) == value, f"it sets {key} to {settings.get(key)!r}")

@@ -4,13 +4,13 @@ from typing import Any
 
 from gguf import TokenType
 
-from fireside.runtime.store.convert.source import Source, expect, require
+from fireside.runtime.store.convert.source import Original, expect, require
 
 LLAMA3_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
-# The engine's name for each way to split text into words, with whether whole words skip merging.
+# llama.cpp's name for each pre-tokenizer, with whether a word in the vocabulary skips BPE merges.
 SPLITTERS = {
     (("digits", "words"), False): "smollm",
     (("words",), False): "gpt-2",
@@ -18,7 +18,7 @@ SPLITTERS = {
 }
 
 
-def byte_pairs(source: Source, size: int) -> dict[str, Any]:
+def byte_pairs(source: Original, size: int) -> dict[str, Any]:
     tokenizer, settings = _read(source)
     model = tokenizer["model"]
     require(model["type"] == "BPE", f"its tokenizer is {model['type']}, not BPE")
@@ -50,7 +50,7 @@ def byte_pairs(source: Source, size: int) -> dict[str, Any]:
     return _prefixed(keys) | _template(source, settings)
 
 
-def word_pieces(source: Source, size: int, segments: int) -> dict[str, Any]:
+def word_pieces(source: Original, size: int, segments: int) -> dict[str, Any]:
     tokenizer, _ = _read(source)
     model, normalizer = tokenizer["model"], tokenizer["normalizer"]
     expect(model, type="WordPiece", continuing_subword_prefix="##")
@@ -77,7 +77,7 @@ def word_pieces(source: Source, size: int, segments: int) -> dict[str, Any]:
     return _prefixed(keys)
 
 
-def _read(source: Source) -> tuple[dict[str, Any], dict[str, Any]]:
+def _read(source: Original) -> tuple[dict[str, Any], dict[str, Any]]:
     tokenizer = source.json("tokenizer.json")
     require(tokenizer, "it has no tokenizer.json")
     return tokenizer, source.json("tokenizer_config.json")
@@ -124,7 +124,7 @@ def _wrapping(tokenizer: dict[str, Any]) -> tuple[list[str], list[str]]:
     return [], []
 
 
-def _generation_ends(source: Source, tokens: list[str]) -> list[str]:
+def _generation_ends(source: Original, tokens: list[str]) -> list[str]:
     ends = source.json("generation_config.json").get("eos_token_id") or []
     return [tokens[n] for n in (ends if isinstance(ends, list) else [ends])]
 
@@ -133,7 +133,7 @@ def _content(token: Any) -> Any:
     return token["content"] if isinstance(token, dict) else token
 
 
-def _template(source: Source, settings: dict[str, Any]) -> dict[str, str]:
+def _template(source: Original, settings: dict[str, Any]) -> dict[str, str]:
     template = (
         source.text("chat_template.jinja")
         or source.json("chat_template.json").get("chat_template")

@@ -10,8 +10,9 @@ from gguf import GGMLQuantizationType as Type
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from fireside.runtime.errors import FiresideError
+from fireside.runtime.core.errors import FiresideError
 from fireside.runtime.store.convert.source import WIDTHS, Stored
+from fireside.runtime.store.header import Header
 from fireside.runtime.store.reporter import Reporter
 
 QUANT = "Q8_0"
@@ -24,7 +25,7 @@ class Tensor(Struct, frozen=True):
     data: Stored | list[float]
     # For queries and keys: the rows in a head, which ggml's rotary embedding wants interleaved.
     head_rows: int = 0
-    # For tables that the engine adds to, rather than multiplies by.
+    # Write it as float32. The engine needs that for a table that it adds, such as positions.
     exact: bool = False
 
     @property
@@ -58,6 +59,21 @@ def size(output: Output) -> int:
     header = 24 + sum(8 + len(k.encode()) + len(pack(v.value, v.type, True)) for k, v in keys)
     header += sum(24 + len(name) + 8 * len(t.shape) for name, t in output.tensors.items())
     return sum(_padded(length) for length in [header, *(t.length for t in output.tensors.values())])
+
+
+def header(output: Output) -> Header:
+    """What `read_header` will find in the file."""
+    values = output.metadata | {"general.architecture": output.architecture}
+    arrays = {key: value for key, value in values.items() if isinstance(value, list)}
+    tensors = output.tensors.items()
+    return Header(
+        metadata={key: value for key, value in values.items() if key not in arrays},
+        arrays=arrays,
+        tensors={name: tensor.length for name, tensor in tensors},
+        parameters=sum(math.prod(tensor.shape) for _, tensor in tensors),
+        files=[Path(output.name)],
+        types={name: int(tensor.type) for name, tensor in tensors},
+    )
 
 
 def write(output: Output, weights: dict[str, Path], target: Path, reporter: Reporter) -> None:

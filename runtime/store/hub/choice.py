@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 
-from fireside.runtime import machine, setup
-from fireside.runtime.errors import EngineError, FiresideError, NotFound
+from fireside.runtime.core import hardware
+from fireside.runtime.core.errors import FiresideError, NotFound
+from fireside.runtime.core.units import size
 from fireside.runtime.store import catalogue
 from fireside.runtime.store.reference import Reference
 from fireside.runtime.store.variants import Variant
-from fireside.runtime.units import size
 
 # What the weights may take. A quarter of RAM stays free, and the context needs some of the rest.
 RAM_SHARE, GPU_SHARE = 0.6, 0.8
@@ -19,19 +19,25 @@ USUAL = ["Q4_K_M", "UD-Q4_K_M", "UD-Q4_K_XL", "MXFP4", "MXFP4_MOE", "Q4_K_S", "I
 UNQUANTISED = {"F16", "FP16", "BF16", "F32", "FP32"}
 OFFERED = 4
 
+# Gives the bytes on this machine's GPUs. It starts the engine, so it is called only when needed.
+GpuMemory = Callable[[], int]
+
 
 def choose(
-    found: list[Variant], wanted: Reference, size_of: Callable[[Variant], int]
+    found: list[Variant],
+    wanted: Reference,
+    size_of: Callable[[Variant], int],
+    gpu_memory: GpuMemory,
 ) -> tuple[Variant, str]:
     """The variant to pull, and why, where the user left it open."""
     if wanted.file or wanted.quant:
         return _named(found, wanted), ""
-    ram, gpu = machine.total_memory(), _gpu_memory()
+    ram, gpu = hardware.total_memory(), gpu_memory()
     room = ram * RAM_SHARE + gpu * GPU_SHARE
     ours = f"this machine's {size(ram)} of memory" + (f" and {size(gpu)} on GPUs" if gpu else "")
     # Where labels repeat, the plain file sorts before those with a longer name or a subfolder.
     by_quant = {each.quant: each for each in sorted(found, key=lambda each: -len(each.paths[0]))}
-    # Eight bits are not worth moving any layer off a GPU.
+    # Q8_0 must fit a GPU with room to spare: its quality is not worth any layer on the CPU.
     small = min(SMALL, (gpu * GPU_SHARE or room) / 2)
     if "Q8_0" in by_quant and size_of(by_quant["Q8_0"]) <= small:
         return by_quant["Q8_0"], f"it is close to lossless, and small for {ours}"
@@ -58,27 +64,16 @@ def name_of(wanted: Reference, variant: Variant) -> Reference:
     return Reference(wanted.repo, file=variant.paths[0], revision=wanted.revision)
 
 
-def suggestions() -> dict[str, catalogue.Entry]:
+def suggestions(gpu_memory: GpuMemory) -> dict[str, catalogue.ShortName]:
     """A few models that fit, the largest first."""
-    room = machine.total_memory() * RAM_SHARE
-    # Of the GPUs that share the CPU's memory, only Apple's is sure to be much the faster.
-    if machine.gpu_backend() != "metal":
-        room = max(min(room, QUICK_ON_A_CPU), _gpu_memory() * GPU_SHARE)
+    room = hardware.total_memory() * RAM_SHARE
+    # Offer large models only where a GPU runs them: Apple's, which uses RAM, or a discrete one.
+    if hardware.gpu_backend() != "metal":
+        room = max(min(room, QUICK_ON_A_CPU), gpu_memory() * GPU_SHARE)
     offered = [item for item in catalogue.entries().items() if item[1].offer]
     offered.sort(key=lambda item: -item[1].gigabytes)
     fitting = [item for item in offered[:-1] if item[1].gigabytes * 1e9 <= room]
     return dict([*fitting[: OFFERED - 1], offered[-1]])
-
-
-def _gpu_memory() -> int:
-    """The memory of the discrete GPUs that the engine can use."""
-    if machine.gpu_backend() in ("cpu", "metal"):
-        return 0
-    try:
-        return sum(gpu.total for gpu in setup.probe().gpus if gpu.kind == "discrete")
-    except EngineError:
-        # A pull needs no engine.
-        return 0
 
 
 def _named(found: list[Variant], wanted: Reference) -> Variant:

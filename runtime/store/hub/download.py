@@ -4,10 +4,8 @@ import hashlib
 import os
 from pathlib import Path
 
-import httpx2
-
-from fireside.runtime.errors import FiresideError
-from fireside.runtime.store.hub import Repository, explained
+from fireside.runtime.core.errors import FiresideError
+from fireside.runtime.store.hub.repository import Repository
 from fireside.runtime.store.manifest import File
 from fireside.runtime.store.reporter import Reporter
 
@@ -21,9 +19,8 @@ def download(repository: Repository, file: File, folder: Path, reporter: Reporte
     whole, part = folder / file.checksum, folder / f"{file.checksum}.part"
     if whole.exists():
         return whole
-    with explained(repository.name):
-        _fetch(repository, file, part, reporter)
-    if _checksum(part, file, reporter) != file.checksum:
+    _fetch(repository, file, part, reporter)
+    if not is_intact(part, file, reporter):
         part.unlink()
         raise FiresideError(
             f"{file.name} does not match the hub's checksum, and was thrown away", "pull again"
@@ -37,20 +34,20 @@ def fetched(file: File, folder: Path) -> int:
 
 
 def _fetch(repository: Repository, file: File, part: Path, reporter: Reporter) -> None:
-    """Connect again after a break, for as long as each try gets further than the last."""
     part.touch()
     while (before := part.stat().st_size) < file.size:
-        try:
-            _append(repository, file, part, reporter)
-        except httpx2.TransportError:
-            if part.stat().st_size <= before:
-                raise
+        repository.ask(
+            lambda: _append(repository, file, part, reporter), lambda: part.stat().st_size
+        )
         if part.stat().st_size <= before:
             raise FiresideError(f"the hub sent only a part of {file.name}", "pull again")
 
 
 def _append(repository: Repository, file: File, part: Path, reporter: Reporter) -> None:
     start = part.stat().st_size
+    if start >= file.size:
+        # The connection broke after the last byte.
+        return
     last = start + SPAN - 1 if start + SPAN < file.size else ""
     with repository.stream(file.path, f"{start}-{last}" if start or last else "") as response:
         # A server that ignores Range sends the file from its start.
@@ -67,7 +64,8 @@ def _append(repository: Repository, file: File, part: Path, reporter: Reporter) 
             os.fsync(out.fileno())
 
 
-def _checksum(path: Path, file: File, reporter: Reporter) -> str:
+def is_intact(path: Path, file: File, reporter: Reporter) -> bool:
+    """Whether the file at `path` has the hub's checksum for `file`."""
     large = len(file.checksum) == 64
     digest = hashlib.sha256() if large else hashlib.sha1(b"blob %d\0" % file.size)
     reporter.start(f"checking {file.name}", file.size)
@@ -75,4 +73,4 @@ def _checksum(path: Path, file: File, reporter: Reporter) -> str:
         while chunk := data.read(CHUNK):
             digest.update(chunk)
             reporter.advance(len(chunk))
-    return digest.hexdigest()
+    return digest.hexdigest() == file.checksum

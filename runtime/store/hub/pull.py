@@ -1,130 +1,81 @@
 """Pulls a model into the store. It is listed only once all of its files are whole."""
 
 import errno
-import hashlib
 import os
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from filelock import FileLock, Timeout
-from msgspec import Struct, structs
 
-from fireside.runtime.errors import FiresideError, NotFound
+from fireside.runtime.core.errors import FiresideError
+from fireside.runtime.core.units import size
 from fireside.runtime.store import library, manifest
-from fireside.runtime.store.choice import choose, name_of
-from fireside.runtime.store.download import download, fetched
-from fireside.runtime.store.hub import Repository
-from fireside.runtime.store.manifest import File, Manifest
+from fireside.runtime.store.hub.choice import GpuMemory
+from fireside.runtime.store.hub.download import download, fetched, is_intact
+from fireside.runtime.store.hub.order import Order, order_for
+from fireside.runtime.store.hub.repository import Repository
+from fireside.runtime.store.manifest import File
 from fireside.runtime.store.reference import Reference
+from fireside.runtime.store.remove import delete
 from fireside.runtime.store.reporter import Reporter
 from fireside.runtime.store.stored import StoredModel
-from fireside.runtime.store.variants import Variant, projector, variants
-from fireside.runtime.units import size
 
 
-class Order(Struct):
-    """What a pull has to do."""
-
-    folder: Path
-    manifest: Manifest
-    # What to download, and what makes the model's files of it if it is not those files itself.
-    sources: list[File]
-    convert: Callable[[File, dict[str, Path], Path, Reporter], None] | None = None
-
-
-def pull(wanted: Reference, reporter: Reporter) -> StoredModel:
-    repository = Repository(wanted.repo, wanted.revision)
-    wanted = structs.replace(wanted, repo=repository.name)
-    if found := variants(repository.paths):
-        order = _gguf_order(repository, found, wanted, reporter)
-    else:
-        order = _conversion_order(repository, wanted)
+def pull(wanted: Reference, reporter: Reporter, gpu_memory: GpuMemory) -> StoredModel:
+    repository = Repository(wanted.repo, wanted.revision, reporter.say)
+    order = order_for(repository, wanted, gpu_memory)
+    for note in order.notes:
+        reporter.say(note)
     with _writing(wanted), _locked(order.folder, reporter):
         _carry_out(order, repository, reporter)
+        for old in order.replaced:
+            # Another pull, which this one waited for, may have done so already.
+            if old.path.parent.exists():
+                freed = size(delete(old.path.parent))
+                reporter.say(f"deleted the earlier copy, {old.path.name}, which freed {freed}")
     return next(model for model in library.own_models() if model.path.parent == order.folder)
 
 
-def _gguf_order(
-    repository: Repository, found: list[Variant], wanted: Reference, reporter: Reporter
-) -> Order:
-    def size_of(variant: Variant) -> int:
-        if missing := [path for path in variant.paths if path not in repository.paths]:
-            raise NotFound(f"{wanted.repo} lacks the part {missing[0]}", "pull another quant")
-        return sum(map(repository.size, variant.paths))
-
-    # Pulling a stored model again updates it, whatever would be chosen now.
-    origins = [model.origin for model in library.own_models() if model.matches(wanted)]
-    stored = [each for each in found if any(o and o.file == each.paths[0] for o in origins)]
-    variant, reason = (stored[0], "") if stored else choose(found, wanted, size_of)
-    length, exact = size_of(variant), name_of(wanted, variant)
-    if reason:
-        reporter.say(f"chose {variant.quant or variant.paths[0]} ({size(length)}): {reason}")
-    vision = projector(repository.paths, variant.paths[0])
-    listed = Manifest(
-        name=str(exact if wanted.quant or wanted.file else wanted),
-        repo=wanted.repo,
-        quant=variant.quant,
-        files=[repository.file(path) for path in variant.paths],
-        projector=repository.file(vision) if vision else None,
-        revision=wanted.revision,
-        commit=repository.commit,
-    )
-    folder = manifest.folder_for(wanted.repo, exact.quant or exact.file, wanted.revision)
-    return Order(folder, listed, listed.all_files)
+def rehearse(order: Order, reporter: Reporter) -> Iterator[str]:
+    """What a pull would do, as lines of text, or the error that it would end in."""
+    yield from order.notes
+    if not (needed := _needed(order, reporter)):
+        yield f"{order.manifest.name} is up to date"
+        return
+    for file in order.sources if order.convert else needed:
+        yield f"would download {file.name} ({size(_left(order, file))})"
+    for file in needed if order.convert else []:
+        yield f"would convert it to {file.name} ({size(file.size)})"
+    yield f"{order.manifest.name} would need {size(_check_space(order, needed))} of disk space"
 
 
-def _conversion_order(repository: Repository, wanted: Reference) -> Order:
-    from fireside.runtime.store.convert import plan, writer
+def _needed(order: Order, reporter: Reporter) -> list[File]:
+    """The model's files that are not in its folder, or not as the hub has them."""
+    old = manifest.read(order.folder)
 
-    if repository.unsafe:
-        raise FiresideError(
-            f"{wanted.repo} lists {repository.unsafe[0]!r}, which is not a safe file name",
-            "pull another repository",
-        )
-    if wanted.file or wanted.quant not in ("", writer.QUANT):
-        raise NotFound(
-            f"{wanted.repo} has no GGUF files, so no {wanted.file or wanted.quant}",
-            f"pull {wanted.repo} alone, to convert it to {writer.QUANT}",
-        )
-    conversion = plan.plan(repository)
-    sources = [repository.file(path) for path in conversion.weights]
-    stamp = "".join([conversion.digest, *(file.checksum for file in sources)])
-    outputs = {output.name: output for output in conversion.outputs}
-    model, *rest = [
-        File(name, writer.size(output), hashlib.sha256((stamp + name).encode()).hexdigest())
-        for name, output in outputs.items()
-    ]
-    listed = Manifest(
-        name=str(structs.replace(wanted, quant="")),
-        repo=wanted.repo,
-        quant=writer.QUANT,
-        files=[model],
-        projector=rest[0] if rest else None,
-        revision=wanted.revision,
-        commit=repository.commit,
-    )
+    def is_stored(file: File) -> bool:
+        path = order.folder / file.name
+        if not (old and file in old.all_files and path.exists()):
+            return False
+        stat, listed = path.stat(), (order.folder / manifest.MANIFEST).stat()
+        # A converted file has no checksum of its own.
+        is_trusted = order.convert or stat.st_mtime_ns <= listed.st_mtime_ns
+        return stat.st_size == file.size and bool(is_trusted or is_intact(path, file, reporter))
 
-    def convert(file: File, weights: dict[str, Path], target: Path, reporter: Reporter) -> None:
-        writer.write(outputs[file.path], weights, target, reporter)
-
-    folder = manifest.folder_for(wanted.repo, writer.QUANT, wanted.revision)
-    return Order(folder, listed, sources, convert)
+    return [file for file in order.manifest.all_files if not is_stored(file)]
 
 
 def _carry_out(order: Order, repository: Repository, reporter: Reporter) -> None:
     folder, partial = order.folder, order.folder / manifest.PARTIAL
-    old = manifest.read(folder)
-    new = structs.replace(order.manifest, name=old.name) if old else order.manifest
-    needed = [file for file in new.all_files if not _is_stored(file, old, folder)]
+    old, new, needed = manifest.read(folder), order.manifest, _needed(order, reporter)
     if not needed:
         reporter.say(f"{new.name} is up to date")
         return
 
     sources = order.sources if order.convert else needed
-    converted = sum(file.size for file in needed) if order.convert else 0
-    _check_space(new.name, converted + sum(file.size - fetched(file, partial) for file in sources))
+    _check_space(order, needed)
     partial.mkdir(parents=True, exist_ok=True)
     made = {file.path: download(repository, file, partial, reporter) for file in sources}
     if order.convert:
@@ -142,14 +93,8 @@ def _carry_out(order: Order, repository: Repository, reporter: Reporter) -> None
         _keep(made[file.path], folder / file.name)
     manifest.write(folder, new)
     shutil.rmtree(partial)
-    reporter.say(f"pulled {new.name} ({size(sum(file.size for file in new.all_files))})")
-
-
-def _is_stored(file: File, old: Manifest | None, folder: Path) -> bool:
-    path = folder / file.name
-    return bool(
-        old and file in old.all_files and path.exists() and path.stat().st_size == file.size
-    )
+    head = ", with its draft head" if new.head else ""
+    reporter.say(f"pulled {new.name} ({size(sum(file.size for file in new.all_files))}{head})")
 
 
 def _keep(made: Path, target: Path) -> None:
@@ -158,13 +103,22 @@ def _keep(made: Path, target: Path) -> None:
     made.replace(target)
 
 
-def _check_space(name: str, needed: int) -> None:
-    free = shutil.disk_usage(manifest.root()).free
-    if needed > free:
+def _left(order: Order, file: File) -> int:
+    return file.size - fetched(file, order.folder / manifest.PARTIAL)
+
+
+def _check_space(order: Order, needed: list[File]) -> int:
+    """The bytes that it takes to get the `needed` files, once the disk is seen to have them."""
+    converted = sum(file.size for file in needed) if order.convert else 0
+    total = converted + sum(_left(order, f) for f in (order.sources if order.convert else needed))
+    root = manifest.root()
+    free = shutil.disk_usage(next(path for path in [root, *root.parents] if path.exists())).free
+    if total > free:
         raise FiresideError(
-            f"{name} needs {size(needed)} of disk space, and {manifest.root()} has {size(free)}",
+            f"{order.manifest.name} needs {size(total)} of disk space, and {root} has {size(free)}",
             "free some (see `fireside list`), or set FIRESIDE_HOME to a folder on a larger disk",
         )
+    return total
 
 
 @contextmanager

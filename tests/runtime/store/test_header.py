@@ -6,7 +6,7 @@ import gguf
 import numpy as np
 import pytest
 
-from fireside.runtime.errors import FiresideError
+from fireside.runtime.core.errors import FiresideError
 from fireside.runtime.store import quants
 from fireside.runtime.store.header import read_header
 

@@ -12,6 +12,7 @@ from tokenizers import Tokenizer
 from fireside.runtime.store import library
 from fireside.runtime.store.header import read_header
 from tests.conftest import fireside
+from tests.support.bert import Bert
 from tests.support.models import real_file, real_model
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -42,51 +43,15 @@ def test_smollm2_tokenises_exactly_as_its_repository_does():
         assert ours.tokenize(text.encode(), special=True) == list(theirs.encode(text).ids), text
 
 
-def minilm_reference(tokens):
-    """BERT's forward pass and mean pooling, on the repository's float32 weights."""
-    data = real_file(MINILM, "model.safetensors").read_bytes()
-    start = 8 + int.from_bytes(data[:8], "little")
-    header = json.loads(data[8:start])
-
-    def get(name):
-        shape, offset = header[name]["shape"], start + header[name]["data_offsets"][0]
-        return np.frombuffer(data, "<f4", np.prod(shape), offset).reshape(shape)
-
-    def dense(x, name):
-        return x @ get(f"{name}.weight").T + get(f"{name}.bias")
-
-    def norm(x, name):
-        x = (x - x.mean(-1, keepdims=True)) / x.std(-1, keepdims=True)
-        return x * get(f"{name}.LayerNorm.weight") + get(f"{name}.LayerNorm.bias")
-
-    rows = {"word": tokens, "position": slice(len(tokens)), "token_type": 0}
-    x = sum(get(f"embeddings.{kind}_embeddings.weight")[at] for kind, at in rows.items())
-    x = norm(x, "embeddings")
-    for layer in (f"encoder.layer.{n}" for n in range(6)):
-        q, k, v = (
-            dense(x, f"{layer}.attention.self.{part}").reshape(-1, 12, 32).swapaxes(0, 1)
-            for part in ("query", "key", "value")
-        )
-        scores = q @ k.swapaxes(1, 2) / np.sqrt(32)
-        shares = np.exp(scores - scores.max(-1, keepdims=True))
-        mixed = (shares / shares.sum(-1, keepdims=True) @ v).swapaxes(0, 1).reshape(-1, 384)
-        x = norm(x + dense(mixed, f"{layer}.attention.output.dense"), f"{layer}.attention.output")
-        up = dense(x, f"{layer}.intermediate.dense")
-        up = up / 2 * (1 + np.tanh(0.7978846 * (up + 0.044715 * up**3)))
-        x = norm(x + dense(up, f"{layer}.output.dense"), f"{layer}.output")
-    return x.mean(0) / np.linalg.norm(x.mean(0))
-
-
 def test_minilm_gives_the_reference_vectors():
-    settings = json.loads(real_file(MINILM, "tokenizer.json").read_text()) | {"padding": None}
-    theirs = Tokenizer.from_str(json.dumps(settings)).compile()
+    theirs = Bert(MINILM)
     ours = llama_cpp.Llama(
         str(real_model("minilm")), embedding=True, n_threads_batch=1, verbose=False
     )
     for text in ["A man is eating food.", "Naïve CAFÉS don't tokenize 日本語, in 2024!"]:
-        tokens = list(theirs.encode(text).ids)
+        tokens = theirs.tokens(text)
         assert ours.tokenize(text.encode()) == tokens
-        assert np.dot(ours.embed(text, normalize=True), minilm_reference(tokens)) > 0.99
+        assert np.dot(ours.embed(text, normalize=True), theirs.embedding(text)) > 0.99
 
 
 def tiny_llama(config=(), tokenizer=(), extra=()):

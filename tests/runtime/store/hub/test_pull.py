@@ -1,5 +1,6 @@
 """`fireside pull` against a loopback hub, with the faults that real pulls meet."""
 
+import hashlib
 import json
 import os
 import random
@@ -9,14 +10,12 @@ import time
 from pathlib import Path
 
 import pytest
-from huggingface_hub import constants, hf_api
 
-from fireside.cli.progress import Bar
-from fireside.runtime.store import download, library
-from fireside.runtime.store.pull import pull as pull_model
-from fireside.runtime.store.reference import Reference
+from fireside.runtime.core.errors import FiresideError
+from fireside.runtime.store import library
+from fireside.runtime.store.hub import download
 from tests.conftest import FIRESIDE, fireside
-from tests.support.hub import Hub
+from tests.support.hub import COMMIT, Hub
 from tests.support.scripted import scripted_model
 
 DATA = random.Random(1).randbytes(1_000_000)
@@ -46,22 +45,14 @@ def stored():
 @pytest.mark.parametrize("ignores_range", [False, True])
 def test_a_dropped_download_goes_on_in_a_new_process(hub, ignores_range):
     hub.stop_at, hub.ignores_range = 600_000, ignores_range
-    assert "connection" in pull().stderr
+    with start_pull() as first:
+        assert any("connection to the hub failed" in line for line in first.stderr)
+        first.kill()
     assert library.models() == []
     hub.stop_at, hub.requests = None, []
     assert pull().returncode == 0
     assert hub.downloads() == [(FILE, "bytes=600000-")]
     assert stored() == DATA
-
-
-@pytest.fixture
-def pull_here(hub, monkeypatch):
-    """Pull in this process, where the hub library has long since read its settings."""
-    monkeypatch.setattr(constants, "ENDPOINT", hub.url)
-    monkeypatch.setattr(hf_api.api, "endpoint", hub.url)
-    template = hub.url + "/{repo_id}/resolve/{revision}/{filename}"
-    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-    return lambda: pull_model(Reference("a/m"), Bar())
 
 
 @pytest.mark.parametrize("ignores_range", [False, True])
@@ -142,7 +133,7 @@ def test_a_home_that_cannot_be_written_is_named(hub, home):
         (403, {"X-Error-Message": "It is awaiting a review."}, "hf_secret", "awaiting a review"),
         (403, {"X-Error-Message": "Access to this resource is disabled."}, "", "another repo"),
         (402, {"X-Error-Code": "EgressLimitReached"}, "hf_secret", "allowance"),
-        (429, {"RateLimit": '"api";r=0;t=55'}, "hf_secret", "in 55 s"),
+        (429, {"RateLimit": '"api";r=0;t=955'}, "hf_secret", "in 955 s"),
     ],
 )
 def test_each_refusal_has_its_own_next_step(hub, monkeypatch, status, headers, token, words):
@@ -229,3 +220,65 @@ def test_a_second_pull_waits_and_takes_over_when_the_first_is_killed(hub, home):
             first.kill()
             assert "resuming" in second.stderr.read()
     assert stored() == DATA
+
+
+def test_after_a_failed_checksum_the_next_pull_starts_afresh(hub, pull_here):
+    hub.checksums[FILE] = hashlib.sha256(DATA).hexdigest()
+    hub.repos["a/m"][FILE] = DATA[::-1]
+    with pytest.raises(FiresideError, match="checksum"):
+        pull_here()
+    hub.repos["a/m"][FILE] = DATA
+    assert pull_here().path.read_bytes() == DATA
+
+
+def test_a_mirror_that_has_checksums_only_by_branch_is_still_checked(hub, pull_here):
+    hub.opaque = [COMMIT, "main"]
+    with pytest.raises(FiresideError, match="no size and checksum"):
+        pull_here()
+    hub.opaque, hub.checksums[FILE] = [COMMIT], "0" * 64
+    with pytest.raises(FiresideError, match="checksum"):
+        pull_here()
+    hub.checksums = {}
+    assert pull_here().path.read_bytes() == DATA
+    assert not [path for method, path, _ in hub.requests if method == "GET" and "/main/" in path]
+
+
+def test_a_mirror_that_lists_no_sizes_is_asked_once_about_a_file(hub, pull_here):
+    hub.lists_sizes, hub.opaque = False, [COMMIT]
+    assert pull_here().path.read_bytes() == DATA
+    asked = [path for method, path, _ in hub.requests if method == "HEAD"]
+    assert asked == [f"/a/m/resolve/{revision}/{FILE}" for revision in (COMMIT, "main")]
+
+
+def test_pulling_again_mends_a_file_that_was_cut_short(pull_here):
+    pull_here().path.write_bytes(DATA[:10])
+    assert pull_here().path.read_bytes() == DATA
+
+
+def test_an_update_that_is_cut_short_lists_no_mix_of_old_and_new(hub, pull_here, monkeypatch):
+    def keep_one(made, target):
+        made.replace(target)
+        raise KeyboardInterrupt
+
+    parts = [f"m-Q4_K_M-0000{n}-of-00002.gguf" for n in (1, 2)]
+    hub.repos["a/m"] = {part: b"old" + part.encode() for part in parts}
+    pull_here()
+    hub.repos["a/m"] = {part: b"new" + part.encode() for part in parts}
+    monkeypatch.setattr("fireside.runtime.store.hub.pull._keep", keep_one)
+    with pytest.raises(KeyboardInterrupt):
+        pull_here()
+    assert library.models() == []
+
+
+def test_an_update_deletes_the_files_that_the_repository_has_dropped(hub, pull_here):
+    hub.repos["a/m"]["mmproj-F16.gguf"] = b"old"
+    projector = pull_here().projector
+    del hub.repos["a/m"]["mmproj-F16.gguf"]
+    hub.repos["a/m"][FILE] = b"new"
+    assert pull_here().projector is None and not projector.exists()
+
+
+def test_pulling_again_keeps_the_quant_though_a_better_one_has_come(hub, pull_here):
+    pull_here()
+    hub.repos["a/m"]["m-Q8_0.gguf"] = b"better"
+    assert pull_here().quant == "Q4_K_M" and len(library.models()) == 1

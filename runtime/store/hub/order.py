@@ -1,0 +1,180 @@
+"""Decides what a pull has to do, and writes nothing."""
+
+import hashlib
+from collections.abc import Callable, Collection
+from functools import partial
+from pathlib import Path
+
+from msgspec import Struct, structs
+
+from fireside.runtime.core.errors import EngineError, FiresideError, NotFound
+from fireside.runtime.core.units import size
+from fireside.runtime.store import catalogue, library, manifest
+from fireside.runtime.store.header import Header
+from fireside.runtime.store.hub.choice import GpuMemory, choose, name_of
+from fireside.runtime.store.hub.repository import Repository
+from fireside.runtime.store.manifest import File, Manifest
+from fireside.runtime.store.reference import Reference
+from fireside.runtime.store.reporter import Reporter
+from fireside.runtime.store.stored import StoredModel
+from fireside.runtime.store.variants import Contents, Variant
+
+
+class Order(Struct):
+    folder: Path
+    manifest: Manifest
+    # Gives the model's header, with the arrays named, before any weight is fetched.
+    header: Callable[[Collection[str]], Header]
+    # What to download, and what makes the model's files of it if it is not those files itself.
+    sources: list[File]
+    convert: Callable[[File, dict[str, Path], Path, Reporter], None] | None = None
+    # The stored copies that the new one takes the place of.
+    replaced: list[StoredModel] = []
+    # What was decided and why, for the user.
+    notes: list[str] = []
+
+
+def order_for(repository: Repository, wanted: Reference, gpu_memory: GpuMemory) -> Order:
+    wanted, contents = structs.replace(wanted, repo=repository.name), repository.contents
+    has_model = contents.variants or any(p.endswith(".safetensors") for p in repository.paths)
+    if wanted.file in contents.heads or (contents.heads and not has_model):
+        raise NotFound(
+            f"{wanted.file or min(contents.heads)} in {wanted.repo} is a draft head, not a model",
+            "pull the model that it was made for, which brings a head that is published beside it",
+        )
+    if not contents.variants:
+        return _conversion_order(repository, wanted)
+    order = _gguf_order(repository, wanted, gpu_memory)
+    if (name := catalogue.short_name(wanted.repo)) and (caveat := catalogue.entries()[name].caveat):
+        order.notes.append(caveat)
+    return order
+
+
+def _gguf_order(repository: Repository, wanted: Reference, gpu_memory: GpuMemory) -> Order:
+    contents, own = repository.contents, library.own_models()
+    outdated = [model for model in own if _is_outdated(model, wanted.repo, contents)]
+    current = library.pick([m for m in own if m.is_from(wanted.repo) or m in outdated], str(wanted))
+    variant, reason = _same_variant(current, contents), ""
+    if not variant:
+        variant, reason = choose(contents.variants, wanted, repository.length, gpu_memory)
+    length = size(repository.length(variant))
+    notes = [f"chose {variant.quant or variant.paths[0]} ({length}): {reason}"] if reason else []
+
+    exact = name_of(wanted, variant)
+    name = str(exact if wanted.quant or wanted.file else wanted)
+    folder = manifest.folder_for(wanted.repo, exact.quant or exact.file, wanted.revision)
+    old = manifest.read(folder)
+    # By name, so as to include a copy that is left from an upgrade cut short at its last step.
+    replaced = [
+        m for m in outdated if current and m.name == current.name and m.path.parent != folder
+    ]
+    former = next((m.origin.repo for m in replaced if m.origin and not m.is_from(wanted.repo)), "")
+    if former:
+        name = replaced[0].name
+        notes.append(
+            f"{name} now comes from {wanted.repo}, which has a draft head; the copy from {former} "
+            "is deleted once the new one is whole"
+        )
+    elif current and current.origin and current.path.parent != folder and not replaced:
+        notes.append(
+            f"{wanted.repo} no longer has {current.path.name}; your copy stays until "
+            f"`fireside rm {current.origin}`"
+        )
+    vision = contents.projector(variant.paths[0])
+    listed = Manifest(
+        name=old.name if old else name,
+        repo=wanted.repo,
+        quant=variant.quant,
+        files=[repository.file(path) for path in variant.paths],
+        projector=repository.file(vision) if vision else None,
+        revision=wanted.revision,
+        commit=repository.commit,
+        replaces=former or (old.replaces if old else ""),
+    )
+    listed = structs.replace(listed, head=_head(repository, listed, old, notes))
+    header = partial(repository.header, variant.paths)
+    return Order(folder, listed, header, listed.all_files, replaced=replaced, notes=notes)
+
+
+def _is_outdated(model: StoredModel, repo: str, contents: Contents) -> bool:
+    """Whether an earlier release stored `model` under a name that now means other files."""
+    if model.is_from(repo):
+        # It took a draft head for the model, and not because the user named that file.
+        was_named = model.name.lower().endswith(".gguf")
+        return bool(model.origin and model.origin.file in contents.heads and not was_named)
+    return "/" not in model.name and model.is_from(*catalogue.former_repos(repo))
+
+
+def _same_variant(model: StoredModel | None, contents: Contents) -> Variant | None:
+    """Pulling a stored model again keeps its quant, whatever would be chosen now."""
+    if not model or not model.origin or model.origin.file in contents.heads:
+        return None
+    same = [each for each in contents.variants if each.paths[0] == model.origin.file]
+    same += [each for each in contents.variants if each.unique and each.quant == model.quant]
+    return same[0] if same else None
+
+
+def _head(
+    repository: Repository, new: Manifest, old: Manifest | None, notes: list[str]
+) -> File | None:
+    """The draft head that is worth its download. A note says why one is not."""
+    parts = [file.path for file in new.files]
+    if not (path := repository.contents.head(parts[0])):
+        return None
+    file = repository.file(path)
+    if file.name.lower() in (each.name.lower() for each in new.all_files):
+        file = structs.replace(file, renamed=f"head-{file.name}")
+    if old and (old.head, old.files) == (file, new.files):
+        return file
+    try:
+        model = repository.header(parts)
+        if (
+            not model.head
+            and (head := repository.header([path])).is_head
+            and head.drafts_for(model)
+        ):
+            return file
+        why = "the model's file holds one" if model.head else "the engine cannot use it"
+    except EngineError as error:
+        why = error.message
+    notes.append(f"the draft head {path} is left out: {why}")
+    return None
+
+
+def _conversion_order(repository: Repository, wanted: Reference) -> Order:
+    from fireside.runtime.store.convert import plan, writer
+
+    if repository.unsafe:
+        raise FiresideError(
+            f"{wanted.repo} lists {repository.unsafe[0]!r}, which is not a safe file name",
+            "pull another repository",
+        )
+    if wanted.file or wanted.quant not in ("", writer.QUANT):
+        raise NotFound(
+            f"{wanted.repo} has no GGUF files, so no {wanted.file or wanted.quant}",
+            f"pull {wanted.repo} alone, to convert it to {writer.QUANT}",
+        )
+    conversion = plan.plan(repository)
+    sources = [repository.file(path) for path in conversion.weights]
+    stamp = "".join([conversion.digest, *(file.checksum for file in sources)])
+    outputs = {output.name: output for output in conversion.outputs}
+    model, *rest = [
+        File(name, writer.size(output), hashlib.sha256((stamp + name).encode()).hexdigest())
+        for name, output in outputs.items()
+    ]
+    folder = manifest.folder_for(wanted.repo, writer.QUANT, wanted.revision)
+    old = manifest.read(folder)
+    listed = Manifest(
+        name=old.name if old else str(structs.replace(wanted, quant="")),
+        repo=wanted.repo,
+        quant=writer.QUANT,
+        files=[model],
+        projector=rest[0] if rest else None,
+        revision=wanted.revision,
+        commit=repository.commit,
+    )
+
+    def convert(file: File, weights: dict[str, Path], target: Path, reporter: Reporter) -> None:
+        writer.write(outputs[file.path], weights, target, reporter)
+
+    return Order(folder, listed, lambda _: writer.header(conversion.outputs[0]), sources, convert)

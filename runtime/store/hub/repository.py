@@ -1,0 +1,122 @@
+"""One repository on the Hugging Face hub: its files, their checksums and their bytes."""
+
+import re
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+import httpx2
+import huggingface_hub as hf
+from huggingface_hub import constants
+from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+
+from fireside.runtime.core.errors import FiresideError, NotFound
+from fireside.runtime.store.header import Header, fetch_header, joined
+from fireside.runtime.store.hub.failures import check_settings, explained
+from fireside.runtime.store.hub.retry import patiently
+from fireside.runtime.store.manifest import File
+from fireside.runtime.store.reference import is_safe
+from fireside.runtime.store.variants import Contents, Variant
+
+Result = TypeVar("Result")
+# A SHA-256 for large files, and Git's SHA-1 for small ones.
+CHECKSUM = re.compile("[0-9a-f]{40}|[0-9a-f]{64}")
+
+
+class Repository:
+    """A repository at one commit, so that a push during a pull cannot mix two versions."""
+
+    def __init__(self, name: str, revision: str, say: Callable[[str], None]) -> None:
+        """`say` is told of each wait for the hub."""
+        check_settings()
+        self._say, self._revision = say, revision
+        listing = partial(
+            hf.model_info,
+            name,
+            revision=None if revision == "main" else revision,
+            files_metadata=True,
+            timeout=constants.HF_HUB_ETAG_TIMEOUT,
+        )
+        with explained(name):
+            info = patiently(listing, say, is_first=True)
+        # The hub's own letter case. A renamed repository keeps the name that the user knows.
+        self.name = info.id if info.id.lower() == name.lower() else name
+        self.commit = info.sha or revision
+        self._sizes = {file.rfilename: file.size for file in info.siblings or []}
+        self._files: dict[str, File] = {}
+        self.paths = [path for path in self._sizes if is_safe(path)]
+        self.unsafe = [path for path in self._sizes if not is_safe(path)]
+        self.contents = Contents(self.paths, self.size)
+
+    def size(self, path: str) -> int:
+        # Mirrors may leave sizes out of the listing.
+        return self._sizes[path] or self.file(path).size
+
+    def ask(self, request: Callable[[], Result], progress: Callable[[], int] = lambda: 0) -> Result:
+        """Make a request, again after a passing failure, and explain a lasting one."""
+        with explained(self.name):
+            return patiently(request, self._say, progress=progress)
+
+    def has(self, variant: Variant) -> bool:
+        return all(path in self._sizes for path in variant.paths)
+
+    def length(self, variant: Variant) -> int:
+        """The bytes in all its parts."""
+        if missing := [path for path in variant.paths if path not in self._sizes]:
+            raise NotFound(f"{self.name} lacks the part {missing[0]}", "pull another quant")
+        return sum(map(self.size, variant.paths))
+
+    def file(self, path: str) -> File:
+        if path not in self._files:
+            self._files[path] = self._look_up(path)
+        return self._files[path]
+
+    def _look_up(self, path: str) -> File:
+        # Some mirrors know a checksum only by branch. The bytes still come from the commit, so a
+        # push in between fails the check.
+        for revision in (self.commit, self._revision):
+            url = hf.hf_hub_url(self.name, path, revision=revision)
+            found = self.ask(partial(hf.get_hf_file_metadata, url))
+            if found.size is not None and found.etag and CHECKSUM.fullmatch(found.etag):
+                return File(path, found.size, found.etag)
+        raise FiresideError(
+            f"the hub gives no size and checksum for {path}", "check HF_ENDPOINT and any proxy"
+        )
+
+    def read(self, path: str, limit: int) -> bytes:
+        """The first `limit` bytes of a file."""
+
+        def start() -> bytes:
+            data = bytearray()
+            with self.stream(path, f"0-{limit - 1}") as response:
+                for chunk in response.iter_bytes():
+                    data += chunk
+                    if len(data) >= limit:
+                        break
+            return bytes(data[:limit])
+
+        return self.ask(start)
+
+    def header(self, parts: list[str], arrays: Collection[str] = ()) -> Header:
+        """The header of a model, from only the start of each of its parts."""
+        return joined(
+            [
+                fetch_header(Path(part), self.size(part), partial(self.read, part), arrays)
+                for part in parts
+            ]
+        )
+
+    @contextmanager
+    def stream(self, path: str, byte_range: str = "") -> Iterator[httpx2.Response]:
+        # The client drops the token when it follows a redirect to another host.
+        headers = build_hf_headers() | {"Accept-Encoding": "identity"}
+        if byte_range:
+            headers["Range"] = f"bytes={byte_range}"
+        url = hf.hf_hub_url(self.name, path, revision=self.commit)
+        with hf.get_session().stream(
+            "GET", url, headers=headers, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT
+        ) as response:
+            hf.hf_raise_for_status(response)
+            yield response

@@ -1,0 +1,155 @@
+"""Draft heads from the hub to the engine, and short names that moved to a repository with one."""
+
+import json
+
+import pytest
+
+from fireside.runtime.store import library, manifest
+from tests.conftest import fireside
+from tests.support.heads import counting_model
+from tests.support.scripted import scripted_model
+
+MODEL, HEAD = "m-Q4_K_M.gguf", "MTP/m-Q8_0-MTP.gguf"
+OLD, NEW = "lmstudio-community/Qwen3.5-9B-GGUF", "unsloth/Qwen3.5-9B-MTP-GGUF"
+
+
+def pair(folder, kind):
+    return [path.read_bytes() for path in counting_model(folder, kind)]
+
+
+def run(*args):
+    done = fireside(*args)
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+def chat(name="a/m"):
+    return run("chat", name, "hi", "--max-tokens", 20, "--temperature", 0)
+
+
+def uses_head():
+    (status,) = json.loads(run("ps", "--json").stdout)
+    assert run("ps").stdout.split()[-1] == ("yes" if status["draft_head"] else "no")
+    return status["draft_head"]
+
+
+def whole_downloads(hub):
+    return [name for name, asked in hub.downloads() if not asked]
+
+
+@pytest.mark.parametrize(
+    ("kind", "path"),
+    [
+        ("mtp beside", HEAD),
+        ("mtp beside", f"MTP/{MODEL}"),
+        ("assistant", "mtp-m-Q8_0.gguf"),
+        ("eagle3", "eagle3-m-Q8_0.gguf"),
+    ],
+)
+def test_a_pull_brings_the_head_and_the_engine_uses_it(hub, tmp_path, kind, path):
+    model, head = pair(tmp_path, kind)
+    hub.repos["a/m"] = {MODEL: model, path: head, "dflash-m-Q8_0.gguf": b"other"}
+    assert "with its draft head" in run("pull", "a/m").stderr
+    assert "dflash-m-Q8_0.gguf" not in dict(hub.downloads())
+    (stored,) = library.models()
+    assert (stored.path.read_bytes(), stored.head.read_bytes()) == (model, head)
+    assert str(stored.head) in run("show", "a/m").stdout
+    assert "warning: the draft head" not in chat().stderr
+    assert uses_head()
+
+
+def test_pulling_again_adds_only_the_head_and_a_loaded_model_takes_it_up(hub, tmp_path):
+    model, head = pair(tmp_path, "mtp beside")
+    hub.repos["a/m"] = {MODEL: model}
+    alone = chat().stdout
+    assert not uses_head()
+    hub.repos["a/m"][HEAD], hub.requests = head, []
+    run("pull", "a/m")
+    assert whole_downloads(hub) == ["m-Q8_0-MTP.gguf"]
+    assert chat().stdout == alone
+    assert uses_head()
+    assert manifest.read(library.find("a/m").path.parent).version == 1
+
+
+@pytest.mark.parametrize("harm", ["missing", "cut", "zeroed"])
+def test_a_spoilt_head_is_a_warning_that_a_pull_mends(hub, tmp_path, harm):
+    model, head = pair(tmp_path, "assistant")
+    hub.repos["a/m"] = {MODEL: model, HEAD: head}
+    sound, path = chat().stdout, library.find("a/m").head
+    run("stop")
+    path.unlink()
+    if harm != "missing":
+        path.write_bytes(head[:-100] if harm == "cut" else bytes(len(head)))
+    done = chat()
+    assert "warning: the draft head is not used" in done.stderr
+    assert done.stdout == sound and not uses_head()
+    run("pull", "a/m")
+    assert path.read_bytes() == head
+
+
+@pytest.mark.parametrize(
+    ("model", "head", "words"),
+    [("mtp", "mtp beside", "holds one"), ("eagle3", "assistant", "cannot use it")],
+)
+def test_a_head_that_would_not_be_used_is_not_fetched(hub, tmp_path, model, head, words):
+    hub.repos["a/m"] = {MODEL: pair(tmp_path, model)[0], HEAD: pair(tmp_path, head)[1]}
+    assert words in run("pull", "a/m").stderr
+    assert whole_downloads(hub) == [MODEL]
+    assert json.loads(run("show", "a/m", "--json").stdout)["draft_head"] == (model == "mtp")
+
+
+def test_a_head_alone_is_refused_as_one(hub):
+    hub.repos = {"a/m": {MODEL: b"model", HEAD: b"head"}, "a/d": {"m-DFlash-Q8_0.gguf": b"head"}}
+    for name in (f"a/m/{HEAD}", "a/d"):
+        assert "is a draft head, not a model" in fireside("pull", name).stderr
+    assert hub.downloads() == []
+
+
+def store_as_release_0_1(name, repo, quant, path, data):
+    folder = manifest.folder_for(repo, quant)
+    folder.mkdir(parents=True)
+    (folder / path.rpartition("/")[2]).write_bytes(data)
+    files = [{"path": path, "size": len(data), "checksum": "0" * 64}]
+    facts = {"name": name, "repo": repo, "quant": quant, "files": files, "projector": None}
+    facts |= {"revision": "main", "commit": "", "version": 1}
+    (folder / "manifest.json").write_text(json.dumps(facts))
+    return folder
+
+
+def test_a_head_that_was_once_taken_for_the_model_gives_way_to_it(hub):
+    hub.repos["a/m"] = {MODEL: b"model", HEAD: b"head"}
+    store_as_release_0_1("a/m", "a/m", "Q8_0", HEAD, b"head")
+    assert "deleted the earlier copy" in run("pull", "a/m").stderr
+    assert [(each.name, each.path.name) for each in library.models()] == [("a/m", MODEL)]
+
+
+def test_a_short_name_that_moved_finds_the_old_copy_until_a_pull_replaces_it(hub, home, tmp_path):
+    old, new = (scripted_model(tmp_path / "m.gguf", word).read_bytes() for word in ("Old", "New"))
+    folder = store_as_release_0_1("qwen3.5:9b", OLD, "Q6_K", "m-Q6_K.gguf", old)
+    with (home / "config.toml").open("a") as config:
+        config.write('[presets.mine]\nmodel = "qwen3.5"\n')
+    names = ["qwen3.5:9b", "qwen3.5", "qwen3.5:9b-q6_k", "mine", OLD]
+    assert {chat(name).stdout.strip() for name in names} == {"Old"}
+    assert hub.requests == []
+
+    hub.repos[NEW] = {"m-Q4_K_M.gguf": b"other", "m-Q6_K.gguf": new}
+    hub.checksums["m-Q6_K.gguf"] = "0" * 64
+    assert fireside("pull", "qwen3.5").returncode == 1
+    assert chat("qwen3.5").stdout.strip() == "Old"
+
+    hub.checksums = {}
+    said = run("pull", "qwen3.5").stderr
+    assert f"now comes from {NEW}" in said and "deleted the earlier copy" in said
+    assert not folder.exists()
+    assert [(each.name, each.quant) for each in library.models()] == [("qwen3.5:9b", "Q6_K")]
+    assert "up to date" in run("pull", "qwen3.5").stderr
+    assert "was replaced by qwen3.5:9b" in fireside("rm", OLD).stderr
+    assert {chat(name).stdout.strip() for name in names} == {"New"}
+    assert len(json.loads(run("ps", "--json").stdout)) == 1
+
+
+def test_a_copy_that_was_pulled_by_its_repositorys_name_is_kept(hub):
+    hub.repos = {OLD: {MODEL: b"old"}, NEW: {MODEL: b"new"}}
+    run("pull", OLD)
+    run("pull", "qwen3.5")
+    assert [library.find(name).path.read_bytes() for name in (OLD, "qwen3.5")] == [b"old", b"new"]

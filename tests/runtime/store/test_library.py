@@ -1,0 +1,37 @@
+"""Finding the models in our own store."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+from msgspec.structs import replace
+
+from fireside.runtime.core.errors import FiresideError, NotFound
+from fireside.runtime.store import library, manifest
+from tests.support.models import install
+from tests.support.scripted import scripted_model
+
+
+def test_a_store_of_version_1_opens(home):
+    shutil.copytree(Path(__file__).parents[2] / "fixtures/store-v1/models", home / "models")
+    model = library.find("some/model-gguf:q4_k_m")
+    assert (model.name, model.size) == ("Some/Model-GGUF", 550)
+    assert model.path.name == "m-Q4_K_M-00001-of-00002.gguf"
+    assert model.projector.name == "mmproj-F16.gguf"
+
+
+def test_a_manifest_of_a_newer_format_is_named_and_hides_no_other_model(home, tmp_path):
+    file = scripted_model(tmp_path / "m.gguf", "hi")
+    folder = library.find(install(file, "a/new")).path.parent
+    install(file, "a/old")
+    manifest.write(folder, replace(manifest.read(folder), version=manifest.VERSION + 1))
+    assert [model.name for model in library.models()] == ["a/old"]
+    with pytest.raises(FiresideError, match="newer fireside"):
+        manifest.read(folder)
+
+
+def test_one_revision_of_a_model_does_not_stand_in_for_another(home, tmp_path):
+    install(scripted_model(tmp_path / "m.gguf", "hi"), "a/m")
+    assert library.find("a/m/tree/main").name == "a/m"
+    with pytest.raises(NotFound):
+        library.find("a/m/tree/v2")
