@@ -5,7 +5,6 @@ import os
 import subprocess
 import sys
 import time
-import tomllib
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -20,7 +19,6 @@ def run(command, failure):
 
 
 def install_packages():
-    """Everything but the engine, which pip would compile without our flags."""
     print(f"installing Python packages in {VENV}", flush=True)
     pip = VENV / "bin/pip"
     if not (PYTHON.exists() and pip.exists() and os.fsencode(VENV) in pip.read_bytes()):
@@ -29,12 +27,12 @@ def install_packages():
             [Path(sys.executable).resolve(), "-m", "venv", "--clear", VENV],
             "Python could not make .venv; on Debian or Ubuntu, install python3-venv",
         )
-    needs = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
-    # diskcache is all that the engine's bindings need beyond what fireside does.
-    packages = ["diskcache", *(need for need in needs if not need.startswith("llama-cpp-python"))]
     failure = "pip failed, as it says above; check the network, then run this again"
-    run([*PIP, "install", "--no-warn-conflicts", "-c", "constraints.txt", *packages], failure)
-    run([*PIP, "install", "--no-deps", "--editable", "."], failure)
+    # Most modules are never imported, and Python compiles the others as it meets them, if it may.
+    options = ["--no-warn-conflicts", "--compile" if sys.dont_write_bytecode else "--no-compile"]
+    run([*PIP, "install", *options, "-c", "constraints.txt", "--editable", "."], failure)
+    # This tells fireside that the environment is its own, to keep its CPU kernels in.
+    (VENV / "lib/fireside").mkdir(exist_ok=True)
 
 
 def main():
@@ -44,15 +42,12 @@ def main():
     if ready.exists() and ready.stat().st_mtime > began:
         return
     install_packages()
-    if sys.argv[1] == "setup":
-        # It is about to install the engine itself, with the user's options.
-        return
     before = ready.read_text().strip() if ready.exists() else ""
     backend = os.environ.get("FIRESIDE_BACKEND") or before
-    has_engine = subprocess.run([*PIP, "check"], capture_output=True).returncode == 0
-    if backend != before or not has_engine:
-        setup = [VENV / "bin/fireside", "setup", *(["--backend", backend] if backend else [])]
-        if status := subprocess.run(setup).returncode:
+    # `setup` is about to do this itself, with the user's options.
+    if backend != before and sys.argv[1] != "setup":
+        status = subprocess.run([VENV / "bin/fireside", "setup"]).returncode
+        if status:
             sys.exit(status)
     ready.write_text(f"{backend}\n")
 

@@ -1,0 +1,1 @@
+"""Fetching and building the engine."""

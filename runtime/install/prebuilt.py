@@ -1,0 +1,159 @@
+"""Fetch the wheel that the bindings' author has built for a back end, from an index of theirs."""
+
+import contextlib
+import hashlib
+import html
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+
+import httpx2
+from packaging.tags import Tag, sys_tags
+from packaging.utils import InvalidWheelFilename, parse_wheel_filename
+
+from fireside.runtime.core import bindings, hardware
+from fireside.runtime.core.errors import EngineError
+from fireside.runtime.core.units import size
+from fireside.runtime.install.site import Site
+
+SETTING = "FIRESIDE_ENGINE_INDEX"
+INDEXES = "https://abetlen.github.io/llama-cpp-python/whl"
+CUDA_WHEELS = (132, 130, 125, 124, 123, 122, 121, 118)
+CUDA_LIBRARIES = "cuda-toolkit[cudart,cublas]"
+# Seconds of silence to bear: from an index, and in the middle of a download.
+PATIENCE, STALL = 5.0, 20.0
+# Breaks in one download to go on from.
+BREAKS = 5
+
+
+class Unreachable(EngineError):
+    """The indexes do not answer, so no other back end's is worth asking."""
+
+
+def variant(backend: str) -> str:
+    """The name of the back end's index."""
+    return _cuda_variant() if backend == "cuda" else {"rocm": "rocm72"}.get(backend, backend)
+
+
+def name(backend: str) -> str:
+    # The best tag names the processor's family and the version of the system's libraries.
+    return f"{variant(backend)}-{bindings.VERSION}-{next(iter(sys_tags())).platform}"
+
+
+def wheel(site: Site, backend: str) -> Path:
+    base = (os.environ.get(SETTING) or INDEXES).rstrip("/")
+    page = f"{base}/{variant(backend)}/{bindings.PACKAGE}/"
+    with _explained(Unreachable, "its index"), _client() as client:
+        listing = client.get(page, timeout=PATIENCE)
+        if listing.is_error:
+            raise EngineError(f"its index answers {listing.status_code} {listing.reason_phrase}")
+        url = _best_link(listing)
+        path = site.scratch / f"{backend}.whl"
+        with _explained(EngineError, "its download"):
+            _download(site, client, url, path)
+    kind, _, expected = url.fragment.partition("=")
+    with path.open("rb") as data:
+        if kind == "sha256" and hashlib.file_digest(data, kind).hexdigest() != expected.lower():
+            raise EngineError("its download does not match the index's checksum")
+    return path
+
+
+def add_libraries(site: Site, backend: str, folder: Path) -> None:
+    """A CUDA wheel leaves some to the toolkit, and a machine with only a driver has none."""
+    if backend != "cuda":
+        return
+    site.say("fetching NVIDIA's runtime and cuBLAS")
+    label, target = "Fetching NVIDIA's libraries", site.scratch / "nvidia"
+    site.progress(label)
+
+    def watch(line: str) -> None:
+        if fetched := re.match(r"Progress (\d+) of ([1-9]\d*)", line):
+            site.progress(label, int(fetched[1]), int(fetched[2]))
+
+    wanted = f"{CUDA_LIBRARIES}=={variant(backend)[2:4]}.*"
+    options = ["--no-user", "--only-binary", ":all:", "--progress-bar", "raw"]
+    site.pip("install", *options, "--target", target, wanted, watch=watch)
+    # Each of the engine's libraries looks for those that it needs beside itself.
+    beside = {folder / "llama_cpp/lib", *(path.parent for path in folder.rglob("libggml-cuda*"))}
+    for library in target.glob("nvidia/*/lib/lib*.so.*"):
+        for place in beside:
+            (place / library.name).hardlink_to(library)
+
+
+def _client() -> httpx2.Client:
+    try:
+        return httpx2.Client(follow_redirects=True)
+    except (ImportError, OSError, ValueError) as error:
+        raise Unreachable(f"the proxy or certificate settings cannot be used: {error}") from None
+
+
+@contextlib.contextmanager
+def _explained(kind: type[EngineError], subject: str) -> Iterator[None]:
+    """No message holds an address, which for a mirror may hold a password."""
+    try:
+        yield
+    except (httpx2.InvalidURL, httpx2.UnsupportedProtocol):
+        raise kind(f"{subject} has no http:// or https:// address; check {SETTING}") from None
+    except httpx2.TimeoutException:
+        raise kind(f"{subject} does not answer") from None
+    except httpx2.RequestError as error:
+        raise kind(f"{subject} cannot be reached ({error})") from None
+
+
+def _best_link(listing: httpx2.Response) -> httpx2.URL:
+    """The pinned version's wheel whose tag suits this machine best."""
+    wheels: dict[Tag, httpx2.URL] = {}
+    for link in re.findall(r"""href=["']([^"']+)""", listing.text):
+        with contextlib.suppress(InvalidWheelFilename, httpx2.InvalidURL):
+            url = listing.url.join(html.unescape(link))
+            package, version, _, tags = parse_wheel_filename(PurePosixPath(url.path).name)
+            if (package, str(version)) == (bindings.PACKAGE, bindings.VERSION):
+                wheels |= dict.fromkeys(tags, url)
+    for tag in sys_tags():
+        # The folder is shared with other versions of Python.
+        if tag.interpreter == "py3" and tag in wheels:
+            return wheels[tag]
+    others = ", ".join(sorted({tag.platform for tag in wheels}))
+    raise EngineError(
+        f"its index has no wheel of version {bindings.VERSION} for this system"
+        + (f", only for {others}" if others else "")
+    )
+
+
+def _download(site: Site, client: httpx2.Client, url: httpx2.URL, path: Path) -> None:
+    with path.open("wb") as out:
+        for breaks_left in range(BREAKS, -1, -1):
+            before = out.tell()
+            headers = {"Accept-Encoding": "identity", "Range": f"bytes={before}-"}
+            timeout = httpx2.Timeout(PATIENCE, read=STALL)
+            try:
+                with client.stream("GET", url, headers=headers, timeout=timeout) as response:
+                    if response.is_error:
+                        raise EngineError(f"its download is answered with {response.status_code}")
+                    # A server that ignores Range sends the file from its start.
+                    if response.status_code != 206:
+                        out.truncate(out.seek(0))
+                    left = int(response.headers.get("Content-Length", 0))
+                    total = left and out.tell() + left
+                    if not before:
+                        length = f" ({size(total)})" if total else ""
+                        site.say(f"fetching the prebuilt engine, once{length}")
+                    for chunk in response.iter_bytes():
+                        out.write(chunk)
+                        site.progress("Fetching the engine", out.tell(), total)
+                return
+            except httpx2.TransportError:
+                if not breaks_left or out.tell() <= before:
+                    raise
+
+
+def _cuda_variant() -> str:
+    """The newest that the driver and the GPUs can run."""
+    found = re.search(r"CUDA (?:UMD )?Version: *(\d+)\.(\d)", hardware.nvidia())
+    driver = int(found[1] + found[2]) if found else 0
+    capabilities = re.findall(r"\d+\.\d", " ".join(hardware.nvidia_gpus("compute_cap")))
+    # CUDA 13 dropped the GPUs before Turing, though their driver offers it.
+    if any(float(capability) < 7.5 for capability in capabilities):
+        driver = min(driver, 129)
+    return f"cu{next((wheel for wheel in CUDA_WHEELS if wheel <= driver), CUDA_WHEELS[-1])}"

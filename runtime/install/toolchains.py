@@ -1,0 +1,59 @@
+"""The back ends that an engine can have, and the programs on this machine that serve each."""
+
+import os
+import shutil
+import subprocess
+from typing import NamedTuple
+
+from fireside.runtime.core import hardware
+from fireside.runtime.core.errors import InvalidRequest
+
+
+class Toolchain(NamedTuple):
+    flags: list[str]
+    compiler: str
+    # What to install to get that compiler.
+    package: str
+
+
+BACKENDS = {
+    "cuda": Toolchain(["-DGGML_CUDA=ON"], "nvcc", "the CUDA toolkit"),
+    "rocm": Toolchain(["-DGGML_HIP=ON"], "hipcc", "the ROCm HIP SDK"),
+    "vulkan": Toolchain(["-DGGML_VULKAN=ON"], "glslc", "the Vulkan SDK"),
+    "metal": Toolchain(["-DGGML_METAL=ON"], "c++", "Xcode's command line tools"),
+    "cpu": Toolchain([], "c++", "a C++ compiler"),
+}
+
+
+def choose(asked: str | None) -> str:
+    backend = (
+        (asked or os.environ.get("FIRESIDE_BACKEND") or hardware.gpu_backend()).strip().lower()
+    )
+    if backend not in BACKENDS:
+        raise InvalidRequest(
+            f"there is no back end {backend!r}",
+            f"set --backend or FIRESIDE_BACKEND to one of {', '.join(BACKENDS)}",
+        )
+    return backend
+
+
+def missing(backend: str) -> str | None:
+    """What must be installed before an engine for `backend` can be compiled."""
+    for needed in (BACKENDS["cpu"], BACKENDS[backend]):
+        if not shutil.which(needed.compiler, path=search_path()):
+            return needed.package
+    return None
+
+
+def search_path() -> str:
+    """The GPU toolkits do not put themselves on the PATH."""
+    toolkits = ["/usr/local/cuda/bin", "/opt/cuda/bin", "/opt/rocm/bin"]
+    return os.pathsep.join([*os.get_exec_path(), *toolkits])
+
+
+def output(program: str, *arguments: str) -> str:
+    """What a program prints, or nothing if it is not installed."""
+    found = shutil.which(program, path=search_path())
+    if not found:
+        return ""
+    return subprocess.run([found, *arguments], capture_output=True, text=True).stdout

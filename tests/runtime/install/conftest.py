@@ -1,0 +1,90 @@
+"""A machine with no engine, and with stand-ins for pip, the compilers and the GPU."""
+
+import json
+
+import pytest
+
+from fireside.runtime.core import hardware
+from fireside.runtime.core.errors import EngineError
+from fireside.runtime.install import probe, toolchains
+from fireside.runtime.install.setup import Installer
+from fireside.runtime.install.site import Site
+from tests.support.indexes import WHEEL, Indexes, packed, without_engine
+
+# Records each call, prints OUTPUT, and fails if the call holds the word in FAIL.
+PIP = """
+import json, os, pathlib, shutil, sys
+call = [*sys.argv[1:], os.environ.get("CMAKE_ARGS", "")]
+here = pathlib.Path(__file__).parent
+print(json.dumps(call), file=open(here / "calls", "a"))
+print(os.environ["OUTPUT"])
+if os.environ["FAIL"] in " ".join(call):
+    sys.exit("error: subprocess-exited-with-error\\nERROR: Failed to build one or more wheels")
+if "--wheel-dir" in call:
+    folder = pathlib.Path(call[call.index("--wheel-dir") + 1])
+    folder.mkdir()
+    shutil.copy(here / "engine.whl", folder)
+if "--target" in call:
+    folder = pathlib.Path(call[call.index("--target") + 1], "nvidia/cublas/lib")
+    folder.mkdir(parents=True)
+    (folder / "libcublas.so.12").touch()
+"""
+EMPTY_ENGINE = packed({"llama_cpp/lib/libllama.so": ""})
+
+
+class Machine:
+    def __init__(self, folder, indexes, monkeypatch):
+        self.folder, self.indexes = folder, indexes
+        self.notices, self.steps = [], []
+        # The engines that fail their trial, by the start of their folder's name.
+        self.failing = ()
+        (folder / "pip.py").write_text(PIP)
+        (folder / "engine.whl").write_bytes(EMPTY_ENGINE)
+        variables = {"PYTHONPATH": folder, "FAIL": "nothing at all", "OUTPUT": "", "CMAKE_ARGS": ""}
+        for name, value in (variables | {"FIRESIDE_ENGINE_INDEX": indexes.url}).items():
+            monkeypatch.setenv(name, str(value))
+        without_engine(monkeypatch)
+        monkeypatch.setattr(toolchains, "search_path", lambda: str(folder))
+        monkeypatch.setenv("PATH", str(folder), prepend=":")
+        monkeypatch.setattr(hardware, "has_vulkan", lambda: False)
+        monkeypatch.setattr(probe, "try_out", self._try_out)
+        monkeypatch.setattr(probe, "report", lambda *_: probe.EngineReport([], True, ""))
+
+    def _try_out(self, folder, backend):
+        if folder.name.startswith(self.failing):
+            raise EngineError("it fails its trial")
+
+    def tell(self, notice):
+        self.notices.append(notice)
+
+    def progress(self, label, done=0, total=0):
+        self.steps.append((label, done, total))
+
+    def warnings(self):
+        return "\n".join(notice.text for notice in self.notices if notice.warning)
+
+    def has(self, *compilers):
+        for compiler in compilers:
+            self.program(compiler, "echo version 1")
+
+    def has_gpu(self, capability, banner="CUDA Version: 12.8"):
+        self.program("nvidia-smi", f'[ $# = 0 ] && echo "| {banner} |" || echo {capability}')
+
+    def offers(self, *indexes):
+        self.indexes.wheels |= {index: {WHEEL: EMPTY_ENGINE} for index in indexes}
+
+    def program(self, name, script):
+        (self.folder / name).write_text(f"#!/bin/sh\n{script}\n")
+        (self.folder / name).chmod(0o755)
+
+    def install(self, backend, asked=None):
+        """The calls that pip gets."""
+        (self.folder / "calls").write_text("")
+        Installer(Site(self)).install(backend, asked)
+        return [json.loads(line) for line in (self.folder / "calls").read_text().splitlines()]
+
+
+@pytest.fixture
+def machine(home, tmp_path, monkeypatch):
+    with Indexes() as indexes:
+        yield Machine(tmp_path, indexes, monkeypatch)

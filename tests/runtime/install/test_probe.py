@@ -1,0 +1,72 @@
+"""The trial of a real engine, and what its report suggests."""
+
+import io
+import zipfile
+
+import pytest
+
+from fireside.runtime.core import bindings, hardware
+from fireside.runtime.core.errors import EngineError
+from fireside.runtime.install import probe
+from fireside.runtime.kernels.build import KernelsInUse
+from fireside.runtime.placement.sizes import Device
+from tests.support.indexes import real_wheel
+
+ILLEGAL = "__import__('signal').raise_signal(4)"
+FAULTS = {
+    ILLEGAL: "built for another processor",
+    f"llama_decode = lambda *_: {ILLEGAL}": "built for another processor",
+    "llama_decode = lambda *_: -3": "a step failed on the CPU",
+    "import os; os.write(2, b'CUDA error: no kernel image\\n'); os.abort()": "no kernel image",
+    "import ctypes; ctypes.CDLL('libcudart.so.0')": "cannot load its library: libcudart.so.0",
+}
+
+
+@pytest.mark.parametrize(("sabotage", "cause"), FAULTS.items(), ids=range(len(FAULTS)))
+def test_the_trial_gives_the_real_cause(tmp_path, sabotage, cause):
+    zipfile.ZipFile(io.BytesIO(real_wheel.__wrapped__(sabotage))).extractall(tmp_path)
+    with pytest.raises(EngineError, match=cause):
+        probe.try_out(tmp_path, "cpu")
+
+
+def test_an_engine_that_loads_but_has_no_gpu_passes_only_for_the_cpu():
+    if probe.probe().gpus:
+        pytest.skip("the engine has a GPU")
+    probe.try_out(bindings.require(), "cpu")
+    with pytest.raises(EngineError, match="finds no GPU"):
+        probe.try_out(bindings.require(), "vulkan")
+
+
+@pytest.mark.gpu
+def test_a_gpu_passes_the_trial():
+    probe.try_out(bindings.require(), "vulkan")
+
+
+@pytest.mark.parametrize(
+    ("processor", "build", "kernels", "gpus", "gain"),
+    [
+        ("avx2", "AVX2", "", 0, []),
+        ("avx2 avx512f", "AVX2", "", 0, ["AVX512"]),
+        ("avx2 avx512f", "AVX2 AVX512", "", 0, []),
+        ("avx2 avx512f", "AVX2", "avx512", 0, []),
+        ("avx2 avx512f amx_int8", "AVX2", "avx512-vnni", 0, []),
+        ("avx2 amx_int8", "AVX2", "", 0, ["AMX_INT8"]),
+        ("avx2 avx512f", "AVX2", "", 1, []),
+        ("avx2 avx512f", "SSE3", "", 1, ["AVX2"]),
+        ("asimd asimddp", "NEON", "", 0, ["DOTPROD"]),
+    ],
+)
+def test_compiling_is_suggested_only_where_it_gains(
+    monkeypatch, processor, build, kernels, gpus, gain
+):
+    monkeypatch.setattr(hardware, "processor_features", processor.split)
+    features = " | ".join(f"{name} = 1" for name in build.split())
+    devices = [Device("GPU0", "", "discrete", 1, 1)] * gpus
+    report = probe.EngineReport(devices, False, features, KernelsInUse(kernels))
+    assert report.gain_from_compiling() == gain
+
+
+def test_before_there_is_an_engine_the_driver_gives_the_gpus_memory(machine, monkeypatch):
+    monkeypatch.setattr(hardware, "gpu_backend", lambda: "cuda")
+    machine.program("nvidia-smi", "echo 8192; echo [N/A]; echo 1024")
+    assert probe.gpu_memory() == 9 * 2**30
