@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import itertools
 import logging
 import os
@@ -10,105 +11,135 @@ import sys
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
+from typing import TypeVar
 
-from fireside.runtime.engine import wire
-from fireside.runtime.engine.job import Finished
+from fireside.runtime.core.errors import EngineError, Failure, FiresideError, InvalidRequest
+from fireside.runtime.core.status import Activity, Share
 from fireside.runtime.engine.pipe import LAST_SECONDS
-from fireside.runtime.engine.wire import Answer, Cancel, Command, Load, Loaded, Task, TaskReport
-from fireside.runtime.errors import EngineError, Failure, FiresideError, InvalidRequest
+from fireside.runtime.ipc import messages
+from fireside.runtime.ipc.jobs import Finished
+from fireside.runtime.ipc.messages import (
+    Answer,
+    Cancel,
+    Check,
+    Checked,
+    Command,
+    Load,
+    Loaded,
+    Question,
+    Task,
+    TaskReport,
+)
 from fireside.runtime.llama import rpc
-from fireside.runtime.status import Activity
 from fireside.templates.events import Notice, Progress
 
 Notify = Callable[[Progress | Notice], None]
+Result = TypeVar("Result")
 
 log = logging.getLogger("fireside")
 task_ids = itertools.count()
 
 
+def ignore(event: Progress | Notice) -> None:
+    """A `Notify` for clients that cannot be told."""
+
+
 class Channel:
-    """The reports on one task, each with the time at which it came.
+    """The reports on one task, each with the time at which it came."""
 
-    They queue without limit, so a client that stops reading holds nobody up. The context's size
-    bounds them.
-    """
-
-    def __init__(self, send_cancel: Callable[[], None]) -> None:
-        self._send_cancel = send_cancel
-        self._reports: deque[tuple[float, TaskReport]] = deque()
-        self._ready = asyncio.Event()
-        self._ended = False
+    def __init__(self, cancel: Callable[[], None]) -> None:
+        # Ends the task, if it has not ended.
+        self.cancel = cancel
+        self._reports: asyncio.Queue[tuple[float, TaskReport]] = asyncio.Queue()
 
     def put(self, now: float, report: TaskReport) -> None:
-        self._reports.append((now, report))
-        self._ended = self._ended or isinstance(report, Finished | Answer)
-        self._ready.set()
-
-    @property
-    def must_wait(self) -> bool:
-        """Whether `get` would wait or raise, so that what has been read should go out first."""
-        return not self._reports or isinstance(self._reports[0][1], Answer)
-
-    def cancel(self) -> None:
-        if not self._ended:
-            self._ended = True
-            self._send_cancel()
+        self._reports.put_nowait((now, report))
 
     async def get(self) -> tuple[float, TaskReport]:
         """The next report. A failure is raised."""
-        while not self._reports:
-            self._ready.clear()
-            await self._ready.wait()
-        now, report = self._reports.popleft()
+        now, report = await self._reports.get()
         if isinstance(report, Answer) and isinstance(report.value, Failure):
             raise report.value.error()
         return now, report
 
 
-class Engine:
+class EngineClient:
     def __init__(self, process: asyncio.subprocess.Process, load: Load, notify: Notify) -> None:
         self.activity = Activity()
-        self.channels: dict[int, Channel] = {}
-        # Why the engine ended, once it has.
+        # Memory that it took after it was loaded.
+        self.grown: list[Share] = []
+        # The tasks that the engine has not finished, whether or not their reports have been read.
+        self.unfinished: dict[int, Channel] = {}
+        self.last_used = time.monotonic()
+        # Why the engine takes no more work, once that is so.
         self.failure: FiresideError | None = None
+        self._holds = 0
+        self._idle = asyncio.Event()
+        self._stopping: asyncio.Task[None] | None = None
         self._process = process
         self._load = load
         self._notify = notify
-        self._loaded: asyncio.Future[Loaded] = asyncio.get_running_loop().create_future()
+        self._ready: asyncio.Future[Loaded | Checked] = asyncio.get_running_loop().create_future()
         self._last_words: deque[str] = deque(maxlen=30)
         self._watcher = asyncio.create_task(self._watch())
 
     @classmethod
-    async def start(cls, load: Load, notify: Notify) -> tuple["Engine", Loaded]:
-        pipe = asyncio.subprocess.PIPE
-        process = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-P", "-m", "fireside.runtime.engine.child"),
-            stdin=pipe,
-            stdout=pipe,
-            stderr=pipe,
-            # NumPy's threads would only compete with the model's.
-            env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
-            # Ctrl-C at the server's terminal is for the server to act on.
-            start_new_session=True,
-        )
-        engine = cls(process, load, notify)
-        engine.send(load)
+    async def start(cls, load: Load, notify: Notify) -> tuple["EngineClient", Loaded]:
+        engine, loaded = await cls._open(load, load, notify)
+        assert isinstance(loaded, Loaded)
+        return engine, loaded
+
+    @classmethod
+    async def check(cls, load: Load) -> None:
+        engine, _ = await cls._open(Check(load), load, ignore)
+        await asyncio.wait([engine.stop()])
+
+    @classmethod
+    async def _open(
+        cls, command: Load | Check, load: Load, notify: Notify
+    ) -> tuple["EngineClient", Loaded | Checked]:
+        engine = cls(await _spawn(), load, notify)
         try:
-            return engine, await engine._loaded
-        except asyncio.CancelledError:
-            with contextlib.suppress(ProcessLookupError):
-                process.kill()
-            await engine._watcher
+            engine.send(command)
+            return engine, await engine._ready
+        except BaseException:
+            await engine._kill()
             raise
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._holds or self.unfinished)
+
+    @property
+    def stopped(self) -> bool:
+        """Whether it was told to end, as opposed to having died."""
+        return self._stopping is not None
+
+    async def until_idle(self) -> None:
+        while self.busy:
+            self._idle.clear()
+            await self._idle.wait()
+
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        """Count as busy while tasks are being prepared."""
+        self._holds += 1
+        try:
+            yield
+        finally:
+            self._holds -= 1
+            self._note_use()
 
     def send(self, command: Command) -> None:
         stdin = self._process.stdin
         if stdin and not stdin.is_closing():
             try:
-                stdin.write(wire.frame([command]))
+                stdin.write(messages.frame([command]))
             except OverflowError:
                 # JSON's integers have no bound, and MessagePack's do.
                 raise InvalidRequest("a number is too large", "keep to 64 bits") from None
+            except UnicodeEncodeError:
+                raise InvalidRequest("a file's name is not UTF-8 text", "rename it") from None
 
     @contextlib.contextmanager
     def run(self, task: Task) -> Iterator[Channel]:
@@ -116,24 +147,48 @@ class Engine:
         if self.failure:
             raise Failure.of(self.failure).error()
         self.send(task)
-        channel = self.channels[task.id] = Channel(lambda: self.send(Cancel(task.id)))
+        channel = self.unfinished[task.id] = Channel(functools.partial(self._cancel, task.id))
         try:
             yield channel
         finally:
-            del self.channels[task.id]
             channel.cancel()
 
-    async def stop(self) -> None:
+    async def ask(self, question: Question, kind: type[Result]) -> Result:
+        with self.run(question) as channel:
+            _, answer = await channel.get()
+        assert isinstance(answer, Answer) and isinstance(answer.value, kind)
+        return answer.value
+
+    def stop(self) -> asyncio.Task[None]:
+        """Refuse work from now on. The task ends when the process has, and outlives its caller."""
         self.failure = self.failure or EngineError(
             f"{self._load.name} was unloaded during the request", "send the request again"
         )
+        self._stopping = self._stopping or asyncio.create_task(self._hang_up())
+        return self._stopping
+
+    async def _hang_up(self) -> None:
         if self._process.stdin:
             self._process.stdin.close()
-        _, running = await asyncio.wait([self._watcher], timeout=LAST_SECONDS + 2)
-        if running:
-            with contextlib.suppress(ProcessLookupError):
-                self._process.kill()
-            await asyncio.wait([self._watcher])
+        await asyncio.wait([self._watcher], timeout=LAST_SECONDS + 2)
+        await self._kill()
+
+    async def _kill(self) -> None:
+        self.failure = self.failure or EngineError(f"the engine for {self._load.name} was ended")
+        self._ready.cancel()
+        with contextlib.suppress(ProcessLookupError):
+            self._process.kill()
+        await asyncio.wait([self._watcher])
+
+    def _cancel(self, task_id: int) -> None:
+        if self.unfinished.pop(task_id, None):
+            self.send(Cancel(task_id))
+            self._note_use()
+
+    def _note_use(self) -> None:
+        self.last_used = time.monotonic()
+        if not self.busy:
+            self._idle.set()
 
     async def _watch(self) -> None:
         await asyncio.gather(self._read_reports(), self._read_errors())
@@ -141,38 +196,43 @@ class Engine:
         if self._process.stdin:
             self._process.stdin.close()
         if not self.failure:
-            # Set at once, so that no new request is sent here while workers are being asked.
+            # Set at once, so that no request is sent here while the workers are being asked.
             self.failure = self._explain(status)
             if lost := await asyncio.to_thread(rpc.unreachable, self._load.options.workers or ()):
                 self.failure = rpc.gone(lost)
             log.error("%s", self.failure)
-        if not self._loaded.done():
-            self._loaded.set_exception(self.failure)
-        for task_id, channel in self.channels.items():
-            channel.put(time.monotonic(), Answer(task_id, Failure.of(self.failure)))
+        if not self._ready.done():
+            self._ready.set_exception(self.failure)
+        for task_id in list(self.unfinished):
+            self._route(time.monotonic(), Answer(task_id, Failure.of(self.failure)))
 
     async def _read_reports(self) -> None:
         stdout = self._process.stdout
         with contextlib.suppress(asyncio.IncompleteReadError):
             while stdout:
-                size = int.from_bytes(await stdout.readexactly(wire.LENGTH_BYTES))
-                reports = wire.reports.decode(await stdout.readexactly(size))
+                size = int.from_bytes(await stdout.readexactly(messages.LENGTH_BYTES))
+                reports = messages.reports.decode(await stdout.readexactly(size))
                 now = time.monotonic()
                 for report in reports:
                     self._route(now, report)
 
-    def _route(self, now: float, report: wire.Report) -> None:
+    def _route(self, now: float, report: messages.Report) -> None:
         if isinstance(report, TaskReport):
-            if channel := self.channels.get(report.id):
+            if channel := self.unfinished.get(report.id):
                 channel.put(now, report)
-        elif isinstance(report, wire.Working):
+                if isinstance(report, Finished | Answer):
+                    del self.unfinished[report.id]
+                    self._note_use()
+        elif isinstance(report, messages.Working):
             self.activity = report.activity
+        elif isinstance(report, messages.Grew):
+            self.grown.append(report.share)
         elif isinstance(report, Failure):
             self.failure = report.error()
-        elif not isinstance(report, Loaded):
+        elif isinstance(report, Progress | Notice):
             self._notify(report)
-        elif not self._loaded.done():
-            self._loaded.set_result(report)
+        elif not self._ready.done():
+            self._ready.set_result(report)
 
     async def _read_errors(self) -> None:
         while self._process.stderr and (data := await self._process.stderr.read(2**16)):
@@ -187,12 +247,12 @@ class Engine:
         if status == -signal.SIGILL:
             return EngineError(
                 f"{subject} used an instruction that this processor lacks (SIGILL)",
-                "run `fireside setup` to build it for this machine",
+                "run `fireside setup --compile` to build it for this machine",
             )
         if status == -signal.SIGKILL:
             return EngineError(
                 f"{subject} was killed, perhaps because memory ran out",
-                "try again; if it recurs, pass a smaller --ctx or choose a smaller model",
+                "try again; if it recurs, set a smaller ctx in config.toml or use a smaller model",
             )
         ending = signal.strsignal(-status) if status < 0 else f"exit status {status}"
         clues = [line for line in self._last_words if "ASSERT" in line or "error" in line.lower()]
@@ -201,3 +261,20 @@ class Engine:
             f"{subject} stopped ({ending}){clue}",
             "try again, which starts a new one; if it recurs, run `fireside doctor`",
         )
+
+
+async def _spawn() -> asyncio.subprocess.Process:
+    pipe = asyncio.subprocess.PIPE
+    try:
+        return await asyncio.create_subprocess_exec(
+            *(sys.executable, "-P", "-m", "fireside.runtime.engine.main"),
+            stdin=pipe,
+            stdout=pipe,
+            stderr=pipe,
+            # NumPy's threads would only compete with the model's.
+            env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
+            # Ctrl-C at the server's terminal is for the server to act on.
+            start_new_session=True,
+        )
+    except OSError as error:
+        raise EngineError(f"cannot start an engine: {error.strerror}", "try again") from None

@@ -1,31 +1,39 @@
 """The one path from a request to its events: render, run on the engine, parse."""
 
+import asyncio
 import codecs
 import contextlib
-import math
+import logging
 from collections.abc import AsyncIterator
 from typing import NamedTuple
 
 from msgspec import structs
 
-from fireside.runtime.config import Preset
-from fireside.runtime.engine.job import Accepted, Finished, Job, Piece, Reading, Started
-from fireside.runtime.engine.process import Channel, Notify, task_ids
-from fireside.runtime.errors import Busy, InvalidRequest
-from fireside.runtime.model import Model
-from fireside.runtime.pool import Choice, Pool, choose, ignore
-from fireside.runtime.request import ChatRequest, Embeddings, EmbedRequest
-from fireside.runtime.settings import checked, merged
-from fireside.templates.environment import TemplateError
-from fireside.templates.events import Done, Event, Finish, Progress, Usage
-from fireside.templates.messages import Conversation, Message
-from fireside.templates.parser import ReplyParser
+from fireside.runtime.core.config import Preset
+from fireside.runtime.core.errors import Busy, InvalidRequest
+from fireside.runtime.core.requests import ChatRequest
+from fireside.runtime.core.settings import merged
+from fireside.runtime.core.status import ModelStatus
+from fireside.runtime.ipc.jobs import Accepted, Finished, Job, Piece, Prefilled, Started
+from fireside.runtime.ipc.messages import TaskReport
+from fireside.runtime.models.backlog import Backlog, Backlogs
+from fireside.runtime.models.client import Channel, Notify, ignore, task_ids
+from fireside.runtime.models.infill import InfillParser
+from fireside.runtime.models.registry import Registry
+from fireside.runtime.models.resolve import Resolved
+from fireside.runtime.models.served import ServedModel
+from fireside.templates.conversation import Conversation, Image, Message
+from fireside.templates.events import Done, Event, Finish, Notice, Progress, Usage
+from fireside.templates.parsing.parser import ReplyParser
 from fireside.templates.prompt import Picture, Prompt, Rendered
+from fireside.templates.rendering.enforceable import loosened
 
 # Requests that may wait for one model, beyond those that it runs at once.
 MAX_QUEUED = 256
-MAX_LOGPROBS = 20
 MAX_MESSAGES = 10_000
+UNSEEN = "[An image was here, but you cannot see images.]"
+
+log = logging.getLogger("fireside")
 
 
 class Prepared(NamedTuple):
@@ -38,15 +46,18 @@ class Generation:
     """A reply in progress. Its events end with `Done`, or else an error is raised."""
 
     def __init__(
-        self, model: Model, channel: Channel, parser: ReplyParser, prompt_tokens: int
+        self, status: ModelStatus, parser: ReplyParser, accepted: Accepted, backlog: Backlog
     ) -> None:
-        self.model = model
-        self.prompt_tokens = prompt_tokens
-        self._channel = channel
+        # The model as this request found it.
+        self.status = status
+        self.prompt_tokens = accepted.prompt_tokens
+        self._truncated = accepted.truncated
+        self.batches = backlog.batches
+        self._backlog = backlog
         self._parser = parser
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self._cached = self._written = self._thought = 0
-        # When the prompt was taken up, and when the first token came.
+        self._cached = self._decoded = self._thought = 0
+        # When the prefill began, and when the first token came.
         self._began: float | None = None
         self._first: float | None = None
 
@@ -55,33 +66,36 @@ class Generation:
             for event in events:
                 yield event
 
-    async def batches(self) -> AsyncIterator[list[Event]]:
-        """All the events that are ready, each time there are some."""
-        events: list[Event] = []
-        while True:
-            if events and self._channel.must_wait:
-                yield events
-                events = []
-            now, report = await self._channel.get()
-            match report:
-                case Piece():
-                    events += self._read(report, now)
-                    if self._parser.stop is not None:
-                        self._channel.cancel()
-                        yield [*events, *self._finish(now, cut=False)]
-                        return
-                case Started():
-                    self._began, self._cached = now, report.cached_tokens
-                case Reading():
-                    events.append(Progress("prompt", report.fraction))
-                case Finished():
-                    self._written = report.tokens
-                    yield [*events, *self._finish(now, cut=report.reason == "length")]
+    async def follow(self, channel: Channel) -> None:
+        """Parse reports as they come, so that a stop string ends the job even if nobody reads."""
+        try:
+            while not self._backlog.error:
+                events = self._events(*await channel.get())
+                self._backlog.add(events)
+                if events and isinstance(events[-1], Done):
                     return
+        except Exception as error:
+            self._backlog.fail(error)
+        finally:
+            channel.cancel()
 
-    def _read(self, piece: Piece, now: float) -> list[Event]:
+    def _events(self, now: float, report: TaskReport) -> list[Event]:
+        match report:
+            case Piece():
+                events = self._parse(report, now)
+                return events if self._parser.stop is None else events + self._finish(now, False)
+            case Started():
+                self._began, self._cached = now, report.cached_tokens
+            case Prefilled():
+                return [Progress("prompt", report.fraction)]
+            case Finished():
+                self._decoded = report.tokens
+                return self._finish(now, cut=report.reason == "length")
+        return []
+
+    def _parse(self, piece: Piece, now: float) -> list[Event]:
         self._first = self._first or now
-        self._written += 1
+        self._decoded += 1
         was_thinking = self._parser.thinking
         events = self._parser.feed(self._decoder.decode(piece.data), piece.special)
         self._thought += was_thinking or self._parser.thinking
@@ -92,47 +106,52 @@ class Generation:
         events = parser.finish(cut)
         cut = cut and parser.stop is None
         finish: Finish = "length" if cut else "tool_calls" if parser.called else "stop"
+        if finish == "stop" and parser.silent:
+            log.warning("%s ended its turn without an answer", self.status.name)
         first = self._first or now
         usage = Usage(
             prompt_tokens=self.prompt_tokens,
             cached_tokens=self._cached,
-            completion_tokens=self._written,
+            completion_tokens=self._decoded,
             thinking_tokens=self._thought,
             prompt_seconds=first - (self._began or first),
             completion_seconds=now - first,
         )
-        return [*events, Done(finish, usage, parser.stop or None)]
+        return [*events, Done(finish, usage, parser.stop or None, self._truncated)]
 
 
 @contextlib.asynccontextmanager
 async def generate(
-    pool: Pool, request: ChatRequest, notify: Notify = ignore
-) -> AsyncIterator[Generation]:
-    """Check and queue a request: a fault in it is raised on entering. Leaving cancels the work."""
-    async with generate_all(pool, [request], notify) as [generation]:
-        yield generation
-
-
-@contextlib.asynccontextmanager
-async def generate_all(
-    pool: Pool, requests: list[ChatRequest], notify: Notify = ignore
+    registry: Registry, resolved: Resolved, requests: list[ChatRequest], notify: Notify = ignore
 ) -> AsyncIterator[list[Generation]]:
-    """Like `generate`, for the choices of one request, which have the same target."""
+    """Queue the choices of one request: a fault is raised on entering. Leaving cancels the work."""
     for request in requests:
-        _check(request)
-    target = requests[0].target
-    choice = choose(target.name)
-    # Held once: a reload waits for the first hold to end, and a second would wait for the reload.
-    async with pool.hold(choice, target.load, notify) as model:
-        with contextlib.ExitStack() as running:
-            yield [await _start(model, choice, request, running) for request in requests]
+        _check_messages(request)
+    with contextlib.ExitStack() as running:
+        # Once the jobs are sent, they alone keep the model busy, and only until they finish.
+        async with registry.hold(resolved, notify) as model:
+            generations = [
+                await _start(model, resolved, request, registry.backlogs, running, notify)
+                for request in requests
+            ]
+        yield generations
 
 
 async def _start(
-    model: Model, choice: Choice, request: ChatRequest, running: contextlib.ExitStack
+    model: ServedModel,
+    resolved: Resolved,
+    request: ChatRequest,
+    backlogs: Backlogs,
+    running: contextlib.ExitStack,
+    notify: Notify,
 ) -> Generation:
-    prompt, parser = await _render(model, request, choice.preset)
-    if len(model.engine.channels) >= model.plan.parallel + MAX_QUEUED:
+    request = resolved.preset.limit(request)
+    prompt, parser = await _render(model, resolved, request, notify)
+    if prompt.unenforced:
+        _warn(notify, f"these rules of the schema are not enforced: {', '.join(prompt.unenforced)}")
+    if request.infill:
+        parser = InfillParser(request.infill, request.stop)
+    if len(model.engine.unfinished) >= model.plan.parallel + MAX_QUEUED:
         raise Busy(
             f"{MAX_QUEUED} requests are already waiting for {model.stored.name}",
             "try again in a moment",
@@ -141,42 +160,45 @@ async def _start(
         id=next(task_ids),
         parts=prompt.parts,
         tokens=request.input if isinstance(request.input, list) else [],
-        sampling=merged(request.sampling, choice.preset.sampling, model.sampling),
+        sampling=merged(request.sampling, resolved.preset.sampling, model.sampling),
         max_tokens=request.max_tokens,
+        ctx=model.limit(resolved.ctx),
         thought=prompt.thought,
         think_budget=request.think_budget,
-        grammar=prompt.grammar or request.grammar,
+        grammar=prompt.grammar,
         logit_bias=request.logit_bias,
         logprobs=request.logprobs,
-        adapter=choice.adapter,
-        disk_cache=request.disk_cache,
+        adapter=resolved.adapter,
+        disk_cache=request.disk_cache and resolved.disk_cache,
         chat_id=request.chat_id,
+        infill=request.infill,
     )
     channel = running.enter_context(model.engine.run(job))
     _, accepted = await channel.get()
     assert isinstance(accepted, Accepted)
-    return Generation(model, channel, parser, accepted.prompt_tokens)
+    for notice in accepted.notices:
+        notify(notice)
+    if accepted.truncated:
+        _warn(notify, f"the code around the gap was truncated to fit {model.stored.name}")
+    backlog = running.enter_context(backlogs.open())
+    generation = Generation(model.status(resolved.ctx), parser, accepted, backlog)
+    running.callback(asyncio.create_task(generation.follow(channel)).cancel)
+    return generation
 
 
-async def prepare(pool: Pool, request: ChatRequest) -> Prepared:
+async def prepare(registry: Registry, resolved: Resolved, request: ChatRequest) -> Prepared:
     """What the model would be sent, whether or not it fits."""
-    _check(request)
-    choice = choose(request.target.name)
-    async with pool.hold(choice, request.target.load, ignore) as model:
+    _check_messages(request)
+    async with registry.hold(resolved) as model:
+        ctx = model.status(resolved.ctx).ctx
         if isinstance(request.input, list):
-            return Prepared(await model.detokenize(request.input), request.input, model.plan.ctx)
-        prompt, _ = await _render(model, request, choice.preset)
+            return Prepared(await model.detokenize(request.input), request.input, ctx)
+        prompt, _ = await _render(model, resolved, request)
         text = "".join("[image]" if isinstance(p, Picture) else p.text for p in prompt.parts)
-        return Prepared(text, await model.tokenize(prompt.parts, True), model.plan.ctx)
+        return Prepared(text, await model.tokenize(prompt.parts, True), ctx)
 
 
-async def embed(pool: Pool, request: EmbedRequest, notify: Notify = ignore) -> Embeddings:
-    async with pool.use(request.target, notify) as model:
-        return await model.embed(request.inputs, request.truncate)
-
-
-def _check(request: ChatRequest) -> None:
-    checked(request.sampling)
+def _check_messages(request: ChatRequest) -> None:
     count = len(request.input.messages) if isinstance(request.input, Conversation) else 1
     if not count:
         raise InvalidRequest("there are no messages", "send at least one")
@@ -184,34 +206,29 @@ def _check(request: ChatRequest) -> None:
         raise InvalidRequest(
             f"the request has {count:,} messages", f"send at most {MAX_MESSAGES:,}"
         )
-    ranges: dict[str, tuple[list[float | None], float, float]] = {
-        "max_tokens": ([request.max_tokens], 0, math.inf),
-        "the thinking budget": ([request.think_budget], 0, math.inf),
-        "top_logprobs": ([request.logprobs], 0, MAX_LOGPROBS),
-        "logit_bias": (list(request.logit_bias.values()), -100, 100),
-    }
-    for name, (values, least, most) in ranges.items():
-        for value in values:
-            if value is not None and not least <= value <= most:
-                allowed = f"{least} or more" if most == math.inf else f"from {least} to {most}"
-                raise InvalidRequest(f"{name} is {value}, which is out of range", f"use {allowed}")
 
 
-async def _render(model: Model, request: ChatRequest, preset: Preset) -> tuple[Prompt, ReplyParser]:
+async def _render(
+    model: ServedModel, resolved: Resolved, request: ChatRequest, notify: Notify = ignore
+) -> tuple[Prompt, ReplyParser]:
     if not isinstance(request.input, Conversation):
         text = [Rendered(request.input)] if isinstance(request.input, str) else []
-        return Prompt([*text]), ReplyParser.plain(request.stop)
-    conversation = _with_preset(request.input, preset)
+        grammar, left_out = request.grammar, set[str]()
+        if given := request.grammar:
+            grammar, left_out = await model.on_thread(lambda: loosened(given))
+        return Prompt([*text], None, grammar, sorted(left_out)), ReplyParser.plain(request.stop)
+    conversation = _with_preset(request.input, resolved.preset)
+    if not model.status().vision and (blind := _without_images(conversation)):
+        conversation = blind
+        _warn(notify, f"{model.stored.name} cannot see images, so a note stands in for each")
+    source = resolved.template if request.template is None else request.template
 
     def render() -> tuple[Prompt, ReplyParser]:
-        template = model.template(request.template, tools=bool(conversation.tools))
+        template = model.template(source, tools=bool(conversation.tools))
         prompt = template.render(conversation, request.grammar)
         return prompt, template.parser(conversation, prompt, request.stop)
 
-    try:
-        return await model.on_thread(render)
-    except TemplateError as error:
-        raise InvalidRequest(error.message, error.hint) from None
+    return await model.on_thread(render)
 
 
 def _with_preset(conversation: Conversation, preset: Preset) -> Conversation:
@@ -221,3 +238,28 @@ def _with_preset(conversation: Conversation, preset: Preset) -> Conversation:
     asked = conversation.think is not None or conversation.effort or conversation.variables
     think = conversation.think if asked else preset.think
     return structs.replace(conversation, messages=messages, think=think)
+
+
+def _without_images(conversation: Conversation) -> Conversation | None:
+    """The conversation with a note in place of each image, or None if it is to stay as it is.
+
+    A plain question about an image is left for the engine to refuse. Other images come from the
+    history or from an agent's tools, and a refusal would meet every later request too.
+    """
+    messages = conversation.messages
+    pictured = [n for n, m in enumerate(messages) if any(isinstance(p, Image) for p in m.content)]
+    roles = [message.role for message in messages[-2:]]
+    asked = roles[-1] == "user" and "tool" not in roles and not conversation.tools
+    if not pictured or (asked and pictured[-1] == len(messages) - 1):
+        return None
+    messages = messages[:]
+    for n in pictured:
+        content = [UNSEEN if isinstance(part, Image) else part for part in messages[n].content]
+        messages[n] = structs.replace(messages[n], content=content)
+    return structs.replace(conversation, messages=messages)
+
+
+def _warn(notify: Notify, text: str) -> None:
+    """The terminal shows notices. For the other protocols there is only the log."""
+    log.warning("%s", text)
+    notify(Notice(text, warning=True))

@@ -8,18 +8,18 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-from msgspec import ValidationError, convert
+from msgspec import ValidationError, convert, structs
 
-from fireside.runtime.engine.process import Engine, task_ids
-from fireside.runtime.engine.wire import Answer, Detokenize, Embed, Loaded, Tokenize, Tokens
-from fireside.runtime.request import Embeddings
-from fireside.runtime.settings import LoadOptions, Sampling, given, merged
-from fireside.runtime.status import ModelStatus
+from fireside.runtime.core.settings import LoadOptions, Sampling, given, merged
+from fireside.runtime.core.status import ModelStatus, Share, held
+from fireside.runtime.ipc.messages import Detokenize, Loaded, Tokenize, Tokens
+from fireside.runtime.ipc.plan import USUAL_CTX
+from fireside.runtime.models.client import EngineClient, task_ids
+from fireside.runtime.models.recipe import Recipe
 from fireside.runtime.store.header import Header
-from fireside.runtime.store.stored import StoredModel
-from fireside.templates.environment import TemplateError
+from fireside.templates.errors import TemplateError
 from fireside.templates.prompt import Part
-from fireside.templates.render import ChatTemplate
+from fireside.templates.rendering.template import ChatTemplate
 
 DEFAULT_SAMPLING = Sampling(temperature=0.8, top_p=0.95, top_k=40, min_p=0.05)
 # Our names for the settings that a GGUF file can recommend under `general.sampling`.
@@ -34,17 +34,13 @@ RECOMMENDED = {
 Result = TypeVar("Result")
 
 
-class Model:
+class ServedModel:
     def __init__(
-        self,
-        stored: StoredModel,
-        header: Header,
-        options: LoadOptions,
-        engine: Engine,
-        loaded: Loaded,
+        self, recipe: Recipe, header: Header, engine: EngineClient, loaded: Loaded
     ) -> None:
-        self.stored = stored
-        self.options = options
+        self.recipe = recipe
+        self.stored = recipe.stored
+        self.options = recipe.options
         self.engine = engine
         self.plan = loaded.plan
         self.sampling = merged(_recommended(header), DEFAULT_SAMPLING)
@@ -52,11 +48,6 @@ class Model:
         self._tool_template = header.tool_template
         self._compiled = functools.lru_cache(8)(lambda text: ChatTemplate(text, loaded.specials))
         self._threads = ThreadPoolExecutor(4)
-        # The requests that are using it.
-        self.users = 0
-        self.idle = asyncio.Event()
-        self.idle.set()
-        self.last_used = time.monotonic()
         self._thinks = False
 
     async def probe(self) -> None:
@@ -65,7 +56,7 @@ class Model:
             self._thinks = (await self.on_thread(lambda: self.template(None))).thinks
 
     async def on_thread(self, work: Callable[[], Result]) -> Result:
-        """A template is a stranger's program. If it is slow, other models must not wait for it."""
+        """Each model has threads of its own, so that its slow template delays no other model."""
         return await asyncio.wrap_future(self._threads.submit(work))
 
     def template(self, override: str | None, tools: bool = False) -> ChatTemplate:
@@ -73,44 +64,60 @@ class Model:
         own = self._tool_template if tools else self._own_template
         return self._compiled(own if override is None else override)
 
-    def conflicts(self, wanted: LoadOptions) -> list[str]:
-        """The options in `wanted` that this load does not meet."""
+    def lacks(self, wanted: Recipe) -> list[str]:
+        """The flags that `wanted` asks for and this load does not meet."""
         plan, adapters = self.plan, self.options.lora or {}
-        chosen = LoadOptions(ctx=plan.ctx, threads=plan.threads, parallel=plan.parallel)
+        chosen = LoadOptions(threads=plan.threads, parallel=plan.parallel)
         present = {"kv_type": plan.kv_type} | given(merged(self.options, chosen))
-        if wanted.lora and wanted.lora.items() <= adapters.items():
-            present["lora"] = wanted.lora
-        return [name for name, value in given(wanted).items() if present.get(name) != value]
+        asked = given(structs.replace(wanted.asked, ctx=None))
+        if wanted.asked.lora and wanted.asked.lora.items() <= adapters.items():
+            del asked["lora"]
+        unmet = [name for name, value in asked.items() if present.get(name) != value]
+        # An embedding model never gets more than its trained context, however much is asked.
+        if wanted.least_ctx > max(plan.ctx, self.recipe.least_ctx):
+            unmet.insert(0, "ctx")
+        return [f"--{name.replace('_', '-')}" for name in unmet]
 
-    def status(self) -> ModelStatus:
-        shares = list(self.plan.shares)
+    @property
+    def shares(self) -> list[Share]:
+        return [
+            structs.replace(share, memory=share.memory + held(self.engine.grown, share.device))
+            for share in self.plan.shares
+        ]
+
+    @property
+    def promised_ctx(self) -> int:
+        """The context that a reload must keep: all but what came from memory that was to spare."""
+        asked = max(self.recipe.least_ctx, self.options.ctx or 0)
+        return min(self.plan.ctx, max(asked, USUAL_CTX))
+
+    def limit(self, ctx: int | None) -> int | None:
+        """A request's own `ctx`, if that is less than the engine's."""
+        return ctx if ctx and ctx < self.plan.ctx else None
+
+    def status(self, ctx: int | None = None) -> ModelStatus:
+        """With `ctx`, as a request with that limit of its own finds it."""
+        shares = self.shares
         return ModelStatus(
             name=self.stored.name,
             device="+".join(share.device for share in shares if share.layers) or "CPU",
             shares=shares,
-            ctx=self.plan.ctx,
+            ctx=self.limit(ctx) or self.plan.ctx,
             parallel=self.plan.parallel,
             thinks=self._thinks,
             vision=self.options.mmproj is not None,
+            draft_head=self.plan.head,
             adapters=list(self.options.lora or {}),
             activity=self.engine.activity,
-            idle_seconds=0.0 if self.users else time.monotonic() - self.last_used,
+            idle_seconds=0.0 if self.engine.busy else time.monotonic() - self.engine.last_used,
+            sampling=self.sampling,
         )
 
     async def tokenize(self, parts: list[Part], add_special: bool) -> list[int]:
-        return (await self._ask(Tokenize(next(task_ids), parts, add_special), Tokens)).tokens
+        return (await self.engine.ask(Tokenize(next(task_ids), parts, add_special), Tokens)).tokens
 
     async def detokenize(self, tokens: list[int]) -> str:
-        return await self._ask(Detokenize(next(task_ids), tokens), str)
-
-    async def embed(self, inputs: list[str | list[int]], truncate: bool) -> Embeddings:
-        return await self._ask(Embed(next(task_ids), inputs, truncate), Embeddings)
-
-    async def _ask(self, task: Tokenize | Detokenize | Embed, kind: type[Result]) -> Result:
-        with self.engine.run(task) as channel:
-            _, answer = await channel.get()
-        assert isinstance(answer, Answer) and isinstance(answer.value, kind)
-        return answer.value
+        return await self.engine.ask(Detokenize(next(task_ids), tokens), str)
 
 
 def _recommended(header: Header) -> Sampling:

@@ -4,10 +4,12 @@ import json
 
 import pytest
 
-from fireside.runtime.engine import disk
-from fireside.runtime.errors import ContextOverflow, InvalidRequest
-from fireside.runtime.settings import Sampling
-from fireside.templates.messages import Message
+from fireside.runtime.core.errors import ContextOverflow, InvalidRequest
+from fireside.runtime.core.requests import ChatRequest, Target
+from fireside.runtime.core.settings import Sampling
+from fireside.runtime.engine.cache import disk
+from fireside.runtime.models.generate import UNSEEN
+from fireside.templates.conversation import Call, Conversation, Image, Message, Tool
 from fireside.templates.prompt import Grammar
 from tests.support.models import real_model
 from tests.support.scripted import scripted_model
@@ -95,7 +97,6 @@ def test_bad_requests_are_refused_and_the_engine_lives(session, tmp_path):
         {"logit_bias": {10**6: 1}},
         {"logit_bias": {-1: 1}},
         {"max_tokens": 10**30},
-        {"sampling": Sampling(temperature=3)},
     ]:
         with pytest.raises(InvalidRequest):
             session.ask(model, **fields)
@@ -113,7 +114,7 @@ def test_a_long_prompt_resumes_after_a_restart_unless_it_was_private(session, tm
     model = scripted_model(tmp_path / "m.gguf", "Seven")
     session.ask(model, "a" * 1000)
     session.ask(model, "b" * 1000, disk_cache=False)
-    session.run(session.pool.unload())
+    session.run(session.registry.unload())
     assert disk.usage()[0] == 1
     assert session.ask(model, "a" * 1000).done.usage.cached_tokens > 1000
     assert session.ask(model, "b" * 1000).done.usage.cached_tokens < 20
@@ -139,3 +140,68 @@ def test_a_real_model_answers_repeats_itself_under_a_seed_and_keeps_to_a_schema(
     )
     answer = session.ask(model, "What is 3 + 4?", grammar=SCHEMA)
     assert json.loads(answer.message.text)["total"] in (7, 8)
+
+
+def test_a_note_stands_in_for_an_image_unless_the_question_is_about_it(session, tmp_path, caplog):
+    model = scripted_model(tmp_path / "m.gguf", "Seven", cues={UNSEEN: ["Unseen"]})
+    question, shown = Message("user", ["Look"]), Message("user", ["Look", Image(b"png")])
+    calling = Message("assistant", calls=[Call("1", "screenshot", "{}")])
+    for conversation in [
+        Conversation([shown, Message("assistant", ["Red"]), question]),
+        Conversation([question, calling, Message("tool", [Image(b"png")], call_id="1")]),
+        # Chat Completions has no images in results, so agents send them as the user's.
+        Conversation([shown], [Tool("screenshot")]),
+        Conversation([question, calling, Message("tool", ["Done"], call_id="1"), shown]),
+    ]:
+        session.notices.clear()
+        asked = ChatRequest(Target(str(model)), conversation, Sampling(temperature=0))
+        assert session.run(session.reply(asked)).message.text == "Unseen"
+        assert "cannot see images" in session.notices[-1]
+    assert "cannot see images" in caplog.text
+    with pytest.raises(InvalidRequest, match="cannot see images"):
+        session.ask(model, messages=[shown, Message("assistant", ["Red"]), shown])
+
+
+@pytest.mark.parametrize(
+    ("template", "script"),
+    [
+        ("Qwen-Qwen3-0.6B", {"": ["<think>", "add"], "</think>": ["\n\n", "Seven"]}),
+        ("Qwen-QwQ-32B", {"": ["add"], "</think>": ["\n\n", "Seven"]}),
+        (
+            "openai-gpt-oss-120b",
+            {"": ["<|channel|>analysis<|message|>add"], "<|message|>": ["Seven"]},
+        ),
+    ],
+)
+def test_a_turn_that_ends_inside_its_thought_goes_on_to_answer(session, tmp_path, template, script):
+    model = scripted_model(tmp_path / "m.gguf", script, real_template(template))
+    assert parts(session.ask(model)) == ("add", "Seven", "stop")
+    assert parts(session.ask(model, grammar=SCHEMA))[1:] == ('{"total": 7}', "stop")
+    assert parts(session.ask(model, max_tokens=3))[2] == "length"
+
+
+def test_a_model_may_not_end_right_after_the_thought_that_was_closed_for_it(session, tmp_path):
+    script = {"": ["<think>", "add"], "</think>": ["\n\n"]}
+    source = real_template("Qwen-Qwen3-0.6B")
+    model = scripted_model(tmp_path / "m.gguf", script, source, second={"\n\n": "Seven"})
+    assert parts(session.ask(model))[1].startswith("Seven")
+
+
+def test_a_call_inside_a_thought_may_end_the_turn(session, tmp_path):
+    script = ["<think>", "So", "<tool_call>", '{"name": "clock", "arguments": {}}', "</tool_call>"]
+    model = scripted_model(tmp_path / "m.gguf", script, real_template("Qwen-Qwen3-0.6B"))
+    conversation = Conversation([Message("user", ["Time?"])], [Tool("clock")])
+    [reply] = session.together([ChatRequest(Target(str(model)), conversation, max_tokens=30)])
+    assert ([call.name for call in reply.message.calls], reply.done.finish) == (
+        ["clock"],
+        "tool_calls",
+    )
+
+
+def test_a_reply_with_nothing_in_it_is_logged(session, tmp_path, caplog):
+    model = scripted_model(tmp_path / "m.gguf", [" "], cues={"Add": ["Seven"]})
+    session.ask(model, "Add")
+    session.ask(model, "Add", stop=["Seven"])
+    assert "without an answer" not in caplog.text
+    session.ask(model, "Hi")
+    assert "without an answer" in caplog.text

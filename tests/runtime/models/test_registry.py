@@ -6,11 +6,21 @@ import numpy as np
 import pytest
 from gguf import GGUFReader, GGUFWriter
 
-from fireside.runtime import chat, pool
-from fireside.runtime.errors import EngineError, InvalidRequest, NoRoom, NotFound
-from fireside.templates import limits
+from fireside.runtime.core.errors import (
+    Busy,
+    ContextOverflow,
+    EngineError,
+    FiresideError,
+    InvalidRequest,
+    NoRoom,
+    NotFound,
+)
+from fireside.runtime.engine.cache import disk
+from fireside.runtime.models import registry
+from fireside.runtime.models.client import EngineClient
 from fireside.templates.events import Done
 from fireside.templates.reply import fold
+from fireside.templates.sandbox import limits
 from tests.support.random_models import random_model
 from tests.support.scripted import CHATML, scripted_model
 from tests.support.session import request
@@ -36,35 +46,105 @@ def adapter(path, model, piece):
     return str(path)
 
 
+def loaded(session):
+    return [(status.ctx, status.parallel, status.adapters) for status in session.registry.status()]
+
+
 def test_an_option_left_out_accepts_what_is_loaded_and_a_conflict_reloads(session, tmp_path):
     model = scripted_model(tmp_path / "m.gguf", "Seven")
-    session.ask(model, load={"ctx": 512, "parallel": 2})
+    session.ask(model, load={"ctx": 5000, "parallel": 2})
     engines = session.engines()
     session.ask(model)
-    session.ask(model, load={"ctx": 512})
+    session.ask(model, load={"ctx": 5000})
     assert session.engines() == engines
-    session.ask(model, load={"ctx": 1024})
+    session.ask(model, load={"ctx": 6000})
     assert any("reloading" in text and "--ctx" in text for text in session.notices)
-    assert [(status.ctx, status.parallel) for status in session.pool.status()] == [(1024, 2)]
+    assert loaded(session) == [(6000, 2, [])]
     assert len(session.engines()) == 1
 
 
-def test_a_reload_waits_for_all_the_choices_of_a_request(session, tmp_path, caplog):
+def test_a_small_ctx_limits_its_own_call_even_if_that_loads_the_model(session, tmp_path):
+    model = scripted_model(tmp_path / "m.gguf", ["on", "on"])
+    usage = session.ask(model, load={"ctx": 512}).done.usage
+    assert usage.prompt_tokens + usage.completion_tokens == 512
+    engines = session.engines()
+    with pytest.raises(ContextOverflow, match=r"room for 512.*--ctx 1024"):
+        session.ask(model, "x" * 631, load={"ctx": 512})
+    assert session.ask(model, "x" * 631, max_tokens=1).message.text == "on"
+    assert session.engines() == engines
+    session.ask(model, max_tokens=1, load={"ctx": 512, "parallel": 2})
+    assert loaded(session) == [(4096, 2, [])]
+
+
+def test_a_failed_reload_leaves_the_model_as_it_was(session, tmp_path):
+    model = scripted_model(tmp_path / "m.gguf", {"": ["Hello"], "Arr": ["!"]})
+    good = {"Arr": adapter(tmp_path / "arr.gguf", model, "Arr")}
+    session.ask(model, load={"ctx": 7777, "parallel": 3, "lora": good})
+    junk, stranger = tmp_path / "junk", str(random_model(tmp_path / "r.gguf", "llama"))
+    junk.write_text("not a model")
+    engines = session.engines()
+    for load in [{"mmproj": str(junk)}, {"draft": "absent"}, {"ctx": 2**30}, {"device": "CUDA7"}]:
+        with pytest.raises(FiresideError, match="stays loaded as it was"):
+            session.ask(model, load=load)
+        assert session.engines() == engines
+
+    async def meanwhile(load):
+        failing = asyncio.create_task(session.reply(request(model, load=load)))
+        texts = set()
+        while not failing.done():
+            texts.add((await session.reply(request(f"{model}+Arr"))).message.text)
+            await asyncio.sleep(0.05)
+        return texts, failing.exception()
+
+    # These show only once the old engine is gone.
+    for load in [{"lora": {"Arr": stranger}}, {"draft": stranger}]:
+        texts, error = session.run(meanwhile(load))
+        assert (texts, "stays loaded as it was" in str(error)) == ({"Arr!"}, True)
+        assert loaded(session) == [(7777, 3, ["Arr"])]
+    assert len(session.engines()) == 1
+
+
+def test_a_reload_waits_a_bounded_time_for_work_and_not_at_all_for_a_reader(
+    session, tmp_path, monkeypatch
+):
+    model = scripted_model(tmp_path / "m.gguf", ["on", "on"], context=2**18)
+    reload = request(model, max_tokens=1, load={"parallel": 2})
+
+    async def beside_work():
+        async with session.generate(request(model, load={"ctx": 2**18})):
+            await session.reply(reload)
+
+    async def beside_a_reader():
+        stopped = request(model, stop=["onon"])
+        async with session.generate(request(model, max_tokens=300), stopped) as unread:
+            assert (await session.reply(reload)).message.text == "on"
+            return [fold([event async for event in each]).message.text for each in unread]
+
+    with monkeypatch.context() as patch, pytest.raises(Busy, match="fireside stop"):
+        patch.setattr(registry, "RELOAD_SECONDS", 0.2)
+        session.run(beside_work())
+    assert any("once its running requests end, within" in text for text in session.notices)
+    assert session.run(beside_a_reader()) == ["on" * 300, ""]
+    assert loaded(session) == [(2**18, 2, [])]
+
+
+def test_edits_of_the_config_reach_a_loaded_model_and_a_bad_one_is_survived(
+    session, home, tmp_path
+):
     model = scripted_model(tmp_path / "m.gguf", "Seven")
-    session.ask(model, load={"ctx": 512})
-
-    async def choices():
-        async with chat.generate_all(session.pool, [request(model)] * 3) as generations:
-            return [fold([event async for event in each]) for each in generations]
-
-    async def both():
-        reload = session.reply(request(model, load={"ctx": 1024}))
-        return await asyncio.wait_for(asyncio.gather(choices(), reload), 120)
-
-    with caplog.at_level("INFO", "fireside"):
-        several, one = session.run(both())
-    assert [reply.message.text for reply in [*several, one]] == ["Seven"] * 4
-    assert "once its running requests end: --ctx changed" in caplog.text
+    session.ask(model, load={"parallel": 2})
+    engines = session.engines()
+    (home / "config.toml").write_text("threads = 1\ndisk_cache = 0\n")
+    session.ask(model, "a" * 1400)
+    assert session.engines() == engines
+    (home / "config.toml").write_text("threads = 1\nparallel = 3\ndisk_cache = 1e-6\n")
+    session.ask(model, "b" * 1400)
+    assert loaded(session) == [(4096, 3, [])]
+    (home / "config.toml").write_text('threads = 1\ndevice = "CUDA7"\n')
+    assert [session.ask(model, load={"ctx": n}).message.text for n in (99, 98)] == ["Seven"] * 2
+    assert sum("stays as it was" in text for text in session.notices) == 1
+    session.run(session.registry.unload())
+    assert disk.usage()[0] == 0
 
 
 @pytest.mark.parametrize("by_name", [False, True])
@@ -75,7 +155,7 @@ def test_a_stop_during_a_load_ends_it_with_a_plain_error(session, tmp_path, by_n
         client = asyncio.create_task(session.reply(request(model)))
         while not session.engines():
             await asyncio.sleep(0)
-        assert await session.pool.unload(str(model) if by_name else None) == [str(model)]
+        assert await session.registry.unload(model if by_name else None) == [str(model)]
         await client
 
     with pytest.raises(EngineError, match="stopped while it was loading"):
@@ -88,16 +168,16 @@ def test_a_killed_engine_fails_its_stream_and_the_next_request_starts_another(se
     model = scripted_model(tmp_path / "m.gguf", ["on", "on"], context=100_000)
 
     async def kill_mid_reply():
-        async with chat.generate(session.pool, request(model, load={"ctx": 90_000})) as generation:
+        async with session.generate(request(model, load={"ctx": 90_000})) as [generation]:
+            await anext(aiter(generation))
+            session.engines()[0].kill()
             async for event in generation:
                 assert not isinstance(event, Done)
-                for engine in session.engines():
-                    engine.kill()
 
     with pytest.raises(EngineError, match="killed"):
         session.run(kill_mid_reply())
     assert session.ask(model, max_tokens=2).message.text == "onon"
-    assert session.pool.status()[0].ctx == 90_000
+    assert session.registry.status()[0].ctx == 90_000
 
 
 def test_a_load_outlives_a_client_that_gives_up(session, tmp_path):
@@ -117,16 +197,16 @@ def test_a_load_outlives_a_client_that_gives_up(session, tmp_path):
 
 def test_the_longest_idle_model_makes_room(session, tmp_path, monkeypatch):
     models = [scripted_model(tmp_path / f"{name}.gguf", name) for name in "abc"]
-    start = pool.Engine.start
+    start = EngineClient.start
 
     async def room_for_two(load, notify):
         if len(session.engines()) == 2:
             raise NoRoom("no room")
         return await start(load, notify)
 
-    monkeypatch.setattr(pool.Engine, "start", room_for_two)
+    monkeypatch.setattr(EngineClient, "start", room_for_two)
     assert [session.ask(models[index]).message.text for index in (0, 1, 0, 2)] == list("abac")
-    assert [status.name for status in session.pool.status()] == [str(models[0]), str(models[2])]
+    assert [status.name for status in session.registry.status()] == [str(models[0]), str(models[2])]
     assert any("to make room" in text for text in session.notices)
 
 
