@@ -2,48 +2,68 @@
 
 import asyncio
 import errno
+import gc
 import logging
 import resource
 import signal
 import socket
+import sys
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
 from aiohttp import web
 
-from fireside.runtime import background
-from fireside.runtime.errors import FiresideError
-from fireside.runtime.server.app import network_app, socket_app
-from fireside.runtime.server.guards import Access, is_loopback
-from fireside.runtime.server.service import Options, Service, log
+from fireside.runtime.core.errors import FiresideError
+from fireside.runtime.ipc import background
+from fireside.runtime.ipc.logfile import LogFile, PlainFormatter
+from fireside.runtime.server import endpoint
+from fireside.runtime.server.app import network_app, runner_of, socket_app
+from fireside.runtime.server.http.directory import ServeOptions
+from fireside.runtime.server.http.guards import Access, is_loopback
+from fireside.runtime.server.http.service import DRAIN_SECONDS, Service, log
 
-DRAIN_SECONDS = 30
 TICK = 0.1
+# How long a thread may keep the GIL from the event loop, which asks for it several times a token.
+# Python's own 5 ms would add up to a visible pause.
+SWITCH_SECONDS = 0.0005
 
 
-async def serve(options: Options, access: Access) -> None:
+async def serve(options: ServeOptions, access: Access) -> None:
     """Serve the network, and the socket too unless another server needs it."""
     service = Service(options)
-    network, commands = _runner(network_app(service, access)), _runner(socket_app(service))
+    network, commands = runner_of(network_app(service, access)), _socket_runner(service)
     async with _serving(service, [network, commands]):
         if access.key is None and not is_loopback(access.host):
             log.warning("warning: anyone who can reach %s can use it; set --api-key", access.host)
         url = await _listen(network, access)
+        heir = None
         if listener := background.take_over():
             await _listen_on_socket(service, commands, listener)
         else:
-            log.info("another server has this home's socket, so commands will go to that one")
+            log.info("another server has this home's socket, so commands go there until it ends")
+            heir = asyncio.create_task(_inherit_socket(service, commands))
         if options.model:
             await _preload(service)
-        if not service.closing.is_set():
-            log.info("listening on %s", url)
-        await service.closing.wait()
+        with background.announced(url):
+            if not service.closing.is_set():
+                log.info("listening on %s", url)
+            await service.closing.wait()
+        if heir:
+            heir.cancel()
+
+
+async def _inherit_socket(service: Service, runner: web.AppRunner) -> None:
+    """Or commands would start a server beside this one for good, with their own copy of a model."""
+    while not (listener := await asyncio.to_thread(background.take_over, ask=False)):
+        await asyncio.sleep(1)
+    await _listen_on_socket(service, runner, listener)
+    log.info("commands now come to this server")
 
 
 async def serve_in_background(listener: socket.socket) -> None:
-    service = Service(Options(), in_background=True)
-    commands = _runner(socket_app(service))
+    service = Service(ServeOptions(), in_background=True)
+    commands = _socket_runner(service)
     async with _serving(service, [commands]):
         await _listen_on_socket(service, commands, listener)
         watch = asyncio.create_task(_close_when_idle(service))
@@ -54,16 +74,17 @@ async def serve_in_background(listener: socket.socket) -> None:
 
 
 async def _close_when_idle(service: Service) -> None:
-    # Never less than a second, which the command that started the server has to ask something.
+    # At least a second, so that the command that started the server has time to send its request.
     patience = max(background.keep_alive(), 1)
     while service.running or time.monotonic() - service.last_used < patience:
         await asyncio.sleep(1)
     service.close()
 
 
-def _runner(app: web.Application) -> web.AppRunner:
-    # With handler_cancellation, a client that leaves stops its work even if nothing is being sent.
-    return web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=1)
+def _socket_runner(service: Service) -> web.AppRunner:
+    app = socket_app(service)
+    app.add_routes(endpoint.routes)
+    return runner_of(app)
 
 
 @asynccontextmanager
@@ -77,16 +98,23 @@ async def _serving(service: Service, runners: list[web.AppRunner]) -> AsyncItera
         for site in [site for runner in runners for site in runner.sites]:
             await site.stop()
         while service.running:
+            # A client that is slow to read its reply must not keep the memory from the next server.
+            await service.registry.unload_idle()
             await asyncio.sleep(TICK)
     finally:
         service.release_socket()
         for runner in runners:
             await runner.cleanup()
-        await service.pool.unload()
+        await service.registry.unload()
 
 
 def _prepare_process(service: Service) -> None:
-    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
+    sys.setswitchinterval(SWITCH_SECONDS)
+    # A full collection stops every thread. This spares it all that the imports have made.
+    gc.freeze()
+    stderr = logging.StreamHandler()
+    stderr.setFormatter(PlainFormatter("%(asctime)s %(message)s", "%H:%M:%S"))
+    logging.basicConfig(handlers=[LogFile()] if service.in_background else [LogFile(), stderr])
     log.setLevel(logging.INFO)
     # aiohttp answers malformed HTTP itself, and would log it with a traceback and the bytes.
     logging.getLogger("aiohttp.server").disabled = True
@@ -136,7 +164,7 @@ async def _listen_on_socket(
 
 async def _preload(service: Service) -> None:
     try:
-        async with service.admit(), service.pool.use(service.target("")):
+        async with service.admit(), service.registry.hold(await service.directory.for_client("")):
             pass
     except FiresideError:
         if not service.closing.is_set():

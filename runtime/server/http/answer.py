@@ -8,13 +8,18 @@ from contextlib import AsyncExitStack
 
 from aiohttp import web
 
-from fireside.runtime.chat import Generation, generate_all
-from fireside.runtime.errors import FiresideError
-from fireside.runtime.request import ChatRequest
-from fireside.runtime.server.metrics import RECORD
-from fireside.runtime.server.service import SERVICE
-from fireside.runtime.server.stream import EVENTS, Stream, json_response
+from fireside.runtime.core.errors import FiresideError
+from fireside.runtime.core.requests import ChatRequest
+from fireside.runtime.models.generate import Generation, generate
+from fireside.runtime.server.http.documents import read_documents
+from fireside.runtime.server.http.lanes import aside_if
+from fireside.runtime.server.http.metrics import RECORD
+from fireside.runtime.server.http.service import SERVICE
+from fireside.runtime.server.http.stream import EVENTS, Stream, json_response
 from fireside.templates.events import Done, Event, Progress
+
+# A whole reply of more events than this is encoded off the event loop.
+LARGE_REPLY = 1000
 
 
 class Encoder(ABC):
@@ -41,13 +46,19 @@ class Encoder(ABC):
 
 
 async def answer(
-    request: web.Request, chats: list[ChatRequest], encoder: Encoder, streamed: bool
+    request: web.Request,
+    chats: list[ChatRequest],
+    encoder: Encoder,
+    streamed: bool,
+    keep_alive: float | None = None,
 ) -> web.StreamResponse:
     service = request.app[SERVICE]
     async with AsyncExitStack() as stack:
         # Every refusal is raised here, while it can still be an HTTP status.
-        work = generate_all(service.pool, [service.with_template(chat) for chat in chats])
-        generations = await stack.enter_async_context(work)
+        resolved = await service.directory.for_client(chats[0].target.name, keep_alive)
+        # The choices of a request share one conversation.
+        await read_documents(chats[0])
+        generations = await stack.enter_async_context(generate(service.registry, resolved, chats))
         choices: list[list[Event]] = [[] for _ in chats]
         stream = None
         if streamed:
@@ -69,7 +80,8 @@ async def answer(
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
         if stream is None:
-            return json_response(encoder.whole(choices))
+            large = sum(map(len, choices)) > LARGE_REPLY
+            return await aside_if(large, lambda: json_response(encoder.whole(choices)))
         await stream.send(encoder.end())
         return stream.response
 
@@ -77,7 +89,7 @@ async def answer(
 async def recorded(request: web.Request, generation: Generation) -> AsyncIterator[list[Event]]:
     """The generation's events, batched as they are ready, and noted for the log and the metrics."""
     record = request[RECORD]
-    record.model = generation.model.stored.name
+    record.model = generation.status.name
     async for events in generation.batches():
         if record.first_token is None and not isinstance(events[-1], Progress):
             record.first_token = time.monotonic()

@@ -1,18 +1,32 @@
 """Read a request's JSON body into a struct, within the stated limits."""
 
 import base64
-from collections.abc import Mapping
-from typing import Any, TypeVar
+import gc
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext, suppress
+from typing import Any, AnyStr, TypeVar
 
 import msgspec
 from aiohttp import web
 
-from fireside.runtime.errors import InvalidRequest
-from fireside.templates.messages import Image
+from fireside.runtime.core.errors import InvalidRequest
+from fireside.runtime.server.http.lanes import aside_if
+from fireside.templates.conversation import Image
 
 MAX_BYTES = 64 * 2**20
 MAX_VALUES = 2_000_000
+# Keys count too. They cost the most to parse, and every stream waits until the parser returns.
+MAX_STRINGS = 300_000
 MAX_DEPTH = 100
+LARGE_BYTES = 2**16
+# One call into C holds the GIL throughout, even on a thread, so long data goes in slices.
+SLICE = 2**18
+
+# The escape of a surrogate, or of a pair of them, whose backslash is not itself escaped.
+SURROGATES = re.compile(
+    rb"\\(?<!\\\\)(?:\\\\)*+u(?i:(?P<pair>d[89ab]\w\w\\ud[c-f]\w\w)|d[89a-f][0-9a-f]{2})"
+)
 
 Json = dict[str, Any]
 Body = TypeVar("Body")
@@ -21,25 +35,74 @@ Body = TypeVar("Body")
 async def read(
     request: web.Request, shape: type[Body], unsupported: Mapping[str, object] = {}
 ) -> Body:
-    """Decode the body. Nulls at its top level count as left out, and unknown fields are ignored."""
-    if (request.content_length or 0) > MAX_BYTES:
-        raise web.HTTPRequestEntityTooLarge(MAX_BYTES)
+    return await decoded(request, lambda fields: convert(fields, shape), unsupported)
+
+
+async def decoded(
+    request: web.Request, decode: Callable[[Json], Body], unsupported: Mapping[str, object] = {}
+) -> Body:
+    """What `decode` makes of the body's fields. For a large body, it runs on a thread."""
+    chunks = await _receive(request)
+    large = sum(map(len, chunks)) > LARGE_BYTES
+
+    def work() -> Body:
+        with _collector_paused() if large else nullcontext():
+            return decode(_fields(chunks, unsupported))
+
+    return await aside_if(large, work)
+
+
+async def _receive(request: web.Request) -> list[bytes]:
+    """The body in chunks, which `request.read()` would join on the event loop."""
+    chunks: list[bytes] = []
+    size = 0
     try:
-        fields = parse(await request.read(), "the body")
+        while max(size, request.content_length or 0) <= MAX_BYTES:
+            if not (chunk := await request.content.read(SLICE)):
+                return chunks
+            chunks.append(chunk)
+            size += len(chunk)
     except web.RequestPayloadError:
         raise InvalidRequest("the body does not match its Content-Encoding or length") from None
+    raise web.HTTPRequestEntityTooLarge(MAX_BYTES)
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """JSON has no cycles, and each search for them among its values would stop every thread."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
+def _fields(chunks: list[bytes], unsupported: Mapping[str, object]) -> Json:
+    data = b"".join(chunks)
+    chunks.clear()
+    fields = parse(data, "the body")
     if not isinstance(fields, dict):
         raise InvalidRequest("the body must be a JSON object")
     refuse(fields, unsupported)
-    return convert(fields, shape)
+    return fields
 
 
 def convert(fields: Json, shape: type[Body]) -> Body:
+    """Nulls at the top level count as left out, and unknown fields are ignored.
+
+    A number or a flag may be spelled as clients' languages and forms do: 100.0, "0.7", "true".
+    """
     given = {name: value for name, value in fields.items() if value is not None}
     try:
-        return msgspec.convert(given, shape, str_keys=True)
+        return msgspec.convert(given, shape, strict=False, str_keys=True)
     except msgspec.ValidationError as error:
-        raise InvalidRequest(f"the request is invalid: {str(error)[:300]}") from None
+        problem = str(error)[:300]
+    # Lua and PHP write an empty object as [].
+    filled = {name: value for name, value in given.items() if value != []}
+    if len(filled) < len(given):
+        with suppress(msgspec.ValidationError):
+            return msgspec.convert(filled, shape, strict=False, str_keys=True)
+    raise InvalidRequest(f"the request is invalid: {problem}")
 
 
 def refuse(fields: Json, unsupported: Mapping[str, object]) -> None:
@@ -50,12 +113,10 @@ def refuse(fields: Json, unsupported: Mapping[str, object]) -> None:
 
 
 def parse(data: bytes, what: str) -> Any:
-    # Counted before parsing, since 64 MiB of empty lists would take gigabytes as objects.
-    if sum(map(data.count, b",[{")) > MAX_VALUES:
-        raise InvalidRequest(f"{what} has more than {MAX_VALUES:,} commas and brackets")
+    _check_counts(data, what)
     too_deep = InvalidRequest(f"{what} is nested more than {MAX_DEPTH} levels deep")
     try:
-        value = msgspec.json.decode(data.removeprefix(b"\xef\xbb\xbf"))
+        value = _json(data.removeprefix(b"\xef\xbb\xbf"))
     except RecursionError:
         raise too_deep from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
@@ -63,6 +124,34 @@ def parse(data: bytes, what: str) -> Any:
     if _depth(value) > MAX_DEPTH:
         raise too_deep
     return value
+
+
+def _check_counts(data: bytes, what: str) -> None:
+    """Before parsing, since 64 MiB of empty lists would take gigabytes as objects."""
+
+    def count(*marks: bytes) -> int:
+        return sum(piece.count(mark) for piece in _slices(data) for mark in marks)
+
+    if len(data) > MAX_VALUES and count(b",", b"[", b"{") > MAX_VALUES:
+        excess = f"{MAX_VALUES:,} commas and brackets"
+    elif len(data) > MAX_STRINGS and count(b'"') - count(b'\\"') > 2 * MAX_STRINGS:
+        excess = f"{MAX_STRINGS:,} keys and strings"
+    else:
+        return
+    raise InvalidRequest(f"{what} has more than {excess}", "send less at once")
+
+
+def _json(data: bytes) -> Any:
+    with suppress(msgspec.DecodeError):
+        return msgspec.json.decode(data)
+    # JavaScript cuts a string in the middle of an emoji, and escapes the half that is left.
+    return msgspec.json.decode(
+        SURROGATES.sub(lambda found: found[0] if found["pair"] else found[0][:-4] + b"fffd", data)
+    )
+
+
+def _slices(data: AnyStr, start: int = 0) -> Iterator[AnyStr]:
+    return (data[at : at + SLICE] for at in range(start, len(data), SLICE))
 
 
 def _depth(value: object) -> int:
@@ -74,20 +163,37 @@ def _depth(value: object) -> int:
 
 
 def image_from_url(url: str) -> Image:
+    return Image(bytes_from_url(url, "an image", "image/png"))
+
+
+def image_from_base64(text: str) -> Image:
+    return Image(bytes_from_base64(text, "an image"))
+
+
+def bytes_from_url(url: str, what: str, example: str) -> bytes:
     """Only a data: URL will do. The server never fetches anything or opens a path for a client."""
-    header, _, data = url.partition(",")
-    if not header.lower().startswith("data:") or not header.lower().endswith(";base64"):
+    header = re.match(r"data:[^,]{0,1000};base64,", url, re.IGNORECASE)
+    if not header:
         raise InvalidRequest(
-            "an image must be sent inline; the server opens no URL or path",
-            "send it as data:image/png;base64,...",
+            f"{what} must be sent inline; the server opens no URL or path",
+            f"send it as data:{example};base64,...",
         )
-    return image_from_base64(data)
+    return bytes_from_base64(url, what, header.end())
 
 
-def image_from_base64(data: str) -> Image:
+def bytes_from_base64(text: str, what: str, start: int = 0) -> bytes:
+    pieces, rest = [], ""
     try:
-        return Image(base64.b64decode("".join(data.split()), validate=True))
+        for piece in _slices(text, start):
+            # The last group of four, which alone may be padded, waits for the end.
+            rest += "".join(piece.split())
+            cut = max(len(rest) - 1, 0) // 4 * 4
+            if "=" in rest[:cut]:
+                raise ValueError("padding before the end")
+            pieces.append(base64.b64decode(rest[:cut], validate=True))
+            rest = rest[cut:]
+        return b"".join([*pieces, base64.b64decode(rest, validate=True)])
     except ValueError:
         raise InvalidRequest(
-            "an image is not valid base64", "send the file's bytes inline, not its URL or path"
+            f"{what} is not valid base64", "send the file's bytes inline, not its URL or path"
         ) from None

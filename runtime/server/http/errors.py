@@ -1,9 +1,25 @@
-"""The one place where errors become HTTP statuses."""
+"""The one place where errors become HTTP statuses, and words that any client may see."""
+
+import copy
+import re
 
 from aiohttp import web
 
-from fireside.runtime.errors import Busy, ContextOverflow, FiresideError, InvalidRequest, NotFound
-from fireside.runtime.server.body import MAX_BYTES
+from fireside.runtime.core.errors import (
+    Busy,
+    ContextOverflow,
+    FiresideError,
+    InvalidRequest,
+    NotFound,
+)
+from fireside.runtime.server.http.body import MAX_BYTES
+
+# The folders of an absolute path that is neither one of our routes nor a schema's pointer. Their
+# names may hold spaces, so they end where a model's file or a clause does.
+FOLDERS = re.compile(
+    r"(?<!Pointer ')"
+    r"""(?<![^\s'"`(\[=])~?/(?!v1/|api/)(?:(?:(?!\.gguf\b|[:;] )[^/\n]){1,255}+(?<! )/)++"""
+)
 
 
 class Refusal(FiresideError):
@@ -35,5 +51,14 @@ def explained(request: web.Request, error: web.HTTPException) -> Refusal:
     route = f"{request.method} {request.rel_url.raw_path!a}"
     if error.status == 405:
         return Refusal(405, f"there is no route {route}", f"use {error.headers['Allow']}")
-    hint = "OpenAI clients need a base URL that ends in /v1, and other clients one that does not"
-    return Refusal(error.status, f"there is no route {route}", hint)
+    return Refusal(error.status, f"there is no route {route}")
+
+
+def without_paths(error: FiresideError) -> FiresideError:
+    """The error for a client on the network, who may learn a file's name but not where it lies."""
+    if isinstance(error, Refusal):
+        # These quote only the request.
+        return error
+    public = copy.copy(error)
+    public.message, public.hint = FOLDERS.sub("", error.message), FOLDERS.sub("", error.hint)
+    return public

@@ -10,9 +10,9 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from msgspec import Struct
 
-from fireside.runtime.errors import Busy
-from fireside.runtime.server.errors import Refusal
-from fireside.runtime.server.service import SERVICE
+from fireside.runtime.core.errors import Busy
+from fireside.runtime.server.http.errors import Refusal
+from fireside.runtime.server.http.service import SERVICE
 
 OPEN_ROUTES = ("/", "/health")
 

@@ -1,6 +1,7 @@
 """The figures that /metrics gives to Prometheus, and the log line of a request."""
 
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -9,7 +10,8 @@ from prometheus_client import CollectorRegistry, Counter, Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from fireside.runtime.pool import Pool
+from fireside.runtime.models.registry import Registry
+from fireside.runtime.server.http.directory import public_name
 from fireside.templates.events import Done
 
 
@@ -26,12 +28,12 @@ class Record:
         parts = [self.model] if self.model else []
         if self.replies:
             usage = self.replies[0].usage
-            written = sum(done.usage.completion_tokens for done in self.replies)
+            completion = sum(done.usage.completion_tokens for done in self.replies)
             speed = sum(done.usage.completion_speed for done in self.replies)
             parts += [
                 f"read {usage.prompt_tokens:,} ({usage.cached_tokens:,} cached) "
                 f"at {usage.prompt_speed:,.0f} tok/s",
-                f"wrote {written:,} at {speed:,.1f} tok/s",
+                f"wrote {completion:,} at {speed:,.1f} tok/s",
                 self.replies[0].finish,
             ]
         return ", ".join([*parts, f"{time.monotonic() - self.started:.2f} s"])
@@ -41,16 +43,16 @@ RECORD = web.RequestKey("record", Record)
 
 
 class Metrics(Collector):
-    def __init__(self, pool: Pool) -> None:
-        self._pool = pool
-        self.registry = CollectorRegistry()
-        self.registry.register(self)
+    def __init__(self, registry: Registry) -> None:
+        self._registry = registry
+        self.collectors = CollectorRegistry()
+        self.collectors.register(self)
         self._requests = Counter(
-            "fireside_requests", "Requests answered", ["route", "status"], registry=self.registry
+            "fireside_requests", "Requests answered", ["route", "status"], registry=self.collectors
         )
         self._prompt = self._counter("prompt_tokens", "Tokens in prompts")
         self._cached = self._counter("cached_tokens", "Prompt tokens found in a cache")
-        self._written = self._counter("completion_tokens", "Tokens generated")
+        self._completion = self._counter("completion_tokens", "Tokens generated")
         self._first = self._histogram(
             "time_to_first_token_seconds",
             "From a request's arrival to its first token",
@@ -62,39 +64,45 @@ class Metrics(Collector):
 
     def observe(self, route: str, status: int, record: Record) -> None:
         self._requests.labels(route, status).inc()
+        model = public_name(record.model)
         if record.first_token is not None:
-            self._first.labels(record.model).observe(record.first_token - record.started)
+            self._first.labels(model).observe(record.first_token - record.started)
         for done in record.replies:
-            self._prompt.labels(record.model).inc(done.usage.prompt_tokens)
-            self._cached.labels(record.model).inc(done.usage.cached_tokens)
-            self._written.labels(record.model).inc(done.usage.completion_tokens)
+            self._prompt.labels(model).inc(done.usage.prompt_tokens)
+            self._cached.labels(model).inc(done.usage.cached_tokens)
+            self._completion.labels(model).inc(done.usage.completion_tokens)
             if done.usage.completion_speed:
-                self._speed.labels(record.model).observe(done.usage.completion_speed)
+                self._speed.labels(model).observe(done.usage.completion_speed)
 
     def collect(self) -> Iterator[Metric]:
         """What the engines report of themselves."""
-        models = self._pool.status()
+        models = self._registry.status()
         for kind, name, meaning, source in [
             (GaugeMetricFamily, "requests_queued", "Requests that wait", "queued"),
             (GaugeMetricFamily, "requests_running", "Requests in the batch", "running"),
             (GaugeMetricFamily, "kv_used_tokens", "Cells of the KV pool in use", "kv_used"),
+            (GaugeMetricFamily, "kv_held_tokens", "Cells that running requests hold", "kv_held"),
             (GaugeMetricFamily, "kv_size_tokens", "Cells in the KV pool", "kv_size"),
             (CounterMetricFamily, "draft_tokens", "Tokens drafted", "drafted"),
             (CounterMetricFamily, "draft_accepted_tokens", "Drafted tokens kept", "accepted"),
         ]:
             family = kind(f"fireside_{name}", meaning, labels=["model"])
+            # Two files may be known by one name, and Prometheus refuses a repeated sample.
+            totals: dict[str, int] = defaultdict(int)
             for model in models:
+                totals[public_name(model.name)] += getattr(model.activity, source)
+            for label, total in totals.items():
                 family.add_sample(
                     family.name + ("_total" if family.type == "counter" else ""),
-                    {"model": model.name},
-                    getattr(model.activity, source),
+                    {"model": label},
+                    total,
                 )
             yield family
 
     def _counter(self, name: str, meaning: str) -> Counter:
-        return Counter(f"fireside_{name}", meaning, ["model"], registry=self.registry)
+        return Counter(f"fireside_{name}", meaning, ["model"], registry=self.collectors)
 
     def _histogram(self, name: str, meaning: str, buckets: list[float]) -> Histogram:
         return Histogram(
-            f"fireside_{name}", meaning, ["model"], buckets=buckets, registry=self.registry
+            f"fireside_{name}", meaning, ["model"], buckets=buckets, registry=self.collectors
         )

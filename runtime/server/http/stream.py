@@ -7,7 +7,7 @@ from contextlib import suppress
 import msgspec
 from aiohttp import web
 
-from fireside.runtime.errors import FiresideError
+from fireside.runtime.core.errors import FiresideError
 
 PING_SECONDS = 5
 

@@ -6,29 +6,37 @@ from typing import Literal
 from aiohttp import web
 from msgspec import Struct
 
-from fireside.runtime.chat import prepare
-from fireside.runtime.errors import ContextOverflow, FiresideError
-from fireside.runtime.request import ChatRequest
-from fireside.runtime.server.answer import Encoder, answer
-from fireside.runtime.server.body import Json, convert, image_from_base64, image_from_url, read
-from fireside.runtime.server.errors import status_of
+from fireside.runtime.core.errors import ContextOverflow, FiresideError
+from fireside.runtime.core.requests import ChatRequest, Target
+from fireside.runtime.core.settings import Count
+from fireside.runtime.models.generate import prepare
+from fireside.runtime.server.http.answer import Encoder, answer
+from fireside.runtime.server.http.body import (
+    Json,
+    convert,
+    decoded,
+    image_from_base64,
+    image_from_url,
+)
+from fireside.runtime.server.http.documents import document_from, framed, read_documents
+from fireside.runtime.server.http.errors import status_of
+from fireside.runtime.server.http.service import SERVICE
+from fireside.runtime.server.http.stream import EVENTS, Framing, json_response, named_event
 from fireside.runtime.server.protocols.common import (
+    Empty,
     Function,
     Name,
-    Sampled,
     Stops,
     arguments_object,
     is_supported,
     json_text,
     new_id,
+    sampling_of,
     schema_grammar,
     token_limit,
 )
-from fireside.runtime.server.service import SERVICE, Service
-from fireside.runtime.server.stream import EVENTS, Framing, json_response, named_event
-from fireside.runtime.settings import Count
+from fireside.templates.conversation import Call, Conversation, Image, Message, ToolChoice
 from fireside.templates.events import CallArguments, CallStarted, Done, Event, Text, Thinking, Usage
-from fireside.templates.messages import Call, Conversation, Image, Message, ToolChoice
 from fireside.templates.reply import fold
 
 routes = web.RouteTableDef()
@@ -58,13 +66,46 @@ class TextBlock(Struct, tag="text"):
     text: str
 
 
-class Source(Struct):
+class ImageSource(Struct):
     data: str | None = None
     url: str = ""
 
 
 class ImageBlock(Struct, tag="image"):
-    source: Source
+    source: ImageSource
+
+
+class DocumentSource(Struct):
+    type: Literal["base64", "text", "content", "url", "file"]
+    data: str | None = None
+    content: str | list[TextBlock | ImageBlock] = ""
+
+
+class DocumentBlock(Struct, tag="document"):
+    source: DocumentSource
+    title: str | None = None
+    context: str | None = None
+
+    def parts(self) -> list[str | Image]:
+        title, source = "\n".join(filter(None, [self.title, self.context])), self.source
+        if source.type not in ("text", "content"):
+            return [document_from(source.data, title)]
+        parts = _content(source.data or source.content)
+        text = "\n".join(part for part in parts if isinstance(part, str))
+        return [framed(title, text), *(part for part in parts if isinstance(part, Image))]
+
+
+class SearchResultBlock(Struct, tag="search_result"):
+    source: str
+    title: str
+    content: list[TextBlock]
+
+    @property
+    def text(self) -> str:
+        return framed(f"{self.title}\n{self.source}", "\n".join(b.text for b in self.content))
+
+
+Material = TextBlock | ImageBlock | DocumentBlock | SearchResultBlock
 
 
 class ThinkingBlock(Struct, tag="thinking"):
@@ -78,7 +119,7 @@ class RedactedBlock(Struct, tag="redacted_thinking"):
 class ToolUse(Struct, tag="tool_use"):
     id: str
     name: str
-    input: Json
+    input: Json | Empty | None = None
 
 
 class ToolReference(Struct, tag="tool_reference"):
@@ -93,19 +134,19 @@ class ToolReference(Struct, tag="tool_reference"):
 
 class ToolResult(Struct, tag="tool_result"):
     tool_use_id: str
-    content: str | list[TextBlock | ImageBlock | ToolReference] | None = None
+    content: str | list[Material | ToolReference] | None = None
     is_error: bool | None = None
 
 
-Block = TextBlock | ImageBlock | ThinkingBlock | RedactedBlock | ToolUse | ToolResult
+Block = Material | ThinkingBlock | RedactedBlock | ToolUse | ToolResult
 
 
-class Turn(Struct):
+class AnthropicTurn(Struct):
     role: Literal["user", "assistant", "system"]
     content: str | list[Block]
 
 
-class Choice(Struct):
+class AnthropicToolChoice(Struct):
     type: Literal["auto", "any", "tool", "none"] = "auto"
     name: str = ""
     disable_parallel_tool_use: bool | None = None
@@ -116,27 +157,27 @@ class ThinkingOptions(Struct):
     budget_tokens: Count | None = None
 
 
-class Format(Struct):
+class OutputFormat(Struct):
     schema: Json
 
 
 class OutputOptions(Struct):
-    format: Format | None = None
+    format: OutputFormat | None = None
     effort: str | None = None
 
 
-class MessagesBody(Sampled, kw_only=True):
+class MessagesBody(Struct, kw_only=True):
     model: Name = ""
-    messages: list[Turn]
+    messages: list[AnthropicTurn]
     system: str | list[TextBlock] = ""
     max_tokens: int | None = None
     stream: bool = False
     stop_sequences: Stops = []
     tools: list[Json] = []
-    tool_choice: Choice | None = None
+    tool_choice: AnthropicToolChoice | None = None
     thinking: ThinkingOptions | None = None
     output_config: OutputOptions | None = None
-    output_format: Format | None = None
+    output_format: OutputFormat | None = None
 
 
 def error_body(error: FiresideError) -> Json:
@@ -148,25 +189,30 @@ def error_body(error: FiresideError) -> Json:
 
 @routes.post("/v1/messages")
 async def messages(request: web.Request) -> web.StreamResponse:
-    service, body = request.app[SERVICE], await read(request, MessagesBody, UNSUPPORTED)
-    encoder = MessageEncoder(body.model or service.default_name)
-    return await answer(request, [_decode(service, body)], encoder, body.stream)
+    body, chat = await decoded(request, _decode, UNSUPPORTED)
+    encoder = MessageEncoder(body.model or request.app[SERVICE].directory.default_name)
+    return await answer(request, [chat], encoder, body.stream)
 
 
 @routes.post("/v1/messages/count_tokens")
 async def count_tokens(request: web.Request) -> web.Response:
-    service, body = request.app[SERVICE], await read(request, MessagesBody, UNSUPPORTED)
-    prepared = await prepare(service.pool, service.with_template(_decode(service, body)))
+    service, (body, chat) = request.app[SERVICE], await decoded(request, _decode, UNSUPPORTED)
+    await read_documents(chat)
+    prepared = await prepare(service.registry, await service.directory.for_client(body.model), chat)
     return json_response({"input_tokens": len(prepared.tokens)})
 
 
-def _decode(service: Service, body: MessagesBody) -> ChatRequest:
+def _decode(fields: Json) -> tuple[MessagesBody, ChatRequest]:
+    body = convert(fields, MessagesBody)
     system = [text for text in _content(body.system) if text and not str(text).startswith(BILLING)]
     turns = [message for turn in body.messages for message in _messages(turn)]
     tools = [tool for tool in body.tools if is_supported(tool, "custom")]
-    # Those that a search brings in go last, so that the others stay cached.
+    # Deferred tools join in the middle of a chat. Put last, they leave the prompt's start cached.
     tools.sort(key=lambda tool: bool(tool.get("defer_loading")))
-    choice, output = body.tool_choice or Choice(), body.output_config or OutputOptions()
+    choice, output = (
+        body.tool_choice or AnthropicToolChoice(),
+        body.output_config or OutputOptions(),
+    )
     # As with Anthropic, a reply has a thought only if the client asked for one.
     think = body.thinking is not None and body.thinking.type != "disabled"
     conversation = Conversation(
@@ -179,10 +225,10 @@ def _decode(service: Service, body: MessagesBody) -> ChatRequest:
         output.effort if think else None,
     )
     format = output.format or body.output_format
-    return ChatRequest(
-        service.target(body.model),
+    return body, ChatRequest(
+        Target(body.model),
         conversation,
-        body.sampling(),
+        sampling_of(fields),
         max_tokens=token_limit(body.max_tokens, "max_tokens"),
         think_budget=body.thinking.budget_tokens if body.thinking else None,
         stop=[stop for stop in body.stop_sequences if stop],
@@ -190,17 +236,17 @@ def _decode(service: Service, body: MessagesBody) -> ChatRequest:
     )
 
 
-def _messages(turn: Turn) -> list[Message]:
+def _messages(turn: AnthropicTurn) -> list[Message]:
     """A turn's tool results, each a message of its own, and then the rest of it."""
     results, rest = [], Message(turn.role)
     for block in [TextBlock(turn.content)] if isinstance(turn.content, str) else turn.content:
         match block:
-            case TextBlock() | ImageBlock():
+            case TextBlock() | ImageBlock() | DocumentBlock() | SearchResultBlock():
                 rest.content += _content([block])
             case ThinkingBlock():
                 rest.thinking += block.thinking
             case ToolUse():
-                rest.calls.append(Call(block.id, block.name, json_text(block.input)))
+                rest.calls.append(Call(block.id, block.name, json_text(block.input or {})))
             case ToolResult():
                 content = _content("Error:" if block.is_error else [])
                 content += _content(block.content or [])
@@ -208,13 +254,19 @@ def _messages(turn: Turn) -> list[Message]:
     return results if results and not rest.content else [*results, rest]
 
 
-def _content(blocks: str | Sequence[TextBlock | ImageBlock | ToolReference]) -> list[str | Image]:
+def _content(blocks: str | Sequence[Material | ToolReference]) -> list[str | Image]:
     if isinstance(blocks, str):
         return [blocks]
-    return [_image(b.source) if isinstance(b, ImageBlock) else b.text for b in blocks]
+    parts: list[str | Image] = []
+    for block in blocks:
+        if isinstance(block, DocumentBlock):
+            parts += block.parts()
+        else:
+            parts.append(_image(block.source) if isinstance(block, ImageBlock) else block.text)
+    return parts
 
 
-def _image(source: Source) -> Image:
+def _image(source: ImageSource) -> Image:
     return image_from_url(source.url) if source.data is None else image_from_base64(source.data)
 
 

@@ -5,58 +5,63 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
-from fireside.runtime.errors import InvalidRequest
-from fireside.runtime.server.body import Json, parse
-from fireside.runtime.server.service import log
-from fireside.runtime.server.stream import encode
-from fireside.runtime.settings import Sampling, checked
+from fireside.runtime.core.errors import InvalidRequest
+from fireside.runtime.core.requests import Token
+from fireside.runtime.core.settings import Sampling
+from fireside.runtime.server.http.body import Json, convert, parse
+from fireside.runtime.server.http.service import log
+from fireside.runtime.server.http.stream import encode
+from fireside.templates.conversation import Tool
 from fireside.templates.events import Logprob
-from fireside.templates.messages import Tool
 from fireside.templates.prompt import Grammar
 
-Token = Annotated[int, Meta(ge=0, le=2**31 - 1)]
-Alternatives = Annotated[int, Meta(ge=0, le=20)]
 Stop = Annotated[str, Meta(max_length=1000)]
 Stops = Annotated[list[Stop], Meta(max_length=100)]
 Name = Annotated[str, Meta(max_length=500)]
+# How Lua and PHP write an empty object.
+Empty = Annotated[list[Any], Meta(max_length=0)]
 
 ANY_OBJECT = Grammar("schema", '{"type": "object"}')
 
 
-class Sampled(Struct, kw_only=True):
-    """The sampling fields of a body. `Sampling` holds their ranges."""
+# One text, one list of tokens, or a list of either.
+Inputs = str | list[str | Token | list[Token]]
 
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
-    min_p: float | None = None
-    repeat_penalty: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    seed: int | None = None
 
-    def sampling(self) -> Sampling:
-        values = {name: getattr(self, name) for name in Sampled.__struct_fields__}
-        # For other servers' clients, -1 means a random seed, and no limit on top_k.
-        if self.seed == -1:
-            values["seed"] = None
-        if self.top_k == -1:
-            values["top_k"] = 0
-        return checked(Sampling(**values))
+def sampling_of(fields: Json) -> Sampling:
+    """The sampling fields among a body's, which every protocol names as `Sampling` does."""
+    values = {name: fields.get(name) for name in Sampling.__struct_fields__}
+    # For other servers' clients, -1 means a random seed, and no limit on top_k.
+    for name, meaning in [("seed", None), ("top_k", 0)]:
+        if values[name] in (-1, "-1"):
+            values[name] = meaning
+    return convert(values, Sampling)
 
 
 class Function(Struct):
     name: Annotated[str, Meta(min_length=1, max_length=500)]
     description: str | None = None
-    parameters: Json | None = None
+    parameters: Json | Empty | None = None
     strict: bool | None = None
 
     def tool(self) -> Tool:
-        return Tool(self.name, self.description or "", self.parameters or {}, bool(self.strict))
+        return Tool(
+            self.name, self.description or "", dict(self.parameters or {}), bool(self.strict)
+        )
 
 
 class FunctionTool(Struct):
     function: Function
+
+
+def each_input(inputs: Inputs, field: str) -> list[str | list[int]]:
+    if isinstance(inputs, str):
+        return [inputs]
+    tokens = [item for item in inputs if isinstance(item, int)]
+    several = [item for item in inputs if not isinstance(item, int)]
+    if bool(tokens) == bool(several):
+        raise InvalidRequest(f"`{field}` must be a text, a list of tokens, or a list of those")
+    return several or [tokens]
 
 
 def token_limit(count: int | None, field: str) -> int | None:
@@ -72,11 +77,14 @@ def think_of(effort: str | None) -> tuple[bool | None, str | None]:
     """What a reasoning effort means for `Conversation.think` and `Conversation.effort`."""
     if not effort:
         return None, None
+    if effort in ("true", "false"):
+        return effort == "true", None
     return (False, None) if effort == "none" else (True, effort)
 
 
-def schema_grammar(schema: Json | None) -> Grammar:
-    return ANY_OBJECT if schema is None else Grammar("schema", json_text(schema))
+def schema_grammar(schema: Json | None, strict: bool = False) -> Grammar:
+    """A strict schema is refused unless all of it can be enforced."""
+    return ANY_OBJECT if schema is None else Grammar("schema", json_text(schema), strict)
 
 
 def json_text(value: object) -> str:
@@ -84,7 +92,7 @@ def json_text(value: object) -> str:
 
 
 def arguments_object(text: str) -> Any:
-    """For protocols whose arguments are an object. Broken ones must not pass for whole."""
+    """A call's arguments as an object. Broken ones are marked, or a client would run the call."""
     try:
         arguments = parse(text.encode(), "the arguments")
     except InvalidRequest:

@@ -3,15 +3,15 @@
 from collections.abc import Callable
 
 from aiohttp import web
-from msgspec import Struct, structs
+from msgspec import Struct
 
-from fireside.runtime import chat
-from fireside.runtime.errors import Failure
-from fireside.runtime.request import ChatRequest, EmbedRequest, Target
-from fireside.runtime.server.answer import recorded
-from fireside.runtime.server.body import read
-from fireside.runtime.server.service import SERVICE
-from fireside.runtime.server.stream import Framing, Stream, json_response, line
+from fireside.runtime.core.errors import Failure, NotFound
+from fireside.runtime.core.requests import ChatRequest, EmbedRequest, RerankRequest, Target
+from fireside.runtime.models import generate, retrieval
+from fireside.runtime.server.http.answer import recorded
+from fireside.runtime.server.http.body import read
+from fireside.runtime.server.http.service import SERVICE
+from fireside.runtime.server.http.stream import Framing, Stream, json_response, line
 from fireside.templates.events import Notice, Progress
 
 routes = web.RouteTableDef()
@@ -19,19 +19,23 @@ routes = web.RouteTableDef()
 FRAMING = Framing("application/x-ndjson", b"\n")
 
 
-class Stop(Struct):
+class StopBody(Struct):
     model: str | None = None
 
 
-class Forget(Struct):
+class ForgetBody(Struct):
     chat_id: str | None = None
 
 
 @routes.post("/fireside/chat")
-async def generate(request: web.Request) -> web.StreamResponse:
-    pool, body = request.app[SERVICE].pool, await _read_chat(request)
-    async with _stream(request) as stream, chat.generate(pool, body, _notify(stream)) as generation:
-        await stream.send(line(generation.model.status()))
+async def chat(request: web.Request) -> web.StreamResponse:
+    service, body = request.app[SERVICE], await read(request, ChatRequest)
+    resolved = await service.directory.for_command(body.target)
+    async with (
+        open_stream(request) as stream,
+        generate.generate(service.registry, resolved, [body], _notify(stream)) as [generation],
+    ):
+        await stream.send(line(generation.status))
         async for events in recorded(request, generation):
             await stream.send(b"".join(map(line, events)))
     return stream.response
@@ -40,43 +44,66 @@ async def generate(request: web.Request) -> web.StreamResponse:
 @routes.post("/fireside/load")
 async def load(request: web.Request) -> web.StreamResponse:
     service = request.app[SERVICE]
-    target = service.with_options(await read(request, Target))
-    async with _stream(request) as stream, service.pool.use(target, _notify(stream)) as model:
-        await stream.send(line(model.status()))
+    resolved = await service.directory.for_command(await read(request, Target))
+    async with open_stream(request) as stream:
+        async with service.registry.hold(resolved, _notify(stream)) as model:
+            status = model.status(resolved.ctx)
+        await stream.send(line(status))
     return stream.response
 
 
 @routes.post("/fireside/embed")
 async def embed(request: web.Request) -> web.StreamResponse:
     service, body = request.app[SERVICE], await read(request, EmbedRequest)
-    body.target = service.with_options(body.target)
-    async with _stream(request) as stream:
-        await stream.send(line(await chat.embed(service.pool, body, _notify(stream))))
+    resolved = await service.directory.for_command(body.target)
+    async with open_stream(request) as stream:
+        result = await retrieval.embed(service.registry, resolved, body, _notify(stream))
+        await stream.send(line(result))
+    return stream.response
+
+
+@routes.post("/fireside/rerank")
+async def rerank(request: web.Request) -> web.StreamResponse:
+    service, body = request.app[SERVICE], await read(request, RerankRequest)
+    resolved = await service.directory.for_command(body.target)
+    async with open_stream(request) as stream:
+        result = await retrieval.rerank(service.registry, resolved, body, _notify(stream))
+        await stream.send(line(result))
     return stream.response
 
 
 @routes.post("/fireside/count")
 async def count(request: web.Request) -> web.Response:
-    prepared = await chat.prepare(request.app[SERVICE].pool, await _read_chat(request))
+    service, body = request.app[SERVICE], await read(request, ChatRequest)
+    resolved = await service.directory.for_command(body.target)
+    prepared = await generate.prepare(service.registry, resolved, body)
     return json_response({"tokens": len(prepared.tokens), "ctx": prepared.ctx})
 
 
 @routes.get("/fireside/ps")
 async def ps(request: web.Request) -> web.Response:
-    return json_response(request.app[SERVICE].pool.status())
+    return json_response(request.app[SERVICE].registry.status())
 
 
 @routes.post("/fireside/stop")
 async def stop(request: web.Request) -> web.Response:
-    service, body = request.app[SERVICE], await read(request, Stop)
-    if body.model is None and service.in_background:
-        service.close()
-    return json_response(await service.pool.unload(body.model))
+    service, body = request.app[SERVICE], await read(request, StopBody)
+    if body.model is None:
+        if service.is_dispensable:
+            service.close()
+        return json_response(await service.registry.unload())
+    # By the name that it was loaded under first, so that a model whose file is gone can be stopped.
+    paths = {name: path for path, name in service.registry.loaded().items()}
+    path = paths.get(body.model)
+    path = path or (await service.directory.for_command(Target(body.model))).stored.path
+    if not (names := await service.registry.unload(path)):
+        raise NotFound(f"{body.model} is not loaded", "`fireside ps` shows what is")
+    return json_response(names)
 
 
 @routes.post("/fireside/forget")
 async def forget(request: web.Request) -> web.Response:
-    request.app[SERVICE].pool.forget((await read(request, Forget)).chat_id)
+    request.app[SERVICE].registry.forget((await read(request, ForgetBody)).chat_id)
     return json_response({})
 
 
@@ -84,23 +111,17 @@ async def forget(request: web.Request) -> web.Response:
 async def leave(request: web.Request) -> web.Response:
     """Give the socket up: `always` to another version, `if-idle` to `fireside serve`."""
     service = request.app[SERVICE]
-    idle = service.in_background and len(service.running) == 1
+    idle = service.is_dispensable and not service.registry.busy
     if idle or request.query.get("when") == "always":
         service.release_socket()
         if service.in_background:
             service.close()
-    if idle:
         # The next server must find the memory free when it fits its model.
-        await service.pool.unload()
+        await service.registry.unload_idle()
     return json_response({})
 
 
-async def _read_chat(request: web.Request) -> ChatRequest:
-    service, body = request.app[SERVICE], await read(request, ChatRequest)
-    return service.with_template(structs.replace(body, target=service.with_options(body.target)))
-
-
-def _stream(request: web.Request) -> Stream:
+def open_stream(request: web.Request) -> Stream:
     return Stream(request, FRAMING, lambda error: line(Failure.of(error)))
 
 

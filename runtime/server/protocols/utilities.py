@@ -4,26 +4,27 @@ from aiohttp import web
 from msgspec import Struct
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-from fireside.runtime.chat import prepare
-from fireside.runtime.request import ChatRequest
-from fireside.runtime.server.body import read
-from fireside.runtime.server.protocols.common import Name, Token
-from fireside.runtime.server.protocols.openai_chat import UNSUPPORTED, ChatBody
-from fireside.runtime.server.service import SERVICE
-from fireside.runtime.server.stream import json_response
+from fireside.runtime.core.requests import ChatRequest, Target, Token
+from fireside.runtime.models.generate import prepare
+from fireside.runtime.server.http.body import Json, convert, decoded, read
+from fireside.runtime.server.http.documents import read_documents
+from fireside.runtime.server.http.service import SERVICE
+from fireside.runtime.server.http.stream import json_response
+from fireside.runtime.server.protocols.common import Name
+from fireside.runtime.server.protocols.openai.chat import UNSUPPORTED, ChatBody
 from fireside.templates.prompt import Rendered, Verbatim
 
 routes = web.RouteTableDef()
 
 
-class Tokenize(Struct):
+class TokenizeBody(Struct):
     content: str
     model: Name = ""
     add_special: bool = False
     parse_special: bool = True
 
 
-class Detokenize(Struct):
+class DetokenizeBody(Struct):
     tokens: list[Token]
     model: Name = ""
 
@@ -41,28 +42,34 @@ async def health(request: web.Request) -> web.Response:
 
 @routes.get("/metrics")
 async def metrics(request: web.Request) -> web.Response:
-    text = generate_latest(request.app[SERVICE].metrics.registry)
+    text = generate_latest(request.app[SERVICE].metrics.collectors)
     return web.Response(body=text, headers={"Content-Type": CONTENT_TYPE_LATEST})
 
 
 @routes.post("/tokenize")
 async def tokenize(request: web.Request) -> web.Response:
-    service, body = request.app[SERVICE], await read(request, Tokenize, {"with_pieces": False})
+    service, body = request.app[SERVICE], await read(request, TokenizeBody, {"with_pieces": False})
     part = Rendered(body.content) if body.parse_special else Verbatim(body.content)
-    async with service.pool.use(service.target(body.model)) as model:
+    async with service.registry.hold(await service.directory.for_client(body.model)) as model:
         return json_response({"tokens": await model.tokenize([part], body.add_special)})
 
 
 @routes.post("/detokenize")
 async def detokenize(request: web.Request) -> web.Response:
-    service, body = request.app[SERVICE], await read(request, Detokenize)
-    async with service.pool.use(service.target(body.model)) as model:
+    service, body = request.app[SERVICE], await read(request, DetokenizeBody)
+    async with service.registry.hold(await service.directory.for_client(body.model)) as model:
         return json_response({"content": await model.detokenize(body.tokens)})
 
 
 @routes.post("/apply-template")
 async def apply_template(request: web.Request) -> web.Response:
-    service, body = request.app[SERVICE], await read(request, ChatBody, UNSUPPORTED)
-    chat = ChatRequest(service.target(body.model), body.conversation())
-    prepared = await prepare(service.pool, service.with_template(chat))
+    service, chat = request.app[SERVICE], await decoded(request, _decode_chat, UNSUPPORTED)
+    await read_documents(chat)
+    resolved = await service.directory.for_client(chat.target.name)
+    prepared = await prepare(service.registry, resolved, chat)
     return json_response({"prompt": prepared.text, "tokens": prepared.tokens})
+
+
+def _decode_chat(fields: Json) -> ChatRequest:
+    body = convert(fields, ChatBody)
+    return ChatRequest(Target(body.model), body.conversation())

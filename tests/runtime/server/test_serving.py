@@ -14,12 +14,15 @@ import openai
 import psutil
 import pytest
 
+from fireside.cli import client
+from fireside.runtime.core.requests import ChatRequest, Target
+from fireside.runtime.core.settings import LoadOptions
 from fireside.runtime.server import run
-from fireside.runtime.server.guards import Access
-from fireside.runtime.server.service import Options
+from fireside.runtime.server.http.directory import ServeOptions
+from fireside.runtime.server.http.guards import Access
 from tests.conftest import fireside
+from tests.runtime.models.test_registry import adapter
 from tests.runtime.server.conftest import ENDLESS, HI, PLAIN, store, store_endless
-from tests.runtime.test_pool import adapter
 from tests.support.scripted import scripted_model
 from tests.support.servers import payloads, serving, wait_for
 
@@ -106,9 +109,9 @@ def test_a_stalled_engine_does_not_stop_the_pings(narrow):
 
 
 def test_every_stream_ends_in_an_error_when_the_engine_dies(narrow):
-    client = openai.OpenAI(base_url=f"{narrow.url}/v1", api_key="none")
-    with client, ExitStack() as held:
-        chunks = client.chat.completions.create(model=ENDLESS, messages=HI, stream=True)
+    sdk = openai.OpenAI(base_url=f"{narrow.url}/v1", api_key="none")
+    with sdk, ExitStack() as held:
+        chunks = sdk.chat.completions.create(model=ENDLESS, messages=HI, stream=True)
         streams = [held.enter_context(streaming(narrow, path)) for path in ROUTES[1:]]
         engine_of(narrow).kill()
         with pytest.raises(openai.APIError, match="engine"):
@@ -223,10 +226,55 @@ def test_listening_beyond_loopback_without_a_key_warns(home, monkeypatch, caplog
     for key, warned in [(None, True), ("k", False)]:
         caplog.clear()
         with pytest.raises(InterruptedError):
-            asyncio.run(run.serve(Options(), Access("0.0.0.0", 8080, key=key)))
+            asyncio.run(run.serve(ServeOptions(), Access("0.0.0.0", 8080, key=key)))
         assert ("warning: anyone who can reach" in caplog.text) == warned
 
 
 def test_options_that_need_a_model_say_so(home):
     result = fireside("serve", "--catch-all")
     assert (result.returncode, "needs a model" in result.stderr) == (2, True)
+
+
+def test_finished_replies_that_nobody_reads_leave_the_queue_free(home, tmp_path):
+    with serving(store_endless(tmp_path)) as server, ExitStack() as held:
+        for n in (128, 128, 16):
+            # Far more than the system's buffers take.
+            body = {"n": n, "max_tokens": 40, "logprobs": True, "top_logprobs": 20}
+            held.enter_context(send(server, stream=True, **body))
+            wait_for(lambda: load(server) != (0, 0))
+            wait_for(lambda: load(server) == (0, 0), 200)
+        assert server.chat(n=128, max_tokens=1).status_code == 200
+        assert fireside("chat", ENDLESS, "Hi", "-n", 1, "--parallel", 2).stdout == "la\n"
+
+
+def test_a_commands_small_ctx_is_its_own(home, tmp_path):
+    with serving(store(tmp_path, PLAIN, ["One"])) as server:
+        engine = engine_of(server)
+        target = Target(PLAIN, LoadOptions(ctx=512))
+        assert list(client.load(target))[-1].ctx == 512
+        assert client.count(ChatRequest(target, "Hi")).ctx == 512
+        assert next(client.chat(ChatRequest(target, "Hi"))).ctx == 512
+        assert "room for 512" in fireside("chat", PLAIN, "--ctx", 512, "x" * 631).stderr
+        assert server.say("x" * 631) == "One"
+        assert ([status.ctx for status in client.ps()], engine_of(server)) == ([4096], engine)
+
+
+def test_a_mistake_in_the_config_is_logged_once_and_the_last_good_one_stays(home, tmp_path):
+    model = store(tmp_path, PLAIN, ["One"])
+    (home / "config.toml").write_text(f'threads = 1\n[presets.p]\nmodel = "{model}"\n')
+    with serving(model) as server:
+        (home / "config.toml").write_text("temprature = 1\n")
+        assert [server.say(model="p"), server.say()] == ["One"] * 2
+        assert server.http.get("/api/tags").is_success
+        assert server.log.count("unknown key `temprature`") == 1
+        (home / "config.toml").write_text("threads = 1\n")
+        assert server.chat(model="p").status_code == 404
+
+
+def test_a_files_name_stays_text_in_the_log(home, tmp_path):
+    file = scripted_model(tmp_path / "a\x1b]0;title\x07\x1b[2J\x9b\nb.gguf", "One", None)
+    with serving(file) as server:
+        assert server.say() == "One"
+        wait_for(lambda: "completions 200" in server.log)
+        assert "a b.gguf has no chat template" in server.log
+        assert all(line.isprintable() for line in server.log.split("\n"))

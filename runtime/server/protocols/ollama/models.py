@@ -1,29 +1,33 @@
 """Ollama's routes that describe models: tags, show, ps and version."""
 
-import asyncio
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from hashlib import sha256
 
 from aiohttp import web
 from msgspec import Struct
 
 from fireside.runtime import VERSION
-from fireside.runtime.errors import FiresideError
-from fireside.runtime.pool import choose
-from fireside.runtime.server.body import Json, read
+from fireside.runtime.core.status import ModelStatus
+from fireside.runtime.models.resolve import Resolved
+from fireside.runtime.server.http.body import Json, read
+from fireside.runtime.server.http.directory import public_name
+from fireside.runtime.server.http.file_facts import FileFacts
+from fireside.runtime.server.http.lanes import Lane
+from fireside.runtime.server.http.listing import context, offers
+from fireside.runtime.server.http.service import SERVICE
+from fireside.runtime.server.http.stream import json_response
 from fireside.runtime.server.protocols.common import Name
-from fireside.runtime.server.service import SERVICE, Service, public_name
-from fireside.runtime.server.stream import json_response
-from fireside.runtime.status import ModelStatus
-from fireside.runtime.store.details import details
+from fireside.runtime.store.details import Details, details
 from fireside.runtime.store.header import Header, read_header
 
 routes = web.RouteTableDef()
 
 # Clients read the version to learn which routes exist; this one had /v1/messages.
 OLLAMA_VERSION = "0.14.0"
-# A model stays loaded until another needs its memory. This is how Ollama says "never".
+# This is how Ollama says "never".
 NEVER = datetime(2318, 1, 1, tzinfo=UTC)
+
+_headers = Lane()
 
 
 class Show(Struct):
@@ -38,33 +42,33 @@ async def version(request: web.Request) -> web.Response:
 
 @routes.get("/api/tags")
 async def tags(request: web.Request) -> web.Response:
-    return json_response({"models": await asyncio.to_thread(_tags, request.app[SERVICE])})
+    entries = []
+    for name, offered in (await offers(request.app[SERVICE])).items():
+        # A damaged file, or a preset whose model is not pulled, must not hide the rest.
+        if offered and offered.facts:
+            model = offered.resolved.stored
+            file = {"modified_at": datetime.fromtimestamp(model.modified, UTC), "size": model.size}
+            entries.append(_named(name) | file | _kind(offered.facts))
+    return json_response({"models": entries})
 
 
 @routes.get("/api/ps")
 async def ps(request: web.Request) -> web.Response:
-    models = request.app[SERVICE].pool.status()
+    models = request.app[SERVICE].registry.status()
     return json_response({"models": [_loaded(model) for model in models]})
 
 
 @routes.post("/api/show")
 async def show(request: web.Request) -> web.Response:
     service, body = request.app[SERVICE], await read(request, Show)
-    return json_response(await asyncio.to_thread(_show, service, body.model or body.name))
+    resolved = await service.directory.for_client(body.model or body.name)
+    header, known = await _headers.run(lambda: _read(resolved))
+    ctx = context(service, resolved, FileFacts.of(header))
+    return json_response(_show(resolved, header, known, ctx))
 
 
-def _tags(service: Service) -> list[Json]:
-    entries = []
-    for name in service.names():
-        try:
-            model = choose(service.target(name).name).stored
-            kind = _kind(read_header(model.path))
-        except FiresideError:
-            # A damaged file, or a preset whose model is not pulled, must not hide the rest.
-            continue
-        modified = datetime.fromtimestamp(model.modified, UTC)
-        entries.append(_named(name) | {"modified_at": modified, "size": model.size} | kind)
-    return entries
+def _read(resolved: Resolved) -> tuple[Header, Details]:
+    return read_header(resolved.stored.path), details(resolved.stored)
 
 
 def _loaded(model: ModelStatus) -> Json:
@@ -72,28 +76,35 @@ def _loaded(model: ModelStatus) -> Json:
         "size": model.memory,
         "size_vram": sum(share.memory for share in model.shares if share.device != "CPU"),
         "context_length": model.ctx,
-        "expires_at": NEVER,
+        "expires_at": _expiry(model),
         "details": {"format": "gguf"},
     }
 
 
-def _show(service: Service, name: str) -> Json:
-    target = service.target(name)
-    model = choose(target.name).stored
-    header, known = read_header(model.path), details(model)
+def _expiry(model: ModelStatus) -> datetime:
+    now = datetime.now(UTC)
+    if model.keep_alive is None or model.keep_alive >= (NEVER - now).total_seconds():
+        return NEVER
+    return now + timedelta(seconds=model.keep_alive - model.idle_seconds)
+
+
+def _show(resolved: Resolved, header: Header, known: Details, ctx: int) -> Json:
     able = {
         "embedding": known.embeddings,
         "completion": not known.embeddings,
         "tools": known.tools,
         "thinking": known.thinks,
-        "vision": known.vision or target.load.mmproj,
+        "vision": known.vision or resolved.served.mmproj,
     }
     facts = {key: value for key, value in header.metadata.items() if "chat_template" not in key}
-    return _kind(header) | {
+    # Agents size their prompts by this key, so it holds what is served and not what was trained.
+    facts[f"{header.architecture}.context_length"] = ctx
+    return _kind(FileFacts.of(header)) | {
+        "parameters": f"num_ctx {ctx}",
         "template": header.template or "",
         "model_info": facts | {"general.parameter_count": header.parameters},
         "capabilities": [name for name, has in able.items() if has],
-        "modified_at": datetime.fromtimestamp(model.modified, UTC),
+        "modified_at": datetime.fromtimestamp(resolved.stored.modified, UTC),
     }
 
 
@@ -102,14 +113,15 @@ def _named(name: str) -> Json:
     return {"name": name, "model": name, "digest": sha256(name.encode()).hexdigest()}
 
 
-def _kind(header: Header) -> Json:
-    count = header.parameters
+def _kind(facts: FileFacts) -> Json:
+    count = facts.parameters
+    size = f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.0f}M"
     kind = {
         "parent_model": "",
         "format": "gguf",
-        "family": header.architecture,
-        "families": [header.architecture],
-        "parameter_size": f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.0f}M",
-        "quantization_level": header.quant,
+        "family": facts.architecture,
+        "families": [facts.architecture],
+        "parameter_size": size if count else "",
+        "quantization_level": facts.quant,
     }
     return {"details": kind}

@@ -5,19 +5,27 @@ from typing import Annotated, Literal
 from aiohttp import web
 from msgspec import Meta, Struct
 
-from fireside.runtime.errors import InvalidRequest
-from fireside.runtime.server.answer import answer
-from fireside.runtime.server.body import Json, image_from_url, read
-from fireside.runtime.server.protocols import openai_choices
+from fireside.runtime.core.errors import InvalidRequest
+from fireside.runtime.core.requests import Alternatives, ChatRequest
+from fireside.runtime.server.http.answer import answer
+from fireside.runtime.server.http.body import Json, convert, decoded, image_from_url
+from fireside.runtime.server.http.documents import document_from
+from fireside.runtime.server.http.service import SERVICE
 from fireside.runtime.server.protocols.common import (
-    Alternatives,
-    FunctionTool,
+    Empty,
     json_text,
     logprob_entry,
     think_of,
 )
-from fireside.runtime.server.protocols.openai_choices import ChoicesBody, ChoicesEncoder
-from fireside.runtime.server.service import SERVICE
+from fireside.runtime.server.protocols.openai import choices
+from fireside.runtime.server.protocols.openai.choices import ChoicesBody, ChoicesEncoder
+from fireside.runtime.server.protocols.openai.tools import (
+    RequestTools,
+    custom_arguments,
+    custom_input,
+    unwrapped,
+)
+from fireside.templates.conversation import Call, Conversation, Image, Message, ToolChoice
 from fireside.templates.events import (
     CallArguments,
     CallStarted,
@@ -27,12 +35,11 @@ from fireside.templates.events import (
     Text,
     Thinking,
 )
-from fireside.templates.messages import Call, Conversation, Image, Message, ToolChoice
 from fireside.templates.reply import Reply
 
 routes = web.RouteTableDef()
 
-UNSUPPORTED = openai_choices.UNSUPPORTED | {
+UNSUPPORTED = choices.UNSUPPORTED | {
     "audio": None,
     "modalities": ["text"],
     "functions": [],
@@ -61,9 +68,21 @@ class ImagePart(Struct, tag="image_url"):
     image_url: ImageUrl | str
 
 
+class InlineFile(Struct):
+    file_data: str | None = None
+    filename: str | None = None
+
+
+class FilePart(Struct, tag="file"):
+    file: InlineFile
+
+
+ChatPart = TextPart | RefusalPart | ImagePart | FilePart
+
+
 class Invocation(Struct):
     name: str
-    arguments: str | Json | None = None
+    arguments: str | Json | Empty | None = None
 
     def call(self, id: str) -> Call:
         arguments = self.arguments or {}
@@ -77,13 +96,31 @@ class ToolCall(Struct):
     id: str | None = None
 
 
-class Turn(Struct):
+class CustomInvocation(Struct):
+    name: str
+    input: str = ""
+
+
+class ChatCall(Struct):
+    id: str | None = None
+    function: Invocation | None = None
+    custom: CustomInvocation | None = None
+
+    def call(self) -> Call:
+        if self.custom:
+            return Call(self.id or "", self.custom.name, custom_arguments(self.custom.input))
+        if self.function:
+            return self.function.call(self.id or "")
+        raise InvalidRequest("a tool call has neither `function` nor `custom`")
+
+
+class ChatTurn(Struct):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[TextPart | RefusalPart | ImagePart] | None = None
+    content: str | list[ChatPart] | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
     thinking: str | None = None
-    tool_calls: list[ToolCall] | None = None
+    tool_calls: list[ChatCall] | None = None
     tool_call_id: str | None = None
     name: str | None = None
 
@@ -93,24 +130,16 @@ class Turn(Struct):
             "system" if self.role == "developer" else self.role,
             [_part(part) for part in parts],
             self.reasoning_content or self.reasoning or self.thinking or "",
-            [call.function.call(call.id or "") for call in self.tool_calls or []],
+            [call.call() for call in self.tool_calls or []],
             self.tool_call_id or "",
             (self.name or "") if self.role == "tool" else "",
         )
 
 
-class Named(Struct):
-    name: str
-
-
-class NamedChoice(Struct):
-    function: Named
-
-
 class ChatBody(ChoicesBody, kw_only=True):
-    messages: list[Turn]
-    tools: list[FunctionTool] = []
-    tool_choice: ToolChoice | NamedChoice = "auto"
+    messages: list[ChatTurn]
+    tools: list[Json] = []
+    tool_choice: ToolChoice | Json = "auto"
     parallel_tool_calls: bool = True
     logprobs: bool = False
     top_logprobs: Alternatives = 0
@@ -123,12 +152,11 @@ class ChatBody(ChoicesBody, kw_only=True):
         think, effort = think_of(self.reasoning_effort)
         if self.enable_thinking is not None:
             think = self.enable_thinking
-        choice = self.tool_choice
+        request_tools = RequestTools()
+        request_tools.add([unwrapped(tool) for tool in self.tools])
         return Conversation(
             [turn.message() for turn in self.messages],
-            [tool.function.tool() for tool in self.tools],
-            "required" if isinstance(choice, NamedChoice) else choice,
-            choice.function.name if isinstance(choice, NamedChoice) else None,
+            *request_tools.choose(self.tool_choice),
             self.parallel_tool_calls,
             think,
             effort,
@@ -138,20 +166,26 @@ class ChatBody(ChoicesBody, kw_only=True):
 
 @routes.post("/v1/chat/completions")
 async def chat_completions(request: web.Request) -> web.StreamResponse:
-    service, body = request.app[SERVICE], await read(request, ChatBody, UNSUPPORTED)
+    body, chats = await decoded(request, _decode, UNSUPPORTED)
+    encoder = ChatEncoder(body, body.model or request.app[SERVICE].directory.default_name)
+    return await answer(request, chats, encoder, body.stream)
+
+
+def _decode(fields: Json) -> tuple[ChatBody, list[ChatRequest]]:
+    body = convert(fields, ChatBody)
     if body.top_logprobs and not body.logprobs:
         raise InvalidRequest("`top_logprobs` needs `logprobs: true`")
-    chats = body.choices(
-        service.target(body.model),
+    return body, body.choices(
+        fields,
         body.conversation(),
         logprobs=body.top_logprobs if body.logprobs else None,
         think_budget=None if body.thinking_budget == -1 else body.thinking_budget,
     )
-    encoder = ChatEncoder(body, body.model or service.default_name)
-    return await answer(request, chats, encoder, body.stream)
 
 
-def _part(part: TextPart | RefusalPart | ImagePart) -> str | Image:
+def _part(part: ChatPart) -> str | Image:
+    if isinstance(part, FilePart):
+        return document_from(part.file.file_data, part.file.filename)
     if isinstance(part, ImagePart):
         url = part.image_url
         return image_from_url(url if isinstance(url, str) else url.url)
@@ -163,9 +197,24 @@ class ChatEncoder(ChoicesEncoder):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
+    def __init__(self, body: ChatBody, model: str) -> None:
+        super().__init__(body, model)
+        self._custom = {unwrapped(t)["name"] for t in body.tools if t.get("type") == "custom"}
+        # The arguments of custom calls, by choice and index. Their input is known only at the end.
+        self._held: dict[int, dict[int, list[str]]] = {choice: {} for choice in range(body.n)}
+
     def start(self, prompt_tokens: int) -> bytes:
         role = {"delta": {"role": "assistant", "content": ""}}
         return b"".join(self.chunk(choice, role) for choice in range(self.body.n))
+
+    def event(self, choice: int, event: Event) -> bytes:
+        if not isinstance(event, Done) or not self._held[choice]:
+            return super().event(choice, event)
+        calls = [
+            {"index": index, "custom": {"input": custom_input("".join(pieces))}}
+            for index, pieces in self._held[choice].items()
+        ]
+        return self.chunk(choice, {"delta": {"tool_calls": calls}}) + super().event(choice, event)
 
     def piece(self, choice: int, event: Event) -> Json | None:
         match event:
@@ -174,13 +223,15 @@ class ChatEncoder(ChoicesEncoder):
             case Thinking():
                 return {"delta": {"reasoning_content": event.text}}
             case CallStarted():
-                call = {"index": event.index} | _call(Call(event.id, event.name, ""))
+                if event.name in self._custom:
+                    self._held[choice][event.index] = []
+                call = {"index": event.index} | self._call(Call(event.id, event.name, ""))
                 return {"delta": {"tool_calls": [call]}}
+            case CallArguments() if event.index in self._held[choice]:
+                self._held[choice][event.index].append(event.text)
             case CallArguments():
                 fragment = {"index": event.index, "function": {"arguments": event.text}}
                 return {"delta": {"tool_calls": [fragment]}}
-            case Logprob():
-                return {"delta": {}, "logprobs": {"content": [logprob_entry(event)]}}
             case Done():
                 return {"delta": {}}
         return None
@@ -191,11 +242,16 @@ class ChatEncoder(ChoicesEncoder):
             message["reasoning_content"] = reply.message.thinking
         if reply.message.calls:
             message["content"] = reply.message.text or None
-            message["tool_calls"] = [_call(call) for call in reply.message.calls]
-        entries = [logprob_entry(event) for event in reply.logprobs]
-        return {"message": message, "logprobs": {"content": entries} if entries else None}
+            message["tool_calls"] = [self._call(call) for call in reply.message.calls]
+        logprobs = self._logprobs(choice, reply.logprobs) if reply.logprobs else None
+        return {"message": message, "logprobs": logprobs}
 
+    def _logprobs(self, choice: int, events: list[Logprob]) -> Json:
+        return {"content": [logprob_entry(event) for event in events]}
 
-def _call(call: Call) -> Json:
-    function = {"name": call.name, "arguments": call.arguments}
-    return {"id": call.id, "type": "function", "function": function}
+    def _call(self, call: Call) -> Json:
+        if call.name in self._custom:
+            custom = {"name": call.name, "input": custom_input(call.arguments)}
+            return {"id": call.id, "type": "custom", "custom": custom}
+        function = {"name": call.name, "arguments": call.arguments}
+        return {"id": call.id, "type": "function", "function": function}

@@ -6,25 +6,24 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, structs
 
-from fireside.runtime.errors import FiresideError, InvalidRequest
-from fireside.runtime.request import ChatRequest, Target
-from fireside.runtime.server.answer import Encoder
-from fireside.runtime.server.body import Json
+from fireside.runtime.core.errors import FiresideError, InvalidRequest
+from fireside.runtime.core.requests import Bias, ChatRequest, Target, Token
+from fireside.runtime.server.http.answer import Encoder
+from fireside.runtime.server.http.body import Json
+from fireside.runtime.server.http.stream import data, encode
 from fireside.runtime.server.protocols.common import (
     ANY_OBJECT,
     Name,
-    Sampled,
     Stop,
     Stops,
-    Token,
     new_id,
+    sampling_of,
     schema_grammar,
     token_limit,
 )
-from fireside.runtime.server.protocols.openai import error_body
-from fireside.runtime.server.stream import data, encode
-from fireside.templates.events import Done, Event, Usage
-from fireside.templates.messages import Conversation
+from fireside.runtime.server.protocols.openai.errors import error_body
+from fireside.templates.conversation import Conversation
+from fireside.templates.events import Done, Event, Logprob, Usage
 from fireside.templates.prompt import Grammar
 from fireside.templates.reply import Reply, fold
 
@@ -51,18 +50,20 @@ UNSUPPORTED = {
 
 class Schema(Struct):
     schema: Json | None = None
+    strict: bool | None = None
 
 
 class ResponseFormat(Struct):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: Schema | None = None
-    # The Responses API and llama-server put the schema here.
+    # The Responses API and llama-server put these here.
     schema: Json | None = None
+    strict: bool | None = None
 
     def grammar(self) -> Grammar | None:
-        schema = self.json_schema.schema if self.json_schema else self.schema
-        if schema is not None:
-            return schema_grammar(schema)
+        given = self.json_schema or self
+        if given.schema is not None:
+            return schema_grammar(given.schema, bool(given.strict or self.strict))
         if self.type == "json_schema":
             raise InvalidRequest("the format is json_schema, but it has no `schema`")
         return ANY_OBJECT if self.type == "json_object" else None
@@ -72,38 +73,40 @@ class StreamOptions(Struct):
     include_usage: bool | None = None
 
 
-class ChoicesBody(Sampled, kw_only=True):
+class ChoicesBody(Struct, kw_only=True):
     model: Name = ""
     stream: bool = False
     stream_options: StreamOptions | None = None
     n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] = 1
     max_tokens: int | None = None
     max_completion_tokens: int | None = None
+    # llama-server's name for them.
+    n_predict: Annotated[int, Meta(ge=-1, le=2**31 - 1)] = -1
     stop: Stop | Stops = []
-    logit_bias: dict[Token, Annotated[float, Meta(ge=-100, le=100)]] = {}
+    logit_bias: dict[Token, Bias] = {}
     repetition_penalty: float | None = None
     response_format: ResponseFormat | None = None
     json_schema: Json | None = None
     grammar: str = ""
 
-    def __post_init__(self) -> None:
-        if self.repeat_penalty is None:
-            self.repeat_penalty = self.repetition_penalty
-
     def choices(
         self,
-        target: Target,
+        fields: Json,
         input: Conversation | str | list[int],
         logprobs: int | None,
         think_budget: int | None = None,
     ) -> list[ChatRequest]:
         """`n` requests for one prompt. Each has its own seed, or they would all be the same."""
+        if fields.get("repeat_penalty") is None:
+            fields = fields | {"repeat_penalty": self.repetition_penalty}
         limit = "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"
+        if self.n_predict > 0:
+            limit = "n_predict"
         stops = [self.stop] if isinstance(self.stop, str) else self.stop
         first = ChatRequest(
-            target,
+            Target(self.model),
             input,
-            self.sampling(),
+            sampling_of(fields),
             max_tokens=token_limit(getattr(self, limit), limit),
             think_budget=think_budget,
             stop=[stop for stop in stops if stop],
@@ -144,6 +147,8 @@ class ChoicesEncoder(Encoder):
         head = encode(self._head | {"object": self.chunk_object})
         self._opening = b'data: %b,"choices":[' % head[:-1]
         self._usages: dict[int, Usage] = {}
+        # Each choice's log probabilities that wait for the chunk with their tokens' text.
+        self._unsent: dict[int, list[Logprob]] = {}
 
     @abstractmethod
     def piece(self, choice: int, event: Event) -> Json | None:
@@ -153,18 +158,27 @@ class ChoicesEncoder(Encoder):
     def content(self, choice: int, reply: Reply) -> Json:
         """What a whole reply's choice holds."""
 
+    @abstractmethod
+    def _logprobs(self, choice: int, events: list[Logprob]) -> Json:
+        """What a choice holds under `logprobs`."""
+
     def chunk(self, choice: int, piece: Json) -> bytes:
         return b"%b%b]}\n\n" % (self._opening, encode(_choice(choice, piece, None)))
 
     def event(self, choice: int, event: Event) -> bytes:
+        if isinstance(event, Logprob):
+            self._unsent.setdefault(choice, []).append(event)
+            return b""
         piece = self.piece(choice, event)
         if piece is None:
             return b""
+        if unsent := self._unsent.pop(choice, None):
+            piece["logprobs"] = self._logprobs(choice, unsent)
         if not isinstance(event, Done):
             return self.chunk(choice, piece)
         self._usages[choice] = event.usage
         last = encode(_choice(choice, piece, event.finish))
-        return b'%b%b],"timings":%b}\n\n' % (self._opening, last, encode(_timings(event.usage)))
+        return b'%b%b],"timings":%b}\n\n' % (self._opening, last, encode(timings(event.usage)))
 
     def end(self) -> bytes:
         options = self.body.stream_options
@@ -185,19 +199,19 @@ class ChoicesEncoder(Encoder):
             "object": self.whole_object,
             "choices": entries,
             "usage": self._usage(),
-            "timings": _timings(self._usages[0]),
+            "timings": timings(self._usages[0]),
         }
 
     def _usage(self) -> Json:
         # A prompt counts once, however many choices it has.
         prompts = [usage for index, usage in self._usages.items() if index % self.body.n == 0]
-        read = sum(usage.prompt_tokens for usage in prompts)
-        written = sum(usage.completion_tokens for usage in self._usages.values())
+        prompt = sum(usage.prompt_tokens for usage in prompts)
+        completion = sum(usage.completion_tokens for usage in self._usages.values())
         thought = sum(usage.thinking_tokens for usage in self._usages.values())
         return {
-            "prompt_tokens": read,
-            "completion_tokens": written,
-            "total_tokens": read + written,
+            "prompt_tokens": prompt,
+            "completion_tokens": completion,
+            "total_tokens": prompt + completion,
             "prompt_tokens_details": {"cached_tokens": sum(u.cached_tokens for u in prompts)},
             "completion_tokens_details": {"reasoning_tokens": thought},
         }
@@ -207,7 +221,7 @@ def _choice(index: int, fields: Json, finish: str | None) -> Json:
     return {"index": index, "logprobs": None, **fields, "finish_reason": finish}
 
 
-def _timings(usage: Usage) -> Json:
+def timings(usage: Usage) -> Json:
     """Under llama-server's names, which some clients display."""
     return {
         "cache_n": usage.cached_tokens,

@@ -1,46 +1,57 @@
-"""OpenAI's text completions, which continue a prompt as it is."""
+"""OpenAI's text completions, which continue a prompt as it is, or up to a suffix."""
 
 from collections import Counter
 
 from aiohttp import web
+from msgspec import structs
 
-from fireside.runtime.errors import InvalidRequest
-from fireside.runtime.server.answer import answer
-from fireside.runtime.server.body import Json, read
-from fireside.runtime.server.protocols import openai_choices
-from fireside.runtime.server.protocols.common import Alternatives, logprob_entry
-from fireside.runtime.server.protocols.openai import Inputs, each_input
-from fireside.runtime.server.protocols.openai_choices import (
+from fireside.runtime.core.errors import InvalidRequest
+from fireside.runtime.core.requests import Alternatives, ChatRequest, Infill
+from fireside.runtime.server.http.answer import answer
+from fireside.runtime.server.http.body import Json, convert, decoded
+from fireside.runtime.server.http.service import SERVICE
+from fireside.runtime.server.protocols.common import Inputs, each_input, logprob_entry
+from fireside.runtime.server.protocols.openai.choices import (
     MAX_CHOICES,
+    UNSUPPORTED,
     ChoicesBody,
     ChoicesEncoder,
 )
-from fireside.runtime.server.service import SERVICE
 from fireside.templates.events import Done, Event, Logprob, Text
 from fireside.templates.reply import Reply
 
 routes = web.RouteTableDef()
 
-UNSUPPORTED = openai_choices.UNSUPPORTED | {"suffix": ""}
-
 
 class CompletionBody(ChoicesBody, kw_only=True):
     prompt: Inputs
+    suffix: str = ""
     logprobs: Alternatives | None = None
 
 
 @routes.post("/v1/completions")
 async def completions(request: web.Request) -> web.StreamResponse:
-    service, body = request.app[SERVICE], await read(request, CompletionBody, UNSUPPORTED)
-    target, prompts = service.target(body.model), each_input(body.prompt, "prompt")
+    body, chats = await decoded(request, _decode, UNSUPPORTED)
+    encoder = CompletionEncoder(body, body.model or request.app[SERVICE].directory.default_name)
+    return await answer(request, chats, encoder, body.stream)
+
+
+def _decode(fields: Json) -> tuple[CompletionBody, list[ChatRequest]]:
+    body = convert(fields, CompletionBody)
+    prompts = each_input(body.prompt, "prompt")
     if len(prompts) * body.n > MAX_CHOICES:
         raise InvalidRequest(
             f"the request asks for {len(prompts) * body.n:,} choices",
             f"ask for at most {MAX_CHOICES} at once",
         )
-    chats = [chat for prompt in prompts for chat in body.choices(target, prompt, body.logprobs)]
-    encoder = CompletionEncoder(body, body.model or service.default_name)
-    return await answer(request, chats, encoder, body.stream)
+    chats = [chat for prompt in prompts for chat in body.choices(fields, prompt, body.logprobs)]
+    return body, [_before(chat, body.suffix) for chat in chats] if body.suffix else chats
+
+
+def _before(chat: ChatRequest, suffix: str) -> ChatRequest:
+    if not isinstance(chat.input, str):
+        raise InvalidRequest("a prompt of tokens takes no `suffix`", "send the prompt as text")
+    return structs.replace(chat, input=[], infill=Infill(chat.input, suffix))
 
 
 class CompletionEncoder(ChoicesEncoder):
@@ -55,8 +66,6 @@ class CompletionEncoder(ChoicesEncoder):
         match event:
             case Text():
                 return {"text": event.text}
-            case Logprob():
-                return {"text": "", "logprobs": self._logprobs(choice, [event])}
             case Done():
                 return {"text": ""}
         return None

@@ -3,12 +3,12 @@
 import itertools
 import time
 
-from fireside.runtime.errors import FiresideError
-from fireside.runtime.server.answer import Encoder
-from fireside.runtime.server.body import Json
+from fireside.runtime.core.errors import FiresideError
+from fireside.runtime.server.http.answer import Encoder
+from fireside.runtime.server.http.body import Json
+from fireside.runtime.server.http.stream import named_event
 from fireside.runtime.server.protocols.common import arguments_object, logprob_entry, new_id
-from fireside.runtime.server.protocols.openai_tools import Origin, custom_input
-from fireside.runtime.server.stream import named_event
+from fireside.runtime.server.protocols.openai.tools import Origin, custom_input
 from fireside.templates.events import (
     CallArguments,
     CallStarted,
@@ -71,11 +71,11 @@ class ItemsEncoder(Encoder):
             case CallArguments() if self._kind == "function_call":
                 return self._delta(event.text)
             case CallArguments():
-                # These are sent once they are whole. Until then the client only sees life.
+                # Other calls are sent only when whole. An empty delta shows that work goes on.
                 self._pieces.append(event.text)
                 return self._delta("") if self._kind in STREAMED else b""
             case Progress():
-                # Codex gives up on a stream without events, whatever comments it carries.
+                # Codex times out on a stream without events, even if keep-alive comments come.
                 return self._emit("in_progress", response=self._response)
             case Logprob():
                 self._logprobs.append(logprob_entry(event))

@@ -5,23 +5,28 @@ from typing import Any, Literal
 from aiohttp import web
 from msgspec import Struct
 
-from fireside.runtime.errors import InvalidRequest
-from fireside.runtime.request import ChatRequest
-from fireside.runtime.server.answer import answer
-from fireside.runtime.server.body import Json, convert, image_from_url, read
+from fireside.runtime.core.errors import InvalidRequest
+from fireside.runtime.core.requests import Alternatives, ChatRequest, Target
+from fireside.runtime.server.http.answer import answer
+from fireside.runtime.server.http.body import Json, convert, decoded, image_from_url
+from fireside.runtime.server.http.documents import document_from
+from fireside.runtime.server.http.service import SERVICE
 from fireside.runtime.server.protocols.common import (
-    Alternatives,
     Name,
-    Sampled,
     json_text,
+    sampling_of,
     think_of,
     token_limit,
 )
-from fireside.runtime.server.protocols.openai_choices import ResponseFormat
-from fireside.runtime.server.protocols.openai_items import ItemsEncoder
-from fireside.runtime.server.protocols.openai_tools import SEARCH, Toolbox, flat_name
-from fireside.runtime.server.service import SERVICE
-from fireside.templates.messages import Call, Conversation, Image, Message, ToolChoice
+from fireside.runtime.server.protocols.openai.choices import ResponseFormat
+from fireside.runtime.server.protocols.openai.items import ItemsEncoder
+from fireside.runtime.server.protocols.openai.tools import (
+    SEARCH,
+    RequestTools,
+    custom_arguments,
+    flat_name,
+)
+from fireside.templates.conversation import Call, Conversation, Image, Message, ToolChoice
 
 routes = web.RouteTableDef()
 
@@ -39,29 +44,44 @@ ECHOED = [
     "max_output_tokens",
     "metadata",
     "parallel_tool_calls",
-    "temperature",
     "tool_choice",
     "tools",
-    "top_p",
 ]
 
 
-class Part(Struct):
+class ContentPart(Struct):
     type: Literal[
-        "input_text", "output_text", "text", "summary_text", "reasoning_text", "input_image"
+        "input_text",
+        "output_text",
+        "text",
+        "summary_text",
+        "reasoning_text",
+        "refusal",
+        "input_image",
+        "input_file",
     ]
     text: str = ""
+    refusal: str | None = None
     image_url: str | None = None
+    file_data: str | None = None
+    filename: str | None = None
+
+    def part(self) -> str | Image:
+        if self.type == "input_image":
+            return image_from_url(self.image_url or "")
+        if self.type == "input_file":
+            return document_from(self.file_data, self.filename)
+        return self.refusal or self.text
 
 
-class Turn(Struct, tag="message"):
+class MessageItem(Struct, tag="message"):
     role: Literal["system", "developer", "user", "assistant"]
-    content: str | list[Part]
+    content: str | list[ContentPart]
 
 
-class Thought(Struct, tag="reasoning"):
-    content: list[Part] | None = None
-    summary: list[Part] | None = None
+class ReasoningItem(Struct, tag="reasoning"):
+    content: list[ContentPart] | None = None
+    summary: list[ContentPart] | None = None
 
 
 class FunctionCall(Struct, tag="function_call"):
@@ -81,7 +101,7 @@ class CustomCall(Struct, tag="custom_tool_call"):
     namespace: str | None = None
 
     def call(self) -> Call:
-        arguments = json_text({"input": self.input})
+        arguments = custom_arguments(self.input)
         return Call(self.call_id, flat_name(self.name, self.namespace), arguments)
 
 
@@ -94,7 +114,7 @@ class SearchCall(Struct, tag="tool_search_call"):
 
 
 class FunctionResult(Struct, tag="function_call_output"):
-    output: str | list[Part]
+    output: str | list[ContentPart]
     call_id: str | None = None
 
 
@@ -116,12 +136,7 @@ Results = FunctionResult | CustomResult | SearchResult
 
 
 class Items(Struct):
-    input: list[Turn | Thought | Calls | Results | MoreTools]
-
-
-class NamedChoice(Struct):
-    type: Literal["function", "custom"]
-    name: str
+    input: list[MessageItem | ReasoningItem | Calls | Results | MoreTools]
 
 
 class Reasoning(Struct):
@@ -132,14 +147,14 @@ class TextOptions(Struct):
     format: ResponseFormat | None = None
 
 
-class ResponsesBody(Sampled, kw_only=True):
+class ResponsesBody(Struct, kw_only=True):
     model: Name = ""
     input: str | list[Json]
     instructions: str | None = None
     stream: bool = False
     max_output_tokens: int | None = None
     tools: list[Json] = []
-    tool_choice: ToolChoice | NamedChoice = "auto"
+    tool_choice: ToolChoice | Json = "auto"
     parallel_tool_calls: bool = True
     reasoning: Reasoning | None = None
     text: TextOptions | None = None
@@ -150,36 +165,40 @@ class ResponsesBody(Sampled, kw_only=True):
 
 @routes.post("/v1/responses")
 async def responses(request: web.Request) -> web.StreamResponse:
-    service, body = request.app[SERVICE], await read(request, ResponsesBody, UNSUPPORTED)
-    toolbox, choice = Toolbox(), body.tool_choice
-    body.tools = [tool for tool in body.tools if toolbox.add([tool])]
-    messages = _messages(body, toolbox)
+    body, chat, request_tools = await decoded(request, _decode, UNSUPPORTED)
+    echoed = {name: getattr(body, name) for name in ECHOED}
+    echoed |= {"temperature": chat.sampling.temperature, "top_p": chat.sampling.top_p}
+    echoed["model"] = body.model or request.app[SERVICE].directory.default_name
+    return await answer(request, [chat], ItemsEncoder(echoed, request_tools.origins), body.stream)
+
+
+def _decode(fields: Json) -> tuple[ResponsesBody, ChatRequest, RequestTools]:
+    body = convert(fields, ResponsesBody)
+    request_tools = RequestTools()
+    body.tools = [tool for tool in body.tools if request_tools.add([tool])]
+    messages = _messages(body, request_tools)
     conversation = Conversation(
         messages,
-        list(toolbox.tools.values()),
-        "required" if isinstance(choice, NamedChoice) else choice,
-        choice.name if isinstance(choice, NamedChoice) else None,
+        *request_tools.choose(body.tool_choice),
         body.parallel_tool_calls,
         *think_of(body.reasoning.effort if body.reasoning else None),
     )
     logprobs = body.top_logprobs or "message.output_text.logprobs" in body.include
     chat = ChatRequest(
-        service.target(body.model),
+        Target(body.model),
         conversation,
-        body.sampling(),
+        sampling_of(fields),
         max_tokens=token_limit(body.max_output_tokens, "max_output_tokens"),
         grammar=body.text.format.grammar() if body.text and body.text.format else None,
         logprobs=body.top_logprobs if logprobs else None,
     )
-    echoed = {name: getattr(body, name) for name in ECHOED}
-    encoder = ItemsEncoder(echoed | {"model": body.model or service.default_name}, toolbox.origins)
-    return await answer(request, [chat], encoder, body.stream)
+    return body, chat, request_tools
 
 
-def _messages(body: ResponsesBody, toolbox: Toolbox) -> list[Message]:
+def _messages(body: ResponsesBody, request_tools: RequestTools) -> list[Message]:
     """Items as turns: a thought, a message and calls that follow each other are one turn.
 
-    The tools that items bring go into `toolbox`.
+    The tools that items bring go into `request_tools`.
     """
     given = [{"role": "user", "content": body.input}] if isinstance(body.input, str) else body.input
     if not given:
@@ -190,18 +209,19 @@ def _messages(body: ResponsesBody, toolbox: Toolbox) -> list[Message]:
             case FunctionResult():
                 messages.append(Message("tool", _content(item.output), call_id=item.call_id or ""))
             case SearchResult():
-                found = f"You can now call: {', '.join(toolbox.add(item.tools)) or 'nothing new'}."
+                names = ", ".join(request_tools.add(item.tools))
+                found = f"You can now call: {names or 'nothing new'}."
                 messages.append(Message("tool", [found], call_id=item.call_id or ""))
             case MoreTools():
-                toolbox.add(item.tools)
+                request_tools.add(item.tools)
             case FunctionCall() | CustomCall() | SearchCall():
                 _assistant(messages).calls.append(item.call())
-            case Thought():
+            case ReasoningItem():
                 parts = item.content or item.summary or []
                 _assistant(messages).thinking += "\n".join(part.text for part in parts)
-            case Turn(role="assistant"):
+            case MessageItem(role="assistant"):
                 _assistant(messages).content += _content(item.content)
-            case Turn():
+            case MessageItem():
                 role: Literal["user", "system"] = "user" if item.role == "user" else "system"
                 messages.append(Message(role, _content(item.content)))
     return messages
@@ -213,10 +233,5 @@ def _assistant(messages: list[Message]) -> Message:
     return messages[-1]
 
 
-def _content(content: str | list[Part]) -> list[str | Image]:
-    if isinstance(content, str):
-        return [content]
-    return [
-        image_from_url(part.image_url or "") if part.type == "input_image" else part.text
-        for part in content
-    ]
+def _content(content: str | list[ContentPart]) -> list[str | Image]:
+    return [content] if isinstance(content, str) else [part.part() for part in content]

@@ -1,4 +1,4 @@
-"""OpenAI's Responses API: its kinds of tool, each offered to the model as a plain function."""
+"""OpenAI's kinds of tool, each offered to the model as a plain function."""
 
 import json
 from contextlib import suppress
@@ -6,10 +6,10 @@ from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
-from fireside.runtime.errors import InvalidRequest
-from fireside.runtime.server.body import Json, convert
-from fireside.runtime.server.protocols.common import Function, Name, is_supported
-from fireside.templates.messages import Tool
+from fireside.runtime.core.errors import InvalidRequest
+from fireside.runtime.server.http.body import Json, convert
+from fireside.runtime.server.protocols.common import Function, Name, is_supported, json_text
+from fireside.templates.conversation import Tool, ToolChoice
 
 CallKind = Literal["function_call", "custom_tool_call", "tool_search_call"]
 
@@ -24,20 +24,23 @@ class Origin(NamedTuple):
     namespace: str | None = None
 
 
-class Format(Struct):
+class CustomFormat(Struct):
     syntax: str = ""
     definition: str = ""
+    # Chat completions put those two one level down.
+    grammar: "CustomFormat | None" = None
 
 
 class Custom(Function):
     """A tool that takes free text."""
 
-    format: Format | None = None
+    format: CustomFormat | None = None
 
     def tool(self) -> Tool:
         about = "The tool's whole input, as raw text."
-        if self.format and self.format.definition:
-            about += f" It must fit this {self.format.syntax} grammar:\n{self.format.definition}"
+        grammar = self.format and (self.format.grammar or self.format)
+        if grammar and grammar.definition:
+            about += f" It must fit this {grammar.syntax} grammar:\n{grammar.definition}"
         properties = {"input": {"type": "string", "description": about}}
         parameters = {"type": "object", "properties": properties, "required": ["input"]}
         return Tool(self.name, self.description or "", parameters)
@@ -49,7 +52,18 @@ class Namespace(Struct):
     description: str | None = None
 
 
-class Toolbox:
+class NamedTool(Struct):
+    name: str
+    type: Literal["function", "custom", "namespace"] = "function"
+    namespace: str | None = None
+
+
+class AllowedTools(Struct):
+    tools: list[Json]
+    mode: Literal["auto", "required"] = "auto"
+
+
+class RequestTools:
     """The tools of one request, by the names that the model sees."""
 
     def __init__(self) -> None:
@@ -75,6 +89,43 @@ class Toolbox:
                 names.append(tool.name)
         return names
 
+    def choose(self, choice: ToolChoice | Json) -> tuple[list[Tool], ToolChoice, str | None]:
+        """What `tool_choice` means for a conversation's tools, `tool_choice` and `tool_name`."""
+        if isinstance(choice, str):
+            return list(self.tools.values()), choice, None
+        if choice.get("type") != "allowed_tools":
+            named = convert(unwrapped(choice), NamedTool)
+            return list(self.tools.values()), "required", flat_name(named.name, named.namespace)
+        allowed = convert(unwrapped(choice), AllowedTools)
+        # A function may be allowed by its own name, or by its namespace's.
+        aliases: dict[str | None, set[str]] = {}
+        for name, origin in self.origins.items():
+            for alias in (name, origin.name, origin.namespace):
+                aliases.setdefault(alias, set()).add(name)
+        wanted = set(filter(None, map(_allowed_name, allowed.tools)))
+        if unknown := wanted - aliases.keys():
+            raise InvalidRequest(
+                f"`allowed_tools` names {min(unknown)[:100]!r}, which is not among the tools",
+                "add it to `tools`",
+            )
+        names = {name for alias in wanted for name in aliases[alias]}
+        return [tool for name, tool in self.tools.items() if name in names], allowed.mode, None
+
+
+def unwrapped(entry: Json) -> Json:
+    """A tool or a choice as Responses spells it. Chat completions nest it under its type's name."""
+    inner = entry.get(str(entry.get("type") or "function"))
+    return inner | {"type": entry.get("type")} if isinstance(inner, dict) else entry
+
+
+def _allowed_name(entry: Json) -> str | None:
+    if entry.get("type") == SEARCH:
+        return SEARCH
+    if entry.get("type") in ("custom", "namespace") or is_supported(entry, "function"):
+        named = convert(unwrapped(entry), NamedTool)
+        return flat_name(named.name, named.namespace)
+    return None
+
 
 def _function(entry: Json) -> tuple[CallKind, Tool] | None:
     if entry.get("type") == "custom":
@@ -87,12 +138,16 @@ def _function(entry: Json) -> tuple[CallKind, Tool] | None:
 
 
 def flat_name(name: str, namespace: str | None) -> str:
-    """No dot joins them, since some forms of call end a name at one."""
+    """A tool's name with its namespace. A dot would end the name in some models' call syntax."""
     return name if namespace in (None, "", "functions") else f"{namespace}__{name}"
 
 
+def custom_arguments(text: str) -> str:
+    return json_text({"input": text})
+
+
 def custom_input(arguments: str) -> str:
-    """The text for a custom tool. Broken arguments go as they are, so as not to pass for whole."""
+    """The text for a custom tool. Broken arguments are given raw, so that they look broken."""
     with suppress(ValueError, RecursionError):
         # Models often leave the line breaks of a long text unescaped.
         match json.loads(arguments, strict=False):

@@ -1,11 +1,13 @@
+import asyncio
 import socket
 
 import pytest
 
+from fireside.runtime.core.settings import LoadOptions
 from fireside.runtime.server.app import network_app, socket_app
-from fireside.runtime.server.guards import Access
-from fireside.runtime.server.service import Options, Service
-from fireside.runtime.settings import LoadOptions
+from fireside.runtime.server.http.directory import Directory, ServeOptions
+from fireside.runtime.server.http.guards import Access
+from fireside.runtime.server.http.service import Service
 from tests.runtime.server.conftest import HI, PLAIN, THINKER
 from tests.support.servers import serving
 
@@ -78,15 +80,20 @@ def test_paths_and_the_commands_routes_are_not_for_the_network(server, shared_ho
 
 
 def test_adapters_are_listed_after_their_model(shared_home):
-    service = Service(Options(f"{PLAIN}+sql", LoadOptions(lora={"sql": "/a", "poet": "/b"})))
-    assert service.names()[:3] == [f"{PLAIN}+sql", PLAIN, f"{PLAIN}+poet"]
-    assert service.target(f"{PLAIN}+poet").load.lora == {"sql": "/a", "poet": "/b"}
-    assert service.target(THINKER).load.lora is None
+    adapters = {"sql": "/a", "poet": "/b"}
+    directory = Directory(ServeOptions(f"{PLAIN}+sql", LoadOptions(lora=adapters)))
+    listing = asyncio.run(directory.listing())
+    assert list(listing)[:3] == [f"{PLAIN}+sql", PLAIN, f"{PLAIN}+poet"]
+    assert listing[f"{PLAIN}+poet"].recipe.options.lora == adapters
+    assert listing[THINKER].recipe.options.lora is None
 
 
 def test_an_unknown_adapter_is_not_found(server):
     response = server.chat(model=f"{PLAIN}+absent")
     assert (response.status_code, "adapter" in response.text) == (404, True)
+
+
+BASES = [" /", " /v1/", " /v1/v1/"]
 
 
 def test_the_routes_stay_as_released(home):
@@ -95,17 +102,20 @@ def test_the_routes_stay_as_released(home):
         return {f"{route.method} {route.resource.canonical}" for route in found}
 
     def listed(gets, posts):
-        return {f"GET {path}" for path in gets.split()} | {f"POST {path}" for path in posts.split()}
+        own = {f"GET {path}" for path in gets.split()} | {f"POST {path}" for path in posts.split()}
+        return {route.replace(" /v1/", base) for route in own for base in BASES}
 
-    service = Service(Options())
+    service = Service(ServeOptions())
     assert routes(network_app(service, Access("127.0.0.1", 0))) == listed(
-        "/ /health /metrics /v1/models /v1/models/{name} /api/tags /api/ps /api/version",
+        """/ /health /metrics /v1/models /v1/models/{name} /api/tags /api/ps /api/version
+        /props /server_info /model_info /v1/loads""",
         """/v1/chat/completions /v1/completions /v1/responses /v1/embeddings
         /v1/messages /v1/messages/count_tokens /api/chat /api/generate /api/embed /api/show
+        /api/embeddings /v1/rerank /v1/reranking /v2/rerank /infill
         /tokenize /detokenize /apply-template""",
     )
     assert routes(socket_app(service)) == listed(
         "/fireside/ps",
-        """/fireside/chat /fireside/load /fireside/embed /fireside/count
+        """/fireside/chat /fireside/load /fireside/embed /fireside/rerank /fireside/count
         /fireside/stop /fireside/forget /fireside/leave""",
     )

@@ -10,8 +10,8 @@ import socket
 import pytest
 from PIL import Image
 
-from fireside.runtime.chat import MAX_MESSAGES
-from fireside.runtime.server import body as limits
+from fireside.runtime.models.generate import MAX_MESSAGES
+from fireside.runtime.server.http import body as limits
 from tests.runtime.server.conftest import FUNCTIONS, HI, PLAIN, TOOLS, TOTAL
 from tests.support.models import install, real_model, real_projector
 
@@ -82,6 +82,9 @@ BODIES = {
     "/api/chat": {"messages": TURNS, "tools": TOOLS[:1], "think": "low", "options": OPTIONS},
     "/api/generate": {"prompt": "Hi", "format": TOTAL, "keep_alive": "5m", "options": OPTIONS},
     "/api/embed": {"input": "a", "truncate": True},
+    "/api/embeddings": {"prompt": "a", "keep_alive": "5m"},
+    "/v1/rerank": {"query": "a", "documents": ["b", {"text": "c"}], "top_n": 1},
+    "/infill": {"input_prefix": "a", "input_suffix": "b", "input_extra": [{"text": "c"}]},
     "/api/show": {},
     "/tokenize": {"content": "Hi", "add_special": True},
     "/detokenize": {"tokens": [5, 6]},

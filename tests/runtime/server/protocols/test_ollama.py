@@ -55,5 +55,5 @@ def test_errors_have_ollamas_shape(ollama_client):
     with pytest.raises(ollama.ResponseError, match="absent") as raised:
         ollama_client.chat("absent", HI)
     assert raised.value.status_code == 404
-    with pytest.raises(ollama.ResponseError, match="`suffix` is not supported"):
-        ollama_client.generate(PLAIN, "Hi", suffix="end")
+    with pytest.raises(ollama.ResponseError, match="`template` is not supported"):
+        ollama_client.generate(PLAIN, "Hi", template="{{ .Prompt }}")

@@ -15,7 +15,6 @@ from tests.runtime.server.conftest import (
     TOTAL,
     store,
 )
-from tests.support.models import install, real_model
 from tests.support.servers import payloads
 from tests.support.sources import real_template
 
@@ -64,6 +63,7 @@ def test_token_limits(server, shared_home):
     reply = server.chat(model=name, max_completion_tokens=5, max_tokens=9).json()
     assert reply["usage"]["completion_tokens"] == 5
     assert reply["choices"][0]["finish_reason"] == "length"
+    assert server.chat(model=name, n_predict=3).json()["usage"]["completion_tokens"] == 3
     for limit in [-1, 1_000_000, 10**30, None]:
         assert server.chat(model=name, max_tokens=limit).json()["usage"]["total_tokens"] >= 255
 
@@ -255,27 +255,3 @@ def test_a_prompt_too_long_is_refused_with_both_sizes(openai_client):
     with pytest.raises(openai.BadRequestError, match=r"5,0\d\d.*4,096") as raised:
         openai_client.chat.completions.create(model=PLAIN, messages=messages, stream=True)
     assert raised.value.code == "context_length_exceeded"
-
-
-def test_embeddings(openai_client, ollama_client, server):
-    name = install(real_model("minilm"), "test/embedder")
-    texts = ["A cat sleeps.", "The kitten naps.", "Interest rates rose."]
-    packed = openai_client.embeddings.create(model=name, input=texts, encoding_format="float")
-    cat, kitten, rates = (item.embedding for item in packed.data)
-
-    def cosine(a, b):
-        return sum(x * y for x, y in zip(a, b, strict=True))
-
-    assert cosine(cat, kitten) > cosine(cat, rates) + 0.3
-    # Without a format, the SDK asks for base64 and unpacks it.
-    with openai.OpenAI(base_url=f"{server.url}/v1", api_key="none") as client:
-        unpacked = client.embeddings.create(model=name, input=texts[0]).data[0].embedding
-    assert cosine(unpacked, cat) == pytest.approx(1, abs=0.01)
-    [short] = ollama_client.embed(name, texts[0], dimensions=8).embeddings
-    assert (len(short), cosine(short, short)) == (8, pytest.approx(1))
-    assert ollama_client.show(name).capabilities == ["embedding"]
-    long = {"model": name, "input": "word " * 1000}
-    assert (
-        server.post("/v1/embeddings", **long).json()["error"]["code"] == "context_length_exceeded"
-    )
-    assert len(ollama_client.embed(**long, truncate=True).embeddings) == 1

@@ -4,7 +4,7 @@ import json
 import openai
 import pytest
 
-from fireside.runtime.server.protocols.openai_tools import Toolbox
+from fireside.runtime.server.protocols.openai.tools import RequestTools
 from tests.runtime.server.conftest import (
     CALLER,
     EXPECTED_CALLS,
@@ -95,9 +95,9 @@ def test_custom_namespaced_and_searched_tools_make_a_loop(openai_client, agent):
 
 
 def test_the_model_is_told_a_custom_tools_grammar_and_a_namespaces_purpose():
-    toolbox = Toolbox()
-    assert toolbox.add([PATCH, CLOCKS, CLOCKS])[:2] == list(toolbox.tools)
-    patch, time = toolbox.tools.values()
+    request_tools = RequestTools()
+    assert request_tools.add([PATCH, CLOCKS, CLOCKS])[:2] == list(request_tools.tools)
+    patch, time = request_tools.tools.values()
     assert GRAMMAR["definition"] in patch.parameters["properties"]["input"]["description"]
     assert "All zones" in time.description
 

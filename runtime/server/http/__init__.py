@@ -1,0 +1,1 @@
+"""The plumbing that every protocol shares: bodies, streams, guards and metrics."""

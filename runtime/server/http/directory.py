@@ -1,0 +1,150 @@
+"""The names that a server answers to, looked up on a thread so that no stream waits for a disk."""
+
+import copy
+import logging
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import TypeVar
+
+from msgspec import Struct, structs
+
+from fireside.runtime.core import config
+from fireside.runtime.core.errors import FiresideError, InvalidRequest, NotFound
+from fireside.runtime.core.requests import Target
+from fireside.runtime.core.settings import LoadOptions, merged
+from fireside.runtime.models.resolve import Resolved, resolve
+from fireside.runtime.server.http.lanes import Lane
+from fireside.runtime.store.library import Library
+
+Result = TypeVar("Result")
+
+log = logging.getLogger("fireside")
+
+
+class ServeOptions(Struct, frozen=True):
+    """What `fireside serve` was told about models. Its MODEL is the "default" below."""
+
+    model: str | None = None
+    load: LoadOptions = LoadOptions()
+    template: str | None = None
+    catch_all: bool = False
+    disk_cache: bool = True
+    keep_alive: float | None = None
+
+
+class Directory:
+    def __init__(self, options: ServeOptions) -> None:
+        self.default_name = public_name(options.model or "")
+        self._options = options
+        # Only this lane's thread touches the fields below, once the server runs.
+        self._lane = Lane()
+        self._config = config.Config()
+        self._config_problem = ""
+        self._refresh()
+        self._default: Resolved | None = None
+        # The default model alone and with each adapter, by the names that clients see.
+        self._default_names: dict[str, Target] = {}
+        self._catch_all = options.catch_all
+        if options.model:
+            self._default = default = resolve(Target(options.model), self._config, self._library)
+            base = options.model.removesuffix(f"+{default.adapter}")
+            adapters = merged(options.load, default.preset.load).lora or {}
+            names = [options.model, base, *(f"{base}+{adapter}" for adapter in adapters)]
+            self._default_names = {public_name(name): Target(name) for name in names}
+
+    def with_default(self, target: Target) -> "Directory":
+        """The same names, for clients whose default is `target`. It answers unknown names too."""
+        other = copy.copy(self)
+        other.default_name = name = public_name(target.name)
+        other._default_names = {name: target} | self._default_names | {name: target}
+        other._catch_all = True
+        return other
+
+    async def for_client(self, name: str, keep_alive: float | None = None) -> Resolved:
+        """The model that answers to a name from the network."""
+        resolved = await self._look(lambda: self._for_client(name))
+        return structs.replace(resolved, keep_alive=keep_alive)
+
+    async def for_command(self, target: Target) -> Resolved:
+        """Like `for_client`, for fireside's own commands, which may give paths and load options."""
+        return await self._look(lambda: self._resolve(target))
+
+    async def listing(self) -> dict[str, Resolved | None]:
+        """Every name that a client may give, the default first; None if its model is missing."""
+        return await self._look(self._listing)
+
+    async def _look(self, look: Callable[[], Result]) -> Result:
+        asked = time.monotonic()
+
+        def look_afresh() -> Result:
+            # Requests that came together share one reading of the disk, begun after they all came.
+            if self._refreshed <= asked:
+                self._refresh()
+            return look()
+
+        return await self._lane.run(look_afresh)
+
+    def _refresh(self) -> None:
+        self._refreshed = time.monotonic()
+        self._library = Library()
+        try:
+            self._config, self._config_problem = config.read(), ""
+        except FiresideError as error:
+            if str(error) != self._config_problem:
+                log.warning("warning: the last good settings stay in force: %s", error)
+            self._config_problem = str(error)
+
+    def _names(self) -> list[str]:
+        names = list(self._default_names)
+        names += [model.name for model in self._library.models if not model.name.startswith("/")]
+        for name, preset in self._config.presets.items():
+            names += [name, *(f"{name}+{adapter}" for adapter in preset.load.lora or {})]
+        return list(dict.fromkeys(names))
+
+    def _listing(self) -> dict[str, Resolved | None]:
+        found: dict[str, Resolved | None] = dict.fromkeys(self._names())
+        for name in found:
+            with suppress(FiresideError):
+                found[name] = self._resolve(self._target(name))
+        return found
+
+    def _for_client(self, name: str) -> Resolved:
+        try:
+            return self._resolve(self._target(name))
+        except (NotFound, InvalidRequest) as error:
+            if self.default_name and self._catch_all:
+                return self._resolve(self._default_names[self.default_name])
+            known = ", ".join(self._names()) or "none; run `fireside pull MODEL`"
+            raise type(error)(error.message, f"the known models: {known}") from None
+
+    def _target(self, name: str) -> Target:
+        """A client's name for a model, as a command would give it."""
+        # Ollama's clients may add this tag to any name.
+        name = name.removesuffix(":latest")
+        if own := self._default_names.get(name or self.default_name):
+            return own
+        if not name:
+            raise InvalidRequest("the request names no model")
+        if name.startswith("/"):
+            raise NotFound("a request cannot name a model by its path")
+        return Target(name)
+
+    def _resolve(self, target: Target) -> Resolved:
+        """Add the server's options: all to the default model, and the machine's to the others."""
+        resolved, options = resolve(target, self._config, self._library), self._options
+        load, template = options.load, options.template
+        if self._default:
+            is_default = resolved.stored.path == self._default.stored.path
+            if not is_default and target.name != options.model:
+                own = dict.fromkeys(["ctx", "gpu_layers", "mmproj", "lora", "draft"])
+                load, template = structs.replace(load, **own), None
+        flags = target.load if options.disk_cache else structs.replace(target.load, disk_cache=0.0)
+        template = template or resolved.template
+        return structs.replace(resolved, flags=flags, served=load, template=template)
+
+
+def public_name(name: str) -> str:
+    """A model's name as clients see it: a file is known without its folder and ending."""
+    return Path(name).name.replace(".gguf", "") if name.startswith("/") else name

@@ -1,0 +1,57 @@
+"""Routes for a base URL with too few or too many /v1, and the answer for a route that is not."""
+
+import re
+from collections.abc import Iterable, Iterator
+from difflib import get_close_matches
+
+from aiohttp import web
+
+from fireside.runtime.server.http.errors import Refusal
+
+VERSIONS = re.compile(r"^(?:/v1)+(?=/)")
+# Routes that other servers have, by their first parts, and what to do in their place.
+ELSEWHERE = {
+    "/api/pull": "a request never starts a pull; run `fireside pull MODEL`",
+    "/api/delete": "run `fireside rm MODEL`",
+    "/api/create": "run `fireside add NAME FILE`, or write a preset in config.toml",
+    "/api/copy": "run `fireside add NAME FILE`, or write a preset in config.toml",
+    "/responses/": "no response is stored, so send the whole conversation each time",
+    "/audio/": "fireside neither transcribes nor speaks",
+    "/images/": "fireside makes no images",
+}
+
+
+def with_aliases(routes: Iterable[web.AbstractRouteDef]) -> Iterator[web.AbstractRouteDef]:
+    """Clients differ in whether their base URL should end in /v1, so either will do."""
+    for route in routes:
+        yield route
+        if isinstance(route, web.RouteDef) and route.path.startswith("/v1/"):
+            for path in (unversioned(route.path), f"/v1{route.path}"):
+                yield web.route(route.method, path, route.handler)
+
+
+def unversioned(path: str) -> str:
+    return VERSIONS.sub("", path)
+
+
+def no_route(request: web.Request) -> Refusal:
+    route = f"{request.method} {request.rel_url.raw_path!a}"
+    known = [resource.canonical for resource in request.app.router.resources()]
+    return Refusal(404, f"there is no route {route}", _hint(request.path, known))
+
+
+def _hint(path: str, known: list[str]) -> str:
+    for start, hint in ELSEWHERE.items():
+        if unversioned(path).startswith(start):
+            return hint
+    versioned = [each for each in known if each.startswith("/v1/v1/")]
+    aliases = {*versioned, *map(unversioned, versioned)}
+    main = [each for each in known if each not in aliases and each != "/" and "{" not in each]
+    for route in sorted(main, key=len, reverse=True):
+        for end in (route, unversioned(route)):
+            if path.endswith(end):
+                extra = path.removesuffix(end)
+                return f"the route is {route}, so take {extra!a} off the end of the base URL"
+    if close := get_close_matches(path, main, n=1, cutoff=0.8):
+        return f"did you mean {close[0]}?"
+    return f"the routes are {', '.join(main)}"

@@ -1,0 +1,81 @@
+"""What the server can take: llama-server's /props, and the SGLang routes that routers poll."""
+
+from aiohttp import web
+
+from fireside.runtime import VERSION
+from fireside.runtime.server.http.body import Json
+from fireside.runtime.server.http.listing import Listed, offer, offers
+from fireside.runtime.server.http.service import SERVICE, Service
+from fireside.runtime.server.http.stream import json_response
+
+routes = web.RouteTableDef()
+
+
+@routes.get("/props")
+async def props(request: web.Request) -> web.Response:
+    service = request.app[SERVICE]
+    body: Json = {"build_info": f"fireside {VERSION}"}
+    if name := request.query.get("model") or service.directory.default_name:
+        offered = await offer(service, name)
+        ctx = offered.ctx
+        body |= {"model_alias": name, "modalities": {"vision": _sees(offered), "audio": False}}
+        if model := service.registry.find(offered.resolved):
+            body["total_slots"] = model.plan.parallel
+    else:
+        # The client may go on to name any model that chats.
+        listed = (await offers(service)).values()
+        sizes = [each.ctx for each in listed if each and each.facts and not each.facts.embeds]
+        ctx = min(filter(None, sizes), default=0)
+    return json_response(body | {"default_generation_settings": {"n_ctx": ctx}})
+
+
+@routes.get("/server_info")
+async def server_info(request: web.Request) -> web.Response:
+    service = request.app[SERVICE]
+    body: Json = {"version": VERSION}
+    if offered := await _default(service):
+        body["served_model_name"] = service.directory.default_name
+        body["context_length"] = offered.ctx
+        if model := service.registry.find(offered.resolved):
+            body["max_total_tokens"] = model.plan.pool
+            body["max_running_requests"] = model.plan.parallel
+    return json_response(body)
+
+
+@routes.get("/model_info")
+async def model_info(request: web.Request) -> web.Response:
+    offered = await _default(request.app[SERVICE])
+    if not offered or not offered.facts:
+        return json_response({})
+    body = {"is_generation": not offered.facts.embeds, "has_image_understanding": _sees(offered)}
+    return json_response(body)
+
+
+@routes.get("/v1/loads")
+async def loads(request: web.Request) -> web.Response:
+    """All loaded models as one rank, since they share the machine."""
+    models = request.app[SERVICE].registry.status()
+    running = sum(model.activity.running for model in models)
+    queued = sum(model.activity.queued for model in models)
+    # Cached prompts give way to requests. Counting them would make a warm server look full.
+    held = sum(model.activity.kv_held for model in models)
+    size = sum(model.activity.kv_size for model in models)
+    rank = {
+        "dp_rank": 0,
+        "num_running_reqs": running,
+        "num_waiting_reqs": queued,
+        "num_total_reqs": running + queued,
+        "max_running_requests": sum(model.parallel for model in models),
+        "num_used_tokens": held,
+        "max_total_num_tokens": size,
+        "token_usage": held / size if size else 0.0,
+    }
+    return json_response({"dp_rank_count": 1, "loads": [rank]})
+
+
+async def _default(service: Service) -> Listed | None:
+    return await offer(service, "") if service.directory.default_name else None
+
+
+def _sees(offered: Listed) -> bool:
+    return offered.resolved.recipe.options.mmproj is not None

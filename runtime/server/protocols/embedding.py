@@ -1,0 +1,69 @@
+"""Embedding a request's inputs and sending the vectors, for OpenAI's and Ollama's routes."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Annotated
+
+from aiohttp import web
+from msgspec import Meta, Struct
+
+from fireside.runtime.core.errors import InvalidRequest
+from fireside.runtime.core.requests import Embeddings, EmbedRequest, Target
+from fireside.runtime.models import retrieval
+from fireside.runtime.server.http.body import Json
+from fireside.runtime.server.http.lanes import aside_if
+from fireside.runtime.server.http.metrics import RECORD
+from fireside.runtime.server.http.service import SERVICE
+from fireside.runtime.server.http.stream import encode, json_response
+from fireside.runtime.server.protocols.common import Inputs, Name, each_input
+
+MAX_INPUTS = 2048
+# A reply with more numbers than this is encoded off the event loop, so many at a time.
+NUMBERS_AT_ONCE = 20_000
+
+
+class EmbedOptions(Struct, kw_only=True):
+    model: Name = ""
+    input: Inputs
+    dimensions: Annotated[int, Meta(ge=1, le=2**31 - 1)] | None = None
+    truncate: bool = False
+
+
+async def embed(
+    request: web.Request, body: EmbedOptions, keep_alive: float | None = None
+) -> Embeddings:
+    service, inputs = request.app[SERVICE], each_input(body.input, "input")
+    if len(inputs) > MAX_INPUTS:
+        raise InvalidRequest(
+            f"the request has {len(inputs):,} inputs", f"send at most {MAX_INPUTS:,} at once"
+        )
+    resolved = await service.directory.for_client(body.model, keep_alive)
+    request[RECORD].model = resolved.stored.name
+    work = EmbedRequest(Target(body.model), inputs, body.truncate, body.dimensions)
+    return await retrieval.embed(service.registry, resolved, work)
+
+
+async def respond(
+    request: web.Request,
+    fields: Json,
+    key: str,
+    result: Embeddings,
+    spell: Callable[[int], object],
+) -> web.StreamResponse:
+    """Send `fields`, and under `key` a list of what `spell` makes of each vector's index."""
+    indexes = range(len(result.packed))
+    step = max(1, NUMBERS_AT_ONCE // result.width)
+    if len(indexes) <= step:
+        return json_response(fields | {key: [spell(index) for index in indexes]})
+
+    def items(start: int) -> bytes:
+        return encode([spell(index) for index in indexes[start : start + step]])[1:-1]
+
+    # Encoding holds the GIL, and a write copies, so either would stall the loop if done at once.
+    response = web.StreamResponse(headers={"Content-Type": "application/json"})
+    await response.prepare(request)
+    await response.write(encode(fields | {key: []}).removesuffix(b"]}"))
+    for start in indexes[::step]:
+        await response.write(b"," * bool(start) + await aside_if(True, partial(items, start)))
+    await response.write(b"]}")
+    return response

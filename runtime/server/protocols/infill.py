@@ -1,0 +1,101 @@
+"""llama-server's /infill, which editor plug-ins such as llama.vim call."""
+
+from typing import Annotated
+
+from aiohttp import web
+from msgspec import Meta, structs
+
+from fireside.runtime.core.errors import FiresideError
+from fireside.runtime.core.requests import ChatRequest, Infill, Snippet
+from fireside.runtime.core.settings import Count
+from fireside.runtime.server.http.answer import Encoder, answer
+from fireside.runtime.server.http.body import Json, convert, decoded
+from fireside.runtime.server.http.service import SERVICE
+from fireside.runtime.server.http.stream import data
+from fireside.runtime.server.protocols.common import Name
+from fireside.runtime.server.protocols.openai import choices
+from fireside.runtime.server.protocols.openai.errors import error_body
+from fireside.templates.events import Done, Event, Text
+from fireside.templates.reply import fold
+
+routes = web.RouteTableDef()
+
+UNSUPPORTED = choices.UNSUPPORTED | {"n": 1, "n_cmpl": 1, "n_probs": 0}
+
+
+class InfillBody(choices.ChoicesBody, kw_only=True):
+    input_prefix: str
+    input_suffix: str
+    input_extra: Annotated[list[Snippet], Meta(max_length=1000)] = []
+    # What has been typed of the cursor's line.
+    prompt: str = ""
+    n_indent: Count = 0
+    t_max_predict_ms: float = 0
+    response_fields: Annotated[list[Name], Meta(max_length=100)] = []
+
+
+@routes.post("/infill")
+async def infill(request: web.Request) -> web.StreamResponse:
+    body, chat = await decoded(request, _decode, UNSUPPORTED)
+    name = body.model or request.app[SERVICE].directory.default_name
+    return await answer(request, [chat], InfillEncoder(name, body.response_fields), body.stream)
+
+
+def _decode(fields: Json) -> tuple[InfillBody, ChatRequest]:
+    body = convert(fields, InfillBody)
+    gap = Infill(
+        body.input_prefix + body.prompt,
+        body.input_suffix,
+        body.input_extra,
+        truncate=True,
+        indent=body.n_indent,
+        seconds=max(0, body.t_max_predict_ms / 1000),
+    )
+    [chat] = body.choices(fields, [], None)
+    # An `n_predict` of 0 only fills the cache.
+    limit = 0 if body.n_predict == 0 else chat.max_tokens
+    return body, structs.replace(chat, infill=gap, max_tokens=limit)
+
+
+class InfillEncoder(Encoder):
+    def __init__(self, model: str, wanted: list[str]) -> None:
+        self._model = model
+        self._wanted = wanted
+
+    def event(self, choice: int, event: Event) -> bytes:
+        match event:
+            case Text():
+                return data({"index": 0, "content": event.text, "stop": False})
+            case Done():
+                return data(self._last("", event))
+        return b""
+
+    def failure(self, error: FiresideError) -> bytes:
+        return data(error_body(error))
+
+    def whole(self, choices: list[list[Event]]) -> Json:
+        reply = fold(choices[0])
+        assert reply.done
+        return self._last(reply.message.text, reply.done)
+
+    def _last(self, content: str, done: Done) -> Json:
+        usage, timings = done.usage, choices.timings(done.usage)
+        for stage in ("prompt", "predicted"):
+            timings[f"{stage}_per_token_ms"] = timings[f"{stage}_ms"] / (timings[f"{stage}_n"] or 1)
+        body = {
+            "index": 0,
+            "content": content,
+            "stop": True,
+            "model": self._model,
+            "tokens_predicted": usage.completion_tokens,
+            "tokens_evaluated": usage.prompt_tokens,
+            "tokens_cached": usage.cached_tokens,
+            "truncated": done.truncated,
+            "stop_type": "word" if done.stop else "limit" if done.finish == "length" else "eos",
+            "stopping_word": done.stop or "",
+            "timings": timings,
+        }
+        if not self._wanted:
+            return body
+        paths = body | {f"timings/{name}": value for name, value in timings.items()}
+        return {path: paths[path] for path in self._wanted if path in paths}

@@ -1,0 +1,156 @@
+"""Ollama's chat and generate: decoding a request."""
+
+from datetime import UTC, datetime
+from typing import Literal
+
+from aiohttp import web
+from msgspec import Struct, structs
+
+from fireside.runtime.core.errors import InvalidRequest
+from fireside.runtime.core.requests import Alternatives, ChatRequest, Infill, Target
+from fireside.runtime.server.http.answer import answer
+from fireside.runtime.server.http.body import Json, convert, decoded, image_from_base64, refuse
+from fireside.runtime.server.http.service import SERVICE
+from fireside.runtime.server.http.stream import json_response
+from fireside.runtime.server.protocols.common import (
+    ANY_OBJECT,
+    FunctionTool,
+    Name,
+    Stops,
+    sampling_of,
+    schema_grammar,
+    think_of,
+)
+from fireside.runtime.server.protocols.ollama.keep_alive import (
+    KeepAlive,
+    load_or_unload,
+    seconds_of,
+)
+from fireside.runtime.server.protocols.ollama.lines import (
+    LinesEncoder,
+    Spelling,
+    chat_shape,
+    generate_shape,
+)
+from fireside.runtime.server.protocols.openai.chat import ToolCall
+from fireside.templates.conversation import Conversation, Image, Message, Role, Tool
+
+routes = web.RouteTableDef()
+
+UNSUPPORTED: Json = {"template": "", "context": []}
+UNSUPPORTED_OPTIONS = {"mirostat": 0, "typical_p": 1, "tfs_z": 1}
+
+
+class OllamaOptions(Struct, kw_only=True):
+    num_predict: int = -1
+    stop: Stops = []
+
+
+class OllamaTurn(Struct):
+    role: Role
+    content: str | None = None
+    thinking: str | None = None
+    images: list[str] | None = None
+    tool_calls: list[ToolCall] | None = None
+    tool_call_id: str | None = None
+    tool_name: str | None = None
+
+    def message(self) -> Message:
+        content: list[str | Image] = [image_from_base64(image) for image in self.images or []]
+        return Message(
+            self.role,
+            [*content, self.content] if self.content else content,
+            self.thinking or "",
+            [call.function.call(call.id or "") for call in self.tool_calls or []],
+            self.tool_call_id or "",
+            self.tool_name or "",
+        )
+
+
+class OllamaBody(Struct, kw_only=True):
+    model: Name = ""
+    stream: bool = True
+    think: bool | str | None = None
+    format: Literal["", "json"] | Json = ""
+    options: Json = {}
+    logprobs: bool = False
+    top_logprobs: Alternatives = 0
+    keep_alive: KeepAlive = None
+
+    def conversation(self, turns: list[OllamaTurn], tools: list[Tool]) -> Conversation:
+        think, effort = think_of(self.think) if isinstance(self.think, str) else (self.think, None)
+        return Conversation([turn.message() for turn in turns], tools, think=think, effort=effort)
+
+
+class OllamaChatBody(OllamaBody, kw_only=True):
+    messages: list[OllamaTurn] = []
+    tools: list[FunctionTool] = []
+
+
+class GenerateBody(OllamaBody, kw_only=True):
+    prompt: str = ""
+    suffix: str = ""
+    system: str = ""
+    images: list[str] = []
+    raw: bool = False
+
+
+@routes.post("/api/chat")
+async def chat(request: web.Request) -> web.StreamResponse:
+    return await _answer(request, *await decoded(request, _decode_chat), chat_shape)
+
+
+@routes.post("/api/generate")
+async def generate(request: web.Request) -> web.StreamResponse:
+    body, chat = await decoded(request, _decode_generate, UNSUPPORTED)
+    return await _answer(request, body, chat, generate_shape)
+
+
+def _decode_chat(fields: Json) -> tuple[OllamaBody, ChatRequest | None]:
+    body = convert(fields, OllamaChatBody)
+    if not body.messages:
+        return body, None
+    tools = [tool.function.tool() for tool in body.tools]
+    return body, _request(body, body.conversation(body.messages, tools))
+
+
+def _decode_generate(fields: Json) -> tuple[OllamaBody, ChatRequest | None]:
+    body = convert(fields, GenerateBody)
+    if body.suffix:
+        if body.system or body.images:
+            raise InvalidRequest("`suffix` takes no `system` or `images`", "leave them out")
+        return body, structs.replace(_request(body, []), infill=Infill(body.prompt, body.suffix))
+    if not body.prompt and not body.images:
+        return body, None
+    if body.raw and (body.system or body.images):
+        raise InvalidRequest("`raw` takes no `system` or `images`", "leave `raw` out")
+    turns = [OllamaTurn("system", body.system)] if body.system else []
+    turns.append(OllamaTurn("user", body.prompt, images=body.images))
+    return body, _request(body, body.prompt if body.raw else body.conversation(turns, []))
+
+
+def _request(body: OllamaBody, input: Conversation | str | list[int]) -> ChatRequest:
+    refuse(body.options, UNSUPPORTED_OPTIONS)
+    options = convert(body.options, OllamaOptions)
+    grammar = schema_grammar(body.format) if isinstance(body.format, dict) else None
+    return ChatRequest(
+        Target(body.model),
+        input,
+        sampling_of(body.options),
+        max_tokens=min(options.num_predict, 2**31 - 1) if options.num_predict > 0 else None,
+        stop=[stop for stop in options.stop if stop],
+        grammar=ANY_OBJECT if body.format == "json" else grammar,
+        logprobs=body.top_logprobs if body.logprobs else None,
+    )
+
+
+async def _answer(
+    request: web.Request, body: OllamaBody, chat: ChatRequest | None, shape: Spelling
+) -> web.StreamResponse:
+    name = body.model or request.app[SERVICE].directory.default_name
+    keep_alive = seconds_of(body.keep_alive)
+    if chat:
+        return await answer(request, [chat], LinesEncoder(name, shape), body.stream, keep_alive)
+    reason = await load_or_unload(request, body.model, keep_alive)
+    head = {"model": name, "created_at": datetime.now(UTC)}
+    return json_response(head | shape(Message("assistant")) | {"done": True, "done_reason": reason})

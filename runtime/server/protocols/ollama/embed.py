@@ -1,0 +1,60 @@
+"""Ollama's embeddings, on its present route and its older one."""
+
+import time
+
+from aiohttp import web
+from msgspec import Struct
+
+from fireside.runtime.server.http.body import read
+from fireside.runtime.server.http.metrics import RECORD
+from fireside.runtime.server.http.service import SERVICE
+from fireside.runtime.server.http.stream import json_response
+from fireside.runtime.server.protocols import embedding
+from fireside.runtime.server.protocols.common import Inputs, Name
+from fireside.runtime.server.protocols.ollama.keep_alive import (
+    KeepAlive,
+    load_or_unload,
+    seconds_of,
+)
+from fireside.runtime.server.protocols.ollama.lines import nanoseconds
+
+routes = web.RouteTableDef()
+
+
+class OllamaEmbedBody(embedding.EmbedOptions, kw_only=True):
+    input: Inputs = ""
+    truncate: bool = True
+    keep_alive: KeepAlive = None
+
+
+class OnePromptBody(Struct):
+    model: Name = ""
+    prompt: str = ""
+    keep_alive: KeepAlive = None
+
+
+@routes.post("/api/embed")
+async def embed(request: web.Request) -> web.StreamResponse:
+    body = await read(request, OllamaEmbedBody)
+    name = body.model or request.app[SERVICE].directory.default_name
+    if not body.input:
+        await load_or_unload(request, body.model, seconds_of(body.keep_alive))
+        return json_response({"model": name, "embeddings": []})
+    result = await embedding.embed(request, body, seconds_of(body.keep_alive))
+    fields = {
+        "model": name,
+        "total_duration": nanoseconds(time.monotonic() - request[RECORD].started),
+        "prompt_eval_count": result.tokens,
+    }
+    return await embedding.respond(request, fields, "embeddings", result, result.vector)
+
+
+@routes.post("/api/embeddings")
+async def embed_one(request: web.Request) -> web.Response:
+    body = await read(request, OnePromptBody)
+    if not body.prompt:
+        await load_or_unload(request, body.model, seconds_of(body.keep_alive))
+        return json_response({"embedding": []})
+    options = embedding.EmbedOptions(model=body.model, input=body.prompt, truncate=True)
+    result = await embedding.embed(request, options, seconds_of(body.keep_alive))
+    return json_response({"embedding": result.vector(0)})

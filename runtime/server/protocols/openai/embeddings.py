@@ -1,0 +1,33 @@
+"""OpenAI's embeddings."""
+
+from typing import Literal
+
+from aiohttp import web
+
+from fireside.runtime.server.http.body import Json, read
+from fireside.runtime.server.http.service import SERVICE
+from fireside.runtime.server.protocols.embedding import EmbedOptions, embed, respond
+
+routes = web.RouteTableDef()
+
+
+class EmbedBody(EmbedOptions, kw_only=True):
+    encoding_format: Literal["float", "base64"] = "float"
+
+
+@routes.post("/v1/embeddings")
+async def embeddings(request: web.Request) -> web.StreamResponse:
+    body = await read(request, EmbedBody)
+    result = await embed(request, body)
+
+    def entry(index: int) -> Json:
+        # Bytes become base64 in JSON.
+        vector = result.packed[index] if body.encoding_format == "base64" else result.vector(index)
+        return {"object": "embedding", "index": index, "embedding": vector}
+
+    fields = {
+        "object": "list",
+        "model": body.model or request.app[SERVICE].directory.default_name,
+        "usage": {"prompt_tokens": result.tokens, "total_tokens": result.tokens},
+    }
+    return await respond(request, fields, "data", result, entry)

@@ -1,0 +1,111 @@
+"""Reranking, in a shape that Cohere's, Jina's and llama-server's clients all read."""
+
+from typing import Annotated, Any
+
+from aiohttp import web
+from msgspec import Meta, Struct
+
+from fireside.runtime.core.errors import InvalidRequest
+from fireside.runtime.core.requests import RerankRequest, Target
+from fireside.runtime.core.settings import Positive
+from fireside.runtime.models import retrieval
+from fireside.runtime.server.http.body import Json, convert, decoded
+from fireside.runtime.server.http.lanes import aside_if
+from fireside.runtime.server.http.metrics import RECORD
+from fireside.runtime.server.http.service import SERVICE
+from fireside.runtime.server.http.stream import json_response
+from fireside.runtime.server.protocols.common import Name, new_id
+from fireside.runtime.server.protocols.embedding import MAX_INPUTS
+
+routes = web.RouteTableDef()
+
+# Cohere's first version could score a long document in pieces.
+UNSUPPORTED = {"max_chunks_per_doc": 1, "raw_scores": False}
+
+
+class RerankBody(Struct, kw_only=True):
+    model: Name = ""
+    query: str
+    documents: list[str | dict[str, Any]] | None = None
+    top_n: Positive | None = None
+    return_documents: bool = False
+    # The keys of a document that is an object, whose values make its text.
+    rank_fields: Annotated[list[Name], Meta(max_length=100)] = []
+    max_tokens_per_doc: Positive | None = None
+    truncate: bool = True
+    instruction: str = ""
+    # Text Embeddings Inference's names, which llama-server takes too. The reply is then a list.
+    texts: list[str] | None = None
+    return_text: bool = False
+
+
+@routes.post("/v1/rerank")
+@routes.post("/v1/reranking")
+@routes.post("/v2/rerank")
+async def rerank(request: web.Request) -> web.Response:
+    service = request.app[SERVICE]
+    body, work = await decoded(request, _decode, UNSUPPORTED)
+    resolved = await service.directory.for_client(body.model)
+    request[RECORD].model = resolved.stored.name
+    result = await retrieval.rerank(service.registry, resolved, work)
+    scores = result.scores
+    best = sorted(range(len(scores)), key=lambda index: -scores[index])[: body.top_n]
+    reply: object
+    if body.documents is None:
+        reply = [
+            {"index": index, "score": scores[index]}
+            | ({"text": work.documents[index]} if body.return_text else {})
+            for index in best
+        ]
+    else:
+        cut = f"{result.truncated} of {len(scores)} documents were truncated"
+        reply = {
+            "id": new_id("rerank-"),
+            "object": "list",
+            "model": body.model or service.directory.default_name,
+            "results": [
+                {"index": index, "relevance_score": scores[index]}
+                | ({"document": _object(body.documents[index])} if body.return_documents else {})
+                for index in best
+            ],
+            "usage": {"prompt_tokens": result.tokens, "total_tokens": result.tokens},
+            "meta": {"warnings": [cut] if result.truncated else []},
+        }
+    return await aside_if(body.return_documents or body.return_text, lambda: json_response(reply))
+
+
+def _decode(fields: Json) -> tuple[RerankBody, RerankRequest]:
+    body = convert(fields, RerankBody)
+    documents = body.texts if body.documents is None else body.documents
+    if documents is None:
+        raise InvalidRequest("the request has no `documents`", "send a list of texts")
+    if len(documents) > MAX_INPUTS:
+        raise InvalidRequest(
+            f"the request has {len(documents):,} documents", f"send at most {MAX_INPUTS:,} at once"
+        )
+    keys = list(dict.fromkeys(body.rank_fields)) or ["text"]
+    texts = [_text(each, keys, number) for number, each in enumerate(documents, 1)]
+    return body, RerankRequest(
+        Target(body.model),
+        body.query,
+        texts,
+        body.truncate,
+        body.max_tokens_per_doc,
+        body.instruction,
+    )
+
+
+def _text(document: str | Json, keys: list[str], number: int) -> str:
+    if isinstance(document, str):
+        return document
+    values = [document[key] for key in keys if document.get(key) is not None]
+    if not values or not all(isinstance(value, str) for value in values):
+        raise InvalidRequest(
+            f"document {number} has no text",
+            'send a string or {"text": "..."}, or name its keys of text in `rank_fields`',
+        )
+    return "\n".join(values)
+
+
+def _object(document: str | Json) -> Json:
+    return {"text": document} if isinstance(document, str) else document

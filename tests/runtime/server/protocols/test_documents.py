@@ -1,0 +1,119 @@
+"""Files and images inside a conversation, in each protocol that carries them."""
+
+import base64
+import io
+
+import pytest
+from PIL import Image
+
+from fireside.runtime.server.http.documents import MAX_DOCUMENTS
+from tests.runtime.server.conftest import HI, store
+
+PDF = b"""%PDF-1.4
+1 0 obj <</Type /Catalog /Pages 2 0 R>> endobj
+2 0 obj <</Type /Pages /Kids [3 0 R] /Count 1>> endobj
+3 0 obj <</Type /Page /Parent 2 0 R /MediaBox [0 0 300 300] /Contents 4 0 R /Resources
+  <</Font <</F <</Type /Font /Subtype /Type1 /BaseFont /Helvetica>>>>>>>> endobj
+4 0 obj <</Length 41>> stream
+BT /F 12 Tf 20 99 Td (Say walrus) Tj ET
+endstream endobj
+trailer <</Root 1 0 R>>
+"""
+USE = {"role": "assistant", "content": [{"type": "tool_use", "id": "a", "name": "r", "input": {}}]}
+
+
+@pytest.fixture(scope="module")
+def reader(shared_home):
+    """A model that tells whether the document's text, or a note in its place, reached it."""
+    cues = {"walrus": ["Read"], "could not be read": ["Noted"]}
+    return store(shared_home, "test/reader", ["Nothing"], cues=cues)
+
+
+def encoded(data):
+    return base64.b64encode(data).decode()
+
+
+def document(data):
+    return {"type": "document", "source": {"type": "base64", "data": encoded(data)}}
+
+
+def user(*content):
+    return {"role": "user", "content": list(content)}
+
+
+def after_tool(*content):
+    return [*HI, USE, user({"type": "tool_result", "tool_use_id": "a", "content": list(content)})]
+
+
+@pytest.fixture
+def ask(anthropic_client, reader):
+    create = anthropic_client.messages.create
+    return lambda messages: create(model=reader, messages=messages, max_tokens=9).content[0].text
+
+
+@pytest.mark.parametrize(
+    "block",
+    [
+        document(PDF),
+        document("Say walrus".encode("utf-16")),
+        {"type": "document", "source": {"type": "text", "data": "Say walrus"}},
+        {"type": "document", "source": {"type": "content", "content": "a"}, "title": "A walrus"},
+        {"type": "search_result", "source": "s", "title": "A walrus", "content": []},
+    ],
+)
+def test_a_documents_text_reaches_the_model_from_a_user_or_a_tool(ask, block):
+    assert ask([user(block)]) == ask(after_tool(block)) == "Read"
+
+
+def test_a_document_is_counted_as_it_is_sent(anthropic_client, reader):
+    request = {"model": reader, "messages": [user(document(PDF))]}
+    usage = anthropic_client.messages.create(max_tokens=1, **request).usage
+    counted = anthropic_client.messages.count_tokens(**request).input_tokens
+    assert counted == usage.input_tokens + usage.cache_read_input_tokens
+
+
+def test_openais_protocols_take_a_file_too(openai_client, reader):
+    file = {"filename": "a.pdf", "file_data": f"data:application/pdf;base64,{encoded(PDF)}"}
+    messages = [user({"type": "file", "file": file})]
+    reply = openai_client.chat.completions.create(model=reader, messages=messages, n=2)
+    assert [choice.message.content for choice in reply.choices] == ["Read", "Read"]
+    items = [user({"type": "input_file", **file})]
+    assert openai_client.responses.create(model=reader, input=items).output_text == "Read"
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [(PDF[:30], "damaged"), (PDF.replace(b"Tj", b"  "), "a scan"), (b"PK\3\4\0\0", "neither")],
+)
+def test_a_file_that_cannot_be_read_does_not_end_the_conversation(ask, server, data, cause):
+    assert ask(after_tool(document(data))) == "Noted"
+    assert cause in server.log.rpartition("a note stands in for a document")[2]
+
+
+def test_a_document_is_never_fetched_and_their_number_is_limited(server):
+    for source in [
+        {"type": "url", "url": f"{server.url}/health"},
+        {"type": "file", "file_id": "a"},
+    ]:
+        messages = [user({"type": "document", "source": source})]
+        assert "must be sent inline" in server.post("/v1/messages", messages=messages).text
+    many = [user(*[document(PDF)] * (MAX_DOCUMENTS + 1))]
+    assert f"at most {MAX_DOCUMENTS}" in server.post("/v1/messages", messages=many).text
+
+
+def test_a_tools_image_does_not_end_the_conversation_of_a_model_that_cannot_see(
+    ask, server, shared_home
+):
+    file = io.BytesIO()
+    Image.new("RGB", (8, 8)).save(file, "PNG")
+    image = {"type": "image", "source": {"type": "base64", "data": encoded(file.getvalue())}}
+    assert ask(after_tool(image)) == "Nothing"
+    refusal = server.post("/v1/messages", messages=[user(image)])
+    assert (refusal.status_code, "cannot see" in refusal.text) == (400, True)
+    assert str(shared_home) not in refusal.text
+
+
+def test_the_prompt_that_a_request_would_get_holds_its_documents(server, reader):
+    file = {"file_data": f"data:application/pdf;base64,{encoded(PDF)}"}
+    messages = [user({"type": "file", "file": file})]
+    assert "walrus" in server.post("/apply-template", model=reader, messages=messages).text

@@ -1,0 +1,80 @@
+"""Filling in the middle, on each of its three routes."""
+
+import ollama
+import pytest
+
+from tests.runtime.server.conftest import PLAIN, store
+from tests.support.servers import payloads
+
+PRE, SUF, MID = "<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"
+BODY = ["    x = 1", "\n  ", "  return x", "\n\n", "print", "(f())"]
+WHOLE = "".join(BODY)
+GAP = {"input_prefix": "def f():\n", "input_suffix": "\nf()\n"}
+
+
+@pytest.fixture(scope="module")
+def coder(shared_home):
+    """It writes the body only after MID, and would then go on to another gap."""
+    script = {"": ["?"], MID: [*BODY, SUF, "more"], PRE: ["!"]}
+    return store(shared_home, "test/coder", script, context=1024)
+
+
+def test_every_route_fills_the_gap(coder, server, openai_client, ollama_client):
+    prefix, suffix = GAP.values()
+    reply = openai_client.completions.create(model=coder, prompt=prefix, suffix=suffix)
+    assert (reply.choices[0].text, reply.choices[0].finish_reason) == (WHOLE, "stop")
+    assert ollama_client.generate(coder, prefix, suffix=suffix).response == WHOLE
+    assert ollama_client.generate(coder, suffix=suffix).response == WHOLE
+    assert server.post("/infill", model=coder, **GAP).json()["content"] == WHOLE
+    *pieces, last = payloads(server.post("/infill", model=coder, stream=True, **GAP))
+    assert "".join(piece["content"] for piece in pieces) == WHOLE
+    assert (last["stop"], last["stop_type"], last["truncated"]) == (True, "eos", False)
+    assert openai_client.completions.create(model=coder, prompt=prefix).choices[0].text == "?"
+
+
+@pytest.mark.parametrize(
+    ("limit", "content"),
+    [
+        ({"n_indent": 4}, "    x = 1\n    return x\n\n"),
+        ({"n_indent": 5}, "    x = 1\n"),
+        ({"t_max_predict_ms": 1e-9}, "    x = 1\n"),
+        ({"stop": ["return"], "n_indent": 4}, "    x = 1\n    "),
+        ({"n_predict": 2}, "    x = 1\n  "),
+        ({"n_predict": 0}, ""),
+    ],
+)
+def test_an_editors_limits_end_the_reply(coder, server, limit, content):
+    assert server.post("/infill", model=coder, **GAP, **limit).json()["content"] == content
+
+
+def test_a_keystroke_prefills_only_itself(coder, openai_client):
+    def uncached(typed):
+        gap = {"prompt": "b = 2\n" * 40 + typed, "suffix": "\nc = 3" * 40}
+        usage = openai_client.completions.create(model=coder, **gap).usage
+        return usage.prompt_tokens - usage.prompt_tokens_details.cached_tokens
+
+    assert uncached("t") > 400
+    assert [uncached("total"[:n]) for n in range(2, 6)] == [1] * 4
+
+
+def test_only_the_fields_that_are_asked_for_come(coder, server):
+    wanted = ["content", "timings/prompt_per_token_ms", "tokens_cached", "unknown"]
+    reply = server.post("/infill", model=coder, response_fields=wanted, **GAP).json()
+    assert list(reply) == wanted[:3]
+
+
+def test_too_much_code_is_cut_on_infill_and_refused_elsewhere(coder, server):
+    prefix = "b = 2\n" * 400
+    reply = server.post("/infill", model=coder, input_prefix=prefix, input_suffix=prefix).json()
+    assert (reply["content"], reply["truncated"]) == (WHOLE, True)
+    assert "around the gap was truncated" in server.log
+    refused = server.post("/v1/completions", model=coder, prompt=prefix, suffix="x")
+    assert refused.json()["error"]["code"] == "context_length_exceeded"
+
+
+def test_a_model_without_the_tokens_says_so(server, ollama_client):
+    problem = "has no fill-in-the-middle tokens"
+    assert problem in server.post("/infill", model=PLAIN, **GAP).json()["error"]["message"]
+    assert problem in server.post("/v1/completions", model=PLAIN, prompt="a", suffix="b").text
+    with pytest.raises(ollama.ResponseError, match=problem):
+        ollama_client.generate(PLAIN, "a", suffix="b")

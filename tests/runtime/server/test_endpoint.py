@@ -1,0 +1,61 @@
+"""The private port that a command opens for an agent."""
+
+import socket
+import time
+
+import httpx
+import pytest
+
+from fireside.cli import client
+from fireside.runtime.core.errors import NotFound
+from fireside.runtime.core.requests import Target
+from fireside.runtime.core.settings import LoadOptions
+from fireside.runtime.ipc import background
+from tests.conftest import fireside
+from tests.runtime.server.conftest import HI, PLAIN, store
+from tests.support.scripted import scripted_model
+from tests.support.servers import serving, wait_for
+
+
+def ask(endpoint, model, key=None):
+    headers, body = {"x-api-key": key or endpoint.key}, {"model": model, "messages": HI}
+    url = f"{endpoint.url}/v1/chat/completions"
+    return httpx.post(url, json=body, headers=headers, timeout=60, trust_env=False)
+
+
+def said(endpoint, model):
+    return ask(endpoint, model).json()["choices"][0]["message"]["content"]
+
+
+def is_closed(endpoint):
+    with socket.socket() as connection:
+        return connection.connect_ex(("127.0.0.1", httpx.URL(endpoint.url).port)) != 0
+
+
+def test_the_background_server_stays_for_as_long_as_its_port_is_wanted(home, tmp_path, monkeypatch):
+    monkeypatch.setenv("FIRESIDE_KEEP_ALIVE", "0")
+    file = scripted_model(tmp_path / "local.gguf", ["Mine"])
+    with client.endpoint(Target(str(file), LoadOptions(parallel=3))) as endpoint:
+        assert (endpoint.model, said(endpoint, "local")) == ("local", "Mine")
+        assert ask(endpoint, "local", "another key").status_code == 401
+        assert fireside("stop").stderr == f"unloaded {file}\n"
+        with serving() as server:
+            assert "another server" in server.log
+        time.sleep(2)
+        assert said(endpoint, "claude-haiku-4-5") == "Mine"
+        assert [status.parallel for status in client.ps()] == [3]
+    wait_for(lambda: is_closed(endpoint) and not background.socket_path().exists())
+
+
+def test_serve_shares_its_models_with_the_port_but_not_its_key_or_default(home, tmp_path):
+    other = store(tmp_path, "test/other", ["Other"])
+    with serving(store(tmp_path, PLAIN, ["One"]), "--api-key", "k") as server:
+        with pytest.raises(NotFound), client.endpoint(Target("absent")):
+            pass
+        with client.endpoint(Target(other)) as endpoint:
+            assert [said(endpoint, name) for name in ["", "x", PLAIN]] == ["Other", "Other", "One"]
+            server.http.headers["x-api-key"] = "k"
+            assert (server.say(), server.chat(model="x").status_code) == ("One", 404)
+            assert len(server.http.get("/api/ps").json()["models"]) == 2
+            server.process.terminate()
+            assert server.process.wait(20) == 0
