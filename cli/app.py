@@ -11,50 +11,50 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
-from fireside.cli.help import write_help
-from fireside.cli.output import explained, report, status_line
+from fireside.cli.options.checks import with_checks
+from fireside.cli.options.help import write_help
+from fireside.cli.terminal import progress
+from fireside.cli.terminal.output import explained, report
 from fireside.runtime import VERSION
-from fireside.runtime.errors import FiresideError, InvalidRequest
+from fireside.runtime.core.errors import FiresideError, InvalidRequest
 
 FAILED = 1
 WRONG_USAGE = 2
 CLOSED_PIPE = 141
 
-# Each module's `commands`, under its heading in `--help`.
-MODULES = {
-    "chat": "Ask",
-    "batch": "Ask",
-    "embed": "Ask",
-    "serve": "Serve",
-    "models": "Models, chats and cache",
-    "history": "Models, chats and cache",
-    "cache": "Models, chats and cache",
-    "machine": "This machine",
+# The commands under their headings in `--help`. Each has a module of its name in commands/.
+HEADINGS = {
+    "Ask": ["chat", "batch", "embed", "rerank"],
+    "Serve": ["serve", "launch", "ps", "stop", "logs", "service"],
+    "Models, chats and cache": ["search", "pull", "add", "list", "show", "rm", "history", "cache"],
+    "This machine": ["setup", "doctor", "worker"],
 }
+COMMANDS = {name: heading for heading, names in HEADINGS.items() for name in names}
+ALIASES = {"run": "chat", "ls": "list"}
 
 
 class Commands(TyperGroup):
-    """Imports the modules in turn only until it has the command, so `chat` pays for no other."""
-
-    def __init__(self, **settings: Any) -> None:
-        super().__init__(**settings)
-        self.unread = list(MODULES)
+    """Imports a command's module only when it is needed, so `chat` pays for no other."""
 
     def get_command(self, ctx: Any, cmd_name: str) -> Any:
-        while cmd_name not in self.commands and self.unread:
-            self._read(self.unread.pop(0))
+        name = ALIASES.get(cmd_name, cmd_name)
+        # For a mistyped name, typer suggests the nearest among the commands that it has been given.
+        for module in [name] if name in COMMANDS else COMMANDS:
+            self._add(module)
         return self.commands.get(cmd_name)
 
     def list_commands(self, ctx: Any) -> list[str]:
-        while self.unread:
-            self._read(self.unread.pop(0))
-        return list(self.commands)
+        for module in COMMANDS:
+            self._add(module)
+        return [*COMMANDS, *ALIASES]
 
-    def _read(self, module: str) -> None:
-        group = typer.main.get_group(import_module(f"fireside.cli.{module}").commands)
+    def _add(self, module: str) -> None:
+        if module in self.commands:
+            return
+        group = typer.main.get_group(import_module(f"fireside.cli.commands.{module}").commands)
         for command in group.commands.values():
-            command.rich_help_panel = MODULES[module]  # type: ignore[attr-defined]
-            self.add_command(_with_our_help(command))
+            command.rich_help_panel = COMMANDS[module]  # type: ignore[attr-defined]
+            self.add_command(_prepared(command))
 
     def invoke(self, ctx: Any) -> None:
         # Typer would end a closed pipe with status 1. It ends Ctrl-C with 130, as it should.
@@ -65,20 +65,22 @@ class Commands(TyperGroup):
             _drop_output()
             raise typer.Exit(CLOSED_PIPE) from None
         finally:
-            status_line("")
+            progress.clear()
 
 
 app = typer.Typer(cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
 
 
 def root() -> Any:
-    return _with_our_help(typer.main.get_command(app))
+    return _prepared(typer.main.get_command(app))
 
 
-def _with_our_help(command: Any) -> Any:
+def _prepared(command: Any) -> Any:
+    """The command and those below it, with our `--help` and our checks of what they are given."""
     command.format_help = partial(write_help, command)
+    command.callback = with_checks(command)
     for below in getattr(command, "commands", {}).values():
-        _with_our_help(below)
+        _prepared(below)
     return command
 
 
@@ -113,7 +115,7 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
     if os.environ.get("_FIRESIDE_COMPLETE") == "complete_bash":
-        from fireside.cli.bash import complete
+        from fireside.cli.options.bash import complete
 
         complete(_run)
     else:

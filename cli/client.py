@@ -6,16 +6,22 @@ This speaks HTTP/1.0 itself: a reply then simply ends when the connection does, 
 
 import socket
 from collections.abc import Generator, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from typing import Any, BinaryIO
 
 from msgspec import DecodeError, Struct, json
 
-from fireside.cli.output import tell
-from fireside.runtime import background
-from fireside.runtime.errors import EngineError, Failure, InvalidRequest, NotFound
-from fireside.runtime.request import ChatRequest, Embeddings, EmbedRequest, Target
-from fireside.runtime.status import ModelStatus
+from fireside.runtime.core.errors import EngineError, Failure, InvalidRequest, NotFound
+from fireside.runtime.core.requests import (
+    ChatRequest,
+    Embeddings,
+    EmbedRequest,
+    RerankRequest,
+    Scores,
+    Target,
+)
+from fireside.runtime.core.status import Endpoint, ModelStatus
+from fireside.runtime.ipc import background
 from fireside.templates.events import Done, Event, Notice, Progress
 
 
@@ -36,16 +42,25 @@ def load(target: Target) -> Generator[Progress | Notice | ModelStatus, None, Non
     return _stream("load", target, Progress | Notice | ModelStatus, last=ModelStatus)
 
 
-def embed(request: EmbedRequest) -> Embeddings:
-    for event in _stream("embed", request, Progress | Notice | Embeddings, last=Embeddings):
-        if isinstance(event, Notice):
-            tell(event)
-    embeddings: Embeddings = event
-    return embeddings
+def embed(request: EmbedRequest) -> Generator[Progress | Notice | Embeddings, None, None]:
+    """The progress of loading the model, ending with the vectors."""
+    return _stream("embed", request, Progress | Notice | Embeddings, last=Embeddings)
+
+
+def rerank(request: RerankRequest) -> Generator[Progress | Notice | Scores, None, None]:
+    """The progress of loading the model, ending with the scores."""
+    return _stream("rerank", request, Progress | Notice | Scores, last=Scores)
+
+
+@contextmanager
+def endpoint(target: Target) -> Iterator[Endpoint]:
+    """A loopback port on which `target` is the default model, open while the block lasts."""
+    with closing(_stream("endpoint", target, Endpoint, last=Endpoint)) as events:
+        yield next(events)
 
 
 def count(request: ChatRequest) -> Count:
-    with _ask(background.connect(), "count", request) as body:
+    with _ask(_connect(), "count", request) as body:
         return json.decode(body.read(), type=Count)
 
 
@@ -69,7 +84,7 @@ def stop(model: str | None = None) -> list[str]:
 
 def forget(chat_id: str | None = None) -> None:
     """Drop one saved chat's cached prompts, or everyone's, from memory and from disk."""
-    from fireside.runtime.engine import disk
+    from fireside.runtime.engine.cache import disk
 
     if (connection := background.connect(start=False)) is not None:
         with _ask(connection, "forget", {"chat_id": chat_id}) as body:
@@ -77,9 +92,19 @@ def forget(chat_id: str | None = None) -> None:
     disk.clear(chat_id)
 
 
+def _connect() -> socket.socket | None:
+    """Only a command that has to start the server looks for the engine, so warm ones never pay."""
+    if connection := background.connect(start=False):
+        return connection
+    from fireside.cli.engine import ensure_engine
+
+    ensure_engine()
+    return background.connect()
+
+
 def _stream(route: str, request: Struct, kinds: Any, last: type) -> Generator[Any, None, None]:
     decode = json.Decoder(kinds | Failure).decode
-    with _ask(background.connect(), route, request) as body:
+    with _ask(_connect(), route, request) as body:
         for line in _lines(body):
             event = decode(line)
             if isinstance(event, Failure):
@@ -111,17 +136,16 @@ def _ask(
             while answer.readline().strip():
                 pass
             if status != [b"200"]:
-                raise json.decode(answer.read(), type=Failure).error()
+                error = json.decode(answer.read(), type=Failure).error()
+                # A body that is too large is the request's fault, like any other limit it passes.
+                raise InvalidRequest(error.message, error.hint) if status == [b"413"] else error
             yield answer
         except (ConnectionError, DecodeError):
             raise _server_gone() from None
 
 
 def _encode(route: str, payload: object) -> bytes:
-    try:
-        body = b"" if payload is None else json.encode(payload)
-    except UnicodeEncodeError:
-        raise InvalidRequest("an argument is not UTF-8 text", "convert it with iconv") from None
+    body = b"" if payload is None else json.encode(payload)
     head = (
         f"{'POST' if body else 'GET'} /fireside/{route} HTTP/1.0\r\n"
         "Host: localhost\r\n"
@@ -134,5 +158,5 @@ def _encode(route: str, payload: object) -> bytes:
 def _server_gone() -> EngineError:
     return EngineError(
         "the server stopped before it had answered",
-        f"run the command again, which starts a new one; if it recurs, see {background.log_path()}",
+        "run the command again, which starts a new one; if it recurs, see `fireside logs`",
     )

@@ -3,9 +3,9 @@
 import typer
 
 from fireside.cli import client
-from fireside.cli.options import AsJson
-from fireside.cli.output import note, print_json
-from fireside.runtime.units import size
+from fireside.cli.options.groups import AsJson
+from fireside.cli.terminal.output import note, print_json
+from fireside.runtime.core.units import size
 
 commands = typer.Typer()
 cache = typer.Typer()
@@ -20,7 +20,7 @@ def show(context: typer.Context, as_json: AsJson = False) -> None:
 
     `--no-disk-cache` keeps a call out of it.
     """
-    from fireside.runtime.engine import disk
+    from fireside.runtime.engine.cache import disk
 
     if context.invoked_subcommand is not None:
         return
@@ -34,7 +34,7 @@ def show(context: typer.Context, as_json: AsJson = False) -> None:
 @cache.command()
 def clear() -> None:
     """Forget every cached prompt, on disk and in memory."""
-    from fireside.runtime.engine import disk
+    from fireside.runtime.engine.cache import disk
 
     _, used = disk.usage()
     client.forget(None)

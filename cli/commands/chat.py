@@ -1,31 +1,47 @@
 """`fireside chat`: one reply for a prompt or piped input, and otherwise a conversation."""
 
 import sys
-from collections.abc import Iterable, Iterator
 from contextlib import closing
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from msgspec import structs
 
-from fireside.cli import answer, chats, choose, client, inputs, room
-from fireside.cli.asking import INPUT, OUTPUT, Ask, Extract, Files, Images, Stats
-from fireside.cli.models import complete_model, ensure
-from fireside.cli.options import grouped, option
-from fireside.cli.output import note, print_json, printable, warn
-from fireside.runtime.errors import InvalidRequest, NotFound
-from fireside.runtime.request import ChatRequest
-from fireside.runtime.status import ModelStatus
-from fireside.templates.events import Event
-from fireside.templates.messages import Message
-from fireside.templates.reply import Reply, fold
+from fireside.cli.history import chats
+from fireside.cli.inputs import compose
+from fireside.cli.options import choose
+from fireside.cli.options.asking import INPUT, OUTPUT, Ask, Asking, Extract, Files, Images, Stats
+from fireside.cli.options.attach import attach
+from fireside.cli.options.dropped import attach_named, pictures_named
+from fireside.cli.options.groups import grouped, option
+from fireside.cli.options.names import complete_model, ensure
+from fireside.cli.options.several import SeveralPaths
+from fireside.cli.options.tools import Tools, with_preset
+from fireside.cli.repl.once import SingleTurn, loaded
+from fireside.cli.tools.toolbox import Toolbox
+from fireside.runtime.core import config
+from fireside.runtime.core.config import CommandOptions, ToolOptions
+from fireside.runtime.core.errors import ContextOverflow, InvalidRequest, NotFound
+from fireside.templates.conversation import Image, Message
 
 SAVED = "Saved chats"
 
 commands = typer.Typer()
 
 
-@commands.command("run", hidden=True)
-@commands.command()
+class ChatCommand(SeveralPaths):
+    """Gives a `--resume` that has no id an empty one, since typer has no optional values."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        for at, word in enumerate(args[: args.index("--") if "--" in args else None]):
+            if word == "--resume" and (at + 1 == len(args) or args[at + 1].startswith("-")):
+                args = [*args[: at + 1], "", *args[at + 1 :]]
+                break
+        return super().parse_args(ctx, args)
+
+
+@commands.command("run", cls=ChatCommand, hidden=True)
+@commands.command(cls=ChatCommand)
 @grouped
 def chat(
     model: Annotated[
@@ -51,6 +67,10 @@ def chat(
     ] = None,
     files: Files = None,
     images: Images = None,
+    in_parts: Annotated[
+        bool,
+        option(INPUT, "--in-parts", "Ask each part of a long input, then combine the answers."),
+    ] = False,
     no_stdin: Annotated[bool, option(INPUT, "--no-stdin", "Leave stdin alone.")] = False,
     extract: Extract = False,
     as_json: Annotated[
@@ -61,12 +81,15 @@ def chat(
     ] = False,
     stats: Stats = False,
     go_on: Annotated[bool, option(SAVED, "-c --continue", "Go on with the last chat.")] = False,
-    resume: Annotated[str | None, option(SAVED, "--resume ID", "Go on with this chat.")] = None,
+    resume: Annotated[
+        str | None, option(SAVED, "--resume [ID]", "Go on with this chat, or pick one from a list.")
+    ] = None,
     save: Annotated[
         bool | None,
         option(SAVED, "--save/--no-save", "Save a single reply too, or keep nothing on disk."),
     ] = None,
     asking: Ask,
+    tools: Tools,
 ) -> None:
     """Chat with a model, or get one reply to a prompt or to piped input. `run` does the same.
 
@@ -79,68 +102,121 @@ def chat(
       cat notes.md | fireside chat smollm2 'Summarise this'
       fireside chat -f main.py -p 'Add type hints' -x > typed.py
       fireside chat smolvlm -i photo.jpg 'What is this?'
+      fireside chat qwen3:4b --mcp 'uvx mcp-server-time' --functions tools.py
       fireside chat -c 'Shorter, please'
     """
-    earlier = chats.load(resume) if resume is not None else chats.last() if go_on else None
-    given = [] if model is None else [model, *(words or [])]
-    name, prompt = _model_and_prompt(given, named, prompt, earlier)
-    attached = inputs.attachments(files, images)
-    if save is False:
-        asking.blank.disk_cache = False
+    earlier = _earlier(resume, go_on)
+    name, typed = _model_and_words(
+        [] if model is None else [model, *(words or [])], named, prompt, earlier
+    )
+    flags = CommandOptions(
+        prompt=prompt,
+        file=list(map(str, files or [])),
+        image=list(map(str, images or [])),
+        in_parts=in_parts,
+        no_stdin=no_stdin,
+        extract=extract,
+        json=as_json,
+        show_thinking=show_thinking,
+        stats=stats,
+        save=save,
+    )
+    options = _over(flags, config.preset(name).command, typed, goes_on=earlier is not None)
+    if options.save is False:
+        asking.settings.disk_cache = False
     saved = earlier or chats.Chat(name)
     saved.model = name
     if asking.system is not None:
         saved.system = asking.system
     request = asking.request(name, [])
+    attached = attach(options.file, options.image, request)
 
-    on_screen = sys.stdout.isatty() and not (as_json or extract)
-    if prompt is None and inputs.stdin_is_terminal() and not no_stdin:
-        if on_screen:
-            from fireside.cli import repl
-            from fireside.cli.session import Session
+    if options.prompt is None and compose.stdin_is_terminal() and not options.no_stdin:
+        if sys.stdout.isatty() and not (options.json or options.extract or options.in_parts):
+            from fireside.cli.repl import loop
+            from fireside.cli.repl.session import Session
 
-            choose.remember(name)
-            session = Session(request, saved, save is not False, show_thinking, stats)
+            session = Session(request, tools, saved, options)
             session.attached = attached
-            repl.run(session)
+            loop.run(session)
             return
         if not attached:
-            raise _nothing_to_ask("--json, --extract and redirected output need a prompt")
+            raise _nothing_to_ask(
+                "--json, --extract, --in-parts and redirected output need a prompt"
+            )
+    if pictures := pictures_named(typed or prompt or ""):
+        seen = attach_named(pictures, name, loaded(request.target).vision)
+        attached += [image for image in seen if image not in attached]
+    if options.save is None:
+        options = structs.replace(options, save=earlier is not None)
+    _ask_once(saved, asking.under(name), attached, options, tools)
 
-    piped = "" if no_stdin else inputs.piped_text(bool(prompt or attached))
-    message = Message("user", inputs.content(*attached, piped, prompt or ""))
+
+def _earlier(resume: str | None, go_on: bool) -> chats.Chat | None:
+    if resume != "":
+        return chats.load(resume) if resume else chats.last() if go_on else None
+    from fireside.cli.repl.picker import pick_chat
+
+    if (chosen := pick_chat()) is None:
+        raise KeyboardInterrupt
+    return chosen
+
+
+def _over(
+    flags: CommandOptions, preset: CommandOptions, typed: str | None, goes_on: bool
+) -> CommandOptions:
+    """The flags over the preset's. Words on the command line are input to a preset's prompt."""
+    if goes_on:
+        preset = structs.replace(preset, prompt=None, file=[], image=[])
+    asked = [text for text in (typed, preset.prompt) if text is not None]
+    switches = {name: True for name, value in structs.asdict(flags).items() if value is True}
+    return structs.replace(
+        preset,
+        prompt="\n\n".join(asked) if asked and flags.prompt is None else flags.prompt,
+        file=preset.file + flags.file,
+        image=preset.image + flags.image,
+        **{"save": preset.save if flags.save is None else flags.save} | switches,
+    )
+
+
+def _ask_once(
+    chat: chats.Chat,
+    asking: Asking,
+    attached: list[str | Image],
+    options: CommandOptions,
+    tools: ToolOptions,
+) -> None:
+    request, prompt = asking.request(chat.model, []), options.prompt or ""
+    inputs = [*attached, "" if options.no_stdin else compose.piped_text(bool(prompt or attached))]
+    message = Message("user", compose.content(*inputs, prompt))
     if not message.content:
         raise _nothing_to_ask("there is nothing to ask: the input is empty")
-    saved.messages.append(message)
-    if earlier:
-        _make_room(saved, request)
-    request = room.request_for(saved, request)
-    if save is None:
-        save = earlier is not None
-    if save:
-        request.chat_id = saved.id
-    reply = _reply(request, extract, as_json, show_thinking)
-    assert reply.done
-    if stats:
-        note(answer.stats(reply.done.usage))
-    if save:
-        saved.messages.append(reply.message)
-        saved.save()
-    if problem := answer.cut_short(reply, request):
-        if request.grammar:
-            raise problem
-        warn(str(problem))
+    with closing(Toolbox(with_preset(tools, asking.preset))) as toolbox:
+        toolbox.check_names(tools.approve)
+        if options.in_parts:
+            from fireside.cli.batch.parts import condensed
+
+            message = condensed(request, inputs, prompt)
+        chat.messages.append(message)
+        try:
+            SingleTurn(chat, request, options, toolbox).run()
+        except ContextOverflow as error:
+            has_text = any(part and isinstance(part, str) for part in inputs)
+            if has_text and not options.in_parts and chat.messages[-1] is message:
+                advice = "pass --in-parts to put the question to each part"
+                error.hint = f"{error.hint}; or {advice}" if error.hint else advice
+            raise
 
 
-def _model_and_prompt(
+def _model_and_words(
     given: list[str], named: str | None, prompt: str | None, earlier: chats.Chat | None
 ) -> tuple[str, str | None]:
-    """The first argument is the model, unless `-m` or the chat that goes on has given one."""
+    """The first argument is the model, unless it is a sentence or the model is known already."""
     if named is not None:
         name = ensure(named)
     elif earlier and not (given and choose.is_at_hand(given[0])):
         name = ensure(earlier.model)
-    elif given:
+    elif given and not choose.is_prompt(given[0]):
         name, given = _first_argument(given, prompt), given[1:]
     else:
         name = ensure(choose.usual_model())
@@ -149,7 +225,7 @@ def _model_and_prompt(
             f"there are two prompts: {prompt[:30]!r} and {given[0][:30]!r}",
             "put quotes around a prompt of several words",
         )
-    return name, " ".join(given) if given else prompt
+    return name, " ".join(given) if given else None
 
 
 def _first_argument(given: list[str], prompt: str | None) -> str:
@@ -164,45 +240,3 @@ def _first_argument(given: list[str], prompt: str | None) -> str:
 
 def _nothing_to_ask(message: str) -> InvalidRequest:
     return InvalidRequest(message, "give a prompt after the model or with -p, or pipe some text in")
-
-
-def _make_room(chat: chats.Chat, request: ChatRequest) -> None:
-    # Counting would load the model too, but without a word of how that goes.
-    fold(answer.narrated(client.load(request.target), False))
-    room.bring_back(chat, request)
-    count = room.make(chat, request)
-    # A message that is too long by itself is about to be refused.
-    if chat.dropped and count.tokens < count.ctx:
-        warn(room.left_out(chat, count.ctx, "--ctx N"))
-
-
-def _reply(request: ChatRequest, extract: bool, as_json: bool, show_thinking: bool) -> Reply:
-    """Get the reply, and print it in the form that was asked for."""
-    with closing(client.chat(request)) as stream:
-        events = _remembering(stream, request.target.name)
-        if not (extract or as_json):
-            if request.grammar or not sys.stdout.isatty():
-                return fold(answer.printed(answer.narrated(events, show_thinking)))
-            from fireside.cli.display import show
-
-            return show(events, show_thinking)
-        reply = fold(answer.narrated(events, show_thinking))
-    text = reply.message.text
-    if extract:
-        if (code := answer.first_code_block(text)) is None:
-            warn("the reply has no code block, so this is all of it")
-        else:
-            text = code
-    if as_json:
-        print_json(answer.as_json(reply, text))
-    else:
-        print(printable(text))
-    return reply
-
-
-def _remembering(events: Iterable[Event | ModelStatus], name: str) -> Iterator[Event | ModelStatus]:
-    """A model becomes the last one used only once it has accepted a request."""
-    for event in events:
-        if isinstance(event, ModelStatus):
-            choose.remember(name)
-        yield event

@@ -1,20 +1,34 @@
-"""The checks of `fireside doctor`. Each yields what it finds, and raises what is wrong."""
+"""`fireside doctor`: checks that each yield what they find, and raise what is wrong."""
 
-import importlib.metadata
 import os
 import platform
-import re
 import shutil
 from collections.abc import Iterator
 
+import typer
+
 from fireside.cli import client
-from fireside.cli.output import explained, printable
-from fireside.runtime import VERSION, background, config, machine, paths, setup
-from fireside.runtime.errors import FiresideError
+from fireside.cli.terminal.output import explained
+from fireside.runtime import VERSION
+from fireside.runtime.core import bindings, config, hardware, paths
+from fireside.runtime.core.errors import FiresideError
+from fireside.runtime.core.text import printable
+from fireside.runtime.core.units import size
+from fireside.runtime.install import probe, toolchains
+from fireside.runtime.ipc import background
 from fireside.runtime.store import library
-from fireside.runtime.units import size
 
 Findings = Iterator[tuple[str, str]]
+
+
+commands = typer.Typer()
+
+
+@commands.command()
+def doctor() -> None:
+    """Check the engine, devices, memory, models and server, and say how to mend what is wrong."""
+    if not examine():
+        raise typer.Exit(1)
 
 
 def examine() -> bool:
@@ -40,26 +54,39 @@ def _print(topic: str, text: str) -> None:
 def _system() -> Findings:
     system = f"{platform.system()} {platform.machine()}"
     yield "fireside", f"{VERSION} on Python {platform.python_version()}, {system}"
-    yield "cores", f"{machine.cores()} to use"
-    yield "memory", f"{size(machine.free_memory())} free of {size(machine.total_memory())}"
+    yield "cores", f"{hardware.cores()} to use"
+    yield "memory", f"{size(hardware.free_memory())} free of {size(hardware.total_memory())}"
 
 
 def _engine() -> Findings:
-    engine = setup.probe()
-    features = " ".join(re.findall(r"(\w+) = 1\b", engine.features))
-    yield "engine", f"{setup.ENGINE} {importlib.metadata.version(setup.ENGINE)}"
-    yield "build", f"{features}, {'with RPC' if engine.rpc else 'without RPC, which workers need'}"
+    if not (folder := bindings.find()):
+        yield "engine", "not set up yet; the first chat does that, and so does: fireside setup"
+        return
+    engine = probe.probe()
+    yield "engine", f"{bindings.PACKAGE} {bindings.VERSION}, in {folder}"
+    rpc = "with RPC" if engine.rpc else "without RPC, which workers need"
+    yield "build", f"{' '.join(engine.built_with())}, {rpc}"
+    if unused := engine.gain_from_compiling():
+        missing = toolchains.missing(hardware.gpu_backend())
+        advice = f"{f'install {missing}, then ' if missing else ''}run: fireside setup --compile"
+        yield "faster", f"the engine does not use this processor's {', '.join(unused)}; {advice}"
+    if not engine.kernels.hint:
+        yield "kernels", str(engine.kernels)
+    yield from _gpus(engine)
+    if engine.kernels.hint:
+        raise FiresideError(str(engine.kernels), engine.kernels.hint)
+
+
+def _gpus(engine: probe.EngineReport) -> Findings:
     for gpu in engine.gpus:
         yield "GPU", f"{gpu.name}: {gpu.description}, {gpu.kind}, room for {size(gpu.room)}"
     if engine.gpus:
         return
-    backend = machine.gpu_backend()
+    backend = hardware.gpu_backend()
     if backend != "cpu":
-        missing = setup.missing_toolchain(backend)
-        first = f"install {missing}, then " if missing else ""
         raise FiresideError(
             f"this machine has a GPU with a {backend} driver, but the engine does not use it",
-            f"{first}run: fireside setup --backend {backend}",
+            f"run: fireside setup --backend {backend}",
         )
     yield "GPU", "no driver found, so models run on the CPU"
 
@@ -83,6 +110,12 @@ def _config() -> Findings:
 
 
 def _server() -> Findings:
+    addresses = background.addresses()
+    for process, url in addresses.items():
+        yield "HTTP", f"{url}, served by process {process}"
+    if not addresses:
+        yield "HTTP", "not served; `fireside serve` or `fireside service install` does that"
+    yield "log", f"{background.log_path()}; `fireside logs` shows it"
     connection = background.connect(start=False)
     if connection is None:
         yield "server", "not running; it starts when it is needed"

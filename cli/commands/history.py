@@ -1,4 +1,4 @@
-"""`fireside history`: list, search, show, export and delete the saved chats."""
+"""`fireside history`: list, search, show, export, rename and delete the saved chats."""
 
 import shutil
 import sys
@@ -7,11 +7,13 @@ from typing import Annotated
 
 import typer
 
-from fireside.cli import chats, client
-from fireside.cli.options import AsJson
-from fireside.cli.output import note, print_json, printable, table
-from fireside.cli.transcript import transcript
-from fireside.runtime.errors import InvalidRequest
+from fireside.cli import client
+from fireside.cli.history import chats
+from fireside.cli.history.transcript import transcript
+from fireside.cli.options.groups import AsJson
+from fireside.cli.terminal.output import note, print_json, table
+from fireside.runtime.core.errors import InvalidRequest
+from fireside.runtime.core.text import printable
 
 commands = typer.Typer()
 history = typer.Typer()
@@ -25,7 +27,7 @@ Limit = Annotated[int | None, typer.Option("--limit", "-n", min=1, help="Only th
 
 @history.callback(invoke_without_command=True)
 def default(context: typer.Context, limit: Limit = None, json: AsJson = False) -> None:
-    """List, search, show, export and delete saved chats."""
+    """List, search, show, export, rename and delete saved chats."""
     if context.invoked_subcommand is None:
         list_chats(limit, json)
 
@@ -55,7 +57,7 @@ def show(
     """Show a chat."""
     chat = chats.load(chat_id) if chat_id else chats.last()
     if sys.stdout.isatty():
-        from fireside.cli.display import replay
+        from fireside.cli.terminal.display import replay
 
         system = [message for message in chat.prompt() if message.role == "system"]
         replay(system + chat.messages, show_thinking)
@@ -68,11 +70,22 @@ def export(chat_id: Id = None, json: AsJson = False) -> None:
     """Print a whole chat as Markdown, with its thoughts and images."""
     chat = chats.load(chat_id) if chat_id else chats.last()
     if json:
-        whole = {"id": chat.id, "model": chat.model, "system": chat.system}
+        whole = {"id": chat.id, "title": chat.title, "model": chat.model, "system": chat.system}
         print_json(whole | {"messages": chat.messages})
     else:
         text = transcript(chat)
         print(printable(text) if sys.stdout.isatty() else text, end="")
+
+
+@history.command()
+def rename(
+    chat_id: Annotated[str, typer.Argument(help="A chat's id, or its start.")],
+    title: Annotated[list[str], typer.Argument(help="Its title. An empty one removes it.")],
+) -> None:
+    """Give a chat a title, which lists show and searches find."""
+    chat = chats.load(chat_id)
+    chat.rename(" ".join(title))
+    note(f"{chat.id} is now {chat.title or 'untitled'}")
 
 
 @history.command("rm", hidden=True)
@@ -90,7 +103,7 @@ def delete(
     note(f"deleted {len(deleted)} chat{'' if len(deleted) == 1 else 's'}")
 
 
-def _print(found: list[chats.Summary], json: bool, if_none: str) -> None:
+def _print(found: list[chats.ChatSummary], json: bool, if_none: str) -> None:
     if json:
         print_json(found)
         return
@@ -100,7 +113,7 @@ def _print(found: list[chats.Summary], json: bool, if_none: str) -> None:
     rows = [["ID", "WHEN", "MODEL", "TURNS", "TEXT"]]
     for chat in found:
         when = time.strftime("%Y-%m-%d %H:%M", time.localtime(chat.updated))
-        rows.append([chat.id, when, chat.model.rpartition("/")[2], str(chat.turns), chat.excerpt])
+        rows.append([chat.id, when, chat.model.rpartition("/")[2], str(chat.turns), chat.label])
     for line in table(rows):
         if sys.stdout.isatty():
             from rich.cells import set_cell_size

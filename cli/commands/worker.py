@@ -1,64 +1,15 @@
-"""The commands about this machine: setup, doctor and worker."""
+"""`fireside worker`: offer this machine's devices to a fireside on another."""
 
 import os
-import sys
-from collections.abc import Callable
 from typing import Annotated
 
 import typer
 
-from fireside.cli.output import note, tell, warn
-from fireside.runtime.errors import FiresideError
-from fireside.runtime.units import size
+from fireside.cli.terminal.output import note, warn
+from fireside.runtime.core.errors import FiresideError
+from fireside.runtime.core.units import size
 
 commands = typer.Typer()
-
-
-@commands.command()
-def setup(
-    backend: Annotated[
-        str | None,
-        typer.Option(
-            metavar="NAME", help="cuda, rocm, vulkan, metal or cpu. Left out, as the driver says."
-        ),
-    ] = None,
-    prebuilt: Annotated[
-        bool, typer.Option("--prebuilt", help="Fetch a wheel from the bindings' author instead.")
-    ] = False,
-) -> None:
-    """Build the engine for this machine's processor and GPU, and install it."""
-    from fireside.cli import client
-    from fireside.runtime.setup import Installer, choose
-
-    engine = Installer(tell, _progress()).install(choose(backend), prebuilt)
-    devices = ", ".join(f"{gpu.name} ({gpu.description})" for gpu in engine.gpus)
-    note(f"the engine is ready, and runs on {devices or 'the CPU'}")
-    if client.ps():
-        note("models that are loaded keep the old engine until: fireside stop")
-
-
-def _progress() -> Callable[[int], None]:
-    """One line that counts up on a terminal; elsewhere a line for each tenth."""
-    terminal = sys.stderr.isatty()
-    step, shown = 1 if terminal else 10, 0
-
-    def show(percent: int) -> None:
-        nonlocal shown
-        if percent // step > shown // step:
-            shown = percent
-            end = "\r" if terminal and percent < 100 else "\n"
-            print(f"compiling: {percent}%", end=end, file=sys.stderr, flush=True)
-
-    return show
-
-
-@commands.command()
-def doctor() -> None:
-    """Check the engine, devices, memory, models and server, and say how to mend what is wrong."""
-    from fireside.cli.doctor import examine
-
-    if not examine():
-        raise typer.Exit(1)
 
 
 @commands.command()
@@ -74,8 +25,10 @@ def worker(
     """Offer this machine's GPUs, or else its CPU, to a fireside that is given --workers."""
     import socket
 
-    from fireside.runtime import machine, setup
-    from fireside.runtime.paths import cache_dir
+    from fireside.cli.engine import ensure_engine
+    from fireside.runtime.core import hardware
+    from fireside.runtime.core.paths import cache_dir
+    from fireside.runtime.install import probe
 
     try:
         listener = socket.create_server((host, port))
@@ -90,12 +43,13 @@ def worker(
             f"RPC has no authentication or encryption: whoever can reach {host}:{port} can run "
             "code on this machine. An SSH tunnel to a worker on 127.0.0.1 is safer"
         )
+    ensure_engine()
     # A broken engine is named here, where importing it would crash.
-    setup.probe()
+    probe.probe()
     from fireside.runtime.llama.worker import Worker
 
     limit = None if memory is None else int(memory * 1e9)
-    server = Worker(cache_dir() / "worker" / str(port), threads or machine.cores(), limit)
+    server = Worker(cache_dir() / "worker" / str(port), threads or hardware.cores(), limit)
     offered = ", ".join(f"{size(device.room)} on {device.name}" for device in server.devices())
     note(f"listening on {host}:{port}, offering {offered}")
     try:

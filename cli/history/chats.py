@@ -9,40 +9,47 @@ from typing import TYPE_CHECKING
 
 from msgspec import Struct, field
 
-from fireside.runtime.errors import FiresideError, NotFound
-from fireside.runtime.paths import data_dir
-from fireside.templates.messages import Image, Message
+from fireside.runtime.core.errors import FiresideError, InvalidRequest, NotFound
+from fireside.runtime.core.paths import data_dir
+from fireside.templates.conversation import Call, Image, Message
 
 if TYPE_CHECKING:
     from sqlite3 import Connection
 
-VERSION = 1
-SCHEMA = f"""
-BEGIN IMMEDIATE;
-CREATE TABLE IF NOT EXISTS chats (
-    id TEXT PRIMARY KEY,
-    model TEXT NOT NULL,
-    system TEXT,
-    dropped INTEGER NOT NULL,
-    updated REAL NOT NULL
-);
-CREATE TABLE IF NOT EXISTS messages (
-    id INTEGER PRIMARY KEY AUTOINCREMENT,
-    chat TEXT NOT NULL REFERENCES chats ON DELETE CASCADE,
-    role TEXT NOT NULL,
-    thinking TEXT NOT NULL
-);
-CREATE TABLE IF NOT EXISTS parts (
-    id INTEGER PRIMARY KEY,
-    message INTEGER NOT NULL REFERENCES messages ON DELETE CASCADE,
-    text TEXT,
-    image BLOB
-);
-CREATE INDEX IF NOT EXISTS messages_of_chat ON messages (chat);
-CREATE INDEX IF NOT EXISTS parts_of_message ON parts (message);
-PRAGMA user_version = {VERSION};
-COMMIT;
-"""
+# Each format's changes to the one before. A new file goes through them all.
+MIGRATIONS = [
+    [
+        """CREATE TABLE chats (
+            id TEXT PRIMARY KEY,
+            model TEXT NOT NULL,
+            system TEXT,
+            dropped INTEGER NOT NULL,
+            updated REAL NOT NULL
+        )""",
+        """CREATE TABLE messages (
+            id INTEGER PRIMARY KEY AUTOINCREMENT,
+            chat TEXT NOT NULL REFERENCES chats ON DELETE CASCADE,
+            role TEXT NOT NULL,
+            thinking TEXT NOT NULL
+        )""",
+        """CREATE TABLE parts (
+            id INTEGER PRIMARY KEY,
+            message INTEGER NOT NULL REFERENCES messages ON DELETE CASCADE,
+            text TEXT,
+            image BLOB
+        )""",
+        "CREATE INDEX messages_of_chat ON messages (chat)",
+        "CREATE INDEX parts_of_message ON parts (message)",
+    ],
+    [
+        "ALTER TABLE chats ADD title TEXT NOT NULL DEFAULT ''",
+        # With these, a part's text is a call's arguments, or in a tool's message its result.
+        "ALTER TABLE parts ADD call_id TEXT",
+        "ALTER TABLE parts ADD tool TEXT",
+    ],
+]
+VERSION = len(MIGRATIONS)
+MAX_TITLE = 200
 
 
 def _new_id() -> str:
@@ -55,13 +62,19 @@ class Chat(Struct):
 
     model: str
     system: str | None = None
-    # The user's and the model's messages, in turn. Replace a message, never change it in place.
+    # Turn after turn: the user's message, any calls with their results, and the model's answer.
+    # Replace a message, never change it in place.
     messages: list[Message] = []
     # How many of the oldest messages have left the prompt, because the context was full.
     dropped: int = 0
     id: str = field(default_factory=_new_id)
-    # The messages that are in the file, by row.
+    # The messages as they were last read or saved, by row id. `save` compares `messages` with it.
     rows: dict[int, Message] = {}
+    title: str = ""
+
+    def turns(self) -> list[int]:
+        """Where in `messages` each turn begins."""
+        return [index for index, message in enumerate(self.messages) if message.role == "user"]
 
     def prompt(self) -> list[Message]:
         """The messages that the model is sent."""
@@ -75,10 +88,10 @@ class Chat(Struct):
         """
         with _database(create=True) as db:
             db.execute(
-                "INSERT INTO chats VALUES (?, ?, ?, ?, ?) ON CONFLICT (id) DO UPDATE SET"
+                "INSERT INTO chats VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT (id) DO UPDATE SET"
                 " (model, system, dropped, updated) ="
                 " (excluded.model, excluded.system, excluded.dropped, excluded.updated)",
-                (self.id, self.model, self.system, self.dropped, time.time()),
+                (self.id, self.model, self.system, self.dropped, time.time(), self.title),
             )
             stored = db.execute("SELECT id FROM messages WHERE chat = ?", (self.id,))
             rows: dict[int, Message] = {}
@@ -93,33 +106,51 @@ class Chat(Struct):
                 rows[_insert(db, self.id, message)] = message
         self.rows = rows
 
+    def rename(self, title: str) -> None:
+        """`save` never changes a stored title, so that one given in another terminal stays."""
+        title = " ".join(title.split())
+        if len(title) > MAX_TITLE:
+            raise InvalidRequest(f"a title has at most {MAX_TITLE} characters", "shorten it")
+        with _database() as db:
+            db.execute("UPDATE chats SET title = ? WHERE id = ?", (title, self.id))
+        self.title = title
 
-class Summary(Struct):
+
+class ChatSummary(Struct):
     id: str
     model: str
     updated: float
     turns: int
     # The start of the first question, or the text around a search's first hit.
     excerpt: str
+    title: str
+
+    @property
+    def label(self) -> str:
+        return " · ".join(filter(None, [self.title, self.excerpt]))
 
 
 def load(chat_id: str) -> Chat:
     """The chat with this id, or the only one whose id starts so."""
     with _database() as db:
         chat_id = _whole_id(db, chat_id)
-        model, system, dropped = db.execute(
-            "SELECT model, system, dropped FROM chats WHERE id = ?", (chat_id,)
+        model, system, dropped, title = db.execute(
+            "SELECT model, system, dropped, title FROM chats WHERE id = ?", (chat_id,)
         ).fetchone()
         rows: dict[int, Message] = {}
-        for row, role, thinking, text, image in db.execute(
-            "SELECT m.id, role, thinking, text, image FROM messages m"
+        for row, role, thinking, text, image, call_id, tool in db.execute(
+            "SELECT m.id, role, thinking, text, image, call_id, tool FROM messages m"
             " LEFT JOIN parts p ON p.message = m.id WHERE chat = ? ORDER BY m.id, p.id",
             (chat_id,),
         ):
             message = rows.setdefault(row, Message(role, [], thinking))
-            if text is not None or image is not None:
+            if role == "tool":
+                message.call_id, message.name = call_id, tool
+            if role == "assistant" and tool is not None:
+                message.calls.append(Call(call_id, tool, text))
+            elif text is not None or image is not None:
                 message.content.append(Image(image) if text is None else text)
-    return Chat(model, system, list(rows.values()), dropped, chat_id, rows)
+    return Chat(model, system, list(rows.values()), dropped, chat_id, rows, title)
 
 
 def last() -> Chat:
@@ -127,29 +158,36 @@ def last() -> Chat:
     with _database() as db:
         found = db.execute("SELECT id FROM chats ORDER BY updated DESC LIMIT 1").fetchone()
     if found is None:
-        raise NotFound("there is no saved chat yet", "start one with: fireside chat")
+        raise none_yet()
     return load(found[0])
 
 
-def summaries(search: str = "", limit: int | None = None) -> list[Summary]:
-    """The chats whose messages hold `search`, in any letter case, newest first."""
+def none_yet() -> NotFound:
+    return NotFound("there is no saved chat yet", "start one with: fireside chat")
+
+
+def summaries(search: str = "", limit: int | None = None) -> list[ChatSummary]:
+    """The chats whose title, messages or calls hold `search`, in any letter case, newest first."""
     with _database() as db:
         # SQLite's own lower() and LIKE know only ASCII.
-        db.create_function("find", 1, lambda text: text.lower().find(search.lower()))
+        db.create_function("find", 1, lambda text: (text or "").lower().find(search.lower()))
         found = db.execute(
-            """SELECT id, model, updated,
+            """WITH texts AS (
+                SELECT chat, message, p.id AS part, coalesce(tool || ' ', '') || text AS text
+                FROM messages m JOIN parts p ON p.message = m.id WHERE text NOT NULL)
+            SELECT id, model, updated,
                 (SELECT count(*) FROM messages WHERE chat = chats.id AND role = 'user'),
                 (SELECT iif(find(text) > 30, '…' || substr(text, find(text) - 19, 200),
                             substr(text, 1, 200))
-                 FROM messages m JOIN parts p ON p.message = m.id
-                 WHERE chat = chats.id AND text NOT NULL AND find(coalesce(text, '')) >= 0
-                 ORDER BY m.id, p.id DESC) AS excerpt
-            FROM chats WHERE ? = '' OR excerpt NOT NULL ORDER BY updated DESC LIMIT ?""",
-            (search, -1 if limit is None else limit),
+                 FROM texts WHERE chat = chats.id AND (find(title) >= 0 OR find(text) >= 0)
+                 ORDER BY message, part DESC) AS excerpt,
+                title
+            FROM chats WHERE find(title) >= 0 OR excerpt NOT NULL ORDER BY updated DESC LIMIT ?""",
+            (-1 if limit is None else limit,),
         )
         return [
-            Summary(chat_id, model, updated, turns, " ".join((excerpt or "").split()))
-            for chat_id, model, updated, turns, excerpt in found
+            ChatSummary(chat_id, model, updated, turns, " ".join((excerpt or "").split()), title)
+            for chat_id, model, updated, turns, excerpt, title in found
         ]
 
 
@@ -193,11 +231,32 @@ def _insert(db: "Connection", chat_id: str, message: Message) -> int:
         (chat_id, message.role, message.thinking),
     ).lastrowid
     assert row is not None
+    answers = (message.call_id, message.name) if message.role == "tool" else (None, None)
+    parts = [
+        (part, None, *answers) if isinstance(part, str) else (None, part.data, *answers)
+        for part in message.content
+    ]
+    parts += [(call.arguments, None, call.id, call.name) for call in message.calls]
     db.executemany(
-        "INSERT INTO parts (message, text, image) VALUES (?, ?, ?)",
-        [(row, p, None) if isinstance(p, str) else (row, None, p.data) for p in message.content],
+        "INSERT INTO parts (message, text, image, call_id, tool) VALUES (?, ?, ?, ?, ?)",
+        [(row, *part) for part in parts],
     )
     return row
+
+
+def _version(db: "Connection") -> int:
+    return int(db.execute("PRAGMA user_version").fetchone()[0])
+
+
+def _migrate(db: "Connection") -> None:
+    """Bring the file up to this format, whole or not at all."""
+    db.execute("BEGIN IMMEDIATE")
+    # Another process may have done it while this one waited for the lock.
+    for statements in MIGRATIONS[_version(db) :]:
+        for statement in statements:
+            db.execute(statement)
+        db.execute(f"PRAGMA user_version = {_version(db) + 1}")
+    db.commit()
 
 
 @contextmanager
@@ -214,9 +273,8 @@ def _database(create: bool = False) -> Iterator["Connection"]:
         with closing(sqlite3.connect(file if file.exists() else ":memory:", timeout=30)) as db, db:
             db.execute("PRAGMA foreign_keys = ON")
             db.execute("PRAGMA secure_delete = ON")
-            (version,) = db.execute("PRAGMA user_version").fetchone()
-            if version == 0:
-                db.executescript(SCHEMA)
+            if (version := _version(db)) < VERSION:
+                _migrate(db)
             elif version > VERSION:
                 raise FiresideError(
                     f"{file} has format {version}, and this fireside reads format {VERSION}",

@@ -1,20 +1,28 @@
 """A chat as a Markdown document."""
 
+import re
 from binascii import b2a_base64
 from io import BytesIO
 
-from fireside.cli.chats import Chat
-from fireside.templates.messages import Image
+from fireside.cli.history.chats import Chat
+from fireside.templates.conversation import Image
 
 TITLES = {"user": "You", "assistant": "Assistant"}
 
 
 def transcript(chat: Chat, *, thoughts: bool = True, images: bool = True) -> str:
-    blocks = [f"# Chat {chat.id} with {chat.model}"]
+    about = f"Chat {chat.id} with {chat.model}"
+    blocks = [f"# {chat.title}", about] if chat.title else [f"# {about}"]
     if chat.system:
         blocks += ["## System", chat.system]
+    speaker = ""
     for message in chat.messages:
-        blocks.append(f"## {TITLES[message.role]}")
+        if message.role == "tool":
+            blocks += [f"Result of {message.name}:", _fenced(message.text)]
+            continue
+        if message.role != speaker:
+            speaker = message.role
+            blocks.append(f"## {TITLES[speaker]}")
         if thoughts and (thought := message.thinking.strip()):
             blocks.append(f"<details><summary>Thought</summary>\n\n{thought}\n\n</details>")
         for part in message.content:
@@ -24,11 +32,20 @@ def transcript(chat: Chat, *, thoughts: bool = True, images: bool = True) -> str
                 blocks.append(part.rstrip() + "\n```" * (fences % 2))
             else:
                 blocks.append(f"![image]({_data_url(part)})" if images else "[image]")
+        for call in message.calls:
+            blocks += [f"Call of {call.name}:", _fenced(call.arguments, "json")]
     return "\n\n".join(blocks) + "\n"
+
+
+def _fenced(text: str, language: str = "") -> str:
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}{language}\n{text}\n{fence}"
 
 
 def _data_url(image: Image) -> str:
     import PIL.Image
+    from pi_heif import register_heif_opener
 
+    register_heif_opener()
     kind = PIL.Image.open(BytesIO(image.data)).get_format_mimetype()
     return f"data:{kind};base64,{b2a_base64(image.data, newline=False).decode()}"

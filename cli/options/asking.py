@@ -1,37 +1,48 @@
 """What `chat` and `batch` ask of a model apart from the messages, and the options that say so."""
 
+import os
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
-from msgspec import DecodeError, Raw, Struct, json, structs
+from msgspec import Struct, json, structs
 
-from fireside.cli.options import DiskCache, Group, Load, Sample, Template, option, split_list
-from fireside.cli.output import read_text, warn
-from fireside.runtime.errors import InvalidRequest
-from fireside.runtime.request import ChatRequest, Target
-from fireside.runtime.settings import LoadOptions
-from fireside.templates.messages import Conversation, Message
+from fireside.cli.inputs.files import read_text, utf8
+from fireside.cli.inputs.schema import read_schema
+from fireside.cli.options.groups import DiskCache, Group, Load, Sample, Template, option, split_list
+from fireside.runtime.core import config
+from fireside.runtime.core.errors import InvalidRequest
+from fireside.runtime.core.paths import config_file
+from fireside.runtime.core.requests import ChatRequest, Target
+from fireside.runtime.core.settings import LoadOptions
+from fireside.templates.conversation import Conversation, Message
 from fireside.templates.prompt import Grammar
 
 INPUT = "Input"
 REPLY = "Reply"
 OUTPUT = "Output"
-EXAMPLE = 'a schema looks like {"type": "object", "properties": {"name": {"type": "string"}}}'
 
 
 class Asking(Struct):
     system: str | None
     think: bool | None
     load: LoadOptions
-    # Whole but for its target and input.
-    blank: ChatRequest
+    # Every other setting. `request` copies it, and fills in the model and the messages.
+    settings: ChatRequest
+    preset: config.Preset = config.Preset()
+
+    def under(self, model: str) -> "Asking":
+        """These flags, and for what they leave out, the preset of that name or the defaults."""
+        preset = config.preset(model)
+        settings = preset.limit(self.settings)
+        settings.grammar = settings.grammar or preset_grammar(preset)
+        return structs.replace(self, settings=settings, preset=preset)
 
     def request(self, model: str, messages: list[Message]) -> ChatRequest:
         """The request for a reply to `messages`, whose own system prompt beats `--system`."""
         if self.system is not None and not (messages and messages[0].role == "system"):
             messages = [Message("system", [self.system]), *messages]
         conversation = Conversation(messages, think=self.think)
-        return structs.replace(self.blank, target=Target(model, self.load), input=conversation)
+        return structs.replace(self.settings, target=Target(model, self.load), input=conversation)
 
 
 def _asking(
@@ -52,10 +63,16 @@ def _asking(
         list[str] | None, option(REPLY, "--stop TEXT", "End the answer before TEXT. Repeatable.")
     ] = None,
     schema: Annotated[
-        str | None, option(REPLY, "--schema FILE|JSON", "Make the answer fit a JSON schema.")
+        str | None,
+        option(
+            REPLY,
+            "--schema FILE|JSON|FIELDS",
+            "Make the answer fit a JSON schema, or 'name, age int'.",
+        ),
     ] = None,
     choices: Annotated[
-        str | None, option(REPLY, "--choices A,B,C", "Make the answer exactly one of these.")
+        str | None,
+        option(REPLY, "--choices A,B,C|FILE", "Make the answer one of these, or of the lines."),
     ] = None,
     sampling: Sample,
     load: Load,
@@ -64,58 +81,64 @@ def _asking(
 ) -> Asking:
     if schema is not None and choices is not None:
         raise InvalidRequest("--schema and --choices both shape the answer", "give one of them")
-    blank = ChatRequest(
+    settings = ChatRequest(
         Target(""),
         "",
         sampling,
         max_tokens=max_tokens,
         think_budget=think_budget,
         stop=stop or [],
-        grammar=_schema(schema) or _choices(choices),
+        grammar=_grammar(schema, choices, Path()),
         template=template,
         disk_cache=disk_cache,
     )
-    return Asking(system, think, load, blank)
+    return Asking(system, think, load, settings)
 
 
-def _schema(given: str | None) -> Grammar | None:
-    if given is None:
-        return None
-    inline = not given.strip() or given.lstrip().startswith("{")
-    source = given if inline else read_text(Path(given))
-    try:
-        keys = json.decode(source, type=dict[str, Raw])
-    except (DecodeError, RecursionError, UnicodeError) as error:
-        raise InvalidRequest(
-            f"{'--schema' if inline else given} is not a JSON object: {error}",
-            EXAMPLE,
-        ) from None
-    # An example of the answer, or a schema inside an API's wrapper, is a schema that says nothing.
-    if keys and keys.keys().isdisjoint(
-        ["type", "enum", "const", "anyOf", "oneOf", "allOf", "$ref"]
-    ):
-        warn(f'the schema has no "type" at its top, so other JSON fits it too; {EXAMPLE}')
-    return Grammar("schema", source)
+def preset_grammar(preset: config.Preset) -> Grammar | None:
+    return _grammar(preset.command.schema, preset.command.choices, config_file().parent)
 
 
-def _choices(given: str | None) -> Grammar | None:
-    if given is None:
-        return None
-    choices = split_list(given)
+def _grammar(
+    schema: str | dict[str, Any] | None, choices: str | list[str] | None, folder: Path
+) -> Grammar | None:
+    """The shape that the answer must have. Files are looked for in `folder`."""
+    if isinstance(schema, dict):
+        schema = json.encode(schema).decode()
+    if schema is not None:
+        return Grammar("schema", read_schema(schema, folder))
+    if isinstance(choices, str):
+        choices = _listed(choices, folder)
+    return None if choices is None else _one_of(choices)
+
+
+def _listed(choices: str, folder: Path) -> list[str]:
+    # A file holds more answers than the system lets one argument have.
+    file = folder / os.path.expanduser(choices)  # noqa: PTH111 (Path's raises for ~nobody)
+    if choices and "," not in choices and os.path.exists(file):  # noqa: PTH110 (or a long name)
+        return [line.strip() for line in read_text(file).split("\n") if line.strip()]
+    return split_list(utf8(choices, "--choices"))
+
+
+def _one_of(choices: list[str]) -> Grammar:
     if len(choices) < 2:
-        raise InvalidRequest("--choices needs two or more answers", "write --choices yes,no")
+        raise InvalidRequest(
+            "--choices needs two or more answers",
+            "write --choices yes,no, or name a file that has one on each line",
+        )
     from json import dumps
 
-    # Lark's strings are JSON's.
-    return Grammar("grammar", "start: " + " | ".join(dumps(c, ensure_ascii=False) for c in choices))
+    # Lark quotes strings as JSON does. Under a name in capitals they are one terminal, which
+    # compiles in linear time. A rule's alternatives take quadratic time, and 2,000 is their limit.
+    quoted = (dumps(choice, ensure_ascii=False) for choice in choices)
+    return Grammar("grammar", f"start: CHOICE\nCHOICE: {'|'.join(quoted)}")
 
 
 Ask = Annotated[Asking, Group(_asking)]
 Files = Annotated[
-    list[Path] | None, option(INPUT, "-f --file PATH", "A text file to include. Repeatable.")
+    list[Path] | None,
+    option(INPUT, "-f --file PATH...", "Files, globs or folders: text, PDFs, pictures."),
 ]
-Images = Annotated[
-    list[Path] | None, option(INPUT, "-i --image PATH", "A picture to include. Repeatable.")
-]
+Images = Annotated[list[Path] | None, option(INPUT, "-i --image PATH...", "Pictures to include.")]
 Extract = Annotated[bool, option(OUTPUT, "-x --extract", "Keep only the first code block.")]
 Stats = Annotated[bool, option(OUTPUT, "--stats", "Print token counts and speeds on stderr.")]

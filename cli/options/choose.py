@@ -1,17 +1,21 @@
 """Which model a chat uses when the command line names none."""
 
+import re
+import sys
 from contextlib import suppress
 from pathlib import Path
 
-from fireside.runtime import config
-from fireside.runtime.errors import FiresideError
-from fireside.runtime.paths import cache_dir
+from fireside.cli.options.names import ensure, find, without_adapter
+from fireside.cli.terminal.output import note, report
+from fireside.runtime.core import config
+from fireside.runtime.core.errors import FiresideError, InvalidRequest, NotFound
+from fireside.runtime.core.paths import cache_dir
+from fireside.runtime.core.units import size
 from fireside.runtime.store import library
 
 
 def usual_model() -> str:
     """The one in config.toml, else the last one used, else a stored one, else one on offer."""
-    from fireside.cli.models import offer
     from fireside.runtime.store.header import read_header
 
     if name := config.default_model():
@@ -23,7 +27,41 @@ def usual_model() -> str:
         with suppress(FiresideError):
             if not read_header(model.path).embeds:
                 return model.name
-    return offer()
+    return _offer()
+
+
+def _offer() -> str:
+    """Ask a user who has no model which one to start with."""
+    from fireside.runtime.install.probe import gpu_memory
+    from fireside.runtime.store.hub.choice import suggestions
+
+    offered = suggestions(gpu_memory)
+    names = list(offered)
+    if not (sys.stdin.isatty() and sys.stderr.isatty()):
+        raise NotFound(
+            "no model is stored yet",
+            f"run `fireside pull {names[0]}`; these fit this machine: {', '.join(names)}",
+        )
+    print("No model is stored yet. These fit this machine:\n", file=sys.stderr)
+    for number, (name, entry) in enumerate(offered.items(), 1):
+        row = f"  {number}  {name:<16}{size(entry.gigabytes * 1e9):>8}  {entry.about}"
+        print(row, file=sys.stderr)
+    numbered = {str(number): name for number, name in enumerate(names, 1)}
+    while True:
+        # typer's prompt would turn Ctrl-C into a failure.
+        try:
+            print("\nPull which (a number or any name) [1]: ", end="", file=sys.stderr, flush=True)
+            answer = input().strip() or "1"
+        except (EOFError, KeyboardInterrupt):
+            print(file=sys.stderr)
+            raise KeyboardInterrupt from None
+        if answer.isdigit() and answer not in numbered:
+            note(f"the numbers go from 1 to {len(names)}")
+            continue
+        try:
+            return ensure(numbered.get(answer, answer))
+        except FiresideError as error:
+            report(error)
 
 
 def is_at_hand(name: str) -> bool:
@@ -38,7 +76,29 @@ def is_at_hand(name: str) -> bool:
     return False
 
 
+def is_prompt(word: str) -> bool:
+    """Whether an argument cannot be meant as a model: a sentence, and not a mistyped name."""
+    like_a_name = re.fullmatch(
+        r"(?a)[\w.:+@-]*|\S*/\S*|\S*\.gguf|[~./].*\.gguf", word, re.IGNORECASE
+    )
+    return not like_a_name and not is_at_hand(word)
+
+
+def check_chats(name: str) -> None:
+    """Refuse a model that cannot answer, before it is loaded in place of one that can."""
+    from fireside.runtime.store.header import read_header
+
+    if read_header(find(without_adapter(config.preset(name).model)).path).embeds:
+        raise InvalidRequest(
+            f"{name} is an embedding model, and cannot chat", "`fireside list` shows the others"
+        )
+
+
 def remember(name: str) -> None:
+    preset = config.preset(name)
+    # A preset that is a job would turn the next plain `fireside chat` into that job.
+    if config.PRESET_KEYS & preset.settings().keys():
+        name = preset.model
     # Stored models still run from a read-only home.
     with suppress(OSError):
         if name != _last():

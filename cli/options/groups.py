@@ -19,10 +19,11 @@ from typing import Annotated, Any, Literal, TypeVar
 import typer
 from msgspec import Struct
 
-from fireside.cli.output import read_text
-from fireside.runtime.config import absolute
-from fireside.runtime.errors import InvalidRequest
-from fireside.runtime.settings import LoadOptions, Sampling, checked
+from fireside.cli.inputs.files import read_text, utf8
+from fireside.cli.options.names import ensure
+from fireside.runtime.core.config import absolute
+from fireside.runtime.core.errors import InvalidRequest
+from fireside.runtime.core.settings import LoadOptions, Sampling, checked
 
 Result = TypeVar("Result")
 
@@ -72,7 +73,7 @@ def existing_file(path: Path | str) -> str:
     file = absolute(path, Path.cwd())
     if not Path(file).is_file():
         raise InvalidRequest(f"there is no file {path}", "check the path")
-    return file
+    return utf8(file, f"the path {file}")
 
 
 SAMPLING = "Sampling (unless given: the preset's, else what the model recommends)"
@@ -138,8 +139,6 @@ def _load(
         str | None, option(LOADING, "--workers HOST:PORT,...", "Machines to spread layers over.")
     ] = None,
 ) -> LoadOptions:
-    from fireside.cli.models import ensure
-
     options = LoadOptions(
         ctx=ctx,
         gpu_layers=gpu_layers,
@@ -166,7 +165,7 @@ def _adapters(pairs: list[str]) -> dict[str, str]:
                 f"--lora {pair} needs a name of its own, with no `+` in it",
                 "write --lora NAME=FILE, then ask for the model MODEL+NAME",
             )
-        adapters[name] = existing_file(path)
+        adapters[utf8(name, "--lora")] = existing_file(path)
     return adapters
 
 

@@ -44,7 +44,7 @@ def reference(root: TyperGroup) -> str:
     return (
         "# Commands\n\n"
         "Each command's `--help`. To write this page again, run\n"
-        "`python -m fireside.cli.help > docs/commands.md`.\n\n" + "\n".join(pages)
+        "`.venv/bin/python scripts/reference`.\n\n" + "\n".join(pages)
     )
 
 
@@ -79,9 +79,3 @@ def _option_row(option: Any) -> tuple[str, str]:
     if option.show_default and option.default not in (None, "", [], ()):
         text += f" Default: {option.default}."
     return f"{flags} {_name(option)}", text
-
-
-if __name__ == "__main__":
-    from fireside.cli.app import root
-
-    print(reference(root()), end="")

@@ -5,10 +5,15 @@ from collections.abc import Iterable
 from prompt_toolkit.completion import CompleteEvent, Completer, Completion, PathCompleter
 from prompt_toolkit.document import Document
 
-from fireside.cli.models import complete_model
-from fireside.cli.slash import COMMANDS, SETTINGS
+from fireside.cli.options.names import complete_model
+from fireside.cli.repl.slash import COMMANDS, SETTINGS
 
-WORDS = {"/think": ["on", "off", "show", "hide", "fold"], "/set": SETTINGS, "/edit": ["last"]}
+WORDS = {
+    "/think": ["on", "off", "show", "hide", "fold"],
+    "/set": SETTINGS,
+    "/edit": ["last"],
+    "/copy": ["code"],
+}
 
 
 class SlashCompleter(Completer):
@@ -24,6 +29,9 @@ class SlashCompleter(Completer):
             ]
         model_file = name == "/model" and typed.startswith(("/", ".", "~"))
         if name in ("/file", "/image", "/export") or model_file:
-            return PathCompleter(expanduser=True).get_completions(Document(typed), event)
+            # The whole text may be one path with spaces in it, or else its last word is one.
+            paths = PathCompleter(expanduser=True)
+            whole = list(paths.get_completions(Document(typed), event))
+            return whole or paths.get_completions(Document(typed.rpartition(" ")[2]), event)
         words = complete_model(typed) if name == "/model" else WORDS.get(name, [])
         return [Completion(word, -len(typed)) for word in words if word.startswith(typed)]

@@ -19,9 +19,9 @@ from prompt_toolkit.keys import Keys
 from prompt_toolkit.layout.processors import TabsProcessor
 from prompt_toolkit.styles import Style
 
-from fireside.cli.output import read_text
-from fireside.cli.screen import fitted
-from fireside.runtime.errors import FiresideError
+from fireside.cli.inputs.files import read_text
+from fireside.cli.terminal.screen import fitted
+from fireside.runtime.core.errors import FiresideError
 
 QUOTES = '"""'
 # A command is one line, but for a system prompt. "/etc/hosts is odd" is a message.
@@ -40,7 +40,7 @@ STYLE = Style.from_dict(
 )
 
 
-class Entry(Struct, frozen=True):
+class Typed(Struct, frozen=True):
     text: str
     is_command: bool
 
@@ -73,13 +73,13 @@ class Editor:
             erase_when_done=True,
         )
 
-    def read(self) -> Entry:
+    def read(self) -> Typed:
         """The next thing that the user sends. Ctrl-C raises KeyboardInterrupt, Ctrl-D EOFError."""
         self.pasted = ""
         text = self.prompt.prompt()
         if self._starts_pasted(text):
-            return Entry(text, False)
-        return Entry(text, True) if COMMAND.fullmatch(text) else Entry(unquoted(text), False)
+            return Typed(text, False)
+        return Typed(text, True) if COMMAND.fullmatch(text) else Typed(unquoted(text), False)
 
     def _starts_pasted(self, text: str) -> bool:
         return bool(self.pasted) and text.startswith(self.pasted)

@@ -2,33 +2,44 @@
 
 from contextlib import suppress
 
-from fireside.cli import chats, slash
-from fireside.cli.completion import SlashCompleter
-from fireside.cli.display import replay
-from fireside.cli.editor import Editor, Entry
-from fireside.cli.output import note, printable, report
-from fireside.cli.screen import keys_held
-from fireside.cli.session import Session
-from fireside.runtime.errors import FiresideError
-from fireside.templates.messages import Message
-
-TURNS_SHOWN = 3
+from fireside.cli.history import chats
+from fireside.cli.inputs.files import utf8
+from fireside.cli.options import choose
+from fireside.cli.repl import slash
+from fireside.cli.repl.completion import SlashCompleter
+from fireside.cli.repl.editor import Editor, Typed
+from fireside.cli.repl.session import Session
+from fireside.cli.terminal.display import replay
+from fireside.cli.terminal.output import note, report
+from fireside.cli.terminal.screen import keys_held
+from fireside.runtime.core.errors import FiresideError
+from fireside.runtime.core.text import printable
+from fireside.templates.conversation import Message
 
 
 def run(session: Session) -> None:
     """Chat until the user leaves."""
-    chat = session.chat
-    with keys_held():
-        session.load(session.request.target)
-        if chat.messages:
-            earlier = len(chat.messages) // 2 - TURNS_SHOWN
-            if earlier > 0:
-                note(f"… {earlier} earlier; all turns: fireside history show {chat.id}\n")
-            replay(chat.messages[-2 * TURNS_SHOWN :], session.thoughts == "show", most_lines=10)
-            session.refit()
-        if chat.dropped or not chat.messages:
-            # tmux takes a prompt erased on the top row for a cleared screen, and keeps a copy.
-            print()
+    try:
+        with keys_held():
+            _begin(session)
+        _converse(session)
+    finally:
+        session.toolbox.close()
+
+
+def _begin(session: Session) -> None:
+    session.load(session.flags.target)
+    session.toolbox.check_names(session.tool_flags.approve)
+    choose.remember(session.chat.model)
+    if session.chat.messages:
+        session.recall()
+    if session.chat.dropped or not session.chat.messages:
+        # Keep the prompt off the top row. When it is erased there, tmux takes that for a
+        # cleared screen, and copies the prompt into its scrollback.
+        print()
+
+
+def _converse(session: Session) -> None:
     editor = Editor(_earlier_questions(), SlashCompleter(), session.bar)
     with suppress(EOFError):
         while True:
@@ -42,8 +53,9 @@ def run(session: Session) -> None:
         note(f"to go on with this chat: fireside chat --resume {session.chat.id}")
 
 
-def _act(session: Session, entry: Entry) -> None:
+def _act(session: Session, entry: Typed) -> None:
     try:
+        utf8(entry.text, "what you typed")
         if entry.is_command:
             print(f"> {printable(entry.text)}")
             slash.run(session, entry.text)

@@ -2,63 +2,129 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from typing import Literal
 
 from msgspec.structs import replace
 
-from fireside.cli import client, room
-from fireside.cli.answer import stats
-from fireside.cli.chats import Chat
-from fireside.cli.display import show
-from fireside.cli.output import note, printable, warn
-from fireside.runtime import config
-from fireside.runtime.errors import ContextOverflow, EngineError, FiresideError
-from fireside.runtime.request import ChatRequest, Target
-from fireside.runtime.status import ModelStatus
+from fireside.cli import client
+from fireside.cli.history.chats import Chat
+from fireside.cli.options import choose
+from fireside.cli.options.asking import preset_grammar
+from fireside.cli.options.dropped import attach_named, pictures_named
+from fireside.cli.options.tools import with_preset
+from fireside.cli.repl import window
+from fireside.cli.terminal.answer import cut_short, stats
+from fireside.cli.terminal.display import replay, show
+from fireside.cli.terminal.output import note, warn
+from fireside.cli.tools.loop import TooManySteps, take_turn
+from fireside.cli.tools.toolbox import Toolbox
+from fireside.runtime.core import config
+from fireside.runtime.core.config import CommandOptions, ToolOptions
+from fireside.runtime.core.errors import ContextOverflow, EngineError, FiresideError
+from fireside.runtime.core.requests import ChatRequest, Target
+from fireside.runtime.core.status import ModelStatus
+from fireside.runtime.core.text import printable
+from fireside.templates.conversation import Conversation, Image, Message
 from fireside.templates.events import Done, Event, Notice, Text, Thinking, Usage
-from fireside.templates.messages import Conversation, Image, Message
-from fireside.templates.reply import fold
+from fireside.templates.prompt import Grammar
+from fireside.templates.reply import Reply, fold
+
+TURNS_SHOWN = 3
 
 
 class Session:
     def __init__(
-        self, request: ChatRequest, chat: Chat, save: bool, show_thinking: bool, stats: bool
+        self, flags: ChatRequest, tool_flags: ToolOptions, chat: Chat, options: CommandOptions
     ) -> None:
-        assert isinstance(request.input, Conversation)
-        # Every setting of the next request. Its messages come from `chat`.
-        self.request = request
-        self.conversation = request.input
+        assert isinstance(flags.input, Conversation)
+        # What the command line and /set have given. It outlasts a change of model or preset.
+        self.flags = flags
+        self.conversation = flags.input
+        self.tool_flags = tool_flags
         self.chat = chat
-        self.saving = save
-        self.thoughts: Literal["fold", "show", "hide"] = "show" if show_thinking else "fold"
-        self.stats = stats
+        self.saving = options.save is not False
+        self.thoughts: Literal["fold", "show", "hide"] = "show" if options.show_thinking else "fold"
+        self.stats = options.stats
         self.attached: list[str | Image] = []
         # The last message if it got no answer, and whether it was to replace the last turn.
         # It is not part of the chat, but /retry sends it.
         self.unanswered: Message | None = None
         self.replacing = False
         self.unsaved = False
-        self.preset = config.preset(request.target.name)
+        # These come with the model, in `load`.
+        self.preset = config.Preset()
+        self.grammar: Grammar | None = None
+        self.toolbox = Toolbox(ToolOptions())
         self.status: ModelStatus | None = None
+        # The server repeats a notice with each request that it applies to.
+        self.told: set[Notice] = set()
         self.usage = Usage()
         self.used = 0
         self.speed = 0.0
 
+    @property
+    def request(self) -> ChatRequest:
+        """Every setting of the next request. Its messages come from `chat`."""
+        conversation = replace(self.conversation, tools=self.toolbox.tools)
+        return replace(self.preset.limit(self.flags), input=conversation, grammar=self.grammar)
+
     def load(self, target: Target) -> None:
-        """Load a model and talk to it from now on. If that fails, nothing changes."""
-        show(self._loading(target), False)
-        self.request.target = target
-        self.preset = config.preset(target.name)
+        """Load a model, with its preset's tools, and talk to it. If that fails, nothing changes."""
+        choose.check_chats(target.name)
+        preset = config.preset(target.name)
+        grammar = self.flags.grammar or preset_grammar(preset)
+        options = with_preset(self.tool_flags, preset)
+        with ExitStack() as unused:
+            toolbox = self.toolbox
+            if options != toolbox.options:
+                toolbox = Toolbox(options)
+                unused.callback(lambda: toolbox.close())
+            show(self._loading(target), False)
+            self.toolbox, toolbox = toolbox, self.toolbox
+        self.flags.target, self.preset, self.grammar = target, preset, grammar
         self.chat.model = target.name
 
+    def switch_model(self, name: str) -> None:
+        target = self.flags.target
+        if name.partition("+")[0] == target.name.partition("+")[0]:
+            self.load(Target(name, target.load))
+        else:
+            # These belong to the model that they were given with.
+            self.load(Target(name, replace(target.load, mmproj=None, lora=None, draft=None)))
+            self.flags.template = None
+        self.speed = 0
+        choose.remember(name)
+
+    def switch_chat(self, chat: Chat) -> None:
+        """Leave this chat for another, on the present model. No approval goes along."""
+        if self.unsaved:
+            self.save()
+        self.chat, chat.model = chat, self.chat.model
+        self.attached, self.unanswered, self.used = [], None, 0
+        self.toolbox.forget_approvals()
+        self.told.clear()
+
+    def recall(self) -> None:
+        """Show the end of a chat that goes on, and fit it to the context."""
+        chat, turns = self.chat, self.chat.turns()
+        if (earlier := len(turns) - TURNS_SHOWN) > 0:
+            note(f"… {earlier} earlier; all turns: fireside history show {chat.id}\n")
+        replay(chat.messages[turns[max(earlier, 0)] :], self.thoughts == "show", most_lines=10)
+        if not self.toolbox.offered and any(message.calls for message in chat.messages):
+            note("this chat had tools, which come only with --mcp, --functions or a preset\n")
+        self.refit()
+
     def refit(self) -> None:
-        """Give a new context the turns that it has room for, or say that some are left out."""
+        """Give a new context the turns that it has room for, and say if some are left out."""
+        self.used = 0
+        # If the model cannot take even the last turn, the next question leaves that out too.
         with suppress(FiresideError):
-            room.bring_back(self.chat, self.request)
-        if self.chat.dropped and self.status:
-            warn(room.left_out(self.chat, self.status.ctx, "/set ctx N"))
-        self.recount()
+            if self.chat.messages:
+                sent = window.fit(self.chat, self.request, bring_back=True)
+                self.used = sent.tokens
+                if self.chat.dropped:
+                    warn(sent.warning(in_chat=True))
 
     def recount(self) -> None:
         """Bring the context figure up to date, after the messages changed without a reply."""
@@ -66,21 +132,24 @@ class Session:
         # If the model cannot take these messages, the next question says why.
         with suppress(FiresideError):
             if self.chat.messages:
-                self.used = client.count(room.request_for(self.chat, self.request)).tokens
+                self.used = client.count(window.request_for(self.chat, self.request)).tokens
 
     def last_question(self) -> Message:
         if self.unanswered:
             return self.unanswered
         if not self.chat.messages:
             raise FiresideError("this chat has no message yet")
-        return self.chat.messages[-2]
+        return self.chat.messages[self.chat.turns()[-1]]
 
     def send(self, text: str) -> None:
-        """Ask a new question, with what is attached."""
+        """Ask a new question, with what is attached and the pictures that it names."""
+        assert self.status
+        named = attach_named(pictures_named(text), self.chat.model, self.status.vision)
         # A blank line follows each file, as in a single reply's message.
         attached = [part + "\n" if isinstance(part, str) else part for part in self.attached]
         self.attached = []
-        self._ask(Message("user", [*attached, text]), instead_of_last=False)
+        named = [image for image in named if image not in attached]
+        self._ask(Message("user", [*attached, *named, text]), instead_of_last=False)
 
     def ask_again(self, question: Message) -> None:
         """Ask this in place of the last question."""
@@ -89,50 +158,66 @@ class Session:
     def undo(self) -> None:
         chat = self.chat
         if self.unanswered is None or self.replacing:
-            del chat.messages[-2:]
-            chat.dropped = min(chat.dropped, max(len(chat.messages) - 2, 0))
+            *kept, last = [0, *chat.turns()]
+            del chat.messages[last:]
+            chat.dropped = min(chat.dropped, kept[-1])
             self.save()
         self.unanswered = None
 
     def _ask(self, question: Message, instead_of_last: bool) -> None:
-        """Get an answer. The chat changes only if one comes, whole or stopped by the user."""
-        messages = self.chat.messages[:-2] if instead_of_last else self.chat.messages
+        """Get an answer. The chat changes only once some of it has come, or a tool was called."""
+        assert self.status
+        messages = self.chat.messages[: self.chat.turns()[-1] if instead_of_last else None]
         dropped = min(self.chat.dropped, len(messages))
         draft = replace(self.chat, messages=[*messages, question], dropped=dropped)
-        events: list[Event] = []
         used = self.used
         self.unanswered, self.replacing = question, instead_of_last
         try:
-            show(
-                self._reply(draft, events),
+            reply = take_turn(
+                draft.messages, lambda: self._step(draft), self.toolbox, self.status.ctx
+            )
+        except KeyboardInterrupt:
+            note("stopped; /retry asks again")
+            return
+        except TooManySteps as error:
+            warn(f"{error.message}; tell it to go on, or /retry")
+            return
+        finally:
+            if draft.messages[-1] is question:
+                self.used = used
+            else:
+                self.chat, self.unanswered = draft, None
+                self.save()
+        if reply.done and self.stats:
+            note(stats(reply.done.usage))
+        if reply.done and (problem := cut_short(reply, self.request, in_chat=True)):
+            warn(str(problem))
+
+    def _step(self, chat: Chat) -> Reply:
+        """Draw one reply of the model. Ctrl-C ends it early."""
+        if chat.messages[-1].role == "tool":
+            print()
+        events: list[Event] = []
+        try:
+            reply = show(
+                self._reply(chat, events),
                 self.thoughts == "show",
                 peek=self.thoughts == "fold",
                 bar=self.bar,
             )
         except KeyboardInterrupt:
             note("stopped; /retry asks again")
+            return fold(events)
         except ContextOverflow as error:
             raise FiresideError(error.message, "/set ctx N and /retry, or send less") from None
         except EngineError as error:
-            # With no events the model failed to load, and the hint says how to mend that.
+            # If no event came, the model failed to load, and the error's own hint applies.
             raise EngineError(
                 error.message, "/retry asks again" if events else error.hint
             ) from None
-        finally:
-            # The bar counts the new turn only if it is kept.
-            used, self.used = self.used, used
-        reply = fold(events)
-        if reply.message.text or reply.done:
-            self.used = used
-            draft.messages.append(reply.message)
-            self.chat, self.unanswered = draft, None
-            self.save()
-        if reply.done and self.stats:
-            note(stats(reply.done.usage))
-        if reply.done and reply.done.finish == "length":
-            warn(self._why_cut(reply.done.usage, bool(reply.message.text)))
-        elif reply.done and not reply.message.text:
-            note("the model gave no answer; /retry asks again")
+        if reply.message.calls and (reply.message.text.strip() or reply.message.thinking):
+            print()
+        return reply
 
     def save(self) -> None:
         """A failure only warns: the chat goes on in memory, and the next save writes all of it."""
@@ -156,6 +241,8 @@ class Session:
                 self.preset.think if self.conversation.think is None else self.conversation.think
             )
             parts.append(f"thinking {'off' if think is False else 'on'}")
+        if count := len(self.toolbox.offered):
+            parts.append(f"{count} tool{'s' * (count > 1)}")
         if self.speed:
             parts.append(f"{self.speed:,.1f} tok/s")
         if self.attached:
@@ -177,12 +264,12 @@ class Session:
         yield from self._loading(self.request.target)
         yield from self._make_room(chat)
         pieces, first = 0, 0.0
-        request = room.request_for(chat, self.request)
+        request = window.request_for(chat, self.request)
         request.chat_id = chat.id if self.saving else ""
         with closing(client.chat(request)) as stream:
             for event in stream:
                 if isinstance(event, Thinking | Text):
-                    # A piece is a token, near enough, until the true figures come.
+                    # Each piece of text counts as one token, until `Done` brings the exact figures.
                     first = first or time.monotonic()
                     self.used += 1
                     if pieces >= 8:
@@ -192,20 +279,18 @@ class Session:
                     self.usage = event.usage
                     self.used = event.usage.prompt_tokens + event.usage.completion_tokens
                     self.speed = event.usage.completion_speed
+                elif isinstance(event, Notice):
+                    if event in self.told:
+                        continue
+                    self.told.add(event)
                 if not isinstance(event, ModelStatus):
                     events.append(event)
                 yield event
 
     def _make_room(self, chat: Chat) -> Iterator[Notice]:
         before = chat.dropped
-        count = room.make(chat, self.request, self.usage.completion_tokens)
+        sent = window.fit(chat, self.request, self.usage.completion_tokens)
         # A message that is too long by itself is refused, and then the cut is not kept.
-        if chat.dropped > before and count.tokens < count.ctx:
-            yield Notice(room.left_out(chat, count.ctx, "/set ctx N"), warning=True)
-        self.used = count.tokens
-
-    def _why_cut(self, usage: Usage, answered: bool) -> str:
-        what = "the reply was cut" if answered else "the model was still thinking"
-        if (limit := self.request.max_tokens) and usage.completion_tokens >= limit:
-            return f"{what} at the limit of {limit:,} tokens; /set max_tokens default lifts it"
-        return f"{what} when the context filled up; /set ctx N gives it more room"
+        if chat.dropped > before and sent.tokens < sent.ctx:
+            yield Notice(sent.warning(in_chat=True), warning=True)
+        self.used = sent.tokens

@@ -1,30 +1,33 @@
 """The commands that start with a slash in an interactive chat."""
 
 import difflib
-import os
-import shlex
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 
 from msgspec import Struct, ValidationError, convert
 from msgspec.structs import replace
 from rich.console import Console
 from rich.table import Table
+from rich.text import Text
 
-from fireside.cli import choose
-from fireside.cli.chats import Chat
-from fireside.cli.display import replay
-from fireside.cli.editor import in_editor, unquoted
-from fireside.cli.inputs import quote_file, read_image
-from fireside.cli.models import ensure
-from fireside.cli.output import note, warn
-from fireside.cli.session import Session
-from fireside.cli.transcript import transcript
-from fireside.runtime.errors import FiresideError, InvalidRequest
-from fireside.runtime.request import Target
-from fireside.runtime.settings import Count, Positive, Sampling, checked
-from fireside.templates.messages import Message
+from fireside.cli.history.chats import Chat
+from fireside.cli.history.transcript import transcript
+from fireside.cli.options import choose
+from fireside.cli.options.attach import attach
+from fireside.cli.options.dropped import typed_paths
+from fireside.cli.options.names import ensure
+from fireside.cli.repl.editor import in_editor, unquoted
+from fireside.cli.repl.picker import pick_chat
+from fireside.cli.repl.session import Session
+from fireside.cli.terminal import clipboard
+from fireside.cli.terminal.answer import code_blocks
+from fireside.cli.terminal.display import replay
+from fireside.cli.terminal.output import note, warn
+from fireside.runtime.core.config import OLLAMA_NAMES, ReplyLimits
+from fireside.runtime.core.errors import FiresideError, InvalidRequest, NotFound
+from fireside.runtime.core.settings import Sampling, checked
+from fireside.runtime.core.text import printable
+from fireside.templates.conversation import Image, Message
 
 KEYS = {
     "Alt-Enter": 'Start a new line; text between """ and """ may also span lines',
@@ -118,24 +121,66 @@ def _edit(session: Session, argument: str) -> None:
         session.send(text)
 
 
-@command("/file PATH")
+@command("/copy [code]")
+def _copy(session: Session, argument: str) -> None:
+    """Put the last answer, or its last code block, on the clipboard"""
+    if argument.lower() not in ("", "code"):
+        raise InvalidRequest(f"/copy does not take {argument!r}", "use /copy or /copy code")
+    said = (m.text for m in reversed(session.chat.messages) if m.role == "assistant")
+    if not (text := next(filter(str.strip, said), "")):
+        raise FiresideError("this chat has no answer yet")
+    if argument:
+        if not (blocks := list(code_blocks(text))):
+            raise FiresideError("the last answer has no code block", "/copy takes all of it")
+        text = blocks[-1]
+    what = f"the {'code' if argument else 'answer'} ({len(text):,} characters)"
+    note(f"copied {what}" if clipboard.copy(text) else f"copied {what}, through the terminal")
+    if printable(text) != text.replace("\r", ""):
+        warn("it holds control codes, which the screen did not show")
+
+
+@command("/file PATH...")
 def _file(session: Session, argument: str) -> None:
-    """Attach a text file to the next message"""
-    path = _path(argument, "/file")
-    session.attached.append(quote_file(path))
-    note(f"{path.name} goes with your next message")
+    """Attach files, globs or folders to the next message"""
+    paths = _paths(argument, "/file")
+    _attach(session, paths, attach(paths, None, session.request))
 
 
-@command("/image PATH")
+@command("/image PATH...")
 def _image(session: Session, argument: str) -> None:
-    """Attach a picture to the next message"""
-    path = _path(argument, "/image")
-    if session.status and not session.status.vision:
+    """Attach pictures to the next message"""
+    paths = _paths(argument, "/image")
+    _attach(session, paths, attach(None, paths, session.request))
+
+
+def _attach(session: Session, paths: list[Path], parts: list[str | Image]) -> None:
+    assert session.status
+    if not session.status.vision and any(isinstance(part, Image) for part in parts):
         raise InvalidRequest(
             f"{session.chat.model} cannot see images", "switch to one that can: /model smolvlm"
         )
-    session.attached.append(read_image(path))
-    note(f"{path.name} goes with your next message")
+    session.attached += parts
+    what = f"{len(parts):,} files go" if len(parts) > 1 else f"{paths[0].name or paths[0]} goes"
+    note(f"{what} with your next message")
+
+
+@command("/tools")
+def _tools(session: Session, _: str) -> None:
+    """List the tools that the model may call"""
+    toolbox = session.toolbox
+    if not toolbox.offered:
+        note("this chat has no tools; start it with --mcp or --functions, or /model a preset")
+        return
+    table = Table.grid(padding=(0, 2))
+    table.add_column(style="cyan", overflow="fold")
+    table.add_column(overflow="fold")
+    for name, offered in toolbox.offered.items():
+        summary = " ".join(offered.tool.description.partition("\n\n")[0].split())
+        rule = "approved" if toolbox.is_approved(name) else "asks first"
+        about = Text(printable(summary[:200] + "…" * (len(summary) > 200)))
+        about.append(printable(f" ({offered.connection.source.label}; {rule})"), "dim")
+        table.add_row(printable(name), about)
+    Console(markup=False, emoji=False).print(table)
 
 
 @command("/think on|off|show|hide|fold")
@@ -174,19 +219,14 @@ def _system(session: Session, argument: str) -> None:
     note("the system prompt is " + ("removed" if argument == "off" else "set"))
 
 
-class Limits(Struct):
-    max_tokens: Positive | None = None
-    think_budget: Count | None = None
-
-
-SETTINGS = [*Sampling.__struct_fields__, *Limits.__struct_fields__, "ctx"]
-OLLAMA_NAMES = {"num_ctx": "ctx", "num_predict": "max_tokens"}
+LIMITS = ["max_tokens", "think_budget"]
+SETTINGS = [*Sampling.__struct_fields__, *LIMITS, "ctx"]
 
 
 @command("/set [NAME VALUE]")
 def _set(session: Session, argument: str) -> None:
     """List the settings, or change one"""
-    request = session.request
+    flags = session.flags
     name, _, value = argument.removeprefix("parameter ").replace("=", " ", 1).partition(" ")
     name = OLLAMA_NAMES.get(name, name.lower().replace("-", "_"))
     # The other forms that Ollama's /set takes.
@@ -201,34 +241,38 @@ def _set(session: Session, argument: str) -> None:
     if value := value.strip():
         change = {name: _number(name, value)}
         if name == "ctx":
-            load = checked(replace(request.target.load, **change))
-            session.load(replace(request.target, load=load))
+            load = checked(replace(flags.target.load, **change))
+            session.load(replace(flags.target, load=load))
             session.refit()
-        elif name in Limits.__struct_fields__:
-            checked(replace(Limits(), **change))
-            session.request = replace(request, **change)
+        elif name in LIMITS:
+            setattr(flags, name, getattr(checked(replace(ReplyLimits(), **change)), name))
         else:
-            request.sampling = checked(replace(request.sampling, **change))
-    layers = [session.request, session.request.sampling, session.request.target.load]
+            flags.sampling = checked(replace(flags.sampling, **change))
     for setting in [name] if name else SETTINGS:
-        now = next(getattr(layer, setting) for layer in layers if hasattr(layer, setting))
-        note(f"{setting} = {'default' if now is None else now}")
+        note(f"{setting} = {_in_effect(session, setting)}")
+
+
+def _in_effect(session: Session, name: str) -> str:
+    """A setting's value, and where it comes from if the user did not give it here."""
+    flags, preset, status = session.flags, session.preset, session.status
+    assert status
+    layers = {
+        "": [flags, flags.sampling, flags.target.load],
+        " (config.toml)": [preset.limits, preset.sampling, preset.load],
+        " (default)": [status.sampling, status],
+    }
+    for origin, holders in layers.items():
+        for holder in holders:
+            if (value := getattr(holder, name, None)) is not None:
+                return f"{value:g}{origin}" if isinstance(value, float) else f"{value}{origin}"
+    return f"{'random' if name == 'seed' else 'no limit' if name in LIMITS else 'off'} (default)"
 
 
 @command("/model [NAME]")
 def _model(session: Session, argument: str) -> None:
-    """Go on with another model"""
+    """Go on with another model or preset"""
     if argument:
-        target = session.request.target
-        name = ensure(argument)
-        if name.partition("+")[0] == target.name.partition("+")[0]:
-            session.load(Target(name, target.load))
-        else:
-            # These belong to the model that they were given with.
-            session.load(Target(name, replace(target.load, mmproj=None, lora=None, draft=None)))
-            session.request.template = None
-        session.speed = 0
-        choose.remember(name)
+        session.switch_model(ensure(argument))
         session.refit()
         session.save()
     note(f"talking to {session.chat.model}")
@@ -237,18 +281,44 @@ def _model(session: Session, argument: str) -> None:
 @command("/clear")
 def _clear(session: Session, _: str) -> None:
     """Start a new chat with the same settings"""
-    if session.unsaved:
-        session.save()
     old = session.chat
-    session.chat = Chat(old.model, old.system)
-    session.attached, session.unanswered, session.used = [], None, 0
+    session.switch_chat(Chat(old.model, old.system))
     note("new chat" + (f"; the last one is saved as {old.id}" if old.rows else ""))
+
+
+@command("/chats [TEXT]")
+def _chats(session: Session, argument: str) -> None:
+    """Search the saved chats, and go on with one"""
+    if (chat := pick_chat(argument)) is None:
+        return
+    model = chat.model
+    session.switch_chat(chat)
+    try:
+        # A model that was removed since must not be pulled again unasked.
+        if not choose.is_at_hand(model):
+            raise NotFound(f"{model} is no longer stored")
+        session.switch_model(model)
+    except FiresideError as error:
+        warn(f"{error.message}, so this chat goes on with {chat.model}")
+    print()
+    if chat.messages:
+        session.recall()
+    note(f"this is chat {chat.id}, with {chat.model}")
+
+
+@command("/rename TITLE")
+def _rename(session: Session, argument: str) -> None:
+    """Give this chat a title"""
+    if not argument:
+        raise InvalidRequest("/rename needs a title", "write /rename TITLE")
+    session.chat.rename(argument)
+    note(f"this chat is now {session.chat.title}")
 
 
 @command("/export [PATH]")
 def _export(session: Session, argument: str) -> None:
     """Write the chat to a Markdown file"""
-    path = _path(argument or f"chat-{session.chat.id}.md", "/export")
+    path = Path(" ".join(map(str, typed_paths(argument or f"chat-{session.chat.id}.md"))))
     try:
         with path.open("x", encoding="utf-8") as file:
             file.write(transcript(session.chat))
@@ -273,10 +343,7 @@ def _number(name: str, text: str) -> int | float | None:
     return number
 
 
-def _path(typed: str, name: str) -> Path:
-    """A path as it is typed, or as a terminal quotes a file that is dropped on it."""
+def _paths(typed: str, name: str) -> list[Path]:
     if not typed:
         raise InvalidRequest(f"{name} needs a path", "Tab completes one")
-    with suppress(ValueError):
-        (typed,) = shlex.split(typed)
-    return Path(os.path.expanduser(typed))  # noqa: PTH111 (Path's own raises for ~nobody)
+    return typed_paths(typed)

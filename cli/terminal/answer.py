@@ -2,30 +2,35 @@
 
 import re
 import sys
+import time
 from collections.abc import Iterable, Iterator
+from typing import TypeVar
 
-from fireside.cli.output import printable, status_line, tell
-from fireside.runtime.errors import FiresideError
-from fireside.runtime.request import ChatRequest
-from fireside.runtime.status import ModelStatus
+from fireside.cli.terminal import progress
+from fireside.cli.terminal.output import tell
+from fireside.runtime.core.errors import FiresideError
+from fireside.runtime.core.requests import ChatRequest
+from fireside.runtime.core.status import ModelStatus
+from fireside.runtime.core.text import printable
 from fireside.templates.events import Event, Notice, Progress, Text, Thinking, Usage
-from fireside.templates.reply import Reply
+from fireside.templates.reply import Reply, fold
 
-STAGES = {"load": "loading the model", "prompt": "reading the prompt"}
 FENCE = re.compile(r"( *)(`{3,}(?=[^`]*$)|~{3,})(.*)")
 
 
-def narrated(events: Iterable[Event | ModelStatus], show_thinking: bool) -> Iterator[Event]:
+Item = TypeVar("Item")
+
+
+def narrated(events: Iterable[Item], show_thinking: bool = False) -> Iterator[Item]:
     """Pass the events on, with progress, notices and perhaps the thought going to stderr."""
-    in_thought = False
+    in_thought, began = False, time.monotonic()
     try:
         for event in events:
-            if isinstance(event, ModelStatus):
-                continue
             if isinstance(event, Progress):
-                status_line(f"{STAGES[event.stage]}: {event.fraction:.0%}")
+                if time.monotonic() - began > progress.PATIENCE_SECONDS:
+                    progress.show(progress.STAGES[event.stage], event.fraction, 1)
                 continue
-            status_line("")
+            progress.clear()
             if show_thinking and isinstance(event, Thinking):
                 print(printable(event.text), end="", file=sys.stderr, flush=True)
                 in_thought = True
@@ -36,10 +41,15 @@ def narrated(events: Iterable[Event | ModelStatus], show_thinking: bool) -> Iter
                 tell(event)
             yield event
     finally:
-        status_line("")
+        progress.clear()
 
 
-def printed(events: Iterable[Event]) -> Iterator[Event]:
+def whole(events: Iterable[Event | ModelStatus]) -> Reply:
+    """The reply that a stream from the server adds up to."""
+    return fold(event for event in events if not isinstance(event, ModelStatus))
+
+
+def printed(events: Iterable[Item]) -> Iterator[Item]:
     """Pass the events on, with the answer going to stdout as it comes."""
     last = "\n"
     try:
@@ -53,22 +63,24 @@ def printed(events: Iterable[Event]) -> Iterator[Event]:
             print(flush=True)
 
 
-def first_code_block(text: str) -> str | None:
-    """The inside of the first fenced block. One that is never closed runs to the end."""
+def code_blocks(text: str) -> Iterator[str]:
+    """The inside of each fenced block. One that is never closed runs to the end."""
     lines = iter(text.split("\n"))
-    opening = next(filter(None, map(FENCE.match, lines)), None)
-    if opening is None:
-        return None
-    indent, fence, _ = opening.groups()
-    code = []
-    for line in lines:
-        closing = FENCE.match(line)
-        # Four more spaces make a fence part of the code, as in a docstring.
-        bare = closing and not closing[3].strip() and len(closing[1]) < len(indent) + 4
-        if closing and bare and closing[2].startswith(fence):
-            break
-        code.append(line.removeprefix(indent))
-    return "\n".join(code)
+    for opening in filter(None, map(FENCE.match, lines)):
+        indent, fence, _ = opening.groups()
+        code = []
+        for line in lines:
+            closing = FENCE.match(line)
+            # Four more spaces make a fence part of the code, as in a docstring.
+            bare = closing and not closing[3].strip() and len(closing[1]) < len(indent) + 4
+            if closing and bare and closing[2].startswith(fence):
+                break
+            code.append(line.removeprefix(indent))
+        yield "\n".join(code)
+
+
+def first_code_block(text: str) -> str | None:
+    return next(code_blocks(text), None)
 
 
 def as_json(reply: Reply, answer: str) -> dict[str, object]:
@@ -96,21 +108,38 @@ def stats(usage: Usage) -> str:
     )
 
 
-def cut_short(reply: Reply, request: ChatRequest) -> FiresideError | None:
-    """Why the reply is not whole, if it is not."""
+def is_empty(reply: Reply) -> bool:
+    """Whether the model, of its own accord, ended with neither text nor a call."""
+    ended = reply.done is not None and reply.done.finish == "stop" and reply.done.stop is None
+    return ended and not reply.message.calls and not reply.message.text.strip()
+
+
+def cut_short(reply: Reply, request: ChatRequest, in_chat: bool = False) -> FiresideError | None:
+    """Why the reply is not whole, if it is not. `in_chat` advises slash commands, and not flags."""
     assert reply.done
     if reply.done.stop is not None and request.grammar:
         return FiresideError(f"the answer was cut at --stop {reply.done.stop!r}", "drop --stop")
+    if is_empty(reply):
+        again = "/retry asks again" if in_chat else "ask again, or reword the prompt"
+        return FiresideError("the model ended its turn without an answer", again)
     if reply.done.finish != "length":
         return None
     tokens = reply.done.usage.completion_tokens
     if request.max_tokens is not None and tokens >= request.max_tokens:
-        limit, hint = f"--max-tokens {request.max_tokens} was reached", "raise it"
+        limit = f"it reached the limit of {request.max_tokens:,} tokens"
+        hint = f"raise it with {setting('max_tokens', in_chat)}"
     else:
-        limit, hint = f"the context filled up after {tokens:,} tokens", "raise --ctx"
+        limit = f"the context filled up after {tokens:,} tokens"
+        hint = f"raise it with {setting('ctx', in_chat)}"
     if reply.message.thinking and not reply.message.text:
+        no_think = "/think off" if in_chat else "--no-think"
         return FiresideError(
             f"there is no answer, because the model was still thinking when {limit}",
-            f"{hint}, or pass --think-budget N or --no-think",
+            f"{hint}, or use {setting('think_budget', in_chat)} or {no_think}",
         )
     return FiresideError(f"the reply is cut short, because {limit}", hint)
+
+
+def setting(name: str, in_chat: bool) -> str:
+    """How the user gives a setting a number: in an interactive chat, or on the command line."""
+    return f"/set {name} N" if in_chat else f"--{name.replace('_', '-')} N"

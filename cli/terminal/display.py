@@ -2,23 +2,25 @@
 
 import time
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 from threading import Event as Flag
 
 from rich.text import Text as Row
 
-from fireside.cli.markdown import Markdown
-from fireside.cli.output import printable, tell
-from fireside.cli.screen import Screen
-from fireside.runtime.status import ModelStatus
+from fireside.cli.terminal import progress
+from fireside.cli.terminal.calls import call_line, result_lines
+from fireside.cli.terminal.markdown import Markdown
+from fireside.cli.terminal.output import tell
+from fireside.cli.terminal.screen import Screen
+from fireside.runtime.core.status import ModelStatus
+from fireside.runtime.core.text import printable
+from fireside.templates.conversation import Call, Message
 from fireside.templates.events import Event, Notice, Progress, Text, Thinking
-from fireside.templates.messages import Message
 from fireside.templates.reply import Reply, fold
 
 FRAME_SECONDS = 0.04
-SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
-STAGES = {"load": "Loading the model", "prompt": "Reading the prompt"}
 THOUGHT_ROWS = 4
 
 
@@ -65,6 +67,7 @@ def show(
 def replay(messages: Iterable[Message], show_thinking: bool, most_lines: int | None = None) -> None:
     """Draw saved messages as the chat did. A user's message is shortened to `most_lines`."""
     screen = Screen()
+    calls: Iterator[Call] = iter([])
     for message in messages:
         if message.role == "assistant":
             thought = Markdown(screen.console, indent=2)
@@ -72,9 +75,15 @@ def replay(messages: Iterable[Message], show_thinking: bool, most_lines: int | N
             rows = thought.feed(message.thinking) + thought.finish() if show_thinking else []
             rows = _dimmed(rows) + [Row()] * bool(rows)
             rows += answer.feed(message.text) + answer.finish()
+            calls = iter(message.calls)
+        elif message.role == "tool":
+            # Results come in the order of their calls, and each is drawn under its own.
+            rows = [Row(call_line(call), "cyan") for call in islice(calls, 1)]
+            rows += [Row(line, "dim") for line in result_lines(message.text)]
         else:
             rows = _asked(message, most_lines)
-        screen.draw([*rows, Row()])
+        if rows:
+            screen.draw([*rows, Row()])
 
 
 class Drawing:
@@ -87,6 +96,8 @@ class Drawing:
         self.final: list[Row] = []
         self.started = time.monotonic()
         self.progress: Progress | None = None
+        self.spinner = progress.meter(self.screen.console, None)
+        self.meter = progress.meter(self.screen.console, 1)
         self.thought: Markdown | None = None
         self.thought_rows: deque[Row] = deque(maxlen=THOUGHT_ROWS)
         self.answer: Markdown | None = None
@@ -125,21 +136,21 @@ class Drawing:
         if self.answer:
             return self.answer.pending()
         seconds = time.monotonic() - self.started
-        spinner = SPINNER[int(seconds * 10) % len(SPINNER)]
         if self.thought:
             rows = [*self.thought_rows, *self.thought.pending()]
             if not self.show_thinking:
                 rows = rows[-THOUGHT_ROWS:] if self.peek else []
-            return [*_dimmed(rows), Row(f"{spinner} Thinking… {seconds:.0f} s", "dim")]
-        if seconds < 0.25:
+            return [*_dimmed(rows), self._waiting(f"Thinking… {seconds:.0f} s")]
+        if seconds < progress.PATIENCE_SECONDS:
             return []
         if self.progress is None:
-            return [Row(spinner, "dim")]
-        done = int(self.progress.fraction * 20)
-        label = f"{spinner} {STAGES[self.progress.stage]} {self.progress.fraction:4.0%} "
-        row = Row.assemble((label, "dim"), ("━" * done, "cyan"), ("─" * (20 - done), "dim"))
-        row.truncate(self.screen.console.width - 1)
-        return [row]
+            return [self._waiting("")]
+        return [self._waiting(progress.STAGES[self.progress.stage], self.progress.fraction)]
+
+    def _waiting(self, label: str, fraction: float | None = None) -> Row:
+        meter = self.spinner if fraction is None else self.meter
+        meter.update(meter.task_ids[0], description=label, completed=fraction)
+        return self.screen.row(meter)
 
     def _keep_thought(self, rows: list[Row]) -> None:
         if self.show_thinking:

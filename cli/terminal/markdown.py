@@ -26,7 +26,7 @@ from rich.syntax import ANSISyntaxTheme
 from rich.table import Table
 from rich.text import Text
 
-from fireside.cli.output import printable
+from fireside.runtime.core.text import printable
 
 FENCE = re.compile(r"(?P<indent> *)(?P<marks>`{3,}|~{3,})(?P<language>[^`]*)")
 HEADING = re.compile(r"(#{1,6}) +(.*)")
@@ -34,7 +34,7 @@ RULE = re.compile(r"-{3,}|\*{3,}|_{3,}")
 MARGIN = re.compile(r"(?P<quote>(?:> ?)*)(?P<indent> *)(?P<item>[-*+] |\d{1,9}[.)] )?")
 ALIGNMENT = re.compile(r":?-+:?")
 # Marks inside a word stay, as in 2*3*4 and __init__, but for a bold start: **B**ureau.
-# Spans are bounded to keep the search linear.
+# A span's length is limited, so that marks which are never closed cost no quadratic search.
 SPAN = re.compile(
     r"(?<!`)(?P<ticks>`{1,2})(?P<code>[^`].{0,500}?)(?<!`)(?P=ticks)(?!`)"
     r"|\\(?P<escaped>[*`|])"
@@ -100,14 +100,15 @@ class Markdown:
 
     def pending(self) -> list[Text]:
         self.line = ["".join(self.line)]
-        # The cut moves in large steps, or the rows would wrap anew with each word.
+        # Only the end of a very long line is drawn. Its start moves on in large steps, since
+        # moving it with each word would wrap all the rows anew.
         hidden = max(len(self.line[0]) // LIVE_CHARACTERS - 1, 0) * LIVE_CHARACTERS
         line = printable(self.line[0][hidden:]).expandtabs(4)
         if self.code:
             return [self.code.draw(line)] if line.strip(" `~") else []
         if self.table:
             return self.gap + self._table(self.table[:2] + self.table[2:][-LIVE_ROWS:])
-        # Marks alone do not yet say what kind of line this is.
+        # A line with only marks so far may yet become a fence, a heading, a list or a table.
         if not line.strip(" `~#*-|") or FENCE.fullmatch(line):
             return []
         return self.gap + self._prose(_closed(line))

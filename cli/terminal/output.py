@@ -1,33 +1,17 @@
-"""Text on its way out to the user, and in from the files that users write."""
+"""Text on its way to the user: messages, tables and JSON, with no code that a terminal obeys."""
 
 import errno
 import os
 import re
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
+from collections.abc import Callable
 
 from msgspec import json
 
-from fireside.runtime.errors import FiresideError, InvalidRequest
+from fireside.cli.terminal import progress
+from fireside.runtime.core.errors import FiresideError
+from fireside.runtime.core.text import printable
 from fireside.templates.events import Notice
-
-# Several times what the longest context holds.
-MAX_CHARACTERS = 16 * 10**6
-
-# Whole escape sequences first, then any control character but tab and newline. With every ESC
-# gone, a sequence that is split between two pieces of a reply is harmless too.
-CONTROLS = re.compile(
-    r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b\n]*(?:\x07|\x1b\\)|[\x00-\x08\x0b-\x1f\x7f-\x9f]"
-)
-
-_status = ""
-
-
-def printable(text: str) -> str:
-    """`text` without the codes that a terminal would obey."""
-    return CONTROLS.sub("", text)
 
 
 def to_json(value: object) -> str:
@@ -47,11 +31,11 @@ def table(rows: list[list[str]]) -> list[str]:
 
 
 def note(text: str) -> None:
-    _say("", text, "2")
+    say("", text, "2")
 
 
 def warn(text: str) -> None:
-    _say("warning: ", text, "33")
+    say("warning: ", text, "33")
 
 
 def tell(notice: Notice) -> None:
@@ -59,9 +43,27 @@ def tell(notice: Notice) -> None:
 
 
 def report(error: FiresideError) -> None:
-    _say("error: ", error.message, "31")
+    say("error: ", error.message, "31")
     if error.hint:
-        _say("hint: ", error.hint, "36")
+        say("hint: ", error.hint, "36")
+
+
+def each_alone(names: list[str], work: Callable[[str], None], done: str) -> None:
+    """Do `work` for every name, though some fail. The last error says which were not `done`."""
+    if len(names) == 1:
+        work(names[0])
+        return
+    failed = []
+    for name in names:
+        try:
+            work(name)
+        except BrokenPipeError:
+            raise
+        except (FiresideError, OSError) as error:
+            report(explained(error) if isinstance(error, OSError) else error)
+            failed.append(name)
+    if failed:
+        raise FiresideError(f"{len(failed)} of {len(names)} were not {done}: {', '.join(failed)}")
 
 
 def explained(error: OSError) -> FiresideError:
@@ -71,58 +73,13 @@ def explained(error: OSError) -> FiresideError:
     return FiresideError(f"{where}{error.strerror or error}", hint)
 
 
-def status_line(text: str) -> None:
-    """Show on a terminal how a wait is going, over the last such line. "" takes it away."""
-    global _status
-    if text != _status and _is_fancy():
-        width = os.get_terminal_size(sys.stderr.fileno()).columns or 80
-        print(f"\r{text[: width - 1]}\x1b[K", end="", file=sys.stderr, flush=True)
-        _status = text
-
-
-def _say(label: str, text: str, style: str) -> None:
+def say(label: str, text: str, style: str) -> None:
     """One line on stderr. The style goes on the label, or on the text if there is none."""
-    status_line("")
     text = printable(text)
-    if _is_fancy() and not os.environ.get("NO_COLOR"):
+    if progress.is_terminal() and not os.environ.get("NO_COLOR"):
         text = f"\x1b[{style}m{label}\x1b[0m{text}" if label else f"\x1b[{style}m{text}\x1b[0m"
     else:
         text = label + text
-    print(text, file=sys.stderr, flush=True)
-
-
-def _is_fancy() -> bool:
-    return sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
-
-
-def read_text(path: Path | None) -> str:
-    """A text file, or stdin for None, without its byte-order mark and with plain line ends."""
-    name = path or "stdin"
-    with reading(name), open(path or 0, encoding="utf-8-sig", closefd=bool(path)) as file:
-        text = file.read(MAX_CHARACTERS + 1)
-    if "\0" in text:
-        raise not_text(name)
-    if len(text) > MAX_CHARACTERS:
-        raise InvalidRequest(
-            f"{name} has more than {MAX_CHARACTERS:,} characters, which no context holds",
-            "split it, or pass the part that matters",
-        )
-    return text
-
-
-@contextmanager
-def reading(name: Path | str) -> Iterator[None]:
-    """Turn a failure to read `name` into an error that says why."""
-    try:
-        yield
-    except UnicodeDecodeError:
-        raise not_text(name) from None
-    except OSError as error:
-        raise InvalidRequest(f"cannot read {name}: {error.strerror}") from None
-
-
-def not_text(name: Path | str) -> InvalidRequest:
-    return InvalidRequest(
-        f"{name} is binary, or text in an encoding other than UTF-8",
-        "convert it first (iconv, pdftotext); a picture goes with --image",
-    )
+    with progress.drawing:
+        progress.clear()
+        print(text, file=sys.stderr, flush=True)

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from rich.cells import cell_len
-from rich.console import Console
+from rich.console import Console, RenderableType
 from rich.text import Text
 
 HIDE_CURSOR, SHOW_CURSOR = "\x1b[?25l", "\x1b[?25h"
@@ -21,7 +21,8 @@ class Screen:
     """Each frame is one write that overwrites the last, so nothing flickers.
 
     Between frames the cursor rests on the first changing row. However a resize rewraps the rows
-    below, the next frame starts in the right place. rich's Live counts rows upwards instead.
+    below, the next frame starts in the right place. rich's Live counts rows upwards to find
+    that place, which goes wrong after a resize.
     """
 
     def __init__(self) -> None:
@@ -47,6 +48,12 @@ class Screen:
             # The carriage return puts the frame over the ^C that a terminal may have echoed.
             _write(f"{BEGIN_FRAME}\r{self._rows(final, width)}{frame}{END_FRAME}")
             self.shown = frame
+
+    def row(self, drawn: RenderableType) -> Text:
+        """The first row of something that rich draws, fitted to the window."""
+        options = self.console.options.update_width(max(self.console.width - 1, 1))
+        first, *_ = self.console.render_lines(drawn, options, pad=False)
+        return Text.assemble(*((segment.text, segment.style or "") for segment in first))
 
     def _split(self, row: Text, width: int) -> list[Text]:
         return [row] if row.cell_len <= width else list(row.wrap(self.console, max(width, 2)))

@@ -1,4 +1,4 @@
-"""The commands as a whole: pinned, documented, completed, and used in a new or bad home."""
+"""The commands as a whole: what they accept, and how they end in a bad home or on bad input."""
 
 import os
 import re
@@ -9,98 +9,76 @@ from pathlib import Path
 import pytest
 
 from fireside.cli.app import root
-from fireside.cli.help import reference
-from fireside.runtime import VERSION
 from tests.conftest import FIRESIDE, fireside
-from tests.support.hub import Hub
-from tests.support.models import install, real_model
+from tests.support.models import install
 from tests.support.scripted import scripted_model
 from tests.support.terminal import Terminal
 
 ROOT = Path(__file__).parents[2]
 
 
-def spellings(command, path="fireside"):
-    """Every command and every flag of each, hidden ones too."""
-    yield path
+RELEASED = [
+    line.split(":")
+    for line in (ROOT / "tests/fixtures/commands-0.1.0.txt").read_text().splitlines()
+    if not line.startswith("#")
+]
+VALUES = {"text": ["a b", "c"], "path": ["a.txt", "b.txt"], "int": [17, 18], "float": [0.5, 0.25]}
+
+
+def parsed(words, *given):
+    """The values that the command is called with, for this command line. Nothing is run."""
+    top = command = root()
+    for word in words[1:]:
+        command = command.get_command(None, word)
+    calls = []
+    command.callback = lambda **values: calls.append(values)
     for parameter in command.params:
-        if parameter.param_type_name == "option":
-            yield from (f"{path} {flag}" for flag in parameter.opts + parameter.secondary_opts)
-    if hasattr(command, "commands"):
-        for name in command.list_commands(None):
-            yield from spellings(command.commands[name], f"{path} {name}")
+        # Such as --install-completion, which acts while it is parsed.
+        if command is top:
+            parameter.callback, parameter.expose_value = None, True
+    top.main([*words[1:], *map(str, given)], "fireside", standalone_mode=False)
+    [values] = calls
+    return values
 
 
-def test_commands_and_flags_are_pinned():
-    """Users' scripts rely on each of these: add to the file, and never take from it."""
-    pinned = set()
-    for line in (ROOT / "tests/fixtures/commands.txt").read_text().splitlines():
-        path, _, flags = line.partition(":")
-        pinned |= {path, *(f"{path} {flag}" for flag in flags.split())}
-    assert set(spellings(root())) == pinned
+def examples(kind):
+    """The words to give for a kind of value, and the value that they stand for."""
+    if "|" in kind:
+        return [([choice], choice) for choice in kind.split("|")]
+    first, second = VALUES[kind.removesuffix("...")]
+    return [([first, second], (first, second))] if kind.endswith("...") else [([first], first)]
 
 
-def test_the_command_reference_is_up_to_date():
-    assert (ROOT / "docs/commands.md").read_text() == reference(root())
+@pytest.mark.parametrize(("name", "accepted"), RELEASED, ids=[name for name, _ in RELEASED])
+def test_every_command_and_flag_of_the_last_release_still_parses(name, accepted):
+    words, line = name.split(), []
+    arguments = [each for each in accepted.split() if not each.startswith("-")]
+    required = [VALUES["text"][0] for each in arguments if not each.startswith("[")]
+    plain = parsed(words, *required)
+    for argument in arguments:
+        [(given, value)] = examples(argument.strip("[]").partition("=")[2])
+        line += given
+        assert value in parsed(words, *line).values(), argument
 
+    def changes(*given):
+        return dict(parsed(words, *required, *given).items() - plain.items())
 
-def test_version_and_help(home):
-    assert fireside("--version").stdout == f"fireside {VERSION}\n"
-    assert fireside().stdout == fireside("--help").stdout
-    assert "\nExamples:\n  fireside chat smollm2\n" in fireside("chat", "-h").stdout
+    for option in [each for each in accepted.split() if each.startswith("-")]:
+        spellings, _, kind = option.partition("=")
+        spellings, _, opposite = spellings.partition("/")
+        for given, value in examples(kind) if kind else [([], True)]:
+            first, *others = [
+                changes(*[word for each in given for word in (flag, each)] or [flag])
+                for flag in spellings.split(",")
+            ]
+            assert list(first.values()) == [value] and others == [first] * len(others), option
+        if opposite:
+            assert changes(opposite) == dict.fromkeys(first, False), option
 
 
 def test_a_mistyped_command_suggests_the_nearest(home):
     done = fireside("servr")
     assert done.returncode == 2 and "'serve'" in done.stderr
-
-
-@pytest.mark.parametrize(
-    ("typed", "offered"),
-    [
-        ("his", "history"),
-        ("chat --think-", "--think-budget"),
-        ("chat t/", "t/m"),
-        ("rm ", "t/m"),
-        ("chat smollm2 : 1", "135m"),
-        ("chat smollm2 :", "135m"),
-        ("chat smollm2:1", "smollm2:135m"),
-        ("chat smollm2 : 135m --think-", "--think-budget"),
-    ],
-)
-def test_the_shell_completes(home, tmp_path, typed, offered):
-    """`typed` has the words as bash splits them."""
-    install(scripted_model(tmp_path / "m.gguf", "Hi"), "t/m")
-    asked = {
-        "_FIRESIDE_COMPLETE": "complete_bash",
-        "COMP_WORDS": "\n".join(["fireside", *typed.split(" ")]),
-        "COMP_CWORD": str(len(typed.split(" "))),
-    }
-    assert fireside(env=os.environ | asked).stdout.split() == [offered]
-
-
-def test_the_offer_asks_until_it_has_a_model_and_shows_the_pull(home, tmp_path):
-    data = scripted_model(tmp_path / "m.gguf", "Hi").read_bytes()
-    with Hub() as hub:
-        hub.repos["t/m"] = {"m-F16.gguf": data}
-        hub.stop_at, hub.drops = len(data) // 2, False
-        with Terminal([FIRESIDE, "chat"], env={"HF_ENDPOINT": hub.url}) as terminal:
-            terminal.expect("Pull which")
-            assert "smollm2" in terminal.text
-            terminal.type("9\rsmolm2\rt/m\r")
-            terminal.expect("━")
-            assert "the numbers go from 1" in terminal.text and "mean smollm2?" in terminal.text
-            hub.release.set()
-            assert terminal.say("hello").endswith("Hi")
-            assert "━" not in terminal.text
-
-
-@pytest.mark.parametrize("key", ["\x03", "\x04"])
-def test_leaving_the_offer_is_an_interrupt(home, key):
-    with Terminal([FIRESIDE, "chat"]) as terminal:
-        terminal.expect("Pull which")
-        terminal.type(key)
-        assert (terminal.wait(), terminal.screen.cursor.x) == (130, 0)
 
 
 def test_a_read_only_home_still_answers_and_says_what_it_cannot_do(home, tmp_path):
@@ -128,9 +106,3 @@ def test_a_read_only_home_still_answers_and_says_what_it_cannot_do(home, tmp_pat
             assert "Hi\nwarning: this chat is not saved" in terminal.say("hello")
     finally:
         subprocess.run(["chmod", "-R", "u+w", home], check=True)
-
-
-def test_with_none_used_yet_the_newest_model_that_can_chat_answers(home, tmp_path):
-    install(scripted_model(tmp_path / "m.gguf", "Hi"), "t/m")
-    install(real_model("minilm"), "minilm")
-    assert fireside("chat", "--no-stdin", "-p", "hello").stdout == "Hi\n"

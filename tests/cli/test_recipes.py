@@ -1,4 +1,4 @@
-"""Every recipe in docs/shell.md runs as it is written."""
+"""Every recipe in docs/shell.md and docs/batch.md runs as it is written."""
 
 import os
 import re
@@ -13,8 +13,9 @@ from tests.support.models import install, real_model
 from tests.support.scripted import scripted_model
 from tests.support.shell import shared_home
 
-PAGE = (Path(__file__).parents[2] / "docs/shell.md").read_text()
-RECIPES = re.findall(r"^```sh\n(.*?)^```", PAGE, re.DOTALL | re.MULTILINE)
+DOCS = Path(__file__).parents[2] / "docs"
+PAGES = (DOCS / "shell.md").read_text() + (DOCS / "batch.md").read_text()
+RECIPES = re.findall(r"^```sh\n(.*?)^```", PAGES, re.DOTALL | re.MULTILINE)
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -22,6 +23,7 @@ def home(tmp_path_factory):
     with shared_home(tmp_path_factory) as folder:
         install(scripted_model(folder.parent / "m.gguf", ["```\nx = 1\n```"]), "smollm2")
         install(real_model("minilm"), "minilm")
+        install(real_model("minilm-reranker"), "minilm-reranker")
         yield folder
 
 

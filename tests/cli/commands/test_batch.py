@@ -1,13 +1,14 @@
-"""`fireside batch` and `fireside embed`, through the real server and engine."""
+"""`fireside batch`, through the real server and engine."""
 
 import json
 import signal
 
 import pytest
 
-from tests.conftest import fireside
-from tests.support.models import install, real_model
+from tests.conftest import FIRESIDE, fireside
+from tests.support.rows import bad_rows
 from tests.support.shell import shared_home, start
+from tests.support.terminal import Terminal
 
 CUES = {"@a": ["Apple"], "@b": ["Berry"], "@loop": ["again", "again"], "@code": ["```\nx\n```"]}
 
@@ -40,12 +41,12 @@ def test_results_keep_the_order_of_the_input():
 
 def test_bad_rows_give_errors_and_the_rest_run(tmp_path):
     lines = [
-        b'{"id": "first", "prompt": "@a", "label": "ignored"}',
+        b'{"id": "first", "prompt": "@a", "label": "kept"}',
         b'{"prompt": "cut',
         b'{"id": 7, "question": "hi"}',
         b'{"prompt": 5}',
         b'{"prompt": "%s"}' % (b"x" * 2000),
-        b'{"prompt": "caf\xe9"}',
+        b'{"prompt": "d\xc3\xa9j\xc3\xa0 caf\xe9"}',
         b'{"messages": []}',
         b'{"messages": [{"role": "system", "content": "@b"},'
         b' {"role": "user", "content": [{"type": "text", "text": "hi"}]}]}',
@@ -55,6 +56,7 @@ def test_bad_rows_give_errors_and_the_rest_run(tmp_path):
     results = rows(done.stdout)
     assert [row["id"] for row in results] == ["first", 2, 7, 4, 5, 6, 7, 8]
     assert (results[0]["answer"], results[-1]["answer"]) == ("Apple", "Berry")
+    assert results[0]["label"] == "kept"
     causes = [
         "not a whole JSON object",
         '"prompt" or "messages"',
@@ -109,6 +111,7 @@ def test_results_stream_and_an_interrupted_run_goes_on(tmp_path):
     [
         ('{"id":1,"prompt":"other","answer":"x"}\n', ["--skip-done"], "does not answer that row"),
         ("my notes", ["--skip-done"], "does not answer that row"),
+        ("@a\n", ["-p", "{promt}"], "it has {prompt}"),
         ("@a\n", ["out"], "is the input too"),
         ("earlier results\n", ["absent"], "cannot read absent"),
     ],
@@ -120,18 +123,27 @@ def test_a_file_is_not_harmed_by_a_mistake(tmp_path, earlier, args, message):
     assert (tmp_path / "out").read_text() == earlier
 
 
-def test_embed_gives_unit_vectors_and_finds_the_row_that_is_too_long():
-    install(real_model("minilm"), "minilm")
-    texts = ["A cat sleeps", "word " * 2000, '{"id": "k", "text": "A kitten naps"}', "Tax law"]
-    done = fireside("embed", "minilm", input="\n".join(texts))
-    cat, long, kitten, tax = rows(done.stdout)
+def test_whatever_makes_a_row_bad_spoils_that_row_alone():
+    many = [{"role": role, "content": "x"} for role in ["user", "assistant"] * 5001]
+    bad = [*bad_rows("prompt"), (json.dumps({"messages": many[:-1]}), "10,001 messages")]
+    done = batch(input="\n".join(f'{{"prompt": "@a"}}\n{line}' for line, _ in bad))
+    results = rows(done.stdout)
+    assert [row["answer"] for row in results[::2]] == ["Apple"] * len(bad)
+    for row, (_, words) in zip(results[1::2], bad, strict=True):
+        assert words in row["error"]
 
-    def cosine(a, b):
-        return sum(x * y for x, y in zip(a["embedding"], b["embedding"], strict=True))
 
-    assert cosine(cat, cat) == pytest.approx(1, abs=1e-3)
-    assert cosine(cat, kitten) > cosine(cat, tax) + 0.3
-    assert (kitten["id"], done.returncode) == ("k", 1)
-    assert "2,002" in long["error"] and "--truncate" in long["error"]
-    cut = fireside("embed", "minilm", "--truncate", input=texts[1])
-    assert len(rows(cut.stdout)[0]["embedding"]) == 384
+def test_a_row_too_large_to_send_spoils_that_row_alone():
+    # In JSON, each of these characters takes six bytes.
+    first, large, last = rows(batch(input="@a\n" + "\x01" * 12_000_000 + "\n@b").stdout)
+    assert (first["answer"], last["answer"]) == ("Apple", "Berry")
+    assert "larger than the limit" in large["error"]
+
+
+def test_a_terminal_shows_a_bar_that_leaves_the_results_whole(tmp_path):
+    (tmp_path / "in").write_text("@a\n@b\n" * 5)
+    with Terminal([FIRESIDE, "batch", "t/m", tmp_path / "in"], columns=200) as terminal:
+        assert terminal.wait() == 0
+        assert "━" in terminal.received.decode() and "9/10" in terminal.received.decode()
+        assert answers(terminal.text) == list(enumerate(["Apple", "Berry"] * 5, 1))
+        assert not terminal.screen.cursor.hidden

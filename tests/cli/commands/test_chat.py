@@ -8,13 +8,15 @@ import sys
 
 import pytest
 
-from fireside.cli import chats, client
-from fireside.runtime import background
-from fireside.runtime.engine import disk
-from fireside.templates.messages import Message
+from fireside.cli import client
+from fireside.cli.history import chats
+from fireside.runtime.engine.cache import disk
+from fireside.runtime.ipc import background
+from fireside.templates.conversation import Message
 from tests.conftest import FIRESIDE, fireside
 from tests.support.servers import background_server, wait_for
 from tests.support.shell import shared_home, start
+from tests.support.terminal import Terminal
 
 LONG = "A long paragraph that a terminal would wrap, " + "and so on " * 20 + "to its end."
 CODE = "Here:\n```py\nx = 1\n```\nDone."
@@ -101,7 +103,7 @@ def test_the_answer_is_utf8_in_any_locale():
 def test_a_limit_inside_the_thought_explains_the_missing_answer():
     done = chat("t/thinker", "3 + 4", "-n", 3)
     assert done.stdout == ""
-    assert "still thinking when --max-tokens 3 was reached" in done.stderr
+    assert "still thinking when it reached the limit of 3 tokens" in done.stderr
 
 
 def test_a_cut_reply_warns_and_under_a_schema_fails():
@@ -178,7 +180,7 @@ def test_wrong_usage_is_explained(args, piped, message):
 
 
 def test_a_first_argument_that_is_no_model_suggests_the_prompt_option():
-    done = chat("Why is the sky blue?")
+    done = chat("why")
     assert done.returncode == 1
     assert "with -p" in done.stderr
 
@@ -204,9 +206,9 @@ def test_a_preset_may_pick_an_adapter(home):
 
 def test_load_options_reload_the_model_and_say_so():
     chat("t/thinker", "hi")
-    done = chat("t/thinker", "hi", "--ctx", 512, "--parallel", 2, "--kv-type", "q8_0")
+    done = chat("t/thinker", "hi", "--ctx", 5000, "--parallel", 2, "--kv-type", "q8_0")
     assert done.stdout == "Seven\n" and "reload" in done.stderr
-    assert [(m.ctx, m.parallel) for m in client.ps() if m.name == "t/thinker"] == [(512, 2)]
+    assert [(m.ctx, m.parallel) for m in client.ps() if m.name == "t/thinker"] == [(5000, 2)]
     fireside("stop", "t/thinker")
 
 
@@ -355,6 +357,32 @@ def test_the_piped_path_imports_nothing_heavy():
     imported = {line.split("|")[-1].strip().split(".")[0] for line in done.stderr.splitlines()}
     heavy = {"aiohttp", "asyncio", "filelock", "gguf", "http", "huggingface_hub", "jinja2"}
     heavy |= {"llama_cpp", "numpy", "PIL", "prompt_toolkit", "psutil", "pydantic", "rich"}
-    heavy |= {"sqlite3", "ssl"}
+    heavy |= {"anyio", "mcp", "pathspec", "sqlite3", "ssl"}
     assert done.stdout == "Hello\n" and "typer" in imported
     assert imported & heavy == set()
+
+
+def test_thousands_of_choices_work_from_an_argument_or_a_file(tmp_path):
+    # The model's own answer is among them, and so are its beginning and a longer one.
+    def choices(count):
+        return [*(f"label {n}" for n in range(count)), "H", "Hello", "Hello there"]
+
+    assert chat("t/plain", "?", "--choices", ",".join(choices(2000))).stdout == "Hello\n"
+    (tmp_path / "labels").write_text("\r\n".join(choices(20_000)))
+    assert chat("t/plain", "?", "--choices", tmp_path / "labels").stdout == "Hello\n"
+    (tmp_path / "labels").write_text("a, b\n\nc, d\n")
+    assert chat("t/plain", "?", "--choices", tmp_path / "labels").stdout in ("a, b\n", "c, d\n")
+
+
+def test_a_quick_pipe_on_a_terminal_imports_neither_rich_nor_another_command():
+    chat("t/plain", "warm")
+    script = (
+        "import sys; from fireside.cli import app; from fireside.cli.terminal import progress;"
+        # However slow the machine is, this call counts as quick.
+        "progress.PATIENCE_SECONDS = 1000; app._run();"
+        "print([name for name in sys.modules if name == 'rich' or '.commands.' in name])"
+    )
+    pipe = f'yes | head -2000 | "$0" -c "{script}" chat t/plain --no-save | cat'
+    with Terminal(["sh", "-c", pipe, sys.executable]) as terminal:
+        terminal.wait()
+        assert terminal.text == "Hello\n['fireside.cli.commands.chat']"

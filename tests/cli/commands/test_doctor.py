@@ -2,15 +2,15 @@
 
 import pytest
 
-from fireside.cli import doctor
-from fireside.runtime import machine, setup
+from fireside.cli.commands import doctor
+from fireside.runtime.core import bindings, hardware
+from fireside.runtime.install import probe
 from tests.conftest import fireside
 from tests.support.models import install
 from tests.support.scripted import scripted_model
 
 # Stand-ins for the bindings, and what doctor should say of each.
 BROKEN = {
-    "raise ModuleNotFoundError(\"No module named 'llama_cpp'\")": "is not installed",
     "raise FileNotFoundError(\"Shared library with base name 'llama' not found\")": "its library",
     "import signal; signal.raise_signal(signal.SIGILL)": "built for another processor",
 }
@@ -30,10 +30,11 @@ def test_doctor_reports_engine_memory_store_and_server(model, home):
         assert fact in report.stdout
 
 
-@pytest.mark.parametrize(("code", "cause"), BROKEN.items(), ids=["absent", "library", "SIGILL"])
+@pytest.mark.parametrize(("code", "cause"), BROKEN.items(), ids=["library", "SIGILL"])
 def test_a_broken_engine_is_named_with_its_fix(model, tmp_path, monkeypatch, code, cause):
     (tmp_path / "llama_cpp.py").write_text(code)
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    (tmp_path / f"{bindings.STEM}.dist-info").mkdir()
+    monkeypatch.setenv("FIRESIDE_ENGINE", str(tmp_path))
     assert fireside("--help").returncode == 0
     assert model in fireside("list").stdout
     report = fireside("doctor")
@@ -46,12 +47,19 @@ def test_a_broken_engine_is_named_with_its_fix(model, tmp_path, monkeypatch, cod
 
 
 def test_an_unused_gpu_gets_the_command_that_mends_it(home, monkeypatch, capsys):
-    monkeypatch.setattr(machine, "gpu_backend", lambda: "cuda")
-    monkeypatch.setattr(setup, "probe", lambda: setup.Engine([], True, ""))
-    monkeypatch.setattr(setup, "missing_toolchain", lambda _: "the CUDA toolkit")
+    monkeypatch.setattr(hardware, "gpu_backend", lambda: "cuda")
+    monkeypatch.setattr(probe, "probe", lambda: probe.EngineReport([], True, ""))
     assert not doctor.examine()
-    advice = "install the CUDA toolkit, then run: fireside setup --backend cuda"
-    assert advice in capsys.readouterr().out
+    assert "run: fireside setup --backend cuda" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("features", ["AVX2 = 1", "AVX2 = 1 | AVX512 = 1"])
+def test_an_engine_short_of_the_processor_gets_the_command_too(home, monkeypatch, capsys, features):
+    monkeypatch.setattr(hardware, "gpu_backend", lambda: "cpu")
+    monkeypatch.setattr(hardware, "processor_features", lambda: ["avx2", "avx512f"])
+    monkeypatch.setattr(probe, "probe", lambda: probe.EngineReport([], False, features))
+    assert doctor.examine()
+    assert ("fireside setup --compile" in capsys.readouterr().out) == ("AVX512" not in features)
 
 
 def test_a_wrong_config_file_is_a_problem(home):

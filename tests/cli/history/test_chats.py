@@ -1,6 +1,7 @@
 """The saved chats' file, and the `history` commands."""
 
 import json
+import shutil
 import sqlite3
 import stat
 from contextlib import closing
@@ -8,14 +9,14 @@ from pathlib import Path
 
 import pytest
 
-from fireside.cli import chats
-from fireside.cli.transcript import transcript
-from fireside.runtime.errors import FiresideError, NotFound
-from fireside.templates.messages import Image, Message
+from fireside.cli.history import chats
+from fireside.cli.history.transcript import transcript
+from fireside.runtime.core.errors import FiresideError, NotFound
+from fireside.templates.conversation import Call, Image, Message
 from tests.conftest import fireside
 
 pytestmark = pytest.mark.usefixtures("home")
-FIXTURE = Path(__file__).parent.parent / "fixtures" / "history-1.sql"
+FIXTURES = Path(__file__).parents[2] / "fixtures"
 
 
 def turn(question, answer="yes"):
@@ -38,7 +39,7 @@ def test_a_chat_comes_back_as_it_was_saved():
 
 def test_the_first_format_still_opens():
     with closing(sqlite3.connect(chats.path())) as db:
-        db.executescript(FIXTURE.read_text())
+        db.executescript((FIXTURES / "history-1.sql").read_text())
     chat = chats.load("k3v9")
     assert (chat.model, chat.system, chat.dropped) == ("smolvlm", "Be brief.", 2)
     assert [message.text for message in chat.messages] == ["Hi", "Hello.", "Colour?", "Red."]
@@ -46,9 +47,37 @@ def test_the_first_format_still_opens():
     assert "![image](data:image/png;base64,iVBOR" in transcript(chat)
 
 
+def test_a_file_that_the_last_release_wrote_goes_on_with_calls_and_a_title():
+    shutil.copy(FIXTURES / "history-0.1.0.db", chats.path())
+    listed = [(each.id, each.turns) for each in chats.summaries()]
+    assert listed == [("rm8rqz8m", 1), ("hfgah514", 2)]
+    chat = chats.load("hfgah514")
+    answer = "The Amazon River is a river that originates in Brazil and flows"
+    assert (chat.model, chat.system) == ("smollm2:135m", "Be brief.")
+    assert chat.messages == turn("Name a river", answer) + turn("And one in 東京?", answer)
+    chat.messages += [
+        Message("user", ["How long?"]),
+        Message("assistant", calls=[Call("a", "length", "{}"), Call("b", "depth", '{"of": 1}')]),
+        Message("tool", ["6,400 km"], call_id="a", name="length"),
+        Message("tool", [""], call_id="b", name="depth"),
+        Message("assistant", ["Very."]),
+    ]
+    chat.save()
+    chat.rename("Rivers")
+    assert chats.last() == chat
+
+
+def test_a_migration_that_fails_leaves_the_file_as_it_was(monkeypatch):
+    shutil.copy(FIXTURES / "history-0.1.0.db", chats.path())
+    monkeypatch.setattr(chats, "MIGRATIONS", [[], [*chats.MIGRATIONS[1], "no statement"]])
+    with pytest.raises(FiresideError):
+        chats.last()
+    assert chats.path().read_bytes() == (FIXTURES / "history-0.1.0.db").read_bytes()
+
+
 def test_a_newer_format_and_a_damaged_file_are_named_and_left_alone():
     with closing(sqlite3.connect(chats.path())) as db:
-        db.execute("PRAGMA user_version = 2")
+        db.execute(f"PRAGMA user_version = {chats.VERSION + 1}")
     with pytest.raises(FiresideError, match="upgrade fireside"):
         saved(*turn("a"))
     chats.path().write_text("not a database" * 100)
@@ -109,3 +138,8 @@ def test_list_show_export_and_delete():
     assert chats.questions(10) == ["another"]
     assert fireside("history", "delete", "--all").returncode == 0
     assert chats.summaries() == []
+
+
+def test_a_chat_with_a_phones_photo_is_exported():
+    saved(Message("user", [Image((FIXTURES / "halves.heic").read_bytes())]))
+    assert "](data:image/hei" in fireside("history", "export").stdout

@@ -1,21 +1,20 @@
-"""The parsers behind the script options: rows, code blocks and escape codes."""
+"""Rows from plain lines and from JSON."""
 
 import json
 import random
+import tracemalloc
 
 import pytest
 
-from fireside.cli import rows as rows_module
-from fireside.cli.answer import first_code_block
-from fireside.cli.inputs import quote_file
-from fireside.cli.output import printable, to_json
-from fireside.cli.rows import Row, read_rows
-from fireside.runtime.errors import InvalidRequest
+from fireside.cli.inputs import jsonrows, row, source
+from fireside.cli.inputs.row import Row
+from fireside.cli.inputs.rows import Dialect, Rows
+from fireside.runtime.core.errors import InvalidRequest
 
 
-def read(tmp_path, data, name="rows"):
+def read(tmp_path, data, name="rows", **dialect):
     (tmp_path / name).write_bytes(data)
-    return list(read_rows(tmp_path / name, ("prompt", "messages")))
+    return list(Rows(tmp_path / name, Dialect(**dialect), "prompt", []))
 
 
 @pytest.mark.parametrize("lines", [["één", "{two}", "3\u2028"], ['{"prompt": "a"}', "b", "{}"]])
@@ -29,7 +28,12 @@ def test_rows_are_the_same_however_the_file_is_saved(tmp_path, lines):
         text = "".join(
             chance.choice(gaps) + line + chance.choice(["", " "]) + end for line in lines
         )
-        assert read(tmp_path, text.encode()) == clean
+        assert read(tmp_path, text.encode(chance.choice(["utf-8", "utf-16"]))) == clean
+
+
+def test_a_code_page_is_found_though_the_first_accent_comes_late(tmp_path):
+    found = read(tmp_path, b"plain\n" * 30_000 + "El niño comió".encode("cp1252"))
+    assert found[-1].fields == {"prompt": "El niño comió"}
 
 
 def test_only_a_file_of_json_refuses_plain_lines(tmp_path):
@@ -37,61 +41,87 @@ def test_only_a_file_of_json_refuses_plain_lines(tmp_path):
         Row(1, {"prompt": "{name} is"}),
         Row(2, {"prompt": "[1]"}),
     ]
-    for document in [b'[\n{"prompt": "a"},\n]', b'[{"prompt": "a"}]', b'{\n"prompt": "a"\n}']:
-        found = read(tmp_path, document)
-        assert all(row.problem for row in found) and "jq -c" in found[0].problem
     assert "not a whole JSON object" in read(tmp_path, b"hi", "rows.JSONL")[0].problem
     assert "not a whole JSON object" in read(tmp_path, b'{ "prompt": "a" }\nhi')[1].problem
     assert "not a whole JSON object" in read(tmp_path, b'{"a":' + b"[" * 10**5)[0].problem
 
 
+def test_any_file_can_be_read_as_lines(tmp_path):
+    found = read(tmp_path, b'a,b\n{"prompt": "c"}', "t.csv", format="lines")
+    assert [each.fields["prompt"] for each in found] == ["a,b", '{"prompt": "c"}']
+
+
+def test_json_gives_the_same_rows_however_it_is_laid_out_and_cut(tmp_path, monkeypatch):
+    chance = random.Random(3)
+    for _ in range(100):
+        values = [1.5e30, -7, None, 'a"],\n{', "é\\", [{"x": []}], True]
+        items = [{"n": n, "v": chance.choice(values)} for n in range(chance.randint(1, 6))]
+        indent = chance.choice([None, 2])
+        whole = json.dumps(items, indent=indent)
+        apart = "\n".join(json.dumps(item, indent=indent) for item in items)
+        monkeypatch.setattr(jsonrows, "PIECE", chance.randint(1, 30))
+        found = read(
+            tmp_path, chance.choice([whole, apart]).encode(), chance.choice(["a.json", "a"])
+        )
+        assert [each.fields for each in found] == items
+
+
+def test_an_item_of_an_array_may_be_a_string_and_a_bad_one_spoils_no_other(tmp_path):
+    first, bad, last = read(tmp_path, b'["a", 12345, {"prompt": "b"},]', "a.json")
+    assert (first.fields, last.fields) == ({"prompt": "a"}, {"prompt": "b"})
+    assert "not a whole JSON object" in bad.problem
+
+
 @pytest.mark.parametrize(
-    ("data", "message"),
-    [(b"\r\n \n", "is empty"), ("hi\n".encode("utf-16"), "other than UTF-8")],
+    ("data", "name", "message"),
+    [
+        (b"\r\n \n", "a", "is empty"),
+        (b"[]", "a.json", "is empty"),
+        (b"a\0b", "a", "is binary"),
+        (b"%PDF-1.4\n1 0 obj", "a", "is a PDF"),
+        (b'[\n{"a": 1},\n{"a": 2}', "a", "line 3: the array is never closed"),
+        (b'[\n{"a": 1}\n{"a": 2}]', "a", "line 3.*a comma is missing"),
+        (b'[{"a": 1}]\n[{"a": 2}]', "a", "line 2.*more after the array"),
+        (b'// mine\n[{"a": 1}]', "a.json", "line 1, '// mine'"),
+        (b"[" * 10**5, "a.json", "nesting"),
+    ],
+    ids=lambda value: str(value)[:20],
 )
-def test_a_file_with_no_rows_to_read_is_refused(tmp_path, data, message):
+def test_a_file_with_no_rows_to_read_is_refused(tmp_path, data, name, message):
     with pytest.raises(InvalidRequest, match=message):
-        read(tmp_path, data)
+        read(tmp_path, data, name)
 
 
 def test_an_overlong_line_spoils_only_its_own_row(tmp_path, monkeypatch):
-    monkeypatch.setattr(rows_module, "MAX_CHARACTERS", 10)
+    monkeypatch.setattr(source, "MAX_CHARACTERS", 10)
+    monkeypatch.setattr(jsonrows, "MAX_CHARACTERS", 10)
+    monkeypatch.setattr(row, "MAX_CHARACTERS", 10)
     for length in range(11, 35):
         long, short = read(tmp_path, b"x" * length + b"\nok\n")
         assert "more than 10" in long.problem and short == Row(2, {"prompt": "ok"})
 
 
 @pytest.mark.parametrize(
-    ("text", "code"),
-    [
-        ("a\n```py\nx\n\ny\n```\n```\nz\n```", "x\n\ny"),
-        ("1. Run:\n   ```sh\n   ls\n     -l\n   ```", "ls\n  -l"),
-        ("~~~\n```\n~~~", "```"),
-        ("```\n'''\n    ```\n'''\n```", "'''\n    ```\n'''"),
-        ("```\ncut", "cut"),
-        ("```inline``` only", None),
-    ],
+    ("name", "start", "line", "end"),
+    [("a.csv", "n,t\n", "{},{}\n", ""), ("a.json", "[", '{{"n":{},"t":"{}"}},', "]")],
 )
-def test_the_first_code_block(text, code):
-    assert first_code_block(text) == code
+def test_a_large_file_is_never_held_whole(tmp_path, name, start, line, end):
+    text = start + "".join(line.format(n, "x" * 4000) for n in range(2000)) + end
+    (tmp_path / name).write_text(text)
+    tracemalloc.start()
+    try:
+        assert sum(1 for _ in Rows(tmp_path / name, Dialect(), "prompt", [])) == 2000
+        assert tracemalloc.get_traced_memory()[1] < len(text) / 3
+    finally:
+        tracemalloc.stop()
 
 
-def test_any_quoted_file_is_one_code_block(tmp_path):
-    chance = random.Random(2)
-    for _ in range(200):
-        text = "a" + "".join(chance.choices(["`", "```", "\n", "~~~", " ", "x"], k=12)) + "z"
-        (tmp_path / "f").write_text(text)
-        assert first_code_block(quote_file(tmp_path / "f")) == text
-
-
-def test_json_holds_no_bare_control_code():
-    text = "é" + "".join(map(chr, range(0xA0)))
-    assert to_json(text).isprintable() and json.loads(to_json(text)) == text
-
-
-def test_no_control_code_survives_however_it_is_split():
-    text = "a\x1b[2Jb\x1b]52;c;eA==\x07c\x9b1m\r\x08\td\n"
-    assert printable(text) == "abc1m\td\n"
-    for cut in range(len(text)):
-        joined = printable(text[:cut]) + printable(text[cut:])
-        assert joined.replace("\t", "").replace("\n", "").isprintable()
+def test_a_heading_keeps_every_key_and_leaves_the_results_own_free():
+    fields = {"ID": 7, "Prompt": "a", "answer": "mine", "input_answer": "also", "Note": 1}
+    assert Row(1, fields).heading(["prompt"], ["answer"]) == {
+        "id": 7,
+        "prompt": "a",
+        "input_input_answer": "mine",
+        "input_answer": "also",
+        "Note": 1,
+    }

@@ -9,8 +9,9 @@ import signal
 import PIL.Image
 import pytest
 
-from fireside.cli import chats, client
-from fireside.templates.messages import Image, Message
+from fireside.cli import client
+from fireside.cli.history import chats
+from fireside.templates.conversation import Image, Message
 from tests.conftest import FIRESIDE, fireside, isolate
 from tests.support.models import install, real_model, real_projector
 from tests.support.scripted import scripted_model
@@ -150,7 +151,8 @@ def test_a_live_thought_is_dim_and_leaves_one_row_when_stopped():
         terminal.ready()
         assert "hm" not in terminal.text
         terminal.say("/set max_tokens 5")
-        assert "still thinking at the limit of 5 tokens" in terminal.say("/retry")
+        said = terminal.say("/retry").replace("\n", "")
+        assert "still thinking" in said and "max_tokens" in said and "--" not in said
 
 
 def test_ctrl_c_stops_only_the_reply_and_keys_typed_meanwhile_are_kept():
@@ -185,7 +187,7 @@ def test_retry_undo_edit_system_and_set():
         assert "out of range" in terminal.say("/set temperature 9")
         assert "takes a number" in terminal.say("/set seed x")
         assert "did you mean top_k?" in terminal.say("/set topk 1")
-        assert "temperature = 0.5\ntop_p = default" in terminal.say("/set")
+        assert "temperature = 0.5\ntop_p = 0.95 (default)" in terminal.say("/set")
         assert "did you mean /retry?" in terminal.say("/rety")
         assert "/export [PATH]" in terminal.say("/?")
         terminal.type("/bye\r")
@@ -208,6 +210,7 @@ def test_files_models_completion_and_export(tmp_path):
         terminal.type("\r")
         terminal.until(lambda: "1 attached" in terminal.bar)
         assert "cannot read nope" in terminal.say("/file nope")
+        (tmp_path / "a.png").touch()
         assert "cannot see images" in terminal.say("/image a.png")
         assert terminal.say("read it").endswith("Noted")
         assert "error" in terminal.say("/model ./missing.gguf")
@@ -264,7 +267,7 @@ def test_ctrl_c_while_a_long_prompt_is_read(tmp_path):
         assert "Reading" not in terminal.text
     assert texts()[::2] == ["first", "third"]
     with chat(model, "-f", "long.txt", "--json", cwd=tmp_path) as terminal:
-        terminal.expect("reading the prompt")
+        terminal.expect("Reading the prompt")
         terminal.type(CTRL_C)
         assert terminal.wait() == 130
         assert "Traceback" not in terminal.text

@@ -6,7 +6,7 @@ import re
 import pytest
 from rich.console import Console
 
-from fireside.cli.markdown import CodeBlock, Markdown
+from fireside.cli.terminal.markdown import CodeBlock, Markdown
 
 SAMPLE = """\
 # Title

@@ -1,0 +1,101 @@
+"""From a row to the request that asks it."""
+
+from typing import Literal
+
+from msgspec import Struct, ValidationError, convert
+
+from fireside.cli.inputs import compose
+from fireside.cli.inputs.pattern import RowPattern, cell_text
+from fireside.cli.inputs.row import Row, folded
+from fireside.cli.inputs.rows import Rows
+from fireside.cli.options.asking import Asking
+from fireside.runtime.core.errors import InvalidRequest
+from fireside.runtime.core.requests import ChatRequest
+from fireside.templates.conversation import Image, Message
+
+# A row with one of these is a whole question.
+KEYS = ("prompt", "messages")
+
+
+class RowText(Struct):
+    type: Literal["text"]
+    text: str
+
+
+class RowTurn(Struct):
+    role: Literal["system", "developer", "user", "assistant"]
+    content: str | list[RowText]
+
+    def message(self) -> Message:
+        texts = [self.content] if isinstance(self.content, str) else [p.text for p in self.content]
+        return Message("system" if self.role == "developer" else self.role, [*texts])
+
+
+class Question(Struct):
+    prompt: str | None = None
+    messages: list[RowTurn] | None = None
+    system: str | None = None
+
+
+class Questions:
+    """What every row's request shares."""
+
+    def __init__(self, model: str, asking: Asking, prompt: str, rows: Rows) -> None:
+        self.model, self.asking = model, asking
+        self.attached: list[str | Image] = []
+        self._is_table = rows.is_table
+        # A table's cell cannot hold a list of messages.
+        self._keys = KEYS[:1] if rows.is_table else KEYS
+        stand_alone = any(map(rows.has, self._keys))
+        self._pattern = RowPattern(prompt, rows, stand_alone and not rows.is_table)
+        # Rows that are data and not questions are shown whole, unless the prompt picks from them.
+        self._shown_whole = not stand_alone and (rows.is_table or bool(prompt))
+
+    def request(self, row: Row) -> ChatRequest:
+        after = self._pattern.filled(row)
+        named = set(map(folded, self._pattern.names))
+        if named and self._pattern.is_blank_for(row):
+            raise InvalidRequest("the cells that the prompt names are empty")
+        if named and (self._is_table or not self._own(row)):
+            question, after = Question(after), ""
+        else:
+            question = self._question(row)
+            if named.intersection(KEYS):
+                question, after = Question(after, system=question.system), ""
+        turns = question.messages or [RowTurn("user", question.prompt or "")]
+        if question.system is not None:
+            turns = [RowTurn("system", question.system), *turns]
+        return self._request([turn.message() for turn in turns], after)
+
+    def trial(self) -> ChatRequest:
+        """A request with all that the rows share, and no row."""
+        return self._request([Message("user", ["?"])], self._pattern.prompt)
+
+    def _request(self, messages: list[Message], after: str) -> ChatRequest:
+        if not messages[-1].text.strip():
+            raise InvalidRequest("the prompt is empty")
+        messages[-1].content = compose.content(*self.attached, messages[-1].text, after)
+        return self.asking.request(self.model, messages)
+
+    def _own(self, row: Row) -> dict[str, object]:
+        return {key: row.get(key) for key in self._keys if row.get(key) is not None}
+
+    def _question(self, row: Row) -> Question:
+        own = self._own(row)
+        if self._shown_whole and not own:
+            cells = {name: cell_text(value) for name, value in row.fields.items()}
+            lines = cells.values() if len(cells) == 1 else map(": ".join, cells.items())
+            return Question("\n".join(lines))
+        if len(own) != 1:
+            raise InvalidRequest(
+                'a JSON row needs exactly one of "prompt" or "messages"',
+                "" if own else "or name its keys, as in -p 'Summarise {body}'",
+            )
+        system = row.get("system")
+        # An empty cell leaves the system prompt to the flag.
+        if self._is_table and not system:
+            system = None
+        try:
+            return convert(own | {"system": system}, Question)
+        except ValidationError as error:
+            raise InvalidRequest(str(error)) from None

@@ -1,0 +1,120 @@
+"""`fireside launch`: a coding agent, started on a local model."""
+
+import os
+import shutil
+import signal
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer.core import TyperCommand
+
+from fireside.cli import client
+from fireside.cli.options.agents import AGENTS, Agent, spelled
+from fireside.cli.options.choose import usual_model
+from fireside.cli.options.groups import Load, grouped
+from fireside.cli.options.names import complete_model, ensure
+from fireside.cli.terminal.answer import narrated
+from fireside.cli.terminal.output import note, warn
+from fireside.runtime.core.errors import InvalidRequest, NotFound
+from fireside.runtime.core.requests import Target
+from fireside.runtime.core.status import ModelStatus
+
+# Agents keep room for a reply free: a quarter of the context, up to this.
+MAX_REPLY = 32_000
+
+commands = typer.Typer()
+
+
+class PassingOn(TyperCommand):
+    """Keeps what follows `--` apart. The parser would take its first word for MODEL."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        split = args.index("--") if "--" in args else len(args)
+        ctx.meta["passed_on"] = args[split + 1 :]
+        return super().parse_args(ctx, args[:split])
+
+
+@commands.command(cls=PassingOn)
+@grouped
+def launch(
+    context: typer.Context,
+    name: Annotated[
+        str,
+        typer.Argument(metavar="AGENT", help=", ".join(AGENTS), autocompletion=lambda: [*AGENTS]),
+    ],
+    model: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="[MODEL]",
+            help="Left out, the one that `fireside chat` would use.",
+            autocompletion=complete_model,
+        ),
+    ] = None,
+    *,
+    load: Load,
+) -> None:
+    """Start a coding agent on a local model. Whatever follows `--` goes to the agent.
+
+    The agent's own settings stay as they are, and its exit status becomes this command's.
+
+    Examples:
+      fireside launch opencode gpt-oss
+      fireside launch claude qwen3.6:35b --ctx 131072
+      fireside launch codex gpt-oss -- exec 'Make the tests pass'
+    """
+    agent, program = _find(name)
+    target = Target(ensure(model or usual_model()), load)
+    *_, status = narrated(client.load(target))
+    assert isinstance(status, ModelStatus)
+    with client.endpoint(target) as endpoint, tempfile.TemporaryDirectory() as folder:
+        note(f"{name} on {endpoint.model}, with a context of {status.ctx:,} tokens")
+        if status.ctx < agent.least_ctx:
+            warn(f"{name} needs a context of {agent.least_ctx:,}; pass --ctx {agent.least_ctx}")
+        file = Path(folder, "settings.json")
+        facts = _facts(status) | {"file": str(file)}
+        facts |= {"url": endpoint.url, "key": endpoint.key, "model": endpoint.model}
+        file.write_text(spelled(agent.file, facts), encoding="utf-8")
+        args = [program, *(spelled(arg, facts) for arg in agent.args), *context.meta["passed_on"]]
+        env = {variable: spelled(value, facts) for variable, value in agent.env.items()}
+        raise typer.Exit(_run(args, os.environ | _past_proxies() | env))
+
+
+def _find(name: str) -> tuple[Agent, str]:
+    if not (agent := AGENTS.get(name)):
+        raise InvalidRequest(f"there is no agent named {name!r}", f"choose {', '.join(AGENTS)}")
+    if not (program := shutil.which(name)):
+        raise NotFound(f"{name} is not installed, or not on the PATH", f"run `{agent.install}`")
+    return agent, program
+
+
+def _facts(status: ModelStatus) -> dict[str, object]:
+    reply = min(status.ctx // 4, MAX_REPLY)
+    return {
+        "ctx": status.ctx,
+        "reply": reply,
+        "prompt": status.ctx - reply,
+        "thinks": status.thinks,
+        "vision": status.vision,
+        "inputs": ["text", "image"] if status.vision else ["text"],
+    }
+
+
+def _past_proxies() -> dict[str, str]:
+    """Agents would send even a request for this machine to the user's HTTP proxy."""
+    hosts = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
+    direct = hosts if hosts == "*" else ",".join(filter(None, [hosts, "127.0.0.1"]))
+    return {"no_proxy": direct, "NO_PROXY": direct}
+
+
+def _run(args: list[str], env: dict[str, str]) -> int:
+    """Wait for the agent, whose port closes when we end. Its status is spelled as a shell would."""
+    # The terminal sends these to the agent too. SIG_IGN would be inherited, and a handler is not.
+    for number in (signal.SIGINT, signal.SIGQUIT):
+        signal.signal(number, lambda *_: None)
+    with subprocess.Popen(args, env=env) as agent:
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            signal.signal(number, lambda caught, _: agent.send_signal(caught))
+    return agent.returncode if agent.returncode >= 0 else 128 - agent.returncode

@@ -1,0 +1,53 @@
+"""`fireside ps`: the loaded models, and where their layers are."""
+
+import typer
+from msgspec import to_builtins
+
+from fireside.cli import client
+from fireside.cli.options.groups import AsJson
+from fireside.cli.terminal.output import note, print_json, table
+from fireside.runtime.core import units
+from fireside.runtime.core.status import ModelStatus
+from fireside.runtime.ipc import background
+
+commands = typer.Typer()
+
+
+@commands.command()
+def ps(as_json: AsJson = False) -> None:
+    """Show the loaded models, where their layers are, and the server's HTTP address."""
+    models = client.ps()
+    if as_json:
+        print_json([_facts(model) for model in models])
+        return
+    for url in background.addresses().values():
+        note(f"serving on {url}")
+    if not models:
+        note("no model is loaded")
+        return
+    rows = [["NAME", "DEVICE", "MEMORY", "CONTEXT", "REQUESTS", "DRAFT HEAD"]]
+    rows += [row for model in models for row in _rows(model)]
+    print(*table(rows), sep="\n")
+
+
+def _facts(model: ModelStatus) -> dict[str, object]:
+    facts: dict[str, object] = to_builtins(model)
+    del facts["type"]
+    return facts | {"memory": model.memory}
+
+
+def _rows(model: ModelStatus) -> list[list[str]]:
+    activity = model.activity
+    requests = f"{activity.running} running, {activity.queued} queued"
+    if not activity.running + activity.queued:
+        requests = f"idle for {model.idle_seconds:.0f} s"
+        if model.keep_alive is not None:
+            requests += f" of {model.keep_alive:g}"
+    memory, head = units.size(model.memory), "yes" if model.draft_head else "no"
+    rows = [[model.name, model.device, memory, f"{model.ctx:,}", requests, head]]
+    if len(model.shares) > 1:
+        rows += [
+            [f"  {share.layers} layers", share.device, units.size(share.memory), "", "", ""]
+            for share in model.shares
+        ]
+    return rows

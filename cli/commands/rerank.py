@@ -1,0 +1,72 @@
+"""`fireside rerank`: rows of text, ordered by how well they answer a query."""
+
+import heapq
+from collections.abc import Iterator
+from typing import Annotated
+
+import typer
+
+from fireside.cli import client
+from fireside.cli.batch.texts import Result, results
+from fireside.cli.inputs.texts import read_texts
+from fireside.cli.options.asking import INPUT, OUTPUT
+from fireside.cli.options.groups import Load, grouped, option
+from fireside.cli.options.names import complete_model, ensure
+from fireside.cli.options.rows import Pattern, RowDialect, RowsFile, Truncate
+from fireside.cli.terminal.answer import narrated
+from fireside.cli.terminal.output import to_json
+from fireside.runtime.core.errors import FiresideError
+from fireside.runtime.core.requests import RerankRequest, Scores, Target
+
+commands = typer.Typer()
+
+
+@commands.command()
+@grouped
+def rerank(
+    model: Annotated[
+        str, typer.Argument(metavar="MODEL", help="A reranker.", autocompletion=complete_model)
+    ],
+    query: Annotated[str, typer.Argument(metavar="QUERY", help="What the texts should answer.")],
+    file: RowsFile = None,
+    *,
+    pattern: Pattern = None,
+    instruction: Annotated[
+        str, option(INPUT, "--instruction TEXT", "What to judge by, for Qwen3's rerankers.")
+    ] = "",
+    truncate: Truncate = False,
+    top: Annotated[int | None, option(OUTPUT, "--top N", "Print only the best N.", min=1)] = None,
+    dialect: RowDialect,
+    load: Load,
+) -> None:
+    """Print a line of JSON with a score from 0 to 1 for each text, the best first.
+
+    Rows are read as by `embed`. Bad ones come last, each with `error`, and the exit status is 1.
+
+    Examples:
+      fireside rerank minilm-reranker 'How do I reset it?' passages.txt --top 3
+      fireside rerank minilm-reranker 'waterproof' products.csv -p '{name}: {description}'
+    """
+    target = Target(ensure(model), load)
+    failed: list[Result] = []
+
+    def scores(texts: list[str]) -> list[Result]:
+        request = RerankRequest(target, query, texts, truncate, instruction=instruction)
+        *_, last = narrated(client.rerank(request))
+        assert isinstance(last, Scores)
+        return [{"score": score} for score in last.scores]
+
+    def scored() -> Iterator[Result]:
+        for chunk in results(read_texts(file, pattern, dialect), scores):
+            failed.extend(result for result in chunk if "error" in result)
+            yield from (result for result in chunk if "error" not in result)
+
+    def rank(result: Result) -> float:
+        return -float(result["score"])
+
+    best = heapq.nsmallest(top, scored(), rank) if top else sorted(scored(), key=rank)
+    for result in best + failed:
+        print(to_json(result))
+    if failed:
+        rows = "1 row" if len(failed) == 1 else f"{len(failed):,} rows"
+        raise FiresideError(f"{rows} could not be scored", 'see their "error"')

@@ -1,0 +1,45 @@
+"""`fireside setup`: fetch or compile the engine for this machine."""
+
+import os
+from typing import Annotated
+
+import typer
+
+from fireside.cli.terminal.output import note, tell, warn
+from fireside.runtime.core.errors import InvalidRequest
+
+commands = typer.Typer()
+
+
+@commands.command()
+def setup(
+    backend: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME", help="cuda, rocm, vulkan, metal or cpu. Left out, as the driver says."
+        ),
+    ] = None,
+    compiled: Annotated[
+        bool, typer.Option("--compile", help="Build it for this processor, with workers.")
+    ] = False,
+    prebuilt: Annotated[
+        bool, typer.Option("--prebuilt", help="Take a prebuilt one even if one was compiled.")
+    ] = False,
+) -> None:
+    """Fetch or compile the engine for this machine. The first chat does this by itself."""
+    from fireside.cli import client, engine
+    from fireside.runtime.core import bindings
+    from fireside.runtime.install import toolchains
+    from fireside.runtime.install.setup import Installer, Origin
+    from fireside.runtime.install.site import Site
+
+    if compiled and prebuilt:
+        raise InvalidRequest("--compile and --prebuilt are opposites", "pass one of them")
+    asked: Origin | None = "compiled" if compiled else "prebuilt" if prebuilt else None
+    with engine.displayed() as display:
+        report = Installer(Site(display)).install(toolchains.choose(backend), asked)
+    tell(report.kernels.notice())
+    if os.environ.get(bindings.SETTING):
+        warn(f"{bindings.SETTING} names another engine; unset it to use this one")
+    elif client.ps():
+        note("models that are loaded keep the old engine until: fireside stop")

@@ -1,0 +1,1 @@
+"""What users hand to a command: files, pictures, piped text and rows."""

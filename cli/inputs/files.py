@@ -1,0 +1,76 @@
+"""Reading the text that users hand over, with an error that says why when it cannot be read."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from fireside.cli.terminal.output import note, warn
+from fireside.runtime.core.encoding import decode, encoding_of
+from fireside.runtime.core.errors import InvalidRequest
+
+# Several times what the longest context holds.
+MAX_CHARACTERS = 16 * 10**6
+# No character takes more than four bytes.
+MAX_BYTES = 4 * MAX_CHARACTERS
+
+
+def read_text(path: Path | None) -> str:
+    """A text file, or stdin for None, without its byte-order mark and with plain line ends."""
+    return as_text(read_bytes(path, MAX_BYTES), path or "stdin")
+
+
+def read_bytes(path: Path | None, limit: int) -> bytes:
+    """A file, or stdin for None. One that is longer than `limit` gives one byte more."""
+    with reading(path or "stdin"), open(path or 0, "rb", closefd=bool(path)) as file:
+        return file.read(limit + 1)
+
+
+def as_text(data: bytes, name: Path | str) -> str:
+    encoding = encoding_of(data)
+    if encoding is None or (text := decode(data, encoding)) is None:
+        raise not_text(name)
+    check_length(len(text), name)
+    tell_encoding(encoding, name)
+    if "\ufffd" in text and "\ufffd".encode() not in data:
+        warn(f"{name} has bytes that are not {encoding} text; each is read as \ufffd")
+    return text
+
+
+def tell_encoding(encoding: str, name: Path | str) -> None:
+    """A code page is a guess, which the user should be able to check."""
+    if not encoding.startswith("utf"):
+        note(f"{name} is not UTF-8, and is read as {encoding.replace('cp', 'Windows-')}")
+
+
+def check_length(characters: int, name: Path | str) -> None:
+    if characters > MAX_CHARACTERS:
+        raise InvalidRequest(
+            f"{name} has more than {MAX_CHARACTERS:,} characters, which no context holds",
+            "split it, or pass the part that matters",
+        )
+
+
+@contextmanager
+def reading(name: Path | str) -> Iterator[None]:
+    """Turn a failure to read `name` into an error that says why."""
+    try:
+        yield
+    except OSError as error:
+        raise InvalidRequest(f"cannot read {name}: {error.strerror}") from None
+
+
+def not_text(name: Path | str) -> InvalidRequest:
+    return InvalidRequest(
+        f"{name} is binary", "convert it to text first (pandoc reads Word and most other formats)"
+    )
+
+
+def utf8(text: str, name: str) -> str:
+    """Refuse text from the system in which Python has kept bytes that it could not decode."""
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise InvalidRequest(
+            f"{name} is not UTF-8 text", "use UTF-8; iconv converts to it"
+        ) from None
+    return text

@@ -1,0 +1,83 @@
+"""A prompt in which `{name}` stands for a row's cell or key."""
+
+import re
+from difflib import get_close_matches
+
+from msgspec import json
+
+from fireside.cli.inputs.row import Row, folded
+from fireside.cli.inputs.rows import Rows
+from fireside.cli.terminal.output import warn
+from fireside.runtime.core.errors import InvalidRequest
+
+BRACES = re.compile(r"{{(?P<escaped>[^{}\n]+)}}|{(?P<name>[^{}\n]+)}")
+# What is surely meant as a name. JSON, code, `${HOME}` and `\frac{a}{b}` are not.
+NAME = re.compile(r"(?<![\w$\\^{}]){([^\W\d][\w-]*(?: [\w-]+)*)}")
+NAMES_SHOWN = 40
+
+
+def names_in(prompt: str) -> list[str]:
+    """Whatever might be a column's name."""
+    return [found["name"] for found in BRACES.finditer(prompt) if found["name"]]
+
+
+class RowPattern:
+    def __init__(self, prompt: str, rows: Rows, rows_stand_alone: bool) -> None:
+        """Refuse a name that `rows` lack.
+
+        Rows that stand alone are whole prompts, so a word in braces after them may be only text.
+        """
+        self.prompt = prompt
+        self.names = {name for name in names_in(prompt) if rows.has(name)}
+        self._columns = list(map(folded, rows.columns))
+        for name in [*NAME.findall(prompt), *filter(self._is_near, names_in(prompt))]:
+            if name in self.names:
+                continue
+            if self.names or self._is_near(name) or not rows_stand_alone:
+                raise InvalidRequest(
+                    f"the prompt has {{{name}}}, but {rows.name} has no such column",
+                    f"it has {listed(rows.columns)}; write {{{{{name}}}}} for the braces as text",
+                )
+            warn(f"{{{name}}} is left as it is, since {rows.name} has only {listed(rows.columns)}")
+        # What follows a row that stands alone is sent exactly as it was typed.
+        self._escaped = {
+            name
+            for name, _ in (BRACES.findall(prompt) if self.names or not rows_stand_alone else [])
+            if name and (NAME.fullmatch(f"{{{name}}}") or self._is_near(name))
+        }
+
+    def filled(self, row: Row) -> str:
+        """The prompt for this row. Braces in a cell are only text."""
+
+        def replacement(found: re.Match[str]) -> str:
+            if found["name"] in self.names:
+                if row.key(found["name"]) is None:
+                    raise InvalidRequest(f'the row has no "{found["name"]}"')
+                return cell_text(row.get(found["name"]))
+            return found[0][1:-1] if found["escaped"] in self._escaped else found[0]
+
+        return BRACES.sub(replacement, self.prompt)
+
+    def _is_near(self, name: str) -> bool:
+        """Whether this may be a column's name with a slip in it. JSON has quotes or a colon."""
+        if re.search(r"""["']\s*$|:.""", name):
+            return False
+        return bool(get_close_matches(folded(name), self._columns, cutoff=0.75))
+
+    def is_blank_for(self, row: Row) -> bool:
+        """Whether the row has all the named cells, and nothing in any of them."""
+        return all(
+            row.key(name) is not None and not cell_text(row.get(name)).strip()
+            for name in self.names
+        )
+
+
+def cell_text(value: object) -> str:
+    if value is None or isinstance(value, str):
+        return value or ""
+    return json.encode(value).decode()
+
+
+def listed(columns: list[str]) -> str:
+    more = f" and {len(columns) - NAMES_SHOWN:,} more" if len(columns) > NAMES_SHOWN else ""
+    return ", ".join(f"{{{column[:60]}}}" for column in columns[:NAMES_SHOWN]) + more

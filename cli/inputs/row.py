@@ -1,0 +1,68 @@
+"""One row of input, whatever kind of file it came from."""
+
+import unicodedata
+from collections.abc import Collection
+from functools import lru_cache
+from typing import Any
+
+from msgspec import Struct
+
+from fireside.cli.inputs.files import MAX_CHARACTERS
+from fireside.cli.inputs.source import BAD_BYTES
+
+
+class Row(Struct):
+    """A plain line has one field, named by the caller. A table's cells are all text."""
+
+    # From 1. Blank rows are not counted.
+    number: int
+    fields: dict[str, Any] = {}
+    # Why this row alone cannot be used.
+    problem: str = ""
+
+    @property
+    def id(self) -> Any:
+        key = self.key("id")
+        return self.number if key is None else self.fields[key]
+
+    def key(self, name: str) -> str | None:
+        """The row's own spelling of a field's name."""
+        if name in self.fields:
+            return name
+        return next((key for key in self.fields if folded(key) == folded(name)), None)
+
+    def get(self, name: str) -> Any:
+        key = self.key(name)
+        return None if key is None else self.fields[key]
+
+    def heading(self, known: Collection[str], reserved: Collection[str]) -> dict[str, Any]:
+        """The row as its JSON result begins.
+
+        Keys in `known` are put in lower case. Those in `reserved`, which the result needs for
+        itself, get the prefix `input_`.
+        """
+        spelling = {self.key(name): name for name in ("id", *known)}
+        heading = {"id": self.id}
+        for key, value in self.fields.items():
+            name = spelling.get(key, key)
+            while name in reserved or (name != spelling.get(key, key) and name in self.fields):
+                name = f"input_{name}"
+            heading[name] = value
+        return heading
+
+
+@lru_cache(maxsize=4096)
+def folded(name: str) -> str:
+    """A name without the differences that people do not see: case, spacing, composed accents."""
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+
+
+def fault_in(text: str, what: str) -> str:
+    """Why `text` cannot be a row, if it cannot."""
+    if len(text) > MAX_CHARACTERS:
+        return f"{what} has more than {MAX_CHARACTERS:,} characters"
+    if "\0" in text:
+        return f"{what} is binary: it holds a NUL"
+    if BAD_BYTES in text:
+        return f"{what} is not in the encoding of the rest; save it all as UTF-8"
+    return ""

@@ -1,0 +1,1 @@
+"""What commands share: option groups, model names, help and shell completion."""

@@ -1,0 +1,132 @@
+"""The coding agents that `fireside launch` starts, each a row of what it must be told.
+
+A row's texts may hold these: $url (without /v1), $key, $model, $ctx, $reply (the tokens to keep
+free for a reply), $prompt (the rest), $thinks, $vision, $inputs, and $file (the path of `file`).
+"""
+
+from collections.abc import Mapping
+from string import Template
+
+from msgspec import Struct, json
+
+
+class Agent(Struct, frozen=True, kw_only=True):
+    install: str
+    # Below this context, its own prompt and reserves leave little room for the work.
+    least_ctx: int
+    # Any user of the machine can read a process's arguments, so the key never goes there.
+    args: list[str] = []
+    env: dict[str, object] = {}
+    # JSON for settings that it takes only from a file. The file is temporary.
+    file: dict[str, object] = {}
+
+
+# The user's settings may give each of these a model of its own.
+OPENCODE_ROLES = ["build", "plan", "general", "explore", "title", "summary", "compaction"]
+
+AGENTS = {
+    "claude": Agent(
+        install="npm install -g @anthropic-ai/claude-code",
+        least_ctx=65536,
+        env={
+            "ANTHROPIC_BASE_URL": "$url",
+            "ANTHROPIC_AUTH_TOKEN": "$key",
+            "ANTHROPIC_API_KEY": "",
+            "ANTHROPIC_MODEL": "$model",
+            "ANTHROPIC_DEFAULT_OPUS_MODEL": "$model",
+            "ANTHROPIC_DEFAULT_SONNET_MODEL": "$model",
+            "ANTHROPIC_DEFAULT_HAIKU_MODEL": "$model",
+            "CLAUDE_CODE_MAX_CONTEXT_TOKENS": "$ctx",
+            "CLAUDE_CODE_MAX_OUTPUT_TOKENS": "$reply",
+            # Or a gateway or cloud in the user's settings or shell would get the prompts.
+            "CLAUDE_CODE_PROVIDER_MANAGED_BY_HOST": "1",
+            "CLAUDE_CODE_USE_BEDROCK": "",
+            "CLAUDE_CODE_USE_FOUNDRY": "",
+            "CLAUDE_CODE_USE_VERTEX": "",
+            "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
+        },
+    ),
+    "codex": Agent(
+        install="npm install -g @openai/codex",
+        least_ctx=32768,
+        args=[
+            "--config=model=$model",
+            "--config=model_context_window=$ctx",
+            "--config=model_provider=fireside",
+            "--config=model_providers.fireside.name=fireside",
+            "--config=model_providers.fireside.base_url=$url/v1",
+            "--config=model_providers.fireside.env_key=FIRESIDE_LAUNCH_KEY",
+            "--config=web_search=disabled",
+            "--config=analytics.enabled=false",
+        ],
+        env={"FIRESIDE_LAUNCH_KEY": "$key"},
+    ),
+    "opencode": Agent(
+        install="npm install -g opencode-ai",
+        least_ctx=32768,
+        env={
+            "OPENCODE_CONFIG_CONTENT": {
+                "model": "fireside/$model",
+                "small_model": "fireside/$model",
+                "agent": {name: {"model": "fireside/$model"} for name in OPENCODE_ROLES},
+                "enabled_providers": ["fireside"],
+                "provider": {
+                    "fireside": {
+                        "npm": "@ai-sdk/openai-compatible",
+                        "options": {"baseURL": "$url/v1", "apiKey": "$key", "timeout": False},
+                        "models": {
+                            "$model": {
+                                "limit": {"context": "$ctx", "output": "$reply"},
+                                "reasoning": "$thinks",
+                                "modalities": {"input": "$inputs", "output": ["text"]},
+                            }
+                        },
+                    }
+                },
+            }
+        },
+    ),
+    "aider": Agent(
+        install="uv tool install --python 3.12 aider-chat",
+        least_ctx=16384,
+        args=[
+            "--openai-api-base=$url/v1",
+            # This would win over the line above, if the user's shell or .env had it.
+            "--set-env=OPENAI_BASE_URL=$url/v1",
+            "--model=openai/$model",
+            "--weak-model=openai/$model",
+            "--editor-model=openai/$model",
+            "--model-metadata-file=$file",
+            "--no-analytics",
+        ],
+        # A project's .env would replace OPENAI_API_KEY, but leaves this name alone.
+        env={"AIDER_OPENAI_API_KEY": "$key", "LITELLM_LOCAL_MODEL_COST_MAP": "True"},
+        file={
+            "openai/$model": {
+                "litellm_provider": "openai",
+                "mode": "chat",
+                "max_input_tokens": "$prompt",
+                "max_output_tokens": "$reply",
+                "supports_vision": "$vision",
+            }
+        },
+    ),
+}
+
+
+def spelled(template: object, facts: Mapping[str, object]) -> str:
+    """Part of a row with the facts filled in: a text as it is, and anything else as JSON."""
+    value = _filled(template, facts)
+    return value if isinstance(value, str) else json.encode(value).decode()
+
+
+def _filled(template: object, facts: Mapping[str, object]) -> object:
+    match template:
+        case dict():
+            return {_filled(key, facts): _filled(value, facts) for key, value in template.items()}
+        # A placeholder that stands alone keeps its type.
+        case str() if template.startswith("$") and template[1:] in facts:
+            return facts[template[1:]]
+        case str():
+            return Template(template).substitute(facts)
+    return template

@@ -1,0 +1,38 @@
+"""What every argument and option must be, checked in one place before any command runs."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from fireside.cli.inputs.files import utf8
+from fireside.runtime.core.errors import InvalidRequest
+
+# What SQLite, and the messages to the engine, can carry.
+MAX_NUMBER = 2**63 - 1
+
+
+def with_checks(command: Any) -> Callable[..., object]:
+    """The command's function, which is now called only with values that pass."""
+    function = command.callback
+
+    def run(**values: Any) -> object:
+        for parameter in command.params:
+            given = values.get(parameter.name)
+            for value in given if isinstance(given, tuple | list) else [given]:
+                _check(parameter, value)
+        return function(**values)
+
+    return run
+
+
+def _check(parameter: Any, value: object) -> None:
+    is_option = parameter.param_type_name == "option"
+    placeholder = (parameter.metavar or parameter.name).upper().strip("[]")
+    name = max(parameter.opts, key=len) if is_option else placeholder
+    # A file that is only opened may have any name. Its reader checks the names that it passes on.
+    if isinstance(value, str) and parameter.type.name != "path" and "FILE" not in placeholder:
+        utf8(value, name)
+    elif isinstance(value, int) and not -MAX_NUMBER - 1 <= value <= MAX_NUMBER:
+        raise InvalidRequest(f"{name} is out of range", "give a smaller number")
+    elif isinstance(value, float) and not math.isfinite(value):
+        raise InvalidRequest(f"{name} is out of range", "give a finite number")

@@ -1,0 +1,55 @@
+"""The options that give a chat its tools."""
+
+from pathlib import Path
+from typing import Annotated
+
+from fireside.cli.options.groups import Group, existing_file, option, split_list
+from fireside.cli.tools.toolbox import MAX_STEPS, TIMEOUT_SECONDS
+from fireside.runtime.core.config import Preset, ToolOptions
+from fireside.runtime.core.settings import checked
+
+TOOLS = "Tools"
+
+
+def _tools(
+    mcp: Annotated[
+        list[str] | None,
+        option(TOOLS, "--mcp COMMAND|URL|NAME", "Offer an MCP server's tools. Repeatable."),
+    ] = None,
+    functions: Annotated[
+        list[Path] | None,
+        option(TOOLS, "--functions FILE", "Offer a Python file's functions. Repeatable."),
+    ] = None,
+    approve: Annotated[
+        list[str] | None,
+        option(TOOLS, "--approve NAMES|all", "Run these tools without asking. Repeatable."),
+    ] = None,
+    max_steps: Annotated[
+        int | None,
+        option(
+            TOOLS, "--max-steps N", f"Rounds of calls for one answer; {MAX_STEPS} if not given."
+        ),
+    ] = None,
+    tool_timeout: Annotated[
+        float | None,
+        option(TOOLS, "--tool-timeout S", f"Seconds for one call; {TIMEOUT_SECONDS} if not given."),
+    ] = None,
+) -> ToolOptions:
+    files = [existing_file(path) for path in functions or []]
+    names = split_list(",".join(approve or []))
+    return checked(ToolOptions(mcp or [], files, names, max_steps, tool_timeout))
+
+
+def with_preset(flags: ToolOptions, preset: Preset) -> ToolOptions:
+    """The flags add to the preset's lists, and replace its numbers."""
+    held = preset.tools
+    return ToolOptions(
+        held.mcp + flags.mcp,
+        held.functions + flags.functions,
+        held.approve + flags.approve,
+        flags.max_steps or held.max_steps,
+        flags.tool_timeout or held.tool_timeout,
+    )
+
+
+Tools = Annotated[ToolOptions, Group(_tools)]

@@ -1,0 +1,1 @@
+"""Having the user's service manager run `fireside serve`: systemd on Linux, launchd on macOS."""

@@ -1,0 +1,76 @@
+"""The service as a launchd agent, on macOS."""
+
+import os
+import plistlib
+import re
+import time
+from pathlib import Path
+
+from fireside.cli.service.manager import MARK, STOP_SECONDS, call
+from fireside.runtime.core.errors import FiresideError
+
+LABEL = "fireside.serve"
+POLL_SECONDS = 0.2
+
+
+class Launchd:
+    lifetime = "it starts when you log in"
+
+    def __init__(self) -> None:
+        self._domain = f"gui/{os.getuid()}"
+        self._target = f"{self._domain}/{LABEL}"
+
+    @property
+    def file(self) -> Path:
+        return Path.home() / f"Library/LaunchAgents/{LABEL}.plist"
+
+    def definition(self, command: list[str], variables: dict[str, str]) -> bytes:
+        agent = {
+            "Label": LABEL,
+            "ProgramArguments": command,
+            "EnvironmentVariables": variables,
+            "RunAtLoad": True,
+            "KeepAlive": {"SuccessfulExit": False},
+            "ExitTimeOut": STOP_SECONDS,
+            # Other kinds of agent have their processor time and disk throttled.
+            "ProcessType": "Interactive",
+        }
+        try:
+            return plistlib.dumps(agent).replace(b"<plist", f"<!-- {MARK} -->\n<plist".encode(), 1)
+        except ValueError:
+            raise FiresideError(
+                "an option or a variable holds a control code, which launchd's file cannot"
+            ) from None
+
+    def start(self) -> None:
+        self._unload()
+        call("launchctl", "enable", self._target)
+        call("launchctl", "bootstrap", self._domain, str(self.file))
+        # Loading only schedules the start.
+        call("launchctl", "kickstart", self._target)
+
+    def remove(self) -> None:
+        self._unload()
+        self.file.unlink()
+
+    def process(self) -> int | None:
+        found = re.search(r"^\s*pid = (\d+)$", self._description() or "", re.MULTILINE)
+        return int(found[1]) if found else None
+
+    def _description(self) -> str | None:
+        """None if the agent is not loaded."""
+        try:
+            return call("launchctl", "print", self._target)
+        except FiresideError:
+            return None
+
+    def _unload(self) -> None:
+        if self._description() is None:
+            return
+        call("launchctl", "bootout", self._target)
+        # That returns before the server has ended, and until then the label cannot be loaded again.
+        deadline = time.monotonic() + STOP_SECONDS + 10
+        while self._description() is not None:
+            if time.monotonic() > deadline:
+                raise FiresideError(f"launchd has not unloaded {self._target}", "try again")
+            time.sleep(POLL_SECONDS)

@@ -1,0 +1,78 @@
+"""The service as a unit of the user's own systemd."""
+
+import os
+from pathlib import Path
+
+from fireside.cli.service.manager import MARK, STOP_SECONDS, call
+
+UNIT = "fireside.service"
+TEMPLATE = """\
+# {mark}
+[Unit]
+Description=fireside, a server of local language models
+
+[Service]
+ExecStart={command}
+{environment}
+Restart=on-failure
+RestartSec=5
+# Only the server gets SIGTERM, since it needs its engines to finish the running requests.
+KillMode=mixed
+TimeoutStopSec={stop_seconds}
+# The server outlives an engine that is killed for its memory.
+OOMPolicy=continue
+
+[Install]
+WantedBy=default.target
+"""
+
+
+class Systemd:
+    lifetime = "it starts when you log in; `loginctl enable-linger` keeps it running from boot"
+
+    @property
+    def file(self) -> Path:
+        folder = os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config"
+        return Path(folder, "systemd/user", UNIT)
+
+    def definition(self, command: list[str], variables: dict[str, str]) -> bytes:
+        # systemd expands $NAME in a command's arguments, but not in its program or its variables.
+        words = [command[0], *(word.replace("$", "$$") for word in command[1:])]
+        lines = [f"Environment={_quoted(f'{name}={value}')}" for name, value in variables.items()]
+        text = TEMPLATE.format(
+            mark=MARK,
+            command=" ".join(map(_quoted, words)),
+            environment="\n".join(lines),
+            stop_seconds=STOP_SECONDS,
+        )
+        return text.encode()
+
+    def start(self) -> None:
+        _systemctl("daemon-reload")
+        _systemctl("enable", UNIT)
+        _systemctl("restart", UNIT)
+
+    def remove(self) -> None:
+        _systemctl("disable", "--now", UNIT)
+        self.file.unlink()
+        _systemctl("daemon-reload")
+
+    def process(self) -> int | None:
+        return int(_systemctl("show", "--property=MainPID", "--value", UNIT)) or None
+
+
+def _systemctl(*words: str) -> str:
+    return call("systemctl", "--user", *words)
+
+
+def _quoted(word: str) -> str:
+    """One word of a unit file, in which `%` begins a specifier and escapes are those of C."""
+    escaped = (
+        char if char.isprintable() and char not in '"\\' else _escape(char)
+        for char in word.replace("%", "%%")
+    )
+    return f'"{"".join(escaped)}"'
+
+
+def _escape(char: str) -> str:
+    return "".join(f"\\x{byte:02x}" for byte in os.fsencode(char))

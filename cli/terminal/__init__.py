@@ -1,0 +1,1 @@
+"""What users see: replies, Markdown, progress and messages."""

@@ -1,0 +1,39 @@
+"""A tool call and its result, as the user sees them."""
+
+import shutil
+from contextlib import suppress
+
+from msgspec import DecodeError, json
+
+from fireside.cli.terminal.output import note, say
+from fireside.runtime.core.text import printable
+from fireside.templates.conversation import Call
+
+RESULT_ROWS = 4
+
+
+def call_line(call: Call) -> str:
+    """All of the call, as it will run. The user approves this, so nothing may be invisible."""
+    arguments = call.arguments
+    with suppress(DecodeError, RecursionError):
+        arguments = json.format(json.encode(json.decode(arguments)), indent=0).decode()
+    line = f"● {call.name} {arguments}"
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in line)
+
+
+def result_lines(text: str) -> list[str]:
+    """The first rows of a result."""
+    width = max(shutil.get_terminal_size().columns - 6, 20)
+    lines = printable(text).expandtabs(4).strip("\n").split("\n")
+    rows = [line[:width] + "…" * (len(line) > width) for line in lines[:RESULT_ROWS]]
+    if len(lines) > RESULT_ROWS:
+        rows[-1] = f"… {len(lines) - RESULT_ROWS + 1:,} more lines"
+    return [f"  {' ' if number else '└'} {row}" for number, row in enumerate(rows)]
+
+
+def show_call(call: Call) -> None:
+    say("", call_line(call), "36")
+
+
+def show_result(text: str) -> None:
+    note("\n".join(result_lines(text)))

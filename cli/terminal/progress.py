@@ -1,0 +1,157 @@
+"""How a wait is going, as one line that rich draws: a load, a prompt, a batch, a pull, a build.
+
+rich is imported only once there is something to draw, so that a quick call never pays for it.
+"""
+
+import os
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import TYPE_CHECKING, Literal
+
+if TYPE_CHECKING:
+    from rich.console import Console
+    from rich.live import Live
+    from rich.progress import Progress
+
+STAGES = {"load": "Loading the model", "prompt": "Reading the prompt"}
+# A line for a shorter wait would only flicker.
+PATIENCE_SECONDS = 0.25
+
+Unit = Literal["fraction", "rows", "bytes"]
+
+_lines: "dict[str, Progress]" = {}
+_live: "Live | None" = None
+# Held to change the lines, or to write a message between them.
+drawing = threading.RLock()
+
+
+def meter(console: "Console", total: float | None, unit: Unit = "fraction") -> "Progress":
+    """A spinner and a label, then a bar if the total is known. It has one task, to be updated."""
+    from rich import progress
+
+    columns: list[progress.ProgressColumn] = [progress.SpinnerColumn(style="dim")]
+    # A download is named on the line above, since its figures leave no room here.
+    if unit != "bytes":
+        columns.append(progress.TextColumn("{task.description}", "dim", markup=False))
+    if total is not None:
+        columns += [
+            progress.BarColumn(20, style="dim", complete_style="cyan", finished_style="cyan"),
+            progress.TaskProgressColumn("{task.percentage:>3.0f}%", style="dim"),
+        ]
+    if unit == "bytes":
+        columns += [progress.DownloadColumn(), progress.TransferSpeedColumn()]
+    if total is not None and unit != "fraction":
+        columns.append(progress.TimeRemainingColumn())
+    # Left to itself, rich would send what is printed to stdout meanwhile to this console.
+    drawn = progress.Progress(
+        *columns, console=console, transient=True, redirect_stdout=False, redirect_stderr=False
+    )
+    drawn.add_task("", total=total)
+    return drawn
+
+
+def show(label: str, done: float, total: float | None, unit: Unit = "fraction") -> None:
+    """Draw or update the line on stderr, if that is a terminal. `clear` ends one wait's line."""
+    if is_terminal():
+        with drawing:
+            _update("main", label, done, total, unit)
+
+
+@contextmanager
+def waiting(label: str) -> Iterator[None]:
+    """A spinner, for a wait of unknown length that turns out to be long."""
+    timer = threading.Timer(PATIENCE_SECONDS, show, [label, 0, None])
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+        timer.join()
+        clear()
+
+
+def show_below(label: str, done: float, total: float | None) -> None:
+    """The line of a second wait, which goes on in another thread and lasts until `end_below`."""
+    with drawing:
+        if "below" in _lines and _lines["below"].tasks[0].description != label:
+            del _lines["below"]
+        _update("below", label, done, total, "fraction")
+
+
+def end_below() -> None:
+    with drawing:
+        _lines.pop("below", None)
+        if not _lines:
+            _hide()
+
+
+def clear() -> None:
+    """Take the lines away. Whatever else writes to the terminal does this first."""
+    with drawing:
+        _hide()
+        _lines.pop("main", None)
+
+
+@contextmanager
+def aside() -> Iterator[None]:
+    """Take the lines away for a moment, keeping what they have measured of the speed."""
+    with drawing:
+        _hide()
+        yield
+        redraw()
+
+
+def redraw() -> None:
+    global _live
+    with drawing:
+        if _lines and _live is None:
+            from rich.console import Group
+            from rich.live import Live
+
+            def lines() -> Group:
+                return Group(*filter(None, map(_lines.get, ["main", "below"])))
+
+            # Left to itself, rich would send what is printed to stdout meanwhile to this console.
+            _live = Live(
+                console=_console(),
+                get_renderable=lines,
+                refresh_per_second=10,
+                transient=True,
+                redirect_stdout=False,
+                redirect_stderr=False,
+            )
+            _live.start(refresh=True)
+            # rich hides the cursor, and Ctrl-Z or a kill would leave the shell without one.
+            _console().show_cursor()
+
+
+def _update(line: str, label: str, done: float, total: float | None, unit: Unit) -> None:
+    if line not in _lines:
+        drawn = meter(_console(), total, unit)
+        # What was done before the line began must not count towards the speed.
+        drawn.reset(drawn.task_ids[0], completed=int(done), description=label)
+        _lines[line] = drawn
+    _lines[line].update(_lines[line].task_ids[0], description=label, completed=done)
+    redraw()
+
+
+def _hide() -> None:
+    global _live
+    if _live is not None:
+        _live.stop()
+        _live = None
+
+
+@cache
+def _console() -> "Console":
+    from rich.console import Console
+
+    return Console(stderr=True)
+
+
+def is_terminal() -> bool:
+    """Whether stderr is a terminal that can redraw a line."""
+    return sys.stderr.isatty() and os.environ.get("TERM") != "dumb"

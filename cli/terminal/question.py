@@ -1,0 +1,55 @@
+"""A question to the user in the middle of a command, on the terminal even if stdin is a pipe."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from prompt_toolkit import PromptSession
+from prompt_toolkit.input import Input, create_input
+from prompt_toolkit.input.typeahead import get_typeahead, store_typeahead
+from prompt_toolkit.output import create_output
+
+
+def ask(question: str, answers: list[str]) -> str | None:
+    """The answer whose start the user types, or None if there is no terminal."""
+    listed = ", ".join(f"[{answer[0]}]{answer[1:]}" for answer in answers)
+    with _keyboard() as keyboard:
+        if keyboard is None:
+            return None
+        prompt: PromptSession[str] = PromptSession(
+            f"{question} {listed}: ",
+            input=keyboard,
+            output=create_output(sys.stderr),
+            erase_when_done=True,
+        )
+        while True:
+            try:
+                typed = prompt.prompt().strip().lower()
+            except EOFError:
+                raise KeyboardInterrupt from None
+            for answer in answers:
+                if typed and answer.startswith(typed):
+                    return answer
+
+
+@contextmanager
+def _keyboard() -> Iterator[Input | None]:
+    """Keys typed before the question was shown never answer it. They wait for the next prompt."""
+    with ExitStack() as stack:
+        tty = None
+        with suppress(OSError):
+            tty = sys.stdin if os.isatty(0) else stack.enter_context(Path("/dev/tty").open())
+        if tty is None or not sys.stderr.isatty():
+            yield None
+            return
+        keyboard = create_input(tty)
+        early = get_typeahead(keyboard)
+        with keyboard.raw_mode():
+            while keys := keyboard.read_keys():
+                early += keys
+        try:
+            yield keyboard
+        finally:
+            store_typeahead(keyboard, early + get_typeahead(keyboard))

@@ -1,0 +1,98 @@
+"""Serves a Python file's functions over MCP, in a process of their own that can be stopped."""
+
+import asyncio
+import inspect
+import logging
+import sys
+import traceback
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import redirect_stdout
+from functools import wraps
+from importlib.machinery import SourceFileLoader
+from importlib.util import module_from_spec, spec_from_loader
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from mcp.server.mcpserver import MCPServer
+from mcp.server.mcpserver.exceptions import ToolError
+from pydantic_core import to_json
+
+# All of the user's code runs on this one thread, since an SQLite connection that the file opens
+# serves no other. It is not the server's, so a function may run an event loop of its own.
+THREAD = ThreadPoolExecutor(1)
+LOOP = asyncio.new_event_loop()
+
+
+def main(path: Path) -> None:
+    # The client shows these to the user.
+    left_out: list[str] = []
+    module = THREAD.submit(_imported, path).result()
+    server = MCPServer(path.name, log_level="CRITICAL")
+    for name, function in vars(module).items():
+        is_own = getattr(function, "__module__", None) == module.__name__
+        if name.startswith("_") or not is_own or not inspect.isfunction(inspect.unwrap(function)):
+            continue
+        if reason := _unfit(function):
+            left_out.append(f"{name}() in {path.name} is left out: {reason}")
+            continue
+        try:
+            server.add_tool(
+                _as_tool(function), name, None, inspect.getdoc(function), structured_output=False
+            )
+        except Exception:
+            left_out.append(f"{name}() in {path.name} is left out: JSON cannot hold its parameters")
+    print(*left_out, sep="\n", file=sys.stderr, flush=True)
+    logging.disable()
+    server.run()
+
+
+def _imported(path: Path) -> ModuleType:
+    """The file as a module, with its neighbours importable and no `__pycache__` left beside it."""
+    sys.dont_write_bytecode = True
+    sys.path.insert(0, str(path.parent))
+    loader = SourceFileLoader("user_functions", str(path))
+    spec = spec_from_loader(loader.name, loader)
+    assert spec
+    module = sys.modules[spec.name] = module_from_spec(spec)
+    try:
+        # stdout carries the protocol.
+        with redirect_stdout(sys.stderr):
+            loader.exec_module(module)
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = [f"line {frame.lineno}: " for frame in frames if frame.filename == str(path)]
+        sys.exit(f"{lines[-1] if lines else ''}{type(error).__name__}: {error}")
+    return module
+
+
+def _unfit(function: Callable[..., Any]) -> str:
+    if not inspect.getdoc(function):
+        return "it has no docstring"
+    for name, parameter in inspect.signature(function).parameters.items():
+        if parameter.annotation is parameter.empty:
+            return f"`{name}` has no type"
+    return ""
+
+
+def _as_tool(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The SDK would hide an exception's text from the model, and break a list into its items."""
+
+    def call(*args: Any, **named: Any) -> Any:
+        result = function(*args, **named)
+        return LOOP.run_until_complete(result) if inspect.isawaitable(result) else result
+
+    @wraps(function)
+    async def tool(*args: Any, **named: Any) -> str:
+        try:
+            result = await asyncio.wrap_future(THREAD.submit(call, *args, **named))
+        except (Exception, SystemExit) as error:
+            raise ToolError(f"{type(error).__name__}: {error}") from None
+        return result if isinstance(result, str) else to_json(result, fallback=str).decode()
+
+    return tool
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

@@ -1,0 +1,47 @@
+"""Runs a tool server, and ends it and all that it started once its stdin is closed.
+
+The SDK leaves a server's children alone if the server itself exits, and can do nothing if fireside
+is killed. Either way the pipe closes, and this process, which shares the server's stdin, sees it.
+"""
+
+import os
+import select
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+
+import psutil
+
+# To leave by itself, and then to obey SIGTERM. Together they are less than the SDK's own patience.
+GRACE_SECONDS = 0.5
+TERM_SECONDS = 1.0
+
+
+def main(command: list[str]) -> int:
+    try:
+        server = subprocess.Popen(command, start_new_session=True)
+    except OSError as error:
+        print(f"cannot run {command[0]}: {error.strerror}", file=sys.stderr)
+        return 1
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    # Asking for the hang-up alone leaves the input to the server.
+    stdin = select.poll()
+    stdin.register(0, select.POLLHUP)
+    while server.poll() is None and not stdin.poll(100):
+        pass
+    # The group has the orphans, and this list has those that began a group of their own.
+    family = psutil.Process().children(recursive=True)
+    psutil.wait_procs(family, GRACE_SECONDS)
+    for ending in (signal.SIGTERM, signal.SIGKILL):
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(server.pid, ending)
+        for process in family:
+            with suppress(psutil.Error):
+                process.send_signal(ending)
+        psutil.wait_procs(family, TERM_SECONDS if ending == signal.SIGTERM else 0)
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

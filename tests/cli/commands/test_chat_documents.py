@@ -1,0 +1,116 @@
+"""`fireside chat` on several files, folders and PDFs, and on more text than the context holds."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from fireside.cli.history import chats
+from tests.conftest import FIRESIDE, fireside
+from tests.support.documents import pdf
+from tests.support.shell import shared_home
+from tests.support.terminal import Terminal
+
+FILLER = "Nothing of note is on this line.\n"
+LONG = FILLER * 60 + "@needle\n" + FILLER * 30
+
+
+@pytest.fixture(scope="module", autouse=True)
+def home(tmp_path_factory):
+    model = {"script": ["Hel", "lo"], "cues": {"@needle": ["Seen"]}, "context": 1024}
+    with shared_home(tmp_path_factory, m=model) as folder:
+        yield folder
+
+
+@pytest.fixture(autouse=True)
+def notes(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("notes").mkdir()
+    for name in "abc":
+        Path(f"notes/{name}.md").write_text(f"Note {name}\n")
+
+
+def chat(*args, input=""):
+    return fireside("chat", "t/m", "--save", *args, *["--no-stdin"] * (not input), input=input)
+
+
+def sent():
+    return chats.last().messages[0].text
+
+
+@pytest.mark.parametrize(
+    "paths", [["notes/a.md", "notes/b.md", "notes/c.md"], ["notes/*.md"], ["notes", "notes/b.md"]]
+)
+def test_every_note_is_attached_once(paths):
+    assert chat("-f", *paths, "What is the password?").returncode == 0
+    quoted = [f"notes/{name}.md:\n```\nNote {name}\n```" for name in "abc"]
+    assert sent() == "\n\n".join([*quoted, "What is the password?"])
+
+
+def test_a_folder_says_what_it_took_and_what_it_left():
+    for name, data in (
+        (".gitignore", b"b.md"),
+        (".env", b"key"),
+        ("x.bin", b"\0"),
+        ("s.pdf", pdf("")),
+    ):
+        Path("notes", name).write_bytes(data)
+    done = chat("-f", "notes", "Well?")
+    assert re.findall(r"notes/(.*):", sent()) == ["a.md", "c.md"]
+    assert re.search(r"took 2 files, \d+ tokens \(a.md, c.md\); .* binary: x.bin", done.stderr)
+    assert "s.pdf has no text, so it is probably a scan; it is left out" in done.stderr
+
+
+def test_a_pdf_gives_its_pages_and_says_which_have_no_text():
+    Path("r.pdf").write_bytes(pdf("Café", "", "The end"))
+    assert "no text on 1 of its 3 pages" in chat("-f", "r.pdf", "Well?").stderr
+    assert "[page 1]\nCafé\n\n[page 3]\nThe end" in sent()
+
+
+@pytest.mark.parametrize(
+    ("path", "data", "message"),
+    [
+        ("scan.pdf", pdf(""), "probably a scan"),
+        ("cut.pdf", pdf("x")[:60], "damaged PDF"),
+        ("notes/*.txt", None, "no text file matches"),
+    ],
+    ids=["scan", "cut", "glob"],
+)
+def test_a_document_with_nothing_to_read_is_refused(path, data, message):
+    if data:
+        Path(path).write_bytes(data)
+    done = chat("-f", path, "Well?")
+    assert (done.returncode, done.stdout) == (2, "") and message in done.stderr
+
+
+def test_text_from_powershell_and_excel_is_read():
+    for encoding in "utf-16", "cp1252":
+        Path(encoding).write_text("Zoë paid 5 €\r\n", encoding)
+    done = chat("-f", "utf-16", "cp1252", "How much?")
+    assert sent().count("```\nZoë paid 5 €\n```") == 2
+    assert done.stderr == "cp1252 is not UTF-8, and is read as Windows-1252\n"
+
+
+def test_input_that_does_not_fit_is_refused_and_can_be_read_in_parts():
+    refused = chat("Where is it?", input=LONG)
+    assert refused.returncode == 1 and "--in-parts" in refused.stderr
+    done = chat("Where is it?", "--in-parts", "--choices", "here,there", input=LONG)
+    assert done.stdout in ("here\n", "there\n")
+    answers = re.findall(r"Answer from part \d+:\n(\w+)", sent())
+    assert f"read in {len(answers)} parts" in done.stderr
+    assert answers.count("Seen") == 1 and answers[0] == answers[-1] == "Hello"
+    assert sent().endswith("Where is it?")
+
+
+def test_input_that_fits_is_asked_whole():
+    assert chat("Where is it?", "--in-parts", input="@needle").stdout == "Seen\n"
+    assert sent() == "@needle\n\nWhere is it?"
+
+
+def test_answers_that_do_not_fit_are_combined_in_rounds_and_leave_a_clean_screen():
+    Path("long.txt").write_text(LONG * 8)
+    with Terminal([FIRESIDE, "chat", "t/m", "-f", "long.txt", "--in-parts", "Where?"]) as terminal:
+        assert terminal.wait() == 0
+        first, second, answer = terminal.text.strip().splitlines()
+    assert "the input is read in" in first and "their answers are read in" in second
+    assert answer == "Hello"

@@ -1,0 +1,79 @@
+"""`fireside search`."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from fireside.runtime.store import catalogue
+from tests.conftest import fireside
+
+
+def search(*words):
+    done = fireside("search", *words, "--json")
+    assert done.returncode == 0, done.stderr
+    return {row["name"]: row for row in json.loads(done.stdout)}, done.stderr
+
+
+def test_with_no_words_it_lists_every_short_name_and_asks_nobody(hub, home):
+    rows, _ = search()
+    assert list(rows) == list(catalogue.entries())
+    assert [rows["gpt-oss:20b"][key] for key in ("thinks", "tools", "vision")] == [
+        True,
+        True,
+        False,
+    ]
+    assert rows["smollm2"]["fit"] in ("cpu", "gpu")
+    assert "A base model" in rows["qwen2.5-coder:7b-base"]["caveat"]
+    assert "A base model" in fireside("search").stdout
+    assert hub.requests == [] and [path.name for path in home.iterdir()] == ["config.toml"]
+
+
+def test_words_filter_ours_and_go_to_the_hub_as_one_value(hub):
+    hub.found = [
+        {"id": "a/big", "downloads": 1234, "gguf": {"total": 9 * 10**13}},
+        {"id": "a/small", "pipeline_tag": "text-generation", "gguf": {"total": 10**8}},
+        {"id": "a/sees", "gguf": {"total": 10**8, "architecture": "clip"}},
+    ]
+    rows, _ = search("EDITOR", "1.5b")
+    assert list(rows) == ["qwen2.5-coder:1.5b-base", "a/big", "a/small", "a/sees"]
+    assert (rows["a/big"]["fit"], rows["a/sees"]["size"]) == ("no", None)
+    assert rows["a/small"]["fit"] in ("cpu", "gpu")
+    assert "1,234" in fireside("search", "x&limit=9 #é").stdout
+    query = hub.queries[-1]
+    assert (query["search"], query["filter"], query["limit"]) == (
+        ["x&limit=9 #é"],
+        ["gguf"],
+        ["20"],
+    )
+
+
+def test_the_hubs_text_stays_text_and_a_bad_row_hides_no_other(hub):
+    names = ["a/b\x1b[2J", "a/b\nc/d", "a/b; rm x", "../x", "smollm2", "a/b\u202e", " a/b", 7]
+    hub.found = [{"id": name} for name in names]
+    hub.found += [None, {"id": "a/fine", "pipeline_tag": "\x1b]0;title\x07\nrow", "gguf": None}]
+    _, row = fireside("search", "zzz").stdout.splitlines()
+    assert row.split() == ["a/fine", "?", "?", "0"]
+
+
+@pytest.mark.parametrize("fault", ["offline", "gone", "limited", "web page", "endless"])
+def test_without_the_hub_it_says_so_and_lists_ours(hub, monkeypatch, fault):
+    if fault == "offline":
+        monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    if fault == "gone":
+        hub.shutdown()
+        hub.server_close()
+    hub.refusal = (429, {"Retry-After": 60}) if fault == "limited" else None
+    hub.found = b"<html>" if fault == "web page" else b"[" + b" " * 11_000_000 + b"]"
+    rows, said = search("embeddings")
+    assert "minilm" in rows and "smollm2" not in rows
+    assert "the hub cannot be searched" in said
+    assert len(hub.requests) == (fault not in ("offline", "gone"))
+
+
+def test_the_docs_name_each_short_names_repository():
+    page = (Path(__file__).parents[3] / "docs/models.md").read_text(encoding="utf-8")
+    for name, entry in catalogue.entries().items():
+        assert (
+            f"| {', '.join(f'`{each}`' for each in [name, *entry.also])} | {entry.repo} |" in page
+        )

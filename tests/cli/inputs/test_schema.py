@@ -1,0 +1,46 @@
+"""What `--schema` takes."""
+
+import json
+
+import pytest
+
+from fireside.cli.inputs.schema import read_schema
+from fireside.runtime.core.errors import InvalidRequest
+
+
+def test_the_short_form_is_an_object_with_these_fields_in_this_order():
+    schema = json.loads(read_schema("name, age INT,\n ok: bool, n list[float], mood v1.0|n/a,"))
+    assert schema == {
+        "type": "object",
+        "properties": {
+            "name": {"type": "string"},
+            "age": {"type": "integer"},
+            "ok": {"type": "boolean"},
+            "n": {"type": "array", "items": {"type": "number"}},
+            "mood": {"enum": ["v1.0", "n/a"]},
+        },
+        "required": ["name", "age", "ok", "n", "mood"],
+        "additionalProperties": False,
+    }
+    assert json.loads(read_schema("ok yes|n/a"))["required"] == ["ok"]
+
+
+def test_a_file_comes_before_a_field_of_its_name(tmp_path):
+    (tmp_path / "person").write_text('{"type": "null"}', "utf-16")
+    assert read_schema("person", tmp_path) == '{"type": "null"}'
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ("person.json", "cannot read person.json"),
+        ("name, age years", "'age years', which is not a name and a type"),
+        ("a, a int", "twice"),
+        (",", "no fields"),
+        ("[1]", "not a name and a type"),
+        ('{"type": ', "not a JSON object"),
+    ],
+)
+def test_a_mistake_is_named(given, message):
+    with pytest.raises(InvalidRequest, match=message):
+        read_schema(given)

@@ -1,0 +1,47 @@
+"""Which model a chat uses when the command line names none."""
+
+import pytest
+
+from tests.conftest import FIRESIDE, fireside
+from tests.support.hub import Hub
+from tests.support.models import install, real_model
+from tests.support.scripted import scripted_model
+from tests.support.terminal import Terminal
+
+
+def test_the_offer_asks_until_it_has_a_model_and_shows_the_pull(home, tmp_path):
+    data = scripted_model(tmp_path / "m.gguf", "Hi").read_bytes()
+    with Hub() as hub:
+        hub.repos["t/m"] = {"m-F16.gguf": data}
+        hub.stop_at, hub.drops = len(data) // 2, False
+        with Terminal([FIRESIDE, "chat"], env={"HF_ENDPOINT": hub.url}) as terminal:
+            terminal.expect("Pull which")
+            assert "smollm2" in terminal.text
+            terminal.type("9\rsmolm2\rt/m\r")
+            terminal.expect("━")
+            assert "the numbers go from 1" in terminal.text and "mean smollm2?" in terminal.text
+            hub.release.set()
+            assert terminal.say("hello").endswith("Hi")
+            assert "━" not in terminal.text
+
+
+@pytest.mark.parametrize("key", ["\x03", "\x04"])
+def test_leaving_the_offer_is_an_interrupt(home, key):
+    with Terminal([FIRESIDE, "chat"]) as terminal:
+        terminal.expect("Pull which")
+        terminal.type(key)
+        assert (terminal.wait(), terminal.screen.cursor.x) == (130, 0)
+
+
+def test_with_none_used_yet_the_newest_model_that_can_chat_answers(home, tmp_path):
+    install(scripted_model(tmp_path / "m.gguf", "Hi"), "t/m")
+    install(real_model("minilm"), "minilm")
+    assert fireside("chat", "--no-stdin", "-p", "hello").stdout == "Hi\n"
+
+
+def test_a_preset_that_is_a_job_leaves_only_its_model_as_the_last_used(home, tmp_path):
+    install(scripted_model(tmp_path / "m.gguf", "Hi"), "t/m")
+    with (home / "config.toml").open("a") as config:
+        config.write('[presets.job]\nmodel = "t/m"\nprompt = "Sum up"\njson = true\n')
+    assert fireside("chat", "job", input="text").stdout.startswith("{")
+    assert fireside("chat", "--no-stdin", "-p", "hello").stdout == "Hi\n"

@@ -1,0 +1,113 @@
+"""Which turns of a chat are sent: against the real server's limits, and for any chat at all."""
+
+import random
+import subprocess
+
+import pytest
+
+from fireside.cli import client
+from fireside.cli.history import chats
+from fireside.cli.repl import window
+from fireside.runtime.core.errors import ContextOverflow, InvalidRequest
+from fireside.runtime.core.requests import ChatRequest, Target
+from fireside.templates.conversation import Conversation, Message
+from tests.conftest import FIRESIDE, fireside
+from tests.support.shell import shared_home
+from tests.support.terminal import Terminal
+
+SETTINGS = ChatRequest(Target("any"), Conversation([]))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def home(tmp_path_factory):
+    small = {"script": ["Hi"], "cues": {"@seen": ["Seen"]}, "context": 1024}
+    with shared_home(tmp_path_factory, small=small, large=small | {"context": 16384}) as folder:
+        yield folder
+
+
+def turns(*questions):
+    return [m for each in questions for m in (Message("user", [each]), Message("assistant", ["a"]))]
+
+
+@pytest.mark.parametrize(
+    ("old", "dropped", "why"),
+    [
+        (["x " * 3750] * 40, 0, "outgrown its 16,384 tokens"),
+        (["x " * 3750] * 40, 78, "outgrown its 16,384 tokens"),
+        (["x"] * 5001, 0, "outgrown its 16,384 tokens"),
+        (["x" * 200_001], 0, "more than 200,000 characters"),
+        (["\x01" * 12_000_000], 0, "larger than the limit"),
+    ],
+    ids=["tokens", "tokens that had left", "messages", "one word", "bytes"],
+)
+def test_a_chat_that_passes_a_limit_goes_on_without_its_oldest_turns(old, dropped, why):
+    chats.Chat("t/large", messages=turns(*old, "@seen"), dropped=dropped).save()
+    for _ in range(2):
+        done = fireside("chat", "-c", "hi", input=None, stdin=subprocess.DEVNULL)
+        assert done.stdout == "Seen\n", done.stderr
+        assert why in done.stderr and "no longer sees the first" in done.stderr
+    assert len(chats.last().messages) == 2 * len(old) + 6
+
+
+def test_a_huge_chat_resumes_and_follows_each_change_of_context():
+    saved = chats.Chat("t/small", messages=turns(*["x"] * 5001, "@seen"))
+    saved.save()
+
+    def kept():
+        assert terminal.say("hi").endswith("Seen")
+        chat = chats.last()
+        return len(chat.messages) - chat.dropped
+
+    with Terminal([FIRESIDE, "chat", "--resume", saved.id]) as terminal:
+        terminal.expect("outgrown its 1,024 tokens")
+        small = kept()
+        assert "outgrown its 16,384 tokens" in terminal.say("/model t/large")
+        large = kept()
+        assert "outgrown its 4,096 tokens" in terminal.say("/set ctx 4096")
+        assert 3 * small < kept() < large / 3
+
+
+@pytest.fixture
+def counted(monkeypatch):
+    """A server on which a character is a token. It lists the size of each prompt it is asked of."""
+    sizes = []
+
+    def count(request):
+        messages = request.input.messages
+        sizes.append(sum(len(message.text) for message in messages))
+        if len(messages) > 100:
+            raise InvalidRequest("too many messages")
+        if sizes[-1] > 2000:
+            raise ContextOverflow("too long to count")
+        return client.Count(sizes[-1], 1000)
+
+    monkeypatch.setattr(client, "count", count)
+    return sizes
+
+
+def test_any_chat_goes_on_with_few_cuts_and_work_that_does_not_grow(counted):
+    chance = random.Random(0)
+    for longest in [2, 30, 200]:
+        chat, cuts, written = chats.Chat("any"), 0, 0
+        for _ in range(500):
+            before, counted[:] = chat.dropped, []
+            question, answer = turns("x" * chance.randint(1, longest))
+            chat.messages.append(question)
+            sent = window.fit(chat, SETTINGS, bring_back=chance.random() < 0.5)
+            assert sent.tokens == sum(len(message.text) for message in chat.prompt()) <= 875
+            assert chat.prompt()[-1] is question and chat.prompt()[0].role == "user"
+            assert chat.dropped >= before and sum(counted) < 20_000
+            if chat.dropped > before:
+                cuts += 1
+                assert 500 - longest - 1 <= sent.tokens <= 500 or sent.refusal
+            chat.messages.append(answer)
+            written += len(question.text) + 1
+        # Each cut makes room for 375 tokens, or for half of the 50 turns that the server takes.
+        assert 0 < cuts <= written / 375 + 500 / 25
+
+
+def test_a_question_that_is_refused_by_itself_costs_no_turn(counted):
+    chat = chats.Chat("any", messages=[*turns("a", "b"), Message("user", ["x" * 3000])])
+    with pytest.raises(ContextOverflow):
+        window.fit(chat, SETTINGS)
+    assert chat.dropped == 0
