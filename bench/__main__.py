@@ -20,17 +20,42 @@ from typer import Argument, Option
 
 from bench import peers, report
 from bench.chart import chart
-from bench.models import locate
+from bench.models import SMALL, locate
 from bench.race import Run
 from bench.results import LLAMA, LLM, OLLAMA, TUNED, Record, Row
 from bench.servers import Load
-from bench.suites import drafts, scaling, serving, shell, step, workers
-from fireside.runtime.errors import FiresideError
-from fireside.runtime.machine import cores, gpu_backend
+from bench.suites import (
+    drafts,
+    gpu,
+    hybrids,
+    kernels,
+    replicas,
+    scaling,
+    serving,
+    shell,
+    speed,
+    step,
+    workers,
+)
+from fireside.runtime.core.errors import FiresideError
+from fireside.runtime.core.hardware import cores, gpu_backend
+from fireside.runtime.kernels.build import runnable
 
 SUITES = {
     suite.__name__.rpartition(".")[2]: suite
-    for suite in [serving, scaling, step, shell, drafts, workers]
+    for suite in [
+        speed,
+        kernels,
+        serving,
+        hybrids,
+        gpu,
+        scaling,
+        step,
+        shell,
+        drafts,
+        workers,
+        replicas,
+    ]
 }
 PEERS = [LLAMA, TUNED, OLLAMA, LLM]
 DOCS = Path(__file__).parent.parent / "docs"
@@ -44,10 +69,12 @@ app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 
 @app.command(epilog=ROWS_HELP)
 def bench(
-    names: Annotated[list[str] | None, Argument(help="Suites or rows; all if none.")] = None,
-    model: Annotated[str, Option(help="A model's name or file.")] = "smollm2:135m",
+    names: Annotated[
+        list[str] | None, Argument(help="Suites or rows; all but gpu if none.")
+    ] = None,
+    model: Annotated[str | None, Option(help="A name or file, for each suite's own.")] = None,
     drafted: Annotated[str, Option(help="The larger model that --model drafts for.")] = "smollm2",
-    threads: Annotated[int, Option(min=1, help="For each server.")] = max(1, cores() - 1),
+    threads: Annotated[int | None, Option(min=1, help="For each server.")] = None,
     ctx: Annotated[int, Option(min=6000, help="For each server.")] = 8192,
     rounds: Annotated[int | None, Option(min=1, help="In place of each row's own.")] = None,
     peer: Annotated[list[str], Option(help="Race only these; `none` for none.")] = PEERS,
@@ -60,13 +87,16 @@ def bench(
     if redraw:
         write_docs(Record.load(RECORD))
         return
-    rows = _choose(names or list(SUITES))
+    rows = _choose(names or [name for name in SUITES if name != "gpu"])
     if unknown := set(peer) - {*PEERS, "none"}:
         raise typer.BadParameter(f"no peer is called {min(unknown)}; there are {', '.join(PEERS)}")
     with TemporaryDirectory(prefix="fireside-bench-") as scratch:
-        load = Load(Path(model).name, locate(model), threads, ctx, Path(scratch))
+        name, spared = model or SMALL, threads or max(1, cores() - 1)
+        load = Load(Path(name).name, locate(name), spared, ctx, Path(scratch))
         seed = random.randrange(10**4) if seed is None else seed
-        run = Run(load, drafted, peer, shlex.split(tuning), rounds, seed, _machine())
+        run = Run(
+            load, model, threads, drafted, peer, shlex.split(tuning), rounds, seed, _machine()
+        )
         asyncio.run(_measure(run, rows, write))
 
 
@@ -75,8 +105,9 @@ def write_docs(record: Record) -> None:
     for name, suite in SUITES.items():
         results = record.of(suite.ROWS)
         text = report.table(results)
-        if suite is serving and results:
-            (DOCS / "performance.svg").write_text(chart(results), encoding="utf-8")
+        if suite is speed and results:
+            charted = record.of([*speed.CHARTED, *serving.ROWS])
+            (DOCS / "performance.svg").write_text(chart(charted), encoding="utf-8")
             text = f"![fireside against each peer](performance.svg)\n\n{text}"
         page = report.fill(page, name, text)
     (DOCS / "performance.md").write_text(page, encoding="utf-8")
@@ -117,6 +148,8 @@ def _machine() -> str:
     facts = Path("/proc/cpuinfo")
     named = facts.exists() and re.search(r"model name\s*: (.+)", facts.read_text())
     processor = named[1] if named else platform.machine()
+    # Virtual machines give several generations of a processor one name.
+    processor += "".join(f" ({best})" for best in runnable()[:1])
     describe = ["git", "rev-parse", "--short", "HEAD"]
     commit = subprocess.run(describe, cwd=DOCS, capture_output=True, text=True).stdout.strip()
     hardware = f"{processor}, {cores()} cores, {platform.system()}, {gpu_backend().upper()} build"

@@ -1,60 +1,69 @@
-"""The models that are raced: real ones by name, and tiny random ones that cost next to nothing."""
+"""The models that are raced: any by name, and a few that the benchmark makes for itself."""
 
-from itertools import count, islice, product
+import sys
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from string import ascii_lowercase
 
-import numpy as np
-from gguf import GGUFWriter, TokenType
+import llama_cpp
 
-from fireside.cli.models import ensure
+from bench import bigrams, shapes
+from fireside.cli.options.names import ensure
+from fireside.runtime.core.errors import FiresideError
+from fireside.runtime.core.paths import cache_dir
+from fireside.runtime.llama.library import captured_log
+from fireside.runtime.llama.model import cause
 from fireside.runtime.store.library import find
 
-WIDTH = 32
-TEMPLATE = "{% for message in messages %}{{ message.content }}\n{% endfor %}"
+SMALL = "smollm2:135m"
+# Its weights are converted to Q8_0 as they are pulled.
+SMOLLM2 = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+HEADLINE = "SmolLM2-1.7B-Q4_K_M"
+Q8 = "SmolLM2-1.7B-Q8_0"
+EXPERTS = "Granite-3B-A800M-shape"
+HYBRID = "Qwen3.5-0.8B-shape"
+HYBRID_WITH_HEAD = "Qwen3.5-0.8B-MTP-shape"
+WINDOWED = "Gemma-3-1B-shape"
+LARGE = "Qwen3.5-9B-shape"
+LARGE_WITH_HEAD = "Qwen3.5-9B-MTP-shape"
+_large = partial(shapes.hybrid, layers=32, width=4096, hidden=12288, heads=16)
 
 
 def locate(name: str) -> Path:
-    """The file of a model, pulled if need be."""
-    return find(ensure(name)).path
-
-
-def tiny_model(folder: Path, size: int) -> Path:
-    """One narrow layer of noise, with `size` tokens. It says random words and never ends."""
-    path = folder / f"random-{size}-tokens.gguf"
-    marks = {"<unk>": TokenType.UNKNOWN, "<s>": TokenType.CONTROL, "</s>": TokenType.CONTROL}
-    marks |= {f"<0x{byte:02X}>": TokenType.BYTE for byte in range(256)}
-    spellings = (word for length in count(1) for word in product(ascii_lowercase, repeat=length))
-    words = ["▁", *("▁" + "".join(word) for word in islice(spellings, size - len(marks) - 1))]
-
-    writer = GGUFWriter(path, "llama")
-    writer.add_context_length(32768)
-    writer.add_embedding_length(WIDTH)
-    writer.add_feed_forward_length(WIDTH)
-    writer.add_block_count(1)
-    writer.add_head_count(1)
-    writer.add_layer_norm_rms_eps(1e-5)
-    writer.add_tokenizer_model("llama")
-    writer.add_token_list([*marks, *words])
-    writer.add_token_types([*marks.values(), *[TokenType.NORMAL] * len(words)])
-    writer.add_token_scores([0.0] * size)
-    writer.add_chat_template(TEMPLATE)
-    for name, tensor in _tensors(size, silent=len(marks)).items():
-        writer.add_tensor(f"{name}.weight", tensor.astype(np.float32))
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    """The file of a model: one of `MADE`, or any that fireside can pull. Each is made once."""
+    if name not in MADE:
+        return find(ensure(name)).path
+    path = cache_dir() / "bench" / f"{name}.gguf"
+    if not path.exists():
+        print(f"making {name}", file=sys.stderr)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.with_suffix(".part").unlink(missing_ok=True)
+        MADE[name](path.with_suffix(".part"))
+        path.with_suffix(".part").rename(path)
     return path
 
 
-def _tensors(size: int, silent: int) -> dict[str, np.ndarray]:
-    random = np.random.default_rng(0)
-    tensors = {name: random.normal(0, 0.1, (size, WIDTH)) for name in ["token_embd", "output"]}
-    # A logit of zero is never among the likeliest, so the end token and raw bytes are never said.
-    tensors["output"][:silent] = 0
-    for name in ["attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down"]:
-        tensors[f"blk.0.{name}"] = random.normal(0, 0.1, (WIDTH, WIDTH))
-    for name in ["output_norm", "blk.0.attn_norm", "blk.0.ffn_norm"]:
-        tensors[name] = np.ones(WIDTH)
-    return tensors
+def requantise(source: Path, target: Path, quant: str) -> None:
+    params = llama_cpp.llama_model_quantize_default_params()
+    params.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{quant}")
+    params.allow_requantize = True
+    with captured_log() as log:
+        if llama_cpp.llama_model_quantize(bytes(source), bytes(target), params):
+            raise FiresideError(f"{source} could not be made {quant}: {cause(log)}")
+
+
+MADE: dict[str, Callable[[Path], object]] = {
+    HEADLINE: lambda path: requantise(locate(SMOLLM2), path, "Q4_K_M"),
+    Q8: lambda path: path.symlink_to(locate(SMOLLM2)),
+    EXPERTS: lambda path: shapes.experts().write(path),
+    HYBRID: lambda path: shapes.hybrid().write(path),
+    HYBRID_WITH_HEAD: lambda path: bigrams.write(shapes.hybrid(draft_head=True), path),
+    WINDOWED: lambda path: shapes.windowed().write(path),
+    LARGE: lambda path: bigrams.write(_large(), path),
+    LARGE_WITH_HEAD: lambda path: bigrams.write(_large(draft_head=True), path),
+}
+
+
+def tiny_model(folder: Path, size: int) -> Path:
+    """One narrow layer of noise, with `size` tokens."""
+    return shapes.tiny(size).write(folder / f"random-{size}-tokens.gguf")

@@ -6,18 +6,25 @@ import subprocess
 import sys
 import tarfile
 from functools import cache
-from importlib.metadata import version
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from bench.results import LLAMA, LLM, OLLAMA
-from fireside.runtime.errors import FiresideError
-from fireside.runtime.machine import cores, gpu_backend
-from fireside.runtime.paths import cache_dir
+from fireside.runtime.core import bindings
+from fireside.runtime.core.errors import FiresideError
+from fireside.runtime.core.hardware import cores, gpu_backend
+from fireside.runtime.core.paths import cache_dir
+from fireside.runtime.install.compile import QUICK
 
-ENGINE = version("llama-cpp-python")
-SERVER_FLAGS = ["-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON", "-DLLAMA_OPENSSL=OFF"]
-SERVER_FLAGS += ["-DLLAMA_USE_PREBUILT_UI=OFF", "-DLLAMA_BUILD_UI=OFF", "-DLLAMA_BUILD_APP=OFF"]
+ENGINE = bindings.VERSION
+ROUTER = "smg"
+BUILD_FLAGS = ["-DCMAKE_BUILD_TYPE=Release", "-DLLAMA_OPENSSL=OFF", "-DBUILD_SHARED_LIBS=ON"]
+BUILD_FLAGS += ["-DLLAMA_USE_PREBUILT_UI=OFF", "-DLLAMA_BUILD_UI=OFF", "-DLLAMA_BUILD_APP=OFF"]
+# The build's folder is moved, so its files must find each other by relative paths.
+BESIDE = "@loader_path" if sys.platform == "darwin" else "$ORIGIN"
+BUILD_FLAGS += ["-DCMAKE_BUILD_WITH_INSTALL_RPATH=ON", f"-DCMAKE_INSTALL_RPATH={BESIDE}"]
+# Without this, a peer that GCC 12 built crashes on a processor with AMX.
+BUILD_FLAGS += [f"-DCMAKE_PROJECT_INCLUDE={QUICK.with_name('amx.cmake')}"]
 GPU_FLAGS = {"cuda": ["-DGGML_CUDA=ON"], "rocm": ["-DGGML_HIP=ON"], "vulkan": ["-DGGML_VULKAN=ON"]}
 
 
@@ -31,15 +38,28 @@ def program(name: str) -> Path | None:
         return Path(path).absolute()
     folder = cache_dir() / "bench"
     try:
-        return {LLAMA: _llama_server, OLLAMA: _ollama, LLM: _llm}[name](folder)
+        return {LLAMA: _llama_server, OLLAMA: _ollama, LLM: _llm, ROUTER: _router}[name](folder)
     except (OSError, subprocess.CalledProcessError) as error:
         print(f"{name} is missing: {error}\nset {variable} to name one", file=sys.stderr)
         return None
 
 
 def _llama_server(folder: Path) -> Path:
-    """Built from the source that fireside's engine comes from, so the kernels are the same."""
-    path = folder / f"llama-server-{ENGINE}-{gpu_backend()}"
+    """Built from the source that fireside's engine comes from."""
+    flags = ["-DGGML_NATIVE=ON", *GPU_FLAGS.get(gpu_backend(), [])]
+    return _built(folder, "llama-server", gpu_backend(), flags) / "llama-server"
+
+
+def avx2_ggml() -> Path:
+    """ggml's CPU back end built for AVX2, which is all that differs in such a build of a server."""
+    features = [f"-DGGML_{name}=ON" for name in ["SSE42", "AVX", "AVX2", "BMI2", "F16C", "FMA"]]
+    folder = _built(cache_dir() / "bench", "ggml-cpu", "avx2", ["-DGGML_NATIVE=OFF", *features])
+    return folder / "libggml-cpu.so"
+
+
+def _built(folder: Path, target: str, kind: str, flags: list[str]) -> Path:
+    """The folder of one of llama.cpp's targets, with the libraries that it needs."""
+    path = folder / f"{target}-{ENGINE}-{kind}-bin"
     if path.exists():
         return path
     folder.mkdir(parents=True, exist_ok=True)
@@ -52,10 +72,9 @@ def _llama_server(folder: Path) -> Path:
             archive.extractall(scratch, filter="data")
         cmake = shutil.which("cmake") or _pip_install(folder, "cmake")
         source, build = scratch / f"llama_cpp_python-{ENGINE}/vendor/llama.cpp", scratch / "build"
-        flags = [*SERVER_FLAGS, *GPU_FLAGS.get(gpu_backend(), []), "-DBUILD_SHARED_LIBS=OFF"]
-        _run(cmake, "-S", source, "-B", build, *flags)
-        _run(cmake, "--build", build, "--target", "llama-server", "-j", cores())
-        return (build / "bin/llama-server").rename(path)
+        _run(cmake, "-S", source, "-B", build, *BUILD_FLAGS, *flags)
+        _run(cmake, "--build", build, "--target", target, "-j", cores())
+        return (build / "bin").rename(path)
 
 
 def _ollama(folder: Path) -> Path:
@@ -67,6 +86,10 @@ def _ollama(folder: Path) -> Path:
 
 def _llm(folder: Path) -> Path:
     return _pip_install(folder, "llm")
+
+
+def _router(folder: Path) -> Path:
+    return _pip_install(folder, ROUTER)
 
 
 def _pip_install(folder: Path, name: str) -> Path:

@@ -14,7 +14,8 @@ from pathlib import Path
 
 import psutil
 
-from fireside.runtime.errors import FiresideError
+from fireside.runtime.core import bindings
+from fireside.runtime.core.errors import FiresideError
 
 FIRESIDE_PROGRAM = Path(sys.executable).with_name("fireside")
 # The user's own settings would take a program off its defaults.
@@ -116,7 +117,8 @@ async def call(command: Sequence[object], variables: dict[str, str], stdin: str 
 
 def environment(variables: dict[str, str]) -> dict[str, str]:
     kept = {name: value for name, value in os.environ.items() if not name.startswith(SETTINGS)}
-    return kept | variables
+    # Each server has a home of its own, and would otherwise set up an engine there.
+    return kept | {bindings.SETTING: str(bindings.require())} | variables
 
 
 def free_port() -> int:

@@ -3,14 +3,16 @@
 import sys
 import time
 from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from bench import peers
+from bench.models import locate
 from bench.processes import IDLE
 from bench.results import LLAMA, TUNED, Result, Row
 from bench.servers import Load, Server
 from bench.texts import Texts
+from fireside.runtime.core.hardware import cores
 
 Workload = Callable[[Server, Texts], Awaitable[float]]
 
@@ -26,6 +28,9 @@ class Run:
     """What the command line chose."""
 
     load: Load
+    # What the command line said of the load, which holds in suites that have their own too.
+    model: str | None
+    threads: int | None
     # The model that ours drafts for; a name, since only one suite needs it pulled.
     drafted: str
     peers: list[str]
@@ -37,6 +42,11 @@ class Run:
     def program(self, peer: str) -> Path | None:
         """None for a peer that is left out or missing."""
         return peers.program(LLAMA if peer == TUNED else peer) if peer in self.peers else None
+
+    def full_size(self, model: str) -> Load:
+        """A load as people run it: a model of a real size, on every core."""
+        name, threads = self.model or model, self.threads or cores()
+        return replace(self.load, name=Path(name).name, model=locate(name), threads=threads)
 
     def result(self, row: Row, values: dict[str, list[float]], load: Load, *notes: str) -> Result:
         threads = f"{load.threads} thread{'s' * (load.threads > 1)}"

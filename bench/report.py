@@ -5,7 +5,7 @@ from collections.abc import Callable
 from statistics import median
 
 from bench.results import Goal, Result
-from fireside.runtime.errors import FiresideError
+from fireside.runtime.core.errors import FiresideError
 
 VERDICTS = {"met": "met", "missed": "**missed**", "open": "open"}
 

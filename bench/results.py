@@ -29,7 +29,19 @@ class Goal(Struct, frozen=True, omit_defaults=True):
 class Row(Struct, frozen=True):
     key: str
     title: str
-    unit: Literal["tok/s", "s", "ms", "µs/token", "MB"]
+    unit: Literal[
+        "tok/s",
+        "s",
+        "ms",
+        "µs/token",
+        "MB",
+        "GB/s",
+        "G products/s",
+        "perplexity",
+        "millinats",
+        "%",
+        "requests",
+    ]
     rounds: int
     goals: tuple[Goal, ...] = ()
 
@@ -50,7 +62,7 @@ class Result(Struct):
         rivals = [self.values[name] for name in goal.against if self.values.get(name)]
         if not ours or not rivals:
             return []
-        higher_is_better = self.row.unit == "tok/s"
+        higher_is_better = self.row.unit.endswith("/s")
         # Chosen once by its median: the best of each round would be a rival made of lucky runs.
         best = (max if higher_is_better else min)(rivals, key=median)
         pairs = zip(ours, best, strict=True)

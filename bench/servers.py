@@ -27,6 +27,8 @@ class Load:
     threads: int
     ctx: int
     scratch: Path
+    # For the environments of fireside and llama-server.
+    variables: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass
@@ -36,6 +38,7 @@ class Reply:
     arrivals: list[float] = field(default_factory=list)
     text: str = ""
     prompt_tokens: int = 0
+    cached_tokens: int = 0
     tokens: int = 0
 
     @property
@@ -61,6 +64,7 @@ class Reply:
                 self.text += delta.get("content") or ""
         if usage := chunk.get("usage"):
             self.prompt_tokens, self.tokens = usage["prompt_tokens"], usage["completion_tokens"]
+            self.cached_tokens = usage.get("prompt_tokens_details", {}).get("cached_tokens", 0)
 
 
 class Server:
@@ -94,11 +98,13 @@ class Server:
         await self.http.close()
 
     async def start(self) -> None:
+        began = time.perf_counter()
         self.process.start()
         await self.process.listening(self.port)
         self.name = await self.ready()
         # Long enough for a server that learns its own speed to have seen both kinds of step.
         self.greeting = await self.ask("Hello! Tell me about the sea.", 16)
+        self.seconds_to_load = self.greeting.arrivals[0] - began
         await self.settle()
 
     async def restart(self) -> None:
@@ -158,7 +164,8 @@ class Fireside(Server):
         super().__init__(load)
         command = [FIRESIDE_PROGRAM, "serve", load.model, "--port", self.port]
         command += ["--threads", load.threads, "--ctx", load.ctx, *flags]
-        self.process = Process(command, {"FIRESIDE_HOME": str(self.home)}, self.home / "log")
+        variables = load.variables | {"FIRESIDE_HOME": str(self.home)}
+        self.process = Process(command, variables, self.home / "log")
         if "--no-disk-cache" not in flags:
             # Long prompts are written to disk about a second after the last request.
             self.quiet = 1.4
@@ -169,7 +176,7 @@ class LlamaServer(Server):
         super().__init__(load)
         command = [program, "--model", load.model, "--host", "127.0.0.1", "--port", self.port]
         command += ["--threads", load.threads, "--ctx-size", load.ctx, *flags]
-        self.process = Process(command, {}, self.home / "log")
+        self.process = Process(command, load.variables, self.home / "log")
         self.about = f"tuned with `{' '.join(flags)}`" if flags else ""
 
 

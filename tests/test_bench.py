@@ -11,7 +11,7 @@ from bench.__main__ import DOCS, RECORD, SUITES
 from bench.chart import chart
 from bench.delay import Link
 from bench.results import FIRESIDE, LLAMA, OLLAMA, Goal, Record, Result, Row
-from fireside.runtime.errors import FiresideError
+from fireside.runtime.core.errors import FiresideError
 
 
 def result(unit, goal, ours, llama, ollama):

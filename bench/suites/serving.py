@@ -1,4 +1,4 @@
-"""fireside on its defaults against llama-server, on its defaults and tuned, and Ollama."""
+"""What scheduling, caching and speculation gain over llama-server, tuned or not, and Ollama."""
 
 import asyncio
 import json
@@ -13,7 +13,7 @@ from bench.race import Entrant, Run, Workload
 from bench.results import FIRESIDE, LLAMA, OLLAMA, TUNED, Goal, Result, Row
 from bench.servers import Fireside, LlamaServer, Ollama, Reply, Server
 from bench.texts import ASSISTANT, Texts
-from fireside.runtime.errors import FiresideError
+from fireside.runtime.core.errors import FiresideError
 
 TUNING = "--parallel 16 --kv-unified --spec-default"
 FIELDS = {
@@ -99,10 +99,10 @@ async def overtake(server: Server, texts: Texts) -> float:
     return short.wait
 
 
-async def memory(server: Server, texts: Texts) -> float:
+async def memory(server: Server, texts: Texts, count: int = 8, prompt: int = 1000) -> float:
     async def work() -> None:
-        await clients(server, texts, tokens=16)
-        await prefill(server, texts, 1000)
+        await clients(server, texts, count, tokens=16)
+        await prefill(server, texts, prompt)
         await server.settle()
 
     # Earlier rows have filled its caches.
@@ -128,49 +128,44 @@ def _default(ratio: float) -> Goal:
     return Goal("the better default", (LLAMA, OLLAMA), ratio)
 
 
-def _llama(ratio: float | None = None, margin: float | None = None) -> Goal:
-    return Goal(LLAMA, (LLAMA,), ratio, margin)
+def _llama(ratio: float) -> Goal:
+    return Goal(LLAMA, (LLAMA,), ratio)
 
 
 WORKLOADS: dict[Row, Workload] = {
-    Row("stream", "One stream, fresh prose", "tok/s", 8, (_best(0.97),)): one_stream,
-    Row("prefill", "Prefill, nothing cached", "tok/s", 8, (_best(0.95),)): prefill,
-    Row(
-        "clients",
-        "8 clients, unrelated prompts",
-        "tok/s",
-        4,
-        (_best(1), _default(1.25), _llama(1.3)),
-    ): clients,
     Row("shared", "8 clients, one new system prompt", "tok/s", 3, (_best(1.5),)): shared_prompt,
     Row("rewrite", "Rewriting code", "tok/s", 5, (_best(1), _default(1.3))): rewrite,
     Row("json", "JSON under a six-field schema", "s", 8, (_best(1.8),)): schema,
     Row("pause", "Longest pause while a long prompt arrives", "s", 2, (_llama(10),)): pause,
     Row("overtake", "First token just behind a long prompt", "s", 2, (_best(5),)): overtake,
     Row("restart", "First token on a prompt seen before a restart", "s", 1, (_best(10),)): restart,
-    Row("memory", "Peak memory", "MB", 1, (_llama(margin=150),)): memory,
 }
 ROWS = list(WORKLOADS)
 
 
-async def measure(run: Run, rows: list[Row]) -> AsyncIterator[Result]:
+def measure(run: Run, rows: list[Row]) -> AsyncIterator[Result]:
+    return race_servers(run, {row: WORKLOADS[row] for row in rows}, (LLAMA, TUNED, OLLAMA))
+
+
+async def race_servers(
+    run: Run, workloads: dict[Row, Workload], peers: tuple[str, ...]
+) -> AsyncIterator[Result]:
     servers: dict[str, Server] = {FIRESIDE: Fireside(run.load)}
-    if program := run.program(LLAMA):
-        servers[LLAMA] = LlamaServer(run.load, program)
-    if program := run.program(TUNED):
-        servers[TUNED] = LlamaServer(run.load, program, *run.tuning)
-    if program := run.program(OLLAMA):
-        servers[OLLAMA] = Ollama(run.load, program)
+    for peer in peers:
+        if program := run.program(peer):
+            flags = run.tuning if peer == TUNED else []
+            kind = Ollama if peer == OLLAMA else LlamaServer
+            servers[peer] = kind(run.load, program, *flags)
     async with AsyncExitStack() as stack:
         for server in servers.values():
             await stack.enter_async_context(server)
         _check_templates(servers)
-        for row in rows:
-            if row.key == "memory" and sys.platform != "linux":
+        for row, workload in workloads.items():
+            if row.unit == "MB" and sys.platform != "linux":
                 print("memory is measured on Linux only", file=sys.stderr)
                 continue
-            entrants: dict[str, Entrant | None] = dict.fromkeys([FIRESIDE, LLAMA, TUNED, OLLAMA])
-            entrants |= {name: Entrant(server, WORKLOADS[row]) for name, server in servers.items()}
+            entrants: dict[str, Entrant | None] = dict.fromkeys([FIRESIDE, *peers])
+            entrants |= {name: Entrant(server, workload) for name, server in servers.items()}
             yield await run.race(row, entrants)
 
 
