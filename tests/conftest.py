@@ -1,15 +1,29 @@
 """Every test runs in a home of its own."""
 
 import os
+import signal
+import socket
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+from fireside.runtime.core import bindings
+
 pytest_plugins = ["tests.support.session"]
 
 FIRESIDE = str(Path(sys.executable).with_name("fireside"))
+# Every home shares this engine, and the CPU kernels that are compiled into this folder.
+ENGINE = os.environ[bindings.SETTING] = str(bindings.require())
+Path(sys.prefix, "lib/fireside").mkdir(exist_ok=True)
+bindings.activate()
+# A shell's background job ignores Ctrl-C, and the commands under test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+# A port that refuses every connection, so that no test can ask the real indexes.
+_closed = socket.socket()
+_closed.bind(("127.0.0.1", 0))
+NO_INDEX = f"http://127.0.0.1:{_closed.getsockname()[1]}"
 
 
 def isolate(folder, monkeypatch):
@@ -21,6 +35,8 @@ def isolate(folder, monkeypatch):
     # Test models are tiny and tests run side by side, where more threads only spin.
     (home / "config.toml").write_text("threads = 1\n")
     monkeypatch.setenv("FIRESIDE_HOME", str(home))
+    monkeypatch.setenv("FIRESIDE_ENGINE", ENGINE)
+    monkeypatch.setenv("FIRESIDE_ENGINE_INDEX", NO_INDEX)
     monkeypatch.setenv("FIRESIDE_KEEP_ALIVE", "60")
     monkeypatch.setenv("HOME", str(folder))
     monkeypatch.setenv("HF_HOME", str(folder / "huggingface"))
@@ -40,13 +56,23 @@ def fireside(*args, input="", **options):
 @pytest.fixture
 def home(tmp_path, monkeypatch):
     """A fresh `FIRESIDE_HOME`, whose background server ends with the test."""
-    from fireside.runtime.background import socket_path
+    from fireside.runtime.ipc.background import socket_path
 
     folder = isolate(tmp_path, monkeypatch)
-    socket = socket_path()
+    server = socket_path()
     yield folder
-    if socket.exists():
+    if server.exists():
         fireside("stop")
+
+
+@pytest.fixture
+def hub(home, monkeypatch):
+    """A loopback hub that the command under test pulls from."""
+    from tests.support.hub import Hub
+
+    with Hub() as server:
+        monkeypatch.setenv("HF_ENDPOINT", server.url)
+        yield server
 
 
 def pytest_addoption(parser):

@@ -9,7 +9,7 @@ import aiohttp
 import psutil
 import pytest
 
-from fireside.runtime.engine import disk
+from fireside.runtime.engine.cache import disk
 from tests.conftest import fireside
 from tests.support.models import install
 from tests.support.scripted import scripted_model

@@ -7,8 +7,8 @@ from unittest import mock
 
 import pytest
 
-from fireside.cli import machine
-from fireside.runtime.errors import EngineError
+from fireside.cli.commands import worker as worker_command
+from fireside.runtime.core.errors import EngineError
 from tests.conftest import fireside
 from tests.support.models import install, real_model
 from tests.support.scripted import scripted_model
@@ -34,9 +34,11 @@ def endless(home, tmp_path):
 
 def test_two_workers_hold_layers_and_give_one_machines_text(home):
     model = real_model("smollm2:135m")
-    alone = fireside("chat", model, *ASK)
-    assert "Paris" in alone.stdout, alone.stderr
-    fireside("stop")
+    # The one machine is a worker too: local weights are packed, and so round otherwise.
+    with Worker() as worker:
+        alone = fireside("chat", model, *ASK, "--workers", worker.address, *ALL_LAYERS)
+        assert alone.stdout.startswith("The capital of France is Paris."), alone.stderr
+        fireside("stop")
     with Worker("--memory", 0.11) as one, Worker("--memory", 0.11) as two:
         both = f"{one.address},{two.address}"
         split = fireside("chat", model, *ASK, "--workers", both, *ALL_LAYERS)
@@ -113,8 +115,8 @@ def test_a_worker_on_any_other_address_warns(capsys):
     listener = mock.Mock(getsockname=lambda: ("0.0.0.0", 50052))
     with (
         mock.patch("socket.create_server", return_value=listener),
-        mock.patch("fireside.runtime.setup.probe", side_effect=EngineError("stop here")),
+        mock.patch("fireside.runtime.install.probe.probe", side_effect=EngineError("stop here")),
         pytest.raises(EngineError),
     ):
-        machine.worker(host="0.0.0.0")
+        worker_command.worker(host="0.0.0.0")
     assert "no authentication or encryption" in capsys.readouterr().err

@@ -1,16 +1,22 @@
 """A backend in plain Python that keeps llama.cpp's rules, and asserts that callers do."""
 
 import pickle
+import random
+import sys
 import zlib
+from types import SimpleNamespace
 
 import numpy as np
 
-from fireside.runtime.engine.cache import PrefixCache
-from fireside.runtime.engine.drafters.ngrams import NgramDrafter
-from fireside.runtime.engine.job import Finished, Job, Piece, Started
-from fireside.runtime.engine.scheduler import Scheduler
-from fireside.runtime.engine.sequence import Sequence
-from fireside.runtime.settings import Sampling
+from fireside.runtime.core.settings import Sampling
+from fireside.runtime.engine.cache.prefix_cache import PrefixCache
+from fireside.runtime.engine.scheduling.scheduler import Scheduler
+from fireside.runtime.engine.scheduling.sequence import Sequence
+from fireside.runtime.engine.speculation.ngrams import NgramDrafter
+from fireside.runtime.engine.speculation.predicted import PredictedDrafter
+from fireside.runtime.engine.speculation.rule import Speculation
+from fireside.runtime.ipc.jobs import Finished, Job, Piece, Started
+from fireside.runtime.llama.backend import Shortlist
 
 WIDTH = 24
 END = 0
@@ -30,23 +36,48 @@ def cheap_drafts(pace, streams, most):
     return [1 + 0.01 * size for size in range(most + 1)]
 
 
-class Cell:
-    def __init__(self, token, adapter):
-        self.token, self.adapter = token, adapter
+def text(seed, length):
+    chance = random.Random(seed)
+    return [chance.randrange(1, WIDTH) for _ in range(length)]
+
+
+def image(token=-1, length=20, cells=None):
+    return SimpleNamespace(token=token, length=length, cells=cells or length)
+
+
+class Position:
+    """One position of a slot. An image's first also holds the cells that outnumber them."""
+
+    def __init__(self, token, adapter, cells=1):
+        self.token, self.adapter, self.cells = token, adapter, cells
+
+
+KINDS = ["full", "window", "recurrent"]
+WINDOW = 24
 
 
 class FakeBackend:
-    def __init__(self, slots=4, cells=4096, max_tokens=512, recurrent=False):
-        self.slots, self.cells, self.max_tokens = slots, cells, max_tokens
+    """`kind` is its cache's: full attention, a sliding window, or a recurrent state."""
+
+    def __init__(self, slots=4, cells=4096, max_tokens=512, kind="full", undo=0):
+        self.slots, self.cells, self.max_tokens, self.kind = slots, cells, max_tokens, kind
         self.max_outputs = slots + 8
-        self.rolls_back, self.needs_checkpoints = not recurrent, recurrent
+        self.recurrent, self.needs_checkpoints = kind == "recurrent", kind != "full"
+        self.undo = undo
         self.held = [[] for _ in range(slots)]
+        # For each slot, the first position whose cell in the window's layers is not yet recycled.
+        self.oldest = [0] * slots
         self.adapter = ""
         self.steps = []
+        self.refused = 0
+
+    @property
+    def positions(self):
+        return {position for held in self.held for position in held}
 
     @property
     def used(self):
-        return len({id(cell) for cells in self.held for cell in cells})
+        return sum(position.cells for position in self.positions)
 
     @property
     def fed(self):
@@ -55,11 +86,11 @@ class FakeBackend:
     def use_adapter(self, name):
         self.adapter = name
 
-    def decode(self, feeds):
+    def decode(self, feeds, wanted=None):
         count = sum(len(feed.tokens) for feed in feeds)
         assert 0 < count <= self.max_tokens
         assert sum(feed.outputs for feed in feeds) <= self.max_outputs
-        if self.used + count > self.cells:
+        if not self._has_room(count):
             return None
         self.steps.append(feeds)
         rows = []
@@ -68,53 +99,94 @@ class FakeBackend:
             tokens = self._add(feed.slot, feed.position, feed.tokens)
             ends = range(len(tokens) - feed.outputs + 1, len(tokens) + 1)
             rows += [logits_after(tokens[:end], self.adapter) for end in ends]
-        return np.array(rows, np.float32).reshape(-1, WIDTH)
+        logits = np.array(rows, np.float32).reshape(-1, WIDTH)
+        # As on a GPU, where it holds back all that was not asked for.
+        if not wanted or wanted.best > WIDTH:
+            return logits
+        tokens = logits.argpartition(-wanted.best)[:, -wanted.best :]
+        whole = {row: logits[row] for row in wanted.whole}
+        return Shortlist(tokens, np.take_along_axis(logits, tokens, 1), whole)
 
     def decode_image(self, slot, position, image):
-        if self.used + image.length > self.cells:
+        if not self._has_room(image.cells):
             return False
         self._add(slot, position, [image.token] * image.length)
+        self.held[slot][position].cells += image.cells - image.length
         return True
 
+    def _has_room(self, count):
+        fits = self.used + count <= self.cells
+        self.refused += not fits
+        return fits
+
     def _add(self, slot, position, tokens):
-        cells = self.held[slot]
-        assert position == len(cells)
-        cells += [Cell(token, self.adapter) for token in tokens]
-        assert {cell.adapter for cell in cells} == {self.adapter}
-        return [cell.token for cell in cells]
+        held = self.held[slot]
+        assert position == len(held)
+        if self.kind == "window":
+            assert self.oldest[slot] <= _window_start(position), "the window has lost cells"
+            self.oldest[slot] = _window_start(position)
+        held += [Position(token, self.adapter) for token in tokens]
+        assert {each.adapter for each in held} == {self.adapter}
+        return [each.token for each in held]
 
     def cut(self, slot, length):
-        assert length == 0 or self.rolls_back
+        if self.recurrent and length:
+            [feed] = [feed for feed in self.steps[-1] if feed.slot == slot]
+            assert 0 < len(self.held[slot]) - length <= len(feed.draft)
+            if len(feed.tokens) > self.undo + 1:
+                length = feed.position
         del self.held[slot][length:]
+        if not length:
+            self.oldest[slot] = 0
+        return length
 
-    def reach(self, slot):
-        return self.saved_reach(len(self.held[slot]))
+    def shortest_resumable(self, slot):
+        if self.kind == "window":
+            return self.oldest[slot] and self.oldest[slot] + WINDOW - 1
+        return self.shortest_resumable_saved(len(self.held[slot]))
 
-    def saved_reach(self, length):
-        return 0 if self.rolls_back else length
+    def shortest_resumable_saved(self, length):
+        whole = self.kind == "full" or (self.kind == "window" and length < WINDOW)
+        return 0 if whole else length
 
     def resume(self, source, target, length, checkpoint):
         assert source == target or not self.held[target]
-        cells = self.held[source][:length]
-        assert len(cells) == length
-        if length < self.reach(source):
-            assert pickle.loads(checkpoint) == [(cell.token, cell.adapter) for cell in cells]
-        self.held[target] = cells
+        held = self.held[source][:length]
+        assert len(held) == length
+        oldest = self.oldest[source]
+        if length < self.shortest_resumable(source):
+            assert checkpoint == _state(held)
+            oldest = _window_start(length)
+        self.held[target], self.oldest[target] = held, oldest
         return True
 
     def state_size(self, slot):
         return len(self.save(slot))
 
     def save(self, slot, *, checkpoint=False):
-        return memoryview(pickle.dumps([(cell.token, cell.adapter) for cell in self.held[slot]]))
+        return _state(self.held[slot])
 
     def restore(self, slot, state):
         assert not self.held[slot]
-        cells = [Cell(*pair) for pair in pickle.loads(state)]
-        if self.used + len(cells) > self.cells:
+        held = [Position(*fields) for fields in pickle.loads(state)]
+        if not self._has_room(sum(position.cells for position in held)):
             return False
-        self.held[slot] = cells
+        self.held[slot], self.oldest[slot] = held, _window_start(len(held))
         return True
+
+
+def _window_start(position):
+    return max(0, position - WINDOW + 1)
+
+
+def _state(held):
+    fields = [(each.token, sys.intern(each.adapter), each.cells) for each in held]
+    return memoryview(pickle.dumps(fields))
+
+
+class NoDrafts(NgramDrafter):
+    def draft(self, streams, drafts):
+        pass
 
 
 class FakeVocabulary:
@@ -131,11 +203,21 @@ class FakeVocabulary:
 class Rig:
     """A scheduler on a backend, with what each job has reported."""
 
-    def __init__(self, backend, ram=10**9, archive=None, vocabulary=None, drafters=None):
+    def __init__(
+        self,
+        backend,
+        ram=10**9,
+        disk_tier=None,
+        vocabulary=None,
+        ngrams=True,
+        predictor=None,
+        banned=(),
+    ):
         self.backend = backend
-        self.cache = PrefixCache(backend, ram, archive)
-        drafters = drafters or (lambda slot, seeded: [NgramDrafter()])
-        self.scheduler = Scheduler(backend, self.cache, drafters, banned=[])
+        self.cache = PrefixCache(backend, ram, disk_tier)
+        costly = PredictedDrafter(predictor) if predictor else None
+        speculation = Speculation(NgramDrafter() if ngrams else NoDrafts(), costly)
+        self.scheduler = Scheduler(backend, self.cache, speculation, list(banned))
         self.vocabulary = vocabulary or FakeVocabulary()
         self.sequences, self.text, self.cached, self.finished = [], {}, {}, []
 
@@ -145,7 +227,9 @@ class Rig:
         vocabulary = self.vocabulary
         if endless:
             vocabulary.ends = frozenset()
-        sequence = Sequence(job, prompt, vocabulary, self.backend.cells - len(prompt), tiles)
+        extra = sum(tile.cells - tile.length for tile in (tiles or {}).values())
+        room = self.backend.cells - len(prompt) - extra
+        sequence = Sequence(job, prompt, vocabulary, room, tiles)
         self.sequences.append(sequence)
         self.text[job.id] = b""
         self.scheduler.add(sequence)

@@ -5,7 +5,7 @@ import json
 import threading
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote, urlsplit
+from urllib.parse import parse_qs, unquote, urlsplit
 
 COMMIT = "c0ffee" * 6 + "c0ff"
 
@@ -15,14 +15,17 @@ class Hub(ThreadingHTTPServer):
 
     daemon_threads = True
 
-    def __init__(self):
-        super().__init__(("127.0.0.1", 0), _Handler)
+    def __init__(self, port=0):
+        super().__init__(("127.0.0.1", port), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repos = {}
         # Each request's method, target and headers.
         self.requests = []
         # Sizes and checksums to claim in place of the true ones, by path.
         self.sizes, self.checksums = {}, {}
+        self.lists_sizes = True
+        # The revisions at which a file's ETag is no checksum.
+        self.opaque = []
         # A status and headers to answer every request with.
         self.refusal = None
         # No byte of a file from this offset on is sent until `release` is set, or ever if `drops`.
@@ -31,6 +34,11 @@ class Hub(ThreadingHTTPServer):
         self.ignores_range = False
         # Another Hub, to which downloads are redirected.
         self.storage = None
+        # By "listing", "HEAD" or "GET", what befalls the next such requests, in turn: None for
+        # nothing, "hang up", a status and headers, or the offset at which a download breaks.
+        self.faults = {}
+        # The answer to any search, as rows or as bytes, and the queries that came.
+        self.found, self.queries = [], []
 
     def __enter__(self):
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
@@ -60,32 +68,44 @@ class _Handler(BaseHTTPRequestHandler):
         words = unquote(urlsplit(self.path).path).split("/")[1:]
         listing = words[0] == "api"
         repo = "/".join(words[2:4] if listing else words[:2])
-        if hub.refusal:
-            self._head(*hub.refusal)
+        faults = hub.faults.get("listing" if listing else self.command)
+        self.fault = faults.pop(0) if faults else hub.refusal
+        if self.fault == "hang up":
+            return
+        if isinstance(self.fault, tuple):
+            self._head(*self.fault)
+        elif words == ["api", "models"]:
+            hub.queries.append(parse_qs(urlsplit(self.path).query))
+            self._send(hub.found)
         elif repo not in hub.repos:
             self._head(404, {"X-Error-Code": "RepoNotFound"})
         elif listing:
             self._list(repo)
         else:
             with suppress(ConnectionError):
-                self._file(repo, "/".join(words[4:]))
+                self._file(repo, words[3], "/".join(words[4:]))
 
     do_HEAD = do_GET
 
     def _list(self, repo):
+        hub = self.server
         files = [
-            {"rfilename": path, "size": self.server.sizes.get(path, len(data))}
-            for path, data in self.server.repos[repo].items()
+            {"rfilename": path, "size": hub.sizes.get(path, len(data)) if hub.lists_sizes else None}
+            for path, data in hub.repos[repo].items()
         ]
-        body = json.dumps({"id": repo, "sha": COMMIT, "siblings": files}).encode()
+        self._send({"id": repo, "sha": COMMIT, "siblings": files})
+
+    def _send(self, value):
+        body = value if isinstance(value, bytes) else json.dumps(value).encode()
         self._head(200, {"Content-Length": len(body)})
         self.wfile.write(body)
 
-    def _file(self, repo, path):
+    def _file(self, repo, revision, path):
         hub, data = self.server, self.server.repos[repo][path]
+        checksum = hub.checksums.get(path, hashlib.sha256(data).hexdigest())
         facts = {
             "X-Repo-Commit": COMMIT,
-            "X-Linked-Etag": hub.checksums.get(path, hashlib.sha256(data).hexdigest()),
+            "X-Linked-Etag": "a" * 48 if revision in hub.opaque else checksum,
             "X-Linked-Size": hub.sizes.get(path, len(data)),
         }
         if hub.storage:
@@ -97,7 +117,8 @@ class _Handler(BaseHTTPRequestHandler):
         self._head(206 if ranged else 200, facts | {"Content-Length": end - start})
         if self.command == "HEAD":
             return
-        pause = end if hub.stop_at is None else max(start, min(end, hub.stop_at))
+        stop_at = hub.stop_at if self.fault is None else self.fault
+        pause = end if stop_at is None else max(start, min(end, stop_at))
         self.wfile.write(data[start:pause])
         if pause < end and not hub.drops:
             hub.stopped.set()

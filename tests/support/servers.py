@@ -15,7 +15,7 @@ import httpx
 import psutil
 import pytest
 
-from fireside.runtime import background
+from fireside.runtime.ipc import background
 from tests.conftest import FIRESIDE
 
 

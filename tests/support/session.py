@@ -5,12 +5,15 @@ import asyncio
 import psutil
 import pytest
 
-from fireside.runtime import chat
-from fireside.runtime.pool import Pool
-from fireside.runtime.request import ChatRequest, Target
-from fireside.runtime.settings import LoadOptions, Sampling
+from fireside.runtime.core import config
+from fireside.runtime.core.requests import ChatRequest, Target
+from fireside.runtime.core.settings import LoadOptions, Sampling
+from fireside.runtime.models import generate
+from fireside.runtime.models.registry import Registry
+from fireside.runtime.models.resolve import resolve
+from fireside.runtime.store.library import Library
+from fireside.templates.conversation import Conversation, Message
 from fireside.templates.events import Notice
-from fireside.templates.messages import Conversation, Message
 from fireside.templates.reply import fold
 
 
@@ -23,15 +26,19 @@ def request(model, *content, load=None, think=None, messages=None, **fields):
 class Session:
     def __init__(self, runner):
         self.run = runner.run
-        self.pool = Pool()
+        self.registry = Registry()
         self.notices = []
 
     def notify(self, event):
         if isinstance(event, Notice):
             self.notices.append(event.text)
 
+    def generate(self, *requests):
+        resolved = resolve(requests[0].target, config.read(), Library())
+        return generate.generate(self.registry, resolved, list(requests), self.notify)
+
     async def reply(self, request):
-        async with chat.generate(self.pool, request, self.notify) as generation:
+        async with self.generate(request) as [generation]:
             return fold([event async for event in generation])
 
     def ask(self, *arguments, **fields):
@@ -45,7 +52,7 @@ class Session:
 
     def engines(self):
         children = psutil.Process().children()
-        return [child for child in children if "engine.child" in " ".join(child.cmdline())]
+        return [child for child in children if "engine.main" in " ".join(child.cmdline())]
 
 
 @pytest.fixture
@@ -53,4 +60,4 @@ def session(home):
     with asyncio.Runner() as runner:
         session = Session(runner)
         yield session
-        session.run(session.pool.unload())
+        session.run(session.registry.unload())

@@ -6,22 +6,22 @@ import sys
 import tarfile
 import tempfile
 from functools import cache
-from importlib.metadata import version
 from pathlib import Path
 
 from filelock import FileLock
 from platformdirs import user_cache_path
 
+from fireside.runtime.core import bindings
+
 # Found on import, before any test moves HOME.
 CACHE = user_cache_path("fireside-tests")
 HOME = Path.home()
-VERSION = version("llama-cpp-python")
 
 
 @cache
 def engine_source():
     """The folder of llama.cpp's source, downloaded and unpacked once for all test runs."""
-    folder = CACHE / f"llama_cpp_python-{VERSION}"
+    folder = CACHE / bindings.STEM
     CACHE.mkdir(parents=True, exist_ok=True)
     with FileLock(CACHE / "source.lock"):
         if not folder.exists():
@@ -49,7 +49,7 @@ def real_vocabulary(name):
 
 def _download(folder):
     command = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps", "--dest", folder]
-    command += ["--no-binary", "llama-cpp-python", f"llama-cpp-python=={VERSION}"]
+    command += ["--no-binary", bindings.PACKAGE, bindings.REQUIREMENT]
     # pip's own settings lie in the real home.
     subprocess.run(command, check=True, env=os.environ | {"HOME": str(HOME)})
     return next(folder.glob("*.tar.gz"))

@@ -1,0 +1,54 @@
+"""A scheduler on the real library, whose logits can be compared with those of a fresh context."""
+
+import numpy as np
+
+from fireside.runtime.engine.predictors import load_head
+from fireside.runtime.ipc.plan import DRAFT_ROWS
+from fireside.runtime.llama.backend import Feed
+from fireside.runtime.llama.context import Context
+from fireside.runtime.llama.vocabulary import Vocabulary
+from tests.support.fake_backend import Rig
+from tests.support.placements import plan
+
+
+class Checked(Rig):
+    """Keeps each row of logits that a token was chosen from."""
+
+    def __init__(self, model, slots, pool=2048, undo=0, head=None, **options):
+        shape = plan(model.place, slots, pool, undo=undo, head=bool(head))
+        context = Context(model, shape)
+        if head:
+            options["predictor"] = load_head(head, model, context, shape)
+        decode = context.decode
+
+        def with_whole_rows(feeds, wanted=None):
+            every = range(sum(feed.outputs for feed in feeds))
+            return decode(feeds, wanted and wanted._replace(whole=every))
+
+        context.decode = with_whole_rows
+        super().__init__(context, vocabulary=Vocabulary(model.pointer), **options)
+        self.model, self.rows = model, {}
+
+    def submit(self, *arguments, **fields):
+        job = super().submit(*arguments, **fields)
+        sequence, rows = self.sequences[job], self.rows.setdefault(job, [])
+        advance = sequence.advance
+        sequence.advance = lambda row, sampled: (rows.append(row.copy()), advance(row, sampled))
+        return job
+
+    def error(self, job, change=None):
+        """The largest difference from the logits of a fresh context."""
+        sequence = self.sequences[job]
+        tokens = sequence.tokens[:-1].tolist()
+        if change is not None:
+            tokens[change] ^= 1
+        cold = Context(self.model, plan(self.model.place))
+        start = sequence.prompt_length - 1
+        for position in range(0, start, 128):
+            cold.decode([Feed(0, position, tokens[position : min(start, position + 128)], 0)])
+        rows = []
+        for position in range(start, len(tokens), DRAFT_ROWS):
+            run = tokens[position : position + DRAFT_ROWS]
+            rows += list(cold.decode([Feed(0, position, run, len(run))]).copy())
+        cold.close()
+        return np.abs(np.array(rows) - np.array(self.rows[job])).max()

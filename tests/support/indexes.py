@@ -1,0 +1,111 @@
+"""Indexes of prebuilt engines on loopback, laid out as the bindings' author lays out theirs."""
+
+import hashlib
+import io
+import threading
+import zipfile
+from contextlib import suppress
+from functools import cache
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+from packaging.tags import sys_tags
+
+from fireside.runtime.core import bindings
+from tests.conftest import ENGINE
+
+PLATFORM = next(iter(sys_tags())).platform
+WHEEL = f"{bindings.STEM}-py3-none-{PLATFORM}.whl"
+
+
+def packed(files):
+    """A wheel's bytes."""
+    data = io.BytesIO()
+    with zipfile.ZipFile(data, "w") as archive:
+        for name, content in ({f"{bindings.STEM}.dist-info/WHEEL": ""} | files).items():
+            archive.writestr(name, content)
+    return data.getvalue()
+
+
+@cache
+def real_wheel(sabotage=""):
+    """The engine that the tests run on, with code to run at the end of its import."""
+    root = Path(ENGINE)
+    patterns = ["llama_cpp/*.py", "llama_cpp/lib/*", "include/*", f"{bindings.STEM}.dist-info/M*"]
+    paths = [path for pattern in patterns for path in root.glob(pattern)]
+    files = {str(path.relative_to(root)): path.read_bytes() for path in paths}
+    files["llama_cpp/__init__.py"] += f"\n{sabotage}\n".encode()
+    return packed(files)
+
+
+def without_engine(monkeypatch):
+    """Make the current home that of a new user, even if this environment has an engine."""
+    monkeypatch.delenv("FIRESIDE_ENGINE")
+    bindings.store().mkdir(parents=True, exist_ok=True)
+    bindings._replaced().touch()
+
+
+class Indexes(ThreadingHTTPServer):
+    """Serves `wheels`, a dict of wheels' bytes by file name for each index, such as `cpu`."""
+
+    daemon_threads = True
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}/whl"
+        self.wheels, self.paths = {}, []
+        self.checksum = None
+        # The most bytes that one answer gets before its connection breaks.
+        self.breaks_at = None
+        # Each download stops halfway until this is set.
+        self.release = threading.Event()
+        self.release.set()
+
+    def __enter__(self):
+        threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
+        return self
+
+    def __exit__(self, *_):
+        self.release.set()
+        self.shutdown()
+        self.server_close()
+
+    def downloads(self):
+        return [path.removeprefix("/releases/") for path in self.paths if path.endswith(".whl")]
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def log_message(self, *_):
+        pass
+
+    def do_GET(self):
+        server = self.server
+        server.paths.append(self.path)
+        _, place, index, name = self.path.split("/")[:4]
+        if index not in server.wheels:
+            self.send_error(404)
+        elif place == "whl":
+            self._list(index)
+        else:
+            with suppress(ConnectionError):
+                self._send(server.wheels[index][name])
+
+    def _list(self, index):
+        links = [
+            f'<a href="/releases/{index}/{name}#sha256='
+            f'{self.server.checksum or hashlib.sha256(data).hexdigest()}">{name}</a><br>'
+            for name, data in self.server.wheels[index].items()
+        ]
+        self.send_response(200)
+        self.end_headers()
+        self.wfile.write("\n".join(links).encode())
+
+    def _send(self, data):
+        rest = data[int(self.headers["Range"].removeprefix("bytes=").rstrip("-")) :]
+        self.send_response(206)
+        self.send_header("Content-Length", str(len(rest)))
+        self.end_headers()
+        rest = rest[: self.server.breaks_at]
+        self.wfile.write(rest[: len(rest) // 2])
+        self.server.release.wait()
+        self.wfile.write(rest[len(rest) // 2 :])

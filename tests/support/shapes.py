@@ -1,0 +1,247 @@
+"""Files with the real shapes of the catalogue's models and no weights, which take no disk space.
+
+The dimensions are those of the models' public configurations. Each tensor's type follows the usual
+recipe of the quant, so a file's size is near the real one's but not equal to it. The feed-forward
+widths of Gemma's and gpt-oss's draft heads are estimates.
+"""
+
+import math
+import os
+
+import numpy as np
+from gguf import GGML_QUANT_SIZES, GGUFWriter
+from gguf import GGMLQuantizationType as Type
+
+F32, Q4_0, Q4_K, Q5_K, Q6_K, Q8_0 = Type.F32, Type.Q4_0, Type.Q4_K, Type.Q5_K, Type.Q6_K, Type.Q8_0
+ALIGNMENT = 32
+
+
+def write(path, architecture, vocabulary, settings, tensors):
+    """`tensors` gives each name a type and then its dimensions, in ggml's order."""
+    writer = GGUFWriter(path, architecture)
+    writer.add_tokenizer_model("none")
+    writer.add_vocab_size(vocabulary)
+    writer.add_layer_norm_rms_eps(1e-6)
+    for key, value in settings.items():
+        add = writer.add_array if isinstance(value, list) else writer.add_uint32
+        add(f"{architecture}.{key}", value)
+    total = 0
+    for name, (kind, *dimensions) in tensors.items():
+        block, block_bytes = GGML_QUANT_SIZES[kind]
+        size = math.prod(dimensions) // block * block_bytes
+        whole = name if name.endswith(("bias", ".scale", "ssm_a")) else f"{name}.weight"
+        writer.add_tensor_info(whole, dimensions[::-1], np.dtype("float32"), size, raw_dtype=kind)
+        total += size + -size % ALIGNMENT
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    writer.close()
+    os.truncate(path, path.stat().st_size + ALIGNMENT + total)
+    return path
+
+
+def basics(layers, width, ff, heads, kv_heads, head, context):
+    return {
+        "block_count": layers,
+        "embedding_length": width,
+        "feed_forward_length": ff,
+        "attention.head_count": heads,
+        "attention.head_count_kv": kv_heads,
+        "attention.key_length": head,
+        "attention.value_length": head,
+        "context_length": context,
+    }
+
+
+def experts(count, used, ff):
+    return {"expert_count": count, "expert_used_count": used, "expert_feed_forward_length": ff}
+
+
+def ends(width, vocabulary, embeddings, output=None):
+    tensors = {"token_embd": (embeddings, width, vocabulary), "output_norm": (F32, width)}
+    return tensors | ({"output": (output, width, vocabulary)} if output else {})
+
+
+def norms(width, *names):
+    return dict.fromkeys(names, (F32, width))
+
+
+def attention(kind, width, queries, keys):
+    tensors = dict.fromkeys(["attn_k", "attn_v"], (kind, width, keys))
+    return tensors | {"attn_q": (kind, width, queries), "attn_output": (kind, queries, width)}
+
+
+def feed_forward(kind, down, width, ff, suffix="", count=()):
+    tensors = dict.fromkeys([f"ffn_gate{suffix}", f"ffn_up{suffix}"], (kind, width, ff, *count))
+    return tensors | {f"ffn_down{suffix}": (down, ff, width, *count)}
+
+
+def block(layer, tensors):
+    return {f"blk.{layer}.{name}": tensor for name, tensor in tensors.items()}
+
+
+def finer(kind, layer, layers):
+    """Q4_K_M gives six bits to some tensors of the first and last layers, and of every third."""
+    eighth = layers // 8
+    chosen = layer < eighth or layer >= 7 * layers // 8 or (layer - eighth) % 3 == 2
+    return Q6_K if chosen and kind == Q4_K else kind
+
+
+def llama(folder, layers, width, ff, heads, *, kind=Q4_K, tied=False):
+    head, words = width // heads, 128256
+    tensors = ends(width, words, finer(kind, 0, 8)) if tied else ends(width, words, kind, Q6_K)
+    for layer in range(layers):
+        own = norms(width, "attn_norm", "ffn_norm") | attention(kind, width, width, 8 * head)
+        tensors |= block(layer, own | feed_forward(kind, finer(kind, layer, layers), width, ff))
+    settings = basics(layers, width, ff, heads, 8, head, 131072)
+    return write(folder / "model.gguf", "llama", words, settings, tensors), None
+
+
+def qwen(folder, layers, width, ff, heads, kv_heads, values, *, tied=False, moe=False, apart=False):
+    """`values` counts the value heads of a recurrent layer. The draft head may lie `apart`."""
+    words, inner = 248320, 128 * values
+    mixed, kind = 4096 + inner, Q8_0 if moe else Q4_K
+    settings = basics(layers + 1, width, ff, heads, kv_heads, 256, 262144)
+    settings |= {"rope.dimension_count": 64, "rope.dimension_sections": [11, 11, 10, 0]}
+    settings |= {"ssm.conv_kernel": 4, "ssm.state_size": 128, "ssm.group_count": 16}
+    settings |= {"ssm.time_step_rank": values, "ssm.inner_size": inner}
+    settings |= {"full_attention_interval": 4, "nextn_predict_layers": 1}
+    if moe:
+        settings |= experts(256, 8, ff) | {"expert_shared_feed_forward_length": ff}
+    blocks = []
+    for layer in range(layers + 1):
+        fine = finer(kind, layer, layers)
+        own = norms(width, "attn_norm", "post_attention_norm")
+        if layer % 4 == 3 or layer == layers:
+            own |= attention(kind, width, 256 * heads, 256 * kv_heads)
+            own |= norms(256, "attn_q_norm", "attn_k_norm") | {"attn_q": (kind, width, 512 * heads)}
+        else:
+            own |= {"attn_qkv": (fine, width, mixed), "attn_gate": (kind, width, inner)}
+            own |= {"ssm_conv1d": (F32, 4, mixed), "ssm_out": (kind, inner, width)}
+            own |= dict.fromkeys(["ssm_alpha", "ssm_beta"], (kind, width, values))
+            own |= norms(values, "ssm_dt.bias", "ssm_a") | norms(128, "ssm_norm")
+        if moe:
+            own |= feed_forward(Q4_K, Q5_K, width, ff, "_exps", [256])
+            own |= feed_forward(kind, kind, width, ff, "_shexp")
+            own |= {"ffn_gate_inp": (F32, width, 256), "ffn_gate_inp_shexp": (F32, width)}
+        else:
+            own |= feed_forward(kind, fine, width, ff)
+        blocks.append(own)
+    blocks[-1] |= norms(width, "nextn.enorm", "nextn.hnorm")
+    blocks[-1]["nextn.eh_proj"] = (Q8_0, 2 * width, width)
+
+    def file(name, chosen, settings):
+        tensors = ends(width, words, Q6_K) if tied else ends(width, words, kind, Q6_K)
+        for layer in chosen:
+            tensors |= block(layer, blocks[layer])
+        return write(folder / name, "qwen35moe" if moe else "qwen35", words, settings, tensors)
+
+    if not apart:
+        return (file("model.gguf", range(layers + 1), settings),) * 2
+    alone = settings | {"block_count": layers, "nextn_predict_layers": 0}
+    return file("model.gguf", range(layers), alone), file("head.gguf", [layers], settings)
+
+
+def gemma(folder, layers, width, ff, heads, kv_heads, *, shared=0, period=6, moe=False):
+    """`kv_heads` is for a window layer and for a full one. The small models have `shared` ones."""
+    words, per_layer = 262144, 256 * bool(shared)
+
+    def describe(windows, width, ff):
+        counts = [kv_heads[not window] for window in windows]
+        settings = basics(len(windows), width, ff, heads, counts, 512, 2**17 if shared else 2**18)
+        settings |= dict.fromkeys(["attention.key_length_swa", "attention.value_length_swa"], 256)
+        settings |= {"rope.dimension_count": 512, "rope.dimension_count_swa": 256}
+        settings["attention.sliding_window"] = 512 if shared else 1024
+        return settings | {"attention.sliding_window_pattern": windows}
+
+    def layer_of(window, kind, width, ff, own_cache):
+        head = 256 if window else 512
+        own = norms(width, "attn_norm", "post_attention_norm", "ffn_norm", "post_ffw_norm")
+        own |= attention(kind, width, head * heads, head * kv_heads[not window])
+        own |= norms(head, "attn_q_norm", "attn_k_norm") | norms(1, "layer_output_scale")
+        # In the large models a full layer's keys are its values too.
+        lacks = [] if window or shared else ["attn_v"]
+        for name in lacks if own_cache else ["attn_k", "attn_v", "attn_k_norm"]:
+            del own[name]
+        return own | feed_forward(kind, kind, width, ff)
+
+    windows = [(layer + 1) % period > 0 for layer in range(layers)]
+    # E2B doubles the feed-forward width of the layers that share a cache.
+    widths = [ff * (2 if period == 5 and n >= layers - shared else 1) for n in range(layers)]
+    settings = describe(windows, width, widths) | (experts(128, 8, 704) if moe else {})
+    settings["attention.shared_kv_layers"] = shared
+    settings["embedding_length_per_layer_input"] = per_layer
+    tensors = ends(width, words, Q8_0) | norms(256, "rope_freqs")
+    if per_layer:
+        tensors["per_layer_token_embd"] = (Q4_0, per_layer * layers, words)
+        tensors["per_layer_model_proj"] = (Type.F16, width, per_layer * layers)
+        tensors |= norms(per_layer, "per_layer_proj_norm")
+    for layer, window in enumerate(windows):
+        own = layer_of(window, Q4_0, width, widths[layer], layer < layers - shared)
+        if per_layer:
+            own |= {"inp_gate": (Q4_0, width, per_layer), "proj": (Q4_0, per_layer, width)}
+            own |= norms(width, "post_norm")
+        if moe:
+            own |= feed_forward(Q4_0, Q4_0, width, 704, "_exps", [128])
+            own |= norms(width, "pre_ffw_norm_2", "post_ffw_norm_1", "post_ffw_norm_2")
+            own |= {"ffn_gate_inp": (F32, width, 128), "ffn_gate_inp.scale": (F32, width)}
+        tensors |= block(layer, own)
+    model = write(folder / "model.gguf", "gemma4", words, settings, tensors)
+
+    small, windows = 256 if shared else 1024, [True, True, True, False]
+    settings = describe(windows, small, 8 * small)
+    settings |= {"nextn_predict_layers": 4, "embedding_length_out": width}
+    tensors = ends(small, words, Q8_0) | norms(256, "rope_freqs")
+    tensors["nextn.pre_projection"] = (Q8_0, 2 * width, small)
+    tensors["nextn.post_projection"] = (Q8_0, small, width)
+    for layer, window in enumerate(windows):
+        tensors |= block(layer, layer_of(window, Q8_0, small, 8 * small, False))
+    return model, write(folder / "head.gguf", "gemma4-assistant", words, settings, tensors)
+
+
+def gpt_oss(folder, layers, count):
+    width, words = 2880, 201088
+    settings = basics(layers, width, width, 64, 8, 64, 131072) | experts(count, 4, width)
+    settings["attention.sliding_window"] = 128
+    tensors = ends(width, words, Q8_0, Q8_0)
+    own = norms(width, "attn_norm", "post_attention_norm", "attn_output.bias")
+    own |= attention(Q8_0, width, 4096, 512) | norms(64, "attn_sinks")
+    own |= feed_forward(Type.MXFP4, Type.MXFP4, width, width, "_exps", [count])
+    own |= {f"ffn_{name}_exps.bias": (F32, width, count) for name in ("gate", "up", "down")}
+    own |= {"ffn_gate_inp": (F32, width, count), "ffn_gate_inp.bias": (F32, count)}
+    for layer in range(layers):
+        tensors |= block(layer, own)
+    model = write(folder / "model.gguf", "gpt-oss", words, settings, tensors)
+
+    settings = basics(1, width, 16384, 64, 8, 64, 131072)
+    settings |= {"target_layers": [2, layers // 2, layers - 3], "target_hidden_size": width}
+    own = norms(width, "attn_norm", "attn_norm_2", "ffn_norm")
+    own |= attention(Q8_0, 2 * width, 4096, 512) | {"attn_output": (Q8_0, 4096, width)}
+    tensors = ends(width, words, Q8_0) | {"fc": (Q8_0, 3 * width, width)}
+    tensors |= block(0, own | feed_forward(Q8_0, Q8_0, width, 16384))
+    return model, write(folder / "head.gguf", "eagle3", words, settings, tensors)
+
+
+def _shape(family, *dimensions, **features):
+    return lambda folder: family(folder, *dimensions, **features)
+
+
+# Each writes a model into a folder, and returns its path and that of the file with its draft head.
+SHAPES = {
+    "qwen3.5:0.8b": _shape(qwen, 24, 1024, 3584, 8, 2, 16, tied=True),
+    "qwen3.5:4b": _shape(qwen, 32, 2560, 9216, 16, 4, 32, tied=True),
+    "qwen3.5:9b": _shape(qwen, 32, 4096, 12288, 16, 4, 32),
+    "qwen3.8:27b": _shape(qwen, 64, 5120, 17408, 24, 4, 48, apart=True),
+    "qwen3.6:35b": _shape(qwen, 40, 2048, 512, 16, 2, 32, moe=True),
+    "gemma4:e2b": _shape(gemma, 35, 1536, 6144, 8, (1, 1), shared=20, period=5),
+    "gemma4:e4b": _shape(gemma, 42, 2560, 10240, 8, (2, 2), shared=18),
+    "gemma4:12b": _shape(gemma, 48, 3840, 15360, 16, (8, 1)),
+    "gemma4:26b": _shape(gemma, 30, 2816, 2112, 16, (8, 2), moe=True),
+    "gemma4:31b": _shape(gemma, 60, 5376, 21504, 32, (16, 4)),
+    "gpt-oss:20b": _shape(gpt_oss, 24, 32),
+    "gpt-oss:120b": _shape(gpt_oss, 36, 128),
+    "llama3.2:1b": _shape(llama, 16, 2048, 8192, 32, kind=Q8_0, tied=True),
+    "llama3.2:3b": _shape(llama, 28, 3072, 8192, 24, tied=True),
+    "llama3.1:8b": _shape(llama, 32, 4096, 14336, 32),
+    "llama3.3:70b": _shape(llama, 80, 8192, 28672, 64),
+}
