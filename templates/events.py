@@ -5,6 +5,10 @@ from typing import Literal
 from msgspec import Struct
 
 Finish = Literal["stop", "length", "tool_calls"]
+# Why fireside closed a thought that the model would have gone on with.
+ThinkingCut = Literal[
+    "budget", "time", "effort", "confident", "loop", "max_tokens", "context", "user"
+]
 
 
 class Thinking(Struct, frozen=True, tag=True):
@@ -77,6 +81,9 @@ class Done(Struct, frozen=True, tag=True):
     stop: str | None = None
     # Whether the prompt was cut to fit, which only a request to fill a gap can allow.
     truncated: bool = False
+    thinking_cut: ThinkingCut | None = None
+    # That of the answer among a request's choices.
+    probability: float | None = None
 
 
 Event = Thinking | Text | CallStarted | CallArguments | Logprob | Progress | Notice | Done

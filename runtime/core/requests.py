@@ -14,6 +14,7 @@ Token = Count
 Bias = Annotated[float, Meta(ge=-100, le=100)]
 Alternatives = Annotated[int, Meta(ge=0, le=20)]
 Length = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+Seconds = Annotated[float, Meta(ge=0, le=10**6)]
 
 
 class Target(Struct, frozen=True, omit_defaults=True):
@@ -55,6 +56,7 @@ class ChatRequest(Struct, omit_defaults=True):
     # None allows whatever context remains.
     max_tokens: Length | None = None
     think_budget: Length | None = None
+    think_seconds: Seconds | None = None
     stop: list[str] = []
     grammar: Grammar | None = None
     logit_bias: dict[Token, Bias] = {}
