@@ -2,7 +2,7 @@
 
 import random
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,7 +27,9 @@ SPARE = 8
 class Sampler:
     """One request's settings and random numbers."""
 
-    def __init__(self, sampling: Sampling, bias: dict[int, float]) -> None:
+    def __init__(
+        self, sampling: Sampling, bias: dict[int, float], piece: Callable[[int], bytes]
+    ) -> None:
         temperature = sampling.temperature or 0.0
         top_k = (sampling.top_k or 2**31) if temperature else 1
         top_p = 1.0 if sampling.top_p is None else sampling.top_p

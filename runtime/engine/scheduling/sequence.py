@@ -6,6 +6,7 @@ from typing import Literal
 from fireside.runtime.engine.cache.prefix import Query
 from fireside.runtime.engine.cache.slots import Slot
 from fireside.runtime.engine.sampling.constraints import Constraints, ReplyVocabulary
+from fireside.runtime.engine.sampling.healing import Healing
 from fireside.runtime.engine.sampling.sampler import Sampler, likeliest, log_softmax, sample
 from fireside.runtime.ipc.jobs import Job, Piece
 from fireside.runtime.llama.backend import Logits, Tile
@@ -25,13 +26,15 @@ class Sequence:
         vocabulary: ReplyVocabulary,
         room: int,
         tiles: dict[int, Tile] | None = None,
+        healing: Healing | None = None,
     ) -> None:
         """`room` is the context left after the prompt; `tiles` are its images, by position."""
         self.job = job
         self.tokens = array("q", prompt)
         self.prompt_length = len(prompt)
         self.tiles = tiles or {}
-        self.sampler = Sampler(job.sampling, job.logit_bias)
+        self.sampler = Sampler(job.sampling, job.logit_bias, vocabulary.piece)
+        self._healing = healing or Healing()
         self.seeded = job.sampling.seed is not None
         self.finish: Literal["stop", "length"] | None = None
         # Generated tokens that the client has not been sent yet.
@@ -91,7 +94,7 @@ class Sequence:
     @property
     def batchable(self) -> bool:
         """Whether the next token takes no more than a row's best tokens, as they are."""
-        return self._plain and not self._constraints.restricts
+        return self._plain and not self._constraints.restricts and not self._healing.pending
 
     def advance(self, row: Logits | None, sampled: int | None) -> None:
         """Choose the next token, and add it with any that must follow.
@@ -105,6 +108,7 @@ class Sequence:
             logprobs = None if self.job.logprobs is None else log_softmax(row)
             self.sampler.adjust(row, self.tokens, self.prompt_length)
             self._constraints.restrict(row)
+            self._healing.restrict(row)
             [sampled] = sample(row[None], self.sampler.draws(self.generated, 1))
         if sampled in self.vocabulary.ends:
             self._extend(self._constraints.instead_of_end() or [sampled])
@@ -129,9 +133,8 @@ class Sequence:
     def _add(self, token: int, logprob: Logprob | None) -> None:
         vocabulary = self.vocabulary
         self.tokens.append(token)
-        self.pieces.append(
-            Piece(self.job.id, vocabulary.piece(token), token in vocabulary.special, logprob)
-        )
+        piece = Piece(self.job.id, vocabulary.piece(token), token in vocabulary.special, logprob)
+        self.pieces.append(self._healing.trim(piece))
 
     def _logprob(self, token: int, logprobs: Logits) -> Logprob:
         piece = self.vocabulary.piece

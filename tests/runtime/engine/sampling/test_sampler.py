@@ -43,7 +43,7 @@ def test_of_equal_logits_the_lowest_token_comes_first_from_any_kernel(count):
 def test_tokens_come_with_the_right_frequencies(sampling, weights):
     count = 2000
     logits = np.tile(np.array([*np.log([8, 4, 2, 1]), -np.inf], np.float32), (count, 1))
-    limits = Sampler(sampling, {}).draws(0, 1)[0][:-1]
+    limits = Sampler(sampling, {}, bytes).draws(0, 1)[0][:-1]
     tokens = sample(logits, [(*limits, index / count) for index in range(count)])
     expected = np.array([*weights, 0]) / sum(weights)
     assert np.bincount(tokens, minlength=5) / count == pytest.approx(expected, abs=0.001)
@@ -52,7 +52,7 @@ def test_tokens_come_with_the_right_frequencies(sampling, weights):
 def test_bias_and_penalties_change_the_right_logits():
     sampling = Sampling(repeat_penalty=2, presence_penalty=0.5, frequency_penalty=0.25)
     row = np.array([4, 4, -4, 4], np.float32)
-    Sampler(sampling, {3: -10}).adjust(row, [0, 1, 1, 2], prompt_length=1)
+    Sampler(sampling, {3: -10}, bytes).adjust(row, [0, 1, 1, 2], prompt_length=1)
     assert row.tolist() == [2, 1, -8.75, -6]
 
 

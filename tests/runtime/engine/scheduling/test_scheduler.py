@@ -31,7 +31,7 @@ def alone(sequence):
     """The reply's tokens with no batching, caching or drafting."""
     job = sequence.job
     tokens = sequence.tokens[: sequence.prompt_length].tolist()
-    sampler = Sampler(job.sampling, {})
+    sampler = Sampler(job.sampling, {}, bytes)
     for index in range(job.max_tokens):
         row = logits_after(tokens, job.adapter)
         sampler.adjust(row, tokens, sequence.prompt_length)
