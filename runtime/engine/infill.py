@@ -24,12 +24,17 @@ class InfillPrompt(NamedTuple):
     truncated: bool
 
 
+def cursor_line(infill: Infill) -> str:
+    """The start of the cursor's line, in which the prompt ends."""
+    return infill.prefix.rpartition("\n")[2]
+
+
 def infill_prompt(
     vocabulary: Vocabulary, fim: FimTokens, infill: Infill, room: int
 ) -> InfillPrompt:
     """With `infill.truncate`, what lies farthest from the cursor is left out to fit `room`."""
-    above, newline, line = infill.prefix.rpartition("\n")
-    prefix = vocabulary.literal(above + newline)
+    line = cursor_line(infill)
+    prefix = vocabulary.literal(infill.prefix.removesuffix(line))
     suffix, middle = (vocabulary.literal(text, spaced=False) for text in (infill.suffix, line))
     snippets = [_snippet(vocabulary, fim, snippet) for snippet in infill.snippets]
     opening = _marked(vocabulary, fim.repository, REPOSITORY)

@@ -7,10 +7,11 @@ from typing import NamedTuple
 from fireside.runtime.core.errors import ContextOverflow, InvalidRequest
 from fireside.runtime.core.requests import Embeddings, Infill, Scores
 from fireside.runtime.engine.embedding import embed
-from fireside.runtime.engine.infill import InfillPrompt, infill_prompt
+from fireside.runtime.engine.infill import InfillPrompt, cursor_line, infill_prompt
 from fireside.runtime.engine.loading import LoadedModel
 from fireside.runtime.engine.reranking import rerank
 from fireside.runtime.engine.sampling.grammar import is_large
+from fireside.runtime.engine.sampling.healing import heal
 from fireside.runtime.engine.scheduling.sequence import Sequence
 from fireside.runtime.ipc.jobs import Accepted, Job
 from fireside.runtime.ipc.messages import (
@@ -71,13 +72,17 @@ def sequence_for(model: LoadedModel, job: Job) -> tuple[Sequence, Accepted]:
         )
     model.vocabulary.check([*job.tokens, *job.logit_bias])
     tokens, truncated = _infill(model, job, job.infill) if job.infill else (job.tokens, False)
+    healing = None
+    # A grammar binds the reply from its first byte, which healing would take from the prompt.
+    if job.infill and not job.grammar:
+        tokens, healing = heal(model.vocabulary, tokens, cursor_line(job.infill))
     prompt = _tokenise(model, job.parts, True, job.ctx) if job.parts else Tokenised(tokens, {})
     if not prompt.tokens or prompt.tokens[-1] < 0:
         raise InvalidRequest("the prompt has no text to go on from", "give it some text")
     room = (job.ctx or model.plan.ctx) - prompt.cells
     if room < 1:
         raise _overflow(model, job.ctx, prompt.cells)
-    sequence = Sequence(job, prompt.tokens, model.vocabulary, room, prompt.tiles)
+    sequence = Sequence(job, prompt.tokens, model.vocabulary, room, prompt.tiles, healing)
     notices = model.sight.untold() if model.sight and prompt.tiles else []
     return sequence, Accepted(job.id, prompt.cells, tuple(notices), truncated)
 

@@ -3,6 +3,7 @@
 import ctypes
 import re
 import threading
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -84,6 +85,15 @@ class Vocabulary:
 
     def decode(self, tokens: list[int]) -> str:
         return b"".join(map(self.piece, tokens)).decode(errors="replace")
+
+    def starting_with(self, text: bytes) -> list[int]:
+        """The tokens, other than special ones, whose pieces start with `text`."""
+
+        def start(token: int) -> bytes:
+            return self.piece(token)[: len(text)]
+
+        tokens = self._by_piece
+        return tokens[bisect_left(tokens, text, key=start) : bisect_right(tokens, text, key=start)]
 
     def check(self, tokens: Iterable[int]) -> None:
         """Refuse ids from a client that the library would abort on."""
@@ -190,6 +200,10 @@ class Vocabulary:
                 ends = sorted(self.ends, key=lambda token: token != self._eos)
                 self._grammar_tokenizer = lltokenizer_from_vocab(self._pointer, eos_token=ends)
             return self._grammar_tokenizer
+
+    @cached_property
+    def _by_piece(self) -> list[int]:
+        return sorted(set(range(self.size)) - self.special - self.ends, key=self.piece)
 
     @cached_property
     def _pattern(self) -> re.Pattern[str]:

@@ -4,6 +4,7 @@ import re
 import time
 
 from fireside.runtime.core.requests import Infill
+from fireside.runtime.models.suffix import SuffixFilter
 from fireside.templates.events import Event, Text
 from fireside.templates.parsing.parser import ReplyFormat, ReplyParser
 
@@ -11,11 +12,12 @@ _RUNS = re.compile(r"\r?\n|[ \t]+|[^ \t\r\n]+|\r")
 
 
 class InfillParser(ReplyParser):
-    """Knows stop strings, as a plain parser does, and the limits of an `Infill`."""
+    """Knows stop strings, as a plain parser does, the limits of an `Infill`, and its suffix."""
 
     def __init__(self, infill: Infill, stop: list[str]) -> None:
         super().__init__(ReplyFormat(in_answer=True), stop)
         self._infill = infill
+        self._suffix = SuffixFilter(infill.prefix, infill.suffix)
         self._began: float | None = None
         # The indentation of a line that has nothing else yet. The first line began in the prefix.
         self._margin: str | None = None
@@ -29,11 +31,20 @@ class InfillParser(ReplyParser):
             self._margin = None
             events += super().finish(False)
             self.stop = ""
-        return events
+        passed = self._before_suffix(events)
+        if self._suffix.found:
+            self.stop = ""
+        return [Text(passed)] if passed else []
 
     def finish(self, cut: bool) -> list[Event]:
+        if self._suffix.found:
+            return []
         margin = [Text(self._margin)] if self._margin and self.stop is None else []
-        return super().finish(cut) + margin
+        passed = self._before_suffix([*super().finish(cut), *margin]) + self._suffix.finish()
+        return [Text(passed)] if passed else []
+
+    def _before_suffix(self, events: list[Event]) -> str:
+        return self._suffix.feed("".join(event.text for event in events if isinstance(event, Text)))
 
     def _within_limits(self, text: str, began: float) -> tuple[str, bool]:
         """The text to pass on, and whether a limit ends the reply there."""

@@ -1,5 +1,7 @@
 """Filling in the middle, on each of its three routes."""
 
+import json
+
 import ollama
 import pytest
 
@@ -45,6 +47,51 @@ def test_every_route_fills_the_gap(coder, server, openai_client, ollama_client):
 )
 def test_an_editors_limits_end_the_reply(coder, server, limit, content):
     assert server.post("/infill", model=coder, **GAP, **limit).json()["content"] == content
+
+
+def fills(server, model, prefix, suffix, **options):
+    """What each route puts in the gap, whole and streamed, as a set."""
+    routes = {
+        "/infill": ({"input_prefix": prefix, "input_suffix": suffix}, lambda r: r["content"]),
+        "/v1/completions": (
+            {"prompt": prefix, "suffix": suffix},
+            lambda r: r["choices"][0]["text"],
+        ),
+    }
+    texts = set()
+    for path, (gap, text) in routes.items():
+        body = {"model": model, **gap, **options}
+        texts.add(text(server.post(path, **body).json()))
+        chunks = payloads(server.post(path, stream=True, **body))
+        texts.add("".join(text(chunk) for chunk in chunks if chunk != "[DONE]"))
+    lines = server.post("/api/generate", model=model, prompt=prefix, suffix=suffix, options=options)
+    return texts | {"".join(json.loads(line)["response"] for line in lines.iter_lines())}
+
+
+@pytest.fixture(scope="module")
+def repeater(shared_home):
+    """It spells `return` only as one token, and goes on into the suffix and past it."""
+    line = ["return", " a + b", "\n\n", "print(add", "(1, 2))", "\n", "# more", "# more"]
+    script = {"": [" = a + b"], MID: line, PRE: ["!"], SUF: ["?"]}
+    return store(shared_home, "test/repeater", script, context=1024)
+
+
+@pytest.mark.parametrize("typed", ["", "r", "ret", "retur"])
+def test_half_a_token_is_healed_and_the_reply_ends_at_the_suffix(repeater, server, typed):
+    prefix, suffix = f"def add(a, b):\n{typed}", "\n\n\nprint(add(1, 2))\n"
+    assert fills(server, repeater, prefix, suffix) == {"return a + b".removeprefix(typed)}
+
+
+def test_a_repeated_suffix_ends_the_work_and_logprobs_spell_the_reply(repeater, openai_client):
+    gap = {"prompt": "ret", "suffix": "\nprint(add(1, 2))"}
+    reply = openai_client.completions.create(model=repeater, logprobs=0, **gap)
+    assert (reply.choices[0].finish_reason, reply.usage.completion_tokens) == ("stop", 6)
+    assert reply.choices[0].logprobs.tokens[:2] == ["urn", " a + b"]
+
+
+def test_a_grammar_binds_the_reply_from_the_cursor_on(repeater, server):
+    gap = {"input_prefix": "ret", "input_suffix": "", "grammar": 'root ::= "ry"'}
+    assert server.post("/infill", model=repeater, **gap).json()["content"] == "ry"
 
 
 def test_a_keystroke_prefills_only_itself(coder, openai_client):
