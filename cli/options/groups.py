@@ -95,9 +95,16 @@ def _sampling(
     repeat_penalty: Annotated[
         float | None, option(SAMPLING, "--repeat-penalty X", "Above 1 discourages repetition.")
     ] = None,
+    dry_multiplier: Annotated[
+        float | None,
+        option(SAMPLING, "--dry-multiplier X", "Above 0 discourages repeated phrases; try 0.8."),
+    ] = None,
     seed: Annotated[int | None, option(SAMPLING, "--seed N", "Make the reply repeatable.")] = None,
 ) -> Sampling:
-    return checked(Sampling(temperature, top_p, top_k, min_p, repeat_penalty, seed=seed))
+    sampling = Sampling(
+        temperature, top_p, top_k, min_p, repeat_penalty, seed=seed, dry_multiplier=dry_multiplier
+    )
+    return checked(sampling)
 
 
 LOADING = "Loading (unless given: what is loaded, else what fits)"

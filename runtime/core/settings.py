@@ -10,6 +10,7 @@ Fraction = Annotated[float, Meta(ge=0, le=1)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Count = Annotated[int, Meta(ge=0, le=2**31 - 1)]
 Positive = Annotated[int, Meta(ge=1, le=2**31 - 1)]
+Breaker = Annotated[str, Meta(max_length=40)]
 
 # An embedding model's work space grows with its context, so it gets no more unless asked.
 EMBEDDING_CTX = 2048
@@ -27,6 +28,22 @@ class Sampling(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=Tr
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
     seed: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
+    # 0 turns DRY off.
+    dry_multiplier: Annotated[float, Meta(ge=0, le=100)] | None = None
+    dry_base: Annotated[float, Meta(ge=1, le=100)] | None = None
+    dry_allowed_length: Count | None = None
+    # -1 is the whole context, and 0 turns DRY off.
+    dry_penalty_last_n: Annotated[int, Meta(ge=-1, le=2**31 - 1)] | None = None
+    dry_sequence_breakers: Annotated[tuple[Breaker, ...], Meta(max_length=64)] | None = None
+
+
+# As in llama-server.
+DRY_DEFAULTS = Sampling(
+    dry_base=1.75,
+    dry_allowed_length=2,
+    dry_penalty_last_n=64,
+    dry_sequence_breakers=("\n", ":", '"', "*"),
+)
 
 
 class LoadOptions(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):

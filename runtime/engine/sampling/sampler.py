@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fireside.runtime.core.settings import Sampling
+from fireside.runtime.engine.sampling.dry import Dry
 from fireside.runtime.llama.backend import Logits, Rows, Shortlist
 
 Indices = NDArray[np.intp]
@@ -37,13 +38,15 @@ class Sampler:
         self._repeat = sampling.repeat_penalty or 1.0
         self._presence = sampling.presence_penalty or 0.0
         self._frequency = sampling.frequency_penalty or 0.0
+        uses_dry = sampling.dry_multiplier and sampling.dry_penalty_last_n != 0
+        self._dry = Dry(sampling, piece) if uses_dry else None
         self._bias = bias
         self._counts: Counter[int] = Counter()
         self._counted = 0
         self._random = random.Random(sampling.seed)
         self._numbers: list[float] = []
         self.batchable = top_k <= BATCH_TOP_K and not (
-            bias or self._repeat != 1 or self._presence or self._frequency
+            bias or self._repeat != 1 or self._presence or self._frequency or self._dry
         )
 
     def draws(self, start: int, count: int) -> list[Draw]:
@@ -68,6 +71,8 @@ class Sampler:
             self._counted = len(tokens) - prompt_length
             counts = np.fromiter(self._counts.values(), np.float32)
             row[list(self._counts)] -= self._presence + self._frequency * counts
+        if self._dry:
+            self._dry.penalize(row, tokens)
 
 
 def ban(rows: Rows, tokens: list[int]) -> None:

@@ -1,0 +1,91 @@
+"""DRY against a plain statement of what it should do."""
+
+import random
+import time
+from array import array
+
+import numpy as np
+import pytest
+
+from fireside.runtime.core.settings import Sampling
+from fireside.runtime.engine.sampling.sampler import Sampler, sample
+
+PIECES = [b"a", b"b", b"c", b"ab", b".\n", b":", b"d"]
+IMAGE = -1
+
+
+def adjusted(sampler, tokens):
+    row = np.zeros(len(PIECES), np.float32)
+    sampler.adjust(row, tokens, 0)
+    return row
+
+
+def dry(**settings):
+    sampling = Sampling(**{f"dry_{name}": value for name, value in settings.items()})
+    return Sampler(sampling, {}, PIECES.__getitem__)
+
+
+def naive(tokens, multiplier, base, allowed_length, penalty_last_n, sequence_breakers):
+    def text(run):
+        return b"".join(PIECES[token] for token in run if token != IMAGE).decode()
+
+    def ends_breaker(at):
+        before, upto = text(tokens[:at]), text(tokens[: at + 1])
+        ends = range(len(before) + 1, len(upto) + 1)
+        return any(upto[:end].endswith(sequence_breakers) for end in ends)
+
+    limit = next((n for n in range(len(tokens)) if ends_breaker(len(tokens) - 1 - n)), len(tokens))
+    window = tokens if penalty_last_n < 0 else tokens[-penalty_last_n:]
+    row = np.zeros(len(PIECES))
+    for at, token in enumerate(window[1:], 1):
+        if token == IMAGE or any(breaker in text([token]) for breaker in sequence_breakers):
+            continue
+        for length in range(allowed_length, min(at, limit) + 1):
+            if window[at - length : at] == window[len(window) - length :]:
+                row[token] = -max(-row[token], multiplier * base ** (length - allowed_length))
+    return row
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_the_penalties_are_those_of_the_definition(seed):
+    chance = random.Random(seed)
+    settings = {
+        "multiplier": chance.choice([0.5, 2]),
+        "base": chance.choice([1, 1.1, 1.75]),
+        "allowed_length": chance.choice([0, 1, 2, 4]),
+        "penalty_last_n": chance.choice([-1, 1, 5, 12, 64]),
+        "sequence_breakers": chance.choice([(), ("\n", ":"), ("bca",), ("b", "dd")]),
+    }
+    sampler, tokens = dry(**settings), [0]
+    for _ in range(20):
+        # Forced tokens come several at a time, and copies make long repeats.
+        start = chance.randrange(len(tokens))
+        copy = tokens[start : start + chance.choice([0, 1, 1, 8])]
+        tokens += copy or chance.choices([IMAGE, 0, 0, 0, *range(len(PIECES))], k=2)
+        if chance.random() < 0.7:
+            assert adjusted(sampler, tokens) == pytest.approx(naive(tokens, **settings), rel=1e-5)
+
+
+def test_the_defaults_are_llama_servers():
+    assert adjusted(dry(multiplier=2), [0, 1, 2, 3, 0, 1, 2]).tolist() == [0, 0, 0, -3.5, 0, 0, 0]
+    assert adjusted(dry(multiplier=2), [0, 1, 2, *[6] * 59, 0, 1])[2] == -2
+    assert adjusted(dry(multiplier=2), [0, 1, 2, *[6] * 60, 0, 1])[2] == 0
+    assert not adjusted(dry(multiplier=2), [0, 5, 2, 3, 0, 5, 2]).any()
+
+
+@pytest.mark.parametrize("off", [{}, {"multiplier": 0}, {"multiplier": 1, "penalty_last_n": 0}])
+def test_when_off_it_leaves_a_row_to_the_batch(off):
+    assert dry(**off).batchable and not dry(multiplier=1).batchable
+
+
+def test_one_token_for_a_whole_context_is_neither_quadratic_nor_infinite():
+    sampler, tokens = dry(multiplier=100, base=100, penalty_last_n=-1), array("q", [0] * 2**17)
+    began = time.thread_time()
+    for _ in range(20):
+        tokens.append(0)
+        row = adjusted(sampler, tokens)
+    # Comparing each place afresh would take minutes.
+    assert time.thread_time() - began < 10
+    # A grammar may allow nothing else.
+    row[1:] = -np.inf
+    assert np.isfinite(row[0]) and sample(row[None], [(1e-6, 40, 0.9, 0.0, 0.5)]) == [0]
