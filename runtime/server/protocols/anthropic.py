@@ -8,7 +8,6 @@ from msgspec import Struct
 
 from fireside.runtime.core.errors import ContextOverflow, FiresideError
 from fireside.runtime.core.requests import ChatRequest, Target
-from fireside.runtime.core.settings import Count
 from fireside.runtime.models.generate import prepare
 from fireside.runtime.server.http.answer import Encoder, answer
 from fireside.runtime.server.http.body import (
@@ -35,6 +34,7 @@ from fireside.runtime.server.protocols.common import (
     schema_grammar,
     token_limit,
 )
+from fireside.runtime.server.protocols.thinking import thinking_cut, with_thinking
 from fireside.templates.conversation import Call, Conversation, Image, Message, ToolChoice
 from fireside.templates.events import CallArguments, CallStarted, Done, Event, Text, Thinking, Usage
 from fireside.templates.reply import fold
@@ -152,18 +152,12 @@ class AnthropicToolChoice(Struct):
     disable_parallel_tool_use: bool | None = None
 
 
-class ThinkingOptions(Struct):
-    type: str
-    budget_tokens: Count | None = None
-
-
 class OutputFormat(Struct):
     schema: Json
 
 
 class OutputOptions(Struct):
     format: OutputFormat | None = None
-    effort: str | None = None
 
 
 class MessagesBody(Struct, kw_only=True):
@@ -175,7 +169,6 @@ class MessagesBody(Struct, kw_only=True):
     stop_sequences: Stops = []
     tools: list[Json] = []
     tool_choice: AnthropicToolChoice | None = None
-    thinking: ThinkingOptions | None = None
     output_config: OutputOptions | None = None
     output_format: OutputFormat | None = None
 
@@ -213,27 +206,23 @@ def _decode(fields: Json) -> tuple[MessagesBody, ChatRequest]:
         body.tool_choice or AnthropicToolChoice(),
         body.output_config or OutputOptions(),
     )
-    # As with Anthropic, a reply has a thought only if the client asked for one.
-    think = body.thinking is not None and body.thinking.type != "disabled"
     conversation = Conversation(
         [Message("system", system), *turns] if system and turns else turns,
         [convert(t | {"parameters": t.get("input_schema")}, Function).tool() for t in tools],
         TOOL_CHOICES[choice.type],
         choice.name if choice.type == "tool" else None,
         not choice.disable_parallel_tool_use,
-        think,
-        output.effort if think else None,
     )
     format = output.format or body.output_format
-    return body, ChatRequest(
+    chat = ChatRequest(
         Target(body.model),
         conversation,
         sampling_of(fields),
         max_tokens=token_limit(body.max_tokens, "max_tokens"),
-        think_budget=body.thinking.budget_tokens if body.thinking else None,
         stop=[stop for stop in body.stop_sequences if stop],
         grammar=schema_grammar(format.schema) if format else None,
     )
+    return body, with_thinking(chat, fields, opt_in=True)
 
 
 def _messages(turn: AnthropicTurn) -> list[Message]:
@@ -342,7 +331,7 @@ def _tool_use(call: Call) -> Json:
 def _end(done: Done) -> Json:
     stopped = "stop_sequence" if done.stop else "end_turn"
     reason = {"stop": stopped, "length": "max_tokens", "tool_calls": "tool_use"}[done.finish]
-    return {"stop_reason": reason, "stop_sequence": done.stop}
+    return {"stop_reason": reason, "stop_sequence": done.stop} | thinking_cut(done)
 
 
 def _usage(usage: Usage) -> Json:

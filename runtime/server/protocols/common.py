@@ -35,6 +35,9 @@ def sampling_of(fields: Json) -> Sampling:
     for name, meaning in [("seed", None), ("top_k", 0)]:
         if values[name] in (-1, "-1"):
             values[name] = meaning
+    # llama-server takes a base below 1 for its default, and its clients send 0 for that.
+    if isinstance(base := values["dry_base"], int | float) and base < 1:
+        values["dry_base"] = None
     return convert(values, Sampling)
 
 
@@ -71,15 +74,6 @@ def token_limit(count: int | None, field: str) -> int | None:
     if count < 1:
         raise InvalidRequest(f"`{field}` is {count}", "give 1 or more, or -1 for no limit")
     return min(count, 2**31 - 1)
-
-
-def think_of(effort: str | None) -> tuple[bool | None, str | None]:
-    """What a reasoning effort means for `Conversation.think` and `Conversation.effort`."""
-    if not effort:
-        return None, None
-    if effort in ("true", "false"):
-        return effort == "true", None
-    return (False, None) if effort == "none" else (True, effort)
 
 
 def schema_grammar(schema: Json | None, strict: bool = False) -> Grammar:

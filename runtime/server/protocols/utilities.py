@@ -12,6 +12,7 @@ from fireside.runtime.server.http.service import SERVICE
 from fireside.runtime.server.http.stream import json_response
 from fireside.runtime.server.protocols.common import Name
 from fireside.runtime.server.protocols.openai.chat import UNSUPPORTED, ChatBody
+from fireside.runtime.server.protocols.thinking import with_thinking
 from fireside.templates.prompt import Rendered, Verbatim
 
 routes = web.RouteTableDef()
@@ -72,4 +73,4 @@ async def apply_template(request: web.Request) -> web.Response:
 
 def _decode_chat(fields: Json) -> ChatRequest:
     body = convert(fields, ChatBody)
-    return ChatRequest(Target(body.model), body.conversation())
+    return with_thinking(ChatRequest(Target(body.model), body.conversation()), fields)

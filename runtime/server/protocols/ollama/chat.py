@@ -19,7 +19,6 @@ from fireside.runtime.server.protocols.common import (
     Stops,
     sampling_of,
     schema_grammar,
-    think_of,
 )
 from fireside.runtime.server.protocols.ollama.keep_alive import (
     KeepAlive,
@@ -33,7 +32,8 @@ from fireside.runtime.server.protocols.ollama.lines import (
     generate_shape,
 )
 from fireside.runtime.server.protocols.openai.chat import ToolCall
-from fireside.templates.conversation import Conversation, Image, Message, Role, Tool
+from fireside.runtime.server.protocols.thinking import with_thinking
+from fireside.templates.conversation import Conversation, Image, Message, Role
 
 routes = web.RouteTableDef()
 
@@ -70,16 +70,11 @@ class OllamaTurn(Struct):
 class OllamaBody(Struct, kw_only=True):
     model: Name = ""
     stream: bool = True
-    think: bool | str | None = None
     format: Literal["", "json"] | Json = ""
     options: Json = {}
     logprobs: bool = False
     top_logprobs: Alternatives = 0
     keep_alive: KeepAlive = None
-
-    def conversation(self, turns: list[OllamaTurn], tools: list[Tool]) -> Conversation:
-        think, effort = think_of(self.think) if isinstance(self.think, str) else (self.think, None)
-        return Conversation([turn.message() for turn in turns], tools, think=think, effort=effort)
 
 
 class OllamaChatBody(OllamaBody, kw_only=True):
@@ -111,7 +106,8 @@ def _decode_chat(fields: Json) -> tuple[OllamaBody, ChatRequest | None]:
     if not body.messages:
         return body, None
     tools = [tool.function.tool() for tool in body.tools]
-    return body, _request(body, body.conversation(body.messages, tools))
+    conversation = Conversation([turn.message() for turn in body.messages], tools)
+    return body, with_thinking(_request(body, conversation), fields)
 
 
 def _decode_generate(fields: Json) -> tuple[OllamaBody, ChatRequest | None]:
@@ -126,7 +122,8 @@ def _decode_generate(fields: Json) -> tuple[OllamaBody, ChatRequest | None]:
         raise InvalidRequest("`raw` takes no `system` or `images`", "leave `raw` out")
     turns = [OllamaTurn("system", body.system)] if body.system else []
     turns.append(OllamaTurn("user", body.prompt, images=body.images))
-    return body, _request(body, body.prompt if body.raw else body.conversation(turns, []))
+    input = body.prompt if body.raw else Conversation([turn.message() for turn in turns])
+    return body, with_thinking(_request(body, input), fields)
 
 
 def _request(body: OllamaBody, input: Conversation | str | list[int]) -> ChatRequest:

@@ -12,6 +12,7 @@ from fireside.runtime.server.protocols.common import (
     arguments_object,
     logprob_entry,
 )
+from fireside.runtime.server.protocols.thinking import thinking_cut
 from fireside.templates.conversation import Call, Message
 from fireside.templates.events import (
     CallArguments,
@@ -97,6 +98,7 @@ class LinesEncoder(Encoder):
             "prompt_eval_duration": nanoseconds(usage.prompt_seconds),
             "eval_count": usage.completion_tokens,
             "eval_duration": nanoseconds(usage.completion_seconds),
+            **thinking_cut(done),
         }
 
 

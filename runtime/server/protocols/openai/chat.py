@@ -1,9 +1,9 @@
 """OpenAI's chat completions."""
 
-from typing import Annotated, Literal
+from typing import Literal
 
 from aiohttp import web
-from msgspec import Meta, Struct
+from msgspec import Struct
 
 from fireside.runtime.core.errors import InvalidRequest
 from fireside.runtime.core.requests import Alternatives, ChatRequest
@@ -11,12 +11,7 @@ from fireside.runtime.server.http.answer import answer
 from fireside.runtime.server.http.body import Json, convert, decoded, image_from_url
 from fireside.runtime.server.http.documents import document_from
 from fireside.runtime.server.http.service import SERVICE
-from fireside.runtime.server.protocols.common import (
-    Empty,
-    json_text,
-    logprob_entry,
-    think_of,
-)
+from fireside.runtime.server.protocols.common import Empty, json_text, logprob_entry
 from fireside.runtime.server.protocols.openai import choices
 from fireside.runtime.server.protocols.openai.choices import ChoicesBody, ChoicesEncoder
 from fireside.runtime.server.protocols.openai.tools import (
@@ -25,6 +20,7 @@ from fireside.runtime.server.protocols.openai.tools import (
     custom_input,
     unwrapped,
 )
+from fireside.runtime.server.protocols.thinking import with_thinking
 from fireside.templates.conversation import Call, Conversation, Image, Message, ToolChoice
 from fireside.templates.events import (
     CallArguments,
@@ -143,24 +139,14 @@ class ChatBody(ChoicesBody, kw_only=True):
     parallel_tool_calls: bool = True
     logprobs: bool = False
     top_logprobs: Alternatives = 0
-    enable_thinking: bool | None = None
-    reasoning_effort: str | None = None
-    thinking_budget: Annotated[int, Meta(ge=-1, le=2**31 - 1)] = -1
-    chat_template_kwargs: Json = {}
 
     def conversation(self) -> Conversation:
-        think, effort = think_of(self.reasoning_effort)
-        if self.enable_thinking is not None:
-            think = self.enable_thinking
         request_tools = RequestTools()
         request_tools.add([unwrapped(tool) for tool in self.tools])
         return Conversation(
             [turn.message() for turn in self.messages],
             *request_tools.choose(self.tool_choice),
             self.parallel_tool_calls,
-            think,
-            effort,
-            self.chat_template_kwargs,
         )
 
 
@@ -175,12 +161,8 @@ def _decode(fields: Json) -> tuple[ChatBody, list[ChatRequest]]:
     body = convert(fields, ChatBody)
     if body.top_logprobs and not body.logprobs:
         raise InvalidRequest("`top_logprobs` needs `logprobs: true`")
-    return body, body.choices(
-        fields,
-        body.conversation(),
-        logprobs=body.top_logprobs if body.logprobs else None,
-        think_budget=None if body.thinking_budget == -1 else body.thinking_budget,
-    )
+    chats = body.choices(fields, body.conversation(), body.top_logprobs if body.logprobs else None)
+    return body, [with_thinking(chat, fields) for chat in chats]
 
 
 def _part(part: ChatPart) -> str | Image:

@@ -22,6 +22,7 @@ from fireside.runtime.server.protocols.common import (
     token_limit,
 )
 from fireside.runtime.server.protocols.openai.errors import error_body
+from fireside.runtime.server.protocols.thinking import thinking_cut
 from fireside.templates.conversation import Conversation
 from fireside.templates.events import Done, Event, Logprob, Usage
 from fireside.templates.prompt import Grammar
@@ -33,7 +34,6 @@ MAX_CHOICES = 128
 UNSUPPORTED = {
     "mirostat": 0,
     "typical_p": 1,
-    "dry_multiplier": 0,
     "xtc_probability": 0,
     "dynatemp_range": 0,
     "ignore_eos": False,
@@ -94,7 +94,6 @@ class ChoicesBody(Struct, kw_only=True):
         fields: Json,
         input: Conversation | str | list[int],
         logprobs: int | None,
-        think_budget: int | None = None,
     ) -> list[ChatRequest]:
         """`n` requests for one prompt. Each has its own seed, or they would all be the same."""
         if fields.get("repeat_penalty") is None:
@@ -108,7 +107,6 @@ class ChoicesBody(Struct, kw_only=True):
             input,
             sampling_of(fields),
             max_tokens=token_limit(getattr(self, limit), limit),
-            think_budget=think_budget,
             stop=[stop for stop in stops if stop],
             grammar=self._grammar(),
             logit_bias=self.logit_bias,
@@ -177,7 +175,7 @@ class ChoicesEncoder(Encoder):
         if not isinstance(event, Done):
             return self.chunk(choice, piece)
         self._usages[choice] = event.usage
-        last = encode(_choice(choice, piece, event.finish))
+        last = encode(_choice(choice, piece, event))
         return b'%b%b],"timings":%b}\n\n' % (self._opening, last, encode(timings(event.usage)))
 
     def end(self) -> bytes:
@@ -194,7 +192,7 @@ class ChoicesEncoder(Encoder):
         for index, reply in enumerate(map(fold, choices)):
             assert reply.done
             self._usages[index] = reply.done.usage
-            entries.append(_choice(index, self.content(index, reply), reply.done.finish))
+            entries.append(_choice(index, self.content(index, reply), reply.done))
         return self._head | {
             "object": self.whole_object,
             "choices": entries,
@@ -217,8 +215,9 @@ class ChoicesEncoder(Encoder):
         }
 
 
-def _choice(index: int, fields: Json, finish: str | None) -> Json:
-    return {"index": index, "logprobs": None, **fields, "finish_reason": finish}
+def _choice(index: int, fields: Json, done: Done | None) -> Json:
+    choice = {"index": index, "logprobs": None, **fields, "finish_reason": None}
+    return choice | {"finish_reason": done.finish} | thinking_cut(done) if done else choice
 
 
 def timings(usage: Usage) -> Json:

@@ -9,6 +9,7 @@ from fireside.runtime.server.http.body import Json
 from fireside.runtime.server.http.stream import named_event
 from fireside.runtime.server.protocols.common import arguments_object, logprob_entry, new_id
 from fireside.runtime.server.protocols.openai.tools import Origin, custom_input
+from fireside.runtime.server.protocols.thinking import thinking_cut
 from fireside.templates.events import (
     CallArguments,
     CallStarted,
@@ -158,7 +159,7 @@ class ItemsEncoder(Encoder):
     def _finish(self, done: Done) -> bytes:
         status = "incomplete" if done.finish == "length" else "completed"
         closing = self._close(status)
-        self._response |= {"status": status, "usage": _usage(done.usage)}
+        self._response |= {"status": status, "usage": _usage(done.usage)} | thinking_cut(done)
         if done.finish == "length":
             self._response["incomplete_details"] = {"reason": "max_output_tokens"}
         return closing + self._emit(status, response=self._response)

@@ -15,7 +15,6 @@ from fireside.runtime.server.protocols.common import (
     Name,
     json_text,
     sampling_of,
-    think_of,
     token_limit,
 )
 from fireside.runtime.server.protocols.openai.choices import ResponseFormat
@@ -26,6 +25,7 @@ from fireside.runtime.server.protocols.openai.tools import (
     custom_arguments,
     flat_name,
 )
+from fireside.runtime.server.protocols.thinking import with_thinking
 from fireside.templates.conversation import Call, Conversation, Image, Message, ToolChoice
 
 routes = web.RouteTableDef()
@@ -139,10 +139,6 @@ class Items(Struct):
     input: list[MessageItem | ReasoningItem | Calls | Results | MoreTools]
 
 
-class Reasoning(Struct):
-    effort: str | None = None
-
-
 class TextOptions(Struct):
     format: ResponseFormat | None = None
 
@@ -156,7 +152,6 @@ class ResponsesBody(Struct, kw_only=True):
     tools: list[Json] = []
     tool_choice: ToolChoice | Json = "auto"
     parallel_tool_calls: bool = True
-    reasoning: Reasoning | None = None
     text: TextOptions | None = None
     include: list[str] = []
     top_logprobs: Alternatives = 0
@@ -178,10 +173,7 @@ def _decode(fields: Json) -> tuple[ResponsesBody, ChatRequest, RequestTools]:
     body.tools = [tool for tool in body.tools if request_tools.add([tool])]
     messages = _messages(body, request_tools)
     conversation = Conversation(
-        messages,
-        *request_tools.choose(body.tool_choice),
-        body.parallel_tool_calls,
-        *think_of(body.reasoning.effort if body.reasoning else None),
+        messages, *request_tools.choose(body.tool_choice), body.parallel_tool_calls
     )
     logprobs = body.top_logprobs or "message.output_text.logprobs" in body.include
     chat = ChatRequest(
@@ -192,7 +184,7 @@ def _decode(fields: Json) -> tuple[ResponsesBody, ChatRequest, RequestTools]:
         grammar=body.text.format.grammar() if body.text and body.text.format else None,
         logprobs=body.top_logprobs if logprobs else None,
     )
-    return body, chat, request_tools
+    return body, with_thinking(chat, fields), request_tools
 
 
 def _messages(body: ResponsesBody, request_tools: RequestTools) -> list[Message]:

@@ -17,6 +17,8 @@ from tests.support.models import install, real_model, real_projector
 
 SAMPLING = {"temperature": 0.5, "top_p": 0.9, "top_k": 5, "min_p": 0.1, "seed": 1}
 SAMPLING |= {"repeat_penalty": 1.1, "presence_penalty": 0.1, "frequency_penalty": 0.1}
+SAMPLING |= {"dry_multiplier": 0.8, "dry_base": 2, "dry_allowed_length": 1}
+SAMPLING |= {"dry_penalty_last_n": -1, "dry_sequence_breakers": ["\n"]}
 CALL = {"id": "a", "type": "function", "function": {"name": "time", "arguments": "{}"}}
 TEXT = {"type": "text", "text": "Hi"}
 TURNS = [
@@ -35,6 +37,8 @@ CHAT = SAMPLING | {
     "logprobs": True,
     "top_logprobs": 1,
     "thinking_budget": 5,
+    "thinking_seconds": 5,
+    "reasoning": {"enabled": True, "max_tokens": 5},
     "reasoning_effort": "low",
     "chat_template_kwargs": {"enable_thinking": True, "messages": 1},
 }
