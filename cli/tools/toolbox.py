@@ -64,15 +64,19 @@ class Toolbox:
         return not self.approved.isdisjoint([name, "all"])
 
     def arguments(self, call: Call) -> dict[str, Any]:
-        """The call's arguments. The errors are for the model to read."""
+        """The call's arguments, once checked. The errors are for the model to read."""
+        from fireside.cli.tools.arguments import check_arguments
+
         if call.name not in self.offered:
             raise FiresideError(
                 f"there is no tool {call.name}", f"the tools are {', '.join(self.offered)}"
             )
         try:
-            return json.decode(call.arguments.strip() or "{}", type=dict[str, Any])
+            arguments = json.decode(call.arguments.strip() or "{}", type=dict[str, Any])
         except (DecodeError, RecursionError) as error:
             raise FiresideError(f"the arguments are not a JSON object: {error}") from None
+        check_arguments(call.name, arguments, self.offered[call.name].tool.parameters)
+        return arguments
 
     def run(self, name: str, arguments: dict[str, Any]) -> tuple[str, bool]:
         """A tool's result, and whether it is a failure."""

@@ -100,6 +100,14 @@ def test_a_failure_goes_back_to_the_model(log):
     assert result.startswith("Error") and "no such number" in result
 
 
+def test_wrong_arguments_go_back_to_the_model_before_any_question(tmp_path):
+    (file := tmp_path / "tools.py").write_text('def work(count: int = 1):\n    """Words."""')
+    done = ask("--functions", file, "--json")
+    assert done.returncode == 0, done.stderr
+    [call] = json.loads(done.stdout)["calls"]
+    assert call["result"].startswith("Error: work was not run: there is no argument `n`")
+
+
 def test_a_result_is_text_and_fits_the_context(log):
     done = ask(*mcp("flood", log), "--approve", "all", "--save")
     assert done.stdout == "Done\n", done.stderr
