@@ -1,6 +1,6 @@
 """Setting up the engine when a command first needs it, alone or beside a model's download."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from fireside.cli.terminal import progress
@@ -47,10 +47,13 @@ def ensure_engine() -> None:
 
 
 @contextmanager
-def engine_meanwhile() -> Iterator[None]:
-    """If there is no engine, set one up while the block runs, and wait for it at the end."""
+def engine_meanwhile() -> Iterator[Callable[[], None]]:
+    """If there is no engine, set one up while the block runs, and wait for it at the end.
+
+    It gives a function that waits for the engine sooner.
+    """
     if bindings.find():
-        yield
+        yield lambda: None
         return
     from concurrent.futures import ThreadPoolExecutor
 
@@ -60,10 +63,14 @@ def engine_meanwhile() -> Iterator[None]:
     with displayed() as display, ThreadPoolExecutor(1) as thread:
         site = Site(display)
         done = thread.submit(Installer(site).install_if_missing)
-        try:
-            yield
+
+        def wait() -> None:
             progress.clear()
             progress.redraw()
             done.result()
+
+        try:
+            yield wait
+            wait()
         finally:
             site.abandon()

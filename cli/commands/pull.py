@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+from fireside.cli.engine import ensure_engine
 from fireside.cli.options.names import complete_model, pull_with_progress, without_adapter
 from fireside.cli.options.remote import look, print_quants
 from fireside.cli.terminal.output import each_alone, note
@@ -45,7 +46,7 @@ def pull(
         if dry_run:
             _rehearse(wanted, with_quants=not every)
         else:
-            pull_with_progress(wanted)
+            pull_with_progress(wanted, ensure_engine)
 
     if model is not None:
         pull_one(_wanted(model))

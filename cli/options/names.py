@@ -1,6 +1,7 @@
 """From the name that a user types to a model on this machine, which is pulled if it is missing."""
 
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
@@ -12,6 +13,7 @@ from fireside.cli.terminal.steps import Steps
 from fireside.runtime.core import config
 from fireside.runtime.core.errors import FiresideError, NotFound
 from fireside.runtime.store import catalogue, library, reference
+from fireside.runtime.store.reporter import Reporter
 from fireside.runtime.store.stored import StoredModel
 
 
@@ -78,12 +80,20 @@ def _present(name: str) -> StoredModel:
         return found
     from fireside.cli.engine import engine_meanwhile
 
-    with engine_meanwhile():
-        return pull_with_progress(found)
+    with engine_meanwhile() as wait_for_engine:
+        return pull_with_progress(found, wait_for_engine)
 
 
-def pull_with_progress(wanted: reference.Reference) -> StoredModel:
+def pull_with_progress(
+    wanted: reference.Reference, wait_for_engine: Callable[[], None]
+) -> StoredModel:
+    """`wait_for_engine` is called only if the model has to be quantized by the engine."""
     from fireside.runtime.install.probe import gpu_memory
+    from fireside.runtime.install.quantize import quantize
     from fireside.runtime.store.hub.pull import pull
 
-    return pull(wanted, Steps(), gpu_memory)
+    def quantize_when_ready(source: Path, target: Path, quant: str, reporter: Reporter) -> None:
+        wait_for_engine()
+        quantize(source, target, quant, reporter)
+
+    return pull(wanted, Steps(), gpu_memory, quantize_when_ready)

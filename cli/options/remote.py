@@ -35,10 +35,10 @@ class Remote(NamedTuple):
 def look(wanted: Reference, with_fit: bool = True) -> Remote:
     from fireside.runtime.install.probe import gpu_memory
     from fireside.runtime.store.details import TOKEN_TYPES, TOKENS
+    from fireside.runtime.store.hub.origin import open_repository
     from fireside.runtime.store.hub.preview import preview
-    from fireside.runtime.store.hub.repository import Repository
 
-    found = preview(Repository(wanted.repo, wanted.revision, note), wanted, gpu_memory)
+    found = preview(open_repository(wanted, note), wanted, gpu_memory)
     if not with_fit:
         return Remote([], found.outcome, None)
     header = None

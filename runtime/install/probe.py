@@ -97,11 +97,11 @@ def _run(folder: Path, module: str, *arguments: str) -> str:
     except subprocess.TimeoutExpired:
         raise EngineError(f"it did not answer in {PATIENCE // 60} minutes") from None
     if child.returncode:
-        raise EngineError(_cause(child.returncode, child.stderr.strip().splitlines()))
+        raise EngineError(exit_cause(child.returncode, child.stderr.strip().splitlines()))
     return child.stdout
 
 
-def _cause(status: int, lines: list[str]) -> str:
+def exit_cause(status: int, lines: list[str]) -> str:
     if status == -signal.SIGILL:
         return "it was built for another processor, and died of an illegal instruction"
     last = lines[-1] if lines else f"exit status {status}"

@@ -38,6 +38,8 @@ class ShortName(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     gigabytes: float
     footprint: Footprint
     can: list[Literal["thinks", "tools", "images"]] = []
+    # The makers' safetensors repository, which is converted if the hub refuses `repo`.
+    original: str = ""
     # What a user should know before the download.
     caveat: str = ""
     also: list[str] = []
@@ -86,6 +88,12 @@ def former_repos(repo: str) -> list[str]:
     """The repositories whose short name now stands for `repo`."""
     name = short_name(repo)
     return entries()[name].was if name else []
+
+
+def original_repo(repo: str) -> str:
+    """The safetensors repository that stands in for the GGUF repository `repo`, or ""."""
+    name = short_name(repo)
+    return entries()[name].original if name else ""
 
 
 def short_name(repo: str) -> str | None:

@@ -74,7 +74,7 @@ class _Index:
         with suppress(InvalidRequest):
             if wanted := parse(name):
                 former = [] if "/" in name else catalogue.former_repos(wanted.repo)
-                for repo in [wanted.repo, *former]:
+                for repo in [wanted.repo, *former, catalogue.original_repo(wanted.repo)]:
                     for model in self._by_repo.get(repo.lower(), []):
                         if model.is_variant(wanted):
                             return model

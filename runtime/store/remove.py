@@ -6,7 +6,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from fireside.runtime.core.errors import FiresideError
-from fireside.runtime.store import library, manifest
+from fireside.runtime.store import catalogue, library, manifest
 from fireside.runtime.store.reference import Reference, parse
 from fireside.runtime.store.stored import OURS
 
@@ -45,13 +45,16 @@ def _check_is_clear(name: str, matches: list[str]) -> None:
 
 
 def _unfinished(wanted: Reference) -> list[Path]:
-    start = manifest.folder_for(wanted.repo, "").name
-    exact = manifest.folder_for(wanted.repo, wanted.quant, wanted.revision)
-    return [
-        folder
-        for folder in manifest.root().glob(f"{start}*")
-        if (folder == exact or not wanted.quant) and not manifest.read(folder)
-    ]
+    found = []
+    for repo in filter(None, [wanted.repo, catalogue.original_repo(wanted.repo)]):
+        start = manifest.folder_for(repo, "").name
+        exact = manifest.folder_for(repo, wanted.quant, wanted.revision)
+        found += [
+            folder
+            for folder in manifest.root().glob(f"{start}*")
+            if (folder == exact or not wanted.quant) and not manifest.read(folder)
+        ]
+    return found
 
 
 def delete(folder: Path) -> int:

@@ -1,5 +1,7 @@
-"""What a pull tells its user."""
+"""What a pull needs of its caller: a way to tell the user, and the engine's quantizer."""
 
+from collections.abc import Callable
+from pathlib import Path
 from typing import Protocol
 
 
@@ -10,3 +12,7 @@ class Reporter(Protocol):
         """A step of `total` bytes begins, and the one before it is over."""
 
     def advance(self, count: int) -> None: ...
+
+
+# Takes an unquantized GGUF file, the file to write, and the quant.
+Quantize = Callable[[Path, Path, str, Reporter], None]

@@ -1,6 +1,7 @@
 """Converts the llama architecture, with a byte-level BPE tokenizer."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 from fireside.runtime.store.convert.naming import Tensors
@@ -15,20 +16,30 @@ LAYER = {
     "attn_v": "self_attn.v_proj",
     "attn_output": "self_attn.o_proj",
     "ffn_norm": "post_attention_layernorm",
-    "ffn_gate": "mlp.gate_proj",
-    "ffn_up": "mlp.up_proj",
-    "ffn_down": "mlp.down_proj",
 }
+# Takes a layer's feed-forward tensors, given the prefix of their names in the repository.
+FeedForward = Callable[[Tensors, str], dict[str, Tensor]]
 
 
 def convert(source: Original, config: dict[str, Any], tensors: Tensors) -> list[Output]:
-    return [language_model(source, config, tensors, "model")]
+    return [language_model(source, config, tensors)]
+
+
+def _dense(tensors: Tensors, layer: str) -> dict[str, Tensor]:
+    parts = ("gate", "up", "down")
+    return {f"ffn_{part}": tensors.take(f"{layer}.mlp.{part}_proj.weight") for part in parts}
 
 
 def language_model(
-    source: Original, config: dict[str, Any], tensors: Tensors, prefix: str
+    source: Original,
+    config: dict[str, Any],
+    tensors: Tensors,
+    prefix: str = "model",
+    architecture: str = "llama",
+    feed_forward: FeedForward = _dense,
 ) -> Output:
-    expect(config, model_type="llama", hidden_act="silu", attention_bias=False, mlp_bias=False)
+    """A llama model, or one of a related `architecture`, which GGUF names as config.json does."""
+    expect(config, model_type=architecture, hidden_act="silu", attention_bias=False, mlp_bias=False)
     expect(config, rope_interleaved=False, partial_rotary_factor=1)
     heads = config["num_attention_heads"]
     head = config.get("head_dim") or config["hidden_size"] // heads
@@ -43,11 +54,12 @@ def language_model(
     if not config.get("tie_word_embeddings"):
         named["output.weight"] = tensors.take("lm_head.weight")
     for n in range(config["num_hidden_layers"]):
+        layer = f"{prefix}.layers.{n}"
         for ours, theirs in LAYER.items():
             rows = head if ours in ("attn_q", "attn_k") else 0
-            named[f"blk.{n}.{ours}.weight"] = tensors.take(
-                f"{prefix}.layers.{n}.{theirs}.weight", head_rows=rows
-            )
+            named[f"blk.{n}.{ours}.weight"] = tensors.take(f"{layer}.{theirs}.weight", rows)
+        for ours, tensor in feed_forward(tensors, layer).items():
+            named[f"blk.{n}.{ours}.weight"] = tensor
     tensors.drop("lm_head.weight", "rotary_emb.inv_freq")
 
     size = named["token_embd.weight"].shape[0]
@@ -65,9 +77,9 @@ def language_model(
         "rope.dimension_count": head,
         "rope.freq_base": base,
     }
-    metadata = {f"llama.{key}": value for key, value in shape.items()}
-    metadata |= _sampling(source) | byte_pairs(source, size)
-    return Output("model.gguf", "llama", metadata, named)
+    metadata = {f"{architecture}.{key}": value for key, value in shape.items()}
+    metadata |= _sampling(source) | byte_pairs(source, size, config.get("bos_token_id"))
+    return Output("model.gguf", architecture, metadata, named)
 
 
 def _rope_factors(rope: dict[str, Any], base: float, head: int) -> dict[str, Tensor]:

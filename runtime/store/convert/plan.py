@@ -3,13 +3,20 @@
 from msgspec import DecodeError, Struct
 
 from fireside.runtime.core.errors import FiresideError
-from fireside.runtime.store.convert import bert, llama, smolvlm
+from fireside.runtime.store.convert import bert, granite, llama, smollm3, smolvlm
 from fireside.runtime.store.convert.naming import Tensors
 from fireside.runtime.store.convert.source import Files, Original, Unsupported, require
 from fireside.runtime.store.convert.writer import Output
 
 # By config.json's model_type. Each gives the model, and then its projector if it has one.
-CONVERTERS = {"llama": llama.convert, "bert": bert.convert, "idefics3": smolvlm.convert}
+CONVERTERS = {
+    "llama": llama.convert,
+    "smollm3": smollm3.convert,
+    "granite": granite.convert,
+    "granitemoe": granite.convert_moe,
+    "bert": bert.convert,
+    "idefics3": smolvlm.convert,
+}
 
 
 class Conversion(Struct):
@@ -42,7 +49,7 @@ def plan(repository: Files) -> Conversion:
 def _plan(source: Original) -> Conversion:
     weights, config = source.weights(), source.json("config.json")
     kind = config.get("model_type")
-    require(kind in CONVERTERS, f"its architecture is {kind}, not {' or '.join(CONVERTERS)}")
+    require(kind in CONVERTERS, f"its architecture is {kind}, not one of {', '.join(CONVERTERS)}")
     require(not config.get("quantization_config"), "its weights are already quantised")
     require(not config.get("auto_map"), "it depends on code of its own")
     tensors = Tensors({name: at for file in weights for name, at in source.tensors(file).items()})

@@ -18,7 +18,7 @@ SPLITTERS = {
 }
 
 
-def byte_pairs(source: Original, size: int) -> dict[str, Any]:
+def byte_pairs(source: Original, size: int, config_bos_id: int | None) -> dict[str, Any]:
     tokenizer, settings = _read(source)
     model = tokenizer["model"]
     require(model["type"] == "BPE", f"its tokenizer is {model['type']}, not BPE")
@@ -36,6 +36,8 @@ def byte_pairs(source: Original, size: int) -> dict[str, Any]:
     require(1 <= len(ends) <= 3, f"it has {len(ends)} tokens that end a reply")
     require(after in ([], ends[:1]), "its tokenizer appends unusual tokens to a text")
     start = before[0] if before else _content(settings.get("bos_token"))
+    if not start and config_bos_id is not None:
+        start = tokens[config_bos_id]
     named = dict(zip(["eos", "eot", "eom"], ends, strict=False)) | {"bos": start or ends[0]}
     keys = {
         "model": "gpt2",

@@ -22,6 +22,10 @@ TOKEN = "set HF_TOKEN to a token from huggingface.co/settings/tokens"
 constants.HF_HUB_DISABLE_TELEMETRY = True
 
 
+class AccessDenied(FiresideError):
+    """The hub or a mirror will not serve this repository, though it may serve others."""
+
+
 @contextmanager
 def explained(repo: str) -> Iterator[None]:
     try:
@@ -78,18 +82,18 @@ def _refusal(repo: str, error: errors.HfHubHTTPError) -> FiresideError:
     if status == 401 and hf.get_token():
         return FiresideError(f"the hub rejected your token for {repo}", TOKEN)
     if status == 401 and gated:
-        return FiresideError(f"{repo} is gated, and needs a token", TOKEN)
+        return AccessDenied(f"{repo} is gated, and needs a token", TOKEN)
     # To a caller with no token, the hub does not say whether a repository exists.
     if status == 401:
         return NotFound(f"{repo} does not exist, or needs a token", f"check the name, or {TOKEN}")
     if isinstance(error, errors.DisabledRepoError):
-        return FiresideError(f"the hub has disabled {repo}", "pull another repository")
+        return AccessDenied(f"the hub has disabled {repo}", "pull another repository")
     if isinstance(error, errors.EgressLimitError):
         return FiresideError(
             f"your allowance for downloads from the hub is used up{said}", f"later, {AGAIN}"
         )
     if status == 403:
-        return FiresideError(
+        return AccessDenied(
             f"the hub denies you access to {repo}{said}",
             f"accept its terms at {page}, and let your token read gated repositories",
         )

@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Callable, Collection
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from msgspec import Struct, structs
 
@@ -15,9 +16,14 @@ from fireside.runtime.store.hub.choice import GpuMemory, choose, name_of
 from fireside.runtime.store.hub.repository import Repository
 from fireside.runtime.store.manifest import File, Manifest
 from fireside.runtime.store.reference import Reference
-from fireside.runtime.store.reporter import Reporter
 from fireside.runtime.store.stored import StoredModel
 from fireside.runtime.store.variants import Contents, Variant
+
+if TYPE_CHECKING:
+    from fireside.runtime.store.convert.job import Job
+
+# The engine cannot quantize a projector, which is small anyway.
+PROJECTOR_QUANT = "Q8_0"
 
 
 class Order(Struct):
@@ -25,9 +31,11 @@ class Order(Struct):
     manifest: Manifest
     # Gives the model's header, with the arrays named, before any weight is fetched.
     header: Callable[[Collection[str]], Header]
-    # What to download, and what makes the model's files of it if it is not those files itself.
+    # What to download: the model's files themselves, or the weights that they are converted from.
     sources: list[File]
-    convert: Callable[[File, dict[str, Path], Path, Reporter], None] | None = None
+    # For a conversion: what makes each file, by its path, and the model's size in every quant.
+    jobs: "dict[str, Job]" = {}
+    quant_sizes: dict[str, int] = {}
     # The stored copies that the new one takes the place of.
     replaced: list[StoredModel] = []
     # What was decided and why, for the user.
@@ -35,15 +43,18 @@ class Order(Struct):
 
 
 def order_for(repository: Repository, wanted: Reference, gpu_memory: GpuMemory) -> Order:
-    wanted, contents = structs.replace(wanted, repo=repository.name), repository.contents
+    contents = repository.contents
+    # The makers' repository may stand in for the one that is wanted, whose name the model keeps.
+    if repository.name.lower() == wanted.repo.lower():
+        wanted = structs.replace(wanted, repo=repository.name)
     has_model = contents.variants or any(p.endswith(".safetensors") for p in repository.paths)
     if wanted.file in contents.heads or (contents.heads and not has_model):
         raise NotFound(
             f"{wanted.file or min(contents.heads)} in {wanted.repo} is a draft head, not a model",
             "pull the model that it was made for, which brings a head that is published beside it",
         )
-    if not contents.variants:
-        return _conversion_order(repository, wanted)
+    if not contents.variants or repository.name != wanted.repo:
+        return _conversion_order(repository, wanted, gpu_memory)
     order = _gguf_order(repository, wanted, gpu_memory)
     if (name := catalogue.short_name(wanted.repo)) and (caveat := catalogue.entries()[name].caveat):
         order.notes.append(caveat)
@@ -141,40 +152,64 @@ def _head(
     return None
 
 
-def _conversion_order(repository: Repository, wanted: Reference) -> Order:
+def _conversion_order(repository: Repository, wanted: Reference, gpu_memory: GpuMemory) -> Order:
     from fireside.runtime.store.convert import plan, writer
+    from fireside.runtime.store.convert.job import Job
 
+    repo = repository.name
     if repository.unsafe:
         raise FiresideError(
-            f"{wanted.repo} lists {repository.unsafe[0]!r}, which is not a safe file name",
+            f"{repo} lists {repository.unsafe[0]!r}, which is not a safe file name",
             "pull another repository",
         )
-    if wanted.file or wanted.quant not in ("", writer.QUANT):
+    if wanted.file:
         raise NotFound(
-            f"{wanted.repo} has no GGUF files, so no {wanted.file or wanted.quant}",
-            f"pull {wanted.repo} alone, to convert it to {writer.QUANT}",
+            f"{repo} has no GGUF files, so no {wanted.file}", f"pull {repo} alone, to convert it"
         )
     conversion = plan.plan(repository)
+    model, *projectors = conversion.outputs
+    sizes = writer.sizes(model)
+    quant, notes = _conversion_quant(repo, wanted, sizes, gpu_memory)
     sources = [repository.file(path) for path in conversion.weights]
     stamp = "".join([conversion.digest, *(file.checksum for file in sources)])
-    outputs = {output.name: output for output in conversion.outputs}
-    model, *rest = [
-        File(name, writer.size(output), hashlib.sha256((stamp + name).encode()).hexdigest())
-        for name, output in outputs.items()
-    ]
-    folder = manifest.folder_for(wanted.repo, writer.QUANT, wanted.revision)
+
+    def converted(name: str, length: int) -> File:
+        return File(name, length, hashlib.sha256((stamp + name).encode()).hexdigest())
+
+    jobs, projector = {model.name: Job(model, quant)}, None
+    for output in projectors:
+        jobs[output.name] = Job(output, PROJECTOR_QUANT)
+        projector = converted(output.name, writer.sizes(output)[PROJECTOR_QUANT])
+    folder = manifest.folder_for(repo, quant, wanted.revision)
     old = manifest.read(folder)
     listed = Manifest(
-        name=old.name if old else str(structs.replace(wanted, quant="")),
-        repo=wanted.repo,
-        quant=writer.QUANT,
-        files=[model],
-        projector=rest[0] if rest else None,
+        name=old.name if old else str(wanted),
+        repo=repo,
+        quant=quant,
+        files=[converted(model.name, sizes[quant])],
+        projector=projector,
         revision=wanted.revision,
         commit=repository.commit,
     )
+    return Order(
+        folder, listed, lambda _: writer.header(model, quant), sources, jobs, sizes, notes=notes
+    )
 
-    def convert(file: File, weights: dict[str, Path], target: Path, reporter: Reporter) -> None:
-        writer.write(outputs[file.path], weights, target, reporter)
 
-    return Order(folder, listed, lambda _: writer.header(conversion.outputs[0]), sources, convert)
+def _conversion_quant(
+    repo: str, wanted: Reference, sizes: dict[str, int], gpu_memory: GpuMemory
+) -> tuple[str, list[str]]:
+    """The quant that is named, else the stored one, else the one that a download would get."""
+    if wanted.quant and wanted.quant not in sizes:
+        raise NotFound(
+            f"{repo} has no GGUF files, and cannot be converted to {wanted.quant}",
+            f"name one of: {', '.join(sizes)}",
+        )
+    if wanted.quant:
+        return wanted.quant, []
+    stored = library.pick([m for m in library.own_models() if m.is_from(repo)], str(wanted))
+    if stored and stored.quant in sizes:
+        return stored.quant, []
+    variants = [Variant(quant, [quant], unique=True) for quant in sizes]
+    chosen, reason = choose(variants, wanted, lambda each: sizes[each.quant], gpu_memory)
+    return chosen.quant, [f"chose {chosen.quant} ({size(sizes[chosen.quant])}): {reason}"]

@@ -1,6 +1,6 @@
 """What a repository offers and what a pull would take of it, with no weight downloaded."""
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from fireside.runtime.core.errors import FiresideError
 from fireside.runtime.store.hub.choice import GpuMemory, name_of
@@ -34,9 +34,13 @@ def preview(repository: Repository, wanted: Reference, gpu_memory: GpuMemory) ->
         if not repository.contents.variants:
             raise
         outcome = error
-    if isinstance(outcome, Order) and outcome.convert:
-        made = outcome.manifest
-        return Preview([OfferedFile(made.name, made.quant, made.files[0].size, True)], outcome)
+    if isinstance(outcome, Order) and outcome.jobs:
+        chosen = outcome.manifest.quant
+        offers = [
+            OfferedFile(str(structs.replace(wanted, quant=quant)), quant, length, quant == chosen)
+            for quant, length in outcome.quant_sizes.items()
+        ]
+        return Preview(sorted(offers, key=lambda offer: offer.size), outcome)
     first = outcome.manifest.files[0].path if isinstance(outcome, Order) else None
     offers = [
         OfferedFile(

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from filelock import FileLock, Timeout
+from msgspec import structs
 
 from fireside.runtime.core.errors import FiresideError
 from fireside.runtime.core.units import size
@@ -15,21 +16,24 @@ from fireside.runtime.store import library, manifest
 from fireside.runtime.store.hub.choice import GpuMemory
 from fireside.runtime.store.hub.download import download, fetched, is_intact
 from fireside.runtime.store.hub.order import Order, order_for
+from fireside.runtime.store.hub.origin import open_repository
 from fireside.runtime.store.hub.repository import Repository
 from fireside.runtime.store.manifest import File
 from fireside.runtime.store.reference import Reference
 from fireside.runtime.store.remove import delete
-from fireside.runtime.store.reporter import Reporter
+from fireside.runtime.store.reporter import Quantize, Reporter
 from fireside.runtime.store.stored import StoredModel
 
 
-def pull(wanted: Reference, reporter: Reporter, gpu_memory: GpuMemory) -> StoredModel:
-    repository = Repository(wanted.repo, wanted.revision, reporter.say)
+def pull(
+    wanted: Reference, reporter: Reporter, gpu_memory: GpuMemory, quantize: Quantize
+) -> StoredModel:
+    repository = open_repository(wanted, reporter.say)
     order = order_for(repository, wanted, gpu_memory)
     for note in order.notes:
         reporter.say(note)
     with _writing(wanted), _locked(order.folder, reporter):
-        _carry_out(order, repository, reporter)
+        _carry_out(order, repository, reporter, quantize)
         for old in order.replaced:
             # Another pull, which this one waited for, may have done so already.
             if old.path.parent.exists():
@@ -44,9 +48,9 @@ def rehearse(order: Order, reporter: Reporter) -> Iterator[str]:
     if not (needed := _needed(order, reporter)):
         yield f"{order.manifest.name} is up to date"
         return
-    for file in order.sources if order.convert else needed:
+    for file in order.sources if order.jobs else needed:
         yield f"would download {file.name} ({size(_left(order, file))})"
-    for file in needed if order.convert else []:
+    for file in needed if order.jobs else []:
         yield f"would convert it to {file.name} ({size(file.size)})"
     yield f"{order.manifest.name} would need {size(_check_space(order, needed))} of disk space"
 
@@ -57,31 +61,36 @@ def _needed(order: Order, reporter: Reporter) -> list[File]:
 
     def is_stored(file: File) -> bool:
         path = order.folder / file.name
-        if not (old and file in old.all_files and path.exists()):
+        if not (old and path.exists()):
             return False
         stat, listed = path.stat(), (order.folder / manifest.MANIFEST).stat()
-        # A converted file has no checksum of its own.
-        is_trusted = order.convert or stat.st_mtime_ns <= listed.st_mtime_ns
-        return stat.st_size == file.size and bool(is_trusted or is_intact(path, file, reporter))
+        if order.jobs:
+            # A converted file has no checksum of its own, and its planned size may be an estimate.
+            return structs.replace(file, size=stat.st_size) in old.all_files
+        if file not in old.all_files or stat.st_size != file.size:
+            return False
+        return stat.st_mtime_ns <= listed.st_mtime_ns or is_intact(path, file, reporter)
 
     return [file for file in order.manifest.all_files if not is_stored(file)]
 
 
-def _carry_out(order: Order, repository: Repository, reporter: Reporter) -> None:
+def _carry_out(
+    order: Order, repository: Repository, reporter: Reporter, quantize: Quantize
+) -> None:
     folder, partial = order.folder, order.folder / manifest.PARTIAL
     old, new, needed = manifest.read(folder), order.manifest, _needed(order, reporter)
     if not needed:
         reporter.say(f"{new.name} is up to date")
         return
 
-    sources = order.sources if order.convert else needed
+    sources = order.sources if order.jobs else needed
     _check_space(order, needed)
     partial.mkdir(parents=True, exist_ok=True)
     made = {file.path: download(repository, file, partial, reporter) for file in sources}
-    if order.convert:
+    if order.jobs:
         weights, made = made, {file.path: partial / file.name for file in needed}
         for file in needed:
-            order.convert(file, weights, made[file.path], reporter)
+            order.jobs[file.path].run(weights, made[file.path], reporter, quantize)
 
     # An update that is cut short here must not leave a listed mix of old and new parts.
     (folder / manifest.MANIFEST).unlink(missing_ok=True)
@@ -91,6 +100,10 @@ def _carry_out(order: Order, repository: Repository, reporter: Reporter) -> None
         (folder / stale).unlink(missing_ok=True)
     for file in needed:
         _keep(made[file.path], folder / file.name)
+    if order.jobs:
+        # The order has only an estimate of a size that the engine decides.
+        files = [structs.replace(f, size=(folder / f.name).stat().st_size) for f in new.files]
+        new = structs.replace(new, files=files)
     manifest.write(folder, new)
     shutil.rmtree(partial)
     head = ", with its draft head" if new.head else ""
@@ -109,8 +122,8 @@ def _left(order: Order, file: File) -> int:
 
 def _check_space(order: Order, needed: list[File]) -> int:
     """The bytes that it takes to get the `needed` files, once the disk is seen to have them."""
-    converted = sum(file.size for file in needed) if order.convert else 0
-    total = converted + sum(_left(order, f) for f in (order.sources if order.convert else needed))
+    converted = sum(f.size + order.jobs[f.path].scratch_bytes for f in needed if order.jobs)
+    total = converted + sum(_left(order, f) for f in (order.sources if order.jobs else needed))
     root = manifest.root()
     free = shutil.disk_usage(next(path for path in [root, *root.parents] if path.exists())).free
     if total > free:

@@ -1,6 +1,5 @@
 """Converted models against their repositories' own tokenizers and weights."""
 
-import json
 import random
 import resource
 
@@ -12,6 +11,7 @@ from tokenizers import Tokenizer
 from fireside.runtime.store import library
 from fireside.runtime.store.header import read_header
 from tests.conftest import fireside
+from tests.runtime.store.convert.repositories import tiny_repository
 from tests.support.bert import Bert
 from tests.support.models import real_file, real_model
 
@@ -54,60 +54,34 @@ def test_minilm_gives_the_reference_vectors():
         assert np.dot(ours.embed(text, normalize=True), theirs.embedding(text)) > 0.99
 
 
-def tiny_llama(config=(), tokenizer=(), extra=()):
-    """The files of a one-layer repository."""
-    parts = ["self_attn.q", "self_attn.k", "self_attn.v", "self_attn.o"]
-    parts += ["mlp.gate", "mlp.up", "mlp.down"]
-    shapes = {f"layers.0.{part}_proj": [32, 32] for part in parts} | {"embed_tokens": [3, 32]}
-    norms = ["norm", "layers.0.input_layernorm", "layers.0.post_attention_layernorm", *extra]
-    shapes |= {name: [32] for name in norms}
-    header = json.dumps(
-        {
-            f"model.{name}.weight": {"dtype": "F16", "shape": shape, "data_offsets": [0, 2048]}
-            for name, shape in shapes.items()
-        }
-    ).encode()
-    settings = {"model_type": "llama", "hidden_size": 32, "intermediate_size": 32}
-    settings |= {"num_attention_heads": 1, "num_hidden_layers": 1, "max_position_embeddings": 64}
-    words = {
-        "model": {"type": "BPE", "vocab": {"a": 0, "b": 1, "ab": 2}, "merges": ["a b"]},
-        "pre_tokenizer": {"type": "ByteLevel", "add_prefix_space": False},
-        "added_tokens": [],
-    }
-    files = {
-        "config.json": settings | {"tie_word_embeddings": True} | dict(config),
-        "tokenizer.json": words | dict(tokenizer),
-        "tokenizer_config.json": {"eos_token": "b"},
-    }
-    weights = {"model.safetensors": len(header).to_bytes(8, "little") + header + bytes(2048)}
-    return weights | {name: json.dumps(value).encode() for name, value in files.items()}
-
-
 @pytest.mark.parametrize(
     ("change", "words"),
     [
         ({"config": {"model_type": "mamba"}}, "architecture is mamba"),
         ({"config": {"rope_scaling": {"type": "yarn"}}}, "yarn"),
         ({"tokenizer": {"pre_tokenizer": {"type": "Metaspace"}}}, "splits words"),
-        ({"extra": ["layers.0.q_norm"]}, "q_norm"),
+        ({"extra": ["q_norm"]}, "q_norm"),
+        ({"config": {"model_type": "smollm3", "no_rope_layers": [0]}}, "no_rope_layers"),
     ],
 )
 def test_what_cannot_be_converted_is_refused_before_the_weights_come(hub, change, words):
-    hub.repos["a/m"] = tiny_llama(**change)
+    hub.repos["a/m"] = tiny_repository(**change)
     assert words in fireside("pull", "a/m").stderr
     assert ("model.safetensors", None) not in hub.downloads()
 
 
 def test_a_conversion_that_is_cut_short_is_redone_without_a_download(hub):
-    hub.repos["a/m"] = tiny_llama()
+    hub.repos["a/m"] = tiny_repository()
 
     def small_disk():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (5000, 5000))
+        # Enough for the download, and not for the same weights at twice the width.
+        limit = len(hub.repos["a/m"]["model.safetensors"])
+        resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit))
 
-    assert "converting" in fireside("pull", "a/m", preexec_fn=small_disk).stderr
+    assert "converting" in fireside("pull", "a/m:F32", preexec_fn=small_disk).stderr
     assert library.models() == []
     hub.requests = []
-    assert fireside("pull", "a/m").returncode == 0
+    assert fireside("pull", "a/m:F32").returncode == 0
     assert ("model.safetensors", None) not in hub.downloads()
     model = library.find("a/m")
-    assert (read_header(model.path).quant, model.size) == ("Q8_0", model.path.stat().st_size)
+    assert (read_header(model.path).quant, model.size) == ("F32", model.path.stat().st_size)

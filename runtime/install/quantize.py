@@ -1,0 +1,45 @@
+"""Quantizes a GGUF file with the engine, in a child process, since the library aborts on errors."""
+
+import subprocess
+import sys
+from pathlib import Path
+from tempfile import TemporaryFile
+
+from fireside.runtime.core import bindings
+from fireside.runtime.core.errors import EngineError
+from fireside.runtime.install.probe import exit_cause
+from fireside.runtime.store.header import read_header
+from fireside.runtime.store.reporter import Reporter
+
+
+def quantize(source: Path, target: Path, quant: str, reporter: Reporter) -> None:
+    bindings.require()
+    tensor_bytes = read_header(source).tensors
+    reporter.start(f"quantising to {quant}", sum(tensor_bytes.values()))
+    command = [sys.executable, "-P", "-m", "fireside.runtime.llama.quantize"]
+    with (
+        TemporaryFile("w+", errors="replace") as log,
+        subprocess.Popen(
+            [*command, str(source), str(target), quant],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=log,
+            text=True,
+        ) as child,
+    ):
+        try:
+            begun_bytes = 0
+            for line in child.stdout or []:
+                reporter.advance(begun_bytes)
+                begun_bytes = tensor_bytes.get(line.strip(), 0)
+            child.wait()
+        finally:
+            child.kill()
+        if child.returncode:
+            log.seek(0)
+            raise EngineError(
+                f"the engine could not quantise the model to {quant}: "
+                + exit_cause(child.returncode, log.read().strip().splitlines()),
+                "check the free disk space and memory, then pull again; the download is kept",
+            )
+    reporter.advance(begun_bytes)
