@@ -5,18 +5,13 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-import llama_cpp
-
 from bench import bigrams, shapes
 from fireside.cli.options.names import ensure
-from fireside.runtime.core.errors import FiresideError
 from fireside.runtime.core.paths import cache_dir
-from fireside.runtime.llama.library import captured_log
-from fireside.runtime.llama.model import cause
 from fireside.runtime.store.library import find
 
 SMALL = "smollm2:135m"
-# Its weights are converted to Q8_0 as they are pulled.
+# Its weights are converted as they are pulled.
 SMOLLM2 = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 HEADLINE = "SmolLM2-1.7B-Q4_K_M"
 Q8 = "SmolLM2-1.7B-Q8_0"
@@ -43,18 +38,9 @@ def locate(name: str) -> Path:
     return path
 
 
-def requantise(source: Path, target: Path, quant: str) -> None:
-    params = llama_cpp.llama_model_quantize_default_params()
-    params.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{quant}")
-    params.allow_requantize = True
-    with captured_log() as log:
-        if llama_cpp.llama_model_quantize(bytes(source), bytes(target), params):
-            raise FiresideError(f"{source} could not be made {quant}: {cause(log)}")
-
-
 MADE: dict[str, Callable[[Path], object]] = {
-    HEADLINE: lambda path: requantise(locate(SMOLLM2), path, "Q4_K_M"),
-    Q8: lambda path: path.symlink_to(locate(SMOLLM2)),
+    HEADLINE: lambda path: path.symlink_to(locate(f"{SMOLLM2}:Q4_K_M")),
+    Q8: lambda path: path.symlink_to(locate(f"{SMOLLM2}:Q8_0")),
     EXPERTS: lambda path: shapes.experts().write(path),
     HYBRID: lambda path: shapes.hybrid().write(path),
     HYBRID_WITH_HEAD: lambda path: bigrams.write(shapes.hybrid(draft_head=True), path),
