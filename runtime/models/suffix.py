@@ -53,25 +53,30 @@ class SuffixFilter:
         if self.found or not self._lines:
             return "" if self.found else text
         self._held += text
-        for start in self._start.finditer(self._held):
-            match = self._match(self._held[start.start() :])
+        for start in self._starts():
+            match = self._match(self._held[start:])
             if match.lines == self._lines and _is_distinctive(match.lines):
-                return self._release(start.start()) + self._drop()
-            if match.open:
-                return self._release(start.start())
+                return self._release(start) + self._drop()
+            # Only the reply's end shows whether it opens those brackets again.
+            if match.open or self._closes_twice(start, "".join(match.lines)):
+                return self._release(start)
         return self._release(len(self._held))
 
     def finish(self) -> str:
-        """The text that is held, unless the reply has ended in whole lines of the suffix."""
-        if self.found:
-            return ""
-        for start in self._start.finditer(self._held):
-            before, repeat = self._held[: start.start()], self._held[start.start() :]
-            ended, unended = self._match(repeat + "\n"), self._match(repeat)
-            lines = ended.lines if ended.open else unended.lines
-            if unended.open and lines and (_is_distinctive(lines) or self._closes_twice(before)):
-                return self._release(len(before)) + self._drop()
-        return self._release(len(self._held))
+        """The text that is held, up to any repeat of whole lines that the reply's end confirms."""
+        for start in [] if self.found else self._starts():
+            rest = self._held[start:]
+            lines = self._match(rest + "\n").lines
+            ends_in_repeat = lines == self._lines or self._match(rest).open
+            if lines and (
+                (ends_in_repeat and _is_distinctive(lines))
+                or (self._closes_twice(start, "".join(lines)) and _open_brackets(rest) < 0)
+            ):
+                return self._release(start) + self._drop()
+        return "" if self.found else self._release(len(self._held))
+
+    def _starts(self) -> list[int]:
+        return [found.start() for found in self._start.finditer(self._held)]
 
     def _match(self, text: str) -> Match:
         *ended, last = text.split("\n")
@@ -83,11 +88,12 @@ class SuffixFilter:
         expected = self._lines[len(lines)] if len(lines) < len(self._lines) else ""
         return Match(lines, expected.startswith(last) or last.rstrip() in ("", expected))
 
-    def _closes_twice(self, before: str) -> bool:
-        """Whether the held text after `before` closes brackets that the suffix closes already."""
-        open_in_reply = self._open_in_reply + _open_brackets(before)
-        closes = _open_brackets(self._held[len(before) :]) < 0
-        return closes and open_in_reply <= 0 and self._open_around + open_in_reply == 0
+    def _closes_twice(self, start: int, repeat: str) -> bool:
+        """Whether `repeat`, at `start` in the held text, closes brackets that the suffix closes."""
+        if _open_brackets(repeat) >= 0:
+            return False
+        open_in_reply = self._open_in_reply + _open_brackets(self._held[:start])
+        return open_in_reply <= 0 and self._open_around + open_in_reply == 0
 
     def _release(self, length: int) -> str:
         text, self._held = self._held[self._num_known : length], self._held[length:]

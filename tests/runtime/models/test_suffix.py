@@ -42,6 +42,10 @@ def filled(file, reply):
         ("if a:\n    |print(a + 1)\n", "", "print(a + 1)\n"),
         ('greet("|", name="日本語")\n', "héllo", '", name="日本語")\nmore'),
         ("print(|)\n", "len(x)", ")"),
+        # As Granite 3.3 wrote them.
+        (BLOCK, "return a + b;", "\n}\n```\n\nThe `add` function takes two integers as input"),
+        ("print(len(|))\n", "set(names)", "))\n```\n\nThis code uses the `set()`"),
+        ("    total = |\n    count = len(xs)\n", "sum(xs)", "\n    count = len(xs)\n"),
         (BLOCK, "if (x) {\n        y();\n    }", "\n}\n"),
     ],
 )
