@@ -3,9 +3,10 @@
 import pytest
 
 from fireside.runtime.core.paths import config_file
-from tests.conftest import fireside
+from tests.conftest import FIRESIDE, fireside
 from tests.runtime.server.conftest import HI, store
 from tests.support.scripted import EOS
+from tests.support.terminal import Terminal
 
 DRY = {"temperature": 0, "dry_multiplier": 10, "dry_base": 2}
 # The penalty passes the loop's lead of 50 once five tokens repeat.
@@ -63,3 +64,13 @@ def test_a_flag_and_the_config_combine(server, looper):
         assert fireside("chat", looper, "Hi", *flags).stdout == BROKEN + "\n"
     finally:
         config.write_text(before)
+
+
+def test_a_chat_sets_them(server, looper):
+    with Terminal([FIRESIDE, "chat", looper, "-t", "0", "-n", "20"]) as terminal:
+        assert "dry_base = 1.75 (default)" in terminal.say("/set dry_base")
+        terminal.say("/set dry_multiplier 10")
+        assert "Done" in terminal.say("Hi")
+        assert "takes a list" in terminal.say("/set dry_sequence_breakers l")
+        assert '= ["l"]' in terminal.say('/set dry_sequence_breakers ["l"]')
+        assert "Done" not in terminal.say("Hi")
