@@ -86,3 +86,11 @@ def test_the_short_name_removes_an_unfinished_conversion(hub):
     assert folder.exists()
     assert fireside("rm", "smollm3").returncode == 0
     assert not folder.exists()
+
+
+def test_chat_converts_a_missing_model_and_runs_it(hub):
+    tokens = {"model": {"type": "BPE", "vocab": {"a": 0, "b": 1, "Ċ": 2}, "merges": ["a b"]}}
+    files = tiny_repository({"model_type": "smollm3", "max_position_embeddings": 512}, tokens)
+    hub.repos[ENTRY.original] = files | {"chat_template.jinja": b"{{ messages[-1].content }}"}
+    done = fireside("chat", "smollm3:Q4_K_M", "aa", "--max-tokens", 2)
+    assert done.returncode == 0 and "pulled smollm3:Q4_K_M" in done.stderr, done.stderr
