@@ -37,6 +37,13 @@ def chat(request: ChatRequest) -> Generator[Event | ModelStatus, None, None]:
     return _stream("chat", request, Event | ModelStatus, last=Done)
 
 
+def end_thought(reply_id: str) -> None:
+    """Have the model answer now, in the reply whose request had this `reply_id`."""
+    if (connection := background.connect(start=False)) is not None:
+        with _ask(connection, "end-thought", {"reply_id": reply_id}) as body:
+            body.read()
+
+
 def load(target: Target) -> Generator[Progress | Notice | ModelStatus, None, None]:
     """The progress of loading a model, ending with its status."""
     return _stream("load", target, Progress | Notice | ModelStatus, last=ModelStatus)

@@ -1,11 +1,14 @@
 """A conversation, in the one form that every protocol decodes into."""
 
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from msgspec import Struct
 
 Role = Literal["system", "user", "assistant", "tool"]
 ToolChoice = Literal["auto", "none", "required"]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+# The efforts at which a model thinks, from the least.
+EFFORTS: tuple[str, ...] = get_args(Effort)[1:]
 
 
 class Image(Struct, frozen=True):

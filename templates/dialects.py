@@ -168,6 +168,7 @@ _OTHER_JSON = (
     '{"name": "NAME", "parameters": ARGS}',
     '{"arguments": ARGS, "name": "NAME"}',
     '{"name": "NAME"}',
+    '{"name": "NAME", "arguments": null}',
 )
 
 

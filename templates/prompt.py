@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from fireside.templates.dialects import CallForm
+from fireside.templates.dialects import CallForm, ThoughtStyle
 
 # In characters.
 MAX_GRAMMAR = 1 << 20
@@ -43,28 +43,34 @@ Part = Rendered | Verbatim | Picture
 class Thought(Struct, frozen=True):
     """How this reply's thought is marked, so that the engine can limit it and leave it unbound."""
 
-    opener: str
-    closer: str
+    style: ThoughtStyle
     # What stands between the closer and the answer. The engine writes it when it closes a thought
     # itself, or when a grammar takes over.
     bridge: str = ""
+    # The whitespace that the model leaves before the closer: after a thought, and in place of one.
+    before_closer: str = ""
+    when_empty: str = ""
     # The prompt has opened the thought already.
     open: bool = False
     # False when thinking is off: a thought that the model starts anyway is closed at once.
     allowed: bool = True
     # The form of the calls that the reply may make. A thought that ends in one is left unclosed.
     calls: CallForm | None = None
+    # The effort that the engine must enforce, because the template has no efforts.
+    effort: str | None = None
 
 
 class Grammar(Struct, frozen=True):
-    """What binds the answer: a JSON schema's text, or a grammar in GBNF or llguidance's Lark."""
+    """What binds the answer: a JSON schema, a JSON list of choices, GBNF or llguidance's Lark."""
 
-    kind: Literal["schema", "grammar"]
+    kind: Literal["schema", "choices", "grammar"]
     source: str
     # A schema's rule that cannot be enforced is then an error. Otherwise it is left out.
     strict: bool = False
     # The start of the answer, where the client has written it. The grammar goes on from there.
     begun: str = ""
+    # The likeliest answer is taken, however the thought is sampled.
+    greedy: bool = False
 
 
 class Prompt(Struct, frozen=True):

@@ -83,9 +83,6 @@ def condensed(settings: ChatRequest, material: list[str | Image], question: str)
         grammar=None,
         stop=[],
         max_tokens=reply_room,
-        think_budget=min(reply_room // 2, settings.think_budget or reply_room)
-        if settings.think_budget != 0
-        else 0,
         disk_cache=False,
     )
     asking, about = structs.replace(inquiry, settings=for_parts), ABOUT_PART

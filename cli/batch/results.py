@@ -17,12 +17,12 @@ from fireside.cli.inputs.rows import Rows
 from fireside.cli.terminal.output import to_json, warn
 from fireside.templates.prompt import Grammar
 
-RESULT_KEYS = ("answer", "parsed", "thinking", "finish_reason", "usage", "error")
+RESULT_KEYS = ("answer", "parsed", "thinking", "thinking_cut", "finish_reason", "usage", "error")
 CUT = "the reply was cut short"
 FORMULA = re.compile(r"\s*[=+\-@＝＋－＠]|[\t\r]")
 NUMBER = re.compile(r"[-+]?\d[\d.,]*([eE][-+]?\d+)?%?")
 
-# What came of a row, under `RESULT_KEYS`.
+# What came of a row, under `RESULT_KEYS` and, with choices, "probability".
 Outcome = dict[str, Any]
 Verdict = Literal["whole", "cut", "failed"]
 
@@ -59,8 +59,11 @@ class JsonResults:
     where_cut = '"finish_reason":"length"'
     START = b'{"id":'
 
+    def __init__(self, grammar: Grammar | None) -> None:
+        self._reserved = (*RESULT_KEYS, *_answer_keys(grammar))
+
     def encode(self, row: Row, outcome: Outcome) -> bytes:
-        return to_json(row.heading(KEYS, RESULT_KEYS) | outcome).encode() + b"\n"
+        return to_json(row.heading(KEYS, self._reserved) | outcome).encode() + b"\n"
 
     def stored(self, file: BinaryIO) -> Iterator[Written]:
         for line in file:
@@ -72,7 +75,7 @@ class JsonResults:
             yield Written(file.tell(), content)
 
     def judge(self, content: Any, row: Row) -> Verdict | None:
-        heading = row.heading(KEYS, RESULT_KEYS)
+        heading = row.heading(KEYS, self._reserved)
         # Version 0.1 repeated only the id and the question, and of a bad row only the id.
         question = [key for key in KEYS if key in heading]
         needed = ["id"] if "error" in content else ["id", *(question or heading)]
@@ -84,7 +87,7 @@ class JsonResults:
 
 
 class TableResults:
-    """The user's columns, then the answer or its fields, then `error`."""
+    """The user's columns, then the answer or its fields, a choice's `probability`, and `error`."""
 
     where_cut = 'see their "error"'
 
@@ -93,7 +96,8 @@ class TableResults:
         self._separator = "\t" if tabs else ";" if rows.separator == ";" else ","
         self._columns, self._known = rows.columns, set(map(folded, rows.columns))
         self._fields = _fields_of(grammar)
-        names = distinct([*rows.columns, *(self._fields or ["answer"]), "error"])
+        self._keys = _answer_keys(grammar)
+        names = distinct([*rows.columns, *(self._fields or self._keys), "error"])
         self._width = len(names)
         self.header = codecs.BOM_UTF8 * rows.wants_mark + self._line(names)
 
@@ -103,7 +107,7 @@ class TableResults:
             warn(f"{', '.join(new)} came too late to be a column; name a file in place of a pipe")
         parsed = outcome.get("parsed")
         fields = parsed if isinstance(parsed, dict) else {}
-        answer = [fields.get(name) for name in self._fields] or [outcome.get("answer")]
+        answer = [fields.get(name) for name in self._fields] or map(outcome.get, self._keys)
         error = outcome.get("error", CUT if verdict(outcome) == "cut" else "")
         return self._line([*map(row.get, self._columns), *answer, error])
 
@@ -131,6 +135,10 @@ class TableResults:
 
     def _line(self, values: list[Any]) -> bytes:
         return (self._separator.join(_quoted(_inert(value)) for value in values) + "\r\n").encode()
+
+
+def _answer_keys(grammar: Grammar | None) -> list[str]:
+    return ["answer", "probability"] if grammar and grammar.kind == "choices" else ["answer"]
 
 
 def _fields_of(grammar: Grammar | None) -> list[str]:

@@ -5,6 +5,7 @@ import time
 from collections import Counter
 from contextlib import nullcontext
 from functools import partial
+from json import dumps
 from pathlib import Path
 from typing import Annotated
 
@@ -176,12 +177,16 @@ def _format(
     output: Path | None, rows: Rows, grammar: Grammar | None, skip_done: bool
 ) -> ResultFormat:
     if not output or (suffix := output.suffix.lower()) not in (".csv", ".tsv"):
-        return JsonResults()
-    # Version 0.1 wrote JSON under any name.
+        return JsonResults(grammar)
     if skip_done and output.is_file():
+        # Version 0.1 wrote JSON under any name, and 0.2 no column of probabilities.
+        without_probability = TableResults(rows, None, tabs=suffix == ".tsv")
         with output.open("rb") as file:
-            if file.read(len(JsonResults.START)) == JsonResults.START:
-                return JsonResults()
+            start = file.read(max(len(JsonResults.START), len(without_probability.header)))
+        if start.startswith(JsonResults.START):
+            return JsonResults(grammar)
+        if grammar and grammar.kind == "choices" and start.startswith(without_probability.header):
+            return without_probability
     return TableResults(rows, grammar, tabs=suffix == ".tsv")
 
 
@@ -196,17 +201,25 @@ def _asked(questions: Questions, prompt: str, extract: bool) -> Asked:
             "the prompt (-p)": prompt,
             "the system prompt": preset.system if asking.system is None else asking.system,
             "what is attached": questions.attached,
-            "--schema" if grammar and grammar.kind == "schema" else "--choices": grammar
-            and grammar.source,
+            "--schema": grammar.source if grammar and grammar.kind == "schema" else None,
+            "--choices": _choices_text(grammar) if grammar and grammar.kind == "choices" else None,
             "--stop": settings.stop,
             "--max-tokens": settings.max_tokens,
             "--think": preset.think if asking.think is None else asking.think,
+            "--effort": asking.effort or preset.effort,
             "--think-budget": settings.think_budget,
+            "--think-for": settings.think_seconds,
             "--template": settings.template or preset.template,
             "--extract": extract or None,
         }
         | {f"--{name.replace('_', '-')}": value for name, value in sampling.items()}
     )
+
+
+def _choices_text(grammar: Grammar) -> str:
+    """The choices as version 1 of a settings file spells them for its digest."""
+    quoted = (dumps(choice, ensure_ascii=False) for choice in json.decode(grammar.source))
+    return f"start: CHOICE\nCHOICE: {'|'.join(quoted)}"
 
 
 def _ask(questions: Questions, extract: bool, row: Row) -> tuple[Row, Outcome]:
@@ -221,7 +234,8 @@ def _ask(questions: Questions, extract: bool, row: Row) -> tuple[Row, Outcome]:
     text = reply.message.text
     code = answer.first_code_block(text) if extract else None
     outcome: Outcome = answer.as_json(reply, text if code is None else code)
-    if request.grammar and (problem := answer.cut_short(reply, request)):
+    problem = answer.cut_short(reply, request)
+    if problem and (request.grammar or answer.is_empty(reply)):
         outcome["error"] = str(problem)
     elif request.grammar and request.grammar.kind == "schema":
         try:

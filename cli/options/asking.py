@@ -14,7 +14,7 @@ from fireside.runtime.core.errors import InvalidRequest
 from fireside.runtime.core.paths import config_file
 from fireside.runtime.core.requests import ChatRequest, Target
 from fireside.runtime.core.settings import LoadOptions
-from fireside.templates.conversation import Conversation, Message
+from fireside.templates.conversation import Conversation, Effort, Message
 from fireside.templates.prompt import Grammar
 
 INPUT = "Input"
@@ -25,6 +25,7 @@ OUTPUT = "Output"
 class Asking(Struct):
     system: str | None
     think: bool | None
+    effort: Effort | None
     load: LoadOptions
     # Every other setting. `request` copies it, and fills in the model and the messages.
     settings: ChatRequest
@@ -41,7 +42,7 @@ class Asking(Struct):
         """The request for a reply to `messages`, whose own system prompt beats `--system`."""
         if self.system is not None and not (messages and messages[0].role == "system"):
             messages = [Message("system", [self.system]), *messages]
-        conversation = Conversation(messages, think=self.think)
+        conversation = Conversation(messages, think=self.think, effort=self.effort)
         return structs.replace(self.settings, target=Target(model, self.load), input=conversation)
 
 
@@ -51,9 +52,21 @@ def _asking(
     think: Annotated[
         bool | None, option(REPLY, "--think/--no-think", "Turn the model's thinking on or off.")
     ] = None,
+    effort: Annotated[
+        Effort | None,
+        option(
+            REPLY,
+            "--effort LEVEL",
+            "How much to think: none, minimal, low, medium or high.",
+            case_sensitive=False,
+        ),
+    ] = None,
     think_budget: Annotated[
         int | None,
         option(REPLY, "--think-budget N", "End the thought after N tokens.", min=0),
+    ] = None,
+    think_for: Annotated[
+        str | None, option(REPLY, "--think-for TIME", "End the thought after a time, such as 10s.")
     ] = None,
     max_tokens: Annotated[
         int | None,
@@ -81,18 +94,23 @@ def _asking(
 ) -> Asking:
     if schema is not None and choices is not None:
         raise InvalidRequest("--schema and --choices both shape the answer", "give one of them")
+    if effort is not None and think == (effort == "none"):
+        switch = "--think" if think else "--no-think"
+        raise InvalidRequest(f"{switch} and --effort {effort} disagree", "give one of them")
+    seconds = None if think_for is None else config.think_seconds(think_for, "--think-for")
     settings = ChatRequest(
         Target(""),
         "",
         sampling,
         max_tokens=max_tokens,
         think_budget=think_budget,
+        think_seconds=seconds,
         stop=stop or [],
         grammar=_grammar(schema, choices, Path()),
         template=template,
         disk_cache=disk_cache,
     )
-    return Asking(system, think, load, settings)
+    return Asking(system, think, effort, load, settings)
 
 
 def preset_grammar(preset: config.Preset) -> Grammar | None:
@@ -106,7 +124,7 @@ def _grammar(
     if isinstance(schema, dict):
         schema = json.encode(schema).decode()
     if schema is not None:
-        return Grammar("schema", read_schema(schema, folder))
+        return Grammar("schema", read_schema(schema, folder), greedy=True)
     if isinstance(choices, str):
         choices = _listed(choices, folder)
     return None if choices is None else _one_of(choices)
@@ -126,12 +144,7 @@ def _one_of(choices: list[str]) -> Grammar:
             "--choices needs two or more answers",
             "write --choices yes,no, or name a file that has one on each line",
         )
-    from json import dumps
-
-    # Lark quotes strings as JSON does. Under a name in capitals they are one terminal, which
-    # compiles in linear time. A rule's alternatives take quadratic time, and 2,000 is their limit.
-    quoted = (dumps(choice, ensure_ascii=False) for choice in choices)
-    return Grammar("grammar", f"start: CHOICE\nCHOICE: {'|'.join(quoted)}")
+    return Grammar("choices", json.encode(choices).decode(), greedy=True)
 
 
 Ask = Annotated[Asking, Group(_asking)]

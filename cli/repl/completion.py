@@ -9,7 +9,7 @@ from fireside.cli.options.names import complete_model
 from fireside.cli.repl.slash import COMMANDS, SETTINGS
 
 WORDS = {
-    "/think": ["on", "off", "show", "hide", "fold"],
+    "/think": ["on", "off", "minimal", "low", "medium", "high", "show", "hide", "fold"],
     "/set": SETTINGS,
     "/edit": ["last"],
     "/copy": ["code"],

@@ -47,6 +47,7 @@ class SingleTurn(Struct):
         finally:
             if self.options.save and len(chat.messages) > asked:
                 chat.save()
+        answer.tell_thinking_cut(reply)
         if problem := answer.cut_short(reply, settings):
             if settings.grammar or answer.is_empty(reply):
                 raise problem

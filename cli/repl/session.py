@@ -1,5 +1,6 @@
 """An interactive chat's state, and one exchange with the model."""
 
+import secrets
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, suppress
@@ -14,8 +15,9 @@ from fireside.cli.options.asking import preset_grammar
 from fireside.cli.options.dropped import attach_named, pictures_named
 from fireside.cli.options.tools import with_preset
 from fireside.cli.repl import window
-from fireside.cli.terminal.answer import cut_short, stats
+from fireside.cli.terminal.answer import cut_short, stats, tell_thinking_cut
 from fireside.cli.terminal.display import replay, show
+from fireside.cli.terminal.keys import Hotkey
 from fireside.cli.terminal.output import note, warn
 from fireside.cli.tools.loop import TooManySteps, take_turn
 from fireside.cli.tools.toolbox import Toolbox
@@ -188,6 +190,7 @@ class Session:
             else:
                 self.chat, self.unanswered = draft, None
                 self.save()
+        tell_thinking_cut(reply)
         if reply.done and self.stats:
             note(stats(reply.done.usage))
         if reply.done and (problem := cut_short(reply, self.request, in_chat=True)):
@@ -198,12 +201,14 @@ class Session:
         if chat.messages[-1].role == "tool":
             print()
         events: list[Event] = []
+        reply_id = secrets.token_hex(8)
         try:
             reply = show(
-                self._reply(chat, events),
+                self._reply(chat, reply_id, events),
                 self.thoughts == "show",
                 peek=self.thoughts == "fold",
                 bar=self.bar,
+                answer_now=Hotkey(lambda: _end_thought(reply_id)),
             )
         except KeyboardInterrupt:
             note("stopped; /retry asks again")
@@ -237,10 +242,7 @@ class Session:
         name = printable(self.chat.model).rpartition("/")[2]
         parts = [name, self.status.device, f"{self.used:,}/{self.status.ctx:,} tokens"]
         if self.status.thinks:
-            think = (
-                self.preset.think if self.conversation.think is None else self.conversation.think
-            )
-            parts.append(f"thinking {'off' if think is False else 'on'}")
+            parts.append(f"thinking {self._thinking_mode()}")
         if count := len(self.toolbox.offered):
             parts.append(f"{count} tool{'s' * (count > 1)}")
         if self.speed:
@@ -251,6 +253,12 @@ class Session:
             parts.append("not saved")
         return parts
 
+    def _thinking_mode(self) -> str:
+        conversation = self.preset.think_in(self.conversation)
+        if conversation.think is False or conversation.effort == "none":
+            return "off"
+        return conversation.effort or ("on" if conversation.think else "auto")
+
     def _loading(self, target: Target) -> Iterator[Event]:
         for event in client.load(target):
             if isinstance(event, ModelStatus):
@@ -258,7 +266,9 @@ class Session:
             else:
                 yield event
 
-    def _reply(self, chat: Chat, events: list[Event]) -> Iterator[Event | ModelStatus]:
+    def _reply(
+        self, chat: Chat, reply_id: str, events: list[Event]
+    ) -> Iterator[Event | ModelStatus]:
         """The reply's events, which are also added to `events` and counted for the bar."""
         # The model may have been unloaded while the user was away.
         yield from self._loading(self.request.target)
@@ -266,6 +276,7 @@ class Session:
         pieces, first = 0, 0.0
         request = window.request_for(chat, self.request)
         request.chat_id = chat.id if self.saving else ""
+        request.reply_id = reply_id
         with closing(client.chat(request)) as stream:
             for event in stream:
                 if isinstance(event, Thinking | Text):
@@ -294,3 +305,9 @@ class Session:
         if chat.dropped > before and sent.tokens < sent.ctx:
             yield Notice(sent.warning(in_chat=True), warning=True)
         self.used = sent.tokens
+
+
+def _end_thought(reply_id: str) -> None:
+    # If the server has gone, the reply's own stream says so.
+    with suppress(FiresideError):
+        client.end_thought(reply_id)

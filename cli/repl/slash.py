@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Callable
 from pathlib import Path
 
-from msgspec import Struct, ValidationError, convert
+from msgspec import DecodeError, Struct, ValidationError, convert, json
 from msgspec.structs import replace
 from rich.console import Console
 from rich.table import Table
@@ -23,11 +23,11 @@ from fireside.cli.terminal import clipboard
 from fireside.cli.terminal.answer import code_blocks
 from fireside.cli.terminal.display import replay
 from fireside.cli.terminal.output import note, warn
-from fireside.runtime.core.config import OLLAMA_NAMES, ReplyLimits
+from fireside.runtime.core.config import OLLAMA_NAMES, ReplyLimits, think_seconds
 from fireside.runtime.core.errors import FiresideError, InvalidRequest, NotFound
-from fireside.runtime.core.settings import Sampling, checked
+from fireside.runtime.core.settings import DRY_DEFAULTS, Sampling, checked
 from fireside.runtime.core.text import printable
-from fireside.templates.conversation import Image, Message
+from fireside.templates.conversation import EFFORTS, Image, Message
 
 KEYS = {
     "Alt-Enter": 'Start a new line; text between """ and """ may also span lines',
@@ -183,13 +183,16 @@ def _tools(session: Session, _: str) -> None:
     Console(markup=False, emoji=False).print(table)
 
 
-@command("/think on|off|show|hide|fold")
+@command("/think on|off|EFFORT|show|hide|fold")
 def _think(session: Session, argument: str) -> None:
-    """Switch thinking, or choose how thoughts are shown"""
+    """Switch thinking, set its effort, or choose how it is shown"""
     match argument.lower():
         case "on" | "off" as switch:
-            session.conversation.think = switch == "on"
+            session.conversation.think, session.conversation.effort = switch == "on", None
             note(f"thinking is {switch}")
+        case effort if effort in EFFORTS:
+            session.conversation.think, session.conversation.effort = True, effort
+            note(f"thinking is on, with {effort} effort")
         case "show":
             session.thoughts = "show"
             if session.chat.messages and (thought := session.chat.messages[-1].thinking):
@@ -202,7 +205,7 @@ def _think(session: Session, argument: str) -> None:
             session.thoughts = "fold"
             note("thoughts show as they come, then fold")
         case _:
-            raise InvalidRequest("/think takes on, off, show, hide or fold")
+            raise InvalidRequest("/think takes on, off, show, hide, fold, or an effort such as low")
     if session.status and not session.status.thinks:
         warn(f"{session.chat.model} is not a thinking model")
 
@@ -219,7 +222,8 @@ def _system(session: Session, argument: str) -> None:
     note("the system prompt is " + ("removed" if argument == "off" else "set"))
 
 
-LIMITS = ["max_tokens", "think_budget"]
+# Each with its name in a request.
+LIMITS = {"max_tokens": "max_tokens", "think_budget": "think_budget", "think_for": "think_seconds"}
 SETTINGS = [*Sampling.__struct_fields__, *LIMITS, "ctx"]
 
 
@@ -239,13 +243,13 @@ def _set(session: Session, argument: str) -> None:
         hint = (f"did you mean {nearest[0]}? " if nearest else "") + "/set lists them"
         raise InvalidRequest(f"there is no setting {name}", hint)
     if value := value.strip():
-        change = {name: _number(name, value)}
+        change = {name: (_texts if name == "dry_sequence_breakers" else _number)(name, value)}
         if name == "ctx":
             load = checked(replace(flags.target.load, **change))
             session.load(replace(flags.target, load=load))
             session.refit()
         elif name in LIMITS:
-            setattr(flags, name, getattr(checked(replace(ReplyLimits(), **change)), name))
+            setattr(flags, LIMITS[name], getattr(checked(replace(ReplyLimits(), **change)), name))
         else:
             flags.sampling = checked(replace(flags.sampling, **change))
     for setting in [name] if name else SETTINGS:
@@ -259,11 +263,13 @@ def _in_effect(session: Session, name: str) -> str:
     layers = {
         "": [flags, flags.sampling, flags.target.load],
         " (config.toml)": [preset.limits, preset.sampling, preset.load],
-        " (default)": [status.sampling, status],
+        " (default)": [status.sampling, status, DRY_DEFAULTS],
     }
     for origin, holders in layers.items():
         for holder in holders:
-            if (value := getattr(holder, name, None)) is not None:
+            field = LIMITS.get(name, name) if holder is flags else name
+            if (value := getattr(holder, field, None)) is not None:
+                value = json.encode(value).decode() if isinstance(value, tuple) else value
                 return f"{value:g}{origin}" if isinstance(value, float) else f"{value}{origin}"
     return f"{'random' if name == 'seed' else 'no limit' if name in LIMITS else 'off'} (default)"
 
@@ -334,6 +340,8 @@ def _exit(session: Session, _: str) -> None:
 
 
 def _number(name: str, text: str) -> int | float | None:
+    if name == "think_for" and text != "default":
+        return think_seconds(text, name)
     try:
         number: int | float | None = convert(
             None if text == "default" else text, int | float | None, strict=False
@@ -341,6 +349,13 @@ def _number(name: str, text: str) -> int | float | None:
     except ValidationError:
         raise InvalidRequest(f"{name} takes a number or `default`, not {text!r}") from None
     return number
+
+
+def _texts(name: str, text: str) -> list[str] | None:
+    try:
+        return None if text == "default" else json.decode(text, type=list[str])
+    except DecodeError:
+        raise InvalidRequest(f'{name} takes a list such as ["\\n", ":"] or `default`') from None
 
 
 def _paths(typed: str, name: str) -> list[Path]:

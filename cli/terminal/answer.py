@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
 from fireside.cli.terminal import progress
-from fireside.cli.terminal.output import tell
+from fireside.cli.terminal.output import note, tell
 from fireside.runtime.core.errors import FiresideError
 from fireside.runtime.core.requests import ChatRequest
 from fireside.runtime.core.status import ModelStatus
@@ -16,7 +16,17 @@ from fireside.templates.events import Event, Notice, Progress, Text, Thinking, U
 from fireside.templates.reply import Reply, fold
 
 FENCE = re.compile(r"( *)(`{3,}(?=[^`]*$)|~{3,})(.*)")
-
+# By `ThinkingCut`.
+CUT_REASONS = {
+    "budget": "at its budget of tokens",
+    "time": "at its time limit",
+    "effort": "at its effort's limit",
+    "confident": "once the model was sure of its answer",
+    "loop": "because it went round in a loop",
+    "max_tokens": "to leave the answer room under the limit of tokens",
+    "context": "to leave the answer room in the context",
+    "user": "as you asked",
+}
 
 Item = TypeVar("Item")
 
@@ -84,12 +94,15 @@ def first_code_block(text: str) -> str | None:
 
 
 def as_json(reply: Reply, answer: str) -> dict[str, object]:
-    assert reply.done
-    usage = reply.done.usage
+    done = reply.done
+    assert done
+    usage = done.usage
     return {
         "answer": answer,
+        **({} if done.probability is None else {"probability": round(done.probability, 4)}),
         "thinking": reply.message.thinking,
-        "finish_reason": reply.done.finish,
+        **({"thinking_cut": done.thinking_cut} if done.thinking_cut else {}),
+        "finish_reason": done.finish,
         "usage": {
             "prompt_tokens": usage.prompt_tokens,
             "cached_tokens": usage.cached_tokens,
@@ -108,18 +121,24 @@ def stats(usage: Usage) -> str:
     )
 
 
+def tell_thinking_cut(reply: Reply) -> None:
+    if reply.done and (reason := reply.done.thinking_cut):
+        ended = "the thought was ended" if reply.message.thinking else "thinking was skipped"
+        note(f"{ended} {CUT_REASONS[reason]}")
+
+
 def is_empty(reply: Reply) -> bool:
-    """Whether the model, of its own accord, ended with neither text nor a call."""
-    ended = reply.done is not None and reply.done.finish == "stop" and reply.done.stop is None
-    return ended and not reply.message.calls and not reply.message.text.strip()
+    """Whether the reply has neither text nor a whole call."""
+    has_call = reply.done is not None and reply.done.finish == "tool_calls"
+    return not has_call and not reply.message.text.strip()
 
 
 def cut_short(reply: Reply, request: ChatRequest, in_chat: bool = False) -> FiresideError | None:
     """Why the reply is not whole, if it is not. `in_chat` advises slash commands, and not flags."""
     assert reply.done
-    if reply.done.stop is not None and request.grammar:
+    if reply.done.stop is not None and (request.grammar or is_empty(reply)):
         return FiresideError(f"the answer was cut at --stop {reply.done.stop!r}", "drop --stop")
-    if is_empty(reply):
+    if is_empty(reply) and reply.done.finish == "stop":
         again = "/retry asks again" if in_chat else "ask again, or reword the prompt"
         return FiresideError("the model ended its turn without an answer", again)
     if reply.done.finish != "length":
@@ -131,13 +150,8 @@ def cut_short(reply: Reply, request: ChatRequest, in_chat: bool = False) -> Fire
     else:
         limit = f"the context filled up after {tokens:,} tokens"
         hint = f"raise it with {setting('ctx', in_chat)}"
-    if reply.message.thinking and not reply.message.text:
-        no_think = "/think off" if in_chat else "--no-think"
-        return FiresideError(
-            f"there is no answer, because the model was still thinking when {limit}",
-            f"{hint}, or use {setting('think_budget', in_chat)} or {no_think}",
-        )
-    return FiresideError(f"the reply is cut short, because {limit}", hint)
+    outcome = "there is no answer" if is_empty(reply) else "the reply is cut short"
+    return FiresideError(f"{outcome}, because {limit}", hint)
 
 
 def setting(name: str, in_chat: bool) -> str:

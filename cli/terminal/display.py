@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 from threading import Event as Flag
+from typing import TYPE_CHECKING
 
 from rich.text import Text as Row
 
@@ -20,6 +21,9 @@ from fireside.templates.conversation import Call, Message
 from fireside.templates.events import Event, Notice, Progress, Text, Thinking
 from fireside.templates.reply import Reply, fold
 
+if TYPE_CHECKING:
+    from fireside.cli.terminal.keys import Hotkey
+
 FRAME_SECONDS = 0.04
 THOUGHT_ROWS = 4
 
@@ -30,12 +34,13 @@ def show(
     *,
     peek: bool = True,
     bar: Callable[[], list[str]] = list,
+    answer_now: "Hotkey | None" = None,
 ) -> Reply:
     """Draw a reply. If it breaks off, what came stays on the screen and the error is raised.
 
     Without `show_thinking` a thought folds to one line, and until then `peek` shows its last rows.
     """
-    drawing = Drawing(show_thinking, peek)
+    drawing = Drawing(show_thinking, peek, answer_now)
     seen: list[Event] = []
     ended = Flag()
 
@@ -50,6 +55,8 @@ def show(
             if last:
                 drawing.finish()
                 return
+            if answer_now and drawing.thought:
+                answer_now.poll()
             drawing.draw(bar())
 
     with drawing.screen.drawing(), ThreadPoolExecutor(1) as thread:
@@ -89,8 +96,9 @@ def replay(messages: Iterable[Message], show_thinking: bool, most_lines: int | N
 class Drawing:
     """Turns events into rows: those that are final, and those that will still change."""
 
-    def __init__(self, show_thinking: bool, peek: bool) -> None:
+    def __init__(self, show_thinking: bool, peek: bool, answer_now: "Hotkey | None") -> None:
         self.screen = Screen()
+        self.offer = f" ({answer_now.NAME}: answer now)" if answer_now else ""
         self.show_thinking = show_thinking
         self.peek = peek
         self.final: list[Row] = []
@@ -140,7 +148,7 @@ class Drawing:
             rows = [*self.thought_rows, *self.thought.pending()]
             if not self.show_thinking:
                 rows = rows[-THOUGHT_ROWS:] if self.peek else []
-            return [*_dimmed(rows), self._waiting(f"Thinking… {seconds:.0f} s")]
+            return [*_dimmed(rows), self._waiting(f"Thinking… {seconds:.0f} s{self.offer}")]
         if seconds < progress.PATIENCE_SECONDS:
             return []
         if self.progress is None:

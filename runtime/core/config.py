@@ -10,10 +10,12 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct, ValidationError, convert, structs
 
 from fireside.runtime.core.encoding import decode
-from fireside.runtime.core.errors import FiresideError
+from fireside.runtime.core.errors import FiresideError, InvalidRequest
 from fireside.runtime.core.paths import config_file
-from fireside.runtime.core.requests import ChatRequest
+from fireside.runtime.core.requests import MAX_SECONDS, ChatRequest, Seconds
 from fireside.runtime.core.settings import Count, LoadOptions, Positive, Sampling, Serving, merged
+from fireside.runtime.core.units import duration_seconds
+from fireside.templates.conversation import Conversation, Effort
 
 MAX_BYTES = 10**6
 # A key of very many dotted parts costs the TOML parser quadratic time and memory.
@@ -23,6 +25,7 @@ DEEP_KEY = re.compile(r"""^[ \t\[]*(?:[\w"'-]+\.){100}""", re.MULTILINE)
 class ReplyLimits(Struct, frozen=True):
     max_tokens: Positive | None = None
     think_budget: Count | None = None
+    think_for: Seconds | None = None
     stop: list[str] | None = None
 
 
@@ -74,6 +77,7 @@ class Preset(Struct, frozen=True):
     model: str = ""
     system: str | None = None
     think: bool | None = None
+    effort: Effort | None = None
     # The path of a chat template.
     template: str | None = None
     sampling: Sampling = Sampling()
@@ -90,14 +94,24 @@ class Preset(Struct, frozen=True):
         unset = structs.asdict(CommandOptions())
         return {k: v for k, v in flat.items() if v is not None and v != unset.get(k, [])}
 
+    def think_in(self, conversation: Conversation) -> Conversation:
+        """`conversation`, thinking as this preset says where it does not say itself."""
+        if conversation.effort or conversation.variables:
+            return conversation
+        think = self.think if conversation.think is None else conversation.think
+        effort = None if conversation.think and self.effort == "none" else self.effort
+        return structs.replace(conversation, think=think, effort=effort)
+
     def limit(self, request: ChatRequest) -> ChatRequest:
         """`request`, with this preset's limits where it sets none."""
-        own = ReplyLimits(request.max_tokens, request.think_budget, request.stop or None)
+        stop = request.stop or None
+        own = ReplyLimits(request.max_tokens, request.think_budget, request.think_seconds, stop)
         both = merged(own, self.limits)
         return structs.replace(
             request,
             max_tokens=both.max_tokens,
             think_budget=both.think_budget,
+            think_seconds=both.think_for,
             stop=both.stop or [],
         )
 
@@ -121,7 +135,7 @@ GROUPS = {
     "command": CommandOptions.__struct_fields__,
     "tools": ToolOptions.__struct_fields__,
 }
-OWN_KEYS = ("model", "system", "think", "template")
+OWN_KEYS = ("model", "system", "think", "effort", "template")
 SERVING_KEYS = Serving.__struct_fields__
 KEYS = (*OWN_KEYS, *(key for group in GROUPS.values() for key in group), *SERVING_KEYS)
 # As defaults, these would turn every chat into one job.
@@ -148,6 +162,14 @@ def preset_names() -> list[str]:
 def default_model() -> str:
     """The model or preset to use when none is named, or "" if the file names none."""
     return read().defaults.model
+
+
+def think_seconds(text: str, subject: str) -> float:
+    """A time to think for, as the flag, `/set` and the file all take it."""
+    seconds = duration_seconds(text.lower().replace(" ", ""))
+    if seconds is None or not 0 <= seconds <= MAX_SECONDS:
+        raise InvalidRequest(f"{subject} is not a time to think for", "write it as 10s or 1m30s")
+    return seconds
 
 
 def absolute(path: Path | str, folder: Path) -> str:
@@ -234,6 +256,8 @@ def _settings(table: dict[str, Any], folder: Path, where: str, in_preset: bool) 
             )
         if key in LIST_KEYS and isinstance(value, str):
             value = [value]
+        if key == "think_for" and isinstance(value, str):
+            value = think_seconds(value, f"{where}: `{written}`")
         try:
             (_serving if key in SERVING_KEYS else _preset)({key: value})
         except ValidationError as error:

@@ -14,7 +14,8 @@ Token = Count
 Bias = Annotated[float, Meta(ge=-100, le=100)]
 Alternatives = Annotated[int, Meta(ge=0, le=20)]
 Length = Annotated[int, Meta(ge=0, le=2**63 - 1)]
-Seconds = Annotated[float, Meta(ge=0, le=10**6)]
+MAX_SECONDS = 10**6
+Seconds = Annotated[float, Meta(ge=0, le=MAX_SECONDS)]
 
 
 class Target(Struct, frozen=True, omit_defaults=True):
@@ -67,6 +68,8 @@ class ChatRequest(Struct, omit_defaults=True):
     disk_cache: bool = True
     # The saved chat that this belongs to, so that deleting the chat can clear its cached prompts.
     chat_id: str = ""
+    # A name by which the command that sent this can have the model answer now.
+    reply_id: str = ""
     # Takes the place of `input`, which is then an empty list.
     infill: Infill | None = None
 

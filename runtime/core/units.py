@@ -1,4 +1,20 @@
-"""Quantities as messages show them."""
+"""Quantities as messages show them, and as users write them."""
+
+import re
+
+# Go's durations, such as 1h30m. A bare number is seconds.
+UNITS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "μs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
+NUMBER = r"(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)"
+TERM = rf"({NUMBER})({'|'.join(UNITS)}|$)"
+DURATION = rf"[-+]?(?:{NUMBER}|(?:{NUMBER}(?:{'|'.join(UNITS)}))+)"
+
+
+def duration_seconds(text: str) -> float | None:
+    """None if the text is not a duration."""
+    if not re.fullmatch(DURATION, text):
+        return None
+    seconds = sum(float(count) * UNITS.get(unit, 1) for count, unit in re.findall(TERM, text))
+    return -seconds if text.startswith("-") else seconds
 
 
 def size(count: float) -> str:

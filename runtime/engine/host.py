@@ -17,6 +17,7 @@ from fireside.runtime.ipc.messages import (
     Answer,
     Cancel,
     Command,
+    EndThought,
     Forget,
     Load,
     Loaded,
@@ -37,7 +38,7 @@ class Host:
     def __init__(self, pipe: Pipe, load: Load) -> None:
         self._pipe = pipe
         # None ends the loop.
-        self._inbox: queue.SimpleQueue[Sequence | Cancel | Forget | None] = queue.SimpleQueue()
+        self._inbox = queue.SimpleQueue[Sequence | Cancel | EndThought | Forget | None]()
         threading.stack_size(STACK_BYTES)
         self._lanes: defaultdict[str, ThreadPoolExecutor] = defaultdict(
             lambda: ThreadPoolExecutor(INTAKE_THREADS)
@@ -81,6 +82,8 @@ class Host:
                     scheduler.add(item)
                 case Cancel():
                     scheduler.cancel(item.id)
+                case EndThought():
+                    scheduler.end_thought(item.id)
                 case Forget():
                     scheduler.cache.forget(item.chat_id)
             wait = False
@@ -104,7 +107,7 @@ class Host:
             future.cancel()
             # It must reach the scheduler after the job that it cancels.
             future.add_done_callback(lambda _: self._inbox.put(command))
-        elif command is None or isinstance(command, Cancel | Forget):
+        elif command is None or isinstance(command, Cancel | EndThought | Forget):
             self._inbox.put(command)
         elif isinstance(command, Task):
             cancelled = threading.Event()

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from fireside.runtime.core.requests import Infill
 from fireside.runtime.core.settings import Sampling
-from fireside.templates.events import Logprob, Notice
+from fireside.templates.events import Logprob, Notice, ThinkingCut
 from fireside.templates.prompt import Grammar, Part, Thought
 
 
@@ -21,6 +21,7 @@ class Job(Struct, frozen=True, tag=True):
     ctx: int | None = None
     thought: Thought | None = None
     think_budget: int | None = None
+    think_seconds: float | None = None
     grammar: Grammar | None = None
     logit_bias: dict[int, float] = {}
     logprobs: int | None = None
@@ -61,7 +62,16 @@ class Piece(Struct, tag=True):
     logprob: Logprob | None = None
 
 
+class ThoughtCut(Struct, tag=True):
+    """The engine has closed the thought itself."""
+
+    id: int
+    reason: ThinkingCut
+
+
 class Finished(Struct, tag=True):
     id: int
     reason: Literal["stop", "length"]
     tokens: int
+    # That of the answer among the job's choices.
+    probability: float | None = None

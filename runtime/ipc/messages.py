@@ -6,7 +6,15 @@ from fireside.runtime.core.errors import Failure
 from fireside.runtime.core.requests import Embeddings, RerankRequest, Scores
 from fireside.runtime.core.settings import LoadOptions
 from fireside.runtime.core.status import Activity, Share
-from fireside.runtime.ipc.jobs import Accepted, Finished, Job, Piece, Prefilled, Started
+from fireside.runtime.ipc.jobs import (
+    Accepted,
+    Finished,
+    Job,
+    Piece,
+    Prefilled,
+    Started,
+    ThoughtCut,
+)
 from fireside.runtime.ipc.plan import Plan
 from fireside.templates.events import Notice, Progress
 from fireside.templates.prompt import Part, Specials
@@ -69,6 +77,12 @@ class Cancel(Struct, tag=True):
     id: int
 
 
+class EndThought(Struct, tag=True):
+    """Close a job's thought, so that it answers now."""
+
+    id: int
+
+
 class Forget(Struct, tag=True):
     """Drop the cached prompts of one chat, or of all."""
 
@@ -110,8 +124,8 @@ class Working(Struct, tag=True):
 # The tasks that get one `Answer`.
 Question = Tokenize | Detokenize | Embed | Rerank
 Task = Job | Question
-Command = Load | Check | Task | Cancel | Forget
-TaskReport = Accepted | Started | Prefilled | Piece | Finished | Answer
+Command = Load | Check | Task | Cancel | EndThought | Forget
+TaskReport = Accepted | Started | Prefilled | Piece | ThoughtCut | Finished | Answer
 # A `Failure` by itself is the engine's last word.
 Report = TaskReport | Working | Progress | Notice | Loaded | Grew | Checked | Failure
 

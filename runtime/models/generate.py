@@ -4,34 +4,39 @@ import asyncio
 import codecs
 import contextlib
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
+from functools import partial
 from typing import NamedTuple
 
 from msgspec import structs
 
-from fireside.runtime.core.config import Preset
 from fireside.runtime.core.errors import Busy, InvalidRequest
 from fireside.runtime.core.requests import ChatRequest
 from fireside.runtime.core.settings import merged
 from fireside.runtime.core.status import ModelStatus
-from fireside.runtime.ipc.jobs import Accepted, Finished, Job, Piece, Prefilled, Started
-from fireside.runtime.ipc.messages import TaskReport
+from fireside.runtime.ipc.jobs import (
+    Accepted,
+    Finished,
+    Job,
+    Piece,
+    Prefilled,
+    Started,
+    ThoughtCut,
+)
+from fireside.runtime.ipc.messages import EndThought, TaskReport
 from fireside.runtime.models.backlog import Backlog, Backlogs
 from fireside.runtime.models.client import Channel, Notify, ignore, task_ids
-from fireside.runtime.models.infill import InfillParser
 from fireside.runtime.models.registry import Registry
+from fireside.runtime.models.render import Rendering, render
 from fireside.runtime.models.resolve import Resolved
 from fireside.runtime.models.served import ServedModel
-from fireside.templates.conversation import Conversation, Image, Message
-from fireside.templates.events import Done, Event, Finish, Notice, Progress, Usage
-from fireside.templates.parsing.parser import ReplyParser
-from fireside.templates.prompt import Picture, Prompt, Rendered
-from fireside.templates.rendering.enforceable import loosened
+from fireside.templates.conversation import Conversation
+from fireside.templates.events import Done, Event, Finish, Notice, Progress, ThinkingCut, Usage
+from fireside.templates.prompt import Picture
 
 # Requests that may wait for one model, beyond those that it runs at once.
 MAX_QUEUED = 256
 MAX_MESSAGES = 10_000
-UNSEEN = "[An image was here, but you cannot see images.]"
 
 log = logging.getLogger("fireside")
 
@@ -46,7 +51,12 @@ class Generation:
     """A reply in progress. Its events end with `Done`, or else an error is raised."""
 
     def __init__(
-        self, status: ModelStatus, parser: ReplyParser, accepted: Accepted, backlog: Backlog
+        self,
+        status: ModelStatus,
+        rendering: Rendering,
+        accepted: Accepted,
+        backlog: Backlog,
+        end_thought: Callable[[], None],
     ) -> None:
         # The model as this request found it.
         self.status = status
@@ -54,7 +64,11 @@ class Generation:
         self._truncated = accepted.truncated
         self.batches = backlog.batches
         self._backlog = backlog
-        self._parser = parser
+        # Has the model answer now, if it is still thinking.
+        self.end_thought = end_thought
+        self._parser = rendering.parser
+        self._thinking_cut: ThinkingCut | None = rendering.thinking_cut
+        self._probability: float | None = None
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._cached = self._decoded = self._thought = 0
         # When the prefill began, and when the first token came.
@@ -88,8 +102,10 @@ class Generation:
                 self._began, self._cached = now, report.cached_tokens
             case Prefilled():
                 return [Progress("prompt", report.fraction)]
+            case ThoughtCut():
+                self._thinking_cut = self._thinking_cut or report.reason
             case Finished():
-                self._decoded = report.tokens
+                self._decoded, self._probability = report.tokens, report.probability
                 return self._finish(now, cut=report.reason == "length")
         return []
 
@@ -117,7 +133,9 @@ class Generation:
             prompt_seconds=first - (self._began or first),
             completion_seconds=now - first,
         )
-        return [*events, Done(finish, usage, parser.stop or None, self._truncated)]
+        stop = parser.stop or None
+        done = Done(finish, usage, stop, self._truncated, self._thinking_cut, self._probability)
+        return [*events, done]
 
 
 @contextlib.asynccontextmanager
@@ -146,11 +164,13 @@ async def _start(
     notify: Notify,
 ) -> Generation:
     request = resolved.preset.limit(request)
-    prompt, parser = await _render(model, resolved, request, notify)
-    if prompt.unenforced:
-        _warn(notify, f"these rules of the schema are not enforced: {', '.join(prompt.unenforced)}")
-    if request.infill:
-        parser = InfillParser(request.infill, request.stop)
+    rendering = await render(model, resolved, request)
+    for warning in rendering.warnings:
+        _warn(notify, warning)
+    prompt, asked = rendering.prompt, merged(request.sampling, resolved.preset.sampling)
+    grammar = prompt.grammar
+    if grammar and asked.temperature is not None:
+        grammar = structs.replace(grammar, greedy=False)
     if len(model.engine.unfinished) >= model.plan.parallel + MAX_QUEUED:
         raise Busy(
             f"{MAX_QUEUED} requests are already waiting for {model.stored.name}",
@@ -160,12 +180,13 @@ async def _start(
         id=next(task_ids),
         parts=prompt.parts,
         tokens=request.input if isinstance(request.input, list) else [],
-        sampling=merged(request.sampling, resolved.preset.sampling, model.sampling),
+        sampling=merged(asked, model.sampling),
         max_tokens=request.max_tokens,
         ctx=model.limit(resolved.ctx),
         thought=prompt.thought,
         think_budget=request.think_budget,
-        grammar=prompt.grammar,
+        think_seconds=request.think_seconds,
+        grammar=grammar,
         logit_bias=request.logit_bias,
         logprobs=request.logprobs,
         adapter=resolved.adapter,
@@ -181,7 +202,8 @@ async def _start(
     if accepted.truncated:
         _warn(notify, f"the code around the gap was truncated to fit {model.stored.name}")
     backlog = running.enter_context(backlogs.open())
-    generation = Generation(model.status(resolved.ctx), parser, accepted, backlog)
+    end_thought = partial(model.engine.send, EndThought(job.id))
+    generation = Generation(model.status(resolved.ctx), rendering, accepted, backlog, end_thought)
     running.callback(asyncio.create_task(generation.follow(channel)).cancel)
     return generation
 
@@ -193,7 +215,7 @@ async def prepare(registry: Registry, resolved: Resolved, request: ChatRequest) 
         ctx = model.status(resolved.ctx).ctx
         if isinstance(request.input, list):
             return Prepared(await model.detokenize(request.input), request.input, ctx)
-        prompt, _ = await _render(model, resolved, request)
+        prompt = (await render(model, resolved, resolved.preset.limit(request))).prompt
         text = "".join("[image]" if isinstance(p, Picture) else p.text for p in prompt.parts)
         return Prepared(text, await model.tokenize(prompt.parts, True), ctx)
 
@@ -206,57 +228,6 @@ def _check_messages(request: ChatRequest) -> None:
         raise InvalidRequest(
             f"the request has {count:,} messages", f"send at most {MAX_MESSAGES:,}"
         )
-
-
-async def _render(
-    model: ServedModel, resolved: Resolved, request: ChatRequest, notify: Notify = ignore
-) -> tuple[Prompt, ReplyParser]:
-    if not isinstance(request.input, Conversation):
-        text = [Rendered(request.input)] if isinstance(request.input, str) else []
-        grammar, left_out = request.grammar, set[str]()
-        if given := request.grammar:
-            grammar, left_out = await model.on_thread(lambda: loosened(given))
-        return Prompt([*text], None, grammar, sorted(left_out)), ReplyParser.plain(request.stop)
-    conversation = _with_preset(request.input, resolved.preset)
-    if not model.status().vision and (blind := _without_images(conversation)):
-        conversation = blind
-        _warn(notify, f"{model.stored.name} cannot see images, so a note stands in for each")
-    source = resolved.template if request.template is None else request.template
-
-    def render() -> tuple[Prompt, ReplyParser]:
-        template = model.template(source, tools=bool(conversation.tools))
-        prompt = template.render(conversation, request.grammar)
-        return prompt, template.parser(conversation, prompt, request.stop)
-
-    return await model.on_thread(render)
-
-
-def _with_preset(conversation: Conversation, preset: Preset) -> Conversation:
-    messages = conversation.messages
-    if preset.system and not any(message.role == "system" for message in messages):
-        messages = [Message("system", [preset.system]), *messages]
-    asked = conversation.think is not None or conversation.effort or conversation.variables
-    think = conversation.think if asked else preset.think
-    return structs.replace(conversation, messages=messages, think=think)
-
-
-def _without_images(conversation: Conversation) -> Conversation | None:
-    """The conversation with a note in place of each image, or None if it is to stay as it is.
-
-    A plain question about an image is left for the engine to refuse. Other images come from the
-    history or from an agent's tools, and a refusal would meet every later request too.
-    """
-    messages = conversation.messages
-    pictured = [n for n, m in enumerate(messages) if any(isinstance(p, Image) for p in m.content)]
-    roles = [message.role for message in messages[-2:]]
-    asked = roles[-1] == "user" and "tool" not in roles and not conversation.tools
-    if not pictured or (asked and pictured[-1] == len(messages) - 1):
-        return None
-    messages = messages[:]
-    for n in pictured:
-        content = [UNSEEN if isinstance(part, Image) else part for part in messages[n].content]
-        messages[n] = structs.replace(messages[n], content=content)
-    return structs.replace(conversation, messages=messages)
 
 
 def _warn(notify: Notify, text: str) -> None:

@@ -32,11 +32,12 @@ def read_json(scanner: Scanner, emit: Sink) -> Reading[str]:
         if not (yield from _read_string(scanner, '"', pieces.append)):
             emit("".join(pieces))
             return ""
-        text = json.loads("".join(pieces))
+        # A call with no arguments may have "" for them.
+        text = json.loads("".join(pieces)).strip() or "{}"
         inner = Scanner()
         inner.add(text)
         inner.ended = True
-        if text.lstrip().startswith("{"):
+        if text.startswith("{"):
             yield from read_literal(inner, emit, as_json=True)
         emit(inner.text[inner.at :])
         return ""

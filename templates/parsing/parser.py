@@ -15,12 +15,14 @@ from fireside.templates.parsing.scanner import (
     Markers,
     Reading,
     Scanner,
+    exact,
     pattern,
 )
 from fireside.templates.prompt import Thought
 
 # Stands for the closing token inside a thought. No decoded text holds a lone surrogate.
 _CLOSING_TOKEN = "\ud800"
+_QUOTES = frozenset("`'\"‘“")
 
 
 class ReplyFormat(Struct, frozen=True):
@@ -32,6 +34,8 @@ class ReplyFormat(Struct, frozen=True):
     in_answer: bool = False
     # The closer is a token of its own, so its text spelled out closes nothing.
     closing_token: bool = False
+    # The conversation speaks of the closer, so the answer may too.
+    closer_is_text: bool = False
     form: CallForm | None = None
     tools: list[Tool] = []
     max_calls: int | None = None
@@ -61,8 +65,11 @@ class ReplyParser:
         self._marks: list[Marker] = [Exact(mark) for mark in format.marks if mark not in tags]
         # Whitespace that counts only if more text follows it.
         self._held: list[str] = []
-        # A thought that is not yet closed, markers and all.
-        self._unclosed: list[str] = []
+        # The last thought, markers and all, in case the reply's only calls are at its end.
+        self._last_thought: list[str] = []
+        # The answer's last character, and how many openers it holds that no closer has matched.
+        self._last_char = ""
+        self._open_tags = 0
         self._calls = None
         if format.form and format.tools:
             self._calls = CallReader(format.form, format.tools, self._scanner, self._emit)
@@ -77,8 +84,7 @@ class ReplyParser:
     @classmethod
     def of_thought(cls, thought: Thought, closing_token: bool) -> "ReplyParser":
         """A parser for the engine, which needs only the bounds of the thought."""
-        style = ThoughtStyle("", thought.opener, thought.closer)
-        return cls(ReplyFormat(style, in_thought=thought.open, closing_token=closing_token), [])
+        return cls(ReplyFormat(thought.style, thought.open, closing_token=closing_token), [])
 
     @property
     def called(self) -> bool:
@@ -89,14 +95,18 @@ class ReplyParser:
         """Whether the reply has neither an answer nor a call, and no stop string cut it."""
         return not (self._answered or self.called or self.stop)
 
+    @property
+    def unread(self) -> str:
+        """The text that is held back, since it may be the start of a marker."""
+        return self._scanner.text[self._scanner.at :]
+
     def thought_ends_in_call(self, form: CallForm) -> bool:
-        """Whether `finish` would find calls at the end of the open thought."""
-        scanner = self._scanner
+        """Whether `finish` would find calls at the end of the thought."""
         format = ReplyFormat(
             self._format.style, True, closing_token=True, form=form, tools=[Tool("")]
         )
         trial = ReplyParser(format, [])
-        trial.feed("".join(self._unclosed) + scanner.text[scanner.at :], False)
+        trial.feed("".join(self._last_thought) + (self.unread if self.thinking else ""), False)
         trial.finish(cut=False)
         return trial.called
 
@@ -119,7 +129,7 @@ class ReplyParser:
         """Give up what was held back. `cut`: a length limit ended the reply."""
         self._scanner.ended, self._scanner.cut = True, cut
         events = self._advance()
-        if self._calls and self.thinking and not cut:
+        if self._calls and self.silent and not cut:
             self._reader = self._read_stranded(self._calls)
             events += self._advance()
         return events
@@ -141,7 +151,10 @@ class ReplyParser:
         at_reply = Markers([*preface, *opener, *first, *frames, *stray])
         # Later tags are the answer's text, except where a reply is made of several messages.
         at_message = Markers([*(opener if style and style.resume else []), *first, *frames])
-        in_text = Markers([*self._stops, *inline, *frames, *self._marks])
+        tags: list[Marker] = []
+        if style and not (style.resume or format.closer_is_text):
+            tags = [Exact(style.opener), Exact(style.closer)]
+        in_text = Markers([*self._stops, *inline, *frames, *tags, *self._marks])
 
         starts = None if format.in_answer else at_reply
         if format.in_thought:
@@ -154,7 +167,9 @@ class ReplyParser:
                 self._flush()
                 self.stop = found.text if found else None
                 return
-            if found.marker in self._marks or found.marker in preface:
+            if found.marker in tags:
+                self._tag(found.text)
+            if found.marker in [*tags, *self._marks, *preface]:
                 starts = None
                 continue
             starts = at_message
@@ -183,19 +198,37 @@ class ReplyParser:
         closer = Exact(_CLOSING_TOKEN if self._format.closing_token else self._format.style.closer)
         markers = Markers([closer, *self._marks])
         self.thinking = True
+        self._last_thought.clear()
+        yield from self._scanner.spaces()
+        # A model may write the opener that the prompt already ends with.
+        yield from self._scanner.take(exact(self._format.style.opener))
         yield from self._scanner.spaces()
         while found := (yield from self._scanner.until(markers, self._thought)):
             if found.marker is closer:
                 self.thinking, self.thought_over = False, True
-                self._unclosed.clear()
                 break
-            self._unclosed.append(found.text)
+            self._last_thought.append(found.text)
         self._held.clear()
 
+    def _tag(self, tag: str) -> None:
+        """Pass on a thought's tag inside the answer, unless it closes the thought a second time.
+
+        A model whose thought was closed for it may muse on, and then close it itself. A closer
+        that follows an opener or a quotation mark is spoken of, and so is text.
+        """
+        assert self._format.style
+        if tag == self._format.style.opener:
+            self._open_tags += 1
+        elif self._open_tags:
+            self._open_tags -= 1
+        elif self._held or self._last_char not in _QUOTES:
+            return
+        self._text(tag)
+
     def _read_stranded(self, calls: CallReader) -> Reading[None]:
-        """Models often make their calls without closing the thought, and then stop."""
+        """Models often make their calls at the end of the thought, and then stop."""
         scanner, heads = self._scanner, Markers(calls.inline)
-        scanner.put_back("".join(self._unclosed))
+        scanner.put_back("".join(self._last_thought))
         while head := (yield from scanner.until(heads, lambda _: None)):
             within_limit = yield from calls.read(head, self._format.max_calls)
             yield from scanner.spaces()
@@ -206,7 +239,7 @@ class ReplyParser:
             calls.count = 0
 
     def _thought(self, text: str) -> None:
-        self._unclosed.append(text)
+        self._last_thought.append(text)
         self._text(text)
 
     def _text(self, text: str) -> None:
@@ -222,6 +255,7 @@ class ReplyParser:
         if self._held:
             text = "".join(self._held)
             self._held.clear()
+            self._last_char = "" if self.thinking else text[-1]
             self._answered |= not (self.thinking or text.isspace())
             self._emit(Thinking(text) if self.thinking else Text(text))
 

@@ -1,15 +1,16 @@
 """Learns a template's dialect and habits by rendering small conversations through it."""
 
 import json
+import re
 from collections.abc import Callable, Iterator
 from datetime import date
 from itertools import product
-from typing import Any
+from typing import Any, NamedTuple
 
 from jinja2 import StrictUndefined, Template
 from msgspec.structs import replace
 
-from fireside.templates.conversation import Call, Message, Tool
+from fireside.templates.conversation import EFFORTS, Call, Message, Tool
 from fireside.templates.dialects import CALL_FORMS, HERMES, THOUGHT_STYLES, CallForm, ThoughtStyle
 from fireside.templates.errors import LimitError, TemplateError
 from fireside.templates.parsing.calls import fill, write_arguments
@@ -17,8 +18,6 @@ from fireside.templates.prompt import Specials
 from fireside.templates.rendering.placeholders import Placeholders, any_of
 from fireside.templates.rendering.turns import Habits, Shaper, shape_tools
 from fireside.templates.sandbox.environment import run_template
-
-EFFORTS = ["minimal", "low", "medium", "high", "xhigh", "max"]
 
 _TOOL = Tool(
     "probe_tool",
@@ -38,6 +37,16 @@ _CALLING = Message("assistant", calls=_CALLS[:1])
 _RESULTS = [Message("tool", ["probe-result"], call_id=call.id) for call in _CALLS]
 # TranslateGemma takes no text without its two languages.
 _LANGUAGES = {"source_lang_code": "en", "target_lang_code": "en"}
+
+
+class Spacing(NamedTuple):
+    """The whitespace that a model was taught to leave around its thought's markers."""
+
+    before_closer: str = ""
+    after_closer: str = ""
+    # Between the opener and the closer of a thought that holds nothing.
+    empty: str = ""
+    before_opener: str = ""
 
 
 def template_variables(
@@ -69,7 +78,7 @@ class Probe:
         self.habits = Habits()
         self._learn_messages()
         self._learn_tools(source)
-        self.efforts = [effort for effort in EFFORTS if self._takes(effort, source)]
+        self.efforts = self._efforts() if "_effort" in source else []
         answered = self._render([_USER, _ANSWER], enable_thinking=True, thinking=True)
         self.styles = [style for style in THOUGHT_STYLES if self._shows(style)]
         self.thinks = bool(self.styles)
@@ -80,11 +89,9 @@ class Probe:
         closed = self.thinks and self._render([_USER]).rstrip().endswith(self.styles[0].closer)
         unset = StrictUndefined(name="enable_thinking")
         self.needs_switch = closed and not self._render([_USER], enable_thinking=unset)
-        # The whitespace that the model was taught to leave between thought and answer.
-        before, found, _ = answered.rpartition(_ANSWER.text)
-        shown = found and _ANSWER.thinking in before
-        usual = "\n\n" if self.styles and self.styles[0].closer == "</think>" else ""
-        self.gap = before[len(before.rstrip()) :] if shown else usual
+        on = self._render([_USER], enable_thinking=True, thinking=True)
+        self.thinks_by_default = self.thinks and (self.needs_switch or self._render([_USER]) == on)
+        self.spacing = self._spacing(self.styles[0], on, answered) if self.styles else Spacing()
         self._probing = False
 
     def with_tool(self, tool: Tool) -> str:
@@ -167,9 +174,30 @@ class Probe:
             exact = [form for form in loose if _spells(form, rendered, str)]
             yield from (replace(habits, form=form) for form in exact + loose)
 
-    def _takes(self, effort: str, source: str) -> bool:
-        variables: dict[str, Any] = {"reasoning_effort": effort, "thinking_effort": effort}
-        return "_effort" not in source or bool(self._render([_USER], **variables))
+    def _efforts(self) -> list[str]:
+        """The efforts that the template takes; none if they all give the same prompt."""
+        on: dict[str, Any] = {"enable_thinking": True, "thinking": True}
+        prompts = {
+            effort: self._render([_USER], reasoning_effort=effort, thinking_effort=effort, **on)
+            for effort in EFFORTS
+        }
+        taken = [effort for effort, prompt in prompts.items() if prompt]
+        return taken if len(set(prompts.values())) > 1 else []
+
+    def _spacing(self, style: ThoughtStyle, prompt: str, answered: str) -> Spacing:
+        """Read from a turn with a thought, and from the empty thought that turns thinking off."""
+        opener, closer = re.escape(style.opener), re.escape(style.closer)
+        # A template may show neither. Nearly all models with plain think tags space them so.
+        is_usual = style.closer == "</think>" and not style.answer
+        spacing = Spacing("\n", "\n\n", "\n\n") if is_usual else Spacing()
+        if shown := re.search(rf"{_ANSWER.thinking}(\s*){closer}(\s*)", answered):
+            spacing = Spacing(shown[1], shown[2], shown[1] * 2)
+        off = self._render([_USER], enable_thinking=False, thinking=False)
+        if not (empty := re.search(rf"(\s*){opener}(\s*){closer}(\s*)$", off)):
+            return spacing
+        after_closer = spacing.after_closer if shown or not empty[3] else empty[3]
+        before_opener = "" if prompt.endswith(empty[1]) else empty[1]
+        return Spacing(spacing.before_closer, after_closer, empty[2], before_opener)
 
     def _shows(self, style: ThoughtStyle) -> bool:
         markers = _markers(style)

@@ -7,18 +7,19 @@ import msgspec
 from msgspec.structs import astuple, replace
 
 from fireside.templates.conversation import Conversation, Message, Tool
-from fireside.templates.dialects import ThoughtStyle
 from fireside.templates.errors import LimitError, TemplateError
 from fireside.templates.parsing.literals import GEMMA_QUOTE
 from fireside.templates.parsing.parser import ReplyFormat, ReplyParser
 from fireside.templates.parsing.schema import Json
-from fireside.templates.prompt import Grammar, Prompt, Specials, Thought
+from fireside.templates.prompt import Grammar, Prompt, Specials
 from fireside.templates.rendering.enforceable import enforceable, loosened
 from fireside.templates.rendering.grammar import CallGrammar
+from fireside.templates.rendering.instructions import instructed
 from fireside.templates.rendering.listing import Lister
 from fireside.templates.rendering.placeholders import Placeholders, any_of
 from fireside.templates.rendering.prefill import continued
-from fireside.templates.rendering.probe import EFFORTS, Probe, template_variables
+from fireside.templates.rendering.probe import Probe, template_variables
+from fireside.templates.rendering.thoughts import place_thought, switches
 from fireside.templates.rendering.turns import Habits, Shaper, shape_tools
 from fireside.templates.sandbox.environment import compile_template, run_template
 from fireside.templates.sandbox.limits import OverLimitError, limited
@@ -29,9 +30,6 @@ CHATML = (
     "{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
-# For tool_choice none. Leaving the tools out would lose the cached prefix, and a model that is only
-# denied a call's first token writes the rest of the call anyway.
-NO_CALLS = "\nReply in plain text, without calling a function."
 
 
 class ChatTemplate:
@@ -46,7 +44,7 @@ class ChatTemplate:
             self._lister = Lister(probe.with_tool)
         self.habits = probe.habits
         self.style = probe.styles[0] if probe.styles else None
-        self.thinks = probe.thinks
+        self.thinks, self.thinks_by_default = probe.thinks, probe.thinks_by_default
         self.native_tools = probe.habits.lists_tools or probe.habits.writes_calls
 
         rows = [astuple(row) for row in (*probe.styles, probe.habits.form)]
@@ -79,13 +77,14 @@ class ChatTemplate:
 
     def parser(self, conversation: Conversation, prompt: Prompt, stop: list[str]) -> ReplyParser:
         thought = prompt.thought
-        styles = [s for s in self._probe.styles if thought and s.opener == thought.opener]
+        style = thought.style if thought else None
         max_calls = None if conversation.parallel_calls else 1
         format = ReplyFormat(
-            style=styles[0] if styles else None,
+            style=style,
             in_thought=bool(thought and thought.open),
             in_answer=_begun(conversation) is not None,
-            closing_token=bool(thought and thought.closer in self._specials.tokens),
+            closing_token=bool(style and style.closer in self._specials.tokens),
+            closer_is_text=bool(style and _mentions(conversation, style.closer)),
             form=self.habits.form,
             tools=conversation.tools,
             max_calls=max_calls if _offered(conversation) else 0,
@@ -98,15 +97,8 @@ class ChatTemplate:
         held = Placeholders(self._hidden, self._specials.tokens)
         tools, calls = conversation.tools, bool(_offered(conversation))
         begun = _begun(conversation)
-        turns = conversation.messages[: -1 if begun else None]
-        if tools and not calls:
-            # In a turn of its own, it would make some templates drop earlier thoughts.
-            last = Message("user") if turns[-1].role == "assistant" else turns.pop()
-            turns.append(replace(last, content=[*last.content, NO_CALLS]))
-        think = _wants_thought(conversation)
-        if think is None and self._probe.needs_switch:
-            think = True
-        variables = held.hide(conversation.variables) | self._switches(think, conversation.effort)
+        turns = instructed(conversation.messages[: -1 if begun else None], conversation, answer)
+        variables = held.hide(conversation.variables) | switches(self._probe, conversation)
 
         def run(habits: Habits) -> str:
             messages = Shaper(habits, self.style, held).shape(turns, tools, variables)
@@ -125,50 +117,14 @@ class ChatTemplate:
 
         thought = None
         if self.style:
-            text, thought = self._place_thought(text, think is not False and not begun, calls)
+            text, thought = place_thought(
+                self._probe, text, conversation, begun=bool(begun), calls=calls
+            )
         if begun:
             text += held.hide(begun.text)
         unenforced: set[str] = set()
         grammar = self._grammar(conversation, answer, unenforced)
         return Prompt(held.restore(text), thought, grammar, sorted(unenforced))
-
-    def _switches(self, think: bool | None, effort: str | None) -> dict[str, Any]:
-        """The variables by which any template may be told how much to think."""
-        if think is None:
-            return {}
-        switches: dict[str, Any] = {"enable_thinking": think, "thinking": think}
-        if self.style:
-            switches |= self.style.on if think else self.style.off
-        if think and effort and effort != "none":
-            if effort in EFFORTS and self._probe.efforts:
-                # Templates refuse levels that they lack. The nearest is taken, the higher in a tie.
-                wanted = EFFORTS.index(effort) + 0.1
-                effort = min(self._probe.efforts, key=lambda e: abs(EFFORTS.index(e) - wanted))
-            switches |= {"reasoning_effort": effort, "thinking_effort": effort}
-        return switches
-
-    def _place_thought(self, text: str, allowed: bool, calls: bool) -> tuple[str, Thought]:
-        """Read the thought's state from the prompt's end, and close one that is not allowed."""
-        ending = text[-256:].rstrip()
-        opened = [style for style in self._probe.styles if ending.endswith(style.opener)]
-        style = (opened or self._probe.styles)[0]
-        bridge = self._bridge(style, calls)
-        if opened and not allowed:
-            text += style.closer + bridge
-        elif not opened:
-            closed = ending.endswith(style.closer)
-            text += style.resume if closed else ""
-            # Where the answer has a marker of its own, writing it is the surest switch.
-            text += style.answer if (closed or style.resume) and not (allowed or calls) else ""
-        open = bool(opened) and allowed
-        form = self.habits.form if calls else None
-        return text, Thought(style.opener, style.closer, bridge, open, allowed, form)
-
-    def _bridge(self, style: ThoughtStyle, calls: bool) -> str:
-        if not (style.resume or style.answer):
-            return self._probe.gap
-        # The answer's own marker would rule a call out.
-        return style.resume if calls else style.resume + style.answer
 
     def _grammar(
         self, conversation: Conversation, answer: Grammar | None, unenforced: set[str]
@@ -197,7 +153,8 @@ class ChatTemplate:
         if required:
             return grammar.required([_bound(tool, unenforced) for tool in tools], parallel)
         if answer:
-            return grammar.or_schema(tools, parallel, _schema(answer))
+            either = grammar.or_schema(tools, parallel, _schema(answer))
+            return replace(either, greedy=answer.greedy)
         return grammar.or_text(tools, parallel) if any(tool.strict for tool in tools) else None
 
 
@@ -242,16 +199,11 @@ def _offered(conversation: Conversation) -> list[Tool]:
     return [] if conversation.tool_choice == "none" else conversation.tools
 
 
+def _mentions(conversation: Conversation, tag: str) -> bool:
+    return any(tag in each.text for each in conversation.messages if each.role != "assistant")
+
+
 def _begun(conversation: Conversation) -> Message | None:
     """The start of an answer that the client wrote, for the model to continue."""
     *earlier, last = conversation.messages
     return last if earlier and last.role == "assistant" and last.text and not last.calls else None
-
-
-def _wants_thought(conversation: Conversation) -> bool | None:
-    if conversation.think is not None:
-        return conversation.think
-    if conversation.effort:
-        return conversation.effort != "none"
-    switches = [conversation.variables.get(name) for name in ("enable_thinking", "thinking")]
-    return next((switch for switch in switches if isinstance(switch, bool)), None)

@@ -165,23 +165,24 @@ def test_thoughts_are_kept_from_answers(name):
     if thought is None:
         assert not chat.thinks
         return
-    reply = ("" if thought.open else thought.opener) + f"add{thought.closer}{thought.bridge}Seven"
-    replies = [reply]
+    assert thought.open
+    style = thought.style
+    replies = [f"add{thought.before_closer}{style.closer}{thought.bridge}Seven"]
     # Where the template writes thoughts, its own spelling is read too.
     turn = {"role": "assistant", "content": "Seven", "reasoning_content": "add", "thinking": "add"}
     variables = {"messages": [{"role": "user", "content": "?"}, turn], "enable_thinking": True}
     variables |= {"bos_token": "", "eos_token": "", "thinking": True, "tools": []}
     whole = run_template(compile_template(real_template(name)), variables)
     spelled = re.search(r"(?s)\s*add(?!.*add).*Seven$", whole[: whole.rfind("Seven") + 5])
-    if spelled and thought.closer in spelled[0][-80:]:
-        replies.append(("" if thought.open else thought.opener) + spelled[0])
+    if spelled and style.closer in spelled[0][-80:]:
+        replies.append(spelled[0])
     for reply in replies:
         message = parse(chat, reply, conversation)
         assert (message.thinking, message.text) == ("add", "Seven")
 
     off = chat.render(replace(conversation, think=False))
     assert not off.thought.open and not off.thought.allowed
-    assert not text_of(off).rstrip().endswith(thought.opener)
+    assert not text_of(off).rstrip().endswith(style.opener)
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -199,7 +200,8 @@ def test_calls_round_trip(name):
 @pytest.mark.parametrize("name", SWITCHED_ON)
 def test_a_thinking_model_thinks_unless_it_is_told_not_to(name):
     chat = template(name)
-    assert rendered(chat, QUESTION) == rendered(chat, QUESTION, think=True)
+    on = rendered(chat, QUESTION, think=True)
+    assert rendered(chat, QUESTION) in (on, on.removesuffix(chat.style.opener))
     off = rendered(chat, QUESTION, think=False)
     assert chat.style.closer in off.partition(QUESTION.text)[2]
 

@@ -79,7 +79,7 @@ def test_a_thought_opened_by_the_prompt_streams_from_its_first_token():
     ],
 )
 def test_replies(name, reply, thought, answer):
-    assert split(parse(template(name), reply, ask(think=True))) == (thought, answer)
+    assert split(parse(template(name), reply)) == (thought, answer)
 
 
 def test_an_opener_of_several_tokens_in_the_prompt():
@@ -127,7 +127,7 @@ def test_switching_off(fields):
     assert text_of(template(QWEN).render(ask(**fields))).endswith("<think>\n\n</think>\n\n")
     # This template has no switch.
     prompt = template(R1).render(ask(**fields))
-    assert text_of(prompt).endswith("<think>\n</think>\n\n")
+    assert text_of(prompt).endswith("<think>\n\n</think>\n\n")
     assert (prompt.thought.open, prompt.thought.allowed) == (False, False)
 
 
@@ -138,7 +138,7 @@ def test_harmony_is_switched_off_by_starting_the_answer():
 
 def test_the_request_beats_the_template_variable():
     prompt = template(QWEN).render(ask(think=True, variables={"enable_thinking": False}))
-    assert text_of(prompt).endswith("assistant\n") and prompt.thought.allowed
+    assert text_of(prompt).endswith("assistant\n<think>") and prompt.thought.allowed
 
 
 def test_effort_reaches_the_template_as_a_level_it_knows():
@@ -161,5 +161,5 @@ def test_think_tokens_count_when_the_template_shows_none():
 
 def test_a_last_assistant_message_is_continued():
     conversation = Conversation([say("user", "Count"), say("assistant", "One,")])
-    assert text_of(template(R1).render(conversation)).endswith("<think>\n</think>\n\nOne,")
+    assert text_of(template(R1).render(conversation)).endswith("<think>\n\n</think>\n\nOne,")
     assert split(parse(template(R1), "\ntwo", conversation)) == ("", "\ntwo")

@@ -60,7 +60,7 @@ class PrefixCache:
                 self._clear(slot)
         self._resume(source or slot, slot, self._usable(source or slot, query))
         slot.adapter, slot.chat_id, slot.private = query.adapter, query.chat_id, query.private
-        slot.busy = True
+        slot.busy, slot.temporary_checkpoint = True, 0
         return slot
 
     def extend(self, slot: Slot, tokens: Iterable[int]) -> None:
@@ -71,14 +71,27 @@ class PrefixCache:
         """Take out of the back end what was fed beyond `slot.tokens`. Some of those may go too."""
         del slot.tokens[self._backend.cut(slot.id, len(slot.tokens)) :]
 
+    def rewind(self, slot: Slot, query: Query) -> None:
+        """Cut a lent slot back to what it can supply of the query, whose tokens have changed."""
+        if (length := self._usable(slot, query)) < len(slot.tokens):
+            self._resume(slot, slot, length)
+
     def release(self, slot: Slot) -> None:
         self._clock += 1
         slot.busy, slot.used = False, self._clock
         if self._disk_tier and slot not in self._unsaved:
             self._unsaved.append(slot)
 
-    def checkpoint(self, slot: Slot) -> None:
-        """Let later work go on from the slot's present length."""
+    def checkpoint(self, slot: Slot, *, temporary: bool = False) -> None:
+        """Let later work go on from the slot's present length.
+
+        A `temporary` checkpoint replaces the last such, so that they never crowd out a prompt's.
+        """
+        if temporary:
+            if len(slot.tokens) in slot.checkpoints:
+                return
+            slot.checkpoints.pop(slot.temporary_checkpoint, None)
+            slot.temporary_checkpoint = len(slot.tokens)
         slot.checkpoints[len(slot.tokens)] = self._backend.save(slot.id, checkpoint=True)
         if len(slot.checkpoints) > MAX_CHECKPOINTS:
             del slot.checkpoints[_least_useful(sorted(slot.checkpoints))]

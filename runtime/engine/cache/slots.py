@@ -20,6 +20,8 @@ class Slot(Prefix):
     # When it was last used, counted in requests.
     used: int = 0
     checkpoints: dict[int, memoryview] = field(default_factory=dict)
+    # The length at which its borrower's temporary checkpoint lies, or 0.
+    temporary_checkpoint: int = 0
     # The cells come in runs, and a slot that forks from another starts a new one. This maps each
     # run's first position to its id, so that cells which slots share are counted once.
     _runs: dict[int, int] = field(default_factory=dict)

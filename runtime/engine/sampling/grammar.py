@@ -31,12 +31,7 @@ class Matcher:
 
     def __init__(self, grammar: Grammar, tokenizer: Callable[[], llguidance.LLTokenizer]) -> None:
         self._kind, self._strict = grammar.kind, grammar.strict
-        if len(grammar.source) > MAX_GRAMMAR:
-            raise InvalidRequest(
-                f"the {grammar.kind} has {len(grammar.source):,} characters, "
-                f"and the limit is {MAX_GRAMMAR:,}",
-                "make it smaller",
-            )
+        check_size(grammar)
         whole = Grammar(grammar.kind, grammar.source)
         try:
             source = _tried(whole) if is_large(grammar) else translate(whole)
@@ -92,6 +87,16 @@ class Matcher:
         if self._strict:
             hint += ", or turn `strict` off to have what cannot be enforced left out"
         return InvalidRequest(f"the {self._kind} is not valid: {_one_line(problem)}", hint)
+
+
+def check_size(grammar: Grammar) -> None:
+    if len(grammar.source) > MAX_GRAMMAR:
+        subject = "list of choices" if grammar.kind == "choices" else grammar.kind
+        raise InvalidRequest(
+            f"the {subject} has {len(grammar.source):,} characters, "
+            f"and the limit is {MAX_GRAMMAR:,}",
+            "make it smaller",
+        )
 
 
 def is_large(grammar: Grammar) -> bool:

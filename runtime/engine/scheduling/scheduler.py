@@ -10,7 +10,7 @@ from fireside.runtime.engine.scheduling import admission, checkpoints
 from fireside.runtime.engine.scheduling.planner import Planner, Step
 from fireside.runtime.engine.scheduling.sequence import Sequence
 from fireside.runtime.engine.speculation.rule import Speculation
-from fireside.runtime.ipc.jobs import Finished, Prefilled, Started
+from fireside.runtime.ipc.jobs import Prefilled, Started
 from fireside.runtime.ipc.messages import Answer, Report
 from fireside.runtime.llama.backend import Backend, Feed, Logits, Rows, Shortlist, Wanted
 
@@ -51,7 +51,7 @@ class Scheduler:
 
     def add(self, sequence: Sequence) -> None:
         if sequence.finish:
-            self._report(sequence)
+            self._reports += sequence.reports()
         else:
             self.waiting.append(sequence)
 
@@ -61,6 +61,11 @@ class Scheduler:
             if sequence.job.id == job_id:
                 self._release(sequence)
                 break
+
+    def end_thought(self, job_id: int) -> None:
+        for sequence in [*self.waiting, *self.running]:
+            if sequence.job.id == job_id:
+                sequence.end_thought()
 
     def admit(self) -> None:
         """Give slots to waiting sequences, in order, while the KV pool has room."""
@@ -124,6 +129,8 @@ class Scheduler:
     def _drafts(self, sequences: list[Sequence]) -> dict[int, list[int]]:
         if not (prices := self._planner.prices(sequences)):
             return {}
+        # A drafter takes a stream's tokens to only ever grow, which tried ones do not.
+        sequences = [sequence for sequence in sequences if sequence.lookahead_start is None]
         streams = {sequence.slot.id: sequence.tokens for sequence in sequences}
         most = {sequence.slot.id: sequence.room - 1 for sequence in sequences}
         return self._speculation.drafts(streams, most, prices)
@@ -203,6 +210,7 @@ class Scheduler:
         """Add a token for each row from `first` on, for as long as they are the drafted ones."""
         sequence.decoding = True
         self._drafted += feed.outputs - 1
+        looked_ahead = sequence.lookahead_start is not None
         error = None
         for row, drafted in enumerate([*feed.draft, None], first):
             try:
@@ -211,6 +219,8 @@ class Scheduler:
                 error = failure
                 break
             if drafted is None or sequence.tokens[sequence.computed] != drafted:
+                break
+            if sequence.lookahead_start is not None:
                 break
             # A thought has ended inside the draft, and what follows it needs a whole row.
             if row + 1 not in whole and not sequence.batchable:
@@ -225,9 +235,18 @@ class Scheduler:
         if error:
             self._fail(sequence, error)
             return
-        self._report(sequence)
+        self._reports += sequence.reports()
         if sequence.finish:
             self._release(sequence)
+        elif looked_ahead or sequence.lookahead_start is not None:
+            self._follow_lookahead(sequence)
+
+    def _follow_lookahead(self, sequence: Sequence) -> None:
+        """Take tried tokens out of the slot, and keep a way back to before the next ones."""
+        self.cache.rewind(sequence.slot, sequence.query)
+        start = sequence.lookahead_start
+        if self._backend.needs_checkpoints and start is not None and sequence.computed <= start:
+            self.cache.checkpoint(sequence.slot, temporary=True)
 
     def _note_prefill(self, sequence: Sequence, count: int) -> None:
         self._prefilled += count
@@ -238,12 +257,6 @@ class Scheduler:
         if sequence.uncomputed:
             fraction = sequence.computed / len(sequence.tokens)
             self._reports.append(Prefilled(sequence.job.id, fraction))
-
-    def _report(self, sequence: Sequence) -> None:
-        self._reports += sequence.pieces
-        sequence.pieces = []
-        if sequence.finish:
-            self._reports.append(Finished(sequence.job.id, sequence.finish, sequence.generated))
 
     def _fail(self, sequence: Sequence, error: FiresideError) -> None:
         self._reports.append(Answer(sequence.job.id, Failure.of(error)))

@@ -7,8 +7,9 @@ from fireside.runtime.engine.cache.prefix import Query
 from fireside.runtime.engine.cache.slots import Slot
 from fireside.runtime.engine.sampling.constraints import Constraints, ReplyVocabulary
 from fireside.runtime.engine.sampling.healing import Healing
+from fireside.runtime.engine.sampling.lookahead import Lookahead
 from fireside.runtime.engine.sampling.sampler import Sampler, likeliest, log_softmax, sample
-from fireside.runtime.ipc.jobs import Job, Piece
+from fireside.runtime.ipc.jobs import Finished, Job, Piece, ThoughtCut
 from fireside.runtime.llama.backend import Logits, Tile
 from fireside.templates.events import Logprob
 
@@ -37,8 +38,8 @@ class Sequence:
         self._healing = healing or Healing()
         self.seeded = job.sampling.seed is not None
         self.finish: Literal["stop", "length"] | None = None
-        # Generated tokens that the client has not been sent yet.
-        self.pieces: list[Piece] = []
+        # What the client has not been sent yet.
+        self._reports: list[Piece | ThoughtCut | Finished] = []
         # Whether the client has been told that work began. That outlasts a preemption.
         self.started = False
         # Whether prefill is over. After a preemption it starts again.
@@ -56,7 +57,10 @@ class Sequence:
         self.vocabulary = vocabulary
         limit = room if job.max_tokens is None else min(room, job.max_tokens)
         self._longest = len(prompt) + limit
-        self._constraints = Constraints(job, vocabulary)
+        self._lookahead: Lookahead[list[int]] | None = None
+        # While there is a lookahead, the tokens from this position on are only being tried.
+        self.lookahead_start: int | None = None
+        self._constraints = Constraints(job, vocabulary, limit)
         self._extend(self._constraints.begin())
 
     def schedule(self, slot: Slot, deadline: int, boundaries: set[int]) -> None:
@@ -94,7 +98,21 @@ class Sequence:
     @property
     def batchable(self) -> bool:
         """Whether the next token takes no more than a row's best tokens, as they are."""
-        return self._plain and not self._constraints.restricts and not self._healing.pending
+        needs_row = self._lookahead or self._constraints.restricts or self._healing.pending
+        return self._plain and not needs_row
+
+    def end_thought(self) -> None:
+        self._constraints.end_thought()
+
+    def reports(self) -> list[Piece | ThoughtCut | Finished]:
+        """What has happened since this was last asked."""
+        reports, self._reports = self._reports, []
+        if reason := self._constraints.take_cut():
+            reports.insert(0, ThoughtCut(self.job.id, reason))
+        if self.finish:
+            probability = self._constraints.probability
+            reports.append(Finished(self.job.id, self.finish, self.generated, probability))
+        return reports
 
     def advance(self, row: Logits | None, sampled: int | None) -> None:
         """Choose the next token, and add it with any that must follow.
@@ -102,6 +120,9 @@ class Sequence:
         `sampled` is this row's result from sampling the whole step, if that was done. With it, a
         `batchable` sequence needs no `row`.
         """
+        if self._lookahead:
+            self._look_ahead(row)
+            return
         logprobs = None
         if sampled is None or not self.batchable:
             assert row is not None
@@ -109,13 +130,27 @@ class Sequence:
             self.sampler.adjust(row, self.tokens, self.prompt_length)
             self._constraints.restrict(row)
             self._healing.restrict(row)
-            [sampled] = sample(row[None], self.sampler.draws(self.generated, 1))
-        if sampled in self.vocabulary.ends:
-            self._extend(self._constraints.instead_of_end() or [sampled])
+            sampled = int(row.argmax()) if self._constraints.greedy else self._sample(row)
+        replacement = self._constraints.instead_of(sampled)
+        if replacement or sampled in self.vocabulary.ends:
+            self._extend(replacement or [sampled])
             return
         self._add(sampled, None if logprobs is None else self._logprob(sampled, logprobs))
         if self._constraints.watches or not self.room:
             self._extend(self._constraints.accept(sampled))
+
+    def _sample(self, row: Logits) -> int:
+        return sample(row[None], self.sampler.draws(self.generated, 1))[0]
+
+    def _look_ahead(self, row: Logits | None) -> None:
+        """Give the lookahead its row, or None to start it, and put its next tokens in place."""
+        assert self._lookahead and self.lookahead_start is not None
+        del self.tokens[self.lookahead_start :]
+        try:
+            self.tokens.extend(next(self._lookahead) if row is None else self._lookahead.send(row))
+        except StopIteration as end:
+            self._lookahead = self.lookahead_start = None
+            self._extend(end.value)
 
     def _extend(self, forced: list[int]) -> None:
         fitting = forced[: self.room]
@@ -129,12 +164,15 @@ class Sequence:
             self.finish = "stop"
         elif self.room <= 0:
             self.finish = "length"
+        elif lookahead := self._constraints.lookahead(self._sample):
+            self._lookahead, self.lookahead_start = lookahead, len(self.tokens)
+            self._look_ahead(None)
 
     def _add(self, token: int, logprob: Logprob | None) -> None:
         vocabulary = self.vocabulary
         self.tokens.append(token)
         piece = Piece(self.job.id, vocabulary.piece(token), token in vocabulary.special, logprob)
-        self.pieces.append(self._healing.trim(piece))
+        self._reports.append(self._healing.trim(piece))
 
     def _logprob(self, token: int, logprobs: Logits) -> Logprob:
         piece = self.vocabulary.piece

@@ -4,7 +4,7 @@ import asyncio
 import copy
 import logging
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 
 from aiohttp import web
@@ -35,6 +35,8 @@ class Service:
         self.closing = asyncio.Event()
         self.running: set[asyncio.Timeout] = set()
         self.last_used = time.monotonic()
+        # What ends the thought of each running reply that has a `reply_id`.
+        self.thought_enders: dict[str, Callable[[], None]] = {}
         # The private ports that are open for agents.
         self.endpoints: set[web.AppRunner] = set()
 

@@ -23,6 +23,10 @@ class StopBody(Struct):
     model: str | None = None
 
 
+class EndThoughtBody(Struct):
+    reply_id: str
+
+
 class ForgetBody(Struct):
     chat_id: str | None = None
 
@@ -35,10 +39,24 @@ async def chat(request: web.Request) -> web.StreamResponse:
         open_stream(request) as stream,
         generate.generate(service.registry, resolved, [body], _notify(stream)) as [generation],
     ):
-        await stream.send(line(generation.status))
-        async for events in recorded(request, generation):
-            await stream.send(b"".join(map(line, events)))
+        if body.reply_id:
+            service.thought_enders[body.reply_id] = generation.end_thought
+        try:
+            await stream.send(line(generation.status))
+            async for events in recorded(request, generation):
+                await stream.send(b"".join(map(line, events)))
+        finally:
+            service.thought_enders.pop(body.reply_id, None)
     return stream.response
+
+
+@routes.post("/fireside/end-thought")
+async def end_thought(request: web.Request) -> web.Response:
+    """A reply that has ended meanwhile is no error."""
+    body = await read(request, EndThoughtBody)
+    if end := request.app[SERVICE].thought_enders.get(body.reply_id):
+        end()
+    return json_response({})
 
 
 @routes.post("/fireside/load")

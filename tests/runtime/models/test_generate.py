@@ -8,7 +8,7 @@ from fireside.runtime.core.errors import ContextOverflow, InvalidRequest
 from fireside.runtime.core.requests import ChatRequest, Target
 from fireside.runtime.core.settings import Sampling
 from fireside.runtime.engine.cache import disk
-from fireside.runtime.models.generate import UNSEEN
+from fireside.runtime.models.render import UNSEEN
 from fireside.templates.conversation import Call, Conversation, Image, Message, Tool
 from fireside.templates.prompt import Grammar
 from tests.support.models import real_model

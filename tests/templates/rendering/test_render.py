@@ -11,7 +11,8 @@ from fireside.templates.conversation import Call, Conversation, Image, Message, 
 from fireside.templates.errors import TemplateError
 from fireside.templates.prompt import Picture, Rendered, Specials, Verbatim
 from fireside.templates.rendering.placeholders import Placeholders, any_of
-from fireside.templates.rendering.template import NO_CALLS, ChatTemplate
+from fireside.templates.rendering.instructions import NO_CALLS
+from fireside.templates.rendering.template import ChatTemplate
 from fireside.templates.rendering.turns import Habits, Shaper
 from tests.templates.helpers import (
     CLOCK,

@@ -11,6 +11,7 @@ from fireside.runtime.engine.sampling.sampler import Sampler, sample
 from fireside.runtime.engine.scheduling import admission, planner, scheduler
 from fireside.runtime.engine.scheduling.pace import Pace
 from fireside.runtime.engine.speculation.small_model import SmallModel
+from fireside.templates.dialects import ThoughtStyle
 from fireside.templates.prompt import Thought
 from tests.support import fake_backend as fake
 from tests.support.fake_backend import (
@@ -266,6 +267,6 @@ def test_a_thought_that_ends_inside_a_draft_does_not_start_again(monkeypatch):
     monkeypatch.setattr(fake, "logits_after", cycling)
     rig = Rig(FakeBackend())
     rig.vocabulary.special = frozenset({5, 6})
-    job = rig.ask(cycle * 9, 6, thought=Thought("\x06", "\x05", open=True))
+    job = rig.ask(cycle * 9, 200, thought=Thought(ThoughtStyle("", "\x06", "\x05"), open=True))
     assert any(5 in feed.draft for feeds in rig.backend.steps for feed in feeds)
-    assert rig.reply(job) == [1, 2, 3, 4, 5, WIDTH - 1]
+    assert rig.reply(job)[:6] == [1, 2, 3, 4, 5, WIDTH - 1]
