@@ -35,6 +35,7 @@ from bench.suites import (
     shell,
     speed,
     step,
+    thinking,
     workers,
 )
 from fireside.runtime.core.errors import FiresideError
@@ -55,6 +56,7 @@ SUITES = {
         drafts,
         workers,
         replicas,
+        thinking,
     ]
 }
 PEERS = [LLAMA, TUNED, OLLAMA, LLM]
@@ -70,7 +72,7 @@ app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 @app.command(epilog=ROWS_HELP)
 def bench(
     names: Annotated[
-        list[str] | None, Argument(help="Suites or rows; all but gpu if none.")
+        list[str] | None, Argument(help="Suites or rows; all but gpu and thinking if none.")
     ] = None,
     model: Annotated[str | None, Option(help="A name or file, for each suite's own.")] = None,
     drafted: Annotated[str, Option(help="The larger model that --model drafts for.")] = "smollm2",
@@ -80,6 +82,10 @@ def bench(
     peer: Annotated[list[str], Option(help="Race only these; `none` for none.")] = PEERS,
     tuning: Annotated[str, Option(help="The tuned llama-server's flags.")] = serving.TUNING,
     seed: Annotated[int | None, Option(help="Repeat an earlier run's prompts.")] = None,
+    questions: Annotated[
+        Path | None,
+        Option(exists=True, dir_okay=False, help="For thinking: JSON Lines of questions."),
+    ] = None,
     write: Annotated[bool, Option("--write", help="Put the results in the docs.")] = False,
     redraw: Annotated[bool, Option("--redraw", help="Only write the docs again.")] = False,
 ) -> None:
@@ -87,16 +93,15 @@ def bench(
     if redraw:
         write_docs(Record.load(RECORD))
         return
-    rows = _choose(names or [name for name in SUITES if name != "gpu"])
+    rows = _choose(names or [name for name in SUITES if name not in ("gpu", "thinking")])
     if unknown := set(peer) - {*PEERS, "none"}:
         raise typer.BadParameter(f"no peer is called {min(unknown)}; there are {', '.join(PEERS)}")
     with TemporaryDirectory(prefix="fireside-bench-") as scratch:
         name, spared = model or SMALL, threads or max(1, cores() - 1)
         load = Load(Path(name).name, locate(name), spared, ctx, Path(scratch))
         seed = random.randrange(10**4) if seed is None else seed
-        run = Run(
-            load, model, threads, drafted, peer, shlex.split(tuning), rounds, seed, _machine()
-        )
+        flags, machine = shlex.split(tuning), _machine()
+        run = Run(load, model, threads, drafted, peer, flags, rounds, seed, machine, questions)
         asyncio.run(_measure(run, rows, write))
 
 

@@ -38,6 +38,8 @@ class Run:
     rounds: int | None
     seed: int
     machine: str
+    # A file of questions with their answers, for the thinking suite.
+    questions: Path | None
 
     def program(self, peer: str) -> Path | None:
         """None for a peer that is left out or missing."""

@@ -41,6 +41,8 @@ class Row(Struct, frozen=True):
         "millinats",
         "%",
         "requests",
+        "tokens",
+        "replies",
     ]
     rounds: int
     goals: tuple[Goal, ...] = ()

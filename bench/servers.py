@@ -127,6 +127,13 @@ class Server:
             await asyncio.sleep(POLL)
         raise self.process.failure("did not load its model")
 
+    async def post(self, route: str, body: dict[str, Any]) -> Any:
+        """One whole reply."""
+        async with self.http.post(self.url + route, json=body) as response:
+            if not response.ok:
+                raise self.process.failure(f"answered {response.status}: {await response.text()}")
+            return await response.json()
+
     async def ask(
         self,
         prompt: str,

@@ -44,11 +44,14 @@ class CallForm(Struct, frozen=True):
     types: tuple[str, str] | None = None
     # If set, lists and objects are written as nested tags, each with this text before it.
     nested: str = ""
-    # Other spellings of `call` and of `argument` that models write.
+    # Other spellings of `before`, `call` and `argument` that models write.
+    other_befores: tuple[str, ...] = ()
     other_calls: tuple[str, ...] = ()
     other_arguments: tuple[str, ...] = ()
     # True if no marker sets a call apart from text. A call then counts only at a message's start.
     anchored: bool = False
+    # True if its models often botch a call that they have begun, so that a grammar must guide it.
+    needs_grammar: bool = False
     # What a plain answer starts with.
     preface: str = ""
     # The spelling of call ids that the model needs, where HASH is nine letters and digits.
@@ -172,10 +175,8 @@ _OTHER_JSON = (
 )
 
 
-def _json_list(name: str, before: str, after: str = "", sign: str = "") -> CallForm:
-    return CallForm(
-        name, _JSON, f"{before}[", ", ", f"]{after}", other_calls=_OTHER_JSON, sign=sign
-    )
+def _json_list(name: str, before: str, after: str = "", **more: Any) -> CallForm:
+    return CallForm(name, _JSON, f"{before}[", ", ", f"]{after}", other_calls=_OTHER_JSON, **more)
 
 
 def _dsml(name: str, block: str) -> CallForm:
@@ -385,7 +386,14 @@ CALL_FORMS = [
     _json_list("Apriel", "<tool_calls>", "</tool_calls>"),
     _json_list("Nemotron", "<TOOLCALL>", "</TOOLCALL>"),
     _json_list("FireFunction", " functools"),
-    _json_list("Granite 3", "<|tool_call|>", sign="<|tool_call|>"),
+    # 3.1 spells the marker as text, and both leave out names or write the tool's result too.
+    _json_list(
+        "Granite 3",
+        "<|tool_call|>",
+        sign="<|tool_call|>",
+        other_befores=("<tool_call>[",),
+        needs_grammar=True,
+    ),
     CallForm("GigaChat 3", _JSON, "<|message_sep|>\n\nfunction call<|role_sep|>\n", None),
     CallForm("GigaChat 3.1", _JSON, "<|function_call|>", None),
     CallForm("Functionary 3.1", "<function=NAME>ARGS</function>"),

@@ -80,3 +80,5 @@ class Prompt(Struct, frozen=True):
     grammar: Grammar | None = None
     # The keywords of schemas' rules that the grammar does not enforce.
     unenforced: list[str] = []
+    # Tokens that end the reply, beside those that the vocabulary names.
+    ends: list[int] = []

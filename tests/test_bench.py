@@ -11,6 +11,7 @@ from bench.__main__ import DOCS, RECORD, SUITES
 from bench.chart import chart
 from bench.delay import Link
 from bench.results import FIRESIDE, LLAMA, OLLAMA, Goal, Record, Result, Row
+from bench.suites.thinking import Question
 from fireside.runtime.core.errors import FiresideError
 
 
@@ -76,3 +77,17 @@ def test_the_link_delays_a_round_trip_and_keeps_its_bytes():
                 writer.close()
 
     asyncio.run(round_trip())
+
+
+@pytest.mark.parametrize(
+    ("reply", "right"),
+    [
+        ("3 boxes, so **$1,250.00**.", True),
+        ("$\\boxed{\\$1{,}250}$ after 3 days", True),
+        ("1250 at first, but \\boxed{125}", False),
+        ("Not 1250 but -1250", False),
+        ("", False),
+    ],
+)
+def test_an_answer_is_read_from_its_box_or_its_last_number(reply, right):
+    assert Question("?", 1250).is_answered_by(reply) == right

@@ -19,6 +19,8 @@ class Job(Struct, frozen=True, tag=True):
     max_tokens: int | None = None
     # The caller's own limit on prompt and reply together, if it is below the engine's context.
     ctx: int | None = None
+    # Tokens that end the reply, beside the vocabulary's.
+    ends: list[int] = []
     thought: Thought | None = None
     think_budget: int | None = None
     think_seconds: float | None = None

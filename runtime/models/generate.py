@@ -183,6 +183,7 @@ async def _start(
         sampling=merged(asked, model.sampling),
         max_tokens=request.max_tokens,
         ctx=model.limit(resolved.ctx),
+        ends=prompt.ends,
         thought=prompt.thought,
         think_budget=request.think_budget,
         think_seconds=request.think_seconds,

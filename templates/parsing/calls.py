@@ -86,8 +86,9 @@ class CallReader:
         # A call's head is the text before its arguments. These are of calls that have none.
         self._bare: set[str] = set()
         later = self._heads(form.between) if form.between else []
+        befores = (form.before, *form.other_befores)
         # The heads of the calls that may start a message, and of those that may follow text.
-        self.first = self._heads(form.before)
+        self.first = [head for before in befores for head in self._heads(before)]
         self.inline = later if form.anchored else self.first
         self._next = Markers(later if form.anchored else later + self._heads(""))
         tails = [split_call(call)[1] or "" for call in form.calls]

@@ -168,8 +168,9 @@ class ReplyParser:
                 self.stop = found.text if found else None
                 return
             if found.marker in tags:
-                self._tag(found.text)
-            if found.marker in [*tags, *self._marks, *preface]:
+                starts = None if self._tag(found.text) else at_message
+                continue
+            if found.marker in self._marks or found.marker in preface:
                 starts = None
                 continue
             starts = at_message
@@ -210,8 +211,8 @@ class ReplyParser:
             self._last_thought.append(found.text)
         self._held.clear()
 
-    def _tag(self, tag: str) -> None:
-        """Pass on a thought's tag inside the answer, unless it closes the thought a second time.
+    def _tag(self, tag: str) -> bool:
+        """Pass on a thought's tag inside the answer; False if it closes the thought a second time.
 
         A model whose thought was closed for it may muse on, and then close it itself. A closer
         that follows an opener or a quotation mark is spoken of, and so is text.
@@ -222,8 +223,11 @@ class ReplyParser:
         elif self._open_tags:
             self._open_tags -= 1
         elif self._held or self._last_char not in _QUOTES:
-            return
+            self._held = ["\n\n"] if self._answered else []
+            self._flush()
+            return False
         self._text(tag)
+        return True
 
     def _read_stranded(self, calls: CallReader) -> Reading[None]:
         """Models often make their calls at the end of the thought, and then stop."""

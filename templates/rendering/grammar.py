@@ -27,6 +27,7 @@ _SLOTS = {
     "KEY": "/[a-zA-Z_][a-zA-Z0-9_-]{0,63}/",
     "TYPE": "/[a-z]{4,7}/",
 }
+_TAG_END = re.compile(r"(?<=\S[>\]\[])")
 _JSON_WORD = re.compile(r'(\{|"[^"]*"|: )')
 # What a literal notation puts around arguments, between them, and after a key.
 _LITERALS = {"gemma": ("{", "}", ",", ":"), "python": ("(", ")", ", ", "=")}
@@ -71,9 +72,10 @@ class CallGrammar:
         lead = skip = ""
         if not form.anchored:
             # Text may come first, up to the tag that starts the calls.
-            skip = re.split(r"(?<=\S[>\]\[])", head, maxsplit=1)[0]
-            text = self._text_without(skip.lstrip())
-            lead = self._ended(text, skip.lstrip())
+            skip, *others = (_TAG_END.split(start)[0] for start in (head, *form.other_befores))
+            tags = [skip.lstrip(), *others]
+            text = self._text_without(*tags)
+            lead = f"({' | '.join(self._ended(text, tag) for tag in tags)})"
         elif form.preface and form.between:
             text = self._text_without(form.between)
         elif self.style and self.style.resume:
@@ -123,8 +125,8 @@ class CallGrammar:
         """Like `_literal`, with the client's `value` in a slot. It never spells a token."""
         return self._literal(text.replace(slot, "\0")).replace("\\u0000", _quote(value)[1:-1])
 
-    def _text_without(self, marker: str) -> str:
-        return self._terminal(f"{_ANY} & ~({_ANY} {_quote(marker)} {_ANY})")
+    def _text_without(self, *markers: str) -> str:
+        return self._terminal(f"{_ANY} & ~({_ANY} ({' | '.join(map(_quote, markers))}) {_ANY})")
 
     def _ended(self, text: str, end: str) -> str:
         """Free `text`, then `end`. They share a terminal, or the greedy lexer reads past `end`."""

@@ -92,6 +92,8 @@ class Probe:
         on = self._render([_USER], enable_thinking=True, thinking=True)
         self.thinks_by_default = self.thinks and (self.needs_switch or self._render([_USER]) == on)
         self.spacing = self._spacing(self.styles[0], on, answered) if self.styles else Spacing()
+        after_answer = self._render([_USER, _ANSWER, _LATER]).partition(_ANSWER.text)[2]
+        self.between_turns = after_answer.partition(_LATER.text)[0]
         self._probing = False
 
     def with_tool(self, tool: Tool) -> str:
@@ -145,7 +147,10 @@ class Probe:
             signed = [form for form in CALL_FORMS if form.sign and form.sign in source]
             native = self.habits.lists_tools and bool(signed)
             self._learn(form=signed[0] if native else HERMES, writes_calls=False)
-            self._learn(lists_tools=native, shows_results=native)
+            # SmolLM3's template passes a result off as the user's words, unless it is tagged.
+            as_user = self._render([_USER, _ANSWER, replace(_RESULTS[0], role="user")])
+            marks_results = self._render([_USER, _ANSWER, _RESULTS[0]]) != as_user
+            self._learn(lists_tools=native, shows_results=native and marks_results)
             return
         self.habits = habits
 

@@ -53,6 +53,9 @@ class ChatTemplate:
         tokens = [token for token in specials.tokens if len(token.strip()) > 2]
         self._marks = [token for token in tokens if token in dialect]
         self._controls = [mark for mark in self._marks if mark in specials.controls]
+        # A model that starts the user's next turn has ended its own, whether or not it says so.
+        turn_marks = [token for token in specials.controls if token in probe.between_turns]
+        self._ends = [specials.controls[token] for token in turn_marks if token not in dialect]
         used = [token for token in tokens if token in probe.seen]
         tags = [tag for style in probe.styles for tag in (style.opener, style.closer)]
         self._hidden = any_of([*specials.controls, *self._marks, *used, *self._whole(tags)])
@@ -124,7 +127,7 @@ class ChatTemplate:
             text += held.hide(begun.text)
         unenforced: set[str] = set()
         grammar = self._grammar(conversation, answer, unenforced)
-        return Prompt(held.restore(text), thought, grammar, sorted(unenforced))
+        return Prompt(held.restore(text), thought, grammar, sorted(unenforced), self._ends)
 
     def _grammar(
         self, conversation: Conversation, answer: Grammar | None, unenforced: set[str]
@@ -155,7 +158,8 @@ class ChatTemplate:
         if answer:
             either = grammar.or_schema(tools, parallel, _schema(answer))
             return replace(either, greedy=answer.greedy)
-        return grammar.or_text(tools, parallel) if any(tool.strict for tool in tools) else None
+        is_guided = self.habits.form.needs_grammar or any(tool.strict for tool in tools)
+        return grammar.or_text(tools, parallel) if is_guided else None
 
 
 def _texts(values: Any) -> list[str]:

@@ -199,6 +199,9 @@ class FakeVocabulary:
     def encode(self, text):
         return list(text.encode())
 
+    def literal(self, text, spaced=True):
+        return self.encode(text)
+
 
 class Rig:
     """A scheduler on a backend, with what each job has reported."""

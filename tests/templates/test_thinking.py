@@ -1,11 +1,14 @@
 """Thoughts: reading them from a reply, and switching them in a prompt."""
 
+import json
+
 import pytest
 
-from fireside.templates.conversation import Conversation
+from fireside.runtime.engine.sampling.thought import closing
+from fireside.templates.conversation import Call, Conversation, Message
 from fireside.templates.events import Text, Thinking
 from fireside.templates.parsing.parser import ReplyParser
-from fireside.templates.prompt import Specials
+from fireside.templates.prompt import Grammar, Specials
 from fireside.templates.rendering.template import ChatTemplate
 from fireside.templates.reply import fold
 from tests.templates.helpers import (
@@ -163,3 +166,76 @@ def test_a_last_assistant_message_is_continued():
     conversation = Conversation([say("user", "Count"), say("assistant", "One,")])
     assert text_of(template(R1).render(conversation)).endswith("<think>\n\n</think>\n\nOne,")
     assert split(parse(template(R1), "\ntwo", conversation)) == ("", "\ntwo")
+
+
+SMOLLM3, GRANITE = "HuggingFaceTB-SmolLM3-3B", "ibm-granite-granite-3.3-2B-Instruct"
+
+
+@pytest.mark.parametrize(
+    ("name", "system", "ending"),
+    [
+        (SMOLLM3, "Be brief.", "assistant\n<think>"),
+        (SMOLLM3, "/no_think", "assistant\n<think>"),
+        (GRANITE, "Be brief.", "assistant<|end_of_role|><think>"),
+        ("GLM-4.6", "Be brief.", "<|assistant|>\n<think>"),
+        (R1, "Be brief.", "<｜Assistant｜><think>\n"),
+    ],
+)
+def test_a_thought_that_is_asked_for_is_opened(name, system, ending):
+    turns = [say("system", system), say("user", "Hi"), say("assistant", "Hi"), say("user", "So?")]
+    prompt = template(name).render(Conversation(turns, think=True))
+    assert text_of(prompt).endswith(ending) and prompt.thought.open
+
+
+@pytest.mark.parametrize(
+    ("name", "empty", "cut"),
+    [
+        (SMOLLM3, "\n\n</think>\n", "now.\n</think>\n"),
+        (QWEN, "\n\n</think>\n\n", "now.\n</think>\n\n"),
+        (GRANITE, "</think><response>", "now.</think><response>"),
+    ],
+)
+def test_a_thought_is_closed_with_the_model_s_own_spacing(name, empty, cut):
+    thought = template(name).render(ask()).thought
+    assert closing(thought, "") == empty
+    assert closing(thought, "the product of").endswith(cut)
+
+
+@pytest.mark.parametrize(
+    ("name", "reply", "answer"),
+    [
+        (SMOLLM3, "<think>a</think>\n</think>\nIt is 391.", "It is 391."),
+        (SMOLLM3, "<think>a</think>\nSo 391.\n</think>\nIt is 391.", "So 391.\n\nIt is 391."),
+        (GRANITE, "<think>a</think><response>So. </think><response>391</response>", "So.\n\n391"),
+        (SMOLLM3, "<think>a</think>\nIt ends in `</think>`.", "It ends in `</think>`."),
+    ],
+)
+def test_a_second_closer_stays_out_of_the_answer(name, reply, answer):
+    assert parse(template(name), reply).text == answer
+
+
+def test_a_closer_that_the_user_speaks_of_is_text():
+    reply = "<think>a</think>\nWrite </think> there."
+    assert parse(template(SMOLLM3), reply, ask("Where does </think> go?")).text == reply[17:]
+
+
+def test_a_result_is_marked_where_the_template_would_pass_it_off_as_the_user_s():
+    call = Message("assistant", calls=[Call("1", "weather", "{}")])
+    conversation = Conversation([say("user", "Oslo?"), call, say("tool", "Rain")], [WEATHER])
+    assert "<tool_response>\nRain\n</tool_response>" in text_of(
+        template(SMOLLM3).render(conversation)
+    )
+    assert "tool<|end_of_role|>Rain" in text_of(template(GRANITE).render(conversation))
+
+
+@pytest.mark.parametrize(
+    ("grammar", "told"),
+    [
+        (Grammar("choices", '["good", "bad"]'), "nothing else:\ngood, bad<|im_end|>"),
+        (Grammar("choices", '["yes, now", "no"]'), "nothing else:\nyes, now\nno<|im_end|>"),
+        (Grammar("choices", json.dumps(list(map(str, range(9999))))), "four<|im_end|>"),
+        (Grammar("schema", '{"type": "integer"}'), 'schema: {"type": "integer"}<|im_end|>'),
+    ],
+)
+def test_the_model_is_told_the_shape_of_its_answer(grammar, told):
+    assert told in text_of(template(SMOLLM3).render(ask(), grammar))

@@ -5,10 +5,11 @@ from typing import Literal
 
 from fireside.runtime.engine.cache.prefix import Query
 from fireside.runtime.engine.cache.slots import Slot
-from fireside.runtime.engine.sampling.constraints import Constraints, ReplyVocabulary
+from fireside.runtime.engine.sampling.constraints import Constraints
 from fireside.runtime.engine.sampling.healing import Healing
 from fireside.runtime.engine.sampling.lookahead import Lookahead
 from fireside.runtime.engine.sampling.sampler import Sampler, likeliest, log_softmax, sample
+from fireside.runtime.engine.sampling.vocabulary import ReplyVocabulary
 from fireside.runtime.ipc.jobs import Finished, Job, Piece, ThoughtCut
 from fireside.runtime.llama.backend import Logits, Tile
 from fireside.templates.events import Logprob
@@ -61,7 +62,7 @@ class Sequence:
         # While there is a lookahead, the tokens from this position on are only being tried.
         self.lookahead_start: int | None = None
         self._constraints = Constraints(job, vocabulary, limit)
-        self._extend(self._constraints.begin())
+        self._extend(self._constraints.forced())
 
     def schedule(self, slot: Slot, deadline: int, boundaries: set[int]) -> None:
         """Begin to run in `slot`, at first or after a preemption."""
@@ -102,12 +103,12 @@ class Sequence:
         return self._plain and not needs_row
 
     def end_thought(self) -> None:
-        self._constraints.end_thought()
+        self._constraints.thought.request_end("user")
 
     def reports(self) -> list[Piece | ThoughtCut | Finished]:
         """What has happened since this was last asked."""
         reports, self._reports = self._reports, []
-        if reason := self._constraints.take_cut():
+        if reason := self._constraints.thought.take_cut():
             reports.insert(0, ThoughtCut(self.job.id, reason))
         if self.finish:
             probability = self._constraints.probability
@@ -132,7 +133,7 @@ class Sequence:
             self._healing.restrict(row)
             sampled = int(row.argmax()) if self._constraints.greedy else self._sample(row)
         replacement = self._constraints.instead_of(sampled)
-        if replacement or sampled in self.vocabulary.ends:
+        if replacement or sampled in self._constraints.ends:
             self._extend(replacement or [sampled])
             return
         self._add(sampled, None if logprobs is None else self._logprob(sampled, logprobs))
@@ -155,7 +156,7 @@ class Sequence:
     def _extend(self, forced: list[int]) -> None:
         fitting = forced[: self.room]
         for token in fitting:
-            if token in self.vocabulary.ends:
+            if token in self._constraints.ends:
                 self.tokens.append(token)
                 self.finish = "stop"
                 return

@@ -9,7 +9,7 @@ from fireside.runtime.store.convert.writer import Output
 from fireside.runtime.store.reporter import Quantize, Reporter
 
 
-class Job(Struct, frozen=True):
+class FileConversion(Struct, frozen=True):
     output: Output
     quant: str
 

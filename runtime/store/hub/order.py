@@ -20,7 +20,7 @@ from fireside.runtime.store.stored import StoredModel
 from fireside.runtime.store.variants import Contents, Variant
 
 if TYPE_CHECKING:
-    from fireside.runtime.store.convert.job import Job
+    from fireside.runtime.store.convert.job import FileConversion
 
 # The engine cannot quantize a projector, which is small anyway.
 PROJECTOR_QUANT = "Q8_0"
@@ -34,7 +34,7 @@ class Order(Struct):
     # What to download: the model's files themselves, or the weights that they are converted from.
     sources: list[File]
     # For a conversion: what makes each file, by its path, and the model's size in every quant.
-    jobs: "dict[str, Job]" = {}
+    jobs: "dict[str, FileConversion]" = {}
     quant_sizes: dict[str, int] = {}
     # The stored copies that the new one takes the place of.
     replaced: list[StoredModel] = []
@@ -154,7 +154,7 @@ def _head(
 
 def _conversion_order(repository: Repository, wanted: Reference, gpu_memory: GpuMemory) -> Order:
     from fireside.runtime.store.convert import plan, writer
-    from fireside.runtime.store.convert.job import Job
+    from fireside.runtime.store.convert.job import FileConversion
 
     repo = repository.name
     if repository.unsafe:
@@ -176,9 +176,9 @@ def _conversion_order(repository: Repository, wanted: Reference, gpu_memory: Gpu
     def converted(name: str, length: int) -> File:
         return File(name, length, hashlib.sha256((stamp + name).encode()).hexdigest())
 
-    jobs, projector = {model.name: Job(model, quant)}, None
+    jobs, projector = {model.name: FileConversion(model, quant)}, None
     for output in projectors:
-        jobs[output.name] = Job(output, PROJECTOR_QUANT)
+        jobs[output.name] = FileConversion(output, PROJECTOR_QUANT)
         projector = converted(output.name, writer.sizes(output)[PROJECTOR_QUANT])
     folder = manifest.folder_for(repo, quant, wanted.revision)
     old = manifest.read(folder)

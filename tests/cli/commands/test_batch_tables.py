@@ -198,3 +198,40 @@ def test_a_whole_question_stays_whole_when_the_prompt_names_its_keys():
     assert results(batch("-", "-p", "In {lang}", input=asked))[0]["answer"] == "Apple"
     told = '{"system": "@b", "prompt": "Hi"}'
     assert results(batch("-", "-p", "Q: {prompt}", input=told))[0]["answer"] == "Berry"
+
+
+def test_a_choice_s_probability_is_a_key_and_a_column_of_its_own(table, tmp_path):
+    table.write_text("note,probability\n@b,high\n")
+    asked = [table, "-p", "{note}", "--choices", "Apple,Berry"]
+    [result] = results(batch(*asked))
+    assert (result["probability"], result["input_probability"]) == (1, "high")
+    assert results(batch(table, "-p", "{note}"))[0]["probability"] == "high"
+    table.write_text("note\n@b\n")
+    batch(*asked, "-o", "out.csv")
+    assert records(tmp_path / "out.csv") == [
+        ["note", "answer", "probability", "error"],
+        ["'@b", "Berry", "1.0", ""],
+    ]
+
+
+def test_choices_that_version_0_2_began_go_on_in_its_columns(table, tmp_path):
+    table.write_text("note\n@a\n@b\n")
+    (tmp_path / "out.csv").write_bytes(b"note,answer,error\r\n'@a,Apple,\r\n")
+    settings = {
+        "version": 1,
+        "digests": {
+            "the model": "dac53c9813f5ee51",
+            "the prompt (-p)": "c889676c3a0ec692",
+            "--choices": "b038b9ac1e017eac",
+        },
+    }
+    (tmp_path / ".out.csv.fireside").write_text(json.dumps(settings))
+    done = batch(table, "-p", "{note}", "--choices", "Apple,Berry", "-o", "out.csv", "--skip-done")
+    assert done.returncode == 0, done.stderr
+    assert records(tmp_path / "out.csv")[1:] == [["'@a", "Apple", ""], ["'@b", "Berry", ""]]
+
+
+def test_a_row_with_an_empty_answer_fails(table):
+    done = batch("--stop", "Apple", input="@a\n@b\n")
+    assert ["error" in row for row in results(done)] == [True, False]
+    assert done.returncode == 1

@@ -92,7 +92,30 @@ def test_the_thought_is_kept_out_of_stdout_and_given_on_request():
 def test_thinking_can_be_turned_off_or_limited():
     assert json.loads(chat("t/thinker", "?", "--json", "--no-think").stdout)["thinking"] == ""
     limited = json.loads(chat("t/thinker", "?", "--json", "--think-budget", 1).stdout)
-    assert (limited["thinking"], limited["answer"]) == ("add", "Seven")
+    assert limited["thinking"].startswith("add...")
+    assert (limited["answer"], limited["thinking_cut"]) == ("Seven", "budget")
+    timed = chat("t/thinker", "?", "--think-for", "0.001us")
+    assert (timed.stdout, timed.stderr) == ("Seven\n", "the thought was ended at its time limit\n")
+    assert json.loads(chat("t/thinker", "?", "--json", "--effort", "None").stdout)["thinking"] == ""
+
+
+@pytest.mark.parametrize(
+    ("flags", "problem"),
+    [
+        (["--think-for", "soon"], "10s"),
+        (["--think-for", "-1s"], "10s"),
+        (["--effort", "great"], "medium"),
+        (["--effort", "low", "--no-think"], "disagree"),
+    ],
+)
+def test_wrong_limits_on_thinking_are_refused(flags, problem):
+    done = chat("t/thinker", "?", *flags)
+    assert done.returncode == 2 and problem in done.stderr
+
+
+def test_a_choice_comes_with_its_probability():
+    printed = json.loads(chat("t/plain", "?", "--choices", "bye,hello", "--json").stdout)
+    assert (printed["answer"], printed["probability"]) == ("hello", 1)
 
 
 def test_the_answer_is_utf8_in_any_locale():
@@ -100,10 +123,13 @@ def test_the_answer_is_utf8_in_any_locale():
     assert done.stdout in ("é\n", "ü\n")
 
 
-def test_a_limit_inside_the_thought_explains_the_missing_answer():
+def test_a_short_limit_still_gives_an_answer_and_an_empty_one_fails():
     done = chat("t/thinker", "3 + 4", "-n", 3)
-    assert done.stdout == ""
-    assert "still thinking when it reached the limit of 3 tokens" in done.stderr
+    assert (done.returncode, done.stdout) == (0, "Seven\n")
+    assert "thinking was skipped to leave the answer room" in done.stderr
+    done = chat("t/thinker", "3 + 4", "--stop", "Seven")
+    assert (done.returncode, done.stdout) == (1, "")
+    assert "--stop 'Seven'" in done.stderr
 
 
 def test_a_cut_reply_warns_and_under_a_schema_fails():

@@ -20,6 +20,7 @@ from tests.support.sources import real_template
 from tests.support.terminal import Terminal
 
 # Each cue, anywhere in the prompt, makes the model say its reply instead of "Seven".
+MUSINGS = [f"hm{n} " for n in range(60)]
 CUES = {
     "@code": ["Try ", "**this**:\n", "```python\n", "def f():\n", "\treturn '東京'\n", "```"],
     "@tall": [f"{number}. item\n" for number in range(1, 61)],
@@ -45,7 +46,15 @@ def models(tmp_path_factory):
                 "cues": {"@endless": ["Begun"]},
                 "template": qwen,
             },
-            "brooder": {"script": ["<think>", "hm ", "hm "], "template": qwen, "context": 32768},
+            # It picks among so many words that it never loops.
+            "brooder": {
+                "script": {"": ["<think>", *MUSINGS, MUSINGS[0]], "</think>": ["\n\n", "Seven"]},
+                "second": dict(zip(MUSINGS, MUSINGS[2:] + MUSINGS[:2], strict=True))
+                | {"\n\n": "Seven", "</think>": "\n\n", "": "<think>"},
+                "margin": 0.0,
+                "template": qwen,
+                "context": 2**17,
+            },
         }.items():
             install(scripted_model(folder / f"{name}.gguf", **options), f"test/{name}")
         yield
@@ -132,7 +141,10 @@ def test_a_paste_is_one_message_unchanged_and_never_a_command():
 def test_a_thought_folds_and_can_be_shown_or_switched_off():
     with chat("test/thinker") as terminal:
         assert re.fullmatch(r"> hi\n\n▸ Thought for [\d.]+ s\n\nSeven", terminal.say("hi"))
-        assert "thinking on" in terminal.bar
+        assert "thinking auto" in terminal.bar
+        terminal.say("/think low")
+        assert "thinking low" in terminal.bar
+        assert "think_for = 90" in terminal.say("/set think_for 1m30s")
         assert "│ add them" in terminal.say("/think show")
         assert "│ add them\n▸ Thought" in terminal.say("again")
         terminal.say("/think off")
@@ -146,13 +158,23 @@ def test_a_live_thought_is_dim_and_leaves_one_row_when_stopped():
         terminal.ready()
         terminal.type("hi\r")
         terminal.until(lambda: "Thinking…" in terminal.text and "tok/s" in terminal.bar)
-        assert terminal.style("hm hm").blink
+        assert terminal.style("hm").blink
         terminal.type(CTRL_C)
         terminal.ready()
         assert "hm" not in terminal.text
-        terminal.say("/set max_tokens 5")
-        said = terminal.say("/retry").replace("\n", "")
-        assert "still thinking" in said and "max_tokens" in said and "--" not in said
+
+
+def test_tab_has_the_model_answer_now_and_other_keys_are_kept():
+    with chat("test/brooder") as terminal:
+        terminal.ready()
+        terminal.type("hi\r")
+        terminal.expect("(Tab: answer now)")
+        terminal.type("and ")
+        terminal.paste("a\tb")
+        terminal.until(lambda: "Thinking… 1 s" in terminal.text)
+        terminal.type("\t")
+        terminal.expect("Seven\nthe thought was ended as you asked")
+        terminal.expect("> and a")
 
 
 def test_ctrl_c_stops_only_the_reply_and_keys_typed_meanwhile_are_kept():

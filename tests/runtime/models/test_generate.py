@@ -8,6 +8,7 @@ from fireside.runtime.core.errors import ContextOverflow, InvalidRequest
 from fireside.runtime.core.requests import ChatRequest, Target
 from fireside.runtime.core.settings import Sampling
 from fireside.runtime.engine.cache import disk
+from fireside.runtime.engine.sampling.thought import LAST_SENTENCE
 from fireside.runtime.models.render import UNSEEN
 from fireside.templates.conversation import Call, Conversation, Image, Message, Tool
 from fireside.templates.prompt import Grammar
@@ -22,7 +23,8 @@ SCHEMA = Grammar("schema", json.dumps(TOTAL | {"additionalProperties": False}))
 
 
 def parts(reply):
-    return reply.message.thinking.strip(), reply.message.text, reply.done.finish
+    thought = reply.message.thinking.removesuffix(f"...\n\n{LAST_SENTENCE}")
+    return thought.strip(), reply.message.text, reply.done.finish
 
 
 @pytest.mark.parametrize(
@@ -50,7 +52,6 @@ def test_an_endless_thought_is_closed_at_its_budget(session, tmp_path):
         "Seven",
         "stop",
     )
-    assert parts(session.ask(model, max_tokens=8)) == ("hm" * 7, "", "length")
     bound = session.ask(model, think_budget=3, grammar=SCHEMA)
     assert parts(bound) == ("hm" * 3, '{"total": 7}', "stop")
 
@@ -177,7 +178,6 @@ def test_a_turn_that_ends_inside_its_thought_goes_on_to_answer(session, tmp_path
     model = scripted_model(tmp_path / "m.gguf", script, real_template(template))
     assert parts(session.ask(model)) == ("add", "Seven", "stop")
     assert parts(session.ask(model, grammar=SCHEMA))[1:] == ('{"total": 7}', "stop")
-    assert parts(session.ask(model, max_tokens=3))[2] == "length"
 
 
 def test_a_model_may_not_end_right_after_the_thought_that_was_closed_for_it(session, tmp_path):
@@ -191,7 +191,7 @@ def test_a_call_inside_a_thought_may_end_the_turn(session, tmp_path):
     script = ["<think>", "So", "<tool_call>", '{"name": "clock", "arguments": {}}', "</tool_call>"]
     model = scripted_model(tmp_path / "m.gguf", script, real_template("Qwen-Qwen3-0.6B"))
     conversation = Conversation([Message("user", ["Time?"])], [Tool("clock")])
-    [reply] = session.together([ChatRequest(Target(str(model)), conversation, max_tokens=30)])
+    [reply] = session.together([ChatRequest(Target(str(model)), conversation, max_tokens=300)])
     assert ([call.name for call in reply.message.calls], reply.done.finish) == (
         ["clock"],
         "tool_calls",

@@ -10,8 +10,8 @@ import pytest
 from fireside.templates.conversation import Call, Conversation, Image, Message, Tool
 from fireside.templates.errors import TemplateError
 from fireside.templates.prompt import Picture, Rendered, Specials, Verbatim
-from fireside.templates.rendering.placeholders import Placeholders, any_of
 from fireside.templates.rendering.instructions import NO_CALLS
+from fireside.templates.rendering.placeholders import Placeholders, any_of
 from fireside.templates.rendering.template import ChatTemplate
 from fireside.templates.rendering.turns import Habits, Shaper
 from tests.templates.helpers import (

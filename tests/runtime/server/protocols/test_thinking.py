@@ -93,8 +93,8 @@ def test_a_stray_closer_is_dropped_when_thinking_is_off(server, shared_home):
     assert reply(server, model=name, enable_thinking=False) == ("", "Seven", "stop")
 
 
-def test_a_thought_cut_short_stays_a_thought(server):
-    assert reply(server, max_tokens=2) == ("add", "", "length")
+def test_a_short_limit_is_spent_on_the_answer(server):
+    assert reply(server, max_tokens=2) == ("", "Seven in", "length")
 
 
 def test_stop_strings_bind_only_the_answer(server):

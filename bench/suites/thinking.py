@@ -1,0 +1,247 @@
+"""What cutting a thought short costs in right answers, and gains in time."""
+
+import asyncio
+import json
+import re
+import sys
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from contextlib import AsyncExitStack
+from dataclasses import dataclass, replace
+from itertools import cycle, product
+from statistics import mean
+from typing import Any, TypeVar
+
+from bench.race import Run
+from bench.results import FIRESIDE, LLAMA, Goal, Result, Row
+from bench.servers import Fireside, LlamaServer, Load, Server
+from bench.texts import vocabulary
+from bench.thoughts import MAX_ANSWER_TOKENS, MAX_THOUGHT_TOKENS, Answer, Memo, Recorder, Recording
+from fireside.runtime.core.errors import FiresideError
+from fireside.runtime.core.paths import cache_dir
+
+MODEL, OTHER_MODEL = "smollm3:Q4_K_M", "granite3.3:2b:Q4_K_M"
+# SmolLM3's makers recommend this temperature.
+SAMPLING = {"temperature": 0.6, "top_p": 0.95, "top_k": 40, "min_p": 0.05}
+INSTRUCTION = "\n\nEnd your reply with the final answer as a number."
+BUDGET_TOKENS = 128
+AT_ONCE = 16
+CHAT = "/v1/chat/completions"
+
+OFF, BUDGET, FULL = "thinking off", f"budget {BUDGET_TOKENS}", "full thought"
+PEER = f"{LLAMA}, {BUDGET}"
+LOW, MEDIUM = "low", "medium"
+# For each effort, the plain budget that gives thoughts of the same mean length.
+MATCHED = {LOW: "budget as long as low", MEDIUM: "budget as long as medium"}
+
+WRONG = Row(
+    "thinking-wrong",
+    "Wrong answers",
+    "%",
+    1,
+    (
+        Goal("the full thought, at medium", (FULL,), margin=3, who=MEDIUM),
+        Goal("thinking off, at low", (OFF,), margin=0, who=LOW),
+        Goal(f"thinking off, at {BUDGET}", (OFF,), margin=0, who=BUDGET),
+        Goal(f"{LLAMA}, at {BUDGET}", (PEER,), margin=0, who=BUDGET),
+    ),
+)
+THOUGHT = Row(
+    "thinking-thought",
+    "Mean thought",
+    "tokens",
+    1,
+    (Goal("shorter than the full thought, at medium", (FULL,), ratio=1.67, who=MEDIUM),),
+)
+REPLY = Row("thinking-reply", "Mean thought and answer", "tokens", 1)
+TIME = Row(
+    "thinking-time",
+    "Time for each right answer, low effort against the default",
+    "s",
+    4,
+    (Goal(LLAMA, (LLAMA,), ratio=3),),
+)
+CLEAN = Row("thinking-clean", "Empty, or with a tag in the answer, of 200", "replies", 200)
+ROWS = [WRONG, THOUGHT, REPLY, TIME, CLEAN]
+
+EVERYDAY = [
+    "What is 17*23?",
+    "What is the capital of Australia?",
+    "Write a haiku about rain.",
+    "Is 91 a prime number?",
+    "Translate 'good morning' into French.",
+    "Which is larger, 9.11 or 9.9?",
+    "Give me a one-line shell command that counts the lines of a file.",
+    "Name three rivers.",
+    "Hi!",
+    "How many days are there in a leap year?",
+]
+LIMITS: list[dict[str, Any]] = [{"thinking_budget": count} for count in (0, 1, 7, 16, 40)]
+LIMITS += [{"max_tokens": count} for count in (10, 60, 120)]
+LIMITS += [{"reasoning_effort": "minimal"}, {"enable_thinking": False}]
+SYSTEMS = [[], [{"role": "system", "content": "Be brief. /think"}]]
+LEAK = re.compile(r"</?(think|response)|<\|\w+\|>|\A\s*(user|assistant)\n|\A\s*\Z")
+
+NUMBER = r"-?\d+(?:\.\d+)?"
+BOXED = re.compile(rf"\\boxed{{[^}}\n]*?({NUMBER})")
+THOUSANDS = re.compile(r"(?<=\d)(,|\{,\}|\\,)(?=\d{3})")
+
+Item = TypeVar("Item")
+Outcome = TypeVar("Outcome")
+
+
+@dataclass(frozen=True)
+class Question:
+    text: str
+    answer: float
+
+    def is_answered_by(self, reply: str) -> bool:
+        """By the number in its last box, or else by its last number."""
+        reply = THOUSANDS.sub("", reply)
+        numbers = BOXED.findall(reply) or re.findall(NUMBER, reply)
+        return bool(numbers) and float(numbers[-1]) == self.answer
+
+    def body(self, **options: Any) -> dict[str, Any]:
+        return SAMPLING | {"messages": [{"role": "user", "content": self.text}]} | options
+
+
+async def measure(run: Run, rows: list[Row]) -> AsyncIterator[Result]:
+    load = replace(run.full_size(MODEL), ctx=max(run.load.ctx, 32768))
+    if accuracy := [row for row in rows if row in (WRONG, THOUGHT, REPLY)]:
+        questions = _questions(run)
+        answers, notes = await _answers(run, load, questions)
+        figures: dict[Row, Callable[[Question, Answer], float]] = {
+            WRONG: lambda question, answer: 0 if question.is_answered_by(answer.text) else 100,
+            THOUGHT: lambda _, answer: answer.thinking_tokens,
+            REPLY: lambda _, answer: answer.tokens,
+        }
+        for row in accuracy:
+            values = {
+                name: [round(mean(map(figures[row], questions, given)), 1)] if given else []
+                for name, given in answers.items()
+            }
+            yield run.result(row, values, load, *notes)
+    if TIME in rows:
+        yield await _time(run, load, _questions(run)[: run.rounds or TIME.rounds])
+    if CLEAN in rows:
+        loads = [load] if run.model else [load, run.full_size(OTHER_MODEL)]
+        values = {each.name: [await _leaks(run, replace(each, ctx=load.ctx))] for each in loads}
+        yield run.result(CLEAN, values, replace(load, name="each model"))
+
+
+def _questions(run: Run) -> list[Question]:
+    hint = 'name a file of lines such as {"question": "What is 3 + 4?", "answer": "7"}'
+    if not run.questions:
+        raise FiresideError("the thinking suite needs --questions", hint)
+    try:
+        lines = run.questions.read_text(encoding="utf-8-sig").splitlines()
+        return [
+            Question(row["question"] + INSTRUCTION, float(str(row["answer"]).replace(",", "")))
+            for row in map(json.loads, filter(str.strip, lines))
+        ]
+    except (ValueError, LookupError, TypeError) as error:
+        raise FiresideError(f"{run.questions} cannot be read: {error!r}", hint) from None
+
+
+async def _answers(
+    run: Run, load: Load, questions: list[Question]
+) -> tuple[dict[str, list[Answer]], list[str]]:
+    """Each way of thinking's answer to each question, and notes for the reader."""
+    memo = Memo(cache_dir() / "bench" / f"thinking-{load.name}.jsonl")
+    seed = {"seed": run.seed}
+    flags = ["--parallel", 2 * AT_ONCE, "--no-disk-cache", "--ram-cache", 8]
+    async with Fireside(load, *flags) as server:
+        recorder = Recorder(server, memo, SAMPLING | seed)
+
+        async def cut(question: Question) -> tuple[Recording, dict[str, Answer]]:
+            recording = await recorder.record(question.text)
+            full = await recorder.answer(recording, MAX_THOUGHT_TOKENS)
+            lengths = {BUDGET: BUDGET_TOKENS}
+            lengths |= {effort: await recorder.length_at(recording, effort) for effort in MATCHED}
+            found = {name: await recorder.answer(recording, at) for name, at in lengths.items()}
+            return recording, found | {FULL: full}
+
+        recordings, cuts = zip(*await _each(cut, questions), strict=True)
+        off = await _chats(server, memo, questions, enable_thinking=False, **seed)
+        answers = {OFF: off} | {name: [each[name] for each in cuts] for name in cuts[0]}
+        notes = [f"{len(questions)} questions"]
+        for effort, name in MATCHED.items():
+            spent = sum([await recorder.length_at(each, effort) for each in recordings])
+            budget = min(
+                range(MAX_THOUGHT_TOKENS),
+                key=lambda n: abs(sum(min(n, len(each.thought)) for each in recordings) - spent),
+            )
+            answers[name] = await _each(lambda each, n=budget: recorder.answer(each, n), recordings)
+            notes.append(f"the {name} is {budget}")
+    answers[PEER] = []
+    if program := run.program(LLAMA):
+        async with LlamaServer(load, program, "--parallel", str(AT_ONCE), "--kv-unified") as peer:
+            budgeted = {"reasoning_budget_tokens": BUDGET_TOKENS} | seed
+            answers[PEER] = await _chats(peer, memo, questions, **budgeted)
+    return answers, notes
+
+
+async def _chats(
+    server: Server, memo: Memo, questions: list[Question], **options: Any
+) -> list[Answer]:
+    async def ask(question: Question) -> Answer:
+        body = question.body(max_tokens=BUDGET_TOKENS + MAX_ANSWER_TOKENS, **options)
+        reply = await memo.post(server, CHAT, **body)
+        message = reply["choices"][0]["message"]
+        thought = (message.get("reasoning_content") or "").encode()
+        length = len(vocabulary(server.load.model).tokenize(thought, add_bos=False))
+        return Answer(_text(reply), length, reply["usage"]["completion_tokens"])
+
+    return await _each(ask, questions)
+
+
+async def _time(run: Run, load: Load, questions: list[Question]) -> Result:
+    """One question at a time, on each server in turn, with no replay."""
+    async with AsyncExitStack() as running:
+        servers: dict[str, Server] = {FIRESIDE: await running.enter_async_context(Fireside(load))}
+        if program := run.program(LLAMA):
+            servers[LLAMA] = await running.enter_async_context(LlamaServer(load, program))
+        seconds, right = dict.fromkeys(servers, 0.0), dict.fromkeys(servers, 0)
+        for question, (name, server) in product(questions, servers.items()):
+            effort = {"reasoning_effort": LOW} if name == FIRESIDE else {}
+            began = time.perf_counter()
+            text = _text(await server.post(CHAT, question.body(seed=run.seed, **effort)))
+            seconds[name] += time.perf_counter() - began
+            right[name] += question.is_answered_by(text)
+            print(f"{TIME.key}: {name} {right[name]} in {seconds[name]:.0f} s", file=sys.stderr)
+            await server.settle()
+    values = {LLAMA: []} | {n: [round(seconds[n] / right[n], 1)] for n in servers if right[n]}
+    counts = " and ".join(f"{right[name]} right for {name}" for name in servers)
+    return run.result(TIME, values, load, f"{len(questions)} questions, {counts}")
+
+
+async def _leaks(run: Run, load: Load) -> float:
+    """How many replies, under every kind of limit, are empty or hold a marker."""
+    cases = cycle(product(SYSTEMS, EVERYDAY, LIMITS))
+
+    async def leaks(seed: int) -> bool:
+        system, question, limit = next(cases)
+        messages = [*system, {"role": "user", "content": question}]
+        body = {"messages": messages, "enable_thinking": True, "max_tokens": 256, "seed": seed}
+        text = _text(await server.post(CHAT, body | limit))
+        if leak := LEAK.search(text):
+            print(f"{CLEAN.key}: {body | limit} gave {text!r}", file=sys.stderr)
+        return bool(leak)
+
+    async with Fireside(load, "--parallel", AT_ONCE, "--no-disk-cache") as server:
+        return sum(await _each(leaks, range(run.seed, run.seed + (run.rounds or CLEAN.rounds))))
+
+
+def _text(reply: Any) -> str:
+    return reply["choices"][0]["message"]["content"] or ""
+
+
+async def _each(work: Callable[[Item], Awaitable[Outcome]], items: Iterable[Item]) -> list[Outcome]:
+    """A few at a time, so that each question's prompt is still cached for its next request."""
+    turns = asyncio.Semaphore(AT_ONCE)
+
+    async def in_turn(item: Item) -> Outcome:
+        async with turns:
+            return await work(item)
+
+    return await asyncio.gather(*map(in_turn, items))
