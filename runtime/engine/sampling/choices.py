@@ -35,8 +35,13 @@ class Choices:
     def __init__(self, choices: list[str], piece: Callable[[int], bytes]) -> None:
         self._piece = piece
         # Models capitalise an answer. A choice's own spelling wins over another's variant.
-        variants = [str.lower, str.capitalize, lambda text: text[:1].upper() + text[1:], str]
-        self._by_spelling = {spell(c).encode(): c for spell in variants for c in choices}
+        variants = {
+            variant: choice
+            for choice in choices
+            for variant in (choice.lower(), choice.capitalize(), choice[:1].upper() + choice[1:])
+        }
+        spelt = variants | {choice: choice for choice in choices}
+        self._by_spelling = {text.encode(): choice for text, choice in spelt.items()}
         self._spellings = sorted(self._by_spelling)
 
     def logprobs(self, row: Logits, max_tokens: int) -> Lookahead[dict[str, float]]:
