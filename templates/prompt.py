@@ -56,7 +56,7 @@ class Thought(Struct, frozen=True):
     allowed: bool = True
     # The form of the calls that the reply may make. A thought that ends in one is left unclosed.
     calls: CallForm | None = None
-    # The effort that the engine must enforce, because the template has no efforts.
+    # The effort that the engine must enforce, because the template makes nothing of it.
     effort: str | None = None
 
 

@@ -113,7 +113,9 @@ class SingleTurn(Struct):
             else:
                 text = code
         if self.options.json:
-            whole = structs.replace(reply, done=structs.replace(reply.done, usage=usage))
+            thoughts = "\n\n".join(message.thinking for message in added if message.thinking)
+            message = structs.replace(reply.message, thinking=thoughts)
+            whole = Reply(message, [], structs.replace(reply.done, usage=usage))
             calls = {"calls": _calls(added)} if self.toolbox.offered else {}
             print_json(answer.as_json(whole, text) | calls)
         elif not self._streams:

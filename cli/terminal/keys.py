@@ -1,9 +1,8 @@
 """Watching for a key while a reply is drawn, without losing what the user types ahead."""
 
-import sys
 from collections.abc import Callable
 
-from prompt_toolkit.input import create_input
+from prompt_toolkit.application import get_app_session
 from prompt_toolkit.input.typeahead import store_typeahead
 from prompt_toolkit.keys import Keys
 
@@ -15,7 +14,8 @@ class Hotkey:
 
     def __init__(self, action: Callable[[], None]) -> None:
         self._action = action
-        self._keyboard = create_input(sys.stdin)
+        # The prompt's own, so that a paste that is half read is finished there.
+        self._keyboard = get_app_session().input
 
     def poll(self) -> None:
         """Act if the key has been pressed. Any other waits for the next prompt."""

@@ -10,6 +10,12 @@ from fireside.templates.prompt import Grammar
 # For tool_choice none. Leaving the tools out would lose the cached prefix, and a model that is only
 # denied a call's first token writes the rest of the call anyway.
 NO_CALLS = "\nReply in plain text, without calling a function."
+# After a thought, SmolLM3 takes a result for a request, and calls again or writes more JSON.
+# Without a thought it does better untold.
+AFTER_RESULTS = (
+    "\nThat is the result of your call. Call again only for something that is still missing."
+    " Otherwise, answer in plain text."
+)
 # A longer schema or list of choices would crowd the question out of the context.
 MAX_SHOWN_CHARS = 8000
 

@@ -78,7 +78,7 @@ class Probe:
         self.habits = Habits()
         self._learn_messages()
         self._learn_tools(source)
-        self.efforts = self._efforts() if "_effort" in source else []
+        self.efforts = self._efforts() if "_effort" in source else {}
         answered = self._render([_USER, _ANSWER], enable_thinking=True, thinking=True)
         self.styles = [style for style in THOUGHT_STYLES if self._shows(style)]
         self.thinks = bool(self.styles)
@@ -179,15 +179,14 @@ class Probe:
             exact = [form for form in loose if _spells(form, rendered, str)]
             yield from (replace(habits, form=form) for form in exact + loose)
 
-    def _efforts(self) -> list[str]:
-        """The efforts that the template takes; none if they all give the same prompt."""
+    def _efforts(self) -> dict[str, str]:
+        """The prompt at each effort that the template takes."""
         on: dict[str, Any] = {"enable_thinking": True, "thinking": True}
         prompts = {
             effort: self._render([_USER], reasoning_effort=effort, thinking_effort=effort, **on)
             for effort in EFFORTS
         }
-        taken = [effort for effort, prompt in prompts.items() if prompt]
-        return taken if len(set(prompts.values())) > 1 else []
+        return {effort: prompt for effort, prompt in prompts.items() if prompt}
 
     def _spacing(self, style: ThoughtStyle, prompt: str, answered: str) -> Spacing:
         """Read from a turn with a thought, and from the empty thought that turns thinking off."""

@@ -14,12 +14,12 @@ from fireside.templates.parsing.schema import Json
 from fireside.templates.prompt import Grammar, Prompt, Specials
 from fireside.templates.rendering.enforceable import enforceable, loosened
 from fireside.templates.rendering.grammar import CallGrammar
-from fireside.templates.rendering.instructions import instructed
+from fireside.templates.rendering.instructions import AFTER_RESULTS, instructed
 from fireside.templates.rendering.listing import Lister
 from fireside.templates.rendering.placeholders import Placeholders, any_of
 from fireside.templates.rendering.prefill import continued
 from fireside.templates.rendering.probe import Probe, template_variables
-from fireside.templates.rendering.thoughts import place_thought, switches
+from fireside.templates.rendering.thoughts import place_thought, switches, wants_thought
 from fireside.templates.rendering.turns import Habits, Shaper, shape_tools
 from fireside.templates.sandbox.environment import compile_template, run_template
 from fireside.templates.sandbox.limits import OverLimitError, limited
@@ -110,13 +110,16 @@ class ChatTemplate:
             given = template_variables(habits, self._specials, messages, listed, variables)
             return run_template(self._template, given)
 
+        habits = self.habits
+        if self.thinks and wants_thought(conversation) is not False:
+            habits = replace(habits, after_results=AFTER_RESULTS)
         try:
-            text = run(self.habits)
+            text = run(habits)
         except TemplateError as error:
             if not tools or isinstance(error, LimitError):
                 raise
             # Some templates take only simple schemas. Those tools are described for them.
-            text = run(replace(self.habits, lists_tools=False))
+            text = run(replace(habits, lists_tools=False))
 
         thought = None
         if self.style:

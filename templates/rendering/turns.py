@@ -44,6 +44,8 @@ class Habits(Struct, frozen=True):
     single_calls: bool = False
     text_apart: bool = False
     shows_results: bool = True
+    # What follows results that are sent as the user's message.
+    after_results: str = ""
 
 
 def shape_tools(tools: list[Tool]) -> list[Json]:
@@ -207,6 +209,7 @@ class Shaper:
                 merged += group
                 continue
             text = ("\n\n" if role == "system" else "\n").join(turn["content"] for turn in group)
+            text += habits.after_results if role == "result" else ""
             placed = role == "system" and (habits.late_system if merged else first)
             merged.append({"role": "system" if placed else "user", "content": text})
         return merged

@@ -9,6 +9,7 @@ from fireside.templates.conversation import Call, Conversation, Message
 from fireside.templates.events import Text, Thinking
 from fireside.templates.parsing.parser import ReplyParser
 from fireside.templates.prompt import Grammar, Specials
+from fireside.templates.rendering.instructions import AFTER_RESULTS
 from fireside.templates.rendering.template import ChatTemplate
 from fireside.templates.reply import fold
 from tests.templates.helpers import (
@@ -141,7 +142,7 @@ def test_harmony_is_switched_off_by_starting_the_answer():
 
 def test_the_request_beats_the_template_variable():
     prompt = template(QWEN).render(ask(think=True, variables={"enable_thinking": False}))
-    assert text_of(prompt).endswith("assistant\n<think>") and prompt.thought.allowed
+    assert text_of(prompt).endswith("assistant\n<think>\n") and prompt.thought.allowed
 
 
 def test_effort_reaches_the_template_as_a_level_it_knows():
@@ -174,8 +175,8 @@ SMOLLM3, GRANITE = "HuggingFaceTB-SmolLM3-3B", "ibm-granite-granite-3.3-2B-Instr
 @pytest.mark.parametrize(
     ("name", "system", "ending"),
     [
-        (SMOLLM3, "Be brief.", "assistant\n<think>"),
-        (SMOLLM3, "/no_think", "assistant\n<think>"),
+        (SMOLLM3, "Be brief.", "assistant\n<think>\n"),
+        (SMOLLM3, "/no_think", "assistant\n<think>\n"),
         (GRANITE, "Be brief.", "assistant<|end_of_role|><think>"),
         ("GLM-4.6", "Be brief.", "<|assistant|>\n<think>"),
         (R1, "Be brief.", "<｜Assistant｜><think>\n"),
@@ -239,3 +240,19 @@ def test_a_result_is_marked_where_the_template_would_pass_it_off_as_the_user_s()
 )
 def test_the_model_is_told_the_shape_of_its_answer(grammar, told):
     assert told in text_of(template(SMOLLM3).render(ask(), grammar))
+
+
+def test_after_a_result_the_model_is_steered_to_an_answer_and_not_made_to_think():
+    call = Message("assistant", calls=[Call("1", "weather", "{}")])
+    turns = [say("user", "Oslo?"), call, say("tool", "Rain")]
+    on, off = (Conversation(turns, [WEATHER], think=think) for think in (True, False))
+    assert not template(GRANITE).render(on).thought.open
+    assert f"</tool_response>{AFTER_RESULTS}<" in text_of(template(SMOLLM3).render(on))
+    assert AFTER_RESULTS not in text_of(template(SMOLLM3).render(off))
+
+
+@pytest.mark.parametrize(
+    ("name", "enforced"), [(GPT_OSS, None), (SMOLLM3, "low"), ("deepseek-ai-DeepSeek-V4", "low")]
+)
+def test_an_effort_is_ours_to_enforce_where_the_template_makes_nothing_of_it(name, enforced):
+    assert template(name).render(ask(effort="low")).thought.effort == enforced

@@ -19,7 +19,7 @@ REVIEWS = {
     "It broke in a day": "bad",
     "Works perfectly, would buy again": "good",
     "Never again": "bad",
-    "Best purchase this year": "good",
+    "The best thing I have bought this year": "good",
 }
 
 
@@ -37,7 +37,7 @@ def chat(model, *words):
         (["--think", "--think-budget", 0], False, "budget"),
         (["--think", "--think-budget", 8], True, "budget"),
         (["--think", "--think-for", "0.5s"], True, "time"),
-        (["--think", "-n", 10], False, "max_tokens"),
+        (["--think", "-n", 24], False, "max_tokens"),
         (["--think", "--think-budget", 20, "-s", "Be brief."], True, "budget"),
         (["--no-think", "-s", "Be brief. /think"], False, None),
     ],
@@ -84,6 +84,7 @@ def test_a_tool_loop_ends_in_the_answer(model, tmp_path):
     reply = chat(model, "What is the weather in Oslo?", *flags)
     assert "17" in reply["answer"] and not reply["answer"].startswith(("{", "["))
     assert json.loads(reply["calls"][0]["arguments"]) == {"city": "Oslo"}
+    assert len(reply["calls"]) == 1 and bool(reply["thinking"]) == (model in THINKERS)
 
 
 def test_a_chat_answers_on_tab_and_thinks_on_a_follow_up_with_its_prompt_cached(thinker):

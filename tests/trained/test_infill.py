@@ -17,7 +17,7 @@ FILES = [
 ]
 
 
-def test_the_reply_is_the_middle_wherever_the_cursor_is():
+def test_the_reply_is_the_middle_wherever_the_cursor_is(home):
     with serving(real_model("granite3.3:2b"), "--ctx", 512) as server:
         for prefix, middle, suffix in FILES:
             gap = {"input_prefix": prefix, "input_suffix": suffix}

@@ -20,9 +20,8 @@ CAPITAL = {"role": "user", "content": "What is the capital of Norway?"}
 BRIEFLY = {"enable_thinking": True, "thinking_budget": 12}
 
 
-def check_answer(model, text, thought, usage=None):
+def check_answer(text, usage=None):
     assert "17" in text and "<" not in text
-    assert bool(thought) == (model in THINKERS)
     if usage:
         cached, read = usage
         assert cached > read / 2
@@ -48,7 +47,7 @@ def test_chat_completions(model, server):
     reply = create(ASKED, choice.message, result, tools=tools)
     message, usage = reply.choices[0].message, reply.usage
     counts = usage.prompt_tokens_details.cached_tokens, usage.prompt_tokens
-    check_answer(model, message.content, message.model_extra.get("reasoning_content"), counts)
+    check_answer(message.content, counts)
     shape = {"type": "json_schema", "json_schema": {"name": "city", "schema": CITY}}
     chunks = create(CAPITAL, response_format=shape, stream=True)
     assert json.loads("".join(c.choices[0].delta.content or "" for c in chunks)) == {"city": "Oslo"}
@@ -63,10 +62,11 @@ def test_responses(model, server):
     tools = [{"type": "function"} | WEATHER]
     output = create(ASKED, tools=tools).output
     assert json.loads(output[-1].arguments) == {"city": "Oslo"}
+    assert (output[0].type == "reasoning") == (model in THINKERS)
     result = {"type": "function_call_output", "call_id": output[-1].call_id, "output": RESULT}
     reply = create(ASKED, *output, result, tools=tools)
     counts = reply.usage.input_tokens_details.cached_tokens, reply.usage.input_tokens
-    check_answer(model, reply.output_text, reply.output[0].type == "reasoning", counts)
+    check_answer(reply.output_text, counts)
     shape = {"format": {"type": "json_schema", "name": "city", "schema": CITY}}
     assert json.loads(create(CAPITAL, text=shape).output_text) == {"city": "Oslo"}
 
@@ -84,12 +84,13 @@ def test_messages(model, server):
     tools = [{"name": "weather", "description": WEATHER["description"], "input_schema": CITY}]
     blocks = create(ASKED, tools=tools).content
     assert blocks[-1].input == {"city": "Oslo"}
+    assert (blocks[0].type == "thinking") == (model in THINKERS)
     result = [{"type": "tool_result", "tool_use_id": blocks[-1].id, "content": RESULT}]
     turns = [{"role": "assistant", "content": blocks}, {"role": "user", "content": result}]
     reply = create(ASKED, *turns, tools=tools)
     cached = reply.usage.cache_read_input_tokens
     counts = cached, cached + reply.usage.input_tokens
-    check_answer(model, reply.content[-1].text, reply.content[0].type == "thinking", counts)
+    check_answer(reply.content[-1].text, counts)
     reply = create(CAPITAL, output_config={"format": {"type": "json_schema", "schema": CITY}})
     assert json.loads(reply.content[-1].text) == {"city": "Oslo"}
 
@@ -101,8 +102,9 @@ def test_ollama(model, server):
     tools = [{"type": "function", "function": WEATHER}]
     message = client.chat(model, [ASKED], tools=tools, **options).message
     assert message.tool_calls[0].function.arguments == {"city": "Oslo"}
+    assert bool(message.thinking) == (model in THINKERS)
     result = {"role": "tool", "tool_name": "weather", "content": RESULT}
     message = client.chat(model, [ASKED, message, result], tools=tools, **options).message
-    check_answer(model, message.content, message.thinking)
+    check_answer(message.content)
     message = client.chat(model, [CAPITAL], format=CITY, think=False).message
     assert (json.loads(message.content), message.thinking or "") == ({"city": "Oslo"}, "")

@@ -17,7 +17,7 @@ class EffortLimits(NamedTuple):
     min_confidence: float | None = None
 
 
-# For templates that have no efforts of their own. Higher ones set no limit.
+# For efforts that the template makes nothing of. Higher ones set no limit.
 EFFORT_LIMITS = {
     "minimal": EffortLimits(64),
     "low": EffortLimits(384, 0.95),

@@ -13,13 +13,13 @@ from tests.support.scripted import scripted_model
     ("typed", "offered"),
     [
         ("his", "history"),
-        ("chat --think-", "--think-budget"),
+        ("chat --think-b", "--think-budget"),
         ("chat t/", "t/m"),
         ("rm ", "t/m"),
         ("chat smollm2 : 1", "135m"),
         ("chat smollm2 :", "135m"),
         ("chat smollm2:1", "smollm2:135m"),
-        ("chat smollm2 : 135m --think-", "--think-budget"),
+        ("chat smollm2 : 135m --think-b", "--think-budget"),
     ],
 )
 def test_the_shell_completes(home, tmp_path, typed, offered):

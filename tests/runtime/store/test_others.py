@@ -74,7 +74,7 @@ def test_heads_go_with_their_models_and_are_never_listed(home, tmp_path, layout)
     shutil.copy(head, folder / "MTP/m-Q8_0-MTP.gguf")
     shutil.copy(head, lone / "m-assistant-Q8_0.gguf")
     assert [model.name for model in library.models()] == ["a/m:Q4_0"]
-    assert fireside("chat", "a/m", "hi", "--max-tokens", 2).returncode == 0
+    assert fireside("chat", "a/m", "hi", "--choices", "a,b").returncode == 0
     assert json.loads(fireside("ps", "--json").stdout)[0]["draft_head"]
 
 

@@ -117,5 +117,5 @@ def test_the_routes_stay_as_released(home):
     assert routes(socket_app(service)) == listed(
         "/fireside/ps",
         """/fireside/chat /fireside/load /fireside/embed /fireside/rerank /fireside/count
-        /fireside/stop /fireside/forget /fireside/leave""",
+        /fireside/stop /fireside/end-thought /fireside/forget /fireside/leave""",
     )

@@ -5,7 +5,8 @@ import random
 import pytest
 
 from fireside.runtime.core.errors import InvalidRequest
-from fireside.runtime.server.protocols.ollama.keep_alive import UNITS, seconds_of
+from fireside.runtime.core.units import UNITS
+from fireside.runtime.server.protocols.ollama.keep_alive import seconds_of
 from tests.runtime.server.conftest import store
 from tests.support.servers import wait_for
 
