@@ -71,6 +71,8 @@ class Grammar(Struct, frozen=True):
     begun: str = ""
     # The likeliest answer is taken, however the thought is sampled.
     greedy: bool = False
+    # It binds only calls, and lets any text stand as the answer.
+    free_text: bool = False
 
 
 class Prompt(Struct, frozen=True):

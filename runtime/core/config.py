@@ -99,7 +99,7 @@ class Preset(Struct, frozen=True):
         if conversation.effort or conversation.variables:
             return conversation
         think = self.think if conversation.think is None else conversation.think
-        effort = None if conversation.think and self.effort == "none" else self.effort
+        effort = None if think and self.effort == "none" else self.effort
         return structs.replace(conversation, think=think, effort=effort)
 
     def limit(self, request: ChatRequest) -> ChatRequest:
@@ -215,7 +215,9 @@ def _parse(text: str, path: Path) -> Config:
         if "+" in name:
             raise FiresideError(f"{where}: `+` in a name picks an adapter", "rename the preset")
         # A preset with no model holds the settings of the model whose name it bears.
-        settings = defaults | {"model": name} | _settings(table, path.parent, where, in_preset=True)
+        own = _settings(table, path.parent, where, in_preset=True)
+        # A preset's effort says whether to think, too.
+        settings = defaults | {"model": name} | ({"think": None} if "effort" in own else {}) | own
         if "schema" in settings and "choices" in settings:
             raise FiresideError(
                 f"{where}: `schema` and `choices` both shape the answer", "keep one of them"

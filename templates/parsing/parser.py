@@ -34,8 +34,8 @@ class ReplyFormat(Struct, frozen=True):
     in_answer: bool = False
     # The closer is a token of its own, so its text spelled out closes nothing.
     closing_token: bool = False
-    # The conversation speaks of the closer, so the answer may too.
-    closer_is_text: bool = False
+    # A thought's tags inside the answer are never markup.
+    tags_are_text: bool = False
     form: CallForm | None = None
     tools: list[Tool] = []
     max_calls: int | None = None
@@ -53,7 +53,7 @@ class ReplyParser:
     def __init__(self, format: ReplyFormat, stop: list[str]) -> None:
         self.stop: str | None = None
         self.thinking = False
-        self.thought_over = False
+        self.thoughts_closed = 0
         self._answered = format.in_answer
         self._format = format
         self._events: list[Event] = []
@@ -149,10 +149,11 @@ class ReplyParser:
         preface = [Exact(form.preface)] if form and form.preface else []
         first, inline = (calls.first, calls.inline) if calls else ([], [])
         at_reply = Markers([*preface, *opener, *first, *frames, *stray])
-        # Later tags are the answer's text, except where a reply is made of several messages.
-        at_message = Markers([*(opener if style and style.resume else []), *first, *frames])
+        at_message = Markers([*opener, *first, *frames])
+        # A later opener is the answer's text, except where a reply is made of several messages.
+        after_text = at_message if style and style.resume else Markers([*first, *frames])
         tags: list[Marker] = []
-        if style and not (style.resume or format.closer_is_text):
+        if style and not (style.resume or format.tags_are_text):
             tags = [Exact(style.opener), Exact(style.closer)]
         in_text = Markers([*self._stops, *inline, *frames, *tags, *self._marks])
 
@@ -161,6 +162,8 @@ class ReplyParser:
             yield from self._read_thought()
             starts = at_message
         while True:
+            if starts is at_message and (format.tags_are_text or not self.silent):
+                starts = after_text
             found = (yield from self._read_start(starts)) if starts else None
             found = found or (yield from self._scanner.until(in_text, self._text))
             if found is None or found.marker in self._stops:
@@ -206,7 +209,8 @@ class ReplyParser:
         yield from self._scanner.spaces()
         while found := (yield from self._scanner.until(markers, self._thought)):
             if found.marker is closer:
-                self.thinking, self.thought_over = False, True
+                self.thinking = False
+                self.thoughts_closed += 1
                 break
             self._last_thought.append(found.text)
         self._held.clear()

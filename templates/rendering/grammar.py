@@ -4,6 +4,8 @@ import json
 import re
 from typing import Any
 
+from msgspec.structs import replace
+
 from fireside.templates.conversation import Tool
 from fireside.templates.dialects import CallForm, ThoughtStyle
 from fireside.templates.parsing.calls import fill, split_call, type_word
@@ -84,7 +86,8 @@ class CallGrammar:
             start = _quote(head.partition(":")[0])
             text = self._terminal(f"{_ANY} & ~(/\\s*/ {start} {_ANY})")
         calls = self._calls(skip, tools, parallel, bind=False)
-        return self._grammar(f"{lead} {calls} | {self._answer(text)}", tools)
+        grammar = self._grammar(f"{lead} {calls} | {self._answer(text)}", tools)
+        return replace(grammar, free_text=True)
 
     def _answer(self, body: str) -> str:
         """An answer between the markers that this dialect puts around one."""

@@ -7,6 +7,7 @@ import msgspec
 from msgspec.structs import astuple, replace
 
 from fireside.templates.conversation import Conversation, Message, Tool
+from fireside.templates.dialects import ThoughtStyle
 from fireside.templates.errors import LimitError, TemplateError
 from fireside.templates.parsing.literals import GEMMA_QUOTE
 from fireside.templates.parsing.parser import ReplyFormat, ReplyParser
@@ -87,7 +88,7 @@ class ChatTemplate:
             in_thought=bool(thought and thought.open),
             in_answer=_begun(conversation) is not None,
             closing_token=bool(style and style.closer in self._specials.tokens),
-            closer_is_text=bool(style and _mentions(conversation, style.closer)),
+            tags_are_text=bool(style and _tags_are_text(conversation, prompt, style)),
             form=self.habits.form,
             tools=conversation.tools,
             max_calls=max_calls if _offered(conversation) else 0,
@@ -206,8 +207,14 @@ def _offered(conversation: Conversation) -> list[Tool]:
     return [] if conversation.tool_choice == "none" else conversation.tools
 
 
-def _mentions(conversation: Conversation, tag: str) -> bool:
-    return any(tag in each.text for each in conversation.messages if each.role != "assistant")
+def _tags_are_text(conversation: Conversation, prompt: Prompt, style: ThoughtStyle) -> bool:
+    """Whether the answer is bound, goes on from an opener, or may be about the closer."""
+    if prompt.grammar and not prompt.grammar.free_text:
+        return True
+    if (begun := _begun(conversation)) and style.opener in begun.text:
+        return True
+    asked = (each for each in conversation.messages if each.role != "assistant")
+    return any(style.closer in message.text for message in asked)
 
 
 def _begun(conversation: Conversation) -> Message | None:

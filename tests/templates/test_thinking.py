@@ -256,3 +256,19 @@ def test_after_a_result_the_model_is_steered_to_an_answer_and_not_made_to_think(
 )
 def test_an_effort_is_ours_to_enforce_where_the_template_makes_nothing_of_it(name, enforced):
     assert template(name).render(ask(effort="low")).thought.effort == enforced
+
+
+def test_tags_stay_in_a_bound_answer_and_after_a_client_s_own_opener():
+    chat, written = template(QWEN), '{"a": "with </think> x"}'
+    parser = chat.parser(ask(), chat.render(ask(), Grammar("schema", "{}")), [])
+    assert (
+        fold(events_of(parser, ["<think>", "a", ("</think>", True), written])).message.text
+        == written
+    )
+    begun = Conversation([say("user", "2+2?"), say("assistant", "<think>\nLet me")])
+    assert parse(chat, " see.</think>Four", begun).text == " see.</think>Four"
+
+
+def test_a_second_thought_before_the_answer_is_a_thought():
+    reply = "<think>a</think><response><think>b</think><response>c"
+    assert split(parse(template(GRANITE), reply)) == ("ab", "c")

@@ -70,7 +70,7 @@ class Choices:
             elif waiting and is_likely(waiting[0]) and (followed < MAX_BRANCHES or not found):
                 branch, followed = heapq.heappop(waiting), followed + 1
             else:
-                total = np.logaddexp.reduce(list(found.values()))
+                total = np.logaddexp.reduce([-math.inf, *found.values()])
                 return {choice: float(logprob - total) for choice, logprob in found.items()}
             row = yield branch.tokens
 
@@ -81,7 +81,7 @@ class Choices:
         going_on = -math.inf
         for count, token in enumerate(_best_first(logprobs)):
             logprob = float(logprobs[token])
-            if logprob < going_on + 2 * MIN_RELATIVE_LOGPROB:
+            if math.isnan(logprob) or logprob < going_on + 2 * MIN_RELATIVE_LOGPROB:
                 break
             if count >= TOP_TOKENS and going_on > -math.inf:
                 break

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from fireside.runtime.core.errors import EngineError
 from fireside.runtime.engine.sampling.choices import Choices
 from fireside.runtime.engine.sampling.grammar import Matcher, check_size
 from fireside.runtime.engine.sampling.lookahead import Lookahead
@@ -13,6 +14,7 @@ from fireside.runtime.engine.sampling.thought import ThoughtTracker
 from fireside.runtime.engine.sampling.vocabulary import ReplyVocabulary
 from fireside.runtime.ipc.jobs import Job
 from fireside.runtime.llama.backend import Logits
+from fireside.templates.prompt import Grammar
 
 
 class Constraints:
@@ -30,14 +32,17 @@ class Constraints:
         self._choices: Choices | None = None
         if job.grammar and job.grammar.kind == "choices":
             check_size(job.grammar)
-            self._choices = Choices(json.loads(job.grammar.source), vocabulary.piece)
+            self._choices = Choices(_remaining(job.grammar), vocabulary.piece)
         elif job.grammar:
             self._matcher = Matcher(job.grammar, vocabulary.grammar_tokenizer)
         self._is_bound = job.grammar is not None
         self._greedy = bool(job.grammar and job.grammar.greedy)
         # A forced token has no logits, so nothing is forced when probabilities are wanted.
         self._jumps_forward = job.logprobs is None
-        if self._is_bound and job.thought and not job.thought.allowed:
+        # A grammar would not let a thought start, unless it takes the opener for free text.
+        is_plain = vocabulary.special.isdisjoint(self.thought.opener)
+        self._bars_opener = bool(job.grammar and not (job.grammar.free_text and is_plain))
+        if self._bars_opener and job.thought and not job.thought.allowed:
             self.thought.stop_watching()
 
     @property
@@ -67,6 +72,9 @@ class Constraints:
         thought, ends = self.thought, list(self.ends)
         if thought.thinking:
             return
+        if thought.awaits_answer and not self._bars_opener:
+            # An unwanted first thought is closed instead: banned, it would go on without markers.
+            row[thought.reopening_tokens()] = -np.inf
         if self._matcher:
             forbidden = self._matcher.forbidden(len(row))
             if thought.may_start:
@@ -74,12 +82,8 @@ class Constraints:
             if thought.awaits_answer and np.count_nonzero(~forbidden) > len(ends):
                 forbidden[ends] = True
             np.putmask(row, forbidden, -np.inf)
-        elif thought.awaits_answer:
-            # An unwanted first thought is closed instead: banned, it would go on without markers.
-            if len(thought.opener) == 1:
-                row[thought.opener] = -np.inf
-            if not thought.ends_in_call():
-                row[ends] = -np.inf
+        elif thought.awaits_answer and not thought.ends_in_call():
+            row[ends] = -np.inf
 
     def forced(self) -> list[int]:
         """The end of a thought that has met a limit, and whatever the grammar forces."""
@@ -103,7 +107,7 @@ class Constraints:
     def accept(self, token: int) -> list[int]:
         """Note a sampled token, and return the tokens that must follow it."""
         thought = self.thought
-        if self._matcher and thought.may_start:
+        if self._bars_opener and thought.may_start:
             if [token] == thought.opener[:1]:
                 return thought.feed(thought.opener)[1:] + self.forced()
             thought.stop_watching()
@@ -130,6 +134,8 @@ class Constraints:
         if thought.may_start and [row.argmax()] == thought.opener[:1]:
             return thought.feed(thought.opener) + self.forced()
         logprobs = yield from choices.logprobs(row, self._max_tokens)
+        if not logprobs:
+            raise EngineError("the model gives none of the choices a chance", "try another model")
         scores = np.array([*logprobs.values()], np.float32)
         choice = [*logprobs][int(scores.argmax()) if self._greedy else sample(scores)]
         self.probability = math.exp(logprobs[choice])
@@ -138,3 +144,10 @@ class Constraints:
     def _after(self, trial: Lookahead[None]) -> Lookahead[list[int]]:
         yield from trial
         return self.forced()
+
+
+def _remaining(grammar: Grammar) -> list[str]:
+    """What is left to say of the choices that the client has begun. It may have begun none."""
+    choices: list[str] = json.loads(grammar.source)
+    begun = [choice for choice in choices if choice.startswith(grammar.begun)]
+    return [choice.removeprefix(grammar.begun) for choice in begun] or choices

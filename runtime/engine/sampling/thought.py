@@ -68,7 +68,7 @@ class ThoughtTracker:
     @property
     def may_start(self) -> bool:
         """Whether the reply has neither a thought nor an answer yet."""
-        return bool(self._parser and not (self._parser.thinking or self._parser.thought_over))
+        return bool(self._parser and not (self._parser.thinking or self._parser.thoughts_closed))
 
     @property
     def thinking(self) -> bool:
@@ -79,6 +79,15 @@ class ThoughtTracker:
         """Whether a thought has just ended, and no answer has begun."""
         is_over = self.watches and not (self.may_start or self.thinking)
         return is_over and self._blank_tokens < MAX_BLANK_TOKENS
+
+    def reopening_tokens(self) -> list[int]:
+        """The tokens to ban after a thought, so that the model does not start another.
+
+        An opener's first token may start an answer too, so that is banned only once it has.
+        """
+        has_reopened = self._parser and self._parser.thoughts_closed > 1
+        is_banned = len(self.opener) == 1 or (has_reopened and not self._thought.style.resume)
+        return self.opener[:1] if is_banned else []
 
     def ends_in_call(self) -> bool:
         form = self._thought.calls
@@ -105,6 +114,8 @@ class ThoughtTracker:
             text = self._decoder.decode(self._vocabulary.piece(token))
             if self.thinking:
                 self._limits.add(token, text)
+            else:
+                self._limits.tail = ""
             events = self._parser.feed(text, token in self._vocabulary.special)
             if any(isinstance(event, Text) for event in events):
                 self._parser = None

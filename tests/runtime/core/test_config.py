@@ -7,6 +7,7 @@ from fireside.runtime.core import config
 from fireside.runtime.core.errors import FiresideError
 from fireside.runtime.core.requests import ChatRequest, Target
 from fireside.runtime.core.settings import LoadOptions, Sampling
+from fireside.templates.conversation import Conversation
 
 PAGE = (Path(__file__).parents[3] / "docs/config.md").read_text()
 EXAMPLE = re.search(r"```toml\n(.*?)```", PAGE, re.DOTALL)[1]
@@ -133,3 +134,15 @@ def test_a_preset_holds_the_flags_of_a_command_and_the_top_those_of_serve(file):
     assert (limited.max_tokens, limited.stop) == (9, ["END"])
     own = ChatRequest(Target("p"), "", max_tokens=0, stop=["mine"])
     assert preset.limit(own) == own
+
+
+def test_a_preset_s_effort_or_switch_beats_the_other_at_the_top(home):
+    def thinking(text):
+        (home / "config.toml").write_text(text)
+        conversation = config.preset("p").think_in(Conversation([]))
+        return conversation.think, conversation.effort
+
+    assert thinking('think = false\n[presets.p]\neffort = "low"') == (None, "low")
+    assert thinking('effort = "none"\n[presets.p]\nthink = true') == (True, None)
+    thinking('[presets.p]\nthink_for = "1m30s"')
+    assert config.preset("p").limits.think_for == 90

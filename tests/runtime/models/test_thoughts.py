@@ -164,3 +164,13 @@ def test_the_likeliest_choice_is_taken_unless_a_temperature_is_given(ask):
     assert answers(temperature=1) == {("bad", 0.62), ("good", 0.38)}
     thought = ask(script, model=model, grammar=choices)
     assert (thought.message.thinking, thought.message.text) == ("add", "bad")
+
+
+def test_granite_with_tools_has_an_unwanted_thought_closed_and_is_forced_into_none(ask):
+    model = {"tags": [], "second": {"": "39"}}
+    # It would open one thought after another.
+    off = {"tools": [WEATHER], "think": False}
+    reply = ask({"": ["<", "think>", *RAMBLE], "39": ["1"]}, GRANITE, model=model, talk=off)
+    assert (reply.message.thinking, reply.message.text) == ("", "391")
+    reply = ask(["<", "html>"], GRANITE, model={"tags": []}, talk={"tools": [WEATHER]})
+    assert (reply.message.thinking, reply.message.text) == ("", "<html>")

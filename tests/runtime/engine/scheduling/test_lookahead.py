@@ -68,3 +68,20 @@ def test_a_trial_reads_no_prompt_again_and_keeps_its_checkpoints(kind):
         checkpoints.append({at for at in rig.sequences[0].slot.checkpoints if at < 2500})
     assert fed[0] < fed[1] < fed[0] + 1000
     assert checkpoints[0] == checkpoints[1]
+
+
+def test_choices_that_cannot_be_scored_fail_their_request_alone(monkeypatch):
+    rig = Rig(FakeBackend())
+    unspellable = rig.submit(text(0, 9), grammar=Grammar("choices", '["yes", "no"]'))
+    other = rig.ask(text(1, 9))
+    assert rig.finished == [other] and not rig.text[unspellable]
+    monkeypatch.setattr(fake, "logits_after", lambda *_: [math.nan] * WIDTH)
+    rig.ask(text(2, 9), grammar=Grammar("choices", json.dumps(["\1\2", "\2\1"])))
+    assert rig.finished == [other]
+
+
+@pytest.mark.parametrize(("begun", "said"), [("\1", b"\2\3"), ("So: ", b"\1\2\3")])
+def test_a_choice_goes_on_from_what_the_client_has_begun(begun, said):
+    rig = Rig(FakeBackend())
+    grammar = Grammar("choices", json.dumps(["\1\2\3", "no"]), begun=begun)
+    assert rig.text[rig.ask(text(0, 9), grammar=grammar)] == said
