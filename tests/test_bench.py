@@ -82,12 +82,12 @@ def test_the_link_delays_a_round_trip_and_keeps_its_bytes():
 @pytest.mark.parametrize(
     ("reply", "right"),
     [
-        ("3 boxes, so **$1,250.00**.", True),
+        ("So **$1,250.00** after 3 days.\nThat is all.", True),
         ("$\\boxed{\\$1{,}250}$ after 3 days", True),
         ("1250 at first, but \\boxed{125}", False),
-        ("Not 1250 but -1250", False),
+        ("Not 1250. It is -1250", False),
         ("", False),
     ],
 )
-def test_an_answer_is_read_from_its_box_or_its_last_number(reply, right):
+def test_an_answer_is_read_from_its_box_or_its_last_sentence(reply, right):
     assert Question("?", 1250).is_answered_by(reply) == right

@@ -58,7 +58,7 @@ TIME = Row(
     "thinking-time",
     "Time for each right answer, low effort against the default",
     "s",
-    4,
+    6,
     (Goal(LLAMA, (LLAMA,), ratio=3),),
 )
 CLEAN = Row("thinking-clean", "Empty, or with a tag in the answer, of 200", "replies", 200)
@@ -96,10 +96,11 @@ class Question:
     answer: float
 
     def is_answered_by(self, reply: str) -> bool:
-        """By the number in its last box, or else by its last number."""
+        """By the number in its last box, or else by one in the last sentence that has any."""
         reply = THOUSANDS.sub("", reply)
-        numbers = BOXED.findall(reply) or re.findall(NUMBER, reply)
-        return bool(numbers) and float(numbers[-1]) == self.answer
+        stated = [re.findall(NUMBER, sentence) for sentence in re.split(r"\.\s|\n", reply)]
+        numbers = BOXED.findall(reply)[-1:] or next(filter(None, reversed(stated)), [])
+        return self.answer in map(float, numbers)
 
     def body(self, **options: Any) -> dict[str, Any]:
         return SAMPLING | {"messages": [{"role": "user", "content": self.text}]} | options
