@@ -108,3 +108,13 @@ def test_ollama(model, server):
     check_answer(message.content)
     message = client.chat(model, [CAPITAL], format=CITY, think=False).message
     assert (json.loads(message.content), message.thinking or "") == ({"city": "Oslo"}, "")
+
+
+def test_dry_breaks_a_repetition(server):
+    line = "I must not tell lies. "
+    body = {"prompt": (line * 6).strip(), "max_tokens": 30}
+    plain, dry = (
+        server.post("/v1/completions", **body, dry_multiplier=multiplier).json()["choices"][0]
+        for multiplier in (0, 0.8)
+    )
+    assert plain["text"].count(line.strip()) >= 3 > dry["text"].count(line.strip())
