@@ -14,6 +14,16 @@ def table(results: list[Result]) -> str:
     """A line for each row, then where the figures come from."""
     if not results:
         return "Not measured yet."
+    groups = [results[:1]]
+    for result in results[1:]:
+        # A row that shares no entrant with those above it starts a table of its own.
+        if all(result.values.keys().isdisjoint(above.values) for above in groups[-1]):
+            groups.append([])
+        groups[-1].append(result)
+    return "\n\n".join([*map(_grid, groups), _sources(results)])
+
+
+def _grid(results: list[Result]) -> str:
     names = list(dict.fromkeys(name for result in results for name in result.values))
     lines = [["Workload", "Rounds", *names, "Compared"], ["---"] * (len(names) + 3)]
     for result in results:
@@ -21,7 +31,7 @@ def table(results: list[Result]) -> str:
         figures = [_figure(result.values.get(name)) for name in names]
         goals = "<br>".join(_comparison(result, goal) for goal in row.goals)
         lines.append([f"{row.title}, {row.unit}", str(rounds), *figures, goals])
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines) + "\n\n" + _sources(results)
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
 def fill(page: str, name: str, text: str) -> str:
