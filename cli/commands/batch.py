@@ -235,7 +235,7 @@ def _ask(questions: Questions, extract: bool, row: Row) -> tuple[Row, Outcome]:
     code = answer.first_code_block(text) if extract else None
     outcome: Outcome = answer.as_json(reply, text if code is None else code)
     problem = answer.cut_short(reply, request)
-    if problem and (request.grammar or answer.is_empty(reply)):
+    if problem and answer.is_useless_if_cut(reply, request):
         outcome["error"] = str(problem)
     elif request.grammar and request.grammar.kind == "schema":
         try:

@@ -14,7 +14,7 @@ from fireside.runtime.core.errors import InvalidRequest
 from fireside.runtime.core.paths import config_file
 from fireside.runtime.core.requests import ChatRequest, Target
 from fireside.runtime.core.settings import LoadOptions
-from fireside.templates.conversation import Conversation, Effort, Message
+from fireside.templates.conversation import EFFORTS, Conversation, Effort, Message
 from fireside.templates.prompt import Grammar
 
 INPUT = "Input"
@@ -94,7 +94,7 @@ def _asking(
 ) -> Asking:
     if schema is not None and choices is not None:
         raise InvalidRequest("--schema and --choices both shape the answer", "give one of them")
-    if effort is not None and think == (effort == "none"):
+    if think is not None and effort is not None and think != (effort in EFFORTS):
         switch = "--think" if think else "--no-think"
         raise InvalidRequest(f"{switch} and --effort {effort} disagree", "give one of them")
     seconds = None if think_for is None else config.think_seconds(think_for, "--think-for")

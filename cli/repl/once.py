@@ -49,7 +49,7 @@ class SingleTurn(Struct):
                 chat.save()
         answer.tell_thinking_cut(reply)
         if problem := answer.cut_short(reply, settings):
-            if settings.grammar or answer.is_empty(reply):
+            if answer.is_useless_if_cut(reply, settings):
                 raise problem
             warn(str(problem))
 

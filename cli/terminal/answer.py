@@ -127,18 +127,23 @@ def tell_thinking_cut(reply: Reply) -> None:
         note(f"{ended} {CUT_REASONS[reason]}")
 
 
-def is_empty(reply: Reply) -> bool:
+def _is_empty(reply: Reply) -> bool:
     """Whether the reply has neither text nor a whole call."""
     has_call = reply.done is not None and reply.done.finish == "tool_calls"
     return not has_call and not reply.message.text.strip()
 
 
+def is_useless_if_cut(reply: Reply, request: ChatRequest) -> bool:
+    """Whether a cut is a failure: part of a shaped answer cannot be used, and nor can none."""
+    return request.grammar is not None or _is_empty(reply)
+
+
 def cut_short(reply: Reply, request: ChatRequest, in_chat: bool = False) -> FiresideError | None:
     """Why the reply is not whole, if it is not. `in_chat` advises slash commands, and not flags."""
     assert reply.done
-    if reply.done.stop is not None and (request.grammar or is_empty(reply)):
+    if reply.done.stop is not None and is_useless_if_cut(reply, request):
         return FiresideError(f"the answer was cut at --stop {reply.done.stop!r}", "drop --stop")
-    if is_empty(reply) and reply.done.finish == "stop":
+    if _is_empty(reply) and reply.done.finish == "stop":
         again = "/retry asks again" if in_chat else "ask again, or reword the prompt"
         return FiresideError("the model ended its turn without an answer", again)
     if reply.done.finish != "length":
@@ -150,7 +155,7 @@ def cut_short(reply: Reply, request: ChatRequest, in_chat: bool = False) -> Fire
     else:
         limit = f"the context filled up after {tokens:,} tokens"
         hint = f"raise it with {setting('ctx', in_chat)}"
-    outcome = "there is no answer" if is_empty(reply) else "the reply is cut short"
+    outcome = "there is no answer" if _is_empty(reply) else "the reply is cut short"
     return FiresideError(f"{outcome}, because {limit}", hint)
 
 

@@ -55,7 +55,7 @@ def _chat(
 ) -> Rendering:
     name, warnings = model.stored.name, []
     conversation = _with_preset(conversation, resolved.preset)
-    if model.options.mmproj is None and (blind := _without_images(conversation)):
+    if not model.vision and (blind := _without_images(conversation)):
         conversation = blind
         warnings.append(f"{name} cannot see images, so a note stands in for each")
     source = resolved.template if request.template is None else request.template

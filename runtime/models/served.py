@@ -86,6 +86,10 @@ class ServedModel:
         ]
 
     @property
+    def vision(self) -> bool:
+        return self.options.mmproj is not None
+
+    @property
     def promised_ctx(self) -> int:
         """The context that a reload must keep: all but what came from memory that was to spare."""
         asked = max(self.recipe.least_ctx, self.options.ctx or 0)
@@ -105,7 +109,7 @@ class ServedModel:
             ctx=self.limit(ctx) or self.plan.ctx,
             parallel=self.plan.parallel,
             thinks=self._thinks,
-            vision=self.options.mmproj is not None,
+            vision=self.vision,
             draft_head=self.plan.head,
             adapters=list(self.options.lora or {}),
             activity=self.engine.activity,

@@ -36,7 +36,7 @@ def closing(thought: Thought, said: str) -> str:
 class ThoughtTracker:
     """Where the thought starts and ends is for the reply's parser to say, here as in the server.
 
-    The methods that return tokens have fed them already, and the reply must take them as they are.
+    The methods that end the thought return tokens that they have fed, which the reply must take.
     """
 
     def __init__(self, job: Job, vocabulary: ReplyVocabulary, max_tokens: int) -> None:
@@ -110,7 +110,8 @@ class ThoughtTracker:
             if not self._parser:
                 break
             self._tokens_left -= 1
-            self._blank_tokens += self.awaits_answer
+            if self.awaits_answer:
+                self._blank_tokens += 1
             text = self._decoder.decode(self._vocabulary.piece(token))
             if self.thinking:
                 self._limits.add(token, text)
