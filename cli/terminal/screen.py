@@ -1,10 +1,11 @@
 """The terminal during a reply: final rows, below them rows that still change, and a bottom bar."""
 
+import os
 import signal
 import sys
 import termios
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
 from rich.cells import cell_len
 from rich.console import Console, RenderableType
@@ -15,6 +16,8 @@ SAVE_CURSOR, RESTORE_CURSOR = "\x1b7", "\x1b8"
 ERASE_RIGHT, ERASE_BELOW = "\x1b[K", "\x1b[J"
 BEGIN_FRAME, END_FRAME = "\x1b[?2026h", "\x1b[?2026l"
 MARK_PASTES, UNMARK_PASTES = "\x1b[?2004h", "\x1b[?2004l"
+# Indices into what termios.tcgetattr returns.
+LOCAL_FLAGS, CONTROL_CHARACTERS = 3, 6
 
 
 class Screen:
@@ -45,7 +48,7 @@ class Screen:
             frame += f"{SAVE_CURSOR}\x1b[{height}B{self._codes(bottom)}{RESTORE_CURSOR}"
         frame += f"\x1b[{len(rows)}A"
         if final or frame != self.shown:
-            # The carriage return puts the frame over the ^C that a terminal may have echoed.
+            # Rows are wrapped to the whole width, so a frame starts in the first column.
             _write(f"{BEGIN_FRAME}\r{self._rows(final, width)}{frame}{END_FRAME}")
             self.shown = frame
 
@@ -72,22 +75,34 @@ class Screen:
 
     @contextmanager
     def drawing(self) -> Iterator[None]:
-        """Hide the cursor, except while Ctrl-Z has the command suspended."""
+        """Hide the cursor and keep frames whole, except while Ctrl-Z has the command suspended."""
         if self.console.is_dumb_terminal:
             yield
             return
 
-        def suspend(*_: object) -> None:
-            _write(ERASE_BELOW + SHOW_CURSOR)
-            signal.raise_signal(signal.SIGSTOP)
+        changes = ExitStack()
+
+        def begin() -> None:
+            changes.enter_context(_whole_frames())
+            changes.callback(_write, SHOW_CURSOR)
             _write(HIDE_CURSOR)
+
+        def suspend(*_: object) -> None:
+            _write(ERASE_BELOW)
+            _drop_typeahead()
+            changes.close()
+            signal.raise_signal(signal.SIGSTOP)
+            begin()
 
         before = signal.signal(signal.SIGTSTP, suspend)
         try:
-            _write(HIDE_CURSOR)
+            begin()
             yield
+        except KeyboardInterrupt:
+            _drop_typeahead()
+            raise
         finally:
-            _write(SHOW_CURSOR)
+            changes.close()
             signal.signal(signal.SIGTSTP, before)
 
 
@@ -105,8 +120,8 @@ def keys_held() -> Iterator[None]:
     """Keep what is typed or pasted during a reply off the screen, and whole for the next prompt."""
     before = termios.tcgetattr(sys.stdin)
     quiet = termios.tcgetattr(sys.stdin)
-    quiet[3] &= ~(termios.ECHO | termios.ICANON)
-    quiet[6][termios.VMIN] = 1
+    quiet[LOCAL_FLAGS] &= ~(termios.ECHO | termios.ICANON)
+    quiet[CONTROL_CHARACTERS][termios.VMIN] = 1
     mark, unmark = ("", "") if Console().is_dumb_terminal else (MARK_PASTES, UNMARK_PASTES)
     try:
         termios.tcsetattr(sys.stdin, termios.TCSANOW, quiet)
@@ -115,6 +130,40 @@ def keys_held() -> Iterator[None]:
     finally:
         _write(unmark)
         termios.tcsetattr(sys.stdin, termios.TCSANOW, before)
+
+
+@contextmanager
+def _whole_frames() -> Iterator[None]:
+    """Turn off the echo, which could land inside a frame, and the flush that signal keys cause.
+
+    Without NOFLSH, Ctrl-C discards the part of a frame that a slow terminal has yet to read, and
+    the next frame is drawn below the rows that it should replace.
+    """
+    if not _is_in_foreground():
+        yield
+        return
+    before, quiet = termios.tcgetattr(sys.stdout), termios.tcgetattr(sys.stdout)
+    quiet[LOCAL_FLAGS] = quiet[LOCAL_FLAGS] & ~termios.ECHO | termios.NOFLSH
+    try:
+        termios.tcsetattr(sys.stdout, termios.TCSANOW, quiet)
+        yield
+    finally:
+        # If the modes were set already, another command is drawing here, and restores them.
+        if quiet != before and _is_in_foreground():
+            termios.tcsetattr(sys.stdout, termios.TCSANOW, before)
+
+
+def _drop_typeahead() -> None:
+    """Discard unread input, as Ctrl-C and Ctrl-Z do without NOFLSH, so that no shell runs it."""
+    if _is_in_foreground():
+        termios.tcflush(sys.stdout, termios.TCIFLUSH)
+
+
+def _is_in_foreground() -> bool:
+    """A background job that changes its terminal's modes is stopped by SIGTTOU."""
+    with suppress(OSError):
+        return os.tcgetpgrp(sys.stdout.fileno()) == os.getpgrp()
+    return False
 
 
 def _write(text: str) -> None:

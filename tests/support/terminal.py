@@ -30,6 +30,7 @@ class Terminal:
         self.stream = pyte.ByteStream(self.screen)
         self.received = b""
         self.master, slave = os.openpty()
+        self.name = os.ttyname(slave)
         termios.tcsetwinsize(self.master, (lines, columns))
         # The answers to questions such as where the cursor is.
         self.screen.write_process_input = self.type
@@ -90,6 +91,17 @@ class Terminal:
         while self._read(0.05):
             pass
         return self.process.wait()
+
+    def fall_behind(self):
+        """Fill the unread output with NULs, which draw nothing, and return how many fitted."""
+        slave = os.open(self.name, os.O_WRONLY | os.O_NOCTTY | os.O_NONBLOCK)
+        written = 0
+        # The command's own writes make the terminal unwritable too, but not for long.
+        while select.select([], [slave], [], 0.3)[1]:
+            with suppress(BlockingIOError):
+                written += os.write(slave, bytes(1024))
+        os.close(slave)
+        return written
 
     def resize(self, columns):
         self.screen.resize(columns=columns)

@@ -5,12 +5,15 @@ import os
 import re
 import resource
 import signal
+import termios
+import time
 
 import PIL.Image
 import pytest
 
 from fireside.cli import client
 from fireside.cli.history import chats
+from fireside.cli.terminal.screen import LOCAL_FLAGS
 from fireside.templates.conversation import Image, Message
 from tests.conftest import FIRESIDE, fireside, isolate
 from tests.support.models import install, real_model, real_projector
@@ -29,7 +32,8 @@ CUES = {
     "@endless": ["Begun", " more", " more"],
     "@fact": ["Noted"],
 }
-CTRL_C, CTRL_D, CTRL_R, CTRL_U, UP = "\x03", "\x04", "\x12", "\x15", "\x1b[A"
+CTRL_C, CTRL_D, CTRL_R, CTRL_U, CTRL_Z = "\x03", "\x04", "\x12", "\x15", "\x1a"
+UP = "\x1b[A"
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -359,3 +363,55 @@ def test_a_single_reply_on_a_terminal_is_drawn_and_ctrl_c_ends_it_with_130():
         assert terminal.text.startswith("Begun more")
         assert "Traceback" not in terminal.text
         assert not terminal.screen.cursor.hidden
+
+
+def has_usual_modes(terminal):
+    flags = termios.tcgetattr(terminal.master)[LOCAL_FLAGS]
+    return flags & (termios.ECHO | termios.NOFLSH) == termios.ECHO
+
+
+def test_ctrl_c_discards_no_part_of_a_frame_that_a_slow_terminal_has_yet_to_read():
+    with chat("test/plain", "@endless") as terminal:
+        terminal.expect("more more")
+        unread = terminal.fall_behind()
+        terminal.type(CTRL_C)
+        # The kernel handles the key later, and reading first would leave nothing to discard.
+        time.sleep(0.2)
+        assert terminal.wait() == 130
+        assert terminal.received.count(0) == unread
+        assert terminal.text.split() == ["Begun", *["more"] * terminal.text.count("more")]
+        assert has_usual_modes(terminal)
+
+
+def test_ctrl_c_drops_what_was_typed_ahead():
+    with chat("test/plain") as terminal:
+        terminal.ready()
+        terminal.type("@endless\r")
+        terminal.expect("more more")
+        terminal.type("@fact\r" + CTRL_C)
+        terminal.expect("stopped")
+        terminal.say("/undo")
+        assert "@fact" not in terminal.text
+
+
+def test_a_reply_in_a_background_job_is_drawn_without_being_stopped():
+    job = f"set -m; {FIRESIDE} chat test/plain Hi </dev/null & wait $!"
+    with Terminal(["bash", "-c", job]) as terminal:
+        assert terminal.wait() == 0
+        assert "Seven" in terminal.text
+
+
+def test_ctrl_z_gives_the_shell_its_modes_and_none_of_what_was_typed_ahead():
+    job = f"set -m; {FIRESIDE} chat test/plain @endless; echo suspended; read line; echo got $line"
+    with Terminal(["bash", "-c", f"{job}; fg"]) as terminal:
+        terminal.expect("more more")
+        terminal.type("ahead\r" + CTRL_Z)
+        terminal.expect("suspended")
+        assert has_usual_modes(terminal)
+        assert not terminal.screen.cursor.hidden
+        terminal.type("later\r")
+        terminal.until(lambda: terminal.screen.cursor.hidden)
+        assert b"got later" in terminal.received
+        assert not has_usual_modes(terminal)
+        terminal.type(CTRL_C)
+        terminal.wait()
