@@ -64,3 +64,13 @@ class Conversation(Struct, omit_defaults=True):
     effort: str | None = None
     # Extra template variables (`chat_template_kwargs`); `think` and `effort` win over them.
     variables: dict[str, Any] = {}
+
+    @property
+    def wants_thought(self) -> bool | None:
+        """None if the request leaves it to the template and the model."""
+        if self.think is not None:
+            return self.think
+        if self.effort:
+            return self.effort != "none"
+        given = [self.variables.get(name) for name in ("enable_thinking", "thinking")]
+        return next((switch for switch in given if isinstance(switch, bool)), None)

@@ -255,7 +255,7 @@ class Session:
 
     def _thinking_mode(self) -> str:
         conversation = self.preset.think_in(self.conversation)
-        if conversation.think is False or conversation.effort == "none":
+        if conversation.wants_thought is False:
             return "off"
         return conversation.effort or ("on" if conversation.think else "auto")
 

@@ -14,7 +14,6 @@ from fireside.templates.events import ThinkingCut
 from fireside.templates.parsing.parser import ReplyParser
 from fireside.templates.prompt import Prompt, Rendered
 from fireside.templates.rendering.enforceable import loosened
-from fireside.templates.rendering.thoughts import wants_thought
 
 UNSEEN = "[An image was here, but you cannot see images.]"
 # A reply that must be shorter than this has no use for a thought, nor tokens for its markers.
@@ -61,7 +60,7 @@ def _chat(
     source = resolved.template if request.template is None else request.template
     template = model.template(source, tools=bool(conversation.tools))
 
-    think, cut = wants_thought(conversation), None
+    think, cut = conversation.wants_thought, None
     if think and not template.thinks:
         warnings.append(f"{name} is not a thinking model, so it answers without a thought")
     if template.thinks and think is not False and (reason := _leaves_no_thought(request)):

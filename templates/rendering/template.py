@@ -20,7 +20,7 @@ from fireside.templates.rendering.listing import Lister
 from fireside.templates.rendering.placeholders import Placeholders, any_of
 from fireside.templates.rendering.prefill import continued
 from fireside.templates.rendering.probe import Probe, template_variables
-from fireside.templates.rendering.thoughts import place_thought, switches, wants_thought
+from fireside.templates.rendering.thoughts import place_thought, switches
 from fireside.templates.rendering.turns import Habits, Shaper, shape_tools
 from fireside.templates.sandbox.environment import compile_template, run_template
 from fireside.templates.sandbox.limits import OverLimitError, limited
@@ -112,7 +112,7 @@ class ChatTemplate:
             return run_template(self._template, given)
 
         habits = self.habits
-        if self.thinks and wants_thought(conversation) is not False:
+        if self.thinks and conversation.wants_thought is not False:
             habits = replace(habits, after_results=AFTER_RESULTS)
         try:
             text = run(habits)

@@ -11,19 +11,9 @@ from fireside.templates.rendering.probe import Probe
 ENDING_CHARS = 256
 
 
-def wants_thought(conversation: Conversation) -> bool | None:
-    """None if the request leaves it to the template and the model."""
-    if conversation.think is not None:
-        return conversation.think
-    if conversation.effort:
-        return conversation.effort != "none"
-    given = [conversation.variables.get(name) for name in ("enable_thinking", "thinking")]
-    return next((switch for switch in given if isinstance(switch, bool)), None)
-
-
 def switches(probe: Probe, conversation: Conversation) -> dict[str, Any]:
     """The variables by which any template may be told how much to think."""
-    think, effort = wants_thought(conversation), conversation.effort
+    think, effort = conversation.wants_thought, conversation.effort
     if think is None and not probe.needs_switch:
         return {}
     think = think is not False
@@ -43,7 +33,7 @@ def place_thought(
 
     `begun`: the client has written the start of the answer. `calls`: the reply may make some.
     """
-    think = False if begun else wants_thought(conversation)
+    think = False if begun else conversation.wants_thought
     allowed = think is not False
     # After a tool's result the turn has had its thought. Made to think again, Granite answers in
     # the thought, and then repeats its call.
