@@ -3,6 +3,8 @@
 import asyncio
 import json
 import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import mkdtemp
@@ -127,11 +129,16 @@ class Server:
             await asyncio.sleep(POLL)
         raise self.process.failure("did not load its model")
 
-    async def post(self, route: str, body: dict[str, Any]) -> Any:
-        """One whole reply."""
+    @asynccontextmanager
+    async def _posted(self, route: str, body: object) -> AsyncIterator[aiohttp.ClientResponse]:
         async with self.http.post(self.url + route, json=body) as response:
             if not response.ok:
                 raise self.process.failure(f"answered {response.status}: {await response.text()}")
+            yield response
+
+    async def post(self, route: str, body: dict[str, Any]) -> Any:
+        """One whole reply."""
+        async with self._posted(route, body) as response:
             return await response.json()
 
     async def ask(
@@ -154,10 +161,7 @@ class Server:
             "stream": True,
             "stream_options": {"include_usage": True},
         }
-        url = f"{self.url}/v1/chat/completions"
-        async with self.http.post(url, json=body | SAMPLING | options) as response:
-            if not response.ok:
-                raise self.process.failure(f"answered {response.status}: {await response.text()}")
+        async with self._posted("/v1/chat/completions", body | SAMPLING | options) as response:
             async for line in response.content:
                 if line.startswith(b"data: {"):
                     reply.add(json.loads(line.removeprefix(b"data: ")))
