@@ -84,6 +84,10 @@ class Done(Struct, frozen=True, tag=True):
     thinking_cut: ThinkingCut | None = None
     # That of the answer among a request's choices.
     probability: float | None = None
+    # What the request asked for, or held, and the reply was made without.
+    warnings: tuple[str, ...] = ()
+    # How a finished answer breaks the schema that was asked for, if it does.
+    schema_violation: str | None = None
 
 
 Event = Thinking | Text | CallStarted | CallArguments | Logprob | Progress | Notice | Done

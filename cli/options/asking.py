@@ -152,6 +152,9 @@ Files = Annotated[
     list[Path] | None,
     option(INPUT, "-f --file PATH...", "Files, globs or folders: text, PDFs, pictures."),
 ]
+Encoding = Annotated[
+    str | None, option(INPUT, "--encoding NAME", "That of the input, such as windows-1250.")
+]
 Images = Annotated[list[Path] | None, option(INPUT, "-i --image PATH...", "Pictures to include.")]
 Extract = Annotated[bool, option(OUTPUT, "-x --extract", "Keep only the first code block.")]
 Stats = Annotated[bool, option(OUTPUT, "--stats", "Print token counts and speeds on stderr.")]

@@ -4,6 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from fireside.runtime.core.callers import OWNER, Caller
 from fireside.runtime.core.requests import Infill
 from fireside.runtime.core.settings import Sampling
 from fireside.templates.events import Logprob, Notice, ThinkingCut
@@ -28,6 +29,7 @@ class Job(Struct, frozen=True, tag=True):
     logit_bias: dict[int, float] = {}
     logprobs: int | None = None
     adapter: str = ""
+    caller: Caller = OWNER
     disk_cache: bool = True
     chat_id: str = ""
     infill: Infill | None = None

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from msgspec import structs
 
+from fireside.runtime.core.callers import Caller
 from fireside.runtime.core.errors import Busy, InvalidRequest
 from fireside.runtime.core.requests import ChatRequest
 from fireside.runtime.core.settings import merged
@@ -140,7 +141,11 @@ class Generation:
 
 @contextlib.asynccontextmanager
 async def generate(
-    registry: Registry, resolved: Resolved, requests: list[ChatRequest], notify: Notify = ignore
+    registry: Registry,
+    resolved: Resolved,
+    requests: list[ChatRequest],
+    caller: Caller,
+    notify: Notify = ignore,
 ) -> AsyncIterator[list[Generation]]:
     """Queue the choices of one request: a fault is raised on entering. Leaving cancels the work."""
     for request in requests:
@@ -149,7 +154,7 @@ async def generate(
         # Once the jobs are sent, they alone keep the model busy, and only until they finish.
         async with registry.hold(resolved, notify) as model:
             generations = [
-                await _start(model, resolved, request, registry.backlogs, running, notify)
+                await _start(model, resolved, request, caller, registry.backlogs, running, notify)
                 for request in requests
             ]
         yield generations
@@ -159,6 +164,7 @@ async def _start(
     model: ServedModel,
     resolved: Resolved,
     request: ChatRequest,
+    caller: Caller,
     backlogs: Backlogs,
     running: contextlib.ExitStack,
     notify: Notify,
@@ -191,6 +197,7 @@ async def _start(
         logit_bias=request.logit_bias,
         logprobs=request.logprobs,
         adapter=resolved.adapter,
+        caller=caller,
         disk_cache=request.disk_cache and resolved.disk_cache,
         chat_id=request.chat_id,
         infill=request.infill,

@@ -24,7 +24,7 @@ async def endpoint(request: web.Request) -> web.StreamResponse:
     service, target = request.app[SERVICE], await read(request, Target)
     await service.directory.for_command(target)
     private, key = service.with_default(target), secrets.token_hex(16)
-    access = Access("127.0.0.1", 0, key)
+    access = Access("127.0.0.1", 0, key, for_owner=True)
     runner = runner_of(network_app(private, access), DRAIN_SECONDS)
     await runner.setup()
     service.endpoints.add(runner)

@@ -6,6 +6,7 @@ import psutil
 import pytest
 
 from fireside.runtime.core import config
+from fireside.runtime.core.callers import OWNER
 from fireside.runtime.core.requests import ChatRequest, Target
 from fireside.runtime.core.settings import LoadOptions, Sampling
 from fireside.runtime.models import generate
@@ -35,7 +36,7 @@ class Session:
 
     def generate(self, *requests):
         resolved = resolve(requests[0].target, config.read(), Library())
-        return generate.generate(self.registry, resolved, list(requests), self.notify)
+        return generate.generate(self.registry, resolved, list(requests), OWNER, self.notify)
 
     async def reply(self, request):
         async with self.generate(request) as [generation]:

@@ -12,6 +12,7 @@ from fireside.runtime.core.errors import FiresideError
 from fireside.runtime.core.requests import ChatRequest
 from fireside.runtime.models.generate import Generation, generate
 from fireside.runtime.server.http.documents import read_documents
+from fireside.runtime.server.http.guards import CALLER
 from fireside.runtime.server.http.lanes import aside_if
 from fireside.runtime.server.http.metrics import RECORD
 from fireside.runtime.server.http.service import SERVICE
@@ -58,7 +59,9 @@ async def answer(
         resolved = await service.directory.for_client(chats[0].target.name, keep_alive)
         # The choices of a request share one conversation.
         await read_documents(chats[0])
-        generations = await stack.enter_async_context(generate(service.registry, resolved, chats))
+        generations = await stack.enter_async_context(
+            generate(service.registry, resolved, chats, request[CALLER])
+        )
         choices: list[list[Event]] = [[] for _ in chats]
         stream = None
         if streamed:

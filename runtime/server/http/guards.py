@@ -10,6 +10,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from msgspec import Struct
 
+from fireside.runtime.core.callers import OWNER, Caller, holder_of
 from fireside.runtime.core.errors import Busy
 from fireside.runtime.server.http.errors import Refusal
 from fireside.runtime.server.http.service import SERVICE
@@ -25,6 +26,8 @@ class Access(Struct, frozen=True):
     key: str | None = None
     origins: tuple[str, ...] = ()
     hosts: tuple[str, ...] = ()
+    # Whether the key was made for an agent that the owner launched.
+    for_owner: bool = False
 
     def allows_host(self, header: str) -> bool:
         """A web page can point a name of its own at this machine, so names must be known ones."""
@@ -39,15 +42,19 @@ class Access(Struct, frozen=True):
     def allows_origin(self, origin: str) -> bool:
         return is_loopback(_hostname(origin)) or _matches(origin, self.origins)
 
-    def allows_key(self, request: web.Request) -> bool:
-        if self.key is None:
-            return True
+    def caller(self, request: web.Request) -> Caller | None:
+        """Who sent the request, or None if it lacks the key."""
         scheme, _, token = request.headers.get("Authorization", "").partition(" ")
         offers = [token if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", "")]
-        return any(hmac.compare_digest(_bytes(offer), _bytes(self.key)) for offer in offers)
+        if self.key is None:
+            return holder_of(_bytes(offers[0] or offers[1]))
+        if not any(hmac.compare_digest(_bytes(offer), _bytes(self.key)) for offer in offers):
+            return None
+        return OWNER if self.for_owner else holder_of(_bytes(self.key))
 
 
 ACCESS = web.AppKey("access", Access)
+CALLER = web.RequestKey("caller", Caller)
 
 
 @web.middleware
@@ -62,7 +69,9 @@ async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
         raise Refusal(403, f"the origin {origin!a} is not allowed", hint)
     if request.method == "OPTIONS":
         return _preflight(request)
-    if request.path not in OPEN_ROUTES and not access.allows_key(request):
+    if caller := access.caller(request):
+        request[CALLER] = caller
+    elif request.path not in OPEN_ROUTES:
         hint = "send it as `Authorization: Bearer KEY` or `x-api-key: KEY`"
         raise Refusal(401, "the API key is missing or wrong", hint)
     # The port is closed by now, but a connection that was kept open can still ask.

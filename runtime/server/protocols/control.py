@@ -5,6 +5,7 @@ from collections.abc import Callable
 from aiohttp import web
 from msgspec import Struct
 
+from fireside.runtime.core.callers import OWNER
 from fireside.runtime.core.errors import Failure, NotFound
 from fireside.runtime.core.requests import ChatRequest, EmbedRequest, RerankRequest, Target
 from fireside.runtime.models import generate, retrieval
@@ -37,7 +38,9 @@ async def chat(request: web.Request) -> web.StreamResponse:
     resolved = await service.directory.for_command(body.target)
     async with (
         open_stream(request) as stream,
-        generate.generate(service.registry, resolved, [body], _notify(stream)) as [generation],
+        generate.generate(service.registry, resolved, [body], OWNER, _notify(stream)) as [
+            generation
+        ],
     ):
         if body.reply_id:
             service.thought_enders[body.reply_id] = generation.end_thought

@@ -8,6 +8,7 @@ from itertools import pairwise
 
 import pytest
 
+from fireside.runtime.core.callers import OWNER
 from fireside.runtime.core.errors import Busy, FiresideError, NoRoom
 from fireside.runtime.core.requests import ChatRequest, Target
 from fireside.runtime.core.settings import LoadOptions
@@ -56,7 +57,7 @@ class World:
             model, flags=LoadOptions(**load), served=self.served, defaults=self.defaults
         )
         request = ChatRequest(Target(model.name), [1], max_tokens=tokens)
-        return generate(self.registry, resolved, [request] * choices)
+        return generate(self.registry, resolved, [request] * choices, OWNER)
 
     async def ask(self, model, **load):
         async with self.start(model, 3, **load) as [generation]:
