@@ -14,9 +14,9 @@ MAX_CHARACTERS = 16 * 10**6
 MAX_BYTES = 4 * MAX_CHARACTERS
 
 
-def read_text(path: Path | None) -> str:
+def read_text(path: Path | None, encoding: str | None = None) -> str:
     """A text file, or stdin for None, without its byte-order mark and with plain line ends."""
-    return as_text(read_bytes(path, MAX_BYTES), path or "stdin")
+    return as_text(read_bytes(path, MAX_BYTES), path or "stdin", encoding)
 
 
 def read_bytes(path: Path | None, limit: int) -> bytes:
@@ -25,8 +25,8 @@ def read_bytes(path: Path | None, limit: int) -> bytes:
         return file.read(limit + 1)
 
 
-def as_text(data: bytes, name: Path | str) -> str:
-    encoding = encoding_of(data)
+def as_text(data: bytes, name: Path | str, encoding: str | None = None) -> str:
+    encoding = encoding or encoding_of(data)
     if encoding is None or (text := decode(data, encoding)) is None:
         raise not_text(name)
     check_length(len(text), name)

@@ -2,6 +2,8 @@
 
 import codecs
 
+from fireside.runtime.core.errors import InvalidRequest
+
 # UTF-32's little-endian mark begins with UTF-16's, so it comes first.
 MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
@@ -34,9 +36,21 @@ def encoding_of(data: bytes) -> str | None:
     return str(matches[0].encoding)
 
 
+def codec_name(encoding: str) -> str:
+    """Python's name for a text encoding that the user has named."""
+    try:
+        "a".encode(encoding)
+    except (LookupError, ValueError):
+        raise InvalidRequest(
+            f"{encoding!r} is not a text encoding",
+            "name one such as utf-8, utf-16, windows-1250 or shift-jis",
+        ) from None
+    return codecs.lookup(encoding).name
+
+
 def decode(data: bytes, encoding: str | None = None) -> str | None:
     """The text, without a byte-order mark and with plain line ends, or None if it is binary."""
-    if not (encoding := encoding or encoding_of(data)):
+    if not (encoding := codec_name(encoding) if encoding else encoding_of(data)):
         return None
     text = data.decode(encoding, "replace").removeprefix("\ufeff")
     return None if "\0" in text else text.replace("\r\n", "\n").replace("\r", "\n")
