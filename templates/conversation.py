@@ -74,3 +74,19 @@ class Conversation(Struct, omit_defaults=True):
             return self.effort != "none"
         given = [self.variables.get(name) for name in ("enable_thinking", "thinking")]
         return next((switch for switch in given if isinstance(switch, bool)), None)
+
+    def is_current(self, index: int) -> bool:
+        """Whether a message is part of what the user asks now, and so could be sent differently.
+
+        Earlier turns and tools' results are not: refusing one would fail every later request too.
+        """
+        # A last assistant message without calls is the start of the reply, not a turn.
+        last = self.messages[-1]
+        end = len(self.messages) - 1 if last.role == "assistant" and not last.calls else None
+        roles = [message.role for message in self.messages[:end]]
+        start = len(roles)
+        while start and roles[start - 1] in ("user", "system"):
+            start -= 1
+        # Agents wrap a tool's image or file in user messages, right after the tool's result.
+        follows_tool = start > 0 and roles[start - 1] == "tool"
+        return start <= index < len(roles) and not follows_tool

@@ -72,6 +72,8 @@ class ChatRequest(Struct, omit_defaults=True):
     reply_id: str = ""
     # Takes the place of `input`, which is then an empty list.
     infill: Infill | None = None
+    # What decoding the request left out, for the reply to tell.
+    warnings: list[str] = []
 
 
 class EmbedRequest(Struct, omit_defaults=True):

@@ -58,11 +58,13 @@ class Generation:
         accepted: Accepted,
         backlog: Backlog,
         end_thought: Callable[[], None],
+        warnings: list[str],
     ) -> None:
         # The model as this request found it.
         self.status = status
         self.prompt_tokens = accepted.prompt_tokens
         self._truncated = accepted.truncated
+        self._warnings = warnings
         self.batches = backlog.batches
         self._backlog = backlog
         # Has the model answer now, if it is still thinking.
@@ -125,6 +127,7 @@ class Generation:
         finish: Finish = "length" if cut else "tool_calls" if parser.called else "stop"
         if finish == "stop" and parser.silent:
             log.warning("%s ended its turn without an answer", self.status.name)
+            self._warnings.append("the model ended its turn without an answer")
         first = self._first or now
         usage = Usage(
             prompt_tokens=self.prompt_tokens,
@@ -136,7 +139,7 @@ class Generation:
         )
         stop = parser.stop or None
         done = Done(finish, usage, stop, self._truncated, self._thinking_cut, self._probability)
-        return [*events, done]
+        return [*events, structs.replace(done, warnings=tuple(self._warnings))]
 
 
 @contextlib.asynccontextmanager
@@ -171,8 +174,6 @@ async def _start(
 ) -> Generation:
     request = resolved.preset.limit(request)
     rendering = await render(model, resolved, request)
-    for warning in rendering.warnings:
-        _warn(notify, warning)
     prompt, asked = rendering.prompt, merged(request.sampling, resolved.preset.sampling)
     grammar = prompt.grammar
     if grammar and asked.temperature is not None:
@@ -205,13 +206,18 @@ async def _start(
     channel = running.enter_context(model.engine.run(job))
     _, accepted = await channel.get()
     assert isinstance(accepted, Accepted)
+    warnings = rendering.warnings[:]
+    if accepted.truncated:
+        warnings.append(f"the code around the gap was truncated to fit {model.stored.name}")
+    for warning in warnings:
+        _warn(notify, warning)
     for notice in accepted.notices:
         notify(notice)
-    if accepted.truncated:
-        _warn(notify, f"the code around the gap was truncated to fit {model.stored.name}")
+    warnings = [*request.warnings, *warnings, *(notice.text for notice in accepted.notices)]
     backlog = running.enter_context(backlogs.open())
     end_thought = partial(model.engine.send, EndThought(job.id))
-    generation = Generation(model.status(resolved.ctx), rendering, accepted, backlog, end_thought)
+    status = model.status(resolved.ctx)
+    generation = Generation(status, rendering, accepted, backlog, end_thought, warnings)
     running.callback(asyncio.create_task(generation.follow(channel)).cancel)
     return generation
 
@@ -239,6 +245,6 @@ def _check_messages(request: ChatRequest) -> None:
 
 
 def _warn(notify: Notify, text: str) -> None:
-    """The terminal shows notices. For the other protocols there is only the log."""
+    """The terminal shows notices as they come, and so ignores the copies in `Done`."""
     log.warning("%s", text)
     notify(Notice(text, warning=True))

@@ -33,6 +33,7 @@ from fireside.runtime.server.protocols.common import (
     sampling_of,
     schema_grammar,
     token_limit,
+    warnings_of,
 )
 from fireside.runtime.server.protocols.thinking import thinking_cut, with_thinking
 from fireside.templates.conversation import Call, Conversation, Image, Message, ToolChoice
@@ -331,7 +332,9 @@ def _tool_use(call: Call) -> Json:
 def _end(done: Done) -> Json:
     stopped = "stop_sequence" if done.stop else "end_turn"
     reason = {"stop": stopped, "length": "max_tokens", "tool_calls": "tool_use"}[done.finish]
-    return {"stop_reason": reason, "stop_sequence": done.stop} | thinking_cut(done)
+    return (
+        {"stop_reason": reason, "stop_sequence": done.stop} | thinking_cut(done) | warnings_of(done)
+    )
 
 
 def _usage(usage: Usage) -> Json:

@@ -12,7 +12,7 @@ from fireside.runtime.server.http.body import Json, convert, parse
 from fireside.runtime.server.http.service import log
 from fireside.runtime.server.http.stream import encode
 from fireside.templates.conversation import Tool
-from fireside.templates.events import Logprob
+from fireside.templates.events import Done, Logprob
 from fireside.templates.prompt import Grammar
 
 Stop = Annotated[str, Meta(max_length=1000)]
@@ -103,6 +103,13 @@ def _token_entry(token: bytes, logprob: float) -> Json:
     # JSON has no infinity, so OpenAI gives an impossible token this figure.
     logprob = max(logprob, -9999.0)
     return {"token": token.decode(errors="replace"), "logprob": logprob, "bytes": list(token)}
+
+
+def warnings_of(*endings: Done) -> Json:
+    """The `warnings` field of a reply with these choices, if there is anything to tell."""
+    told = (text for done in endings for text in (*done.warnings, done.schema_violation) if text)
+    warnings = list(dict.fromkeys(told))
+    return {"warnings": warnings} if warnings else {}
 
 
 def new_id(prefix: str) -> str:

@@ -12,7 +12,7 @@ from fireside.runtime.server.http.answer import Encoder, answer
 from fireside.runtime.server.http.body import Json, convert, decoded
 from fireside.runtime.server.http.service import SERVICE
 from fireside.runtime.server.http.stream import data
-from fireside.runtime.server.protocols.common import Name
+from fireside.runtime.server.protocols.common import Name, warnings_of
 from fireside.runtime.server.protocols.openai import choices
 from fireside.runtime.server.protocols.openai.errors import error_body
 from fireside.templates.events import Done, Event, Text
@@ -96,6 +96,6 @@ class InfillEncoder(Encoder):
             "timings": timings,
         }
         if not self._wanted:
-            return body
+            return body | warnings_of(done)
         paths = body | {f"timings/{name}": value for name, value in timings.items()}
-        return {path: paths[path] for path in self._wanted if path in paths}
+        return {path: paths[path] for path in self._wanted if path in paths} | warnings_of(done)

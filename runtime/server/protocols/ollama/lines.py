@@ -11,6 +11,7 @@ from fireside.runtime.server.http.stream import LINES, line
 from fireside.runtime.server.protocols.common import (
     arguments_object,
     logprob_entry,
+    warnings_of,
 )
 from fireside.runtime.server.protocols.thinking import thinking_cut
 from fireside.templates.conversation import Call, Message
@@ -99,6 +100,7 @@ class LinesEncoder(Encoder):
             "eval_count": usage.completion_tokens,
             "eval_duration": nanoseconds(usage.completion_seconds),
             **thinking_cut(done),
+            **warnings_of(done),
         }
 
 

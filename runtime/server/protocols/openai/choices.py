@@ -20,6 +20,7 @@ from fireside.runtime.server.protocols.common import (
     sampling_of,
     schema_grammar,
     token_limit,
+    warnings_of,
 )
 from fireside.runtime.server.protocols.openai.errors import error_body
 from fireside.runtime.server.protocols.thinking import thinking_cut
@@ -176,7 +177,8 @@ class ChoicesEncoder(Encoder):
             return self.chunk(choice, piece)
         self._usages[choice] = event.usage
         last = encode(_choice(choice, piece, event))
-        return b'%b%b],"timings":%b}\n\n' % (self._opening, last, encode(timings(event.usage)))
+        rest = encode({"timings": timings(event.usage)} | warnings_of(event))
+        return b"%b%b],%b\n\n" % (self._opening, last, rest.removeprefix(b"{"))
 
     def end(self) -> bytes:
         options = self.body.stream_options
@@ -188,16 +190,18 @@ class ChoicesEncoder(Encoder):
         return data(error_body(error))
 
     def whole(self, choices: list[list[Event]]) -> Json:
-        entries = []
+        entries, endings = [], []
         for index, reply in enumerate(map(fold, choices)):
             assert reply.done
             self._usages[index] = reply.done.usage
+            endings.append(reply.done)
             entries.append(_choice(index, self.content(index, reply), reply.done))
         return self._head | {
             "object": self.whole_object,
             "choices": entries,
             "usage": self._usage(),
             "timings": timings(self._usages[0]),
+            **warnings_of(*endings),
         }
 
     def _usage(self) -> Json:
