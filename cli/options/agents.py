@@ -21,6 +21,11 @@ class Agent(Struct, frozen=True, kw_only=True):
     file: dict[str, object] = {}
 
 
+# Agents take minutes of silence for a dead connection, and start again. A local model can be that
+# long over a prompt or behind other requests, and its server closes the connection if it fails.
+TIMEOUT_S = 24 * 60 * 60
+TIMEOUT_MS = 1000 * TIMEOUT_S
+
 # The user's settings may give each of these a model of its own.
 OPENCODE_ROLES = ["build", "plan", "general", "explore", "title", "summary", "compaction"]
 
@@ -38,6 +43,11 @@ AGENTS = {
             "ANTHROPIC_DEFAULT_HAIKU_MODEL": "$model",
             "CLAUDE_CODE_MAX_CONTEXT_TOKENS": "$ctx",
             "CLAUDE_CODE_MAX_OUTPUT_TOKENS": "$reply",
+            "API_TIMEOUT_MS": TIMEOUT_MS,
+            "API_FORCE_IDLE_TIMEOUT": "0",
+            "CLAUDE_ASYNC_AGENT_STALL_TIMEOUT_MS": TIMEOUT_MS,
+            "CLAUDE_ENABLE_BYTE_WATCHDOG": "0",
+            "CLAUDE_ENABLE_STREAM_WATCHDOG": "0",
             # Or a gateway or cloud in the user's settings or shell would get the prompts.
             "CLAUDE_CODE_PROVIDER_MANAGED_BY_HOST": "1",
             "CLAUDE_CODE_USE_BEDROCK": "",
@@ -56,6 +66,7 @@ AGENTS = {
             "--config=model_providers.fireside.name=fireside",
             "--config=model_providers.fireside.base_url=$url/v1",
             "--config=model_providers.fireside.env_key=FIRESIDE_LAUNCH_KEY",
+            f"--config=model_providers.fireside.stream_idle_timeout_ms={TIMEOUT_MS}",
             "--config=web_search=disabled",
             "--config=analytics.enabled=false",
         ],
@@ -73,7 +84,13 @@ AGENTS = {
                 "provider": {
                     "fireside": {
                         "npm": "@ai-sdk/openai-compatible",
-                        "options": {"baseURL": "$url/v1", "apiKey": "$key", "timeout": False},
+                        "options": {
+                            "baseURL": "$url/v1",
+                            "apiKey": "$key",
+                            "timeout": False,
+                            "headerTimeout": TIMEOUT_MS,
+                            "chunkTimeout": TIMEOUT_MS,
+                        },
                         "models": {
                             "$model": {
                                 "limit": {"context": "$ctx", "output": "$reply"},
@@ -97,6 +114,7 @@ AGENTS = {
             "--weak-model=openai/$model",
             "--editor-model=openai/$model",
             "--model-metadata-file=$file",
+            f"--timeout={TIMEOUT_S}",
             "--no-analytics",
         ],
         # A project's .env would replace OPENAI_API_KEY, but leaves this name alone.

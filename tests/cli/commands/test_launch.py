@@ -24,26 +24,32 @@ file = flags.get("--model-metadata-file")
 if name == "claude":
     url, key = env["ANTHROPIC_BASE_URL"] + "/v1", env["ANTHROPIC_AUTH_TOKEN"]
     model, ctx = env["ANTHROPIC_MODEL"], env["CLAUDE_CODE_MAX_CONTEXT_TOKENS"]
+    timers = ["CLAUDE_ENABLE_STREAM_WATCHDOG", "CLAUDE_ENABLE_BYTE_WATCHDOG"]
+    waits_ms = [300_000 for timer in [*timers, "API_FORCE_IDLE_TIMEOUT"] if env.get(timer) != "0"]
+    waits_ms += [env["API_TIMEOUT_MS"], env["CLAUDE_ASYNC_AGENT_STALL_TIMEOUT_MS"]]
 elif name == "codex":
     provider = "model_providers." + flags["model_provider"]
     url, key = flags[provider + ".base_url"], env[flags[provider + ".env_key"]]
     model, ctx = flags["model"], flags["model_context_window"]
+    waits_ms = [flags[provider + ".stream_idle_timeout_ms"]]
 elif name == "opencode":
     config = json.loads(env["OPENCODE_CONFIG_CONTENT"])
     provider, model = config["model"].split("/", 1)
     provider = config["provider"][provider]
     url, key = provider["options"]["baseURL"], provider["options"]["apiKey"]
     ctx = provider["models"][model]["limit"]["context"]
+    waits_ms = [provider["options"]["headerTimeout"], provider["options"]["chunkTimeout"]]
 else:
     url, key = flags["--openai-api-base"], env["AIDER_OPENAI_API_KEY"]
     model, limits = flags["--model"].split("/", 1)[1], json.load(open(file))[flags["--model"]]
     ctx = limits["max_input_tokens"] + limits["max_output_tokens"]
+    waits_ms = [1000 * int(flags["--timeout"])]
 body = json.dumps({"model": model, "messages": [{"role": "user", "content": "Hi"}]}).encode()
 headers = {"Authorization": "Bearer " + key}
 request = urllib.request.Request(url + "/chat/completions", body, headers)
 said = json.load(urllib.request.urlopen(request))["choices"][0]["message"]["content"]
 seen = {"url": url, "key": key, "model": model, "ctx": int(ctx), "args": args, "file": file}
-print(json.dumps(seen | {"said": said}), flush=True)
+print(json.dumps(seen | {"said": said, "waits_ms": [*map(int, waits_ms)]}), flush=True)
 sys.exit(int(sys.stdin.read() or 0))
 """
 
@@ -68,10 +74,12 @@ def launch(*args, status=0):
 
 
 @pytest.mark.parametrize("name", AGENTS)
-def test_each_agent_reaches_the_model_and_knows_its_context(name):
+def test_each_agent_reaches_the_model_knows_its_context_and_waits_for_it(name):
     seen, err = launch(name, "t/coder", "--ctx", 3000, status=7)
     assert (seen["said"], seen["model"], seen["ctx"]) == ("Done", "t/coder", 3000)
     assert f"--ctx {AGENTS[name].least_ctx}" in err
+    # JavaScript's timers fire at once when they are given more than 31 bits.
+    assert all(3_600_000 < wait < 2**31 for wait in seen["waits_ms"])
     assert seen["key"] not in " ".join(seen["args"])
     assert not (seen["file"] and Path(seen["file"]).exists())
 
