@@ -7,7 +7,12 @@ from fireside.templates.errors import InvalidRequest as InvalidRequest
 
 
 class ContextOverflow(FiresideError):
-    """The input is longer than the model's context."""
+    """The input is longer than the model's context. Its sizes are 0 where they are not known."""
+
+    def __init__(self, message: str, hint: str = "", input_tokens: int = 0, ctx: int = 0) -> None:
+        super().__init__(message, hint)
+        self.input_tokens = input_tokens
+        self.ctx = ctx
 
 
 class NotFound(FiresideError):
@@ -32,12 +37,15 @@ class Failure(Struct, frozen=True, tag=True):
     kind: str
     message: str
     hint: str = ""
+    # Those of a `ContextOverflow`.
+    sizes: tuple[int, ...] = ()
 
     @classmethod
     def of(cls, error: FiresideError) -> "Failure":
         kinds = (kind for kind in FiresideError.__subclasses__() if isinstance(error, kind))
-        return cls(next(kinds, FiresideError).__name__, error.message, error.hint)
+        sizes = (error.input_tokens, error.ctx) if isinstance(error, ContextOverflow) else ()
+        return cls(next(kinds, FiresideError).__name__, error.message, error.hint, sizes)
 
     def error(self) -> FiresideError:
         kinds = {kind.__name__: kind for kind in FiresideError.__subclasses__()}
-        return kinds.get(self.kind, FiresideError)(self.message, self.hint)
+        return kinds.get(self.kind, FiresideError)(self.message, self.hint, *self.sizes)

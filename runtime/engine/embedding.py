@@ -83,4 +83,6 @@ def too_long(model: LoadedModel, name: str, size: int, ctx: int) -> ContextOverf
         f"{name} has {size:,} tokens, but the model has room for {ctx:,}",
         'split it into smaller chunks, or send "truncate": true'
         + (f", or pass --ctx {larger}" if larger > ctx else ""),
+        size,
+        ctx,
     )

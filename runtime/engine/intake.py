@@ -175,4 +175,4 @@ def _overflow(model: LoadedModel, ctx: int | None, size: int, roughly: str = "")
     else:
         larger = min(model.trained_ctx, 1 << (size + 256).bit_length())
         hint = f"pass --ctx {larger}, or shorten the input"
-    return ContextOverflow(problem, hint)
+    return ContextOverflow(problem, hint, size, ctx or model.plan.ctx)

@@ -47,6 +47,8 @@ def rerank(model: LoadedModel, task: Rerank, cancelled: Event) -> Scores:
         raise ContextOverflow(
             f"the query takes {size:,} tokens, and the model has room for {ctx:,} with a document",
             "shorten the query",
+            size,
+            ctx,
         )
     inputs = []
     for number, document in enumerate(request.documents, 1):

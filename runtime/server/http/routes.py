@@ -15,7 +15,7 @@ ELSEWHERE = {
     "/api/delete": "run `fireside rm MODEL`",
     "/api/create": "run `fireside add NAME FILE`, or write a preset in config.toml",
     "/api/copy": "run `fireside add NAME FILE`, or write a preset in config.toml",
-    "/responses/": "no response is stored, so send the whole conversation each time",
+    "/responses/": "a response can only be made, or fetched or deleted by its id",
     "/audio/": "fireside neither transcribes nor speaks",
     "/images/": "fireside makes no images",
 }

@@ -16,6 +16,7 @@ from fireside.runtime.models.registry import Registry
 from fireside.runtime.server.http.directory import Directory, ServeOptions
 from fireside.runtime.server.http.file_facts import FactsCache
 from fireside.runtime.server.http.metrics import Metrics
+from fireside.runtime.server.http.response_store import ResponseStore
 
 # How long running requests have to finish when the server is told to stop.
 DRAIN_SECONDS = 30
@@ -30,6 +31,7 @@ class Service:
         self.directory = Directory(options)
         self.facts = FactsCache()
         self.metrics = Metrics(self.registry)
+        self.responses = ResponseStore()
         self.owns_socket = False
         # Set when the server should take no more requests, and exit after the running ones.
         self.closing = asyncio.Event()

@@ -1,16 +1,44 @@
-"""An error in OpenAI's shape."""
+"""An error in OpenAI's shape, and in its words where clients look for those."""
 
 from fireside.runtime.core.errors import ContextOverflow, FiresideError, NotFound
 from fireside.runtime.server.http.body import Json
-from fireside.runtime.server.http.errors import status_of
+from fireside.runtime.server.http.errors import Refusal, status_of
+
+
+class NotStored(Refusal):
+    """A request names a response or an item that is not kept for its caller."""
+
+    def __init__(
+        self, status: int, what: str, id: str, param: str | None = None, code: str | None = None
+    ) -> None:
+        super().__init__(
+            status,
+            f"{what} with id {id[:100]!a} not found. The server keeps only recent responses, for "
+            "the key that made them, until it stops",
+            "send the whole conversation, with `store: false`" if param else "",
+        )
+        self.param, self.code = param, code
 
 
 def error_body(error: FiresideError) -> Json:
-    status = status_of(error)
+    status, message, param = status_of(error), str(error), None
     code = {401: "invalid_api_key", 429: "rate_limit_exceeded"}.get(status)
-    if isinstance(error, ContextOverflow):
-        code = "context_length_exceeded"
-    elif isinstance(error, NotFound):
-        code = "model_not_found"
+    match error:
+        case ContextOverflow():
+            code, message = "context_length_exceeded", f"{_overflow(error)}: {message}"
+        case NotFound():
+            code = "model_not_found"
+        case NotStored():
+            code, param = error.code, error.param
     kind = {429: "rate_limit_error", 500: "server_error"}.get(status, "invalid_request_error")
-    return {"error": {"message": str(error), "type": kind, "param": None, "code": code}}
+    return {"error": {"message": message, "type": kind, "param": param, "code": code}}
+
+
+def _overflow(error: ContextOverflow) -> str:
+    """LiteLLM and others know a full context by these words, and read the sizes from them."""
+    if not error.ctx:
+        return "This model's maximum context length is exceeded"
+    return (
+        f"This model's maximum context length is {error.ctx} tokens. "
+        f"However, your messages resulted in {error.input_tokens} tokens"
+    )

@@ -2,12 +2,19 @@
 
 import itertools
 import time
+from collections.abc import Callable
 
 from fireside.runtime.core.errors import FiresideError
 from fireside.runtime.server.http.answer import Encoder
 from fireside.runtime.server.http.body import Json
 from fireside.runtime.server.http.stream import named_event
-from fireside.runtime.server.protocols.common import arguments_object, logprob_entry, new_id
+from fireside.runtime.server.protocols.common import (
+    arguments_object,
+    logprob_entry,
+    new_id,
+    warnings_of,
+)
+from fireside.runtime.server.protocols.openai.errors import error_body
 from fireside.runtime.server.protocols.openai.tools import Origin, custom_input
 from fireside.runtime.server.protocols.thinking import thinking_cut
 from fireside.templates.events import (
@@ -22,9 +29,10 @@ from fireside.templates.events import (
     Usage,
 )
 
-# What each kind of item calls the text that it streams.
+# What each kind of item calls the text that it streams. A summary is a kind of reasoning item.
 STREAMED = {
     "reasoning": "reasoning_text",
+    "summary": "reasoning_summary_text",
     "message": "output_text",
     "function_call": "function_call_arguments",
     "custom_tool_call": "custom_tool_call_input",
@@ -32,8 +40,17 @@ STREAMED = {
 
 
 class ItemsEncoder(Encoder):
-    def __init__(self, echoed: Json, origins: dict[str, Origin]) -> None:
+    def __init__(
+        self,
+        echoed: Json,
+        origins: dict[str, Origin],
+        summarize: bool,
+        keep: Callable[[Json], None],
+    ) -> None:
+        """`keep` gets the response as it ends, before the client can learn of that and go on."""
         self._origins = origins
+        self._summarize = summarize
+        self._keep = keep
         self._output: list[Json] = []
         self._response = echoed | {
             "id": new_id("resp_"),
@@ -43,7 +60,6 @@ class ItemsEncoder(Encoder):
             "error": None,
             "incomplete_details": None,
             "output": self._output,
-            "store": False,
         }
         self._numbers = itertools.count()
         # The item being written: its kind, its text so far, and the fields that point at it.
@@ -65,7 +81,7 @@ class ItemsEncoder(Encoder):
                 self._logprobs_sent = len(self._logprobs)
                 return opening + self._delta(event.text, logprobs=unsent)
             case Thinking():
-                opening = b"" if self._kind == "reasoning" else self._open_thought()
+                opening = b"" if self._kind in ("reasoning", "summary") else self._open_thought()
                 return opening + self._delta(event.text)
             case CallStarted():
                 return self._open_call(event)
@@ -85,10 +101,19 @@ class ItemsEncoder(Encoder):
         return b""
 
     def failure(self, error: FiresideError) -> bytes:
-        closing = self._close("incomplete")
-        problem = {"code": "server_error", "message": str(error)}
-        self._response |= {"status": "failed", "error": problem}
-        return closing + self._emit("failed", response=self._response)
+        problem = error_body(error)["error"]
+        fields = {"code": problem["code"] or "server_error", "message": problem["message"]}
+        sent = self._close("incomplete")
+        # OpenAI's SDKs raise on this event, and Codex reads the next.
+        number = next(self._numbers)
+        sent += named_event("error", sequence_number=number, param=None, error=problem, **fields)
+        return sent + self._end("failed", {"error": fields})
+
+    def cancel(self) -> None:
+        """Keep what was said before the client left, since its next turn may refer to that."""
+        if self._output and self._response["status"] == "in_progress":
+            self._close("incomplete")
+            self._end("cancelled", {})
 
     def whole(self, choices: list[list[Event]]) -> Json:
         for event in choices[0]:
@@ -103,8 +128,13 @@ class ItemsEncoder(Encoder):
         return self._open("message", "msg_", {"role": "assistant", "content": []}, part)
 
     def _open_thought(self) -> bytes:
-        part = {"type": "reasoning_text", "text": ""}
-        return self._open("reasoning", "rs_", {"summary": [], "content": []}, part)
+        fields: Json = {"summary": [], "content": []}
+        if not self._summarize:
+            return self._open("reasoning", "rs_", fields, {"type": "reasoning_text", "text": ""})
+        sent = self._open("reasoning", "rs_", fields)
+        self._kind, self._place["summary_index"] = "summary", 0
+        part = {"type": "summary_text", "text": ""}
+        return sent + self._emit("reasoning_summary_part.added", **self._place, part=part)
 
     def _open_call(self, call: CallStarted) -> bytes:
         kind, name, namespace = self._origins.get(call.name) or Origin("function_call", call.name)
@@ -146,6 +176,12 @@ class ItemsEncoder(Encoder):
         elif self._kind == "function_call":
             item["arguments"] = text
             sent = self._emit(done, **self._place, name=item["name"], arguments=text)
+        elif self._kind == "summary":
+            # The item holds the thought in both places. Streamed in both, it would be shown twice.
+            part = {"type": "summary_text", "text": text}
+            item |= {"summary": [part], "content": [part | {"type": "reasoning_text"}]}
+            sent = self._emit(done, **self._place, text=text)
+            sent += self._emit("reasoning_summary_part.done", **self._place, part=part)
         else:
             result: Json = {"text": text}
             if self._kind == "message":
@@ -158,11 +194,15 @@ class ItemsEncoder(Encoder):
 
     def _finish(self, done: Done) -> bytes:
         status = "incomplete" if done.finish == "length" else "completed"
-        closing = self._close(status)
-        self._response |= {"status": status, "usage": _usage(done.usage)} | thinking_cut(done)
+        fields = {"usage": _usage(done.usage)} | thinking_cut(done) | warnings_of(done)
         if done.finish == "length":
-            self._response["incomplete_details"] = {"reason": "max_output_tokens"}
-        return closing + self._emit(status, response=self._response)
+            fields["incomplete_details"] = {"reason": "max_output_tokens"}
+        return self._close(status) + self._end(status, fields)
+
+    def _end(self, status: str, fields: Json) -> bytes:
+        self._response |= {"status": status} | fields
+        self._keep(self._response)
+        return self._emit(status, response=self._response)
 
 
 def _usage(usage: Usage) -> Json:

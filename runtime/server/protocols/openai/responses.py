@@ -1,41 +1,56 @@
-"""OpenAI's Responses API, without stored state: decoding a request."""
+"""OpenAI's Responses API: its routes, and decoding a request."""
 
-from typing import Any, Literal
+import asyncio
+from functools import partial
+from typing import Literal
 
 from aiohttp import web
 from msgspec import Struct
 
-from fireside.runtime.core.errors import InvalidRequest
-from fireside.runtime.core.requests import Alternatives, ChatRequest, Target
+from fireside.runtime.core.callers import Caller
+from fireside.runtime.core.errors import ContextOverflow
+from fireside.runtime.core.requests import Alternatives, Bias, ChatRequest, Target, Token
 from fireside.runtime.server.http.answer import answer
-from fireside.runtime.server.http.body import Json, convert, decoded, image_from_url
-from fireside.runtime.server.http.documents import document_from
+from fireside.runtime.server.http.body import LARGE_BYTES, Json, convert, decoded, refuse
+from fireside.runtime.server.http.guards import CALLER
+from fireside.runtime.server.http.lanes import aside_if
+from fireside.runtime.server.http.response_store import ResponseStore
 from fireside.runtime.server.http.service import SERVICE
-from fireside.runtime.server.protocols.common import (
-    Name,
-    json_text,
-    sampling_of,
-    token_limit,
-)
+from fireside.runtime.server.http.stream import STREAM, Stream, encode, json_response
+from fireside.runtime.server.protocols.common import Name, Stop, Stops, sampling_of, token_limit
 from fireside.runtime.server.protocols.openai.choices import ResponseFormat
+from fireside.runtime.server.protocols.openai.errors import NotStored
+from fireside.runtime.server.protocols.openai.inputs import all_items, messages_of
 from fireside.runtime.server.protocols.openai.items import ItemsEncoder
-from fireside.runtime.server.protocols.openai.tools import (
-    SEARCH,
-    RequestTools,
-    custom_arguments,
-    flat_name,
-)
+from fireside.runtime.server.protocols.openai.tools import RequestTools
+from fireside.runtime.server.protocols.openai.truncation import shortened
 from fireside.runtime.server.protocols.thinking import with_thinking
-from fireside.templates.conversation import Call, Conversation, Image, Message, ToolChoice
+from fireside.templates.conversation import Conversation, Message, ToolChoice
 
 routes = web.RouteTableDef()
 
 UNSUPPORTED = {
-    "previous_response_id": None,
     "conversation": None,
     "prompt": None,
     "background": False,
     "moderation": None,
+    "max_tool_calls": None,
+    "context_management": [],
+    # Those of chat completions, which a program that was moved from there may still send.
+    "messages": None,
+    "response_format": None,
+    "json_schema": None,
+    "grammar": "",
+    "n": 1,
+}
+
+# Preferences that a local model has no setting for, each with its default. Clients send them
+# unasked, so they get a warning and not a refusal.
+PREFERENCES = {
+    ("text", "verbosity"): "medium",
+    ("reasoning", "mode"): "standard",
+    ("reasoning", "context"): "auto",
+    ("prompt_cache_options", "prewarm"): False,
 }
 
 # The request's fields that a response repeats.
@@ -44,186 +59,157 @@ ECHOED = [
     "max_output_tokens",
     "metadata",
     "parallel_tool_calls",
+    "previous_response_id",
+    "store",
     "tool_choice",
     "tools",
+    "truncation",
 ]
-
-
-class ContentPart(Struct):
-    type: Literal[
-        "input_text",
-        "output_text",
-        "text",
-        "summary_text",
-        "reasoning_text",
-        "refusal",
-        "input_image",
-        "input_file",
-    ]
-    text: str = ""
-    refusal: str | None = None
-    image_url: str | None = None
-    file_data: str | None = None
-    filename: str | None = None
-
-    def part(self) -> str | Image:
-        if self.type == "input_image":
-            return image_from_url(self.image_url or "")
-        if self.type == "input_file":
-            return document_from(self.file_data, self.filename)
-        return self.refusal or self.text
-
-
-class MessageItem(Struct, tag="message"):
-    role: Literal["system", "developer", "user", "assistant"]
-    content: str | list[ContentPart]
-
-
-class ReasoningItem(Struct, tag="reasoning"):
-    content: list[ContentPart] | None = None
-    summary: list[ContentPart] | None = None
-
-
-class FunctionCall(Struct, tag="function_call"):
-    call_id: str
-    name: str
-    arguments: str
-    namespace: str | None = None
-
-    def call(self) -> Call:
-        return Call(self.call_id, flat_name(self.name, self.namespace), self.arguments)
-
-
-class CustomCall(Struct, tag="custom_tool_call"):
-    call_id: str
-    name: str
-    input: str
-    namespace: str | None = None
-
-    def call(self) -> Call:
-        arguments = custom_arguments(self.input)
-        return Call(self.call_id, flat_name(self.name, self.namespace), arguments)
-
-
-class SearchCall(Struct, tag="tool_search_call"):
-    arguments: Any
-    call_id: str | None = None
-
-    def call(self) -> Call:
-        return Call(self.call_id or "", SEARCH, json_text(self.arguments))
-
-
-class FunctionResult(Struct, tag="function_call_output"):
-    output: str | list[ContentPart]
-    call_id: str | None = None
-
-
-class CustomResult(FunctionResult, tag="custom_tool_call_output"):
-    pass
-
-
-class SearchResult(Struct, tag="tool_search_output"):
-    tools: list[Json]
-    call_id: str | None = None
-
-
-class MoreTools(Struct, tag="additional_tools"):
-    tools: list[Json]
-
-
-Calls = FunctionCall | CustomCall | SearchCall
-Results = FunctionResult | CustomResult | SearchResult
-
-
-class Items(Struct):
-    input: list[MessageItem | ReasoningItem | Calls | Results | MoreTools]
 
 
 class TextOptions(Struct):
     format: ResponseFormat | None = None
 
 
+class ReasoningOptions(Struct):
+    summary: Literal["auto", "concise", "detailed", "none"] | None = None
+    # The older name of `summary`.
+    generate_summary: Literal["auto", "concise", "detailed"] | None = None
+
+    @property
+    def wants_summary(self) -> bool:
+        return (self.summary or self.generate_summary or "none") != "none"
+
+
 class ResponsesBody(Struct, kw_only=True):
     model: Name = ""
-    input: str | list[Json]
+    input: str | list[Json] = []
     instructions: str | None = None
+    previous_response_id: Name | None = None
+    store: bool = True
+    truncation: Literal["auto", "disabled"] = "disabled"
     stream: bool = False
     max_output_tokens: int | None = None
+    # From chat completions, as are `stop` and `logit_bias`.
+    max_completion_tokens: int | None = None
+    max_tokens: int | None = None
+    stop: Stop | Stops = []
+    logit_bias: dict[Token, Bias] = {}
     tools: list[Json] = []
     tool_choice: ToolChoice | Json = "auto"
     parallel_tool_calls: bool = True
     text: TextOptions | None = None
+    reasoning: Json = {}
     include: list[str] = []
     top_logprobs: Alternatives = 0
     metadata: Json = {}
 
+    def reply_limit(self) -> int | None:
+        names = ("max_output_tokens", "max_completion_tokens", "max_tokens")
+        limits = (token_limit(getattr(self, name), name) for name in names)
+        return min(filter(None, limits), default=None)
+
 
 @routes.post("/v1/responses")
 async def responses(request: web.Request) -> web.StreamResponse:
-    body, chat, request_tools = await decoded(request, _decode, UNSUPPORTED)
+    service, caller = request.app[SERVICE], request[CALLER]
+    fields, body, items = await decoded(
+        request, partial(_read, service.responses, caller), UNSUPPORTED
+    )
+    # A short request may go on from a long conversation.
+    large = sum(map(len, items)) + request.content.total_bytes > LARGE_BYTES
+    chat, request_tools = await aside_if(large, lambda: _decode(fields, body, items))
     echoed = {name: getattr(body, name) for name in ECHOED}
     echoed |= {"temperature": chat.sampling.temperature, "top_p": chat.sampling.top_p}
-    echoed["model"] = body.model or request.app[SERVICE].directory.default_name
-    return await answer(request, [chat], ItemsEncoder(echoed, request_tools.origins), body.stream)
+    echoed["model"] = body.model or service.directory.default_name
+
+    def keep(response: Json) -> None:
+        if body.store:
+            outputs = {item["id"]: encode(item) for item in response["output"]}
+            service.responses.add(caller, response["id"], encode(response), items, outputs)
+
+    summarize = convert(body.reasoning, ReasoningOptions).wants_summary
+    encoder = ItemsEncoder(echoed, request_tools.origins, summarize, keep)
+    try:
+        return await _answer(request, body, chat, encoder)
+    except (asyncio.CancelledError, ConnectionError):
+        encoder.cancel()
+        raise
 
 
-def _decode(fields: Json) -> tuple[ResponsesBody, ChatRequest, RequestTools]:
+@routes.get(r"/v1/responses/{id:resp_\w+}")
+async def retrieve(request: web.Request) -> web.Response:
+    refuse(dict(request.query), {"stream": "false"})
+    id = request.match_info["id"]
+    if not (body := request.app[SERVICE].responses.body(request[CALLER], id)):
+        raise NotStored(404, "Response", id)
+    return web.Response(body=body, content_type="application/json")
+
+
+@routes.delete(r"/v1/responses/{id:resp_\w+}")
+async def delete(request: web.Request) -> web.Response:
+    id = request.match_info["id"]
+    if not request.app[SERVICE].responses.remove(request[CALLER], id):
+        raise NotStored(404, "Response", id)
+    return json_response({"id": id, "object": "response", "deleted": True})
+
+
+async def _answer(
+    request: web.Request, body: ResponsesBody, chat: ChatRequest, encoder: ItemsEncoder
+) -> web.StreamResponse:
+    fallbacks = shortened(chat) if body.truncation == "auto" else iter(())
+    while True:
+        try:
+            return await answer(request, [chat], encoder, body.stream)
+        except ContextOverflow:
+            if STREAM in request:
+                raise
+            if shorter := next(fallbacks, None):
+                chat = shorter
+                continue
+            if body.stream:
+                # Codex compacts its history only if this error comes in a stream, as OpenAI's does.
+                async with Stream(request, encoder.framing, encoder.failure) as stream:
+                    await stream.send(encoder.start(0))
+            raise
+
+
+def _read(
+    store: ResponseStore, caller: Caller, fields: Json
+) -> tuple[Json, ResponsesBody, list[bytes]]:
     body = convert(fields, ResponsesBody)
-    request_tools = RequestTools()
+    return fields, body, all_items(body.input, body.previous_response_id or "", store, caller)
+
+
+def _decode(
+    fields: Json, body: ResponsesBody, items: list[bytes]
+) -> tuple[ChatRequest, RequestTools]:
+    request_tools, warnings = RequestTools(), _ignored_preferences(fields)
     body.tools = [tool for tool in body.tools if request_tools.add([tool])]
-    messages = _messages(body, request_tools)
+    messages = [Message("system", [body.instructions])] if body.instructions else []
+    messages += messages_of(items, request_tools, warnings)
     conversation = Conversation(
         messages, *request_tools.choose(body.tool_choice), body.parallel_tool_calls
     )
     logprobs = body.top_logprobs or "message.output_text.logprobs" in body.include
+    stops = [body.stop] if isinstance(body.stop, str) else body.stop
     chat = ChatRequest(
         Target(body.model),
         conversation,
         sampling_of(fields),
-        max_tokens=token_limit(body.max_output_tokens, "max_output_tokens"),
+        max_tokens=body.reply_limit(),
+        stop=[stop for stop in stops if stop],
         grammar=body.text.format.grammar() if body.text and body.text.format else None,
+        logit_bias=body.logit_bias,
         logprobs=body.top_logprobs if logprobs else None,
+        warnings=warnings + request_tools.warnings,
     )
-    return body, with_thinking(chat, fields), request_tools
+    return with_thinking(chat, fields), request_tools
 
 
-def _messages(body: ResponsesBody, request_tools: RequestTools) -> list[Message]:
-    """Items as turns: a thought, a message and calls that follow each other are one turn.
-
-    The tools that items bring go into `request_tools`.
-    """
-    given = [{"role": "user", "content": body.input}] if isinstance(body.input, str) else body.input
-    if not given:
-        raise InvalidRequest("`input` is empty", "send a text or at least one item")
-    messages = [Message("system", [body.instructions])] if body.instructions else []
-    for item in convert({"input": [{"type": "message"} | item for item in given]}, Items).input:
-        match item:
-            case FunctionResult():
-                messages.append(Message("tool", _content(item.output), call_id=item.call_id or ""))
-            case SearchResult():
-                names = ", ".join(request_tools.add(item.tools))
-                found = f"You can now call: {names or 'nothing new'}."
-                messages.append(Message("tool", [found], call_id=item.call_id or ""))
-            case MoreTools():
-                request_tools.add(item.tools)
-            case FunctionCall() | CustomCall() | SearchCall():
-                _assistant(messages).calls.append(item.call())
-            case ReasoningItem():
-                parts = item.content or item.summary or []
-                _assistant(messages).thinking += "\n".join(part.text for part in parts)
-            case MessageItem(role="assistant"):
-                _assistant(messages).content += _content(item.content)
-            case MessageItem():
-                role: Literal["user", "system"] = "user" if item.role == "user" else "system"
-                messages.append(Message(role, _content(item.content)))
-    return messages
-
-
-def _assistant(messages: list[Message]) -> Message:
-    if not messages or messages[-1].role != "assistant":
-        messages.append(Message("assistant"))
-    return messages[-1]
-
-
-def _content(content: str | list[ContentPart]) -> list[str | Image]:
-    return [content] if isinstance(content, str) else [part.part() for part in content]
+def _ignored_preferences(fields: Json) -> list[str]:
+    return [
+        f"`{name}.{key}` was ignored, since a local model has no such setting"
+        for (name, key), default in PREFERENCES.items()
+        if isinstance(fields.get(name), dict) and fields[name].get(key) not in (None, default)
+    ]

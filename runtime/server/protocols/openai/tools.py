@@ -36,10 +36,13 @@ class Custom(Function):
 
     format: CustomFormat | None = None
 
+    def grammar(self) -> CustomFormat | None:
+        given = self.format and (self.format.grammar or self.format)
+        return given if given and given.definition else None
+
     def tool(self) -> Tool:
         about = "The tool's whole input, as raw text."
-        grammar = self.format and (self.format.grammar or self.format)
-        if grammar and grammar.definition:
+        if grammar := self.grammar():
             about += f" It must fit this {grammar.syntax} grammar:\n{grammar.definition}"
         properties = {"input": {"type": "string", "description": about}}
         parameters = {"type": "object", "properties": properties, "required": ["input"]}
@@ -69,6 +72,8 @@ class RequestTools:
     def __init__(self) -> None:
         self.tools: dict[str, Tool] = {}
         self.origins: dict[str, Origin] = {}
+        # What the tools ask for and do not get.
+        self.warnings: list[str] = []
 
     def add(self, entries: list[Json], namespace: Namespace | None = None) -> list[str]:
         """Offer these tools, and return their functions' names."""
@@ -85,6 +90,10 @@ class RequestTools:
                     raise InvalidRequest(f"two tools are named {tool.name!r}", "rename one")
                 if namespace and namespace.description and not names:
                     tool.description += f"\n\nAbout {namespace.name}: {namespace.description}"
+                if kind == "custom_tool_call" and convert(entry, Custom).grammar():
+                    self.warnings.append(
+                        f"the grammar of the tool {tool.name!r} is shown to the model, not enforced"
+                    )
                 self.tools[tool.name] = tool
                 names.append(tool.name)
         return names

@@ -101,18 +101,20 @@ def test_the_routes_stay_as_released(home):
         found = [route for route in app.router.routes() if route.method != "HEAD"]
         return {f"{route.method} {route.resource.canonical}" for route in found}
 
-    def listed(gets, posts):
-        own = {f"GET {path}" for path in gets.split()} | {f"POST {path}" for path in posts.split()}
+    def listed(gets, posts, deletes=""):
+        paths = {"GET": gets, "POST": posts, "DELETE": deletes}
+        own = {f"{method} {path}" for method in paths for path in paths[method].split()}
         return {route.replace(" /v1/", base) for route in own for base in BASES}
 
     service = Service(ServeOptions())
     assert routes(network_app(service, Access("127.0.0.1", 0))) == listed(
         """/ /health /metrics /v1/models /v1/models/{name} /api/tags /api/ps /api/version
-        /props /server_info /model_info /v1/loads""",
+        /props /server_info /model_info /v1/loads /v1/responses/{id}""",
         """/v1/chat/completions /v1/completions /v1/responses /v1/embeddings
         /v1/messages /v1/messages/count_tokens /api/chat /api/generate /api/embed /api/show
         /api/embeddings /v1/rerank /v1/reranking /v2/rerank /infill
         /tokenize /detokenize /apply-template""",
+        "/v1/responses/{id}",
     )
     assert routes(socket_app(service)) == listed(
         "/fireside/ps",

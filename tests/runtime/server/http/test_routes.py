@@ -30,7 +30,7 @@ def test_the_sdks_work_with_either_base_url(server, end):
         ("/api/api/generate", "take '/api' off"),
         ("/v1/chat/completion", "did you mean /v1/chat/completions?"),
         ("/api/pull", "fireside pull"),
-        ("/v1/responses/resp_1/cancel", "no response is stored"),
+        ("/v1/responses/resp_1/cancel", "fetched or deleted by its id"),
         ("/v1/audio/speech", "neither transcribes nor speaks"),
         ("/v1/fine_tuning/jobs", "the routes are /v1/models, "),
         ("/v1/models", "use GET"),
