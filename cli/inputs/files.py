@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from fireside.cli.inputs.overlap import register_input
 from fireside.cli.terminal.output import note, warn
 from fireside.runtime.core.encoding import decode, encoding_of
 from fireside.runtime.core.errors import InvalidRequest
@@ -22,6 +23,7 @@ def read_text(path: Path | None, encoding: str | None = None) -> str:
 def read_bytes(path: Path | None, limit: int) -> bytes:
     """A file, or stdin for None. One that is longer than `limit` gives one byte more."""
     with reading(path or "stdin"), open(path or 0, "rb", closefd=bool(path)) as file:
+        register_input(file.fileno(), str(path or "stdin"))
         return file.read(limit + 1)
 
 

@@ -40,14 +40,24 @@ class Rows:
     """An open input. A fault of the whole file is raised here, before any row is worked on."""
 
     def __init__(
-        self, path: Path | None, dialect: Dialect, key: str, names: Collection[str]
+        self,
+        path: Path | None,
+        dialect: Dialect,
+        key: str,
+        names: Collection[str],
+        all_columns: bool = False,
     ) -> None:
-        """`path` is None or `-` for stdin. `key` names a plain line, and `names` are expected."""
+        """`path` is None or `-` for stdin. `key` names a plain line, and `names` are expected.
+
+        With `all_columns`, a pipe is read to its end first, so that `columns` has every row's keys.
+        """
         if path == Path("-"):
             path = None
         if path is None and os.isatty(0):
             raise InvalidRequest("there is no input", f"name a file, or pipe in one {key} a line")
         source = Source(path)
+        if all_columns:
+            source.keep()
         self.name = source.name
         # None is plain lines, any of which may be a JSON object.
         self.format = dialect.format or _format_of(source, dialect, names)
@@ -56,6 +66,11 @@ class Rows:
         self.total: int | None = None
         self.separator = ","
         self._rows = self._open(source, dialect, key, names)
+        if all_columns and len(self.columns) > MAX_KEYS:
+            raise InvalidRequest(
+                f"the rows of {self.name} have more than {MAX_KEYS:,} different keys",
+                "write the results as JSON Lines",
+            )
         # Whether it came from a program that needs a byte-order mark to recognise UTF-8.
         self.wants_mark = self.format == "xlsx" or source.has_mark or source.encoding != "utf-8"
 
@@ -88,7 +103,7 @@ class Rows:
         count = 0
         for row in surveyed:
             count += 1
-            if len(keys) < MAX_KEYS:
+            if len(keys) <= MAX_KEYS:
                 keys |= {folded(name): name for name in row.fields if folded(name) not in keys}
         if not count:
             raise InvalidRequest(f"{self.name} is empty", f"give one {key} a line")

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import BinaryIO, TextIO
 
 from fireside.cli.inputs.files import MAX_CHARACTERS, not_text, reading, tell_encoding
+from fireside.cli.inputs.overlap import register_input
 from fireside.runtime.core.encoding import MARKS, encoding_of
 
 SAMPLE_BYTES = 2**16
@@ -27,6 +28,7 @@ class Source:
         self.suffix = path.suffix.lower() if path else ""
         with reading(self.name):
             raw = io.FileIO(path or 0, closefd=bool(path))
+            register_input(raw.fileno(), self.name)
             buffered = io.BufferedReader(raw, SAMPLE_BYTES)
             self._file: BinaryIO = buffered
             # Where each reading starts. A pipe has no such place, and is read once.
