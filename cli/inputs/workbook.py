@@ -1,100 +1,116 @@
-"""The cells of one sheet of a workbook, as text."""
+"""Which sheet of a workbook holds the rows, and its cells."""
 
-import datetime
-import zipfile
+import io
+import re
 from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from itertools import islice
 
-from python_calamine import (
-    CalamineError,
-    CalamineSheet,
-    CalamineWorkbook,
-    PasswordError,
-    SheetTypeEnum,
-    SheetVisibleEnum,
-)
+from msgspec import Struct, json
 
+from fireside.cli.inputs.files import reading
 from fireside.cli.inputs.header import MAX_ABOVE, Cells, named_in
 from fireside.cli.inputs.row import folded
 from fireside.cli.inputs.source import Source
 from fireside.cli.terminal.output import note
 from fireside.runtime.core.errors import InvalidRequest
 from fireside.runtime.core.units import size
+from fireside.runtime.documents.capped import capped
+from fireside.runtime.documents.spreadsheet.grid import MAX_ROWS, SheetRow, Worksheet
+from fireside.runtime.documents.workbook import worksheets
 
-# A sheet is read whole. This is a million rows of some twenty columns.
-MAX_UNPACKED_BYTES = 10**9
+# A million rows of twenty columns make a file of about half this.
+MAX_FILE_BYTES = 250 * 10**6
+NOTES_NAME = re.compile(
+    r"read[ _-]?me|notes?|cover( page| sheet)?|title( page)?|about|info|instructions|help|contents"
+)
+
+
+class ChosenSheet(Struct):
+    name: str
+    # The other visible sheets that hold something.
+    others: list[str]
+    # A SheetRow on each line, which takes a fraction of the memory of the rows themselves.
+    json_lines: bytes
 
 
 def sheet_reader(
     source: Source, wanted: str | None, names: Collection[str]
 ) -> Callable[[], Iterator[Cells]]:
     """What reads the `wanted` sheet, or else the one that has the columns in `names`."""
-    try:
-        _check_size(source)
-        book = CalamineWorkbook.from_filelike(source.rewound())
-        if wanted is None:
-            return partial(_cells, _likeliest(book, names, source.name))
-        for name in book.sheet_names:
-            if folded(name) == folded(wanted):
-                return partial(_cells, book.get_sheet_by_name(name))
-    except PasswordError:
-        raise InvalidRequest(
-            f"{source.name} is locked with a password", "save a copy without one"
-        ) from None
-    except (CalamineError, zipfile.BadZipFile) as error:
-        raise InvalidRequest(
-            f"{source.name} cannot be read as a workbook: {error}",
-            "save it again as .xlsx or .csv, or say what it is with --format",
-        ) from None
-    raise InvalidRequest(
-        f"{source.name} has no sheet {wanted!r}", f"its sheets are {', '.join(book.sheet_names)}"
-    )
-
-
-def _check_size(source: Source) -> None:
-    if source.head.startswith(b"PK"):
-        with zipfile.ZipFile(source.rewound()) as archive:
-            unpacked = sum(member.file_size for member in archive.infolist())
-        if unpacked > MAX_UNPACKED_BYTES:
+    with reading(source.name):
+        file = source.rewound()
+        if file.seek(0, io.SEEK_END) > MAX_FILE_BYTES:
             raise InvalidRequest(
-                f"{source.name} unpacks to {size(unpacked)}, over {size(MAX_UNPACKED_BYTES)}",
+                f"{source.name} is over {size(MAX_FILE_BYTES)}, the limit for a workbook",
                 "save the sheet as CSV, which may have any size",
             )
+        data = source.rewound().read()
+    sheet = capped(_read_sheet, data, source.name, wanted, list(names))
+    if sheet.others:
+        others = ", ".join(sheet.others)
+        note(f"{source.name}: the sheet {sheet.name} is read; --sheet picks another ({others})")
+    return partial(_cells, sheet.json_lines)
 
 
-def _likeliest(book: CalamineWorkbook, names: Collection[str], file: str) -> CalamineSheet:
-    """The first sheet with one of `names`, or else the first that is more than a page of notes."""
-    ranks = {}
-    for about in book.sheets_metadata:
-        if about.visible == SheetVisibleEnum.Visible and about.typ == SheetTypeEnum.WorkSheet:
-            sheet = book.get_sheet_by_name(about.name)
-            if sheet.height:
-                has_names = bool(named_in(list(islice(_cells(sheet), MAX_ABOVE)), names))
-                ranks[about.name] = has_names, sheet.width > 1 or sheet.height > MAX_ABOVE
-    if not ranks:
-        raise InvalidRequest(f"{file} is empty", "give a header, and rows below it")
-    best = max(ranks, key=ranks.__getitem__)
-    if others := [name for name in ranks if name != best]:
-        note(f"{file}: the sheet {best} is read; --sheet picks another ({', '.join(others)})")
-    return sheet if sheet.name == best else book.get_sheet_by_name(best)
+def _cells(json_lines: bytes) -> Iterator[Cells]:
+    for row in map(json.Decoder(SheetRow).decode, io.BytesIO(json_lines)):
+        yield Cells(row.number, row.values, row.problem)
 
 
-def _cells(sheet: CalamineSheet) -> Iterator[Cells]:
-    # The library gives the empty rows above the cells, but not the empty columns to their left.
-    if sheet.start:
-        margin = [""] * sheet.start[1]
-        for line, row in enumerate(sheet.iter_rows(), 1):
-            yield Cells(line, [*margin, *map(_text, row)])
+def _read_sheet(data: bytes, file: str, wanted: str | None, names: list[str]) -> ChosenSheet:
+    """Runs in the capped child process."""
+    sheets = worksheets(data, file)
+    if wanted is None:
+        sheet, others = _plain_choice(sheets, names, file)
+    else:
+        sheet, others = _named(sheets, wanted, file), []
+    return ChosenSheet(sheet.name, others, json.Encoder().encode_lines(sheet.read(MAX_ROWS).rows()))
 
 
-def _text(value: object) -> str:
-    match value:
-        case bool():
-            return str(value).upper()
-        case float():
-            # Excel keeps fifteen digits, and the rest is the noise of binary fractions.
-            return str(int(value)) if value.is_integer() and abs(value) < 1e18 else f"{value:.15g}"
-        case datetime.datetime() if value.time() == datetime.time():
-            return str(value.date())
-    return str(value)
+def _named(sheets: list[Worksheet], wanted: str, file: str) -> Worksheet:
+    found = [sheet for sheet in sheets if sheet.name == wanted]
+    found += [sheet for sheet in sheets if folded(sheet.name) == folded(wanted)]
+    if not found:
+        listed = ", ".join(sheet.name for sheet in sheets)
+        raise InvalidRequest(f"{file} has no sheet {wanted!r}", f"its sheets are {listed}")
+    return found[0]
+
+
+def _plain_choice(
+    sheets: list[Worksheet], names: list[str], file: str
+) -> tuple[Worksheet, list[str]]:
+    """The one visible sheet that can be meant, and the names of the others with content."""
+    tops = {sheet: top for sheet in sheets if not sheet.is_hidden and (top := _top(sheet))}
+    if not tops:
+        hidden = ", ".join(sheet.name for sheet in sheets if sheet.is_hidden)
+        hint = f"name a hidden sheet with --sheet: {hidden}" if hidden else ""
+        raise InvalidRequest(f"{file} is empty", hint or "give a header, and rows below it")
+    ranks = {
+        sheet: (_count_named(top, names), not _is_notes(sheet, top)) for sheet, top in tops.items()
+    }
+    best = max(ranks.values())
+    chosen, *rivals = [sheet for sheet, rank in ranks.items() if rank == best]
+    if rivals:
+        listed = ", ".join(sheet.name for sheet in (chosen, *rivals))
+        raise InvalidRequest(
+            f"{file} has rows on more than one sheet: {listed}", "say which with --sheet NAME"
+        )
+    return chosen, [sheet.name for sheet in tops if sheet is not chosen]
+
+
+def _top(sheet: Worksheet) -> list[Cells]:
+    """The rows among which a header may be."""
+    rows = islice(sheet.read(MAX_ABOVE + 1).rows(), MAX_ABOVE + 1)
+    return [Cells(row.number, row.values) for row in rows]
+
+
+def _count_named(top: list[Cells], names: list[str]) -> int:
+    header = named_in(top, names)
+    return len({*map(folded, header.values)} & {*map(folded, names)}) if header else 0
+
+
+def _is_notes(sheet: Worksheet, top: list[Cells]) -> bool:
+    """Whether it is one cell, or a few lines of text under a name that says so."""
+    is_text = len(top) <= MAX_ABOVE and all(sum(map(bool, row.values)) == 1 for row in top)
+    return is_text and (len(top) == 1 or bool(NOTES_NAME.fullmatch(folded(sheet.name))))

@@ -1,0 +1,239 @@
+"""The sheets of an xlsx or xlsm file, transitional or strict.
+
+The XML is read here because no library streams a cell's format, formula and merge together.
+"""
+
+import datetime
+import posixpath
+import re
+from collections.abc import Iterator
+from functools import cache, partial
+from urllib.parse import unquote
+from xml.etree.ElementTree import Element, iterparse, parse
+from zipfile import ZipFile
+
+from fireside.runtime.core.errors import InvalidRequest
+from fireside.runtime.documents.spreadsheet.date_format import EPOCH_1900, EPOCH_1904
+from fireside.runtime.documents.spreadsheet.format_code import BUILT_IN
+from fireside.runtime.documents.spreadsheet.grid import (
+    GRAPHIC,
+    UNCALCULATED,
+    Area,
+    Grid,
+    Worksheet,
+    not_a_workbook,
+)
+from fireside.runtime.documents.spreadsheet.number_format import NumberFormat
+
+# How a string holds the UTF-16 units that XML cannot.
+ESCAPES = re.compile(r"(?:_x[0-9A-Fa-f]{4}_)+")
+DIGITS = "0123456789"
+TRUE = ("1", "true")
+NOT_TEXT = ("holds an image or linked data", "replace it with text, or delete its column")
+
+
+def xlsx_sheets(archive: ZipFile, name: str) -> list[Worksheet]:
+    package = Package(archive)
+    path = next(package.related("", "officeDocument"), "xl/workbook.xml")
+    if path.endswith("workbook.bin"):
+        raise InvalidRequest(f"{name} is a binary workbook (.xlsb)", "save it as .xlsx")
+    if not package.holds(path) or _local((book := package.xml(path)).tag) != "workbook":
+        raise not_a_workbook(name)
+    reader = SheetReader(package, path, book)
+    targets = package.relationships(path)
+    sheets = []
+    for sheet in book.iterfind("{*}sheets/{*}sheet"):
+        link = next((value for key, value in sheet.items() if key.endswith("}id")), "")
+        # A sheet of macros has no part.
+        if link:
+            read = partial(reader.read, targets[link][1])
+            is_hidden = sheet.get("state", "visible") != "visible"
+            sheets.append(Worksheet(_unescaped(sheet.attrib["name"]), is_hidden, read))
+    return sheets
+
+
+class Package:
+    """The parts of an Office file, which find each other through relationships."""
+
+    def __init__(self, archive: ZipFile) -> None:
+        self._archive = archive
+        self._members = {_normal(member): member for member in archive.namelist()}
+
+    def holds(self, path: str) -> bool:
+        return _normal(path) in self._members
+
+    def xml(self, path: str) -> Element:
+        with self._archive.open(self._members[_normal(path)]) as file:
+            return parse(file).getroot()
+
+    def stream(self, path: str) -> Iterator[Element]:
+        """Each element as it ends."""
+        with self._archive.open(self._members[_normal(path)]) as file:
+            for _, element in iterparse(file):
+                yield element
+
+    def relationships(self, path: str) -> dict[str, tuple[str, str]]:
+        """The kind and path of each part that this one refers to, by id."""
+        folder, file = posixpath.split(path)
+        listing = posixpath.join(folder, "_rels", f"{file}.rels")
+        return {
+            link.attrib["Id"]: (
+                posixpath.basename(link.attrib["Type"]),
+                posixpath.join(folder, link.attrib["Target"].replace("\\", "/")),
+            )
+            for link in (self.xml(listing) if self.holds(listing) else ())
+        }
+
+    def related(self, path: str, kind: str) -> Iterator[str]:
+        links = self.relationships(path).values()
+        return (target for each, target in links if each == kind and self.holds(target))
+
+
+class SheetReader:
+    """Reads sheets with what they share: strings, formats and the epoch."""
+
+    def __init__(self, package: Package, path: str, book: Element) -> None:
+        self._package = package
+        self._is_1904 = _is_set(book, "workbookPr", "date1904")
+        # Libraries that cannot calculate store 0 for each formula, and ask for this.
+        self._awaits_calculation = _is_set(book, "calcPr", "fullCalcOnLoad")
+        self._strings = []
+        for part in package.related(path, "sharedStrings"):
+            for element in package.stream(part):
+                if _local(element.tag) == "si":
+                    self._strings.append(_rich_text(element))
+                    element.clear()
+        self._general = NumberFormat("General", self._is_1904)
+        self._formats: dict[str, NumberFormat] = {}
+        compiled = cache(partial(NumberFormat, is_1904=self._is_1904))
+        for styles in map(package.xml, package.related(path, "styles")):
+            codes = BUILT_IN | {
+                int(each.attrib["numFmtId"]): _unescaped(each.get("formatCode", ""))
+                for each in styles.iterfind("{*}numFmts/{*}numFmt")
+            }
+            for index, style in enumerate(styles.iterfind("{*}cellXfs/{*}xf")):
+                self._formats[str(index)] = compiled(codes.get(int(style.get("numFmtId", 0)), ""))
+
+    def read(self, path: str, max_rows: int) -> Grid:
+        grid, row = Grid(), 0
+        for element in self._package.stream(path):
+            name = _local(element.tag)
+            if name == "row":
+                row = int(element.get("r") or row + 1)
+                self._put_cells(grid, row, element)
+                element.clear()
+                if grid.height >= max_rows:
+                    return grid
+            elif name == "mergeCell":
+                first, _, last = element.attrib["ref"].partition(":")
+                grid.merged.append(Area(*_position(first), *_position(last or first)))
+        grid.extras += self._extras(path)
+        return grid
+
+    def _put_cells(self, grid: Grid, row: int, cells: Element) -> None:
+        namespace = cells.tag.removesuffix("row")
+        column = -1
+        for cell in cells.findall(f"{namespace}c"):
+            reference = cell.get("r")
+            row, column = _position(reference) if reference else (row, column + 1)
+            kind, value = cell.get("t", "n"), cell.findtext(f"{namespace}v")
+            formula = cell.findtext(f"{namespace}f")
+            if formula is not None and self._is_uncalculated(kind, value):
+                grid.put_unreadable(row, column, f"={formula}", UNCALCULATED)
+            elif kind == "e" and cell.get("vm"):
+                grid.put_unreadable(row, column, value or "#VALUE!", NOT_TEXT)
+            elif kind == "inlineStr" and (inline := cell.find(f"{namespace}is")) is not None:
+                grid.put(row, column, self._shown(cell, "str", _rich_text(inline)))
+            elif value and not value.isspace():
+                grid.put(row, column, self._shown(cell, kind, _unescaped(value)))
+
+    def _is_uncalculated(self, kind: str, value: str | None) -> bool:
+        if kind in ("str", "inlineStr"):
+            return value is None and kind == "str"
+        return not value or (self._awaits_calculation and kind == "n" and value == "0")
+
+    def _shown(self, cell: Element, kind: str, value: str) -> str:
+        style = self._formats.get(cell.get("s") or "0", self._general)
+        match kind:
+            case "n":
+                return style.number(int(value) if value.lstrip("-").isdigit() else float(value))
+            case "s":
+                return style.text(self._strings[int(value)])
+            case "b":
+                return "TRUE" if value in TRUE else "FALSE"
+            case "d":
+                return value if style.is_general else self._iso_date(style, value)
+            case "e":
+                return value
+        return style.text(value)
+
+    def _iso_date(self, style: NumberFormat, value: str) -> str:
+        epoch = EPOCH_1904 if self._is_1904 else EPOCH_1900
+        is_time = value[2:3] == ":"
+        try:
+            moment = datetime.datetime.fromisoformat(
+                f"{epoch.date()}T{value}" if is_time else value
+            )
+        except ValueError:
+            return value
+        return style.number((moment.replace(tzinfo=None) - epoch) / datetime.timedelta(days=1))
+
+    def _extras(self, path: str) -> Iterator[str]:
+        package = self._package
+        for comments in map(package.xml, package.related(path, "comments")):
+            for comment in comments.iterfind("{*}commentList/{*}comment"):
+                text = "".join(map(_rich_text, comment.iterfind("{*}text")))
+                yield f"[Comment on {comment.get('ref')}: {text}]"
+        for drawing in map(package.xml, package.related(path, "drawing")):
+            for element in drawing.iter():
+                name = _local(element.tag)
+                if name == "txBody":
+                    lines = (
+                        "".join(run.text or "" for run in paragraph.iterfind(".//{*}t"))
+                        for paragraph in element.iterfind("{*}p")
+                    )
+                    if text := "\n".join(lines).strip():
+                        yield f"[Text box: {text}]"
+                elif name in ("pic", "chart"):
+                    yield GRAPHIC
+
+
+@cache
+def _local(tag: str) -> str:
+    return tag.rpartition("}")[2]
+
+
+def _normal(path: str) -> str:
+    return posixpath.normpath(unquote(path).replace("\\", "/")).lstrip("/").lower()
+
+
+def _is_set(book: Element, tag: str, attribute: str) -> bool:
+    return any(each.get(attribute) in TRUE for each in book.iterfind(f"{{*}}{tag}"))
+
+
+def _position(reference: str) -> tuple[int, int]:
+    """The row and column of a cell such as `B7`."""
+    letters = reference.rstrip(DIGITS)
+    return int(reference[len(letters) :]), _column(letters)
+
+
+@cache
+def _column(letters: str) -> int:
+    number = 0
+    for letter in letters.replace("$", "").upper():
+        number = number * 26 + ord(letter) - ord("A") + 1
+    return number - 1
+
+
+def _rich_text(string: Element) -> str:
+    """A string's runs, without the phonetic guides that Japanese text has beside them."""
+    parts = (part for run in string if _local(run.tag) != "rPh" for part in run.iter())
+    return "".join(_unescaped(part.text or "") for part in parts if _local(part.tag) == "t")
+
+
+def _unescaped(text: str) -> str:
+    return ESCAPES.sub(_decoded, text) if "_x" in text else text
+
+
+def _decoded(escapes: re.Match[str]) -> str:
+    return bytes.fromhex(re.sub("[_x]", "", escapes[0])).decode("utf-16-be", "replace")

@@ -1,0 +1,66 @@
+"""A workbook's sheets, and their text. All of this runs in the capped child process."""
+
+import csv
+import io
+import zipfile
+
+from fireside.runtime.core.errors import InvalidRequest
+from fireside.runtime.documents.spreadsheet.grid import (
+    GRAPHIC,
+    MAX_ROWS,
+    SheetRow,
+    Worksheet,
+    not_a_workbook,
+)
+
+ZIP_START, OLE_START = b"PK\x03\x04", b"\xd0\xcf\x11\xe0"
+
+
+def worksheets(data: bytes, name: str) -> list[Worksheet]:
+    """The sheets of an xlsx, xlsm, xls or ods file, whatever its name says that it is."""
+    if data.startswith(OLE_START):
+        from fireside.runtime.documents.spreadsheet.xls import xls_sheets
+
+        return xls_sheets(data, name)
+    if not data.startswith(ZIP_START):
+        raise not_a_workbook(name)
+    archive = zipfile.ZipFile(io.BytesIO(data))
+    if {"mimetype", "META-INF/manifest.xml"} <= set(archive.namelist()):
+        from fireside.runtime.documents.spreadsheet.ods import ods_sheets
+
+        return ods_sheets(archive, name)
+    from fireside.runtime.documents.spreadsheet.xlsx import xlsx_sheets
+
+    return xlsx_sheets(archive, name)
+
+
+def workbook_text(data: bytes, name: str) -> str:
+    """Each visible sheet under its name, as CSV."""
+    parts, has_text = [], False
+    for sheet in worksheets(data, name):
+        if sheet.is_hidden:
+            parts.append(f"[The sheet {sheet.name} is hidden, and not shown]")
+            continue
+        grid = sheet.read(MAX_ROWS)
+        rows = list(grid.rows())
+        if problem := next((row.problem for row in rows if row.problem), ""):
+            cause, _, hint = problem.partition("; ")
+            raise InvalidRequest(f"in the sheet {sheet.name} of {name}, {cause}", hint)
+        if rows or grid.extras:
+            parts.append("\n".join(filter(None, [f"## {sheet.name}", _csv(rows), *grid.extras])))
+        has_text = has_text or bool(rows) or any(extra != GRAPHIC for extra in grid.extras)
+    if not has_text:
+        raise InvalidRequest(f"{name} has no text on a visible sheet", "attach another file")
+    return "\n\n".join(parts)
+
+
+def _csv(rows: list[SheetRow]) -> str:
+    """The rows without the columns that are empty, and with one blank line for any gap."""
+    used = sorted({column for row in rows for column, text in enumerate(row.values) if text})
+    file = io.StringIO()
+    writer = csv.writer(file, lineterminator="\n")
+    for at, row in enumerate(rows):
+        if at and row.number > rows[at - 1].number + 1:
+            writer.writerow([])
+        writer.writerow(row.values[column] if column < len(row.values) else "" for column in used)
+    return file.getvalue().removesuffix("\n")
