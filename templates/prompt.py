@@ -80,7 +80,5 @@ class Prompt(Struct, frozen=True):
     thought: Thought | None = None
     # What binds the reply: the answer's grammar, that of the calls, or both in one.
     grammar: Grammar | None = None
-    # The keywords of schemas' rules that the grammar does not enforce.
-    unenforced: list[str] = []
     # Tokens that end the reply, beside those that the vocabulary names.
     ends: list[int] = []

@@ -59,6 +59,8 @@ class ChatRequest(Struct, omit_defaults=True):
     think_budget: Length | None = None
     think_seconds: Seconds | None = None
     stop: list[str] = []
+    # Tokens that end the reply, beside the model's own.
+    stop_tokens: list[Token] = []
     grammar: Grammar | None = None
     logit_bias: dict[Token, Bias] = {}
     # How many alternatives each `Logprob` event carries; None sends no such events.

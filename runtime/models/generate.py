@@ -27,6 +27,7 @@ from fireside.runtime.ipc.jobs import (
 from fireside.runtime.ipc.messages import EndThought, TaskReport
 from fireside.runtime.models.backlog import Backlog, Backlogs
 from fireside.runtime.models.client import Channel, Notify, ignore, task_ids
+from fireside.runtime.models.conformance import Schemas
 from fireside.runtime.models.registry import Registry
 from fireside.runtime.models.render import Rendering, render
 from fireside.runtime.models.resolve import Resolved
@@ -34,6 +35,7 @@ from fireside.runtime.models.served import ServedModel
 from fireside.templates.conversation import Conversation
 from fireside.templates.events import Done, Event, Finish, Notice, Progress, ThinkingCut, Usage
 from fireside.templates.prompt import Picture
+from fireside.templates.reply import fold
 
 # Requests that may wait for one model, beyond those that it runs at once.
 MAX_QUEUED = 256
@@ -46,6 +48,7 @@ class Prepared(NamedTuple):
     text: str
     tokens: list[int]
     ctx: int
+    warnings: list[str]
 
 
 class Generation:
@@ -83,14 +86,23 @@ class Generation:
             for event in events:
                 yield event
 
-    async def follow(self, channel: Channel) -> None:
+    async def follow(self, channel: Channel, schemas: Schemas | None) -> None:
         """Parse reports as they come, so that a stop string ends the job even if nobody reads."""
+        to_check: list[Event] = []
         try:
             while not self._backlog.error:
                 events = self._events(*await channel.get())
+                if schemas:
+                    to_check += events
+                if not events or not isinstance(done := events[-1], Done):
+                    self._backlog.add(events)
+                    continue
+                channel.cancel()
+                if schemas and done.finish != "length":
+                    violation = await schemas.violation(fold(to_check).message)
+                    events[-1] = structs.replace(done, schema_violation=violation)
                 self._backlog.add(events)
-                if events and isinstance(events[-1], Done):
-                    return
+                return
         except Exception as error:
             self._backlog.fail(error)
         finally:
@@ -156,21 +168,21 @@ async def generate(
     with contextlib.ExitStack() as running:
         # Once the jobs are sent, they alone keep the model busy, and only until they finish.
         async with registry.hold(resolved, notify) as model:
-            generations = [
-                await _start(model, resolved, request, caller, registry.backlogs, running, notify)
-                for request in requests
-            ]
+            start = partial(_start, model, resolved, caller, registry.backlogs, running, notify)
+            check_lock = asyncio.Lock()
+            generations = [await start(request, check_lock) for request in requests]
         yield generations
 
 
 async def _start(
     model: ServedModel,
     resolved: Resolved,
-    request: ChatRequest,
     caller: Caller,
     backlogs: Backlogs,
     running: contextlib.ExitStack,
     notify: Notify,
+    request: ChatRequest,
+    check_lock: asyncio.Lock,
 ) -> Generation:
     request = resolved.preset.limit(request)
     rendering = await render(model, resolved, request)
@@ -190,7 +202,7 @@ async def _start(
         sampling=merged(asked, model.sampling),
         max_tokens=request.max_tokens,
         ctx=model.limit(resolved.ctx),
-        ends=prompt.ends,
+        ends=[*prompt.ends, *request.stop_tokens],
         thought=prompt.thought,
         think_budget=request.think_budget,
         think_seconds=request.think_seconds,
@@ -218,7 +230,8 @@ async def _start(
     end_thought = partial(model.engine.send, EndThought(job.id))
     status = model.status(resolved.ctx)
     generation = Generation(status, rendering, accepted, backlog, end_thought, warnings)
-    running.callback(asyncio.create_task(generation.follow(channel)).cancel)
+    schemas = Schemas.of(request, prompt, check_lock)
+    running.callback(asyncio.create_task(generation.follow(channel, schemas)).cancel)
     return generation
 
 
@@ -228,10 +241,11 @@ async def prepare(registry: Registry, resolved: Resolved, request: ChatRequest) 
     async with registry.hold(resolved) as model:
         ctx = model.status(resolved.ctx).ctx
         if isinstance(request.input, list):
-            return Prepared(await model.detokenize(request.input), request.input, ctx)
-        prompt = (await render(model, resolved, resolved.preset.limit(request))).prompt
+            return Prepared(await model.detokenize(request.input), request.input, ctx, [])
+        rendering = await render(model, resolved, resolved.preset.limit(request))
+        prompt, warnings = rendering.prompt, [*request.warnings, *rendering.warnings]
         text = "".join("[image]" if isinstance(p, Picture) else p.text for p in prompt.parts)
-        return Prepared(text, await model.tokenize(prompt.parts, True), ctx)
+        return Prepared(text, await model.tokenize(prompt.parts, True), ctx, warnings)
 
 
 def _check_messages(request: ChatRequest) -> None:

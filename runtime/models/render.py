@@ -1,5 +1,6 @@
 """From a request to its prompt and its reply's parser, as a model and a preset shape them."""
 
+from itertools import takewhile
 from typing import NamedTuple
 
 from msgspec import structs
@@ -30,30 +31,28 @@ class Rendering(NamedTuple):
 
 async def render(model: ServedModel, resolved: Resolved, request: ChatRequest) -> Rendering:
     if isinstance(conversation := request.input, Conversation):
-        rendering = await model.on_thread(lambda: _chat(model, resolved, request, conversation))
-    else:
-        rendering = await _completion(model, request)
-    if rules := ", ".join(rendering.prompt.unenforced):
-        rendering.warnings.append(f"these rules of the schema are not enforced: {rules}")
-    return rendering
+        return await model.on_thread(lambda: _chat(model, resolved, request, conversation))
+    return await _completion(model, request)
 
 
 async def _completion(model: ServedModel, request: ChatRequest) -> Rendering:
     text = [Rendered(request.input)] if isinstance(request.input, str) else []
-    grammar, left_out = request.grammar, set[str]()
+    grammar = None
     if given := request.grammar:
-        grammar, left_out = await model.on_thread(lambda: loosened(given))
+        grammar = await model.on_thread(lambda: loosened(given))
     parser = ReplyParser.plain(request.stop)
     if request.infill:
         parser = InfillParser(request.infill, request.stop)
-    return Rendering(Prompt([*text], None, grammar, sorted(left_out)), parser, [])
+    return Rendering(Prompt([*text], None, grammar), parser, [])
 
 
 def _chat(
     model: ServedModel, resolved: Resolved, request: ChatRequest, conversation: Conversation
 ) -> Rendering:
-    name, warnings = model.stored.name, []
-    conversation = _with_preset(conversation, resolved.preset)
+    name, modelfile, warnings = model.stored.name, resolved.stored.modelfile, []
+    conversation = _with_examples(_with_preset(conversation, resolved.preset), modelfile.messages)
+    if unused := ", ".join(modelfile.unused):
+        warnings.append(f"{name} runs without these parameters of its Modelfile: {unused}")
     if not model.vision and (blind := _without_images(conversation)):
         conversation = blind
         warnings.append(f"{name} cannot see images, so a note stands in for each")
@@ -88,17 +87,21 @@ def _with_preset(conversation: Conversation, preset: Preset) -> Conversation:
     return preset.think_in(structs.replace(conversation, messages=messages))
 
 
+def _with_examples(conversation: Conversation, examples: list[Message]) -> Conversation:
+    """A Modelfile's messages come between the system prompt and the rest."""
+    system = list(takewhile(lambda message: message.role == "system", conversation.messages))
+    rest = conversation.messages[len(system) :]
+    return structs.replace(conversation, messages=[*system, *examples, *rest])
+
+
 def _without_images(conversation: Conversation) -> Conversation | None:
     """The conversation with a note in place of each image, or None if it is to stay as it is.
 
-    A plain question about an image is left for the engine to refuse. Other images come from the
-    history or from an agent's tools, and a refusal would meet every later request too.
+    An image in the current message is left for the engine to refuse.
     """
     messages = conversation.messages
     pictured = [n for n, m in enumerate(messages) if any(isinstance(p, Image) for p in m.content)]
-    roles = [message.role for message in messages[-2:]]
-    asked = roles[-1] == "user" and "tool" not in roles and not conversation.tools
-    if not pictured or (asked and pictured[-1] == len(messages) - 1):
+    if not pictured or conversation.is_current(pictured[-1]):
         return None
     messages = messages[:]
     for n in pictured:

@@ -28,27 +28,26 @@ _INTO_BRANCH = re.compile(r'"\$ref": "#[^"]*/(one|any)Of/')
 _EMPTY = {"uniqueItems": False, "propertyNames": {"type": "string"}}
 
 
-def loosened(grammar: Grammar) -> tuple[Grammar, set[str]]:
+def loosened(grammar: Grammar) -> Grammar:
     """`enforceable`, for the grammar of an answer."""
     if grammar.kind != "schema" or grammar.strict or len(grammar.source) > MAX_GRAMMAR:
-        return grammar, set()
+        return grammar
     try:
         given = msgspec.json.decode(grammar.source, type=Json)
         with limited():
-            schema, left_out = enforceable(given, forgiving=False)
+            schema = enforceable(given, forgiving=False)
     except (msgspec.DecodeError, RecursionError, OverLimitError):
         # The engine tells what is wrong with it.
-        return grammar, set()
-    return replace(grammar, source=msgspec.json.encode(schema).decode()), left_out
+        return grammar
+    return replace(grammar, source=msgspec.json.encode(schema).decode())
 
 
-def enforceable(schema: Json, forgiving: bool) -> tuple[Json, set[str]]:
-    """The schema without those rules, and their keywords.
+def enforceable(schema: Json, forgiving: bool) -> Json:
+    """The schema without those rules. The finished reply is checked against them instead.
 
     A malformed rule stays, for the engine to report, unless `forgiving`. Tools are forgiven, since
     their schemas are seldom the user's to correct.
     """
-    left_out: set[str] = set()
     # Branches are about to be renamed or dropped, so nothing may go on pointing into them.
     if _INTO_BRANCH.search(json.dumps(schema)):
         schema = detached(schema, schema)
@@ -60,20 +59,16 @@ def enforceable(schema: Json, forgiving: bool) -> tuple[Json, set[str]]:
         if isinstance(node.get("anyOf"), list):
             node["anyOf"] = [branch for branch in node["anyOf"] if branch != {"not": {}}]
         if "oneOf" in node and "anyOf" not in node:
-            exclusive = json.dumps(detached({"oneOf": node["oneOf"]}, schema))
-            if len(exclusive) > LONGEST_TRIAL or "oneOf" in _problem(exclusive):
-                left_out.add("oneOf")
             node["anyOf"] = node.pop("oneOf")
         dropped = _unenforceable(node, forgiving)
         if forgiving and "$ref" in node and target_of(node["$ref"], schema) is None:
             dropped.add("$ref")
-        left_out.update(dropped)
         if "patternProperties" in dropped:
             # It would now forbid the very keys that the patterns allowed.
             dropped.add("additionalProperties")
         return each_subschema({k: v for k, v in node.items() if k not in dropped}, loosen)
 
-    return loosen(schema), left_out
+    return loosen(schema)
 
 
 def _unenforceable(node: Json, forgiving: bool) -> set[str]:

@@ -129,14 +129,9 @@ class ChatTemplate:
             )
         if begun:
             text += held.hide(begun.text)
-        unenforced: set[str] = set()
-        grammar = self._grammar(conversation, answer, unenforced)
-        return Prompt(held.restore(text), thought, grammar, sorted(unenforced), self._ends)
+        return Prompt(held.restore(text), thought, self._grammar(conversation, answer), self._ends)
 
-    def _grammar(
-        self, conversation: Conversation, answer: Grammar | None, unenforced: set[str]
-    ) -> Grammar | None:
-        """Adds to `unenforced` the keywords of the rules that it leaves out."""
+    def _grammar(self, conversation: Conversation, answer: Grammar | None) -> Grammar | None:
         tools, name = _offered(conversation), conversation.tool_name
         if name is not None:
             tools = [tool for tool in tools if tool.name == name]
@@ -148,7 +143,7 @@ class ChatTemplate:
         if required and not tools:
             raise TemplateError("tool_choice requires a call, but no tools are given", "add tools")
         if answer and not required:
-            answer = _answer_grammar(answer, _begun(conversation), unenforced)
+            answer = _answer_grammar(answer, _begun(conversation))
             # Once the answer has begun, it is too late for a call.
             if not tools or (answer.begun and answer.kind == "schema"):
                 return answer
@@ -158,7 +153,7 @@ class ChatTemplate:
         # A model that was never taught to end its calls would be bound to make more for ever.
         parallel = conversation.parallel_calls and name is None and self.native_tools
         if required:
-            return grammar.required([_bound(tool, unenforced) for tool in tools], parallel)
+            return grammar.required([_bound(tool) for tool in tools], parallel)
         if answer:
             either = grammar.or_schema(tools, parallel, _schema(answer))
             return replace(either, greedy=answer.greedy)
@@ -172,21 +167,18 @@ def _texts(values: Any) -> list[str]:
     return [values] if isinstance(values, str) else []
 
 
-def _bound(tool: Tool, unenforced: set[str]) -> Tool:
+def _bound(tool: Tool) -> Tool:
     """The tool with the schema that its arguments are held to."""
     if tool.strict:
         return tool
-    parameters, left_out = enforceable(tool.parameters, forgiving=True)
-    unenforced |= left_out
-    return replace(tool, parameters=parameters)
+    return replace(tool, parameters=enforceable(tool.parameters, forgiving=True))
 
 
-def _answer_grammar(answer: Grammar, begun: Message | None, unenforced: set[str]) -> Grammar:
+def _answer_grammar(answer: Grammar, begun: Message | None) -> Grammar:
     prefill = begun.text if begun else ""
     if answer.kind != "schema":
         return replace(answer, begun=prefill)
-    answer, left_out = loosened(answer)
-    unenforced |= left_out
+    answer = loosened(answer)
     if not prefill:
         return answer
     schema, prefill = continued(_schema(answer), prefill)

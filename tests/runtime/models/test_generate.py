@@ -151,16 +151,22 @@ def test_a_note_stands_in_for_an_image_unless_the_question_is_about_it(session, 
         Conversation([shown, Message("assistant", ["Red"]), question]),
         Conversation([question, calling, Message("tool", [Image(b"png")], call_id="1")]),
         # Chat Completions has no images in results, so agents send them as the user's.
-        Conversation([shown], [Tool("screenshot")]),
         Conversation([question, calling, Message("tool", ["Done"], call_id="1"), shown]),
     ]:
         session.notices.clear()
         asked = ChatRequest(Target(str(model)), conversation, Sampling(temperature=0))
-        assert session.run(session.reply(asked)).message.text == "Unseen"
+        reply = session.run(session.reply(asked))
+        assert (reply.message.text, reply.done.warnings) == ("Unseen", (session.notices[-1],))
         assert "cannot see images" in session.notices[-1]
     assert "cannot see images" in caplog.text
-    with pytest.raises(InvalidRequest, match="cannot see images"):
-        session.ask(model, messages=[shown, Message("assistant", ["Red"]), shown])
+    for conversation in [
+        Conversation([shown, Message("assistant", ["Red"]), shown]),
+        Conversation([shown], [Tool("screenshot")]),
+        Conversation([shown, question]),
+        Conversation([shown, Message("assistant", ["It is"])]),
+    ]:
+        with pytest.raises(InvalidRequest, match="cannot see images"):
+            session.run(session.reply(ChatRequest(Target(str(model)), conversation)))
 
 
 @pytest.mark.parametrize(

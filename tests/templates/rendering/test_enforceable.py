@@ -29,33 +29,32 @@ def prompt_for(schema, strict=False):
 
 
 @pytest.mark.parametrize(
-    ("given", "kept", "unenforced"),
+    ("given", "kept"),
     [
-        (TEXT | {"pattern": "^a+$"}, TEXT | {"pattern": "^a+$"}, []),
-        (TEXT | {"pattern": r"^(?!\.)[a-z.]+$"}, TEXT, ["pattern"]),
-        (TEXT | {"pattern": r"^(a)\1$"}, TEXT, ["pattern"]),
-        ({"type": "string", "format": "date"}, {"type": "string", "format": "date"}, []),
-        (TEXT | {"format": "path"}, TEXT, ["format"]),
-        (MANY | {"format": "uuid4"}, MANY, ["format"]),
-        (TEXT | {"not": {"const": "a"}}, TEXT, ["not"]),
-        (LIST | {"uniqueItems": True}, LIST, ["uniqueItems"]),
-        (LIST | {"uniqueItems": False}, LIST, []),
-        (LIST | {"items": TEXT | {"format": "path"}}, LIST, ["format"]),
-        ({"type": "object", "propertyNames": TEXT}, {"type": "object"}, ["propertyNames"]),
-        ({"type": "object", "propertyNames": {"type": "string"}}, {"type": "object"}, []),
-        ({"oneOf": NUMBERS}, {"anyOf": NUMBERS}, ["oneOf"]),
-        ({"oneOf": APART}, {"anyOf": APART}, []),
-        ({"anyOf": [{"not": {}}, TEXT]}, {"anyOf": [TEXT]}, []),
+        (TEXT | {"pattern": "^a+$"}, TEXT | {"pattern": "^a+$"}),
+        (TEXT | {"pattern": r"^(?!\.)[a-z.]+$"}, TEXT),
+        (TEXT | {"pattern": r"^(a)\1$"}, TEXT),
+        ({"type": "string", "format": "date"}, {"type": "string", "format": "date"}),
+        (TEXT | {"format": "path"}, TEXT),
+        (MANY | {"format": "uuid4"}, MANY),
+        (TEXT | {"not": {"const": "a"}}, TEXT),
+        (LIST | {"uniqueItems": True}, LIST),
+        (LIST | {"uniqueItems": False}, LIST),
+        (LIST | {"items": TEXT | {"format": "path"}}, LIST),
+        ({"type": "object", "propertyNames": TEXT}, {"type": "object"}),
+        ({"type": "object", "propertyNames": {"type": "string"}}, {"type": "object"}),
+        ({"oneOf": NUMBERS}, {"anyOf": NUMBERS}),
+        ({"oneOf": APART}, {"anyOf": APART}),
+        ({"anyOf": [{"not": {}}, TEXT]}, {"anyOf": [TEXT]}),
         (
             {"patternProperties": {"^(?!x)": TEXT}, "additionalProperties": False},
             {},
-            ["patternProperties"],
         ),
     ],
 )
-def test_only_what_cannot_be_enforced_is_left_out(given, kept, unenforced):
+def test_only_what_cannot_be_enforced_is_left_out(given, kept):
     prompt = prompt_for(within(given))
-    assert (json.loads(prompt.grammar.source), prompt.unenforced) == (within(kept), unenforced)
+    assert json.loads(prompt.grammar.source) == within(kept)
     assert not LLMatcher.validate_grammar(LLMatcher.grammar_from_json_schema(prompt.grammar.source))
     assert json.loads(prompt_for(within(given), strict=True).grammar.source) == within(given)
 
@@ -64,7 +63,8 @@ def test_only_what_cannot_be_enforced_is_left_out(given, kept, unenforced):
 def test_a_mistake_stays_in_a_format_to_be_reported_and_is_forgiven_in_a_tool(wrong):
     assert json.loads(prompt_for(within(wrong)).grammar.source) == within(wrong)
     tools = [Tool("f", "", within(wrong))]
-    assert template(QWEN).render(ask(tools=tools, tool_choice="required")).unenforced == [*wrong]
+    grammar = template(QWEN).render(ask(tools=tools, tool_choice="required")).grammar
+    assert json.dumps(wrong)[1:-1] not in grammar.source
 
 
 def test_a_reference_into_a_branch_still_finds_it():

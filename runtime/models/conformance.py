@@ -1,0 +1,76 @@
+"""Check a finished reply against the whole of its schemas, of which a grammar enforces only a part.
+
+A schema can make the check take any time at all, so it runs in a child process, under a cap.
+"""
+
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+from msgspec import json
+
+from fireside.runtime.core.errors import FiresideError
+from fireside.runtime.core.requests import ChatRequest
+from fireside.runtime.documents.capped import CappedProcess
+from fireside.templates.conversation import Conversation, Message, Tool
+from fireside.templates.prompt import Prompt
+
+MAX_SECONDS = 10
+# A process is added only while all the others are busy, so a slow check holds up no other.
+MAX_PROCESSES, MAX_IDLE_PROCESSES = 8, 2
+
+_threads = ThreadPoolExecutor(MAX_PROCESSES)
+_idle: list[CappedProcess] = []
+
+
+class Schemas(NamedTuple):
+    """Those that a reply must fit."""
+
+    answer: str | None
+    # The start of the answer, where the client has written it.
+    begun: str
+    tools: dict[str, Tool]
+    # Shared by a request's choices, which so take one process between them.
+    lock: asyncio.Lock
+
+    @classmethod
+    def of(cls, request: ChatRequest, prompt: Prompt, lock: asyncio.Lock) -> "Schemas | None":
+        grammar, tools = request.grammar, {}
+        answer = grammar.source if grammar and grammar.kind == "schema" else None
+        if isinstance(conversation := request.input, Conversation):
+            required = conversation.tool_choice == "required"
+            tools = {tool.name: tool for tool in conversation.tools if tool.strict or required}
+        begun = prompt.grammar.begun if prompt.grammar else ""
+        return cls(answer, begun, tools, lock) if answer or tools else None
+
+    async def violation(self, reply: Message) -> str | None:
+        if self.answer and not reply.calls:
+            return await self._check(self.begun + reply.text, "the answer", self.answer)
+        for call in reply.calls:
+            if tool := self.tools.get(call.name):
+                schema = json.encode(tool.parameters).decode()
+                if found := await self._check(call.arguments, f"the call of {call.name}", schema):
+                    return found
+        return None
+
+    async def _check(self, text: str, subject: str, schema: str) -> str | None:
+        async with self.lock:
+            return await asyncio.wrap_future(_threads.submit(_in_process, text, subject, schema))
+
+
+def _in_process(text: str, subject: str, schema: str) -> str | None:
+    from fireside.runtime.models.validation import first_violation
+
+    try:
+        process = _idle.pop()
+    except IndexError:
+        process = CappedProcess(MAX_SECONDS)
+    try:
+        return process.run(first_violation, text.encode(), subject, schema)
+    except FiresideError:
+        return f"{subject} could not be checked against its schema within {MAX_SECONDS} s"
+    finally:
+        if len(_idle) < MAX_IDLE_PROCESSES:
+            _idle.append(process)
+        else:
+            process.close()
