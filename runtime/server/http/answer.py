@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack
 
 from aiohttp import web
+from msgspec import structs
 
 from fireside.runtime.core.errors import FiresideError
 from fireside.runtime.core.requests import ChatRequest
@@ -57,8 +58,9 @@ async def answer(
     async with AsyncExitStack() as stack:
         # Every refusal is raised here, while it can still be an HTTP status.
         resolved = await service.directory.for_client(chats[0].target.name, keep_alive)
-        # The choices of a request share one conversation.
+        # The choices of a request share one conversation, and what reading it has left out.
         await read_documents(chats[0])
+        chats = [structs.replace(chat, warnings=chats[0].warnings) for chat in chats]
         generations = await stack.enter_async_context(
             generate(service.registry, resolved, chats, request[CALLER])
         )

@@ -28,6 +28,9 @@ SURROGATES = re.compile(
     rb"\\(?<!\\\\)(?:\\\\)*+u(?i:(?P<pair>d[89ab]\w\w\\ud[c-f]\w\w)|d[89a-f][0-9a-f]{2})"
 )
 
+# The ways in which clients leave a field out.
+EMPTY: tuple[object, ...] = (None, "", [], {})
+
 Json = dict[str, Any]
 Body = TypeVar("Body")
 
@@ -106,9 +109,10 @@ def convert(fields: Json, shape: type[Body]) -> Body:
 
 
 def refuse(fields: Json, unsupported: Mapping[str, object]) -> None:
-    """Refuse fields that would change the result, unless they hold their harmless value."""
-    for name, harmless in unsupported.items():
-        if fields.get(name) not in (None, harmless):
+    """Refuse fields that would change the result, unless they hold a neutral value."""
+    for name, neutral in unsupported.items():
+        allowed = neutral if isinstance(neutral, tuple) else (neutral,)
+        if fields.get(name) not in (None, "", [], *allowed):
             raise InvalidRequest(f"`{name}` is not supported", "leave it out")
 
 

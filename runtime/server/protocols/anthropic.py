@@ -1,6 +1,6 @@
 """Anthropic's Messages API."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Literal
 
 from aiohttp import web
@@ -27,22 +27,21 @@ from fireside.runtime.server.protocols.common import (
     Name,
     Stops,
     arguments_object,
-    is_supported,
     json_text,
     new_id,
-    sampling_of,
     schema_grammar,
+    skipped_tool,
     token_limit,
+    warnings_field,
     warnings_of,
 )
-from fireside.runtime.server.protocols.thinking import thinking_cut, with_thinking
+from fireside.runtime.server.protocols.fields import with_options
+from fireside.runtime.server.protocols.thinking import THINKING_FIELDS, thinking_cut, with_thinking
 from fireside.templates.conversation import Call, Conversation, Image, Message, ToolChoice
 from fireside.templates.events import CallArguments, CallStarted, Done, Event, Text, Thinking, Usage
 from fireside.templates.reply import fold
 
 routes = web.RouteTableDef()
-
-UNSUPPORTED: Json = {"container": None, "mcp_servers": []}
 
 # Claude Code opens with such a block, different in each request, which would defeat the cache.
 BILLING = "x-anthropic-billing-header:"
@@ -86,6 +85,7 @@ class DocumentBlock(Struct, tag="document"):
     source: DocumentSource
     title: str | None = None
     context: str | None = None
+    citations: Json | Empty | None = None
 
     def parts(self) -> list[str | Image]:
         title, source = "\n".join(filter(None, [self.title, self.context])), self.source
@@ -176,31 +176,34 @@ class MessagesBody(Struct, kw_only=True):
 
 def error_body(error: FiresideError) -> Json:
     kind = ERROR_KINDS.get(status_of(error), "invalid_request_error")
-    # Clients look for Anthropic's words before they shorten a conversation.
-    opening = "prompt is too long: " if isinstance(error, ContextOverflow) else ""
+    opening = ""
+    if isinstance(error, ContextOverflow):
+        # Clients look for Anthropic's words before they shorten a conversation, and read the sizes.
+        sizes = f"{error.input_tokens} tokens > {error.ctx - 1} maximum: " if error.ctx else ""
+        opening = f"prompt is too long: {sizes}"
     return {"type": "error", "error": {"type": kind, "message": f"{opening}{error}"}}
 
 
 @routes.post("/v1/messages")
 async def messages(request: web.Request) -> web.StreamResponse:
-    body, chat = await decoded(request, _decode, UNSUPPORTED)
+    body, chat = await decoded(request, _decode)
     encoder = MessageEncoder(body.model or request.app[SERVICE].directory.default_name)
     return await answer(request, [chat], encoder, body.stream)
 
 
 @routes.post("/v1/messages/count_tokens")
 async def count_tokens(request: web.Request) -> web.Response:
-    service, (body, chat) = request.app[SERVICE], await decoded(request, _decode, UNSUPPORTED)
+    service, (body, chat) = request.app[SERVICE], await decoded(request, _decode)
     await read_documents(chat)
     prepared = await prepare(service.registry, await service.directory.for_client(body.model), chat)
-    return json_response({"input_tokens": len(prepared.tokens)})
+    return json_response({"input_tokens": len(prepared.tokens)} | warnings_field(prepared.warnings))
 
 
 def _decode(fields: Json) -> tuple[MessagesBody, ChatRequest]:
     body = convert(fields, MessagesBody)
     system = [text for text in _content(body.system) if text and not str(text).startswith(BILLING)]
     turns = [message for turn in body.messages for message in _messages(turn)]
-    tools = [tool for tool in body.tools if is_supported(tool, "custom")]
+    tools = [tool for tool in body.tools if _is_custom(tool)]
     # Deferred tools join in the middle of a chat. Put last, they leave the prompt's start cached.
     tools.sort(key=lambda tool: bool(tool.get("defer_loading")))
     choice, output = (
@@ -218,12 +221,28 @@ def _decode(fields: Json) -> tuple[MessagesBody, ChatRequest]:
     chat = ChatRequest(
         Target(body.model),
         conversation,
-        sampling_of(fields),
         max_tokens=token_limit(body.max_tokens, "max_tokens"),
         stop=[stop for stop in body.stop_sequences if stop],
         grammar=schema_grammar(format.schema) if format else None,
+        warnings=list(_left_out(body)),
     )
+    chat = with_options(chat, fields, [*body.__struct_fields__, *THINKING_FIELDS])
     return body, with_thinking(chat, fields, opt_in=True)
+
+
+def _is_custom(tool: Json) -> bool:
+    return (tool.get("type") or "custom") == "custom"
+
+
+def _left_out(body: MessagesBody) -> Iterator[str]:
+    yield from (skipped_tool(tool) for tool in body.tools if not _is_custom(tool))
+    for turn in body.messages:
+        for block in [] if isinstance(turn.content, str) else turn.content:
+            match block:
+                case RedactedBlock():
+                    yield "skipped a `redacted_thinking` block, which only Anthropic can read"
+                case DocumentBlock(citations={"enabled": True}):
+                    yield "the answer has no citations"
 
 
 def _messages(turn: AnthropicTurn) -> list[Message]:

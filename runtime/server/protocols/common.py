@@ -8,11 +8,12 @@ from msgspec import Meta, Struct
 from fireside.runtime.core.errors import InvalidRequest
 from fireside.runtime.core.requests import Token
 from fireside.runtime.core.settings import Sampling
-from fireside.runtime.server.http.body import Json, convert, parse
+from fireside.runtime.server.http.body import EMPTY, Json, convert, parse
 from fireside.runtime.server.http.service import log
 from fireside.runtime.server.http.stream import encode
 from fireside.templates.conversation import Tool
 from fireside.templates.events import Done, Logprob
+from fireside.templates.parsing.metaschema import schema_problem
 from fireside.templates.prompt import Grammar
 
 Stop = Annotated[str, Meta(max_length=1000)]
@@ -44,13 +45,13 @@ def sampling_of(fields: Json) -> Sampling:
 class Function(Struct):
     name: Annotated[str, Meta(min_length=1, max_length=500)]
     description: str | None = None
-    parameters: Json | Empty | None = None
+    parameters: Any = None
     strict: bool | None = None
 
     def tool(self) -> Tool:
-        return Tool(
-            self.name, self.description or "", dict(self.parameters or {}), bool(self.strict)
-        )
+        parameters = {} if self.parameters in EMPTY else self.parameters
+        _check_schema(parameters, f"the schema of the tool {self.name!r}")
+        return Tool(self.name, self.description or "", parameters, bool(self.strict))
 
 
 class FunctionTool(Struct):
@@ -78,7 +79,16 @@ def token_limit(count: int | None, field: str) -> int | None:
 
 def schema_grammar(schema: Json | None, strict: bool = False) -> Grammar:
     """A strict schema is refused unless all of it can be enforced."""
-    return ANY_OBJECT if schema is None else Grammar("schema", json_text(schema), strict)
+    if schema is None:
+        return ANY_OBJECT
+    _check_schema(schema, "the schema")
+    return Grammar("schema", json_text(schema), strict)
+
+
+def _check_schema(schema: object, what: str) -> None:
+    problem = schema_problem(schema) if isinstance(schema, dict) else "it must be an object"
+    if problem:
+        raise InvalidRequest(f"{what} is not valid: {problem}", "correct it")
 
 
 def json_text(value: object) -> str:
@@ -108,12 +118,20 @@ def _token_entry(token: bytes, logprob: float) -> Json:
 def warnings_of(*endings: Done) -> Json:
     """The `warnings` field of a reply with these choices, if there is anything to tell."""
     told = (text for done in endings for text in (*done.warnings, done.schema_violation) if text)
-    warnings = list(dict.fromkeys(told))
+    return warnings_field(list(dict.fromkeys(told)))
+
+
+def warnings_field(warnings: list[str]) -> Json:
     return {"warnings": warnings} if warnings else {}
 
 
 def new_id(prefix: str) -> str:
     return prefix + secrets.token_hex(12)
+
+
+def skipped_tool(tool: Json) -> str:
+    """The warning for a tool that is built into a provider. Agents always send some."""
+    return f"skipped a tool of type {tool['type']!r:.60}, which only its own provider has"
 
 
 def is_supported(tool: Json, kind: str) -> bool:

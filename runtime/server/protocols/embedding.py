@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Annotated
+from typing import Annotated, TypeVar
 
 from aiohttp import web
 from msgspec import Meta, Struct
@@ -10,16 +10,19 @@ from msgspec import Meta, Struct
 from fireside.runtime.core.errors import InvalidRequest
 from fireside.runtime.core.requests import Embeddings, EmbedRequest, Target
 from fireside.runtime.models import retrieval
-from fireside.runtime.server.http.body import Json
+from fireside.runtime.server.http.body import Json, convert, decoded
 from fireside.runtime.server.http.lanes import aside_if
 from fireside.runtime.server.http.metrics import RECORD
 from fireside.runtime.server.http.service import SERVICE
 from fireside.runtime.server.http.stream import encode, json_response
-from fireside.runtime.server.protocols.common import Inputs, Name, each_input
+from fireside.runtime.server.protocols.common import Inputs, Name, each_input, warnings_field
+from fireside.runtime.server.protocols.fields import check_unread
 
 MAX_INPUTS = 2048
 # A reply with more numbers than this is encoded off the event loop, so many at a time.
 NUMBERS_AT_ONCE = 20_000
+
+Body = TypeVar("Body", bound=Struct)
 
 
 class EmbedOptions(Struct, kw_only=True):
@@ -27,6 +30,22 @@ class EmbedOptions(Struct, kw_only=True):
     input: Inputs
     dimensions: Annotated[int, Meta(ge=1, le=2**31 - 1)] | None = None
     truncate: bool = False
+
+
+async def read_checked(request: web.Request, shape: type[Body]) -> tuple[Body, list[str]]:
+    """The body, and the warnings about its other fields."""
+
+    def decode(fields: Json) -> tuple[Body, list[str]]:
+        # Ollama's `options` are for loading a model and sampling from it.
+        return convert(fields, shape), check_unread(fields, [*shape.__struct_fields__, "options"])
+
+    return await decoded(request, decode)
+
+
+def with_truncation(warnings: list[str], result: Embeddings) -> Json:
+    """The reply's `warnings` field."""
+    cut = f"{result.truncated} of {len(result.packed)} inputs were truncated"
+    return warnings_field([*warnings, cut] if result.truncated else warnings)
 
 
 async def embed(

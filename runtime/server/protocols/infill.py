@@ -13,6 +13,7 @@ from fireside.runtime.server.http.body import Json, convert, decoded
 from fireside.runtime.server.http.service import SERVICE
 from fireside.runtime.server.http.stream import data
 from fireside.runtime.server.protocols.common import Name, warnings_of
+from fireside.runtime.server.protocols.fields import with_options
 from fireside.runtime.server.protocols.openai import choices
 from fireside.runtime.server.protocols.openai.errors import error_body
 from fireside.templates.events import Done, Event, Text
@@ -20,7 +21,7 @@ from fireside.templates.reply import fold
 
 routes = web.RouteTableDef()
 
-UNSUPPORTED = choices.UNSUPPORTED | {"n": 1, "n_cmpl": 1, "n_probs": 0}
+UNSUPPORTED = {"n": 1}
 
 
 class InfillBody(choices.ChoicesBody, kw_only=True):
@@ -51,10 +52,8 @@ def _decode(fields: Json) -> tuple[InfillBody, ChatRequest]:
         indent=body.n_indent,
         seconds=max(0, body.t_max_predict_ms / 1000),
     )
-    [chat] = body.choices(fields, [], None)
-    # An `n_predict` of 0 only fills the cache.
-    limit = 0 if body.n_predict == 0 else chat.max_tokens
-    return body, structs.replace(chat, infill=gap, max_tokens=limit)
+    chat = structs.replace(body.request(), infill=gap)
+    return body, with_options(chat, fields, body.__struct_fields__)
 
 
 class InfillEncoder(Encoder):

@@ -14,8 +14,9 @@ from fireside.runtime.server.http.lanes import aside_if
 from fireside.runtime.server.http.metrics import RECORD
 from fireside.runtime.server.http.service import SERVICE
 from fireside.runtime.server.http.stream import json_response
-from fireside.runtime.server.protocols.common import Name, new_id
+from fireside.runtime.server.protocols.common import Name, new_id, warnings_field
 from fireside.runtime.server.protocols.embedding import MAX_INPUTS
+from fireside.runtime.server.protocols.fields import check_unread
 
 routes = web.RouteTableDef()
 
@@ -44,21 +45,24 @@ class RerankBody(Struct, kw_only=True):
 @routes.post("/v2/rerank")
 async def rerank(request: web.Request) -> web.Response:
     service = request.app[SERVICE]
-    body, work = await decoded(request, _decode, UNSUPPORTED)
+    body, work, warnings = await decoded(request, _decode, UNSUPPORTED)
     resolved = await service.directory.for_client(body.model)
     request[RECORD].model = resolved.stored.name
     result = await retrieval.rerank(service.registry, resolved, work)
     scores = result.scores
     best = sorted(range(len(scores)), key=lambda index: -scores[index])[: body.top_n]
+    if result.truncated:
+        warnings.append(f"{result.truncated} of {len(scores)} documents were truncated")
     reply: object
     if body.documents is None:
         reply = [
             {"index": index, "score": scores[index]}
             | ({"text": work.documents[index]} if body.return_text else {})
+            # A list has no other place for them than its first entry.
+            | (warnings_field(warnings) if index == best[0] else {})
             for index in best
         ]
     else:
-        cut = f"{result.truncated} of {len(scores)} documents were truncated"
         reply = {
             "id": new_id("rerank-"),
             "object": "list",
@@ -69,12 +73,13 @@ async def rerank(request: web.Request) -> web.Response:
                 for index in best
             ],
             "usage": {"prompt_tokens": result.tokens, "total_tokens": result.tokens},
-            "meta": {"warnings": [cut] if result.truncated else []},
+            "meta": {"warnings": warnings},
+            **warnings_field(warnings),
         }
     return await aside_if(body.return_documents or body.return_text, lambda: json_response(reply))
 
 
-def _decode(fields: Json) -> tuple[RerankBody, RerankRequest]:
+def _decode(fields: Json) -> tuple[RerankBody, RerankRequest, list[str]]:
     body = convert(fields, RerankBody)
     documents = body.texts if body.documents is None else body.documents
     if documents is None:
@@ -85,7 +90,7 @@ def _decode(fields: Json) -> tuple[RerankBody, RerankRequest]:
         )
     keys = list(dict.fromkeys(body.rank_fields)) or ["text"]
     texts = [_text(each, keys, number) for number, each in enumerate(documents, 1)]
-    return body, RerankRequest(
+    work = RerankRequest(
         Target(body.model),
         body.query,
         texts,
@@ -93,6 +98,7 @@ def _decode(fields: Json) -> tuple[RerankBody, RerankRequest]:
         body.max_tokens_per_doc,
         body.instruction,
     )
+    return body, work, check_unread(fields, [*body.__struct_fields__, *UNSUPPORTED])
 
 
 def _text(document: str | Json, keys: list[str], number: int) -> str:

@@ -63,6 +63,7 @@ SPELLINGS = {
     "thinking_seconds": Form("a number of seconds, from 0 to 1,000,000", "seconds", Seconds),
     "chat_template_kwargs": Form("an object of template variables", "variables", Json),
 }
+THINKING_FIELDS = {field.partition(".")[0] for field in SPELLINGS}
 # These are about more than thinking. Of a template's variables, only its switches ask for it.
 NOT_OPTING_IN = {"output_config.effort", "chat_template_kwargs"}
 TEMPLATE_SWITCHES = {"enable_thinking", "thinking", "reasoning_effort", "thinking_effort"}

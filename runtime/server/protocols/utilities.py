@@ -4,15 +4,14 @@ from aiohttp import web
 from msgspec import Struct
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-from fireside.runtime.core.requests import ChatRequest, Target, Token
+from fireside.runtime.core.requests import Token
 from fireside.runtime.models.generate import prepare
-from fireside.runtime.server.http.body import Json, convert, decoded, read
+from fireside.runtime.server.http.body import decoded, read
 from fireside.runtime.server.http.documents import read_documents
 from fireside.runtime.server.http.service import SERVICE
 from fireside.runtime.server.http.stream import json_response
-from fireside.runtime.server.protocols.common import Name
-from fireside.runtime.server.protocols.openai.chat import UNSUPPORTED, ChatBody
-from fireside.runtime.server.protocols.thinking import with_thinking
+from fireside.runtime.server.protocols.common import Name, warnings_field
+from fireside.runtime.server.protocols.openai.chat import decode_chat
 from fireside.templates.prompt import Rendered, Verbatim
 
 routes = web.RouteTableDef()
@@ -64,13 +63,9 @@ async def detokenize(request: web.Request) -> web.Response:
 
 @routes.post("/apply-template")
 async def apply_template(request: web.Request) -> web.Response:
-    service, chat = request.app[SERVICE], await decoded(request, _decode_chat, UNSUPPORTED)
+    service, (_, [chat, *_]) = request.app[SERVICE], await decoded(request, decode_chat)
     await read_documents(chat)
     resolved = await service.directory.for_client(chat.target.name)
     prepared = await prepare(service.registry, resolved, chat)
-    return json_response({"prompt": prepared.text, "tokens": prepared.tokens})
-
-
-def _decode_chat(fields: Json) -> ChatRequest:
-    body = convert(fields, ChatBody)
-    return with_thinking(ChatRequest(Target(body.model), body.conversation()), fields)
+    shown = {"prompt": prepared.text, "tokens": prepared.tokens}
+    return json_response(shown | warnings_field(prepared.warnings))

@@ -9,7 +9,7 @@ from msgspec import Struct, structs
 from fireside.runtime.core.errors import InvalidRequest
 from fireside.runtime.core.requests import Alternatives, ChatRequest, Infill, Target
 from fireside.runtime.server.http.answer import answer
-from fireside.runtime.server.http.body import Json, convert, decoded, image_from_base64, refuse
+from fireside.runtime.server.http.body import Json, convert, decoded, image_from_base64
 from fireside.runtime.server.http.service import SERVICE
 from fireside.runtime.server.http.stream import json_response
 from fireside.runtime.server.protocols.common import (
@@ -17,9 +17,10 @@ from fireside.runtime.server.protocols.common import (
     FunctionTool,
     Name,
     Stops,
-    sampling_of,
     schema_grammar,
 )
+from fireside.runtime.server.protocols.fields import check_unread, ignored, with_options
+from fireside.runtime.server.protocols.ollama.fim import has_fim_tokens
 from fireside.runtime.server.protocols.ollama.keep_alive import (
     KeepAlive,
     load_or_unload,
@@ -32,13 +33,12 @@ from fireside.runtime.server.protocols.ollama.lines import (
     generate_shape,
 )
 from fireside.runtime.server.protocols.openai.chat import ToolCall
-from fireside.runtime.server.protocols.thinking import with_thinking
+from fireside.runtime.server.protocols.thinking import THINKING_FIELDS, with_thinking
 from fireside.templates.conversation import Conversation, Image, Message, Role
 
 routes = web.RouteTableDef()
 
 UNSUPPORTED: Json = {"template": "", "context": []}
-UNSUPPORTED_OPTIONS = {"mirostat": 0, "typical_p": 1, "tfs_z": 1}
 
 
 class OllamaOptions(Struct, kw_only=True):
@@ -84,10 +84,19 @@ class OllamaChatBody(OllamaBody, kw_only=True):
 
 class GenerateBody(OllamaBody, kw_only=True):
     prompt: str = ""
-    suffix: str = ""
-    system: str = ""
+    suffix: str | None = None
+    system: str | None = None
     images: list[str] = []
     raw: bool = False
+
+    @property
+    def may_be_at_end_of_file(self) -> bool:
+        """Whether an empty `suffix` comes from an editor.
+
+        Clients that send every field, as Ollama's own in Go does, send an empty `system` too.
+        """
+        is_chat = self.system is not None or self.images or self.format
+        return self.suffix == "" and not self.raw and not is_chat
 
 
 @routes.post("/api/chat")
@@ -98,6 +107,10 @@ async def chat(request: web.Request) -> web.StreamResponse:
 @routes.post("/api/generate")
 async def generate(request: web.Request) -> web.StreamResponse:
     body, chat = await decoded(request, _decode_generate, UNSUPPORTED)
+    if chat and body.may_be_at_end_of_file:
+        resolved = await request.app[SERVICE].directory.for_client(body.model)
+        if await has_fim_tokens(resolved):
+            chat = structs.replace(chat, input=[], infill=Infill(body.prompt, ""))
     return await _answer(request, body, chat, generate_shape)
 
 
@@ -107,7 +120,9 @@ def _decode_chat(fields: Json) -> tuple[OllamaBody, ChatRequest | None]:
         return body, None
     tools = [tool.function.tool() for tool in body.tools]
     conversation = Conversation([turn.message() for turn in body.messages], tools)
-    return body, with_thinking(_request(body, conversation), fields)
+    chat = _request(body, fields, conversation)
+    chat.warnings += ignored(fields["messages"], OllamaTurn.__struct_fields__, "keys of messages")
+    return body, chat
 
 
 def _decode_generate(fields: Json) -> tuple[OllamaBody, ChatRequest | None]:
@@ -115,7 +130,8 @@ def _decode_generate(fields: Json) -> tuple[OllamaBody, ChatRequest | None]:
     if body.suffix:
         if body.system or body.images:
             raise InvalidRequest("`suffix` takes no `system` or `images`", "leave them out")
-        return body, structs.replace(_request(body, []), infill=Infill(body.prompt, body.suffix))
+        gap = Infill(body.prompt, body.suffix)
+        return body, structs.replace(_request(body, fields, []), infill=gap)
     if not body.prompt and not body.images:
         return body, None
     if body.raw and (body.system or body.images):
@@ -123,22 +139,22 @@ def _decode_generate(fields: Json) -> tuple[OllamaBody, ChatRequest | None]:
     turns = [OllamaTurn("system", body.system)] if body.system else []
     turns.append(OllamaTurn("user", body.prompt, images=body.images))
     input = body.prompt if body.raw else Conversation([turn.message() for turn in turns])
-    return body, with_thinking(_request(body, input), fields)
+    return body, _request(body, fields, input)
 
 
-def _request(body: OllamaBody, input: Conversation | str | list[int]) -> ChatRequest:
-    refuse(body.options, UNSUPPORTED_OPTIONS)
+def _request(body: OllamaBody, fields: Json, input: Conversation | str | list[int]) -> ChatRequest:
     options = convert(body.options, OllamaOptions)
     grammar = schema_grammar(body.format) if isinstance(body.format, dict) else None
-    return ChatRequest(
+    chat = ChatRequest(
         Target(body.model),
         input,
-        sampling_of(body.options),
         max_tokens=min(options.num_predict, 2**31 - 1) if options.num_predict > 0 else None,
         stop=[stop for stop in options.stop if stop],
         grammar=ANY_OBJECT if body.format == "json" else grammar,
         logprobs=body.top_logprobs if body.logprobs else None,
+        warnings=check_unread(fields, [*body.__struct_fields__, *THINKING_FIELDS]),
     )
+    return with_thinking(with_options(chat, body.options, options.__struct_fields__), fields)
 
 
 async def _answer(

@@ -5,7 +5,6 @@ import time
 from aiohttp import web
 from msgspec import Struct
 
-from fireside.runtime.server.http.body import read
 from fireside.runtime.server.http.metrics import RECORD
 from fireside.runtime.server.http.service import SERVICE
 from fireside.runtime.server.http.stream import json_response
@@ -35,7 +34,7 @@ class OnePromptBody(Struct):
 
 @routes.post("/api/embed")
 async def embed(request: web.Request) -> web.StreamResponse:
-    body = await read(request, OllamaEmbedBody)
+    body, warnings = await embedding.read_checked(request, OllamaEmbedBody)
     name = body.model or request.app[SERVICE].directory.default_name
     if not body.input:
         await load_or_unload(request, body.model, seconds_of(body.keep_alive))
@@ -45,16 +44,19 @@ async def embed(request: web.Request) -> web.StreamResponse:
         "model": name,
         "total_duration": nanoseconds(time.monotonic() - request[RECORD].started),
         "prompt_eval_count": result.tokens,
+        **embedding.with_truncation(warnings, result),
     }
     return await embedding.respond(request, fields, "embeddings", result, result.vector)
 
 
 @routes.post("/api/embeddings")
 async def embed_one(request: web.Request) -> web.Response:
-    body = await read(request, OnePromptBody)
+    body, warnings = await embedding.read_checked(request, OnePromptBody)
     if not body.prompt:
         await load_or_unload(request, body.model, seconds_of(body.keep_alive))
         return json_response({"embedding": []})
     options = embedding.EmbedOptions(model=body.model, input=body.prompt, truncate=True)
     result = await embedding.embed(request, options, seconds_of(body.keep_alive))
-    return json_response({"embedding": result.vector(0)})
+    return json_response(
+        {"embedding": result.vector(0)} | embedding.with_truncation(warnings, result)
+    )

@@ -17,6 +17,7 @@ from fireside.runtime.server.http.listing import context, offers
 from fireside.runtime.server.http.service import SERVICE
 from fireside.runtime.server.http.stream import json_response
 from fireside.runtime.server.protocols.common import Name
+from fireside.runtime.server.protocols.ollama.fim import has_fim_tokens
 from fireside.runtime.store.details import Details, details
 from fireside.runtime.store.header import Header, read_header
 
@@ -26,6 +27,8 @@ routes = web.RouteTableDef()
 OLLAMA_VERSION = "0.14.0"
 # This is how Ollama says "never".
 NEVER = datetime(2318, 1, 1, tzinfo=UTC)
+# Continue sends a suffix only if the template has this Go variable. To Jinja it is a comment.
+SUFFIX_MARK = "{# Fills in the middle between .Prompt and .Suffix #}"
 
 _headers = Lane()
 
@@ -64,7 +67,7 @@ async def show(request: web.Request) -> web.Response:
     resolved = await service.directory.for_client(body.model or body.name)
     header, known = await _headers.run(lambda: _read(resolved))
     ctx = context(service, resolved, FileFacts.of(header))
-    return json_response(_show(resolved, header, known, ctx))
+    return json_response(_show(resolved, header, known, ctx, await has_fim_tokens(resolved)))
 
 
 def _read(resolved: Resolved) -> tuple[Header, Details]:
@@ -88,11 +91,12 @@ def _expiry(model: ModelStatus) -> datetime:
     return now + timedelta(seconds=model.keep_alive - model.idle_seconds)
 
 
-def _show(resolved: Resolved, header: Header, known: Details, ctx: int) -> Json:
+def _show(resolved: Resolved, header: Header, known: Details, ctx: int, inserts: bool) -> Json:
     able = {
         "embedding": known.embeddings,
         "completion": not known.embeddings,
         "tools": known.tools,
+        "insert": inserts,
         "thinking": known.thinks,
         "vision": known.vision or resolved.served.mmproj,
     }
@@ -101,7 +105,7 @@ def _show(resolved: Resolved, header: Header, known: Details, ctx: int) -> Json:
     facts[f"{header.architecture}.context_length"] = ctx
     return _kind(FileFacts.of(header)) | {
         "parameters": f"num_ctx {ctx}",
-        "template": header.template or "",
+        "template": (header.template or "") + (SUFFIX_MARK if inserts else ""),
         "model_info": facts | {"general.parameter_count": header.parameters},
         "capabilities": [name for name, has in able.items() if has],
         "modified_at": datetime.fromtimestamp(resolved.stored.modified, UTC),

@@ -3,7 +3,7 @@
 from typing import Literal
 
 from aiohttp import web
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from fireside.runtime.core.errors import InvalidRequest
 from fireside.runtime.core.requests import Alternatives, ChatRequest
@@ -12,7 +12,7 @@ from fireside.runtime.server.http.body import Json, convert, decoded, image_from
 from fireside.runtime.server.http.documents import document_from
 from fireside.runtime.server.http.service import SERVICE
 from fireside.runtime.server.protocols.common import Empty, json_text, logprob_entry
-from fireside.runtime.server.protocols.openai import choices
+from fireside.runtime.server.protocols.fields import ignored, with_options
 from fireside.runtime.server.protocols.openai.choices import ChoicesBody, ChoicesEncoder
 from fireside.runtime.server.protocols.openai.tools import (
     RequestTools,
@@ -20,7 +20,7 @@ from fireside.runtime.server.protocols.openai.tools import (
     custom_input,
     unwrapped,
 )
-from fireside.runtime.server.protocols.thinking import with_thinking
+from fireside.runtime.server.protocols.thinking import THINKING_FIELDS, with_thinking
 from fireside.templates.conversation import Call, Conversation, Image, Message, ToolChoice
 from fireside.templates.events import (
     CallArguments,
@@ -35,17 +35,8 @@ from fireside.templates.reply import Reply
 
 routes = web.RouteTableDef()
 
-UNSUPPORTED = choices.UNSUPPORTED | {
-    "audio": None,
-    "modalities": ["text"],
-    "functions": [],
-    "function_call": "none",
-    "web_search_options": None,
-    "moderation": None,
-    "chat_template": None,
-    "continue_final_message": False,
-    "add_generation_prompt": True,
-}
+# A message's keys that clients send back from a reply, or that are about caching.
+HARMLESS_KEYS = ["id", "annotations", "cache_control", "parsed", "provider_specific_fields"]
 
 
 class ImageUrl(Struct):
@@ -140,29 +131,33 @@ class ChatBody(ChoicesBody, kw_only=True):
     logprobs: bool = False
     top_logprobs: Alternatives = 0
 
-    def conversation(self) -> Conversation:
-        request_tools = RequestTools()
-        request_tools.add([unwrapped(tool) for tool in self.tools])
-        return Conversation(
-            [turn.message() for turn in self.messages],
-            *request_tools.choose(self.tool_choice),
-            self.parallel_tool_calls,
-        )
-
 
 @routes.post("/v1/chat/completions")
 async def chat_completions(request: web.Request) -> web.StreamResponse:
-    body, chats = await decoded(request, _decode, UNSUPPORTED)
+    body, chats = await decoded(request, decode_chat)
     encoder = ChatEncoder(body, body.model or request.app[SERVICE].directory.default_name)
     return await answer(request, chats, encoder, body.stream)
 
 
-def _decode(fields: Json) -> tuple[ChatBody, list[ChatRequest]]:
+def decode_chat(fields: Json) -> tuple[ChatBody, list[ChatRequest]]:
     body = convert(fields, ChatBody)
     if body.top_logprobs and not body.logprobs:
         raise InvalidRequest("`top_logprobs` needs `logprobs: true`")
-    chats = body.choices(fields, body.conversation(), body.top_logprobs if body.logprobs else None)
-    return body, [with_thinking(chat, fields) for chat in chats]
+    request_tools = RequestTools()
+    request_tools.add([unwrapped(tool) for tool in body.tools])
+    conversation = Conversation(
+        [turn.message() for turn in body.messages],
+        *request_tools.choose(body.tool_choice),
+        body.parallel_tool_calls,
+    )
+    keys = [*ChatTurn.__struct_fields__, *HARMLESS_KEYS]
+    warnings = [*request_tools.warnings, *ignored(fields["messages"], keys, "keys of messages")]
+    if any(turn.name and turn.role in ("system", "user") for turn in body.messages):
+        warnings.append("the model is not shown the `name` of a message's author")
+    logprobs = body.top_logprobs if body.logprobs else None
+    chat = structs.replace(body.request(), input=conversation, logprobs=logprobs, warnings=warnings)
+    chat = with_options(chat, fields, [*body.__struct_fields__, *THINKING_FIELDS])
+    return body, body.choices(with_thinking(chat, fields))
 
 
 def _part(part: ChatPart) -> str | Image:

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct, structs
 
 from fireside.runtime.core.errors import FiresideError, InvalidRequest
-from fireside.runtime.core.requests import Bias, ChatRequest, Target, Token
+from fireside.runtime.core.requests import ChatRequest, Target
 from fireside.runtime.server.http.answer import Encoder
 from fireside.runtime.server.http.body import Json
 from fireside.runtime.server.http.stream import data, encode
@@ -17,36 +17,17 @@ from fireside.runtime.server.protocols.common import (
     Stop,
     Stops,
     new_id,
-    sampling_of,
     schema_grammar,
     token_limit,
     warnings_of,
 )
 from fireside.runtime.server.protocols.openai.errors import error_body
 from fireside.runtime.server.protocols.thinking import thinking_cut
-from fireside.templates.conversation import Conversation
 from fireside.templates.events import Done, Event, Logprob, Usage
 from fireside.templates.prompt import Grammar
 from fireside.templates.reply import Reply, fold
 
 MAX_CHOICES = 128
-
-# llama-server's and vLLM's fields that would change the reply, each with its harmless value.
-UNSUPPORTED = {
-    "mirostat": 0,
-    "typical_p": 1,
-    "xtc_probability": 0,
-    "dynatemp_range": 0,
-    "ignore_eos": False,
-    "min_tokens": 0,
-    "echo": False,
-    "best_of": 1,
-    "guided_json": None,
-    "guided_regex": None,
-    "guided_choice": None,
-    "structured_outputs": None,
-    "lora": None,
-}
 
 
 class Schema(Struct):
@@ -84,39 +65,30 @@ class ChoicesBody(Struct, kw_only=True):
     # llama-server's name for them.
     n_predict: Annotated[int, Meta(ge=-1, le=2**31 - 1)] = -1
     stop: Stop | Stops = []
-    logit_bias: dict[Token, Bias] = {}
-    repetition_penalty: float | None = None
     response_format: ResponseFormat | None = None
     json_schema: Json | None = None
     grammar: str = ""
 
-    def choices(
-        self,
-        fields: Json,
-        input: Conversation | str | list[int],
-        logprobs: int | None,
-    ) -> list[ChatRequest]:
-        """`n` requests for one prompt. Each has its own seed, or they would all be the same."""
-        if fields.get("repeat_penalty") is None:
-            fields = fields | {"repeat_penalty": self.repetition_penalty}
-        limit = "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"
-        if self.n_predict > 0:
-            limit = "n_predict"
+    def request(self) -> ChatRequest:
+        """What these fields ask for, with no input yet."""
+        field = "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"
+        limit = token_limit(getattr(self, field), field)
         stops = [self.stop] if isinstance(self.stop, str) else self.stop
-        first = ChatRequest(
+        return ChatRequest(
             Target(self.model),
-            input,
-            sampling_of(fields),
-            max_tokens=token_limit(getattr(self, limit), limit),
+            [],
+            # An `n_predict` of 0 only fills the cache.
+            max_tokens=limit if self.n_predict == -1 else self.n_predict,
             stop=[stop for stop in stops if stop],
             grammar=self._grammar(),
-            logit_bias=self.logit_bias,
-            logprobs=logprobs,
         )
-        seed = first.sampling.seed
+
+    def choices(self, chat: ChatRequest) -> list[ChatRequest]:
+        """`n` requests for one prompt. Each has its own seed, or they would all be the same."""
+        seed = chat.sampling.seed
         seeds = [None if seed is None else seed ^ index for index in range(self.n)]
         return [
-            structs.replace(first, sampling=structs.replace(first.sampling, seed=seed))
+            structs.replace(chat, sampling=structs.replace(chat.sampling, seed=seed))
             for seed in seeds
         ]
 

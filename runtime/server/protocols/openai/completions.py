@@ -11,9 +11,9 @@ from fireside.runtime.server.http.answer import answer
 from fireside.runtime.server.http.body import Json, convert, decoded
 from fireside.runtime.server.http.service import SERVICE
 from fireside.runtime.server.protocols.common import Inputs, each_input, logprob_entry
+from fireside.runtime.server.protocols.fields import with_options
 from fireside.runtime.server.protocols.openai.choices import (
     MAX_CHOICES,
-    UNSUPPORTED,
     ChoicesBody,
     ChoicesEncoder,
 )
@@ -31,7 +31,7 @@ class CompletionBody(ChoicesBody, kw_only=True):
 
 @routes.post("/v1/completions")
 async def completions(request: web.Request) -> web.StreamResponse:
-    body, chats = await decoded(request, _decode, UNSUPPORTED)
+    body, chats = await decoded(request, _decode)
     encoder = CompletionEncoder(body, body.model or request.app[SERVICE].directory.default_name)
     return await answer(request, chats, encoder, body.stream)
 
@@ -44,7 +44,9 @@ def _decode(fields: Json) -> tuple[CompletionBody, list[ChatRequest]]:
             f"the request asks for {len(prompts) * body.n:,} choices",
             f"ask for at most {MAX_CHOICES} at once",
         )
-    chats = [chat for prompt in prompts for chat in body.choices(fields, prompt, body.logprobs)]
+    shared = with_options(body.request(), fields, body.__struct_fields__)
+    asked = [structs.replace(shared, input=prompt, logprobs=body.logprobs) for prompt in prompts]
+    chats = [choice for chat in asked for choice in body.choices(chat)]
     return body, [_before(chat, body.suffix) for chat in chats] if body.suffix else chats
 
 

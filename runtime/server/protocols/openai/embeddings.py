@@ -4,9 +4,15 @@ from typing import Literal
 
 from aiohttp import web
 
-from fireside.runtime.server.http.body import Json, read
+from fireside.runtime.server.http.body import Json
 from fireside.runtime.server.http.service import SERVICE
-from fireside.runtime.server.protocols.embedding import EmbedOptions, embed, respond
+from fireside.runtime.server.protocols.embedding import (
+    EmbedOptions,
+    embed,
+    read_checked,
+    respond,
+    with_truncation,
+)
 
 routes = web.RouteTableDef()
 
@@ -17,7 +23,7 @@ class EmbedBody(EmbedOptions, kw_only=True):
 
 @routes.post("/v1/embeddings")
 async def embeddings(request: web.Request) -> web.StreamResponse:
-    body = await read(request, EmbedBody)
+    body, warnings = await read_checked(request, EmbedBody)
     result = await embed(request, body)
 
     def entry(index: int) -> Json:
@@ -29,5 +35,6 @@ async def embeddings(request: web.Request) -> web.StreamResponse:
         "object": "list",
         "model": body.model or request.app[SERVICE].directory.default_name,
         "usage": {"prompt_tokens": result.tokens, "total_tokens": result.tokens},
+        **with_truncation(warnings, result),
     }
     return await respond(request, fields, "data", result, entry)

@@ -38,13 +38,17 @@ def test_every_route_and_format_gives_the_same_unit_vectors(
 
 def test_ollamas_routes_truncate_unless_told_not_to_and_openais_refuses(name, server):
     long = "word " * 900
-    assert server.post("/api/embed", model=name, input=long).json()["prompt_eval_count"] == 512
+    reply = server.post("/api/embed", model=name, input=long, options={"num_ctx": 512}).json()
+    cut = ["1 of 1 inputs were truncated"]
+    assert (reply["prompt_eval_count"], reply["warnings"]) == (512, cut)
     assert f"truncated 1 of 1 inputs to fit {name}" in server.log
-    assert len(server.post("/api/embeddings", model=name, prompt=long).json()["embedding"]) == WIDTH
+    reply = server.post("/api/embeddings", model=name, prompt=long).json()
+    assert (len(reply["embedding"]), reply["warnings"]) == (WIDTH, cut)
     assert server.post("/api/embed", model=name, input=long, truncate=False).status_code == 400
     error = server.post("/v1/embeddings", model=name, input=long).json()["error"]
     assert error["code"] == "context_length_exceeded"
-    assert server.post("/v1/embeddings", model=name, input=long, truncate=True).is_success
+    reply = server.post("/v1/embeddings", model=name, input=long, truncate=True, task="x").json()
+    assert reply["warnings"] == ["these fields were ignored: `task`", *cut]
 
 
 def test_an_empty_request_of_ollamas_only_loads_the_model(name, ollama_client):

@@ -114,9 +114,35 @@ def test_too_much_code_is_cut_on_infill_and_refused_elsewhere(coder, server):
     prefix = "b = 2\n" * 400
     reply = server.post("/infill", model=coder, input_prefix=prefix, input_suffix=prefix).json()
     assert (reply["content"], reply["truncated"]) == (WHOLE, True)
-    assert "around the gap was truncated" in server.log
+    assert "around the gap was truncated" in reply["warnings"][0]
     refused = server.post("/v1/completions", model=coder, prompt=prefix, suffix="x")
     assert refused.json()["error"]["code"] == "context_length_exceeded"
+
+
+def test_an_empty_suffix_is_a_gap_only_from_an_editor(coder, server, ollama_client):
+    assert ollama_client.generate(coder, "def f():\n", suffix="").response == WHOLE
+    assert ollama_client.generate(coder, "Hi").response == "?"
+    assert ollama_client.generate(coder, "Hi", suffix="", raw=True).response == "?"
+    assert ollama_client.generate(PLAIN, "Hi", suffix="").response == "One two three"
+    assert ollama_client.generate(coder, suffix="").done_reason == "load"
+    # As Ollama's Go client writes a plain prompt.
+    empty = {"suffix": "", "system": "", "template": "", "options": None, "stream": False}
+    assert server.post("/api/generate", model=coder, prompt="Hi", **empty).json()["response"] == "?"
+
+
+def test_ollamas_clients_are_shown_which_models_fill_gaps(coder, ollama_client):
+    for model, fills_gaps in [(coder, True), (PLAIN, False)]:
+        shown = ollama_client.show(model)
+        assert ("insert" in shown.capabilities, ".Suffix" in shown.template) == (fills_gaps,) * 2
+
+
+def test_llama_vims_request_is_answered(coder, server):
+    options = {"samplers": ["top_k", "top_p", "infill"], "top_k": 40, "top_p": 0.9, "id_slot": 0}
+    options |= {"cache_prompt": True, "t_max_prompt_ms": 500, "response_fields": ["content"]}
+    assert server.post("/infill", model=coder, **GAP, **options).json() == {
+        "content": WHOLE,
+        "warnings": ["`samplers` was ignored, since there is no `infill` sampler"],
+    }
 
 
 def test_a_model_without_the_tokens_says_so(server, ollama_client):

@@ -115,7 +115,9 @@ def test_a_long_document_loses_its_end_and_the_reply_says_so(server, cross_encod
     long = DOCUMENTS[1] + " word" * 600
     reply = ranked(server, cross_encoder, documents=[long])
     assert reply["usage"]["total_tokens"] == 512
-    assert reply["meta"]["warnings"] == ["1 of 1 documents were truncated"]
+    assert reply["warnings"] == reply["meta"]["warnings"] == ["1 of 1 documents were truncated"]
+    [entry] = ranked(server, cross_encoder, documents=None, texts=[long])
+    assert entry["warnings"] == reply["warnings"]
     assert "truncated 1 of 1 documents" in server.log
     cut = ranked(server, cross_encoder, documents=["Berlin is large"], max_tokens_per_doc=1)
     assert scores(cut) == scores(ranked(server, cross_encoder, documents=["Berlin"]))

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from tests.runtime.server.conftest import CALLER, HI, PLAIN, TOTAL
+from tests.support.servers import payloads
 
 EMAIL = {"type": "string", "pattern": r"^(?!\.)[a-z.]+@[a-z]+$", "maxLength": 9}
 
@@ -49,7 +50,53 @@ def test_a_format_is_enforced_as_far_as_it_can_be_unless_it_is_strict(server, ru
     answer = content(server.chat(model=PLAIN, response_format=format_of(schema)))
     assert json.loads(answer)["total"] in range(100)
     assert server.chat(model=PLAIN, response_format=format_of(schema, True)).status_code == 400
-    assert any(f"not enforced: {keyword}" in server.log for keyword in rules)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_an_answer_is_checked_against_the_whole_schema(server, stream):
+    def warnings(*numbers):
+        schema = {"const": numbers, "uniqueItems": True}
+        response = server.chat(model=PLAIN, response_format=format_of(schema), stream=stream)
+        return (payloads(response)[-2] if stream else response.json()).get("warnings")
+
+    assert warnings(417, 418) is None
+    [warning] = warnings(417, 417)
+    assert warning.startswith("the answer breaks its schema's `uniqueItems` at $: [417, 417]")
+    assert "417, 417" not in server.log
+
+
+def test_an_answer_that_a_stop_string_breaks_off_is_told_and_one_at_its_limit_is_not(server):
+    request = {"model": PLAIN, "response_format": format_of(TOTAL)}
+    assert "is not valid JSON" in server.chat(**request, stop="}").json()["warnings"][0]
+    reply = server.chat(**request, max_tokens=2).json()
+    assert (reply["choices"][0]["finish_reason"], "warnings" in reply) == ("length", False)
+
+
+def test_bound_arguments_are_checked_against_the_whole_schema(server):
+    schema = with_optional({"const": 1}) | {"dependentRequired": {"total": ["absent"]}}
+    tools = [{"type": "function", "function": {"name": "sum", "parameters": schema}}]
+    choice = {"type": "function", "function": {"name": "sum"}}
+    [warning] = server.chat(model=CALLER, tools=tools, tool_choice=choice).json()["warnings"]
+    assert warning.startswith("the call of sum breaks its schema's `dependentRequired`")
+
+
+@pytest.mark.parametrize("schema", [{"type": "object", "properties": {"city": 7}}, "object"])
+def test_a_tool_with_no_valid_schema_is_refused_by_name(server, schema):
+    function = {"name": "weather", "parameters": schema}
+    tool = {"type": "function", "function": function}
+    for path, body in {
+        "/v1/chat/completions": {"messages": HI, "tools": [tool]},
+        "/api/chat": {"messages": HI, "tools": [tool]},
+        "/v1/messages": {"messages": HI, "tools": [{"name": "weather", "input_schema": schema}]},
+        "/v1/responses": {"input": "Hi", "tools": [{"type": "function", **function}]},
+    }.items():
+        refusal = server.post(path, **body)
+        assert (refusal.status_code, "tool 'weather' is not valid" in refusal.text) == (400, True)
+
+
+def test_a_format_is_refused_for_a_mistake_that_no_grammar_would_meet(server):
+    refusal = server.chat(response_format=format_of(TOTAL | {"not": {"required": "total"}}))
+    assert (refusal.status_code, "$.not.required" in refusal.text) == (400, True)
 
 
 @pytest.mark.parametrize(
@@ -57,7 +104,9 @@ def test_a_format_is_enforced_as_far_as_it_can_be_unless_it_is_strict(server, ru
 )
 def test_a_schema_goes_on_from_a_prefill(server, prefill):
     messages = [*HI, {"role": "assistant", "content": prefill}]
-    rest = content(server.chat(model=PLAIN, messages=messages, response_format=format_of(TOTAL)))
+    response = server.chat(model=PLAIN, messages=messages, response_format=format_of(TOTAL))
+    rest = content(response)
+    assert "warnings" not in response.json()
     assert json.loads(prefill.removeprefix("Here:") + rest)["total"] in range(100)
 
 

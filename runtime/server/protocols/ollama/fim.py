@@ -1,0 +1,38 @@
+"""Whether a model can fill in the middle, told from its file as llama.cpp would tell it."""
+
+from functools import lru_cache
+from pathlib import Path
+
+from fireside.runtime.models.resolve import Resolved
+from fireside.runtime.server.http.lanes import Lane
+from fireside.runtime.store.details import TOKENS
+from fireside.runtime.store.header import read_header
+from fireside.runtime.store.stored import Stamp
+
+# A file may name the middle token under one of these keys. Otherwise it is known by its text.
+KEYS = {"tokenizer.ggml.fim_mid_token_id", "tokenizer.ggml.middle_token_id"}
+MIDDLE_TOKENS = {
+    "<|fim_middle|>",
+    "<fim-middle>",
+    "<fim_middle>",
+    "<\uff5cfim\u2581end\uff5c>",
+    "<MID>",
+    "\u2581<MID>",
+    "<|code_middle|>",
+    "<|middle|>",
+    "<|plamo:fim_middle|>",
+}
+
+_lane = Lane()
+
+
+async def has_fim_tokens(resolved: Resolved) -> bool:
+    return await _lane.run(lambda: _has_middle_token(resolved.stored.path, resolved.stamp))
+
+
+# An editor asks at every keystroke. The stamp tells a file from the one that it replaced.
+@lru_cache(64)
+def _has_middle_token(path: Path, stamp: Stamp | None) -> bool:
+    header = read_header(path, arrays=[TOKENS])
+    tokens = header.arrays.get(TOKENS, [])
+    return not (KEYS.isdisjoint(header.metadata) and MIDDLE_TOKENS.isdisjoint(tokens))
