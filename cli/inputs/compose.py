@@ -9,13 +9,14 @@ from pathlib import Path
 
 from fireside.cli.inputs.files import MAX_BYTES, as_text, read_bytes
 from fireside.cli.terminal.output import note, warn
-from fireside.runtime.core import pdf
+from fireside.runtime.core.encoding import EncodingError, encoding_of
 from fireside.runtime.core.errors import InvalidRequest
 from fireside.runtime.core.units import size
+from fireside.runtime.documents import formats
 from fireside.templates.conversation import Image
 
 MAX_IMAGE_BYTES = 40 * 10**6
-MAX_PDF_BYTES = 500 * 10**6
+MAX_DOCUMENT_BYTES = 500 * 10**6
 PICTURES = (".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".avif", ".heic", ".heif")
 PATIENCE_SECONDS = 3
 
@@ -30,8 +31,8 @@ def content(*parts: str | Image) -> list[str | Image]:
     return [*images, text] if text else [*images]
 
 
-def quote_file(path: Path) -> str:
-    if not (text := read_document(path)).strip():
+def quote_file(path: Path, encoding: str | None = None, *, partial: bool = False) -> str:
+    if not (text := read_document(path, encoding, partial=partial)).strip():
         warn(f"{path} is empty")
     return quoted(path, text)
 
@@ -39,23 +40,52 @@ def quote_file(path: Path) -> str:
 def quoted(path: Path, text: str) -> str:
     """A file's text under its name, in a fence that nothing in it can close."""
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
-    name = os.fsencode(path).decode(errors="replace")
-    return f"{name}:\n{fence}\n{text}\n{fence}"
+    return f"{_printable(path)}:\n{fence}\n{text}\n{fence}"
 
 
-def read_document(path: Path | None) -> str:
-    """The text of a text file or a PDF, or of stdin for None."""
-    name = str(path or "stdin")
-    limit = MAX_PDF_BYTES if name.lower().endswith(".pdf") else MAX_BYTES
-    data = read_bytes(path, limit)
-    if not pdf.is_pdf(data):
-        return as_text(data[: MAX_BYTES + 1], name).strip("\n")
-    if len(data) > limit:
-        raise InvalidRequest(f"{name} is larger than {size(limit)}", "split it")
-    pages = pdf.pdf_pages(data, name)
-    if blank := pages.count(""):
-        warn(f"{name} has no text on {blank:,} of its {len(pages):,} pages, which may be scans")
-    return pdf.joined(pages)
+def _printable(path: Path | str) -> str:
+    return os.fsencode(path).decode(errors="replace")
+
+
+def read_document(path: Path | None, encoding: str | None = None, *, partial: bool = False) -> str:
+    """The text of a file, or of stdin for None.
+
+    A document with parts that cannot be read, such as scanned pages, is refused unless `partial`.
+    """
+    name = _printable(path or "stdin")
+    data = read_bytes(path, MAX_DOCUMENT_BYTES)
+    if not formats.may_be_document(data, name):
+        return as_text(data[: MAX_BYTES + 1], name, encoding).strip("\n")
+    if len(data) > MAX_DOCUMENT_BYTES:
+        raise InvalidRequest(f"{name} is larger than {size(MAX_DOCUMENT_BYTES)}", "split it")
+    from fireside.runtime.documents import capped, reader
+
+    extract = capped.capped(reader.read, data, name)
+    if not partial and (missing := [part for part in extract.omissions if not part.is_minor]):
+        raise InvalidRequest(
+            "; ".join(part.message for part in missing),
+            f"{missing[0].hint}, or pass --truncate to go on without that",
+        )
+    for part in extract.omissions:
+        warn(f"{part.message}; the model is told that it is missing")
+    return extract.text
+
+
+def is_readable(path: Path) -> bool:
+    """False for a folder's pictures and other binary files. A damaged document is not one."""
+    # Office keeps a small binary file with such a name beside each document that is open.
+    if is_picture(path) or path.name.startswith("~$"):
+        return False
+    try:
+        with path.open("rb") as file:
+            head = file.read(formats.HEAD_BYTES)
+            if not formats.may_be_document(head, path.name):
+                return encoding_of(head, path.name) is not None
+            file.seek(0)
+            return formats.format_of(file, path.name) is not None
+    except (OSError, EncodingError):
+        # Reading it will say what is wrong.
+        return True
 
 
 def is_picture(path: Path) -> bool:
@@ -73,13 +103,13 @@ def stdin_is_terminal() -> bool:
     return os.isatty(0)
 
 
-def piped_text(has_prompt: bool) -> str:
+def piped_text(has_prompt: bool, encoding: str | None = None, *, partial: bool = False) -> str:
     """All of stdin, however slow its writer is; nothing if it is a terminal or closed."""
     if sys.stdin is None or stdin_is_terminal():
         return ""
     if not select.select([0], [], [], PATIENCE_SECONDS)[0]:
         note("waiting for input on stdin; pass --no-stdin to go on without it")
-    text = read_document(None)
+    text = read_document(None, encoding, partial=partial)
     # cron, CI and `< /dev/null` give a device, which was never meant as input.
     if has_prompt and not text.strip() and not stat.S_ISCHR(os.fstat(0).st_mode):
         warn("the piped input is empty, so only the prompt is sent (--no-stdin ignores stdin)")

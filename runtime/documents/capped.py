@@ -43,7 +43,8 @@ def capped(function: Callable[..., T], data: bytes, name: str, *args: object) ->
 class CappedProcess:
     """A child process that reads one file at a time. It starts with the first."""
 
-    def __init__(self) -> None:
+    def __init__(self, max_seconds: int = MAX_SECONDS) -> None:
+        self._max_seconds = max_seconds
         self._child: subprocess.Popen[bytes] | None = None
         self._closed = False
         self._running = threading.Lock()
@@ -84,7 +85,7 @@ class CappedProcess:
         self, child: subprocess.Popen[bytes], reply: futures.Future[bytes], length: int, name: str
     ) -> None:
         """Wait for the reply, for as long as the child keeps within the caps."""
-        max_seconds = min(BASE_SECONDS + SECONDS_PER_MB * length // 10**6, MAX_SECONDS)
+        max_seconds = min(BASE_SECONDS + SECONDS_PER_MB * length // 10**6, self._max_seconds)
         max_bytes = min(BASE_BYTES + BYTES_PER_BYTE * length, MAX_BYTES)
         deadline = time.monotonic() + max_seconds
         hint = "split it, or export the part that matters"

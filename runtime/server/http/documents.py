@@ -2,24 +2,25 @@
 
 import asyncio
 import hashlib
-import sys
-from asyncio.subprocess import DEVNULL, PIPE
-from contextlib import suppress
 
-from msgspec import msgpack
-
+from fireside.runtime.core.callers import OWNER, Caller
 from fireside.runtime.core.errors import Failure, InvalidRequest
 from fireside.runtime.core.requests import ChatRequest
-from fireside.runtime.server.http import document_reader
+from fireside.runtime.documents import formats, reader
+from fireside.runtime.documents.capped import CappedProcess
+from fireside.runtime.documents.extract import Extract
+from fireside.runtime.documents.reader import MAX_CHARACTERS
 from fireside.runtime.server.http.body import bytes_from_base64, bytes_from_url
-from fireside.runtime.server.http.document_reader import MAX_CHARACTERS, MAX_MEMORY, MAX_SECONDS
-from fireside.runtime.server.http.service import log
 from fireside.templates.conversation import Conversation, Image
 
 MAX_DOCUMENTS = 100
+MAX_NAME_CHARACTERS = 255
+# Finding the encoding of a longer text could hold up other requests, so a child does it.
+MAX_INLINE_BYTES = 10**6
 
-# A client sends its documents again with every turn. These are the last ones read, by digest.
-_texts: dict[bytes, str] = {}
+# A client sends its documents again with every turn. These are the last ones read, by caller,
+# name and digest: a quick reply must not tell one caller what another has sent.
+_cache: dict[tuple[Caller, str, bytes], Extract | Failure] = {}
 _readers = asyncio.Semaphore(2)
 
 
@@ -42,56 +43,66 @@ def framed(title: str | None, text: str) -> str:
     return f"<document>\n{heading}{text}\n</document>"
 
 
-async def read_documents(chat: ChatRequest) -> None:
-    """Replace each `Document` in the request by its text."""
+async def read_documents(chat: ChatRequest, caller: Caller = OWNER) -> None:
+    """Replace each `Document` in the request by its text, and warn of whatever is left out."""
+    if not isinstance(conversation := chat.input, Conversation):
+        return
     places = [
-        (message.content, index, part)
-        for message in (chat.input.messages if isinstance(chat.input, Conversation) else [])
-        for index, part in enumerate(message.content)
+        (message_index, part_index, part)
+        for message_index, message in enumerate(conversation.messages)
+        for part_index, part in enumerate(message.content)
         if isinstance(part, Document)
     ]
     if len(places) > MAX_DOCUMENTS:
         raise InvalidRequest(
             f"the request has {len(places):,} documents", f"send at most {MAX_DOCUMENTS}"
         )
-    total = 0
-    for content, index, document in places:
-        text = await _text(document.data)
-        if (total := total + len(text)) > MAX_CHARACTERS:
+    characters = 0
+    for message_index, part_index, document in places:
+        result = await _cached(document, caller)
+        if isinstance(result, Extract):
+            text = result.text
+            chat.warnings += (omission.message for omission in result.omissions)
+        elif conversation.is_current(message_index):
+            raise result.error()
+        else:
+            # A refusal would end the conversation for good, since every turn repeats the file.
+            text = f"[This could not be read: {result.error()}.]"
+            chat.warnings.append(f"a note stands in for a document: {result.message}")
+        if (characters := characters + len(text)) > MAX_CHARACTERS:
             raise InvalidRequest(
                 f"the documents hold more than {MAX_CHARACTERS:,} characters", "send fewer pages"
             )
-        content[index] = framed(document.title, text)
+        conversation.messages[message_index].content[part_index] = framed(document.title, text)
 
 
-async def _text(data: bytes) -> str:
-    digest = await asyncio.to_thread(lambda: hashlib.sha256(data).digest())
-    if (text := _texts.pop(digest, None)) is None:
-        async with _readers:
-            result = await _read(data)
-        if isinstance(result, Failure):
-            # A refusal would end the conversation for good, since every turn repeats the file.
-            log.warning("warning: a note stands in for a document: %s", result.message)
-            result = f"[This could not be read: {result}.]"
-        text = result
-    _texts[digest] = text
-    while len(_texts) > MAX_DOCUMENTS or sum(map(len, _texts.values())) > MAX_CHARACTERS:
-        del _texts[next(iter(_texts))]
-    return text
-
-
-async def _read(data: bytes) -> str | Failure:
-    command = [sys.executable, "-P", "-m", document_reader.__name__]
-    reader = await asyncio.create_subprocess_exec(*command, stdin=PIPE, stdout=PIPE, stderr=DEVNULL)
-    try:
-        output, _ = await reader.communicate(data)
-    finally:
-        with suppress(ProcessLookupError):
-            reader.kill()
-    if reader.returncode:
-        limits = f"{MAX_SECONDS} s or {MAX_MEMORY // 2**30} GiB"
-        return Failure.of(
-            InvalidRequest(f"the file is damaged, or takes more than {limits} to read")
-        )
-    result: str | Failure = msgpack.decode(output, type=str | Failure)
+async def _cached(document: Document, caller: Caller) -> Extract | Failure:
+    # An Anthropic title is followed by lines of context.
+    name = document.title.partition("\n")[0][:MAX_NAME_CHARACTERS] or "the document"
+    digest = await asyncio.to_thread(lambda: hashlib.sha256(document.data).digest())
+    key = caller, name, digest
+    if (result := _cache.pop(key, None)) is None:
+        try:
+            result = await _read(document.data, name)
+        except InvalidRequest as error:
+            result = Failure.of(error)
+    _cache[key] = result
+    while len(_cache) > MAX_DOCUMENTS or _cached_characters() > MAX_CHARACTERS:
+        del _cache[next(iter(_cache))]
     return result
+
+
+def _cached_characters() -> int:
+    return sum(len(result.text) for result in _cache.values() if isinstance(result, Extract))
+
+
+async def _read(data: bytes, name: str) -> Extract:
+    if len(data) <= MAX_INLINE_BYTES and not formats.may_be_document(data, name):
+        return await asyncio.to_thread(reader.read, data, name)
+    async with _readers:
+        # Each file gets a new child, so that no caller's file can affect how another's is read.
+        process = CappedProcess()
+        try:
+            return await asyncio.to_thread(process.run, reader.read, data, name)
+        finally:
+            await asyncio.to_thread(process.close)

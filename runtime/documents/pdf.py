@@ -1,0 +1,144 @@
+"""The text of a PDF, page by page, with what was filled in, noted on it and attached to it."""
+
+import re
+from contextlib import closing
+from enum import Enum
+from itertools import groupby
+
+import pypdfium2 as pdfium
+from pypdfium2 import raw
+
+from fireside.runtime.core.errors import InvalidRequest
+from fireside.runtime.documents.extract import Extract, Omission, ReadEmbedded
+from fireside.runtime.documents.pdf_annotations import Annotations
+from fireside.runtime.documents.pdf_page import PageText
+from fireside.runtime.documents.pdf_scans import Drawing, drawing_of
+
+MAX_PAGES = 10_000
+# A cover, and pictures on up to this share of the other pages, illustrate a text.
+MAX_PICTURE_SHARE = 0.1
+MIN_PAGES_FOR_COVER = 5
+RANGES_SHOWN = 10
+OCR_HINT = "add text with OCR (ocrmypdf --force-ocr)"
+
+
+class Unread(Enum):
+    """Why a page's text is not all that it shows, as the marker that says so."""
+
+    SCAN = "[This page is a scan, which was not read.]"
+    PICTURE = "[This page is a picture, which was not read.]"
+    GARBLED = "[Text on this page could not be read.]"
+
+
+def read_pdf(data: bytes, name: str, read_embedded: ReadEmbedded) -> Extract:
+    with closing(_open(data, name)) as document:
+        annotations = Annotations(document)
+        _check(document, annotations, name)
+        pages = [_read_page(document, index, annotations) for index in range(len(document))]
+        attachments = [read_embedded(*file) for file in annotations.attached_files()]
+
+    omissions = _omissions([unread for _, unread in pages], name)
+    if not attachments and not any(text for text, _ in pages):
+        if any(unread is Unread.GARBLED for _, unread in pages):
+            raise InvalidRequest(
+                f"{name} has fonts that do not say what letters they draw", OCR_HINT
+            )
+        if omissions:
+            raise InvalidRequest(
+                f"{name} has no text, so it is probably a scan",
+                "add text with OCR (ocrmypdf), or give its pages as pictures to a model that sees",
+            )
+        raise InvalidRequest(f"{name} has only blank pages", "export it again")
+
+    parts = []
+    for number, (text, unread) in enumerate(pages, 1):
+        # Page numbers let a model say where it found something.
+        heading = f"[page {number}]" if len(pages) > 1 else ""
+        if text or unread:
+            parts.append("\n".join(filter(None, [heading, unread and unread.value, text])))
+    for attachment in attachments:
+        parts.append(attachment.text)
+        omissions += attachment.omissions
+    return Extract("\n\n".join(parts), omissions)
+
+
+def _open(data: bytes, name: str) -> pdfium.PdfDocument:
+    damaged = InvalidRequest(f"{name} is a damaged PDF", "download or export it again, whole")
+    # PDFium makes what it can of a cut file: some of the pages, or a form before it was filled.
+    last_trailer = max(data.rfind(b"startxref"), data.rfind(b"trailer"), 0)
+    if re.compile(rb"\s\d+ \d+ obj\b").search(data, last_trailer):
+        raise damaged
+    try:
+        return pdfium.PdfDocument(data)
+    except pdfium.PdfiumError as error:
+        if error.err_code == raw.FPDF_ERR_PASSWORD:
+            raise InvalidRequest(
+                f"{name} is locked with a password", "save a copy without one (qpdf --decrypt)"
+            ) from None
+        if error.err_code == raw.FPDF_ERR_SECURITY:
+            raise InvalidRequest(
+                f"{name} is locked by rights management", "ask for a copy that is not"
+            ) from None
+        raise damaged from None
+
+
+def _check(document: pdfium.PdfDocument, annotations: Annotations, name: str) -> None:
+    if len(document) > MAX_PAGES:
+        raise InvalidRequest(
+            f"{name} has {len(document):,} pages, and the limit is {MAX_PAGES:,}",
+            "split it, or pass the pages that matter",
+        )
+    # Such a file's pages only ask the reader to wait, or to get Adobe's.
+    form = document.get_formtype()
+    if form == raw.FORMTYPE_XFA_FULL or (
+        form == raw.FORMTYPE_XFA_FOREGROUND and not annotations.has_fields()
+    ):
+        raise InvalidRequest(
+            f"{name} is an XFA form, whose pages are not stored as PDF",
+            "open it in Adobe Reader or Firefox, and print it to a PDF",
+        )
+
+
+def _read_page(
+    document: pdfium.PdfDocument, index: int, annotations: Annotations
+) -> tuple[str, Unread | None]:
+    with closing(document[index]) as page:
+        text = PageText(page)
+        unread = None
+        if text.is_garbled:
+            unread = Unread.GARBLED
+        elif drawing := drawing_of(page, text):
+            unread = Unread.SCAN if drawing is Drawing.WRITING else Unread.PICTURE
+        if raw.FPDFPage_GetAnnotCount(page):
+            for note in annotations.of_page(index, text):
+                text.insert(note)
+        return str(text), unread
+
+
+def _omissions(pages: list[Unread | None], name: str) -> list[Omission]:
+    cover = 1 if len(pages) >= MIN_PAGES_FOR_COVER else 0
+    are_figures = pages[cover:].count(Unread.PICTURE) <= MAX_PICTURE_SHARE * len(pages)
+    causes = {
+        Unread.SCAN: "a scan with no text",
+        Unread.PICTURE: "a picture with no text",
+        Unread.GARBLED: "a font that does not say what letters it draws",
+    }
+    return [
+        Omission(
+            f"{name} has {cause} on {_page_ranges(numbers)} of {len(pages):,}",
+            OCR_HINT if kind is Unread.GARBLED else "add text with OCR (ocrmypdf --redo-ocr)",
+            is_minor=kind is Unread.PICTURE and are_figures,
+        )
+        for kind, cause in causes.items()
+        if (numbers := [number for number, unread in enumerate(pages, 1) if unread is kind])
+    ]
+
+
+def _page_ranges(numbers: list[int]) -> str:
+    """Such as "pages 2, 5-7"."""
+    ranges = []
+    for _, group in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0]):
+        first, *rest = (number for _, number in group)
+        ranges.append(f"{first}-{rest[-1]}" if rest else str(first))
+    more = " and more" if len(ranges) > RANGES_SHOWN else ""
+    return f"{'pages' if len(numbers) > 1 else 'page'} {', '.join(ranges[:RANGES_SHOWN])}{more}"

@@ -1,0 +1,178 @@
+"""The text that one page of a PDF shows, and where it lies."""
+
+import re
+import unicodedata
+from collections import defaultdict
+from functools import cached_property
+from typing import NamedTuple
+
+import pypdfium2 as pdfium
+from pypdfium2 import raw
+
+# PDFium puts this for a hyphen at the end of a line, and joins the lines.
+LINE_END_HYPHEN = "\x02"
+UNKNOWN = "\ufffd"
+# Ligatures, and the joined forms of Arabic letters.
+PRESENTATION_FORMS = re.compile("[\ufb00-\ufdff\ufe70-\ufefc]+")
+CONTROLS = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f]")
+# A few unknown characters are bullets or the brackets of a formula. This many kinds are words.
+MIN_GARBLED_KINDS = 8
+# Of a line's height. Wider gaps separate columns, or the labels of a form.
+MAX_WORD_GAP = 1.0
+
+
+class Box(NamedTuple):
+    """In points, upwards from the lower left."""
+
+    left: float
+    bottom: float
+    right: float
+    top: float
+
+    @property
+    def width(self) -> float:
+        return self.right - self.left
+
+    @property
+    def height(self) -> float:
+        return self.top - self.bottom
+
+    def touches(self, other: "Box") -> bool:
+        across = self.left <= other.right and other.left <= self.right
+        return across and self.bottom <= other.top and other.bottom <= self.top
+
+    def shares_line(self, other: "Box") -> bool:
+        overlap = min(self.top, other.top) - max(self.bottom, other.bottom)
+        return overlap > min(self.height, other.height) / 2
+
+    def union(self, other: "Box") -> "Box":
+        left, bottom = map(min, self[:2], other[:2])
+        right, top = map(max, self[2:], other[2:])
+        return Box(left, bottom, right, top)
+
+
+class Note(NamedTuple):
+    """What a form field or a comment adds to the page."""
+
+    text: str
+    box: Box
+    # A check box stands before its label, and a text field after it.
+    precedes_label: bool = False
+
+
+class Phrase(NamedTuple):
+    """Characters that lie side by side, from one index to another."""
+
+    first: int
+    last: int
+    box: Box
+
+
+class PageText:
+    def __init__(self, page: pdfium.PdfPage) -> None:
+        self._textpage = page.get_textpage()
+        indexes = range(self._textpage.count_chars())
+        handle = self._textpage.raw
+        self._characters = [chr(raw.FPDFText_GetUnicode(handle, i) % 0x110000) for i in indexes]
+        self._drop_cropped_lines(Box(*page.get_bbox()))
+        self.is_garbled = self._mark_unknown(
+            [
+                i
+                for i in indexes
+                if raw.FPDFText_HasUnicodeMapError(handle, i) and self._characters[i]
+            ]
+        )
+        self.visible = [i for i in indexes if self._characters[i].strip()]
+        self._notes: dict[int, list[str]] = defaultdict(list)
+
+    def __str__(self) -> str:
+        parts = [*self._characters, ""]
+        for index, notes in self._notes.items():
+            parts[index] = "".join(notes) + parts[index]
+        # Characters beyond U+FFFF come as two halves.
+        text = "".join(parts).encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+        text = re.sub(f"(.?){LINE_END_HYPHEN}(?=(.?))", _hyphen, text.replace("\r\n", "\n"))
+        text = PRESENTATION_FORMS.sub(lambda form: unicodedata.normalize("NFKC", form[0]), text)
+        text = CONTROLS.sub("", text.replace("\r", "\n")).strip()
+        return text if text.replace(UNKNOWN, "").strip() else ""
+
+    def box(self, index: int) -> Box:
+        return Box(*self._textpage.get_charbox(index, loose=True))
+
+    def under(self, boxes: list[Box]) -> str:
+        """The text that a highlight covers."""
+        return " ".join(" ".join(self._textpage.get_text_bounded(*box) for box in boxes).split())
+
+    def insert(self, note: Note) -> None:
+        """Put a note beside its label, since a field's own name is often just a code."""
+        if not self._phrases:
+            self._notes[len(self._characters)].append(f"\n{note.text}")
+            return
+        label = min(self._phrases, key=lambda phrase: _distance(note, phrase.box))
+        if label.box.shares_line(note.box) and note.box.left < label.box.left:
+            self._notes[label.first].append(f"{note.text} ")
+            return
+        # A field may lie within a sentence, on a row of dots or in a gap.
+        last = label.last
+        if label.box.shares_line(note.box):
+            while last > label.first and self._is_after(last, note.box):
+                last -= 1
+        self._notes[last + 1].append(f" {note.text}")
+
+    def _is_after(self, index: int, box: Box) -> bool:
+        """Whether a note in this box belongs before the character."""
+        middle = (box.left + box.right) / 2
+        if not self._characters[index].strip() or self.box(index).left > middle:
+            return True
+        within_word = "".join(self._characters[index : index + 2]).isalnum()
+        return within_word and index + 1 < len(self._characters)
+
+    @cached_property
+    def _phrases(self) -> list[Phrase]:
+        phrases: list[Phrase] = []
+        for index in self.visible:
+            box = self.box(index)
+            if phrases and _continues(phrases[-1].box, box):
+                phrases[-1] = Phrase(phrases[-1].first, index, phrases[-1].box.union(box))
+            else:
+                phrases.append(Phrase(index, index, box))
+        return phrases
+
+    def _drop_cropped_lines(self, shown: Box) -> None:
+        """Blank the lines that lie wholly off the page. One that runs over its edge stays whole."""
+        for line in re.finditer(r"([^\r\n]+)[\r\n]*", "".join(self._characters)):
+            if not any(self.box(index).touches(shown) for index in range(*line.span(1))):
+                self._characters[line.start() : line.end()] = [""] * len(line[0])
+
+    def _mark_unknown(self, unmapped: list[int]) -> bool:
+        """Replace the characters that their fonts do not name. True if they amount to words."""
+        codes = [self._characters[index] for index in unmapped]
+        # PDFium gives such a character's code, which in TeX's bitmap fonts is its ASCII.
+        if sum("a" <= code <= "z" for code in codes) > len(codes) / 2:
+            return False
+        for index in unmapped:
+            self._characters[index] = UNKNOWN
+        return len(set(codes)) >= MIN_GARBLED_KINDS
+
+
+def _hyphen(match: re.Match[str]) -> str:
+    """Keep the hyphen, and also the line's end where that may be all that the hyphen means."""
+    before, after = match.groups()
+    return f"{before}-\n" if before.islower() and after.islower() else f"{before}-"
+
+
+def _continues(phrase: Box, character: Box) -> bool:
+    gap = max(character.left - phrase.right, phrase.left - character.right)
+    return phrase.shares_line(character) and gap < MAX_WORD_GAP * phrase.height
+
+
+def _distance(note: Note, label: Box) -> float:
+    """How far a label is from a note, counting the unusual sides as further."""
+    box = note.box
+    across = max(label.left - box.right, box.left - label.right, 0)
+    if label.shares_line(box):
+        is_usual_side = (label.left > box.left) == note.precedes_label
+        return across / 10 if is_usual_side else across + box.height
+    down = max(label.bottom - box.top, box.bottom - label.top, 0)
+    is_above = label.top > box.top
+    return across + (down if is_above else 2 * down) + box.height

@@ -1,0 +1,61 @@
+"""The one reader of files, for the command and the server. Run it through `capped`."""
+
+import io
+from functools import partial
+
+from fireside.runtime.core.encoding import decode
+from fireside.runtime.core.errors import InvalidRequest
+from fireside.runtime.documents.extract import Extract, Omission
+from fireside.runtime.documents.formats import Readable, Unreadable, format_of, pdf_start
+
+# Several times what the longest context holds.
+MAX_CHARACTERS = 16 * 10**6
+# Of files inside files, such as a workbook in a Word file in a PDF portfolio.
+MAX_DEPTH = 3
+
+
+def read(data: bytes, name: str, depth: int = 0) -> Extract:
+    """The text of a PDF, a Word file, a workbook or a text file, whichever the content is."""
+    embedded = partial(_read_embedded, parent=name, depth=depth + 1)
+    match format_of(io.BytesIO(data), name):
+        case Readable.PDF:
+            from fireside.runtime.documents.pdf import read_pdf
+
+            extract = read_pdf(data[pdf_start(data) :], name, embedded)
+        case Readable.WORD:
+            from fireside.runtime.documents.word import read_word
+
+            extract = read_word(data, name, embedded)
+        case Readable.WORKBOOK:
+            from fireside.runtime.documents.workbook import workbook_text
+
+            extract = Extract(workbook_text(data, name))
+        case Unreadable(description, hint):
+            raise InvalidRequest(f"{name} is {description}", hint)
+        case None:
+            if (text := decode(data, name=name)) is None:
+                raise InvalidRequest(
+                    f"{name} is binary, and is not a PDF, a Word file or a workbook",
+                    "convert it to text first",
+                )
+            extract = Extract(text)
+    if len(extract.text) > MAX_CHARACTERS:
+        raise InvalidRequest(
+            f"{name} has more than {MAX_CHARACTERS:,} characters, which no context holds",
+            "split it, or pass the part that matters",
+        )
+    return extract
+
+
+def _read_embedded(data: bytes, name: str, parent: str, depth: int) -> Extract:
+    """A file inside another, under its name. One that cannot be read is an omission."""
+    try:
+        if depth > MAX_DEPTH:
+            raise InvalidRequest(f"{name} lies more than {MAX_DEPTH} files deep", "pass it itself")
+        inner = read(data, name, depth)
+    except InvalidRequest as error:
+        inner = Extract("[This file could not be read.]", [Omission(error.message, error.hint)])
+    return Extract(
+        f"[attached file: {name}]\n{inner.text}\n[end of {name}]",
+        [Omission(f"in {parent}, {o.message}", o.hint, o.is_minor) for o in inner.omissions],
+    )
