@@ -89,14 +89,14 @@ def stop(model: str | None = None) -> list[str]:
         return json.decode(body.read(), type=list[str])
 
 
-def forget(chat_id: str | None = None) -> None:
-    """Drop one saved chat's cached prompts, or everyone's, from memory and from disk."""
+def forget(chat_ids: list[str] | None) -> None:
+    """Drop these chats' cached prompts, or everyone's, from disk and from memory."""
     from fireside.runtime.engine.cache import disk
 
+    disk.clear(chat_ids)
     if (connection := background.connect(start=False)) is not None:
-        with _ask(connection, "forget", {"chat_id": chat_id}) as body:
+        with _ask(connection, "forget", {"chat_ids": chat_ids}) as body:
             body.read()
-    disk.clear(chat_id)
 
 
 def _connect() -> socket.socket | None:

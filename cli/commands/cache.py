@@ -18,12 +18,13 @@ def show(context: typer.Context, as_json: AsJson = False) -> None:
 
     It lets a long prompt resume at once after a restart, and so holds prompt text in effect.
 
-    `--no-disk-cache` keeps a call out of it.
+    An entry goes after a week without use. `--no-disk-cache` keeps a call out of it.
     """
     from fireside.runtime.engine.cache import disk
 
     if context.invoked_subcommand is not None:
         return
+    disk.remove_expired()
     entries, used = disk.usage()
     if as_json:
         print_json({"folder": str(disk.folder()), "entries": entries, "bytes": used})

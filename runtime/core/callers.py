@@ -1,7 +1,12 @@
 """Who a request comes from. What the server keeps of a request is shown to its caller alone."""
 
-from hashlib import sha256
+import functools
+import hmac
+import os
 from typing import NewType
+
+from fireside.runtime.core import keys
+from fireside.runtime.core.errors import FiresideError
 
 Caller = NewType("Caller", str)
 # The user whose home this is: their commands, and the agents that they launch.
@@ -9,5 +14,17 @@ OWNER = Caller("owner")
 
 
 def holder_of(key: bytes) -> Caller:
-    """All the HTTP clients that send this key, which may be empty."""
-    return Caller(sha256(key).hexdigest())
+    """All the HTTP clients that send this key, which may be empty.
+
+    The name goes into the disk cache, where a plain digest would let guesses at the key be tested.
+    """
+    return Caller(hmac.digest(_home_secret(), key, "sha256").hex())
+
+
+@functools.cache
+def _home_secret() -> bytes:
+    try:
+        return keys.kept("callers").encode()
+    except (OSError, FiresideError):
+        # As in a read-only home. HTTP clients then miss the disk cache after a restart.
+        return os.urandom(32)

@@ -85,7 +85,7 @@ class Host:
                 case EndThought():
                     scheduler.end_thought(item.id)
                 case Forget():
-                    scheduler.cache.forget(item.chat_id)
+                    scheduler.cache.forget(item.chat_ids)
             wait = False
         return True
 

@@ -106,7 +106,7 @@ class LoadedModel:
         return None
 
     def _state_key(self, load: Load) -> str:
-        """A name for all that decides what a saved state holds, but for its tokens and adapter."""
+        """A name for all that decides what a saved state holds, but for its tokens and scope."""
         options = load.options
         roles = {"": load.path, **(options.lora or {})}
         if (projector := options.mmproj or load.projector) and Path(projector).exists():

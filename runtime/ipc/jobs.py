@@ -1,8 +1,9 @@
 """The work that an engine is given, and what it reports while it generates."""
 
+import time
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from fireside.runtime.core.callers import OWNER, Caller
 from fireside.runtime.core.requests import Infill
@@ -32,6 +33,8 @@ class Job(Struct, frozen=True, tag=True):
     caller: Caller = OWNER
     disk_cache: bool = True
     chat_id: str = ""
+    # A job's tokens are not written to a disk cache that has been cleared since this time.
+    requested_at: float = field(default_factory=time.time)
     infill: Infill | None = None
 
 

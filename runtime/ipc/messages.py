@@ -84,9 +84,9 @@ class EndThought(Struct, tag=True):
 
 
 class Forget(Struct, tag=True):
-    """Drop the cached prompts of one chat, or of all."""
+    """Drop from memory the cached prompts of these chats, or all."""
 
-    chat_id: str | None
+    chat_ids: set[str] | None
 
 
 class Loaded(Struct, tag=True):

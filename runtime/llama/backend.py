@@ -127,5 +127,8 @@ class Predictor(Protocol):
     def extend(self, tokens: dict[int, int]) -> Rows | None:
         """Go on by one draft token in each of the streams that were last predicted."""
 
+    def forget(self, slot: int) -> None:
+        """Drop what it holds of a slot's earlier streams, beyond what the back end holds."""
+
     def keep_up(self, wanted: bool) -> None:
         """Whether to spend time on following prompts, so as to be ready for their replies."""

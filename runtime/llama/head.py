@@ -125,6 +125,9 @@ class Head:
         # The last input of each slot that is being drafted for, with the head's own row for it.
         self._drafting: dict[int, _Input] = {}
 
+    def forget(self, slot: int) -> None:
+        """It holds only what the model's slot does."""
+
     def keep_up(self, wanted: bool) -> None:
         self._keeps_up = wanted
 

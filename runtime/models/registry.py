@@ -164,9 +164,9 @@ class Registry:
             self._loader.end(model.engine)
         await self._loader.settled()
 
-    def forget(self, chat_id: str | None) -> None:
+    def forget(self, chat_ids: set[str] | None) -> None:
         for model in self._live():
-            model.engine.send(Forget(chat_id))
+            model.engine.send(Forget(chat_ids))
 
     def _live(self) -> list[ServedModel]:
         return [berth.live for berth in self._berths.values() if berth.live]

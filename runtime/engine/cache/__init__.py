@@ -12,4 +12,5 @@ Its contract with the scheduler, which sees only `PrefixCache`:
 4. `match`, `match_anywhere` and `cells` only answer questions. They change nothing.
 5. The cache may lose any idle prefix. That costs time, and never changes a reply.
 6. Lending or evicting a slot compares a number of prefixes that is linear in the slots.
+7. A prefix matches only within its `Scope`, so no answer depends on another caller's tokens.
 """

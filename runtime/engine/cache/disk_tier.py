@@ -6,7 +6,6 @@ checkpoint. Anything unexpected in one makes it a miss.
 
 import contextlib
 import os
-import secrets
 import shutil
 import struct
 import sys
@@ -21,18 +20,18 @@ import msgspec
 
 from fireside.runtime.core import hardware
 from fireside.runtime.engine.cache import disk
-from fireside.runtime.engine.cache.prefix import Prefix, Snapshot
+from fireside.runtime.engine.cache.prefix import Prefix, Scope, Snapshot
 
-MAGIC = b"fireside prompt cache 1\n"
+MAGIC = b"fireside prompt cache 2\n"
 DEFAULT_LIMIT = 10 * 10**9
 _PREAMBLE = struct.Struct(f"<{len(MAGIC)}sII")
 
 
 class FileHeader(msgspec.Struct):
     tokens: bytes
-    adapter: str
+    scope: Scope
     chat_id: str
-    shortest_resumable: int = msgspec.field(name="reach")
+    shortest_resumable: int
     checkpoints: list[int]
     # The size and CRC-32 of the state, and then of each checkpoint.
     blobs: list[tuple[int, int]]
@@ -47,12 +46,12 @@ class DiskEntry(Prefix):
 
 class DiskTier:
     def __init__(self, key: str, limit: int | None) -> None:
-        """`key` names all that affects a state, but for its tokens and adapter."""
+        """`key` names all that affects a state, but for its tokens and scope."""
         self._folder = disk.folder() / key
         self._limit = limit
         self._writer = ThreadPoolExecutor(1)
         self._last_write: Future[None] | None = None
-        disk.remove_abandoned()
+        disk.remove_expired()
         self.entries = [entry for path in self._folder.glob("*.kv") if (entry := _index(path))]
 
     @property
@@ -66,20 +65,23 @@ class DiskTier:
         existing = next(folder for folder in self._folder.parents if folder.exists())
         return min(DEFAULT_LIMIT, (shutil.disk_usage(existing).free + disk.usage()[1]) // 10)
 
-    def add(self, snapshot: Snapshot, replaces: list[DiskEntry]) -> None:
-        path = self._folder / f"{disk.owner_tag(snapshot.chat_id)}-{secrets.token_hex(8)}.kv"
+    def refresh(self) -> None:
+        """Drop the entries whose files have gone, as any process may trim or clear the folder."""
+        if not self.busy:
+            self.entries = [entry for entry in self.entries if entry.path.exists()]
+
+    def add(self, snapshot: Snapshot, requested_at: float, replaces: list[DiskEntry]) -> None:
+        path = self._folder / disk.new_name(snapshot.chat_id)
         entry = DiskEntry(
             tokens=snapshot.tokens,
-            adapter=snapshot.adapter,
+            scope=snapshot.scope,
             chat_id=snapshot.chat_id,
             path=path,
             shortest_resumable=snapshot.shortest_resumable,
             checkpoints=list(snapshot.checkpoints),
         )
-        # Trimming and clearing remove files without telling us.
-        kept = [old for old in self.entries if old.path.exists()]
-        self.entries = [*(old for old in kept if old not in replaces), entry]
-        self._last_write = self._writer.submit(self._write, snapshot, path, replaces)
+        self.entries = [*(old for old in self.entries if old not in replaces), entry]
+        self._last_write = self._writer.submit(self._write, snapshot, requested_at, path, replaces)
 
     def read(self, entry: DiskEntry) -> Snapshot | None:
         if self.busy and not entry.path.exists():
@@ -95,7 +97,7 @@ class DiskTier:
             return None
         return Snapshot(
             tokens=entry.tokens,
-            adapter=entry.adapter,
+            scope=entry.scope,
             chat_id=entry.chat_id,
             state=state,
             shortest_resumable=entry.shortest_resumable,
@@ -106,20 +108,17 @@ class DiskTier:
         self.entries.remove(entry)
         _remove(entry.path)
 
-    def forget(self, chat_id: str | None) -> None:
-        self.entries = [entry for entry in self.entries if chat_id not in (None, entry.chat_id)]
-        # On the writer's thread, so that it follows any write that is under way.
-        self._writer.submit(disk.clear, chat_id)
-
     def wait(self) -> None:
         self._writer.submit(lambda: None).result()
 
-    def _write(self, snapshot: Snapshot, path: Path, replaces: list[DiskEntry]) -> None:
+    def _write(
+        self, snapshot: Snapshot, requested_at: float, path: Path, replaces: list[DiskEntry]
+    ) -> None:
         blobs = [snapshot.state, *snapshot.checkpoints.values()]
         header = msgspec.msgpack.encode(
             FileHeader(
                 snapshot.tokens.tobytes(),
-                snapshot.adapter,
+                snapshot.scope,
                 snapshot.chat_id,
                 snapshot.shortest_resumable,
                 list(snapshot.checkpoints),
@@ -140,7 +139,7 @@ class DiskTier:
             if room < 0:
                 return
             disk.trim(room)
-            disk.write(path, parts)
+            disk.write(path, parts, requested_at)
         except OSError as error:
             print(f"warning: a prompt was not cached on disk: {error}", file=sys.stderr)
 
@@ -154,7 +153,7 @@ def _index(path: Path) -> DiskEntry | None:
         return None
     return DiskEntry(
         tokens=array("q", header.tokens),
-        adapter=header.adapter,
+        scope=header.scope,
         chat_id=header.chat_id,
         path=path,
         shortest_resumable=header.shortest_resumable,

@@ -7,27 +7,40 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fireside.runtime.core.callers import OWNER, Caller
+
+
+class Scope(NamedTuple):
+    """Requests share computed tokens only if they have the same scope.
+
+    An adapter changes the state. A hit on another caller's prompt would confirm a guess at it.
+    """
+
+    caller: Caller = OWNER
+    adapter: str = ""
+
 
 class Query(NamedTuple):
     """What a request looks for in the cache, and whose the tokens that it adds will be."""
 
     tokens: "array[int]"
-    adapter: str = ""
+    scope: Scope = Scope()
     chat_id: str = ""
     # Neither read from the disk nor written to it.
     private: bool = False
+    # As in `Job`.
+    requested_at: float = 0
 
 
 @dataclass(eq=False, kw_only=True)
 class Prefix:
     tokens: "array[int]" = field(default_factory=lambda: array("q"))
-    # States computed under different adapters never match.
-    adapter: str = ""
+    scope: Scope = field(default_factory=Scope)
     chat_id: str = ""
 
-    def shared(self, tokens: "array[int]", adapter: str) -> int:
+    def shared(self, tokens: "array[int]", scope: Scope) -> int:
         """How many tokens at the start of `tokens` are held here."""
-        return common_length(self.tokens, tokens) if adapter == self.adapter else 0
+        return common_length(self.tokens, tokens) if scope == self.scope else 0
 
 
 @dataclass(eq=False, kw_only=True)

@@ -2,11 +2,11 @@
 
 import math
 from array import array
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 
 from fireside.runtime.core import hardware
 from fireside.runtime.engine.cache.disk_tier import DiskEntry, DiskTier
-from fireside.runtime.engine.cache.prefix import Prefix, Query, Snapshot, resumable
+from fireside.runtime.engine.cache.prefix import Prefix, Query, Scope, Snapshot, resumable
 from fireside.runtime.engine.cache.slots import Slot, cells
 from fireside.runtime.llama.backend import Backend
 
@@ -40,7 +40,7 @@ class PrefixCache:
     def match_anywhere(self, query: Query) -> int:
         """The longest match in any tier, whether or not work can go on from there."""
         everything = [*self.slots, *self._saved(query)]
-        return max(held.shared(query.tokens, query.adapter) for held in everything)
+        return max(held.shared(query.tokens, query.scope) for held in everything)
 
     def cells(self, *, busy_only: bool = False) -> int:
         """The cells in use, at one for each token. Images and windows can take more."""
@@ -59,7 +59,8 @@ class PrefixCache:
             if slot is not source:
                 self._clear(slot)
         self._resume(source or slot, slot, self._usable(source or slot, query))
-        slot.adapter, slot.chat_id, slot.private = query.adapter, query.chat_id, query.private
+        slot.scope, slot.chat_id = query.scope, query.chat_id
+        slot.private, slot.requested_at = query.private, query.requested_at
         slot.busy, slot.temporary_checkpoint = True, 0
         return slot
 
@@ -130,15 +131,18 @@ class PrefixCache:
             if not more:
                 break
 
-    def forget(self, chat_id: str | None) -> None:
+    def forget(self, chat_ids: Container[str] | None) -> None:
+        """Drop these chats' idle prefixes from memory, or all. `disk.clear` sees to the disk."""
+
+        def stays(prefix: Prefix) -> bool:
+            return chat_ids is not None and prefix.chat_id not in chat_ids
+
         for slot in self.slots:
-            if chat_id in (None, slot.chat_id):
-                slot.private = True
-                if not slot.busy:
-                    self._clear(slot)
-        self.snapshots = [saved for saved in self.snapshots if chat_id not in (None, saved.chat_id)]
+            if not slot.busy and not stays(slot):
+                self._clear(slot)
+        self.snapshots = list(filter(stays, self.snapshots))
         if self._disk_tier:
-            self._disk_tier.forget(chat_id)
+            self._disk_tier.refresh()
 
     def _saved(self, query: Query) -> list[Snapshot | DiskEntry]:
         entries = self._disk_tier.entries if self._disk_tier and not query.private else []
@@ -151,11 +155,11 @@ class PrefixCache:
 
     def _usable(self, held: Held, query: Query) -> int:
         # The last token is always computed, since its logits are needed.
-        return self._supplies(held, query.tokens, query.adapter, len(query.tokens) - 1)
+        return self._supplies(held, query.tokens, query.scope, len(query.tokens) - 1)
 
-    def _supplies(self, held: Held, tokens: "array[int]", adapter: str, most: int) -> int:
+    def _supplies(self, held: Held, tokens: "array[int]", scope: Scope, most: int) -> int:
         """How many of `tokens`, up to `most`, work could go on from with `held`."""
-        shared = min(held.shared(tokens, adapter), most)
+        shared = min(held.shared(tokens, scope), most)
         shortest_resumable = (
             self._backend.shortest_resumable(held.id)
             if isinstance(held, Slot)
@@ -199,7 +203,7 @@ class PrefixCache:
             self._clear(slot)
             if not self.evict():
                 return None
-        slot.tokens, slot.adapter = snapshot.tokens[:], snapshot.adapter
+        slot.tokens, slot.scope = snapshot.tokens[:], snapshot.scope
         slot.checkpoints = dict(snapshot.checkpoints)
         # The slot is about to lose the tail that this request does not share.
         tail = len(snapshot.tokens) - in_pool - gains[best]
@@ -222,7 +226,7 @@ class PrefixCache:
         # In sorted order, the slot that shares most with another is one of its two neighbours.
         order = sorted(
             (slot for slot in self.slots if slot.tokens),
-            key=lambda slot: (slot.adapter, slot.tokens.tobytes()),
+            key=lambda slot: (slot.scope, slot.tokens.tobytes()),
         )
         for place, slot in enumerate(order):
             if not slot.busy:
@@ -245,34 +249,34 @@ class PrefixCache:
             and size <= self._ram_limit
             and _worth_copying(self._unique(slot, held), slot, RAM_TOKENS)
         )
-        disk_tier = self._disk_tier
-        # A writer that is behind is given no more, or snapshots would pile up in memory.
-        if disk_tier and (
-            slot.private
-            or disk_tier.busy
-            or not _worth_copying(self._unique(slot, disk_tier.entries), slot, DISK_TOKENS)
-            or size > disk_tier.limit()
-        ):
-            disk_tier = None
+        disk_tier = self._disk_tier if self._suits_disk(slot, size) else None
         if not (to_ram or disk_tier) or size > hardware.free_memory() // 2:
             return
         state = self._backend.save(slot.id)
         snapshot = Snapshot(
             tokens=slot.tokens[:],
-            adapter=slot.adapter,
+            scope=slot.scope,
             chat_id=slot.chat_id,
             state=state,
             shortest_resumable=self._backend.shortest_resumable_saved(len(slot.tokens)),
             checkpoints=dict(slot.checkpoints),
         )
         if disk_tier:
-            disk_tier.add(
-                snapshot, [old for old in disk_tier.entries if self._outdates(snapshot, old)]
-            )
+            outdated = [old for old in disk_tier.entries if self._outdates(snapshot, old)]
+            disk_tier.add(snapshot, slot.requested_at, outdated)
         if to_ram:
             kept = [old for old in self.snapshots if not self._outdates(snapshot, old)]
             self.snapshots = [*kept, snapshot]
             self._trim()
+
+    def _suits_disk(self, slot: Slot, size: int) -> bool:
+        tier = self._disk_tier
+        # A writer that is behind is given no more, or snapshots would pile up in memory.
+        if not tier or tier.busy or slot.private or len(slot.tokens) < DISK_TOKENS:
+            return False
+        tier.refresh()
+        gain = self._unique(slot, tier.entries)
+        return _worth_copying(gain, slot, DISK_TOKENS) and size <= tier.limit()
 
     def _trim(self) -> bool:
         """Drop the oldest snapshots until RAM is within its limit; False if that is not enough."""
@@ -286,8 +290,8 @@ class PrefixCache:
 
     def _unique(self, prefix: Prefix, others: Iterable[Held]) -> int:
         """How many tokens at the end of `prefix` none of the others could supply."""
-        tokens, adapter = prefix.tokens, prefix.adapter
-        supplied = ((self._supplies(held, tokens, adapter, len(tokens)), held) for held in others)
+        tokens, scope = prefix.tokens, prefix.scope
+        supplied = ((self._supplies(held, tokens, scope, len(tokens)), held) for held in others)
         # A saved state is not brought back for a small part of it.
         usable = (n for n, held in supplied if isinstance(held, Slot) or _worth_copying(n, held, 0))
         return len(tokens) - max(usable, default=0)

@@ -15,8 +15,9 @@ class Slot(Prefix):
 
     id: int
     busy: bool = False
-    # Kept off the disk.
+    # These two are those of the last request that it was lent to.
     private: bool = False
+    requested_at: float = 0
     # When it was last used, counted in requests.
     used: int = 0
     checkpoints: dict[int, memoryview] = field(default_factory=dict)

@@ -19,7 +19,7 @@ def coming_prefix(
     """
     prompt, cached = sequence.tokens[:-1], None
     for other in running:
-        if other.decoding or other.job.adapter != sequence.job.adapter:
+        if other.decoding or other.scope != sequence.scope:
             continue
         common = common_length(other.tokens, prompt)
         if common <= other.computed:

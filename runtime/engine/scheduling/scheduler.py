@@ -119,7 +119,7 @@ class Scheduler:
             # A second run finds all but the last token cached, so the first feeds that alone too.
             boundaries |= {length - 1} - {cached}
         sequence.schedule(slot, self._prefilled + length - cached, boundaries)
-        self._speculation.begin(slot.id, sequence.seeded)
+        self._speculation.begin(slot.id, sequence.scope, sequence.seeded)
         self.running.append(sequence)
         if not sequence.started:
             sequence.started = True

@@ -3,7 +3,7 @@
 from array import array
 from typing import Literal
 
-from fireside.runtime.engine.cache.prefix import Query
+from fireside.runtime.engine.cache.prefix import Query, Scope
 from fireside.runtime.engine.cache.slots import Slot
 from fireside.runtime.engine.sampling.constraints import Constraints
 from fireside.runtime.engine.sampling.healing import Healing
@@ -34,6 +34,7 @@ class Sequence:
         self.job = job
         self.tokens = array("q", prompt)
         self.prompt_length = len(prompt)
+        self.scope = Scope(job.caller, job.adapter)
         self.tiles = tiles or {}
         self.sampler = Sampler(job.sampling, job.logit_bias, vocabulary.piece)
         self._healing = healing or Healing()
@@ -81,7 +82,7 @@ class Sequence:
     @property
     def query(self) -> Query:
         job = self.job
-        return Query(self.tokens, job.adapter, job.chat_id, private=not job.disk_cache)
+        return Query(self.tokens, self.scope, job.chat_id, not job.disk_cache, job.requested_at)
 
     @property
     def generated(self) -> int:

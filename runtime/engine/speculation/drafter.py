@@ -57,5 +57,8 @@ class FreeDrafter(Drafter, Protocol):
 class CostlyDrafter(Drafter, Protocol):
     def quote(self, streams: Streams) -> Quote: ...
 
+    def forget(self, slot: int) -> None:
+        """Drop what it holds of a slot's earlier streams."""
+
     def keep_up(self, wanted: bool) -> None:
         """Whether to spend time on following prompts, so as to be ready for their replies."""

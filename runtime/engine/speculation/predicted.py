@@ -28,6 +28,9 @@ class PredictedDrafter:
     def acceptance(self, slot: int) -> list[float]:
         return self._acceptance
 
+    def forget(self, slot: int) -> None:
+        self._predictor.forget(slot)
+
     def keep_up(self, wanted: bool) -> None:
         self._predictor.keep_up(wanted)
 

@@ -1,5 +1,6 @@
 """The one rule for all drafters: draft what measured time says will give most tokens a second."""
 
+from fireside.runtime.engine.cache.prefix import Scope
 from fireside.runtime.engine.speculation.drafter import (
     CostlyDrafter,
     Draft,
@@ -30,6 +31,8 @@ class Speculation:
     def __init__(self, free: FreeDrafter, costly: CostlyDrafter | None = None) -> None:
         self._free, self._costly = free, costly
         self._seeded: set[int] = set()
+        # That of each slot's last reply.
+        self._scopes: dict[int, Scope] = {}
         # Drafts that the replies have yet to prove right or wrong: the slot's length when each was
         # made, and whether by the costly drafter. One that was not fed teaches just as much.
         self._open: dict[int, list[tuple[int, Draft, bool]]] = {}
@@ -40,8 +43,12 @@ class Speculation:
         # Seconds of the allowance saved up for a trial, while it is not expected to pay.
         self._purse = 0.0
 
-    def begin(self, slot: int, seeded: bool) -> None:
+    def begin(self, slot: int, scope: Scope, seeded: bool) -> None:
         """A reply starts in this slot."""
+        if self._costly and self._scopes.get(slot, scope) != scope:
+            # The time that its catch-up takes would tell how far two callers' prompts agree.
+            self._costly.forget(slot)
+        self._scopes[slot] = scope
         self._free.begin(slot)
         self._open[slot] = []
         # A costly drafter's use follows the clock, and a seeded reply must not.

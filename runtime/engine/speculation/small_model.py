@@ -18,6 +18,9 @@ class SmallModel:
         self._size = vocabulary_size
         self._held = [array("q") for _ in range(backend.slots)]
 
+    def forget(self, slot: int) -> None:
+        self._cut(slot, 0)
+
     def keep_up(self, wanted: bool) -> None:
         """It needs nothing from the large model's steps, and catches up when it is asked."""
 

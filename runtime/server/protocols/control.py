@@ -29,7 +29,7 @@ class EndThoughtBody(Struct):
 
 
 class ForgetBody(Struct):
-    chat_id: str | None = None
+    chat_ids: set[str] | None = None
 
 
 @routes.post("/fireside/chat")
@@ -124,7 +124,7 @@ async def stop(request: web.Request) -> web.Response:
 
 @routes.post("/fireside/forget")
 async def forget(request: web.Request) -> web.Response:
-    request.app[SERVICE].registry.forget((await read(request, ForgetBody)).chat_id)
+    request.app[SERVICE].registry.forget((await read(request, ForgetBody)).chat_ids)
     return json_response({})
 
 

@@ -1,9 +1,9 @@
 """Prompts cached on disk, on a fake back end."""
 
-import shutil
+import os
 import subprocess
 import sys
-from pathlib import Path
+import time
 
 import pytest
 
@@ -96,21 +96,81 @@ def test_private_prompts_and_forgotten_chats_are_not_on_disk(home):
     rig.ask(text(2, 1000), chat_id="deleted")
     rig = restarted(rig)
     rig.ask(text(2, 1600), chat_id="deleted")
-    rig.cache.forget("deleted")
+    disk.clear(["deleted"])
     rig = restarted(rig)
     assert list(disk.files()) == list(disk.files("kept")) != []
 
 
-def test_the_first_format_still_opens(home):
+@pytest.mark.parametrize("chat_ids", [None, ["chat"]])
+@pytest.mark.parametrize("state", ["waiting", "running", "idle", "on disk"])
+def test_an_engine_that_is_not_told_of_a_clearing_writes_nothing_back(home, chat_ids, state):
+    rig = Rig(FakeBackend(slots=1), disk_tier=DiskTier("model", None))
+    rig.submit(text(0, 1000), chat_id="chat")
+    if state == "running":
+        rig.step()
+    elif state != "waiting":
+        rig.drain()
+    if state == "on disk":
+        rig.cache.close()
+    disk.clear(chat_ids)
+    rig.drain()
+    rig.cache.close()
+    # This one evicts it.
+    rig.ask(text(1, 20))
+    rig.cache.close()
+    assert list(disk.folder().glob("*/*")) == []
+    rig.ask(text(0, 1000), chat_id="chat")
+    rig.cache.close()
+    assert len(disk.files("chat")) == 1
+
+
+def test_a_clearing_removes_an_entry_that_is_being_written(home):
+    def parts():
+        yield b"the start of a prompt"
+        disk.clear(["chat"])
+        yield b"and its end"
+
     folder = disk.folder() / "model"
     folder.mkdir(parents=True)
-    shutil.copy(Path(__file__).parents[3] / "fixtures" / "prompt-cache-1.kv", folder)
+    disk.write(folder / disk.new_name("chat"), parts(), time.time())
+    assert list(folder.iterdir()) == []
+
+
+def test_an_entry_that_is_unused_for_a_week_goes_whatever_its_model(home):
+    def age(days):
+        for path, stat in disk.files().items():
+            os.utime(path, (0, stat.st_mtime - days * 24 * 3600))
+
+    for seed, key in enumerate(["used", "never loaded again"]):
+        rig = restarted(key=key)
+        rig.ask(text(seed, 1000))
+        rig.cache.close()
+    age(6)
+    rig = restarted(key="used")
+    assert disk.usage()[0] == 2
+    assert rig.cached[rig.ask(text(0, 1000))] == 999
+    age(2)
+    restarted(rig, key="a third")
+    assert [path.parent.name for path in disk.files()] == ["used"]
+
+
+def test_a_prefix_that_lay_in_memory_for_a_week_is_not_written(home):
     rig = restarted()
-    assert rig.cached[rig.ask([1, 2, 3] * 200)] == 599
+    rig.ask(text(0, 1000), requested_at=time.time() - disk.MAX_AGE_SECONDS)
+    rig.cache.close()
+    assert disk.files() == {}
+
+
+def test_a_file_of_the_first_format_names_no_caller_and_is_removed(home):
+    folder = disk.folder() / "model"
+    folder.mkdir(parents=True)
+    (folder / "old.kv").write_bytes(b"fireside prompt cache 1\n" + bytes(100))
+    restarted()
+    assert disk.files() == {}
 
 
 WRITER = """
-import pathlib, sys
+import pathlib, sys, time
 from fireside.runtime.engine.cache import disk
 
 def parts():
@@ -118,7 +178,7 @@ def parts():
     print(flush=True)
     sys.stdin.read()
 
-disk.write(pathlib.Path(sys.argv[1]), parts())
+disk.write(pathlib.Path(sys.argv[1]), parts(), time.time())
 """
 
 

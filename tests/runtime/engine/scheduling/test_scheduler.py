@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from fireside.runtime.core.settings import Sampling
+from fireside.runtime.engine.cache.prefix import common_length
 from fireside.runtime.engine.sampling.sampler import Sampler, sample
 from fireside.runtime.engine.scheduling import admission, planner, scheduler
 from fireside.runtime.engine.scheduling.pace import Pace
@@ -26,6 +27,7 @@ from tests.support.fake_backend import (
 )
 
 every_kind = pytest.mark.parametrize("kind", KINDS)
+CALLERS = ["owner", "owner", "client"]
 
 
 def alone(sequence):
@@ -41,6 +43,12 @@ def alone(sequence):
             break
         tokens.append(token)
     return bytes(tokens[sequence.prompt_length :])
+
+
+def sent_before(rig, sequence):
+    """The longest prefix of its prompt that another request of its caller's has."""
+    own = [s for s in rig.sequences if s is not sequence and s.job.caller == sequence.job.caller]
+    return max((common_length(other.tokens, sequence.tokens) for other in own), default=0)
 
 
 def random_job(chance, rig, stems):
@@ -59,7 +67,8 @@ def random_job(chance, rig, stems):
     prompt = stem + text(chance.random(), chance.choice([1, 1, 5, 40]))
     adapter = chance.choice(["", "", "", "a", "b"])
     length = chance.randint(1, 70)
-    rig.submit(prompt, length, sampling=sampling, adapter=adapter, tiles=tiles, endless=False)
+    fields = {"sampling": sampling, "adapter": adapter, "caller": chance.choice(CALLERS)}
+    rig.submit(prompt, length, tiles=tiles, endless=False, **fields)
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -94,6 +103,7 @@ def test_every_request_gets_the_tokens_it_would_get_alone(seed, monkeypatch):
         assert rig.text[job] == (
             expected if job in rig.finished else expected[: len(rig.text[job])]
         )
+        assert rig.cached.get(job, 0) <= sequence.extra_cells() + sent_before(rig, sequence)
     assert not any(slot.busy for slot in rig.cache.slots)
     rig.cache.forget(None)
     assert backend.used == 0

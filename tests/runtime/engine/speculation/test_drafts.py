@@ -6,7 +6,7 @@ from array import array
 import numpy as np
 import pytest
 
-from fireside.runtime.engine.cache.prefix import common_length
+from fireside.runtime.engine.cache.prefix import Scope, common_length
 from fireside.runtime.engine.scheduling.pace import Pace
 from fireside.runtime.engine.speculation.drafter import Draft, Quote
 from fireside.runtime.engine.speculation.ngrams import NgramDrafter
@@ -65,7 +65,7 @@ def counted(length, right, seed=0):
 
 def run(speculation, reply, steps, seeded=False):
     """The length of each step's draft."""
-    speculation.begin(0, seeded)
+    speculation.begin(0, Scope(), seeded)
     end, lengths = 1, []
     while end < len(reply):
         drafts = speculation.drafts({0: reply[:end]}, {0: 99}, Prices(steps, {0: 1}))
