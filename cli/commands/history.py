@@ -92,15 +92,17 @@ def rename(
 @history.command()
 def delete(
     chat_ids: Annotated[list[str] | None, typer.Argument(help="The chats' ids.")] = None,
-    everything: Annotated[bool, typer.Option("--all", help="Delete every chat.")] = False,
+    everything: Annotated[
+        bool, typer.Option("--all", help="Delete every chat, and empty the prompt cache.")
+    ] = False,
 ) -> None:
     """Delete chats, and their cached prompts."""
     if everything == bool(chat_ids):
         raise InvalidRequest("give either chat ids or --all", "list them with: fireside history")
-    deleted = chats.delete(chat_ids or [summary.id for summary in chats.summaries()])
-    for chat_id in deleted:
-        client.forget(chat_id)
-    note(f"deleted {len(deleted)} chat{'' if len(deleted) == 1 else 's'}")
+    deleted = chats.delete(None if everything else chat_ids)
+    client.forget(None if everything else deleted)
+    count = f"{len(deleted):,} chat{'' if len(deleted) == 1 else 's'}"
+    note(f"deleted {count}, and emptied the prompt cache" if everything else f"deleted {count}")
 
 
 def _print(found: list[chats.ChatSummary], json: bool, if_none: str) -> None:

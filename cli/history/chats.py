@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from msgspec import Struct, field
 
+from fireside.cli.terminal.output import warn
 from fireside.runtime.core.errors import FiresideError, InvalidRequest, NotFound
 from fireside.runtime.core.paths import data_dir
 from fireside.templates.conversation import Call, Image, Message
@@ -47,6 +48,7 @@ MIGRATIONS = [
         "ALTER TABLE parts ADD call_id TEXT",
         "ALTER TABLE parts ADD tool TEXT",
     ],
+    ["ALTER TABLE chats ADD disk_cache INTEGER NOT NULL DEFAULT 1"],
 ]
 VERSION = len(MIGRATIONS)
 MAX_TITLE = 200
@@ -71,6 +73,12 @@ class Chat(Struct):
     # The messages as they were last read or saved, by row id. `save` compares `messages` with it.
     rows: dict[int, Message] = {}
     title: str = ""
+    # Whether it has been in the history file. If it is not there now, it was deleted.
+    stored: bool = False
+    # Whether it may be written to the history, and to the disk cache. Neither is ever turned on
+    # again, since every later request and save would hold the earlier turns.
+    saving: bool = True
+    disk_cache: bool = True
 
     def turns(self) -> list[int]:
         """Where in `messages` each turn begins."""
@@ -85,34 +93,55 @@ class Chat(Struct):
         """Write what has changed, whole or not at all.
 
         Rows that this process never read are left alone, so two terminals on one chat lose nothing.
+        What another process has deleted is not written again.
         """
-        with _database(create=True) as db:
-            db.execute(
-                "INSERT INTO chats VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT (id) DO UPDATE SET"
-                " (model, system, dropped, updated) ="
-                " (excluded.model, excluded.system, excluded.dropped, excluded.updated)",
-                (self.id, self.model, self.system, self.dropped, time.time(), self.title),
-            )
-            stored = db.execute("SELECT id FROM messages WHERE chat = ?", (self.id,))
+        if not self.saving:
+            return
+        with _database(create=not self.stored) as db:
+            fields = (self.model, self.system, self.dropped, time.time(), self.disk_cache, self.id)
+            if not self.stored:
+                db.execute(
+                    "INSERT INTO chats (model, system, dropped, updated, disk_cache, id, title)"
+                    " VALUES (?, ?, ?, ?, ?, ?, ?)",
+                    (*fields, self.title),
+                )
+            elif not db.execute(
+                "UPDATE chats SET model = ?, system = ?, dropped = ?, updated = ?,"
+                " disk_cache = disk_cache AND ? WHERE id = ?",
+                fields,
+            ).rowcount:
+                return
             rows: dict[int, Message] = {}
-            present = {row for (row,) in stored}
             for (row, saved), message in zip(self.rows.items(), self.messages, strict=False):
-                if saved is not message or row not in present:
+                if saved is not message:
                     break
                 rows[row] = message
-            gone = [(row,) for row in self.rows if row not in rows]
-            db.executemany("DELETE FROM messages WHERE id = ?", gone)
+            gone = [row for row in self.rows if row not in rows]
+            db.executemany("DELETE FROM messages WHERE id = ?", [(row,) for row in gone])
             for message in self.messages[len(rows) :]:
                 rows[_insert(db, self.id, message)] = message
-        self.rows = rows
+        lost_question = any(self.rows[row].role == "user" for row in gone)
+        self.rows, self.stored = rows, True
+        if lost_question:
+            _vacuum()
+
+    def stored_rows(self) -> set[int] | None:
+        """The row ids of its messages as the file has them now, or None if it is not there."""
+        with _database() as db:
+            found = db.execute(
+                "SELECT m.id FROM chats c LEFT JOIN messages m ON chat = c.id WHERE c.id = ?",
+                (self.id,),
+            ).fetchall()
+        return {row for (row,) in found if row is not None} if found else None
 
     def rename(self, title: str) -> None:
         """`save` never changes a stored title, so that one given in another terminal stays."""
         title = " ".join(title.split())
         if len(title) > MAX_TITLE:
             raise InvalidRequest(f"a title has at most {MAX_TITLE} characters", "shorten it")
-        with _database() as db:
-            db.execute("UPDATE chats SET title = ? WHERE id = ?", (title, self.id))
+        if self.saving:
+            with _database() as db:
+                db.execute("UPDATE chats SET title = ? WHERE id = ?", (title, self.id))
         self.title = title
 
 
@@ -134,8 +163,8 @@ def load(chat_id: str) -> Chat:
     """The chat with this id, or the only one whose id starts so."""
     with _database() as db:
         chat_id = _whole_id(db, chat_id)
-        model, system, dropped, title = db.execute(
-            "SELECT model, system, dropped, title FROM chats WHERE id = ?", (chat_id,)
+        model, system, dropped, title, disk_cache = db.execute(
+            "SELECT model, system, dropped, title, disk_cache FROM chats WHERE id = ?", (chat_id,)
         ).fetchone()
         rows: dict[int, Message] = {}
         for row, role, thinking, text, image, call_id, tool in db.execute(
@@ -150,7 +179,9 @@ def load(chat_id: str) -> Chat:
                 message.calls.append(Call(call_id, tool, text))
             elif text is not None or image is not None:
                 message.content.append(Image(image) if text is None else text)
-    return Chat(model, system, list(rows.values()), dropped, chat_id, rows, title)
+    chat = Chat(model, system, list(rows.values()), dropped, chat_id, rows, title, stored=True)
+    chat.disk_cache = bool(disk_cache)
+    return chat
 
 
 def last() -> Chat:
@@ -203,11 +234,15 @@ def questions(limit: int) -> list[str]:
         return [text for (text,) in found][::-1]
 
 
-def delete(chat_ids: list[str]) -> list[str]:
-    """Delete all these chats, or none if one is unknown. Returns their whole ids."""
+def delete(chat_ids: list[str] | None) -> list[str]:
+    """Delete every chat, or these, or none if one is unknown. Returns their whole ids."""
     with _database() as db:
-        whole = list(dict.fromkeys(_whole_id(db, chat_id) for chat_id in chat_ids))
+        if chat_ids is None:
+            whole = [chat_id for (chat_id,) in db.execute("SELECT id FROM chats")]
+        else:
+            whole = list(dict.fromkeys(_whole_id(db, chat_id) for chat_id in chat_ids))
         db.executemany("DELETE FROM chats WHERE id = ?", [(chat_id,) for chat_id in whole])
+    _vacuum()
     return whole
 
 
@@ -216,8 +251,9 @@ def path() -> Path:
 
 
 def _whole_id(db: "Connection", typed: str) -> str:
-    query = "SELECT id FROM chats WHERE ? != '' AND instr(id, ?) = 1"
-    ids: list[str] = [chat_id for (chat_id,) in db.execute(query, (typed, typed.lower()))]
+    # As a range, so that the index finds it. Every character of an id sorts before the tilde.
+    query = "SELECT id FROM chats WHERE :id != '' AND id >= :id AND id < :id || '~'"
+    ids: list[str] = [chat_id for (chat_id,) in db.execute(query, {"id": typed.lower()})]
     if not ids:
         raise NotFound(f"there is no saved chat {typed!r}", "list them with: fireside history")
     if len(ids) > 1:
@@ -242,6 +278,15 @@ def _insert(db: "Connection", chat_id: str, message: Message) -> int:
         [(row, *part) for part in parts],
     )
     return row
+
+
+def _vacuum() -> None:
+    """Rebuild the file. `secure_delete` misses the copies that rows leave when pages are split."""
+    try:
+        with _database() as db:
+            db.execute("VACUUM")
+    except FiresideError as error:
+        warn(f"fragments of the deleted text may remain until the next deletion: {error}")
 
 
 def _version(db: "Connection") -> int:

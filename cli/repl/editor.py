@@ -47,8 +47,11 @@ class Typed(Struct, frozen=True):
 
 class Editor:
     def __init__(
-        self, history: list[str], completer: Completer, bar: Callable[[], list[str]]
+        self, saved: Callable[[], list[str]], completer: Completer, bar: Callable[[], list[str]]
     ) -> None:
+        """`saved` gives the questions of the saved chats. What is typed here stays in memory."""
+        self._saved = saved
+        self._typed: list[str] = []
         # Lines that were pasted into the empty prompt. They are never a command, nor in quotes.
         self.pasted = ""
         keys = KeyBindings()
@@ -60,7 +63,6 @@ class Editor:
             multiline=True,
             prompt_continuation="  ",
             placeholder=lambda: [] if is_searching() else [("dim", "Send a message (/? for help)")],
-            history=InMemoryHistory(history),
             search_ignore_case=True,
             completer=completer,
             reserve_space_for_menu=6,
@@ -76,7 +78,12 @@ class Editor:
     def read(self) -> Typed:
         """The next thing that the user sends. Ctrl-C raises KeyboardInterrupt, Ctrl-D EOFError."""
         self.pasted = ""
+        # Read each time, since another terminal may delete a chat.
+        earlier = [text for text in self._saved() if text not in self._typed]
+        self.prompt.default_buffer.history = InMemoryHistory(earlier + self._typed)
         text = self.prompt.prompt()
+        if self._typed[-1:] != [text]:
+            self._typed.append(text)
         if self._starts_pasted(text):
             return Typed(text, False)
         return Typed(text, True) if COMMAND.fullmatch(text) else Typed(unquoted(text), False)

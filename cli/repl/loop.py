@@ -29,7 +29,7 @@ def run(session: Session) -> None:
 
 def _begin(session: Session) -> None:
     session.load(session.flags.target)
-    session.toolbox.check_names(session.tool_flags.approve)
+    session.toolbox.approve(session.tool_flags.approve)
     choose.remember(session.chat.model)
     if session.chat.messages:
         session.recall()
@@ -40,16 +40,18 @@ def _begin(session: Session) -> None:
 
 
 def _converse(session: Session) -> None:
-    editor = Editor(_earlier_questions(), SlashCompleter(), session.bar)
+    editor = Editor(_earlier_questions, SlashCompleter(), session.bar)
     with suppress(EOFError):
         while True:
+            # A command may have brought another chat.
+            session.retention.restrict(session.chat)
             with suppress(KeyboardInterrupt):
                 entry = editor.read()
                 with keys_held():
                     _act(session, entry)
     if session.unsaved:
         session.save()
-    if session.chat.rows and session.saving and not session.unsaved:
+    if session.chat.rows and session.chat.saving and not session.unsaved:
         note(f"to go on with this chat: fireside chat --resume {session.chat.id}")
 
 

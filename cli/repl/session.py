@@ -9,11 +9,13 @@ from typing import Literal
 from msgspec.structs import replace
 
 from fireside.cli import client
+from fireside.cli.history import retention
 from fireside.cli.history.chats import Chat
+from fireside.cli.history.retention import Retention
 from fireside.cli.options import choose
 from fireside.cli.options.asking import preset_grammar
 from fireside.cli.options.dropped import attach_named, pictures_named
-from fireside.cli.options.tools import with_preset
+from fireside.cli.options.names import preset_of
 from fireside.cli.repl import window
 from fireside.cli.terminal.answer import cut_short, stats, tell_thinking_cut
 from fireside.cli.terminal.display import replay, show
@@ -45,9 +47,8 @@ class Session:
         self.conversation = flags.input
         self.tool_flags = tool_flags
         self.chat = chat
-        self.saving = options.save is not False
+        self.options = options
         self.thoughts: Literal["fold", "show", "hide"] = "show" if options.show_thinking else "fold"
-        self.stats = options.stats
         self.attached: list[str | Image] = []
         # The last message if it got no answer, and whether it was to replace the last turn.
         # It is not part of the chat, but /retry sends it.
@@ -56,6 +57,7 @@ class Session:
         self.unsaved = False
         # These come with the model, in `load`.
         self.preset = config.Preset()
+        self.retention = Retention()
         self.grammar: Grammar | None = None
         self.toolbox = Toolbox(ToolOptions())
         self.status: ModelStatus | None = None
@@ -74,18 +76,19 @@ class Session:
     def load(self, target: Target) -> None:
         """Load a model, with its preset's tools, and talk to it. If that fails, nothing changes."""
         choose.check_chats(target.name)
-        preset = config.preset(target.name)
+        preset = preset_of(target.name)
         grammar = self.flags.grammar or preset_grammar(preset)
-        options = with_preset(self.tool_flags, preset)
+        allowed = Retention.of(replace(self.flags, target=target), self.options.save)
         with ExitStack() as unused:
             toolbox = self.toolbox
-            if options != toolbox.options:
-                toolbox = Toolbox(options)
+            if (self.tool_flags, preset.tools) != toolbox.options:
+                toolbox = Toolbox(self.tool_flags, preset.tools, toolbox.flag_approvals)
                 unused.callback(lambda: toolbox.close())
             show(self._loading(target), False)
             self.toolbox, toolbox = toolbox, self.toolbox
         self.flags.target, self.preset, self.grammar = target, preset, grammar
-        self.chat.model = target.name
+        self.chat.model, self.retention = target.name, allowed
+        allowed.restrict(self.chat)
 
     def switch_model(self, name: str) -> None:
         target = self.flags.target
@@ -96,6 +99,7 @@ class Session:
             self.load(Target(name, replace(target.load, mmproj=None, lora=None, draft=None)))
             self.flags.template = None
         self.speed = 0
+        self.toolbox.forget_approvals()
         choose.remember(name)
 
     def switch_chat(self, chat: Chat) -> None:
@@ -103,7 +107,7 @@ class Session:
         if self.unsaved:
             self.save()
         self.chat, chat.model = chat, self.chat.model
-        self.attached, self.unanswered, self.used = [], None, 0
+        self.attached, self.unanswered, self.unsaved, self.used = [], None, False, 0
         self.toolbox.forget_approvals()
         self.told.clear()
 
@@ -165,10 +169,16 @@ class Session:
             chat.dropped = min(chat.dropped, kept[-1])
             self.save()
         self.unanswered = None
+        retention.clear_cache(chat)
 
     def _ask(self, question: Message, instead_of_last: bool) -> None:
         """Get an answer. The chat changes only once some of it has come, or a tool was called."""
         assert self.status
+        if retention.follow_deletions(self.chat):
+            # The last turn may be another one now.
+            instead_of_last = False
+        if instead_of_last or self.unanswered:
+            retention.clear_cache(self.chat)
         messages = self.chat.messages[: self.chat.turns()[-1] if instead_of_last else None]
         dropped = min(self.chat.dropped, len(messages))
         draft = replace(self.chat, messages=[*messages, question], dropped=dropped)
@@ -191,7 +201,7 @@ class Session:
                 self.chat, self.unanswered = draft, None
                 self.save()
         tell_thinking_cut(reply)
-        if reply.done and self.stats:
+        if reply.done and self.options.stats:
             note(stats(reply.done.usage))
         if reply.done and (problem := cut_short(reply, self.request, in_chat=True)):
             warn(str(problem))
@@ -226,10 +236,11 @@ class Session:
 
     def save(self) -> None:
         """A failure only warns: the chat goes on in memory, and the next save writes all of it."""
-        if not self.saving or not (self.chat.messages or self.chat.rows):
+        if not self.chat.messages and not self.chat.stored:
             return
         try:
-            self.chat.save()
+            if retention.save(self.chat):
+                self.replacing = False
             self.unsaved = False
         except FiresideError as error:
             self.unsaved = True
@@ -249,7 +260,7 @@ class Session:
             parts.append(f"{self.speed:,.1f} tok/s")
         if self.attached:
             parts.append(f"{len(self.attached)} attached")
-        if self.unsaved or not self.saving:
+        if self.unsaved or not self.chat.saving:
             parts.append("not saved")
         return parts
 
@@ -275,7 +286,6 @@ class Session:
         yield from self._make_room(chat)
         pieces, first = 0, 0.0
         request = window.request_for(chat, self.request)
-        request.chat_id = chat.id if self.saving else ""
         request.reply_id = reply_id
         with closing(client.chat(request)) as stream:
             for event in stream:

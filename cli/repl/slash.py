@@ -10,6 +10,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from fireside.cli.history import retention
 from fireside.cli.history.chats import Chat
 from fireside.cli.history.transcript import transcript
 from fireside.cli.options import choose
@@ -143,14 +144,16 @@ def _copy(session: Session, argument: str) -> None:
 def _file(session: Session, argument: str) -> None:
     """Attach files, globs or folders to the next message"""
     paths = _paths(argument, "/file")
-    _attach(session, paths, attach(paths, None, session.request))
+    options = replace(session.options, file=list(map(str, paths)), image=[])
+    _attach(session, paths, attach(options, session.request))
 
 
 @command("/image PATH...")
 def _image(session: Session, argument: str) -> None:
     """Attach pictures to the next message"""
     paths = _paths(argument, "/image")
-    _attach(session, paths, attach(None, paths, session.request))
+    options = replace(session.options, file=[], image=list(map(str, paths)))
+    _attach(session, paths, attach(options, session.request))
 
 
 def _attach(session: Session, paths: list[Path], parts: list[str | Image]) -> None:
@@ -178,7 +181,7 @@ def _tools(session: Session, _: str) -> None:
         summary = " ".join(offered.tool.description.partition("\n\n")[0].split())
         rule = "approved" if toolbox.is_approved(name) else "asks first"
         about = Text(printable(summary[:200] + "…" * (len(summary) > 200)))
-        about.append(printable(f" ({offered.connection.source.label}; {rule})"), "dim")
+        about.append(printable(f" ({offered.source.label}; {rule})"), "dim")
         table.add_row(printable(name), about)
     Console(markup=False, emoji=False).print(table)
 
@@ -218,6 +221,7 @@ def _system(session: Session, argument: str) -> None:
         return
     session.chat.system = None if argument == "off" else unquoted(argument)
     session.save()
+    retention.clear_cache(session.chat)
     session.recount()
     note("the system prompt is " + ("removed" if argument == "off" else "set"))
 
@@ -282,14 +286,22 @@ def _model(session: Session, argument: str) -> None:
         session.refit()
         session.save()
     note(f"talking to {session.chat.model}")
+    if session.retention.history and not session.chat.saving:
+        note("this chat stays unsaved; /clear starts a new one")
 
 
 @command("/clear")
 def _clear(session: Session, _: str) -> None:
     """Start a new chat with the same settings"""
     old = session.chat
-    session.switch_chat(Chat(old.model, old.system))
-    note("new chat" + (f"; the last one is saved as {old.id}" if old.rows else ""))
+    retention.follow_deletions(old)
+    new = Chat(old.model, old.system)
+    if old.system:
+        new.saving, new.disk_cache = old.saving, old.disk_cache
+    session.switch_chat(new)
+    note("new chat" + (f"; the last one is saved as {old.id}" if old.rows and old.saving else ""))
+    if session.retention.history and not new.saving:
+        note("it has that one's system prompt, so it is not saved; /system off, then /clear")
 
 
 @command("/chats [TEXT]")

@@ -1,6 +1,8 @@
 """The saved chats' file, and the `history` commands."""
 
 import json
+import random
+import re
 import shutil
 import sqlite3
 import stat
@@ -45,6 +47,24 @@ def test_the_first_format_still_opens():
     assert [message.text for message in chat.messages] == ["Hi", "Hello.", "Colour?", "Red."]
     assert chat.messages[3].thinking == "It is one red pixel."
     assert "![image](data:image/png;base64,iVBOR" in transcript(chat)
+
+
+def test_the_second_format_still_opens():
+    with closing(sqlite3.connect(chats.path())) as db:
+        db.executescript((FIXTURES / "history-2.sql").read_text())
+    chat = chats.load("r2d7")
+    assert (chat.model, chat.system, chat.dropped) == ("smollm3", "Be brief.", 2)
+    assert (chat.title, chat.disk_cache) == ("Rivers", True)
+    assert chat.messages == [
+        *turn("Hi", "Hello."),
+        Message("user", [Image(b"\x00\xff"), "How long?"]),
+        Message("assistant", [], "Measure it.", calls=[Call("a", "length", "{}")]),
+        Message("tool", ["6,400 km"], call_id="a", name="length"),
+        Message("assistant", ["Very."]),
+    ]
+    chat.disk_cache = False
+    chat.save()
+    assert chats.last() == chat
 
 
 def test_a_file_that_the_last_release_wrote_goes_on_with_calls_and_a_title():
@@ -96,6 +116,56 @@ def test_two_terminals_on_one_chat_lose_nothing():
     other.messages[2:] = turn("from the other")
     other.save()
     assert chats.last().messages == turn("first") + turn("from one") + turn("from the other")
+
+
+def test_one_terminal_does_not_write_back_what_another_has_deleted_or_restricted():
+    one = saved(*turn("first"), *turn("taken back"))
+    other = chats.load(one.id)
+    del other.messages[2:]
+    other.disk_cache = False
+    other.save()
+    one.messages += turn("next")
+    one.save()
+    assert (chats.last().messages, chats.last().disk_cache) == (turn("first") + turn("next"), False)
+    chats.delete([one.id])
+    one.save()
+    assert chats.summaries() == []
+
+
+def test_no_copy_of_deleted_text_stays_in_the_file():
+    chance = random.Random(0)
+    every = [chats.Chat("m") for _ in range(12)]
+    for number in range(0, 1500, 10):
+        chat = chance.choice(every)
+        sizes = chance.choices([1, 3, 10, 30, 60, 100, 150], k=10)
+        chat.messages += [Message("user", [f"<{n:06}>" * k]) for n, k in enumerate(sizes, number)]
+        chat.save()
+    while every:
+        chats.delete([every.pop().id])
+        kept = {message.text[:8].encode() for chat in every for message in chat.messages}
+        assert set(re.findall(rb"<\d{6}>", chats.path().read_bytes())) == kept
+    assert [path.name for path in chats.path().parent.glob("history*")] == ["history.db"]
+
+
+def test_deleting_takes_work_in_proportion_to_the_chats(monkeypatch):
+    def steps(count, everything):
+        saved()
+        ids = [f"id{number:06}" for number in range(count)]
+        with closing(connect(chats.path())) as db, db:
+            db.executemany("INSERT INTO chats VALUES (?, 'm', '', 0, 0, '', 1)", zip(ids))
+        ticks.clear()
+        assert len(chats.delete(None if everything else ids)) >= count
+        return len(ticks)
+
+    def counting(*arguments, **options):
+        db = connect(*arguments, **options)
+        db.set_progress_handler(lambda: ticks.append(1), 100)
+        return db
+
+    connect, ticks = sqlite3.connect, []
+    monkeypatch.setattr(sqlite3, "connect", counting)
+    for everything in (True, False):
+        assert steps(2000, everything) < 5 * steps(500, everything)
 
 
 def test_an_id_may_be_shortened_until_it_is_ambiguous():

@@ -1,0 +1,74 @@
+"""What may be kept of a chat. Text that was kept off the disk, or deleted, never gets there."""
+
+from msgspec import Struct
+
+from fireside.cli.history import chats
+from fireside.cli.history.chats import Chat
+from fireside.cli.terminal.output import warn
+from fireside.runtime.core import config
+from fireside.runtime.core.errors import FiresideError
+from fireside.runtime.core.requests import ChatRequest
+from fireside.runtime.core.settings import merged
+
+
+class Retention(Struct, frozen=True):
+    """Where a command's flags and a model's preset allow a chat to be written."""
+
+    history: bool = True
+    disk_cache: bool = True
+
+    @classmethod
+    def of(cls, settings: ChatRequest, save_flag: bool | None) -> "Retention":
+        preset = config.preset(settings.target.name)
+        history = (preset.command.save if save_flag is None else save_flag) is not False
+        has_room = merged(settings.target.load, preset.load).disk_cache != 0
+        return cls(history, history and settings.disk_cache and has_room)
+
+    def restrict(self, chat: Chat) -> None:
+        chat.saving &= self.history
+        chat.disk_cache &= self.disk_cache
+
+
+def save(chat: Chat) -> bool:
+    """Save the chat if it may be, and then `follow_deletions` that came during its last turn."""
+    chat.save()
+    return follow_deletions(chat)
+
+
+def follow_deletions(chat: Chat) -> bool:
+    """Act on what another process has deleted of an open chat. True if its messages changed.
+
+    A deleted chat goes on in memory alone. One that has lost messages is read again.
+    """
+    if not chat.stored or not chat.saving:
+        return False
+    try:
+        rows = chat.stored_rows()
+        if rows is not None and rows.issuperset(chat.rows):
+            return False
+        stored = None if rows is None else chats.load(chat.id)
+    except FiresideError:
+        # The next save reports what is wrong with the file.
+        return False
+    clear_cache(chat)
+    if stored is None:
+        chat.saving = chat.disk_cache = False
+        warn(f"chat {chat.id} was deleted, so it is no longer saved")
+        return False
+    unsaved = chat.messages[len(chat.rows) :]
+    chat.messages, chat.rows = stored.messages + unsaved, stored.rows
+    chat.dropped = min(chat.dropped, stored.dropped)
+    chat.disk_cache &= stored.disk_cache
+    warn("another terminal took back a part of this chat, which goes on as it is saved now")
+    return True
+
+
+def clear_cache(chat: Chat) -> None:
+    """Remove a chat that has lost text from the disk cache. Its next turn is cached anew."""
+    from fireside.runtime.engine.cache import disk
+
+    if chat.stored or chat.disk_cache:
+        try:
+            disk.clear([chat.id])
+        except OSError as error:
+            warn(f"this chat's cached prompts may remain in {disk.folder()}: {error.strerror}")
