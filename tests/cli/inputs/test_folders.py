@@ -15,7 +15,9 @@ PATTERNS += ["*", "!*/", "!*.py", "src/**", "!src", "/*"]
 
 
 @pytest.fixture(autouse=True)
-def tree(tmp_path, monkeypatch):
+def tree(tmp_path, tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path_factory.mktemp("home")))
+    monkeypatch.delenv("XDG_CONFIG_HOME", raising=False)
     monkeypatch.chdir(tmp_path)
     for file in map(Path, FILES):
         file.parent.mkdir(parents=True, exist_ok=True)
@@ -26,19 +28,25 @@ def taken(given):
     return sorted(map(str, folders.files_of(Path(given))))
 
 
+def git(*args):
+    identity = ["-c", "user.name=t", "-c", "user.email=t@example.com"]
+    subprocess.run(["git", *identity, *args], check=True, capture_output=True)
+
+
 def test_a_folder_holds_what_git_would_add():
-    subprocess.run(["git", "init", "-q"], check=True)
-    listing = ["git", "ls-files", "-oz", "--exclude-per-directory=.gitignore"]
+    git("init")
+    listing = ["git", "ls-files", "-oz", "--exclude-standard"]
+    (user := Path.home() / ".config/git/ignore").parent.mkdir(parents=True)
     chance = random.Random(5)
     for _ in range(120):
-        for folder in ".", "src":
+        for file in ".gitignore", "src/.gitignore", ".git/info/exclude", user:
             end = chance.choice(["\n", "\r\n"])
-            Path(folder, ".gitignore").write_text(end.join(chance.sample(PATTERNS, 3)) + end)
+            Path(file).write_text(end.join(chance.sample(PATTERNS, 2)) + end)
         # An ignored folder is taken when it is named, which git would refuse.
         is_ignored = not subprocess.run(["git", "check-ignore", "-q", "src"]).returncode
         for folder in ["."] if is_ignored else [".", "src"]:
             listed = subprocess.check_output([*listing, folder], text=True).split("\0")
-            assert taken(folder) == sorted(set(listed) & set(FILES))
+            assert taken(folder) == taken(f"{folder}/**/*") == sorted(set(listed) & set(FILES))
 
 
 def test_hidden_files_and_links_are_left_out():
@@ -48,11 +56,61 @@ def test_hidden_files_and_links_are_left_out():
     assert taken("out") == ["out/d.py"]
 
 
-def test_what_is_named_is_taken_though_git_ignores_it():
-    Path(".git").mkdir()
-    Path(".gitignore").write_text("out/\n*.log\n")
-    assert taken("out") == ["out/d.py"]
-    assert taken("**/*.log") == ["b.log", "src/keep.log"]
+@pytest.mark.parametrize("in_repository", [True, False])
+def test_an_ignored_folder_that_is_named_still_keeps_its_ignored_files_out(in_repository):
+    if in_repository:
+        git("init")
+    Path(".gitignore").write_text("out/\n*.pem\n")
+    Path("out/key.pem").write_text("secret")
+    assert taken("out") == taken("out/*") == ["out/d.py"]
+    assert taken("**/*.py") == ["src/x y.py"]
+    assert taken("*/key.pem") == []
+
+
+def test_the_ignore_file_that_git_s_config_names_is_obeyed():
+    git("init")
+    (Path.home() / "mine").write_text("*.LOG\n")
+    (Path.home() / "more").write_text("[core]\nexcludesFile = ~/mine\nignoreCase = true\n")
+    git("config", "--global", "include.path", "more")
+    assert taken("src") == ["src/a.md", "src/out/c.py", "src/x y.py"]
+
+
+def test_a_worktree_and_a_nested_repository_obey_their_excludes():
+    git("init", "src")
+    git("-C", "src", "commit", "--allow-empty", "-m", "first")
+    git("-C", "src", "worktree", "add", "../tree")
+    Path("src/.git/info/exclude").write_text("*.log\n")
+    for name in "tree/a.md", "tree/b.log":
+        Path(name).write_text("x")
+    assert taken("tree") == ["tree/a.md"]
+    assert taken("**/*.log") == ["b.log"]
+
+
+def test_a_glob_enters_no_link_but_one_that_it_names(tmp_path_factory):
+    (outside := tmp_path_factory.mktemp("outside")).joinpath("key.py").write_text("secret")
+    for name, target in ("away", outside), ("key.py", outside / "key.py"), ("a", "."), ("b", ".."):
+        Path("out", name).symlink_to(target)
+    assert taken("out/**/*.py") == ["out/d.py"]
+    assert taken("out/*/*.py") == []
+    assert taken("out/away/*.py") == ["out/away/key.py"]
+
+
+@pytest.mark.parametrize(
+    ("pattern", "files"),
+    [
+        ("*.md", ["a.md"]),
+        ("*/*.md", ["src/a.md"]),
+        ("**/a.md", ["a.md", "src/a.md"]),
+        ("**/o*", []),
+        ("o*", ["out/d.py"]),
+        ("src/**/out/*", ["src/out/c.py"]),
+        (".*.md", [".hidden.md"]),
+        ("absent/*", []),
+    ],
+)
+def test_a_glob_matches_as_in_a_shell(pattern, files):
+    Path(".hidden.md").write_text("x")
+    assert taken(pattern) == files
 
 
 def test_too_many_files_are_refused(monkeypatch):
