@@ -11,7 +11,7 @@ from fireside.runtime.core import config
 from fireside.runtime.core.errors import FiresideError, InvalidRequest, NotFound
 from fireside.runtime.core.paths import cache_dir
 from fireside.runtime.core.units import size
-from fireside.runtime.store import library
+from fireside.runtime.store import catalogue, library
 
 
 def usual_model() -> str:
@@ -74,6 +74,11 @@ def is_at_hand(name: str) -> bool:
         with suppress(FiresideError, OSError):
             return base in config.preset_names() or bool(library.find(base))
     return False
+
+
+def is_known_model(name: str) -> bool:
+    """Whether `name` is at hand, or a short name that can be pulled."""
+    return name.lower() in catalogue.repos() or is_at_hand(name)
 
 
 def is_prompt(word: str) -> bool:

@@ -6,19 +6,29 @@ from typing import Any
 
 from typer.core import TyperCommand
 
-from fireside.cli.inputs.folders import matching
-from fireside.cli.options.choose import is_at_hand
-from fireside.cli.terminal.output import note, warn
+from fireside.cli.options.choose import is_known_model, is_prompt
+from fireside.runtime.core.errors import InvalidRequest
 
 FLAGS = ("-f", "--file", "-i", "--image")
-FILE_NAME = re.compile(r"[\w./~*-]*[\w*-]\.[A-Za-z]\w{0,4}")
+# One word with a slash or an extension.
+PATH = re.compile(r"\S*(/\S*|\.[A-Za-z*]\w{0,9})")
 
 
 class SeveralPaths(TyperCommand):
-    """Reads `-f a b 'question'` as `-f a -f b 'question'`."""
+    """Reads `-f a b 'question'` as `-f a -f b 'question'`.
 
-    # How many arguments the command needs for itself, though they are paths and follow a flag.
-    needs = 0
+    Each word up to the next option is a path, even if there is no such file, so that a mistyped
+    name is an error. But a model ends the paths, and the last word may be the command's own.
+    """
+
+    def is_own(self, word: str, earlier: list[str]) -> bool:
+        """Whether the last word of some paths is the prompt, given the arguments before it."""
+        has_prompt = len(earlier) > 1 or any(map(is_prompt, earlier))
+        if has_prompt or os.path.lexists(word) or PATH.fullmatch(word):
+            return False
+        if not is_prompt(word):
+            _check_spelling(word)
+        return True
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         with_value = {
@@ -28,50 +38,56 @@ class SeveralPaths(TyperCommand):
             for flag in option.opts
         }
         arguments, flag_of = _arguments(args, with_value)
-        for at in list(flag_of)[::-1][: max(self.needs - len(arguments), 0)]:
-            note(f"{args[at]} is read as the input, and is not included by {flag_of.pop(at)}")
+        earlier = [args[at] for at in arguments]
+        ends = [at for at in flag_of if at + 1 not in flag_of and at > max(arguments, default=0)]
+        own = next((at for at in reversed(ends) if self.is_own(args[at], earlier)), None)
         spread = []
         for at, word in enumerate(args):
-            spread += [flag_of[at], word] if at in flag_of else [word]
+            if at not in flag_of or at == own:
+                spread.append(word)
+            else:
+                _check_exists(word, flag_of[at])
+                spread += [flag_of[at], word]
         return super().parse_args(ctx, spread)
 
 
 def _arguments(args: list[str], with_value: set[str]) -> tuple[list[int], dict[int, str]]:
-    """The places of the command's own arguments, and of those that a flag before them takes."""
+    """The places of the command's own arguments, and of the words that follow a flag's path."""
     arguments: list[int] = []
     flag_of: dict[int, str] = {}
-    at = 0
-    while at < len(args):
-        word, at = args[at], at + 1
+    flag = ""
+    words = enumerate(args)
+    for at, word in words:
         if word == "--":
-            return [*arguments, *range(at, len(args))], flag_of
-        if word == "-" or not word.startswith("-"):
-            arguments.append(at - 1)
-            continue
-        at += word in with_value
-        if (flag := word.partition("=")[0]) in FLAGS:
-            count = _paths_at_start(args[at:])
-            flag_of |= dict.fromkeys(range(at, at + count), flag)
-            at += count
+            arguments += [place for place, _ in words]
+        elif word.startswith("-") and word != "-":
+            flag = word.partition("=")[0] if word.startswith("--") else word[:2]
+            if word in with_value:
+                next(words, None)
+        elif flag in FLAGS and word != "-" and (arguments or not is_known_model(word)):
+            flag_of[at] = flag
+        else:
+            arguments.append(at)
+            flag = ""
     return arguments, flag_of
 
 
-def _paths_at_start(args: list[str]) -> int:
-    end = next((at for at, word in enumerate(args) if word.startswith("-")), len(args))
-    count = next((at for at in range(end) if not _is_path(args[at])), end)
-    rest = args[count:end]
-    if rest and FILE_NAME.fullmatch(rest[0]) and (len(rest) == 1 or " " in rest[-1]):
-        if not is_at_hand(rest[0]):
-            warn(f"there is no file {rest[0]}, so that name is taken as part of the prompt")
-    elif rest and " " not in rest[0] and not is_at_hand(rest[0]):
-        # A prompt without quotes may begin with a folder's name: `-f main.py test this`.
-        while count and args[count - 1].isalpha():
-            count -= 1
-    return count
+def _check_exists(word: str, flag: str) -> None:
+    """A word that was not meant as a path needs other advice than a failure to read it gives."""
+    if not (os.path.lexists(word) or PATH.fullmatch(word) or "*" in word):
+        raise InvalidRequest(
+            f"there is no file {word[:60]!r}, and {flag} takes the words after it as files",
+            f"check the name; a model goes before {flag}, and a longer prompt in quotes",
+        )
 
 
-def _is_path(word: str) -> bool:
-    if os.path.lexists(word):
-        return not is_at_hand(word)
-    is_pattern = "*" in word and not re.search(r"\s", word)
-    return is_pattern and any(matching(os.path.expanduser(word)))  # noqa: PTH111
+def _check_spelling(word: str) -> None:
+    """A single word, such as `Makefil`, may as well be a mistyped file as a prompt."""
+    from difflib import get_close_matches
+
+    names = {name.lower(): name for name in os.listdir()}  # noqa: PTH208
+    if near := get_close_matches(word.lower(), names, n=1, cutoff=0.8):
+        raise InvalidRequest(
+            f"there is no file {word!r}",
+            f"did you mean {names[near[0]]}? If it is the prompt, give it with -p",
+        )
