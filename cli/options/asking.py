@@ -9,6 +9,7 @@ from msgspec import Struct, json, structs
 from fireside.cli.inputs.files import read_text, utf8
 from fireside.cli.inputs.schema import read_schema
 from fireside.cli.options.groups import DiskCache, Group, Load, Sample, Template, option, split_list
+from fireside.cli.options.names import preset_of
 from fireside.runtime.core import config
 from fireside.runtime.core.errors import InvalidRequest
 from fireside.runtime.core.paths import config_file
@@ -33,7 +34,7 @@ class Asking(Struct):
 
     def under(self, model: str) -> "Asking":
         """These flags, and for what they leave out, the preset of that name or the defaults."""
-        preset = config.preset(model)
+        preset = preset_of(model)
         settings = preset.limit(self.settings)
         settings.grammar = settings.grammar or preset_grammar(preset)
         return structs.replace(self, settings=settings, preset=preset)
@@ -150,10 +151,13 @@ def _one_of(choices: list[str]) -> Grammar:
 Ask = Annotated[Asking, Group(_asking)]
 Files = Annotated[
     list[Path] | None,
-    option(INPUT, "-f --file PATH...", "Files, globs or folders: text, PDFs, pictures."),
+    option(INPUT, "-f --file PATH...", "Files, globs or folders: text, documents, pictures."),
 ]
 Encoding = Annotated[
     str | None, option(INPUT, "--encoding NAME", "That of the input, such as windows-1250.")
+]
+Partial = Annotated[
+    bool, option(INPUT, "--truncate", "Go on without what cannot be read, or does not fit.")
 ]
 Images = Annotated[list[Path] | None, option(INPUT, "-i --image PATH...", "Pictures to include.")]
 Extract = Annotated[bool, option(OUTPUT, "-x --extract", "Keep only the first code block.")]

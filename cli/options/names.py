@@ -1,6 +1,7 @@
 """From the name that a user types to a model on this machine, which is pulled if it is missing."""
 
 import os
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -49,9 +50,16 @@ def without_adapter(name: str) -> str:
     return name if not base or "/" in adapter or name.lower().endswith(".gguf") else base
 
 
+def preset_of(name: str) -> config.Preset:
+    """The settings that come with a stored model's name or a preset's, as the server finds them."""
+    model = find(without_adapter(config.preset(name).model))
+    return config.read().preset(name, model.modelfile.settings)
+
+
 def _is_path(name: str) -> bool:
-    # OWNER/REPO/FILE.gguf is the one name on the hub that looks like a path.
-    if name.lower().endswith(".gguf") and (name.count("/") < 2 or os.access(name, os.F_OK)):
+    # OWNER/REPO/FILE.gguf and OWNER/REPO:FILE.gguf are names on the hub that look like paths.
+    may_be_on_hub = len(re.split("[/:]", name)) > 2
+    if name.lower().endswith(".gguf") and (not may_be_on_hub or os.access(name, os.F_OK)):
         return True
     return name.startswith(("/", "./", "../", "~/"))
 

@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+from collections.abc import Iterable
 from functools import lru_cache
 from pathlib import Path
 from typing import Annotated, Any
@@ -38,6 +39,8 @@ class CommandOptions(Struct, frozen=True):
     # As the flag takes it, or else as a table or a list.
     schema: str | dict[str, Any] | None = None
     choices: str | list[str] | None = None
+    encoding: str | None = None
+    truncate: bool = False
     in_parts: bool = False
     no_stdin: bool = False
     extract: bool = False
@@ -86,12 +89,17 @@ class Preset(Struct, frozen=True):
     command: CommandOptions = CommandOptions()
     tools: ToolOptions = ToolOptions()
 
-    def settings(self) -> dict[str, Any]:
-        """What it sets, flat as in the file."""
+    def flat(self) -> dict[str, Any]:
+        """Every key with its value, as in the file."""
         flat = {key: getattr(self, key) for key in OWN_KEYS}
         for group in GROUPS:
             flat |= structs.asdict(getattr(self, group))
+        return flat
+
+    def settings(self) -> dict[str, Any]:
+        """What it sets, to be shown. That leaves out the workers' key."""
         unset = structs.asdict(CommandOptions())
+        flat = self.flat() | {"worker_key": None}
         return {k: v for k, v in flat.items() if v is not None and v != unset.get(k, [])}
 
     def think_in(self, conversation: Conversation) -> Conversation:
@@ -121,10 +129,24 @@ class Config(Struct, frozen=True):
     presets: dict[str, Preset] = {}
     mcp: dict[str, McpServer] = {}
     serving: Serving = Serving()
+    # The keys in each preset's own table, as against those that it has from the defaults.
+    own_keys: dict[str, frozenset[str]] = {}
 
-    def preset(self, name: str) -> Preset:
-        """The named preset over the defaults; for any other name, the defaults for that model."""
-        return self.presets.get(name) or structs.replace(self.defaults, model=name)
+    def preset(self, name: str, model_settings: dict[str, Any] | None = None) -> Preset:
+        """The named preset over the defaults; for any other name, the defaults for that model.
+
+        The name may end in `+ADAPTER`. The model's own settings lie between preset and defaults.
+        """
+        base, plus, adapter = name.partition("+")
+        if base in self.presets:
+            preset = self.presets[base]
+            preset = structs.replace(preset, model=preset.model + plus + adapter)
+        else:
+            preset = structs.replace(self.defaults, model=name)
+        if not model_settings:
+            return preset
+        flat = preset.flat()
+        return _preset(flat | model_settings | _picked(flat, self.own_keys.get(base, ())))
 
 
 # The file is flat: users need not know which of a preset's groups a key belongs to.
@@ -140,7 +162,7 @@ SERVING_KEYS = Serving.__struct_fields__
 KEYS = (*OWN_KEYS, *(key for group in GROUPS.values() for key in group), *SERVING_KEYS)
 # As defaults, these would turn every chat into one job.
 PRESET_KEYS = {"prompt", "file", "image", "schema", "choices", "in_parts", "extract", "json"}
-PRESET_KEYS |= {"mcp", "functions"}
+PRESET_KEYS |= {"mcp", "functions", "encoding"}
 # These repeat as flags, so one text stands for a list of one.
 LIST_KEYS = ("stop", "file", "image", "mcp", "functions", "approve")
 OLLAMA_NAMES = {
@@ -162,6 +184,15 @@ def preset_names() -> list[str]:
 def default_model() -> str:
     """The model or preset to use when none is named, or "" if the file names none."""
     return read().defaults.model
+
+
+def is_valid(key: str, value: object) -> bool:
+    """Whether a preset's key may have this value."""
+    try:
+        _preset({key: value})
+    except ValidationError:
+        return False
+    return True
 
 
 def think_seconds(text: str, subject: str) -> float:
@@ -189,7 +220,7 @@ def read() -> Config:
         raise FiresideError(f"cannot read {path}: {error.strerror}") from None
     if len(data) > MAX_BYTES:
         raise FiresideError(f"{path} is larger than 1 MB", "pass long texts with --file")
-    if (text := decode(data)) is None:
+    if (text := decode(data, name=str(path))) is None:
         raise FiresideError(f"{path} is not text", "save it as UTF-8")
     return _parse(text, path)
 
@@ -209,7 +240,7 @@ def _parse(text: str, path: Path) -> Config:
         raise FiresideError(f"{path} holds a number that is far too long") from None
     tables, servers = _tables(top, "presets", path), _tables(top, "mcp", path)
     defaults = _settings(top, path.parent, str(path), in_preset=False)
-    presets = {}
+    presets, own_keys = {}, {}
     for name, table in tables.items():
         where = f"{path}, [presets.{name}]"
         if "+" in name:
@@ -222,12 +253,12 @@ def _parse(text: str, path: Path) -> Config:
             raise FiresideError(
                 f"{where}: `schema` and `choices` both shape the answer", "keep one of them"
             )
-        presets[name] = _preset(settings)
+        presets[name], own_keys[name] = _preset(settings), frozenset(own)
     mcp = {
         name: _mcp_server(table, path.parent, f"{path}, [mcp.{name}]")
         for name, table in servers.items()
     }
-    return Config(_preset(defaults), presets, mcp, _serving(defaults))
+    return Config(_preset(defaults), presets, mcp, _serving(defaults), own_keys)
 
 
 def _tables(top: dict[str, Any], key: str, path: Path) -> dict[str, dict[str, Any]]:
@@ -280,7 +311,7 @@ def _has_nul(value: object) -> bool:
     return isinstance(value, str) and "\0" in value
 
 
-def _picked(settings: dict[str, Any], keys: tuple[str, ...]) -> dict[str, Any]:
+def _picked(settings: dict[str, Any], keys: Iterable[str]) -> dict[str, Any]:
     return {key: settings[key] for key in keys if key in settings}
 
 

@@ -69,18 +69,16 @@ def resolve(target: Target, config: Config, library: Library) -> Resolved:
 
     This reads the disk, so a server calls it on a thread.
     """
-    name, preset, adapter = target.name, config.preset(target.name), ""
+    name, model, adapter = target.name, config.preset(target.name).model, ""
     try:
-        stored = library.find(preset.model)
+        stored = library.find(model)
     except NotFound:
-        base, _, adapter = preset.model.rpartition("+")
-        if not base or not adapter:
+        model, _, adapter = model.rpartition("+")
+        if not model or not adapter:
             raise
-        if name == preset.model:
-            name, preset = base, config.preset(base)
-        else:
-            preset = structs.replace(preset, model=base)
-        stored = library.find(preset.model)
+        name = name.removesuffix(f"+{adapter}")
+        stored = library.find(model)
+    preset = structs.replace(config.preset(name, stored.modelfile.settings), model=model)
     return Resolved(
         stored,
         stored.stamp(),

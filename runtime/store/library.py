@@ -9,7 +9,7 @@ from msgspec import structs
 from fireside.runtime.core.errors import FiresideError, InvalidRequest, NotFound
 from fireside.runtime.store import added, catalogue, manifest
 from fireside.runtime.store.header import shard_names
-from fireside.runtime.store.reference import MAX_LENGTH, Reference, parse
+from fireside.runtime.store.reference import MAX_LENGTH, Reference, ollama_name, parse
 from fireside.runtime.store.stored import ADDED, OURS, StoredModel
 
 MAX_LISTED = 30
@@ -69,7 +69,7 @@ class _Index:
                 self._by_repo.setdefault(model.replaces.lower(), []).append(model)
 
     def pick(self, name: str) -> StoredModel | None:
-        if found := self._by_name.get(name.lower().removesuffix(":latest")):
+        if found := self._by_name.get((ollama_name(name) or name).lower().removesuffix(":latest")):
             return found
         with suppress(InvalidRequest):
             if wanted := parse(name):

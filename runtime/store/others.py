@@ -12,6 +12,7 @@ from msgspec import structs
 from fireside.runtime.core.errors import FiresideError
 from fireside.runtime.store import catalogue
 from fireside.runtime.store.header import read_header
+from fireside.runtime.store.modelfile import read_modelfile
 from fireside.runtime.store.reference import Reference
 from fireside.runtime.store.stored import StoredModel
 from fireside.runtime.store.variants import Contents, may_be_head
@@ -146,7 +147,8 @@ def _ollama_model(store: Path, name: str, path: Path) -> StoredModel:
     if kinds.count("model") > 1:
         raise ValueError("the engine finds a model's parts by their names, which blobs lack")
     blobs = {kind: layer.blob(store) for kind, layer in zip(kinds, layers, strict=True)}
-    return _model(name, "ollama", [blobs["model"]], blobs.get("projector"), None)
+    model = _model(name, "ollama", [blobs["model"]], blobs.get("projector"), None)
+    return structs.replace(model, modelfile=read_modelfile(blobs))
 
 
 def _model(

@@ -2,7 +2,7 @@
 
 import os
 import re
-from urllib.parse import quote, unquote
+from urllib.parse import parse_qsl, quote, unquote
 
 from msgspec import Struct
 
@@ -16,9 +16,13 @@ FORMS = "use a short name, OWNER/REPO, OWNER/REPO:QUANT, OWNER/REPO/FILE.gguf or
 _WORD = r"(?![^/:]*(?:--|\.\.))\w(?:[\w.-]{0,94}\w)?"
 _REFERENCE = re.compile(
     rf"(?!(?:www\.)?(?:hf|huggingface)\.co/)(?P<repo>{_WORD}/{_WORD})"
-    r"(?:/(?:blob|resolve|tree)/(?P<revision>[^/:]+))?"
-    r"(?:/(?P<file>.+\.gguf)|/(?P<folder>[^:]+)|:(?P<quant>[\w.-]+))?",
+    r"(?:/(?:blob|resolve|raw|tree|commits?)/(?P<revision>[^/:]+))?"
+    r"(?:[/:](?P<file>.+\.gguf)|/(?P<folder>[^:]+)|[:@](?P<quant>[\w.-]+))?",
     re.ASCII | re.IGNORECASE,
+)
+_OLLAMA = re.compile(
+    r"(?:ollama://|(?:https?://)?(?:www\.|registry\.)?ollama\.(?:com|ai)/)(?:library/)?([^?#]*)",
+    re.IGNORECASE,
 )
 
 
@@ -44,6 +48,13 @@ def parse(text: str) -> Reference | None:
     """What `text` refers to, or None if it is a plain word that is no short name."""
     if len(text) > MAX_LENGTH:
         raise InvalidRequest(f"a model's name has at most {MAX_LENGTH} characters", FORMS)
+    if name := ollama_name(text):
+        if found := _short(name.lower()):
+            return found
+        raise InvalidRequest(
+            f"fireside does not pull from Ollama's registry, and has no short name {name!r}",
+            "find the model with `fireside search`; one that Ollama has pulled runs as it is",
+        )
     name = _without_host(text.strip().removesuffix(":latest"))
     if "/" not in name:
         return _short(name.lower())
@@ -58,6 +69,12 @@ def parse(text: str) -> Reference | None:
     return Reference(match["repo"], quant, shard_names(file)[0], revision)
 
 
+def ollama_name(text: str) -> str:
+    """The name in the address of a model in Ollama's registry, or "" for any other text."""
+    match = _OLLAMA.match(text.strip())
+    return match[1].rstrip("/").removesuffix("/tags").removesuffix(":latest") if match else ""
+
+
 def is_safe(path: str) -> bool:
     """Whether a repository's `path` stays below the folder that it is joined to."""
     plain = path.isprintable() and "\\" not in path
@@ -67,21 +84,27 @@ def is_safe(path: str) -> bool:
 def _without_host(text: str) -> str:
     mirror = os.environ.get("HF_ENDPOINT", "").partition("://")[2].rstrip("/")
     hosts = ["huggingface.co", "hf.co", *([mirror] if mirror else [])]
-    start = rf"hf://|(?:https?://)?(?:www\.)?(?:{'|'.join(map(re.escape, hosts))})/"
-    if match := re.match(rf"(?:{start})([^?#]*)", text, re.IGNORECASE):
-        # A revision such as refs%2Fpr%2F1 has to stay one segment.
-        return "/".join(unquote(part).replace("/", "%2F") for part in match[1].split("/"))
-    return text
+    start = rf"hf://(?:models/)?|(?:https?://)?(?:www\.)?(?:{'|'.join(map(re.escape, hosts))})/"
+    if not (match := re.match(rf"(?:{start})([^?#]*)\??([^#]*)", text, re.IGNORECASE)):
+        return text
+    path, query = match[1].rstrip("/"), dict(parse_qsl(match[2]))
+    if text.lower().startswith("hf://"):
+        path = re.sub(r"^([^/]+/[^/@]+)@", r"\1/tree/", path)
+    # A revision such as refs%2Fpr%2F1 has to stay one segment.
+    segments = [unquote(part).replace("/", "%2F") for part in path.split("/")]
+    # The hub's pages show one file of the repository, at the page's revision, in a panel.
+    shown = query.get("show_file_info") or query.get("show_tensors") or ""
+    if shown.lower().endswith(".gguf"):
+        segments = [*segments[:4], shown]
+    return "/".join(segments)
 
 
 def _short(name: str) -> Reference | None:
     repos = catalogue.repos()
-    if name in repos:
-        return Reference(repos[name])
+    # Ollama writes qwen3:8b-q8_0, and llama3.2:3b-instruct-fp16.
     quant = quants.label(name)
-    # Ollama writes qwen3:8b-q8_0.
-    for mark in ":-":
-        stem = name.removesuffix(mark + quant.lower())
-        if quant and stem in repos:
-            return Reference(repos[stem], quant)
-    return None
+    stem = re.sub(rf"[:-]{re.escape(quant.lower())}$", "", name) if quant else name
+    if stem not in repos and (tuned := re.fullmatch(r"(.+)(-instruct|-it)", stem)):
+        is_that_tuning = tuned[2] in repos.get(tuned[1], "").lower()
+        stem = tuned[1] if is_that_tuning else stem
+    return Reference(repos[stem], quant.replace("FP16", "F16")) if stem in repos else None

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from fireside.runtime.store.modelfile import Modelfile
 from fireside.runtime.store.reference import Reference
 
 OURS, ADDED = "fireside", "added"
@@ -34,6 +35,7 @@ class StoredModel(Struct, frozen=True):
     head: Path | None = None
     # As in the manifest.
     replaces: str = ""
+    modelfile: Modelfile = Modelfile()
 
     def stamp(self) -> Stamp | None:
         """The stamp of its first file as that is now, or None if the file is gone."""
