@@ -55,8 +55,13 @@ class Inquiry(Struct):
             return False
 
 
-def condensed(settings: ChatRequest, material: list[str | Image], question: str) -> Message:
-    """The message to send: the material if it fits, and otherwise the answers from its parts."""
+def condensed(
+    settings: ChatRequest, material: list[str | Image], question: str, truncate: bool
+) -> Message:
+    """The message to send: the material if it fits, and otherwise the answers from its parts.
+
+    With `truncate`, a part's answer is used even if it was cut short.
+    """
     if not question.strip():
         raise InvalidRequest(
             "--in-parts needs a question", "give a prompt, such as 'Summarise this'"
@@ -97,28 +102,33 @@ def condensed(settings: ChatRequest, material: list[str | Image], question: str)
         note(f"{what} read in {len(parts):,} parts of up to {room:,} tokens")
         # The requests share the context's cells, and more than fit would preempt one another.
         width = max(1, min(status.parallel, status.ctx // (overhead + room + reply_room)))
-        texts, about = _answers(asking, parts, about, width), ABOUT_ANSWERS
+        texts, about = _answers(asking, parts, about, width, truncate), ABOUT_ANSWERS
         if inquiry.fits(limit, *texts, about):
             return inquiry.message(*texts, about)
 
 
-def _answers(inquiry: Inquiry, parts: list[str], about: str, width: int) -> list[str]:
-    answers, cut = [], 0
+def _answers(
+    inquiry: Inquiry, parts: list[str], about: str, width: int, truncate: bool
+) -> list[str]:
+    answers = []
     try:
         progress.show(f"part 1 of {len(parts):,}", 0, len(parts), "rows")
         replies = in_order(lambda part: patiently(inquiry.request(part, about)), parts, width)
         for done, reply in enumerate(replies, 1):
-            answers.append(f"Answer from part {done}:\n{reply.message.text.strip()}")
-            cut += bool(reply.done and reply.done.finish == "length")
+            text = reply.message.text.strip()
+            if not text or (reply.done and reply.done.finish == "length"):
+                limit = inquiry.settings.max_tokens
+                problem = f"part {done:,} got no whole answer within {limit:,} tokens"
+                if not truncate:
+                    raise FiresideError(
+                        problem, "pass a larger --ctx, or --truncate to use what there is of it"
+                    )
+                warn(problem)
+            answers.append(f"Answer from part {done}:\n{text}")
             label = f"part {min(done + 1, len(parts)):,} of {len(parts):,}"
             progress.show(label, done, len(parts), "rows")
     finally:
         progress.clear()
-    if cut:
-        warn(
-            f"{cut:,} of {len(parts):,} parts' answers were cut at"
-            f" {inquiry.settings.max_tokens:,} tokens; a larger --ctx gives them more room"
-        )
     return answers
 
 

@@ -41,13 +41,13 @@ class Questions:
     """What every row's request shares."""
 
     def __init__(self, model: str, asking: Asking, prompt: str, rows: Rows) -> None:
-        self.model, self.asking = model, asking
+        self.model, self.asking, self.prompt = model, asking, prompt
         self.attached: list[str | Image] = []
         self._is_table = rows.is_table
         # A table's cell cannot hold a list of messages.
         self._keys = KEYS[:1] if rows.is_table else KEYS
         stand_alone = any(map(rows.has, self._keys))
-        self._pattern = RowPattern(prompt, rows, stand_alone and not rows.is_table)
+        self._pattern = RowPattern(prompt, rows)
         # Rows that are data and not questions are shown whole, unless the prompt picks from them.
         self._shown_whole = not stand_alone and (rows.is_table or bool(prompt))
 
@@ -69,7 +69,7 @@ class Questions:
 
     def trial(self) -> ChatRequest:
         """A request with all that the rows share, and no row."""
-        return self._request([Message("user", ["?"])], self._pattern.prompt)
+        return self._request([Message("user", ["?"])], self.prompt)
 
     def _request(self, messages: list[Message], after: str) -> ChatRequest:
         if not messages[-1].text.strip():

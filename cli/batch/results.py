@@ -5,6 +5,8 @@ import csv
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from json import loads
+from pathlib import Path
 from typing import Any, BinaryIO, Literal, Protocol
 
 from msgspec import DecodeError, Struct, json
@@ -12,15 +14,24 @@ from msgspec import DecodeError, Struct, json
 from fireside.cli.batch.questions import KEYS
 from fireside.cli.inputs.header import distinct
 from fireside.cli.inputs.pattern import cell_text
-from fireside.cli.inputs.row import Row, folded
+from fireside.cli.inputs.row import Row
 from fireside.cli.inputs.rows import Rows
-from fireside.cli.terminal.output import to_json, warn
+from fireside.cli.terminal.output import to_json
 from fireside.templates.prompt import Grammar
 
 RESULT_KEYS = ("answer", "parsed", "thinking", "thinking_cut", "finish_reason", "usage", "error")
 CUT = "the reply was cut short"
-FORMULA = re.compile(r"\s*[=+\-@＝＋－＠]|[\t\r]")
-NUMBER = re.compile(r"[-+]?\d[\d.,]*([eE][-+]?\d+)?%?")
+FORMULA = re.compile(r"\s*[=+\-@＝＋－＠]")
+# Text that starts as a formula does, but has no function, reference or operator.
+HARMLESS = re.compile(
+    r"""
+      [-+]+ (\ [-+]+)*
+    | [-+] [$€£¥]? \.? \d [\d.,\s]* ([eE][-+]?\d+)? [%$€£¥°]? ((?<=[\s°]) [^\W\d_]+)?  # an amount
+    | \+ (?=([^\d]*\d){7}) [\d(] [\d\s()./-]* ((x|ext\.?\ ?) \d+)?  # a telephone number
+    | @ \w [^(|=+*&^<>\[\\]*  # a mention
+    """,
+    re.VERBOSE,
+)
 
 # What came of a row, under `RESULT_KEYS` and, with choices, "probability".
 Outcome = dict[str, Any]
@@ -70,17 +81,17 @@ class JsonResults:
             if not line.endswith(b"\n") and self.START.startswith(line[: len(self.START)]):
                 return
             content = None
-            with suppress(DecodeError, RecursionError, UnicodeError):
-                content = json.decode(line, type=Outcome)
-            yield Written(file.tell(), content)
+            with suppress(ValueError, RecursionError):
+                content = loads(line)
+            yield Written(file.tell(), content if isinstance(content, dict) else None)
 
     def judge(self, content: Any, row: Row) -> Verdict | None:
         heading = row.heading(KEYS, self._reserved)
         # Version 0.1 repeated only the id and the question, and of a bad row only the id.
         question = [key for key in KEYS if key in heading]
-        needed = ["id"] if "error" in content else ["id", *(question or heading)]
+        needed = ["id"] if "error" in content else ["id", "answer", *(question or heading)]
         if all(key in content for key in needed) and all(
-            content.get(key, value) == value for key, value in heading.items()
+            content[key] in _as_stored(value) for key, value in heading.items() if key in content
         ):
             return verdict(content)
         return None
@@ -94,22 +105,19 @@ class TableResults:
     def __init__(self, rows: Rows, grammar: Grammar | None, tabs: bool) -> None:
         # The file is saved as the input was, so that the same spreadsheet opens it.
         self._separator = "\t" if tabs else ";" if rows.separator == ";" else ","
-        self._columns, self._known = rows.columns, set(map(folded, rows.columns))
+        self._columns = rows.columns
         self._fields = _fields_of(grammar)
         self._keys = _answer_keys(grammar)
-        names = distinct([*rows.columns, *(self._fields or self._keys), "error"])
+        names = [*rows.columns, *distinct([*(self._fields or self._keys), "error"], rows.columns)]
         self._width = len(names)
         self.header = codecs.BOM_UTF8 * rows.wants_mark + self._line(names)
 
     def encode(self, row: Row, outcome: Outcome) -> bytes:
-        if new := [key for key in row.fields if folded(key) not in self._known]:
-            self._known.update(map(folded, new))
-            warn(f"{', '.join(new)} came too late to be a column; name a file in place of a pipe")
         parsed = outcome.get("parsed")
         fields = parsed if isinstance(parsed, dict) else {}
         answer = [fields.get(name) for name in self._fields] or map(outcome.get, self._keys)
         error = outcome.get("error", CUT if verdict(outcome) == "cut" else "")
-        return self._line([*map(row.get, self._columns), *answer, error])
+        return self._line([*self._cells(row), *answer, error])
 
     def stored(self, file: BinaryIO) -> Iterator[Written]:
         csv.field_size_limit(2**31 - 1)
@@ -128,13 +136,47 @@ class TableResults:
                 yield Written(file.tell(), None)
 
     def judge(self, content: Any, row: Row) -> Verdict | None:
-        own = [_inert(row.get(column)) for column in self._columns]
-        if len(content) != self._width or content[: len(own)] != own:
+        if len(content) != self._width:
             return None
+        for cell, value in zip(content, self._cells(row), strict=False):
+            texts = map(cell_text, [value, *_as_stored(value)])
+            if cell.removeprefix("'") not in (text.removeprefix("'") for text in texts):
+                return None
         return "cut" if content[-1] == CUT else "failed" if content[-1] else "whole"
+
+    def _cells(self, row: Row) -> list[Any]:
+        return [row.fields.get(column) for column in self._columns]
 
     def _line(self, values: list[Any]) -> bytes:
         return (self._separator.join(_quoted(_inert(value)) for value in values) + "\r\n").encode()
+
+
+def format_for(
+    output: Path | None, rows: Rows, grammar: Grammar | None, resumes: bool
+) -> ResultFormat:
+    """The format that the output's name asks for, or the one in which it was begun."""
+    if not output or not is_table(output):
+        return JsonResults(grammar)
+    tabs = output.suffix.lower() == ".tsv"
+    if resumes:
+        # Version 0.1 wrote JSON under any name, and 0.2 no column of probabilities.
+        without_probability = TableResults(rows, None, tabs)
+        with output.open("rb") as file:
+            start = file.read(max(len(JsonResults.START), len(without_probability.header)))
+        if start.startswith(JsonResults.START):
+            return JsonResults(grammar)
+        if grammar and grammar.kind == "choices" and start.startswith(without_probability.header):
+            return without_probability
+    return TableResults(rows, grammar, tabs)
+
+
+def is_table(output: Path | None) -> bool:
+    return output is not None and output.suffix.lower() in (".csv", ".tsv")
+
+
+def _as_stored(value: object) -> list[object]:
+    """An input's value as results may hold it. Version 0.2 stripped texts and respelled numbers."""
+    return [value, value.strip()] if isinstance(value, str) else [loads(to_json(value))]
 
 
 def _answer_keys(grammar: Grammar | None) -> list[str]:
@@ -156,7 +198,7 @@ def _fields_of(grammar: Grammar | None) -> list[str]:
 def _inert(value: object) -> str:
     """A cell's text, after an apostrophe if a spreadsheet would take it for a formula."""
     text = cell_text(value)
-    return f"'{text}" if FORMULA.match(text) and not NUMBER.fullmatch(text) else text
+    return f"'{text}" if FORMULA.match(text) and not HARMLESS.fullmatch(text.strip()) else text
 
 
 def _quoted(text: str) -> str:

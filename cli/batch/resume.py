@@ -1,21 +1,23 @@
 """Going on with a batch: a record of what was asked, and the check of the results so far."""
 
-import fcntl
+from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
 from hashlib import sha256
+from json import dumps
 from pathlib import Path
-from typing import BinaryIO
 
-from msgspec import DecodeError, Struct, json
+from msgspec import DecodeError, Struct, field, json
 
+from fireside.cli.batch.questions import Questions
 from fireside.cli.batch.results import ResultFormat, Verdict
 from fireside.cli.inputs.row import Row
-from fireside.cli.terminal.output import note, warn
+from fireside.cli.terminal.output import warn
 from fireside.runtime.core.errors import InvalidRequest
+from fireside.runtime.core.settings import given, merged
+from fireside.templates.prompt import Grammar
 
 VERSION = 1
-OTHERWISE = "else write to another file, or drop --skip-done to start again"
+OTHERWISE = "write to another file, or pass --overwrite to replace it"
 
 
 class Asked(Struct):
@@ -26,32 +28,34 @@ class Asked(Struct):
     digests: dict[str, str]
 
     @classmethod
-    def of(cls, settings: dict[str, object]) -> "Asked":
+    def of(cls, questions: Questions, extract: bool) -> "Asked":
         digests = {
             name: sha256(json.encode(value)).hexdigest()[:16]
-            for name, value in settings.items()
+            for name, value in _settings(questions, extract).items()
             if value not in (None, "", [])
         }
         return cls(VERSION, digests)
 
     def save(self, output: Path) -> None:
         try:
-            # A link such as /dev/stdout has no folder of the user's.
-            if not output.is_symlink():
-                _place(output).write_bytes(json.encode(self))
+            record_of(output).write_bytes(json.encode(self))
         except OSError as error:
-            warn(f"--skip-done cannot check these settings: {_place(output)}: {error.strerror}")
+            warn(f"only --skip-done can resume this batch: {error.filename}: {error.strerror}")
 
-    def check(self, output: Path) -> None:
-        """Refuse to add to answers that were asked otherwise."""
+    def check(self, output: Path, unrecorded_ok: bool) -> None:
+        """Refuse to add to answers that were asked otherwise, or to any other file."""
         try:
-            earlier = json.decode(_place(output).read_bytes(), type=Asked)
+            earlier = json.decode(record_of(output).read_bytes(), type=Asked)
         except (OSError, DecodeError):
-            note(f"{output} has no record of its settings, so only its rows are checked")
-            return
+            if unrecorded_ok:
+                return
+            raise InvalidRequest(
+                f"{output} exists, and has no record of being this batch's results",
+                f"{OTHERWISE}; if it is, --skip-done goes on with it",
+            ) from None
         if earlier.version > VERSION:
             raise InvalidRequest(
-                f"{output} was begun by a newer fireside", f"use that; {OTHERWISE}"
+                f"{output} was begun by a newer fireside", f"use that; else {OTHERWISE}"
             )
         changes = [
             f"{name} is {'new' if not was else 'missing' if not now else 'different'}"
@@ -61,52 +65,80 @@ class Asked(Struct):
         if changes:
             raise InvalidRequest(
                 f"the answers in {output} came from other settings: {', '.join(changes)}",
-                f"use the same ones; {OTHERWISE}",
+                f"use the same ones; else {OTHERWISE}",
             )
 
 
-def _place(output: Path) -> Path:
-    return output.with_name(f".{output.name}.fireside")
+def _settings(questions: Questions, extract: bool) -> dict[str, object]:
+    """All that shapes an answer. How the model is loaded does not, and may change on the way."""
+    asking = questions.asking
+    preset, settings, grammar = asking.preset, asking.settings, asking.settings.grammar
+    sampling = given(merged(settings.sampling, preset.sampling))
+    return {
+        "the model": preset.model,
+        "the prompt (-p)": questions.prompt,
+        "the system prompt": preset.system if asking.system is None else asking.system,
+        "what is attached": questions.attached,
+        "--schema": grammar.source if grammar and grammar.kind == "schema" else None,
+        "--choices": _choices_text(grammar) if grammar and grammar.kind == "choices" else None,
+        "--stop": settings.stop,
+        "--max-tokens": settings.max_tokens,
+        "--think": preset.think if asking.think is None else asking.think,
+        "--effort": asking.effort or preset.effort,
+        "--think-budget": settings.think_budget,
+        "--think-for": settings.think_seconds,
+        "--template": settings.template or preset.template,
+        "--extract": extract or None,
+    } | {f"--{name.replace('_', '-')}": value for name, value in sampling.items()}
 
 
-@contextmanager
-def claimed(output: Path) -> Iterator[BinaryIO]:
-    """The output, open to add to. Two batches that wrote to one file would interleave rows."""
-    with output.open("ab") as file:
-        try:
-            if output.is_file():
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise InvalidRequest(
-                f"another batch is writing {output}", "wait for it, or write to another file"
-            ) from None
-        yield file
+def _choices_text(grammar: Grammar) -> str:
+    """The choices as version 1 of a settings file spells them for its digest."""
+    quoted = (dumps(choice, ensure_ascii=False) for choice in json.decode(grammar.source))
+    return f"start: CHOICE\nCHOICE: {'|'.join(quoted)}"
 
 
-def done_rows(
-    output: Path, results: ResultFormat, rows: Iterator[Row], asked: Asked
-) -> Iterator[Verdict]:
-    """Take from `rows` those that `output` answers, and at the end drop an unfinished result."""
-    with output.open("r+b") as file:
+def record_of(output: Path) -> Path:
+    file = output.resolve()
+    return file.with_name(f".{file.name}.fireside")
+
+
+class FailedRow(Struct):
+    row: Row
+    # The bytes of the output that hold its result.
+    span: range
+
+
+class EarlierRun(Struct):
+    """What an output holds already."""
+
+    # Where its last whole result ends.
+    end: int = 0
+    done: Counter[Verdict] = field(default_factory=Counter)
+    failed: list[FailedRow] = []
+
+
+def earlier_run(output: Path, results: ResultFormat, rows: Iterator[Row]) -> EarlierRun:
+    """Take from `rows` those that `output` has a result for."""
+    with output.open("rb") as file:
         header = file.read(len(results.header))
-        kept = len(header) if header == results.header else 0
         if not results.header.startswith(header):
-            asked.check(output)
             raise InvalidRequest(
                 f"{output} has other columns than these results",
-                f"--skip-done needs the same input as before; {OTHERWISE}",
+                f"to go on, give the same input as before; else {OTHERWISE}",
             )
+        earlier = EarlierRun(len(header) if header == results.header else 0)
         for number, stored in enumerate(results.stored(file), 1):
             row = next(rows, None)
-            verdict = row and stored.content and results.judge(stored.content, row)
-            if not verdict:
+            if not (row and stored.content and (verdict := results.judge(stored.content, row))):
                 raise InvalidRequest(
                     f"result {number:,} in {output} does not answer that row of the input",
-                    "--skip-done needs the same input as before (and --format lines, if fireside"
-                    f" 0.1 began it from a table); {OTHERWISE}",
+                    "to go on, give the same input as before (and --format lines, if fireside"
+                    f" 0.1 began it from a table); else {OTHERWISE}",
                 )
-            if number == 1:
-                asked.check(output)
-            yield verdict
-            kept = stored.end
-        file.truncate(kept)
+            if verdict == "failed":
+                earlier.failed.append(FailedRow(row, range(earlier.end, stored.end)))
+            else:
+                earlier.done[verdict] += 1
+            earlier.end = stored.end
+    return earlier

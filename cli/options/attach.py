@@ -8,21 +8,19 @@ from msgspec import Struct, structs
 
 from fireside.cli import client
 from fireside.cli.inputs import compose, folders
-from fireside.cli.inputs.files import MAX_CHARACTERS, read_bytes
+from fireside.cli.inputs.files import MAX_CHARACTERS
+from fireside.cli.inputs.overlap import STDOUT, is_same_file
 from fireside.cli.terminal import answer
 from fireside.cli.terminal.output import note, warn
-from fireside.runtime.core.encoding import encoding_of
+from fireside.runtime.core.config import CommandOptions
 from fireside.runtime.core.errors import ContextOverflow, InvalidRequest
-from fireside.runtime.core.pdf import is_pdf
 from fireside.runtime.core.requests import ChatRequest
 from fireside.templates.conversation import Image
 
 NAMES_SHOWN = 6
-# Git too calls a file binary by its first bytes.
-HEAD_BYTES = 8000
 
 
-class Haul(Struct):
+class FolderContents(Struct):
     """What one folder or glob gave."""
 
     given: Path
@@ -43,59 +41,75 @@ class Haul(Struct):
 
 
 def attach(
-    files: Iterable[Path | str] | None, images: Iterable[Path | str] | None, settings: ChatRequest
+    options: CommandOptions, settings: ChatRequest, leave_out: Path | None = None
 ) -> list[str | Image]:
-    """Each file once, as quoted text or a picture. The model of `settings` counts the tokens."""
+    """Each of the options' files once, as quoted text or a picture.
+
+    The model of `settings` counts the tokens. No folder or glob gives the file `leave_out`.
+    """
     parts: dict[Path, str | Image] = {}
-    hauls = []
-    for paths, as_pictures in (images, True), (files, False):
-        for given in (Path(os.path.expanduser(path)) for path in paths or []):  # noqa: PTH111
+    gathered = []
+    for paths, as_pictures in (options.image, True), (options.file, False):
+        for given in (Path(os.path.expanduser(path)) for path in paths):  # noqa: PTH111
             if folders.is_glob(given) or os.path.isdir(given):  # noqa: PTH112 (Path's may raise)
-                hauls.append(_gather(given, as_pictures))
-                parts |= hauls[-1].parts
+                gathered.append(_gather(given, as_pictures, options, leave_out))
+                parts |= gathered[-1].parts
             elif as_pictures or compose.is_picture(given):
                 parts[given] = compose.read_image(given)
             else:
-                parts[given] = compose.quote_file(given)
-    for haul in hauls:
-        note(haul.summary(settings))
-    return list(parts.values())
+                parts[given] = compose.quote_file(given, options.encoding, partial=options.truncate)
+    for contents in gathered:
+        note(contents.summary(settings))
+    return list({os.path.realpath(path): part for path, part in parts.items()}.values())
 
 
-def _gather(given: Path, as_pictures: bool) -> Haul:
-    haul, characters = Haul(given), 0
-    files = folders.files_of(given)
+def _gather(
+    given: Path, as_pictures: bool, options: CommandOptions, leave_out: Path | None
+) -> FolderContents:
+    contents, characters = FolderContents(given), 0
+    files = [file for file in folders.files_of(given) if not _is_output(file, leave_out)]
     # The icons in a folder of code are not meant for the model, but `-f '*.png'` is.
     if as_pictures or (folders.is_glob(given) and compose.is_picture(given)):
-        haul.parts = {file: compose.read_image(file) for file in filter(compose.is_picture, files)}
+        pictures = filter(compose.is_picture, files)
+        contents.parts = {file: compose.read_image(file) for file in pictures}
         files = []
     for file in files:
         try:
-            head = read_bytes(file, HEAD_BYTES)
-            if not is_pdf(head) and (compose.is_picture(file) or not encoding_of(head)):
-                haul.binary.append(file)
+            if not compose.is_readable(file):
+                contents.binary.append(file)
                 continue
-            haul.parts[file] = text = compose.quoted(file, compose.read_document(file))
+            text = compose.read_document(file, options.encoding, partial=options.truncate)
         except InvalidRequest as error:
-            warn(f"{error.message}; it is left out")
-            continue
-        if (characters := characters + len(text)) > MAX_CHARACTERS:
+            if options.truncate:
+                warn(f"{error.message}; it is left out")
+                continue
+            if "--truncate" not in error.hint:
+                advice = "pass --truncate to go on without it"
+                error.hint = "; or ".join(filter(None, [error.hint, advice]))
+            raise
+        contents.parts[file] = quoted = compose.quoted(file, text)
+        if (characters := characters + len(quoted)) > MAX_CHARACTERS:
             raise InvalidRequest(
                 f"{given} holds more than {MAX_CHARACTERS:,} characters, which no context does",
                 "name the folders or files that matter",
             )
-    if not haul.parts:
+    if not contents.parts:
         raise _nothing_in(given, as_pictures)
-    return haul
+    return contents
+
+
+def _is_output(file: Path, leave_out: Path | None) -> bool:
+    """In `-f . > answer.txt`, the shell has made an empty file in the folder before we read it."""
+    if leave_out and is_same_file(file, leave_out):
+        return True
+    return is_same_file(file, STDOUT) and not file.stat().st_size
 
 
 def _nothing_in(given: Path, as_pictures: bool) -> InvalidRequest:
     kind = "picture" if as_pictures or compose.is_picture(given) else "text file"
-    if folders.is_glob(given):
-        return InvalidRequest(f"no {kind} matches {given}", "check the path")
     return InvalidRequest(
-        f"{given} holds no {kind}",
-        "hidden files, links and what .gitignore lists are left out; name such a file itself",
+        f"no {kind} matches {given}" if folders.is_glob(given) else f"{given} holds no {kind}",
+        "check the path; hidden files, links and what git ignores are taken only by their own name",
     )
 
 

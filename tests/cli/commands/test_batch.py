@@ -112,7 +112,7 @@ def test_results_stream_and_an_interrupted_run_goes_on(tmp_path):
         ('{"id":1,"prompt":"other","answer":"x"}\n', ["--skip-done"], "does not answer that row"),
         ("my notes", ["--skip-done"], "does not answer that row"),
         ("@a\n", ["-p", "{promt}"], "it has {prompt}"),
-        ("@a\n", ["out"], "is the input too"),
+        ("@a\n", ["out"], "is an input too"),
         ("earlier results\n", ["absent"], "cannot read absent"),
     ],
 )
