@@ -8,15 +8,27 @@ import typer
 from msgspec import structs
 
 from fireside.cli.history import chats
+from fireside.cli.history.retention import Retention
 from fireside.cli.inputs import compose
 from fireside.cli.options import choose
-from fireside.cli.options.asking import INPUT, OUTPUT, Ask, Asking, Extract, Files, Images, Stats
+from fireside.cli.options.asking import (
+    INPUT,
+    OUTPUT,
+    Ask,
+    Asking,
+    Encoding,
+    Extract,
+    Files,
+    Images,
+    Partial,
+    Stats,
+)
 from fireside.cli.options.attach import attach
 from fireside.cli.options.dropped import attach_named, pictures_named
 from fireside.cli.options.groups import grouped, option
 from fireside.cli.options.names import complete_model, ensure
 from fireside.cli.options.several import SeveralPaths
-from fireside.cli.options.tools import Tools, with_preset
+from fireside.cli.options.tools import Tools
 from fireside.cli.repl.once import SingleTurn, loaded
 from fireside.cli.tools.toolbox import Toolbox
 from fireside.runtime.core import config
@@ -67,6 +79,8 @@ def chat(
     ] = None,
     files: Files = None,
     images: Images = None,
+    encoding: Encoding = None,
+    truncate: Partial = False,
     in_parts: Annotated[
         bool,
         option(INPUT, "--in-parts", "Ask each part of a long input, then combine the answers."),
@@ -113,6 +127,8 @@ def chat(
         prompt=prompt,
         file=list(map(str, files or [])),
         image=list(map(str, images or [])),
+        encoding=encoding,
+        truncate=truncate,
         in_parts=in_parts,
         no_stdin=no_stdin,
         extract=extract,
@@ -122,21 +138,20 @@ def chat(
         save=save,
     )
     options = _over(flags, config.preset(name).command, typed, goes_on=earlier is not None)
-    if options.save is False:
-        asking.settings.disk_cache = False
     saved = earlier or chats.Chat(name)
     saved.model = name
     if asking.system is not None:
         saved.system = asking.system
     request = asking.request(name, [])
-    attached = attach(options.file, options.image, request)
+    Retention.of(request, save).restrict(saved)
+    attached = attach(options, request)
 
     if options.prompt is None and compose.stdin_is_terminal() and not options.no_stdin:
         if sys.stdout.isatty() and not (options.json or options.extract or options.in_parts):
             from fireside.cli.repl import loop
             from fireside.cli.repl.session import Session
 
-            session = Session(request, tools, saved, options)
+            session = Session(request, tools, saved, structs.replace(options, save=save))
             session.attached = attached
             loop.run(session)
             return
@@ -175,6 +190,7 @@ def _over(
         prompt="\n\n".join(asked) if asked and flags.prompt is None else flags.prompt,
         file=preset.file + flags.file,
         image=preset.image + flags.image,
+        encoding=flags.encoding or preset.encoding,
         **{"save": preset.save if flags.save is None else flags.save} | switches,
     )
 
@@ -187,16 +203,20 @@ def _ask_once(
     tools: ToolOptions,
 ) -> None:
     request, prompt = asking.request(chat.model, []), options.prompt or ""
-    inputs = [*attached, "" if options.no_stdin else compose.piped_text(bool(prompt or attached))]
+    request.disk_cache = chat.disk_cache
+    inputs = [*attached]
+    if not options.no_stdin:
+        has_prompt = bool(prompt or attached)
+        inputs.append(compose.piped_text(has_prompt, options.encoding, partial=options.truncate))
     message = Message("user", compose.content(*inputs, prompt))
     if not message.content:
         raise _nothing_to_ask("there is nothing to ask: the input is empty")
-    with closing(Toolbox(with_preset(tools, asking.preset))) as toolbox:
-        toolbox.check_names(tools.approve)
+    with closing(Toolbox(tools, asking.preset.tools)) as toolbox:
+        toolbox.approve(tools.approve)
         if options.in_parts:
             from fireside.cli.batch.parts import condensed
 
-            message = condensed(request, inputs, prompt)
+            message = condensed(request, inputs, prompt, options.truncate)
         chat.messages.append(message)
         try:
             SingleTurn(chat, request, options, toolbox).run()
@@ -214,7 +234,7 @@ def _model_and_words(
     """The first argument is the model, unless it is a sentence or the model is known already."""
     if named is not None:
         name = ensure(named)
-    elif earlier and not (given and choose.is_at_hand(given[0])):
+    elif earlier and not (given and choose.is_known_model(given[0])):
         name = ensure(earlier.model)
     elif given and not choose.is_prompt(given[0]):
         name, given = _first_argument(given, prompt), given[1:]

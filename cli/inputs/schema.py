@@ -8,7 +8,6 @@ from typing import Any
 from msgspec import DecodeError, Raw, json
 
 from fireside.cli.inputs.files import read_text, utf8
-from fireside.cli.terminal.output import warn
 from fireside.runtime.core.errors import InvalidRequest
 
 EXAMPLE = 'a schema looks like {"type": "object", "properties": {"name": {"type": "string"}}}'
@@ -43,7 +42,7 @@ def _checked(source: str, name: str) -> str:
     if keys and keys.keys().isdisjoint(
         ["type", "enum", "const", "anyOf", "oneOf", "allOf", "$ref"]
     ):
-        warn(f'the schema has no "type" at its top, so other JSON fits it too; {EXAMPLE}')
+        raise InvalidRequest(f'{name} has no "type" at its top, so other JSON fits it too', EXAMPLE)
     return source
 
 

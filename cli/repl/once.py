@@ -7,6 +7,7 @@ from contextlib import closing
 from msgspec import Struct, structs
 
 from fireside.cli import client
+from fireside.cli.history import retention
 from fireside.cli.history.chats import Chat
 from fireside.cli.options import choose
 from fireside.cli.repl import window
@@ -35,9 +36,7 @@ class SingleTurn(Struct):
 
     def run(self) -> None:
         chat, settings = self.chat, self.settings
-        assert isinstance(settings.input, Conversation)
-        settings.input.tools = self.toolbox.tools
-        settings.chat_id = chat.id if self.options.save else ""
+        retention.follow_deletions(chat)
         asked = len(chat.messages)
         # A first question with no tools needs no more than its one request.
         ctx = loaded(settings.target).ctx if asked > 1 or self.toolbox.offered else 0
@@ -46,12 +45,12 @@ class SingleTurn(Struct):
             self._finish(reply, chat.messages[asked:])
         finally:
             if self.options.save and len(chat.messages) > asked:
-                chat.save()
+                retention.save(chat)
         answer.tell_thinking_cut(reply)
-        if problem := answer.cut_short(reply, settings):
-            if answer.is_useless_if_cut(reply, settings):
-                raise problem
-            warn(str(problem))
+        if failure := answer.failure(reply, settings, self.options.extract):
+            raise failure
+        if cut := answer.cut_short(reply, settings):
+            warn(str(cut))
 
     @property
     def _streams(self) -> bool:
@@ -65,6 +64,8 @@ class SingleTurn(Struct):
         return sys.stdout.isatty() and not self.settings.grammar
 
     def _step(self) -> Reply:
+        assert isinstance(self.settings.input, Conversation)
+        self.settings.input.tools = self.toolbox.tools
         if len(self.chat.messages) > 1:
             self._make_room()
         thoughts = self.options.show_thinking
@@ -89,6 +90,8 @@ class SingleTurn(Struct):
         sent = window.fit(self.chat, self.settings, bring_back=first)
         # A message that is too long by itself is about to be refused.
         if self.chat.dropped > (0 if first else before) and sent.tokens < sent.ctx:
+            if not self.options.truncate:
+                raise sent.error()
             warn(sent.warning(in_chat=False))
 
     def _watched(self, events: Iterable[Event | ModelStatus]) -> Iterator[Event | ModelStatus]:
@@ -107,17 +110,17 @@ class SingleTurn(Struct):
         assert reply.done
         usage = Usage(*map(sum, zip(*map(structs.astuple, self.usages), strict=True)))
         text = reply.message.text
-        if self.options.extract:
-            if (code := answer.first_code_block(text)) is None:
-                warn("the reply has no code block, so this is all of it")
-            else:
-                text = code
+        code = answer.first_code_block(text) if self.options.extract else None
+        text = text if code is None else code
         if self.options.json:
             thoughts = "\n\n".join(message.thinking for message in added if message.thinking)
             message = structs.replace(reply.message, thinking=thoughts)
             whole = Reply(message, [], structs.replace(reply.done, usage=usage))
             calls = {"calls": _calls(added)} if self.toolbox.offered else {}
             print_json(answer.as_json(whole, text) | calls)
+        elif self.options.extract and code is None:
+            # The command is about to fail, and the model may have said why.
+            note(text)
         elif not self._streams:
             print(printable(text))
         if self.options.stats:

@@ -28,20 +28,28 @@ class Window(Struct, frozen=True):
     refusal: str = ""
 
     def warning(self, in_chat: bool) -> str:
-        turns = "turn" if self.turns_left_out == 1 else f"{self.turns_left_out:,} turns"
-        loss = f"so the model no longer sees the first {turns}"
+        advice = "" if self.refusal else f"; {setting('ctx', in_chat)} gives it more room"
+        return f"{self._cause()}, so the model no longer sees {self._loss()}{advice}"
+
+    def error(self) -> FiresideError:
+        advice = "" if self.refusal else ", or a larger --ctx"
+        return FiresideError(self._cause(), f"pass --truncate to leave out {self._loss()}{advice}")
+
+    def _cause(self) -> str:
         if self.refusal:
-            return f"the whole chat cannot be sent ({self.refusal}), {loss}"
-        return (
-            f"the chat has outgrown its {self.ctx:,} tokens of context, {loss};"
-            f" {setting('ctx', in_chat)} gives it more room"
-        )
+            return f"the whole chat cannot be sent ({self.refusal})"
+        return f"the chat has outgrown its {self.ctx:,} tokens of context"
+
+    def _loss(self) -> str:
+        count = self.turns_left_out
+        return "the first turn" if count == 1 else f"the first {count:,} turns"
 
 
 def request_for(chat: Chat, settings: ChatRequest) -> ChatRequest:
     """`settings` with the chat's messages."""
     assert isinstance(settings.input, Conversation)
-    return replace(settings, input=replace(settings.input, messages=chat.prompt()))
+    conversation = replace(settings.input, messages=chat.prompt())
+    return replace(settings, input=conversation, chat_id=chat.id, disk_cache=chat.disk_cache)
 
 
 def fit(chat: Chat, settings: ChatRequest, last_reply: int = 0, bring_back: bool = False) -> Window:

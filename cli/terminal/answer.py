@@ -133,23 +133,43 @@ def _is_empty(reply: Reply) -> bool:
     return not has_call and not reply.message.text.strip()
 
 
-def is_useless_if_cut(reply: Reply, request: ChatRequest) -> bool:
-    """Whether a cut is a failure: part of a shaped answer cannot be used, and nor can none."""
+def _is_useless_if_cut(reply: Reply, request: ChatRequest) -> bool:
+    """Part of a shaped answer cannot be used, and nor can none."""
     return request.grammar is not None or _is_empty(reply)
+
+
+def _reached_max_tokens(reply: Reply, request: ChatRequest) -> bool:
+    assert reply.done
+    limit = request.max_tokens
+    return limit is not None and reply.done.usage.completion_tokens >= limit
+
+
+def failure(reply: Reply, request: ChatRequest, extract: bool) -> FiresideError | None:
+    """Why a script must not use the reply. Plain text that --max-tokens cut is as it was asked."""
+    problem = cut_short(reply, request)
+    if problem and (_is_useless_if_cut(reply, request) or not _reached_max_tokens(reply, request)):
+        return problem
+    if extract and problem:
+        return problem
+    if extract and first_code_block(reply.message.text) is None:
+        return FiresideError("the reply has no code block", "ask for one, or drop -x")
+    return None
 
 
 def cut_short(reply: Reply, request: ChatRequest, in_chat: bool = False) -> FiresideError | None:
     """Why the reply is not whole, if it is not. `in_chat` advises slash commands, and not flags."""
     assert reply.done
-    if reply.done.stop is not None and is_useless_if_cut(reply, request):
+    if reply.done.stop is not None and _is_useless_if_cut(reply, request):
         return FiresideError(f"the answer was cut at --stop {reply.done.stop!r}", "drop --stop")
+    again = "/retry asks again" if in_chat else "ask again, or reword the prompt"
     if _is_empty(reply) and reply.done.finish == "stop":
-        again = "/retry asks again" if in_chat else "ask again, or reword the prompt"
         return FiresideError("the model ended its turn without an answer", again)
+    if reply.done.schema_violation:
+        return FiresideError(reply.done.schema_violation, again)
     if reply.done.finish != "length":
         return None
     tokens = reply.done.usage.completion_tokens
-    if request.max_tokens is not None and tokens >= request.max_tokens:
+    if _reached_max_tokens(reply, request):
         limit = f"it reached the limit of {request.max_tokens:,} tokens"
         hint = f"raise it with {setting('max_tokens', in_chat)}"
     else:

@@ -246,7 +246,8 @@ def test_a_template_file_replaces_the_models_own(tmp_path):
 def test_extract_keeps_the_first_code_block():
     assert chat("t/plain", "@code", "-x").stdout == "x = 1\n"
     none = chat("t/plain", "hi", "-x")
-    assert none.stdout == "Hello\n" and "no code block" in none.stderr
+    assert (none.returncode, none.stdout) == (1, "")
+    assert "Hello" in none.stderr and "no code block" in none.stderr
 
 
 def test_choices_and_schemas_bind_the_answer(tmp_path):
@@ -257,9 +258,22 @@ def test_choices_and_schemas_bind_the_answer(tmp_path):
     assert isinstance(json.loads(answer)["n"], int)
 
 
-def test_a_schema_that_binds_nothing_gets_a_warning():
-    assert 'no "type"' in chat("t/plain", "?", "--schema", '{"age": "integer"}').stderr
-    assert chat("t/plain", "?", "--schema", SCHEMA).stderr == ""
+@pytest.mark.parametrize("schema", ['{"age": "integer"}', '{"required": ["age"]}'])
+def test_a_schema_that_binds_nothing_is_refused(schema):
+    done = chat("t/plain", "?", "--schema", schema)
+    assert done.returncode == 2 and 'no "type"' in done.stderr
+
+
+def test_an_answer_is_checked_against_the_rules_that_no_grammar_holds():
+    schema = {"type": "array", "items": {"const": 1}, "minItems": 2}
+    assert chat("t/plain", "?", "--schema", json.dumps(schema)).returncode == 0
+    done = chat("t/plain", "?", "--schema", json.dumps(schema | {"uniqueItems": True}))
+    assert done.returncode == 1 and "uniqueItems" in done.stderr
+
+
+def test_a_reply_that_the_context_cuts_fails():
+    done = chat("t/plain", "@loop", "--ctx", 128)
+    assert done.returncode == 1 and "the context filled up" in done.stderr
 
 
 def test_a_closed_stderr_does_not_reach_stdout():
@@ -305,7 +319,7 @@ def test_going_on_with_a_chat_that_outgrew_its_context_says_what_is_left_out():
     chats.Chat("t/plain", messages=[Message("user", ["@seen"]), *messages[1:]]).save()
     # First the cut itself, then a call that makes none.
     for _ in range(2):
-        done = chat("-c", "hi", "--ctx", 1024)
+        done = chat("-c", "hi", "--ctx", 1024, "--truncate")
         assert done.stdout == "Hello\n"
         assert "no longer sees the first 3 turns; --ctx N" in done.stderr
     done = chat("-c", "hi", "--ctx", 4096)

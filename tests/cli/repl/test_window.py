@@ -40,10 +40,13 @@ def turns(*questions):
     ],
     ids=["tokens", "tokens that had left", "messages", "one word", "bytes"],
 )
-def test_a_chat_that_passes_a_limit_goes_on_without_its_oldest_turns(old, dropped, why):
+def test_a_chat_past_a_limit_leaves_out_its_oldest_turns_only_if_told_to(old, dropped, why):
     chats.Chat("t/large", messages=turns(*old, "@seen"), dropped=dropped).save()
+    refused = fireside("chat", "-c", "hi", "--no-stdin")
+    assert (refused.returncode, refused.stdout) == (1, "")
+    assert why in refused.stderr and "--truncate" in refused.stderr
     for _ in range(2):
-        done = fireside("chat", "-c", "hi", input=None, stdin=subprocess.DEVNULL)
+        done = fireside("chat", "-c", "hi", "--truncate", input=None, stdin=subprocess.DEVNULL)
         assert done.stdout == "Seen\n", done.stderr
         assert why in done.stderr and "no longer sees the first" in done.stderr
     assert len(chats.last().messages) == 2 * len(old) + 6
