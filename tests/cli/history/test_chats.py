@@ -133,7 +133,8 @@ def test_one_terminal_does_not_write_back_what_another_has_deleted_or_restricted
 
 
 def test_no_copy_of_deleted_text_stays_in_the_file():
-    chance = random.Random(0)
+    # With this seed, splits of pages leave copies that `secure_delete` alone would miss.
+    chance = random.Random(2)
     every = [chats.Chat("m") for _ in range(12)]
     for number in range(0, 1500, 10):
         chat = chance.choice(every)
