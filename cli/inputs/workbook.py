@@ -9,13 +9,14 @@ from itertools import islice
 from msgspec import Struct, json
 
 from fireside.cli.inputs.files import reading
-from fireside.cli.inputs.header import MAX_ABOVE, Cells, named_in
+from fireside.cli.inputs.header import MAX_ABOVE, Cells, count_named
 from fireside.cli.inputs.row import folded
 from fireside.cli.inputs.source import Source
 from fireside.cli.terminal.output import note
 from fireside.runtime.core.errors import InvalidRequest
 from fireside.runtime.core.units import size
 from fireside.runtime.documents.capped import capped
+from fireside.runtime.documents.formats import Readable, Unreadable, format_of
 from fireside.runtime.documents.spreadsheet.grid import MAX_ROWS, SheetRow, Worksheet
 from fireside.runtime.documents.workbook import worksheets
 
@@ -60,12 +61,26 @@ def _cells(json_lines: bytes) -> Iterator[Cells]:
 
 def _read_sheet(data: bytes, file: str, wanted: str | None, names: list[str]) -> ChosenSheet:
     """Runs in the capped child process."""
+    _require_workbook(data, file)
     sheets = worksheets(data, file)
     if wanted is None:
         sheet, others = _plain_choice(sheets, names, file)
     else:
         sheet, others = _named(sheets, wanted, file), []
     return ChosenSheet(sheet.name, others, json.Encoder().encode_lines(sheet.read(MAX_ROWS).rows()))
+
+
+def _require_workbook(data: bytes, file: str) -> None:
+    found = format_of(io.BytesIO(data), file)
+    if found is Readable.WORKBOOK:
+        return
+    hint = "save its table as .xlsx or .csv, with no password; if it is text, pass --format"
+    if isinstance(found, Unreadable):
+        raise InvalidRequest(f"{file} is {found.description}", hint)
+    if found:
+        hint = "copy its table into a workbook, or ask about it with `fireside chat -f`"
+        raise InvalidRequest(f"{file} is {found.value}, which has no rows", hint)
+    raise InvalidRequest(f"{file} is not an xlsx, xls or ods workbook", hint)
 
 
 def _named(sheets: list[Worksheet], wanted: str, file: str) -> Worksheet:
@@ -87,7 +102,8 @@ def _plain_choice(
         hint = f"name a hidden sheet with --sheet: {hidden}" if hidden else ""
         raise InvalidRequest(f"{file} is empty", hint or "give a header, and rows below it")
     ranks = {
-        sheet: (_count_named(top, names), not _is_notes(sheet, top)) for sheet, top in tops.items()
+        sheet: (max(count_named(row, names) for row in top), not _is_notes(sheet, top))
+        for sheet, top in tops.items()
     }
     best = max(ranks.values())
     chosen, *rivals = [sheet for sheet, rank in ranks.items() if rank == best]
@@ -103,11 +119,6 @@ def _top(sheet: Worksheet) -> list[Cells]:
     """The rows among which a header may be."""
     rows = islice(sheet.read(MAX_ABOVE + 1).rows(), MAX_ABOVE + 1)
     return [Cells(row.number, row.values) for row in rows]
-
-
-def _count_named(top: list[Cells], names: list[str]) -> int:
-    header = named_in(top, names)
-    return len({*map(folded, header.values)} & {*map(folded, names)}) if header else 0
 
 
 def _is_notes(sheet: Worksheet, top: list[Cells]) -> bool:

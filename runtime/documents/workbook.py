@@ -5,27 +5,34 @@ import io
 import zipfile
 
 from fireside.runtime.core.errors import InvalidRequest
+from fireside.runtime.core.units import size
+from fireside.runtime.documents.extract import Extract, Omission
+from fireside.runtime.documents.formats import OLE
 from fireside.runtime.documents.spreadsheet.grid import (
     GRAPHIC,
     MAX_ROWS,
     SheetRow,
     Worksheet,
-    not_a_workbook,
 )
 
-ZIP_START, OLE_START = b"PK\x03\x04", b"\xd0\xcf\x11\xe0"
+# This is a million rows of some twenty columns.
+MAX_UNPACKED_BYTES = 10**9
 
 
 def worksheets(data: bytes, name: str) -> list[Worksheet]:
     """The sheets of an xlsx, xlsm, xls or ods file, whatever its name says that it is."""
-    if data.startswith(OLE_START):
+    if data.startswith(OLE):
         from fireside.runtime.documents.spreadsheet.xls import xls_sheets
 
         return xls_sheets(data, name)
-    if not data.startswith(ZIP_START):
-        raise not_a_workbook(name)
     archive = zipfile.ZipFile(io.BytesIO(data))
-    if {"mimetype", "META-INF/manifest.xml"} <= set(archive.namelist()):
+    unpacked_bytes = sum(member.file_size for member in archive.infolist())
+    if unpacked_bytes > MAX_UNPACKED_BYTES:
+        raise InvalidRequest(
+            f"{name} unpacks to {size(unpacked_bytes)}, over {size(MAX_UNPACKED_BYTES)}",
+            "save the sheet as CSV, which may have any size",
+        )
+    if "content.xml" in archive.namelist():
         from fireside.runtime.documents.spreadsheet.ods import ods_sheets
 
         return ods_sheets(archive, name)
@@ -35,23 +42,31 @@ def worksheets(data: bytes, name: str) -> list[Worksheet]:
 
 
 def workbook_text(data: bytes, name: str) -> str:
+    return read_workbook(data, name).text
+
+
+def read_workbook(data: bytes, name: str) -> Extract:
     """Each visible sheet under its name, as CSV."""
-    parts, has_text = [], False
+    parts, omissions, has_text = [], [], False
     for sheet in worksheets(data, name):
+        place = f"the sheet {sheet.name} of {name}"
         if sheet.is_hidden:
             parts.append(f"[The sheet {sheet.name} is hidden, and not shown]")
+            omissions.append(Omission(f"{place} is hidden", "unhide it", is_minor=True))
             continue
         grid = sheet.read(MAX_ROWS)
         rows = list(grid.rows())
         if problem := next((row.problem for row in rows if row.problem), ""):
             cause, _, hint = problem.partition("; ")
-            raise InvalidRequest(f"in the sheet {sheet.name} of {name}, {cause}", hint)
+            raise InvalidRequest(f"in {place}, {cause}", hint)
+        if GRAPHIC in grid.extras:
+            omissions.append(Omission(f"{place} has an image or a chart", is_minor=True))
         if rows or grid.extras:
             parts.append("\n".join(filter(None, [f"## {sheet.name}", _csv(rows), *grid.extras])))
         has_text = has_text or bool(rows) or any(extra != GRAPHIC for extra in grid.extras)
     if not has_text:
         raise InvalidRequest(f"{name} has no text on a visible sheet", "attach another file")
-    return "\n\n".join(parts)
+    return Extract("\n\n".join(parts), omissions)
 
 
 def _csv(rows: list[SheetRow]) -> str:

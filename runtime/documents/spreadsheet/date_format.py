@@ -17,22 +17,18 @@ EPOCH_1900, EPOCH_1904 = datetime.datetime(1899, 12, 30), datetime.datetime(1904
 # Excel's first epoch has two days that never were.
 FALSE_DAYS = {0: (1900, 1, 0), 60: (1900, 2, 29)}
 UNIT_SECONDS = {"h": 3600, "m": 60, "s": 1}
-# A locale is a tag, or a hexadecimal id whose low bits are the language and whose high ones
-# choose a calendar. These say that the reader's own system decides.
-SYSTEM_LOCALE = re.compile(r"f[48]00|x-sys.*", re.IGNORECASE)
-ENGLISH_LOCALE = re.compile(r"(0?1?0)?[0-9a-f]?[048c]?09|en(-\w+)?", re.IGNORECASE)
-OTHER_CALENDAR = re.compile(r"[0-9a-f]*([1-9a-f][0-9a-f]|0?[3-8])[0-9a-f]{4}|.*,.*", re.IGNORECASE)
+# The locales that stand for the reader's own settings.
+SYSTEM_LOCALES = ("f400", "f800", "x-systime", "x-sysdate")
+ENGLISH_LANGUAGE_ID = 0x09
+GREGORIAN_CALENDAR_IDS = (0, 1, 2)
 
 
 def date_formatter(tokens: list[Token], is_1904: bool) -> Callable[[float], str]:
     """What shows a count of days. It raises OverflowError for one that is no date."""
     tokens = _with_minutes(tokens)
     if _is_local(tokens):
-        has_date = any(kind == "date" and text[0] in "ymd" for kind, text in tokens)
-        has_time = any(kind == "date" and text[0] in "hns" for kind, text in tokens)
-        parts = [code for code, shown in ((ISO_DATE, has_date), (ISO_TIME, has_time)) if shown]
-        tokens = _with_minutes(sections(" ".join(parts) or ISO_DATE)[0])
-    has_date = any(kind == "date" and text[0] in "ymd" for kind, text in tokens)
+        tokens = _with_minutes(sections(_iso_code(_units(tokens)))[0])
+    has_date = not _units(tokens).isdisjoint("ymd")
     places = sum(kind == "digit" for kind, _ in tokens)
     return partial(_shown, tokens, is_1904, has_date, has(tokens, "ampm"), places)
 
@@ -51,16 +47,29 @@ def _with_minutes(tokens: list[Token]) -> list[Token]:
     return tokens
 
 
+def _units(tokens: list[Token]) -> set[str]:
+    return {text[0] for kind, text in tokens if kind == "date"}
+
+
+def _iso_code(units: set[str]) -> str:
+    if units.isdisjoint("hns"):
+        return "yyyy-mm" if units == {"y", "m"} else ISO_DATE
+    return ISO_TIME if units.isdisjoint("ymd") else f"{ISO_DATE} {ISO_TIME}"
+
+
 def _is_local(tokens: list[Token]) -> bool:
     """Whether it takes the reader's settings, another calendar, or names that are not English."""
+    locale = next((text.lower() for kind, text in tokens if kind == "locale"), "en")
+    if re.fullmatch("[0-9a-f]{3,8}", locale):
+        # An id has the language in its low ten bits, and the calendar in its third byte.
+        is_english = int(locale, 16) & 0x3FF == ENGLISH_LANGUAGE_ID
+        is_gregorian = int(locale, 16) >> 16 & 0xFF in GREGORIAN_CALENDAR_IDS
+    else:
+        is_english, is_gregorian = locale.startswith("en"), "," not in locale
+    if locale in SYSTEM_LOCALES or has(tokens, "calendar") or not is_gregorian:
+        return True
     has_names = any(kind == "date" and text[:3] in ("mmm", "ddd") for kind, text in tokens)
-    return has(tokens, "calendar") or any(
-        SYSTEM_LOCALE.fullmatch(text)
-        or OTHER_CALENDAR.fullmatch(text)
-        or (has_names and not ENGLISH_LOCALE.fullmatch(text))
-        for kind, text in tokens
-        if kind == "locale"
-    )
+    return has_names and not is_english
 
 
 def _shown(

@@ -38,7 +38,7 @@ BUILT_IN = {
 
 TOKEN = re.compile(
     r"""
-      "(?P<quoted>[^"]*)"? | \\(?P<escaped>.) | _(?P<space>.) | \*(?P<fill>.)
+      "(?P<quoted>[^"]*)"? | \\(?P<escaped>.) | [_*](?P<padding>.)
     | \[(?P<condition>(?:<[=>]?|>=?|=)\ *-?\d*\.?\d+(?:e[-+]?\d+)?)\]
     | \[(?P<elapsed>h+|m+|s+)\]
     | \[\$(?P<currency>[^-\]]*)(?:-(?P<locale>[^\]]*))?\]
@@ -65,14 +65,12 @@ def sections(code: str) -> list[list[Token]]:
     found: list[list[Token]] = [[]]
     for match in TOKEN.finditer(code):
         for kind, text in match.groupdict().items():
-            if text is None or kind in ("color", "fill"):
+            if text is None or kind in ("color", "padding"):
                 continue
             if kind == "end":
                 found.append([])
             elif kind in ("quoted", "escaped", "currency"):
                 found[-1].append(Token("literal", text))
-            elif kind == "space":
-                found[-1].append(Token("literal", " "))
             else:
                 found[-1].append(Token(kind, text))
     return found

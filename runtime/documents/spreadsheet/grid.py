@@ -1,7 +1,8 @@
 """A sheet's text by row and column, at the cost of the cells that hold something."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from itertools import product
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -10,6 +11,8 @@ from fireside.runtime.core.errors import InvalidRequest
 
 # The size of a sheet in Excel. LibreOffice can have sixteen times the rows.
 MAX_COLUMNS, MAX_ROWS = 2**14, 2**24
+# Of the cells that merges and repeats fill, which take no room in the file.
+MAX_COPIES = 10**7
 UNCALCULATED = (
     "is a formula with no stored value",
     "open the workbook in a spreadsheet program, recalculate it and save it",
@@ -36,7 +39,9 @@ class Area(NamedTuple):
 
 
 class Grid:
-    def __init__(self) -> None:
+    def __init__(self, file: str) -> None:
+        self._file = file
+        self._copies = 0
         self._rows: dict[int, list[str]] = {}
         # By row, and then by column.
         self._problems: dict[int, dict[int, str]] = {}
@@ -61,11 +66,26 @@ class Grid:
             values += [""] * (column - len(values))
             values.append(text)
 
-    def put_unreadable(self, row: int, column: int, text: str, why: tuple[str, str]) -> None:
-        """Add a cell that spoils its row. `why` is a cause and a next step."""
-        self.put(row, column, text)
-        problem = f"cell {letters(column)}{row} {'; '.join(why)}"
-        self._problems.setdefault(row, {})[column] = problem
+    def fill(self, rows: Sequence[int], columns: Sequence[int], text: str) -> None:
+        if not text or text.isspace():
+            return
+        self._copies += max(len(rows) * len(columns) - 1, 0)
+        if self._copies > MAX_COPIES:
+            raise InvalidRequest(
+                f"{self._file} repeats or merges values into more than {MAX_COPIES:,} cells",
+                "clear what lies outside its table, or save the sheet as CSV",
+            )
+        for row, column in product(rows, columns):
+            self.put(row, column, text)
+
+    def put_unreadable(self, rows: range, column: int, text: str, why: tuple[str, str]) -> None:
+        """Add a cell that spoils these rows. `why` is a cause and a next step."""
+        self.fill(rows, [column], text)
+        self._spoil(rows, column, f"cell {letters(column)}{rows[0]} {'; '.join(why)}")
+
+    def _spoil(self, rows: Sequence[int], column: int, problem: str) -> None:
+        for row in rows:
+            self._problems.setdefault(row, {})[column] = problem
 
     def rows(self) -> Iterator[SheetRow]:
         """The rows that hold something, in order."""
@@ -92,9 +112,9 @@ class Grid:
         ]
         self.merged = []
         lifted = [(area, rows, *self._lift(area, rows)) for area, rows in areas]
-        occupied = {number for number in numbers if any(self._rows[number])}
         for area, _, text, _ in lifted:
             self.put(area.top, area.left, text)
+        counts = {number: sum(map(bool, self._rows[number])) for number in numbers}
         first_rows = {
             column: number
             for number in reversed(numbers)
@@ -105,11 +125,10 @@ class Grid:
         for area, rows, text, problem in lifted:
             spanned = used[bisect_right(used, area.left) : bisect_right(used, area.right)]
             columns = [area.left, *(at for at in spanned if first_rows[at] < area.top)]
-            cells = [(row, column) for row in rows if row in occupied for column in columns]
-            for row, column in [(area.top, area.left), *cells]:
-                self.put(row, column, text)
-                if problem:
-                    self._problems.setdefault(row, {})[column] = problem
+            records = [row for row in rows if counts[row] > (1 if row == area.top else 0)]
+            self.fill(records, columns, text)
+            if problem:
+                self._spoil([area.top, *records], area.left, problem)
 
     def _lift(self, area: Area, rows: list[int]) -> tuple[str, str]:
         """Empty a merged area, which may hide old values, and return its text and problem."""
@@ -137,10 +156,3 @@ def letters(column: int) -> str:
 
 def locked(name: str) -> InvalidRequest:
     return InvalidRequest(f"{name} is locked with a password", "save a copy without one")
-
-
-def not_a_workbook(name: str) -> InvalidRequest:
-    return InvalidRequest(
-        f"{name} is not an xlsx, xls or ods workbook",
-        "save its table as .xlsx or .csv, or say what it is with --format",
-    )

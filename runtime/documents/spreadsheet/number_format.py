@@ -34,9 +34,10 @@ def general(value: float) -> str:
         return str(value)
     if value == 0:
         return "0"
-    if 1e-9 <= abs(value) < 1e21:
+    text = f"{value:.15G}"
+    if "E" in text and 1e-9 <= abs(value) < 1e21:
         return f"{_decimal(value).normalize():f}"
-    return f"{value:.15G}"
+    return text
 
 
 def _decimal(value: float) -> Decimal:
@@ -50,7 +51,10 @@ class NumberFormat:
         parts = sections(code or "General")
         has_text = len(parts) > 3 or has(parts[-1], "text")
         self._text = parts.pop() if has_text else [Token("text", "@")]
-        parts = parts[:3] or sections("General")
+        parts = parts[:3]
+        # A number that meets no condition has no format.
+        if len(parts) < 3 and all(has(part, "condition") for part in parts):
+            parts += sections("General")
         # By default the sections are for positive numbers, negative ones, and zero.
         defaults = [[], [">=0"], [">0", "<0"]][len(parts) - 1]
         conditions = [_condition(*pair) for pair in zip(parts, defaults, strict=False)]
@@ -200,7 +204,7 @@ def _scientific(tokens: list[Token], value: float) -> str:
     exponent = number.adjusted() // mantissa.width * mantissa.width if value else 0
     if mantissa.rounded(number.scaleb(-exponent)) >= 10**mantissa.width:
         exponent += mantissa.width
-    letter, plus = tokens[at].text
+    letter, plus = tokens[at].text[0], tokens[at].text[1]
     sign = "-" if exponent < 0 else plus.strip("-")
     digits = FixedPoint(tokens[at + 1 :]).number(abs(exponent))
     return mantissa.shown(mantissa.rounded(number.scaleb(-exponent))) + letter + sign + digits

@@ -15,7 +15,6 @@ from fireside.runtime.documents.spreadsheet.grid import (
     Worksheet,
     letters,
     locked,
-    not_a_workbook,
 )
 from fireside.runtime.documents.spreadsheet.number_format import general
 
@@ -33,9 +32,7 @@ SIGNS = re.compile(r"[-−–(<▲△▼]")
 def ods_sheets(archive: ZipFile, name: str) -> list[Worksheet]:
     if b"encryption-data" in archive.read("META-INF/manifest.xml"):
         raise locked(name)
-    if b".spreadsheet" not in archive.read("mimetype"):
-        raise not_a_workbook(name)
-    reader = ContentReader()
+    reader = ContentReader(name)
     for part in "styles.xml", "content.xml":
         if part in archive.namelist():
             with archive.open(part) as file:
@@ -47,7 +44,8 @@ def ods_sheets(archive: ZipFile, name: str) -> list[Worksheet]:
 class ContentReader:
     """Builds sheets from elements as they end. Styles come before the tables that use them."""
 
-    def __init__(self) -> None:
+    def __init__(self, name: str) -> None:
+        self._name = name
         self.sheets: list[Worksheet] = []
         # The names of styles: of hidden sheets, and of dates whose order the reader's country sets.
         self._hidden: set[str | None] = set()
@@ -55,7 +53,7 @@ class ContentReader:
         self._begin_sheet()
 
     def _begin_sheet(self) -> None:
-        self._grid, self._row = Grid(), 1
+        self._grid, self._row = Grid(self._name), 1
         self._column_styles: list[str | None] = []
 
     def take(self, element: Element) -> None:
@@ -118,12 +116,9 @@ class ContentReader:
         else:
             text = next(filter(None, map(cell.get, VALUES)), "")
         if formula and not lines and not text and f"{OFFICE}string-value" not in cell.attrib:
-            for row in rows:
-                grid.put_unreadable(row, left, formula.removeprefix("of:"), UNCALCULATED)
-        elif text.strip():
-            for row in rows:
-                for column in columns:
-                    grid.put(row, column, text)
+            grid.put_unreadable(rows, left, formula.removeprefix("of:"), UNCALCULATED)
+        else:
+            grid.fill(rows, columns, text)
 
     def _shown(self, cell: Element, text: str, column: int) -> str:
         """The cell's text, but for where that is ambiguous or has lost digits or a sign."""

@@ -9,17 +9,18 @@ from xlrd.formatting import std_format_strings
 from fireside.runtime.core.errors import InvalidRequest
 from fireside.runtime.documents.spreadsheet.format_code import BUILT_IN
 from fireside.runtime.documents.spreadsheet.grid import (
+    UNCALCULATED,
     Area,
     Grid,
     Worksheet,
     letters,
     locked,
-    not_a_workbook,
 )
 from fireside.runtime.documents.spreadsheet.number_format import NumberFormat
 
-# A locked xlsx file lies in this stream of the older container.
-ENCRYPTED_STREAM = "EncryptedPackage".encode("utf-16-le")
+# The record of the author that xlwt writes. It cannot calculate, and stores empty text for
+# formulas alone.
+XLWT_AUTHOR = b"\x5c\x00\x70\x00None    "
 
 
 def xls_sheets(data: bytes, name: str) -> list[Worksheet]:
@@ -29,17 +30,16 @@ def xls_sheets(data: bytes, name: str) -> list[Worksheet]:
         )
     # xlrd has no one error for a record that it does not know, in a file that Excel may open.
     except Exception as error:
-        if "encrypted" in str(error) or ENCRYPTED_STREAM in data:
+        if "encrypted" in str(error):
             raise locked(name) from None
-        if "Can't find workbook" in str(error):
-            raise not_a_workbook(name) from None
         raise InvalidRequest(
             f"{name} is damaged, or an unusual xls file", "open it, and save it as .xlsx"
         ) from None
     compiled = cache(partial(NumberFormat, is_1904=bool(book.datemode)))
     formats = {style.xf_index: compiled(_code(book, style.format_key)) for style in book.xf_list}
+    read = partial(_read, name, formats, XLWT_AUTHOR in data)
     return [
-        Worksheet(sheet.name, bool(sheet.visibility), partial(_read, sheet, formats))
+        Worksheet(sheet.name, bool(sheet.visibility), partial(read, sheet))
         for sheet in book.sheets()
     ]
 
@@ -50,11 +50,19 @@ def _code(book: xlrd.Book, key: int) -> str:
     return code if code and code != std_format_strings.get(key) else BUILT_IN.get(key, "")
 
 
-def _read(sheet: xlrd.sheet.Sheet, formats: dict[int, NumberFormat], max_rows: int) -> Grid:
-    grid, general = Grid(), NumberFormat("General", is_1904=False)
+def _read(
+    name: str,
+    formats: dict[int, NumberFormat],
+    is_from_xlwt: bool,
+    sheet: xlrd.sheet.Sheet,
+    max_rows: int,
+) -> Grid:
+    grid, general = Grid(name), NumberFormat("General", is_1904=False)
     for row in range(sheet.nrows):
         for column, kind in enumerate(sheet.row_types(row)):
-            if kind not in (xlrd.XL_CELL_EMPTY, xlrd.XL_CELL_BLANK):
+            if kind == xlrd.XL_CELL_TEXT and is_from_xlwt and not sheet.cell_value(row, column):
+                grid.put_unreadable(range(row + 1, row + 2), column, "=", UNCALCULATED)
+            elif kind not in (xlrd.XL_CELL_EMPTY, xlrd.XL_CELL_BLANK):
                 cell = sheet.cell(row, column)
                 grid.put(row + 1, column, _shown(cell, formats.get(cell.xf_index, general)))
         if grid.height >= max_rows:

@@ -7,7 +7,7 @@ import datetime
 import posixpath
 import re
 from collections.abc import Iterator
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from urllib.parse import unquote
 from xml.etree.ElementTree import Element, iterparse, parse
 from zipfile import ZipFile
@@ -21,7 +21,6 @@ from fireside.runtime.documents.spreadsheet.grid import (
     Area,
     Grid,
     Worksheet,
-    not_a_workbook,
 )
 from fireside.runtime.documents.spreadsheet.number_format import NumberFormat
 
@@ -35,11 +34,10 @@ NOT_TEXT = ("holds an image or linked data", "replace it with text, or delete it
 def xlsx_sheets(archive: ZipFile, name: str) -> list[Worksheet]:
     package = Package(archive)
     path = next(package.related("", "officeDocument"), "xl/workbook.xml")
-    if path.endswith("workbook.bin"):
+    if package.holds("xl/workbook.bin"):
         raise InvalidRequest(f"{name} is a binary workbook (.xlsb)", "save it as .xlsx")
-    if not package.holds(path) or _local((book := package.xml(path)).tag) != "workbook":
-        raise not_a_workbook(name)
-    reader = SheetReader(package, path, book)
+    book = package.xml(path)
+    reader = SheetReader(package, path, book, name)
     targets = package.relationships(path)
     sheets = []
     for sheet in book.iterfind("{*}sheets/{*}sheet"):
@@ -92,11 +90,14 @@ class Package:
 class SheetReader:
     """Reads sheets with what they share: strings, formats and the epoch."""
 
-    def __init__(self, package: Package, path: str, book: Element) -> None:
+    def __init__(self, package: Package, path: str, book: Element, name: str) -> None:
+        self._name = name
         self._package = package
         self._is_1904 = _is_set(book, "workbookPr", "date1904")
         # Libraries that cannot calculate store 0 for each formula, and ask for this.
         self._awaits_calculation = _is_set(book, "calcPr", "fullCalcOnLoad")
+        # Dates and categories repeat down a column.
+        self._shown = lru_cache(maxsize=2**14)(self._format)
         self._strings = []
         for part in package.related(path, "sharedStrings"):
             for element in package.stream(part):
@@ -115,7 +116,7 @@ class SheetReader:
                 self._formats[str(index)] = compiled(codes.get(int(style.get("numFmtId", 0)), ""))
 
     def read(self, path: str, max_rows: int) -> Grid:
-        grid, row = Grid(), 0
+        grid, row = Grid(self._name), 0
         for element in self._package.stream(path):
             name = _local(element.tag)
             if name == "row":
@@ -125,35 +126,39 @@ class SheetReader:
                 if grid.height >= max_rows:
                     return grid
             elif name == "mergeCell":
-                first, _, last = element.attrib["ref"].partition(":")
-                grid.merged.append(Area(*_position(first), *_position(last or first)))
+                grid.merged.append(_area(element.attrib["ref"]))
         grid.extras += self._extras(path)
         return grid
 
     def _put_cells(self, grid: Grid, row: int, cells: Element) -> None:
         namespace = cells.tag.removesuffix("row")
+        value_tag, formula_tag = f"{namespace}v", f"{namespace}f"
         column = -1
         for cell in cells.findall(f"{namespace}c"):
             reference = cell.get("r")
             row, column = _position(reference) if reference else (row, column + 1)
-            kind, value = cell.get("t", "n"), cell.findtext(f"{namespace}v")
-            formula = cell.findtext(f"{namespace}f")
+            style, kind, value = cell.get("s"), cell.get("t", "n"), cell.findtext(value_tag)
+            formula = cell.find(formula_tag)
             if formula is not None and self._is_uncalculated(kind, value):
-                grid.put_unreadable(row, column, f"={formula}", UNCALCULATED)
+                # An array formula's results fill the rows below it too.
+                is_array = formula.get("t") == "array"
+                bottom = _area(formula.attrib["ref"]).bottom if is_array else row
+                text = f"={formula.text or ''}"
+                grid.put_unreadable(range(row, bottom + 1), column, text, UNCALCULATED)
             elif kind == "e" and cell.get("vm"):
-                grid.put_unreadable(row, column, value or "#VALUE!", NOT_TEXT)
+                grid.put_unreadable(range(row, row + 1), column, value or "#VALUE!", NOT_TEXT)
             elif kind == "inlineStr" and (inline := cell.find(f"{namespace}is")) is not None:
-                grid.put(row, column, self._shown(cell, "str", _rich_text(inline)))
+                grid.put(row, column, self._shown(style, kind, _rich_text(inline)))
             elif value and not value.isspace():
-                grid.put(row, column, self._shown(cell, kind, _unescaped(value)))
+                grid.put(row, column, self._shown(style, kind, _unescaped(value)))
 
     def _is_uncalculated(self, kind: str, value: str | None) -> bool:
         if kind in ("str", "inlineStr"):
             return value is None and kind == "str"
         return not value or (self._awaits_calculation and kind == "n" and value == "0")
 
-    def _shown(self, cell: Element, kind: str, value: str) -> str:
-        style = self._formats.get(cell.get("s") or "0", self._general)
+    def _format(self, style_index: str | None, kind: str, value: str) -> str:
+        style = self._formats.get(style_index or "0", self._general)
         match kind:
             case "n":
                 return style.number(int(value) if value.lstrip("-").isdigit() else float(value))
@@ -209,6 +214,11 @@ def _normal(path: str) -> str:
 
 def _is_set(book: Element, tag: str, attribute: str) -> bool:
     return any(each.get(attribute) in TRUE for each in book.iterfind(f"{{*}}{tag}"))
+
+
+def _area(reference: str) -> Area:
+    first, _, last = reference.partition(":")
+    return Area(*_position(first), *_position(last or first))
 
 
 def _position(reference: str) -> tuple[int, int]:
