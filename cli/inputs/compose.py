@@ -67,7 +67,7 @@ def read_document(path: Path | None, encoding: str | None = None, *, partial: bo
             f"{missing[0].hint}, or pass --truncate to go on without that",
         )
     for part in extract.omissions:
-        warn(f"{part.message}; the model is told that it is missing")
+        warn(part.message)
     return extract.text
 
 

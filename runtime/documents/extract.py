@@ -4,9 +4,12 @@ from collections.abc import Callable
 
 from msgspec import Struct
 
+MAX_PICTURE_SHARE = 0.1
+MIN_PAGES_FOR_COVER = 5
+
 
 class Omission(Struct, frozen=True):
-    """A part of a document that was not read. A marker stands for it in the text."""
+    """A part of a document that was not read."""
 
     message: str
     hint: str = ""
@@ -17,6 +20,13 @@ class Omission(Struct, frozen=True):
 class Extract(Struct):
     text: str
     omissions: list[Omission] = []
+
+
+def are_illustrations(pictures: int, pages: int, has_cover: bool) -> bool:
+    """Whether pages that are pictures are few enough to be a cover and figures, and not content."""
+    if has_cover and pages >= MIN_PAGES_FOR_COVER:
+        pictures -= 1
+    return pictures <= MAX_PICTURE_SHARE * pages
 
 
 # Reads a file that lies inside another, given its bytes and its own name.

@@ -80,6 +80,8 @@ WEB_PAGE = re.compile(
 )
 
 PDF_HEADER = re.compile(rb"%PDF-\d\.\d")
+# Writers put this comment after the header so that programs take the file for binary.
+PDF_BINARY_MARK = re.compile(rb"\s*%[\x80-\xff]{4}")
 PDF_FIRST_OBJECT = re.compile(rb"\s*+(?:%[^\r\n]*+\s*+)*+\d+\s+\d+\s+obj")
 
 
@@ -100,7 +102,7 @@ def format_of(file: BinaryIO, name: str) -> Readable | Unreadable | None:
     return found or _misnamed(head, name)
 
 
-def pdf_start(data: bytes) -> int | None:
+def pdf_start(data: bytes, name: str = "") -> int | None:
     """Where the PDF in these bytes begins, after any junk. None for text that mentions one."""
     head = data[:HEAD_BYTES]
     is_archive = head.startswith(ZIP) or head[257:262] == b"ustar"
@@ -108,17 +110,18 @@ def pdf_start(data: bytes) -> int | None:
         return None
     before, after = _without_mark(head[: header.start()]), head[header.end() :]
     has_objects = PDF_FIRST_OBJECT.match(after)
-    # Writers put bytes that are not text after the header, for this very purpose.
-    is_binary = b"\0" in after or "\ufffd" in after[:16].decode(errors="replace")[:8]
-    if not before:
-        found = has_objects or is_binary or not after.strip()
-    else:
+    is_binary = PDF_BINARY_MARK.match(after) or b"\0" in after
+    if name.lower().endswith(".pdf"):
+        found = not before or has_objects
+    elif before:
         found = has_objects and (is_binary or data[-1024:].rstrip().endswith(b"%%EOF"))
+    else:
+        found = has_objects or is_binary or not after.strip() or b"endobj" in after
     return header.start() if found else None
 
 
 def _flat_format(data: bytes, name: str) -> Readable | Unreadable | None:
-    if pdf_start(data) is not None:
+    if pdf_start(data, name) is not None:
         return Readable.PDF
     head = _without_mark(data[:HEAD_BYTES])
     for pattern, found in MARKUP.items():

@@ -9,15 +9,12 @@ import pypdfium2 as pdfium
 from pypdfium2 import raw
 
 from fireside.runtime.core.errors import InvalidRequest
-from fireside.runtime.documents.extract import Extract, Omission, ReadEmbedded
+from fireside.runtime.documents.extract import Extract, Omission, ReadEmbedded, are_illustrations
 from fireside.runtime.documents.pdf_annotations import Annotations
 from fireside.runtime.documents.pdf_page import PageText
 from fireside.runtime.documents.pdf_scans import Drawing, drawing_of
 
 MAX_PAGES = 10_000
-# A cover, and pictures on up to this share of the other pages, illustrate a text.
-MAX_PICTURE_SHARE = 0.1
-MIN_PAGES_FOR_COVER = 5
 RANGES_SHOWN = 10
 OCR_HINT = "add text with OCR (ocrmypdf --force-ocr)"
 
@@ -26,7 +23,7 @@ class Unread(Enum):
     """Why a page's text is not all that it shows, as the marker that says so."""
 
     SCAN = "[This page is a scan, which was not read.]"
-    PICTURE = "[This page is a picture, which was not read.]"
+    PICTURE = "[This page has a picture, which was not read.]"
     GARBLED = "[Text on this page could not be read.]"
 
 
@@ -65,7 +62,7 @@ def read_pdf(data: bytes, name: str, read_embedded: ReadEmbedded) -> Extract:
 def _open(data: bytes, name: str) -> pdfium.PdfDocument:
     damaged = InvalidRequest(f"{name} is a damaged PDF", "download or export it again, whole")
     # PDFium makes what it can of a cut file: some of the pages, or a form before it was filled.
-    last_trailer = max(data.rfind(b"startxref"), data.rfind(b"trailer"), 0)
+    last_trailer = max(0, *map(data.rfind, (b"trailer", b"startxref", b"%%EOF")))
     if re.compile(rb"\s\d+ \d+ obj\b").search(data, last_trailer):
         raise damaged
     try:
@@ -109,15 +106,15 @@ def _read_page(
             unread = Unread.GARBLED
         elif drawing := drawing_of(page, text):
             unread = Unread.SCAN if drawing is Drawing.WRITING else Unread.PICTURE
-        if raw.FPDFPage_GetAnnotCount(page):
-            for note in annotations.of_page(index, text):
-                text.insert(note)
+        for note in annotations.of_page(page, index, text):
+            text.insert(note)
         return str(text), unread
 
 
 def _omissions(pages: list[Unread | None], name: str) -> list[Omission]:
-    cover = 1 if len(pages) >= MIN_PAGES_FOR_COVER else 0
-    are_figures = pages[cover:].count(Unread.PICTURE) <= MAX_PICTURE_SHARE * len(pages)
+    are_figures = are_illustrations(
+        pages.count(Unread.PICTURE), len(pages), has_cover=pages[:1] == [Unread.PICTURE]
+    )
     causes = {
         Unread.SCAN: "a scan with no text",
         Unread.PICTURE: "a picture with no text",

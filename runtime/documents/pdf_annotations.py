@@ -6,6 +6,7 @@ pypdf reads these, because PDFium takes a box's state from its appearance, which
 import io
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -47,7 +48,9 @@ class Annotations:
             for entries in self._entries(index)
         )
 
-    def of_page(self, index: int, text: PageText) -> Iterator[Note]:
+    def of_page(self, page: pdfium.PdfPage, index: int, text: PageText) -> Iterator[Note]:
+        if _has_only_links(page):
+            return
         for entries in self._entries(index):
             if entries.get("/F", 0) & HIDDEN or len(entries.get("/Rect", ())) != 4:
                 continue
@@ -63,8 +66,11 @@ class Annotations:
 
     def attached_files(self) -> list[tuple[bytes, str]]:
         """The bytes and names of the document's files, and of those on the pages read so far."""
-        attachments = map(self._document.get_attachment, range(self._document.count_attachments()))
-        files = [(bytes(file.get_data()), file.get_name()) for file in attachments]
+        files = []
+        for file in map(self._document.get_attachment, range(self._document.count_attachments())):
+            # One that only names a file elsewhere has no data.
+            with suppress(pdfium.PdfiumError):
+                files.append((bytes(file.get_data()), file.get_name()))
         return list(dict.fromkeys([*files, *self._pinned_files]))
 
     def _entries(self, index: int) -> list[Entries]:
@@ -74,6 +80,17 @@ class Annotations:
     def _pin(self, file: Entries) -> None:
         if stream := _resolved(file.get("/EF")).get("/F"):
             self._pinned_files.append((stream.get_data(), _text(file.get("/UF") or file.get("/F"))))
+
+
+def _has_only_links(page: pdfium.PdfPage) -> bool:
+    """True of most pages, which so need no second reading of the file."""
+    for index in range(raw.FPDFPage_GetAnnotCount(page)):
+        annotation = raw.FPDFPage_GetAnnot(page, index)
+        kind = raw.FPDFAnnot_GetSubtype(annotation)
+        raw.FPDFPage_CloseAnnot(annotation)
+        if kind != raw.FPDF_ANNOT_LINK:
+            return False
+    return True
 
 
 def _field_text(field: Entries) -> str:

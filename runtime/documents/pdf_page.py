@@ -1,22 +1,31 @@
 """The text that one page of a PDF shows, and where it lies."""
 
 import re
+import sys
 import unicodedata
 from collections import defaultdict
 from functools import cached_property
+from itertools import groupby
 from typing import NamedTuple
 
 import pypdfium2 as pdfium
 from pypdfium2 import raw
+
+from fireside.runtime.documents.pdf_direction import RIGHT_TO_LEFT, reading_order
 
 # PDFium puts this for a hyphen at the end of a line, and joins the lines.
 LINE_END_HYPHEN = "\x02"
 UNKNOWN = "\ufffd"
 # Ligatures, and the joined forms of Arabic letters.
 PRESENTATION_FORMS = re.compile("[\ufb00-\ufdff\ufe70-\ufefc]+")
-CONTROLS = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f]")
-# A few unknown characters are bullets or the brackets of a formula. This many kinds are words.
-MIN_GARBLED_KINDS = 8
+# Control codes and private use: what a font with a false map gives.
+MEANINGLESS = re.compile("[\0-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\ue000-\uf8ff\ufffd-\uffff]")
+# Word's bullets, which are private characters of the Symbol and Wingdings fonts.
+BULLETS = "\uf0b7\uf0a7"
+# Unknown characters here and there are icons, or the brackets of a formula. They amount to
+# words if they are this share of the page, or if this many different ones stand in a row.
+MIN_GARBLED_SHARE = 0.3
+MIN_GARBLED_KINDS = 5
 # Of a line's height. Wider gaps separate columns, or the labels of a form.
 MAX_WORD_GAP = 1.0
 
@@ -73,16 +82,18 @@ class PageText:
         self._textpage = page.get_textpage()
         indexes = range(self._textpage.count_chars())
         handle = self._textpage.raw
-        self._characters = [chr(raw.FPDFText_GetUnicode(handle, i) % 0x110000) for i in indexes]
-        self._drop_cropped_lines(Box(*page.get_bbox()))
-        self.is_garbled = self._mark_unknown(
-            [
-                i
-                for i in indexes
-                if raw.FPDFText_HasUnicodeMapError(handle, i) and self._characters[i]
-            ]
-        )
+        codes = [raw.FPDFText_GetUnicode(handle, index) for index in indexes]
+        self._characters = [chr(code) if code <= sys.maxunicode else UNKNOWN for code in codes]
+        self._mark_unknown()
+        shown = Box(*page.get_bbox())
+        for line in re.finditer(r"([^\r\n]+)[\r\n]*", "".join(self._characters)):
+            # A line that is cropped away is left out. One that runs over the edge stays whole.
+            if not any(self.box(index).touches(shown) for index in range(*line.span(1))):
+                self._characters[line.start() : line.end()] = [""] * len(line[0])
+            elif RIGHT_TO_LEFT.search(line[1]):
+                self._reorder(line[1], line.start())
         self.visible = [i for i in indexes if self._characters[i].strip()]
+        self.is_garbled = self._is_garbled(codes)
         self._notes: dict[int, list[str]] = defaultdict(list)
 
     def __str__(self) -> str:
@@ -93,7 +104,7 @@ class PageText:
         text = "".join(parts).encode("utf-16", "surrogatepass").decode("utf-16", "replace")
         text = re.sub(f"(.?){LINE_END_HYPHEN}(?=(.?))", _hyphen, text.replace("\r\n", "\n"))
         text = PRESENTATION_FORMS.sub(lambda form: unicodedata.normalize("NFKC", form[0]), text)
-        text = CONTROLS.sub("", text.replace("\r", "\n")).strip()
+        text = text.replace("\r", "\n").strip()
         return text if text.replace(UNKNOWN, "").strip() else ""
 
     def box(self, index: int) -> Box:
@@ -138,21 +149,31 @@ class PageText:
                 phrases.append(Phrase(index, index, box))
         return phrases
 
-    def _drop_cropped_lines(self, shown: Box) -> None:
-        """Blank the lines that lie wholly off the page. One that runs over its edge stays whole."""
-        for line in re.finditer(r"([^\r\n]+)[\r\n]*", "".join(self._characters)):
-            if not any(self.box(index).touches(shown) for index in range(*line.span(1))):
-                self._characters[line.start() : line.end()] = [""] * len(line[0])
+    def _reorder(self, line: str, start: int) -> None:
+        order = reading_order(line, lambda index: self.box(start + index))
+        self._characters[start : start + len(line)] = [line[index] for index in order]
 
-    def _mark_unknown(self, unmapped: list[int]) -> bool:
-        """Replace the characters that their fonts do not name. True if they amount to words."""
-        codes = [self._characters[index] for index in unmapped]
+    def _mark_unknown(self) -> None:
+        """Replace the characters whose fonts do not say what they are."""
+        handle, characters = self._textpage.raw, self._characters
+        unknown = [i for i in range(len(characters)) if raw.FPDFText_HasUnicodeMapError(handle, i)]
         # PDFium gives such a character's code, which in TeX's bitmap fonts is its ASCII.
-        if sum("a" <= code <= "z" for code in codes) > len(codes) / 2:
-            return False
-        for index in unmapped:
-            self._characters[index] = UNKNOWN
-        return len(set(codes)) >= MIN_GARBLED_KINDS
+        letters = [characters[index] for index in unknown if "a" <= characters[index] <= "z"]
+        if len(letters) > len(unknown) / 3 and len(set(letters)) > MIN_GARBLED_KINDS:
+            unknown = []
+        unknown += (match.start() for match in MEANINGLESS.finditer("".join(characters)))
+        for index in set(unknown):
+            if characters[index] in BULLETS:
+                characters[index] = "•"
+            elif not raw.FPDFText_IsHyphen(handle, index):
+                characters[index] = UNKNOWN
+
+    def _is_garbled(self, codes: list[int]) -> bool:
+        runs = groupby(range(len(codes)), lambda index: self._characters[index] == UNKNOWN)
+        unknown = [[codes[index] for index in run] for is_unknown, run in runs if is_unknown]
+        if sum(map(len, unknown)) > MIN_GARBLED_SHARE * len(self.visible):
+            return True
+        return any(len(set(run)) >= MIN_GARBLED_KINDS for run in unknown)
 
 
 def _hyphen(match: re.Match[str]) -> str:

@@ -17,12 +17,16 @@ MAX_STAMP_CHARACTERS = 400
 # Less than this, in small print, is a page's number rather than a picture's caption or title.
 MIN_CAPTION_CHARACTERS = 30
 MIN_TITLE_POINTS = 20
+# Of the page's area. A scan that is pasted into a document lies within its margins.
+MIN_SCAN_SHARE = 0.55
 # The longer side of the page as it is looked at, and sizes on that scale.
 PIXELS = 1000
 LINE_PIXELS = range(4, 30)
 STRIP_PIXELS = 120
 MIN_LINES = 5
 MIN_INK_PIXELS = 50
+# Writing leaves most of the paper bare, and a photograph does not.
+MAX_INK_SHARE = 0.25
 # Of 255 levels of grey.
 MIN_INK_CONTRAST = 50
 MIN_PAPER_LEVEL = 245
@@ -37,24 +41,28 @@ def drawing_of(page: pdfium.PdfPage, text: PageText) -> Drawing | None:
     """What the page shows in place of text. None if it is blank, or its text speaks for it."""
     if len(text.visible) > MAX_STAMP_CHARACTERS:
         return None
-    objects = [item for item in page.get_objects() if item.type != raw.FPDF_PAGEOBJ_TEXT]
-    if not objects:
+    objects = list(page.get_objects())
+    boxes = [text.box(index) for index in text.visible]
+    image_share = _image_share(page, objects)
+    is_filled = image_share > MIN_SCAN_SHARE
+    is_captioned = len(boxes) >= MIN_CAPTION_CHARACTERS
+    is_all_text = boxes and all(item.type == raw.FPDF_PAGEOBJ_TEXT for item in objects)
+    if not objects or is_all_text or (is_captioned and not is_filled):
         return None
     import numpy as np
 
-    boxes = [text.box(index) for index in text.visible]
     grey = _without_text(page, boxes)
     paper = np.median(grey)
     ink = np.abs(grey - paper) > MIN_INK_CONTRAST
-    if _count_lines(ink) >= MIN_LINES or _count_lines(ink.T) >= MIN_LINES:
-        return Drawing.WRITING
-    has_caption = len(boxes) >= MIN_CAPTION_CHARACTERS
-    if has_caption or any(box.height >= MIN_TITLE_POINTS for box in boxes):
+    if ink.mean() < MAX_INK_SHARE and max(_count_lines(ink), _count_lines(ink.T)) >= MIN_LINES:
+        return Drawing.WRITING if is_filled or not boxes else Drawing.PICTURE
+    is_titled = any(box.height >= MIN_TITLE_POINTS for box in boxes)
+    if is_captioned or is_titled or (boxes and not is_filled):
         return None
-    has_image = any(item.type == raw.FPDF_PAGEOBJ_IMAGE for item in objects)
-    if boxes and not (has_image and _image_share(page, objects) > 0.5):
-        return None
-    is_blank = ink.sum() < MIN_INK_PIXELS and (paper >= MIN_PAPER_LEVEL or not has_image)
+    if not image_share:
+        # Rules and borders leave a page blank.
+        ink = ink[np.ix_(ink.mean(axis=1) < 0.5, ink.mean(axis=0) < 0.5)]
+    is_blank = ink.sum() < MIN_INK_PIXELS and (paper >= MIN_PAPER_LEVEL or not is_filled)
     return None if is_blank else Drawing.PICTURE
 
 

@@ -21,15 +21,15 @@ def read(data: bytes, name: str, depth: int = 0) -> Extract:
         case Readable.PDF:
             from fireside.runtime.documents.pdf import read_pdf
 
-            extract = read_pdf(data[pdf_start(data) :], name, embedded)
+            extract = read_pdf(data[pdf_start(data, name) :], name, embedded)
         case Readable.WORD:
             from fireside.runtime.documents.word import read_word
 
             extract = read_word(data, name, embedded)
         case Readable.WORKBOOK:
-            from fireside.runtime.documents.workbook import workbook_text
+            from fireside.runtime.documents.workbook import read_workbook
 
-            extract = Extract(workbook_text(data, name))
+            extract = read_workbook(data, name)
         case Unreadable(description, hint):
             raise InvalidRequest(f"{name} is {description}", hint)
         case None:

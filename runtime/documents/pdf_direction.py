@@ -1,0 +1,40 @@
+"""Mend the order that PDFium gives to lines with Arabic or Hebrew, by where their glyphs lie."""
+
+import re
+from collections.abc import Callable
+from itertools import groupby
+
+LETTERS = "\u0590-\u08ff\ufb1d-\ufdff\ufe70-\ufefc"
+RIGHT_TO_LEFT = re.compile(f"[{LETTERS}]+(?: [{LETTERS}]+)*")
+LEFT_TO_RIGHT = re.compile(f"[^{LETTERS}]+")
+
+# The left, bottom, right and top of the character at an index.
+BoxAt = Callable[[int], tuple[float, float, float, float]]
+
+
+def reading_order(line: str, box_at: BoxAt) -> list[int]:
+    """The indexes of a line's characters, in the order in which they are read."""
+    order = list(range(len(line)))
+    _, bottom, _, top = box_at(0)
+    is_level = box_at(len(line) - 1)[1] < top and box_at(len(line) - 1)[3] > bottom
+
+    def middle(index: int) -> float:
+        left, _, right, _ = box_at(index)
+        return (left + right) / 2
+
+    for run in RIGHT_TO_LEFT.finditer(line):
+        # PDFium reverses the letters of a ligature, and a phrase's words in a left-to-right line.
+        indexes = [i for _, glyph in groupby(range(*run.span()), box_at) for i in [*glyph][::-1]]
+        if is_level and middle(indexes[0]) < middle(indexes[-1]):
+            words = [[*word] for _, word in groupby(indexes, lambda index: line[index] == " ")]
+            indexes = [index for word in reversed(words) for index in word]
+        order[run.start() : run.end()] = indexes
+    for run in LEFT_TO_RIGHT.finditer(line):
+        # In a right-to-left line it reverses the pieces of a name, as in "-1234AB".
+        if is_level and any(map(str.isalpha, run[0])):
+            shown = sorted(range(*run.span()), key=middle)
+            ends = [place for place, index in enumerate(shown) if line[index].isalnum()]
+            name = shown[ends[0] : ends[-1] + 1]
+            for place, index in zip(sorted(name), name, strict=True):
+                order[place] = index
+    return order
