@@ -5,8 +5,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from fireside.cli.inputs.overlap import register_input
-from fireside.cli.terminal.output import note, warn
-from fireside.runtime.core.encoding import decode, encoding_of
+from fireside.cli.terminal.output import note
+from fireside.runtime.core.encoding import EncodingError, decode, encoding_of, usual_name
 from fireside.runtime.core.errors import InvalidRequest
 
 # Several times what the longest context holds.
@@ -28,20 +28,32 @@ def read_bytes(path: Path | None, limit: int) -> bytes:
 
 
 def as_text(data: bytes, name: Path | str, encoding: str | None = None) -> str:
-    encoding = encoding or encoding_of(data)
-    if encoding is None or (text := decode(data, encoding)) is None:
-        raise not_text(name)
+    if len(data) > MAX_BYTES and b"\0" not in data:
+        check_length(len(data), name)
+    codec = encoding or detected(data, name)
+    with naming_the_flag():
+        if (text := decode(data, codec, str(name))) is None:
+            raise not_text(name)
     check_length(len(text), name)
-    tell_encoding(encoding, name)
-    if "\ufffd" in text and "\ufffd".encode() not in data:
-        warn(f"{name} has bytes that are not {encoding} text; each is read as \ufffd")
     return text
 
 
-def tell_encoding(encoding: str, name: Path | str) -> None:
-    """A code page is a guess, which the user should be able to check."""
-    if not encoding.startswith("utf"):
-        note(f"{name} is not UTF-8, and is read as {encoding.replace('cp', 'Windows-')}")
+def detected(data: bytes, name: Path | str) -> str:
+    """The encoding of these bytes. A code page is told, so that the user can check it."""
+    with naming_the_flag():
+        if not (codec := encoding_of(data, str(name))):
+            raise not_text(name)
+    if not codec.startswith("utf"):
+        note(f"{name} is not UTF-8, and is read as {usual_name(codec)}")
+    return codec
+
+
+@contextmanager
+def naming_the_flag() -> Iterator[None]:
+    try:
+        yield
+    except EncodingError as error:
+        raise EncodingError(error.message, f"{error.hint}, or pass --encoding NAME") from None
 
 
 def check_length(characters: int, name: Path | str) -> None:

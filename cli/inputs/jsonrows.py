@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterator
 from json import JSONDecodeError, JSONDecoder
-from typing import Any, TextIO
+from typing import Any, NoReturn, TextIO
 
-from msgspec import DecodeError, json
+from msgspec import Raw, json
 
 from fireside.cli.inputs.files import MAX_CHARACTERS
 from fireside.cli.inputs.row import Row, fault_in
@@ -22,8 +22,8 @@ SCANNER = JSONDecoder(parse_int=len, parse_float=len, strict=False)
 
 def line_rows(source: Source, key: str, plain: bool, objects: bool) -> Iterator[Row]:
     """A row a line: `plain` text, which goes under `key`, or JSON `objects`, or either."""
-    lines = (line if len(line) > MAX_CHARACTERS else line.strip() for line in source.lines())
-    for number, line in enumerate(filter(None, lines), 1):
+    lines = (line if len(line) > MAX_CHARACTERS else line.rstrip("\n") for line in source.lines())
+    for number, line in enumerate(filter(str.strip, lines), 1):
         if problem := fault_in(line, "the line"):
             yield Row(number, problem=problem)
         elif plain and not (objects and _is_object(line)):
@@ -111,19 +111,50 @@ class JsonStream:
 
 def _is_object(line: str) -> bool:
     try:
-        return line.startswith("{") and isinstance(json.decode(line), dict)
-    except (DecodeError, RecursionError):
+        return line.lstrip().startswith("{") and isinstance(SCANNER.decode(line), dict)
+    except (ValueError, RecursionError):
         return False
 
 
 def _object_row(number: int, text: str, what: str) -> Row:
     try:
-        fields = json.decode(text, type=dict[str, Any])
-    except (DecodeError, RecursionError) as error:
-        return Row(number, problem=f"{what} is not a whole JSON object: {error}")
-    if _is_deeper(fields, MAX_DEPTH):
-        return Row(number, problem=f"the row is nested more than {MAX_DEPTH} levels deep")
+        fields = DECODER.decode(text)
+        if not isinstance(fields, dict):
+            raise ValueError("it does not start with {")
+        if _is_deeper(fields, MAX_DEPTH):
+            return Row(number, problem=f"the row is nested more than {MAX_DEPTH} levels deep")
+        # An escape may spell half of a character, which cannot be written out again.
+        json.encode(fields)
+    except UnicodeEncodeError:
+        return Row(number, problem=f"{what} has a JSON escape for half of a character")
+    except (ValueError, RecursionError) as error:
+        why = (
+            f"{error.msg} (character {error.pos + 1})"
+            if isinstance(error, JSONDecodeError)
+            else error
+        )
+        return Row(number, problem=f"{what} is not a whole JSON object: {why}")
     return Row(number, fields)
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    for key, value in pairs:
+        if fields.setdefault(key, value) != value:
+            raise ValueError(f"it has the key {key!r} twice")
+    return fields
+
+
+def _fraction(text: str) -> float | Raw:
+    """The number, or its own digits where a float would be written back otherwise."""
+    return float(text) if json.encode(float(text)) == text.encode() else Raw(text)
+
+
+def _constant(text: str) -> NoReturn:
+    raise ValueError(f"JSON has no {text}; write null")
+
+
+DECODER = JSONDecoder(object_pairs_hook=_object, parse_float=_fraction, parse_constant=_constant)
 
 
 def _is_deeper(value: object, levels: int) -> bool:

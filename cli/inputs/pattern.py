@@ -7,7 +7,6 @@ from msgspec import json
 
 from fireside.cli.inputs.row import Row, folded
 from fireside.cli.inputs.rows import Rows
-from fireside.cli.terminal.output import warn
 from fireside.runtime.core.errors import InvalidRequest
 
 BRACES = re.compile(r"{{(?P<escaped>[^{}\n]+)}}|{(?P<name>[^{}\n]+)}")
@@ -22,27 +21,22 @@ def names_in(prompt: str) -> list[str]:
 
 
 class RowPattern:
-    def __init__(self, prompt: str, rows: Rows, rows_stand_alone: bool) -> None:
-        """Refuse a name that `rows` lack.
-
-        Rows that stand alone are whole prompts, so a word in braces after them may be only text.
-        """
+    def __init__(self, prompt: str, rows: Rows) -> None:
+        """Refuse a name that `rows` lack."""
         self.prompt = prompt
-        self.names = {name for name in names_in(prompt) if rows.has(name)}
         self._columns = list(map(folded, rows.columns))
+        # The column for each name, as the input spells it.
+        self._keys = {name: key for name in names_in(prompt) if (key := _column(name, rows))}
+        self.names = set(self._keys)
         for name in [*NAME.findall(prompt), *filter(self._is_near, names_in(prompt))]:
-            if name in self.names:
-                continue
-            if self.names or self._is_near(name) or not rows_stand_alone:
+            if name not in self.names:
                 raise InvalidRequest(
                     f"the prompt has {{{name}}}, but {rows.name} has no such column",
                     f"it has {listed(rows.columns)}; write {{{{{name}}}}} for the braces as text",
                 )
-            warn(f"{{{name}}} is left as it is, since {rows.name} has only {listed(rows.columns)}")
-        # What follows a row that stands alone is sent exactly as it was typed.
         self._escaped = {
             name
-            for name, _ in (BRACES.findall(prompt) if self.names or not rows_stand_alone else [])
+            for name, _ in BRACES.findall(prompt)
             if name and (NAME.fullmatch(f"{{{name}}}") or self._is_near(name))
         }
 
@@ -51,9 +45,9 @@ class RowPattern:
 
         def replacement(found: re.Match[str]) -> str:
             if found["name"] in self.names:
-                if row.key(found["name"]) is None:
-                    raise InvalidRequest(f'the row has no "{found["name"]}"')
-                return cell_text(row.get(found["name"]))
+                if (key := self._keys[found["name"]]) not in row.fields:
+                    raise InvalidRequest(f'the row has no "{key}"')
+                return cell_text(row.fields[key])
             return found[0][1:-1] if found["escaped"] in self._escaped else found[0]
 
         return BRACES.sub(replacement, self.prompt)
@@ -67,9 +61,19 @@ class RowPattern:
     def is_blank_for(self, row: Row) -> bool:
         """Whether the row has all the named cells, and nothing in any of them."""
         return all(
-            row.key(name) is not None and not cell_text(row.get(name)).strip()
-            for name in self.names
+            key in row.fields and not cell_text(row.fields[key]).strip()
+            for key in self._keys.values()
         )
+
+
+def _column(name: str, rows: Rows) -> str | None:
+    """The column of exactly this name, or else the only one that has it in another letter case."""
+    if name in rows.columns:
+        return name
+    alike = [column for column in rows.columns if folded(column) == folded(name)]
+    if len(alike) > 1:
+        raise InvalidRequest(f"{{{name}}} may be any of {listed(alike)}", "spell it as one of them")
+    return alike[0] if alike else None
 
 
 def cell_text(value: object) -> str:

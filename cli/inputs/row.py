@@ -64,5 +64,7 @@ def fault_in(text: str, what: str) -> str:
     if "\0" in text:
         return f"{what} is binary: it holds a NUL"
     if BAD_BYTES in text:
-        return f"{what} is not in the encoding of the rest; save it all as UTF-8"
+        return (
+            f"{what} is not in the encoding of the rest; save it all as UTF-8, or pass --encoding"
+        )
     return ""

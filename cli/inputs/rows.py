@@ -1,7 +1,9 @@
 """The input of `batch`, `embed` and `rerank`: which kind of file it is, and its rows."""
 
+import io
 import os
 import re
+from codecs import BOM_UTF8
 from collections.abc import Collection, Iterator
 from functools import partial
 from itertools import chain, islice
@@ -10,19 +12,22 @@ from typing import Literal
 
 from msgspec import Struct
 
+from fireside.cli.inputs.header import MAX_ABOVE
 from fireside.cli.inputs.jsonrows import array_rows, line_rows
 from fireside.cli.inputs.row import Row, folded
 from fireside.cli.inputs.source import Source
 from fireside.runtime.core.errors import InvalidRequest
-from fireside.runtime.core.pdf import is_pdf
+from fireside.runtime.documents.formats import OLE, ZIP, Unreadable, format_of
 
 Format = Literal["lines", "jsonl", "json", "csv", "tsv", "xlsx"]
 # Some programs write separated text under Excel's older suffix.
 SUFFIXES: dict[str, Format] = {".csv": "csv", ".tsv": "tsv", ".tab": "tsv", ".xls": "csv"}
-# A ZIP archive's first bytes, and those of Excel's older container.
-WORKBOOK_STARTS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".ods", ".fods", ".numbers")
 OBJECT_START = re.compile(r'{\s*"')
-ARRAY_START = re.compile(r'\[\s*{\s*("|$)|[\[{]$')
+ARRAY_START = re.compile(r'\[\s*({\s*)?("|$)|{$')
+# Short names between separators, with none of the spaces that follow them in a sentence.
+_NAME = r'"?[^\W\d][\w .()#/-]{0,39}"?'
+HEADER_LINE = re.compile(rf'({_NAME}|"")?((?P<separator>[,;\t|]){_NAME})+')
 # Rows of JSON could each bring new keys without end.
 MAX_KEYS = 16_384
 
@@ -34,6 +39,8 @@ class Dialect(Struct, frozen=True):
     sheet: str | None = None
     header_row: int | None = None
     separator: str | None = None
+    quotes: bool | None = None
+    encoding: str | None = None
 
 
 class Rows:
@@ -55,12 +62,12 @@ class Rows:
             path = None
         if path is None and os.isatty(0):
             raise InvalidRequest("there is no input", f"name a file, or pipe in one {key} a line")
-        source = Source(path)
+        source = Source(path, dialect.encoding)
         if all_columns:
             source.keep()
         self.name = source.name
         # None is plain lines, any of which may be a JSON object.
-        self.format = dialect.format or _format_of(source, dialect, names)
+        self.format = dialect.format or _format_of(source, dialect, key, names)
         # A table's columns, or the keys of JSON rows. Of a stream, only the first row's are known.
         self.columns: list[str] = []
         self.total: int | None = None
@@ -72,7 +79,9 @@ class Rows:
                 "write the results as JSON Lines",
             )
         # Whether it came from a program that needs a byte-order mark to recognise UTF-8.
-        self.wants_mark = self.format == "xlsx" or source.has_mark or source.encoding != "utf-8"
+        self.wants_mark = (
+            self.format == "xlsx" or source.head.startswith(BOM_UTF8) or source.encoding != "utf-8"
+        )
 
     @property
     def is_table(self) -> bool:
@@ -99,22 +108,22 @@ class Rows:
             read = partial(line_rows, source, key, self.format != "jsonl", self.format != "lines")
         rows = read()
         surveyed = list(islice(rows, 1)) if source.is_stream else rows
-        keys: dict[str, str] = {}
+        keys: dict[str, None] = {}
         count = 0
         for row in surveyed:
             count += 1
             if len(keys) <= MAX_KEYS:
-                keys |= {folded(name): name for name in row.fields if folded(name) not in keys}
+                keys |= dict.fromkeys(row.fields)
         if not count:
             raise InvalidRequest(f"{self.name} is empty", f"give one {key} a line")
-        self.columns = list(keys.values()) or [key]
+        self.columns = list(keys) or [key]
         if source.is_stream:
             return chain(surveyed, rows)
         self.total = count
         return read()
 
     def _table(self, source: Source, dialect: Dialect, names: Collection[str]) -> Iterator[Row]:
-        from fireside.cli.inputs.tables import Table, separated, separator_of
+        from fireside.cli.inputs.tables import Table
 
         if not source.head:
             raise InvalidRequest(f"{self.name} is empty", "give a header, and rows below it")
@@ -123,22 +132,30 @@ class Rows:
 
             read = sheet_reader(source, dialect.sheet, names)
         else:
-            usual = "\t" if self.format == "tsv" else ","
-            self.separator = dialect.separator or separator_of(source, usual, names)
-            read = partial(separated, source, self.separator)
-        table = Table(self.name, read, names, dialect.header_row)
+            from fireside.cli.inputs.separated import SEPARATORS, cells_of, layout_of
+
+            # A file of tabs need not quote, so its text may well hold the other separators.
+            has_tabs = self.format == "tsv" and any("\t" in line for line in source.first_lines())
+            separators = dialect.separator or ("\t" if has_tabs else SEPARATORS)
+            layout = layout_of(source, separators, dialect.quotes, names, dialect.header_row)
+            self.separator = layout.separator
+            read = partial(cells_of, source, layout)
+        table = Table(self.name, read, names, dialect.header_row, self.format == "xlsx")
         self.columns, self.total = table.columns, table.total
         return iter(table)
 
 
-def _format_of(source: Source, dialect: Dialect, names: Collection[str]) -> Format | None:
-    if source.head.startswith(WORKBOOK_STARTS) or source.suffix == ".xlsx":
+def _format_of(source: Source, dialect: Dialect, key: str, names: Collection[str]) -> Format | None:
+    if source.head.startswith((ZIP, OLE)) or source.suffix in WORKBOOK_SUFFIXES:
         return "xlsx"
-    if is_pdf(source.head):
+    if document := format_of(io.BytesIO(source.head), source.name):
+        what = document.description if isinstance(document, Unreadable) else document.value
         raise InvalidRequest(
-            f"{source.name} is a PDF, which has no rows", "ask about it with `fireside chat -f`"
+            f"{source.name} is {what}, which has no rows to read",
+            "save its table as .xlsx or .csv, or ask about a document with `fireside chat -f`",
         )
-    first = source.first_line()
+    top = source.first_lines()[: MAX_ABOVE + 1] or [""]
+    first = top[0]
     if ARRAY_START.match(first):
         return "json"
     if source.suffix == ".json":
@@ -148,7 +165,27 @@ def _format_of(source: Source, dialect: Dialect, names: Collection[str]) -> Form
         return "jsonl"
     if source.suffix in SUFFIXES:
         return SUFFIXES[source.suffix]
-    # A pipe has no suffix, but a first line that names the expected columns is a header.
-    cells = {folded(cell.strip('" ')) for cell in re.split(r"[,;\t|]", first)}
-    is_header = not cells.isdisjoint(map(folded, names))
-    return "csv" if is_header or dialect.separator or dialect.header_row is not None else None
+    if dialect.separator or dialect.header_row is not None or dialect.quotes is not None:
+        return "csv"
+    return "csv" if _has_header(top, key, names, source.name) else None
+
+
+def _has_header(top: list[str], key: str, names: Collection[str], file: str) -> bool:
+    """Whether text that has no suffix to go by is a table, and not plain lines."""
+
+    def cells(line: str) -> set[str]:
+        return {folded(cell.strip('" ')) for cell in re.split(r"[,;\t|]", line)}
+
+    # Plain lines have no column but `key`.
+    expected = set(map(folded, names)) - {key}
+    if any(cells(line) & expected for line in [top[0], *filter(HEADER_LINE.fullmatch, top)]):
+        return True
+    header = HEADER_LINE.fullmatch(top[0])
+    if header and key in cells(top[0]):
+        return True
+    if len(top) > 1 and (folded(top[0]) == key or (header and header["separator"] in top[1])):
+        raise InvalidRequest(
+            f"{file} begins with {top[0][:50]!r}, which may be a header or a row",
+            "say which with --format csv or --format lines",
+        )
+    return False

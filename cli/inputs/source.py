@@ -11,19 +11,21 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO, TextIO
 
-from fireside.cli.inputs.files import MAX_CHARACTERS, not_text, reading, tell_encoding
+from fireside.cli.inputs.files import MAX_CHARACTERS, detected, reading
 from fireside.cli.inputs.overlap import register_input
-from fireside.runtime.core.encoding import MARKS, encoding_of
+from fireside.runtime.core.encoding import codec_name
 
 SAMPLE_BYTES = 2**16
+# A NUL in the first line, or its end, is UTF-16 or binary. Further down, it spoils only its row.
+WIDE_START = re.compile(rb"\xff\xfe|\xfe\xff|\s*[^\r\n]*[\r\n]?\0")
 # Stands for bytes that do not decode, so that they spoil their own row alone.
 BAD_BYTES = "\udcff"
 codecs.register_error("fireside.mark", lambda error: (BAD_BYTES, error.end))
 
 
 class Source:
-    def __init__(self, path: Path | None) -> None:
-        """`path` is None for stdin."""
+    def __init__(self, path: Path | None, encoding: str | None = None) -> None:
+        """`path` is None for stdin, and `encoding` None to find it out."""
         self.name = str(path or "stdin")
         self.suffix = path.suffix.lower() if path else ""
         with reading(self.name):
@@ -34,30 +36,24 @@ class Source:
             # Where each reading starts. A pipe has no such place, and is read once.
             self._start = raw.tell() if stat.S_ISREG(os.fstat(raw.fileno()).st_mode) else None
             self.head = buffered.peek(SAMPLE_BYTES)
-        self._encoding = ""
+        self._named = encoding and codec_name(encoding)
+        self._detected = ""
 
     @property
     def is_stream(self) -> bool:
         return self._start is None
 
     @property
-    def has_mark(self) -> bool:
-        return self.head.startswith((codecs.BOM_UTF8, *MARKS))
-
-    @property
     def encoding(self) -> str:
-        if not self._encoding:
-            marked = self.has_mark and encoding_of(self.head[:4])
-            if not marked and b"\0" in re.split(rb"[\r\n]", self.head.lstrip())[0]:
-                raise not_text(self.name)
-            self._encoding = marked or encoding_of(self._sample()) or "utf-8"
-            tell_encoding(self._encoding, self.name)
-        return self._encoding
+        if not (self._named or self._detected):
+            sample = self.head if WIDE_START.match(self.head) else self._sample()
+            self._detected = detected(sample, self.name)
+        return self._named or self._detected
 
-    def first_line(self) -> str:
-        """The first line that is not blank, as far as it has come."""
-        text = self.head.decode(self.encoding, "replace").lstrip("\ufeff \t\r\n")
-        return re.split(r"[\r\n]", text)[0].strip()
+    def first_lines(self) -> list[str]:
+        """The first lines that are not blank, stripped, as far as they have come."""
+        text = self.head.decode(self.encoding, "replace").removeprefix("\ufeff")
+        return list(filter(None, map(str.strip, re.split(r"[\r\n]", text))))
 
     def keep(self) -> None:
         """Let a pipe be read more than once, by copying it to a file that has no name."""
@@ -69,8 +65,8 @@ class Source:
             self._file, self._start = copy, 0
             self.head = self.rewound().read(SAMPLE_BYTES)
             # The first piece of a pipe may have been all ASCII.
-            if self._encoding == "utf-8":
-                self._encoding = ""
+            if self._detected == "utf-8":
+                self._detected = ""
 
     def rewound(self) -> BinaryIO:
         if self._start is not None:
@@ -101,10 +97,15 @@ class Source:
                 yield line if len(line) > MAX_CHARACTERS else line.removeprefix("\ufeff")
 
     def _sample(self) -> bytes:
-        """Lines that are not ASCII, which alone show the encoding, wherever they are."""
+        """The bytes that show the encoding: of a long file, the lines that are not ASCII."""
+        if self.is_stream or len(self.head) < SAMPLE_BYTES:
+            # A pipe's first piece may end in the middle of a character.
+            is_cut = self.is_stream and not self.head[-1:].isascii()
+            whole_lines = self.head.rpartition(b"\n")[0] if is_cut else b""
+            return (whole_lines or self.head).replace(b"\0", b"")
         sample = b""
         with reading(self.name):
-            file = io.BytesIO(self.head) if self.is_stream else self.rewound()
+            file = self.rewound()
             while len(sample) < SAMPLE_BYTES and (piece := file.read(SAMPLE_BYTES)):
                 piece += file.readline(SAMPLE_BYTES)
                 if not piece.isascii():

@@ -1,22 +1,15 @@
-"""Rows from a grid of cells, and the grid that CSV or TSV holds."""
+"""Rows from a grid of cells."""
 
-import csv
-import re
 from collections.abc import Callable, Collection, Iterable, Iterator
 from itertools import islice
 
-from fireside.cli.inputs.files import MAX_CHARACTERS
-from fireside.cli.inputs.header import Cells, distinct, find_header, letters
-from fireside.cli.inputs.row import Row, fault_in, folded
-from fireside.cli.inputs.source import Source
+from fireside.cli.inputs.header import Cells, distinct, find_header
+from fireside.cli.inputs.row import Row, fault_in
 from fireside.cli.terminal.output import note
 from fireside.runtime.core.errors import InvalidRequest
+from fireside.runtime.documents.spreadsheet.grid import MAX_COLUMNS, letters
 
-SEPARATORS = [",", ";", "\t", "|"]
 SAMPLE_ROWS = 200
-SAMPLE_CHARACTERS = 20_000
-# Excel's own limit.
-MAX_COLUMNS = 16_384
 
 
 class Table:
@@ -28,27 +21,17 @@ class Table:
         read: Callable[[], Iterable[Cells]],
         names: Collection[str],
         header_row: int | None,
+        is_sheet: bool,
     ) -> None:
         """`names` are columns that the user expects. `header_row` is 0 if there is no header."""
         self._read = read
-        sample = list(islice(_filled(read()), SAMPLE_ROWS))
-        if not sample:
-            raise InvalidRequest(f"{name} is empty", "give a header, and rows below it")
-        if header_row is None:
-            header = find_header(sample, names, name)
-            if header and header is not sample[0]:
-                note(f"{name} has its header in {header}; what is above it is left out")
-        else:
-            header = next((row for row in sample if row.line == header_row), None)
-            if header_row and not header:
-                raise InvalidRequest(f"row {header_row:,} of {name} is empty", "count rows from 1")
-        if header and header.problem:
+        header = self._header(name, names, header_row, is_sheet)
+        if header.problem:
             raise InvalidRequest(f"{name} has a bad header: {header.problem}")
-        self._header_line = header.line if header else 0
-        titles = header.values if header else []
-        used = set(header.filled if header else ())
-        # Cells beyond the header's end are a fault of their row.
-        self._width = len(titles) or MAX_COLUMNS
+        self._header_line = header.line
+        # In text, cells beyond the header's end come from a separator that was not quoted.
+        self._width = len(header.values) if header.values and not is_sheet else MAX_COLUMNS
+        used: set[int] = set()
         self.total = 0
         for row in self._body():
             used.update(column for column in row.filled if column < self._width)
@@ -57,102 +40,67 @@ class Table:
             raise InvalidRequest(
                 f"{name} has a header and no rows", "if that is a row, pass --header-row 0"
             )
-        # A column with no title gets its letter, after the titles have taken their names.
-        named = {at: title for at, title in enumerate(titles) if title}
-        named |= {at: letters(at) for at in sorted(used - named.keys())}
-        self._columns = dict(sorted(zip(named, distinct(named.values()), strict=True)))
+        named, unnamed = sorted(header.filled), sorted(used - header.filled)
+        titles = distinct(map(header.cell, named))
+        titles += distinct(map(letters, unnamed), beside=titles)
+        self._columns = dict(sorted(zip(named + unnamed, titles, strict=True)))
         self.columns = list(self._columns.values())
 
     def __iter__(self) -> Iterator[Row]:
         width = max(self._columns, default=0) + 1
         for number, row in enumerate(self._body(), 1):
-            if row.problem:
-                yield Row(number, problem=row.problem)
-                continue
             cells = row.values + [""] * (width - len(row.values))
             fields = {name: cells[at] for at, name in self._columns.items()}
-            problem = ""
-            if any(cells[self._width :]):
-                problem = (
-                    f"{row} has {len(cells):,} cells, and the header {self._width:,};"
-                    " put quotes around a cell that holds the separator"
-                )
-            yield Row(number, fields, problem)
+            yield Row(number, fields, row.problem or self._overflow(row))
+
+    def _header(
+        self, name: str, names: Collection[str], header_row: int | None, is_sheet: bool
+    ) -> Cells:
+        sample = list(islice(_filled(self._read()), SAMPLE_ROWS))
+        if not sample:
+            raise InvalidRequest(f"{name} is empty", "give a header, and rows below it")
+        if header_row == 0:
+            return Cells(0, [])
+        if header_row:
+            header = next((row for row in _filled(self._read()) if row.line >= header_row), None)
+            if not header or header.line != header_row:
+                raise InvalidRequest(f"row {header_row:,} of {name} is empty", "count rows from 1")
+            return header
+        if is_sheet:
+            # A sheet's rows end at their last value, so a short one is no sign of a title.
+            width = max(len(row.values) for row in sample)
+            for row in sample:
+                row.values = row.values + [""] * (width - len(row.values))
+        header = find_header(sample, names, name)
+        if header is not sample[0]:
+            note(f"{name} has its header in {header}; the title above it is left out")
+        return header
+
+    def _overflow(self, row: Cells) -> str:
+        surplus = row.values[self._width :]
+        # An empty last cell may have been pushed out by a comma in a sentence.
+        is_shifted = surplus and any(value.startswith(" ") for value in row.values[1 : self._width])
+        if not (is_shifted or "".join(surplus).strip()):
+            return ""
+        return (
+            f"{row} has {len(row.values):,} cells, and the header {self._width:,};"
+            " put quotes around a cell that holds the separator"
+        )
 
     def _body(self) -> Iterator[Cells]:
         return (row for row in _filled(self._read()) if row.line > self._header_line)
 
 
 def _filled(rows: Iterable[Cells]) -> Iterator[Cells]:
-    after_blank = False
+    """The rows that are not blank. One that cannot be written out again loses its cells."""
+    next_line = 1
     for row in rows:
-        row.values = [value.strip() for value in row.values]
         text = "".join(row.values)
         if len(row.values) > MAX_COLUMNS:
-            row.problem = f"row {row.line:,} has more than {MAX_COLUMNS:,} cells"
-        if problem := row.problem or fault_in(text, f"row {row.line:,}"):
-            yield Cells(row.line, [], problem, after_blank)
-        # A table that was copied from a chat ends with its fence.
-        elif text and text != "```":
-            row.after_blank = after_blank
+            row = Cells(row.line, [], f"row {row.line:,} has more than {MAX_COLUMNS:,} cells")
+        elif fault := fault_in(text, f"row {row.line:,}"):
+            row = Cells(row.line, [], fault)
+        if row.problem or text.strip():
+            row.after_blank = row.line > next_line
+            next_line = row.line + row.line_count
             yield row
-        after_blank = not text
-
-
-def separator_of(source: Source, usual: str, names: Collection[str]) -> str:
-    with source.text() as file:
-        sample = file.read(SAMPLE_CHARACTERS).replace("\0", "").removeprefix("\ufeff")
-    if told := re.match(r'"?sep=(.)', sample):
-        return told[1]
-    if len(sample) > SAMPLE_CHARACTERS // 2:
-        sample = sample.rpartition("\n")[0] or sample
-    present = [separator for separator in SEPARATORS if separator in sample]
-    # A file of tabs need not quote, so its text may well hold commas.
-    if usual == "\t" and ("\t" in sample or not _heads_columns(sample)):
-        return usual
-    # In a table of one column, any other mark is part of the text.
-    is_one_column = folded(sample.partition("\n")[0].strip()) in map(folded, names)
-    if is_one_column or present in ([], [usual]):
-        return usual
-    from clevercsv import Detector
-
-    dialect = Detector().detect(sample.replace("\udcff", "?"), delimiters=present)
-    return dialect.delimiter if dialect and dialect.delimiter else usual
-
-
-def _heads_columns(sample: str) -> bool:
-    return bool(re.match(r"[^\n]*\S[,;|]\S", sample))
-
-
-def separated(source: Source, separator: str) -> Iterator[Cells]:
-    """The records of CSV or TSV, each of which may span lines."""
-    csv.field_size_limit(MAX_CHARACTERS)
-    lines: list[str] = []
-
-    def noted() -> Iterator[str]:
-        for line in source.lines():
-            lines.append(line)
-            yield line
-
-    reader = csv.reader(noted(), delimiter=separator, skipinitialspace=True, strict=True)
-    while True:
-        first = reader.line_num + 1
-        lines.clear()
-        try:
-            yield Cells(first, next(reader))
-        except StopIteration:
-            return
-        except csv.Error:
-            # Most programs write tabs with no quoting, so there a quote is only text.
-            if separator == "\t":
-                yield from (Cells(at, line.split("\t")) for at, line in enumerate(lines, first))
-                continue
-            if len(lines[-1]) > MAX_CHARACTERS:
-                yield Cells(first, [], fault_in(lines[-1], f"row {first:,}"))
-            elif len(lines) == 1:
-                yield Cells(first, [], f'row {first:,} has a stray quote; write "" inside quotes')
-            else:
-                raise InvalidRequest(
-                    f"line {first:,} of {source.name} opens a quote that is not properly closed",
-                    'close it, and write "" for a quote inside; or pass --format lines',
-                ) from None

@@ -24,7 +24,7 @@ class TextRow(Struct):
 def read_texts(path: Path | None, prompt: str | None, dialect: Dialect) -> Iterator[TextRow]:
     """Each row's `text`, or a table's only column, or `prompt` filled in from the row."""
     rows = Rows(path, dialect, "text", names_in(prompt or ""))
-    pattern = None if prompt is None else RowPattern(prompt, rows, rows_stand_alone=False)
+    pattern = None if prompt is None else RowPattern(prompt, rows)
     column = rows.columns[0] if rows.is_table and len(rows.columns) == 1 else "text"
     if not pattern.names if pattern else rows.is_table and not rows.has(column):
         raise InvalidRequest(

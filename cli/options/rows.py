@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from fireside.cli.inputs.rows import Dialect, Format
-from fireside.cli.options.asking import INPUT
+from fireside.cli.options.asking import INPUT, Encoding
 from fireside.cli.options.groups import Group, option
 from fireside.runtime.core.errors import InvalidRequest
 
@@ -28,6 +28,11 @@ def _dialect(
     separator: Annotated[
         str | None, option(TABLE, "--separator CHAR", "What stands between a table's cells.")
     ] = None,
+    quotes: Annotated[
+        bool | None,
+        option(TABLE, "--quotes/--no-quotes", "Whether quotes enclose cells, or are only text."),
+    ] = None,
+    encoding: Encoding = None,
 ) -> Dialect:
     if separator in ("\\t", "tab"):
         separator = "\t"
@@ -36,7 +41,7 @@ def _dialect(
             "--separator is one character, but not a quote, a space or a line end",
             "write --separator ';' or --separator tab",
         )
-    return Dialect(kind, sheet, header_row, separator)
+    return Dialect(kind, sheet, header_row, separator, quotes, encoding)
 
 
 RowDialect = Annotated[Dialect, Group(_dialect)]

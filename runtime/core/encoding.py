@@ -1,39 +1,85 @@
 """Bytes as people's programs save them, turned into text."""
 
 import codecs
+import re
 
 from fireside.runtime.core.errors import InvalidRequest
 
-# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
-MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 WESTERN = "cp1252"
-# What Excel and Notepad write in the other regions.
-CODE_PAGES = [WESTERN, "cp1250", "cp1251", "cp1253", "cp932", "gb18030", "cp949", "cp950"]
+# What Excel and Notepad write in each region, and the commonest encodings of older Macs and Unix.
+LEGACY = [
+    *(f"cp{number}" for number in (*range(1250, 1259), 874, 932, 949)),
+    *("gb18030", "big5hkscs", "mac-roman", "iso8859-2", "koi8-r", "euc-jp"),
+]
+WIDE = ["utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"]
+# A few accents say little about a code page. These are shares of the likeliest one's confidence:
+# above the first, Windows-1252 wins as the commonest, and between the two the text is refused.
+WESTERN_TIE, WESTERN_DOUBT = 0.99, 0.8
 
 
-def encoding_of(data: bytes) -> str | None:
-    """The codec for these bytes, which may be a sample, or None if they are binary."""
-    for mark, encoding in MARKS.items():
-        if data.startswith(mark):
-            return encoding
-    if b"\0" in data:
+class EncodingError(InvalidRequest):
+    """Bytes are not text in their encoding, or the encoding is in doubt."""
+
+
+def decode(data: bytes, encoding: str | None = None, name: str = "the file") -> str | None:
+    """The text, without a byte-order mark and with plain line ends, or None if it is binary."""
+    if not (encoding := codec_name(encoding) if encoding else encoding_of(data, name)):
         return None
-    # UTF-8 with a stray or cut byte is still UTF-8: any other codec would garble all the rest.
-    text = data.decode(errors="replace")
-    if 2 * text.count("\ufffd") <= len(text) - len(text.encode("ascii", "ignore")):
-        return "utf-8"
-    from charset_normalizer import from_bytes
+    try:
+        text = data.decode(encoding).removeprefix("\ufeff")
+    except UnicodeDecodeError as error:
+        line = data[: error.start].decode(encoding, "replace").count("\n") + 1
+        raise EncodingError(
+            f"line {line:,} of {name} is not {usual_name(encoding)} text", "save it all as UTF-8"
+        ) from None
+    return None if "\0" in text else text.replace("\r\n", "\n").replace("\r", "\n")
 
-    matches = from_bytes(data, cp_isolation=CODE_PAGES)
-    # The library breaks a tie by name, and would read Spanish or French as Czech.
-    if not matches or any(WESTERN in match.could_be_from_charset for match in matches):
+
+def encoding_of(data: bytes, name: str) -> str | None:
+    """The codec for these bytes, which may be a sample, or None if they are binary."""
+    is_wide = b"\0" in data or data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    if not is_wide and (data.startswith(codecs.BOM_UTF8) or _is_utf8(data)):
+        return "utf-8"
+    import chardet
+
+    guesses = chardet.detect_all(
+        data,
+        ignore_threshold=True,
+        max_bytes=len(data),
+        compat_names=False,
+        include_encodings=WIDE if is_wide else LEGACY,
+        no_match_encoding=None,
+    )
+    confidence = {guess["encoding"]: guess["confidence"] for guess in guesses}
+    if not (best := guesses[0]["encoding"]) or WESTERN not in confidence:
+        return best
+    western = confidence[WESTERN]
+    if western >= WESTERN_TIE * confidence[best] or not (line := _differing_line(data, best)):
         return WESTERN
-    return str(matches[0].encoding)
+    if western > WESTERN_DOUBT * confidence[best]:
+        readings = (f"{usual_name(each)} ({_accented(line, each)!r})" for each in (WESTERN, best))
+        raise EncodingError(f"{name} may be {' or '.join(readings)}", "save it as UTF-8")
+    return best
+
+
+def _is_utf8(data: bytes) -> bool:
+    """Whether it is UTF-8, perhaps with stray bytes, for which a code page would garble it all."""
+    valid = data.decode(errors="ignore")
+    stray_bytes = len(data) - len(valid.encode())
+    return stray_bytes <= len(valid) - len(valid.encode("ascii", "ignore"))
+
+
+def _differing_line(data: bytes, encoding: str) -> bytes:
+    """The first line that reads otherwise than in Windows-1252, if there is one."""
+    for line in data.splitlines():
+        if line.decode(encoding, "replace") != line.decode(WESTERN, "replace"):
+            return line
+    return b""
+
+
+def _accented(line: bytes, encoding: str) -> str:
+    words = re.split(r'[\s,;|"]', line.decode(encoding, "replace"))
+    return " ".join(word for word in words if not word.isascii())[:60]
 
 
 def codec_name(encoding: str) -> str:
@@ -48,9 +94,5 @@ def codec_name(encoding: str) -> str:
     return codecs.lookup(encoding).name
 
 
-def decode(data: bytes, encoding: str | None = None) -> str | None:
-    """The text, without a byte-order mark and with plain line ends, or None if it is binary."""
-    if not (encoding := codec_name(encoding) if encoding else encoding_of(data)):
-        return None
-    text = data.decode(encoding, "replace").removeprefix("\ufeff")
-    return None if "\0" in text else text.replace("\r\n", "\n").replace("\r", "\n")
+def usual_name(codec: str) -> str:
+    return f"Windows-{codec[2:]}" if codec.startswith("cp125") else codec.upper()

@@ -105,3 +105,16 @@ def test_a_whole_question_stays_whole_when_the_prompt_names_its_keys():
     assert results(batch("-", "-p", "In {lang}", input=asked))[0]["answer"] == "Apple"
     told = '{"system": "@b", "prompt": "Hi"}'
     assert results(batch("-", "-p", "Q: {prompt}", input=told))[0]["answer"] == "Berry"
+
+
+def test_the_options_settle_what_a_file_leaves_in_doubt(table):
+    table.write_bytes('n\ttext\n1\t"Děkuji @a\n2\t@b 27"\n'.encode("cp1250"))
+    done = batch(table)
+    assert done.returncode == 2 and "--no-quotes" in done.stderr and not done.stdout
+    done = batch(table, "--no-quotes", "--encoding", "windows-1250")
+    assert [(row["text"], row["answer"]) for row in results(done)] == [
+        ('"Děkuji @a', "Apple"),
+        ('@b 27"', "Berry"),
+    ]
+    assert (done.returncode, done.stderr) == (0, "")
+    assert "is not a text encoding" in batch(table, "--encoding", "klingon").stderr

@@ -11,9 +11,9 @@ from fireside.runtime.core.errors import InvalidRequest
 def fill(tmp_path):
     (tmp_path / "in").write_text('{"First name": "Zoë {n}", "n": [1], "Prix (€)": null}')
 
-    def filled(prompt, stand_alone=False):
+    def filled(prompt):
         rows = Rows(tmp_path / "in", Dialect(), "prompt", [])
-        return RowPattern(prompt, rows, stand_alone).filled(next(iter(rows)))
+        return RowPattern(prompt, rows).filled(next(iter(rows)))
 
     return filled
 
@@ -32,12 +32,17 @@ def test_other_braces_are_text(fill, other):
 
 
 def test_a_wrong_name_is_refused_with_the_right_ones(fill):
-    near = [("{first_name}", True), ("{Prix(€)}", False)]
-    for prompt, stand_alone in [("{city}", False), ("{n} {city}", True), *near]:
+    for prompt in "{city}", "{n} {city}", "{first_name}", "{Prix(€)}":
         with pytest.raises(InvalidRequest, match=r"it has {First name}, {n}, {Prix \(€\)}"):
-            fill(prompt, stand_alone)
+            fill(prompt)
+    assert fill("Say {{city}}") == "Say {city}"
 
 
-def test_a_prompt_after_whole_questions_is_sent_as_it_was_typed(fill, capsys):
-    assert fill("Say {city} or {{land}}", stand_alone=True) == "Say {city} or {{land}}"
-    assert "{city} is left as it is" in capsys.readouterr().err
+def test_names_that_differ_only_in_case_pick_exactly(fill, tmp_path):
+    (tmp_path / "in").write_text('{"ab": 1, "AB": 2}')
+    assert fill("{ab} {AB}") == "1 2"
+    with pytest.raises(InvalidRequest, match=r"{Ab} may be any of {ab}, {AB}"):
+        fill("{Ab}")
+    (tmp_path / "in").write_text('{"n": 1}\n{"N": 2}')
+    with pytest.raises(InvalidRequest, match='the row has no "N"'):
+        fill("{N}")

@@ -9,6 +9,7 @@ import pytest
 from fireside.cli.inputs import jsonrows, row, source
 from fireside.cli.inputs.row import Row
 from fireside.cli.inputs.rows import Dialect, Rows
+from fireside.cli.terminal.output import to_json
 from fireside.runtime.core.errors import InvalidRequest
 
 
@@ -17,7 +18,7 @@ def read(tmp_path, data, name="rows", **dialect):
     return list(Rows(tmp_path / name, Dialect(**dialect), "prompt", []))
 
 
-@pytest.mark.parametrize("lines", [["één", "{two}", "3\u2028"], ['{"prompt": "a"}', "b", "{}"]])
+@pytest.mark.parametrize("lines", [["één", "  {two} ", "3\u2028"], ['{"prompt": "a"}', "b", "{}"]])
 def test_rows_are_the_same_however_the_file_is_saved(tmp_path, lines):
     clean = read(tmp_path, "\n".join(lines).encode())
     assert len(clean) == 3
@@ -25,15 +26,51 @@ def test_rows_are_the_same_however_the_file_is_saved(tmp_path, lines):
     for _ in range(50):
         end = chance.choice(["\n", "\r\n", "\r"])
         gaps = ["", end, f" \t{end}", "\ufeff"]
-        text = "".join(
-            chance.choice(gaps) + line + chance.choice(["", " "]) + end for line in lines
-        )
+        text = "".join(chance.choice(gaps) + line + end for line in lines)
         assert read(tmp_path, text.encode(chance.choice(["utf-8", "utf-16"]))) == clean
+
+
+def test_a_plain_line_keeps_its_spaces(tmp_path):
+    assert read(tmp_path, b"    return x \r\n") == [Row(1, {"prompt": "    return x "})]
 
 
 def test_a_code_page_is_found_though_the_first_accent_comes_late(tmp_path):
     found = read(tmp_path, b"plain\n" * 30_000 + "El niño comió".encode("cp1252"))
     assert found[-1].fields == {"prompt": "El niño comió"}
+
+
+def test_the_named_encoding_wins_and_bytes_outside_it_spoil_their_row(tmp_path):
+    [found] = read(tmp_path, "Děkuji".encode("cp1250"), encoding="latin1")
+    assert found.fields == {"prompt": "Dìkuji"}
+    good, bad = read(tmp_path, "déjà vu\n".encode() + b"caf\xe9\n")
+    assert good.fields == {"prompt": "déjà vu"} and "--encoding" in bad.problem
+
+
+def test_json_comes_back_as_it_was_written(tmp_path):
+    line = '{"n":19.90,"N":[1e999,0.12345678901234567890,123456789012345678901234567890],"x":1.5}'
+    (tmp_path / "a").write_text(line)
+    rows = Rows(tmp_path / "a", Dialect(), "prompt", [])
+    assert rows.columns == ["n", "N", "x"]
+    assert [to_json(each.fields) for each in rows] == [line]
+
+
+@pytest.mark.parametrize(
+    ("line", "problem"),
+    [
+        (b'{"a": 1, "a": 2}', "the key 'a' twice"),
+        (b'{"a": [{"b": 1, "b": 2}]}', "the key 'b' twice"),
+        (b'{"a": NaN}', "JSON has no NaN"),
+        (rb'{"a": "\ud83d"}', "half of a character"),
+    ],
+)
+def test_json_that_cannot_come_back_whole_fails_its_row(tmp_path, line, problem):
+    for first in b"{}", b'{"a": 0}':
+        good, bad = read(tmp_path, first + b"\n" + line)
+        assert not good.problem and problem in bad.problem
+
+
+def test_an_array_of_strings_needs_no_suffix(tmp_path):
+    assert [each.fields["prompt"] for each in read(tmp_path, b'["a", "b"]')] == ["a", "b"]
 
 
 def test_only_a_file_of_json_refuses_plain_lines(tmp_path):
@@ -54,7 +91,7 @@ def test_any_file_can_be_read_as_lines(tmp_path):
 def test_json_gives_the_same_rows_however_it_is_laid_out_and_cut(tmp_path, monkeypatch):
     chance = random.Random(3)
     for _ in range(100):
-        values = [1.5e30, -7, None, 'a"],\n{', "é\\", [{"x": []}], True]
+        values = [1.5, -7, None, 'a"],\n{', "é\\", [{"x": []}], True]
         items = [{"n": n, "v": chance.choice(values)} for n in range(chance.randint(1, 6))]
         indent = chance.choice([None, 2])
         whole = json.dumps(items, indent=indent)
@@ -79,6 +116,7 @@ def test_an_item_of_an_array_may_be_a_string_and_a_bad_one_spoils_no_other(tmp_p
         (b"[]", "a.json", "is empty"),
         (b"a\0b", "a", "is binary"),
         (b"%PDF-1.4\n1 0 obj", "a", "is a PDF"),
+        (b"<html><table>", "a.xls", "is a saved web page"),
         (b'[\n{"a": 1},\n{"a": 2}', "a", "line 3: the array is never closed"),
         (b'[\n{"a": 1}\n{"a": 2}]', "a", "line 3.*a comma is missing"),
         (b'[{"a": 1}]\n[{"a": 2}]', "a", "line 2.*more after the array"),

@@ -1,17 +1,18 @@
 """Rows from CSV, TSV and workbooks, as people save them."""
 
 import csv
-import datetime
 import io
 import random
+import re
+from collections import Counter
 
 import pytest
 
-from fireside.cli.inputs import workbook as workbook_module
 from fireside.cli.inputs.rows import Dialect, Rows
 from fireside.runtime.core.errors import InvalidRequest
 from tests.support.documents import workbook
 
+TABLES = 1500
 HEADER = ["id", "name", "review"]
 RECORDS = [
     ["1", "Zoë", "Loved it, truly"],
@@ -53,7 +54,7 @@ def test_a_table_is_the_same_however_it_is_saved(read):
             lineterminator=chance.choice(["\n", "\r\n"]),
             quoting=chance.choice([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
         ).writerows(grid)
-        data = text.getvalue().encode(chance.choice(["utf-8", "utf-8-sig", "utf-16", "cp1252"]))
+        data = text.getvalue().encode(chance.choice(["utf-8", "utf-8-sig", "utf-16", "utf-16-le"]))
         assert read(data, chance.choice(["t.csv", "T.CSV"])) == CLEAN, data
 
 
@@ -65,14 +66,36 @@ def test_a_table_is_the_same_however_it_is_saved(read):
         ('a, b\nx, "y, z"\n', {"a": "x", "b": "y, z"}),
         (",a,b\n0,x,y\n1,z,w\n", {"A_2": "0", "a": "x", "b": "y"}),
         (",text\n0,x\n1,z\n", {"A": "0", "text": "x"}),
-        ("a,A,b\nx,y,z\n", {"a": "x", "A_2": "y", "b": "z"}),
+        ("a,A,b\nx,y,z\n", {"a": "x", "A": "y", "b": "z"}),
         ("a,b,c\nx\nx,y,z\n", {"a": "x", "b": "", "c": ""}),
         ("land,2023,2024\nx,1,2\n", {"land": "x", "2023": "1", "2024": "2"}),
         ("Who,,Score,\nid,name,a,b\n1,x,2,3\n", {"id": "1", "name": "x", "a": "2", "b": "3"}),
         ('a\tb\n"Big" one\tx, y\n', {"a": '"Big" one', "b": "x, y"}),
         ("review\nGood\nBad\n", {"review": "Good"}),
         ("Name:,Mood:\nAda,good\nBob,bad\n", {"Name:": "Ada", "Mood:": "good"}),
-        ("Name a long river\nName a hill\n", {"A": "Name a long river"}),
+        ("a,a,b\nx,y,z\n", {"a": "x", "a_2": "y", "b": "z"}),
+        ("Question:,Answer\nWhy?,Because\nWho?,Ada\n", {"Question:": "Why?", "Answer": "Because"}),
+        (
+            "Question:,Answer\n\nWhy?,Because\nWho?,Ada\n",
+            {"Question:": "Why?", "Answer": "Because"},
+        ),
+        ("Reviews\nname,mood\nAda,good\n", {"name": "Ada", "mood": "good"}),
+        ("Report\nMade by:,Ada\n\nname,age\nBob,3\n", {"name": "Bob", "age": "3"}),
+        ("# by Ada, today\na,b,c\nx,y,z\n", {"a": "x", "b": "y", "c": "z"}),
+        ("Prices, 2024\n\nname;price\nTea;1,5\nCake;2,5\n", {"name": "Tea", "price": "1,5"}),
+        ("name;price, EUR\nTea;1,5\n", {"name": "Tea", "price, EUR": "1,5"}),
+        (
+            "Order no.,Reason for return\n7,It was too small\n",
+            {"Order no.": "7", "Reason for return": "It was too small"},
+        ),
+        ("review\nGood, fast\nBad\nFine\nSlow\n", {"review": "Good, fast"}),
+        ("```csv\nreview\nGood\n```\n", {"review": "Good"}),
+        (
+            'n,code\n1,"def f(a,b):\n  return g(a,b)"\n',
+            {"n": "1", "code": "def f(a,b):\n  return g(a,b)"},
+        ),
+        (' a ,b,c\n  x ,"    return x",\t\n', {"a": "  x ", "b": "    return x", "c": "\t"}),
+        ('a\tb\n"Never again"\tx\nA 27" screen\ty\n', {"a": '"Never again"', "b": "x"}),
         (
             "Why did you buy it?,Age\nIt was cheap,3\n",
             {"Why did you buy it?": "It was cheap", "Age": "3"},
@@ -86,29 +109,114 @@ def test_the_first_record_of_an_odd_table(read, text, first):
 @pytest.mark.parametrize(
     ("text", "message", "dialect", "first"),
     [
-        ("1,x\n2,y\n", "no header.*holds a number", {"header_row": 0}, {"A": "1", "B": "x"}),
-        ("Shop,North\n\nname,age\nx,3\n", "row 1 .* or in row 3", {"header_row": 3}, None),
-        ("Reviews\n\nreview\nx\ny\n", "row 1 .* or in row 3", {"header_row": 3}, {"review": "x"}),
-        ("a,,c,d\nw,x,y,z\nw,x,y,z\n", "row 1 .* or in row 2", {"header_row": 1}, None),
+        ("1,x\n2,y\n", "no header", {"header_row": 0}, ["1", "x"]),
+        ("Ada,Great product and fast delivery.\nBob,Bad\n", "no header", {"header_row": 0}, None),
+        ("Ada,good\nBob,bad\nCy,good\n", "no header", {"header_row": 0}, ["Ada", "good"]),
+        ("Ada,a@b.org\nBob,b@b.org\n", "no header", {"header_row": 0}, None),
+        ("Tea,2024-02-01\nJam,2024-03-01\n", "no header", {"header_row": 0}, None),
+        ("Tea,2023\nJam,2024\n", "no header", {"header_row": 0}, None),
+        ("Name a long river\nName a hill\n", "no header", {"header_row": 0}, None),
+        ("Who is it?\nWhy?\n", "no header", {"header_row": 0}, None),
+        ("Reviews\n\n1,x\n2,y\n", "no header", {"header_row": 1, "separator": "|"}, ["1,x"]),
+        ("name,\nAda,good\nBob,bad\n", "row 1 .* or in row 2", {"header_row": 1}, ["Ada", "good"]),
         (
-            "review\nGood, I love it\nBad, it broke\n",
-            "row 1 .* or in row 2",
-            {"separator": "|"},
-            None,
+            "name,\n\nAda,good\n\nBob,bad\n",
+            "row 1 .* or in row 3",
+            {"header_row": 1},
+            ["Ada", "good"],
         ),
-        ('a,b\nx,"y\nz,w\n', "line 2 .* opens a quote", {"format": "lines"}, {"prompt": "a,b"}),
-        ("a,b\n", "a header and no rows", {"header_row": 0}, {"A": "a", "B": "b"}),
+        (
+            "name,,\nAda,x,y\nBob,z,w\n",
+            "row 1 .* or in row 2",
+            {"header_row": 1},
+            ["Ada", "x", "y"],
+        ),
+        ("a,,c,d\ns,t,u,v\nw,x,y,z\n", "row 1 .* or in row 2", {"header_row": 1}, [*"stuv"]),
+        ("Shop,North\n\nname,age\nx,3\n", "row 1 .* or in row 3", {"header_row": 3}, ["x", "3"]),
+        ("Reviews\n\nreview\nx\ny\n", "row 1 .* or in row 3", {"header_row": 3}, ["x"]),
+        (
+            "review\nGood, fast\nBad, slow\n",
+            "row 1 .* or in row 2",
+            {"header_row": 1},
+            ["Good, fast"],
+        ),
+        ("a,b;c\nx,y;z\n", "',' or ';'", {"separator": ";"}, ["x,y", "z"]),
+        ('a,b\nx,"y\nz,w\n', "line 2 .* opens a quote", {"quotes": False}, ["x", '"y']),
+        ('a,b\nx,"y\nz,w"\n', "lines 2 to 3", {"quotes": True}, ["x", "y\nz,w"]),
+        ("a,b\n", "a header and no rows", {"header_row": 0}, ["a", "b"]),
     ],
 )
-def test_a_doubt_is_named_and_an_option_settles_it(read, text, message, dialect, first):
-    with pytest.raises(InvalidRequest, match=message):
+def test_a_doubt_is_refused_and_the_option_that_it_names_settles_it(
+    read, text, message, dialect, first
+):
+    with pytest.raises(InvalidRequest, match=message) as caught:
         read(text)
-    settled = read(text, **dialect)
-    assert (
-        settled[0] == first
-        if first
-        else len(settled) == text.count("\n") - 1 - 2 * ("\n\n" in text)
-    )
+    assert next(iter(dialect)).replace("_", "-") in caught.value.hint
+    assert list(read(text, **dialect)[0].values()) == (first or text.split("\n")[0].split(","))
+
+
+@pytest.mark.parametrize(
+    ("name", "row"), [("t.tsv", "{}\t{}"), ("t.csv", "{},{}"), ("t.csv", "{1}")]
+)
+def test_two_stray_quotes_never_join_the_rows_between_them(read, name, row):
+    texts = ['"Never again', *["Fine"] * 97, 'A screen of 27"', "Good"]
+    text = "\n".join([row.format("id", "text"), *(row.format(*each) for each in enumerate(texts))])
+    with pytest.raises(InvalidRequest, match=r"quote on line 2 .* lines 2 to 100"):
+        read(text, name)
+    assert [each["text"] for each in read(text, name, quotes=False)] == texts
+
+
+def test_random_tables_lose_no_record_and_clean_ones_are_not_refused(rows):
+    chance = random.Random(7)
+    pieces = ["good", "a day", ", ", "; ", "|", '"', '27"', "  ", "é", "\n", "\t", "#", ":"]
+    columns = {
+        "name": lambda: chance.choice(["Ada", "Bob", "Cy Young", "Dee", "Eve"]),
+        "text": lambda: (
+            "".join([*chance.choices(pieces, k=chance.randint(0, 5)), "it"])
+            + chance.choice(["", '"'])
+        ),
+        "note": lambda: chance.choice(["", "", "late", "Call me back"]),
+        "n": lambda: str(chance.randint(1, 999)),
+    }
+    outcomes = Counter()
+    for _ in range(TABLES):
+        header = [*chance.sample(["name", "note"], chance.randint(0, 2)), "text", "n"]
+        chance.shuffle(header)
+        records = [[columns[name]() for name in header] for _ in range(chance.randint(2, 8))]
+        separator, is_quoted = chance.choice(",;\t|"), chance.random() < 0.6
+        if not is_quoted:
+            # A program that does not quote takes out what would break its rows.
+            breaks = f"[{separator}\n]"
+            records = [[re.sub(breaks, "", cell) for cell in record] for record in records]
+        titles = list(header)
+        flaw = chance.choice(["", "", "", "no header", "unnamed column"])
+        if flaw == "unnamed column":
+            titles[chance.randrange(len(titles))] = ""
+        title = chance.choice([[], [], [["Reviews"]], [["Reviews"], ["By:", "Ada"], []]])
+        grid = [*title, *([] if flaw == "no header" else [titles]), *records]
+        if is_quoted:
+            quoting = chance.choice([csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
+            csv.writer(file := io.StringIO(), delimiter=separator, quoting=quoting).writerows(grid)
+            text = file.getvalue()
+        else:
+            text = "".join(separator.join(row) + "\n" for row in grid)
+        opens_quote = not is_quoted and any(cell[:1] == '"' for row in records for cell in row)
+        names = chance.choice([[], ["text"]]) if "text" in titles and flaw != "no header" else []
+        try:
+            found = rows(text, names=names)
+        except InvalidRequest:
+            hides_row = any("\n" in cell and separator in cell for row in records for cell in row)
+            assert flaw or opens_quote or hides_row, (names, text)
+            outcomes["refused"] += 1
+            continue
+        outcomes["read"] += 1
+        assert len(found) == len(records), text
+        if any(row.problem for row in found):
+            assert flaw or opens_quote, text
+        elif not opens_quote:
+            cells = [list(filter(None, row.fields.values())) for row in found]
+            assert cells == [list(filter(None, record)) for record in records], text
+    assert min(outcomes["read"], outcomes["refused"]) > TABLES / 10
 
 
 def test_the_names_in_the_prompt_settle_a_doubt_too(read):
@@ -117,44 +225,36 @@ def test_the_names_in_the_prompt_settle_a_doubt_too(read):
         {"Did you like it?": "Yes"}
     ]
     assert read("a,b\n1,x\n\n2,prompt\n")[0] == {"a": "1", "b": "x"}
-    assert read("a;b\nx;y\n", "t.txt", names=["b"]) == [{"a": "x", "b": "y"}]
+    assert read("name,\nAda,good\n", names=["name"]) == [{"name": "Ada", "B": "good"}]
+    assert read("Review\n\nid,review\n1,x\n", names=["review"]) == [{"id": "1", "review": "x"}]
+    assert read("kind,body\nprompt,Hi\nreply,Ho\n")[0] == {"kind": "prompt", "body": "Hi"}
+
+
+def test_text_with_no_suffix_is_a_table_if_it_names_its_columns(read):
+    assert read("Shop\n\na;b\nx;y\n", "t.txt", names=["b"]) == [{"a": "x", "b": "y"}]
+    assert read("id\tprompt\n1\tHi\n", "t.txt") == [{"id": "1", "prompt": "Hi"}]
+    assert len(read("Be brief, prompt, kind\nHi, you, there\n", "t.txt")) == 2
+    for text in "name,mood\nAda,good\n", "prompt\nHi\n":
+        with pytest.raises(InvalidRequest, match="may be a header or a row"):
+            read(text, "t.txt")
+        assert [len(read(text, "t.txt", format=kind)) for kind in ("csv", "lines")] == [1, 2]
+
+
+def test_a_sheet_has_no_short_rows_and_no_long_ones(read):
+    with pytest.raises(InvalidRequest, match=r"row 1 .* or in row 2"):
+        read(workbook(Data=[["name"], ["Ada", "good"], ["Bob", "bad"]]), "t.xlsx")
+    grid = [["a", "b"], [1, 2], [3, 4], [5, 6, "late"]]
+    assert read(workbook(Data=grid), "t.xlsx")[2] == {"a": "5", "b": "6", "C": "late"}
 
 
 def test_a_bad_record_spoils_no_other(rows):
-    found = rows('a,b\nx,y\nx,y,z\n"x"y,z\nx,\0\nx,y\n')
-    assert found[0].fields == found[4].fields == {"a": "x", "b": "y"}
-    for row, words in zip(
-        found[1:4], ["3 cells", "row 4 has a stray quote", "binary"], strict=True
-    ):
+    found = rows('a,b\nx,y\nx,y,z\n"x"y,z\nx,\0\nWell, yes,\nx,y\n')
+    assert found[0].fields == found[-1].fields == {"a": "x", "b": "y"}
+    problems = ["3 cells", "row 4 has a stray quote", "binary", "3 cells"]
+    for row, words in zip(found[1:-1], problems, strict=True):
         assert words in row.problem
-
-
-def test_a_workbooks_cells_read_as_they_are_shown(read):
-    day, moment = datetime.datetime(2024, 2, 1), datetime.datetime(2024, 2, 1, 9, 30)
-    cells = [12, 0.1 + 0.2, 4006381333931, True, day, moment, None, "007"]
-    [row] = read(workbook(Data=[[], [None, *"abcdefgh"], [None, *cells]]), "t.xlsx", header_row=2)
-    shown = ["12", "0.3", "4006381333931", "TRUE", "2024-02-01", "2024-02-01 09:30:00", "", "007"]
-    assert list(row.values()) == shown
-
-
-def test_the_sheet_is_chosen_and_named(read, capsys):
-    data = workbook(Notes=[["Read me"]], One=[["a", "b"], [1, 2]], Two=[["c"], [3]])
-    assert read(data, "t.xlsx") == [{"a": "1", "b": "2"}]
-    assert "the sheet One is read; --sheet picks another (Notes, Two)" in capsys.readouterr().err
-    assert read(data, "t.xlsx", names=["c"]) == read(data, "t", sheet="two") == [{"c": "3"}]
-    with pytest.raises(InvalidRequest, match="its sheets are Notes, One, Two"):
-        read(data, "t.xlsx", sheet="Three")
-
-
-def test_a_workbook_that_is_damaged_or_too_large_is_refused(read, monkeypatch):
-    data = workbook(Data=[HEADER, *RECORDS])
-    for damaged in data[:-100], b"a,b\n1,2\n":
-        with pytest.raises(InvalidRequest, match="cannot be read as a workbook"):
-            read(damaged, "t.xlsx")
-    monkeypatch.setattr(workbook_module, "MAX_UNPACKED_BYTES", len(data))
-    with pytest.raises(InvalidRequest, match="unpacks to"):
-        read(data, "t.xlsx")
+    assert found[2].fields == {"a": '"x"y', "b": "z"}
 
 
 def test_one_column_is_not_split_at_marks_in_its_text(read):
-    assert read("Text\na; b\nc; d\n", names=["text"]) == [{"Text": "a; b"}, {"Text": "c; d"}]
+    assert read("Text\na; b\nc,d\n", names=["text"]) == [{"Text": "a; b"}, {"Text": "c,d"}]

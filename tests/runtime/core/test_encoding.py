@@ -1,16 +1,34 @@
 """Text in the encodings that people's programs save."""
 
+import subprocess
+import sys
+
 import pytest
 
+from fireside.cli.inputs.files import as_text
 from fireside.runtime.core.encoding import decode
+from fireside.runtime.core.errors import InvalidRequest
 
 TEXTS = [
+    ("cp1250", "Děkuji"),
+    ("cp1250", "id;opinia\n1;Przesyłka dotarła szybko, dziękuję\n"),
+    ("cp1251", "Привет, это обычный русский текст о погоде в городе."),
     ("cp1252", "Zoë paid 5 € for a “café”"),
     ("cp1252", "El niño comió mañana"),
     ("cp1252", "name;price\nMüller;5\n"),
-    ("cp1251", "Привет, это обычный русский текст о погоде в городе."),
+    ("cp1253", "Ευχαριστώ πολύ για τη βοήθεια"),
+    ("cp1254", "Teşekkür ederim, çok iyi bir ürün"),
+    ("cp1255", "תודה רבה על העזרה"),
+    ("cp1256", "شكرا جزيلا على المساعدة"),
+    ("cp1257", "Ačiū, prekė labai gera ir atėjo greitai"),
     ("cp932", "これは日本語の文章です。今日は天気がとても良いですね。"),
     ("gb18030", "这是一段中文文字，今天的天气非常好，我们一起去公园散步。"),
+    ("big5", "這是一段中文文字，今天的天氣非常好，我們一起去公園散步。"),
+    ("euc-kr", "도와주셔서 정말 감사합니다"),
+    ("mac-roman", "Le colis est arrivé très vite, merci à vous"),
+    ("utf-16-le", "name,city\nRenée,Zürich\n"),
+    ("utf-16-be", "name,city\nRenée,Zürich\n"),
+    ("utf-8", "Renée \ufffd\ufffd\ufffd\ufffd"),
 ]
 
 
@@ -22,10 +40,45 @@ def test_text_is_the_same_however_it_is_saved(page, text):
     assert decode(f"\ufeff{saved}".encode("utf-16-be")) == text
 
 
-def test_a_stray_byte_does_not_garble_utf_8():
-    assert decode("déjà vu ".encode() + b"\xff") == "déjà vu \ufffd"
+@pytest.mark.parametrize(
+    ("data", "encoding", "message"),
+    [
+        ("déjà vu\n".encode() + b"\xff", None, "line 2 of a.txt is not UTF-8 text"),
+        ("Привет".encode()[:-1], None, "is not UTF-8 text"),
+        (b"\xef\xbb\xbfcaf\xe9 cr\xe8me", None, "is not UTF-8 text"),
+        ("a cut file".encode("utf-16")[:-1], None, "is not UTF-16 text"),
+        (b"caf\xe9", "UTF8", "is not UTF-8 text"),
+        (b"\x81", "windows-1252", "is not Windows-1252 text"),
+    ],
+)
+def test_bytes_that_do_not_decode_are_refused(data, encoding, message):
+    with pytest.raises(InvalidRequest, match=message) as caught:
+        as_text(data, "a.txt", encoding)
+    assert "--encoding" in caught.value.hint
+
+
+def test_a_close_call_between_code_pages_shows_both_and_the_flag_settles_it():
+    data = "name,dish\nBob,crème\n".encode("cp1252")
+    with pytest.raises(InvalidRequest, match=r"1252 \('crème'\) or Windows-1250 \('crčme'\)"):
+        as_text(data, "a.txt")
+    assert as_text(data, "a.txt", "windows-1252").endswith("crème\n")
+    assert as_text(data, "a.txt", "Windows-1250").endswith("crčme\n")
+
+
+@pytest.mark.parametrize("name", ["klingon", "base64", "rot13", "undefined"])
+def test_an_encoding_must_be_one_for_text(name):
+    with pytest.raises(InvalidRequest, match="is not a text encoding"):
+        decode(b"", name)
 
 
 def test_binary_data_is_not_text():
     assert decode(b"\x7fELF\0\0") is None
     assert decode(b"\xff\xfe\0\0\0\0\0\0") is None
+
+
+def test_utf_8_does_not_import_the_detector():
+    code = (
+        "import sys; from fireside.runtime.core.encoding import decode;"
+        "decode('é'.encode()); print('chardet' in sys.modules)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"

@@ -1,0 +1,235 @@
+"""The cells of CSV or TSV: its separator, and whether its quotes enclose cells or are text."""
+
+import csv
+import re
+from collections.abc import Collection, Iterable, Iterator
+from itertools import dropwhile
+
+from msgspec import Struct
+
+from fireside.cli.inputs.files import MAX_CHARACTERS
+from fireside.cli.inputs.header import NUMBER, Cells, count_named, named_in
+from fireside.cli.inputs.row import fault_in
+from fireside.cli.inputs.source import Source
+from fireside.runtime.core.errors import InvalidRequest
+
+SEPARATORS = ",;\t|"
+# ASCII's unit separator stands in for that of a table with one column, whose commas are text.
+NO_SEPARATOR = "\x1f"
+# Excel reads the separator from a first line such as `sep=;`.
+SEPARATOR_LINE = re.compile(r'"?sep=(.)"?[,;\t|]*\n')
+# A table that was copied from a chat stands between these.
+FENCE = re.compile(r"```(csv|tsv)?\n?")
+SAMPLE_CHARACTERS = 20_000
+# In one column, a longer cell that is also most of the file is more likely rows that were joined.
+MAX_LINES_OF_LONE_CELL = 10
+
+
+class Layout(Struct, frozen=True):
+    separator: str
+    # Whether a space follows each separator, and so is not part of the cell.
+    is_spaced: bool = False
+    # Whether quotes enclose cells. None is yes, unless that would join lines that are records.
+    quotes: bool | None = None
+
+    def split(self, line: str) -> list[str]:
+        return line.removesuffix("\n").split(self.separator)
+
+
+class Reading(Struct):
+    """The start of a file, as one separator splits it."""
+
+    separator: str
+    # From the header, or if that is not known, from the first row that the separator splits.
+    rows: list[Cells]
+    has_header: bool = False
+    title_rows: int = 0
+
+    @property
+    def unsplit_rows(self) -> int:
+        return sum(len(row.values) == 1 for row in self.rows)
+
+    @property
+    def is_table(self) -> bool:
+        """Whether it has several columns, and not one whose text holds the separator."""
+        if not self.rows or len(self.rows[0].values) == 1:
+            return False
+        may_be_text = not self.has_header and (self.title_rows or self.rows[0].is_spaced)
+        return not may_be_text or 2 * self.unsplit_rows < len(self.rows)
+
+    @property
+    def flaws(self) -> tuple[int, ...]:
+        """What speaks against this separator, the weightiest first."""
+        widths = {len(row.values) for row in self.rows}
+        left_whole = self.title_rows + 2 * self.unsplit_rows
+        stray_quotes = sum(bool(row.problem) for row in self.rows)
+        return left_whole, self.rows[0].is_spaced, self.title_rows, len(widths), stray_quotes
+
+    @property
+    def is_spaced(self) -> bool:
+        """Whether it is written `a, b, c`. Below a title, such lines may as well be sentences."""
+        spaced = [row for row in self.rows if any(cell[:1] == " " for cell in row.values[1:])]
+        is_usual = not self.title_rows and 2 * len(spaced) > len(self.rows)
+        return bool(self.rows) and self.rows[0].is_spaced and (self.has_header or is_usual)
+
+
+def layout_of(
+    source: Source,
+    separators: str,
+    quotes: bool | None,
+    names: Collection[str],
+    header_row: int | None,
+) -> Layout:
+    """How the file is written, given the `separators` that it may have."""
+    sample = _sample(source)
+    if len(separators) > 1 and (told := SEPARATOR_LINE.fullmatch(sample[0])):
+        separators = told[1]
+    readings = [_reading(sample, each, quotes, names, header_row) for each in separators]
+    best = readings[0] if len(readings) == 1 else _best(readings, names, source.name)
+    if best is None:
+        return Layout(NO_SEPARATOR, quotes=quotes)
+    if best.separator == "\t" and quotes is None and _is_unquoted_tsv(source):
+        quotes = False
+    return Layout(best.separator, best.is_spaced, quotes)
+
+
+def _sample(source: Source) -> list[str]:
+    with source.text() as file:
+        lines = file.read(SAMPLE_CHARACTERS).removeprefix("\ufeff").split("\n")
+        if file.read(1) and len(lines) > 2:
+            lines.pop()
+    return [f"{line}\n" for line in lines]
+
+
+def _reading(
+    sample: list[str],
+    separator: str,
+    quotes: bool | None,
+    names: Collection[str],
+    header_row: int | None,
+) -> Reading:
+    layout = Layout(separator, quotes=quotes)
+    rows = []
+    for first, lines, values in _records(sample, layout):
+        # Quotes that do not fit this separator are text.
+        records = [values] if values else map(layout.split, lines)
+        problem = "" if values else "a stray quote"
+        rows += [Cells(line, cells, problem) for line, cells in enumerate(records, first)]
+    rows = [row for row in rows if row.filled]
+    if header := next((row for row in rows if row.line == header_row), named_in(rows, names)):
+        return Reading(separator, rows[rows.index(header) :], has_header=True)
+    table = list(dropwhile(lambda row: len(row.values) == 1, rows))
+    return Reading(separator, table, title_rows=len(rows) - len(table))
+
+
+def _best(readings: list[Reading], names: Collection[str], file: str) -> Reading | None:
+    """The table with the most of the expected names and the fewest flaws. None is one column."""
+    named = [count_named(each.rows[0], names) if each.has_header else 0 for each in readings]
+    tables = [
+        reading
+        for reading, count in zip(readings, named, strict=True)
+        if count == max(named) and reading.is_table
+    ]
+    best = [each for each in tables if each.flaws == min(table.flaws for table in tables)]
+    if len(best) > 1:
+        raise InvalidRequest(
+            f"{file} may have {best[0].separator!r} or {best[1].separator!r} between its cells",
+            "say which with --separator",
+        )
+    return best[0] if best else None
+
+
+def _is_unquoted_tsv(source: Source) -> bool:
+    """Whether every line has the same tabs, and some quote is not as a quoting program writes."""
+    table = dropwhile(lambda line: "\t" not in line, source.lines())
+    if len({line.count("\t") for line in table if line.strip()}) > 1:
+        return False
+    return any(
+        values is None or ('"' in "".join(values) and '""' not in "".join(lines))
+        for _, lines, values in _records(source.lines(), Layout("\t"))
+    )
+
+
+def cells_of(source: Source, layout: Layout) -> Iterator[Cells]:
+    """Each record, which may span lines."""
+    longest, longest_at, total = 0, 0, 0
+    for first, lines, values in _records(source.lines(), layout):
+        total += len(lines)
+        if len(lines) > longest:
+            longest, longest_at = len(lines), first
+        if values is None:
+            yield _broken(first, lines, layout, source.name)
+        elif layout.quotes is None and _are_records(lines, len(values), layout):
+            raise _joins(source.name, first, len(lines))
+        else:
+            yield Cells(first, values, line_count=len(lines))
+    is_most = longest > max(MAX_LINES_OF_LONE_CELL, total - longest)
+    if is_most and layout.separator == NO_SEPARATOR and layout.quotes is None:
+        raise _joins(source.name, longest_at, longest)
+
+
+def _records(
+    text: Iterable[str], layout: Layout
+) -> Iterator[tuple[int, list[str], list[str] | None]]:
+    """Each record's first line's number, its lines, and its cells unless its quotes are wrong."""
+    csv.field_size_limit(MAX_CHARACTERS)
+    lines: list[str] = []
+
+    def noted() -> Iterator[str]:
+        for line in text:
+            lines.append(line)
+            yield line
+
+    reader = csv.reader(
+        noted(),
+        delimiter=layout.separator,
+        skipinitialspace=layout.is_spaced,
+        quoting=csv.QUOTE_NONE if layout.quotes is False else csv.QUOTE_MINIMAL,
+        strict=True,
+    )
+    while True:
+        first, lines = reader.line_num + 1, []
+        try:
+            values = next(reader)
+        except StopIteration:
+            return
+        except csv.Error:
+            values = None
+        if not (FENCE.fullmatch(lines[0]) or (first == 1 and SEPARATOR_LINE.fullmatch(lines[0]))):
+            yield first, lines, values
+
+
+def _broken(first: int, lines: list[str], layout: Layout, file: str) -> Cells:
+    """The failed row for a record that cannot be parsed. One that runs on spoils the file."""
+    fix = 'write "" for a quote inside quotes, or pass --no-quotes if quotes are only text'
+    if len(lines[-1]) > MAX_CHARACTERS:
+        return Cells(first, [], fault_in(lines[-1], f"row {first:,}"))
+    if len(lines) > 1:
+        raise InvalidRequest(f"line {first:,} of {file} opens a quote that is not closed", fix)
+    return Cells(first, layout.split(lines[0]), f"row {first:,} has a stray quote; {fix}")
+
+
+def _are_records(lines: list[str], width: int, layout: Layout) -> bool:
+    """Whether the lines that quotes have joined into one record are each a record, for the most."""
+    if len(lines) == 1 or layout.separator == NO_SEPARATOR:
+        return False
+    first, *others = (layout.split(line) for line in lines if line.strip())
+    numbered = {column for column, cell in enumerate(first) if NUMBER.fullmatch(cell)}
+    may_be_prose = layout.separator != "\t" and not layout.is_spaced
+
+    def is_record(cells: list[str]) -> bool:
+        if any(NUMBER.fullmatch(cells[column]) for column in numbered if column < len(cells)):
+            return len(cells) >= width
+        # The commas of a sentence are followed by a space.
+        in_prose = sum(cell.startswith(" ") for cell in cells[1:]) if may_be_prose else 0
+        return 0 not in numbered and len(cells) - in_prose >= width
+
+    return width > 1 and is_record(first) and 2 * sum(map(is_record, others)) > len(others)
+
+
+def _joins(file: str, first: int, count: int) -> InvalidRequest:
+    return InvalidRequest(
+        f"a quote on line {first:,} of {file} makes one row of lines {first:,} to"
+        f" {first + count - 1:,}, which look like rows of their own",
+        "pass --no-quotes if they are, or --quotes if they are one",
+    )
