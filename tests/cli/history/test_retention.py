@@ -7,12 +7,15 @@ from array import array
 
 import pytest
 
-from fireside.cli.history import chats
+from fireside.cli import client
+from fireside.cli.history import chats, retention
+from fireside.cli.repl import window
 from fireside.runtime.engine.cache import disk
 from tests.conftest import FIRESIDE, fireside
 from tests.support.models import install
 from tests.support.scripted import scripted_model
 from tests.support.servers import serving, wait_for
+from tests.support.session import request
 from tests.support.terminal import Terminal
 
 PRESETS = """threads = 1
@@ -126,6 +129,21 @@ def test_a_chat_that_is_deleted_while_it_is_open_is_not_written_back(everything)
         chat.say("/retry")
     assert holders(SECRET) == set()
     assert chats.summaries() == []
+
+
+def test_a_deletion_just_before_a_request_is_followed_when_the_turn_is_saved():
+    ask("t/plain", "--save", SECRET)
+    chat = chats.last()
+    fireside("history", "delete", chat.id)
+    del chat.messages[-1]
+    list(client.chat(window.request_for(chat, request("t/plain"))))
+    wait_for(disk.files)
+    retention.save(chat)
+    assert holders(SECRET) == set()
+
+
+def test_a_preset_with_an_adapter_keeps_its_limits():
+    assert retention.Retention.of(request("secret+x"), None) == retention.Retention(False, False)
 
 
 def test_a_deleted_chat_leaves_the_input_history_of_an_open_terminal():
