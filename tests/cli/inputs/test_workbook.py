@@ -100,6 +100,12 @@ def test_a_merged_cell_belongs_to_each_record_and_column_that_it_spans(grid, fam
     ]
 
 
+def test_merged_titles_of_groups_of_columns_are_not_the_header(read):
+    cells = [["Person", None, "Score"], ["first", "last", "math", "art"], ["Ada", "King", 1, 2]]
+    record = {"first": "Ada", "last": "King", "math": "1", "art": "2"}
+    assert read(xlsx(cells, ["A1:B1", "C1:D1"])) == [record]
+
+
 def test_no_record_is_lost_or_made_by_merges(read):
     chance = random.Random(3)
     for _ in range(20):
