@@ -41,10 +41,6 @@ def worksheets(data: bytes, name: str) -> list[Worksheet]:
     return xlsx_sheets(archive, name)
 
 
-def workbook_text(data: bytes, name: str) -> str:
-    return read_workbook(data, name).text
-
-
 def read_workbook(data: bytes, name: str) -> Extract:
     """Each visible sheet under its name, as CSV."""
     parts, omissions, has_text = [], [], False
