@@ -14,10 +14,11 @@ from typing import BinaryIO, TextIO
 from fireside.cli.inputs.files import MAX_CHARACTERS, detected, reading
 from fireside.cli.inputs.overlap import register_input
 from fireside.runtime.core.encoding import codec_name
+from fireside.runtime.core.errors import InvalidRequest
 
 SAMPLE_BYTES = 2**16
 # A NUL in the first line, or its end, is UTF-16 or binary. Further down, it spoils only its row.
-WIDE_START = re.compile(rb"\xff\xfe|\xfe\xff|\s*[^\r\n]*[\r\n]?\0")
+WIDE_START = re.compile(rb"\xff\xfe|\xfe\xff|\s*+[^\r\n\0]*+[\r\n]?\0")
 # Stands for bytes that do not decode, so that they spoil their own row alone.
 BAD_BYTES = "\udcff"
 codecs.register_error("fireside.mark", lambda error: (BAD_BYTES, error.end))
@@ -81,6 +82,11 @@ class Source:
             file = io.TextIOWrapper(self.rewound(), encoding, "fireside.mark")
             try:
                 yield file
+            except UnicodeError:
+                raise InvalidRequest(
+                    f"{self.name} has no byte-order mark, which {encoding} needs",
+                    f"pass --encoding {encoding}-le or {encoding}-be",
+                ) from None
             finally:
                 # The wrapper would close the file, which may be read again.
                 if not file.closed:

@@ -12,9 +12,9 @@ LEGACY = [
     *("gb18030", "big5hkscs", "mac-roman", "iso8859-2", "koi8-r", "euc-jp"),
 ]
 WIDE = ["utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"]
-# A few accents say little about a code page. These are shares of the likeliest one's confidence:
-# above the first, Windows-1252 wins as the commonest, and between the two the text is refused.
-WESTERN_TIE, WESTERN_DOUBT = 0.99, 0.8
+# A few accents say little about a code page. Windows-1252, the commonest, wins a tie. If it comes
+# close to the winner's confidence, by ratio or by difference, the text is refused.
+TIE_RATIO, CLOSE_RATIO, CLOSE_DIFFERENCE = 0.99, 0.8, 0.01
 
 
 class EncodingError(InvalidRequest):
@@ -53,10 +53,10 @@ def encoding_of(data: bytes, name: str) -> str | None:
     confidence = {guess["encoding"]: guess["confidence"] for guess in guesses}
     if not (best := guesses[0]["encoding"]) or WESTERN not in confidence:
         return best
-    western = confidence[WESTERN]
-    if western >= WESTERN_TIE * confidence[best] or not (line := _differing_line(data, best)):
+    western, top = confidence[WESTERN], confidence[best]
+    if western >= TIE_RATIO * top or not (line := _differing_line(data, best)):
         return WESTERN
-    if western > WESTERN_DOUBT * confidence[best]:
+    if western > min(CLOSE_RATIO * top, top - CLOSE_DIFFERENCE):
         readings = (f"{usual_name(each)} ({_accented(line, each)!r})" for each in (WESTERN, best))
         raise EncodingError(f"{name} may be {' or '.join(readings)}", "save it as UTF-8")
     return best
@@ -85,7 +85,7 @@ def _accented(line: bytes, encoding: str) -> str:
 def codec_name(encoding: str) -> str:
     """Python's name for a text encoding that the user has named."""
     try:
-        "a".encode(encoding)
+        "a".encode(encoding, "replace")
     except (LookupError, ValueError):
         raise InvalidRequest(
             f"{encoding!r} is not a text encoding",

@@ -46,6 +46,13 @@ def test_the_named_encoding_wins_and_bytes_outside_it_spoil_their_row(tmp_path):
     assert good.fields == {"prompt": "déjà vu"} and "--encoding" in bad.problem
 
 
+def test_utf_16_with_no_byte_order_mark_must_be_named_with_its_order(tmp_path):
+    data = "Hi".encode("utf-16-le")
+    with pytest.raises(InvalidRequest, match="no byte-order mark"):
+        read(tmp_path, data, encoding="utf-16")
+    assert read(tmp_path, data, encoding="utf-16-le") == [Row(1, {"prompt": "Hi"})]
+
+
 def test_json_comes_back_as_it_was_written(tmp_path):
     line = '{"n":19.90,"N":[1e999,0.12345678901234567890,123456789012345678901234567890],"x":1.5}'
     (tmp_path / "a").write_text(line)

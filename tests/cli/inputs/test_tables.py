@@ -66,7 +66,7 @@ def test_a_table_is_the_same_however_it_is_saved(read):
         ('a, b\nx, "y, z"\n', {"a": "x", "b": "y, z"}),
         (",a,b\n0,x,y\n1,z,w\n", {"A_2": "0", "a": "x", "b": "y"}),
         (",text\n0,x\n1,z\n", {"A": "0", "text": "x"}),
-        ("a,A,b\nx,y,z\n", {"a": "x", "A": "y", "b": "z"}),
+        ("a,A,id\nx,y,z\n", {"a": "x", "A": "y", "id": "z"}),
         ("a,b,c\nx\nx,y,z\n", {"a": "x", "b": "", "c": ""}),
         ("land,2023,2024\nx,1,2\n", {"land": "x", "2023": "1", "2024": "2"}),
         ("Who,,Score,\nid,name,a,b\n1,x,2,3\n", {"id": "1", "name": "x", "a": "2", "b": "3"}),
@@ -81,6 +81,8 @@ def test_a_table_is_the_same_however_it_is_saved(read):
         ),
         ("Reviews\nname,mood\nAda,good\n", {"name": "Ada", "mood": "good"}),
         ("Report\nMade by:,Ada\n\nname,age\nBob,3\n", {"name": "Bob", "age": "3"}),
+        ("Reviews, 2024\nname,mood\nAda,good\n", {"name": "Ada", "mood": "good"}),
+        ("First name,Home town\nAda,London\n", {"First name": "Ada", "Home town": "London"}),
         ("# by Ada, today\na,b,c\nx,y,z\n", {"a": "x", "b": "y", "c": "z"}),
         ("Prices, 2024\n\nname;price\nTea;1,5\nCake;2,5\n", {"name": "Tea", "price": "1,5"}),
         ("name;price, EUR\nTea;1,5\n", {"name": "Tea", "price, EUR": "1,5"}),
@@ -111,7 +113,18 @@ def test_the_first_record_of_an_odd_table(read, text, first):
     [
         ("1,x\n2,y\n", "no header", {"header_row": 0}, ["1", "x"]),
         ("Ada,Great product and fast delivery.\nBob,Bad\n", "no header", {"header_row": 0}, None),
-        ("Ada,good\nBob,bad\nCy,good\n", "no header", {"header_row": 0}, ["Ada", "good"]),
+        ("Ada,Good\nBob,Bad\nCy,Good\n", "no header", {"header_row": 0}, None),
+        ("Ada,Loved it\nBob,Bad\n", "no header", {"header_row": 0}, None),
+        ("Ada,good\nBob,bad\n", "no header", {"header_row": 0}, None),
+        ("Good,Great.\nBad,Awful.\n", "no header", {"header_row": 0}, None),
+        (
+            "a,b,c\n1,2,3\n\nw,x,y,z\n" + "1,2,3,4\n" * 2,
+            "row 1 .* row 4",
+            {"header_row": 4},
+            [*"1234"],
+        ),
+        ("Ada,unknown,Fine product.\nBob,3,Bad\n", "no header", {"header_row": 0}, None),
+        ("Q:,A\n\nName,Ada\nSize,Big\n", "row 1 .* row 3", {"header_row": 1}, ["Name", "Ada"]),
         ("Ada,a@b.org\nBob,b@b.org\n", "no header", {"header_row": 0}, None),
         ("Tea,2024-02-01\nJam,2024-03-01\n", "no header", {"header_row": 0}, None),
         ("Tea,2023\nJam,2024\n", "no header", {"header_row": 0}, None),
@@ -140,7 +153,7 @@ def test_the_first_record_of_an_odd_table(read, text, first):
             {"header_row": 1},
             ["Good, fast"],
         ),
-        ("a,b;c\nx,y;z\n", "',' or ';'", {"separator": ";"}, ["x,y", "z"]),
+        ("a|b;c\nx|y;z\n", "';' or '[|]'", {"separator": ";"}, ["x|y", "z"]),
         ('a,b\nx,"y\nz,w\n', "line 2 .* opens a quote", {"quotes": False}, ["x", '"y']),
         ('a,b\nx,"y\nz,w"\n', "lines 2 to 3", {"quotes": True}, ["x", "y\nz,w"]),
         ("a,b\n", "a header and no rows", {"header_row": 0}, ["a", "b"]),
@@ -228,6 +241,11 @@ def test_the_names_in_the_prompt_settle_a_doubt_too(read):
     assert read("name,\nAda,good\n", names=["name"]) == [{"name": "Ada", "B": "good"}]
     assert read("Review\n\nid,review\n1,x\n", names=["review"]) == [{"id": "1", "review": "x"}]
     assert read("kind,body\nprompt,Hi\nreply,Ho\n")[0] == {"kind": "prompt", "body": "Hi"}
+
+
+def test_a_name_in_both_rows_of_a_header_settles_nothing(read):
+    with pytest.raises(InvalidRequest, match=r"row 1 .* or in row 2"):
+        read("Name,Score,\nName,Math,Art\nAda,1,2\n", names=["Name"])
 
 
 def test_text_with_no_suffix_is_a_table_if_it_names_its_columns(read):

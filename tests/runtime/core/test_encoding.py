@@ -61,11 +61,13 @@ def test_a_close_call_between_code_pages_shows_both_and_the_flag_settles_it():
     data = "name,dish\nBob,crème\n".encode("cp1252")
     with pytest.raises(InvalidRequest, match=r"1252 \('crème'\) or Windows-1250 \('crčme'\)"):
         as_text(data, "a.txt")
+    with pytest.raises(InvalidRequest, match="Zoë"):
+        as_text("Zoë paid 5 €".encode("cp1252"), "a.txt")
     assert as_text(data, "a.txt", "windows-1252").endswith("crème\n")
     assert as_text(data, "a.txt", "Windows-1250").endswith("crčme\n")
 
 
-@pytest.mark.parametrize("name", ["klingon", "base64", "rot13", "undefined"])
+@pytest.mark.parametrize("name", ["klingon", "base64", "rot13", "undefined", "idna"])
 def test_an_encoding_must_be_one_for_text(name):
     with pytest.raises(InvalidRequest, match="is not a text encoding"):
         decode(b"", name)
