@@ -70,7 +70,7 @@ def sequence_for(model: LoadedModel, job: Job) -> tuple[Sequence, Accepted]:
             f"{model.name} is an embedding model, and cannot write text",
             "use it with `fireside embed` or /v1/embeddings",
         )
-    model.vocabulary.check([*job.tokens, *job.logit_bias])
+    model.vocabulary.check([*job.tokens, *job.logit_bias, *job.ends])
     tokens, truncated = _infill(model, job, job.infill) if job.infill else (job.tokens, False)
     healing = None
     # A grammar binds the reply from its first byte, which healing would take from the prompt.

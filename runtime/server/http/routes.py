@@ -15,7 +15,7 @@ ELSEWHERE = {
     "/api/delete": "run `fireside rm MODEL`",
     "/api/create": "run `fireside add NAME FILE`, or write a preset in config.toml",
     "/api/copy": "run `fireside add NAME FILE`, or write a preset in config.toml",
-    "/responses/": "a response can only be made, or fetched or deleted by its id",
+    "/responses/": "a response can only be made, counted, or fetched or deleted by its id",
     "/audio/": "fireside neither transcribes nor speaks",
     "/images/": "fireside makes no images",
 }

@@ -12,6 +12,7 @@ from fireside.runtime.server.http.response_store import ResponseStore
 from fireside.runtime.server.http.stream import encode
 from fireside.runtime.server.protocols.common import json_text
 from fireside.runtime.server.protocols.openai.errors import NotStored
+from fireside.runtime.server.protocols.openai.items import PLAIN_THOUGHT
 from fireside.runtime.server.protocols.openai.tools import (
     SEARCH,
     RequestTools,
@@ -59,7 +60,9 @@ class ReasoningItem(Struct, tag="reasoning"):
     encrypted_content: str | None = None
 
     def thought(self) -> str:
-        """A summary of ours repeats the content, so it counts only where that is missing."""
+        """Each of the three fields may hold it whole, and clients send back any of them."""
+        if self.encrypted_content and self.encrypted_content.startswith(PLAIN_THOUGHT):
+            return self.encrypted_content.removeprefix(PLAIN_THOUGHT)
         content, summary = (
             "\n".join(part.text for part in parts or []) for parts in (self.content, self.summary)
         )
@@ -126,7 +129,7 @@ class Items(Struct):
 
 
 def all_items(
-    given: str | list[Json], previous_id: str, store: ResponseStore, caller: Caller
+    given: str | list[Json], previous_id: str | None, store: ResponseStore, caller: Caller
 ) -> list[bytes]:
     """The JSON of each item of the conversation, with all that the request refers to filled in."""
     items = store.conversation(caller, previous_id) if previous_id else []

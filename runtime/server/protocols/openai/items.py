@@ -37,6 +37,9 @@ STREAMED = {
     "function_call": "function_call_arguments",
     "custom_tool_call": "custom_tool_call_input",
 }
+# Starts the `encrypted_content` of a thought. There is nothing to hide from the client, but some
+# send a thought back only if it has that field.
+PLAIN_THOUGHT = "fireside:"
 
 
 class ItemsEncoder(Encoder):
@@ -44,13 +47,16 @@ class ItemsEncoder(Encoder):
         self,
         echoed: Json,
         origins: dict[str, Origin],
-        summarize: bool,
         keep: Callable[[Json], None],
+        *,
+        with_summary: bool,
+        with_encrypted: bool,
     ) -> None:
         """`keep` gets the response as it ends, before the client can learn of that and go on."""
         self._origins = origins
-        self._summarize = summarize
         self._keep = keep
+        self._with_summary = with_summary
+        self._with_encrypted = with_encrypted
         self._output: list[Json] = []
         self._response = echoed | {
             "id": new_id("resp_"),
@@ -129,7 +135,7 @@ class ItemsEncoder(Encoder):
 
     def _open_thought(self) -> bytes:
         fields: Json = {"summary": [], "content": []}
-        if not self._summarize:
+        if not self._with_summary:
             return self._open("reasoning", "rs_", fields, {"type": "reasoning_text", "text": ""})
         sent = self._open("reasoning", "rs_", fields)
         self._kind, self._place["summary_index"] = "summary", 0
@@ -168,6 +174,8 @@ class ItemsEncoder(Encoder):
             return b""
         item, text = self._output[-1], "".join(self._pieces)
         item["status"], done = status, f"{STREAMED.get(self._kind)}.done"
+        if item["type"] == "reasoning" and self._with_encrypted:
+            item["encrypted_content"] = PLAIN_THOUGHT + text
         if self._kind == "tool_search_call":
             item["arguments"], sent = arguments_object(text), b""
         elif self._kind == "custom_tool_call":

@@ -1,30 +1,30 @@
 """OpenAI's Responses API: its routes, and decoding a request."""
 
 import asyncio
-from functools import partial
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from aiohttp import web
 from msgspec import Struct
 
-from fireside.runtime.core.callers import Caller
 from fireside.runtime.core.errors import ContextOverflow
-from fireside.runtime.core.requests import Alternatives, Bias, ChatRequest, Target, Token
+from fireside.runtime.core.requests import Alternatives, ChatRequest, Target
+from fireside.runtime.models.generate import prepare
 from fireside.runtime.server.http.answer import answer
 from fireside.runtime.server.http.body import LARGE_BYTES, Json, convert, decoded, refuse
+from fireside.runtime.server.http.documents import read_documents
 from fireside.runtime.server.http.guards import CALLER
 from fireside.runtime.server.http.lanes import aside_if
-from fireside.runtime.server.http.response_store import ResponseStore
 from fireside.runtime.server.http.service import SERVICE
 from fireside.runtime.server.http.stream import STREAM, Stream, encode, json_response
-from fireside.runtime.server.protocols.common import Name, Stop, Stops, sampling_of, token_limit
+from fireside.runtime.server.protocols.common import Name, Stop, Stops, token_limit, warnings_field
+from fireside.runtime.server.protocols.fields import with_options
 from fireside.runtime.server.protocols.openai.choices import ResponseFormat
 from fireside.runtime.server.protocols.openai.errors import NotStored
 from fireside.runtime.server.protocols.openai.inputs import all_items, messages_of
 from fireside.runtime.server.protocols.openai.items import ItemsEncoder
-from fireside.runtime.server.protocols.openai.tools import RequestTools
+from fireside.runtime.server.protocols.openai.tools import Origin, RequestTools
 from fireside.runtime.server.protocols.openai.truncation import shortened
-from fireside.runtime.server.protocols.thinking import with_thinking
+from fireside.runtime.server.protocols.thinking import THINKING_FIELDS, with_thinking
 from fireside.templates.conversation import Conversation, Message, ToolChoice
 
 routes = web.RouteTableDef()
@@ -33,15 +33,10 @@ UNSUPPORTED = {
     "conversation": None,
     "prompt": None,
     "background": False,
-    "moderation": None,
     "max_tool_calls": None,
-    "context_management": [],
-    # Those of chat completions, which a program that was moved from there may still send.
+    "context_management": None,
+    # A program that was moved from chat completions may still send these.
     "messages": None,
-    "response_format": None,
-    "json_schema": None,
-    "grammar": "",
-    "n": 1,
 }
 
 # Preferences that a local model has no setting for, each with its default. Clients send them
@@ -90,11 +85,10 @@ class ResponsesBody(Struct, kw_only=True):
     truncation: Literal["auto", "disabled"] = "disabled"
     stream: bool = False
     max_output_tokens: int | None = None
-    # From chat completions, as are `stop` and `logit_bias`.
+    # From chat completions, as is `stop`.
     max_completion_tokens: int | None = None
     max_tokens: int | None = None
     stop: Stop | Stops = []
-    logit_bias: dict[Token, Bias] = {}
     tools: list[Json] = []
     tool_choice: ToolChoice | Json = "auto"
     parallel_tool_calls: bool = True
@@ -110,15 +104,17 @@ class ResponsesBody(Struct, kw_only=True):
         return min(filter(None, limits), default=None)
 
 
+class DecodedRequest(NamedTuple):
+    body: ResponsesBody
+    chat: ChatRequest
+    # The JSON of each item of the conversation.
+    items: list[bytes]
+    origins: dict[str, Origin]
+
+
 @routes.post("/v1/responses")
 async def responses(request: web.Request) -> web.StreamResponse:
-    service, caller = request.app[SERVICE], request[CALLER]
-    fields, body, items = await decoded(
-        request, partial(_read, service.responses, caller), UNSUPPORTED
-    )
-    # A short request may go on from a long conversation.
-    large = sum(map(len, items)) + request.content.total_bytes > LARGE_BYTES
-    chat, request_tools = await aside_if(large, lambda: _decode(fields, body, items))
+    service, (body, chat, items, origins) = request.app[SERVICE], await _read(request)
     echoed = {name: getattr(body, name) for name in ECHOED}
     echoed |= {"temperature": chat.sampling.temperature, "top_p": chat.sampling.top_p}
     echoed["model"] = body.model or service.directory.default_name
@@ -126,15 +122,30 @@ async def responses(request: web.Request) -> web.StreamResponse:
     def keep(response: Json) -> None:
         if body.store:
             outputs = {item["id"]: encode(item) for item in response["output"]}
-            service.responses.add(caller, response["id"], encode(response), items, outputs)
+            service.responses.add(request[CALLER], response["id"], encode(response), items, outputs)
 
-    summarize = convert(body.reasoning, ReasoningOptions).wants_summary
-    encoder = ItemsEncoder(echoed, request_tools.origins, summarize, keep)
+    encoder = ItemsEncoder(
+        echoed,
+        origins,
+        keep,
+        with_summary=convert(body.reasoning, ReasoningOptions).wants_summary,
+        with_encrypted="reasoning.encrypted_content" in body.include,
+    )
     try:
         return await _answer(request, body, chat, encoder)
     except (asyncio.CancelledError, ConnectionError):
         encoder.cancel()
         raise
+
+
+@routes.post("/v1/responses/input_tokens")
+async def input_tokens(request: web.Request) -> web.Response:
+    service, chat = request.app[SERVICE], (await _read(request)).chat
+    await read_documents(chat, request[CALLER])
+    resolved = await service.directory.for_client(chat.target.name)
+    prepared = await prepare(service.registry, resolved, chat)
+    count = {"object": "response.input_tokens", "input_tokens": len(prepared.tokens)}
+    return json_response(count | warnings_field(prepared.warnings))
 
 
 @routes.get(r"/v1/responses/{id:resp_\w+}")
@@ -174,16 +185,20 @@ async def _answer(
             raise
 
 
-def _read(
-    store: ResponseStore, caller: Caller, fields: Json
-) -> tuple[Json, ResponsesBody, list[bytes]]:
-    body = convert(fields, ResponsesBody)
-    return fields, body, all_items(body.input, body.previous_response_id or "", store, caller)
+async def _read(request: web.Request) -> DecodedRequest:
+    store, caller = request.app[SERVICE].responses, request[CALLER]
+
+    def recall(fields: Json) -> tuple[Json, ResponsesBody, list[bytes]]:
+        body = convert(fields, ResponsesBody)
+        return fields, body, all_items(body.input, body.previous_response_id, store, caller)
+
+    fields, body, items = await decoded(request, recall, UNSUPPORTED)
+    # A short request may go on from a long conversation.
+    large = request.content.total_bytes + sum(map(len, items)) > LARGE_BYTES
+    return await aside_if(large, lambda: _decode(fields, body, items))
 
 
-def _decode(
-    fields: Json, body: ResponsesBody, items: list[bytes]
-) -> tuple[ChatRequest, RequestTools]:
+def _decode(fields: Json, body: ResponsesBody, items: list[bytes]) -> DecodedRequest:
     request_tools, warnings = RequestTools(), _ignored_preferences(fields)
     body.tools = [tool for tool in body.tools if request_tools.add([tool])]
     messages = [Message("system", [body.instructions])] if body.instructions else []
@@ -196,15 +211,14 @@ def _decode(
     chat = ChatRequest(
         Target(body.model),
         conversation,
-        sampling_of(fields),
         max_tokens=body.reply_limit(),
         stop=[stop for stop in stops if stop],
         grammar=body.text.format.grammar() if body.text and body.text.format else None,
-        logit_bias=body.logit_bias,
         logprobs=body.top_logprobs if logprobs else None,
         warnings=warnings + request_tools.warnings,
     )
-    return with_thinking(chat, fields), request_tools
+    chat = with_options(chat, fields, [*body.__struct_fields__, *THINKING_FIELDS, *UNSUPPORTED])
+    return DecodedRequest(body, with_thinking(chat, fields), items, request_tools.origins)
 
 
 def _ignored_preferences(fields: Json) -> list[str]:

@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from fireside.runtime.core.errors import InvalidRequest
 from fireside.runtime.server.http.body import Json, convert
-from fireside.runtime.server.protocols.common import Function, Name, is_supported, json_text
+from fireside.runtime.server.protocols.common import Function, Name, json_text, skipped_tool
 from fireside.templates.conversation import Tool, ToolChoice
 
 CallKind = Literal["function_call", "custom_tool_call", "tool_search_call"]
@@ -96,6 +96,8 @@ class RequestTools:
                     )
                 self.tools[tool.name] = tool
                 names.append(tool.name)
+            else:
+                self.warnings.append(skipped_tool(entry))
         return names
 
     def choose(self, choice: ToolChoice | Json) -> tuple[list[Tool], ToolChoice, str | None]:
@@ -130,7 +132,7 @@ def unwrapped(entry: Json) -> Json:
 def _allowed_name(entry: Json) -> str | None:
     if entry.get("type") == SEARCH:
         return SEARCH
-    if entry.get("type") in ("custom", "namespace") or is_supported(entry, "function"):
+    if (entry.get("type") or "function") in ("function", "custom", "namespace"):
         named = convert(unwrapped(entry), NamedTool)
         return flat_name(named.name, named.namespace)
     return None
@@ -141,7 +143,7 @@ def _function(entry: Json) -> tuple[CallKind, Tool] | None:
         return "custom_tool_call", convert(entry, Custom).tool()
     if entry.get("type") == SEARCH and entry.get("execution") == "client":
         return "tool_search_call", convert(entry | {"name": SEARCH}, Function).tool()
-    if is_supported(entry, "function"):
+    if (entry.get("type") or "function") == "function":
         return "function_call", convert(entry, Function).tool()
     return None
 

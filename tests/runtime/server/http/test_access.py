@@ -113,7 +113,7 @@ def test_the_routes_stay_as_released(home):
         """/v1/chat/completions /v1/completions /v1/responses /v1/embeddings
         /v1/messages /v1/messages/count_tokens /api/chat /api/generate /api/embed /api/show
         /api/embeddings /v1/rerank /v1/reranking /v2/rerank /infill
-        /tokenize /detokenize /apply-template""",
+        /v1/responses/input_tokens /tokenize /detokenize /apply-template""",
         "/v1/responses/{id}",
     )
     assert routes(socket_app(service)) == listed(

@@ -15,6 +15,7 @@ from tests.runtime.server.conftest import (
     TOTAL,
     store,
 )
+from tests.support.servers import payloads
 
 TOOLS = [{"type": "function", **function} for function in FUNCTIONS]
 # The kinds of tool that Codex sends.
@@ -58,7 +59,7 @@ def test_events_come_in_the_documented_order(openai_client):
     assert kinds == ["created", "in_progress", *items, "completed"]
 
 
-def test_a_streamed_tool_loop_skips_hosted_tools(openai_client, server):
+def test_a_streamed_tool_loop_skips_hosted_tools(openai_client):
     request = {"model": CALLER, "instructions": "Help", "tools": [*TOOLS, {"type": "web_search"}]}
     history = [{"role": "user", "content": [{"type": "input_text", "text": "Hi"}]}]
     with openai_client.responses.stream(input=history, **request) as stream:
@@ -66,7 +67,6 @@ def test_a_streamed_tool_loop_skips_hosted_tools(openai_client, server):
     message, *calls = response.output
     assert message.content[0].text == "Checking."
     assert [(call.name, json.loads(call.arguments)) for call in calls] == EXPECTED_CALLS
-    assert "skipped a tool of type 'web_search'" in server.log
 
     history += [item.model_dump(warnings=False) for item in response.output]
     history += [
@@ -144,6 +144,53 @@ def test_logprobs(openai_client):
     assert [t.token for t in response.output[0].content[0].logprobs] == ["One", " two", " three"]
 
 
-def test_stored_state_is_refused(openai_client):
-    with pytest.raises(openai.BadRequestError, match="previous_response_id"):
-        openai_client.responses.create(model=PLAIN, input="Hi", previous_response_id="resp_1")
+def test_a_summary_holds_the_thought_and_is_streamed_once(openai_client):
+    request = {"model": THINKER, "input": "Hi", "reasoning": {"summary": "auto"}}
+    with openai_client.responses.stream(**request) as stream:
+        events = list(stream)
+    kinds = [kind for kind, _ in itertools.groupby(e.type for e in events if "reasoning" in e.type)]
+    steps = ["part.added", "text.delta", "text.done", "part.done"]
+    assert kinds == [f"response.reasoning_summary_{step}" for step in steps]
+    assert "".join(event.delta for event in events if event.type == kinds[1]) == "add up"
+    for response in (events[-1].response, openai_client.responses.create(**request)):
+        thought = response.output[0]
+        assert [part.text for part in thought.summary + thought.content] == ["add up", "add up"]
+
+
+def test_what_a_response_was_made_without_is_told_in_it(server):
+    sealed = {"type": "reasoning", "summary": [], "encrypted_content": "gAAAAAB"}
+    request = {"model": PLAIN, "input": [*HI, sealed, *HI], "text": {"verbosity": "low"}}
+    request["tools"] = [PATCH, {"type": "web_search"}]
+    whole = server.post("/v1/responses", **request).json()
+    streamed = payloads(server.post("/v1/responses", **request, stream=True))[-1]["response"]
+    assert whole["warnings"] == streamed["warnings"]
+    for left_out in ["text.verbosity", "encrypted", "grammar of the tool 'patch'", "web_search"]:
+        assert sum(left_out in warning for warning in whole["warnings"]) == 1, left_out
+    plain = server.post("/v1/responses", model=PLAIN, input="Hi", text={"verbosity": "medium"})
+    assert "warnings" not in plain.json()
+
+
+@pytest.mark.parametrize(
+    "field",
+    [
+        {"conversation": "conv_1"},
+        {"prompt": {"id": "pmpt_1"}},
+        {"background": True},
+        {"max_tool_calls": 1},
+        {"context_management": [{"type": "compaction"}]},
+        {"response_format": {"type": "json_object"}},
+        {"n": 2},
+        {"truncation": "middle"},
+        {"mirostat": 2},
+    ],
+    ids=lambda field: next(iter(field)),
+)
+def test_a_field_that_would_change_the_answer_is_refused_by_name(server, field):
+    refusal = server.post("/v1/responses", model=PLAIN, input="Hi", **field)
+    assert (refusal.status_code, next(iter(field)) in refusal.text) == (400, True)
+
+
+@pytest.mark.parametrize("field", [{"max_tokens": 2}, {"stop": " three"}], ids=str)
+def test_limits_are_obeyed_as_chat_completions_spell_them(openai_client, field):
+    response = openai_client.responses.create(model=PLAIN, input="Hi", extra_body=field)
+    assert response.output_text == "One two"

@@ -49,6 +49,24 @@ def test_every_way_of_sending_a_turn_back_gives_the_same_prompt(create):
     assert third.usage.input_tokens == size(thought, answer, MORE, thought, answer)
 
 
+def test_a_thought_comes_back_as_encrypted_content_with_nothing_stored(create):
+    first = create(input="Hi", store=False, include=["reasoning.encrypted_content"])
+    thought, answer = (item.to_dict() for item in first.output)
+    # As the Vercel AI SDK sends it, which drops a thought that lacks this field.
+    sent = {"type": "reasoning", "encrypted_content": thought["encrypted_content"], "summary": []}
+    second = create(input=[*HI, sent, answer, MORE])
+    whole = create(input=[*HI, thought | {"encrypted_content": None}, answer, MORE])
+    assert second.usage.input_tokens == whole.usage.input_tokens
+    assert "warnings" not in second.model_extra
+
+
+def test_input_tokens_are_counted_through_a_chain(openai_client):
+    first = openai_client.responses.create(model=PLAIN, input="Hi")
+    request = {"model": PLAIN, "input": "More", "previous_response_id": first.id}
+    counted = openai_client.responses.input_tokens.count(**request).input_tokens
+    assert counted == openai_client.responses.create(**request).usage.input_tokens
+
+
 def test_a_streamed_tool_loop_goes_on_from_the_previous_response(openai_client):
     request = {"model": CALLER, "tools": TOOLS}
     *_, last = openai_client.responses.create(input="Hi", stream=True, **request)
