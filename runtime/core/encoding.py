@@ -42,6 +42,9 @@ def encoding_of(data: bytes, name: str) -> str | None:
         return "utf-8"
     import chardet
 
+    if not is_wide:
+        # Lines of ASCII score alike in every code page, and would drown the others.
+        data = b"".join(line for line in data.splitlines(True) if not line.isascii())
     guesses = chardet.detect_all(
         data,
         ignore_threshold=True,
@@ -56,7 +59,7 @@ def encoding_of(data: bytes, name: str) -> str | None:
     western, top = confidence[WESTERN], confidence[best]
     if western >= TIE_RATIO * top or not (line := _differing_line(data, best)):
         return WESTERN
-    if western > min(CLOSE_RATIO * top, top - CLOSE_DIFFERENCE):
+    if western > CLOSE_RATIO * top or western > max(top / 2, top - CLOSE_DIFFERENCE):
         readings = (f"{usual_name(each)} ({_accented(line, each)!r})" for each in (WESTERN, best))
         raise EncodingError(f"{name} may be {' or '.join(readings)}", "save it as UTF-8")
     return best

@@ -12,6 +12,7 @@ from fireside.runtime.core.errors import InvalidRequest
 TEXTS = [
     ("cp1250", "Děkuji"),
     ("cp1250", "id;opinia\n1;Przesyłka dotarła szybko, dziękuję\n"),
+    ("cp1250", "id,text\n" + "1,Thanks a lot\n" * 50 + "2,Děkuji\n"),
     ("cp1251", "Привет, это обычный русский текст о погоде в городе."),
     ("cp1252", "Zoë paid 5 € for a “café”"),
     ("cp1252", "El niño comió mañana"),
@@ -58,13 +59,11 @@ def test_bytes_that_do_not_decode_are_refused(data, encoding, message):
 
 
 def test_a_close_call_between_code_pages_shows_both_and_the_flag_settles_it():
-    data = "name,dish\nBob,crème\n".encode("cp1252")
-    with pytest.raises(InvalidRequest, match=r"1252 \('crème'\) or Windows-1250 \('crčme'\)"):
+    data = "name\nNoël\n".encode("cp1252")
+    with pytest.raises(InvalidRequest, match=r"1252 \('Noël'\) or Windows-1257 \('Noėl'\)"):
         as_text(data, "a.txt")
-    with pytest.raises(InvalidRequest, match="Zoë"):
-        as_text("Zoë paid 5 €".encode("cp1252"), "a.txt")
-    assert as_text(data, "a.txt", "windows-1252").endswith("crème\n")
-    assert as_text(data, "a.txt", "Windows-1250").endswith("crčme\n")
+    assert as_text(data, "a.txt", "windows-1252") == "name\nNoël\n"
+    assert as_text(data, "a.txt", "Windows-1257") == "name\nNoėl\n"
 
 
 @pytest.mark.parametrize("name", ["klingon", "base64", "rot13", "undefined", "idna"])
