@@ -35,6 +35,8 @@ class Sampling(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=Tr
     # -1 is the whole context, and 0 turns DRY off.
     dry_penalty_last_n: Annotated[int, Meta(ge=-1, le=2**31 - 1)] | None = None
     dry_sequence_breakers: Annotated[tuple[Breaker, ...], Meta(max_length=64)] | None = None
+    # How many of the latest tokens `repeat_penalty` sees. -1 is the whole context, and 0 is none.
+    repeat_last_n: Annotated[int, Meta(ge=-1, le=2**31 - 1)] | None = None
 
 
 # As in llama-server.
@@ -64,6 +66,8 @@ class LoadOptions(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields
     lora: dict[str, str] | None = None
     draft: str | None = None
     workers: tuple[str, ...] | None = None
+    # A secret. None is the home's own key.
+    worker_key: str | None = None
 
 
 class Serving(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -78,6 +82,7 @@ class Serving(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=Tru
     catch_all: bool | None = None
     # The idle seconds after which a model is unloaded. As in Ollama, a negative number is never.
     keep_alive: float | None = None
+    no_api_key: bool | None = None
 
 
 Layer = TypeVar("Layer", bound=Struct)

@@ -1,0 +1,87 @@
+"""The keys that a home makes for itself, each on first use, and keeps in a private file."""
+
+import os
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+from fireside.runtime.core.errors import FiresideError, InvalidRequest
+from fireside.runtime.core.paths import data_dir
+
+Purpose = Literal["api", "worker", "callers"]
+API_VARIABLE, WORKER_VARIABLE = "FIRESIDE_API_KEY", "FIRESIDE_WORKER_KEY"
+# Whoever sees a worker's handshake can try guesses at the key offline.
+MIN_WORKER_KEY_CHARS = 16
+
+
+class KeyFile(msgspec.Struct, frozen=True):
+    version: Literal[1]
+    keys: dict[str, str]
+
+
+def path() -> Path:
+    return data_dir() / "keys.json"
+
+
+def kept(purpose: Purpose) -> str:
+    """The home's own key, which is made if there is none yet."""
+    if key := _read().get(purpose):
+        return key
+    import secrets
+    import tempfile
+
+    from filelock import FileLock
+
+    data_dir().mkdir(parents=True, exist_ok=True)
+    # A worker and its caller may start together, and must end up with the same key.
+    with FileLock(path().with_suffix(".lock"), mode=0o600):
+        keys = _read()
+        keys[purpose] = keys.get(purpose) or f"fireside-{secrets.token_hex(24)}"
+        # A temporary file is private from its creation.
+        with tempfile.NamedTemporaryFile(dir=data_dir(), prefix="keys.", delete=False) as file:
+            file.write(msgspec.json.format(msgspec.json.encode(KeyFile(1, keys))) + b"\n")
+            file.flush()
+            os.fsync(file.fileno())
+        Path(file.name).replace(path())
+    return keys[purpose]
+
+
+def from_environment(variable: str) -> str | None:
+    """An empty variable is refused, since it is usually `$KEY` with no KEY set."""
+    key = os.environ.get(variable)
+    if key is not None and not (key.strip() and key.strip().isprintable()):
+        raise InvalidRequest(f"{variable} is empty or is not plain text", "give a key, or unset it")
+    return key
+
+
+def for_workers(given: str | None) -> str:
+    """The key that a worker and its callers share: the user's, or else the home's own."""
+    if given is None:
+        return kept("worker")
+    if len(given.strip()) < MIN_WORKER_KEY_CHARS:
+        raise InvalidRequest(
+            f"the workers' key has fewer than {MIN_WORKER_KEY_CHARS} characters",
+            f"set {WORKER_VARIABLE}, or `worker_key` in config.toml, to a longer one; "
+            "without either, `fireside worker --print-key` makes one",
+        )
+    return given.strip()
+
+
+def _read() -> dict[str, str]:
+    try:
+        mode, content = path().stat().st_mode, path().read_bytes()
+    except FileNotFoundError:
+        return {}
+    if os.name == "posix" and mode & 0o077:
+        raise FiresideError(
+            f"other users have access to {path()}",
+            "run `chmod 600` on it, or delete it to have new keys made",
+        )
+    try:
+        return msgspec.json.decode(content, type=KeyFile).keys
+    except (msgspec.DecodeError, UnicodeError):
+        raise FiresideError(
+            f"{path()} is damaged, or was written by a later fireside",
+            "upgrade fireside, or delete the file to have new keys made",
+        ) from None
