@@ -1,8 +1,10 @@
 """What it costs to put a model's layers on workers, by their number and their distance."""
 
 import json
+import secrets
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack
+from dataclasses import replace
 from functools import partial
 
 from bench.delay import Link
@@ -11,6 +13,7 @@ from bench.race import Entrant, Run
 from bench.results import Goal, Result, Row
 from bench.servers import Fireside, Load, Server
 from bench.suites import serving
+from fireside.runtime.core import keys
 
 TEAMS = {"no worker": 0, "1 worker": 1, "2 workers": 2}
 LOCAL, *SPREAD = TEAMS
@@ -41,6 +44,7 @@ async def measure(run: Run, rows: list[Row]) -> AsyncIterator[Result]:
 
 async def _team(load: Load, size: int, links: list[Link], stack: AsyncExitStack) -> Server:
     """A server with all of its layers on `size` new workers, whose links join `links`."""
+    load = replace(load, variables=load.variables | {keys.WORKER_VARIABLE: secrets.token_hex()})
     addresses = []
     for _ in range(size):
         links.append(Link(await _worker(load, stack)))
@@ -60,7 +64,8 @@ async def _team(load: Load, size: int, links: list[Link], stack: AsyncExitStack)
 async def _worker(load: Load, stack: AsyncExitStack) -> int:
     port = free_port()
     command = [FIRESIDE_PROGRAM, "worker", "--port", port, "--threads", load.threads]
-    worker = Process(command, {"FIRESIDE_HOME": str(load.scratch)}, load.scratch / f"{port}.log")
+    variables = load.variables | {"FIRESIDE_HOME": str(load.scratch)}
+    worker = Process(command, variables, load.scratch / f"{port}.log")
     worker.start()
     stack.callback(worker.stop)
     await worker.listening(port)

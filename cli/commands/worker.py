@@ -5,7 +5,9 @@ from typing import Annotated
 
 import typer
 
+from fireside.cli.options.keys import PrintKey, key_for_stderr
 from fireside.cli.terminal.output import note, warn
+from fireside.runtime.core import config, keys
 from fireside.runtime.core.errors import FiresideError
 from fireside.runtime.core.units import size
 
@@ -21,8 +23,12 @@ def worker(
         typer.Option(metavar="GB", min=0.001, max=1e6, help="Offer at most this on each device."),
     ] = None,
     threads: Annotated[int | None, typer.Option(min=1, max=512, help="CPU threads.")] = None,
+    print_key: PrintKey = False,
 ) -> None:
-    """Offer this machine's GPUs, or else its CPU, to a fireside that is given --workers."""
+    """Offer this machine's GPUs, or else its CPU, to a fireside that is given --workers.
+
+    Callers need its key: FIRESIDE_WORKER_KEY, `worker_key` in config.toml, or one that it makes.
+    """
     import socket
 
     from fireside.cli.engine import ensure_engine
@@ -30,6 +36,11 @@ def worker(
     from fireside.runtime.core.paths import cache_dir
     from fireside.runtime.install import probe
 
+    given = keys.from_environment(keys.WORKER_VARIABLE) or config.read().defaults.load.worker_key
+    key = keys.for_workers(given)
+    if print_key:
+        print(key)
+        return
     try:
         listener = socket.create_server((host, port))
     except (OSError, UnicodeError) as error:
@@ -40,8 +51,8 @@ def worker(
     host, port = listener.getsockname()
     if not host.startswith("127."):
         warn(
-            f"RPC has no authentication or encryption: whoever can reach {host}:{port} can run "
-            "code on this machine. An SSH tunnel to a worker on 127.0.0.1 is safer"
+            f"a worker's traffic is not encrypted: whoever can read what goes to {host}:{port} can "
+            "recover prompts. An SSH tunnel to a worker on 127.0.0.1 prevents that"
         )
     ensure_engine()
     # A broken engine is named here, where importing it would crash.
@@ -49,8 +60,13 @@ def worker(
     from fireside.runtime.llama.worker import Worker
 
     limit = None if memory is None else int(memory * 1e9)
-    server = Worker(cache_dir() / "worker" / str(port), threads or hardware.cores(), limit)
+    server = Worker(cache_dir() / "worker" / str(port), threads or hardware.cores(), limit, key)
     offered = ", ".join(f"{size(device.room)} on {device.name}" for device in server.devices())
+    if given is None:
+        note(f"the workers' key: {key_for_stderr(key, 'worker')}")
+        note(
+            f"on another machine, give it as {keys.WORKER_VARIABLE}, or `worker_key` in config.toml"
+        )
     note(f"listening on {host}:{port}, offering {offered}")
     try:
         server.serve(listener)

@@ -21,6 +21,7 @@ from msgspec import Struct
 
 from fireside.cli.inputs.files import read_text, utf8
 from fireside.cli.options.names import ensure
+from fireside.runtime.core import keys
 from fireside.runtime.core.config import absolute
 from fireside.runtime.core.errors import InvalidRequest
 from fireside.runtime.core.settings import LoadOptions, Sampling, checked
@@ -159,6 +160,8 @@ def _load(
         lora=_adapters(lora) if lora else None,
         draft=ensure(draft) if draft else None,
         workers=tuple(split_list(workers)) if workers else None,
+        # Sent with the request, since the background server has an earlier command's variables.
+        worker_key=keys.from_environment(keys.WORKER_VARIABLE),
     )
     return checked(options)
 

@@ -10,6 +10,7 @@ import llama_cpp
 import msgspec
 import psutil
 
+from fireside.runtime.core import keys
 from fireside.runtime.core.errors import EngineError
 from fireside.runtime.core.status import Share, held
 from fireside.runtime.kernels import build
@@ -67,14 +68,16 @@ def require_rpc() -> None:
         )
 
 
-def connect(worker: str, offer: rpc.Offer) -> list[str]:
+def connect(worker: str, offer: rpc.Offer, key: str | None) -> list[str]:
     """Add a worker's devices to the engine's, and return the names that ggml gives them."""
     require_rpc()
     # ggml takes a worker to support every operation, and these lack attention over rows.
     if any(device.name.startswith(("Vulkan", "ROCm")) for device in offer.devices):
         os.environ["LLAMA_KV_ROWS_DISABLE"] = "1"
-    rpc.depend_on(worker, offer)
-    backend = ggml("ggml_backend_rpc_add_server", c_void_p, c_char_p)(worker.encode())
+    shared_key = keys.for_workers(key)
+    rpc.depend_on(worker, offer, shared_key)
+    relay = rpc.start_relay(worker, shared_key)
+    backend = ggml("ggml_backend_rpc_add_server", c_void_p, c_char_p)(relay.encode())
     if not backend:
         raise rpc.gone([worker])
     _register(backend)

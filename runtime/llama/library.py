@@ -3,7 +3,7 @@
 import contextlib
 import ctypes
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import llama_cpp
@@ -16,7 +16,8 @@ ERROR, CONTINUATION = 4, 5
 # One type for a span of any length, since ctypes is slow to make a new one.
 _Memory = ctypes.c_char * 2**40
 
-_captures: list[list[str]] = []
+# Each is called with every line, on the thread that logs it.
+log_listeners: list[Callable[[str], None]] = []
 _level = 0
 
 
@@ -24,8 +25,8 @@ def _log(level: int, text: bytes, _: object) -> None:
     global _level
     _level = _level if level == CONTINUATION else level
     line = text.decode(errors="replace")
-    for capture in _captures:
-        capture.append(line)
+    for listener in log_listeners:
+        listener(line)
     if _level == ERROR:
         # If the library goes on to abort, this is all that the server can report.
         sys.stderr.write(line)
@@ -40,11 +41,11 @@ llama_cpp.llama_backend_init()
 def captured_log() -> Iterator[list[str]]:
     """Collect what the library logs, at every level."""
     lines: list[str] = []
-    _captures.append(lines)
+    log_listeners.append(lines.append)
     try:
         yield lines
     finally:
-        _captures.pop()
+        log_listeners.pop()
 
 
 def address(data: memoryview) -> Any:

@@ -55,7 +55,7 @@ def fit(
     The keywords are as in `Load`.
     """
     gpus = devices.gpus(others)
-    offers = rpc.offers(options.workers or ())
+    offers = rpc.offers(options.workers or (), options.worker_key)
     remote = _remote_devices(offers)
     chosen = _chosen(options, [*gpus, *remote])
     ram = Ram(hardware.free_memory(in_ram(gpus, others)), hardware.total_memory())
@@ -69,13 +69,13 @@ def fit(
     notices += unused_workers(plan, chosen)
     if (in_use := kernels.plug_in()).hint and plan.shares[-1].layers:
         notices.append(in_use.notice())
-    return _connected(plan, remote, offers), notices
+    return _connected(plan, remote, offers, options.worker_key), notices
 
 
 def check_fit(path: Path, options: LoadOptions, extras: Extras, least_ctx: int) -> None:
     """Raise what `fit` would raise even if all memory were free."""
     try:
-        remote = _remote_devices(rpc.offers(options.workers or ()))
+        remote = _remote_devices(rpc.offers(options.workers or (), options.worker_key))
     except NoRoom:
         # A worker is taken, perhaps by the very engine that is to be replaced.
         return
@@ -132,12 +132,12 @@ def _remote_devices(offers: dict[str, rpc.Offer]) -> dict[Device, tuple[str, int
 
 
 def _connected(
-    plan: Plan, remote: dict[Device, tuple[str, int]], offers: dict[str, rpc.Offer]
+    plan: Plan, remote: dict[Device, tuple[str, int]], offers: dict[str, rpc.Offer], key: str | None
 ) -> Plan:
     """Connect to the workers in `plan`, and call their devices as ggml does."""
     used = {device.name: place for device, place in remote.items() if device.name in plan.devices}
     workers = {worker for worker, _ in used.values()}
-    native = {worker: devices.connect(worker, offers[worker]) for worker in workers}
+    native = {worker: devices.connect(worker, offers[worker], key) for worker in workers}
     names = {name: native[worker][index] for name, (worker, index) in used.items()}
     return structs.replace(plan, devices=tuple(names.get(name, name) for name in plan.devices))
 

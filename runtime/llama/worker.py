@@ -1,45 +1,46 @@
-"""A worker: ggml's RPC server, behind a relay that can answer questions while it computes.
+"""A worker: ggml's RPC server, behind a relay that checks the key and answers while it computes.
 
 ggml's server takes one client, says nothing during a step, and calls all of a CPU's memory free.
-So it listens on a private port, and the public one either relays to it or answers with an `Offer`.
+So the worker's port either relays to it or answers with an `Offer`.
 """
 
 import contextlib
-import os
 import secrets
 import shutil
 import socket
 import threading
 import time
-from ctypes import POINTER, c_char_p, c_size_t, c_void_p
+from collections import deque
 from pathlib import Path
 
 import msgspec
 
 from fireside.runtime import VERSION
 from fireside.runtime.core import hardware
-from fireside.runtime.core.errors import EngineError
 from fireside.runtime.llama import devices, rpc
-from fireside.runtime.llama.library import device_named, ggml
+from fireside.runtime.llama.channel import Frames, Unauthenticated
+from fireside.runtime.llama.rpc_server import RpcServer
 from fireside.runtime.placement.sizes import Device
 
-LOOPBACK = "127.0.0.1"
+# Beyond this many connections that have not proved the key, the oldest is dropped.
+MAX_HANDSHAKES = 64
 # With less disk than this left, a write to the cache may have been cut short.
 NEARLY_FULL = 10**8
 
 
 class Worker:
-    def __init__(self, cache: Path, threads: int, memory: int | None) -> None:
+    def __init__(self, cache: Path, threads: int, memory: int | None, key: str) -> None:
         devices.require_rpc()
-        self._cache, self._memory = cache, memory
+        self._cache, self._memory, self._key = cache, memory, key
+        self._handshakes = deque[socket.socket]()
         self._run = secrets.token_hex(8)
         self._engine = threading.Lock()
         self._last_data = time.monotonic()
-        cache.mkdir(parents=True, exist_ok=True)
+        cache.mkdir(mode=0o700, parents=True, exist_ok=True)
         # ggml writes a tensor straight to its file, so a worker that was killed may have cut one.
         for newest in self._cached()[:1]:
             newest.unlink()
-        self._address = _start_server([each.name for each in self.devices()], cache, threads)
+        self._server = RpcServer([each.name for each in self.devices()], cache, threads)
 
     def devices(self) -> list[Device]:
         """The discrete GPUs, else the integrated one, else the CPU; each within the limit given."""
@@ -56,49 +57,54 @@ class Worker:
 
     def serve(self, listener: socket.socket) -> None:
         while True:
-            client, _ = listener.accept()
-            threading.Thread(target=self._handle, args=[client], daemon=True).start()
+            # A caller may have left before it is accepted.
+            with contextlib.suppress(ConnectionError):
+                client, _ = listener.accept()
+                self._handshakes.append(client)
+                threading.Thread(target=self._handle, args=[client], daemon=True).start()
+            if len(self._handshakes) > MAX_HANDSHAKES:
+                with contextlib.suppress(IndexError, OSError):
+                    self._handshakes.popleft().shutdown(socket.SHUT_RDWR)
 
     def _handle(self, client: socket.socket) -> None:
         with client, contextlib.suppress(OSError):
-            client.settimeout(rpc.PATIENCE)
-            first = client.recv(1, socket.MSG_PEEK)
-            if first == rpc.QUESTION:
-                client.recv(1)
-                client.sendall(msgspec.json.encode(self._offer()) + b"\n")
+            frames, request = self._authenticate(client)
+            if request == rpc.OFFER:
+                frames.send(msgspec.json.encode(self._offer()))
             # An engine connects several times in a row, and the last time may still be ending.
-            elif first and self._engine.acquire(timeout=rpc.PATIENCE):
+            elif request == rpc.RELAY and self._engine.acquire(timeout=rpc.PATIENCE):
                 try:
-                    self._relay(client)
+                    self._relay(frames)
                 finally:
                     self._engine.release()
+
+    def _authenticate(self, client: socket.socket) -> tuple[Frames, bytes]:
+        """The connection and its request, once the caller has proved the key."""
+        client.settimeout(rpc.PATIENCE)
+        try:
+            frames = Frames(client, self._key, "worker")
+            return frames, frames.receive()
+        except Unauthenticated:
+            frames.refuse()
+            raise
+        finally:
+            with contextlib.suppress(ValueError):
+                self._handshakes.remove(client)
 
     def _offer(self) -> rpc.Offer:
         quiet = time.monotonic() - self._last_data
         return rpc.Offer(VERSION, self._run, self.devices(), self._engine.locked(), quiet)
 
-    def _relay(self, client: socket.socket) -> None:
+    def _relay(self, frames: Frames) -> None:
         self._trim_cache()
-        client.settimeout(None)
-        _keep_alive(client)
-        with socket.create_connection(self._address) as server:
-            answers = threading.Thread(target=self._copy, args=[server, client], daemon=True)
-            answers.start()
-            self._copy(client, server)
-            # The server hangs up once it has freed the layers.
-            answers.join()
+        _keep_alive(frames.connection)
+        frames.send(rpc.RELAY)
+        with self._server.connect() as server:
+            # This ends when the server hangs up, which it does once it has freed the layers.
+            frames.relay(server, self._note_data)
 
-    def _copy(self, source: socket.socket, target: socket.socket) -> None:
-        buffer = memoryview(bytearray(2**20))
-        with contextlib.suppress(OSError):
-            target.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            while count := source.recv_into(buffer):
-                self._last_data = time.monotonic()
-                # Read on when the target has gone, or the source could block as it writes.
-                with contextlib.suppress(OSError):
-                    target.sendall(buffer[:count])
-        with contextlib.suppress(OSError):
-            target.shutdown(socket.SHUT_WR)
+    def _note_data(self) -> None:
+        self._last_data = time.monotonic()
 
     def _cached(self) -> list[Path]:
         return sorted(self._cache.iterdir(), key=lambda file: -file.stat().st_mtime_ns)
@@ -111,24 +117,6 @@ class Worker:
             room -= file.stat().st_size
             if room < 0:
                 file.unlink()
-
-
-def _start_server(names: list[str], cache: Path, threads: int) -> tuple[str, int]:
-    # RDMA would take the data past the relay.
-    os.environ["GGML_RPC_NO_RDMA"] = "1"
-    with socket.create_server((LOOPBACK, 0)) as unused:
-        port = unused.getsockname()[1]
-    handles = (c_void_p * len(names))(*(device_named(name.encode()) for name in names))
-    types = (c_char_p, c_char_p, c_size_t, c_size_t, POINTER(c_void_p))
-    arguments = (f"{LOOPBACK}:{port}".encode(), os.fsencode(cache), threads, len(names), handles)
-    start = ggml("ggml_backend_rpc_start_server", None, *types)
-    server = threading.Thread(target=start, args=arguments, daemon=True)
-    server.start()
-    while server.is_alive():
-        with contextlib.suppress(OSError), socket.create_connection((LOOPBACK, port)):
-            return LOOPBACK, port
-        time.sleep(0.01)
-    raise EngineError("the worker's devices could not be started", "run: fireside doctor")
 
 
 def _keep_alive(client: socket.socket) -> None:

@@ -69,7 +69,7 @@ class ServedModel:
         plan, adapters = self.plan, self.options.lora or {}
         chosen = LoadOptions(threads=plan.threads, parallel=plan.parallel)
         present = {"kv_type": plan.kv_type} | given(merged(self.options, chosen))
-        asked = given(structs.replace(wanted.asked, ctx=None))
+        asked = given(structs.replace(wanted.asked, ctx=None, worker_key=None))
         if wanted.asked.lora and wanted.asked.lora.items() <= adapters.items():
             del asked["lora"]
         unmet = [name for name, value in asked.items() if present.get(name) != value]

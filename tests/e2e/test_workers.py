@@ -53,11 +53,11 @@ def test_a_second_load_does_not_send_cached_weights(home):
     model, sent = real_model("smollm2:135m"), []
     with Worker() as worker, Meter(worker) as meter:
         for _ in range(2):
-            meter.chunks.clear()
+            meter.sent.clear()
             reply = fireside("chat", model, *ASK, "--workers", meter.address, "--gpu-layers", 1)
             assert "Paris" in reply.stdout, reply.stderr
             fireside("stop")
-            sent.append(sum(meter.chunks))
+            sent.append(sum(map(len, meter.sent)))
     assert sent[0] > 30e6 and sent[1] < 3e6
 
 
@@ -105,12 +105,12 @@ def test_a_port_in_use_is_a_clear_error(home):
 
 def test_a_worker_listens_on_loopback_quietly_and_ends_on_ctrl_c(home):
     with Worker() as worker:
-        assert worker.said.startswith("listening on 127.0.0.1:")
+        assert "listening on 127.0.0.1:" in worker.said and "warning" not in worker.said
         worker.process.send_signal(signal.SIGINT)
         assert (worker.process.wait(), worker.process.stderr.read()) == (130, "")
 
 
-def test_a_worker_on_any_other_address_warns(capsys):
+def test_a_worker_on_any_other_address_warns(home, capsys):
     # Nothing really listens, and the worker gets no further than its warning.
     listener = mock.Mock(getsockname=lambda: ("0.0.0.0", 50052))
     with (
@@ -119,4 +119,4 @@ def test_a_worker_on_any_other_address_warns(capsys):
         pytest.raises(EngineError),
     ):
         worker_command.worker(host="0.0.0.0")
-    assert "no authentication or encryption" in capsys.readouterr().err
+    assert "not encrypted" in capsys.readouterr().err

@@ -1,4 +1,4 @@
-"""A real `fireside worker` on loopback, and a relay that counts the bytes sent to it."""
+"""A real `fireside worker` on loopback, and a relay that records what passes."""
 
 import contextlib
 import re
@@ -10,9 +10,9 @@ from tests.conftest import FIRESIDE
 
 
 class Worker:
-    def __init__(self, *args, port=0):
+    def __init__(self, *args, port=0, env=None):
         command = [FIRESIDE, "worker", "--threads", "1", "--port", str(port), *map(str, args)]
-        self.process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
+        self.process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=env)
         self.said = ""
         for line in self.process.stderr:
             self.said += line
@@ -40,14 +40,14 @@ class Meter(socket.socket):
         self.bind(("127.0.0.1", 0))
         self.listen()
         self.address = f"127.0.0.1:{self.getsockname()[1]}"
-        self.chunks = []
+        self.sent, self.answered = [], []
         threading.Thread(target=self._serve, args=[worker.port], daemon=True).start()
 
     def _serve(self, port):
         with contextlib.suppress(OSError):
             while client := self.accept()[0]:
                 server = socket.create_connection(("127.0.0.1", port))
-                for ends in [(client, server, self.chunks), (server, client, [])]:
+                for ends in [(client, server, self.sent), (server, client, self.answered)]:
                     threading.Thread(target=_copy, args=ends, daemon=True).start()
 
 
@@ -55,6 +55,6 @@ def _copy(source, target, chunks):
     with contextlib.suppress(OSError):
         target.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         while data := source.recv(2**20):
-            chunks.append(len(data))
+            chunks.append(data)
             target.sendall(data)
         target.shutdown(socket.SHUT_WR)

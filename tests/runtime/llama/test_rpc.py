@@ -9,6 +9,8 @@ from fireside.runtime import VERSION
 from fireside.runtime.core.errors import EngineError, InvalidRequest, NoRoom
 from fireside.runtime.llama import rpc
 
+KEY = "a key of some length"
+
 
 def offer(version=VERSION, run="first", busy=False, quiet=0.0):
     return rpc.Offer(version, run, [], busy, quiet)
@@ -18,9 +20,9 @@ def offer(version=VERSION, run="first", busy=False, quiet=0.0):
 def answers(monkeypatch):
     """What each simulated worker says."""
     answers = {}
-    monkeypatch.setattr(rpc, "ask", answers.get)
+    monkeypatch.setattr(rpc, "ask", lambda worker, key: answers.get(worker))
     monkeypatch.setattr(rpc, "INTERVAL", 0.01)
-    monkeypatch.setattr(rpc, "_runs", {})
+    monkeypatch.setattr(rpc, "_in_use", {})
     return answers
 
 
@@ -38,14 +40,14 @@ def test_what_is_no_address_is_refused(text):
 def test_a_worker_of_another_version_or_with_another_model_is_refused(answers):
     answers |= {"old:1": offer(version="0.0.1"), "busy:1": offer(busy=True)}
     with pytest.raises(EngineError, match=r"old:1 runs fireside 0\.0\.1"):
-        rpc.offers(["old:1"])
+        rpc.offers(["old:1"], KEY)
     with pytest.raises(NoRoom, match="busy:1 holds another model"):
-        rpc.offers(["busy:1"])
+        rpc.offers(["busy:1"], KEY)
 
 
 def test_a_worker_under_two_names_counts_once(answers):
     answers |= {"localhost:1": offer(), "127.0.0.1:1": offer(), "127.0.0.1:2": offer(run="other")}
-    assert list(rpc.offers(answers)) == ["127.0.0.1:1", "127.0.0.1:2"]
+    assert list(rpc.offers(answers, KEY)) == ["127.0.0.1:1", "127.0.0.1:2"]
 
 
 def first_fault(workers, busy_for):
@@ -55,7 +57,7 @@ def first_fault(workers, busy_for):
 
 
 def test_a_restarted_worker_is_noticed_and_one_without_layers_is_not_missed(answers):
-    rpc.depend_on("a:1", offer())
+    rpc.depend_on("a:1", offer(), KEY)
     answers["a:1"] = offer(run="second")
     assert first_fault(["unused:1", "a:1"], 0) == "worker a:1 was restarted and lost its layers"
 
@@ -63,5 +65,5 @@ def test_a_restarted_worker_is_noticed_and_one_without_layers_is_not_missed(answ
 def test_a_step_that_never_ends_is_blamed_on_the_worker_that_last_had_data(answers):
     answers |= {"waiting:1": offer(quiet=400), "stuck:1": offer(quiet=350)}
     for worker in answers:
-        rpc.depend_on(worker, offer())
+        rpc.depend_on(worker, offer(), KEY)
     assert first_fault(answers, 400).startswith("worker stuck:1 has not finished a step")

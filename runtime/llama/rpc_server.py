@@ -1,0 +1,95 @@
+"""ggml's RPC server, in a thread, and reachable only from this process.
+
+It insists on a TCP port, and would run the graphs of whoever connects. But it logs a line between
+accepting a connection and reading from it. There the connection is swapped for one end of a socket
+pair, so a connection to the port only wakes the server, and no byte sent to the port is ever read.
+"""
+
+import contextlib
+import os
+import queue
+import socket
+import sys
+import threading
+import time
+from ctypes import POINTER, c_char_p, c_size_t, c_void_p
+from pathlib import Path
+from typing import NoReturn
+
+from fireside.runtime.core.errors import EngineError
+from fireside.runtime.llama.library import device_named, ggml, log_listeners
+from fireside.runtime.llama.loopback import LOOPBACK, own_descriptor
+
+ACCEPTED = "Accepted client connection"
+START_TIMEOUT_S = 10.0
+POLL_S = 0.01
+
+
+class RpcServer:
+    def __init__(self, devices: list[str], cache: Path, threads: int) -> None:
+        # RDMA would take the data past the relay.
+        os.environ["GGML_RPC_NO_RDMA"] = "1"
+        with socket.create_server((LOOPBACK, 0)) as unused:
+            self._address = unused.getsockname()
+        # The server's ends of the socket pairs that it has yet to take.
+        self._waiting = queue.SimpleQueue[socket.socket]()
+        self._swapped = threading.Event()
+        log_listeners.append(self._on_log)
+        handles = (c_void_p * len(devices))(*(device_named(name.encode()) for name in devices))
+        types = (c_char_p, c_char_p, c_size_t, c_size_t, POINTER(c_void_p))
+        endpoint = f"{LOOPBACK}:{self._address[1]}".encode()
+        arguments = (endpoint, os.fsencode(cache), threads, len(devices), handles)
+        start = ggml("ggml_backend_rpc_start_server", None, *types)
+        thread = threading.Thread(target=start, args=arguments, daemon=True)
+        thread.start()
+        while thread.is_alive() and not self._wake():
+            time.sleep(POLL_S)
+        # An engine that does not log that line would serve anyone, and so must not run.
+        if not (thread.is_alive() and self._swapped.wait(START_TIMEOUT_S)):
+            raise EngineError("the worker's devices could not be started", "run: fireside doctor")
+
+    def connect(self) -> socket.socket:
+        ours, servers = socket.socketpair()
+        self._waiting.put(servers)
+        if not self._wake():
+            _fail("ggml's server has stopped")
+        return ours
+
+    def _wake(self) -> bool:
+        with contextlib.suppress(ConnectionRefusedError), socket.create_connection(self._address):
+            return True
+        return False
+
+    def _on_log(self, line: str) -> None:
+        if not line.startswith(ACCEPTED):
+            return
+        try:
+            self._swap()
+        except Exception as error:
+            # ctypes would drop the exception, and ggml would serve the connection.
+            _fail(f"a connection to ggml's server could not be checked ({error})")
+
+    def _swap(self) -> None:
+        descriptor = own_descriptor(self._is_accepted)
+        if descriptor is None:
+            raise LookupError("its socket was not found")
+        try:
+            replacement = self._waiting.get_nowait()
+        except queue.Empty:
+            # The server then reads the end of a stream, and accepts the next connection.
+            replacement, closed = socket.socketpair()
+            closed.close()
+        with replacement:
+            os.dup2(replacement.fileno(), descriptor)
+        self._swapped.set()
+
+    def _is_accepted(self, own: socket.socket) -> bool:
+        # The listening socket has the same address, but ggml sets this option only on the other.
+        return own.getsockname() == self._address and bool(
+            own.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)
+        )
+
+
+def _fail(reason: str) -> NoReturn:
+    print(f"error: {reason}\nhint: start the worker again", file=sys.stderr, flush=True)
+    os._exit(1)

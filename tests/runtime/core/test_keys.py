@@ -1,0 +1,40 @@
+"""The file in which a home keeps its keys."""
+
+import stat
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from fireside.runtime.core import keys
+from fireside.runtime.core.errors import FiresideError
+
+
+def test_each_purpose_has_one_private_key_however_many_ask_at_once(home):
+    with ThreadPoolExecutor(8) as threads:
+        made = list(threads.map(keys.kept, ["api", "worker"] * 4))
+    assert made == [keys.kept("api"), keys.kept("worker")] * 4 and made[0] != made[1]
+    assert stat.S_IMODE(keys.path().stat().st_mode) == 0o600
+
+
+def test_the_first_version_of_the_file_opens(home):
+    keys.path().touch(0o600)
+    keys.path().write_text('{"version": 1, "keys": {"api": "stored"}}')
+    keys.kept("worker")
+    assert keys.kept("api") == "stored"
+
+
+@pytest.mark.parametrize(
+    ("content", "mode", "cause"),
+    [
+        (b"", 0o600, "damaged"),
+        (b'{"version": 1, "keys": {"api": "\xff"}}', 0o600, "damaged"),
+        (b'{"version": 2, "keys": {}}', 0o600, "later fireside"),
+        (b'{"version": 1, "keys": {"api": "k"}}', 0o644, "other users"),
+    ],
+)
+def test_a_file_that_cannot_be_trusted_is_refused_and_left(home, content, mode, cause):
+    keys.path().write_bytes(content)
+    keys.path().chmod(mode)
+    with pytest.raises(FiresideError, match=cause):
+        keys.kept("api")
+    assert keys.path().read_bytes() == content
