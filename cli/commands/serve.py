@@ -2,11 +2,12 @@
 
 import typer
 
-from fireside.cli.options.groups import DiskCache, Load, Template, grouped, split_list
+from fireside.cli.options.groups import DiskCache, Load, Template, grouped
+from fireside.cli.options.keys import PrintKey, key_for_stderr
 from fireside.cli.options.names import ensure
-from fireside.cli.options.serving import ServedName, ServingFlags, settled
-from fireside.cli.terminal.output import explained
-from fireside.runtime.core import config
+from fireside.cli.options.serving import ServedName, ServingFlags, access_for, settled
+from fireside.cli.terminal.output import explained, note
+from fireside.runtime.core import config, keys
 from fireside.runtime.core.errors import FiresideError
 
 commands = typer.Typer()
@@ -21,6 +22,7 @@ def serve(
     load: Load,
     template: Template,
     disk_cache: DiskCache,
+    print_key: PrintKey = False,
 ) -> None:
     """Serve the OpenAI, Anthropic and Ollama APIs. Any stored model loads on demand.
 
@@ -29,7 +31,7 @@ def serve(
     Examples:
       fireside serve smollm2
       fireside serve qwen3.5:4b --port 11434 --ctx 16384 --keep-alive 600
-      fireside serve --host 0.0.0.0 --api-key "$KEY"
+      fireside serve --host 0.0.0.0
     """
     import asyncio
 
@@ -37,17 +39,15 @@ def serve(
     from fireside.runtime.ipc import logfile
     from fireside.runtime.server import run
     from fireside.runtime.server.http.directory import ServeOptions
-    from fireside.runtime.server.http.guards import Access
 
     try:
         serving = settled(model, flags, load, template)
-        access = Access(
-            "127.0.0.1" if serving.host is None else serving.host.strip("[]"),
-            8080 if serving.port is None else serving.port,
-            serving.api_key,
-            _patterns(serving.allow_origin),
-            _patterns(serving.allow_host),
-        )
+        access = access_for(serving)
+        if print_key:
+            print(serving.api_key or keys.kept("api"))
+            return
+        if access.key and not serving.api_key:
+            note(f"clients need the API key: {key_for_stderr(access.key, 'serve')}")
         model = model or config.default_model()
         name, catch_all = ensure(model) if model else None, bool(serving.catch_all)
         options = ServeOptions(name, load, template, catch_all, disk_cache, serving.keep_alive)
@@ -57,7 +57,3 @@ def serve(
         # Under a service manager, nobody sees stderr.
         logfile.append(f"error: {explained(error) if isinstance(error, OSError) else error}")
         raise
-
-
-def _patterns(given: tuple[str, ...] | str | None) -> tuple[str, ...]:
-    return tuple(split_list(given if isinstance(given, str) else ",".join(given or ())))

@@ -1,14 +1,18 @@
 """The options of `fireside serve`, which `fireside service install` takes too."""
 
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
+from msgspec import structs
 
-from fireside.cli.options.groups import Group, option
+from fireside.cli.options.groups import Group, option, split_list
 from fireside.cli.options.names import complete_model
-from fireside.runtime.core import config
+from fireside.runtime.core import config, keys
 from fireside.runtime.core.errors import InvalidRequest
 from fireside.runtime.core.settings import LoadOptions, Serving, merged
+
+if TYPE_CHECKING:
+    from fireside.runtime.server.http.guards import Access
 
 ACCESS = "Who can reach it"
 
@@ -32,9 +36,15 @@ def _serving(
     api_key: Annotated[
         str | None,
         option(
-            ACCESS, "--api-key KEY", "Require it (or FIRESIDE_API_KEY).", envvar="FIRESIDE_API_KEY"
+            ACCESS,
+            "--api-key KEY",
+            "Require it (or FIRESIDE_API_KEY). Beyond loopback, one is made.",
         ),
     ] = None,
+    no_api_key: Annotated[
+        bool,
+        option(ACCESS, "--no-api-key", "Let in anyone who can reach it, even beyond loopback."),
+    ] = False,
     allow_origin: Annotated[
         list[str] | None,
         option(ACCESS, "--allow-origin URL", "A web page that may call it. Repeatable; takes *."),
@@ -45,7 +55,12 @@ def _serving(
     ] = None,
 ) -> Serving:
     origins, hosts = (",".join(given) if given else None for given in (allow_origin, allow_host))
-    return Serving(host, port, api_key, origins, hosts, catch_all or None, keep_alive)
+    key = keys.from_environment(keys.API_VARIABLE) if api_key is None else api_key
+    serving = Serving(
+        host, port, key, origins, hosts, catch_all or None, keep_alive, no_api_key or None
+    )
+    _check_key(serving, keys.API_VARIABLE if api_key is None else "--api-key", "--no-api-key")
+    return serving
 
 
 ServingFlags = Annotated[Serving, Group(_serving)]
@@ -61,7 +76,7 @@ ServedName = Annotated[
 
 def settled(model: str | None, flags: Serving, load: LoadOptions, template: str | None) -> Serving:
     """The flags over config.toml, once they are seen to make sense with the rest."""
-    serving = merged(flags, config.read().serving)
+    serving = over_config(flags)
     needs_model = {
         "--catch-all": serving.catch_all,
         "--template": template,
@@ -73,7 +88,41 @@ def settled(model: str | None, flags: Serving, load: LoadOptions, template: str 
         if given and not (model or config.default_model()):
             hint = f"run `fireside serve MODEL {flag} ...`, or set `model` in config.toml"
             raise InvalidRequest(f"{flag} needs a model", hint)
-    if serving.api_key is not None and not serving.api_key.strip():
-        name = "--api-key" if flags.api_key is not None else "`api_key` in config.toml"
-        raise InvalidRequest(f"{name} is empty", "give a key, or leave the option out")
     return serving
+
+
+def over_config(flags: Serving) -> Serving:
+    file = config.read().serving
+    if flags.api_key or flags.no_api_key:
+        file = structs.replace(file, api_key=None, no_api_key=None)
+    _check_key(file, "`api_key` in config.toml", "`no_api_key`")
+    return merged(flags, file)
+
+
+def access_for(serving: Serving) -> "Access":
+    """Who is let in. Where strangers can reach it, a server has the home's key by default."""
+    from fireside.runtime.server.http.guards import Access
+
+    access = Access(
+        "127.0.0.1" if serving.host is None else serving.host.strip("[]"),
+        8080 if serving.port is None else serving.port,
+        serving.api_key,
+        _patterns(serving.allow_origin),
+        _patterns(serving.allow_host),
+    )
+    if access.key is None and access.is_exposed() and not serving.no_api_key:
+        return structs.replace(access, key=keys.kept("api"))
+    return access
+
+
+def _patterns(given: tuple[str, ...] | str | None) -> tuple[str, ...]:
+    return tuple(split_list(given if isinstance(given, str) else ",".join(given or ())))
+
+
+def _check_key(layer: Serving, key_name: str, no_key_name: str) -> None:
+    if layer.api_key is None:
+        return
+    if not layer.api_key.strip():
+        raise InvalidRequest(f"{key_name} is empty", "give a key, or leave the option out")
+    if layer.no_api_key:
+        raise InvalidRequest(f"{key_name} and {no_key_name} are both set", "keep one of them")

@@ -15,15 +15,17 @@ from contextlib import asynccontextmanager, suppress
 from aiohttp import web
 
 from fireside.runtime.core.errors import FiresideError
+from fireside.runtime.engine.cache import disk
 from fireside.runtime.ipc import background
 from fireside.runtime.ipc.logfile import LogFile, PlainFormatter
 from fireside.runtime.server import endpoint
 from fireside.runtime.server.app import network_app, runner_of, socket_app
 from fireside.runtime.server.http.directory import ServeOptions
-from fireside.runtime.server.http.guards import Access, is_loopback
+from fireside.runtime.server.http.guards import Access
 from fireside.runtime.server.http.service import DRAIN_SECONDS, Service, log
 
 TICK = 0.1
+EXPIRY_INTERVAL_S = 3600
 # How long a thread may keep the GIL from the event loop, which asks for it several times a token.
 # Python's own 5 ms would add up to a visible pause.
 SWITCH_SECONDS = 0.0005
@@ -34,8 +36,8 @@ async def serve(options: ServeOptions, access: Access) -> None:
     service = Service(options)
     network, commands = runner_of(network_app(service, access)), _socket_runner(service)
     async with _serving(service, [network, commands]):
-        if access.key is None and not is_loopback(access.host):
-            log.warning("warning: anyone who can reach %s can use it; set --api-key", access.host)
+        if access.key is None and access.is_exposed():
+            log.warning("warning: anyone who can reach %s can use it, with no key", access.host)
         url = await _listen(network, access)
         heir = None
         if listener := background.take_over():
@@ -93,6 +95,7 @@ async def _serving(service: Service, runners: list[web.AppRunner]) -> AsyncItera
     _prepare_process(service)
     for runner in runners:
         await runner.setup()
+    expiry = asyncio.create_task(_expire_prompts())
     try:
         yield
         for site in [site for runner in runners for site in runner.sites]:
@@ -102,6 +105,7 @@ async def _serving(service: Service, runners: list[web.AppRunner]) -> AsyncItera
             await service.registry.unload_idle()
             await asyncio.sleep(TICK)
     finally:
+        expiry.cancel()
         service.release_socket()
         for runner in runners:
             await runner.cleanup()
@@ -169,3 +173,11 @@ async def _preload(service: Service) -> None:
     except FiresideError:
         if not service.closing.is_set():
             raise
+
+
+async def _expire_prompts() -> None:
+    """Remove old entries from the disk cache, also those of models that are never loaded again."""
+    while True:
+        with suppress(OSError):
+            await asyncio.to_thread(disk.remove_expired)
+        await asyncio.sleep(EXPIRY_INTERVAL_S)

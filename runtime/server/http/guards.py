@@ -29,6 +29,12 @@ class Access(Struct, frozen=True):
     # Whether the key was made for an agent that the owner launched.
     for_owner: bool = False
 
+    def is_exposed(self) -> bool:
+        """Whether other machines, or web sites that the user has not named, can reach it."""
+        # A loopback server is known by another name only through a proxy or a tunnel.
+        names = [self.host, *(_hostname(f"//{pattern}") for pattern in self.hosts)]
+        return not all(map(is_loopback, names)) or any(map(_admits_unnamed_sites, self.origins))
+
     def allows_host(self, header: str) -> bool:
         """A web page can point a name of its own at this machine, so names must be known ones."""
         name = _hostname(f"//{header}")
@@ -92,6 +98,14 @@ def is_loopback(name: str) -> bool:
     if _is_address(name):
         return ipaddress.ip_address(name).is_loopback
     return name == "localhost" or name.endswith(".localhost")
+
+
+def _admits_unnamed_sites(origin_pattern: str) -> bool:
+    pattern = origin_pattern.lower().rstrip("/").removesuffix(":*")
+    scheme = pattern.partition("://")[0]
+    # Any page can send the origin `null`, from a sandboxed frame. None can send `app://...`.
+    wildcards = set("*?[") & set(pattern if scheme in ("http", "https") else scheme)
+    return bool(wildcards) or pattern == "null"
 
 
 def _preflight(request: web.Request) -> web.Response:
