@@ -1,19 +1,21 @@
 """`fireside service`: have the user's service manager keep `fireside serve` running."""
 
-from collections.abc import Iterator
+from typing import Annotated
 
 import typer
-from msgspec import structs
+from msgspec import ValidationError, convert, structs
 
 from fireside.cli.options.groups import DiskCache, Load, Template, existing_file, grouped
 from fireside.cli.options.names import ensure
-from fireside.cli.options.serving import ServedName, ServingFlags, settled
-from fireside.cli.service.install import find_manager, installed
+from fireside.cli.options.serving import ServedName, ServingFlags, access_for, over_config, settled
+from fireside.cli.service import environment
+from fireside.cli.service.definition import Definition
+from fireside.cli.service.install import find_manager, installed, installed_definition
 from fireside.cli.service.install import install as install_service
-from fireside.cli.terminal.output import note
+from fireside.cli.terminal.output import note, warn
 from fireside.runtime.core import config
-from fireside.runtime.core.errors import FiresideError
-from fireside.runtime.core.settings import given
+from fireside.runtime.core.errors import FiresideError, InvalidRequest
+from fireside.runtime.core.settings import Serving, given
 from fireside.runtime.core.text import printable
 from fireside.runtime.ipc import background
 
@@ -39,45 +41,71 @@ def install(
     load: Load,
     template: Template,
     disk_cache: DiskCache,
+    unset: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="Drop an installed option, or `model`. Repeatable."),
+    ] = None,
+    reset: Annotated[
+        bool, typer.Option("--reset", help="Drop all the installed options, and the key.")
+    ] = False,
 ) -> None:
-    """Serve with these options, now and at each login. Run it again to change them or restart.
+    """Serve now and at each login. Run it again to restart: options that you leave out are kept.
 
     Examples:
       fireside service install
       fireside service install qwen3.5:4b --port 11434 --keep-alive 600
+      fireside service install --unset keep-alive
     """
     from fireside.cli.engine import ensure_engine
 
     manager = find_manager()
-    settled(model, flags, load, template)
-    # Pulled and set up here, where the user sees the progress.
-    wanted = model or config.default_model()
-    name = wanted and ensure(wanted)
-    ensure_engine()
-    options = given(structs.replace(flags, api_key=None)) | given(load)
+    options = given(flags) | given(load)
     if template:
         options["template"] = existing_file(context.params["template"])
     if not disk_cache:
         options["no_disk_cache"] = True
+    typed = {name.replace("_", "-"): _values(value) for name, value in options.items()}
+    asked = Definition(None, typed, environment.from_shell())
+    before = None if reset else installed_definition(manager)
+    if before:
+        environment.require_same_home(before.variables, before.variables | asked.variables)
+    # Pulled and set up here, where the user sees the progress.
+    asked = structs.replace(asked, model=model and ensure(model))
+    wanted = (before or Definition()).changed(asked, unset or [])
+    if before:
+        environment.require_same_home(before.variables, wanted.variables)
+    settled(wanted.model, _serving(wanted), load, template)
+    if name := wanted.model or config.default_model():
+        ensure(name)
+    ensure_engine()
     note(f"starting the service in {manager.file}")
-    url = install_service(manager, [*([name] if model else []), *_flags(options)], flags.api_key)
-    print(f"serving on {url}")
+    print(f"serving on {install_service(manager, wanted)}", flush=True)
+    _describe(wanted)
+    if before and before.options.get("api-key") not in (None, wanted.options.get("api-key")):
+        note("the key that it was installed with before is no longer in its options")
     note(manager.lifetime)
 
 
 @service.command()
 def status() -> None:
-    """Say whether the service runs, and where it listens. The status is 1 unless it runs."""
+    """Say where the service listens, with which options and key. The status is 1 unless it runs."""
     manager = find_manager()
     if not installed(manager):
         raise FiresideError("no service is installed", "run `fireside service install`")
+    # The status says whether it runs, which it may do with a file or a config that is now wrong.
+    try:
+        definition = installed_definition(manager) or Definition()
+        environment.use_folders(definition.variables)
+        _describe(definition)
+    except FiresideError as error:
+        warn(error.message)
     if not (process := manager.process()):
         raise FiresideError(
             f"the service in {manager.file} is not running",
             "`fireside logs` may say why, and `fireside service install` starts it again",
         )
     url = background.addresses().get(process)
-    state = f"serving on {url}" if url else "still starting, or serving another FIRESIDE_HOME"
+    state = f"serving on {url}" if url else "still starting"
     print(printable(f"{state}, as process {process}, from {manager.file}"))
 
 
@@ -92,16 +120,36 @@ def remove() -> None:
     note(f"stopped the service, and removed {manager.file}")
 
 
-def _flags(options: dict[str, object]) -> Iterator[str]:
-    """Checked options as flags again. Their paths are absolute by now."""
-    for name, value in options.items():
-        flag = f"--{name.replace('_', '-')}"
-        match value:
-            case True:
-                yield flag
-            case dict():
-                yield from (f"{flag}={key}={path}" for key, path in value.items())
-            case tuple():
-                yield f"{flag}={','.join(value)}"
-            case _:
-                yield f"{flag}={value}"
+def _values(value: object) -> list[str]:
+    """A checked option as its flag takes it. Its paths are absolute by now."""
+    match value:
+        case True:
+            return []
+        case dict():
+            return [f"{name}={path}" for name, path in value.items()]
+        case tuple():
+            return [",".join(value)]
+        case _:
+            return [str(value)]
+
+
+def _serving(definition: Definition) -> Serving:
+    values = {
+        field: ",".join(definition.options[name]) if definition.options[name] else True
+        for field in Serving.__struct_fields__
+        if (name := field.replace("_", "-")) in definition.options
+    }
+    try:
+        return convert(values, Serving, strict=False)
+    except ValidationError as error:
+        raise InvalidRequest(f"an option of the service is wrong: {error}") from None
+
+
+def _describe(definition: Definition) -> None:
+    serving = over_config(_serving(definition))
+    note(f"options: {definition.describe()}")
+    if serving.api_key:
+        source = "it was installed with" if "api-key" in definition.options else "in config.toml"
+        note(f"API key: the one {source}")
+    else:
+        note(f"API key: {access_for(serving).key or 'none, so anyone who can reach it may use it'}")

@@ -1,25 +1,18 @@
 """Installing the service so that it either serves, or all is left as it was."""
 
-import os
 import shutil
 import sys
 import time
 from contextlib import suppress
 from pathlib import Path
 
+from fireside.cli.service.definition import Definition
 from fireside.cli.service.launchd import Launchd
 from fireside.cli.service.manager import MARK, Manager
 from fireside.cli.service.systemd import Systemd
-from fireside.runtime.core.config import absolute
 from fireside.runtime.core.errors import FiresideError
 from fireside.runtime.ipc import background, logfile
 
-# A service gets none of the shell's variables, so those that decide what it finds are passed on.
-FOLDERS = ["FIRESIDE_HOME", "FIRESIDE_ENGINE", "OLLAMA_MODELS", "HF_HOME", "HF_HUB_CACHE"]
-FOLDERS += ["HUGGINGFACE_HUB_CACHE", "XDG_DATA_HOME", "XDG_CONFIG_HOME", "XDG_CACHE_HOME"]
-FOLDERS += ["XDG_RUNTIME_DIR"]
-SETTINGS = ["PATH", "LD_LIBRARY_PATH", "FIRESIDE_KERNELS", "CUDA_VISIBLE_DEVICES"]
-SETTINGS += ["HIP_VISIBLE_DEVICES", "HSA_OVERRIDE_GFX_VERSION", "GGML_VK_VISIBLE_DEVICES"]
 POLL_SECONDS = 0.2
 
 
@@ -46,12 +39,25 @@ def installed(manager: Manager) -> bytes | None:
     return content
 
 
-def install(manager: Manager, arguments: list[str], api_key: str | None) -> str:
-    """Have `fireside serve ARGUMENTS` run from now on, and return its address once it listens."""
-    command = [str(Path(sys.argv[0]).absolute()), "serve", *arguments]
-    # Other users can read a command line, but not the environment.
-    variables = _variables() | ({"FIRESIDE_API_KEY": api_key} if api_key else {})
-    before, definition = installed(manager), manager.definition(command, variables)
+def installed_definition(manager: Manager) -> Definition | None:
+    if not (content := installed(manager)):
+        return None
+    try:
+        command, variables = manager.parse(content)
+        if command[1:2] != ["serve"]:
+            raise ValueError
+        return Definition.parse(command[2:], variables)
+    except ValueError:
+        raise FiresideError(
+            f"{manager.file} has been edited, and its options cannot be read",
+            "run `fireside service install --reset` with all the options that it should have",
+        ) from None
+
+
+def install(manager: Manager, wanted: Definition) -> str:
+    """Have that `fireside serve` run from now on, and return its address once it listens."""
+    command = [str(Path(sys.argv[0]).absolute()), "serve", *wanted.arguments()]
+    before, definition = installed(manager), manager.definition(command, wanted.environment())
     # A manager that cannot be reached fails here, before anything is written.
     manager.process()
     try:
@@ -71,16 +77,11 @@ def install(manager: Manager, arguments: list[str], api_key: str | None) -> str:
         raise
 
 
-def _variables() -> dict[str, str]:
-    given = os.environ
-    folders = {name: absolute(given[name], Path.cwd()) for name in FOLDERS if given.get(name)}
-    return folders | {name: given[name] for name in SETTINGS if name in given}
-
-
 def _start(manager: Manager, definition: bytes) -> None:
     manager.file.parent.mkdir(parents=True, exist_ok=True)
-    # It may hold the API key.
+    # It may hold keys.
     manager.file.touch(0o600)
+    manager.file.chmod(0o600)
     manager.file.write_bytes(definition)
     manager.start()
 

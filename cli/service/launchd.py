@@ -5,6 +5,9 @@ import plistlib
 import re
 import time
 from pathlib import Path
+from xml.parsers.expat import ExpatError
+
+from msgspec import ValidationError, convert
 
 from fireside.cli.service.manager import MARK, STOP_SECONDS, call
 from fireside.runtime.core.errors import FiresideError
@@ -41,6 +44,14 @@ class Launchd:
             raise FiresideError(
                 "an option or a variable holds a control code, which launchd's file cannot"
             ) from None
+
+    def parse(self, content: bytes) -> tuple[list[str], dict[str, str]]:
+        try:
+            agent = plistlib.loads(content)
+            command = convert(agent["ProgramArguments"], list[str])
+            return command, convert(agent["EnvironmentVariables"], dict[str, str])
+        except (ExpatError, LookupError, TypeError, ValidationError):
+            raise ValueError from None
 
     def start(self) -> None:
         self._unload()

@@ -24,6 +24,9 @@ class Manager(Protocol):
     def definition(self, command: list[str], variables: dict[str, str]) -> bytes:
         """The file's content, with MARK in it."""
 
+    def parse(self, content: bytes) -> tuple[list[str], dict[str, str]]:
+        """The reverse of `definition`. Raises ValueError if an edit has hidden either part."""
+
     def start(self) -> None:
         """Run what the file says, now and at each login, in place of what it said before."""
 

@@ -1,6 +1,7 @@
 """The service as a unit of the user's own systemd."""
 
 import os
+import re
 from pathlib import Path
 
 from fireside.cli.service.manager import MARK, STOP_SECONDS, call
@@ -30,10 +31,9 @@ WantedBy=default.target
 class Systemd:
     lifetime = "it starts when you log in; `loginctl enable-linger` keeps it running from boot"
 
-    @property
-    def file(self) -> Path:
+    def __init__(self) -> None:
         folder = os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config"
-        return Path(folder, "systemd/user", UNIT)
+        self.file = Path(folder, "systemd/user", UNIT)
 
     def definition(self, command: list[str], variables: dict[str, str]) -> bytes:
         # systemd expands $NAME in a command's arguments, but not in its program or its variables.
@@ -46,6 +46,13 @@ class Systemd:
             stop_seconds=STOP_SECONDS,
         )
         return text.encode()
+
+    def parse(self, content: bytes) -> tuple[list[str], dict[str, str]]:
+        settings = re.findall(r"^\s*(ExecStart|Environment\w*)\s*=(.*)", content.decode(), re.M)
+        [(program, *arguments)] = [_words(text) for name, text in settings if name == "ExecStart"]
+        pairs = [word for name, text in settings if name != "ExecStart" for word in _words(text)]
+        variables = dict(pair.split("=", 1) for pair in pairs)
+        return [program, *(word.replace("$$", "$") for word in arguments)], variables
 
     def start(self) -> None:
         _systemctl("daemon-reload")
@@ -72,6 +79,18 @@ def _quoted(word: str) -> str:
         for char in word.replace("%", "%%")
     )
     return f'"{"".join(escaped)}"'
+
+
+def _words(text: str) -> list[str]:
+    """The reverse of `_quoted`, for the words of one line."""
+    if not re.fullmatch(r'(?:"(?:[^"\\]|\\x[0-9a-f]{2})*"\s*)+', text):
+        raise ValueError
+    words = re.findall(rb'"([^"]*)"', text.replace("%%", "%").encode())
+    return [os.fsdecode(re.sub(rb"\\x(..)", _unescape, word)) for word in words]
+
+
+def _unescape(escape: re.Match[bytes]) -> bytes:
+    return bytes([int(escape[1], 16)])
 
 
 def _escape(char: str) -> str:

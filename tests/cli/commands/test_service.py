@@ -1,13 +1,16 @@
 """`fireside service`, against stand-ins for systemd and launchd that really run the server."""
 
+import os
 import random
 import socket
 import stat
+from pathlib import Path
 
 import httpx
 import pytest
 
 from fireside.cli.service.systemd import Systemd
+from fireside.runtime.core import keys
 from tests.conftest import fireside
 from tests.runtime.server.conftest import HI
 from tests.support import service_managers as managers
@@ -49,7 +52,7 @@ def test_a_service_serves_its_options_and_survives_a_bad_change(file, tmp_path, 
 
     before = file.read_bytes()
     (tmp_path / "cut.gguf").write_bytes(b"GGUF")
-    refused = fireside("service", "install", "./cut.gguf", "--port", 0)
+    refused = fireside("service", "install", "./cut.gguf", "--unset", "template")
     assert "cut.gguf is truncated" in refused.stderr and "earlier options" in refused.stderr
     assert (refused.returncode, file.read_bytes()) == (1, before)
     server = managers.running(managers.state())
@@ -94,3 +97,58 @@ def test_any_word_comes_through_a_unit_file():
         words = ["".join(dice.choices(pieces, k=dice.randrange(5))) for _ in range(3)]
         service = ["/a $b/fireside", *words], {"A": words[0], "B": words[1]}
         assert managers.read_unit(Systemd().definition(*service).decode()) == service
+        assert Systemd().parse(Systemd().definition(*service)) == service
+
+
+def installed():
+    """The running server's arguments and variables."""
+    server = managers.running(managers.state())
+    return server.cmdline()[server.cmdline().index("serve") + 1 :], server.environ()
+
+
+def status_without_key(done):
+    assert done.returncode == 0, done.stderr
+    return httpx.get(f"{done.stdout.split()[-1]}/v1/models", trust_env=False).status_code
+
+
+def test_a_released_service_keeps_all_that_a_new_install_leaves_out(file, home, tmp_path):
+    model = str(scripted_model(tmp_path / "m 100%.gguf", ["One"]))
+    file.parent.mkdir(parents=True)
+    released = (Path(__file__).parents[2] / "fixtures/service-0.1.0" / file.name).read_text()
+    file.write_text(released.replace("/FOLDER", str(tmp_path)))
+    # As from a shell that has none of the service's variables.
+    shell = {name: value for name, value in os.environ.items() if name != "FIRESIDE_HOME"}
+    done = fireside("service", "install", env=shell)
+    assert status_without_key(done) == 401
+    arguments, variables = installed()
+    assert arguments == [model, "--port=0", "--ctx=512", "--no-disk-cache"]
+    assert (variables["FIRESIDE_API_KEY"], variables["FIRESIDE_HOME"]) == ("a $ecret%", str(home))
+    assert variables["CUDA_VISIBLE_DEVICES"] == "1"
+    assert "--ctx=512 --no-disk-cache --api-key=(hidden)" in done.stderr
+    assert "ecret" not in done.stderr
+
+    changed = fireside("service", "install", "--ctx", 256, "--unset", "model")
+    assert status_without_key(changed) == 401
+    assert installed()[0] == ["--port=0", "--ctx=256", "--no-disk-cache"]
+
+    moved = fireside("service", "install", env=os.environ | {"FIRESIDE_HOME": str(tmp_path / "b")})
+    assert (moved.returncode, "--reset" in moved.stderr) == (2, True)
+
+    assert status_without_key(fireside("service", "install", "--reset", "--port", 0)) == 200
+    assert installed()[0] == ["--port=0"]
+
+
+def test_install_and_status_show_a_key_that_was_made(file):
+    done = fireside("service", "install", "--port", 0, "--allow-host", "llm.example")
+    assert status_without_key(done) == 401
+    shown = f"API key: {keys.kept('api')}"
+    assert shown in done.stderr and shown in fireside("service", "status").stderr
+
+
+def test_options_that_an_edit_has_hidden_are_not_dropped(file):
+    file.parent.mkdir(parents=True)
+    released = (Path(__file__).parents[2] / "fixtures/service-0.1.0" / file.name).read_text()
+    edited = released.replace("Restart=", "EnvironmentFile=/key\nRestart=").replace("</array>", "")
+    file.write_text(edited)
+    done = fireside("service", "install")
+    assert (done.returncode, "--reset" in done.stderr, file.read_text()) == (1, True, edited)

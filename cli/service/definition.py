@@ -1,0 +1,84 @@
+"""What a service runs: the arguments of `fireside serve` and its variables, as data to change."""
+
+import re
+import shlex
+from collections.abc import Iterator
+
+from msgspec import Struct
+
+from fireside.runtime.core import keys
+from fireside.runtime.core.errors import InvalidRequest
+
+# Other users can read a command line, but not the environment.
+SECRETS = {"api-key": keys.API_VARIABLE, "worker-key": keys.WORKER_VARIABLE}
+# Either of these, when it is given, replaces both.
+KEY_CHOICE = {"api-key", "no-api-key"}
+# The options that name a file made for one model.
+MODEL_FILES = ["template", "mmproj", "lora", "draft"]
+
+
+class Definition(Struct, frozen=True):
+    model: str | None = None
+    # By each flag's name, with no dashes before it. A switch has no values, and --lora several.
+    options: dict[str, list[str]] = {}
+    variables: dict[str, str] = {}
+
+    @classmethod
+    def parse(cls, arguments: list[str], variables: dict[str, str]) -> "Definition":
+        """The reverse of `arguments` and `environment`. Raises ValueError for any other form."""
+        model = arguments[0] if arguments and not arguments[0].startswith("-") else None
+        options = {name: [variables[key]] for name, key in SECRETS.items() if key in variables}
+        for word in arguments[1:] if model else arguments:
+            if not (flag := re.fullmatch(r"--([a-z-]+)(?:=(.*))?", word, re.DOTALL)):
+                raise ValueError
+            options.setdefault(flag[1], []).extend([] if flag[2] is None else [flag[2]])
+        others = {name: value for name, value in variables.items() if name not in SECRETS.values()}
+        return cls(model, options, others)
+
+    def arguments(self) -> list[str]:
+        return [*([self.model] if self.model else []), *self._flags()]
+
+    def environment(self) -> dict[str, str]:
+        given = SECRETS.keys() & self.options.keys()
+        return self.variables | {SECRETS[name]: self.options[name][0] for name in sorted(given)}
+
+    def describe(self) -> str:
+        """The options as one would type them, with no key's value."""
+        hidden = [f"--{name}=(hidden)" for name in SECRETS if name in self.options]
+        return " ".join([*map(shlex.quote, self.arguments()), *hidden]) or "none"
+
+    def changed(self, given: "Definition", unset: list[str]) -> "Definition":
+        """This definition with what is `given`, and without what is `unset`. The rest stays."""
+        dropped = {name.lstrip("-") for name in unset}
+        names = [*(["model"] if self.model else []), *self.options, *self.variables]
+        if unknown := sorted(dropped - set(names)):
+            raise InvalidRequest(
+                f"the service has no `{unknown[0]}` to unset",
+                f"it has: {', '.join(names) or 'none'}",
+            )
+        if both := sorted(dropped & {*given.options, *(["model"] if given.model else [])}):
+            source = f", or unset {SECRETS[both[0]]} in this shell" if both[0] in SECRETS else ""
+            raise InvalidRequest(f"`{both[0]}` is both given and unset", f"leave one out{source}")
+        if KEY_CHOICE & given.options.keys():
+            dropped |= KEY_CHOICE
+        kept = {name: values for name, values in self.options.items() if name not in dropped}
+        if "no-disk-cache" in kept and "disk-cache" in given.options:
+            raise InvalidRequest(
+                "--disk-cache would do nothing, since the service has --no-disk-cache",
+                "add --unset no-disk-cache, to keep prompts on disk",
+            )
+        model = given.model or (None if "model" in dropped else self.model)
+        stale = [name for name in MODEL_FILES if name in kept and name not in given.options]
+        if stale and model != self.model:
+            raise InvalidRequest(
+                f"the service's --{stale[0]} was given for {self.model or 'the default model'}",
+                f"give it again, or pass --unset {stale[0]}",
+            )
+        variables = self.variables | given.variables
+        variables = {name: value for name, value in variables.items() if name not in dropped}
+        return Definition(model, kept | given.options, variables)
+
+    def _flags(self) -> Iterator[str]:
+        for name, values in self.options.items():
+            if name not in SECRETS:
+                yield from [f"--{name}={value}" for value in values] or [f"--{name}"]

@@ -1,0 +1,43 @@
+"""The variables that decide what a service finds. It gets no others from the shell."""
+
+import os
+from pathlib import Path
+
+from fireside.runtime.core import paths
+from fireside.runtime.core.config import absolute
+from fireside.runtime.core.errors import InvalidRequest
+
+FOLDERS = ["FIRESIDE_HOME", "FIRESIDE_ENGINE", "OLLAMA_MODELS", "HF_HOME", "HF_HUB_CACHE"]
+FOLDERS += ["HUGGINGFACE_HUB_CACHE", "XDG_DATA_HOME", "XDG_CONFIG_HOME", "XDG_CACHE_HOME"]
+FOLDERS += ["XDG_RUNTIME_DIR"]
+SETTINGS = ["PATH", "LD_LIBRARY_PATH", "FIRESIDE_KERNELS", "CUDA_VISIBLE_DEVICES"]
+SETTINGS += ["HIP_VISIBLE_DEVICES", "HSA_OVERRIDE_GFX_VERSION", "GGML_VK_VISIBLE_DEVICES"]
+
+
+def from_shell() -> dict[str, str]:
+    given = os.environ
+    folders = {name: absolute(given[name], Path.cwd()) for name in FOLDERS if given.get(name)}
+    return folders | {name: given[name] for name in SETTINGS if name in given}
+
+
+def use_folders(variables: dict[str, str]) -> None:
+    """Have this command find the config, models and keys that a service with these would."""
+    for name in FOLDERS:
+        if name in variables:
+            os.environ[name] = variables[name]
+        # `systemctl` needs this one to find the user's manager.
+        elif name != "XDG_RUNTIME_DIR":
+            os.environ.pop(name, None)
+
+
+def require_same_home(before: dict[str, str], after: dict[str, str]) -> None:
+    """Another home has another config.toml and other keys, so moving there must be asked for."""
+    use_folders(before)
+    earlier = paths.config_file(), paths.data_dir()
+    use_folders(after)
+    for old, new in zip(earlier, (paths.config_file(), paths.data_dir()), strict=True):
+        if old != new:
+            raise InvalidRequest(
+                f"the service uses {old}, and this command would move it to {new}",
+                "run it with the service's FIRESIDE_HOME, or pass --reset to start afresh",
+            )
