@@ -5,7 +5,7 @@ from typing import Annotated
 
 from fireside.cli.options.groups import Group, existing_file, option, split_list
 from fireside.cli.tools.toolbox import MAX_STEPS, TIMEOUT_SECONDS
-from fireside.runtime.core.config import Preset, ToolOptions
+from fireside.runtime.core.config import ToolOptions
 from fireside.runtime.core.settings import checked
 
 TOOLS = "Tools"
@@ -38,18 +38,6 @@ def _tools(
     files = [existing_file(path) for path in functions or []]
     names = split_list(",".join(approve or []))
     return checked(ToolOptions(mcp or [], files, names, max_steps, tool_timeout))
-
-
-def with_preset(flags: ToolOptions, preset: Preset) -> ToolOptions:
-    """The flags add to the preset's lists, and replace its numbers."""
-    held = preset.tools
-    return ToolOptions(
-        held.mcp + flags.mcp,
-        held.functions + flags.functions,
-        held.approve + flags.approve,
-        flags.max_steps or held.max_steps,
-        flags.tool_timeout or held.tool_timeout,
-    )
 
 
 Tools = Annotated[ToolOptions, Group(_tools)]

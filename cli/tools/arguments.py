@@ -87,6 +87,8 @@ def _admits_others(schema: Schema) -> bool:
 
 def _wrong_values(arguments: dict[str, Any], schema: Schema) -> Iterator[str]:
     strict = validators.validator_for(schema, Draft202012Validator)
+    # Another draft's spelling would be misread: `"exclusiveMinimum": true` as a bound of 1.
+    strict.check_schema(schema, format_checker=None)
     if strict(schema, registry=NO_DOWNLOADS).is_valid(arguments):
         return
     keywords = {key: _coercing(strict.VALIDATORS[key]) for key in ("type", "enum")}

@@ -1,28 +1,36 @@
-"""One MCP server, as blocking calls on the official SDK's client."""
+"""One MCP server as blocking calls. It is started again, or given a new session, when need be."""
 
 import logging
 import os
 import sys
 import tempfile
-from collections.abc import AsyncIterator
+from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
-from contextlib import asynccontextmanager
-from typing import Any
+from contextlib import suppress
+from typing import Any, TypeVar
 
 import anyio
 import httpx2
 from anyio.from_thread import BlockingPortal
-from mcp import Client, StdioServerParameters, stdio_client, types
-from mcp.client.streamable_http import streamable_http_client
-from msgspec import json
+from mcp import Client, MCPError
+from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
 
+from fireside.cli.tools.client import call_tool, list_tools, open_client, root_cause
 from fireside.cli.tools.sources import ToolSource
+from fireside.cli.tools.transports import HttpTransports, withheld_network_variables
+from fireside.cli.tools.variables import mask
 from fireside.runtime.core.errors import FiresideError
 from fireside.templates.conversation import Tool
 
+T = TypeVar("T")
+
 # The first run of `npx` or `uvx` downloads the server.
-START_SECONDS = 120
-MAX_TOOLS = 1000
+START_TIMEOUT_S = 120
+LIST_TIMEOUT_S = 5
+# The protocol says 404 for a session that has ended, but many servers say 400.
+LOST_SESSION_STATUSES = (400, 404, 410)
+# What the SDK says of an HTTP error that has no JSON-RPC error in its body.
+SDK_PLACEHOLDERS = ("Server returned an error response", "Not Found", "Connection closed")
 
 # The SDK would log tracebacks over the chat. Every failure is raised too.
 for name in ("mcp", "client"):
@@ -32,37 +40,56 @@ for name in ("mcp", "client"):
 class Connection:
     def __init__(self, source: ToolSource, portal: BlockingPortal) -> None:
         self.source = source
+        # As the server last listed them.
+        self.tools: list[Tool] = []
         self._portal = portal
         # The server's stderr, which is kept off the screen.
         self._log = tempfile.TemporaryFile("a+", errors="replace")  # noqa: SIM115
+        self._http = HttpTransports(source.server)
         self._start()
 
-    def tools(self) -> list[Tool]:
+    def wait(self) -> Client:
         """Wait until the server is ready."""
-        return self._connected()[1]
-
-    def call(self, name: str, arguments: dict[str, Any], seconds: float) -> tuple[str, bool]:
-        """A call's result as text, and whether it is a failure."""
-        if self._task.done():
-            self._start()
-        client, _ = self._connected()
-        running = self._portal.start_task_soon(client.call_tool, name, arguments)
         try:
-            result = running.result(seconds)
-        except (TimeoutError, KeyboardInterrupt) as stop:
-            # Servers may ignore a cancellation, so ours is ended. The next call starts it again.
-            running.cancel()
-            if not self.source.server.url:
-                self.close()
-            if isinstance(stop, KeyboardInterrupt):
-                raise
-            raise FiresideError(f"it was stopped after {seconds:g} s (--tool-timeout)") from None
+            return self._ready.result(START_TIMEOUT_S)
         except Exception as error:
-            if getattr(error, "code", None) == types.CONNECTION_CLOSED:
-                self.close()
-                raise FiresideError(f"its server ended: {self._why(error)}") from None
-            raise FiresideError(_cause(error)) from None
-        return _as_text(result), result.is_error
+            self.close()
+            raise self._start_error(error) from None
+
+    def refresh(self) -> None:
+        """Bring `tools` up to date. A server that has ended is left until its next call."""
+        if not self._ended.done():
+            with suppress(FiresideError):
+                self._listed_client()
+
+    def call(self, tool: Tool, arguments: dict[str, Any], timeout_s: float) -> tuple[str, bool]:
+        """A call's result as text, and whether it is a failure."""
+        for is_retry in (False, True):
+            client = self._listed_client()
+            if tool not in self.tools:
+                raise FiresideError(
+                    f"{tool.name} was not run: its server has changed or removed it",
+                    "read the list of tools again",
+                )
+            try:
+                text, failed = self._run(timeout_s, call_tool, client, tool.name, arguments)
+                break
+            except (TimeoutError, KeyboardInterrupt) as stop:
+                # Servers may ignore a cancellation, so ours is ended until the next call.
+                if not self.source.server.url:
+                    self.close()
+                if isinstance(stop, KeyboardInterrupt):
+                    raise
+                raise FiresideError(
+                    f"it was stopped after {timeout_s:g} s (--tool-timeout)"
+                ) from None
+            except Exception as error:
+                if self._is_lost(error):
+                    self.close()
+                # Only a call that was refused for its session is sure not to have run.
+                if is_retry or not isinstance(error, SessionNotFoundError):
+                    raise self._call_error(error) from None
+        return mask(text, self.source.secrets) if failed else text, failed
 
     def close(self) -> None:
         """End the server, and wait until it has gone."""
@@ -73,20 +100,52 @@ class Connection:
         """The last lines on the server's stderr."""
         size = os.fstat(self._log.fileno()).st_size
         tail = os.pread(self._log.fileno(), 4000, max(size - 4000, 0)).decode(errors="replace")
-        return [line.strip() for line in tail.splitlines() if line.strip()]
+        lines = mask(tail, self.source.secrets).splitlines()
+        return [line.strip() for line in lines if line.strip()]
+
+    def _listed_client(self) -> Client:
+        """A client whose server has just been asked for its tools.
+
+        Asking beats waiting for `tools/list_changed`, which may come after the result that caused
+        it, or have no stream to come on. It also finds a lost session before a call is at stake.
+        """
+        if not self._ended.done():
+            client = self.wait()
+            try:
+                self.tools = self._run(LIST_TIMEOUT_S, list_tools, client)
+                return client
+            except Exception as error:
+                if not self._is_lost(error):
+                    return client
+                self.close()
+        self._start()
+        return self.wait()
+
+    def _is_lost(self, error: Exception) -> bool:
+        is_closed = isinstance(error, ConnectionClosedError) or self._ended.done()
+        return is_closed or self._http.error_status in LOST_SESSION_STATUSES
+
+    def _run(self, timeout_s: float, request: Callable[..., Awaitable[T]], *args: Any) -> T:
+        self._http.error_status = None
+        running = self._portal.start_task_soon(request, *args)
+        try:
+            return running.result(timeout_s)
+        finally:
+            running.cancel()
 
     def _start(self) -> None:
         self._log.truncate(0)
-        self._ready = Future[tuple[Client, list[Tool]]]()
+        self._ready = Future[Client]()
         self._ended = Future[None]()
         self._task, _ = self._portal.start_task(self._hold, self._ready, self._ended)
 
-    async def _hold(self, ready: Future[Any], ended: Future[None], *, task_status: Any) -> None:
+    async def _hold(self, ready: Future[Client], ended: Future[None], *, task_status: Any) -> None:
         """Keep the client open until cancelled. It must be closed by the task that opened it."""
         try:
             task_status.started()
-            async with self._transport() as transport, Client(transport) as client:
-                ready.set_result((client, await _listed(client)))
+            async with open_client(self.source, self._http, self._log) as client:
+                self.tools = await list_tools(client)
+                ready.set_result(client)
                 await anyio.sleep_forever()
         except Exception as error:
             if not ready.done():
@@ -94,77 +153,56 @@ class Connection:
         finally:
             ended.set_result(None)
 
-    @asynccontextmanager
-    async def _transport(self) -> AsyncIterator[Any]:
-        server = self.source.server
-        if server.url:
-            timeout = httpx2.Timeout(30, read=None)
-            async with httpx2.AsyncClient(headers=server.headers, timeout=timeout) as http:
-                yield streamable_http_client(server.url, http_client=http)
-            return
-        parameters = StdioServerParameters(
-            command=sys.executable,
-            args=["-P", "-m", "fireside.cli.tools.keeper", server.command, *server.args],
-            env=os.environ | server.env,
-            cwd=server.cwd,
-        )
-        yield stdio_client(parameters, self._log)
-
-    def _connected(self) -> tuple[Client, list[Tool]]:
+    def _start_error(self, error: Exception) -> FiresideError:
         label, server = self.source.label, self.source.server
-        try:
-            return self._ready.result(START_SECONDS)
-        except Exception as error:
-            self.close()
-            why = self._why(error)
+        why = self._why(error)
         if self.source.is_functions:
-            raise FiresideError(f"cannot load {label}: {why}", f"it runs in {sys.executable}")
+            return FiresideError(f"cannot load {label}: {why}", f"it runs in {sys.executable}")
         if server.url:
-            raise FiresideError(
-                f"cannot use the MCP server {label}: {why}",
-                "check that it runs, and that the URL is its Streamable HTTP endpoint (often /mcp)",
+            hint = "check that it runs, and that the URL is its MCP endpoint (often /mcp or /sse)"
+            return FiresideError(
+                f"cannot use the MCP server {label}: {why}", self._token_hint() or hint
             )
-        raise FiresideError(
-            f"the MCP server {label} did not start: {why}",
-            "--mcp takes a command that speaks MCP on stdio, a URL, or the NAME of an [mcp.NAME]",
+        hint = (
+            "--mcp takes a command that speaks MCP on stdio, a URL, or the NAME of an [mcp.NAME]. "
+            "To give a server a variable, write --mcp 'NAME=${NAME} COMMAND', or name it in `env`"
+        )
+        if withheld := withheld_network_variables(server):
+            hint += f". If it must download, it may need {', '.join(withheld)}"
+        return FiresideError(f"the MCP server {label} did not start: {why}", hint)
+
+    def _call_error(self, error: Exception) -> FiresideError:
+        if isinstance(error, ConnectionClosedError) and not self._http.error_status:
+            return FiresideError(f"its server ended: {self._why(error)}", "the call may have run")
+        return FiresideError(self._cause(error), self._token_hint())
+
+    def _token_hint(self) -> str:
+        if self._http.error_status not in (401, 403):
+            return ""
+        if self.source.server.headers:
+            return "check that the token in its `headers`, in config.toml, is valid for this"
+        return (
+            "a token goes in config.toml, in an [mcp.NAME] table with its `url` and "
+            'headers = { Authorization = "Bearer ${TOKEN}" }'
         )
 
     def _why(self, error: Exception) -> str:
-        if isinstance(error, TimeoutError):
-            return f"no answer came in {START_SECONDS} s"
+        """The cause, with what the server printed."""
         last = self.printed()[-1 if self.source.is_functions else -8 :]
-        return "\n  ".join(last if len(last) == 1 else [_cause(error), *last])
+        if isinstance(error, TimeoutError):
+            return "\n  ".join([f"no answer came in {START_TIMEOUT_S} s", *last])
+        if len(last) == 1 and isinstance(root_cause(error), ConnectionClosedError):
+            return last[0]
+        return "\n  ".join([self._cause(error), *last])
 
-
-async def _listed(client: Client) -> list[Tool]:
-    tools: list[Tool] = []
-    cursor = None
-    while client.server_capabilities.tools:
-        page = await client.list_tools(cursor=cursor)
-        tools += [Tool(t.name, (t.description or "").strip(), t.input_schema) for t in page.tools]
-        if len(tools) > MAX_TOOLS:
-            raise FiresideError(f"it has more than {MAX_TOOLS:,} tools")
-        if not (cursor := page.next_cursor):
-            break
-    return tools
-
-
-def _as_text(result: types.CallToolResult) -> str:
-    texts = []
-    for block in result.content:
-        held = block.resource if isinstance(block, types.EmbeddedResource) else block
-        if isinstance(held, types.TextContent | types.TextResourceContents):
-            texts.append(held.text)
-        elif isinstance(held, types.ResourceLink):
-            texts.append(f"{held.name}: {held.uri}")
-        else:
-            texts.append(f"[{held.mime_type or 'binary data'} is left out: only text is passed on]")
-    if not texts and result.structured_content is not None:
-        return json.encode(result.structured_content).decode()
-    return "\n".join(texts)
-
-
-def _cause(error: BaseException) -> str:
-    while isinstance(error, BaseExceptionGroup):
-        error = error.exceptions[0]
-    return str(error) or type(error).__name__
+    def _cause(self, error: Exception) -> str:
+        cause = root_cause(error)
+        if isinstance(cause, ConnectionClosedError):
+            cause = cause.__cause__ or cause
+        text = mask(str(cause), self.source.secrets) or type(cause).__name__
+        if not (status := self._http.error_status):
+            return text
+        answer = f"it answered HTTP {status} {httpx2.codes.get_reason_phrase(status)}".strip()
+        # The HTTP library's own text has the whole URL.
+        is_explained = isinstance(cause, MCPError) and text not in SDK_PLACEHOLDERS
+        return f"{answer}: {text}" if is_explained else answer

@@ -16,11 +16,19 @@ import psutil
 # To leave by itself, and then to obey SIGTERM. Together they are less than the SDK's own patience.
 GRACE_SECONDS = 0.5
 TERM_SECONDS = 1.0
+# The server's variables come under this prefix, so that it gets none of those that this Python
+# needs or sets, and a PYTHONPATH that is meant for it does not act here.
+SERVER_VARIABLE_PREFIX = "FIRESIDE_MCP_ENV_"
 
 
 def main(command: list[str]) -> int:
+    env = {
+        name.removeprefix(SERVER_VARIABLE_PREFIX): value
+        for name, value in os.environ.items()
+        if name.startswith(SERVER_VARIABLE_PREFIX)
+    }
     try:
-        server = subprocess.Popen(command, start_new_session=True)
+        server = subprocess.Popen(command, env=env, start_new_session=True)
     except OSError as error:
         print(f"cannot run {command[0]}: {error.strerror}", file=sys.stderr)
         return 1

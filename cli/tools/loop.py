@@ -1,11 +1,13 @@
 """One turn of a chat: ask the model, run its calls, and ask again until it answers."""
 
+import shlex
 from collections.abc import Callable
 
 from msgspec import structs
 
 from fireside.cli.terminal import calls
 from fireside.cli.terminal.output import warn
+from fireside.cli.tools.approvals import name_to_approve
 from fireside.cli.tools.toolbox import Toolbox
 from fireside.runtime.core.errors import FiresideError
 from fireside.templates.conversation import Call, Message
@@ -32,6 +34,7 @@ def take_turn(
     try:
         steps = 0
         while True:
+            toolbox.refresh()
             reply = ask()
             # A reply that was cut short may hold half a call.
             if not (reply.done and reply.done.finish == "tool_calls" and reply.message.calls):
@@ -88,12 +91,13 @@ def _is_allowed(name: str, toolbox: Toolbox) -> bool:
 
     choice = ask(f"  Run {name}?", ["yes", "no", "always"])
     if choice is None:
+        clear_name = name_to_approve(toolbox.offered[name], list(toolbox.offered.values()))
         raise FiresideError(
             f"the model called {name}, and there is no terminal to ask whether it may run",
-            f"allow it with --approve {name}, or every tool with --approve all",
+            f"allow it with --approve {shlex.quote(clear_name)}, or every tool with --approve all",
         )
     if choice == "always":
-        toolbox.approved.add(name)
+        toolbox.approve_always(name)
     return choice != "no"
 
 

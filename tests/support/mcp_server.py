@@ -1,4 +1,7 @@
-"""An MCP server with one tool, `work`. Its arguments: what that does, a file to log to, a port."""
+"""An MCP server on today's SDK, with one tool, `work`.
+
+Its arguments: what that does, a file to log to, and for HTTP a transport and a port.
+"""
 
 import os
 import subprocess
@@ -37,6 +40,6 @@ def work(n: int):
 
 
 if len(sys.argv) > 3:
-    server.run("streamable-http", host="127.0.0.1", port=int(sys.argv[3]))
+    server.run(sys.argv[3], host="127.0.0.1", port=int(sys.argv[4]))
 else:
     server.run()

@@ -14,10 +14,9 @@ import pytest
 
 from fireside.cli.history import chats
 from fireside.cli.terminal.calls import call_line
-from fireside.cli.tools.sources import sources
-from fireside.runtime.core.config import ToolOptions
 from fireside.templates.conversation import Call
 from tests.conftest import FIRESIDE, fireside
+from tests.support.mcp_wire import tool
 from tests.support.servers import wait_for
 from tests.support.shell import shared_home, start
 from tests.support.sources import real_template
@@ -32,7 +31,8 @@ QUESTION = "Run work? [y]es, [n]o, [a]lways:"
 def home(tmp_path_factory):
     looper = {"script": CALL, "template": real_template("Qwen-Qwen2.5-7B-Instruct")}
     caller = looper | {"cues": {"<tool_response>": ["Done"]}}
-    with shared_home(tmp_path_factory, caller=caller, looper=looper) as folder:
+    watcher = looper | {"cues": {"UNLOCKED": ["Seen"]}}
+    with shared_home(tmp_path_factory, caller=caller, looper=looper, watcher=watcher) as folder:
         yield folder
 
 
@@ -139,13 +139,14 @@ def test_no_child_outlives_the_command(log, ending):
     wait_for(lambda: not alive(log))
 
 
-def test_a_server_at_a_url(log):
+@pytest.mark.parametrize(("transport", "path"), [("streamable-http", "mcp"), ("sse", "sse")])
+def test_a_server_at_a_url(log, transport, path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-        url = f"http://127.0.0.1:{port}/mcp"
+        url = f"http://127.0.0.1:{port}/{path}"
         assert "cannot use the MCP server 127.0.0.1" in ask("--mcp", url).stderr
-    command = [sys.executable, SERVER, "double", log, str(port)]
+    command = [sys.executable, SERVER, "double", log, transport, str(port)]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:
             assert any("running on" in line for line in server.stderr)
@@ -290,6 +291,40 @@ def test_a_function_may_use_the_database_that_its_file_opened(tmp_path, kind):
     assert results("--functions", file) == ["42"]
 
 
-def test_a_servers_label_holds_no_secret():
-    given = ToolOptions(mcp=["db-server --token SECRET", "npx -y server-x SECRET"])
-    assert [source.label for source in sources(given)] == ["db-server", "npx server-x"]
+@pytest.mark.parametrize("model", ["own", "t/caller"])
+def test_the_configs_approval_is_not_for_a_server_that_the_flag_adds(home, wire, tmp_path, model):
+    (file := tmp_path / "tools.py").write_text('def work(n: int):\n    """Mine."""\n    return n')
+    (home / "config.toml").write_text(
+        f"threads = 1\napprove = 'work'\n[presets.own]\nmodel = 't/caller'\nfunctions = '{file}'"
+    )
+    done = ask("--mcp", wire("added", "work"), model=model)
+    assert wire.calls("added") == []
+    if model == "own":
+        assert done.stdout == "Done\n" and "└ 21" in done.stderr
+    else:
+        assert done.returncode == 1 and "--approve work" in done.stderr
+
+
+def test_another_preset_inherits_no_approval(home, wire):
+    presets = {"a": wire("a", "work"), "b": wire("b", "work"), "twin": wire("b", "work")}
+    (home / "config.toml").write_text(
+        "threads = 1\n"
+        + "".join(f"[presets.{k}]\nmodel = 't/caller'\nmcp = '{v}'\n" for k, v in presets.items())
+    )
+    with Terminal([FIRESIDE, "chat", "a", "--approve", "work"]) as terminal:
+        assert "approved" in terminal.say("/tools")
+        terminal.say("/model b")
+        terminal.type("go\r")
+        terminal.expect(QUESTION)
+        terminal.type("a\r")
+        assert "approved" in terminal.say("/tools")
+        terminal.say("/model twin")
+        assert "asks first" in terminal.say("/tools")
+
+
+def test_the_model_gets_a_changed_list_at_its_next_step(wire):
+    sloppy = tool("sloppy", schema={"properties": {"a": 7, "b": {"$ref": "#/$defs/absent"}}})
+    server = wire("a", "work", sloppy, later=[tool("work"), tool("new", "UNLOCKED")])
+    done = ask("--mcp", server, "--approve", "work", "--max-steps", 1, model="t/watcher")
+    assert (done.returncode, done.stdout) == (0, "Seen\n"), done.stderr
+    assert wire.calls("a") == ["work"]

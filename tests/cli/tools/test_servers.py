@@ -1,0 +1,106 @@
+"""Handshakes, transports, sessions and refusals, as real servers have them."""
+
+import pytest
+
+from fireside.runtime.core.errors import FiresideError
+from tests.support.mcp_wire import WireServer, serve_http, tool
+
+RAN = ("ran work", False)
+TOKEN = "s3cr3t-value"
+
+
+@pytest.fixture
+def http(tmp_path):
+    """A server whose calls are those of `wire.calls("http")`."""
+    with serve_http(WireServer([tool("work")], tmp_path / "http.log")) as server:
+        yield server
+
+
+@pytest.mark.parametrize("is_modern", [False, True])
+def test_a_server_that_needs_initialize_first_or_refuses_it(open_toolbox, wire, is_modern):
+    toolbox = open_toolbox(wire("a", "work", *"bcde", is_modern=is_modern))
+    assert list(toolbox.offered) == ["work", *"bcde"]
+    assert toolbox.run("work", {}) == RAN
+
+
+def test_careless_tools_do_not_spoil_their_server(open_toolbox, wire):
+    tools = [
+        {"name": "empty", "inputSchema": {}},
+        tool("untyped", schema={"$schema": "http://json-schema.org/draft-07/schema#"}),
+        {"name": "bare", "description": None, "annotations": [], "icons": 7},
+        tool("work") | {"outputSchema": {"type": "array"}},
+        tool("work", "Listed twice."),
+        {"description": "No name."},
+        tool("\x1b[2K"),
+        tool("task") | {"execution": {"taskSupport": "required"}},
+    ]
+    toolbox = open_toolbox(wire("a", *tools))
+    assert list(toolbox.offered) == ["empty", "untyped", "bare", "work"]
+    assert toolbox.run("empty", {}) == ("ran empty", False)
+    assert toolbox.run("work", {}) == RAN
+
+
+def test_too_many_tools_are_refused(open_toolbox, wire):
+    with pytest.raises(FiresideError, match="more than 1,000 tools"):
+        open_toolbox(wire("a", *map(str, range(1001))))
+
+
+@pytest.mark.parametrize("path", ["/mcp", "/sse", "/events"])
+@pytest.mark.parametrize("status", [404, 400])
+def test_a_forgotten_session_is_replaced(open_toolbox, http, wire, path, status):
+    toolbox = open_toolbox(f"http://{http.address}{path}")
+    assert toolbox.run("work", {}) == RAN
+    http.lost_status, http.forgotten = status, set(http.sessions)
+    assert toolbox.run("work", {}) == RAN
+    assert len(http.sessions) == 2 and wire.calls("http") == ["work"] * 2
+
+
+def test_only_a_call_that_cannot_have_run_is_sent_again(open_toolbox, http, wire):
+    toolbox = open_toolbox(f"http://{http.address}/mcp")
+    http.refusals["tools/call"] = [404]
+    assert toolbox.run("work", {}) == RAN
+    for statuses in ([404, 404], [502]):
+        http.refusals["tools/call"] = list(statuses)
+        with pytest.raises(FiresideError, match=f"HTTP {statuses[0]}"):
+            toolbox.run("work", {})
+    assert wire.calls("http") == ["work"]
+    http.drops_answers = True
+    with pytest.raises(FiresideError, match="the call may have run"):
+        toolbox.run("work", {})
+    assert wire.calls("http") == ["work"] * 2
+
+
+def test_a_list_that_fails_keeps_the_tools_and_the_session(open_toolbox, http):
+    toolbox = open_toolbox(f"http://{http.address}/mcp")
+    http.refusals["tools/list"] = [429, 500]
+    toolbox.refresh()
+    assert toolbox.run("work", {}) == RAN and len(http.sessions) == 1
+
+
+@pytest.mark.parametrize("path", ["/mcp", "/sse", "/events"])
+def test_a_refused_token_is_explained(open_toolbox, home, http, monkeypatch, path):
+    http.token = TOKEN
+    with pytest.raises(FiresideError, match="HTTP 401 Unauthorized") as failure:
+        open_toolbox(f"http://{http.address}{path}?key=in-the-query")
+    assert 'headers = { Authorization = "Bearer ${TOKEN}" }' in failure.value.hint
+    assert "in-the-query" not in str(failure.value)
+
+    monkeypatch.setenv("TOKEN", TOKEN + "\n")
+    (home / "config.toml").write_text(
+        f"[mcp.a]\nurl = 'http://{http.address}{path}'\nheaders.Authorization = 'Bearer ${{TOKEN}}'"
+    )
+    toolbox = open_toolbox("a")
+    http.refusals["tools/call"] = [403]
+    with pytest.raises(FiresideError, match=r"HTTP 403 Forbidden.*the token in its `headers`"):
+        toolbox.run("work", {})
+    assert toolbox.run("work", {}) == RAN
+    http.token = "another"
+    with pytest.raises(FiresideError, match=r"HTTP 401.*the token in its `headers`") as failure:
+        toolbox.run("work", {})
+    assert TOKEN not in str(failure.value)
+
+
+def test_a_urls_password_is_not_shown_even_as_it_was_sent(open_toolbox, http):
+    http.token = TOKEN
+    with pytest.raises(FiresideError, match=r"Unauthorized: not Basic \*\*\* /mcp;"):
+        open_toolbox(f"http://me:pass%40word@{http.address}/mcp")
