@@ -111,7 +111,7 @@ def _admits_unnamed_sites(origin_pattern: str) -> bool:
 def _preflight(request: web.Request) -> web.Response:
     wanted = request.headers.get("Access-Control-Request-Headers", "")
     headers = {
-        "Access-Control-Allow-Methods": "GET, POST",
+        "Access-Control-Allow-Methods": "GET, POST, DELETE",
         "Access-Control-Allow-Headers": wanted if wanted.isascii() else "",
         "Access-Control-Max-Age": "600",
     }
