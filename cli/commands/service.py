@@ -142,7 +142,8 @@ def _serving(definition: Definition) -> Serving:
     try:
         return convert(values, Serving, strict=False)
     except ValidationError as error:
-        raise InvalidRequest(f"an option of the service is wrong: {error}") from None
+        hint = "give that option another value, or drop it with --unset"
+        raise InvalidRequest(f"an option of the service is wrong: {error}", hint) from None
 
 
 def _describe(definition: Definition) -> None:

@@ -49,7 +49,8 @@ class Definition(Struct, frozen=True):
 
     def changed(self, given: "Definition", unset: list[str]) -> "Definition":
         """This definition with what is `given`, and without what is `unset`. The rest stays."""
-        dropped = {name.lstrip("-") for name in unset}
+        # An option may be spelled as its flag or as its key in config.toml.
+        dropped = {name if name.isupper() else name.lstrip("-").replace("_", "-") for name in unset}
         names = [*(["model"] if self.model else []), *self.options, *self.variables]
         if unknown := sorted(dropped - set(names)):
             raise InvalidRequest(

@@ -25,7 +25,7 @@ def test_a_flag_replaces_all_of_its_own_values():
 
 
 def test_a_key_goes_only_when_that_is_asked_for():
-    for keyless in [change("--no-api-key"), change(unset=["--api-key"])]:
+    for keyless in [change("--no-api-key"), change(unset=["--api-key"]), change(unset=["api_key"])]:
         assert "FIRESIDE_API_KEY" not in keyless.environment()
     again = change("--no-api-key").changed(Definition(options={"api-key": ["new"]}), [])
     assert (again.arguments(), again.environment()["FIRESIDE_API_KEY"]) == (ARGUMENTS, "new")
