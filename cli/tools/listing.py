@@ -30,7 +30,8 @@ def _is_callable(entry: Any) -> bool:
 
 def _input_schema(given: Any) -> dict[str, Any]:
     """A valid schema, with the few keywords at its top in the only forms that MCP allows."""
-    schema = _valid(given) | {"type": "object"}
+    schema = _valid(given)
+    schema["type"] = "object"
     for keyword, kind in {"$schema": str, "properties": dict, "required": list}.items():
         if not isinstance(schema.get(keyword), kind):
             schema.pop(keyword, None)
