@@ -1,12 +1,12 @@
 """Which row of a table is its header, and the names of its columns.
 
-The header is the first row that names the table's columns. Only a title may stand above it, and
-it must not look like a record. Where two rows may be it, or none, the table is refused.
+Only a plain title is skipped. The row below it is the header if something shows that it is no
+record, and otherwise the table is refused.
 """
 
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from typing import Literal
 
 from msgspec import Struct
@@ -17,16 +17,19 @@ from fireside.runtime.core.errors import InvalidRequest
 # How many filled rows may stand above the header.
 MAX_ABOVE = 30
 NUMBER = re.compile(r"[-+(]?[$€£¥]?\d[\d.,]*(e[-+]?\d+)?\s?[%$€£¥)]?")
+COMMENT = "# "
 YEAR = re.compile(r"(19|20)\d\d")
+CODE = re.compile(r"\S{1,64}(@|://)\S+|(?=.*\d\d)([\w#:/.+-]+|[\d\W]+)")
 CONSTANTS = {"true", "false", "null", "nan", "n/a", "#n/a"}
-# Chinese and Japanese have no spaces, so a word is told from a sentence by its length and marks.
-WORD = re.compile(r"[^\s,!?，。！？]{0,24}[^\s.!?。！？]")
 # `Order no.` is no sentence.
-SENTENCE_END = re.compile(r"\s\w{4,}[.!]$")
-USUAL_NAMES = {
-    *("id", "name", "title", "label", "category", "date", "email", "url", "text", "content"),
-    *("description", "review", "comment", "feedback", "message", "question", "answer", "prompt"),
-}
+SENTENCE_END = re.compile(r"\s\w{4,}[.!]$|[。！]$")
+# In a table of nothing but words, only its words tell `Name,City` from `Ada,London`.
+USUAL_NAME = re.compile(
+    r"[aq]|(?i:(\w+[ _]){0,2}(\w*name|id|title|date|type|code)|label|category|status|e-?mail|url"
+    r"|city|country|text|content|body|description|summary|review|comments?|feedback|notes?|message"
+    r"|subject|question|answer|prompt|input|output|word|sentence|product|item|customer|author"
+    r"|col(umn)?[ _]?\d):?"
+)
 
 
 class Cells(Struct):
@@ -74,120 +77,84 @@ def count_named(row: Cells, names: Collection[str]) -> int:
 
 def find_header(sample: list[Cells], names: Collection[str], file: str) -> Cells:
     """The header among a table's first filled rows. `names` are columns that the user expects."""
-    at = _first_full(sample)
-    named = named_in(sample, names)
-    if named and named.line <= sample[at].line:
-        above = (row for row in sample if row.line < named.line)
-        is_widest = all(len(row.filled) < max(len(named.filled), 2) for row in above)
+    top = sample[: MAX_ABOVE + 1]
+    if (named := named_in(top, names)) and _stands_first(sample, at := sample.index(named)):
         # A name that is merged down a header of two rows stands in both.
-        is_upper_half = sample[at] is not named and count_named(sample[at], names)
-        if is_widest and not is_upper_half:
-            return named
-    if later := _after_wide_title(sample, at, named):
-        if sample[later] is not named and not _follows_labels(sample, later):
+        for row in sample[at + 1 : at + 2]:
+            if row.values != named.values and count_named(row, names) == count_named(named, names):
+                raise _either(file, named, row)
+        return named
+    # If every row may be a title, the table has one column, or sentences that commas have split.
+    candidates = [row for row in top if not _may_be_title(row)]
+    at = top.index([*candidates, *(row for row in top if len(row.filled) > 1), top[0]][0])
+    for later in range(at + 1, len(top)):
+        if _is_second_header(sample, at, later):
             raise _either(file, sample[at], sample[later])
-        at = later
-    elif at and not _follows_title(sample, at):
+    if _is_header(sample, at):
+        return sample[at]
+    if at:
         raise _either(file, sample[0], sample[at])
-    if sample[at] is not named and _may_be_record(sample, at):
-        raise InvalidRequest(
-            f"{file} may have no header, since {sample[at]} looks like a record",
-            "pass --header-row 0 to name the columns A, B, C, or --header-row N for the header",
-        )
-    return sample[at]
+    raise InvalidRequest(
+        f"{file} may have no header, since {sample[0]} may as well be a record",
+        "pass --header-row 1 if it is the header, or --header-row 0 to name the columns A, B, C",
+    )
 
 
-def _first_full(sample: list[Cells]) -> int:
-    """The first row that fills the columns that most records fill."""
-    records = [row.filled for row in sample if len(row.filled) > 1] or [sample[-1].filled]
-    counts = Counter(column for filled in records for column in filled)
-    used = {column for column, rows in counts.items() if 2 * rows >= len(records)}
-    for at, row in enumerate(sample[: MAX_ABOVE + 1]):
-        # pandas and R leave the column of row labels without a name.
-        if row.filled and row.filled | {0} >= used:
-            return at
-    return 0
-
-
-def _follows_title(sample: list[Cells], at: int) -> bool:
-    """Whether the narrower rows above are a title, and not a header with gaps or another table."""
-    above, row = sample[at - 1 : at + 1]
-    is_short = len(above.values) < len(row.values)
-    if is_short and above.cell(0).startswith("#"):
-        return True
-    block = [each for each in sample[:at] if len(each.filled) > 1 and not each.is_spaced]
-    if any(len(each.filled) > 2 for each in block) or (len(block) > 2 and _heads_data(block, 0)):
-        return False
-    if _is_set_off(sample, at):
-        return True
-    # One column of sentences, split at their commas.
-    if row.is_spaced:
-        return False
-    if len(above.filled) > 1:
-        return _heads_data(sample, at) and (is_short or len(row.filled) > 3)
-    is_phrase = len(row.filled) > 2 and len("".join(above.values).split()) > 1
-    return is_short or is_phrase or _heads_data(sample, at)
-
-
-def _after_wide_title(sample: list[Cells], at: int, named: Cells | None) -> int | None:
-    """A later row that may be the header, if all above it is a title as wide as the table."""
-    for later in range(at + 1, min(MAX_ABOVE + 1, len(sample) - 1)):
-        row, is_next = sample[later], later == at + 1
-        follows_prose = is_next and sample[at].is_spaced and not row.is_spaced
-        if (follows_prose or _is_set_off(sample, later)) and not _may_be_record(sample, later):
-            is_marked = row is named or _heads_data(sample, later)
-            if is_next or is_marked or _follows_labels(sample, later):
-                return later
-    return None
-
-
-def _follows_labels(sample: list[Cells], at: int) -> bool:
-    """Whether each row above is one cell or starts like `Made by:`, and so is plainly a title."""
-    pairs = (row for row in sample[:at] if len(row.filled) > 1 and not row.is_spaced)
-    is_labels = all(row.cell(min(row.filled)).endswith(":") for row in pairs)
-    # `Question:,Answer` alone may be a header.
-    is_prose = sample[0].is_spaced and _is_plainly_header(sample, at)
-    is_title = at > 1 or is_prose or _heads_data(sample, at)
-    return is_labels and is_title and len(sample[at].filled) > 1
-
-
-def _is_set_off(sample: list[Cells], at: int) -> bool:
-    """Whether a blank row marks this one out. In some files, one stands above every record."""
-    is_double_spaced = all(row.after_blank for row in sample[at:]) and at + 1 < len(sample)
-    return sample[at].after_blank and (not is_double_spaced or _heads_data(sample, at))
-
-
-def _may_be_record(sample: list[Cells], at: int) -> bool:
-    """False only for a row that is plainly a header, or single words that could be one."""
+def _stands_first(sample: list[Cells], at: int) -> bool:
+    """Whether all above this row is set off by a blank row, is narrower, or is a comment."""
     row = sample[at]
-    # Files that were joined repeat their header.
+    is_titled = row.after_blank or all(
+        len(above.filled) < len(row.filled)
+        or (_may_be_title(above) and len(row.filled) > 1)
+        or above.cell(0).startswith(COMMENT)
+        for above in sample[:at]
+    )
+    return at == 0 or (is_titled and not _is_record(sample, at))
+
+
+def _may_be_title(row: Cells) -> bool:
+    """One cell, a remark such as `Made by:,Ada`, or a sentence that its commas have split."""
+    cells = [row.cell(column) for column in sorted(row.filled)]
+    # pandas leaves the column of row numbers without a name.
+    if not cells or (row.filled == {1} and len(row.values) == 2):
+        return False
+    is_remark = len(cells) == 2 and cells[0].endswith(":") and not cells[1].endswith(":")
+    is_sentence = row.is_spaced and len(cells) <= 3
+    return len(cells) == 1 or is_remark or is_sentence or cells[0].startswith(COMMENT)
+
+
+def _is_second_header(sample: list[Cells], at: int, later: int) -> bool:
+    """Whether the row at `at` may be a part of the title, above this one."""
+    row = sample[later]
+    is_wider = later == at + 1 and len(row.filled - {0}) > len(sample[at].filled - {0})
+    return (row.after_blank or is_wider) and _is_header(sample, later)
+
+
+def _is_header(sample: list[Cells], at: int) -> bool:
+    """Whether it holds a usual name, or stands above a column of numbers or codes."""
+    return not _is_record(sample, at) and any(
+        USUAL_NAME.fullmatch(cell)
+        or (below and {"text", _kind(cell)}.isdisjoint(map(_kind, below)))
+        for cell, below in _columns(sample, at)
+    )
+
+
+def _is_record(sample: list[Cells], at: int) -> bool:
+    """Whether it holds a number, a sentence, or a value like those below it."""
+    for cell, below in _columns(sample, at):
+        kind = _kind(cell)
+        is_alike = cell in below or (kind != "text" and kind in map(_kind, below))
+        if kind == "number" or is_alike or SENTENCE_END.search(cell):
+            return True
+    return False
+
+
+def _columns(sample: list[Cells], at: int) -> Iterator[tuple[str, list[str]]]:
+    """Each filled cell of a row, with those below it. Files that were joined repeat a header."""
+    row = sample[at]
     below = [other for other in sample[at + 1 :] if other.values != row.values]
     for column in row.filled:
-        cell, under = row.cell(column), {other.cell(column) for other in below}
-        kind = _kind(cell)
-        is_like_those_under = cell in under or (kind != "text" and kind in map(_kind, under))
-        if kind == "number" or SENTENCE_END.search(cell) or is_like_those_under:
-            return True
-    cells = [row.cell(column) for column in row.filled]
-    is_mixed_case = any(map(str.istitle, cells)) and any(map(str.islower, cells))
-    is_words = all(map(WORD.fullmatch, cells)) and not is_mixed_case
-    return not (is_words or _is_plainly_header(sample, at))
-
-
-def _is_plainly_header(sample: list[Cells], at: int) -> bool:
-    cells = (re.findall(r"[^\W_]+", folded(cell)) for cell in sample[at].values)
-    has_usual_name = any(len(words) <= 2 and USUAL_NAMES.intersection(words) for words in cells)
-    return has_usual_name or _heads_data(sample, at)
-
-
-def _heads_data(rows: list[Cells], at: int) -> bool:
-    """Whether this row has text above a column that holds none."""
-    for column in rows[at].filled:
-        if _kind(rows[at].cell(column)) == "text":
-            under = {_kind(cell) for row in rows[at + 1 :] if (cell := row.cell(column))}
-            if under and "text" not in under:
-                return True
-    return False
+        yield row.cell(column), [cell for other in below if (cell := other.cell(column))]
 
 
 def _kind(cell: str) -> Literal["year", "number", "code", "text"]:
@@ -196,8 +163,7 @@ def _kind(cell: str) -> Literal["year", "number", "code", "text"]:
         return "year"
     if NUMBER.fullmatch(cell.lower()) or cell.lower() in CONSTANTS:
         return "number"
-    is_one_piece = len(cell.split()) == 1 or not any(map(str.isalpha, cell))
-    return "code" if is_one_piece and re.search(r"\w@\w|://|\d\d", cell) else "text"
+    return "code" if CODE.fullmatch(cell) else "text"
 
 
 def _either(file: str, first: Cells, second: Cells) -> InvalidRequest:

@@ -25,7 +25,7 @@ SAMPLE_CHARACTERS = 20_000
 MAX_LINES_OF_LONE_CELL = 10
 
 
-class Layout(Struct, frozen=True):
+class TextLayout(Struct, frozen=True):
     separator: str
     # Whether a space follows each separator, and so is not part of the cell.
     is_spaced: bool = False
@@ -79,7 +79,7 @@ def layout_of(
     quotes: bool | None,
     names: Collection[str],
     header_row: int | None,
-) -> Layout:
+) -> TextLayout:
     """How the file is written, given the `separators` that it may have."""
     sample = _sample(source)
     if len(separators) > 1 and (told := SEPARATOR_LINE.fullmatch(sample[0])):
@@ -87,10 +87,10 @@ def layout_of(
     readings = [_reading(sample, each, quotes, names, header_row) for each in separators]
     best = readings[0] if len(readings) == 1 else _best(readings, names, source.name)
     if best is None:
-        return Layout(NO_SEPARATOR, quotes=quotes)
+        return TextLayout(NO_SEPARATOR, quotes=quotes)
     if best.separator == "\t" and quotes is None and _is_unquoted_tsv(source):
         quotes = False
-    return Layout(best.separator, best.is_spaced, quotes)
+    return TextLayout(best.separator, best.is_spaced, quotes)
 
 
 def _sample(source: Source) -> list[str]:
@@ -108,7 +108,7 @@ def _reading(
     names: Collection[str],
     header_row: int | None,
 ) -> Reading:
-    layout = Layout(separator, quotes=quotes)
+    layout = TextLayout(separator, quotes=quotes)
     rows = []
     for first, lines, values in _records(sample, layout):
         # Quotes that do not fit this separator are text.
@@ -144,17 +144,21 @@ def _is_unquoted_tsv(source: Source) -> bool:
     table = dropwhile(lambda line: "\t" not in line, source.lines())
     if len({line.count("\t") for line in table if line.strip()}) > 1:
         return False
-    return any(
-        values is None or ('"' in "".join(values) and '""' not in "".join(lines))
-        for _, lines, values in _records(source.lines(), Layout("\t"))
-    )
+    records = _records(source.lines(), TextLayout("\t"))
+    return any(_has_bare_quote(lines, values) for _, lines, values in records)
 
 
-def cells_of(source: Source, layout: Layout) -> Iterator[Cells]:
+def _has_bare_quote(lines: list[str], values: list[str] | None) -> bool:
+    """Whether a record has a quote that a program which quotes its cells would have doubled."""
+    return values is None or ('"' in "".join(values) and '""' not in "".join(lines))
+
+
+def cells_of(source: Source, layout: TextLayout) -> Iterator[Cells]:
     """Each record, which may span lines."""
-    longest, longest_at, total = 0, 0, 0
+    longest, longest_at, total, may_be_unquoted = 0, 0, 0, False
     for first, lines, values in _records(source.lines(), layout):
         total += len(lines)
+        may_be_unquoted |= _has_bare_quote(lines, values)
         if len(lines) > longest:
             longest, longest_at = len(lines), first
         if values is None:
@@ -164,12 +168,13 @@ def cells_of(source: Source, layout: Layout) -> Iterator[Cells]:
         else:
             yield Cells(first, values, line_count=len(lines))
     is_most = longest > max(MAX_LINES_OF_LONE_CELL, total - longest)
-    if is_most and layout.separator == NO_SEPARATOR and layout.quotes is None:
+    is_doubtful = may_be_unquoted or (is_most and layout.separator == NO_SEPARATOR)
+    if is_doubtful and longest > 1 and layout.quotes is None:
         raise _joins(source.name, longest_at, longest)
 
 
 def _records(
-    text: Iterable[str], layout: Layout
+    text: Iterable[str], layout: TextLayout
 ) -> Iterator[tuple[int, list[str], list[str] | None]]:
     """Each record's first line's number, its lines, and its cells unless its quotes are wrong."""
     csv.field_size_limit(MAX_CHARACTERS)
@@ -199,7 +204,7 @@ def _records(
             yield first, lines, values
 
 
-def _broken(first: int, lines: list[str], layout: Layout, file: str) -> Cells:
+def _broken(first: int, lines: list[str], layout: TextLayout, file: str) -> Cells:
     """The failed row for a record that cannot be parsed. One that runs on spoils the file."""
     fix = 'write "" for a quote inside quotes, or pass --no-quotes if quotes are only text'
     if len(lines[-1]) > MAX_CHARACTERS:
@@ -209,7 +214,7 @@ def _broken(first: int, lines: list[str], layout: Layout, file: str) -> Cells:
     return Cells(first, layout.split(lines[0]), f"row {first:,} has a stray quote; {fix}")
 
 
-def _are_records(lines: list[str], width: int, layout: Layout) -> bool:
+def _are_records(lines: list[str], width: int, layout: TextLayout) -> bool:
     """Whether the lines that quotes have joined into one record are each a record, for the most."""
     if len(lines) == 1 or layout.separator == NO_SEPARATOR:
         return False

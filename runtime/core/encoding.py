@@ -1,7 +1,7 @@
 """Bytes as people's programs save them, turned into text."""
 
 import codecs
-import re
+from itertools import filterfalse
 
 from fireside.runtime.core.errors import InvalidRequest
 
@@ -12,9 +12,9 @@ LEGACY = [
     *("gb18030", "big5hkscs", "mac-roman", "iso8859-2", "koi8-r", "euc-jp"),
 ]
 WIDE = ["utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"]
-# A few accents say little about a code page. Windows-1252, the commonest, wins a tie. If it comes
-# close to the winner's confidence, by ratio or by difference, the text is refused.
-TIE_RATIO, CLOSE_RATIO, CLOSE_DIFFERENCE = 0.99, 0.8, 0.01
+# The library does not weigh how common a code page is. So its choice is in doubt where
+# Windows-1252, by far the commonest, has this share of its confidence and gives another text.
+DOUBT_RATIO = 0.7
 
 
 class EncodingError(InvalidRequest):
@@ -42,27 +42,26 @@ def encoding_of(data: bytes, name: str) -> str | None:
         return "utf-8"
     import chardet
 
-    if not is_wide:
-        # Lines of ASCII score alike in every code page, and would drown the others.
-        data = b"".join(line for line in data.splitlines(True) if not line.isascii())
-    guesses = chardet.detect_all(
-        data,
+    # Lines of ASCII score alike in every code page, and would drown the others.
+    sample = data if is_wide else b"\n".join(filterfalse(bytes.isascii, data.splitlines()))
+    best, *others = chardet.detect_all(
+        sample,
         ignore_threshold=True,
-        max_bytes=len(data),
         compat_names=False,
         include_encodings=WIDE if is_wide else LEGACY,
         no_match_encoding=None,
     )
-    confidence = {guess["encoding"]: guess["confidence"] for guess in guesses}
-    if not (best := guesses[0]["encoding"]) or WESTERN not in confidence:
-        return best
-    western, top = confidence[WESTERN], confidence[best]
-    if western >= TIE_RATIO * top or not (line := _differing_line(data, best)):
-        return WESTERN
-    if western > CLOSE_RATIO * top or western > max(top / 2, top - CLOSE_DIFFERENCE):
-        readings = (f"{usual_name(each)} ({_accented(line, each)!r})" for each in (WESTERN, best))
-        raise EncodingError(f"{name} may be {' or '.join(readings)}", "save it as UTF-8")
-    return best
+    close = [each for each in others if each["confidence"] > DOUBT_RATIO * best["confidence"]]
+    if (chosen := best["encoding"]) and any(each["encoding"] == WESTERN for each in close):
+        words = (sample.decode(codec, "replace").split() for codec in (WESTERN, chosen))
+        for western, other in zip(*words, strict=False):
+            if western != other:
+                raise EncodingError(
+                    f"{name} may be Windows-1252 ({western[:60]!r})"
+                    f" or {usual_name(chosen)} ({other[:60]!r})",
+                    "save it as UTF-8",
+                )
+    return chosen
 
 
 def _is_utf8(data: bytes) -> bool:
@@ -70,19 +69,6 @@ def _is_utf8(data: bytes) -> bool:
     valid = data.decode(errors="ignore")
     stray_bytes = len(data) - len(valid.encode())
     return stray_bytes <= len(valid) - len(valid.encode("ascii", "ignore"))
-
-
-def _differing_line(data: bytes, encoding: str) -> bytes:
-    """The first line that reads otherwise than in Windows-1252, if there is one."""
-    for line in data.splitlines():
-        if line.decode(encoding, "replace") != line.decode(WESTERN, "replace"):
-            return line
-    return b""
-
-
-def _accented(line: bytes, encoding: str) -> str:
-    words = re.split(r'[\s,;|"]', line.decode(encoding, "replace"))
-    return " ".join(word for word in words if not word.isascii())[:60]
 
 
 def codec_name(encoding: str) -> str:

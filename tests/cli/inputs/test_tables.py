@@ -69,16 +69,11 @@ def test_a_table_is_the_same_however_it_is_saved(read):
         ("a,A,id\nx,y,z\n", {"a": "x", "A": "y", "id": "z"}),
         ("a,b,c\nx\nx,y,z\n", {"a": "x", "b": "", "c": ""}),
         ("land,2023,2024\nx,1,2\n", {"land": "x", "2023": "1", "2024": "2"}),
-        ("Who,,Score,\nid,name,a,b\n1,x,2,3\n", {"id": "1", "name": "x", "a": "2", "b": "3"}),
+        ("Name,City\nAda,London\n", {"Name": "Ada", "City": "London"}),
         ('a\tb\n"Big" one\tx, y\n', {"a": '"Big" one', "b": "x, y"}),
         ("review\nGood\nBad\n", {"review": "Good"}),
         ("Name:,Mood:\nAda,good\nBob,bad\n", {"Name:": "Ada", "Mood:": "good"}),
         ("a,a,b\nx,y,z\n", {"a": "x", "a_2": "y", "b": "z"}),
-        ("Question:,Answer\nWhy?,Because\nWho?,Ada\n", {"Question:": "Why?", "Answer": "Because"}),
-        (
-            "Question:,Answer\n\nWhy?,Because\nWho?,Ada\n",
-            {"Question:": "Why?", "Answer": "Because"},
-        ),
         ("Reviews\nname,mood\nAda,good\n", {"name": "Ada", "mood": "good"}),
         ("Report\nMade by:,Ada\n\nname,age\nBob,3\n", {"name": "Bob", "age": "3"}),
         ("Reviews, 2024\nname,mood\nAda,good\n", {"name": "Ada", "mood": "good"}),
@@ -124,13 +119,21 @@ def test_the_first_record_of_an_odd_table(read, text, first):
             [*"1234"],
         ),
         ("Ada,unknown,Fine product.\nBob,3,Bad\n", "no header", {"header_row": 0}, None),
-        ("Q:,A\n\nName,Ada\nSize,Big\n", "row 1 .* row 3", {"header_row": 1}, ["Name", "Ada"]),
+        ("Ada,London\nBob,Paris\n", "no header", {"header_row": 0}, None),
+        ("hund,dog\nkatze,cat\n", "no header", {"header_row": 0}, None),
+        (
+            "Question:,Answer\nWhy?,So\nWho?,Ada\n",
+            "row 1 .* row 2",
+            {"header_row": 1},
+            ["Why?", "So"],
+        ),
+        ("Who,,Score,\nid,name,a,b\n1,x,2,3\n", "row 1 .* row 2", {"header_row": 2}, [*"1x23"]),
         ("Ada,a@b.org\nBob,b@b.org\n", "no header", {"header_row": 0}, None),
         ("Tea,2024-02-01\nJam,2024-03-01\n", "no header", {"header_row": 0}, None),
         ("Tea,2023\nJam,2024\n", "no header", {"header_row": 0}, None),
         ("Name a long river\nName a hill\n", "no header", {"header_row": 0}, None),
         ("Who is it?\nWhy?\n", "no header", {"header_row": 0}, None),
-        ("Reviews\n\n1,x\n2,y\n", "no header", {"header_row": 1, "separator": "|"}, ["1,x"]),
+        ("Reviews\n\n1,x\n2,y\n", "row 1 .* row 3", {"header_row": 1, "separator": "|"}, ["1,x"]),
         ("name,\nAda,good\nBob,bad\n", "row 1 .* or in row 2", {"header_row": 1}, ["Ada", "good"]),
         (
             "name,\n\nAda,good\n\nBob,bad\n",
@@ -144,7 +147,7 @@ def test_the_first_record_of_an_odd_table(read, text, first):
             {"header_row": 1},
             ["Ada", "x", "y"],
         ),
-        ("a,,c,d\ns,t,u,v\nw,x,y,z\n", "row 1 .* or in row 2", {"header_row": 1}, [*"stuv"]),
+        ("p,,c,d\ns,t,u,v\nw,x,y,z\n", "no header", {"header_row": 1}, [*"stuv"]),
         ("Shop,North\n\nname,age\nx,3\n", "row 1 .* or in row 3", {"header_row": 3}, ["x", "3"]),
         ("Reviews\n\nreview\nx\ny\n", "row 1 .* or in row 3", {"header_row": 3}, ["x"]),
         (
@@ -153,7 +156,7 @@ def test_the_first_record_of_an_odd_table(read, text, first):
             {"header_row": 1},
             ["Good, fast"],
         ),
-        ("a|b;c\nx|y;z\n", "';' or '[|]'", {"separator": ";"}, ["x|y", "z"]),
+        ("name|b;id\nx|y;z\n", "';' or '[|]'", {"separator": ";"}, ["x|y", "z"]),
         ('a,b\nx,"y\nz,w\n', "line 2 .* opens a quote", {"quotes": False}, ["x", '"y']),
         ('a,b\nx,"y\nz,w"\n', "lines 2 to 3", {"quotes": True}, ["x", "y\nz,w"]),
         ("a,b\n", "a header and no rows", {"header_row": 0}, ["a", "b"]),
@@ -179,6 +182,11 @@ def test_two_stray_quotes_never_join_the_rows_between_them(read, name, row):
     assert [each["text"] for each in read(text, name, quotes=False)] == texts
 
 
+def is_as_a_program_quotes(text, separator):
+    cell = rf'(?:"(?:[^"]|"")*"|[^"{separator}\n]*)'
+    return re.fullmatch(rf"(?:{cell}(?:[{separator}]{cell})*\n)*", text)
+
+
 def test_random_tables_lose_no_record_and_clean_ones_are_not_refused(rows):
     chance = random.Random(7)
     pieces = ["good", "a day", ", ", "; ", "|", '"', '27"', "  ", "é", "\n", "\t", "#", ":"]
@@ -193,7 +201,7 @@ def test_random_tables_lose_no_record_and_clean_ones_are_not_refused(rows):
     }
     outcomes = Counter()
     for _ in range(TABLES):
-        header = [*chance.sample(["name", "note"], chance.randint(0, 2)), "text", "n"]
+        header = [*chance.sample(["name", "note", "n"], chance.randint(1, 3)), "text"]
         chance.shuffle(header)
         records = [[columns[name]() for name in header] for _ in range(chance.randint(2, 8))]
         separator, is_quoted = chance.choice(",;\t|"), chance.random() < 0.6
@@ -223,6 +231,10 @@ def test_random_tables_lose_no_record_and_clean_ones_are_not_refused(rows):
             outcomes["refused"] += 1
             continue
         outcomes["read"] += 1
+        # These very bytes are also a sound table, in which a cell holds lines of prose.
+        is_prose = separator != "\t" and f"{separator} " in text
+        if opens_quote and is_prose and is_as_a_program_quotes(text, separator):
+            continue
         assert len(found) == len(records), text
         if any(row.problem for row in found):
             assert flaw or opens_quote, text

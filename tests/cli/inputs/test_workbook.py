@@ -103,7 +103,10 @@ def test_a_merged_cell_belongs_to_each_record_and_column_that_it_spans(grid, fam
 def test_merged_titles_of_groups_of_columns_are_not_the_header(read):
     cells = [["Person", None, "Score"], ["first", "last", "math", "art"], ["Ada", "King", 1, 2]]
     record = {"first": "Ada", "last": "King", "math": "1", "art": "2"}
-    assert read(xlsx(cells, ["A1:B1", "C1:D1"])) == [record]
+    data = xlsx(cells, ["A1:B1", "C1:D1"])
+    assert read(data, names=["first"]) == [record]
+    with pytest.raises(InvalidRequest, match=r"row 1 .* or in row 2"):
+        read(data)
 
 
 def test_no_record_is_lost_or_made_by_merges(read):
@@ -131,7 +134,7 @@ def test_a_formula_with_no_stored_value_spoils_its_rows_alone(rows, family):
 def test_the_zero_that_a_library_stores_for_a_formula_is_no_value(rows):
     with xlsxwriter.Workbook(file := io.BytesIO()) as book:
         sheet = book.add_worksheet()
-        sheet.write_column("A1", ["n", "=1+1", 0])
+        sheet.write_column("A1", ["id", "=1+1", 0])
         sheet.write_formula("A4", "=1+2", value=3)
         sheet.write_array_formula("A5:A6", "{=A3:A4}")
     assert [bool(row.problem) for row in rows(file.getvalue())] == [True, False, False, True, True]

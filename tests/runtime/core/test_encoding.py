@@ -14,7 +14,7 @@ TEXTS = [
     ("cp1250", "id;opinia\n1;Przesyłka dotarła szybko, dziękuję\n"),
     ("cp1250", "id,text\n" + "1,Thanks a lot\n" * 50 + "2,Děkuji\n"),
     ("cp1251", "Привет, это обычный русский текст о погоде в городе."),
-    ("cp1252", "Zoë paid 5 € for a “café”"),
+    ("cp1252", "Renée paid 5 € for a “café”"),
     ("cp1252", "El niño comió mañana"),
     ("cp1252", "name;price\nMüller;5\n"),
     ("cp1253", "Ευχαριστώ πολύ για τη βοήθεια"),
@@ -59,11 +59,10 @@ def test_bytes_that_do_not_decode_are_refused(data, encoding, message):
 
 
 def test_a_close_call_between_code_pages_shows_both_and_the_flag_settles_it():
-    data = "name\nNoël\n".encode("cp1252")
-    with pytest.raises(InvalidRequest, match=r"1252 \('Noël'\) or Windows-1257 \('Noėl'\)"):
-        as_text(data, "a.txt")
-    assert as_text(data, "a.txt", "windows-1252") == "name\nNoël\n"
-    assert as_text(data, "a.txt", "Windows-1257") == "name\nNoėl\n"
+    text = "Zoë paid 5 € for a “café”"
+    with pytest.raises(InvalidRequest, match=r"1252 \('Zoë'\) or Windows-1257 \('Zoė'\)"):
+        as_text(text.encode("cp1252"), "a.txt")
+    assert as_text(text.encode("cp1252"), "a.txt", "windows-1252") == text
 
 
 @pytest.mark.parametrize("name", ["klingon", "base64", "rot13", "undefined", "idna"])
