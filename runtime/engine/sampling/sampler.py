@@ -17,7 +17,7 @@ Draw = tuple[float, int, float, float, float]
 
 # A row with a larger top-k is sampled alone, so that it does not widen the others.
 BATCH_TOP_K = 128
-# How many of the latest tokens the repeat penalty sees, as in llama.cpp.
+# How many of the latest tokens the repeat penalty sees by default, as in llama.cpp.
 REPEAT_WINDOW = 64
 FOLD = 16
 # Top-k kernels break ties as they please. So this many more tokens are taken than are needed, and
@@ -35,7 +35,9 @@ class Sampler:
         top_k = (sampling.top_k or 2**31) if temperature else 1
         top_p = 1.0 if sampling.top_p is None else sampling.top_p
         self._limits = (max(temperature, 1e-6), top_k, top_p, sampling.min_p or 0.0)
-        self._repeat = sampling.repeat_penalty or 1.0
+        window = REPEAT_WINDOW if sampling.repeat_last_n is None else sampling.repeat_last_n
+        self._repeat = (sampling.repeat_penalty or 1.0) if window else 1.0
+        self._repeat_start = -window if window > 0 else 0
         self._presence = sampling.presence_penalty or 0.0
         self._frequency = sampling.frequency_penalty or 0.0
         uses_dry = sampling.dry_multiplier and sampling.dry_penalty_last_n != 0
@@ -64,7 +66,7 @@ class Sampler:
         if self._bias:
             row[list(self._bias)] += list(self._bias.values())
         if self._repeat != 1:
-            recent = [token for token in set(tokens[-REPEAT_WINDOW:]) if token >= 0]
+            recent = [token for token in set(tokens[self._repeat_start :]) if token >= 0]
             row[recent] *= np.where(row[recent] > 0, 1 / self._repeat, self._repeat)
         if self._presence or self._frequency:
             self._counts.update(tokens[prompt_length + self._counted :])

@@ -59,7 +59,7 @@ async def answer(
         # Every refusal is raised here, while it can still be an HTTP status.
         resolved = await service.directory.for_client(chats[0].target.name, keep_alive)
         # The choices of a request share one conversation, and what reading it has left out.
-        await read_documents(chats[0])
+        await read_documents(chats[0], request[CALLER])
         chats = [structs.replace(chat, warnings=chats[0].warnings) for chat in chats]
         generations = await stack.enter_async_context(
             generate(service.registry, resolved, chats, request[CALLER])

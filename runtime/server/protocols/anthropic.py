@@ -19,6 +19,7 @@ from fireside.runtime.server.http.body import (
 )
 from fireside.runtime.server.http.documents import document_from, framed, read_documents
 from fireside.runtime.server.http.errors import status_of
+from fireside.runtime.server.http.guards import CALLER
 from fireside.runtime.server.http.service import SERVICE
 from fireside.runtime.server.http.stream import EVENTS, Framing, json_response, named_event
 from fireside.runtime.server.protocols.common import (
@@ -194,7 +195,7 @@ async def messages(request: web.Request) -> web.StreamResponse:
 @routes.post("/v1/messages/count_tokens")
 async def count_tokens(request: web.Request) -> web.Response:
     service, (body, chat) = request.app[SERVICE], await decoded(request, _decode)
-    await read_documents(chat)
+    await read_documents(chat, request[CALLER])
     prepared = await prepare(service.registry, await service.directory.for_client(body.model), chat)
     return json_response({"input_tokens": len(prepared.tokens)} | warnings_field(prepared.warnings))
 
@@ -332,7 +333,11 @@ class MessageEncoder(Encoder):
         return named_event("content_block_delta", index=self._index, delta=delta)
 
     def _close(self) -> bytes:
-        return named_event("content_block_stop", index=self._index) if self._kind else b""
+        stop = named_event("content_block_stop", index=self._index) if self._kind else b""
+        if self._kind == "thinking":
+            # The Vercel AI SDK sends a thought back only if a signature came, even an empty one.
+            return self._delta(type="signature_delta", signature="") + stop
+        return stop
 
 
 def _text(text: str) -> Json:

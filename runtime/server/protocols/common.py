@@ -7,9 +7,7 @@ from msgspec import Meta, Struct
 
 from fireside.runtime.core.errors import InvalidRequest
 from fireside.runtime.core.requests import Token
-from fireside.runtime.core.settings import Sampling
-from fireside.runtime.server.http.body import EMPTY, Json, convert, parse
-from fireside.runtime.server.http.service import log
+from fireside.runtime.server.http.body import EMPTY, Json, parse
 from fireside.runtime.server.http.stream import encode
 from fireside.templates.conversation import Tool
 from fireside.templates.events import Done, Logprob
@@ -27,19 +25,6 @@ ANY_OBJECT = Grammar("schema", '{"type": "object"}')
 
 # One text, one list of tokens, or a list of either.
 Inputs = str | list[str | Token | list[Token]]
-
-
-def sampling_of(fields: Json) -> Sampling:
-    """The sampling fields among a body's, which every protocol names as `Sampling` does."""
-    values = {name: fields.get(name) for name in Sampling.__struct_fields__}
-    # For other servers' clients, -1 means a random seed, and no limit on top_k.
-    for name, meaning in [("seed", None), ("top_k", 0)]:
-        if values[name] in (-1, "-1"):
-            values[name] = meaning
-    # llama-server takes a base below 1 for its default, and its clients send 0 for that.
-    if isinstance(base := values["dry_base"], int | float) and base < 1:
-        values["dry_base"] = None
-    return convert(values, Sampling)
 
 
 class Function(Struct):
@@ -132,11 +117,3 @@ def new_id(prefix: str) -> str:
 def skipped_tool(tool: Json) -> str:
     """The warning for a tool that is built into a provider. Agents always send some."""
     return f"skipped a tool of type {tool['type']!r:.60}, which only its own provider has"
-
-
-def is_supported(tool: Json, kind: str) -> bool:
-    """Other tools are built into a provider. Agents always send some, so they are skipped."""
-    if (tool.get("type") or kind) == kind:
-        return True
-    log.info("skipped a tool of type %.60a, which only its own provider has", tool["type"])
-    return False

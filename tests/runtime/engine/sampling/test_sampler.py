@@ -56,6 +56,13 @@ def test_bias_and_penalties_change_the_right_logits():
     assert row.tolist() == [2, 1, -8.75, -6]
 
 
+@pytest.mark.parametrize(("last_n", "penalized"), [(None, 64), (0, 0), (3, 3), (-1, 100)])
+def test_the_repeat_penalty_sees_the_last_n_tokens(last_n, penalized):
+    row = np.ones(100, np.float32)
+    Sampler(Sampling(repeat_penalty=2, repeat_last_n=last_n), {}, bytes).adjust(row, range(100), 1)
+    assert row.tolist() == [1] * (100 - penalized) + [0.5] * penalized
+
+
 @pytest.mark.parametrize(("top_p", "min_p"), [(1, 0), (0.9, 0), (0.3, 0.05), (1, 0.05), (0, 0)])
 def test_without_top_k_a_row_alone_has_the_frequencies_of_a_full_sort(top_p, min_p):
     row = np.random.default_rng(0).normal(0, 3, 300).astype(np.float32)
