@@ -62,6 +62,8 @@ AGENTS = {
         args=[
             "--config=model=$model",
             "--config=model_context_window=$ctx",
+            # Its own limit is 90%, which in a small context one tool's result can overshoot.
+            "--config=model_auto_compact_token_limit=$prompt",
             "--config=model_provider=fireside",
             "--config=model_providers.fireside.name=fireside",
             "--config=model_providers.fireside.base_url=$url/v1",

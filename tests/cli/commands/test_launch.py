@@ -31,6 +31,7 @@ elif name == "codex":
     provider = "model_providers." + flags["model_provider"]
     url, key = flags[provider + ".base_url"], env[flags[provider + ".env_key"]]
     model, ctx = flags["model"], flags["model_context_window"]
+    assert int(flags["model_auto_compact_token_limit"]) == int(ctx) * 3 // 4
     waits_ms = [flags[provider + ".stream_idle_timeout_ms"]]
 elif name == "opencode":
     config = json.loads(env["OPENCODE_CONFIG_CONTENT"])
