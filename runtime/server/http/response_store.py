@@ -110,12 +110,12 @@ class ResponseStore:
             entry = self._of(caller).use(id)
         return entry.body if entry else None
 
-    def conversation(self, caller: Caller, id: str) -> list[bytes] | None:
-        """All the items that a response was made from, and then its own."""
+    def conversation(self, caller: Caller, id: str) -> list[bytes]:
+        """The items that a response was made from, and then its own. Empty if it is not kept."""
         with self._lock:
             entry = self._of(caller).use(id)
         if not entry:
-            return None
+            return []
         nodes = [entry.last]
         while parent := nodes[-1].parent:
             nodes.append(parent)

@@ -133,7 +133,7 @@ def all_items(
 ) -> list[bytes]:
     """The JSON of each item of the conversation, with all that the request refers to filled in."""
     items = store.conversation(caller, previous_id) if previous_id else []
-    if items is None:
+    if previous_id and not items:
         param, code = "previous_response_id", "previous_response_not_found"
         raise NotStored(400, "Previous response", previous_id, param, code)
     if isinstance(given, str):

@@ -35,8 +35,6 @@ UNSUPPORTED = {
     "background": False,
     "max_tool_calls": None,
     "context_management": None,
-    # A program that was moved from chat completions may still send these.
-    "messages": None,
 }
 
 # Preferences that a local model has no setting for, each with its default. Clients send them
@@ -134,7 +132,8 @@ async def responses(request: web.Request) -> web.StreamResponse:
     try:
         return await _answer(request, body, chat, encoder)
     except (asyncio.CancelledError, ConnectionError):
-        encoder.cancel()
+        if body.stream:
+            encoder.cancel()
         raise
 
 

@@ -46,11 +46,11 @@ def test_whatever_is_done_a_response_is_whole_or_gone_and_nothing_is_left_over()
     for number in range(2000):
         caller, old = chance.choice("ab"), str(number - chance.randint(1, 30))
         history = store.conversation(caller, old)
-        assert history in (None, made.get((caller, old)))
-        assert store.item(caller, f"msg_{old}") == (history and old.encode())
+        assert history in ([], made.get((caller, old)))
+        assert store.item(caller, f"msg_{old}") == (old.encode() if history else None)
         if chance.random() < 0.2:
             assert store.remove(caller, old) == bool(history)
-        inputs = [*(history or []), chance.choice([b"Hi", b"x" * 3000])]
+        inputs = [*history, chance.choice([b"Hi", b"x" * 3000])]
         add(store, caller, str(number), inputs)
         made[caller, str(number)] = [*inputs, b"%d" % number]
         assert store.size_bytes <= 40_000

@@ -105,3 +105,33 @@ def test_a_custom_tool_makes_a_loop_in_chat_completions(server, openai_client, s
     choice = {"type": "custom", "custom": {"name": "patch"}}
     forced = openai_client.chat.completions.create(**request, tool_choice=choice, max_tokens=200)
     assert [call.type for call in forced.choices[0].message.tool_calls] == ["custom"]
+
+
+def test_the_vercel_ai_sdks_tool_loop_and_next_turn_refer_to_earlier_items(server):
+    schema = {"$schema": "http://json-schema.org/draft-07/schema#", **FUNCTIONS[0]["parameters"]}
+    tool = {"type": "function", "name": "weather", "parameters": schema, "strict": False}
+    items = [{"role": "user", "content": [{"type": "input_text", "text": "Hi"}]}]
+
+    def step():
+        request = {"model": CALLER, "tools": [tool], "tool_choice": "auto", "stream": True}
+        response = payloads(server.post("/v1/responses", input=items, **request))[-1]["response"]
+        assert (response["status"], response.get("warnings")) == ("completed", None)
+        return response["output"]
+
+    message, call, *_ = step()
+    items += [
+        {"type": "item_reference", "id": message["id"]},
+        {name: call[name] for name in ("type", "call_id", "name", "arguments")},
+        {"type": "function_call_output", "call_id": call["call_id"], "output": '{"c":18}'},
+    ]
+    [answer] = step()
+    items += [{"type": "item_reference", "id": answer["id"]}, items[0]]
+    assert [item["content"][0]["text"] for item in (answer, *step())] == ["Sunny", "Sunny"]
+
+
+def test_a_streamed_thought_is_signed_or_the_vercel_ai_sdk_would_drop_it(server):
+    thinking = {"type": "enabled", "budget_tokens": 1024}
+    request = {"model": THINKER, "max_tokens": 5120, "thinking": thinking, "stream": True}
+    events = payloads(server.post("/v1/messages", messages=HI, **request))
+    thought = [event for event in events if event.get("index") == 0]
+    assert thought[-2]["delta"]["type"] == "signature_delta"
