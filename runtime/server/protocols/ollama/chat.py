@@ -125,7 +125,7 @@ def _decode_chat(fields: Json) -> tuple[OllamaBody, ChatRequest | None]:
     return body, chat
 
 
-def _decode_generate(fields: Json) -> tuple[OllamaBody, ChatRequest | None]:
+def _decode_generate(fields: Json) -> tuple[GenerateBody, ChatRequest | None]:
     body = convert(fields, GenerateBody)
     if body.suffix:
         if body.system or body.images:
