@@ -38,7 +38,7 @@ ZIP_TYPES: dict[bytes, Readable | Unreadable] = {
 # By a pattern for the name of a member.
 ZIP_MEMBERS: dict[str, Readable | Unreadable] = {
     r"word/document\d*\.xml": Readable.WORD,
-    r"xl/workbook\.(xml|bin)": Readable.WORKBOOK,
+    r"(xl/)?workbook\d*\.(xml|bin)": Readable.WORKBOOK,
     r"ppt/presentation\.xml": Unreadable("a PowerPoint presentation", AS_PDF),
     r"visio/document\.xml": Unreadable("a Visio drawing", AS_PDF),
     r".*\.fdseq": Unreadable("an XPS document", AS_PDF),

@@ -62,8 +62,8 @@ def read_pdf(data: bytes, name: str, read_embedded: ReadEmbedded) -> Extract:
 def _open(data: bytes, name: str) -> pdfium.PdfDocument:
     damaged = InvalidRequest(f"{name} is a damaged PDF", "download or export it again, whole")
     # PDFium makes what it can of a cut file: some of the pages, or a form before it was filled.
-    last_trailer = max(0, *map(data.rfind, (b"trailer", b"startxref", b"%%EOF")))
-    if re.compile(rb"\s\d+ \d+ obj\b").search(data, last_trailer):
+    end = data.rfind(b"%%EOF") if b"%%EOF" in data else max(data.rfind(b"trailer"), 0)
+    if re.compile(rb"\d \d+ obj\b").search(data, end):
         raise damaged
     try:
         return pdfium.PdfDocument(data)
@@ -101,13 +101,13 @@ def _read_page(
 ) -> tuple[str, Unread | None]:
     with closing(document[index]) as page:
         text = PageText(page)
+        for note in annotations.of_page(page, index, text):
+            text.insert(note)
         unread = None
         if text.is_garbled:
             unread = Unread.GARBLED
         elif drawing := drawing_of(page, text):
             unread = Unread.SCAN if drawing is Drawing.WRITING else Unread.PICTURE
-        for note in annotations.of_page(page, index, text):
-            text.insert(note)
         return str(text), unread
 
 

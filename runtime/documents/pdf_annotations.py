@@ -62,7 +62,8 @@ class Annotations:
             elif kind == "/FileAttachment":
                 self._pin(_resolved(entries.get("/FS")))
             elif kind not in ("/Link", "/Popup") and (words := _comment(entries, text)):
-                yield Note(words, box)
+                # What is said of some words follows them.
+                yield Note(words, box._replace(left=box.right) if kind in MARKUP else box)
 
     def attached_files(self) -> list[tuple[bytes, str]]:
         """The bytes and names of the document's files, and of those on the pages read so far."""

@@ -1,12 +1,14 @@
 """Mend the order that PDFium gives to lines with Arabic or Hebrew, by where their glyphs lie."""
 
 import re
+import unicodedata
 from collections.abc import Callable
 from itertools import groupby
 
 LETTERS = "\u0590-\u08ff\ufb1d-\ufdff\ufe70-\ufefc"
 RIGHT_TO_LEFT = re.compile(f"[{LETTERS}]+(?: [{LETTERS}]+)*")
 LEFT_TO_RIGHT = re.compile(f"[^{LETTERS}]+")
+LIGATURES = {unicodedata.normalize("NFKC", chr(code)) for code in range(0xFB50, 0xFEFD)}
 
 # The left, bottom, right and top of the character at an index.
 BoxAt = Callable[[int], tuple[float, float, float, float]]
@@ -23,15 +25,20 @@ def reading_order(line: str, box_at: BoxAt) -> list[int]:
         return (left + right) / 2
 
     for run in RIGHT_TO_LEFT.finditer(line):
-        # PDFium reverses the letters of a ligature, and a phrase's words in a left-to-right line.
-        indexes = [i for _, glyph in groupby(range(*run.span()), box_at) for i in [*glyph][::-1]]
+        indexes = []
+        for _, group in groupby(range(*run.span()), box_at):
+            glyph = list(group)
+            # PDFium reverses the letters of a ligature, unless it split the ligature itself.
+            indexes += glyph if line[glyph[0] : glyph[-1] + 1] in LIGATURES else glyph[::-1]
+        # In a left-to-right line it reverses the words of a phrase.
         if is_level and middle(indexes[0]) < middle(indexes[-1]):
             words = [[*word] for _, word in groupby(indexes, lambda index: line[index] == " ")]
             indexes = [index for word in reversed(words) for index in word]
         order[run.start() : run.end()] = indexes
     for run in LEFT_TO_RIGHT.finditer(line):
         # In a right-to-left line it reverses the pieces of a name, as in "-1234AB".
-        if is_level and any(map(str.isalpha, run[0])):
+        middles = [middle(index) for index in range(*run.span()) if line[index].isalnum()]
+        if is_level and any(map(str.isalpha, run[0])) and middles != sorted(middles):
             shown = sorted(range(*run.span()), key=middle)
             ends = [place for place, index in enumerate(shown) if line[index].isalnum()]
             name = shown[ends[0] : ends[-1] + 1]

@@ -1,5 +1,6 @@
 """The text that one page of a PDF shows, and where it lies."""
 
+import math
 import re
 import sys
 import unicodedata
@@ -94,7 +95,9 @@ class PageText:
                 self._reorder(line[1], line.start())
         self.visible = [i for i in indexes if self._characters[i].strip()]
         self.is_garbled = self._is_garbled(codes)
+        # What goes before the character at an index.
         self._notes: dict[int, list[str]] = defaultdict(list)
+        self._part_turned_text()
 
     def __str__(self) -> str:
         parts = [*self._characters, ""]
@@ -123,20 +126,17 @@ class PageText:
         if label.box.shares_line(note.box) and note.box.left < label.box.left:
             self._notes[label.first].append(f"{note.text} ")
             return
-        # A field may lie within a sentence, on a row of dots or in a gap.
         last = label.last
         if label.box.shares_line(note.box):
-            while last > label.first and self._is_after(last, note.box):
-                last -= 1
+            # A field may lie within a sentence, on a row of dots or in a gap.
+            middle = (note.box.left + note.box.right) / 2
+            ends = filter(self._ends_word, range(label.first, label.last + 1))
+            last = max((i for i in ends if self.box(i).left < middle), default=last)
         self._notes[last + 1].append(f" {note.text}")
 
-    def _is_after(self, index: int, box: Box) -> bool:
-        """Whether a note in this box belongs before the character."""
-        middle = (box.left + box.right) / 2
-        if not self._characters[index].strip() or self.box(index).left > middle:
-            return True
-        within_word = "".join(self._characters[index : index + 2]).isalnum()
-        return within_word and index + 1 < len(self._characters)
+    def _ends_word(self, index: int) -> bool:
+        following = "".join(self._characters[index + 1 : index + 2])
+        return bool(self._characters[index].strip()) and not following.strip()
 
     @cached_property
     def _phrases(self) -> list[Phrase]:
@@ -148,6 +148,13 @@ class PageText:
             else:
                 phrases.append(Phrase(index, index, box))
         return phrases
+
+    def _part_turned_text(self) -> None:
+        """PDFium runs a word into the next if that one is turned, as in a margin."""
+        angles = {i: raw.FPDFText_GetCharAngle(self._textpage.raw, i) for i in self.visible}
+        for index, angle in angles.items():
+            if math.cos(angle - angles.get(index - 1, angle)) < 0.5:
+                self._notes[index].append("\n")
 
     def _reorder(self, line: str, start: int) -> None:
         order = reading_order(line, lambda index: self.box(start + index))

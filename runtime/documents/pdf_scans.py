@@ -39,7 +39,7 @@ class Drawing(Enum):
 
 def drawing_of(page: pdfium.PdfPage, text: PageText) -> Drawing | None:
     """What the page shows in place of text. None if it is blank, or its text speaks for it."""
-    if len(text.visible) > MAX_STAMP_CHARACTERS:
+    if len(text.visible) > MAX_STAMP_CHARACTERS or 0 in page.get_size():
         return None
     objects = list(page.get_objects())
     boxes = [text.box(index) for index in text.visible]
@@ -47,11 +47,13 @@ def drawing_of(page: pdfium.PdfPage, text: PageText) -> Drawing | None:
     is_filled = image_share > MIN_SCAN_SHARE
     is_captioned = len(boxes) >= MIN_CAPTION_CHARACTERS
     is_all_text = boxes and all(item.type == raw.FPDF_PAGEOBJ_TEXT for item in objects)
-    if not objects or is_all_text or (is_captioned and not is_filled):
+    # A page with no text may have been written on with a pen, whose strokes are annotations.
+    draw_annotations = not str(text) and raw.FPDFPage_GetAnnotCount(page) > 0
+    if not (objects or draw_annotations) or is_all_text or (is_captioned and not is_filled):
         return None
     import numpy as np
 
-    grey = _without_text(page, boxes)
+    grey = _without_text(page, boxes, draw_annotations)
     paper = np.median(grey)
     ink = np.abs(grey - paper) > MIN_INK_CONTRAST
     if ink.mean() < MAX_INK_SHARE and max(_count_lines(ink), _count_lines(ink.T)) >= MIN_LINES:
@@ -78,11 +80,15 @@ def _image_share(page: pdfium.PdfPage, objects: list[pdfium.PdfObject]) -> float
     return area / float(page.get_width() * page.get_height())
 
 
-def _without_text(page: pdfium.PdfPage, boxes: list[Box]) -> "NDArray[np.int16]":
+def _without_text(
+    page: pdfium.PdfPage, boxes: list[Box], draw_annotations: bool
+) -> "NDArray[np.int16]":
     """The page in grey, with paper wherever there is text, which OCR lays over what it read."""
     import numpy as np
 
-    bitmap = page.render(PIXELS / max(page.get_size()), grayscale=True, draw_annots=False)
+    bitmap = page.render(
+        PIXELS / max(page.get_size()), grayscale=True, draw_annots=draw_annotations
+    )
     grey: NDArray[np.int16] = bitmap.to_numpy().astype(np.int16).reshape(bitmap.height, -1)
     paper, to_bitmap = np.median(grey), bitmap.get_posconv(page).to_bitmap
     for box in boxes:

@@ -3,7 +3,7 @@
 import asyncio
 import hashlib
 
-from fireside.runtime.core.callers import OWNER, Caller
+from fireside.runtime.core.callers import Caller
 from fireside.runtime.core.errors import Failure, InvalidRequest
 from fireside.runtime.core.requests import ChatRequest
 from fireside.runtime.documents import formats, reader
@@ -43,7 +43,7 @@ def framed(title: str | None, text: str) -> str:
     return f"<document>\n{heading}{text}\n</document>"
 
 
-async def read_documents(chat: ChatRequest, caller: Caller = OWNER) -> None:
+async def read_documents(chat: ChatRequest, caller: Caller) -> None:
     """Replace each `Document` in the request by its text, and warn of whatever is left out."""
     if not isinstance(conversation := chat.input, Conversation):
         return

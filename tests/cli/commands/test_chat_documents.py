@@ -1,13 +1,14 @@
 """`fireside chat` on several files, folders and PDFs, and on more text than the context holds."""
 
 import re
+import subprocess
 from pathlib import Path
 
 import pytest
 
 from fireside.cli.history import chats
 from tests.conftest import FIRESIDE, fireside
-from tests.support.documents import pdf
+from tests.support.documents import PdfBuilder, docx, line, paragraph, pdf, workbook
 from tests.support.shell import shared_home
 from tests.support.terminal import Terminal
 
@@ -55,16 +56,43 @@ def test_a_folder_says_what_it_took_and_what_it_left():
         ("s.pdf", pdf("")),
     ):
         Path("notes", name).write_bytes(data)
-    done = chat("-f", "notes", "Well?")
+    refused = chat("-f", "notes", "Well?")
+    assert refused.returncode == 2 and "s.pdf has no text" in refused.stderr
+    done = chat("--truncate", "-f", "notes", "Well?")
     assert re.findall(r"notes/(.*):", sent()) == ["a.md", "c.md"]
     assert re.search(r"took 2 files, \d+ tokens \(a.md, c.md\); .* binary: x.bin", done.stderr)
     assert "s.pdf has no text, so it is probably a scan; it is left out" in done.stderr
 
 
-def test_a_pdf_gives_its_pages_and_says_which_have_no_text():
+def test_a_pdf_with_a_scanned_page_is_refused_unless_that_may_be_left_out():
     Path("r.pdf").write_bytes(pdf("Café", "", "The end"))
-    assert "no text on 1 of its 3 pages" in chat("-f", "r.pdf", "Well?").stderr
-    assert "[page 1]\nCafé\n\n[page 3]\nThe end" in sent()
+    refused = chat("-f", "r.pdf", "Well?")
+    assert (refused.returncode, refused.stdout) == (2, "")
+    assert "no text on page 2 of 3" in refused.stderr and "--truncate" in refused.stderr
+    assert "no text on page 2 of 3" in chat("--truncate", "-f", "r.pdf", "Well?").stderr
+    assert "Café\n\n[page 2]\n[This page is a scan, which was not read.]\n\n[page 3]" in sent()
+
+
+def test_a_folder_gives_its_word_files_and_workbooks_but_not_their_lock_files():
+    Path("notes/w.docx").write_bytes(docx(paragraph("In Word")))
+    Path("notes/~$w.docx").write_bytes(b"\3Ada\0\0")
+    Path("notes/x.xlsx").write_bytes(workbook(Sheet=[["In Excel"]]))
+    assert chat("-f", "notes", "Well?").returncode == 0
+    assert "w.docx:\n```\nIn Word\n```" in sent() and "In Excel" in sent()
+
+
+@pytest.mark.parametrize(
+    "data", [b"\n" + pdf("Piped"), docx(paragraph("Piped"))], ids=["pdf", "docx"]
+)
+def test_a_document_can_be_piped(data):
+    subprocess.run([FIRESIDE, "chat", "t/m", "--save", "Well?"], input=data, check=True)
+    assert sent() == "Piped\n\nWell?"
+
+
+def test_a_small_pdf_that_would_take_gigabytes_is_refused():
+    Path("big.pdf").write_bytes(PdfBuilder().page(line("a") * 3_000_000).build())
+    done = chat("-f", "big.pdf", "Well?")
+    assert done.returncode == 2 and "big.pdf takes more than" in done.stderr
 
 
 @pytest.mark.parametrize(
@@ -85,10 +113,16 @@ def test_a_document_with_nothing_to_read_is_refused(path, data, message):
 
 def test_text_from_powershell_and_excel_is_read():
     for encoding in "utf-16", "cp1252":
-        Path(encoding).write_text("Zoë paid 5 €\r\n", encoding)
+        Path(encoding).write_text("Renée paid 5 €\r\n", encoding)
     done = chat("-f", "utf-16", "cp1252", "How much?")
-    assert sent().count("```\nZoë paid 5 €\n```") == 2
+    assert sent().count("```\nRenée paid 5 €\n```") == 2
     assert done.stderr == "cp1252 is not UTF-8, and is read as Windows-1252\n"
+
+
+def test_a_short_western_text_is_never_misread():
+    Path("short.txt").write_text("Zoë paid 5 €\r\n", "cp1252")
+    done = chat("-f", "short.txt", "Who paid?")
+    assert "--encoding" in done.stderr if done.returncode else "Zoë paid 5 €" in sent()
 
 
 def test_input_that_does_not_fit_is_refused_and_can_be_read_in_parts():

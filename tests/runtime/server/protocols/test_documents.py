@@ -1,24 +1,22 @@
 """Files and images inside a conversation, in each protocol that carries them."""
 
+import asyncio
 import base64
 import io
 
 import pytest
 from PIL import Image
 
+from fireside.runtime.core.callers import holder_of
+from fireside.runtime.core.requests import ChatRequest, Target
+from fireside.runtime.documents.extract import Extract
+from fireside.runtime.server.http import documents
 from fireside.runtime.server.http.documents import MAX_DOCUMENTS
+from fireside.templates.conversation import Conversation, Message
 from tests.runtime.server.conftest import HI, store
+from tests.support.documents import archive, docx, paragraph, pdf, workbook
 
-PDF = b"""%PDF-1.4
-1 0 obj <</Type /Catalog /Pages 2 0 R>> endobj
-2 0 obj <</Type /Pages /Kids [3 0 R] /Count 1>> endobj
-3 0 obj <</Type /Page /Parent 2 0 R /MediaBox [0 0 300 300] /Contents 4 0 R /Resources
-  <</Font <</F <</Type /Font /Subtype /Type1 /BaseFont /Helvetica>>>>>>>> endobj
-4 0 obj <</Length 41>> stream
-BT /F 12 Tf 20 99 Td (Say walrus) Tj ET
-endstream endobj
-trailer <</Root 1 0 R>>
-"""
+PDF = pdf("Say walrus")
 USE = {"role": "assistant", "content": [{"type": "tool_use", "id": "a", "name": "r", "input": {}}]}
 
 
@@ -55,6 +53,8 @@ def ask(anthropic_client, reader):
     "block",
     [
         document(PDF),
+        document(docx(paragraph("Say walrus"))),
+        document(workbook(Sheet=[["Say walrus"]])),
         document("Say walrus".encode("utf-16")),
         {"type": "document", "source": {"type": "text", "data": "Say walrus"}},
         {"type": "document", "source": {"type": "content", "content": "a"}, "title": "A walrus"},
@@ -83,11 +83,44 @@ def test_openais_protocols_take_a_file_too(openai_client, reader):
 
 @pytest.mark.parametrize(
     ("data", "cause"),
-    [(PDF[:30], "damaged"), (PDF.replace(b"Tj", b"  "), "a scan"), (b"PK\3\4\0\0", "neither")],
+    [(PDF[:99], "damaged"), (pdf(""), "a scan"), (archive({"a": "b"}), "binary")],
+    ids=["cut", "scan", "zip"],
 )
-def test_a_file_that_cannot_be_read_does_not_end_the_conversation(ask, server, data, cause):
-    assert ask(after_tool(document(data))) == "Noted"
-    assert cause in server.log.rpartition("a note stands in for a document")[2]
+def test_an_unreadable_file_is_refused_when_it_is_sent_and_does_not_end_a_conversation(
+    server, reader, data, cause
+):
+    sent, tools = user(document(data)), [{"name": "r", "input_schema": {"type": "object"}}]
+    for offered in [], tools:
+        refusal = server.post("/v1/messages", model=reader, messages=[sent], tools=offered)
+        assert (refusal.status_code, cause in refusal.text) == (400, True)
+    earlier = [sent, {"role": "assistant", "content": "No"}, *HI]
+    for messages in earlier, after_tool(document(data)):
+        reply = server.post("/v1/messages", model=reader, messages=messages).json()
+        assert reply["content"][0]["text"] == "Noted" and cause in reply["warnings"][0]
+
+
+def test_a_scanned_page_is_marked_and_the_reply_warns_of_it_but_the_log_does_not(server, reader):
+    data = f"data:application/pdf;base64,{encoded(pdf('Say walrus', ''))}"
+    messages = [user({"type": "file", "file": {"filename": "lease.pdf", "file_data": data}})]
+    reply = server.post("/v1/chat/completions", model=reader, messages=messages).json()
+    assert reply["warnings"] == ["lease.pdf has a scan with no text on page 2 of 2"]
+    assert "is a scan" in server.post("/apply-template", model=reader, messages=messages).text
+    assert "lease" not in server.log
+
+
+def test_a_document_is_read_once_for_each_caller(monkeypatch):
+    reads = []
+
+    async def read(data, name):
+        reads.append(data)
+        return Extract("text")
+
+    monkeypatch.setattr(documents, "_read", read)
+    for key, count in (b"a", 1), (b"a", 1), (b"b", 2):
+        conversation = Conversation([Message("user", [documents.Document(PDF, "")])])
+        chat = ChatRequest(Target(""), input=conversation)
+        asyncio.run(documents.read_documents(chat, holder_of(key)))
+        assert len(reads) == count
 
 
 def test_a_document_is_never_fetched_and_their_number_is_limited(server):
