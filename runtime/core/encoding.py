@@ -1,7 +1,6 @@
 """Bytes as people's programs save them, turned into text."""
 
 import codecs
-from itertools import filterfalse
 
 from fireside.runtime.core.errors import InvalidRequest
 
@@ -42,8 +41,9 @@ def encoding_of(data: bytes, name: str) -> str | None:
         return "utf-8"
     import chardet
 
-    # Lines of ASCII score alike in every code page, and would drown the others.
-    sample = data if is_wide else b"\n".join(filterfalse(bytes.isascii, data.splitlines()))
+    # The library scores only the first 16 kB, and lines of ASCII score alike in every code page.
+    lines = (line for line in data.splitlines() if not line.isascii())
+    sample = data if is_wide else b"\n".join(lines)
     best, *others = chardet.detect_all(
         sample,
         ignore_threshold=True,

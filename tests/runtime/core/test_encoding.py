@@ -14,6 +14,7 @@ TEXTS = [
     ("cp1250", "id;opinia\n1;Przesyłka dotarła szybko, dziękuję\n"),
     ("cp1250", "id,text\n" + "1,Thanks a lot\n" * 50 + "2,Děkuji\n"),
     ("cp1251", "Привет, это обычный русский текст о погоде в городе."),
+    ("cp1251", "Thanks a lot\n" * 5000 + "Привет, это обычный русский текст"),
     ("cp1252", "Renée paid 5 € for a “café”"),
     ("cp1252", "El niño comió mañana"),
     ("cp1252", "name;price\nMüller;5\n"),
@@ -30,6 +31,7 @@ TEXTS = [
     ("utf-16-le", "name,city\nRenée,Zürich\n"),
     ("utf-16-be", "name,city\nRenée,Zürich\n"),
     ("utf-8", "Renée \ufffd\ufffd\ufffd\ufffd"),
+    ("ascii", "\x1b[31mFAILED\x1b[0m\n" * 9),
 ]
 
 
