@@ -38,7 +38,7 @@ ZIP_TYPES: dict[bytes, Readable | Unreadable] = {
 # By a pattern for the name of a member.
 ZIP_MEMBERS: dict[str, Readable | Unreadable] = {
     r"word/document\d*\.xml": Readable.WORD,
-    r"(xl/)?workbook\d*\.(xml|bin)": Readable.WORKBOOK,
+    r"(.*/)?workbook\d*\.(xml|bin)": Readable.WORKBOOK,
     r"ppt/presentation\.xml": Unreadable("a PowerPoint presentation", AS_PDF),
     r"visio/document\.xml": Unreadable("a Visio drawing", AS_PDF),
     r".*\.fdseq": Unreadable("an XPS document", AS_PDF),
@@ -109,8 +109,8 @@ def pdf_start(data: bytes, name: str = "") -> int | None:
     if is_archive or not (header := PDF_HEADER.search(head)):
         return None
     before, after = _without_mark(head[: header.start()]), head[header.end() :]
-    has_objects = PDF_FIRST_OBJECT.match(after)
-    is_binary = PDF_BINARY_MARK.match(after) or b"\0" in after
+    has_objects = bool(PDF_FIRST_OBJECT.match(after))
+    is_binary = bool(PDF_BINARY_MARK.match(after)) or b"\0" in after
     if name.lower().endswith(".pdf"):
         found = not before or has_objects
     elif before:

@@ -1,12 +1,13 @@
-"""The parts of a Word file, which is a ZIP archive of XML, and how they refer to each other."""
+"""The parts of a docx or xlsx file, a ZIP archive of XML, and how they refer to each other."""
 
-import io
 import posixpath
-import zipfile
-from typing import NamedTuple
+from collections.abc import Iterator
+from functools import cache
+from typing import IO, NamedTuple
 from urllib.parse import unquote
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
+from zipfile import ZipFile
 
 
 class Relationship(NamedTuple):
@@ -17,21 +18,28 @@ class Relationship(NamedTuple):
 
 
 class Package:
-    def __init__(self, data: bytes) -> None:
-        self._archive = zipfile.ZipFile(io.BytesIO(data))
-        self._members = {n.replace("\\", "/").lower(): n for n in self._archive.namelist()}
+    def __init__(self, archive: ZipFile) -> None:
+        self._archive = archive
+        self._members = {_normal(member).lower(): member for member in archive.namelist()}
 
     def __contains__(self, path: str) -> bool:
         return path.lower() in self._members
 
-    def read(self, path: str) -> bytes:
-        return self._archive.read(self._members[path.lower()])
+    def open(self, path: str) -> IO[bytes]:
+        return self._archive.open(self._members[path.lower()])
+
+    def stream(self, path: str) -> Iterator[Element]:
+        """Each element of a large part as it ends, with its namespace."""
+        with self.open(path) as file:
+            for _, element in ElementTree.iterparse(file):
+                yield element
 
     def xml(self, path: str) -> Element:
         """A part's tree, without namespaces, which differ between the standard's two forms."""
-        root = ElementTree.fromstring(self.read(path))
+        with self.open(path) as file:
+            root = ElementTree.parse(file).getroot()
         for element in root.iter():
-            element.tag = _local(element.tag)
+            element.tag = local_name(element.tag)
             if element.attrib:
                 element.attrib = {_attribute(name): value for name, value in element.items()}
         return root
@@ -45,16 +53,16 @@ class Package:
         for entry in self.xml(listing):
             target = entry.get("Target", "")
             if entry.get("TargetMode") != "External":
-                target = posixpath.normpath(posixpath.join("/", folder, unquote(target)))[1:]
+                target = _normal(posixpath.join(folder, target.replace("\\", "/")))
             found[entry.attrib["Id"]] = Relationship(
                 posixpath.basename(entry.attrib["Type"]), target
             )
         return found
 
-    def related(self, path: str, kind: str) -> str | None:
-        """The path of the part of this kind that a part refers to."""
-        targets = (target for k, target in self.relationships(path).values() if k == kind)
-        return next((target for target in targets if target in self), None)
+    def related(self, path: str, kind: str) -> Iterator[str]:
+        """The paths of the parts of this kind that a part refers to."""
+        links = self.relationships(path).values()
+        return (link.target for link in links if link.kind == kind and link.target in self)
 
 
 def value(element: Element | None, path: str) -> str | None:
@@ -67,10 +75,15 @@ def is_on(setting: str | None) -> bool:
     return setting not in (None, "0", "false", "off")
 
 
-def _local(name: str) -> str:
+@cache
+def local_name(name: str) -> str:
     return name.rpartition("}")[2]
 
 
 def _attribute(name: str) -> str:
     """A reference to another part keeps its prefix, since `id` means other things too."""
-    return f"r:{_local(name)}" if "/relationships}" in name else _local(name)
+    return f"r:{local_name(name)}" if "/relationships}" in name else local_name(name)
+
+
+def _normal(path: str) -> str:
+    return posixpath.normpath("/" + unquote(path).replace("\\", "/")).lstrip("/")

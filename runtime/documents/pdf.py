@@ -12,7 +12,7 @@ from fireside.runtime.core.errors import InvalidRequest
 from fireside.runtime.documents.extract import Extract, Omission, ReadEmbedded, are_illustrations
 from fireside.runtime.documents.pdf_annotations import Annotations
 from fireside.runtime.documents.pdf_page import PageText
-from fireside.runtime.documents.pdf_scans import Drawing, drawing_of
+from fireside.runtime.documents.pdf_scans import PageImage, drawing_of
 
 MAX_PAGES = 10_000
 RANGES_SHOWN = 10
@@ -107,7 +107,7 @@ def _read_page(
         if text.is_garbled:
             unread = Unread.GARBLED
         elif drawing := drawing_of(page, text):
-            unread = Unread.SCAN if drawing is Drawing.WRITING else Unread.PICTURE
+            unread = Unread.SCAN if drawing is PageImage.WRITING else Unread.PICTURE
         return str(text), unread
 
 

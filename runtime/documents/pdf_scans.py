@@ -32,12 +32,12 @@ MIN_INK_CONTRAST = 50
 MIN_PAPER_LEVEL = 245
 
 
-class Drawing(Enum):
+class PageImage(Enum):
     WRITING = auto()
     PICTURE = auto()
 
 
-def drawing_of(page: pdfium.PdfPage, text: PageText) -> Drawing | None:
+def drawing_of(page: pdfium.PdfPage, text: PageText) -> PageImage | None:
     """What the page shows in place of text. None if it is blank, or its text speaks for it."""
     if len(text.visible) > MAX_STAMP_CHARACTERS or 0 in page.get_size():
         return None
@@ -57,7 +57,7 @@ def drawing_of(page: pdfium.PdfPage, text: PageText) -> Drawing | None:
     paper = np.median(grey)
     ink = np.abs(grey - paper) > MIN_INK_CONTRAST
     if ink.mean() < MAX_INK_SHARE and max(_count_lines(ink), _count_lines(ink.T)) >= MIN_LINES:
-        return Drawing.WRITING if is_filled or not boxes else Drawing.PICTURE
+        return PageImage.WRITING if is_filled or not boxes else PageImage.PICTURE
     is_titled = any(box.height >= MIN_TITLE_POINTS for box in boxes)
     if is_captioned or is_titled or (boxes and not is_filled):
         return None
@@ -65,7 +65,7 @@ def drawing_of(page: pdfium.PdfPage, text: PageText) -> Drawing | None:
         # Rules and borders leave a page blank.
         ink = ink[np.ix_(ink.mean(axis=1) < 0.5, ink.mean(axis=0) < 0.5)]
     is_blank = ink.sum() < MIN_INK_PIXELS and (paper >= MIN_PAPER_LEVEL or not is_filled)
-    return None if is_blank else Drawing.PICTURE
+    return None if is_blank else PageImage.PICTURE
 
 
 def _image_share(page: pdfium.PdfPage, objects: list[pdfium.PdfObject]) -> float:

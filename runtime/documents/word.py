@@ -4,12 +4,14 @@ The libraries for this format lose or miscount the numbers of lists, by which co
 their clauses, so the XML is read here.
 """
 
+import io
 import re
 from collections.abc import Iterator
+from zipfile import ZipFile
 
 from fireside.runtime.core.errors import InvalidRequest
 from fireside.runtime.documents.extract import Extract, ReadEmbedded, are_illustrations
-from fireside.runtime.documents.word_package import Package, is_on, value
+from fireside.runtime.documents.office_package import Package, is_on, value
 from fireside.runtime.documents.word_part import WordFile, WordPart
 
 PICTURE = re.compile(r"\[picture(: [^\]]*)?\]")
@@ -17,7 +19,7 @@ CHARACTERS_PER_PAGE = 2000
 
 
 def read_word(data: bytes, name: str, read_embedded: ReadEmbedded) -> Extract:
-    file = WordFile(Package(data), name, read_embedded)
+    file = WordFile(Package(ZipFile(io.BytesIO(data))), name, read_embedded)
     main = WordPart(file, file.main_path)
     body = main.blocks(main.root)
     if PICTURE.search(body) and not PICTURE.sub("", body).strip("| \t\n"):
@@ -55,7 +57,7 @@ def _margins(file: WordFile, main: WordPart, kind: str) -> list[str]:
 def _notes(file: WordFile) -> Iterator[str]:
     """The footnotes, endnotes and comments that the text refers to."""
     for kind, labels in file.note_labels.items():
-        if labels and (path := file.package.related(file.main_path, f"{kind}s")):
+        if labels and (path := next(file.package.related(file.main_path, f"{kind}s"), None)):
             part = WordPart(file, path)
             notes = {note.get("id"): note for note in part.root}
             for note_id, label in list(labels.items()):

@@ -2,7 +2,7 @@
 
 from xml.etree.ElementTree import Element
 
-from fireside.runtime.documents.word_package import value
+from fireside.runtime.documents.office_package import value
 
 
 def equation_text(element: Element) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from string import ascii_lowercase
 from xml.etree.ElementTree import Element
 
-from fireside.runtime.documents.word_package import value
+from fireside.runtime.documents.office_package import value
 
 LEVELS = 9
 ROMAN = [

@@ -7,9 +7,9 @@ from itertools import groupby
 from xml.etree.ElementTree import Element
 
 from fireside.runtime.documents.extract import Omission, ReadEmbedded
+from fireside.runtime.documents.office_package import Package, is_on, value
 from fireside.runtime.documents.word_math import equation_text
 from fireside.runtime.documents.word_numbering import Numbering, Styles, spelled
-from fireside.runtime.documents.word_package import Package, is_on, value
 from fireside.runtime.documents.word_symbols import symbol_text
 
 CHARACTERS = {"tab": "\t", "ptab": "\t", "br": "\n", "cr": "\n", "noBreakHyphen": "-"}
@@ -37,7 +37,7 @@ class WordFile:
 
     def __init__(self, package: Package, name: str, read_embedded: ReadEmbedded) -> None:
         self.package, self.name, self.read_embedded = package, name, read_embedded
-        self.main_path = package.related("", "officeDocument") or "word/document.xml"
+        self.main_path = next(package.related("", "officeDocument"), "word/document.xml")
         self.styles = Styles(self.xml("styles"))
         self.numbering = Numbering(self.xml("numbering"), self.styles)
         self.omissions: list[Omission] = []
@@ -46,7 +46,7 @@ class WordFile:
 
     def xml(self, kind: str) -> Element:
         """The part of this kind, which is empty if the file has none."""
-        path = self.package.related(self.main_path, kind)
+        path = next(self.package.related(self.main_path, kind), None)
         return self.package.xml(path) if path else Element(kind)
 
     def note_label(self, kind: str, note_id: str) -> str:
@@ -206,7 +206,8 @@ class WordPart:
         """Text boxes, charts, diagrams and embedded files, and a marker for each picture."""
         if (embedded := drawing.find("OLEObject")) is not None:
             return self._embedded(self.target(embedded), embedded.get("ProgID", ""))
-        style, texts = self._paragraph_style, []
+        style = self._paragraph_style
+        texts: list[str] = []
         for item in _find(
             drawing, "txbxContent", "textpath", "chart", "relIds", "blip", "imagedata"
         ):
@@ -238,7 +239,7 @@ class WordPart:
     def _embedded(self, path: str, program: str = "") -> str:
         name = posixpath.basename(path)
         if path in self._file.package and name.endswith(EMBEDDED_SUFFIXES):
-            extract = self._file.read_embedded(self._file.package.read(path), name)
+            extract = self._file.read_embedded(self._file.package.open(path).read(), name)
             self._file.omissions += extract.omissions
             return f"\n{extract.text}\n"
         what = f"an embedded object ({program or name})"

@@ -4,15 +4,14 @@ The XML is read here because no library streams a cell's format, formula and mer
 """
 
 import datetime
-import posixpath
 import re
 from collections.abc import Iterator
 from functools import cache, lru_cache, partial
-from urllib.parse import unquote
-from xml.etree.ElementTree import Element, iterparse, parse
+from xml.etree.ElementTree import Element
 from zipfile import ZipFile
 
 from fireside.runtime.core.errors import InvalidRequest
+from fireside.runtime.documents.office_package import Package, local_name
 from fireside.runtime.documents.spreadsheet.date_format import EPOCH_1900, EPOCH_1904
 from fireside.runtime.documents.spreadsheet.format_code import BUILT_IN
 from fireside.runtime.documents.spreadsheet.grid import (
@@ -34,57 +33,19 @@ NOT_TEXT = ("holds an image or linked data", "replace it with text, or delete it
 def xlsx_sheets(archive: ZipFile, name: str) -> list[Worksheet]:
     package = Package(archive)
     path = next(package.related("", "officeDocument"), "xl/workbook.xml")
-    if package.holds("xl/workbook.bin"):
+    if "xl/workbook.bin" in package:
         raise InvalidRequest(f"{name} is a binary workbook (.xlsb)", "save it as .xlsx")
     book = package.xml(path)
     reader = SheetReader(package, path, book, name)
     targets = package.relationships(path)
     sheets = []
-    for sheet in book.iterfind("{*}sheets/{*}sheet"):
-        link = next((value for key, value in sheet.items() if key.endswith("}id")), "")
+    for sheet in book.iterfind("sheets/sheet"):
         # A sheet of macros has no part.
-        if link:
-            read = partial(reader.read, targets[link][1])
+        if link := sheet.get("r:id"):
+            read = partial(reader.read, targets[link].target)
             is_hidden = sheet.get("state", "visible") != "visible"
             sheets.append(Worksheet(_unescaped(sheet.attrib["name"]), is_hidden, read))
     return sheets
-
-
-class Package:
-    """The parts of an Office file, which find each other through relationships."""
-
-    def __init__(self, archive: ZipFile) -> None:
-        self._archive = archive
-        self._members = {_normal(member): member for member in archive.namelist()}
-
-    def holds(self, path: str) -> bool:
-        return _normal(path) in self._members
-
-    def xml(self, path: str) -> Element:
-        with self._archive.open(self._members[_normal(path)]) as file:
-            return parse(file).getroot()
-
-    def stream(self, path: str) -> Iterator[Element]:
-        """Each element as it ends."""
-        with self._archive.open(self._members[_normal(path)]) as file:
-            for _, element in iterparse(file):
-                yield element
-
-    def relationships(self, path: str) -> dict[str, tuple[str, str]]:
-        """The kind and path of each part that this one refers to, by id."""
-        folder, file = posixpath.split(path)
-        listing = posixpath.join(folder, "_rels", f"{file}.rels")
-        return {
-            link.attrib["Id"]: (
-                posixpath.basename(link.attrib["Type"]),
-                posixpath.join(folder, link.attrib["Target"].replace("\\", "/")),
-            )
-            for link in (self.xml(listing) if self.holds(listing) else ())
-        }
-
-    def related(self, path: str, kind: str) -> Iterator[str]:
-        links = self.relationships(path).values()
-        return (target for each, target in links if each == kind and self.holds(target))
 
 
 class SheetReader:
@@ -101,7 +62,7 @@ class SheetReader:
         self._strings = []
         for part in package.related(path, "sharedStrings"):
             for element in package.stream(part):
-                if _local(element.tag) == "si":
+                if local_name(element.tag) == "si":
                     self._strings.append(_rich_text(element))
                     element.clear()
         self._general = NumberFormat("General", self._is_1904)
@@ -110,15 +71,15 @@ class SheetReader:
         for styles in map(package.xml, package.related(path, "styles")):
             codes = BUILT_IN | {
                 int(each.attrib["numFmtId"]): _unescaped(each.get("formatCode", ""))
-                for each in styles.iterfind("{*}numFmts/{*}numFmt")
+                for each in styles.iterfind("numFmts/numFmt")
             }
-            for index, style in enumerate(styles.iterfind("{*}cellXfs/{*}xf")):
+            for index, style in enumerate(styles.iterfind("cellXfs/xf")):
                 self._formats[str(index)] = compiled(codes.get(int(style.get("numFmtId", 0)), ""))
 
     def read(self, path: str, max_rows: int) -> Grid:
         grid, row = Grid(self._name), 0
         for element in self._package.stream(path):
-            name = _local(element.tag)
+            name = local_name(element.tag)
             if name == "row":
                 row = int(element.get("r") or row + 1)
                 self._put_cells(grid, row, element)
@@ -186,16 +147,16 @@ class SheetReader:
     def _extras(self, path: str) -> Iterator[str]:
         package = self._package
         for comments in map(package.xml, package.related(path, "comments")):
-            for comment in comments.iterfind("{*}commentList/{*}comment"):
-                text = "".join(map(_rich_text, comment.iterfind("{*}text")))
+            for comment in comments.iterfind("commentList/comment"):
+                text = "".join(map(_rich_text, comment.iterfind("text")))
                 yield f"[Comment on {comment.get('ref')}: {text}]"
         for drawing in map(package.xml, package.related(path, "drawing")):
             for element in drawing.iter():
-                name = _local(element.tag)
+                name = element.tag
                 if name == "txBody":
                     lines = (
-                        "".join(run.text or "" for run in paragraph.iterfind(".//{*}t"))
-                        for paragraph in element.iterfind("{*}p")
+                        "".join(run.text or "" for run in paragraph.iterfind(".//t"))
+                        for paragraph in element.iterfind("p")
                     )
                     if text := "\n".join(lines).strip():
                         yield f"[Text box: {text}]"
@@ -203,17 +164,8 @@ class SheetReader:
                     yield GRAPHIC
 
 
-@cache
-def _local(tag: str) -> str:
-    return tag.rpartition("}")[2]
-
-
-def _normal(path: str) -> str:
-    return posixpath.normpath(unquote(path).replace("\\", "/")).lstrip("/").lower()
-
-
 def _is_set(book: Element, tag: str, attribute: str) -> bool:
-    return any(each.get(attribute) in TRUE for each in book.iterfind(f"{{*}}{tag}"))
+    return any(each.get(attribute) in TRUE for each in book.iterfind(tag))
 
 
 def _area(reference: str) -> Area:
@@ -237,8 +189,8 @@ def _column(letters: str) -> int:
 
 def _rich_text(string: Element) -> str:
     """A string's runs, without the phonetic guides that Japanese text has beside them."""
-    parts = (part for run in string if _local(run.tag) != "rPh" for part in run.iter())
-    return "".join(_unescaped(part.text or "") for part in parts if _local(part.tag) == "t")
+    parts = (part for run in string if local_name(run.tag) != "rPh" for part in run.iter())
+    return "".join(_unescaped(part.text or "") for part in parts if local_name(part.tag) == "t")
 
 
 def _unescaped(text: str) -> str:
