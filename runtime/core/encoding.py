@@ -13,7 +13,7 @@ LEGACY = [
 WIDE = ["utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"]
 # The library does not weigh how common a code page is. So its choice is in doubt where
 # Windows-1252, by far the commonest, has this share of its confidence and gives another text.
-DOUBT_RATIO = 0.7
+DOUBT_RATIO = 0.4
 
 
 class EncodingError(InvalidRequest):
@@ -49,7 +49,7 @@ def encoding_of(data: bytes, name: str) -> str | None:
         ignore_threshold=True,
         compat_names=False,
         include_encodings=WIDE if is_wide else LEGACY,
-        no_match_encoding=None,
+        no_match_encoding=None if is_wide else WESTERN,
     )
     close = [each for each in others if each["confidence"] > DOUBT_RATIO * best["confidence"]]
     if (chosen := best["encoding"]) and any(each["encoding"] == WESTERN for each in close):
