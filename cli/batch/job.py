@@ -77,7 +77,7 @@ class BatchJob:
             earlier = EarlierRun()
             if resumes:
                 asked.check(output, unrecorded_ok)
-                earlier = earlier_run(output, self.results, self._waiting)
+                earlier = earlier_run(output, self.results, self._waiting, unrecorded_ok)
                 self._count(earlier)
             self._load_model()
             if size > earlier.end:

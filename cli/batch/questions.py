@@ -15,6 +15,8 @@ from fireside.templates.conversation import Image, Message
 
 # A row with one of these is a whole question.
 KEYS = ("prompt", "messages")
+# In such a row, these would be parts of the question in an API's request.
+UNSUPPORTED_KEYS = ("images", "tools", "response_format")
 
 
 class RowText(Struct):
@@ -25,8 +27,12 @@ class RowText(Struct):
 class RowTurn(Struct):
     role: Literal["system", "developer", "user", "assistant"]
     content: str | list[RowText]
+    images: object = None
+    tool_calls: object = None
 
     def message(self) -> Message:
+        if self.images or self.tool_calls:
+            raise InvalidRequest("a message can hold only text", "drop its images and tool_calls")
         texts = [self.content] if isinstance(self.content, str) else [p.text for p in self.content]
         return Message("system" if self.role == "developer" else self.role, [*texts])
 
@@ -57,7 +63,8 @@ class Questions:
         if named and self._pattern.is_blank_for(row):
             raise InvalidRequest("the cells that the prompt names are empty")
         if named and (self._is_table or not self._own(row)):
-            question, after = Question(after), ""
+            system = row.get("system") if "prompt" in named and "system" not in named else None
+            question, after = Question(after, system=cell_text(system) or None), ""
         else:
             question = self._question(row)
             if named.intersection(KEYS):
@@ -74,6 +81,8 @@ class Questions:
     def _request(self, messages: list[Message], after: str) -> ChatRequest:
         if not messages[-1].text.strip():
             raise InvalidRequest("the prompt is empty")
+        if messages[-1].role != "user" and (after or self.attached):
+            messages.append(Message("user", []))
         messages[-1].content = compose.content(*self.attached, messages[-1].text, after)
         return self.asking.request(self.model, messages)
 
@@ -90,6 +99,10 @@ class Questions:
             raise InvalidRequest(
                 'a JSON row needs exactly one of "prompt" or "messages"',
                 "" if own else "or name its keys, as in -p 'Summarise {body}'",
+            )
+        if not self._is_table and (found := next(filter(row.get, UNSUPPORTED_KEYS), None)):
+            raise InvalidRequest(
+                f'a row cannot have its own "{found}"', "if that is only your data, rename the key"
             )
         system = row.get("system")
         # An empty cell leaves the system prompt to the flag.

@@ -61,8 +61,11 @@ class ResultFormat(Protocol):
     def stored(self, file: BinaryIO) -> Iterator[Written]:
         """The results after the header, without a last one that was being written."""
 
-    def judge(self, content: Any, row: Row) -> Verdict | None:
-        """How the stored result went, or None if it is not this row's."""
+    def judge(self, content: Any, row: Row, lenient: bool) -> Verdict | None:
+        """How the stored result went, or None if it is not this row's.
+
+        With `lenient`, a result may lack keys of its row, as those of version 0.1 do.
+        """
 
 
 class JsonResults:
@@ -85,11 +88,14 @@ class JsonResults:
                 content = loads(line)
             yield Written(file.tell(), content if isinstance(content, dict) else None)
 
-    def judge(self, content: Any, row: Row) -> Verdict | None:
+    def judge(self, content: Any, row: Row, lenient: bool) -> Verdict | None:
         heading = row.heading(KEYS, self._reserved)
         # Version 0.1 repeated only the id and the question, and of a bad row only the id.
         question = [key for key in KEYS if key in heading]
         needed = ["id"] if "error" in content else ["id", "answer", *(question or heading)]
+        has_other_keys = set(content).difference(self._reserved) != set(heading)
+        if has_other_keys and not lenient and "error" not in content:
+            return None
         if all(key in content for key in needed) and all(
             content[key] in _as_stored(value) for key, value in heading.items() if key in content
         ):
@@ -116,6 +122,9 @@ class TableResults:
         parsed = outcome.get("parsed")
         fields = parsed if isinstance(parsed, dict) else {}
         answer = [fields.get(name) for name in self._fields] or map(outcome.get, self._keys)
+        if self._separator == ";":
+            # Spreadsheets use semicolons where the comma is decimal, and read 1.125 as 1,125 there.
+            answer = [_with_decimal_comma(value) for value in answer]
         error = outcome.get("error", CUT if verdict(outcome) == "cut" else "")
         return self._line([*self._cells(row), *answer, error])
 
@@ -135,7 +144,7 @@ class TableResults:
             if not unfinished:
                 yield Written(file.tell(), None)
 
-    def judge(self, content: Any, row: Row) -> Verdict | None:
+    def judge(self, content: Any, row: Row, lenient: bool) -> Verdict | None:
         if len(content) != self._width:
             return None
         for cell, value in zip(content, self._cells(row), strict=False):
@@ -193,6 +202,10 @@ def _fields_of(grammar: Grammar | None) -> list[str]:
         if schema.get("type") == "object" and is_closed:
             return list(fields) if isinstance(fields := schema.get("properties"), dict) else []
     return []
+
+
+def _with_decimal_comma(value: object) -> object:
+    return cell_text(value).replace(".", ",") if isinstance(value, float) else value
 
 
 def _inert(value: object) -> str:

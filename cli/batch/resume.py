@@ -11,12 +11,15 @@ from msgspec import DecodeError, Struct, field, json
 from fireside.cli.batch.questions import Questions
 from fireside.cli.batch.results import ResultFormat, Verdict
 from fireside.cli.inputs.row import Row
+from fireside.cli.options.names import find, without_adapter
 from fireside.cli.terminal.output import warn
 from fireside.runtime.core.errors import InvalidRequest
 from fireside.runtime.core.settings import given, merged
 from fireside.templates.prompt import Grammar
 
 VERSION = 1
+WEIGHTS = "the model's file"
+WEIGHT_SAMPLES, WEIGHT_SAMPLE_BYTES = 64, 4096
 OTHERWISE = "write to another file, or pass --overwrite to replace it"
 
 
@@ -57,6 +60,8 @@ class Asked(Struct):
             raise InvalidRequest(
                 f"{output} was begun by a newer fireside", f"use that; else {OTHERWISE}"
             )
+        # Earlier records lack this entry.
+        earlier.digests.setdefault(WEIGHTS, self.digests[WEIGHTS])
         changes = [
             f"{name} is {'new' if not was else 'missing' if not now else 'different'}"
             for name in earlier.digests | self.digests
@@ -76,6 +81,7 @@ def _settings(questions: Questions, extract: bool) -> dict[str, object]:
     sampling = given(merged(settings.sampling, preset.sampling))
     return {
         "the model": preset.model,
+        WEIGHTS: _weight_samples(find(without_adapter(preset.model)).path),
         "the prompt (-p)": questions.prompt,
         "the system prompt": preset.system if asking.system is None else asking.system,
         "what is attached": questions.attached,
@@ -90,6 +96,17 @@ def _settings(questions: Questions, extract: bool) -> dict[str, object]:
         "--template": settings.template or preset.template,
         "--extract": extract or None,
     } | {f"--{name.replace('_', '-')}": value for name, value in sampling.items()}
+
+
+def _weight_samples(path: Path) -> list[bytes]:
+    """Enough of a file to tell it from another quant or fine-tune, even after it was copied."""
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        samples = []
+        for number in range(WEIGHT_SAMPLES):
+            file.seek(size * number // WEIGHT_SAMPLES)
+            samples.append(file.read(WEIGHT_SAMPLE_BYTES))
+    return samples
 
 
 def _choices_text(grammar: Grammar) -> str:
@@ -118,7 +135,9 @@ class EarlierRun(Struct):
     failed: list[FailedRow] = []
 
 
-def earlier_run(output: Path, results: ResultFormat, rows: Iterator[Row]) -> EarlierRun:
+def earlier_run(
+    output: Path, results: ResultFormat, rows: Iterator[Row], lenient: bool
+) -> EarlierRun:
     """Take from `rows` those that `output` has a result for."""
     with output.open("rb") as file:
         header = file.read(len(results.header))
@@ -130,11 +149,14 @@ def earlier_run(output: Path, results: ResultFormat, rows: Iterator[Row]) -> Ear
         earlier = EarlierRun(len(header) if header == results.header else 0)
         for number, stored in enumerate(results.stored(file), 1):
             row = next(rows, None)
-            if not (row and stored.content and (verdict := results.judge(stored.content, row))):
+            verdict = (
+                results.judge(stored.content, row, lenient) if row and stored.content else None
+            )
+            if not (row and verdict):
                 raise InvalidRequest(
                     f"result {number:,} in {output} does not answer that row of the input",
-                    "to go on, give the same input as before (and --format lines, if fireside"
-                    f" 0.1 began it from a table); else {OTHERWISE}",
+                    "to go on, give the same input as before (if fireside 0.1 began it,"
+                    f" --skip-done too, and --format lines for a table); else {OTHERWISE}",
                 )
             if verdict == "failed":
                 earlier.failed.append(FailedRow(row, range(earlier.end, stored.end)))

@@ -20,12 +20,12 @@ NUMBER = re.compile(r"[-+(]?[$€£¥]?\d[\d.,]*(e[-+]?\d+)?\s?[%$€£¥)]?")
 COMMENT = "# "
 YEAR = re.compile(r"(19|20)\d\d")
 CODE = re.compile(r"\S{1,64}(@|://)\S+|(?=.*\d\d)([\w#:/.+-]+|[\d\W]+)")
-CONSTANTS = {"true", "false", "null", "nan", "n/a", "#n/a"}
+CONSTANTS = {"true", "false", "null", "nan", "na", "n/a", "#n/a", "none", "unknown", "-", "?"}
 # `Order no.` is no sentence.
 SENTENCE_END = re.compile(r"\s\w{4,}[.!]$|[。！]$")
 # In a table of nothing but words, only its words tell `Name,City` from `Ada,London`.
 USUAL_NAME = re.compile(
-    r"[aq]|(?i:(\w+[ _]){0,2}(\w*name|id|title|date|type|code)|label|category|status|e-?mail|url"
+    r"[aq]|(?i:(\w+[ _])?(\w*name|id|title|date|type|code)|label|category|status|e-?mail|url"
     r"|city|country|text|content|body|description|summary|review|comments?|feedback|notes?|message"
     r"|subject|question|answer|prompt|input|output|word|sentence|product|item|customer|author"
     r"|col(umn)?[ _]?\d):?"
@@ -79,9 +79,12 @@ def find_header(sample: list[Cells], names: Collection[str], file: str) -> Cells
     """The header among a table's first filled rows. `names` are columns that the user expects."""
     top = sample[: MAX_ABOVE + 1]
     if (named := named_in(top, names)) and _stands_first(sample, at := sample.index(named)):
-        # A name that is merged down a header of two rows stands in both.
-        for row in sample[at + 1 : at + 2]:
-            if row.values != named.values and count_named(row, names) == count_named(named, names):
+        # A name that is merged down a header of two rows stands in both. So may one that is
+        # also a label in the title, as in `Description,All open tickets`.
+        for later, row in enumerate(top[at + 1 :], at + 1):
+            is_apart = later == at + 1 or row.after_blank or len(row.filled) > len(named.filled)
+            has_names = count_named(row, names) == count_named(named, names)
+            if is_apart and has_names and row.values != named.values:
                 raise _either(file, named, row)
         return named
     # If every row may be a title, the table has one column, or sentences that commas have split.
@@ -90,7 +93,9 @@ def find_header(sample: list[Cells], names: Collection[str], file: str) -> Cells
     for later in range(at + 1, len(top)):
         if _is_second_header(sample, at, later):
             raise _either(file, sample[at], sample[later])
-    if _is_header(sample, at):
+    # Under the header of a single column, a row with a note beside it is no second header.
+    is_list = at > 1 and len(top[0].filled) == 1 and _has_usual_name(top[0])
+    if _is_header(sample, at) and (not is_list or sample[at].after_blank):
         return sample[at]
     if at:
         raise _either(file, sample[0], sample[at])
@@ -126,17 +131,22 @@ def _may_be_title(row: Cells) -> bool:
 def _is_second_header(sample: list[Cells], at: int, later: int) -> bool:
     """Whether the row at `at` may be a part of the title, above this one."""
     row = sample[later]
-    is_wider = later == at + 1 and len(row.filled - {0}) > len(sample[at].filled - {0})
+    is_wider = len(row.filled - {0}) > len(sample[at].filled - {0})
     return (row.after_blank or is_wider) and _is_header(sample, later)
 
 
 def _is_header(sample: list[Cells], at: int) -> bool:
-    """Whether it holds a usual name, or stands above a column of numbers or codes."""
-    return not _is_record(sample, at) and any(
-        USUAL_NAME.fullmatch(cell)
-        or (below and {"text", _kind(cell)}.isdisjoint(map(_kind, below)))
+    """Whether it holds a usual name, or stands above a column that is mostly numbers or codes."""
+    rows_below = len(sample) - at - 1
+    heads_values = any(
+        2 * len(below) > rows_below and {"text", _kind(cell)}.isdisjoint(map(_kind, below))
         for cell, below in _columns(sample, at)
     )
+    return not _is_record(sample, at) and (heads_values or _has_usual_name(sample[at]))
+
+
+def _has_usual_name(row: Cells) -> bool:
+    return any(USUAL_NAME.fullmatch(row.cell(column)) for column in row.filled)
 
 
 def _is_record(sample: list[Cells], at: int) -> bool:

@@ -11,7 +11,7 @@ from fireside.runtime.core.errors import InvalidRequest
 
 BRACES = re.compile(r"{{(?P<escaped>[^{}\n]+)}}|{(?P<name>[^{}\n]+)}")
 # What is surely meant as a name. JSON, code, `${HOME}` and `\frac{a}{b}` are not.
-NAME = re.compile(r"(?<![\w$\\^{}]){([^\W\d][\w-]*(?: [\w-]+)*)}")
+NAME = re.compile(r"(?:(?<![A-Za-z0-9_$\\^{}])|(?<=\\[nt])){([^\W\d][\w .()\[\]?#%/'-]*(?<! ))}")
 NAMES_SHOWN = 40
 
 
@@ -28,7 +28,8 @@ class RowPattern:
         # The column for each name, as the input spells it.
         self._keys = {name: key for name in names_in(prompt) if (key := _column(name, rows))}
         self.names = set(self._keys)
-        for name in [*NAME.findall(prompt), *filter(self._is_near, names_in(prompt))]:
+        others = BRACES.sub(lambda found: " " if found["name"] in self.names else found[0], prompt)
+        for name in [*NAME.findall(others), *filter(self._is_near, names_in(prompt))]:
             if name not in self.names:
                 raise InvalidRequest(
                     f"the prompt has {{{name}}}, but {rows.name} has no such column",

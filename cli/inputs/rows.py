@@ -25,8 +25,10 @@ SUFFIXES: dict[str, Format] = {".csv": "csv", ".tsv": "tsv", ".tab": "tsv", ".xl
 WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".ods", ".fods", ".numbers")
 OBJECT_START = re.compile(r'{\s*"')
 ARRAY_START = re.compile(r'\[\s*({\s*)?("|$)|{$')
-# Short names between separators, with none of the spaces that follow them in a sentence.
-_NAME = r'"?[^\W\d][\w .()#/-]{0,39}"?'
+# Names between separators, with none of the spaces that follow them in a sentence, and none of
+# the digits that follow them in a number.
+_NAME = r'"?([^\s\d,;|"]|\d{4}|\d+[^\W\d])[^,;\t|"]{0,199}"?'
+MARKDOWN_RULE = re.compile(r"\|?( *:?-{3,}:? *\|)+( *:?-{3,}:?)?")
 HEADER_LINE = re.compile(rf'({_NAME}|"")?((?P<separator>[,;\t|]){_NAME})+')
 # Rows of JSON could each bring new keys without end.
 MAX_KEYS = 16_384
@@ -101,13 +103,22 @@ class Rows:
         if self.is_table or self.format == "json":
             source.keep()
         if self.is_table:
-            return self._table(source, dialect, names or [key])
+            return self._table(source, dialect, key, names)
         if self.format == "json":
             read = partial(array_rows, source, key)
         else:
             read = partial(line_rows, source, key, self.format != "jsonl", self.format != "lines")
         rows = read()
-        surveyed = list(islice(rows, 1)) if source.is_stream else rows
+        first = list(islice(rows, 1))
+        if first and dialect.format is None and _may_hold_rows(first[0], key, names):
+            first += islice(rows, 1)
+            if len(first) == 1:
+                raise InvalidRequest(
+                    f"{self.name} is one JSON object, which may hold the rows inside it",
+                    "take them out, as with jq -c '.data[]' or pandas' orient='records';"
+                    f" if it is one row, pass --format {self.format or 'jsonl'}",
+                )
+        surveyed = first if source.is_stream else chain(first, rows)
         keys: dict[str, None] = {}
         count = 0
         for row in surveyed:
@@ -122,11 +133,14 @@ class Rows:
         self.total = count
         return read()
 
-    def _table(self, source: Source, dialect: Dialect, names: Collection[str]) -> Iterator[Row]:
+    def _table(
+        self, source: Source, dialect: Dialect, key: str, names: Collection[str]
+    ) -> Iterator[Row]:
         from fireside.cli.inputs.tables import Table
 
         if not source.head:
             raise InvalidRequest(f"{self.name} is empty", "give a header, and rows below it")
+        expected = names or [key]
         if self.format == "xlsx":
             from fireside.cli.inputs.workbook import sheet_reader
 
@@ -137,12 +151,20 @@ class Rows:
             # A file of tabs need not quote, so its text may well hold the other separators.
             has_tabs = self.format == "tsv" and any("\t" in line for line in source.first_lines())
             separators = dialect.separator or ("\t" if has_tabs else SEPARATORS)
-            layout = layout_of(source, separators, dialect.quotes, names, dialect.header_row)
+            layout = layout_of(source, separators, dialect.quotes, expected, dialect.header_row)
             self.separator = layout.separator
             read = partial(cells_of, source, layout)
-        table = Table(self.name, read, names, dialect.header_row, self.format == "xlsx")
+        table = Table(self.name, read, expected, dialect.header_row, self.format == "xlsx")
         self.columns, self.total = table.columns, table.total
         return iter(table)
+
+
+def _may_hold_rows(row: Row, key: str, names: Collection[str]) -> bool:
+    """Whether what would be used of this row has a list or an object of several items."""
+    named = [row.get(name) for name in names or [key] if row.key(name)]
+    return row.key("messages") is None and any(
+        isinstance(value, list | dict) and len(value) > 1 for value in named or row.fields.values()
+    )
 
 
 def _format_of(source: Source, dialect: Dialect, key: str, names: Collection[str]) -> Format | None:
@@ -176,6 +198,10 @@ def _has_header(top: list[str], key: str, names: Collection[str], file: str) -> 
     def cells(line: str) -> set[str]:
         return {folded(cell.strip('" ')) for cell in re.split(r"[,;\t|]", line)}
 
+    if any(map(MARKDOWN_RULE.fullmatch, top)):
+        raise InvalidRequest(
+            f"{file} has a Markdown table", "save that as CSV, or pass --format lines"
+        )
     # Plain lines have no column but `key`.
     expected = set(map(folded, names)) - {key}
     if any(cells(line) & expected for line in [top[0], *filter(HEADER_LINE.fullmatch, top)]):

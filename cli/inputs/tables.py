@@ -1,10 +1,11 @@
 """Rows from a grid of cells."""
 
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
 from itertools import islice
 
-from fireside.cli.inputs.header import Cells, distinct, find_header
-from fireside.cli.inputs.row import Row, fault_in
+from fireside.cli.inputs.header import NUMBER, Cells, distinct, find_header
+from fireside.cli.inputs.row import Row, fault_in, folded
 from fireside.cli.terminal.output import note
 from fireside.runtime.core.errors import InvalidRequest
 from fireside.runtime.documents.spreadsheet.grid import MAX_COLUMNS, letters
@@ -32,15 +33,35 @@ class Table:
         # In text, cells beyond the header's end come from a separator that was not quoted.
         self._width = len(header.values) if header.values and not is_sheet else MAX_COLUMNS
         used: set[int] = set()
-        self.total = 0
+        lengths: Counter[int] = Counter()
+        places = {header.cell(column).casefold(): column for column in header.filled}
+        previous = header
         for row in self._body():
             used.update(column for column in row.filled if column < self._width)
-            self.total += 1
+            lengths[len(row.values)] += 1
+            if _is_reordered_header(row, header, places):
+                raise InvalidRequest(
+                    f"{name} has a second header in {row}, with its columns in other places",
+                    "run each table by itself",
+                )
+            if _is_broken_in_two(previous, row, self._width):
+                raise InvalidRequest(
+                    f"{previous} and {row} of {name} look like one record with a line break",
+                    "put quotes around that cell, or give both rows all their separators",
+                )
+            previous = row
+        self.total = lengths.total()
         if not self.total:
             raise InvalidRequest(
                 f"{name} has a header and no rows", "if that is a row, pass --header-row 0"
             )
+        [(self._usual_length, _)] = lengths.most_common(1)
         named, unnamed = sorted(header.filled), sorted(used - header.filled)
+        for title, count in Counter(map(header.cell, named)).items():
+            if count > 1 and folded(title) in map(folded, names):
+                raise InvalidRequest(
+                    f"{name} has {count} columns called {title}", "rename all but the one you mean"
+                )
         titles = distinct(map(header.cell, named))
         titles += distinct(map(letters, unnamed), beside=titles)
         self._columns = dict(sorted(zip(named + unnamed, titles, strict=True)))
@@ -78,8 +99,10 @@ class Table:
 
     def _overflow(self, row: Cells) -> str:
         surplus = row.values[self._width :]
-        # An empty last cell may have been pushed out by a comma in a sentence.
-        is_shifted = surplus and any(value.startswith(" ") for value in row.values[1 : self._width])
+        # Some programs end every row with a separator. But an empty last cell may also have been
+        # pushed out by a comma in a sentence or a number.
+        is_prose = any(value.startswith(" ") for value in row.values[1 : self._width])
+        is_shifted = surplus and (is_prose or len(row.values) > self._usual_length)
         if not (is_shifted or "".join(surplus).strip()):
             return ""
         return (
@@ -89,6 +112,21 @@ class Table:
 
     def _body(self) -> Iterator[Cells]:
         return (row for row in _filled(self._read()) if row.line > self._header_line)
+
+
+def _is_reordered_header(row: Cells, header: Cells, places: dict[str, int]) -> bool:
+    """As when two exports are joined. `places` has the column of each name, in lower case."""
+    names = {at: name for at in row.filled if (name := row.cell(at).casefold()) in places}
+    is_header = len(set(names.values())) >= max(2, len(row.filled) / 2)
+    return is_header and any(header.cell(at).casefold() != name for at, name in names.items())
+
+
+def _is_broken_in_two(first: Cells, second: Cells, width: int) -> bool:
+    """Whether two short rows add up to a record, and only the first begins with a number."""
+    lengths = len(first.values), len(second.values)
+    if max(lengths) >= width or sum(lengths) != width + 1:
+        return False
+    return bool(NUMBER.fullmatch(first.cell(0))) and not NUMBER.fullmatch(second.cell(0))
 
 
 def _filled(rows: Iterable[Cells]) -> Iterator[Cells]:

@@ -39,6 +39,27 @@ def test_results_keep_the_order_of_the_input():
     assert "1 of 101 replies were cut short" in done.stderr
 
 
+def test_no_part_of_a_question_is_dropped(tmp_path):
+    call = {"role": "assistant", "content": "", "tool_calls": [{"id": "a"}]}
+    questions = [
+        {"prompt": "What is this?", "images": ["cat.png"]},
+        {"messages": [{"role": "user", "content": "What is this?", "images": ["cat.png"]}]},
+        {"messages": [call, {"role": "user", "content": "And?"}]},
+    ]
+    done = batch(input="\n".join(map(json.dumps, questions)))
+    assert ["error" in row for row in rows(done.stdout)] == [True] * 3
+    (tmp_path / "t.csv").write_text("prompt,system\nHi,@b\n")
+    assert answers(batch(tmp_path / "t.csv", "-p", "Say {prompt}").stdout) == [(1, "Berry")]
+
+
+def test_a_prompt_after_a_finished_conversation_is_a_turn_of_its_own():
+    turns = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Ho"}]
+    [asked] = rows(batch("-p", "Polite?", input=json.dumps({"messages": turns})).stdout)
+    turns.append({"role": "user", "content": "Polite?"})
+    [written] = rows(batch(input=json.dumps({"messages": turns})).stdout)
+    assert asked["usage"]["prompt_tokens"] == written["usage"]["prompt_tokens"]
+
+
 def test_bad_rows_give_errors_and_the_rest_run(tmp_path):
     lines = [
         b'{"id": "first", "prompt": "@a", "label": "kept"}',

@@ -13,6 +13,7 @@ import pytest
 
 from fireside.cli.batch.outfile import ResultsFile
 from tests.conftest import fireside
+from tests.support.scripted import scripted_model
 from tests.support.shell import shared_home, start
 
 CUES = {
@@ -193,6 +194,28 @@ def test_answers_to_another_question_do_not_pass_for_done(table, tmp_path, name)
     assert "result 3 in" in batch(table, *asked, "-o", name).stderr
     assert (tmp_path / name).read_bytes() == before
     assert "review" not in (tmp_path / f".{name}.fireside").read_text()
+
+
+def test_a_column_that_was_added_or_removed_makes_another_job(table):
+    table.write_text("prompt,n\n@a,1\n")
+    batch(table, "-o", "out.jsonl")
+    for text in "prompt,n,system\n@a,1,Be brief\n", "prompt\n@a\n":
+        table.write_text(text)
+        assert "does not answer that row" in batch(table, "-o", "out.jsonl").stderr
+
+
+def test_a_model_that_was_replaced_makes_another_job(tmp_path):
+    for word, status in ("Apple", 0), ("Apple", 0), ("Berry", 2):
+        model = scripted_model(tmp_path / "m.gguf", [word])
+        done = fireside("batch", model, "-o", "out.jsonl", input="Hi")
+        assert done.returncode == status
+    assert "the model's file is different" in done.stderr
+
+
+def test_fractions_have_a_decimal_comma_between_semicolons(table, tmp_path):
+    table.write_text("note;n\n@b;1.5\n")
+    batch(table, "-p", "{note}", "--choices", "Apple,Berry", "-o", "out.csv")
+    assert records(tmp_path / "out.csv", delimiter=";")[1] == ["@b", "1.5", "Berry", "1,0", ""]
 
 
 def test_two_batches_never_write_to_one_file(tmp_path):

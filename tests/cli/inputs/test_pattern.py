@@ -32,7 +32,8 @@ def test_other_braces_are_text(fill, other):
 
 
 def test_a_wrong_name_is_refused_with_the_right_ones(fill):
-    for prompt in "{city}", "{n} {city}", "{first_name}", "{Prix(€)}":
+    beside = ["{n}{city}", r"{n}\n{city}", "{n}请翻译{city}", "{n.name}", "{n[0]}", "{Cost (net)}"]
+    for prompt in "{city}", "{n} {city}", "{first_name}", "{Prix(€)}", *beside:
         with pytest.raises(InvalidRequest, match=r"it has {First name}, {n}, {Prix \(€\)}"):
             fill(prompt)
     assert fill("Say {{city}}") == "Say {city}"

@@ -56,7 +56,7 @@ def test_utf_16_with_no_byte_order_mark_must_be_named_with_its_order(tmp_path):
 def test_json_comes_back_as_it_was_written(tmp_path):
     line = '{"n":19.90,"N":[1e999,0.12345678901234567890,123456789012345678901234567890],"x":1.5}'
     (tmp_path / "a").write_text(line)
-    rows = Rows(tmp_path / "a", Dialect(), "prompt", [])
+    rows = Rows(tmp_path / "a", Dialect("jsonl"), "prompt", [])
     assert rows.columns == ["n", "N", "x"]
     assert [to_json(each.fields) for each in rows] == [line]
 
@@ -129,6 +129,11 @@ def test_an_item_of_an_array_may_be_a_string_and_a_bad_one_spoils_no_other(tmp_p
         (b'[{"a": 1}]\n[{"a": 2}]', "a", "line 2.*more after the array"),
         (b'// mine\n[{"a": 1}]', "a.json", "line 1, '// mine'"),
         (b"[" * 10**5, "a.json", "nesting"),
+        (b'{"data": [{"a": 1}, {"a": 2}], "next": null}', "a", "one JSON object"),
+        (b'{\n"prompt": {"0": "a cat", "1": "a dog"}}', "a.json", "one JSON object"),
+        (b"id,text,Would you recommend us?\n1,Slow,No", "a", "may be a header"),
+        (b"Name\t2024\tShare %\nAda\t1\t2", "a.txt", "may be a header"),
+        (b"| id | text |\n|---|---|\n| 1 | slow |", "a.md", "Markdown table"),
     ],
     ids=lambda value: str(value)[:20],
 )

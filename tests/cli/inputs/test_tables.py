@@ -120,6 +120,26 @@ def test_the_first_record_of_an_odd_table(read, text, first):
         ),
         ("Ada,unknown,Fine product.\nBob,3,Bad\n", "no header", {"header_row": 0}, None),
         ("Ada,London\nBob,Paris\n", "no header", {"header_row": 0}, None),
+        ("Ada,NA\nBob,34\nCy,7\n", "no header", {"header_row": 0}, None),
+        ("Wrong zip code\nLate\n", "no header", {"header_row": 0}, None),
+        (
+            "Said,\nSlow,\nLate,Total\nWet,6\nGood,\nFine,\n",
+            "row 1 .* row 3",
+            {"header_row": 1},
+            ["Slow", ""],
+        ),
+        (
+            "Feedback,\nSlow,\nLate,Total\nWet,6\n",
+            "row 1 .* row 3",
+            {"header_row": 1},
+            ["Slow", ""],
+        ),
+        (
+            "Customer,Acme,\nMade by,Ada,\nid,name,n\n1,x,2\n",
+            "row 1 .* row 3",
+            {"header_row": 3},
+            [*"1x2"],
+        ),
         ("hund,dog\nkatze,cat\n", "no header", {"header_row": 0}, None),
         (
             "Question:,Answer\nWhy?,So\nWho?,Ada\n",
@@ -258,6 +278,32 @@ def test_the_names_in_the_prompt_settle_a_doubt_too(read):
 def test_a_name_in_both_rows_of_a_header_settles_nothing(read):
     with pytest.raises(InvalidRequest, match=r"row 1 .* or in row 2"):
         read("Name,Score,\nName,Math,Art\nAda,1,2\n", names=["Name"])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("Export\nNote,All tickets\nOwner,Ada\n\nid,owner,note\n1,Bo,Fire\n", "row 2 .* row 5"),
+        ("Food,Note,Service,Note\n1,a,2,b\n", "2 columns called Note"),
+        ("city,note\nRome,a\nBonn,b\nNote,City\nc,Oslo\n", "second header in row 4"),
+        ("id\tnote\tn\n1\tSlow\nand dear\t1\n2\tNice\t5\n", "one record with a line break"),
+    ],
+)
+def test_a_named_column_is_never_read_from_other_cells(read, text, message):
+    with pytest.raises(InvalidRequest, match=message):
+        read(text, names=["note"])
+
+
+def test_a_comma_in_a_number_does_not_shift_cells_into_an_empty_last_column(rows):
+    found = rows("id,text,n,note\n1,Slow,1,\n2,Costs 1,200,5,\n3,Fine,2,\n")
+    assert [bool(row.problem) for row in found] == [False, True, False]
+    assert not any(row.problem for row in rows("id,text\n1,Slow,\n2,Fine,\n"))
+
+
+def test_a_cell_that_says_prompt_does_not_choose_the_sheet(read):
+    data = workbook(Settings=[["Prompt", "Hi"], ["Model", "m"]], Data=[["review", "n"], ["Ok", 1]])
+    with pytest.raises(InvalidRequest, match="more than one sheet"):
+        read(data, "t.xlsx")
 
 
 def test_text_with_no_suffix_is_a_table_if_it_names_its_columns(read):
