@@ -28,6 +28,11 @@ MAX_PART_TOKENS = 16_384
 MIN_PART_TOKENS = 64
 # Where to cut, from the best place to the worst.
 BREAKS = ("\n\n", "\n", ". ", " ")
+TABLE_NAME = re.compile(r"\.(csv|tsv|xls[xm]?|ods):\n", re.I)
+SHEET = re.compile(r"^## ", re.M)
+SEPARATORS = ",;\t|"
+TOP_LINES = 6
+ROWS_LEFT_OUT = "\n[earlier rows are in another part]"
 QUOTED = re.compile(r"([^\n]*:\n(`{3,})\n)(.*)(\n\2)", re.DOTALL)
 
 
@@ -169,7 +174,7 @@ def _take(waiting: list[str], size: int) -> tuple[list[str], list[str]]:
 
 
 def _cut(text: str, size: int) -> tuple[str, str]:
-    """Both halves of a quoted file keep its name and its fence."""
+    """Both halves of a quoted file keep its name and its fence, and of a table its header."""
     quoted = QUOTED.fullmatch(text)
     opening, body, closing = quoted.group(1, 3, 4) if quoted else ("", text, "")
     end = size = max(size - len(opening) - len(closing), 1)
@@ -178,4 +183,21 @@ def _cut(text: str, size: int) -> tuple[str, str]:
             end = at + len(mark)
             break
     first, rest = body[:end].rstrip("\n"), body[end:]
-    return opening + first + closing, rest and opening + rest + closing
+    top = _table_top(first.replace(ROWS_LEFT_OUT, ""), is_table=bool(TABLE_NAME.search(opening)))
+    # The rest must shrink.
+    repeated = f"{top}{ROWS_LEFT_OUT}\n" if top else ""
+    repeated = repeated if len(repeated) < len(first) // 2 else ""
+    return opening + first + closing, rest and opening + repeated + rest + closing
+
+
+def _table_top(text: str, is_table: bool) -> str:
+    """The lines of a table, or of its last sheet, down to the first that is wider than a title."""
+    starts = [sheet.start() for sheet in SHEET.finditer(text)] if is_table else []
+    lines = text[max(starts, default=0) :].split("\n", TOP_LINES)[:TOP_LINES]
+    separator = max(SEPARATORS, key="".join(lines).count)
+    is_regular = len(lines) == TOP_LINES and len({line.count(separator) for line in lines}) == 1
+    if not (is_table or (is_regular and separator in lines[0])):
+        return ""
+    widths = [sum(map(bool, line.split(separator))) for line in lines]
+    header = next(at for at, width in enumerate(widths) if width >= min(max(widths), 3))
+    return "\n".join(lines[: header + 1])

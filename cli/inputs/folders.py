@@ -38,11 +38,13 @@ def files_of(given: Path) -> list[Path]:
 
 
 def _walk(top: Path, pattern: Segments) -> Iterator[Path]:
-    from fireside.cli.inputs.gitignore import IgnoreRules
+    from fireside.cli.inputs.gitignore import IgnoreRules, tracked_though_matched
 
-    waiting = [(top, IgnoreRules.of(top.resolve()), {pattern})]
+    tracked = {top / path for file in tracked_though_matched(top) for path in (file, *file.parents)}
+    # An ignored folder is entered only for the files that git tracks in it.
+    waiting = [(top, IgnoreRules.of(top.resolve()), {pattern}, False)]
     while waiting:
-        folder, rules, patterns = waiting.pop()
+        folder, rules, patterns, in_ignored = waiting.pop()
         absolute = folder.resolve()
         with reading(folder), os.scandir(folder) as entries:
             for entry in entries:
@@ -51,11 +53,14 @@ def _walk(top: Path, pattern: Segments) -> Iterator[Path]:
                 if is_folder and "**" in pattern:
                     # `**/test*` means files of that name, where `test*` takes whole folders too.
                     rests.discard(())
-                if not rests or rules.ignores(absolute / entry.name, is_folder):
+                if not rests:
+                    continue
+                is_ignored = in_ignored or rules.ignores(absolute / entry.name, is_folder)
+                if is_ignored and folder / entry.name not in tracked:
                     continue
                 if is_folder and entry.name != ".git":
                     inside = rules.inside(absolute / entry.name)
-                    waiting.append((folder / entry.name, inside, rests))
+                    waiting.append((folder / entry.name, inside, rests, is_ignored))
                 elif entry.is_file(follow_symlinks=False) and () in rests:
                     yield folder / entry.name
 

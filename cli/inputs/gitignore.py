@@ -62,12 +62,23 @@ def _is_repository(folder: Path) -> bool:
     return os.path.lexists(folder / ".git")
 
 
+def tracked_though_matched(folder: Path) -> list[Path]:
+    """The files below `folder` that a pattern matches, but that git tracks and so never ignores."""
+    listing = _git(folder, "ls-files", "-z", "--cached", "--ignored", "--exclude-standard")
+    return [Path(name) for name in listing.split("\0") if name]
+
+
 def _git_config(folder: Path, kind: str, key: str) -> str:
-    """The setting's value, which is empty if it is unset or git is not installed."""
-    command = ["git", "-C", str(folder), "config", f"--type={kind}", "--get", key]
+    return _git(folder, "config", f"--type={kind}", "--get", key).rstrip("\n")
+
+
+def _git(folder: Path, *arguments: str) -> str:
+    """git's output, which is empty if it fails or is not installed."""
+    # A repository's own config could name a program as its file system monitor.
+    command = ["git", "-C", str(folder), "-c", "core.fsmonitor=", *arguments]
     with suppress(FileNotFoundError):
         done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True)
-        return os.fsdecode(done.stdout).rstrip("\n")
+        return os.fsdecode(done.stdout)
     return ""
 
 

@@ -55,6 +55,11 @@ def _from_fields(text: str) -> dict[str, Any]:
             raise InvalidRequest(
                 f"--schema has {written[:60]!r}, which is not a name and a type", SHORT_EXAMPLE
             )
+        if re.fullmatch(r"[\w-]+ +(number|text)", written, re.I):
+            raise InvalidRequest(
+                f"--schema has {written!r}, which may be one name, or a name and a type",
+                f"write {'_'.join(written.split())} or {parts[1]}: {parts[2]}",
+            )
         if parts[1] in fields:
             raise InvalidRequest(f"--schema has the field {parts[1]} twice", "remove one")
         fields[parts[1]] = kind
@@ -69,10 +74,22 @@ def _from_fields(text: str) -> dict[str, Any]:
 
 
 def _type(text: str) -> dict[str, Any] | None:
-    if "|" in text:
-        choices = [choice.strip() for choice in text.split("|")]
-        return {"enum": choices} if all(choices) else None
-    if items := re.fullmatch(r"list(?:\[(\w+)\])?", text.lower()):
+    if items := re.fullmatch(r"list(?:\[([^\[\]]+)\])?", text, re.I):
         kind = _type(items[1] or "str")
         return kind and {"type": "array", "items": kind}
+    if "|" in text:
+        return _union([choice.strip() for choice in text.split("|")])
     return {"type": TYPES[text.lower()]} if text.lower() in TYPES else None
+
+
+def _union(choices: list[str]) -> dict[str, Any] | None:
+    """Words to choose from, or types as in `int|null`. Quotes and brackets are refused."""
+    words = [choice.lower() for choice in choices]
+    if not all(words) or any(re.search(r"""^["'(]|[\[\]]""", word) for word in words):
+        return None
+    if sorted(words) == ["false", "true"]:
+        return {"type": "boolean"}
+    types = TYPES | {"null": "null", "none": "null"}
+    if all(word in types for word in words) and not {"text", "number"}.issuperset(words):
+        return {"type": list(dict.fromkeys(types[word] for word in words))}
+    return {"enum": choices}

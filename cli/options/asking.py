@@ -1,14 +1,16 @@
 """What `chat` and `batch` ask of a model apart from the messages, and the options that say so."""
 
+import csv
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
-from msgspec import Struct, json, structs
+from msgspec import DecodeError, Struct, json, structs
 
 from fireside.cli.inputs.files import read_text, utf8
 from fireside.cli.inputs.schema import read_schema
-from fireside.cli.options.groups import DiskCache, Group, Load, Sample, Template, option, split_list
+from fireside.cli.options.groups import DiskCache, Group, Load, Sample, Template, option
 from fireside.cli.options.names import preset_of
 from fireside.runtime.core import config
 from fireside.runtime.core.errors import InvalidRequest
@@ -134,9 +136,20 @@ def _grammar(
 def _listed(choices: str, folder: Path) -> list[str]:
     # A file holds more answers than the system lets one argument have.
     file = folder / os.path.expanduser(choices)  # noqa: PTH111 (Path's raises for ~nobody)
-    if choices and "," not in choices and os.path.exists(file):  # noqa: PTH110 (or a long name)
-        return [line.strip() for line in read_text(file).split("\n") if line.strip()]
-    return split_list(utf8(choices, "--choices"))
+    is_file = choices and "," not in choices and os.path.exists(file)  # noqa: PTH110 (or too long)
+    if is_file and file.suffix.lower() in (".csv", ".tsv"):
+        raise InvalidRequest(
+            f"{choices} is a table, which may have a header and several columns",
+            "give --choices a .txt file with one answer on each line",
+        )
+    text = read_text(file) if is_file else utf8(choices, "--choices")
+    with suppress(DecodeError):
+        return json.decode(text, type=list[str])
+    if is_file:
+        answers = text.split("\n")
+    else:
+        answers = next(csv.reader([text.replace("\n", " ")], skipinitialspace=True), [])
+    return [answer.strip() for answer in answers if answer.strip()]
 
 
 def _one_of(choices: list[str]) -> Grammar:

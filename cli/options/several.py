@@ -13,6 +13,9 @@ FLAGS = ("-f", "--file", "-i", "--image")
 # One word with a slash or an extension.
 PATH = re.compile(r"\S*(/\S*|\.[A-Za-z*]\w{0,9})")
 
+# A name with spaces. A prompt too may end in the name of a file, but then of one that is given.
+DOCUMENT = re.compile(r"(\S+ +){1,5}(\S+\.(pdf|docx?|xlsx?|ods|csv|txt|md|png|jpe?g))", re.I)
+
 
 class SeveralPaths(TyperCommand):
     """Reads `-f a b 'question'` as `-f a -f b 'question'`.
@@ -40,6 +43,7 @@ class SeveralPaths(TyperCommand):
         arguments, flag_of = _arguments(args, with_value)
         earlier = [args[at] for at in arguments]
         ends = [at for at in flag_of if at + 1 not in flag_of and at > max(arguments, default=0)]
+        ends = [at for at in ends if not _is_document_name(args[at], args)]
         own = next((at for at in reversed(ends) if self.is_own(args[at], earlier)), None)
         spread = []
         for at, word in enumerate(args):
@@ -72,12 +76,19 @@ def _arguments(args: list[str], with_value: set[str]) -> tuple[list[int], dict[i
     return arguments, flag_of
 
 
+def _is_document_name(word: str, args: list[str]) -> bool:
+    if os.path.lexists(word) or not (found := DOCUMENT.fullmatch(word)):
+        return False
+    others = (other for other in args if other != word)
+    return not any(other.endswith(found[2]) or os.path.isdir(other) for other in others)  # noqa: PTH112
+
+
 def _check_exists(word: str, flag: str) -> None:
     """A word that was not meant as a path needs other advice than a failure to read it gives."""
     if not (os.path.lexists(word) or PATH.fullmatch(word) or "*" in word):
         raise InvalidRequest(
             f"there is no file {word[:60]!r}, and {flag} takes the words after it as files",
-            f"check the name; a model goes before {flag}, and a longer prompt in quotes",
+            f"check the name; a model goes before {flag}, and a prompt in quotes or after -p",
         )
 
 

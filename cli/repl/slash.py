@@ -131,7 +131,7 @@ def _copy(session: Session, argument: str) -> None:
     if not (text := next(filter(str.strip, said), "")):
         raise FiresideError("this chat has no answer yet")
     if argument:
-        if not (blocks := list(code_blocks(text))):
+        if not (blocks := [block.code for block in code_blocks(text)]):
             raise FiresideError("the last answer has no code block", "/copy takes all of it")
         text = blocks[-1]
     what = f"the {'code' if argument else 'answer'} ({len(text):,} characters)"

@@ -4,7 +4,7 @@ import re
 import sys
 import time
 from collections.abc import Iterable, Iterator
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from fireside.cli.terminal import progress
 from fireside.cli.terminal.output import note, tell
@@ -16,6 +16,8 @@ from fireside.templates.events import Event, Notice, Progress, Text, Thinking, U
 from fireside.templates.reply import Reply, fold
 
 FENCE = re.compile(r"( *)(`{3,}(?=[^`]*$)|~{3,})(.*)")
+# Small models open a block at the end of a sentence.
+LATE_FENCE = re.compile(r"[^`]*[^`\s]() *(`{3,})(\w*)\s*$")
 # By `ThinkingCut`.
 CUT_REASONS = {
     "budget": "at its budget of tokens",
@@ -73,24 +75,33 @@ def printed(events: Iterable[Item]) -> Iterator[Item]:
             print(flush=True)
 
 
-def code_blocks(text: str) -> Iterator[str]:
+class CodeBlock(NamedTuple):
+    code: str
+    is_closed: bool
+
+
+def code_blocks(text: str) -> Iterator[CodeBlock]:
     """The inside of each fenced block. One that is never closed runs to the end."""
     lines = iter(text.split("\n"))
-    for opening in filter(None, map(FENCE.match, lines)):
+    for opening in filter(None, (FENCE.match(line) or LATE_FENCE.match(line) for line in lines)):
         indent, fence, _ = opening.groups()
-        code = []
+        code, depth = [], 1
         for line in lines:
-            closing = FENCE.match(line)
+            inner = FENCE.match(line)
             # Four more spaces make a fence part of the code, as in a docstring.
-            bare = closing and not closing[3].strip() and len(closing[1]) < len(indent) + 4
-            if closing and bare and closing[2].startswith(fence):
+            if inner and inner[2].startswith(fence) and len(inner[1]) < len(indent) + 4:
+                # Models nest blocks, as in a README, without making the outer fence longer.
+                depth += 1 if inner[3].strip() else -1
+            if not depth:
                 break
             code.append(line.removeprefix(indent))
-        yield "\n".join(code)
+        yield CodeBlock("\n".join(code), not depth)
 
 
 def first_code_block(text: str) -> str | None:
-    return next(code_blocks(text), None)
+    """None if there is none, if it is empty, or if stray fences leave its end in doubt."""
+    code, is_closed = next(code_blocks(text), CodeBlock("", False))
+    return code if code.strip() and (is_closed or "```" not in code) else None
 
 
 def as_json(reply: Reply, answer: str) -> dict[str, object]:
@@ -152,7 +163,10 @@ def failure(reply: Reply, request: ChatRequest, extract: bool) -> FiresideError 
     if extract and problem:
         return problem
     if extract and first_code_block(reply.message.text) is None:
-        return FiresideError("the reply has no code block", "ask for one, or drop -x")
+        return FiresideError("the reply has no code block that is whole", "ask for one, or drop -x")
+    stop = reply.done and reply.done.stop
+    if extract and stop and not next(code_blocks(reply.message.text)).is_closed:
+        return FiresideError(f"the code was cut at --stop {stop!r}", "drop --stop")
     return None
 
 

@@ -11,6 +11,7 @@ from pypdfium2 import raw
 from fireside.runtime.core.errors import InvalidRequest
 from fireside.runtime.documents.extract import Extract, Omission, ReadEmbedded, are_illustrations
 from fireside.runtime.documents.pdf_annotations import Annotations
+from fireside.runtime.documents.pdf_layout import mark_layout
 from fireside.runtime.documents.pdf_page import PageText
 from fireside.runtime.documents.pdf_scans import PageImage, drawing_of
 
@@ -101,6 +102,7 @@ def _read_page(
 ) -> tuple[str, Unread | None]:
     with closing(document[index]) as page:
         text = PageText(page)
+        mark_layout(page, text)
         for note in annotations.of_page(page, index, text):
             text.insert(note)
         unread = None

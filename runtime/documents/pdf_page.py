@@ -55,6 +55,9 @@ class Box(NamedTuple):
         overlap = min(self.top, other.top) - max(self.bottom, other.bottom)
         return overlap > min(self.height, other.height) / 2
 
+    def precedes(self, other: "Box") -> bool:
+        return self.shares_line(other) and self.left - self.height / 2 < other.left
+
     def union(self, other: "Box") -> "Box":
         left, bottom = map(min, self[:2], other[:2])
         right, top = map(max, self[2:], other[2:])
@@ -81,6 +84,7 @@ class Phrase(NamedTuple):
 class PageText:
     def __init__(self, page: pdfium.PdfPage) -> None:
         self._textpage = page.get_textpage()
+        self._boxes: dict[int, Box] = {}
         indexes = range(self._textpage.count_chars())
         handle = self._textpage.raw
         codes = [raw.FPDFText_GetUnicode(handle, index) for index in indexes]
@@ -111,7 +115,41 @@ class PageText:
         return text if text.replace(UNKNOWN, "").strip() else ""
 
     def box(self, index: int) -> Box:
-        return Box(*self._textpage.get_charbox(index, loose=True))
+        if index not in self._boxes:
+            self._boxes[index] = Box(*self._textpage.get_charbox(index, loose=True))
+        return self._boxes[index]
+
+    def ink(self, index: int) -> Box:
+        """The box of a character's strokes alone, without the space above and below them."""
+        return Box(*self._textpage.get_charbox(index))
+
+    def between(self, first: int, last: int) -> str:
+        return "".join(self._characters[first : last + 1])
+
+    @cached_property
+    def upright_lines(self) -> list[list[int]]:
+        """The visible characters of each line that runs from left to right."""
+        lines: list[list[int]] = []
+        for index in self.visible:
+            if lines and self.box(lines[-1][-1]).precedes(self.box(index)):
+                lines[-1].append(index)
+            else:
+                lines.append([index])
+        return [
+            line
+            for line in lines
+            if math.cos(raw.FPDFText_GetCharAngle(self._textpage.raw, line[0])) > 0.9
+            and not RIGHT_TO_LEFT.search(self.between(line[0], line[-1]))
+        ]
+
+    def join(self, line: list[int]) -> None:
+        """Take out the breaks that PDFium puts within a line, as after a raised character."""
+        for index in range(line[0], line[-1]):
+            self._characters[index] = self._characters[index].replace("\r", "").replace("\n", " ")
+
+    def put(self, index: int, text: str, is_closing: bool = False) -> None:
+        """Add text before the character at `index`. A closing mark goes before any other."""
+        self._notes[index].insert(0 if is_closing else len(self._notes[index]), text)
 
     def under(self, boxes: list[Box]) -> str:
         """The text that a highlight covers."""
@@ -140,8 +178,11 @@ class PageText:
 
     @cached_property
     def _phrases(self) -> list[Phrase]:
+        return self.phrases(self.visible)
+
+    def phrases(self, indexes: list[int]) -> list[Phrase]:
         phrases: list[Phrase] = []
-        for index in self.visible:
+        for index in indexes:
             box = self.box(index)
             if phrases and _continues(phrases[-1].box, box):
                 phrases[-1] = Phrase(phrases[-1].first, index, phrases[-1].box.union(box))

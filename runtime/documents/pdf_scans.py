@@ -19,6 +19,8 @@ MIN_CAPTION_CHARACTERS = 30
 MIN_TITLE_POINTS = 20
 # Of the page's area. A scan that is pasted into a document lies within its margins.
 MIN_SCAN_SHARE = 0.55
+# A smaller image under a heading is not searched for writing.
+MIN_EXCERPT_SHARE = 0.2
 # The longer side of the page as it is looked at, and sizes on that scale.
 PIXELS = 1000
 LINE_PIXELS = range(4, 30)
@@ -49,7 +51,8 @@ def drawing_of(page: pdfium.PdfPage, text: PageText) -> PageImage | None:
     is_all_text = boxes and all(item.type == raw.FPDF_PAGEOBJ_TEXT for item in objects)
     # A page with no text may have been written on with a pen, whose strokes are annotations.
     draw_annotations = not str(text) and raw.FPDFPage_GetAnnotCount(page) > 0
-    if not (objects or draw_annotations) or is_all_text or (is_captioned and not is_filled):
+    is_small_figure = is_captioned and image_share < MIN_EXCERPT_SHARE
+    if not (objects or draw_annotations) or is_all_text or is_small_figure:
         return None
     import numpy as np
 

@@ -6,7 +6,14 @@ from collections.abc import Iterator
 from itertools import groupby
 from xml.etree.ElementTree import Element
 
-from fireside.runtime.documents.extract import Omission, ReadEmbedded
+from fireside.runtime.documents.extract import (
+    SCRIPTS,
+    STRUCK,
+    Omission,
+    ReadEmbedded,
+    continued,
+    marked,
+)
 from fireside.runtime.documents.office_package import Package, is_on, value
 from fireside.runtime.documents.word_math import equation_text
 from fireside.runtime.documents.word_numbering import Numbering, Styles, spelled
@@ -23,13 +30,10 @@ RUNS_ON = [
     "pPr/framePr[@dropCap='margin']",
 ]
 NOTE_STYLES = {"footnote": "decimal", "endnote": "lowerRoman", "comment": "decimal"}
-SCRIPTS = {"superscript": ("^(", ")"), "subscript": ("_(", ")")}
-# Raised text that means the same on the line.
-NEEDS_NO_MARK = re.compile(r"\s*(st|nd|rd|th|[®™©]|\[\w+note \w+\])?\s*")
 EMBEDDED_SUFFIXES = (".docx", ".docm", ".xlsx", ".xlsm", ".xls", ".txt")
 MAX_COLUMNS = 64
 # Word measures in 914,400ths of an inch. Within its margins, a page has about 58 square inches.
-MIN_PAGE_PICTURE_AREA = 48 * 914_400**2
+MIN_PAGE_PICTURE_AREA = 30 * 914_400**2
 
 
 class WordFile:
@@ -95,7 +99,8 @@ class WordPart:
         outline = self._file.styles.setting(paragraph, "pPr/outlineLvl", self._paragraph_style)
         if text and outline and int(outline) < 9:
             return f"{'#' * (int(outline) + 1)} {label.lstrip()}{text}"
-        return label + text if text else ""
+        # A number may stand alone, as in a table's first column. A bullet alone says nothing.
+        return (label + text).rstrip() if text or any(map(str.isalnum, label)) else ""
 
     def _table(self, table: Element) -> str:
         """A line for each row. A cell that spans rows is repeated in each, to keep rows whole."""
@@ -108,7 +113,7 @@ class WordPart:
             for cell in _find(row, "tc"):
                 text = self.blocks(cell, "\n").replace("|", "\\|").replace("\n", "<br>")
                 if value(cell, "tcPr/vMerge") in ("", "continue"):
-                    text = above.get(len(cells), text)
+                    text = continued(above.get(len(cells), text))
                 above[len(cells)] = text
                 span = min(int(value(cell, "tcPr/gridSpan") or 1), MAX_COLUMNS)
                 cells += [text, *[""] * (span - 1)]
@@ -119,11 +124,8 @@ class WordPart:
     def _children(self, element: Element) -> str:
         """The text within a paragraph. Neighbouring runs share one mark, as for a power."""
         pieces = ((self._marks(child), self._inline(child)) for child in element)
-        texts = []
-        for (before, after), group in groupby(filter(lambda p: p[1], pieces), lambda p: p[0]):
-            text = "".join(text for _, text in group)
-            texts.append(text if NEEDS_NO_MARK.fullmatch(text) else f"{before}{text}{after}")
-        return "".join(texts)
+        groups = groupby(filter(lambda piece: piece[1], pieces), lambda piece: piece[0])
+        return "".join(marked("".join(text for _, text in group), marks) for marks, group in groups)
 
     def _marks(self, run: Element) -> tuple[str, str]:
         """Marks for the formats that change what text means."""
@@ -131,7 +133,7 @@ class WordPart:
             return "", ""
         setting, style = self._file.styles.setting, value(run, "rPr/rStyle")
         if any(is_on(setting(run, path, style)) for path in ("rPr/strike", "rPr/dstrike")):
-            return "[struck out: ", "]"
+            return STRUCK
         return SCRIPTS.get(setting(run, "rPr/vertAlign", style) or "", ("", ""))
 
     def _inline(self, element: Element) -> str:

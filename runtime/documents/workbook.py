@@ -51,7 +51,7 @@ def read_workbook(data: bytes, name: str) -> Extract:
             omissions.append(Omission(f"{place} is hidden", "unhide it", is_minor=True))
             continue
         grid = sheet.read(MAX_ROWS)
-        rows = list(grid.rows())
+        rows = list(grid.rows(as_document=True))
         if problem := next((row.problem for row in rows if row.problem), ""):
             cause, _, hint = problem.partition("; ")
             raise InvalidRequest(f"in {place}, {cause}", hint)

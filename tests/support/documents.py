@@ -27,14 +27,14 @@ class PdfBuilder:
             self.objects.append(f"<< {entries} >>\nstream\n{packed}\nendstream")
         return f"{len(self.objects)} 0 R"
 
-    def page(self, drawing="", entries="", font=HELVETICA, image=None):
+    def page(self, drawing="", entries="", font=HELVETICA, image=None, image_scale=1):
         """A page whose font is /F. A grey image fills it, under the drawing."""
         resources = f"/Font << /F << {font} >> >>"
         if image:
             sizes = f"/Width {image.width} /Height {image.height} /BitsPerComponent 8"
             pixels = self.add(f"/Subtype /Image /ColorSpace /DeviceGray {sizes}", image.tobytes())
             resources += f" /XObject << /I {pixels} >>"
-            drawing = f"q 612 0 0 792 0 0 cm /I Do Q {drawing}"
+            drawing = f"q {612 * image_scale} 0 0 {792 * image_scale} 0 0 cm /I Do Q {drawing}"
         contents = self.add("", drawing.encode("cp1252"))
         entries += f" /MediaBox [0 0 612 792] /Resources << {resources} >> /Contents {contents}"
         self.pages.append(self.add(f"/Type /Page /Parent 2 0 R {entries}"))

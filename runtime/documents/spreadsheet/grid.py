@@ -8,6 +8,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from fireside.runtime.core.errors import InvalidRequest
+from fireside.runtime.documents.extract import continued
 
 # The size of a sheet in Excel. LibreOffice can have sixteen times the rows.
 MAX_COLUMNS, MAX_ROWS = 2**14, 2**24
@@ -46,7 +47,9 @@ class Grid:
         # By row, and then by column.
         self._problems: dict[int, dict[int, str]] = {}
         self.merged: list[Area] = []
-        # What the sheet has beside its cells: comments, text boxes, charts and images.
+        # By row and column.
+        self.comments: dict[tuple[int, int], str] = {}
+        # What the sheet has beside its cells: text boxes, charts and images.
         self.extras: list[str] = []
 
     @property
@@ -87,10 +90,16 @@ class Grid:
         for row in rows:
             self._problems.setdefault(row, {})[column] = problem
 
-    def rows(self) -> Iterator[SheetRow]:
-        """The rows that hold something, in order."""
+    def rows(self, as_document: bool = False) -> Iterator[SheetRow]:
+        """The rows that hold something, in order.
+
+        In a document, which is read whole, comments join their cells and no amount is repeated.
+        """
         if self.merged:
-            self._spread_merged()
+            self._spread_merged(continued if as_document else str)
+        if as_document:
+            for (row, column), comment in self.comments.items():
+                self.put(row, column, f"{self._text(row, column)} [comment: {comment}]".lstrip())
         for number in sorted(self._rows):
             values = self._rows[number]
             while values and not values[-1]:
@@ -99,7 +108,10 @@ class Grid:
                 problems = self._problems.get(number, {})
                 yield SheetRow(number, values, next(iter(problems.values()), ""))
 
-    def _spread_merged(self) -> None:
+    def _text(self, row: int, column: int) -> str:
+        return "".join(self._rows.get(row, [])[column : column + 1])
+
+    def _spread_merged(self, copy: Callable[[str], str]) -> None:
         """Give a merged cell's value to each record and column that it spans.
 
         It makes no record of a row that holds nothing else. It reaches only columns that have a
@@ -126,13 +138,14 @@ class Grid:
             spanned = used[bisect_right(used, area.left) : bisect_right(used, area.right)]
             columns = [area.left, *(at for at in spanned if first_rows[at] < area.top)]
             records = [row for row in rows if counts[row] > (1 if row == area.top else 0)]
-            self.fill(records, columns, text)
+            self.fill(records, columns, copy(text))
+            self.put(area.top, area.left, text)
             if problem:
                 self._spoil([area.top, *records], area.left, problem)
 
     def _lift(self, area: Area, rows: list[int]) -> tuple[str, str]:
         """Empty a merged area, which may hide old values, and return its text and problem."""
-        text = "".join(self._rows.get(area.top, [])[area.left : area.left + 1])
+        text = self._text(area.top, area.left)
         problem = self._problems.get(area.top, {}).get(area.left, "")
         for row in rows:
             values = self._rows[row]

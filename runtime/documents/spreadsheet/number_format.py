@@ -15,6 +15,7 @@ from itertools import takewhile
 from fireside.runtime.documents.spreadsheet.date_format import date_formatter
 from fireside.runtime.documents.spreadsheet.format_code import Token, has, sections
 
+UNSIGNED = re.compile(r"[$€£¥ ]*[\d.,]*[1-9][\d., ]*[%$€£¥]?")
 COMPARISONS = {
     "<": operator.lt,
     "<=": operator.le,
@@ -79,8 +80,10 @@ class NumberFormat:
             if value < 0 and self._is_negative[at]:
                 text = show(-value).strip()
                 # Text has no red, which may be all that tells a loss from a gain.
-                if at == 0 or text != self._formatters[0](-value).strip():
+                if at == 0:
                     return text
+                if text != self._formatters[0](-value).strip():
+                    return f"-{text}" if UNSIGNED.fullmatch(text) else text
             return show(value).strip()
         except OverflowError:
             return general(value)

@@ -13,7 +13,6 @@ from fireside.runtime.documents.spreadsheet.grid import (
     Area,
     Grid,
     Worksheet,
-    letters,
     locked,
 )
 from fireside.runtime.documents.spreadsheet.number_format import general
@@ -107,7 +106,7 @@ class ContentReader:
             if child.tag in PARAGRAPHS:
                 lines.append(_text(child))
             elif child.tag == f"{OFFICE}annotation":
-                grid.extras.append(f"[Comment on {letters(left)}{top}: {_paragraphs(child)}]")
+                grid.comments[top, left] = _paragraphs(child)
             else:
                 grid.extras += _drawings(child)
         formula = cell.get(f"{TABLE}formula")

@@ -13,7 +13,6 @@ from fireside.runtime.documents.spreadsheet.grid import (
     Area,
     Grid,
     Worksheet,
-    letters,
     locked,
 )
 from fireside.runtime.documents.spreadsheet.number_format import NumberFormat
@@ -70,7 +69,7 @@ def _read(
     for top, bottom, left, right in sheet.merged_cells:
         grid.merged.append(Area(top + 1, left, bottom, right - 1))
     for (row, column), note in sorted(sheet.cell_note_map.items()):
-        grid.extras.append(f"[Comment on {letters(column)}{row + 1}: {note.text}]")
+        grid.comments[row + 1, column] = note.text
     return grid
 
 

@@ -11,6 +11,7 @@ from xml.etree.ElementTree import Element
 from zipfile import ZipFile
 
 from fireside.runtime.core.errors import InvalidRequest
+from fireside.runtime.documents.extract import SCRIPTS, STRUCK, marked
 from fireside.runtime.documents.office_package import Package, local_name
 from fireside.runtime.documents.spreadsheet.date_format import EPOCH_1900, EPOCH_1904
 from fireside.runtime.documents.spreadsheet.format_code import BUILT_IN
@@ -88,6 +89,10 @@ class SheetReader:
                     return grid
             elif name == "mergeCell":
                 grid.merged.append(_area(element.attrib["ref"]))
+        for comments in map(self._package.xml, self._package.related(path, "comments")):
+            for comment in comments.iterfind("commentList/comment"):
+                text = "".join(map(_rich_text, comment.iterfind("text")))
+                grid.comments[_position(comment.attrib["ref"].partition(":")[0])] = text
         grid.extras += self._extras(path)
         return grid
 
@@ -146,10 +151,6 @@ class SheetReader:
 
     def _extras(self, path: str) -> Iterator[str]:
         package = self._package
-        for comments in map(package.xml, package.related(path, "comments")):
-            for comment in comments.iterfind("commentList/comment"):
-                text = "".join(map(_rich_text, comment.iterfind("text")))
-                yield f"[Comment on {comment.get('ref')}: {text}]"
         for drawing in map(package.xml, package.related(path, "drawing")):
             for element in drawing.iter():
                 name = element.tag
@@ -189,8 +190,20 @@ def _column(letters: str) -> int:
 
 def _rich_text(string: Element) -> str:
     """A string's runs, without the phonetic guides that Japanese text has beside them."""
-    parts = (part for run in string if local_name(run.tag) != "rPh" for part in run.iter())
-    return "".join(_unescaped(part.text or "") for part in parts if local_name(part.tag) == "t")
+    texts = []
+    for run in string:
+        if (name := local_name(run.tag)) == "t":
+            texts.append(_unescaped(run.text or ""))
+        elif name == "r":
+            texts.append(marked(_unescaped(run.findtext("{*}t", "")), _marks(run)))
+    return "".join(texts)
+
+
+def _marks(run: Element) -> tuple[str, str]:
+    if any(each.get("val", "1") in TRUE for each in run.iterfind("{*}rPr/{*}strike")):
+        return STRUCK
+    is_raised = run.find("{*}rPr/{*}vertAlign[@val='superscript']") is not None
+    return SCRIPTS["superscript"] if is_raised else ("", "")
 
 
 def _unescaped(text: str) -> str:

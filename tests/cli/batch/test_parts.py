@@ -3,6 +3,8 @@
 import random
 from pathlib import Path
 
+import pytest
+
 from fireside.cli.batch.parts import _take
 from fireside.cli.inputs.compose import quoted
 
@@ -24,3 +26,17 @@ def test_every_character_is_in_one_part_under_its_files_name():
                 assert fence == end
                 found[name.removesuffix(":")] += "".join(lines)
         assert found == {name: text.replace("\n", "") for name, text in texts.items()}
+
+
+@pytest.mark.parametrize("name", ["t.csv", "t.xlsx", None])
+def test_each_part_of_a_table_has_its_header_and_no_row_comes_twice(name):
+    rows = [f"{number},1,2" for number in range(300)]
+    text = "\n".join(["id,in,out", *rows])
+    if name == "t.xlsx":
+        text = f"## Other\na,b\n\n## Money\nTitle,,\n{text}"
+    waiting, lines = [quoted(Path(name), text) if name else text], []
+    while waiting:
+        [part], waiting = _take(waiting, 400)
+        assert part.count("id,in,out") == 1
+        lines += part.split("\n")
+    assert [line for line in lines if line in rows] == rows

@@ -117,3 +117,12 @@ def test_too_many_files_are_refused(monkeypatch):
     monkeypatch.setattr(folders, "MAX_FILES", len(FILES) - 1)
     with pytest.raises(InvalidRequest, match="more than 6 files"):
         taken(".")
+
+
+def test_a_file_that_git_tracks_is_taken_though_a_pattern_matches_it():
+    git("init")
+    git("add", "src/out/c.py", "b.log")
+    Path(".gitignore").write_text("out/\n*.log\n")
+    Path("src/out/secret.py").write_text("x")
+    assert taken(".") == ["a.md", "b.log", "src/a.md", "src/out/c.py", "src/x y.py"]
+    assert taken("src/**/*.py") == ["src/out/c.py", "src/x y.py"]

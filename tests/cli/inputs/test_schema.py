@@ -25,6 +25,21 @@ def test_the_short_form_is_an_object_with_these_fields_in_this_order():
     assert json.loads(read_schema("ok yes|n/a"))["required"] == ["ok"]
 
 
+@pytest.mark.parametrize(
+    ("written", "schema"),
+    [
+        ("int|null", {"type": ["integer", "null"]}),
+        ("str | None", {"type": ["string", "null"]}),
+        ("true|false", {"type": "boolean"}),
+        ("list[a|b]", {"type": "array", "items": {"enum": ["a", "b"]}}),
+        ("text|image", {"enum": ["text", "image"]}),
+        ("some|none", {"enum": ["some", "none"]}),
+    ],
+)
+def test_types_between_bars_are_not_words_to_choose_from(written, schema):
+    assert json.loads(read_schema(f"x {written}"))["properties"]["x"] == schema
+
+
 def test_a_file_comes_before_a_field_of_its_name(tmp_path):
     (tmp_path / "person").write_text('{"type": "null"}', "utf-16")
     assert read_schema("person", tmp_path) == '{"type": "null"}'
@@ -36,6 +51,9 @@ def test_a_file_comes_before_a_field_of_its_name(tmp_path):
         ("person.json", "cannot read person.json"),
         ("name, age years", "'age years', which is not a name and a type"),
         ("a, a int", "twice"),
+        ("mood (good|bad)", "not a name and a type"),
+        ('mood "good"|"bad"', "not a name and a type"),
+        ("name, phone number", "may be one name"),
         (",", "no fields"),
         ("[1]", "not a name and a type"),
         ('{"type": ', "not a JSON object"),

@@ -30,6 +30,7 @@ def parsed(*args):
         (["m", "-f", "a.py", "summarise"], ["a.py"], ["m", "summarise"]),
         (["m", "-f", "a.py", "总结一下"], ["a.py"], ["m", "总结一下"]),
         (["m", "-f", "a.py", "Explain a.py"], ["a.py"], ["m", "Explain a.py"]),
+        (["m", "-f", "My Notes.md", "Sum up Notes.md"], ["My Notes.md"], ["m", "Sum up Notes.md"]),
         (["m", "-f", "a.py", "Why so?", "-i", "x.png", "x.png"], ["a.py"], ["m", "Why so?"]),
         (["m", "what", "now", "--file=a.py", "b.py"], ["a.py", "b.py"], ["m", "what", "now"]),
         (["m", "-fa.py", "b.py", "--", "what", "now"], ["a.py", "b.py"], ["m", "what", "now"]),
@@ -53,6 +54,7 @@ def test_the_plain_reading_is_taken(args, files, arguments):
         ["m", "Do these agree?", "-f", "a.py", "LICENSE"],
         ["m", "-f", "a.py", "LICENSE", "--json", "Do these agree?"],
         ["m", "-f", "a.py", "LICENSE", "-i", "x.png", "Do these agree?"],
+        ["m", "-f", "a.py", "My Note.md"],
         ["m", "-f", "a.py", "My Note.md", "Do these agree?"],
     ],
 )

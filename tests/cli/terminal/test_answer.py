@@ -14,6 +14,10 @@ from fireside.cli.terminal.answer import first_code_block
         ("```\n'''\n    ```\n'''\n```", "'''\n    ```\n'''"),
         ("```\ncut", "cut"),
         ("```inline``` only", None),
+        ("```md\nRun:\n```sh\nls\n```\nDone\n```\nBye", "Run:\n```sh\nls\n```\nDone"),
+        ("Here it is: ```py\nx\n```\nHope this helps.", "x"),
+        ("```py\nreturn x```\nHope this helps.", None),
+        ("```\n\n```", None),
     ],
 )
 def test_the_first_code_block(text, code):

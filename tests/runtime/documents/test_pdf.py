@@ -277,3 +277,44 @@ def test_a_cut_file_gives_all_of_its_text_or_is_refused():
             assert read(filled[:length], "f.pdf").text == whole, length
         except InvalidRequest as error:
             assert "damaged" in error.message
+
+
+def test_a_value_keeps_its_column_beside_empty_cells():
+    header = line("Date") + line("Paid out", 200) + line("Paid in", 350)
+    # Numbers stand on the right of their columns, and the headings on the left.
+    rows = line("3 Jan", y=700) + line("25", 290, 700) + line("4 Jan", y=680) + line("9", 440, 680)
+    assert text_of(PdfBuilder().page(header + rows)).split("\n") == [
+        "| Date | Paid out | Paid in |",
+        "| 3 Jan | 25 | |",
+        "| 4 Jan | | 9 |",
+    ]
+
+
+def test_a_raised_digit_is_not_part_of_the_number():
+    power = "BT /F 12 Tf 72 720 Td (5 x 10) Tj /F 8 Tf 4 Ts (6) Tj ET"
+    assert text_of(PdfBuilder().page(power)) == "5 x 10^(6)"
+
+
+@pytest.mark.parametrize(
+    ("stroke", "text"),
+    [
+        ("72 723.5 m 85.3 723.5 l S", "[struck out: 30]60 days"),
+        ("72 718 m 85.3 718 l S", "3060 days"),
+        ("20 723.5 m 500 723.5 l S", "3060 days"),
+    ],
+    ids=["through", "underline", "grid"],
+)
+def test_struck_text_is_marked(stroke, text):
+    assert text_of(PdfBuilder().page(line("3060 days") + stroke)) == text
+
+
+def test_a_box_that_is_ticked_in_the_drawing_is_read():
+    boxes = "72 719 10 10 re S 72 699 10 10 re S 72 699 m 82 709 l S 72 709 m 82 699 l S "
+    page = PdfBuilder().page(boxes + line("Yes", 86) + line("No", 86, 700))
+    assert text_of(page) == "☐ Yes\n☒ No"
+
+
+def test_a_scan_under_a_heading_is_not_dropped():
+    heading = line("Exhibit A: the signed addendum to the lease", y=760)
+    builder = PdfBuilder().page(heading, image=scan(), image_scale=0.65)
+    assert omissions_of(builder) == [("f.pdf has a picture with no text on page 1 of 1", False)]

@@ -243,3 +243,13 @@ def test_a_file_of_pictures_is_refused_and_a_page_sized_one_among_text_is_an_omi
     assert omissions_of(paragraph("Logo", picture(2, 2))) == []
     for text, is_minor in ("Signed copy", False), ("A long book. " * 2000, True):
         assert [minor for _, minor in omissions_of(paragraph(text, picture(6, 9)))] == [is_minor]
+
+
+def test_a_number_that_stands_alone_is_kept_and_a_merged_amount_counts_once():
+    number = paragraph(properties='<w:numPr><w:ilvl w:val="0"/><w:numId w:val="1"/></w:numPr>')
+    rows = [
+        f"<w:tc>{number}</w:tc>" + cell("300", '<w:vMerge w:val="restart"/>'),
+        f"<w:tc>{number}</w:tc>" + cell("", "<w:vMerge/>"),
+    ]
+    lines = lines_of(table(*rows), numbering=numbering(level(0, "decimal", "REQ-%1")))
+    assert lines == ["| REQ-1 | 300 |", "| REQ-2 | [merged] |"]

@@ -29,7 +29,7 @@ def test_what_is_beside_the_cells_is_read_or_marked():
         book.add_chartsheet("Plot").set_chart(chart)
     extract = read_workbook(file.getvalue(), "t.xlsx")
     assert extract.text.split("\n\n") == [
-        "## Data\nn\n1\n[Comment on A2: Checked]\n[Text box: Draft\nDo not send]",
+        "## Data\nn\n1 [comment: Checked]\n[Text box: Draft\nDo not send]",
         "[The sheet Pay is hidden, and not shown]",
         "## Plot\n[An image or a chart, which is not shown]",
     ]
@@ -39,11 +39,31 @@ def test_what_is_beside_the_cells_is_read_or_marked():
     ]
 
 
-def test_an_ods_comment_is_not_part_of_its_cell():
+@pytest.mark.parametrize("family", [xlsx, xls])
+def test_a_merged_amount_counts_once(family):
+    rows = [["order", "item", "total"], ["A-1", "Desk", 300], [None, "Lamp"]]
+    text = read_workbook(family(rows, merged=["A2:A3", "C2:C3"]), "t").text
+    assert text.endswith("A-1,Desk,300\nA-1,Lamp,[merged]")
+
+
+def test_struck_and_raised_text_in_a_cell_is_marked():
+    with xlsxwriter.Workbook(file := io.BytesIO()) as book:
+        sheet = book.add_worksheet()
+        sheet.write_rich_string("A1", book.add_format({"font_strikeout": True}), "100", "80")
+        sheet.write_rich_string("B1", "10", book.add_format({"font_script": 1}), "6")
+    assert read_workbook(file.getvalue(), "t").text.endswith("[struck out: 100]80,10^(6)")
+
+
+def test_a_number_that_only_its_colour_makes_negative_keeps_its_sign():
+    rows = [[Formatted(-5, "$0.00;[Red]0.00"), Formatted(-5, "0;(0)")]]
+    assert read_workbook(xlsx(rows), "t").text.endswith("-5.00,(5)")
+
+
+def test_an_ods_comment_is_set_apart_in_its_cell():
     comment = "<office:annotation><text:p>Checked</text:p></office:annotation>"
     cell = ods_cell("1").replace("<text:p>", f"{comment}<text:p>")
     text = read_workbook(ods(ods_table(["n"], [cell])), "t").text
-    assert text == "## Sheet\nn\n1\n[Comment on A2: Checked]"
+    assert text == "## Sheet\nn\n1 [comment: Checked]"
 
 
 @pytest.mark.parametrize(
