@@ -8,7 +8,7 @@ import typer
 from msgspec import structs
 
 from fireside.cli.history import chats
-from fireside.cli.history.retention import Retention
+from fireside.cli.history.retention import Retention, clear_cache
 from fireside.cli.inputs import compose
 from fireside.cli.options import choose
 from fireside.cli.options.asking import (
@@ -141,6 +141,8 @@ def chat(
     saved = earlier or chats.Chat(name)
     saved.model = name
     if asking.system is not None:
+        if earlier and earlier.system not in (None, asking.system):
+            clear_cache(earlier)
         saved.system = asking.system
     request = asking.request(name, [])
     Retention.of(request, save).restrict(saved)

@@ -89,9 +89,18 @@ def _as_tool(function: Callable[..., Any]) -> Callable[..., Any]:
             result = await asyncio.wrap_future(THREAD.submit(call, *args, **named))
         except (Exception, SystemExit) as error:
             raise ToolError(f"{type(error).__name__}: {error}") from None
-        return result if isinstance(result, str) else to_json(result, fallback=str).decode()
+        return result if isinstance(result, str) else to_json(result, fallback=_plain).decode()
 
     return tool
+
+
+def _plain(value: Any) -> Any:
+    """What JSON has no type for. The text of an array is cut, and that of a row is its address."""
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if hasattr(value, "keys"):
+        return dict(value)
+    return str(value)
 
 
 if __name__ == "__main__":

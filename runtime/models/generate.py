@@ -33,7 +33,16 @@ from fireside.runtime.models.render import Rendering, render
 from fireside.runtime.models.resolve import Resolved
 from fireside.runtime.models.served import ServedModel
 from fireside.templates.conversation import Conversation
-from fireside.templates.events import Done, Event, Finish, Notice, Progress, ThinkingCut, Usage
+from fireside.templates.events import (
+    CallStarted,
+    Done,
+    Event,
+    Finish,
+    Notice,
+    Progress,
+    ThinkingCut,
+    Usage,
+)
 from fireside.templates.prompt import Picture
 from fireside.templates.reply import fold
 
@@ -62,6 +71,7 @@ class Generation:
         backlog: Backlog,
         end_thought: Callable[[], None],
         warnings: list[str],
+        tool_names: set[str],
     ) -> None:
         # The model as this request found it.
         self.status = status
@@ -72,6 +82,7 @@ class Generation:
         self._backlog = backlog
         # Has the model answer now, if it is still thinking.
         self.end_thought = end_thought
+        self._tool_names = tool_names
         self._parser = rendering.parser
         self._thinking_cut: ThinkingCut | None = rendering.thinking_cut
         self._probability: float | None = None
@@ -92,6 +103,11 @@ class Generation:
         try:
             while not self._backlog.error:
                 events = self._events(*await channel.get())
+                self._warnings += (
+                    f"the model called {event.name[:100]!r}, which is not an allowed tool"
+                    for event in events
+                    if isinstance(event, CallStarted) and event.name not in self._tool_names
+                )
                 if schemas:
                     to_check += events
                 if not events or not isinstance(done := events[-1], Done):
@@ -100,7 +116,8 @@ class Generation:
                 channel.cancel()
                 if schemas and done.finish != "length":
                     violation = await schemas.violation(fold(to_check).message)
-                    events[-1] = structs.replace(done, schema_violation=violation)
+                    done = structs.replace(done, schema_violation=violation)
+                events[-1] = structs.replace(done, warnings=tuple(self._warnings))
                 self._backlog.add(events)
                 return
         except Exception as error:
@@ -151,7 +168,7 @@ class Generation:
         )
         stop = parser.stop or None
         done = Done(finish, usage, stop, self._truncated, self._thinking_cut, self._probability)
-        return [*events, structs.replace(done, warnings=tuple(self._warnings))]
+        return [*events, done]
 
 
 @contextlib.asynccontextmanager
@@ -229,7 +246,9 @@ async def _start(
     backlog = running.enter_context(backlogs.open())
     end_thought = partial(model.engine.send, EndThought(job.id))
     status = model.status(resolved.ctx)
-    generation = Generation(status, rendering, accepted, backlog, end_thought, warnings)
+    tools = request.input.tools if isinstance(request.input, Conversation) else []
+    names = {tool.name for tool in tools}
+    generation = Generation(status, rendering, accepted, backlog, end_thought, warnings, names)
     schemas = Schemas.of(request, prompt, check_lock)
     running.callback(asyncio.create_task(generation.follow(channel, schemas)).cancel)
     return generation

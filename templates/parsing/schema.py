@@ -10,6 +10,8 @@ Json = dict[str, Any]
 _NESTED = {"items", "prefixItems", "additionalItems", "additionalProperties", "propertyNames"}
 _NESTED |= {"anyOf", "oneOf", "allOf", "not", "if", "then", "else", "contains"}
 _NAMED = {"properties", "patternProperties", "$defs", "definitions"}
+# A reference may lead back to its own union.
+_MAX_PARTS = 1000
 _TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", type(None): "null"}
 
 
@@ -90,7 +92,21 @@ def properties(parameters: Json) -> Json:
 
 
 def property_schema(schema: Json, key: str, root: Json) -> Json:
-    return resolve(properties(schema).get(key), root)
+    """The schema of a key, wherever among the object's parts it is given."""
+    parts = _parts(schema, root)
+    found = [properties(part)[key] for part in parts if key in properties(part)]
+    found = found or [part.get("additionalProperties") for part in parts[:1]]
+    return resolve(found[0], root) if len(found) == 1 else {"anyOf": found}
+
+
+def _parts(schema: Json, root: Json) -> list[Json]:
+    """The schema and all that its unions and `allOf` hold, with references followed."""
+    parts = [resolve(schema, root)]
+    for part in parts:
+        for key in "anyOf", "oneOf", "allOf":
+            inner = part[key] if isinstance(part.get(key), list) else []
+            parts += (resolve(each, root) for each in inner[: max(_MAX_PARTS - len(parts), 0)])
+    return parts
 
 
 def branches(schema: Json, root: Json) -> list[Json]:
@@ -115,8 +131,9 @@ def choices(schema: Json) -> list[Any]:
 def types_in(schema: Json, root: Json) -> set[str]:
     """The JSON types that a schema names."""
     types = set()
-    for branch in branches(schema, root):
-        types |= {type_of(value) for value in choices(branch)}
-        if isinstance(branch.get("type"), str):
-            types.add(branch["type"].lower())
+    for part in _parts(schema, root):
+        named = part.get("type")
+        names = named if isinstance(named, list) else [named]
+        own = {name.lower() for name in names if isinstance(name, str)}
+        types |= set(map(type_of, choices(part))) or own
     return types | {"integer"} if "number" in types else types

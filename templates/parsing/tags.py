@@ -2,6 +2,7 @@
 
 import ast
 import json
+import math
 import re
 from functools import partial
 from typing import Any
@@ -102,6 +103,9 @@ class TagReader:
 
         while found := (yield from scanner.until(markers, sink)):
             if found.marker in closers:
+                if not nests and (yield from self._has_later_closer(closers)):
+                    sink(found.text)
+                    continue
                 emit(held)
                 return True
             if found.marker in self._tails:
@@ -121,9 +125,21 @@ class TagReader:
         emit(held)
         return False
 
+    def _has_later_closer(self, closers: list[Marker]) -> Reading[bool]:
+        """Whether more text and another closer come before any other tag, as in a file of XML."""
+        ahead: list[str] = []
+        markers = Markers([*closers, *self._tails, *self._calls, *self._spellings])
+        later = yield from self._scanner.until(markers, ahead.append)
+        text = "".join(ahead)
+        self._scanner.put_back(text + (later.text if later else ""))
+        return bool(later and later.marker in closers and text.strip())
+
     def _json(self, text: str, schema: Json, root: Json) -> str:
         try:
             value = _typed(text, schema, root, self._form.nested)
+            # A float would lose digits.
+            if isinstance(value, float) and math.isfinite(value):
+                return text.strip()
             return whole_characters(json.dumps(value, ensure_ascii=False, allow_nan=False))
         except (ValueError, TypeError, RecursionError):
             return quote(text)

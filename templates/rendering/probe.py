@@ -160,6 +160,8 @@ class Probe:
 
         result = _RESULTS[0]
         self._learn(shows_results=shows(result.text, _CALLING, result))
+        stray = self._render([_USER, _ANSWER, result, _LATER])
+        self._learn(shows_stray_results=result.text in stray)
         instructed = self._render([_SYSTEM, _USER, _CALLING, result], tools=[_TOOL])
         self._learn(system_with_question=_SYSTEM.text not in instructed)
         both = replace(_CALLING, calls=_CALLS)

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+from collections import deque
 from itertools import groupby
 from typing import Any
 
@@ -16,6 +17,7 @@ from fireside.templates.parsing.calls import fill, write_calls
 from fireside.templates.parsing.literals import whole_characters
 from fireside.templates.parsing.schema import Json
 from fireside.templates.prompt import Picture
+from fireside.templates.rendering.pairing import paired
 from fireside.templates.rendering.placeholders import Placeholders
 
 
@@ -44,6 +46,8 @@ class Habits(Struct, frozen=True):
     single_calls: bool = False
     text_apart: bool = False
     shows_results: bool = True
+    # Also those that do not follow their call.
+    shows_stray_results: bool = True
     # What follows results that are sent as the user's message.
     after_results: str = ""
 
@@ -71,6 +75,8 @@ class Shaper:
         self.held = held
         # By the client's id: a call's function, and the id that the template gets.
         self._calls: dict[str, tuple[str, str]] = {}
+        # The ids of the calls whose results may come next.
+        self._awaited: set[str] = set()
 
     def shape(self, messages: list[Message], tools: list[Tool], variables: Json) -> list[Json]:
         habits = self.habits
@@ -80,7 +86,7 @@ class Shaper:
                 "give them in the request's chat_template_kwargs",
             )
         fields = {name: variables[name] for name in habits.block_fields}
-        turns = [self._turn(message) for message in self._split(messages)]
+        turns = [self._turn(message) for message in self._split(paired(messages))]
         if tools and not habits.lists_tools:
             start = next((n for n, turn in enumerate(turns) if turn["role"] != "system"), 0)
             turns.insert(start, {"role": "system", "content": self._describe(tools)})
@@ -97,31 +103,23 @@ class Shaper:
     def _split(self, messages: list[Message]) -> list[Message]:
         """Give text and calls their own turns where the template would lose one of them."""
         split: list[Message] = []
-        waiting: list[Call] = []
         for message in messages:
-            if message.role == "tool" and waiting:
-                answered = [call for call in waiting if call.id == message.call_id] or waiting
-                waiting.remove(answered[0])
-                if split[-1].calls:
-                    split[-1] = replace(split[-1], calls=answered[:1])
-                else:
-                    split.append(Message("assistant", calls=answered[:1]))
-            elif message.calls:
-                if self.habits.text_apart and message.text.strip():
-                    split.append(Message("assistant", message.content))
-                    message = replace(message, content=[])
-                waiting = list(message.calls) if self.habits.single_calls else []
-                message = replace(message, calls=waiting[:1] or message.calls)
+            if message.calls and self.habits.text_apart and message.text.strip():
+                split.append(Message("assistant", message.content))
+                message = replace(message, content=[])
             split.append(message)
-        return split
+        return _one_call_a_turn(split) if self.habits.single_calls else split
 
     def _turn(self, message: Message) -> Json:
+        is_stray = message.call_id not in self._awaited
+        if message.role != "tool":
+            self._awaited = {call.id for call in message.calls}
         if message.role == "assistant":
             return self._reply(self._lift_thought(message))
         text = self._content(message)
         if message.role != "tool":
             return {"role": message.role, "content": text}
-        if not self.habits.shows_results:
+        if not self.habits.shows_results or (is_stray and not self.habits.shows_stray_results):
             return {"role": "result", "content": f"<tool_response>\n{text}\n</tool_response>"}
         name, id = self._calls.get(message.call_id) or ("", self._id(message.call_id, ""))
         name = self.held.hide(message.name or name)
@@ -213,6 +211,23 @@ class Shaper:
             placed = role == "system" and (habits.late_system if merged else first)
             merged.append({"role": "system" if placed else "user", "content": text})
         return merged
+
+
+def _one_call_a_turn(messages: list[Message]) -> list[Message]:
+    """Each call and then its result, given that results are in the order of their calls."""
+    split: list[Message] = []
+    waiting = deque(messages)
+    while waiting:
+        message = waiting.popleft()
+        split.append(replace(message, calls=message.calls[:1]))
+        for number, call in enumerate(message.calls):
+            if number:
+                split.append(Message("assistant", calls=[call]))
+            if waiting and waiting[0].role == "tool" and waiting[0].call_id == call.id:
+                split.append(waiting.popleft())
+            elif len(message.calls) > 1:
+                split.append(Message("tool", ["[no result]"], call_id=call.id))
+    return split
 
 
 def _alternate(turns: list[Json]) -> list[Json]:

@@ -1,5 +1,6 @@
 """Anthropic's Messages API."""
 
+import re
 from collections.abc import Iterator, Sequence
 from typing import Literal
 
@@ -36,7 +37,7 @@ from fireside.runtime.server.protocols.common import (
     warnings_field,
     warnings_of,
 )
-from fireside.runtime.server.protocols.fields import with_options
+from fireside.runtime.server.protocols.fields import ignored_in_messages, with_options
 from fireside.runtime.server.protocols.thinking import THINKING_FIELDS, thinking_cut, with_thinking
 from fireside.templates.conversation import Call, Conversation, Image, Message, ToolChoice
 from fireside.templates.events import CallArguments, CallStarted, Done, Event, Text, Thinking, Usage
@@ -44,8 +45,8 @@ from fireside.templates.reply import fold
 
 routes = web.RouteTableDef()
 
-# Claude Code opens with such a block, different in each request, which would defeat the cache.
-BILLING = "x-anthropic-billing-header:"
+# Claude Code opens with such a line, different in each request, which would defeat the cache.
+BILLING = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 
 ERROR_KINDS = {
     401: "authentication_error",
@@ -202,7 +203,8 @@ async def count_tokens(request: web.Request) -> web.Response:
 
 def _decode(fields: Json) -> tuple[MessagesBody, ChatRequest]:
     body = convert(fields, MessagesBody)
-    system = [text for text in _content(body.system) if text and not str(text).startswith(BILLING)]
+    texts = (BILLING.sub("", str(text)) for text in _content(body.system))
+    system: list[str | Image] = [text for text in texts if text]
     turns = [message for turn in body.messages for message in _messages(turn)]
     tools = [tool for tool in body.tools if _is_custom(tool)]
     # Deferred tools join in the middle of a chat. Put last, they leave the prompt's start cached.
@@ -213,7 +215,7 @@ def _decode(fields: Json) -> tuple[MessagesBody, ChatRequest]:
     )
     conversation = Conversation(
         [Message("system", system), *turns] if system and turns else turns,
-        [convert(t | {"parameters": t.get("input_schema")}, Function).tool() for t in tools],
+        [convert(tool, Function).tool() for tool in tools],
         TOOL_CHOICES[choice.type],
         choice.name if choice.type == "tool" else None,
         not choice.disable_parallel_tool_use,
@@ -225,7 +227,7 @@ def _decode(fields: Json) -> tuple[MessagesBody, ChatRequest]:
         max_tokens=token_limit(body.max_tokens, "max_tokens"),
         stop=[stop for stop in body.stop_sequences if stop],
         grammar=schema_grammar(format.schema) if format else None,
-        warnings=list(_left_out(body)),
+        warnings=[*_left_out(body), *ignored_in_messages(fields["messages"], AnthropicTurn)],
     )
     chat = with_options(chat, fields, [*body.__struct_fields__, *THINKING_FIELDS])
     return body, with_thinking(chat, fields, opt_in=True)

@@ -32,11 +32,17 @@ class Function(Struct):
     description: str | None = None
     parameters: Any = None
     strict: bool | None = None
+    # Anthropic's name for the parameters, and its examples of them.
+    input_schema: Any = None
+    input_examples: list[Any] | None = None
 
     def tool(self) -> Tool:
-        parameters = {} if self.parameters in EMPTY else self.parameters
+        given = self.input_schema if self.parameters is None else self.parameters
+        parameters = {} if given in EMPTY else given
+        examples = [f"Example: {json_text(example)}" for example in self.input_examples or []]
+        description = "\n".join(filter(None, [self.description, *examples]))
         _check_schema(parameters, f"the schema of the tool {self.name!r}")
-        return Tool(self.name, self.description or "", parameters, bool(self.strict))
+        return Tool(self.name, description, parameters, bool(self.strict))
 
 
 class FunctionTool(Struct):

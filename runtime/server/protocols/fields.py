@@ -102,6 +102,12 @@ HARMLESS = {
     *("mirostat_eta", "mirostat_tau", "spaces_between_special_tokens", "xtc_threshold"),
 }
 
+# A message's keys that clients send back from a reply, or that are about caching.
+HARMLESS_KEYS = {
+    *("annotations", "cache_control", "id", "parsed", "phase", "provider_specific_fields"),
+    *("status", "type"),
+}
+
 # Our samplers in their order, by llama-server's names, each with the settings that turn it off.
 SAMPLERS: dict[str, Json] = {
     "penalties": {"repeat_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0},
@@ -163,6 +169,10 @@ def ignored(objects: Iterable[Json], known: Iterable[str], what: str) -> list[st
     if len(names) > MAX_NAMED:
         names[MAX_NAMED:] = [f"and {len(names) - MAX_NAMED:,} more"]
     return [f"these {what} were ignored: {', '.join(names)}"] if names else []
+
+
+def ignored_in_messages(messages: Iterable[Json], shape: type[Struct]) -> list[str]:
+    return ignored(messages, [*shape.__struct_fields__, *HARMLESS_KEYS], "keys of messages")
 
 
 def _turned_off(samplers: list[str]) -> Json:

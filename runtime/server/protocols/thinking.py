@@ -87,8 +87,11 @@ def with_thinking(chat: ChatRequest, fields: Json, *, opt_in: bool = False) -> C
         effort = None
     if not isinstance(chat.input, Conversation):
         return chat
+    hides = _value(fields, "reasoning.exclude") or _value(fields, "thinking.display") == "omitted"
+    shown = ["the thought is sent, though the request asks to leave it out"] if hides else []
     return structs.replace(
         chat,
+        warnings=[*chat.warnings, *shown],
         input=structs.replace(chat.input, think=think, effort=effort, variables=variables),
         think_budget=options.get("budget"),
         think_seconds=options.get("seconds"),

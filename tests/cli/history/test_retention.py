@@ -210,3 +210,9 @@ def test_an_old_entry_goes_when_any_server_runs_or_the_cache_is_shown():
     file = plant()
     with serving():
         wait_for(lambda: not file.exists(), 10)
+
+
+def test_a_system_prompt_that_a_flag_replaces_leaves_the_cache():
+    ask("t/plain", "--save", "-s", SECRET, "Hi")
+    ask("-c", "-s", OTHER, "And?")
+    assert not holders(SECRET)

@@ -260,3 +260,40 @@ def test_noise_streams_as_it_reads_whole(form):
 def test_a_call_in_a_thought_that_was_cut_short_is_not_made():
     message = parse(template(QWEN), f"<think>Maybe {CALL}", ask(tools=TOOLS), cut=True)
     assert not message.calls and message.thinking == f"Maybe {CALL}"
+
+
+def coder_argument(schema, value, chance=None):
+    """The JSON of the arguments, when Qwen3-Coder writes this value for `v`."""
+    reply = f"<tool_call>\n<function=f>\n<parameter=v>\n{value}\n</parameter>\n</function>\n"
+    pieces = pieces_of(reply, chance) if chance else reply
+    [(_, arguments)] = calls_of(parse(template(CODER), pieces, ask(tools=[Tool("f", "", schema)])))
+    return arguments
+
+
+def test_a_closing_tag_within_a_value_does_not_end_it():
+    xml = '<c>\n  <parameter id="x">1</parameter>\n  <parameter id="y">2</parameter>\n</c>'
+    schema = {"properties": {"v": {"type": "string"}}}
+    for seed in range(20):
+        assert json.loads(coder_argument(schema, xml, random.Random(seed))) == {"v": xml}
+
+
+TEXT = {"type": "string"}
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"properties": {"v": {"anyOf": [{"anyOf": [{"not": {}}, TEXT]}, {"type": "null"}]}}},
+        {"properties": {"v": {"allOf": [TEXT, {"minLength": 1}]}}},
+        {"anyOf": [{"properties": {"v": TEXT}}, {"properties": {"w": TEXT}}]},
+        {"additionalProperties": TEXT},
+        {"properties": {"v": {"anyOf": [{"$ref": "#/properties/v"}, TEXT]}}},
+    ],
+)
+def test_a_string_stays_one_wherever_its_schema_says_so(schema):
+    assert coder_argument(schema, "3.10") == '{"v": "3.10"}'
+
+
+def test_a_number_keeps_its_digits():
+    schema = {"properties": {"v": {"type": "number"}}}
+    assert coder_argument(schema, "12345678901234567.89") == '{"v": 12345678901234567.89}'

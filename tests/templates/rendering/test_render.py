@@ -165,7 +165,7 @@ def test_parallel_calls_take_turns_where_a_template_allows_one():
     results = [say("tool", "Noon", call_id="b"), say("tool", "18 C", call_id="a")]
     messages = [QUESTION, Message("assistant", calls=calls), *results]
     prompt = rendered(template(LLAMA), *messages, tools=[WEATHER, CLOCK]).partition("Weather?")[2]
-    assert re.findall("clock|Noon|Oslo|18 C", prompt) == ["clock", "Noon", "Oslo", "18 C"]
+    assert re.findall("clock|Noon|Oslo|18 C", prompt) == ["Oslo", "18 C", "clock", "Noon"]
 
 
 def test_a_template_without_tools_gets_the_generic_form():

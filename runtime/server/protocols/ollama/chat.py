@@ -19,7 +19,7 @@ from fireside.runtime.server.protocols.common import (
     Stops,
     schema_grammar,
 )
-from fireside.runtime.server.protocols.fields import check_unread, ignored, with_options
+from fireside.runtime.server.protocols.fields import check_unread, ignored_in_messages, with_options
 from fireside.runtime.server.protocols.ollama.fim import has_fim_tokens
 from fireside.runtime.server.protocols.ollama.keep_alive import (
     KeepAlive,
@@ -117,11 +117,12 @@ async def generate(request: web.Request) -> web.StreamResponse:
 def _decode_chat(fields: Json) -> tuple[OllamaBody, ChatRequest | None]:
     body = convert(fields, OllamaChatBody)
     if not body.messages:
+        _refuse_misplaced(fields, "prompt", "messages")
         return body, None
     tools = [tool.function.tool() for tool in body.tools]
     conversation = Conversation([turn.message() for turn in body.messages], tools)
     chat = _request(body, fields, conversation)
-    chat.warnings += ignored(fields["messages"], OllamaTurn.__struct_fields__, "keys of messages")
+    chat.warnings += ignored_in_messages(fields["messages"], OllamaTurn)
     return body, chat
 
 
@@ -133,6 +134,7 @@ def _decode_generate(fields: Json) -> tuple[GenerateBody, ChatRequest | None]:
         gap = Infill(body.prompt, body.suffix)
         return body, structs.replace(_request(body, fields, []), infill=gap)
     if not body.prompt and not body.images:
+        _refuse_misplaced(fields, "messages", "prompt")
         return body, None
     if body.raw and (body.system or body.images):
         raise InvalidRequest("`raw` takes no `system` or `images`", "leave `raw` out")
@@ -140,6 +142,12 @@ def _decode_generate(fields: Json) -> tuple[GenerateBody, ChatRequest | None]:
     turns.append(OllamaTurn("user", body.prompt, images=body.images))
     input = body.prompt if body.raw else Conversation([turn.message() for turn in turns])
     return body, _request(body, fields, input)
+
+
+def _refuse_misplaced(fields: Json, given: str, meant: str) -> None:
+    """A request with no input only loads the model, which must not pass for an answer."""
+    if fields.get(given):
+        raise InvalidRequest(f"this route does not read `{given}`", f"send `{meant}`")
 
 
 def _request(body: OllamaBody, fields: Json, input: Conversation | str | list[int]) -> ChatRequest:

@@ -9,7 +9,7 @@ from fireside.runtime.server.http.metrics import RECORD
 from fireside.runtime.server.http.service import SERVICE
 from fireside.runtime.server.http.stream import json_response
 from fireside.runtime.server.protocols import embedding
-from fireside.runtime.server.protocols.common import Inputs, Name
+from fireside.runtime.server.protocols.common import Inputs, Name, warnings_field
 from fireside.runtime.server.protocols.ollama.keep_alive import (
     KeepAlive,
     load_or_unload,
@@ -38,7 +38,7 @@ async def embed(request: web.Request) -> web.StreamResponse:
     name = body.model or request.app[SERVICE].directory.default_name
     if not body.input:
         await load_or_unload(request, body.model, seconds_of(body.keep_alive))
-        return json_response({"model": name, "embeddings": []})
+        return json_response({"model": name, "embeddings": []} | warnings_field(warnings))
     result = await embedding.embed(request, body, seconds_of(body.keep_alive))
     fields = {
         "model": name,
@@ -54,7 +54,7 @@ async def embed_one(request: web.Request) -> web.Response:
     body, warnings = await embedding.read_checked(request, OnePromptBody)
     if not body.prompt:
         await load_or_unload(request, body.model, seconds_of(body.keep_alive))
-        return json_response({"embedding": []})
+        return json_response({"embedding": []} | warnings_field(warnings))
     options = embedding.EmbedOptions(model=body.model, input=body.prompt, truncate=True)
     result = await embedding.embed(request, options, seconds_of(body.keep_alive))
     return json_response(

@@ -12,7 +12,7 @@ from fireside.runtime.server.http.body import Json, convert, decoded, image_from
 from fireside.runtime.server.http.documents import document_from
 from fireside.runtime.server.http.service import SERVICE
 from fireside.runtime.server.protocols.common import Empty, json_text, logprob_entry
-from fireside.runtime.server.protocols.fields import ignored, with_options
+from fireside.runtime.server.protocols.fields import ignored_in_messages, with_options
 from fireside.runtime.server.protocols.openai.choices import ChoicesBody, ChoicesEncoder
 from fireside.runtime.server.protocols.openai.tools import (
     RequestTools,
@@ -34,9 +34,6 @@ from fireside.templates.events import (
 from fireside.templates.reply import Reply
 
 routes = web.RouteTableDef()
-
-# A message's keys that clients send back from a reply, or that are about caching.
-HARMLESS_KEYS = ["id", "annotations", "cache_control", "parsed", "provider_specific_fields"]
 
 
 class ImageUrl(Struct):
@@ -150,9 +147,8 @@ def decode_chat(fields: Json) -> tuple[ChatBody, list[ChatRequest]]:
         *request_tools.choose(body.tool_choice),
         body.parallel_tool_calls,
     )
-    keys = [*ChatTurn.__struct_fields__, *HARMLESS_KEYS]
-    warnings = [*request_tools.warnings, *ignored(fields["messages"], keys, "keys of messages")]
-    if any(turn.name and turn.role in ("system", "user") for turn in body.messages):
+    warnings = [*request_tools.warnings, *ignored_in_messages(fields["messages"], ChatTurn)]
+    if any(turn.name and turn.role != "tool" for turn in body.messages):
         warnings.append("the model is not shown the `name` of a message's author")
     logprobs = body.top_logprobs if body.logprobs else None
     chat = structs.replace(body.request(), input=conversation, logprobs=logprobs, warnings=warnings)

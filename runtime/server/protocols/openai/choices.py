@@ -33,6 +33,7 @@ MAX_CHOICES = 128
 class Schema(Struct):
     schema: Json | None = None
     strict: bool | None = None
+    description: str | None = None
 
 
 class ResponseFormat(Struct):
@@ -41,11 +42,15 @@ class ResponseFormat(Struct):
     # The Responses API and llama-server put these here.
     schema: Json | None = None
     strict: bool | None = None
+    description: str | None = None
 
     def grammar(self) -> Grammar | None:
         given = self.json_schema or self
         if given.schema is not None:
-            return schema_grammar(given.schema, bool(given.strict or self.strict))
+            # The model is shown the schema, so the format's own description goes into it.
+            texts = filter(None, [given.description, given.schema.get("description")])
+            about = {"description": "\n".join(map(str, texts))} if given.description else {}
+            return schema_grammar(given.schema | about, bool(given.strict or self.strict))
         if self.type == "json_schema":
             raise InvalidRequest("the format is json_schema, but it has no `schema`")
         return ANY_OBJECT if self.type == "json_object" else None

@@ -11,6 +11,7 @@ from fireside.runtime.server.http.documents import document_from
 from fireside.runtime.server.http.response_store import ResponseStore
 from fireside.runtime.server.http.stream import encode
 from fireside.runtime.server.protocols.common import json_text
+from fireside.runtime.server.protocols.fields import ignored_in_messages
 from fireside.runtime.server.protocols.openai.errors import NotStored
 from fireside.runtime.server.protocols.openai.items import PLAIN_THOUGHT
 from fireside.runtime.server.protocols.openai.tools import (
@@ -171,6 +172,8 @@ def messages_of(
     """
     fields = {"input": parse(b"[%b]" % b",".join(items), "the conversation")}
     messages: list[Message] = []
+    said = (item for item in fields["input"] if item["type"] == "message")
+    warnings += ignored_in_messages(said, MessageItem)
     for item in convert(fields, Items).input:
         match item:
             case FunctionResult():

@@ -113,7 +113,8 @@ def test_the_vercel_ai_sdks_tool_loop_and_next_turn_refer_to_earlier_items(serve
     items = [{"role": "user", "content": [{"type": "input_text", "text": "Hi"}]}]
 
     def step():
-        request = {"model": CALLER, "tools": [tool], "tool_choice": "auto", "stream": True}
+        tools = [tool, {"type": "function", **FUNCTIONS[1]}]
+        request = {"model": CALLER, "tools": tools, "tool_choice": "auto", "stream": True}
         response = payloads(server.post("/v1/responses", input=items, **request))[-1]["response"]
         assert (response["status"], response.get("warnings")) == ("completed", None)
         return response["output"]

@@ -8,7 +8,7 @@ import pytest
 from fireside.runtime.core.requests import ChatRequest, Target
 from fireside.runtime.core.settings import Sampling
 from fireside.runtime.server.protocols.fields import with_options
-from tests.runtime.server.conftest import HI, PLAIN, store
+from tests.runtime.server.conftest import CALLER, HI, PLAIN, TOOLS, TOTAL, store
 
 ROUTES = {
     "/v1/chat/completions": {"messages": HI},
@@ -113,3 +113,44 @@ def test_a_turn_without_an_answer_and_a_thought_that_cannot_be_had_are_told(serv
     reply = server.chat(model=store(shared_home, "test/mute", []), think=True).json()
     no_thought, no_answer = reply["warnings"]
     assert ("not a thinking model" in no_thought, "without an answer" in no_answer) == (True, True)
+
+
+def test_a_call_of_a_tool_that_is_not_allowed_is_told(server):
+    allowed = {"mode": "auto", "tools": TOOLS[1:]}
+    choice = {"type": "allowed_tools", "allowed_tools": allowed}
+    reply = server.chat(model=CALLER, tools=TOOLS, tool_choice=choice).json()
+    assert reply["warnings"] == ["the model called 'weather', which is not an allowed tool"]
+
+
+def test_what_describes_a_format_or_a_tool_reaches_the_model(server):
+    format = {"type": "json_schema", "json_schema": {"schema": TOTAL, "description": "In cents"}}
+    function = {"name": "f", "input_schema": TOTAL, "input_examples": [{"total": 42}]}
+    for fields, texts in [
+        ({"response_format": format}, ["In cents"]),
+        ({"tools": [{"type": "function", "function": function}]}, ["maximum", "42"]),
+    ]:
+        prompt = server.post("/apply-template", model=CALLER, messages=HI, **fields).json()[
+            "prompt"
+        ]
+        assert all(text in prompt for text in texts)
+
+
+def test_instructions_after_the_billing_line_are_kept(server):
+    def count(system):
+        return server.post("/v1/messages/count_tokens", model=PLAIN, messages=HI, system=system)
+
+    assert count("x-anthropic-billing-header: a\nBe brief").json() == count("Be brief").json()
+
+
+@pytest.mark.parametrize(
+    ("path", "key"), [("/v1/messages", "messages"), ("/v1/responses", "input")]
+)
+def test_another_protocols_keys_are_named(server, path, key):
+    fields = {key: [HI[0] | {"name": "ada"}], "reasoning": {"exclude": True}}
+    name, thought = server.post(path, model=PLAIN, **fields).json()["warnings"]
+    assert ("`name`" in name, "the thought is sent" in thought) == (True, True)
+
+
+def test_input_under_another_routes_name_is_no_empty_answer(server):
+    assert server.post("/api/chat", model=PLAIN, prompt="Hi").status_code == 400
+    assert server.post("/api/generate", model=PLAIN, messages=HI).status_code == 400
