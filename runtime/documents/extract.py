@@ -35,7 +35,7 @@ def marked(text: str, marks: tuple[str, str]) -> str:
 
 def continued(text: str) -> str:
     """The rest of a merged cell. A label is repeated, but an amount would then be counted twice."""
-    return "[merged]" if AMOUNT.fullmatch(text) else text
+    return "[already counted]" if AMOUNT.fullmatch(text) else text
 
 
 def are_illustrations(pictures: int, pages: int, has_cover: bool) -> bool:

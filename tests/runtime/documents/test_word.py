@@ -252,4 +252,4 @@ def test_a_number_that_stands_alone_is_kept_and_a_merged_amount_counts_once():
         f"<w:tc>{number}</w:tc>" + cell("", "<w:vMerge/>"),
     ]
     lines = lines_of(table(*rows), numbering=numbering(level(0, "decimal", "REQ-%1")))
-    assert lines == ["| REQ-1 | 300 |", "| REQ-2 | [merged] |"]
+    assert lines == ["| REQ-1 | 300 |", "| REQ-2 | [already counted] |"]

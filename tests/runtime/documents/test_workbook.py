@@ -43,7 +43,7 @@ def test_what_is_beside_the_cells_is_read_or_marked():
 def test_a_merged_amount_counts_once(family):
     rows = [["order", "item", "total"], ["A-1", "Desk", 300], [None, "Lamp"]]
     text = read_workbook(family(rows, merged=["A2:A3", "C2:C3"]), "t").text
-    assert text.endswith("A-1,Desk,300\nA-1,Lamp,[merged]")
+    assert text.endswith("A-1,Desk,300\nA-1,Lamp,[already counted]")
 
 
 def test_struck_and_raised_text_in_a_cell_is_marked():
