@@ -75,12 +75,12 @@ def printed(events: Iterable[Item]) -> Iterator[Item]:
             print(flush=True)
 
 
-class CodeBlock(NamedTuple):
+class FencedCode(NamedTuple):
     code: str
     is_closed: bool
 
 
-def code_blocks(text: str) -> Iterator[CodeBlock]:
+def code_blocks(text: str) -> Iterator[FencedCode]:
     """The inside of each fenced block. One that is never closed runs to the end."""
     lines = iter(text.split("\n"))
     for opening in filter(None, (FENCE.match(line) or LATE_FENCE.match(line) for line in lines)):
@@ -95,12 +95,12 @@ def code_blocks(text: str) -> Iterator[CodeBlock]:
             if not depth:
                 break
             code.append(line.removeprefix(indent))
-        yield CodeBlock("\n".join(code), not depth)
+        yield FencedCode("\n".join(code), not depth)
 
 
 def first_code_block(text: str) -> str | None:
     """None if there is none, if it is empty, or if stray fences leave its end in doubt."""
-    code, is_closed = next(code_blocks(text), CodeBlock("", False))
+    code, is_closed = next(code_blocks(text), FencedCode("", False))
     return code if code.strip() and (is_closed or "```" not in code) else None
 
 

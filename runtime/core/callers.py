@@ -18,11 +18,11 @@ def holder_of(key: bytes) -> Caller:
 
     The name goes into the disk cache, where a plain digest would let guesses at the key be tested.
     """
-    return Caller(hmac.digest(_home_secret(), key, "sha256").hex())
+    return Caller(hmac.digest(home_secret(), key, "sha256").hex())
 
 
 @functools.cache
-def _home_secret() -> bytes:
+def home_secret() -> bytes:
     try:
         return keys.kept("callers").encode()
     except (OSError, FiresideError):

@@ -58,6 +58,7 @@ def network_app(service: Service, access: guards.Access) -> web.Application:
     app = web.Application(middlewares=[attend, guards.guard], client_max_size=MAX_BYTES)
     app[SERVICE] = service
     app[guards.ACCESS] = access
+    app.on_startup.append(guards.read_secret)
     app.on_response_prepare.append(guards.add_cors)
     for protocol in PROTOCOLS:
         app.add_routes(with_aliases(protocol.routes))

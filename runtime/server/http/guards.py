@@ -1,5 +1,6 @@
 """Who may use the server over the network: the Host, Origin and key checks, and CORS."""
 
+import asyncio
 import hmac
 import ipaddress
 import socket
@@ -10,7 +11,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from msgspec import Struct
 
-from fireside.runtime.core.callers import OWNER, Caller, holder_of
+from fireside.runtime.core.callers import OWNER, Caller, holder_of, home_secret
 from fireside.runtime.core.errors import Busy
 from fireside.runtime.server.http.errors import Refusal
 from fireside.runtime.server.http.service import SERVICE
@@ -61,6 +62,11 @@ class Access(Struct, frozen=True):
 
 ACCESS = web.AppKey("access", Access)
 CALLER = web.RequestKey("caller", Caller)
+
+
+async def read_secret(app: web.Application) -> None:
+    """Read the secret that names callers now, since the guard runs on the event loop."""
+    await asyncio.to_thread(home_secret)
 
 
 @web.middleware

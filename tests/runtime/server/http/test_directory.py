@@ -8,6 +8,7 @@ import threading
 import pytest
 from aiohttp.test_utils import TestClient, TestServer
 
+from fireside.runtime.core.callers import home_secret
 from fireside.runtime.server.app import network_app, socket_app
 from fireside.runtime.server.http.directory import ServeOptions
 from fireside.runtime.server.http.guards import Access
@@ -26,6 +27,8 @@ def test_no_route_reads_the_disk_on_the_loop_or_scans_a_store_twice(home, tmp_pa
         store(tmp_path, name, ["One"])
     service = Service(ServeOptions(PLAIN))
     on_loop, scans = [], []
+    # An earlier test of this process may have read it.
+    home_secret.cache_clear()
 
     def watch(owner, name, note):
         real = getattr(owner, name)
