@@ -16,8 +16,8 @@ class SetupDisplay:
         self._label, self._done, self._total = "", 0, 0
 
     def tell(self, notice: Notice) -> None:
-        tell(notice)
-        progress.redraw()
+        with progress.aside():
+            tell(notice)
 
     def progress(self, label: str, done: int = 0, total: int = 0) -> None:
         before = self._percent() if label == self._label else 0

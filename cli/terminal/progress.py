@@ -100,7 +100,10 @@ def aside() -> Iterator[None]:
     """Take the lines away for a moment, keeping what they have measured of the speed."""
     with drawing:
         _hide()
+        # A message written meanwhile ends the main line, whose wait still goes on.
+        kept = dict(_lines)
         yield
+        _lines.update(kept)
         redraw()
 
 

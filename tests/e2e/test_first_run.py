@@ -63,11 +63,15 @@ def test_two_first_chats_set_the_engine_up_once(indexes, model):
 
 
 def test_the_first_model_downloads_meanwhile_and_both_show_progress(indexes, hub):
+    indexes.begin.clear()
     indexes.release.clear()
     hub.stop_at, hub.drops = len(hub.repos["a/m"]["m-Q8_0.gguf"]) // 2, False
     with Terminal([FIRESIDE, "chat", "a/m", "hi"]) as terminal:
-        terminal.until(lambda: terminal.text.count("%") == 2 and hub.stopped.is_set())
-        assert "Fetching the engine" in terminal.text
+        # The engine's first message comes while the model's bar stands still, and must leave it.
+        terminal.expect("50%")
+        indexes.begin.set()
+        terminal.until(lambda: "Fetching the engine" in terminal.text)
+        terminal.until(lambda: terminal.text.count("%") == 2)
         hub.release.set()
         indexes.release.set()
         assert terminal.wait() == 0

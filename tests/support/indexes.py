@@ -57,8 +57,9 @@ class Indexes(ThreadingHTTPServer):
         self.checksum = None
         # The most bytes that one answer gets before its connection breaks.
         self.breaks_at = None
-        # Each download stops halfway until this is set.
-        self.release = threading.Event()
+        # Each download gets no answer until `begin` is set, and stops halfway until `release` is.
+        self.begin, self.release = threading.Event(), threading.Event()
+        self.begin.set()
         self.release.set()
 
     def __enter__(self):
@@ -66,6 +67,7 @@ class Indexes(ThreadingHTTPServer):
         return self
 
     def __exit__(self, *_):
+        self.begin.set()
         self.release.set()
         self.shutdown()
         self.server_close()
@@ -102,6 +104,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _send(self, data):
         rest = data[int(self.headers["Range"].removeprefix("bytes=").rstrip("-")) :]
+        self.server.begin.wait()
         self.send_response(206)
         self.send_header("Content-Length", str(len(rest)))
         self.end_headers()
