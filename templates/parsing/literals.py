@@ -18,6 +18,8 @@ _HEX = "0123456789abcdefABCDEF"
 # What follows the backslash, in the escapes of the two halves of a surrogate pair.
 _CODE = ["u", _HEX, _HEX, _HEX, _HEX]
 _HIGH, _LOW = re.compile("ud[89ab]", re.IGNORECASE), re.compile("ud[c-f]", re.IGNORECASE)
+# The escapes by number that only Python has. `\1` is left out, since it is meant for a regex.
+_PYTHON_CODES = [["x", _HEX, _HEX], ["0", *["01234567"] * 2], ["U", *"000", *[_HEX] * 5]]
 
 
 def read_json(scanner: Scanner, emit: Sink) -> Reading[str]:
@@ -29,7 +31,7 @@ def read_json(scanner: Scanner, emit: Sink) -> Reading[str]:
         # Some models put the object in a string, as they have seen it in API logs.
         scanner.at += 1
         pieces: list[str] = []
-        if not (yield from _read_string(scanner, '"', pieces.append)):
+        if not (yield from _read_string(scanner, '"', pieces.append, as_json=True)):
             emit("".join(pieces))
             return ""
         # A call with no arguments may have "" for them.
@@ -69,7 +71,7 @@ def read_literal(scanner: Scanner, emit: Sink, as_json: bool = False) -> Reading
             return "".join(reversed(closers))
         after_value = mark in "}])"
         if mark in _STRING_MARKS:
-            after_value = yield from _read_string(scanner, mark, emit)
+            after_value = yield from _read_string(scanner, mark, emit, as_json)
         elif mark in ":=":
             emit(f":{space}")
         elif mark in "{[(":
@@ -86,23 +88,26 @@ def read_literal(scanner: Scanner, emit: Sink, as_json: bool = False) -> Reading
     return "".join(reversed(closers)) if after_value and not rest.strip() else ""
 
 
-def _read_string(scanner: Scanner, mark: str, emit: Sink) -> Reading[bool]:
+def _read_string(scanner: Scanner, mark: str, emit: Sink, as_json: bool) -> Reading[bool]:
     """Tells whether the string was closed. Raw line breaks in it are escaped."""
     emit('"')
     while found := (yield from scanner.until(_STRING_MARKS[mark], escaping(emit))):
         if found.text == mark:
             emit('"')
             return True
-        emit((yield from _read_escape(scanner)))
+        emit((yield from _read_escape(scanner, as_json)))
     return False
 
 
-def _read_escape(scanner: Scanner) -> Reading[str]:
+def _read_escape(scanner: Scanner, as_json: bool) -> Reading[str]:
     """What a backslash starts. One that starts no escape, as in a regex or a path, is itself."""
     char = yield from scanner.peek()
     if char and char in "\"\\/bfnrt'":
         scanner.at += 1
         return char if char == "'" else "\\" + char
+    for classes in [] if as_json else _PYTHON_CODES:
+        if code := (yield from _take(scanner, classes)):
+            return quote(whole_characters(f"\\{code}".encode().decode("unicode_escape")))[1:-1]
     code = yield from _take(scanner, _CODE)
     if _HIGH.match(code):
         low = yield from _take(scanner, ["\\", "u", "dD", "cdefCDEF", _HEX, _HEX])

@@ -131,6 +131,22 @@ def test_slips_in_json_are_mended(written, meant):
     assert json.loads(call.arguments) == meant
 
 
+@pytest.mark.parametrize(
+    ("written", "meant"),
+    [
+        (r"\x1b[0m \033[1m \xe9", "\x1b[0m \x1b[1m é"),
+        (r"\U0001F600 \x22", '\U0001f600 "'),
+        (r"C:\Users\xmas \1 \U00110000", r"C:\Users\xmas \1 \U00110000"),
+        (r"\U0000d83d", "\ufffd"),
+    ],
+)
+def test_a_call_written_in_python_has_pythons_escapes(written, meant):
+    form = next(form for form in CALL_FORMS if form.notation == "python")
+    text = write_calls(form, [("weather", {"city": "Oslo"})]).replace("Oslo", written)
+    [call] = fold(events_of(parser_for(form), list(text))).message.calls
+    assert json.loads(call.arguments) == {"city": meant}
+
+
 @every_form
 def test_a_call_that_the_model_ends_after_its_last_value_is_closed(form):
     text = write_calls(form, [("weather", {"city": "Oslo"})])
