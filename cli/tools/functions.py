@@ -5,7 +5,7 @@ import inspect
 import logging
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import redirect_stdout
 from functools import wraps
@@ -79,19 +79,27 @@ def _unfit(function: Callable[..., Any]) -> str:
 def _as_tool(function: Callable[..., Any]) -> Callable[..., Any]:
     """The SDK would hide an exception's text from the model, and break a list into its items."""
 
-    def call(*args: Any, **named: Any) -> Any:
+    def call(*args: Any, **named: Any) -> str:
         result = function(*args, **named)
-        return LOOP.run_until_complete(result) if inspect.isawaitable(result) else result
+        if inspect.isasyncgen(result):
+            result = _items(result)
+        if inspect.isawaitable(result):
+            result = LOOP.run_until_complete(result)
+        # A generator runs the user's code as it is read, so it is read on this thread.
+        return result if isinstance(result, str) else to_json(result, fallback=_plain).decode()
 
     @wraps(function)
     async def tool(*args: Any, **named: Any) -> str:
         try:
-            result = await asyncio.wrap_future(THREAD.submit(call, *args, **named))
+            return await asyncio.wrap_future(THREAD.submit(call, *args, **named))
         except (Exception, SystemExit) as error:
             raise ToolError(f"{type(error).__name__}: {error}") from None
-        return result if isinstance(result, str) else to_json(result, fallback=_plain).decode()
 
     return tool
+
+
+async def _items(generator: AsyncIterator[Any]) -> list[Any]:
+    return [item async for item in generator]
 
 
 def _plain(value: Any) -> Any:

@@ -291,6 +291,15 @@ def test_a_function_may_use_the_database_that_its_file_opened(tmp_path, kind):
     assert results("--functions", file) == ["42"]
 
 
+@pytest.mark.parametrize("kind", ["def", "async def"])
+def test_a_function_that_yields_gives_all_its_items(tmp_path, kind):
+    (file := tmp_path / "tools.py").write_text(
+        f'import sqlite3\ndb = sqlite3.connect(":memory:")\n{kind} work(n: int):\n'
+        '    """Counts."""\n    yield n\n    yield db.execute("select 2 * ?", [n]).fetchone()[0]'
+    )
+    assert results("--functions", file) == ["[21,42]"]
+
+
 @pytest.mark.parametrize("model", ["own", "t/caller"])
 def test_the_configs_approval_is_not_for_a_server_that_the_flag_adds(home, wire, tmp_path, model):
     (file := tmp_path / "tools.py").write_text('def work(n: int):\n    """Mine."""\n    return n')
