@@ -283,21 +283,15 @@ def test_a_call_is_shown_as_it_will_run():
 
 
 @pytest.mark.parametrize("kind", ["def", "async def"])
-def test_a_function_may_use_the_database_that_its_file_opened(tmp_path, kind):
+@pytest.mark.parametrize(
+    ("body", "result"), [("return", "42"), ("yield n; yield", "[21,42]")], ids=["returns", "yields"]
+)
+def test_a_function_may_use_the_database_that_its_file_opened(tmp_path, kind, body, result):
     (file := tmp_path / "tools.py").write_text(
         f'import sqlite3\ndb = sqlite3.connect(":memory:")\n{kind} work(n: int):\n'
-        '    """Doubles."""\n    return db.execute("select 2 * ?", [n]).fetchone()[0]'
+        f'    """Doubles."""\n    {body} db.execute("select 2 * ?", [n]).fetchone()[0]'
     )
-    assert results("--functions", file) == ["42"]
-
-
-@pytest.mark.parametrize("kind", ["def", "async def"])
-def test_a_function_that_yields_gives_all_its_items(tmp_path, kind):
-    (file := tmp_path / "tools.py").write_text(
-        f'import sqlite3\ndb = sqlite3.connect(":memory:")\n{kind} work(n: int):\n'
-        '    """Counts."""\n    yield n\n    yield db.execute("select 2 * ?", [n]).fetchone()[0]'
-    )
-    assert results("--functions", file) == ["[21,42]"]
+    assert results("--functions", file) == [result]
 
 
 @pytest.mark.parametrize("model", ["own", "t/caller"])
