@@ -71,7 +71,7 @@ def test_the_first_model_downloads_meanwhile_and_both_show_progress(indexes, hub
         terminal.expect("50%")
         indexes.begin.set()
         terminal.until(lambda: "Fetching the engine" in terminal.text)
-        terminal.until(lambda: terminal.text.count("%") == 2)
+        terminal.until(lambda: terminal.text.count("%") == 2 and hub.stopped.is_set())
         hub.release.set()
         indexes.release.set()
         assert terminal.wait() == 0
