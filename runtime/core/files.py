@@ -1,0 +1,25 @@
+"""Replace a file atomically."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO
+
+
+@contextmanager
+def atomic_write(path: Path, mode: int = 0o600) -> Iterator[IO[bytes]]:
+    """Open a file that replaces `path` when the block ends, or is deleted if the block raises."""
+    descriptor, name = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.", suffix=".part")
+    partial = Path(name)
+    try:
+        with os.fdopen(descriptor, "wb") as file:
+            partial.chmod(mode)
+            yield file
+            file.flush()
+            # Without this, a power cut could leave the new name on an empty file.
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
