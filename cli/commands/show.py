@@ -64,7 +64,7 @@ def _show_remote(
     try:
         quants, order, header = look(wanted)
     except FiresideError as error:
-        error.message = f"{wanted} is not stored, and {error.message}"
+        error.cause = f"{wanted} is not stored, and {error.cause}"
         raise
     more = {"stored": False, "quants": quants, **extra}
     if isinstance(order, FiresideError) or not header:

@@ -68,10 +68,10 @@ def install(manager: Manager, wanted: Definition) -> str:
         with suppress(FiresideError):
             if before:
                 _start(manager, before)
-                error.message += "; the service is back to its earlier options"
+                error.cause += "; the service is back to its earlier options"
             else:
                 manager.remove()
-                error.message += "; no service is installed"
+                error.cause += "; no service is installed"
         if not before:
             manager.file.unlink(missing_ok=True)
         raise

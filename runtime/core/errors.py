@@ -9,8 +9,8 @@ from fireside.templates.errors import InvalidRequest as InvalidRequest
 class ContextOverflow(FiresideError):
     """The input is longer than the model's context. Its sizes are 0 where they are not known."""
 
-    def __init__(self, message: str, hint: str = "", input_tokens: int = 0, ctx: int = 0) -> None:
-        super().__init__(message, hint)
+    def __init__(self, cause: str, hint: str = "", input_tokens: int = 0, ctx: int = 0) -> None:
+        super().__init__(cause, hint)
         self.input_tokens = input_tokens
         self.ctx = ctx
 
@@ -35,8 +35,9 @@ class Failure(Struct, frozen=True, tag=True):
     """An error on its way from one process to another."""
 
     kind: str
-    message: str
+    cause: str
     hint: str = ""
+    private: str = ""
     # Those of a `ContextOverflow`.
     sizes: tuple[int, ...] = ()
 
@@ -44,8 +45,11 @@ class Failure(Struct, frozen=True, tag=True):
     def of(cls, error: FiresideError) -> "Failure":
         kinds = (kind for kind in FiresideError.__subclasses__() if isinstance(error, kind))
         sizes = (error.input_tokens, error.ctx) if isinstance(error, ContextOverflow) else ()
-        return cls(next(kinds, FiresideError).__name__, error.message, error.hint, sizes)
+        kind = next(kinds, FiresideError).__name__
+        return cls(kind, error.cause, error.hint, error.private, sizes)
 
     def error(self) -> FiresideError:
         kinds = {kind.__name__: kind for kind in FiresideError.__subclasses__()}
-        return kinds.get(self.kind, FiresideError)(self.message, self.hint, *self.sizes)
+        error = kinds.get(self.kind, FiresideError)(self.cause, self.hint, *self.sizes)
+        error.private = self.private
+        return error

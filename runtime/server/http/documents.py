@@ -68,7 +68,7 @@ async def read_documents(chat: ChatRequest, caller: Caller) -> None:
         else:
             # A refusal would end the conversation for good, since every turn repeats the file.
             text = f"[This could not be read: {result.error()}.]"
-            chat.warnings.append(f"a note stands in for a document: {result.message}")
+            chat.warnings.append(f"a note stands in for a document: {result.error().message}")
         if (characters := characters + len(text)) > MAX_CHARACTERS:
             raise InvalidRequest(
                 f"the documents hold more than {MAX_CHARACTERS:,} characters", "send fewer pages"

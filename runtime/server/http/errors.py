@@ -60,5 +60,6 @@ def without_paths(error: FiresideError) -> FiresideError:
         # These quote only the request.
         return error
     public = copy.copy(error)
-    public.message, public.hint = FOLDERS.sub("", error.message), FOLDERS.sub("", error.hint)
+    public.cause, public.hint = FOLDERS.sub("", error.message), FOLDERS.sub("", error.hint)
+    public.private = ""
     return public
