@@ -1,10 +1,5 @@
-"""Requests to the shared server, over its socket.
+"""Requests to the home's server, which is started if none runs."""
 
-This speaks HTTP/1.0 itself: a reply then simply ends when the connection does, and importing
-`http.client` would add a quarter to the time that a piped call takes.
-"""
-
-import socket
 from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager, suppress
 from typing import Any, BinaryIO
@@ -21,12 +16,12 @@ from fireside.runtime.core.requests import (
     Target,
 )
 from fireside.runtime.core.status import Endpoint, ModelStatus
-from fireside.runtime.ipc import background
+from fireside.runtime.ipc import discovery
 from fireside.templates.events import Done, Event, Notice, Progress
 
 
 class Count(Struct, frozen=True):
-    """A prompt's length, and the room that there is for it."""
+    """A prompt's length and the context's, in tokens."""
 
     tokens: int
     ctx: int
@@ -39,8 +34,8 @@ def chat(request: ChatRequest) -> Generator[Event | ModelStatus, None, None]:
 
 def end_thought(reply_id: str) -> None:
     """Have the model answer now, in the reply whose request had this `reply_id`."""
-    if (connection := background.connect(start=False)) is not None:
-        with _ask(connection, "end-thought", {"reply_id": reply_id}) as body:
+    if connection := discovery.connect():
+        with _request(connection, "end-thought", {"reply_id": reply_id}) as body:
             body.read()
 
 
@@ -61,31 +56,31 @@ def rerank(request: RerankRequest) -> Generator[Progress | Notice | Scores, None
 
 @contextmanager
 def endpoint(target: Target) -> Iterator[Endpoint]:
-    """A loopback port on which `target` is the default model, open while the block lasts."""
-    with closing(_stream("endpoint", target, Endpoint, last=Endpoint)) as events:
+    """An address and a key whose default model is `target`, valid while the block lasts."""
+    with closing(_stream("agent", target, Endpoint, last=Endpoint)) as events:
         yield next(events)
 
 
 def count(request: ChatRequest) -> Count:
-    with _ask(_connect(), "count", request) as body:
+    with _request(_connect(), "count", request) as body:
         return json.decode(body.read(), type=Count)
 
 
 def ps() -> list[ModelStatus]:
     """The loaded models. It starts no server."""
-    if (connection := background.connect(start=False)) is None:
+    if not (connection := discovery.connect()):
         return []
-    with _ask(connection, "ps") as body:
+    with _request(connection, "ps") as body:
         return json.decode(body.read(), type=list[ModelStatus])
 
 
 def stop(model: str | None = None) -> list[str]:
     """Unload a model, or all of them and end a background server. Returns the names unloaded."""
-    if (connection := background.connect(start=False)) is None:
+    if not (connection := discovery.connect()):
         if model is not None:
             raise NotFound(f"{model} is not loaded", "`fireside ps` lists the models that are")
         return []
-    with _ask(connection, "stop", {"model": model}) as body:
+    with _request(connection, "stop", {"model": model}) as body:
         return json.decode(body.read(), type=list[str])
 
 
@@ -94,24 +89,27 @@ def forget(chat_ids: list[str] | None) -> None:
     from fireside.runtime.engine.cache import disk
 
     disk.clear(chat_ids)
-    if (connection := background.connect(start=False)) is not None:
-        with _ask(connection, "forget", {"chat_ids": chat_ids}) as body:
+    if connection := discovery.connect():
+        with _request(connection, "forget", {"chat_ids": chat_ids}) as body:
             body.read()
 
 
-def _connect() -> socket.socket | None:
-    """Only a command that has to start the server looks for the engine, so warm ones never pay."""
-    if connection := background.connect(start=False):
+def _connect() -> discovery.Connection:
+    if connection := discovery.connect():
         return connection
+    # Imported late, so that a command that finds a server does not pay for these.
     from fireside.cli.engine import ensure_engine
+    from fireside.runtime.ipc import background
 
     ensure_engine()
-    return background.connect()
+    return background.start()
 
 
-def _stream(route: str, request: Struct, kinds: Any, last: type) -> Generator[Any, None, None]:
-    decode = json.Decoder(kinds | Failure).decode
-    with _ask(_connect(), route, request) as body:
+def _stream(
+    route: str, request: Struct, event_types: Any, last: type
+) -> Generator[Any, None, None]:
+    decode = json.Decoder(event_types | Failure).decode
+    with _request(_connect(), route, request) as body:
         for line in _lines(body):
             event = decode(line)
             if isinstance(event, Failure):
@@ -127,39 +125,25 @@ def _lines(body: BinaryIO) -> Iterator[bytes]:
 
 
 @contextmanager
-def _ask(
-    connection: socket.socket | None, route: str, payload: object = None
+def _request(
+    connection: discovery.Connection, route: str, payload: object = None
 ) -> Iterator[BinaryIO]:
-    """Send a request (a GET if there is no payload), and give the body of a good answer."""
-    assert connection is not None
-    with connection, connection.makefile("rb") as answer:
-        connection.settimeout(None)
-        request = _encode(route, payload)
+    """Send a request, and yield the response's body or raise its error."""
+    with connection.socket, connection.socket.makefile("rb") as response:
         try:
-            # A server that refuses a large body stops reading it, and its answer says why.
-            with suppress(BrokenPipeError):
-                connection.sendall(request)
-            status = answer.readline().split()[1:2]
-            while answer.readline().strip():
+            # A server that refuses a large body stops reading it, and its response says why.
+            with suppress(ConnectionError):
+                connection.send(route, b"" if payload is None else json.encode(payload))
+            status = response.readline().split()[1:2]
+            while response.readline().strip():
                 pass
             if status != [b"200"]:
-                error = json.decode(answer.read(), type=Failure).error()
+                error = json.decode(response.read(), type=Failure).error()
                 # A body that is too large is the request's fault, like any other limit it passes.
                 raise InvalidRequest(error.message, error.hint) if status == [b"413"] else error
-            yield answer
+            yield response
         except (ConnectionError, DecodeError):
             raise _server_gone() from None
-
-
-def _encode(route: str, payload: object) -> bytes:
-    body = b"" if payload is None else json.encode(payload)
-    head = (
-        f"{'POST' if body else 'GET'} /fireside/{route} HTTP/1.0\r\n"
-        "Host: localhost\r\n"
-        "Content-Type: application/json\r\n"
-        f"Content-Length: {len(body)}\r\n\r\n"
-    )
-    return head.encode() + body
 
 
 def _server_gone() -> EngineError:

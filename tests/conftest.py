@@ -9,7 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from fireside.runtime.core import bindings
+from fireside.runtime.core import bindings, system
+from fireside.runtime.ipc import discovery
 
 pytest_plugins = ["tests.support.session"]
 
@@ -56,13 +57,13 @@ def fireside(*args, input="", **options):
 @pytest.fixture
 def home(tmp_path, monkeypatch):
     """A fresh `FIRESIDE_HOME`, whose background server ends with the test."""
-    from fireside.runtime.ipc.background import socket_path
-
     folder = isolate(tmp_path, monkeypatch)
-    server = socket_path()
+    records, prefix = system.runtime_dir(), discovery.record_prefix()
     yield folder
-    if server.exists():
+    if any(records.glob(f"{prefix}-*.json")):
         fireside("stop")
+    for leftover in records.glob(f"{prefix}*"):
+        leftover.unlink(missing_ok=True)
 
 
 @pytest.fixture

@@ -10,12 +10,12 @@ import typer
 from fireside.cli import client
 from fireside.cli.terminal.output import explained
 from fireside.runtime import VERSION
-from fireside.runtime.core import bindings, config, hardware, paths
+from fireside.runtime.core import bindings, config, hardware, logfile, paths
 from fireside.runtime.core.errors import FiresideError
 from fireside.runtime.core.text import printable
 from fireside.runtime.core.units import size
 from fireside.runtime.install import probe, toolchains
-from fireside.runtime.ipc import background
+from fireside.runtime.ipc import discovery
 from fireside.runtime.store import library
 
 Findings = Iterator[tuple[str, str]]
@@ -110,17 +110,17 @@ def _config() -> Findings:
 
 
 def _server() -> Findings:
-    addresses = background.addresses()
+    addresses = discovery.api_urls()
     for process, url in addresses.items():
         yield "HTTP", f"{url}, served by process {process}"
     if not addresses:
         yield "HTTP", "not served; `fireside serve` or `fireside service install` does that"
-    yield "log", f"{background.log_path()}; `fireside logs` shows it"
-    connection = background.connect(start=False)
+    yield "log", f"{logfile.path()}; `fireside logs` shows it"
+    connection = discovery.connect()
     if connection is None:
         yield "server", "not running; it starts when it is needed"
         return
-    connection.close()
-    yield "server", f"running on {background.socket_path()}"
+    connection.socket.close()
+    yield "server", f"running as process {connection.server.pid}"
     for model in client.ps():
         yield "loaded", f"{model.name} on {model.device}, {size(model.memory)}"

@@ -2,9 +2,9 @@
 
 import os
 import shutil
-import signal
 import subprocess
 import tempfile
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -18,6 +18,7 @@ from fireside.cli.options.groups import Load, grouped
 from fireside.cli.options.names import complete_model, ensure
 from fireside.cli.terminal.answer import narrated
 from fireside.cli.terminal.output import note, warn
+from fireside.runtime.core import system
 from fireside.runtime.core.errors import InvalidRequest, NotFound
 from fireside.runtime.core.requests import Target
 from fireside.runtime.core.status import ModelStatus
@@ -79,7 +80,8 @@ def launch(
         file.write_text(spelled(agent.file, facts), encoding="utf-8")
         args = [program, *(spelled(arg, facts) for arg in agent.args), *context.meta["passed_on"]]
         env = {variable: spelled(value, facts) for variable, value in agent.env.items()}
-        raise typer.Exit(_run(args, os.environ | _past_proxies() | env))
+        start = partial(subprocess.Popen, args, env=os.environ | _bypass_proxies() | env)
+        raise typer.Exit(system.run_in_foreground(start))
 
 
 def _find(name: str) -> tuple[Agent, str]:
@@ -102,19 +104,8 @@ def _facts(status: ModelStatus) -> dict[str, object]:
     }
 
 
-def _past_proxies() -> dict[str, str]:
+def _bypass_proxies() -> dict[str, str]:
     """Agents would send even a request for this machine to the user's HTTP proxy."""
     hosts = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
     direct = hosts if hosts == "*" else ",".join(filter(None, [hosts, "127.0.0.1"]))
     return {"no_proxy": direct, "NO_PROXY": direct}
-
-
-def _run(args: list[str], env: dict[str, str]) -> int:
-    """Wait for the agent, whose port closes when we end. Its status is spelled as a shell would."""
-    # The terminal sends these to the agent too. SIG_IGN would be inherited, and a handler is not.
-    for number in (signal.SIGINT, signal.SIGQUIT):
-        signal.signal(number, lambda *_: None)
-    with subprocess.Popen(args, env=env) as agent:
-        for number in (signal.SIGTERM, signal.SIGHUP):
-            signal.signal(number, lambda caught, _: agent.send_signal(caught))
-    return agent.returncode if agent.returncode >= 0 else 128 - agent.returncode

@@ -11,7 +11,6 @@ import typer
 
 from fireside.cli.terminal.output import note
 from fireside.runtime.core.text import printable
-from fireside.runtime.ipc.background import log_path
 
 commands = typer.Typer()
 
@@ -41,11 +40,11 @@ def logs(
       fireside logs -f
       fireside logs | grep ' 500 '
     """
-    from fireside.runtime.ipc.logfile import older
+    from fireside.runtime.core import logfile
 
-    path, lines = log_path(), []
+    path, lines = logfile.path(), []
     with suppress(FileNotFoundError):
-        lines += older(path).read_bytes().splitlines(keepends=True)
+        lines += logfile.backup_path().read_bytes().splitlines(keepends=True)
     file = _open(path)
     lines += file.readlines() if file else []
     if not lines:

@@ -8,7 +8,7 @@ from fireside.cli.options.groups import AsJson
 from fireside.cli.terminal.output import note, print_json, table
 from fireside.runtime.core import units
 from fireside.runtime.core.status import ModelStatus
-from fireside.runtime.ipc import background
+from fireside.runtime.ipc import discovery
 
 commands = typer.Typer()
 
@@ -20,7 +20,7 @@ def ps(as_json: AsJson = False) -> None:
     if as_json:
         print_json([_facts(model) for model in models])
         return
-    for url in background.addresses().values():
+    for url in discovery.api_urls().values():
         note(f"serving on {url}")
     if not models:
         note("no model is loaded")

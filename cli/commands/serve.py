@@ -36,7 +36,7 @@ def serve(
     import asyncio
 
     from fireside.cli.engine import ensure_engine
-    from fireside.runtime.ipc import logfile
+    from fireside.runtime.core import logfile
     from fireside.runtime.server import run
     from fireside.runtime.server.http.directory import ServeOptions
 

@@ -17,7 +17,7 @@ from fireside.runtime.core import config
 from fireside.runtime.core.errors import FiresideError, InvalidRequest
 from fireside.runtime.core.settings import Serving, given
 from fireside.runtime.core.text import printable
-from fireside.runtime.ipc import background
+from fireside.runtime.ipc import discovery
 
 commands = typer.Typer()
 service = typer.Typer()
@@ -104,7 +104,7 @@ def status() -> None:
             f"the service in {manager.file} is not running",
             "`fireside logs` may say why, and `fireside service install` starts it again",
         )
-    url = background.addresses().get(process)
+    url = discovery.api_urls().get(process)
     state = f"serving on {url}" if url else "still starting"
     print(printable(f"{state}, as process {process}, from {manager.file}"))
 

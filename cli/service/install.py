@@ -10,8 +10,9 @@ from fireside.cli.service.definition import Definition
 from fireside.cli.service.launchd import Launchd
 from fireside.cli.service.manager import MARK, Manager
 from fireside.cli.service.systemd import Systemd
+from fireside.runtime.core import logfile
 from fireside.runtime.core.errors import FiresideError
-from fireside.runtime.ipc import background, logfile
+from fireside.runtime.ipc import discovery
 
 POLL_SECONDS = 0.2
 
@@ -90,7 +91,7 @@ def _address(manager: Manager) -> str:
     """A large model may take minutes to load, so this waits for as long as the process lives."""
     process = manager.process()
     while process and manager.process() == process:
-        if url := background.addresses().get(process):
+        if url := discovery.api_urls().get(process):
             return url
         time.sleep(POLL_SECONDS)
     cause = logfile.last_error(process) if process else None

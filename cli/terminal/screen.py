@@ -1,23 +1,19 @@
 """The terminal during a reply: final rows, below them rows that still change, and a bottom bar."""
 
-import os
-import signal
-import sys
-import termios
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 
 from rich.cells import cell_len
 from rich.console import Console, RenderableType
 from rich.text import Text
 
+from fireside.runtime.core import system
+
 HIDE_CURSOR, SHOW_CURSOR = "\x1b[?25l", "\x1b[?25h"
 SAVE_CURSOR, RESTORE_CURSOR = "\x1b7", "\x1b8"
 ERASE_RIGHT, ERASE_BELOW = "\x1b[K", "\x1b[J"
 BEGIN_FRAME, END_FRAME = "\x1b[?2026h", "\x1b[?2026l"
-MARK_PASTES, UNMARK_PASTES = "\x1b[?2004h", "\x1b[?2004l"
-# Indices into what termios.tcgetattr returns.
-LOCAL_FLAGS, CONTROL_CHARACTERS = 3, 6
+BRACKETED_PASTE = "\x1b[?2004h", "\x1b[?2004l"
 
 
 class Screen:
@@ -83,27 +79,22 @@ class Screen:
         changes = ExitStack()
 
         def begin() -> None:
-            changes.enter_context(_whole_frames())
+            changes.enter_context(system.uninterrupted_output())
             changes.callback(_write, SHOW_CURSOR)
             _write(HIDE_CURSOR)
 
-        def suspend(*_: object) -> None:
+        def pause() -> None:
             _write(ERASE_BELOW)
-            _drop_typeahead()
+            system.discard_typeahead()
             changes.close()
-            signal.raise_signal(signal.SIGSTOP)
-            begin()
 
-        before = signal.signal(signal.SIGTSTP, suspend)
-        try:
-            begin()
-            yield
-        except KeyboardInterrupt:
-            _drop_typeahead()
-            raise
-        finally:
-            changes.close()
-            signal.signal(signal.SIGTSTP, before)
+        with system.handle_suspend(pause, begin), changes:
+            try:
+                begin()
+                yield
+            except KeyboardInterrupt:
+                system.discard_typeahead()
+                raise
 
 
 def fitted(bar: Sequence[str], width: int) -> str:
@@ -118,52 +109,13 @@ def fitted(bar: Sequence[str], width: int) -> str:
 @contextmanager
 def keys_held() -> Iterator[None]:
     """Keep what is typed or pasted during a reply off the screen, and whole for the next prompt."""
-    before = termios.tcgetattr(sys.stdin)
-    quiet = termios.tcgetattr(sys.stdin)
-    quiet[LOCAL_FLAGS] &= ~(termios.ECHO | termios.ICANON)
-    quiet[CONTROL_CHARACTERS][termios.VMIN] = 1
-    mark, unmark = ("", "") if Console().is_dumb_terminal else (MARK_PASTES, UNMARK_PASTES)
-    try:
-        termios.tcsetattr(sys.stdin, termios.TCSANOW, quiet)
-        _write(mark)
-        yield
-    finally:
-        _write(unmark)
-        termios.tcsetattr(sys.stdin, termios.TCSANOW, before)
-
-
-@contextmanager
-def _whole_frames() -> Iterator[None]:
-    """Turn off the echo, which could land inside a frame, and the flush that signal keys cause.
-
-    Without NOFLSH, Ctrl-C discards the part of a frame that a slow terminal has yet to read, and
-    the next frame is drawn below the rows that it should replace.
-    """
-    if not _is_in_foreground():
-        yield
-        return
-    before, quiet = termios.tcgetattr(sys.stdout), termios.tcgetattr(sys.stdout)
-    quiet[LOCAL_FLAGS] = quiet[LOCAL_FLAGS] & ~termios.ECHO | termios.NOFLSH
-    try:
-        termios.tcsetattr(sys.stdout, termios.TCSANOW, quiet)
-        yield
-    finally:
-        # If the modes were set already, another command is drawing here, and restores them.
-        if quiet != before and _is_in_foreground():
-            termios.tcsetattr(sys.stdout, termios.TCSANOW, before)
-
-
-def _drop_typeahead() -> None:
-    """Discard unread input, as Ctrl-C and Ctrl-Z do without NOFLSH, so that no shell runs it."""
-    if _is_in_foreground():
-        termios.tcflush(sys.stdout, termios.TCIFLUSH)
-
-
-def _is_in_foreground() -> bool:
-    """A background job that changes its terminal's modes is stopped by SIGTTOU."""
-    with suppress(OSError):
-        return os.tcgetpgrp(sys.stdout.fileno()) == os.getpgrp()
-    return False
+    enable, disable = ("", "") if Console().is_dumb_terminal else BRACKETED_PASTE
+    with system.cbreak_mode():
+        try:
+            _write(enable)
+            yield
+        finally:
+            _write(disable)
 
 
 def _write(text: str) -> None:

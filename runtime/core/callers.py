@@ -13,8 +13,8 @@ Caller = NewType("Caller", str)
 OWNER = Caller("owner")
 
 
-def holder_of(key: bytes) -> Caller:
-    """All the HTTP clients that send this key, which may be empty.
+def caller_for_key(key: bytes) -> Caller:
+    """The one caller that stands for all HTTP clients that send this key, which may be empty.
 
     The name goes into the disk cache, where a plain digest would let guesses at the key be tested.
     """

@@ -8,6 +8,7 @@ import msgspec
 
 from fireside.runtime.core.errors import FiresideError, InvalidRequest
 from fireside.runtime.core.paths import data_dir
+from fireside.runtime.core.system import is_private
 
 Purpose = Literal["api", "worker", "callers"]
 API_VARIABLE, WORKER_VARIABLE = "FIRESIDE_API_KEY", "FIRESIDE_WORKER_KEY"
@@ -29,21 +30,18 @@ def kept(purpose: Purpose) -> str:
     if key := _read().get(purpose):
         return key
     import secrets
-    import tempfile
 
     from filelock import FileLock
+
+    from fireside.runtime.core.files import atomic_write
 
     data_dir().mkdir(parents=True, exist_ok=True)
     # A worker and its caller may start together, and must end up with the same key.
     with FileLock(path().with_suffix(".lock"), mode=0o600):
         keys = _read()
         keys[purpose] = keys.get(purpose) or f"fireside-{secrets.token_hex(24)}"
-        # A temporary file is private from its creation.
-        with tempfile.NamedTemporaryFile(dir=data_dir(), prefix="keys.", delete=False) as file:
+        with atomic_write(path()) as file:
             file.write(msgspec.json.format(msgspec.json.encode(KeyFile(1, keys))) + b"\n")
-            file.flush()
-            os.fsync(file.fileno())
-        Path(file.name).replace(path())
     return keys[purpose]
 
 
@@ -70,10 +68,10 @@ def for_workers(given: str | None) -> str:
 
 def _read() -> dict[str, str]:
     try:
-        mode, content = path().stat().st_mode, path().read_bytes()
+        status, content = path().stat(), path().read_bytes()
     except FileNotFoundError:
         return {}
-    if os.name == "posix" and mode & 0o077:
+    if not is_private(status):
         raise FiresideError(
             f"other users have access to {path()}",
             "run `chmod 600` on it, or delete it to have new keys made",

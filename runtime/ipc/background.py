@@ -1,40 +1,24 @@
-"""Find the server that a home's commands share, and start it in the background when none runs."""
+"""Start the home's server in the background, for a command that finds none running."""
 
-import fcntl
 import os
-import socket
-import stat
+import subprocess
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from functools import partial
-from hashlib import blake2s
+import time
+from contextlib import suppress
 from io import FileIO
-from pathlib import Path
 
-from fireside.runtime import VERSION
-from fireside.runtime.core.errors import FiresideError
-from fireside.runtime.core.paths import cache_dir, data_dir
+from filelock import FileLock
 
-BACKLOG = 1024
+from fireside.runtime.core import logfile, system
+from fireside.runtime.core.errors import EngineError, FiresideError
+from fireside.runtime.core.paths import data_dir
+from fireside.runtime.ipc import discovery
 
-
-def socket_path() -> Path:
-    """Named by a digest of the home, since a socket's path has only about 100 bytes."""
-    return _folder() / f"{_home_digest()}-{VERSION}.sock"
+POLL_INTERVAL_S = 0.01
 
 
-def log_path() -> Path:
-    return cache_dir() / "server.log"
-
-
-def open_log(path: Path) -> FileIO:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    return FileIO(path, "a", opener=partial(os.open, mode=0o600))
-
-
-def keep_alive() -> float:
-    """How many idle seconds the background server waits before it exits."""
+def keep_alive_s() -> float:
+    """How long the background server stays idle before it exits."""
     text = os.environ.get("FIRESIDE_KEEP_ALIVE") or "300"
     with suppress(ValueError):
         if float(text) >= 0:
@@ -44,145 +28,43 @@ def keep_alive() -> float:
     )
 
 
-def connect(start: bool = True) -> socket.socket | None:
-    """A connection to the shared server; None if none runs and `start` is false."""
-    path = socket_path()
-    if (connection := _dial(path)) or not start:
-        return connection
-    with _locked():
-        if connection := _dial(path):
+def start() -> discovery.Connection:
+    """Start a server and connect to it. Commands that do so at the same time share one."""
+    with FileLock(system.runtime_dir() / f"{discovery.record_prefix()}.lock"):
+        if connection := discovery.connect():
             return connection
-        # The server inherits a socket that listens already, so requests just wait until it is up.
-        with _listen(path) as listener:
-            _spawn(listener)
-            return _dial(path)
+        stale, process = discovery.read_records().keys(), _spawn()
+        while process.poll() is None and discovery.read_records().keys() <= stale:
+            time.sleep(POLL_INTERVAL_S)
+        if connection := discovery.connect():
+            return connection
+    raise EngineError(
+        f"the server did not start, or cannot be reached on {discovery.HOST}",
+        "see `fireside logs`, and check that no sandbox or firewall blocks loopback connections",
+    )
 
 
-def take_over(*, ask: bool = True) -> socket.socket | None:
-    """The socket for `fireside serve`, if it is free or an idle server leaves it when asked."""
-    path = socket_path()
-    with _locked():
-        if ask:
-            _ask_to_leave(path, "if-idle")
-        if connection := _dial(path):
-            connection.close()
-            return None
-        return _listen(path)
-
-
-@contextmanager
-def announced(url: str) -> Iterator[None]:
-    """Make this process's HTTP address known, in a file whose lock ends when the process does."""
-    path = _folder() / f"{_home_digest()}-{os.getpid()}.url"
-    with path.open("w") as file:
-        print(url, file=file, flush=True)
-        fcntl.flock(file, fcntl.LOCK_EX)
-        try:
-            yield
-        finally:
-            path.unlink(missing_ok=True)
-
-
-def addresses() -> dict[int, str]:
-    """The HTTP address of each `fireside serve` in this home, by its process id."""
-    found = {}
-    for path in sorted(_folder().glob(f"{_home_digest()}-*.url")):
-        with suppress(FileNotFoundError), path.open() as file:
-            try:
-                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-            except BlockingIOError:
-                found[int(path.stem.rpartition("-")[2])] = file.read().strip()
-    return found
-
-
-def _home_digest() -> str:
-    return blake2s(os.fsencode(data_dir()), digest_size=8).hexdigest()
-
-
-def _folder() -> Path:
-    base = os.environ.get("XDG_RUNTIME_DIR", "")
-    # After `su`, the variable still names the other user's folder.
-    folder = Path(base if os.access(base, os.W_OK) else "/tmp") / f"fireside-{os.getuid()}"
-    folder.mkdir(mode=0o700, exist_ok=True)
-    found = folder.lstat()
-    if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.getuid() or found.st_mode & 0o077:
-        raise FiresideError(
-            f"{folder} is not a private folder of yours, so the server's socket cannot go there",
-            "remove it, or set XDG_RUNTIME_DIR to a folder of your own",
-        )
-    return folder
-
-
-@contextmanager
-def _locked() -> Iterator[None]:
-    folder = os.open(_folder(), os.O_RDONLY)
-    try:
-        fcntl.flock(folder, fcntl.LOCK_EX)
-        yield
-    finally:
-        os.close(folder)
-
-
-def _dial(path: Path) -> socket.socket | None:
-    connection = socket.socket(socket.AF_UNIX)
-    try:
-        connection.connect(str(path))
-    except OSError:
-        connection.close()
-        return None
-    return connection
-
-
-def _listen(path: Path) -> socket.socket:
-    """Listen on `path`, in place of a stale socket and of other versions' servers."""
-    for old in path.parent.glob(f"{_home_digest()}-*.sock"):
-        _ask_to_leave(old, "always")
-        old.unlink(missing_ok=True)
-    listener = socket.socket(socket.AF_UNIX)
-    try:
-        listener.bind(str(path))
-    except OSError as error:
-        raise FiresideError(
-            f"cannot listen on {path}: {error}", "set XDG_RUNTIME_DIR to a folder with a short path"
-        ) from None
-    path.chmod(0o600)
-    listener.listen(BACKLOG)
-    return listener
-
-
-def _ask_to_leave(path: Path, when: str) -> None:
-    """Ask the server on `path` to give it up. It may be of any version, so this must not change."""
-    if connection := _dial(path):
-        with connection, suppress(OSError):
-            connection.settimeout(10)
-            connection.sendall(f"POST /fireside/leave?when={when} HTTP/1.0\r\n\r\n".encode())
-            connection.recv(1024)
-
-
-def _spawn(listener: socket.socket) -> None:
+def _spawn() -> subprocess.Popen[bytes]:
     """Start the server without the caller's terminal, folder or stdio, or `$(...)` would hang."""
-    import subprocess
-
-    environment = dict(os.environ, FIRESIDE_KEEP_ALIVE=str(keep_alive()))
+    environment = dict(os.environ, FIRESIDE_KEEP_ALIVE=str(keep_alive_s()))
     if environment.get("FIRESIDE_HOME"):
         environment["FIRESIDE_HOME"] = str(data_dir())
-    with _stderr() as log:
-        subprocess.Popen(
-            [sys.executable, "-P", "-m", "fireside.runtime.server", str(listener.fileno())],
+    with _open_output() as output:
+        return subprocess.Popen(
+            [sys.executable, "-P", "-m", "fireside.runtime.server"],
             stdin=subprocess.DEVNULL,
-            stdout=log,
-            stderr=log,
-            cwd="/",
+            stdout=output,
+            stderr=output,
+            cwd=data_dir().anchor,
             env=environment,
-            pass_fds=[listener.fileno()],
-            start_new_session=True,
+            **system.DETACHED,
         )
 
 
-def _stderr() -> FileIO:
-    """The log, for what Python itself says of a server that cannot start."""
+def _open_output() -> FileIO:
+    """Open the log, which then gets the traceback of a server that cannot start."""
     try:
-        return open_log(log_path())
+        return logfile.open_for_append(logfile.path())
     except OSError:
         # Stored models still run from a read-only home.
         return FileIO(os.devnull, "w")

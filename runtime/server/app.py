@@ -1,10 +1,10 @@
-"""The two applications, one for the network and one for the socket, and what wraps each request."""
+"""The API's application, and the middleware that logs each request and reports its errors."""
 
 from collections.abc import Callable
 from contextlib import suppress
 
 from aiohttp import web
-from aiohttp.typedefs import Handler
+from aiohttp.typedefs import Handler, Middleware
 
 from fireside.runtime.core.errors import Failure, FiresideError
 from fireside.runtime.server.http import guards
@@ -18,7 +18,6 @@ from fireside.runtime.server.http.stream import STREAM, json_response
 from fireside.runtime.server.protocols import (
     anthropic,
     capacity,
-    control,
     infill,
     rerank,
     utilities,
@@ -40,49 +39,54 @@ OPENAI = [models, embeddings, chat, completions, responses]
 OLLAMA = [ollama_chat, ollama_embed, ollama_models]
 PROTOCOLS = [*OPENAI, anthropic, *OLLAMA, infill, rerank, utilities, capacity]
 
-# The first prefix that fits a path, less its /v1, gives the shape of its errors.
+# The routes of fireside's own commands, which only the local port has.
+OWNER_PREFIX = "/fireside/"
+# The format of a route's errors, by the first prefix that matches its path without /v1.
 ERROR_BODIES: dict[str, Callable[[FiresideError], object]] = {
-    "/fireside/": Failure.of,
+    OWNER_PREFIX: Failure.of,
     "/messages": anthropic.error_body,
     "/api/": lines.error_body,
     "": errors.error_body,
 }
 
 # Polled by monitors and routers, which would fill the log. Their errors are logged.
-UNLOGGED = ("/health", "/metrics", "/loads", "/props", "/server_info", "/model_info")
+UNLOGGED: tuple[str, ...] = (
+    "/health",
+    "/metrics",
+    "/loads",
+    "/props",
+    "/server_info",
+    "/model_info",
+)
+UNLOGGED += ("/fireside/handshake",)
 
 CLIENT_LEFT = 499
 
 
 def network_app(service: Service, access: guards.Access) -> web.Application:
-    app = web.Application(middlewares=[attend, guards.guard], client_max_size=MAX_BYTES)
-    app[SERVICE] = service
+    @web.middleware
+    async def set_service(request: web.Request, handler: Handler) -> web.StreamResponse:
+        request[SERVICE] = service
+        return await handler(request)
+
+    app = api_app([set_service, handle_request, guards.guard])
     app[guards.ACCESS] = access
-    app.on_startup.append(guards.read_secret)
+    app.on_startup.append(guards.load_home_secret)
     app.on_response_prepare.append(guards.add_cors)
+    return app
+
+
+def api_app(middlewares: list[Middleware]) -> web.Application:
+    app = web.Application(middlewares=middlewares, client_max_size=MAX_BYTES)
     for protocol in PROTOCOLS:
         app.add_routes(with_aliases(protocol.routes))
     return app
 
 
-def socket_app(service: Service) -> web.Application:
-    app = web.Application(middlewares=[attend], client_max_size=MAX_BYTES)
-    app[SERVICE] = service
-    app.add_routes(control.routes)
-    return app
-
-
-def runner_of(app: web.Application, shutdown_seconds: float = 1) -> web.AppRunner:
-    # With handler_cancellation, a client that leaves stops its work even if nothing is being sent.
-    return web.AppRunner(
-        app, handler_cancellation=True, access_log=None, shutdown_timeout=shutdown_seconds
-    )
-
-
 @web.middleware
-async def attend(request: web.Request, handler: Handler) -> web.StreamResponse:
-    """Turn whatever goes wrong into an answer, and log and count every request."""
-    service = request.app[SERVICE]
+async def handle_request(request: web.Request, handler: Handler) -> web.StreamResponse:
+    """Turn any exception into a response, and log and count the request."""
+    service = request[SERVICE]
     record = request[RECORD] = Record()
     status, outcome = CLIENT_LEFT, " (the client left)"
     try:
@@ -93,10 +97,10 @@ async def attend(request: web.Request, handler: Handler) -> web.StreamResponse:
     except Exception as raised:
         if request.transport is None or request.transport.is_closing():
             return web.Response(status=CLIENT_LEFT)
-        error = _explain(request, raised)
+        error = _to_error(request, raised)
         status = status_of(error)
         outcome = f" ({cause(error)})"
-        return await _fail(request, error)
+        return await _send_error(request, error)
     finally:
         resource = request.match_info.route.resource
         service.metrics.observe(resource.canonical if resource else "unknown", status, record)
@@ -105,7 +109,7 @@ async def attend(request: web.Request, handler: Handler) -> web.StreamResponse:
             log.info("%s %s %d%s: %s", request.method, path, status, outcome, record.summary())
 
 
-def _explain(request: web.Request, error: Exception) -> FiresideError:
+def _to_error(request: web.Request, error: Exception) -> FiresideError:
     if isinstance(error, FiresideError):
         return error
     if isinstance(error, web.HTTPNotFound):
@@ -118,14 +122,18 @@ def _explain(request: web.Request, error: Exception) -> FiresideError:
     )
 
 
-async def _fail(request: web.Request, error: FiresideError) -> web.StreamResponse:
-    if guards.ACCESS in request.app:
+async def _send_error(request: web.Request, error: FiresideError) -> web.StreamResponse:
+    if not request.path.startswith(OWNER_PREFIX) or guards.ACCESS in request.app:
         error = without_paths(error)
     if STREAM in request:
         stream = request[STREAM]
         with suppress(ConnectionError):
             await stream.send(stream.failure(error))
         return stream.response
+    return error_response(request, error)
+
+
+def error_response(request: web.Request, error: FiresideError) -> web.Response:
     path = unversioned(request.path)
     body = next(body for start, body in ERROR_BODIES.items() if path.startswith(start))
     response = json_response(body(error), status_of(error))

@@ -1,120 +1,118 @@
-"""A server's life, in front or in the background: listen, serve, drain and stop."""
+"""Run a server, in the foreground or the background: listen, serve, drain and stop."""
 
 import asyncio
 import errno
 import gc
 import logging
-import resource
-import signal
+import os
+import secrets
 import socket
 import sys
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from functools import partial
+from pathlib import Path
 
 from aiohttp import web
+from msgspec import structs
 
+from fireside.runtime.core import system
 from fireside.runtime.core.errors import FiresideError
+from fireside.runtime.core.logfile import LogFile, PlainFormatter
 from fireside.runtime.engine.cache import disk
-from fireside.runtime.ipc import background
-from fireside.runtime.ipc.logfile import LogFile, PlainFormatter
-from fireside.runtime.server import endpoint
-from fireside.runtime.server.app import network_app, runner_of, socket_app
+from fireside.runtime.ipc import background, discovery
+from fireside.runtime.server.app import network_app
 from fireside.runtime.server.http.directory import ServeOptions
 from fireside.runtime.server.http.guards import Access
-from fireside.runtime.server.http.service import DRAIN_SECONDS, Service, log
+from fireside.runtime.server.http.service import Service, log
+from fireside.runtime.server.local import local_app
 
-TICK = 0.1
+BACKLOG = 1024
+# How long running requests have to finish when the server is told to stop.
+DRAIN_TIMEOUT_S = 30
+POLL_INTERVAL_S = 0.1
 EXPIRY_INTERVAL_S = 3600
+# How long a background server waits for the command that started it, whatever its keep-alive.
+FIRST_REQUEST_TIMEOUT_S = 10
 # How long a thread may keep the GIL from the event loop, which asks for it several times a token.
 # Python's own 5 ms would add up to a visible pause.
-SWITCH_SECONDS = 0.0005
+SWITCH_INTERVAL_S = 0.0005
 
 
 async def serve(options: ServeOptions, access: Access) -> None:
-    """Serve the network, and the socket too unless another server needs it."""
+    """Serve the API on the network, and the home's commands unless an older server has them."""
     service = Service(options)
-    network, commands = runner_of(network_app(service, access)), _socket_runner(service)
-    async with _serving(service, [network, commands]):
+    async with _run_server(service) as runners:
         if access.key is None and access.is_exposed():
             log.warning("warning: anyone who can reach %s can use it, with no key", access.host)
-        url = await _listen(network, access)
-        heir = None
-        if listener := background.take_over():
-            await _listen_on_socket(service, commands, listener)
-        else:
-            log.info("another server has this home's socket, so commands go there until it ends")
-            heir = asyncio.create_task(_inherit_socket(service, commands))
-        if options.model:
-            await _preload(service)
-        with background.announced(url):
+        site = await _listen_on_network(service, access, runners)
+        async with _listen_locally(service, runners) as (record_path, record):
+            await asyncio.to_thread(_replace_idle_server, record)
+            if options.model:
+                await _preload(service)
             if not service.closing.is_set():
-                log.info("listening on %s", url)
+                discovery.publish(record_path, structs.replace(record, api_url=site.name))
+                log.info("listening on %s", site.name)
             await service.closing.wait()
-        if heir:
-            heir.cancel()
+        # The local port stays bound until the end, so that nobody takes it while its token works.
+        await site.stop()
 
 
-async def _inherit_socket(service: Service, runner: web.AppRunner) -> None:
-    """Or commands would start a server beside this one for good, with their own copy of a model."""
-    while not (listener := await asyncio.to_thread(background.take_over, ask=False)):
-        await asyncio.sleep(1)
-    await _listen_on_socket(service, runner, listener)
-    log.info("commands now come to this server")
-
-
-async def serve_in_background(listener: socket.socket) -> None:
+async def serve_in_background() -> None:
     service = Service(ServeOptions(), in_background=True)
-    commands = _socket_runner(service)
-    async with _serving(service, [commands]):
-        await _listen_on_socket(service, commands, listener)
-        watch = asyncio.create_task(_close_when_idle(service))
+    async with _run_server(service) as runners, _listen_locally(service, runners):
+        idle_timer = asyncio.create_task(_close_when_idle(service))
         await service.closing.wait()
-        watch.cancel()
-        # A command may have connected just before the socket went.
-        await asyncio.sleep(TICK)
+        idle_timer.cancel()
+        # A command may have finished its handshake, and not yet sent its request.
+        await asyncio.sleep(POLL_INTERVAL_S)
+
+
+def _replace_idle_server(own: discovery.ServerRecord) -> None:
+    """Ask an older server to exit. Only an idle one in the background does."""
+    with suppress(FiresideError, OSError):
+        if connection := discovery.connect():
+            with connection.socket, connection.socket.makefile("rb") as reply:
+                if connection.server == own:
+                    return
+                connection.send("exit-if-idle", b"{}")
+                if reply.read().endswith(b"true"):
+                    return
+    log.info("another server of this home is running, so commands go there until it ends")
 
 
 async def _close_when_idle(service: Service) -> None:
-    # At least a second, so that the command that started the server has time to send its request.
-    patience = max(background.keep_alive(), 1)
-    while service.running or time.monotonic() - service.last_used < patience:
+    # At least a second, so that it does not exit between a command's handshake and its request.
+    keep_alive_s = max(background.keep_alive_s(), 1)
+    service.last_used += FIRST_REQUEST_TIMEOUT_S
+    while service.running or time.monotonic() - service.last_used < keep_alive_s:
         await asyncio.sleep(1)
     service.close()
 
 
-def _socket_runner(service: Service) -> web.AppRunner:
-    app = socket_app(service)
-    app.add_routes(endpoint.routes)
-    return runner_of(app)
-
-
 @asynccontextmanager
-async def _serving(service: Service, runners: list[web.AppRunner]) -> AsyncIterator[None]:
-    """Set the process up. On leaving, let the running requests finish and unload the models."""
+async def _run_server(service: Service) -> AsyncIterator[list[web.AppRunner]]:
+    """Yield a list for the server's runners. On leaving, drain them and unload the models."""
     _prepare_process(service)
-    for runner in runners:
-        await runner.setup()
+    runners: list[web.AppRunner] = []
     expiry = asyncio.create_task(_expire_prompts())
     try:
-        yield
-        for site in [site for runner in runners for site in runner.sites]:
-            await site.stop()
+        yield runners
         while service.running:
             # A client that is slow to read its reply must not keep the memory from the next server.
             await service.registry.unload_idle()
-            await asyncio.sleep(TICK)
+            await asyncio.sleep(POLL_INTERVAL_S)
     finally:
         expiry.cancel()
-        service.release_socket()
         for runner in runners:
             await runner.cleanup()
         await service.registry.unload()
 
 
 def _prepare_process(service: Service) -> None:
-    sys.setswitchinterval(SWITCH_SECONDS)
-    # A full collection stops every thread. This spares it all that the imports have made.
+    sys.setswitchinterval(SWITCH_INTERVAL_S)
+    # A full collection stops every thread. Freezing leaves the imported objects out of it.
     gc.freeze()
     stderr = logging.StreamHandler()
     stderr.setFormatter(PlainFormatter("%(asctime)s %(message)s", "%H:%M:%S"))
@@ -123,28 +121,34 @@ def _prepare_process(service: Service) -> None:
     # aiohttp answers malformed HTTP itself, and would log it with a traceback and the bytes.
     logging.getLogger("aiohttp.server").disabled = True
     # macOS starts a process with 256 open files, fewer than a full queue has connections.
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 4096), hard))
+    system.raise_open_files_limit(4096)
     loop = asyncio.get_running_loop()
-    loop.add_signal_handler(signal.SIGTERM, _drain, service)
-    loop.add_signal_handler(signal.SIGINT, service.stop)
-    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
-        loop.add_signal_handler(signal.SIGHUP, service.stop)
+    system.handle_stop_signals(loop, drain=partial(_drain, service), abort=service.abort)
 
 
 def _drain(service: Service) -> None:
     if service.closing.is_set():
-        service.stop()
+        service.abort()
         return
     if service.running:
-        log.info("stopping; running requests have %d s to finish", DRAIN_SECONDS)
+        log.info("stopping; running requests have %d s to finish", DRAIN_TIMEOUT_S)
     service.close()
-    asyncio.get_running_loop().call_later(DRAIN_SECONDS, service.stop)
+    asyncio.get_running_loop().call_later(DRAIN_TIMEOUT_S, service.abort)
 
 
-async def _listen(runner: web.AppRunner, access: Access) -> str:
-    site = web.TCPSite(runner, access.host, access.port, backlog=background.BACKLOG)
+async def _add_runner(app: web.Application, runners: list[web.AppRunner]) -> web.AppRunner:
+    # With handler_cancellation, a client that leaves stops its work even if nothing is being sent.
+    runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=1)
+    await runner.setup()
+    runners.append(runner)
+    return runner
+
+
+async def _listen_on_network(
+    service: Service, access: Access, runners: list[web.AppRunner]
+) -> web.TCPSite:
+    runner = await _add_runner(network_app(service, access), runners)
+    site = web.TCPSite(runner, access.host, access.port, backlog=BACKLOG)
     try:
         await site.start()
     except (OSError, UnicodeError) as error:
@@ -156,14 +160,23 @@ async def _listen(runner: web.AppRunner, access: Access) -> str:
             f"cannot listen on {access.host}, port {access.port}: {error}",
             "give --host an address of this machine, and --port a number above 1023",
         ) from None
-    return site.name
+    return site
 
 
-async def _listen_on_socket(
-    service: Service, runner: web.AppRunner, listener: socket.socket
-) -> None:
-    service.owns_socket = True
-    await web.SockSite(runner, listener, backlog=background.BACKLOG).start()
+@asynccontextmanager
+async def _listen_locally(
+    service: Service, runners: list[web.AppRunner]
+) -> AsyncIterator[tuple[Path, discovery.ServerRecord]]:
+    """Open the commands' loopback port, and keep its record published while the block lasts."""
+    listener = socket.socket()
+    listener.bind((discovery.HOST, 0))
+    token, proof = secrets.token_hex(32), secrets.token_hex(32)
+    record = discovery.ServerRecord(os.getpid(), listener.getsockname()[1], token, proof)
+    runner = await _add_runner(local_app(service, record), runners)
+    await web.SockSite(runner, listener, backlog=BACKLOG).start()
+    with discovery.reserve_record() as record_path:
+        discovery.publish(record_path, record)
+        yield record_path, record
 
 
 async def _preload(service: Service) -> None:

@@ -3,8 +3,6 @@
 import json
 import re
 import signal
-import socket
-import struct
 import subprocess
 import tempfile
 import time
@@ -13,9 +11,8 @@ from pathlib import Path
 
 import httpx
 import psutil
-import pytest
 
-from fireside.runtime.ipc import background
+from fireside.runtime.ipc import discovery
 from tests.conftest import FIRESIDE
 
 
@@ -29,12 +26,10 @@ def wait_for(condition, seconds=60):
 
 
 def background_server():
-    """The process at the other end of this home's socket."""
-    if not hasattr(socket, "SO_PEERCRED"):
-        pytest.skip("needs Linux")
-    with background.connect(start=False) as connection:
-        credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-    process = psutil.Process(struct.unpack("3i", credentials)[0])
+    """The process of this home's background server."""
+    connection = discovery.connect()
+    connection.socket.close()
+    process = psutil.Process(connection.server.pid)
     assert "fireside.runtime.server" in process.cmdline()
     return process
 

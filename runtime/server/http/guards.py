@@ -11,7 +11,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from msgspec import Struct
 
-from fireside.runtime.core.callers import OWNER, Caller, holder_of, home_secret
+from fireside.runtime.core.callers import Caller, caller_for_key, home_secret
 from fireside.runtime.core.errors import Busy
 from fireside.runtime.server.http.errors import Refusal
 from fireside.runtime.server.http.service import SERVICE
@@ -27,17 +27,15 @@ class Access(Struct, frozen=True):
     key: str | None = None
     origins: tuple[str, ...] = ()
     hosts: tuple[str, ...] = ()
-    # Whether the key was made for an agent that the owner launched.
-    for_owner: bool = False
 
     def is_exposed(self) -> bool:
         """Whether other machines, or web sites that the user has not named, can reach it."""
         # A loopback server is known by another name only through a proxy or a tunnel.
         names = [self.host, *(_hostname(f"//{pattern}") for pattern in self.hosts)]
-        return not all(map(is_loopback, names)) or any(map(_admits_unnamed_sites, self.origins))
+        return not all(map(is_loopback, names)) or any(map(_is_wildcard_origin, self.origins))
 
     def allows_host(self, header: str) -> bool:
-        """A web page can point a name of its own at this machine, so names must be known ones."""
+        """Whether the Host header is a known name. This stops DNS rebinding."""
         name = _hostname(f"//{header}")
         if is_loopback(name) or _matches(name, self.hosts) or _matches(header, self.hosts):
             return True
@@ -51,20 +49,16 @@ class Access(Struct, frozen=True):
 
     def caller(self, request: web.Request) -> Caller | None:
         """Who sent the request, or None if it lacks the key."""
-        scheme, _, token = request.headers.get("Authorization", "").partition(" ")
-        offers = [token if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", "")]
         if self.key is None:
-            return holder_of(_bytes(offers[0] or offers[1]))
-        if not any(hmac.compare_digest(_bytes(offer), _bytes(self.key)) for offer in offers):
-            return None
-        return OWNER if self.for_owner else holder_of(_bytes(self.key))
+            return caller_for_key(next(filter(None, _sent_keys(request)), b""))
+        return caller_for_key(_bytes(self.key)) if has_key(request, self.key) else None
 
 
 ACCESS = web.AppKey("access", Access)
 CALLER = web.RequestKey("caller", Caller)
 
 
-async def read_secret(app: web.Application) -> None:
+async def load_home_secret(app: web.Application) -> None:
     """Read the secret that names callers now, since the guard runs on the event loop."""
     await asyncio.to_thread(home_secret)
 
@@ -84,12 +78,24 @@ async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
     if caller := access.caller(request):
         request[CALLER] = caller
     elif request.path not in OPEN_ROUTES:
-        hint = "send it as `Authorization: Bearer KEY` or `x-api-key: KEY`"
-        raise Refusal(401, "the API key is missing or wrong", hint)
-    # The port is closed by now, but a connection that was kept open can still ask.
-    if request.app[SERVICE].closing.is_set():
-        raise Busy("the server is stopping", "send the request again when it is back")
+        raise missing_key()
+    refuse_if_closing(request)
     return await handler(request)
+
+
+def has_key(request: web.Request, key: str) -> bool:
+    return any(hmac.compare_digest(sent, _bytes(key)) for sent in _sent_keys(request))
+
+
+def missing_key() -> Refusal:
+    hint = "send it as `Authorization: Bearer KEY` or `x-api-key: KEY`"
+    return Refusal(401, "the API key is missing or wrong", hint)
+
+
+def refuse_if_closing(request: web.Request) -> None:
+    """A closing server accepts no connections, but one that was kept open can still send."""
+    if request[SERVICE].closing.is_set():
+        raise Busy("the server is stopping", "send the request again when it is back")
 
 
 async def add_cors(request: web.Request, response: web.StreamResponse) -> None:
@@ -106,7 +112,13 @@ def is_loopback(name: str) -> bool:
     return name == "localhost" or name.endswith(".localhost")
 
 
-def _admits_unnamed_sites(origin_pattern: str) -> bool:
+def _sent_keys(request: web.Request) -> list[bytes]:
+    scheme, _, token = request.headers.get("Authorization", "").partition(" ")
+    bearer = token if scheme.lower() == "bearer" else ""
+    return [_bytes(bearer), _bytes(request.headers.get("x-api-key", ""))]
+
+
+def _is_wildcard_origin(origin_pattern: str) -> bool:
     pattern = origin_pattern.lower().rstrip("/").removesuffix(":*")
     scheme = pattern.partition("://")[0]
     # Any page can send the origin `null`, from a sandboxed frame. None can send `app://...`.
@@ -115,10 +127,10 @@ def _admits_unnamed_sites(origin_pattern: str) -> bool:
 
 
 def _preflight(request: web.Request) -> web.Response:
-    wanted = request.headers.get("Access-Control-Request-Headers", "")
+    requested = request.headers.get("Access-Control-Request-Headers", "")
     headers = {
         "Access-Control-Allow-Methods": "GET, POST, DELETE",
-        "Access-Control-Allow-Headers": wanted if wanted.isascii() else "",
+        "Access-Control-Allow-Headers": requested if requested.isascii() else "",
         "Access-Control-Max-Age": "600",
     }
     return web.Response(status=204, headers=headers)

@@ -1,4 +1,4 @@
-"""What a server's routes share: its names, its loaded models, and its way to stop."""
+"""The state that a server's routes share: model names, loaded models and running requests."""
 
 import asyncio
 import copy
@@ -11,15 +11,11 @@ from aiohttp import web
 
 from fireside.runtime.core.errors import Busy
 from fireside.runtime.core.requests import Target
-from fireside.runtime.ipc import background
 from fireside.runtime.models.registry import Registry
 from fireside.runtime.server.http.directory import Directory, ServeOptions
 from fireside.runtime.server.http.file_facts import FactsCache
 from fireside.runtime.server.http.metrics import Metrics
 from fireside.runtime.server.http.response_store import ResponseStore
-
-# How long running requests have to finish when the server is told to stop.
-DRAIN_SECONDS = 30
 
 log = logging.getLogger("fireside")
 
@@ -32,20 +28,18 @@ class Service:
         self.facts = FactsCache()
         self.metrics = Metrics(self.registry)
         self.responses = ResponseStore()
-        self.owns_socket = False
-        # Set when the server should take no more requests, and exit after the running ones.
         self.closing = asyncio.Event()
         self.running: set[asyncio.Timeout] = set()
         self.last_used = time.monotonic()
         # What ends the thought of each running reply that has a `reply_id`.
         self.thought_enders: dict[str, Callable[[], None]] = {}
-        # The private ports that are open for agents.
-        self.endpoints: set[web.AppRunner] = set()
+        # The service that each launched agent sees, by the agent's key.
+        self.agents: dict[str, Service] = {}
 
     @property
-    def is_dispensable(self) -> bool:
-        """Whether the next command could as well start another server."""
-        return self.in_background and not self.endpoints
+    def can_exit(self) -> bool:
+        """Whether only commands use this server. They would simply start another."""
+        return self.in_background and not self.agents
 
     def with_default(self, target: Target) -> "Service":
         """The same models and requests, for clients whose default model is `target`."""
@@ -55,7 +49,7 @@ class Service:
 
     @asynccontextmanager
     async def admit(self) -> AsyncIterator[None]:
-        """Count a request as running, so that `stop` can end it with an error."""
+        """Count a request as running, so that `abort` can end it with an error."""
         try:
             async with asyncio.timeout(None) as deadline:
                 self.running.add(deadline)
@@ -69,22 +63,16 @@ class Service:
                 raise
             raise Busy("the server was stopped", "send the request again when it is back") from None
 
-    def release_socket(self) -> None:
-        """Leave the socket's path to the next server. Open connections go on."""
-        if self.owns_socket:
-            self.owns_socket = False
-            background.socket_path().unlink(missing_ok=True)
-
     def close(self) -> None:
-        self.release_socket()
+        """Take no more requests, and exit after the running ones."""
         self.facts.close()
         self.closing.set()
 
-    def stop(self) -> None:
+    def abort(self) -> None:
         """Close, and fail the requests that are still running."""
         self.close()
         while self.running:
             self.running.pop().reschedule(0)
 
 
-SERVICE = web.AppKey("service", Service)
+SERVICE = web.RequestKey("service", Service)

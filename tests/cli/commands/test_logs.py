@@ -4,8 +4,7 @@ import re
 import signal
 import stat
 
-from fireside.runtime.ipc import logfile
-from fireside.runtime.ipc.background import log_path
+from fireside.runtime.core import logfile
 from tests.conftest import fireside
 from tests.runtime.server.conftest import HI, PLAIN, TOOLS, store
 from tests.support.servers import serving
@@ -39,7 +38,7 @@ def test_each_error_has_a_date_and_its_cause_and_no_text(home, tmp_path):
     for line, cause in zip(requests, [*mistakes, r"400 \(.*JSON", "200"], strict=True):
         assert re.match(rf"\d{{4}}-\d\d-\d\d \d\d:\d\d:\d\d \[\d+\] POST \S+ {cause}", line)
     assert "secret" not in log
-    assert stat.S_IMODE(log_path().stat().st_mode) == 0o600
+    assert stat.S_IMODE(logfile.path().stat().st_mode) == 0o600
 
 
 def test_the_log_keeps_its_newest_lines_within_the_bound(home, monkeypatch):
@@ -47,7 +46,7 @@ def test_the_log_keeps_its_newest_lines_within_the_bound(home, monkeypatch):
     monkeypatch.setattr(logfile, "MAX_BYTES", 1000)
     for number in range(500):
         logfile.append(f"line {number}")
-    assert 1000 <= sum(file.stat().st_size for file in log_path().parent.iterdir()) < 2100
+    assert 1000 <= sum(file.stat().st_size for file in logfile.path().parent.iterdir()) < 2100
     numbers = [int(line.split()[-1]) for line in fireside("logs").stdout.splitlines()]
     assert numbers == list(range(numbers[0], 500))
     assert fireside("logs", "-n", 2).stdout.count("\n") == 2
@@ -65,4 +64,4 @@ def test_following_goes_on_through_a_rotation(home, monkeypatch):
                 assert line.endswith(f"line {number}\n") and line[:-1].isprintable()
         finally:
             follower.send_signal(signal.SIGINT)
-    assert (follower.returncode, logfile.older(log_path()).exists()) == (130, True)
+    assert (follower.returncode, logfile.backup_path().exists()) == (130, True)

@@ -4,7 +4,7 @@ import socket
 
 import pytest
 
-from fireside.runtime.ipc import background
+from fireside.runtime.ipc import discovery
 from tests.conftest import fireside
 from tests.runtime.server.conftest import HI, PLAIN, store
 from tests.support.servers import serving, wait_for
@@ -39,15 +39,15 @@ def test_ps_and_doctor_show_the_address_for_as_long_as_it_is_served(home):
         assert f"{server.url}, served by process {server.process.pid}" in fireside("doctor").stdout
         server.process.kill()
         server.process.wait()
-        assert background.addresses() == {}
+        assert discovery.api_urls() == {}
     with serving() as server:
-        assert background.addresses() == {server.process.pid: server.url}
-    assert not list(background.socket_path().parent.glob(f"*-{server.process.pid}.url"))
+        assert discovery.api_urls() == {server.process.pid: server.url}
+    assert not discovery.read_records()
 
 
-def test_a_second_server_inherits_the_socket(home):
+def test_commands_go_to_the_second_server_when_the_first_ends(home):
     with serving() as first, serving() as second:
         first.process.terminate()
-        wait_for(lambda: "commands now come to this server" in second.log)
+        first.process.wait(20)
         assert fireside("ps").stderr == f"serving on {second.url}\nno model is loaded\n"
         assert f"[{second.process.pid}] GET /fireside/ps 200" in fireside("logs").stdout

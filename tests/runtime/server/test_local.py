@@ -1,16 +1,16 @@
-"""The private port that a command opens for an agent."""
+"""The loopback port of commands and of launched agents."""
 
-import socket
 import time
 
 import httpx
 import pytest
 
 from fireside.cli import client
+from fireside.runtime.core import logfile
 from fireside.runtime.core.errors import NotFound
 from fireside.runtime.core.requests import Target
 from fireside.runtime.core.settings import LoadOptions
-from fireside.runtime.ipc import background
+from fireside.runtime.ipc import discovery
 from tests.conftest import fireside
 from tests.runtime.server.conftest import HI, PLAIN, store
 from tests.support.scripted import scripted_model
@@ -27,12 +27,7 @@ def said(endpoint, model):
     return ask(endpoint, model).json()["choices"][0]["message"]["content"]
 
 
-def is_closed(endpoint):
-    with socket.socket() as connection:
-        return connection.connect_ex(("127.0.0.1", httpx.URL(endpoint.url).port)) != 0
-
-
-def test_the_background_server_stays_for_as_long_as_its_port_is_wanted(home, tmp_path, monkeypatch):
+def test_the_background_server_stays_while_an_agent_runs(home, tmp_path, monkeypatch):
     monkeypatch.setenv("FIRESIDE_KEEP_ALIVE", "0")
     file = scripted_model(tmp_path / "local.gguf", ["Mine"])
     with client.endpoint(Target(str(file), LoadOptions(parallel=3))) as endpoint:
@@ -44,10 +39,10 @@ def test_the_background_server_stays_for_as_long_as_its_port_is_wanted(home, tmp
         time.sleep(2)
         assert said(endpoint, "claude-haiku-4-5") == "Mine"
         assert [status.parallel for status in client.ps()] == [3]
-    wait_for(lambda: is_closed(endpoint) and not background.socket_path().exists())
+    wait_for(lambda: not discovery.read_records())
 
 
-def test_serve_shares_its_models_with_the_port_but_not_its_key_or_default(home, tmp_path):
+def test_serve_shares_its_models_with_an_agent_but_not_its_key_or_default(home, tmp_path):
     other = store(tmp_path, "test/other", ["Other"])
     with serving(store(tmp_path, PLAIN, ["One"]), "--api-key", "k") as server:
         with pytest.raises(NotFound), client.endpoint(Target("absent")):
@@ -59,3 +54,22 @@ def test_serve_shares_its_models_with_the_port_but_not_its_key_or_default(home, 
             assert len(server.http.get("/api/ps").json()["models"]) == 2
             server.process.terminate()
             assert server.process.wait(20) == 0
+
+
+def test_only_the_token_opens_the_commands_routes(home, tmp_path):
+    def status(path, key):
+        headers = {"x-api-key": key} if key else {}
+        return httpx.get(record.url + path, headers=headers, trust_env=False).status_code
+
+    with serving(store(tmp_path, PLAIN, ["One"]), "--api-key", "api-key") as server:
+        [record] = discovery.read_records().values()
+        with client.endpoint(Target(PLAIN)) as agent:
+            assert status("/v1/models", agent.key) == status("/fireside/ps", record.token) == 200
+            log = logfile.path().read_text()
+            for key in ["", "api-key", record.proof, agent.key]:
+                assert status("/fireside/ps", key) == status("/fireside/handshake", key) == 401
+            assert status("/v1/models", "") == status("/health", "api-key") == 401
+            assert logfile.path().read_text() == log
+        wait_for(lambda: status("/v1/models", agent.key) == 401)
+        server.http.headers["x-api-key"] = "api-key"
+        assert server.http.get("/fireside/ps").status_code == 404

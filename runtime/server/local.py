@@ -1,0 +1,79 @@
+"""The loopback port of the home's own commands, and of the agents that they launch.
+
+The token from the server's record opens every route. An agent's key opens only the API's.
+"""
+
+import secrets
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from fireside.runtime.core.callers import OWNER
+from fireside.runtime.core.requests import Target
+from fireside.runtime.core.status import Endpoint
+from fireside.runtime.ipc.discovery import ServerRecord
+from fireside.runtime.server.app import OWNER_PREFIX, api_app, error_response, handle_request
+from fireside.runtime.server.http import guards
+from fireside.runtime.server.http.body import read
+from fireside.runtime.server.http.service import SERVICE, Service
+from fireside.runtime.server.http.stream import json_response, line
+from fireside.runtime.server.protocols import control
+
+SERVER_RECORD = web.AppKey("server_record", ServerRecord)
+
+routes = web.RouteTableDef()
+
+
+def local_app(service: Service, record: ServerRecord) -> web.Application:
+    @web.middleware
+    async def authenticate(request: web.Request, handler: Handler) -> web.StreamResponse:
+        request[guards.CALLER] = OWNER
+        if guards.has_key(request, record.token):
+            request[SERVICE] = service
+            return await handler(request)
+        for key, agents_service in service.agents.items():
+            if guards.has_key(request, key) and not request.path.startswith(OWNER_PREFIX):
+                request[SERVICE] = agents_service
+                return await handler(request)
+        # A stranger's request is neither logged nor counted as use, which keeps the server alive.
+        return error_response(request, guards.missing_key())
+
+    app = api_app([authenticate, handle_request])
+    app[SERVER_RECORD] = record
+    app.add_routes([*routes, *control.routes])
+    return app
+
+
+@routes.get("/fireside/handshake")
+async def handshake(request: web.Request) -> web.Response:
+    """Prove to a command that this is the server of the record that it read."""
+    guards.refuse_if_closing(request)
+    return web.Response(headers={"Fireside-Proof": request.app[SERVER_RECORD].proof})
+
+
+@routes.post("/fireside/exit-if-idle")
+async def exit_if_idle(request: web.Request) -> web.Response:
+    """Make way for `fireside serve`, which must find the memory free when it fits its model."""
+    service = request[SERVICE]
+    if service.can_exit and not service.registry.busy:
+        service.close()
+        await service.registry.unload_idle()
+    return json_response(service.closing.is_set())
+
+
+@routes.post("/fireside/agent")
+async def add_agent(request: web.Request) -> web.StreamResponse:
+    """Issue a key whose default model is the target. It is valid until the command disconnects."""
+    service, target = request[SERVICE], await read(request, Target)
+    await service.directory.for_command(target)
+    key = secrets.token_hex(16)
+    service.agents[key] = agents_service = service.with_default(target)
+    endpoint = Endpoint(request.app[SERVER_RECORD].url, key, agents_service.directory.default_name)
+    try:
+        async with control.open_stream(request) as stream:
+            await stream.send(line(endpoint))
+            # A command that ends closes its connection, which cancels this wait.
+            await service.closing.wait()
+        return stream.response
+    finally:
+        del service.agents[key]
