@@ -49,17 +49,18 @@ ERROR_BODIES: dict[str, Callable[[FiresideError], object]] = {
     "": errors.error_body,
 }
 
-# Polled by monitors and routers, which would fill the log. Their errors are logged.
-UNLOGGED: tuple[str, ...] = (
+# Monitors, routers and commands call these so often that only their errors are logged.
+UNLOGGED = (
     "/health",
     "/metrics",
     "/loads",
     "/props",
     "/server_info",
     "/model_info",
+    "/fireside/handshake",
 )
-UNLOGGED += ("/fireside/handshake",)
 
+# nginx's status for a request whose client disconnected.
 CLIENT_LEFT = 499
 
 

@@ -168,8 +168,7 @@ async def _listen_locally(
     service: Service, runners: list[web.AppRunner]
 ) -> AsyncIterator[tuple[Path, discovery.ServerRecord]]:
     """Open the commands' loopback port, and keep its record published while the block lasts."""
-    listener = socket.socket()
-    listener.bind((discovery.HOST, 0))
+    listener = socket.create_server((discovery.HOST, 0))
     token, proof = secrets.token_hex(32), secrets.token_hex(32)
     record = discovery.ServerRecord(os.getpid(), listener.getsockname()[1], token, proof)
     runner = await _add_runner(local_app(service, record), runners)
