@@ -1,4 +1,4 @@
-"""The `fireside` command: its sub-commands, and the exit status for each way that it can end."""
+"""The `fireside` entry point: load the subcommand, run it, and map errors to exit statuses."""
 
 import io
 import os
@@ -33,7 +33,7 @@ COMMANDS = {name: heading for heading, names in HEADINGS.items() for name in nam
 ALIASES = {"run": "chat", "ls": "list"}
 
 
-class Commands(TyperGroup):
+class LazyCommands(TyperGroup):
     """Imports a command's module only when it is needed, so `chat` pays for no other."""
 
     def get_command(self, ctx: Any, cmd_name: str) -> Any:
@@ -54,7 +54,7 @@ class Commands(TyperGroup):
         group = typer.main.get_group(import_module(f"fireside.cli.commands.{module}").commands)
         for command in group.commands.values():
             command.rich_help_panel = COMMANDS[module]  # type: ignore[attr-defined]
-            self.add_command(_prepared(command))
+            self.add_command(_add_help_and_checks(command))
 
     def invoke(self, ctx: Any) -> None:
         # Typer would end a closed pipe with status 1. It ends Ctrl-C with 130, as it should.
@@ -62,30 +62,30 @@ class Commands(TyperGroup):
             super().invoke(ctx)
             sys.stdout.flush()
         except BrokenPipeError:
-            _drop_output()
+            _redirect_stdout_to_null()
             raise typer.Exit(CLOSED_PIPE) from None
         finally:
             progress.clear()
 
 
-app = typer.Typer(cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
+app = typer.Typer(cls=LazyCommands, context_settings={"help_option_names": ["-h", "--help"]})
 
 
 def root() -> Any:
-    return _prepared(typer.main.get_command(app))
+    return _add_help_and_checks(typer.main.get_command(app))
 
 
-def _prepared(command: Any) -> Any:
-    """The command and those below it, with our `--help` and our checks of what they are given."""
+def _add_help_and_checks(command: Any) -> Any:
+    """Give a command and its subcommands our `--help` format and our argument checks."""
     command.format_help = partial(write_help, command)
     command.callback = with_checks(command)
-    for below in getattr(command, "commands", {}).values():
-        _prepared(below)
+    for subcommand in getattr(command, "commands", {}).values():
+        _add_help_and_checks(subcommand)
     return command
 
 
-def _print_version(asked: bool) -> None:
-    if asked:
+def _print_version(is_set: bool) -> None:
+    if is_set:
         print(f"fireside {VERSION}")
         raise typer.Exit
 
@@ -134,10 +134,10 @@ def _run() -> int:
         return error.exit_code
     except OSError as error:
         report(explained(error))
-        _drop_output()
+        _redirect_stdout_to_null()
         return FAILED
 
 
-def _drop_output() -> None:
-    """Python flushes stdout as it exits, which would fail a second time."""
+def _redirect_stdout_to_null() -> None:
+    """Keep Python's flush of stdout at exit from failing a second time."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

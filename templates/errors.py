@@ -1,6 +1,6 @@
-"""The root of fireside's one family of errors, and the members that templates raise.
+"""The base class of fireside's errors, and the errors that templates raise.
 
-It lies here because every folder may import this one. `runtime/core/errors.py` has the rest.
+It is here because every package may import `templates`. `runtime/core/errors.py` has the rest.
 """
 
 

@@ -5,7 +5,7 @@ import typer
 from fireside.cli import client
 from fireside.cli.options.groups import AsJson
 from fireside.cli.terminal.output import note, print_json
-from fireside.runtime.core.units import size
+from fireside.runtime.core.units import plural, size
 
 commands = typer.Typer()
 cache = typer.Typer()
@@ -25,11 +25,11 @@ def show(context: typer.Context, as_json: AsJson = False) -> None:
     if context.invoked_subcommand is not None:
         return
     disk.remove_expired()
-    entries, used = disk.usage()
+    num_entries, size_bytes = disk.usage()
     if as_json:
-        print_json({"folder": str(disk.folder()), "entries": entries, "bytes": used})
+        print_json({"folder": str(disk.folder()), "entries": num_entries, "bytes": size_bytes})
     else:
-        print(f"{entries:,} cached prompt{'s' * (entries != 1)}, {size(used)}, in {disk.folder()}")
+        print(f"{plural(num_entries, 'cached prompt')}, {size(size_bytes)}, in {disk.folder()}")
 
 
 @cache.command()
@@ -37,6 +37,6 @@ def clear() -> None:
     """Forget every cached prompt, on disk and in memory."""
     from fireside.runtime.engine.cache import disk
 
-    _, used = disk.usage()
+    _, size_bytes = disk.usage()
     client.forget(None)
-    note(f"freed {size(used)}")
+    note(f"freed {size(size_bytes)}")

@@ -1,4 +1,4 @@
-"""`fireside doctor`: checks that each yield what they find, and raise what is wrong."""
+"""`fireside doctor`: each check yields its findings, and raises an error for a problem."""
 
 import os
 import platform
@@ -27,24 +27,24 @@ commands = typer.Typer()
 @commands.command()
 def doctor() -> None:
     """Check the engine, devices, memory, models and server, and say how to mend what is wrong."""
-    if not examine():
+    if not run_checks():
         raise typer.Exit(1)
 
 
-def examine() -> bool:
+def run_checks() -> bool:
     """Print every check's findings, and return whether all is well."""
-    well = True
+    all_passed = True
     for check in (_system, _engine, _store, _config, _server):
         try:
             for topic, text in check():
                 _print(topic, text)
         except (FiresideError, OSError) as error:
-            well = False
+            all_passed = False
             problem = explained(error) if isinstance(error, OSError) else error
             _print("PROBLEM", problem.message)
             if problem.hint:
                 _print("", problem.hint)
-    return well
+    return all_passed
 
 
 def _print(topic: str, text: str) -> None:
@@ -111,8 +111,8 @@ def _config() -> Findings:
 
 def _server() -> Findings:
     addresses = discovery.api_urls()
-    for process, url in addresses.items():
-        yield "HTTP", f"{url}, served by process {process}"
+    for pid, url in addresses.items():
+        yield "HTTP", f"{url}, served by process {pid}"
     if not addresses:
         yield "HTTP", "not served; `fireside serve` or `fireside service install` does that"
     yield "log", f"{logfile.path()}; `fireside logs` shows it"

@@ -12,7 +12,7 @@ import typer
 from typer.core import TyperCommand
 
 from fireside.cli import client
-from fireside.cli.options.agents import AGENTS, Agent, spelled
+from fireside.cli.options.agents import AGENTS, Agent, render
 from fireside.cli.options.choose import usual_model
 from fireside.cli.options.groups import Load, grouped
 from fireside.cli.options.names import complete_model, ensure
@@ -23,22 +23,22 @@ from fireside.runtime.core.errors import InvalidRequest, NotFound
 from fireside.runtime.core.requests import Target
 from fireside.runtime.core.status import ModelStatus
 
-# Agents keep room for a reply free: a quarter of the context, up to this.
-MAX_REPLY = 32_000
+# Agents reserve a quarter of the context for the reply, up to this.
+MAX_REPLY_TOKENS = 32_000
 
 commands = typer.Typer()
 
 
-class PassingOn(TyperCommand):
+class PassthroughCommand(TyperCommand):
     """Keeps what follows `--` apart. The parser would take its first word for MODEL."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         split = args.index("--") if "--" in args else len(args)
-        ctx.meta["passed_on"] = args[split + 1 :]
+        ctx.meta["agent_args"] = args[split + 1 :]
         return super().parse_args(ctx, args[:split])
 
 
-@commands.command(cls=PassingOn)
+@commands.command(cls=PassthroughCommand)
 @grouped
 def launch(
     context: typer.Context,
@@ -66,25 +66,29 @@ def launch(
       fireside launch claude qwen3.6:35b --ctx 131072
       fireside launch codex gpt-oss -- exec 'Make the tests pass'
     """
-    agent, program = _find(name)
+    agent, program = _find_agent(name)
     target = Target(ensure(model or usual_model()), load)
     *_, status = narrated(client.load(target))
     assert isinstance(status, ModelStatus)
     with client.endpoint(target) as endpoint, tempfile.TemporaryDirectory() as folder:
         note(f"{name} on {endpoint.model}, with a context of {status.ctx:,} tokens")
-        if status.ctx < agent.least_ctx:
-            warn(f"{name} needs a context of {agent.least_ctx:,}; pass --ctx {agent.least_ctx}")
+        if status.ctx < agent.min_ctx:
+            warn(f"{name} needs a context of {agent.min_ctx:,}; pass --ctx {agent.min_ctx}")
         file = Path(folder, "settings.json")
-        facts = _facts(status) | {"file": str(file)}
-        facts |= {"url": endpoint.url, "key": endpoint.key, "model": endpoint.model}
-        file.write_text(spelled(agent.file, facts), encoding="utf-8")
-        args = [program, *(spelled(arg, facts) for arg in agent.args), *context.meta["passed_on"]]
-        env = {variable: spelled(value, facts) for variable, value in agent.env.items()}
+        variables = _model_variables(status) | {"file": str(file)}
+        variables |= {"url": endpoint.url, "key": endpoint.key, "model": endpoint.model}
+        file.write_text(render(agent.file, variables), encoding="utf-8")
+        args = [
+            program,
+            *(render(arg, variables) for arg in agent.args),
+            *context.meta["agent_args"],
+        ]
+        env = {variable: render(value, variables) for variable, value in agent.env.items()}
         start = partial(subprocess.Popen, args, env=os.environ | _bypass_proxies() | env)
         raise typer.Exit(system.run_in_foreground(start))
 
 
-def _find(name: str) -> tuple[Agent, str]:
+def _find_agent(name: str) -> tuple[Agent, str]:
     if not (agent := AGENTS.get(name)):
         raise InvalidRequest(f"there is no agent named {name!r}", f"choose {', '.join(AGENTS)}")
     if not (program := shutil.which(name)):
@@ -92,8 +96,8 @@ def _find(name: str) -> tuple[Agent, str]:
     return agent, program
 
 
-def _facts(status: ModelStatus) -> dict[str, object]:
-    reply = min(status.ctx // 4, MAX_REPLY)
+def _model_variables(status: ModelStatus) -> dict[str, object]:
+    reply = min(status.ctx // 4, MAX_REPLY_TOKENS)
     return {
         "ctx": status.ctx,
         "reply": reply,
@@ -105,7 +109,7 @@ def _facts(status: ModelStatus) -> dict[str, object]:
 
 
 def _bypass_proxies() -> dict[str, str]:
-    """Agents would send even a request for this machine to the user's HTTP proxy."""
+    """The variables that keep an agent from sending loopback requests to the user's HTTP proxy."""
     hosts = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
     direct = hosts if hosts == "*" else ",".join(filter(None, [hosts, "127.0.0.1"]))
     return {"no_proxy": direct, "NO_PROXY": direct}

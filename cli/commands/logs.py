@@ -1,4 +1,4 @@
-"""`fireside logs`: what this home's servers have logged, and with -f what they log from now on."""
+"""`fireside logs`: show or follow the log of this home's servers."""
 
 import os
 import sys
@@ -15,7 +15,7 @@ from fireside.runtime.core.text import printable
 commands = typer.Typer()
 
 TERMINAL_LINES = 40
-POLL_SECONDS = 0.2
+POLL_INTERVAL_S = 0.2
 
 
 @commands.command()
@@ -59,16 +59,16 @@ def logs(
 
 def _follow(path: Path, file: BinaryIO | None) -> NoReturn:
     while True:
-        time.sleep(POLL_SECONDS)
+        time.sleep(POLL_INTERVAL_S)
         # Opened before the old one's last lines are read, so that a rotation loses none.
-        now = _open(path)
+        current = _open(path)
         if file:
             with file:
                 _show(file.read())
-                if now and os.path.sameopenfile(file.fileno(), now.fileno()):
-                    is_emptied = os.fstat(now.fileno()).st_size < file.tell()
-                    now.seek(0 if is_emptied else file.tell())
-        file = now
+                if current and os.path.sameopenfile(file.fileno(), current.fileno()):
+                    was_truncated = os.fstat(current.fileno()).st_size < file.tell()
+                    current.seek(0 if was_truncated else file.tell())
+        file = current
 
 
 def _open(path: Path) -> BinaryIO | None:

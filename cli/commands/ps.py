@@ -18,7 +18,7 @@ def ps(as_json: AsJson = False) -> None:
     """Show the loaded models, where their layers are, and the server's HTTP address."""
     models = client.ps()
     if as_json:
-        print_json([_facts(model) for model in models])
+        print_json([_to_json(model) for model in models])
         return
     for url in discovery.api_urls().values():
         note(f"serving on {url}")
@@ -30,10 +30,10 @@ def ps(as_json: AsJson = False) -> None:
     print(*table(rows), sep="\n")
 
 
-def _facts(model: ModelStatus) -> dict[str, object]:
-    facts: dict[str, object] = to_builtins(model)
-    del facts["type"]
-    return facts | {"memory": model.memory}
+def _to_json(model: ModelStatus) -> dict[str, object]:
+    fields: dict[str, object] = to_builtins(model)
+    del fields["type"]
+    return fields | {"memory": model.memory}
 
 
 def _rows(model: ModelStatus) -> list[list[str]]:

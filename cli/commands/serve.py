@@ -5,7 +5,7 @@ import typer
 from fireside.cli.options.groups import DiskCache, Load, Template, grouped
 from fireside.cli.options.keys import PrintKey, key_for_stderr
 from fireside.cli.options.names import ensure
-from fireside.cli.options.serving import ServedName, ServingFlags, access_for, settled
+from fireside.cli.options.serving import ServedName, ServingFlags, build_access, resolve_serving
 from fireside.cli.terminal.output import explained, note
 from fireside.runtime.core import config, keys
 from fireside.runtime.core.errors import FiresideError
@@ -41,8 +41,8 @@ def serve(
     from fireside.runtime.server.http.directory import ServeOptions
 
     try:
-        serving = settled(model, flags, load, template)
-        access = access_for(serving)
+        serving = resolve_serving(model, flags, load, template)
+        access = build_access(serving)
         if print_key:
             print(serving.api_key or keys.kept("api"))
             return

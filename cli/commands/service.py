@@ -7,10 +7,16 @@ from msgspec import ValidationError, convert, structs
 
 from fireside.cli.options.groups import DiskCache, Load, Template, existing_file, grouped
 from fireside.cli.options.names import ensure
-from fireside.cli.options.serving import ServedName, ServingFlags, access_for, over_config, settled
+from fireside.cli.options.serving import (
+    ServedName,
+    ServingFlags,
+    build_access,
+    merge_with_config,
+    resolve_serving,
+)
 from fireside.cli.service import environment
 from fireside.cli.service.definition import Definition
-from fireside.cli.service.install import find_manager, installed, installed_definition
+from fireside.cli.service.install import find_manager, read_definition, read_service_file
 from fireside.cli.service.install import install as install_service
 from fireside.cli.terminal.output import note, warn
 from fireside.runtime.core import config
@@ -64,24 +70,27 @@ def install(
         options["template"] = existing_file(context.params["template"])
     if not disk_cache:
         options["no_disk_cache"] = True
-    typed = {name.replace("_", "-"): _values(value) for name, value in options.items()}
-    asked = Definition(None, typed, environment.from_shell())
-    before = None if reset else installed_definition(manager)
+    flag_values = {name.replace("_", "-"): _flag_values(value) for name, value in options.items()}
+    changes = Definition(None, flag_values, environment.from_shell())
+    before = None if reset else read_definition(manager)
     if before:
-        environment.require_same_home(before.variables, before.variables | asked.variables)
+        environment.require_same_home(before.variables, before.variables | changes.variables)
     # Pulled and set up here, where the user sees the progress.
-    asked = structs.replace(asked, model=model and ensure(model))
-    wanted = (before or Definition()).changed(asked, unset or [])
+    changes = structs.replace(changes, model=model and ensure(model))
+    new_definition = (before or Definition()).apply(changes, unset or [])
     if before:
-        environment.require_same_home(before.variables, wanted.variables)
-    settled(wanted.model, _serving(wanted), load, template)
-    if name := wanted.model or config.default_model():
+        environment.require_same_home(before.variables, new_definition.variables)
+    resolve_serving(new_definition.model, _serving(new_definition), load, template)
+    if name := new_definition.model or config.default_model():
         ensure(name)
     ensure_engine()
     note(f"starting the service in {manager.file}")
-    print(f"serving on {install_service(manager, wanted)}", flush=True)
-    _describe(wanted)
-    if before and before.options.get("api-key") not in (None, wanted.options.get("api-key")):
+    print(f"serving on {install_service(manager, new_definition)}", flush=True)
+    _describe(new_definition)
+    if before and before.options.get("api-key") not in (
+        None,
+        new_definition.options.get("api-key"),
+    ):
         note("the key that it was installed with before is no longer in its options")
     note(manager.lifetime)
 
@@ -90,38 +99,38 @@ def install(
 def status() -> None:
     """Say where the service listens, with which options and key. The status is 1 unless it runs."""
     manager = find_manager()
-    if not installed(manager):
+    if not read_service_file(manager):
         raise FiresideError("no service is installed", "run `fireside service install`")
     # The status says whether it runs, which it may do with a file or a config that is now wrong.
     try:
-        definition = installed_definition(manager) or Definition()
-        environment.use_folders(definition.variables)
+        definition = read_definition(manager) or Definition()
+        environment.apply_folders(definition.variables)
         _describe(definition)
     except FiresideError as error:
         warn(error.message)
-    if not (process := manager.process()):
+    if not (pid := manager.pid()):
         raise FiresideError(
             f"the service in {manager.file} is not running",
             "`fireside logs` may say why, and `fireside service install` starts it again",
         )
-    url = discovery.api_urls().get(process)
+    url = discovery.api_urls().get(pid)
     state = f"serving on {url}" if url else "still starting"
-    print(printable(f"{state}, as process {process}, from {manager.file}"))
+    print(printable(f"{state}, as process {pid}, from {manager.file}"))
 
 
 @service.command()
 def remove() -> None:
     """Stop the service and delete its file. Models and settings stay."""
     manager = find_manager()
-    if not installed(manager):
+    if not read_service_file(manager):
         note("no service is installed")
         return
     manager.remove()
     note(f"stopped the service, and removed {manager.file}")
 
 
-def _values(value: object) -> list[str]:
-    """A checked option as its flag takes it. Its paths are absolute by now."""
+def _flag_values(value: object) -> list[str]:
+    """Convert an option's value back to the values of its flag. Paths are already absolute."""
     match value:
         case True:
             return []
@@ -147,10 +156,12 @@ def _serving(definition: Definition) -> Serving:
 
 
 def _describe(definition: Definition) -> None:
-    serving = over_config(_serving(definition))
+    serving = merge_with_config(_serving(definition))
     note(f"options: {definition.describe()}")
     if serving.api_key:
         source = "it was installed with" if "api-key" in definition.options else "in config.toml"
         note(f"API key: the one {source}")
     else:
-        note(f"API key: {access_for(serving).key or 'none, so anyone who can reach it may use it'}")
+        note(
+            f"API key: {build_access(serving).key or 'none, so anyone who can reach it may use it'}"
+        )

@@ -1,7 +1,7 @@
-"""The coding agents that `fireside launch` starts, each a row of what it must be told.
+"""The coding agents that `fireside launch` starts, and the settings that each needs.
 
-A row's texts may hold these: $url (without /v1), $key, $model, $ctx, $reply (the tokens to keep
-free for a reply), $prompt (the rest), $thinks, $vision, $inputs, and $file (the path of `file`).
+Settings may use these variables: $url (without /v1), $key, $model, $ctx, $reply (the tokens
+reserved for a reply), $prompt (the rest), $thinks, $vision, $inputs and $file (the path of `file`).
 """
 
 from collections.abc import Mapping
@@ -12,8 +12,8 @@ from msgspec import Struct, json
 
 class Agent(Struct, frozen=True, kw_only=True):
     install: str
-    # Below this context, its own prompt and reserves leave little room for the work.
-    least_ctx: int
+    # In a smaller context, the agent's system prompt and reserves leave few tokens for the task.
+    min_ctx: int
     # Any user of the machine can read a process's arguments, so the key never goes there.
     args: list[str] = []
     env: dict[str, object] = {}
@@ -21,8 +21,8 @@ class Agent(Struct, frozen=True, kw_only=True):
     file: dict[str, object] = {}
 
 
-# Agents take minutes of silence for a dead connection, and start again. A local model can be that
-# long over a prompt or behind other requests, and its server closes the connection if it fails.
+# Agents retry after a few minutes of silence, which a long prefill or a queue can take. They need
+# no timeout here, since the server closes the connection if it fails.
 TIMEOUT_S = 24 * 60 * 60
 TIMEOUT_MS = 1000 * TIMEOUT_S
 
@@ -32,7 +32,7 @@ OPENCODE_ROLES = ["build", "plan", "general", "explore", "title", "summary", "co
 AGENTS = {
     "claude": Agent(
         install="npm install -g @anthropic-ai/claude-code",
-        least_ctx=65536,
+        min_ctx=65536,
         env={
             "ANTHROPIC_BASE_URL": "$url",
             "ANTHROPIC_AUTH_TOKEN": "$key",
@@ -58,7 +58,7 @@ AGENTS = {
     ),
     "codex": Agent(
         install="npm install -g @openai/codex",
-        least_ctx=32768,
+        min_ctx=32768,
         args=[
             "--config=model=$model",
             "--config=model_context_window=$ctx",
@@ -76,7 +76,7 @@ AGENTS = {
     ),
     "opencode": Agent(
         install="npm install -g opencode-ai",
-        least_ctx=32768,
+        min_ctx=32768,
         env={
             "OPENCODE_CONFIG_CONTENT": {
                 "model": "fireside/$model",
@@ -107,7 +107,7 @@ AGENTS = {
     ),
     "aider": Agent(
         install="uv tool install --python 3.12 aider-chat",
-        least_ctx=16384,
+        min_ctx=16384,
         args=[
             "--openai-api-base=$url/v1",
             # This would win over the line above, if the user's shell or .env had it.
@@ -134,19 +134,22 @@ AGENTS = {
 }
 
 
-def spelled(template: object, facts: Mapping[str, object]) -> str:
-    """Part of a row with the facts filled in: a text as it is, and anything else as JSON."""
-    value = _filled(template, facts)
+def render(template: object, variables: Mapping[str, object]) -> str:
+    """Substitute the variables in a setting. Anything but a string is returned as JSON."""
+    value = _substitute(template, variables)
     return value if isinstance(value, str) else json.encode(value).decode()
 
 
-def _filled(template: object, facts: Mapping[str, object]) -> object:
+def _substitute(template: object, variables: Mapping[str, object]) -> object:
     match template:
         case dict():
-            return {_filled(key, facts): _filled(value, facts) for key, value in template.items()}
+            return {
+                _substitute(key, variables): _substitute(value, variables)
+                for key, value in template.items()
+            }
         # A placeholder that stands alone keeps its type.
-        case str() if template.startswith("$") and template[1:] in facts:
-            return facts[template[1:]]
+        case str() if template.startswith("$") and template[1:] in variables:
+            return variables[template[1:]]
         case str():
-            return Template(template).substitute(facts)
+            return Template(template).substitute(variables)
     return template

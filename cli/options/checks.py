@@ -1,4 +1,4 @@
-"""What every argument and option must be, checked in one place before any command runs."""
+"""Check every argument for valid UTF-8 and numeric range, before any command runs."""
 
 import math
 from collections.abc import Callable
@@ -7,18 +7,18 @@ from typing import Any
 from fireside.cli.inputs.files import utf8
 from fireside.runtime.core.errors import InvalidRequest
 
-# What SQLite, and the messages to the engine, can carry.
+# The largest integer that SQLite and the engine's messages can hold.
 MAX_NUMBER = 2**63 - 1
 
 
 def with_checks(command: Any) -> Callable[..., object]:
-    """The command's function, which is now called only with values that pass."""
+    """Wrap the command's callback so that it checks its arguments first."""
     function = command.callback
 
     def run(**values: Any) -> object:
         for parameter in command.params:
-            given = values.get(parameter.name)
-            for value in given if isinstance(given, tuple | list) else [given]:
+            argument = values.get(parameter.name)
+            for value in argument if isinstance(argument, tuple | list) else [argument]:
                 _check(parameter, value)
         return function(**values)
 

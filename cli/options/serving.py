@@ -54,7 +54,7 @@ def _serving(
         option(ACCESS, "--allow-host NAME", "A name it may be reached by. Repeatable; takes *."),
     ] = None,
 ) -> Serving:
-    origins, hosts = (",".join(given) if given else None for given in (allow_origin, allow_host))
+    origins, hosts = (",".join(value) if value else None for value in (allow_origin, allow_host))
     key = keys.from_environment(keys.API_VARIABLE) if api_key is None else api_key
     serving = Serving(
         host, port, key, origins, hosts, catch_all or None, keep_alive, no_api_key or None
@@ -74,9 +74,11 @@ ServedName = Annotated[
 ]
 
 
-def settled(model: str | None, flags: Serving, load: LoadOptions, template: str | None) -> Serving:
-    """The flags over config.toml, once they are seen to make sense with the rest."""
-    serving = over_config(flags)
+def resolve_serving(
+    model: str | None, flags: Serving, load: LoadOptions, template: str | None
+) -> Serving:
+    """Merge the flags with config.toml, and check that options that need a model have one."""
+    serving = merge_with_config(flags)
     needs_model = {
         "--catch-all": serving.catch_all,
         "--template": template,
@@ -84,14 +86,14 @@ def settled(model: str | None, flags: Serving, load: LoadOptions, template: str 
         "--lora": load.lora,
         "--draft": load.draft,
     }
-    for flag, given in needs_model.items():
-        if given and not (model or config.default_model()):
+    for flag, value in needs_model.items():
+        if value and not (model or config.default_model()):
             hint = f"run `fireside serve MODEL {flag} ...`, or set `model` in config.toml"
             raise InvalidRequest(f"{flag} needs a model", hint)
     return serving
 
 
-def over_config(flags: Serving) -> Serving:
+def merge_with_config(flags: Serving) -> Serving:
     file = config.read().serving
     if flags.api_key or flags.no_api_key:
         file = structs.replace(file, api_key=None, no_api_key=None)
@@ -99,8 +101,8 @@ def over_config(flags: Serving) -> Serving:
     return merged(flags, file)
 
 
-def access_for(serving: Serving) -> "Access":
-    """Who is let in. Where strangers can reach it, a server has the home's key by default."""
+def build_access(serving: Serving) -> "Access":
+    """Build the access rules. A server that is exposed beyond loopback gets the home's key."""
     from fireside.runtime.server.http.guards import Access
 
     access = Access(
@@ -115,8 +117,8 @@ def access_for(serving: Serving) -> "Access":
     return access
 
 
-def _patterns(given: tuple[str, ...] | str | None) -> tuple[str, ...]:
-    return tuple(split_list(given if isinstance(given, str) else ",".join(given or ())))
+def _patterns(value: tuple[str, ...] | str | None) -> tuple[str, ...]:
+    return tuple(split_list(value if isinstance(value, str) else ",".join(value or ())))
 
 
 def _check_key(layer: Serving, key_name: str, no_key_name: str) -> None:

@@ -13,7 +13,7 @@ FLAGS = ("-f", "--file", "-i", "--image")
 # One word with a slash or an extension.
 PATH = re.compile(r"\S*(/\S*|\.[A-Za-z*]\w{0,9})")
 
-# A name with spaces. A prompt too may end in the name of a file, but then of one that is given.
+# A file name with spaces. A prompt can match too, but then it ends in one of the attached files.
 DOCUMENT = re.compile(r"(\S+ +){1,5}(\S+\.(pdf|docx?|xlsx?|ods|csv|txt|md|png|jpe?g))", re.I)
 
 
@@ -41,37 +41,43 @@ class SeveralPaths(TyperCommand):
             for flag in option.opts
         }
         arguments, flag_of = _arguments(args, with_value)
-        earlier = [args[at] for at in arguments]
-        ends = [at for at in flag_of if at + 1 not in flag_of and at > max(arguments, default=0)]
-        ends = [at for at in ends if not _is_document_name(args[at], args)]
-        own = next((at for at in reversed(ends) if self.is_own(args[at], earlier)), None)
-        spread = []
-        for at, word in enumerate(args):
-            if at not in flag_of or at == own:
-                spread.append(word)
+        earlier = [args[index] for index in arguments]
+        ends = [
+            index
+            for index in flag_of
+            if index + 1 not in flag_of and index > max(arguments, default=0)
+        ]
+        ends = [index for index in ends if not _is_document_name(args[index], args)]
+        argument_index = next(
+            (index for index in reversed(ends) if self.is_own(args[index], earlier)), None
+        )
+        expanded = []
+        for index, word in enumerate(args):
+            if index not in flag_of or index == argument_index:
+                expanded.append(word)
             else:
-                _check_exists(word, flag_of[at])
-                spread += [flag_of[at], word]
-        return super().parse_args(ctx, spread)
+                _check_exists(word, flag_of[index])
+                expanded += [flag_of[index], word]
+        return super().parse_args(ctx, expanded)
 
 
 def _arguments(args: list[str], with_value: set[str]) -> tuple[list[int], dict[int, str]]:
-    """The places of the command's own arguments, and of the words that follow a flag's path."""
+    """The indices of the positional arguments, and the flag of each extra path by its index."""
     arguments: list[int] = []
     flag_of: dict[int, str] = {}
     flag = ""
     words = enumerate(args)
-    for at, word in words:
+    for index, word in words:
         if word == "--":
-            arguments += [place for place, _ in words]
+            arguments += [later for later, _ in words]
         elif word.startswith("-") and word != "-":
             flag = word.partition("=")[0] if word.startswith("--") else word[:2]
             if word in with_value:
                 next(words, None)
         elif flag in FLAGS and word != "-" and (arguments or not is_known_model(word)):
-            flag_of[at] = flag
+            flag_of[index] = flag
         else:
-            arguments.append(at)
+            arguments.append(index)
             flag = ""
     return arguments, flag_of
 
@@ -84,7 +90,7 @@ def _is_document_name(word: str, args: list[str]) -> bool:
 
 
 def _check_exists(word: str, flag: str) -> None:
-    """A word that was not meant as a path needs other advice than a failure to read it gives."""
+    """Refuse a word that is no file and does not look like a path: it may be a stray prompt."""
     if not (os.path.lexists(word) or PATH.fullmatch(word) or "*" in word):
         raise InvalidRequest(
             f"there is no file {word[:60]!r}, and {flag} takes the words after it as files",
@@ -97,8 +103,8 @@ def _check_spelling(word: str) -> None:
     from difflib import get_close_matches
 
     names = {name.lower(): name for name in os.listdir()}  # noqa: PTH208
-    if near := get_close_matches(word.lower(), names, n=1, cutoff=0.8):
+    if similar := get_close_matches(word.lower(), names, n=1, cutoff=0.8):
         raise InvalidRequest(
             f"there is no file {word!r}",
-            f"did you mean {names[near[0]]}? If it is the prompt, give it with -p",
+            f"did you mean {names[similar[0]]}? If it is the prompt, give it with -p",
         )

@@ -1,4 +1,4 @@
-"""What a service runs: the arguments of `fireside serve` and its variables, as data to change."""
+"""A service's definition: the arguments of `fireside serve`, and its environment variables."""
 
 import re
 import shlex
@@ -12,9 +12,9 @@ from fireside.runtime.core.errors import InvalidRequest
 # Other users can read a command line, but not the environment.
 SECRETS = {"api-key": keys.API_VARIABLE, "worker-key": keys.WORKER_VARIABLE}
 # Either of these, when it is given, replaces both.
-KEY_CHOICE = {"api-key", "no-api-key"}
+KEY_OPTIONS = {"api-key", "no-api-key"}
 # The options that name a file made for one model.
-MODEL_FILES = ["template", "mmproj", "lora", "draft"]
+MODEL_FILE_OPTIONS = ["template", "mmproj", "lora", "draft"]
 
 
 class Definition(Struct, frozen=True):
@@ -39,16 +39,16 @@ class Definition(Struct, frozen=True):
         return [*([self.model] if self.model else []), *self._flags()]
 
     def environment(self) -> dict[str, str]:
-        given = SECRETS.keys() & self.options.keys()
-        return self.variables | {SECRETS[name]: self.options[name][0] for name in sorted(given)}
+        secrets = SECRETS.keys() & self.options.keys()
+        return self.variables | {SECRETS[name]: self.options[name][0] for name in sorted(secrets)}
 
     def describe(self) -> str:
         """The options as one would type them, with no key's value."""
         hidden = [f"--{name}=(hidden)" for name in SECRETS if name in self.options]
         return " ".join([*map(shlex.quote, self.arguments()), *hidden]) or "none"
 
-    def changed(self, given: "Definition", unset: list[str]) -> "Definition":
-        """This definition with what is `given`, and without what is `unset`. The rest stays."""
+    def apply(self, changes: "Definition", unset: list[str]) -> "Definition":
+        """Return this definition with `changes` applied and the `unset` options removed."""
         # An option may be spelled as its flag or as its key in config.toml.
         dropped = {name if name.isupper() else name.lstrip("-").replace("_", "-") for name in unset}
         names = [*(["model"] if self.model else []), *self.options, *self.variables]
@@ -57,27 +57,29 @@ class Definition(Struct, frozen=True):
                 f"the service has no `{unknown[0]}` to unset",
                 f"it has: {', '.join(names) or 'none'}",
             )
-        if both := sorted(dropped & {*given.options, *(["model"] if given.model else [])}):
+        if both := sorted(dropped & {*changes.options, *(["model"] if changes.model else [])}):
             source = f", or unset {SECRETS[both[0]]} in this shell" if both[0] in SECRETS else ""
             raise InvalidRequest(f"`{both[0]}` is both given and unset", f"leave one out{source}")
-        if KEY_CHOICE & given.options.keys():
-            dropped |= KEY_CHOICE
+        if KEY_OPTIONS & changes.options.keys():
+            dropped |= KEY_OPTIONS
         kept = {name: values for name, values in self.options.items() if name not in dropped}
-        if "no-disk-cache" in kept and "disk-cache" in given.options:
+        if "no-disk-cache" in kept and "disk-cache" in changes.options:
             raise InvalidRequest(
                 "--disk-cache would do nothing, since the service has --no-disk-cache",
                 "add --unset no-disk-cache, to keep prompts on disk",
             )
-        model = given.model or (None if "model" in dropped else self.model)
-        stale = [name for name in MODEL_FILES if name in kept and name not in given.options]
+        model = changes.model or (None if "model" in dropped else self.model)
+        stale = [
+            name for name in MODEL_FILE_OPTIONS if name in kept and name not in changes.options
+        ]
         if stale and model != self.model:
             raise InvalidRequest(
                 f"the service's --{stale[0]} was given for {self.model or 'the default model'}",
                 f"give it again, or pass --unset {stale[0]}",
             )
-        variables = self.variables | given.variables
+        variables = self.variables | changes.variables
         variables = {name: value for name, value in variables.items() if name not in dropped}
-        return Definition(model, kept | given.options, variables)
+        return Definition(model, kept | changes.options, variables)
 
     def _flags(self) -> Iterator[str]:
         for name, values in self.options.items():

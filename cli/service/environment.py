@@ -1,4 +1,4 @@
-"""The variables that decide what a service finds. It gets no others from the shell."""
+"""The environment variables that a service inherits from the shell that installs it."""
 
 import os
 from pathlib import Path
@@ -15,13 +15,13 @@ SETTINGS += ["HIP_VISIBLE_DEVICES", "HSA_OVERRIDE_GFX_VERSION", "GGML_VK_VISIBLE
 
 
 def from_shell() -> dict[str, str]:
-    given = os.environ
-    folders = {name: absolute(given[name], Path.cwd()) for name in FOLDERS if given.get(name)}
-    return folders | {name: given[name] for name in SETTINGS if name in given}
+    shell = os.environ
+    folders = {name: absolute(shell[name], Path.cwd()) for name in FOLDERS if shell.get(name)}
+    return folders | {name: shell[name] for name in SETTINGS if name in shell}
 
 
-def use_folders(variables: dict[str, str]) -> None:
-    """Have this command find the config, models and keys that a service with these would."""
+def apply_folders(variables: dict[str, str]) -> None:
+    """Set this process's folder variables to the service's, so that both use one home."""
     for name in FOLDERS:
         if name in variables:
             os.environ[name] = variables[name]
@@ -31,10 +31,10 @@ def use_folders(variables: dict[str, str]) -> None:
 
 
 def require_same_home(before: dict[str, str], after: dict[str, str]) -> None:
-    """Another home has another config.toml and other keys, so moving there must be asked for."""
-    use_folders(before)
+    """Refuse to move the service to another home, which has another config.toml and keys."""
+    apply_folders(before)
     earlier = paths.config_file(), paths.data_dir()
-    use_folders(after)
+    apply_folders(after)
     for old, new in zip(earlier, (paths.config_file(), paths.data_dir()), strict=True):
         if old != new:
             raise InvalidRequest(

@@ -1,4 +1,4 @@
-"""Installing the service so that it either serves, or all is left as it was."""
+"""Install the service, and roll back if its server does not start."""
 
 import shutil
 import sys
@@ -8,13 +8,13 @@ from pathlib import Path
 
 from fireside.cli.service.definition import Definition
 from fireside.cli.service.launchd import Launchd
-from fireside.cli.service.manager import MARK, Manager
+from fireside.cli.service.manager import MARKER, Manager
 from fireside.cli.service.systemd import Systemd
 from fireside.runtime.core import logfile
 from fireside.runtime.core.errors import FiresideError
 from fireside.runtime.ipc import discovery
 
-POLL_SECONDS = 0.2
+POLL_INTERVAL_S = 0.2
 
 
 def find_manager() -> Manager:
@@ -28,11 +28,11 @@ def find_manager() -> Manager:
     )
 
 
-def installed(manager: Manager) -> bytes | None:
-    """The service's definition, if there is one."""
+def read_service_file(manager: Manager) -> bytes | None:
+    """The content of the service's file, or None if no service is installed."""
     if not manager.file.exists():
         return None
-    if MARK.encode() not in (content := manager.file.read_bytes()):
+    if MARKER.encode() not in (content := manager.file.read_bytes()):
         raise FiresideError(
             f"{manager.file} was not written by fireside, and is left alone",
             "stop that service and move its file away, to let fireside manage one",
@@ -40,8 +40,8 @@ def installed(manager: Manager) -> bytes | None:
     return content
 
 
-def installed_definition(manager: Manager) -> Definition | None:
-    if not (content := installed(manager)):
+def read_definition(manager: Manager) -> Definition | None:
+    if not (content := read_service_file(manager)):
         return None
     try:
         command, variables = manager.parse(content)
@@ -55,17 +55,20 @@ def installed_definition(manager: Manager) -> Definition | None:
         ) from None
 
 
-def install(manager: Manager, wanted: Definition) -> str:
-    """Have that `fireside serve` run from now on, and return its address once it listens."""
-    command = [str(Path(sys.argv[0]).absolute()), "serve", *wanted.arguments()]
-    before, definition = installed(manager), manager.definition(command, wanted.environment())
+def install(manager: Manager, new_definition: Definition) -> str:
+    """Install and start the service, and return its address once it listens."""
+    command = [str(Path(sys.argv[0]).absolute()), "serve", *new_definition.arguments()]
+    before, definition = (
+        read_service_file(manager),
+        manager.definition(command, new_definition.environment()),
+    )
     # A manager that cannot be reached fails here, before anything is written.
-    manager.process()
+    manager.pid()
     try:
         _start(manager, definition)
-        return _address(manager)
+        return _wait_for_url(manager)
     except FiresideError as error:
-        # Or the manager would start it again every few seconds, for good.
+        # Roll back, or the manager would restart the failing server every few seconds.
         with suppress(FiresideError):
             if before:
                 _start(manager, before)
@@ -80,21 +83,21 @@ def install(manager: Manager, wanted: Definition) -> str:
 
 def _start(manager: Manager, definition: bytes) -> None:
     manager.file.parent.mkdir(parents=True, exist_ok=True)
-    # It may hold keys.
+    # The definition may hold API keys.
     manager.file.touch(0o600)
     manager.file.chmod(0o600)
     manager.file.write_bytes(definition)
     manager.start()
 
 
-def _address(manager: Manager) -> str:
-    """A large model may take minutes to load, so this waits for as long as the process lives."""
-    process = manager.process()
-    while process and manager.process() == process:
-        if url := discovery.api_urls().get(process):
+def _wait_for_url(manager: Manager) -> str:
+    """Wait for the server's address, with no timeout, since a model may take minutes to load."""
+    pid = manager.pid()
+    while pid and manager.pid() == pid:
+        if url := discovery.api_urls().get(pid):
             return url
-        time.sleep(POLL_SECONDS)
-    cause = logfile.last_error(process) if process else None
+        time.sleep(POLL_INTERVAL_S)
+    cause = logfile.last_error(pid) if pid else None
     raise FiresideError(
         f"the server ended as it started{f': {cause}' if cause else ''}",
         "`fireside serve` with the same options shows all that it says",

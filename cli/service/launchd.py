@@ -9,11 +9,11 @@ from xml.parsers.expat import ExpatError
 
 from msgspec import ValidationError, convert
 
-from fireside.cli.service.manager import MARK, STOP_SECONDS, call
+from fireside.cli.service.manager import MARKER, STOP_TIMEOUT_S, call
 from fireside.runtime.core.errors import FiresideError
 
 LABEL = "fireside.serve"
-POLL_SECONDS = 0.2
+POLL_INTERVAL_S = 0.2
 
 
 class Launchd:
@@ -34,12 +34,14 @@ class Launchd:
             "EnvironmentVariables": variables,
             "RunAtLoad": True,
             "KeepAlive": {"SuccessfulExit": False},
-            "ExitTimeOut": STOP_SECONDS,
+            "ExitTimeOut": STOP_TIMEOUT_S,
             # Other kinds of agent have their processor time and disk throttled.
             "ProcessType": "Interactive",
         }
         try:
-            return plistlib.dumps(agent).replace(b"<plist", f"<!-- {MARK} -->\n<plist".encode(), 1)
+            return plistlib.dumps(agent).replace(
+                b"<plist", f"<!-- {MARKER} -->\n<plist".encode(), 1
+            )
         except ValueError:
             raise FiresideError(
                 "an option or a variable holds a control code, which launchd's file cannot"
@@ -64,7 +66,7 @@ class Launchd:
         self._unload()
         self.file.unlink()
 
-    def process(self) -> int | None:
+    def pid(self) -> int | None:
         found = re.search(r"^\s*pid = (\d+)$", self._description() or "", re.MULTILINE)
         return int(found[1]) if found else None
 
@@ -80,8 +82,8 @@ class Launchd:
             return
         call("launchctl", "bootout", self._target)
         # That returns before the server has ended, and until then the label cannot be loaded again.
-        deadline = time.monotonic() + STOP_SECONDS + 10
+        deadline = time.monotonic() + STOP_TIMEOUT_S + 10
         while self._description() is not None:
             if time.monotonic() > deadline:
                 raise FiresideError(f"launchd has not unloaded {self._target}", "try again")
-            time.sleep(POLL_SECONDS)
+            time.sleep(POLL_INTERVAL_S)

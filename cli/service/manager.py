@@ -1,4 +1,4 @@
-"""What fireside needs of a service manager, and the one way to call its program."""
+"""The interface of a service manager, and a helper that runs its command-line tool."""
 
 import subprocess
 from pathlib import Path
@@ -7,22 +7,22 @@ from typing import Protocol
 from fireside.runtime.core.errors import FiresideError
 
 # A file without this is the user's own, and is never replaced or removed.
-MARK = "Written by `fireside service install`, which replaces any edit."
+MARKER = "Written by `fireside service install`, which replaces any edit."
 # Running requests get 30 seconds, and then the engines save their cached prompts.
-STOP_SECONDS = 60
+STOP_TIMEOUT_S = 60
 
 
 class Manager(Protocol):
     @property
     def file(self) -> Path:
-        """Where the service's definition lies."""
+        """The path of the service's definition."""
 
     @property
     def lifetime(self) -> str:
         """When the service runs, in words for the user."""
 
     def definition(self, command: list[str], variables: dict[str, str]) -> bytes:
-        """The file's content, with MARK in it."""
+        """The file's content, with MARKER in it."""
 
     def parse(self, content: bytes) -> tuple[list[str], dict[str, str]]:
         """The reverse of `definition`. Raises ValueError if an edit has hidden either part."""
@@ -33,18 +33,18 @@ class Manager(Protocol):
     def remove(self) -> None:
         """Stop the service and delete its file."""
 
-    def process(self) -> int | None:
+    def pid(self) -> int | None:
         """The server's process id, if it runs."""
 
 
 def call(*command: str) -> str:
-    done = subprocess.run(
+    result = subprocess.run(
         command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
     )
-    if done.returncode:
-        reason = " ".join(done.stderr.split()) or f"status {done.returncode}"
+    if result.returncode:
+        reason = " ".join(result.stderr.split()) or f"status {result.returncode}"
         raise FiresideError(
             f"`{' '.join(command)}` failed: {reason}",
             "run this in a login session of your own, not under su or sudo or in a container",
         )
-    return done.stdout
+    return result.stdout

@@ -4,7 +4,7 @@ import os
 import re
 from pathlib import Path
 
-from fireside.cli.service.manager import MARK, STOP_SECONDS, call
+from fireside.cli.service.manager import MARKER, STOP_TIMEOUT_S, call
 
 UNIT = "fireside.service"
 TEMPLATE = """\
@@ -38,19 +38,23 @@ class Systemd:
     def definition(self, command: list[str], variables: dict[str, str]) -> bytes:
         # systemd expands $NAME in a command's arguments, but not in its program or its variables.
         words = [command[0], *(word.replace("$", "$$") for word in command[1:])]
-        lines = [f"Environment={_quoted(f'{name}={value}')}" for name, value in variables.items()]
+        lines = [f"Environment={_quote(f'{name}={value}')}" for name, value in variables.items()]
         text = TEMPLATE.format(
-            mark=MARK,
-            command=" ".join(map(_quoted, words)),
+            mark=MARKER,
+            command=" ".join(map(_quote, words)),
             environment="\n".join(lines),
-            stop_seconds=STOP_SECONDS,
+            stop_seconds=STOP_TIMEOUT_S,
         )
         return text.encode()
 
     def parse(self, content: bytes) -> tuple[list[str], dict[str, str]]:
         settings = re.findall(r"^\s*(ExecStart|Environment\w*)\s*=(.*)", content.decode(), re.M)
-        [(program, *arguments)] = [_words(text) for name, text in settings if name == "ExecStart"]
-        pairs = [word for name, text in settings if name != "ExecStart" for word in _words(text)]
+        [(program, *arguments)] = [
+            _unquote_words(text) for name, text in settings if name == "ExecStart"
+        ]
+        pairs = [
+            word for name, text in settings if name != "ExecStart" for word in _unquote_words(text)
+        ]
         variables = dict(pair.split("=", 1) for pair in pairs)
         return [program, *(word.replace("$$", "$") for word in arguments)], variables
 
@@ -64,7 +68,7 @@ class Systemd:
         self.file.unlink()
         _systemctl("daemon-reload")
 
-    def process(self) -> int | None:
+    def pid(self) -> int | None:
         return int(_systemctl("show", "--property=MainPID", "--value", UNIT)) or None
 
 
@@ -72,7 +76,7 @@ def _systemctl(*words: str) -> str:
     return call("systemctl", "--user", *words)
 
 
-def _quoted(word: str) -> str:
+def _quote(word: str) -> str:
     """One word of a unit file, in which `%` begins a specifier and escapes are those of C."""
     escaped = (
         char if char.isprintable() and char not in '"\\' else _escape(char)
@@ -81,8 +85,8 @@ def _quoted(word: str) -> str:
     return f'"{"".join(escaped)}"'
 
 
-def _words(text: str) -> list[str]:
-    """The reverse of `_quoted`, for the words of one line."""
+def _unquote_words(text: str) -> list[str]:
+    """The reverse of `_quote`, for the words of one line."""
     if not re.fullmatch(r'(?:"(?:[^"\\]|\\x[0-9a-f]{2})*"\s*)+', text):
         raise ValueError
     words = re.findall(rb'"([^"]*)"', text.replace("%%", "%").encode())

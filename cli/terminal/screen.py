@@ -26,7 +26,7 @@ class Screen:
 
     def __init__(self) -> None:
         self.console = Console(highlight=False)
-        self.shown = ""
+        self._last_frame = ""
 
     def draw(
         self, final: Sequence[Text], live: Sequence[Text] = (), bar: Sequence[str] = ()
@@ -41,17 +41,17 @@ class Screen:
         frame = self._rows(rows, width) + ERASE_BELOW
         if bar:
             bottom = Text(fitted(bar, width), "dim")
-            frame += f"{SAVE_CURSOR}\x1b[{height}B{self._codes(bottom)}{RESTORE_CURSOR}"
+            frame += f"{SAVE_CURSOR}\x1b[{height}B{self._to_ansi(bottom)}{RESTORE_CURSOR}"
         frame += f"\x1b[{len(rows)}A"
-        if final or frame != self.shown:
+        if final or frame != self._last_frame:
             # Rows are wrapped to the whole width, so a frame starts in the first column.
             _write(f"{BEGIN_FRAME}\r{self._rows(final, width)}{frame}{END_FRAME}")
-            self.shown = frame
+            self._last_frame = frame
 
-    def row(self, drawn: RenderableType) -> Text:
+    def row(self, renderable: RenderableType) -> Text:
         """The first row of something that rich draws, fitted to the window."""
         options = self.console.options.update_width(max(self.console.width - 1, 1))
-        first, *_ = self.console.render_lines(drawn, options, pad=False)
+        first, *_ = self.console.render_lines(renderable, options, pad=False)
         return Text.assemble(*((segment.text, segment.style or "") for segment in first))
 
     def _split(self, row: Text, width: int) -> list[Text]:
@@ -60,11 +60,11 @@ class Screen:
     def _rows(self, rows: Sequence[Text], width: int) -> str:
         # After a row that ends in the last column, erasing would take its last character.
         return "".join(
-            self._codes(row) + ("\n" if row and row.cell_len % width == 0 else ERASE_RIGHT + "\n")
+            self._to_ansi(row) + ("\n" if row and row.cell_len % width == 0 else ERASE_RIGHT + "\n")
             for row in rows
         )
 
-    def _codes(self, row: Text) -> str:
+    def _to_ansi(self, row: Text) -> str:
         with self.console.capture() as capture:
             self.console.print(row, end="", soft_wrap=True)
         return capture.get()
@@ -76,19 +76,19 @@ class Screen:
             yield
             return
 
-        changes = ExitStack()
+        cleanup = ExitStack()
 
         def begin() -> None:
-            changes.enter_context(system.uninterrupted_output())
-            changes.callback(_write, SHOW_CURSOR)
+            cleanup.enter_context(system.uninterrupted_output())
+            cleanup.callback(_write, SHOW_CURSOR)
             _write(HIDE_CURSOR)
 
         def pause() -> None:
             _write(ERASE_BELOW)
             system.discard_typeahead()
-            changes.close()
+            cleanup.close()
 
-        with system.handle_suspend(pause, begin), changes:
+        with system.handle_suspend(pause, begin), cleanup:
             try:
                 begin()
                 yield

@@ -32,13 +32,13 @@ class NoRoom(FiresideError):
 
 
 class Failure(Struct, frozen=True, tag=True):
-    """An error on its way from one process to another."""
+    """A serialized `FiresideError`, for sending to another process."""
 
     kind: str
     cause: str
     hint: str = ""
     private: str = ""
-    # Those of a `ContextOverflow`.
+    # A `ContextOverflow`'s `input_tokens` and `ctx`.
     sizes: tuple[int, ...] = ()
 
     @classmethod

@@ -9,12 +9,12 @@ from pathlib import Path
 
 # Tests put a simulated machine's /proc, /sys and /dev here.
 ROOT = Path("/")
-# An AMD GPU with no more memory of its own than this is part of the processor.
-CARVED_OUT = 2 * 2**30
+# An AMD GPU with at most this much VRAM is taken to be integrated.
+MAX_IGPU_VRAM_BYTES = 2 * 2**30
 
 
 def cores() -> int:
-    """Threads worth running. A second thread on a core, or one past a CPU quota, only slows."""
+    """The number of physical performance cores within the CPU quota. More threads are slower."""
     if sys.platform == "darwin":
         return _performance_cores()
     cpus = ROOT / "sys/devices/system/cpu"
@@ -31,10 +31,10 @@ def total_memory() -> int:
     return min([installed, *(limit for limit, _ in _memory_limits())])
 
 
-def free_memory(models: int = 0) -> int:
-    """Memory to be had without swapping, and without pushing out another model's weights.
+def free_memory(models_bytes: int = 0) -> int:
+    """The bytes that can be allocated without swapping or evicting another model's weights.
 
-    `models` is what loaded models are known to hold.
+    `models_bytes` is what loaded models are known to hold.
     """
     import psutil
 
@@ -42,13 +42,13 @@ def free_memory(models: int = 0) -> int:
     if sys.platform == "darwin":
         # macOS keeps little free, and compresses other programs on demand. It wires GPU memory,
         # but only until that has been idle for three minutes. The system wires about a tenth.
-        taken = max(memory.wired, models + memory.total // 10 if models else 0)
-        return max(0, int(memory.total - taken))
+        used_bytes = max(memory.wired, models_bytes + memory.total // 10 if models_bytes else 0)
+        return max(0, int(memory.total - used_bytes))
     # Linux counts mapped files as available, and a loaded model is one.
     counts = dict(line.split()[:2] for line in _read(ROOT / "proc/meminfo").splitlines())
     mapped = max(0, int(counts["Mapped:"]) - int(counts["Shmem:"])) * 1024
-    left = [limit - used for limit, used in _memory_limits()]
-    return max(0, min([memory.available - mapped, *left]))
+    headrooms = [limit - used for limit, used in _memory_limits()]
+    return max(0, min([memory.available - mapped, *headrooms]))
 
 
 def gpu_backend() -> str:
@@ -95,7 +95,11 @@ def discrete_gpu_sizes() -> list[int]:
     if gpu_backend() == "cuda":
         return [int(size) * 2**20 for size in nvidia_gpus("memory.total") if size.isdecimal()]
     files = sorted(ROOT.glob("sys/class/drm/renderD*/device/mem_info_vram_total"))
-    return [int(size) for size in map(_read, files) if size.isdecimal() and int(size) > CARVED_OUT]
+    return [
+        int(size)
+        for size in map(_read, files)
+        if size.isdecimal() and int(size) > MAX_IGPU_VRAM_BYTES
+    ]
 
 
 def processor_line() -> str:

@@ -26,7 +26,7 @@ def path() -> Path:
 
 
 def kept(purpose: Purpose) -> str:
-    """The home's own key, which is made if there is none yet."""
+    """Return the home's key for this purpose, and create it if there is none yet."""
     if key := _read().get(purpose):
         return key
     import secrets
@@ -46,24 +46,24 @@ def kept(purpose: Purpose) -> str:
 
 
 def from_environment(variable: str) -> str | None:
-    """An empty variable is refused, since it is usually `$KEY` with no KEY set."""
+    """Read a key from a variable. An empty one, usually from an unset `$KEY`, is refused."""
     key = os.environ.get(variable)
     if key is not None and not (key.strip() and key.strip().isprintable()):
         raise InvalidRequest(f"{variable} is empty or is not plain text", "give a key, or unset it")
     return key
 
 
-def for_workers(given: str | None) -> str:
+def for_workers(user_key: str | None) -> str:
     """The key that a worker and its callers share: the user's, or else the home's own."""
-    if given is None:
+    if user_key is None:
         return kept("worker")
-    if len(given.strip()) < MIN_WORKER_KEY_CHARS:
+    if len(user_key.strip()) < MIN_WORKER_KEY_CHARS:
         raise InvalidRequest(
             f"the workers' key has fewer than {MIN_WORKER_KEY_CHARS} characters",
             f"set {WORKER_VARIABLE}, or `worker_key` in config.toml, to a longer one; "
             "without either, `fireside worker --print-key` makes one",
         )
-    return given.strip()
+    return user_key.strip()
 
 
 def _read() -> dict[str, str]:

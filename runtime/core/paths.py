@@ -10,7 +10,7 @@ def data_dir() -> Path:
 
 
 def cache_dir() -> Path:
-    """What can be made again: engine builds and cached prompts."""
+    """Files that can be rebuilt: the bindings, cached prompts and the log."""
     return _folder("cache", "user_cache_path")
 
 
@@ -18,10 +18,10 @@ def config_file() -> Path:
     return _folder("", "user_config_path") / "config.toml"
 
 
-def _folder(below_home: str, usual: str) -> Path:
+def _folder(subfolder: str, platformdirs_name: str) -> Path:
     if home := os.environ.get("FIRESIDE_HOME"):
-        return Path(home).expanduser().resolve() / below_home
+        return Path(home).expanduser().resolve() / subfolder
     import platformdirs
 
-    folder: Path = getattr(platformdirs.PlatformDirs("fireside"), usual)
+    folder: Path = getattr(platformdirs.PlatformDirs("fireside"), platformdirs_name)
     return folder

@@ -64,7 +64,7 @@ def handle_stop_signals(
         loop.add_signal_handler(signal.SIGHUP, abort)
 
 
-def run_in_foreground(start: Callable[[], "Popen[bytes]"]) -> int:
+def run_in_foreground(start: Callable[[], "Popen[Any]"]) -> int:
     """Start a child that takes over the terminal, and return its exit status as a shell would."""
     # The terminal sends these to the child too. It would inherit SIG_IGN, but not a handler.
     for number in (signal.SIGINT, signal.SIGQUIT):

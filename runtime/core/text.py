@@ -1,4 +1,4 @@
-"""Keeps other people's text, such as a reply or a file's name, from commanding a terminal."""
+"""Strip terminal control codes from untrusted text, such as a reply or a file's name."""
 
 import re
 

@@ -1,4 +1,4 @@
-"""Quantities as messages show them, and as users write them."""
+"""Parse and format durations, counts and sizes."""
 
 import re
 
@@ -10,11 +10,16 @@ DURATION = rf"[-+]?(?:{NUMBER}|(?:{NUMBER}(?:{'|'.join(UNITS)}))+)"
 
 
 def duration_seconds(text: str) -> float | None:
-    """None if the text is not a duration."""
+    """Parse a duration such as 90, 5m or 1h30m. None if the text is not one."""
     if not re.fullmatch(DURATION, text):
         return None
     seconds = sum(float(count) * UNITS.get(unit, 1) for count, unit in re.findall(TERM, text))
     return -seconds if text.startswith("-") else seconds
+
+
+def plural(count: int, noun: str) -> str:
+    """A count with its noun, as in "1 row" and "1,200 rows"."""
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def size(count: float) -> str:

@@ -78,7 +78,7 @@ def launch(*args, status=0):
 def test_each_agent_reaches_the_model_knows_its_context_and_waits_for_it(name):
     seen, err = launch(name, "t/coder", "--ctx", 3000, status=7)
     assert (seen["said"], seen["model"], seen["ctx"]) == ("Done", "t/coder", 3000)
-    assert f"--ctx {AGENTS[name].least_ctx}" in err
+    assert f"--ctx {AGENTS[name].min_ctx}" in err
     # JavaScript's timers fire at once when they are given more than 31 bits.
     assert all(3_600_000 < wait < 2**31 for wait in seen["waits_ms"])
     assert seen["key"] not in " ".join(seen["args"])

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from fireside.cli.options.serving import access_for, over_config
+from fireside.cli.options.serving import build_access, merge_with_config
 from fireside.runtime.core import keys
 from fireside.runtime.core.settings import Serving
 from tests.conftest import FIRESIDE, fireside
@@ -25,8 +25,8 @@ PRIVATE = [
 
 
 def test_a_server_that_strangers_can_reach_has_the_homes_key(home):
-    assert [each for each in PRIVATE if access_for(each).key] == []
-    assert [each for each in EXPOSED if access_for(each).key != keys.kept("api")] == []
+    assert [each for each in PRIVATE if build_access(each).key] == []
+    assert [each for each in EXPOSED if build_access(each).key != keys.kept("api")] == []
 
 
 @pytest.mark.parametrize(
@@ -41,7 +41,7 @@ def test_a_server_that_strangers_can_reach_has_the_homes_key(home):
 )
 def test_the_user_chooses_another_key_or_none(home, config, flags, key):
     (home / "config.toml").write_text(config)
-    assert access_for(over_config(Serving(host="0.0.0.0", **flags))).key == key
+    assert build_access(merge_with_config(Serving(host="0.0.0.0", **flags))).key == key
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ INSTALLED = Definition.parse(ARGUMENTS, KEYS | {"CUDA_VISIBLE_DEVICES": "1"})
 
 
 def change(*arguments, unset=()):
-    return INSTALLED.changed(Definition.parse(list(arguments), {}), list(unset))
+    return INSTALLED.apply(Definition.parse(list(arguments), {}), list(unset))
 
 
 def test_keys_stay_off_the_command_line_and_the_screen():
@@ -27,7 +27,7 @@ def test_a_flag_replaces_all_of_its_own_values():
 def test_a_key_goes_only_when_that_is_asked_for():
     for keyless in [change("--no-api-key"), change(unset=["--api-key"]), change(unset=["api_key"])]:
         assert "FIRESIDE_API_KEY" not in keyless.environment()
-    again = change("--no-api-key").changed(Definition(options={"api-key": ["new"]}), [])
+    again = change("--no-api-key").apply(Definition(options={"api-key": ["new"]}), [])
     assert (again.arguments(), again.environment()["FIRESIDE_API_KEY"]) == (ARGUMENTS, "new")
 
 
