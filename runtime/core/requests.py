@@ -5,7 +5,7 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from fireside.runtime.core.settings import Count, LoadOptions, Positive, Sampling
+from fireside.runtime.core.settings import ContextSize, Count, LoadOptions, Positive, Sampling
 from fireside.templates.conversation import Conversation
 from fireside.templates.prompt import Grammar
 
@@ -19,13 +19,23 @@ Seconds = Annotated[float, Meta(ge=0, le=MAX_SECONDS)]
 
 
 class Target(Struct, frozen=True, omit_defaults=True):
-    """A stored model's or a preset's name, perhaps with `+ADAPTER`, and how to load it.
+    """The model that a request is for."""
 
-    Only the socket may give load options, or an absolute path as the name.
+    # A stored model or a preset, perhaps with `+ADAPTER`. Only the owner may give an absolute path.
+    name: str
+    # The request's own limit on its context. A model that has less is reloaded with this much.
+    ctx: ContextSize | None = None
+
+
+class LoadRequest(Struct, frozen=True):
+    """Loads a model with a command's flags, which stay with it until it is stopped.
+
+    `options.ctx` and `options.disk_cache = 0` are never imposed on other callers, so the command's
+    requests repeat them, as `Target.ctx` and `ChatRequest.disk_cache`.
     """
 
-    name: str
-    load: LoadOptions = LoadOptions()
+    target: Target
+    options: LoadOptions = LoadOptions()
 
 
 class Snippet(Struct, frozen=True):

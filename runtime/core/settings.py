@@ -10,6 +10,7 @@ Fraction = Annotated[float, Meta(ge=0, le=1)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Count = Annotated[int, Meta(ge=0, le=2**31 - 1)]
 Positive = Annotated[int, Meta(ge=1, le=2**31 - 1)]
+ContextSize = Annotated[int, Meta(ge=16, le=2**30)]
 Breaker = Annotated[str, Meta(max_length=40)]
 
 # An embedding model's work space grows with its context, so it gets no more unless asked.
@@ -51,7 +52,7 @@ DRY_DEFAULTS = Sampling(
 class LoadOptions(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     """How a model is loaded. None accepts what is loaded, or else what fits. Paths are absolute."""
 
-    ctx: Annotated[int, Meta(ge=16, le=2**30)] | None = None
+    ctx: ContextSize | None = None
     gpu_layers: Count | None = None
     # "cpu", or device names with commas between them.
     device: str | None = None
@@ -98,6 +99,12 @@ def merged(first: Layer, *rest: Layer) -> Layer:
     for layer in rest:
         first = structs.replace(layer, **given(first))
     return first
+
+
+def difference(layer: Layer, other: Layer) -> Layer:
+    """`layer` without the fields that have the same value in `other`."""
+    same = [name for name, value in given(layer).items() if getattr(other, name) == value]
+    return structs.replace(layer, **dict.fromkeys(same))
 
 
 def checked(layer: Layer) -> Layer:

@@ -115,13 +115,13 @@ class EngineClient:
         """Whether it was told to end, as opposed to having died."""
         return self._stopping is not None
 
-    async def until_idle(self) -> None:
+    async def wait_idle(self) -> None:
         while self.busy:
             self._idle.clear()
             await self._idle.wait()
 
     @contextlib.contextmanager
-    def held(self) -> Iterator[None]:
+    def in_use(self) -> Iterator[None]:
         """Count as busy while tasks are being prepared."""
         self._holds += 1
         try:

@@ -1,46 +1,63 @@
-"""Starts and ends engines, so that each is fitted to memory that is really free."""
+"""Starts and stops engines, so that each is fitted to memory that is really free."""
 
 import asyncio
-from collections.abc import Callable
+import contextlib
+from collections.abc import AsyncIterator, Callable
 
 from msgspec import structs
 
-from fireside.runtime.core.errors import NoRoom
+from fireside.runtime.core.errors import Busy, NoRoom
 from fireside.runtime.core.status import Share
 from fireside.runtime.ipc.messages import Load
 from fireside.runtime.models.client import EngineClient, Notify
-from fireside.runtime.models.recipe import Recipe
 from fireside.runtime.models.served import ServedModel
+from fireside.runtime.models.spec import ModelSpec
 from fireside.runtime.placement.fit import SMALL_MODEL
 from fireside.runtime.store import library
 from fireside.runtime.store.header import Header, read_header
 from fireside.templates.events import Notice
 
-Models = Callable[[], list[ServedModel]]
+ListModels = Callable[[], list[ServedModel]]
 
 
 class Loader:
-    def __init__(self, live: Models, idle: Models) -> None:
-        """`live` gives the loaded models, and `idle` those that may be unloaded to make room."""
+    def __init__(self, live: ListModels, idle: ListModels) -> None:
+        """`live` lists the loaded models, and `idle` those that may be evicted."""
         # Held around `load`, since each load is fitted to the memory that the last one left.
-        self.turn = asyncio.Lock()
+        self.lock = asyncio.Lock()
         self._live, self._idle = live, idle
-        self._ending: set[asyncio.Task[None]] = set()
+        self._stopping: set[asyncio.Task[None]] = set()
 
-    async def check(self, recipe: Recipe) -> None:
-        """Raise the faults that can be found while other engines still hold the memory."""
-        _, load = await asyncio.to_thread(_read, recipe)
+    @contextlib.asynccontextmanager
+    async def lock_when_idle(self, model: ServedModel, timeout_s: float) -> AsyncIterator[None]:
+        """Take the lock at a moment when `model` is idle. Until then, other loads go ahead."""
+        deadline = asyncio.get_running_loop().time() + timeout_s
+        while True:
+            try:
+                async with asyncio.timeout_at(deadline):
+                    await model.engine.wait_idle()
+            except TimeoutError:
+                name = model.spec.name
+                raise Busy(
+                    f"{name} cannot be reloaded, since requests still use it after {timeout_s} s",
+                    f"try again later, or end them with `fireside stop {name}`",
+                ) from None
+            async with self.lock:
+                if not model.engine.busy:
+                    yield
+                    return
+
+    async def check(self, spec: ModelSpec) -> None:
+        """Raise the errors that can be found while other engines still hold the memory."""
+        _, load = await asyncio.to_thread(_prepare, spec)
         await EngineClient.check(load)
 
-    async def load(self, recipe: Recipe, notify: Notify, *, checked: bool = False) -> ServedModel:
-        """Start an engine. Idle models are unloaded if this one would gain by it."""
-        header, load = await asyncio.to_thread(_read, recipe)
-        for model in self._idle():
-            # A pull has replaced its file with another, so no request can reach it again.
-            if model.stored.name == recipe.stored.name and not model.stored.stamp():
-                self.end(model.engine)
+    async def load(self, spec: ModelSpec, notify: Notify, *, checked: bool = False) -> ServedModel:
+        """Start an engine. Idle models are evicted if this one would gain by their memory."""
+        header, load = await asyncio.to_thread(_prepare, spec)
+        await self._stop_replaced(spec.stored.name)
         while True:
-            await self.settled()
+            await self.wait_stopped()
             idle = self._idle()
             load = structs.replace(load, others=_shares(self._live()), idle=_shares(idle))
             try:
@@ -50,51 +67,59 @@ class Loader:
                 if not idle:
                     raise
             if not checked:
-                # A model that could never fit must not cost the others their engines.
+                # A model that could never fit must not evict the others.
                 await EngineClient.check(load)
                 checked = True
             if idle := self._idle():
-                oldest = min(idle, key=_turn_to_go)
-                notify(Notice(f"unloading {oldest.stored.name} to make room for {load.name}"))
-                self.end(oldest.engine)
+                victim = min(idle, key=_eviction_order)
+                notify(Notice(f"unloading {victim.spec.name} to make room for {spec.name}"))
+                self.stop(victim.engine)
         try:
-            model = ServedModel(recipe, header, engine, loaded)
+            model = ServedModel(spec, header, engine, loaded)
             await model.probe()
         except BaseException:
-            self.end(engine)
+            self.stop(engine)
             raise
         if not header.template and not header.embeds:
-            text = f"{load.name} has no chat template, so it gets ChatML; --template gives another"
+            text = f"{spec.name} has no chat template, so it gets ChatML; --template gives another"
             notify(Notice(text, warning=True))
         return model
 
-    def end(self, engine: EngineClient) -> None:
+    def stop(self, engine: EngineClient) -> None:
         """Take an engine out of use now. It may go on saving its prompts for some seconds."""
-        ending = engine.stop()
-        self._ending.add(ending)
-        ending.add_done_callback(self._ending.discard)
+        task = engine.stop()
+        self._stopping.add(task)
+        task.add_done_callback(self._stopping.discard)
 
-    async def settled(self) -> None:
-        """Wait until every engine that was told to end has given its memory back."""
-        while ending := [task for task in self._ending if not task.done()]:
-            await asyncio.wait(ending)
+    async def wait_stopped(self) -> None:
+        """Wait until every engine that was stopped has given its memory back."""
+        while tasks := [task for task in self._stopping if not task.done()]:
+            await asyncio.wait(tasks)
+
+    async def _stop_replaced(self, name: str) -> None:
+        """Stop a model whose file a pull has replaced, since no request can reach it again."""
+        for model in self._idle():
+            if model.stored.name == name:
+                is_gone = await asyncio.to_thread(model.stored.stamp) is None
+                if is_gone and model in self._idle():
+                    self.stop(model.engine)
 
 
 def _shares(models: list[ServedModel]) -> tuple[Share, ...]:
     return tuple(share for model in models for share in model.shares)
 
 
-def _turn_to_go(model: ServedModel) -> tuple[bool, float]:
-    """The least recently used goes first, but not a small one, which frees little."""
+def _eviction_order(model: ServedModel) -> tuple[bool, float]:
+    """The least recently used goes first, but small models go last, since they free little."""
     return sum(share.memory for share in model.shares) < SMALL_MODEL, model.engine.last_used
 
 
-def _read(recipe: Recipe) -> tuple[Header, Load]:
-    stored, options = recipe.stored, recipe.options
+def _prepare(spec: ModelSpec) -> tuple[Header, Load]:
+    """Read the model's header and build the engine's first command. This reads the disk."""
+    stored, options = spec.stored, spec.options
     header = read_header(stored.path)
-    draft = str(library.find(options.draft).path) if options.draft else None
-    projector = str(stored.projector) if stored.projector else None
-    named = None if options.mmproj == projector else options.mmproj
-    options = structs.replace(options, draft=draft, mmproj=named)
+    if options.draft:
+        options = structs.replace(options, draft=str(library.find(options.draft).path))
     head = str(stored.head) if stored.head else None
-    return header, Load(stored.name, str(stored.path), options, recipe.least_ctx, head, projector)
+    projector = str(stored.projector) if stored.projector else None
+    return header, Load(spec.name, str(stored.path), options, spec.min_ctx, head, projector)

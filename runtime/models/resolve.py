@@ -1,4 +1,7 @@
-"""What a name stands for: a stored model, with its preset, its adapter and its load options."""
+"""Resolves a name to a stored model, its preset, its adapter and its load options.
+
+This reads the disk, so a server calls it on a thread.
+"""
 
 from pathlib import Path
 
@@ -7,99 +10,88 @@ from msgspec import Struct, structs
 from fireside.runtime.core.config import Config, Preset
 from fireside.runtime.core.errors import FiresideError, NotFound
 from fireside.runtime.core.requests import Target
-from fireside.runtime.core.settings import LoadOptions, given, merged
-from fireside.runtime.models.recipe import Recipe
+from fireside.runtime.core.settings import LoadOptions, difference, merged
+from fireside.runtime.models.spec import ModelSpec, for_all_callers
 from fireside.runtime.store.library import Library
 from fireside.runtime.store.stored import Stamp, StoredModel
+
+NO_FLAGS = LoadOptions()
 
 
 class Resolved(Struct, frozen=True):
     """All that a request needs from the disk, so that nothing after it has to look there."""
 
-    stored: StoredModel
-    stamp: Stamp | None = None
+    # What the request needs of the engine. Its overrides are the preset's load options.
+    spec: ModelSpec
     preset: Preset = Preset()
     adapter: str = ""
-    # Load options by who gave them, the strongest first. The preset's come after `served`.
-    flags: LoadOptions = LoadOptions()
-    served: LoadOptions = LoadOptions()
-    defaults: LoadOptions = LoadOptions()
-    # Whether the preset bears the model's name, and so speaks for all who use the model.
-    own_preset: bool = False
+    # Whether the config allows this request's prompt to be cached on disk.
+    disk_cache: bool = True
     # The source of the chat template that `fireside serve` or the preset gives this model.
     template: str | None = None
     # The idle seconds after which the request wants the model unloaded; negative is never.
-    keep_alive: float | None = None
+    keep_alive_s: float | None = None
+
+    @property
+    def stored(self) -> StoredModel:
+        return self.spec.stored
+
+    @property
+    def stamp(self) -> Stamp | None:
+        return self.spec.stamp
 
     @property
     def ctx(self) -> int | None:
-        """This request's own limit on its context."""
-        return self.flags.ctx or self.served.ctx or self._from_preset.ctx
-
-    @property
-    def disk_cache(self) -> bool:
-        """Whether this request's prompt may be cached on disk."""
-        return merged(self.flags, self.served, self.preset.load, self.defaults).disk_cache != 0
-
-    @property
-    def recipe(self) -> Recipe:
-        """What this request needs of the engine. The two limits above bind the request alone."""
-        preset = self._from_preset
-        usual_ctx = preset.ctx if self.own_preset else None
-        asked = structs.replace(merged(self.flags, preset), ctx=usual_ctx)
-        asked, served, defaults = (
-            structs.replace(layer, disk_cache=layer.disk_cache or None)
-            for layer in (asked, self.served, self.defaults)
-        )
-        return Recipe(self.stored, self.stamp, asked, served, defaults, self.ctx or 0)
-
-    @property
-    def _from_preset(self) -> LoadOptions:
-        """The preset's options, less those that only repeat a default or that the server's beat."""
-        own = {
-            name: value
-            for name, value in given(self.preset.load).items()
-            if value != getattr(self.defaults, name) and getattr(self.served, name) is None
-        }
-        return structs.replace(LoadOptions(), **own)
+        """The request's own limit on its context. The engine must have at least this much."""
+        return self.spec.min_ctx or None
 
 
-def resolve(target: Target, config: Config, library: Library) -> Resolved:
-    """Resolve a model's or a preset's name, either of which may end in `+ADAPTER`.
-
-    This reads the disk, so a server calls it on a thread.
-    """
-    name, model, adapter = target.name, config.preset(target.name).model, ""
-    try:
-        stored = library.find(model)
-    except NotFound:
-        model, _, adapter = model.rpartition("+")
-        if not model or not adapter:
-            raise
-        name = name.removesuffix(f"+{adapter}")
-        stored = library.find(model)
-    preset = structs.replace(config.preset(name, stored.modelfile.settings), model=model)
+def resolve(
+    target: Target, config: Config, library: Library, serve_flags: LoadOptions = NO_FLAGS
+) -> Resolved:
+    stored, adapter = find_model(target.name, config, library)
+    name = target.name.removesuffix(f"+{adapter}") if adapter else target.name
+    preset = config.preset(name, stored.modelfile.settings)
+    configured = merged(serve_flags, config.defaults.load)
+    options = merged(serve_flags, preset.load)
+    overrides = difference(options, configured)
+    ctx = target.ctx or serve_flags.ctx or overrides.ctx or 0
+    # Only a preset that bears the model's own name sets the context for everyone.
+    if not (name in config.presets and name == preset.model):
+        overrides = structs.replace(overrides, ctx=None)
     return Resolved(
-        stored,
-        stored.stamp(),
+        ModelSpec(
+            stored, stored.stamp(), for_all_callers(configured), for_all_callers(overrides), ctx
+        ),
         preset,
         adapter,
-        flags=target.load,
-        defaults=config.defaults.load,
-        own_preset=name == preset.model and name in config.presets,
+        disk_cache=options.disk_cache != 0,
         template=_read_template(preset.template) if preset.template else None,
     )
 
 
+def find_model(name: str, config: Config, library: Library) -> tuple[StoredModel, str]:
+    """Find the model and the adapter's name for `MODEL`, `PRESET`, or either with `+ADAPTER`."""
+    model = config.preset(name).model
+    try:
+        return library.find(model), ""
+    except NotFound:
+        model, _, adapter = model.rpartition("+")
+        if not model or not adapter:
+            raise
+        return library.find(model), adapter
+
+
 def _read_template(path: str) -> str:
-    subject = f"{path}, the `template` in config.toml,"
+    def error(problem: str, hint: str) -> FiresideError:
+        return FiresideError(f"the `template` in config.toml {problem}", hint, private=path)
+
     try:
         source = Path(path).read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise FiresideError(f"{subject} cannot be read: {error.strerror}", "check it") from None
+    except OSError as cause:
+        raise error(f"cannot be read ({cause.strerror})", "check it") from None
     except UnicodeDecodeError:
-        raise FiresideError(f"{subject} is not UTF-8 text", "save it as UTF-8") from None
+        raise error("is not UTF-8 text", "save it as UTF-8") from None
     if not source.strip():
-        hint = "start from: fireside show MODEL --print-template"
-        raise FiresideError(f"{subject} is empty", hint)
+        raise error("is empty", "start from: fireside show MODEL --print-template")
     return source

@@ -10,12 +10,12 @@ from typing import TypeVar
 
 from msgspec import ValidationError, convert, structs
 
-from fireside.runtime.core.settings import LoadOptions, Sampling, given, merged
+from fireside.runtime.core.settings import LoadOptions, Sampling, difference, given, merged
 from fireside.runtime.core.status import ModelStatus, Share, held
 from fireside.runtime.ipc.messages import Detokenize, Loaded, Tokenize, Tokens
 from fireside.runtime.ipc.plan import USUAL_CTX
 from fireside.runtime.models.client import EngineClient, task_ids
-from fireside.runtime.models.recipe import Recipe
+from fireside.runtime.models.spec import ModelSpec
 from fireside.runtime.store.header import Header
 from fireside.templates.errors import TemplateError
 from fireside.templates.prompt import Part
@@ -36,11 +36,10 @@ Result = TypeVar("Result")
 
 class ServedModel:
     def __init__(
-        self, recipe: Recipe, header: Header, engine: EngineClient, loaded: Loaded
+        self, spec: ModelSpec, header: Header, engine: EngineClient, loaded: Loaded
     ) -> None:
-        self.recipe = recipe
-        self.stored = recipe.stored
-        self.options = recipe.options
+        self.spec = spec
+        self.stored = spec.stored
         self.engine = engine
         self.plan = loaded.plan
         self.sampling = merged(_recommended(header), DEFAULT_SAMPLING)
@@ -64,19 +63,22 @@ class ServedModel:
         own = self._tool_template if tools else self._own_template
         return self._compiled(own if override is None else override)
 
-    def lacks(self, wanted: Recipe) -> list[str]:
-        """The flags that `wanted` asks for and this load does not meet."""
-        plan, adapters = self.plan, self.options.lora or {}
-        chosen = LoadOptions(threads=plan.threads, parallel=plan.parallel)
-        present = {"kv_type": plan.kv_type} | given(merged(self.options, chosen))
-        asked = given(structs.replace(wanted.asked, ctx=None, worker_key=None))
-        if wanted.asked.lora and wanted.asked.lora.items() <= adapters.items():
-            del asked["lora"]
-        unmet = [name for name, value in asked.items() if present.get(name) != value]
+    def unmet(self, options: LoadOptions) -> LoadOptions:
+        """Those of `options` that the engine does not run with. `ctx` and the key do not count."""
+        plan, projector = self.plan, self.spec.projector
+        chosen = {"threads": plan.threads, "parallel": plan.parallel, "kv_type": plan.kv_type}
+        fitted = structs.replace(LoadOptions(mmproj=projector and str(projector)), **chosen)
+        unmet = difference(options, merged(self.spec.options, fitted))
+        missing = dict((options.lora or {}).items() - self.spec.adapters.items())
+        return structs.replace(unmet, ctx=None, worker_key=None, lora=missing or None)
+
+    def unmet_flags(self, spec: ModelSpec) -> list[str]:
+        """The flags for which a request that needs `spec` would have the model reloaded."""
+        names = list(given(self.unmet(spec.overrides)))
         # An embedding model never gets more than its trained context, however much is asked.
-        if wanted.least_ctx > max(plan.ctx, self.recipe.least_ctx):
-            unmet.insert(0, "ctx")
-        return [f"--{name.replace('_', '-')}" for name in unmet]
+        if spec.min_ctx > max(self.plan.ctx, self.spec.min_ctx):
+            names.insert(0, "ctx")
+        return [f"--{name.replace('_', '-')}" for name in names]
 
     @property
     def shares(self) -> list[Share]:
@@ -87,13 +89,12 @@ class ServedModel:
 
     @property
     def vision(self) -> bool:
-        return self.options.mmproj is not None
+        return self.spec.projector is not None
 
     @property
-    def promised_ctx(self) -> int:
+    def guaranteed_ctx(self) -> int:
         """The context that a reload must keep: all but what came from memory that was to spare."""
-        asked = max(self.recipe.least_ctx, self.options.ctx or 0)
-        return min(self.plan.ctx, max(asked, USUAL_CTX))
+        return min(self.plan.ctx, max(self.spec.min_ctx, self.spec.options.ctx or 0, USUAL_CTX))
 
     def limit(self, ctx: int | None) -> int | None:
         """A request's own `ctx`, if that is less than the engine's."""
@@ -111,7 +112,7 @@ class ServedModel:
             thinks=self._thinks,
             vision=self.vision,
             draft_head=self.plan.head,
-            adapters=list(self.options.lora or {}),
+            adapters=list(self.spec.adapters),
             activity=self.engine.activity,
             idle_seconds=0.0 if self.engine.busy else time.monotonic() - self.engine.last_used,
             sampling=self.sampling,

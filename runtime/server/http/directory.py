@@ -1,11 +1,12 @@
 """The names that a server answers to, looked up on a thread so that no stream waits for a disk."""
 
+import asyncio
 import copy
 import logging
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from pathlib import Path
 from typing import TypeVar
 
 from msgspec import Struct, structs
@@ -14,11 +15,14 @@ from fireside.runtime.core import config
 from fireside.runtime.core.errors import FiresideError, InvalidRequest, NotFound
 from fireside.runtime.core.requests import Target
 from fireside.runtime.core.settings import LoadOptions, merged
-from fireside.runtime.models.resolve import Resolved, resolve
-from fireside.runtime.server.http.lanes import Lane
+from fireside.runtime.models.resolve import Resolved, find_model, resolve
+from fireside.runtime.models.spec import without_folder
 from fireside.runtime.store.library import Library
 
 Result = TypeVar("Result")
+
+# The flags of `fireside serve MODEL` that are about MODEL, and not about the machine.
+PER_MODEL_OPTIONS = ("ctx", "gpu_layers", "mmproj", "lora", "draft")
 
 log = logging.getLogger("fireside")
 
@@ -38,17 +42,16 @@ class Directory:
     def __init__(self, options: ServeOptions) -> None:
         self.default_name = public_name(options.model or "")
         self._options = options
-        # Only this lane's thread touches the fields below, once the server runs.
-        self._lane = Lane()
+        # Only this thread touches the fields below, once the server runs.
+        self._thread = ThreadPoolExecutor(1)
         self._config = config.Config()
         self._config_problem = ""
         self._refresh()
-        self._default: Resolved | None = None
         # The default model alone and with each adapter, by the names that clients see.
         self._default_names: dict[str, Target] = {}
         self._catch_all = options.catch_all
         if options.model:
-            self._default = default = resolve(Target(options.model), self._config, self._library)
+            default = resolve(Target(options.model), self._config, self._library)
             base = options.model.removesuffix(f"+{default.adapter}")
             adapters = merged(options.load, default.preset.load).lora or {}
             names = [options.model, base, *(f"{base}+{adapter}" for adapter in adapters)]
@@ -65,10 +68,10 @@ class Directory:
     async def for_client(self, name: str, keep_alive: float | None = None) -> Resolved:
         """The model that answers to a name from the network."""
         resolved = await self._look(lambda: self._for_client(name))
-        return structs.replace(resolved, keep_alive=keep_alive)
+        return structs.replace(resolved, keep_alive_s=keep_alive)
 
     async def for_command(self, target: Target) -> Resolved:
-        """Like `for_client`, for fireside's own commands, which may give paths and load options."""
+        """Like `for_client`, for fireside's own commands, which may name a file by its path."""
         return await self._look(lambda: self._resolve(target))
 
     async def listing(self) -> dict[str, Resolved | None]:
@@ -84,7 +87,7 @@ class Directory:
                 self._refresh()
             return look()
 
-        return await self._lane.run(look_afresh)
+        return await asyncio.wrap_future(self._thread.submit(look_afresh))
 
     def _refresh(self) -> None:
         self._refreshed = time.monotonic()
@@ -117,7 +120,8 @@ class Directory:
             if self.default_name and self._catch_all:
                 return self._resolve(self._default_names[self.default_name])
             known = ", ".join(self._names()) or "none; run `fireside pull MODEL`"
-            raise type(error)(error.message, f"the known models: {known}") from None
+            error.hint = f"the known models: {known}"
+            raise
 
     def _target(self, name: str) -> Target:
         """A client's name for a model, as a command would give it."""
@@ -132,19 +136,23 @@ class Directory:
         return Target(name)
 
     def _resolve(self, target: Target) -> Resolved:
-        """Add the server's options: all to the default model, and the machine's to the others."""
-        resolved, options = resolve(target, self._config, self._library), self._options
-        load, template = options.load, options.template
-        if self._default:
-            is_default = resolved.stored.path == self._default.stored.path
-            if not is_default and target.name != options.model:
-                own = dict.fromkeys(["ctx", "gpu_layers", "mmproj", "lora", "draft"])
-                load, template = structs.replace(load, **own), None
-        flags = target.load if options.disk_cache else structs.replace(target.load, disk_cache=0.0)
-        template = template or resolved.template
-        return structs.replace(resolved, flags=flags, served=load, template=template)
+        """Resolve with the server's flags: all for its default model, the machine's for others."""
+        flags, template = self._options.load, self._options.template
+        if self._options.model and not self._is_same_model(self._options.model, target.name):
+            flags, template = structs.replace(flags, **dict.fromkeys(PER_MODEL_OPTIONS)), None
+        if not self._options.disk_cache:
+            flags = structs.replace(flags, disk_cache=0.0)
+        resolved = resolve(target, self._config, self._library, flags)
+        return structs.replace(resolved, template=template or resolved.template)
+
+    def _is_same_model(self, *names: str) -> bool:
+        try:
+            paths = {find_model(name, self._config, self._library)[0].path for name in names}
+        except NotFound:
+            return False
+        return len(paths) == 1
 
 
 def public_name(name: str) -> str:
-    """A model's name as clients see it: a file is known without its folder and ending."""
-    return Path(name).name.replace(".gguf", "") if name.startswith("/") else name
+    """A model's name as clients see it: a file is known without its folder and extension."""
+    return without_folder(name).replace(".gguf", "") if name.startswith("/") else name

@@ -78,4 +78,4 @@ async def _default(service: Service) -> Listed | None:
 
 
 def _sees(offered: Listed) -> bool:
-    return offered.resolved.recipe.options.mmproj is not None
+    return offered.resolved.spec.projector is not None

@@ -7,8 +7,15 @@ from msgspec import Struct
 
 from fireside.runtime.core.callers import OWNER
 from fireside.runtime.core.errors import Failure, NotFound
-from fireside.runtime.core.requests import ChatRequest, EmbedRequest, RerankRequest, Target
+from fireside.runtime.core.requests import (
+    ChatRequest,
+    EmbedRequest,
+    LoadRequest,
+    RerankRequest,
+    Target,
+)
 from fireside.runtime.models import generate, retrieval
+from fireside.runtime.models.spec import without_folder
 from fireside.runtime.server.http.answer import recorded
 from fireside.runtime.server.http.body import read
 from fireside.runtime.server.http.service import SERVICE
@@ -64,11 +71,10 @@ async def end_thought(request: web.Request) -> web.Response:
 
 @routes.post("/fireside/load")
 async def load(request: web.Request) -> web.StreamResponse:
-    service = request.app[SERVICE]
-    resolved = await service.directory.for_command(await read(request, Target))
+    service, body = request.app[SERVICE], await read(request, LoadRequest)
+    resolved = await service.directory.for_command(body.target)
     async with open_stream(request) as stream:
-        async with service.registry.hold(resolved, _notify(stream)) as model:
-            status = model.status(resolved.ctx)
+        status = await service.registry.load(resolved, body.options, _notify(stream))
         await stream.send(line(status))
     return stream.response
 
@@ -113,12 +119,14 @@ async def stop(request: web.Request) -> web.Response:
         if service.is_dispensable:
             service.close()
         return json_response(await service.registry.unload())
-    # By the name that it was loaded under first, so that a model whose file is gone can be stopped.
-    paths = {name: path for path, name in service.registry.loaded().items()}
-    path = paths.get(body.model)
+    # Loaded names come first, so that a model whose file is gone can be stopped. Hints name a file
+    # without its folder.
+    loaded = service.registry.loaded().items()
+    path = next((path for path, name in loaded if body.model in (name, without_folder(name))), None)
     path = path or (await service.directory.for_command(Target(body.model))).stored.path
     if not (names := await service.registry.unload(path)):
-        raise NotFound(f"{body.model} is not loaded", "`fireside ps` shows what is")
+        name = without_folder(body.model)
+        raise NotFound(f"{name} is not loaded", "`fireside ps` shows what is")
     return json_response(names)
 
 

@@ -9,14 +9,15 @@ from itertools import pairwise
 import pytest
 
 from fireside.runtime.core.callers import OWNER
-from fireside.runtime.core.errors import Busy, FiresideError, NoRoom
+from fireside.runtime.core.errors import Busy, FiresideError, InvalidRequest, NoRoom
 from fireside.runtime.core.requests import ChatRequest, Target
 from fireside.runtime.core.settings import LoadOptions
-from fireside.runtime.models import backlog, client, loader, registry
+from fireside.runtime.models import backlog, client, entry, loader
 from fireside.runtime.models.generate import generate
 from fireside.runtime.models.registry import Registry
 from fireside.runtime.models.resolve import Resolved
 from fireside.runtime.models.served import ServedModel
+from fireside.runtime.models.spec import ModelSpec
 from fireside.runtime.store import library
 from fireside.runtime.store.header import read_header
 from fireside.templates.reply import fold
@@ -40,9 +41,9 @@ class World:
         self.chance = random.Random(seed)
         self.machine = Machine(self.chance, room)
         self.registry = Registry()
-        self.defaults = self.served = LoadOptions()
+        self.configured = LoadOptions()
         monkeypatch.setattr(client, "_spawn", self.machine.spawn)
-        monkeypatch.setattr(registry, "RELOAD_SECONDS", 0.02)
+        monkeypatch.setattr(entry, "RELOAD_TIMEOUT_S", 0.02)
         monkeypatch.setattr(loader, "read_header", cache(read_header))
         # With no threads, a seed gives the same order of events each time.
         monkeypatch.setattr(asyncio, "to_thread", self._without_thread)
@@ -52,17 +53,33 @@ class World:
         await self.machine.pause()
         return work(*arguments)
 
-    def start(self, model, tokens, choices=1, **load):
-        resolved = Resolved(
-            model, flags=LoadOptions(**load), served=self.served, defaults=self.defaults
-        )
-        request = ChatRequest(Target(model.name), [1], max_tokens=tokens)
-        return generate(self.registry, resolved, [request] * choices, OWNER)
+    def resolve(self, model, ctx=None, adapter="", preset=None):
+        spec = ModelSpec(model, None, self.configured, LoadOptions(**preset or {}), ctx or 0)
+        return Resolved(spec, adapter=adapter)
 
-    async def ask(self, model, **load):
-        async with self.start(model, 3, **load) as [generation]:
+    def start(self, model, max_tokens, choices=1, **target):
+        request = ChatRequest(Target(model.name), [1], max_tokens=max_tokens)
+        return generate(self.registry, self.resolve(model, **target), [request] * choices, OWNER)
+
+    async def load(self, model, preset=None, **flags):
+        resolved = self.resolve(model, preset=preset)
+        await self.registry.load(resolved, LoadOptions(**flags), client.ignore)
+
+    async def ask(self, model, adapter="", preset=None, **flags):
+        """Chat as a command does: after a `load` call if it has flags, and with a gap between."""
+        if flags:
+            await self.load(model, preset, **flags)
+            await self.machine.pause(200)
+        target = {"ctx": flags.get("ctx"), "adapter": adapter, "preset": preset}
+        async with self.start(model, 3, **target) as [generation]:
             assert await text_of(generation) == "xxx"
             return generation.status
+
+    def adapter_files(self, model):
+        """The adapters that the model's running engine was started with."""
+        running = [each.load for each in self.machine.engines() if not each.is_closing()]
+        [load] = [load for load in running if load.path == str(model.path)]
+        return load.options.lora
 
     def run(self, work):
         """Nothing may wait for ever, and no engine may outlive the registry's knowledge of it."""
@@ -101,6 +118,25 @@ async def crowd(world, models, acts, excused):
         except Busy as error:
             assert "cannot be reloaded" in error.message
 
+    async def preset(model):
+        try:
+            await world.ask(model, preset={"device": "cpu"} | chance.choice(GOOD[:2]))
+        except Busy as error:
+            assert "cannot be reloaded" in error.message
+
+    async def adapter(model):
+        # Few names, so that callers often give one name to two files.
+        name, file = chance.choice("abcdef"), chance.choice(["/one", "/two"])
+        try:
+            await world.load(model, device="cpu", lora={name: file})
+        except (Busy, InvalidRequest) as error:
+            assert "cannot be reloaded" in error.cause or "another adapter" in error.cause
+            return
+        await world.machine.pause(600)
+        async with world.start(model, 3, adapter=name) as [generation]:
+            assert world.adapter_files(model)[name] == file
+            assert await text_of(generation) == "xxx"
+
     async def fail(model):
         with pytest.raises(FiresideError):
             await world.ask(model, **chance.choice(BAD))
@@ -122,7 +158,7 @@ async def crowd(world, models, acts, excused):
         await endless.enter_async_context(world.start(model, None))
 
     async def edit(model):
-        world.defaults = chance.choice([LoadOptions(ram_cache=1), LoadOptions(device=FAILS)])
+        world.configured = chance.choice([LoadOptions(ram_cache=1), LoadOptions(device=FAILS)])
         await plain(model)
 
     async def stop(model):
@@ -132,7 +168,8 @@ async def crowd(world, models, acts, excused):
         for process in world.machine.alive()[:1]:
             process.kill()
 
-    known = [plain, small, reload, fail, leave, stall, hog, squat, edit, stop, kill]
+    known = [plain, small, reload, preset, adapter, fail, leave, stall, hog, squat, edit]
+    known += [stop, kill]
 
     async def client(act, model):
         try:
@@ -146,7 +183,7 @@ async def crowd(world, models, acts, excused):
             for _ in range(60):
                 clients.create_task(client(chance.choice(chosen), chance.choice(models)))
                 await world.machine.pause(50)
-        world.defaults = LoadOptions()
+        world.configured = LoadOptions()
         while world.registry.busy:
             await asyncio.sleep(0)
         # Stalled readers are still there, and hold up neither a reload nor making room.
@@ -162,7 +199,7 @@ def test_no_client_and_no_failed_command_costs_others_an_answer_or_a_model(
     room = 2 + seed % 2
     world = World(monkeypatch, seed, room)
     # With too little room for all, a model cannot load while the others are busy.
-    acts = "plain small reload fail leave stall hog" + (" edit" if room == 3 else "")
+    acts = "plain small reload preset adapter fail leave stall hog" + (" edit" if room == 3 else "")
 
     async def work():
         for model in models:
@@ -177,7 +214,7 @@ def test_no_client_and_no_failed_command_costs_others_an_answer_or_a_model(
 @pytest.mark.parametrize("seed", range(25))
 def test_amid_stops_and_deaths_every_request_ends_and_no_engine_is_left(monkeypatch, models, seed):
     world = World(monkeypatch, seed, room=1 + seed % 3)
-    acts = "plain small reload fail leave stall hog squat edit stop kill"
+    acts = "plain small reload preset fail leave stall hog squat edit stop kill"
     world.run(lambda: crowd(world, models, acts, FiresideError))
 
 
@@ -194,7 +231,7 @@ def test_a_load_waits_for_the_memory_of_an_engine_that_is_still_saving(monkeypat
 
 def test_a_reload_is_dropped_when_its_caller_leaves(monkeypatch, models):
     world = World(monkeypatch)
-    monkeypatch.setattr(registry, "RELOAD_SECONDS", 60)
+    monkeypatch.setattr(entry, "RELOAD_TIMEOUT_S", 60)
 
     async def work():
         async with world.start(models[0], None):
@@ -208,14 +245,53 @@ def test_a_reload_is_dropped_when_its_caller_leaves(monkeypatch, models):
     world.run(work)
 
 
-def test_the_servers_options_come_back_without_making_its_clients_wait(monkeypatch, models):
+def test_an_edit_of_the_config_waits_for_an_idle_moment_and_beats_earlier_flags(
+    monkeypatch, models
+):
     world = World(monkeypatch)
-    world.served = LoadOptions(parallel=8)
 
     async def work():
-        async with world.start(models[0], None, parallel=2):
+        await world.load(models[0], parallel=2, lora={"a": "/one"})
+        async with world.start(models[0], None):
+            world.configured = LoadOptions(parallel=8, lora={"b": "/two"})
             assert (await world.ask(models[0])).parallel == 2
-        assert (await world.ask(models[0])).parallel == 8
+        status = await world.ask(models[0])
+        assert (status.parallel, sorted(status.adapters)) == (8, ["a", "b"])
+
+    world.run(work)
+
+
+def test_a_flag_beats_the_config_and_its_own_preset_but_no_other_preset(monkeypatch, models):
+    world = World(monkeypatch)
+    world.configured = LoadOptions(parallel=8)
+
+    async def work():
+        assert (await world.ask(models[0], parallel=2)).parallel == 2
+        assert (await world.ask(models[0], preset={"parallel": 5})).parallel == 5
+        assert (await world.ask(models[0], preset={"parallel": 5}, parallel=3)).parallel == 3
+        assert (await world.ask(models[0], preset={"parallel": 6})).parallel == 6
+        assert (await world.ask(models[0], preset={"parallel": 5}, parallel=5)).parallel == 5
+
+    world.run(work)
+
+
+def test_only_presets_may_give_one_adapter_name_to_two_files(monkeypatch, models):
+    world = World(monkeypatch)
+    one, two = {"lora": {"a": "/one"}}, {"lora": {"a": "/two"}}
+
+    async def work():
+        for preset in [two, one]:
+            await world.ask(models[0], "a", preset)
+            assert world.adapter_files(models[0]) == preset["lora"]
+        with pytest.raises(InvalidRequest, match="another adapter"):
+            await world.load(models[0], **two)
+        await world.load(models[0], **one)
+        with pytest.raises(InvalidRequest, match="another adapter"):
+            await world.ask(models[0], "a", two)
+        assert world.adapter_files(models[0]) == one["lora"]
+        await world.registry.unload()
+        await world.ask(models[0], "a", **two)
+        assert world.adapter_files(models[0]) == two["lora"]
 
     world.run(work)
 

@@ -16,7 +16,7 @@ from fireside.runtime.core.errors import (
     NotFound,
 )
 from fireside.runtime.engine.cache import disk
-from fireside.runtime.models import registry
+from fireside.runtime.models import entry
 from fireside.runtime.models.client import EngineClient
 from fireside.templates.events import Done
 from fireside.templates.reply import fold
@@ -89,7 +89,7 @@ def test_a_failed_reload_leaves_the_model_as_it_was(session, tmp_path):
         assert session.engines() == engines
 
     async def meanwhile(load):
-        failing = asyncio.create_task(session.reply(request(model, load=load)))
+        failing = asyncio.create_task(session.load(model, **load))
         texts = set()
         while not failing.done():
             texts.add((await session.reply(request(f"{model}+Arr"))).message.text)
@@ -97,7 +97,7 @@ def test_a_failed_reload_leaves_the_model_as_it_was(session, tmp_path):
         return texts, failing.exception()
 
     # These show only once the old engine is gone.
-    for load in [{"lora": {"Arr": stranger}}, {"draft": stranger}]:
+    for load in [{"lora": {"other": stranger}}, {"draft": stranger}]:
         texts, error = session.run(meanwhile(load))
         assert (texts, "stays loaded as it was" in str(error)) == ({"Arr!"}, True)
         assert loaded(session) == [(7777, 3, ["Arr"])]
@@ -108,20 +108,19 @@ def test_a_reload_waits_a_bounded_time_for_work_and_not_at_all_for_a_reader(
     session, tmp_path, monkeypatch
 ):
     model = scripted_model(tmp_path / "m.gguf", ["on", "on"], context=2**18)
-    reload = request(model, max_tokens=1, load={"parallel": 2})
 
     async def beside_work():
-        async with session.generate(request(model, load={"ctx": 2**18})):
-            await session.reply(reload)
+        async with session.generate(request(model, ctx=2**18)):
+            await session.load(model, parallel=2)
 
     async def beside_a_reader():
         stopped = request(model, stop=["onon"])
         async with session.generate(request(model, max_tokens=300), stopped) as unread:
-            assert (await session.reply(reload)).message.text == "on"
+            assert (await session.load(model, parallel=2)).parallel == 2
             return [fold([event async for event in each]).message.text for each in unread]
 
     with monkeypatch.context() as patch, pytest.raises(Busy, match="fireside stop"):
-        patch.setattr(registry, "RELOAD_SECONDS", 0.2)
+        patch.setattr(entry, "RELOAD_TIMEOUT_S", 0.2)
         session.run(beside_work())
     assert any("once its running requests end, within" in text for text in session.notices)
     assert session.run(beside_a_reader()) == ["on" * 300, ""]
@@ -168,7 +167,7 @@ def test_a_killed_engine_fails_its_stream_and_the_next_request_starts_another(se
     model = scripted_model(tmp_path / "m.gguf", ["on", "on"], context=100_000)
 
     async def kill_mid_reply():
-        async with session.generate(request(model, load={"ctx": 90_000})) as [generation]:
+        async with session.generate(request(model, ctx=90_000)) as [generation]:
             await anext(aiter(generation))
             session.engines()[0].kill()
             async for event in generation:

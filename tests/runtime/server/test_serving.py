@@ -15,8 +15,7 @@ import psutil
 import pytest
 
 from fireside.cli import client
-from fireside.runtime.core.requests import ChatRequest, Target
-from fireside.runtime.core.settings import LoadOptions
+from fireside.runtime.core.requests import ChatRequest, LoadRequest, Target
 from fireside.runtime.server import run
 from fireside.runtime.server.http.directory import ServeOptions
 from fireside.runtime.server.http.guards import Access
@@ -250,8 +249,8 @@ def test_finished_replies_that_nobody_reads_leave_the_queue_free(home, tmp_path)
 def test_a_commands_small_ctx_is_its_own(home, tmp_path):
     with serving(store(tmp_path, PLAIN, ["One"])) as server:
         engine = engine_of(server)
-        target = Target(PLAIN, LoadOptions(ctx=512))
-        assert list(client.load(target))[-1].ctx == 512
+        target = Target(PLAIN, ctx=512)
+        assert list(client.load(LoadRequest(target)))[-1].ctx == 512
         assert client.count(ChatRequest(target, "Hi")).ctx == 512
         assert next(client.chat(ChatRequest(target, "Hi"))).ctx == 512
         assert "room for 512" in fireside("chat", PLAIN, "--ctx", 512, "x" * 631).stderr

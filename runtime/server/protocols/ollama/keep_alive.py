@@ -31,7 +31,7 @@ async def load_or_unload(
     service = request.app[SERVICE]
     resolved = await service.directory.for_client(name, seconds)
     if seconds == 0:
-        await service.registry.release(resolved)
+        await service.registry.unload_when_idle(resolved)
         return "unload"
     async with service.registry.hold(resolved):
         return "load"
