@@ -1,68 +1,35 @@
-"""The user's `config.toml`: defaults at the top, then `[presets.NAME]` and `[mcp.NAME]` tables."""
+"""Reads and checks `config.toml`: defaults at the top, then `[presets.NAME]` and `[mcp.NAME]`.
+
+Its errors name the file's path. A server only logs them, and never sends them to a client.
+"""
 
 import os
 import re
 import shlex
-from collections.abc import Iterable
 from functools import lru_cache
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-from msgspec import Meta, Struct, ValidationError, convert, structs
+from msgspec import Struct, ValidationError, convert, structs
 
 from fireside.runtime.core.encoding import decode
 from fireside.runtime.core.errors import FiresideError, InvalidRequest
 from fireside.runtime.core.paths import config_file
-from fireside.runtime.core.requests import MAX_SECONDS, ChatRequest, Seconds
-from fireside.runtime.core.settings import Count, LoadOptions, Positive, Sampling, Serving, merged
+from fireside.runtime.core.presets import GROUPS as GROUPS
+from fireside.runtime.core.presets import UNGROUPED_KEYS
+from fireside.runtime.core.presets import CommandOptions as CommandOptions
+from fireside.runtime.core.presets import Preset as Preset
+from fireside.runtime.core.presets import ReplyLimits as ReplyLimits
+from fireside.runtime.core.presets import ToolOptions as ToolOptions
+from fireside.runtime.core.requests import MAX_SECONDS
+from fireside.runtime.core.settings import Serving
 from fireside.runtime.core.units import duration_seconds
-from fireside.templates.conversation import Conversation, Effort
+
+Table = dict[str, Any]
 
 MAX_BYTES = 10**6
 # A key of very many dotted parts costs the TOML parser quadratic time and memory.
 DEEP_KEY = re.compile(r"""^[ \t\[]*(?:[\w"'-]+\.){100}""", re.MULTILINE)
-
-
-class ReplyLimits(Struct, frozen=True):
-    max_tokens: Positive | None = None
-    think_budget: Count | None = None
-    think_for: Seconds | None = None
-    stop: list[str] | None = None
-
-
-class CommandOptions(Struct, frozen=True):
-    """Flags of `chat` and `batch` that the server knows nothing of."""
-
-    prompt: str | None = None
-    file: list[str] = []
-    image: list[str] = []
-    # As the flag takes it, or else as a table or a list.
-    schema: str | dict[str, Any] | None = None
-    choices: str | list[str] | None = None
-    encoding: str | None = None
-    truncate: bool = False
-    in_parts: bool = False
-    no_stdin: bool = False
-    extract: bool = False
-    json: bool = False
-    show_thinking: bool = False
-    stats: bool = False
-    save: bool | None = None
-
-
-class ToolOptions(Struct, frozen=True):
-    """The tools of a chat, and the rules for running them."""
-
-    # Commands, URLs, or the names of `[mcp.NAME]` tables.
-    mcp: list[str] = []
-    functions: list[str] = []
-    approve: list[str] = []
-    max_steps: Positive | None = None
-    tool_timeout: Annotated[float, Meta(gt=0, le=10**6)] | None = None
-
-    @property
-    def offered(self) -> bool:
-        return bool(self.mcp or self.functions)
 
 
 class McpServer(Struct, frozen=True, forbid_unknown_fields=True):
@@ -76,90 +43,38 @@ class McpServer(Struct, frozen=True, forbid_unknown_fields=True):
     headers: dict[str, str] = {}
 
 
-class Preset(Struct, frozen=True):
-    model: str = ""
-    system: str | None = None
-    think: bool | None = None
-    effort: Effort | None = None
-    # The path of a chat template.
-    template: str | None = None
-    sampling: Sampling = Sampling()
-    load: LoadOptions = LoadOptions()
-    limits: ReplyLimits = ReplyLimits()
-    command: CommandOptions = CommandOptions()
-    tools: ToolOptions = ToolOptions()
-
-    def flat(self) -> dict[str, Any]:
-        """Every key with its value, as in the file."""
-        flat = {key: getattr(self, key) for key in OWN_KEYS}
-        for group in GROUPS:
-            flat |= structs.asdict(getattr(self, group))
-        return flat
-
-    def settings(self) -> dict[str, Any]:
-        """What it sets, to be shown. That leaves out the workers' key."""
-        unset = structs.asdict(CommandOptions())
-        flat = self.flat() | {"worker_key": None}
-        return {k: v for k, v in flat.items() if v is not None and v != unset.get(k, [])}
-
-    def think_in(self, conversation: Conversation) -> Conversation:
-        """`conversation`, thinking as this preset says where it does not say itself."""
-        if conversation.effort or conversation.variables:
-            return conversation
-        think = self.think if conversation.think is None else conversation.think
-        effort = None if think and self.effort == "none" else self.effort
-        return structs.replace(conversation, think=think, effort=effort)
-
-    def limit(self, request: ChatRequest) -> ChatRequest:
-        """`request`, with this preset's limits where it sets none."""
-        stop = request.stop or None
-        own = ReplyLimits(request.max_tokens, request.think_budget, request.think_seconds, stop)
-        both = merged(own, self.limits)
-        return structs.replace(
-            request,
-            max_tokens=both.max_tokens,
-            think_budget=both.think_budget,
-            think_seconds=both.think_for,
-            stop=both.stop or [],
-        )
-
-
 class Config(Struct, frozen=True):
-    defaults: Preset = Preset()
-    presets: dict[str, Preset] = {}
+    # The checked keys at the top of the file, and those of each `[presets.NAME]`.
+    top_level: Table = {}
+    preset_tables: dict[str, Table] = {}
     mcp: dict[str, McpServer] = {}
-    serving: Serving = Serving()
-    # The keys in each preset's own table, as against those that it has from the defaults.
-    own_keys: dict[str, frozenset[str]] = {}
 
-    def preset(self, name: str, model_settings: dict[str, Any] | None = None) -> Preset:
-        """The named preset over the defaults; for any other name, the defaults for that model.
+    @property
+    def defaults(self) -> Preset:
+        return Preset.from_table(self.top_level)
 
-        The name may end in `+ADAPTER`. The model's own settings lie between preset and defaults.
+    @property
+    def serving(self) -> Serving:
+        return _serving(self.top_level)
+
+    @property
+    def presets(self) -> dict[str, Preset]:
+        return {name: self.preset(name) for name in self.preset_tables}
+
+    def preset(self, name: str, modelfile: Table | None = None) -> Preset:
+        """The named preset, over a Modelfile's settings, over the top level.
+
+        The name may end in `+ADAPTER`. Any name that is not a preset's is taken for a model's.
         """
         base, plus, adapter = name.partition("+")
-        if base in self.presets:
-            preset = self.presets[base]
-            preset = structs.replace(preset, model=preset.model + plus + adapter)
-        else:
-            preset = structs.replace(self.defaults, model=name)
-        if not model_settings:
-            return preset
-        flat = preset.flat()
-        return _preset(flat | model_settings | _picked(flat, self.own_keys.get(base, ())))
+        own = self.preset_tables.get(base, {})
+        # A preset with no model holds the settings of the model whose name it bears.
+        model = own.get("model", base) + plus + adapter
+        return Preset.from_table(self.top_level | (modelfile or {}) | own | {"model": model})
 
 
-# The file is flat: users need not know which of a preset's groups a key belongs to.
-GROUPS = {
-    "sampling": Sampling.__struct_fields__,
-    "load": LoadOptions.__struct_fields__,
-    "limits": ReplyLimits.__struct_fields__,
-    "command": CommandOptions.__struct_fields__,
-    "tools": ToolOptions.__struct_fields__,
-}
-OWN_KEYS = ("model", "system", "think", "effort", "template")
 SERVING_KEYS = Serving.__struct_fields__
-KEYS = (*OWN_KEYS, *(key for group in GROUPS.values() for key in group), *SERVING_KEYS)
+KEYS = (*UNGROUPED_KEYS, *(key for group in GROUPS.values() for key in group), *SERVING_KEYS)
 # As defaults, these would turn every chat into one job.
 PRESET_KEYS = {"prompt", "file", "image", "schema", "choices", "in_parts", "extract", "json"}
 PRESET_KEYS |= {"mcp", "functions", "encoding"}
@@ -178,7 +93,7 @@ def preset(name: str) -> Preset:
 
 
 def preset_names() -> list[str]:
-    return list(read().presets)
+    return list(read().preset_tables)
 
 
 def default_model() -> str:
@@ -189,7 +104,7 @@ def default_model() -> str:
 def is_valid(key: str, value: object) -> bool:
     """Whether a preset's key may have this value."""
     try:
-        _preset({key: value})
+        Preset.from_table({key: value})
     except ValidationError:
         return False
     return True
@@ -238,30 +153,32 @@ def _parse(text: str, path: Path) -> Config:
     except ValueError:
         # Python refuses to convert thousands of digits.
         raise FiresideError(f"{path} holds a number that is far too long") from None
-    tables, servers = _tables(top, "presets", path), _tables(top, "mcp", path)
-    defaults = _settings(top, path.parent, str(path), in_preset=False)
-    presets, own_keys = {}, {}
-    for name, table in tables.items():
-        where = f"{path}, [presets.{name}]"
-        if "+" in name:
-            raise FiresideError(f"{where}: `+` in a name picks an adapter", "rename the preset")
-        # A preset with no model holds the settings of the model whose name it bears.
-        own = _settings(table, path.parent, where, in_preset=True)
-        # A preset's effort says whether to think, too.
-        settings = defaults | {"model": name} | ({"think": None} if "effort" in own else {}) | own
-        if "schema" in settings and "choices" in settings:
-            raise FiresideError(
-                f"{where}: `schema` and `choices` both shape the answer", "keep one of them"
-            )
-        presets[name], own_keys[name] = _preset(settings), frozenset(own)
+    tables, servers = _pop_tables(top, "presets", path), _pop_tables(top, "mcp", path)
+    top_level = _parse_table(top, path.parent, str(path), in_preset=False)
+    presets = {name: _parse_preset(name, table, path) for name, table in tables.items()}
     mcp = {
         name: _mcp_server(table, path.parent, f"{path}, [mcp.{name}]")
         for name, table in servers.items()
     }
-    return Config(_preset(defaults), presets, mcp, _serving(defaults), own_keys)
+    return Config(top_level, presets, mcp)
 
 
-def _tables(top: dict[str, Any], key: str, path: Path) -> dict[str, dict[str, Any]]:
+def _parse_preset(name: str, table: Table, path: Path) -> Table:
+    where = f"{path}, [presets.{name}]"
+    if "+" in name:
+        raise FiresideError(f"{where}: `+` in a name picks an adapter", "rename the preset")
+    table = _parse_table(table, path.parent, where, in_preset=True)
+    if "schema" in table and "choices" in table:
+        raise FiresideError(
+            f"{where}: `schema` and `choices` both shape the answer", "keep one of them"
+        )
+    if "effort" in table:
+        # A preset's effort also says whether to think, so it hides the top level's `think`.
+        table.setdefault("think", None)
+    return table
+
+
+def _pop_tables(top: Table, key: str, path: Path) -> dict[str, Table]:
     """Take the `[key.NAME]` tables out of `top`."""
     tables = top.pop(key, {})
     if not isinstance(tables, dict) or not all(isinstance(t, dict) for t in tables.values()):
@@ -269,9 +186,9 @@ def _tables(top: dict[str, Any], key: str, path: Path) -> dict[str, dict[str, An
     return tables
 
 
-def _settings(table: dict[str, Any], folder: Path, where: str, in_preset: bool) -> dict[str, Any]:
+def _parse_table(table: Table, folder: Path, where: str, in_preset: bool) -> Table:
     """One table's checked keys. They may be spelled as the flags are (`top-p`)."""
-    settings: dict[str, Any] = {}
+    settings: Table = {}
     for written, value in table.items():
         key = written.lower().replace("-", "_")
         if key not in KEYS:
@@ -292,7 +209,7 @@ def _settings(table: dict[str, Any], folder: Path, where: str, in_preset: bool) 
         if key == "think_for" and isinstance(value, str):
             value = think_seconds(value, f"{where}: `{written}`")
         try:
-            (_serving if key in SERVING_KEYS else _preset)({key: value})
+            (_serving if key in SERVING_KEYS else Preset.from_table)({key: value})
         except ValidationError as error:
             problem = str(error).partition(" - at ")[0].replace(" | null", "").lower()
             raise FiresideError(f"{where}: `{written}` is wrong: {problem}") from None
@@ -311,20 +228,11 @@ def _has_nul(value: object) -> bool:
     return isinstance(value, str) and "\0" in value
 
 
-def _picked(settings: dict[str, Any], keys: Iterable[str]) -> dict[str, Any]:
-    return {key: settings[key] for key in keys if key in settings}
+def _serving(table: Table) -> Serving:
+    return convert({key: table[key] for key in SERVING_KEYS if key in table}, Serving)
 
 
-def _preset(settings: dict[str, Any]) -> Preset:
-    groups = {name: _picked(settings, keys) for name, keys in GROUPS.items()}
-    return convert(_picked(settings, OWN_KEYS) | groups, Preset)
-
-
-def _serving(settings: dict[str, Any]) -> Serving:
-    return convert(_picked(settings, SERVING_KEYS), Serving)
-
-
-def _mcp_server(table: dict[str, Any], folder: Path, where: str) -> McpServer:
+def _mcp_server(table: Table, folder: Path, where: str) -> McpServer:
     hint = "give `command`, perhaps with `args`, `env` and `cwd`; or `url`, perhaps with `headers`"
     try:
         server = convert(table, McpServer)

@@ -57,7 +57,7 @@ def resolve(
     overrides = difference(options, configured)
     ctx = target.ctx or serve_flags.ctx or overrides.ctx or 0
     # Only a preset that bears the model's own name sets the context for everyone.
-    if not (name in config.presets and name == preset.model):
+    if not (name in config.preset_tables and name == preset.model):
         overrides = structs.replace(overrides, ctx=None)
     return Resolved(
         ModelSpec(
