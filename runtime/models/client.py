@@ -256,10 +256,10 @@ class EngineClient:
             )
         ending = signal.strsignal(-status) if status < 0 else f"exit status {status}"
         clues = [line for line in self._last_words if "ASSERT" in line or "error" in line.lower()]
-        clue = f": {clues[-1].strip()}" if clues else ""
         return EngineError(
-            f"{subject} stopped ({ending}){clue}",
+            f"{subject} stopped ({ending})",
             "try again, which starts a new one; if it recurs, run `fireside doctor`",
+            private=clues[-1].strip() if clues else "",
         )
 
 

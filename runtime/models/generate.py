@@ -209,7 +209,7 @@ async def _start(
         grammar = structs.replace(grammar, greedy=False)
     if len(model.engine.unfinished) >= model.plan.parallel + MAX_QUEUED:
         raise Busy(
-            f"{MAX_QUEUED} requests are already waiting for {model.stored.name}",
+            f"{MAX_QUEUED} requests are already waiting for {model.spec.name}",
             "try again in a moment",
         )
     job = Job(
@@ -237,7 +237,7 @@ async def _start(
     assert isinstance(accepted, Accepted)
     warnings = rendering.warnings[:]
     if accepted.truncated:
-        warnings.append(f"the code around the gap was truncated to fit {model.stored.name}")
+        warnings.append(f"the code around the gap was truncated to fit {model.spec.name}")
     for warning in warnings:
         _warn(notify, warning)
     for notice in accepted.notices:

@@ -49,7 +49,7 @@ async def _completion(model: ServedModel, request: ChatRequest) -> Rendering:
 def _chat(
     model: ServedModel, resolved: Resolved, request: ChatRequest, conversation: Conversation
 ) -> Rendering:
-    name, modelfile, warnings = model.stored.name, resolved.stored.modelfile, []
+    name, modelfile, warnings = model.spec.name, resolved.stored.modelfile, []
     conversation = _with_examples(_with_preset(conversation, resolved.preset), modelfile.messages)
     if unused := ", ".join(modelfile.unused):
         warnings.append(f"{name} runs without these parameters of its Modelfile: {unused}")

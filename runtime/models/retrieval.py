@@ -45,4 +45,4 @@ def _refuse_adapter(resolved: Resolved) -> None:
 
 def _log_cuts(resolved: Resolved, count: int, among: str) -> None:
     if count:
-        log.warning("truncated %d of %s to fit %s", count, among, resolved.stored.name)
+        log.warning("truncated %d of %s to fit %s", count, among, resolved.spec.name)
