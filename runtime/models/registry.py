@@ -31,6 +31,7 @@ from fireside.runtime.models.loader import Loader
 from fireside.runtime.models.resolve import NO_FLAGS, Resolved
 from fireside.runtime.models.served import ServedModel
 from fireside.runtime.models.spec import ModelSpec, for_all_callers, merged_options
+from fireside.templates.events import Notice
 
 EXPIRY_INTERVAL_S = 0.25
 
@@ -60,6 +61,9 @@ class Registry:
 
     async def load(self, resolved: Resolved, flags: LoadOptions, notify: Notify) -> ModelStatus:
         """Load or reload a model with a command's flags, which beat its preset and the config."""
+        if flags.disk_cache and not resolved.disk_cache:
+            text = "the config or the server has turned the disk cache off, so it stays off"
+            notify(Notice(f"--disk-cache only sets a size: {text}", warning=True))
         # As in a request, `ctx` is the caller's own limit.
         spec = structs.replace(resolved.spec, min_ctx=flags.ctx or resolved.spec.min_ctx)
         flags = for_all_callers(structs.replace(flags, ctx=None))

@@ -136,6 +136,8 @@ def test_edits_of_the_config_reach_a_loaded_model_and_a_bad_one_is_survived(
     (home / "config.toml").write_text("threads = 1\ndisk_cache = 0\n")
     session.ask(model, "a" * 1400)
     assert session.engines() == engines
+    session.ask(model, "c" * 1400, load={"disk_cache": 1})
+    assert any("the disk cache off, so it stays off" in text for text in session.notices)
     (home / "config.toml").write_text("threads = 1\nparallel = 3\ndisk_cache = 1e-6\n")
     session.ask(model, "b" * 1400)
     assert loaded(session) == [(4096, 3, [])]
