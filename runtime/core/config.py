@@ -75,10 +75,10 @@ class Config(Struct, frozen=True):
 
 SERVING_KEYS = Serving.__struct_fields__
 KEYS = (*UNGROUPED_KEYS, *(key for group in GROUPS.values() for key in group), *SERVING_KEYS)
-# As defaults, these would turn every chat into one job.
+# These are refused at the top level, where they would force one task on every chat.
 PRESET_KEYS = {"prompt", "file", "image", "schema", "choices", "in_parts", "extract", "json"}
 PRESET_KEYS |= {"mcp", "functions", "encoding"}
-# These repeat as flags, so one text stands for a list of one.
+# These keys hold lists, but a single string is accepted as a list of one.
 LIST_KEYS = ("stop", "file", "image", "mcp", "functions", "approve")
 OLLAMA_NAMES = {
     "num_ctx": "ctx",
@@ -111,7 +111,7 @@ def is_valid(key: str, value: object) -> bool:
 
 
 def think_seconds(text: str, subject: str) -> float:
-    """A time to think for, as the flag, `/set` and the file all take it."""
+    """Parse a thinking time, as `--think-for`, `/set` and the file all take it."""
     seconds = duration_seconds(text.lower().replace(" ", ""))
     if seconds is None or not 0 <= seconds <= MAX_SECONDS:
         raise InvalidRequest(f"{subject} is not a time to think for", "write it as 10s or 1m30s")
@@ -119,12 +119,12 @@ def think_seconds(text: str, subject: str) -> float:
 
 
 def absolute(path: Path | str, folder: Path) -> str:
-    """A path that a user wrote in `folder`, in the form that the server needs."""
+    """Expand `~`, and make a path that is relative to `folder` absolute."""
     return str(folder / os.path.expanduser(path))  # noqa: PTH111 (Path's raises for ~nobody)
 
 
 def read() -> Config:
-    """The file as it is now, so that a running server follows edits."""
+    """Read the file afresh, so that a running server follows edits."""
     path = config_file()
     try:
         with path.open("rb") as file:
@@ -157,7 +157,7 @@ def _parse(text: str, path: Path) -> Config:
     top_level = _parse_table(top, path.parent, str(path), in_preset=False)
     presets = {name: _parse_preset(name, table, path) for name, table in tables.items()}
     mcp = {
-        name: _mcp_server(table, path.parent, f"{path}, [mcp.{name}]")
+        name: _parse_mcp_server(table, path.parent, f"{path}, [mcp.{name}]")
         for name, table in servers.items()
     }
     return Config(top_level, presets, mcp)
@@ -187,12 +187,12 @@ def _pop_tables(top: Table, key: str, path: Path) -> dict[str, Table]:
 
 
 def _parse_table(table: Table, folder: Path, where: str, in_preset: bool) -> Table:
-    """One table's checked keys. They may be spelled as the flags are (`top-p`)."""
+    """Check and normalize one table's keys, which may be spelled as flags are (`top-p`)."""
     settings: Table = {}
     for written, value in table.items():
         key = written.lower().replace("-", "_")
         if key not in KEYS:
-            raise FiresideError(f"{where}: unknown key `{written}`", _nearest(key, value))
+            raise FiresideError(f"{where}: unknown key `{written}`", _unknown_key_hint(key, value))
         if key in settings:
             raise FiresideError(f"{where}: `{key}` is set twice", "remove one of them")
         if in_preset and key in SERVING_KEYS:
@@ -220,7 +220,7 @@ def _parse_table(table: Table, folder: Path, where: str, in_preset: bool) -> Tab
 
 
 def _has_nul(value: object) -> bool:
-    """The system refuses a NUL in a path or an address, and native code would cut a name there."""
+    """Look for a NUL, which system calls refuse and native code would cut a string at."""
     if isinstance(value, dict):
         return _has_nul([*value, *value.values()])
     if isinstance(value, list):
@@ -232,7 +232,7 @@ def _serving(table: Table) -> Serving:
     return convert({key: table[key] for key in SERVING_KEYS if key in table}, Serving)
 
 
-def _mcp_server(table: Table, folder: Path, where: str) -> McpServer:
+def _parse_mcp_server(table: Table, folder: Path, where: str) -> McpServer:
     hint = "give `command`, perhaps with `args`, `env` and `cwd`; or `url`, perhaps with `headers`"
     try:
         server = convert(table, McpServer)
@@ -257,7 +257,7 @@ def _with_absolute_paths(key: str, value: Any, folder: Path) -> Any:
     return absolute(value, folder) if is_model_file or key in ("mmproj", "template") else value
 
 
-def _nearest(key: str, value: object) -> str:
+def _unknown_key_hint(key: str, value: object) -> str:
     from difflib import get_close_matches
 
     if key in OLLAMA_NAMES:

@@ -10,6 +10,8 @@ from fireside.templates.conversation import Conversation, Effort
 
 
 class ReplyLimits(Struct, frozen=True):
+    """Where a reply, or its thought, must end."""
+
     max_tokens: Positive | None = None
     think_budget: Count | None = None
     think_for: Seconds | None = None
@@ -93,7 +95,7 @@ class Preset(Struct, frozen=True):
         return {k: v for k, v in table.items() if v is not None and v != unset.get(k, [])}
 
     def think_in(self, conversation: Conversation) -> Conversation:
-        """`conversation`, thinking as this preset says where it does not say itself."""
+        """Apply this preset's `think` and `effort` where the conversation sets none."""
         if conversation.effort or conversation.variables:
             return conversation
         think = self.think if conversation.think is None else conversation.think
@@ -101,14 +103,14 @@ class Preset(Struct, frozen=True):
         return structs.replace(conversation, think=think, effort=effort)
 
     def limit(self, request: ChatRequest) -> ChatRequest:
-        """`request`, with this preset's limits where it sets none."""
+        """Apply this preset's limits where the request sets none."""
         stop = request.stop or None
         own = ReplyLimits(request.max_tokens, request.think_budget, request.think_seconds, stop)
-        both = merged(own, self.limits)
+        limits = merged(own, self.limits)
         return structs.replace(
             request,
-            max_tokens=both.max_tokens,
-            think_budget=both.think_budget,
-            think_seconds=both.think_for,
-            stop=both.stop or [],
+            max_tokens=limits.max_tokens,
+            think_budget=limits.think_budget,
+            think_seconds=limits.think_for,
+            stop=limits.stop or [],
         )

@@ -9,7 +9,7 @@ from fireside.runtime.core.settings import ContextSize, Count, LoadOptions, Posi
 from fireside.templates.conversation import Conversation
 from fireside.templates.prompt import Grammar
 
-# Ranges stand in the types, and msgspec checks them once, as it decodes a request's body.
+# msgspec checks these ranges as it decodes a request's body.
 Token = Count
 Bias = Annotated[float, Meta(ge=-100, le=100)]
 Alternatives = Annotated[int, Meta(ge=0, le=20)]
@@ -51,11 +51,11 @@ class Infill(Struct, frozen=True):
     prefix: str
     suffix: str
     snippets: list[Snippet] = []
-    # Whether a prompt that is too long may lose what lies farthest from the gap.
+    # Whether a prompt that is too long may be truncated, farthest from the gap first.
     truncate: bool = False
     # The reply ends before a line that is indented by fewer characters than this.
     indent: int = 0
-    # It ends with the line that it is in after this long. 0 is no limit.
+    # After this long, the reply ends at its next line break. 0 is no limit.
     seconds: float = 0
 
 
@@ -77,14 +77,15 @@ class ChatRequest(Struct, omit_defaults=True):
     logprobs: Alternatives | None = None
     # Jinja source to use in place of the model's own.
     template: str | None = None
+    # Whether this prompt may be cached on disk. The config can also forbid that.
     disk_cache: bool = True
     # The saved chat that this belongs to, so that deleting the chat can clear its cached prompts.
     chat_id: str = ""
-    # A name by which the command that sent this can have the model answer now.
+    # Names this reply in `/fireside/end-thought`.
     reply_id: str = ""
     # Takes the place of `input`, which is then an empty list.
     infill: Infill | None = None
-    # What decoding the request left out, for the reply to tell.
+    # Warnings from decoding the request, which are passed on in the reply.
     warnings: list[str] = []
 
 
@@ -92,7 +93,7 @@ class EmbedRequest(Struct, omit_defaults=True):
     target: Target
     inputs: list[str | list[int]]
     truncate: bool = False
-    # How many of a vector's first numbers to keep.
+    # Truncates each vector to this many dimensions.
     dimensions: Positive | None = None
 
 
@@ -102,7 +103,7 @@ class Embeddings(Struct, tag=True):
     # Little-endian float32. As lists, millions of numbers would be decoded on the event loop.
     packed: list[bytes]
     tokens: int
-    # How many of the inputs were cut to fit.
+    # How many of the inputs were truncated to fit.
     truncated: int = 0
 
     @property
@@ -133,5 +134,5 @@ class Scores(Struct, tag=True):
 
     scores: list[float]
     tokens: int
-    # How many of the documents were cut to fit.
+    # How many of the documents were truncated to fit.
     truncated: int = 0

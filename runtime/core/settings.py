@@ -13,7 +13,7 @@ Positive = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 ContextSize = Annotated[int, Meta(ge=16, le=2**30)]
 Breaker = Annotated[str, Meta(max_length=40)]
 
-# An embedding model's work space grows with its context, so it gets no more unless asked.
+# An embedding model's default context, kept small because its compute buffer grows with it.
 EMBEDDING_CTX = 2048
 
 
@@ -50,7 +50,7 @@ DRY_DEFAULTS = Sampling(
 
 
 class LoadOptions(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
-    """How a model is loaded. None accepts what is loaded, or else what fits. Paths are absolute."""
+    """How a model is loaded. None keeps the loaded value, or else lets placement choose."""
 
     ctx: ContextSize | None = None
     gpu_layers: Count | None = None
@@ -59,9 +59,10 @@ class LoadOptions(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields
     threads: Annotated[int, Meta(ge=1, le=512)] | None = None
     parallel: Annotated[int, Meta(ge=1, le=256)] | None = None
     kv_type: Literal["f16", "q8_0"] | None = None
-    # Limits on saved prompts, in GB.
+    # Limits on cached prompts, in GB.
     ram_cache: Annotated[float, Meta(ge=0, le=10**6)] | None = None
     disk_cache: Annotated[float, Meta(ge=0, le=10**6)] | None = None
+    # The image projector. Like every path here, it is absolute.
     mmproj: str | None = None
     # Adapter files by name.
     lora: dict[str, str] | None = None
@@ -77,7 +78,7 @@ class Serving(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=Tru
     host: Annotated[str, Meta(min_length=1)] | None = None
     port: Annotated[int, Meta(ge=0, le=65535)] | None = None
     api_key: str | None = None
-    # Each is a list, or one text with commas.
+    # Each is a list, or one comma-separated string.
     allow_origin: tuple[str, ...] | str | None = None
     allow_host: tuple[str, ...] | str | None = None
     catch_all: bool | None = None
@@ -95,7 +96,7 @@ def given(layer: Struct) -> dict[str, object]:
 
 
 def merged(first: Layer, *rest: Layer) -> Layer:
-    """Each field from the first layer that sets it."""
+    """Layer settings: each field comes from the first layer in which it is not None."""
     for layer in rest:
         first = structs.replace(layer, **given(first))
     return first
@@ -108,7 +109,7 @@ def difference(layer: Layer, other: Layer) -> Layer:
 
 
 def checked(layer: Layer) -> Layer:
-    """Check a struct that was built from flags. One that msgspec decoded is checked already."""
+    """Check the ranges of a struct built from flags. Decoding checks them by itself."""
     try:
         return convert(to_builtins(layer), type(layer))
     except ValidationError as error:

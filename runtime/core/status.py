@@ -12,11 +12,12 @@ class Share(Struct, frozen=True):
 
     device: str
     layers: int
+    # In bytes.
     memory: int
 
 
 def held(shares: Iterable[Share], *devices: str) -> int:
-    """The bytes of these shares that lie on any of these devices."""
+    """Sum the bytes of the shares that are on any of `devices`."""
     return sum(share.memory for share in shares if share.device in devices)
 
 
@@ -25,8 +26,10 @@ class Activity(Struct, frozen=True):
 
     queued: int = 0
     running: int = 0
+    # The KV cache's use and capacity, in tokens.
     kv_used: int = 0
     kv_size: int = 0
+    # Draft tokens.
     drafted: int = 0
     accepted: int = 0
     # The part of `kv_used` that running requests hold. The rest is cached prompts.
@@ -57,7 +60,7 @@ class ModelStatus(Struct, frozen=True, tag=True):
 
 
 class Endpoint(Struct, frozen=True, tag=True):
-    """Where a program that a command starts finds its model over HTTP."""
+    """The URL, key and model name for an agent that `fireside launch` starts."""
 
     url: str
     key: str

@@ -1,4 +1,4 @@
-"""The events that clients have not read yet, and the bound on all of them together."""
+"""Buffers the events that clients have not read yet, under one limit for all replies."""
 
 import asyncio
 import contextlib
@@ -9,20 +9,20 @@ from fireside.runtime.core.errors import Busy
 from fireside.templates.events import Done, Event, Logprob
 
 # About 100 MB. An event is a token's text, or one of its log-probabilities.
-MAX_UNREAD = 1_000_000
-# A reader that catches up takes this many at a time, so that other streams get their turn.
-MAX_BATCH = 128
+MAX_UNREAD_EVENTS = 1_000_000
+# A reader that catches up takes this many at a time, so that other streams are not starved.
+MAX_EVENTS_PER_READ = 128
 
 
 class Backlog:
     """One reply's unread events. Writing never waits, so a slow reader holds nobody up."""
 
-    def __init__(self, count: Callable[[int], None]) -> None:
-        """`count` is told of each change in `size`."""
+    def __init__(self, on_resize: Callable[[int], None]) -> None:
+        """`on_resize` is called with each change in `size`."""
         self.size = 0
-        # Set once nothing more may be added; the reader gets it after what is there.
+        # Set once nothing more may be added; the reader gets it after the buffered events.
         self.error: Exception | None = None
-        self._count = count
+        self._on_resize = on_resize
         self._events: deque[Event] = deque()
         self._ready = asyncio.Event()
 
@@ -41,14 +41,16 @@ class Backlog:
         self._resize(-self.size)
 
     async def batches(self) -> AsyncIterator[list[Event]]:
-        """The events that are ready, each time there are some, until `Done`."""
+        """Yield the unread events whenever there are some, until `Done`."""
         while True:
             while not self._events:
                 if self.error:
                     raise self.error
                 self._ready.clear()
                 await self._ready.wait()
-            events = [self._events.popleft() for _ in range(min(len(self._events), MAX_BATCH))]
+            events = [
+                self._events.popleft() for _ in range(min(len(self._events), MAX_EVENTS_PER_READ))
+            ]
             self._resize(-_size(events))
             yield events
             if isinstance(events[-1], Done):
@@ -58,11 +60,11 @@ class Backlog:
 
     def _resize(self, change: int) -> None:
         self.size += change
-        self._count(change)
+        self._on_resize(change)
 
 
 class Backlogs:
-    """All open backlogs. Past the bound the largest is dropped, which spares those who read."""
+    """All open backlogs. Past the limit the largest is dropped, sparing clients that keep up."""
 
     def __init__(self) -> None:
         self.size = 0
@@ -70,7 +72,7 @@ class Backlogs:
 
     @contextlib.contextmanager
     def open(self) -> Iterator[Backlog]:
-        backlog = Backlog(self._count)
+        backlog = Backlog(self._on_resize)
         self._open.add(backlog)
         try:
             yield backlog
@@ -78,15 +80,15 @@ class Backlogs:
             self._open.remove(backlog)
             backlog.clear()
 
-    def _count(self, change: int) -> None:
+    def _on_resize(self, change: int) -> None:
         self.size += change
-        if change > 0 and self.size > MAX_UNREAD:
+        if change > 0 and self.size > MAX_UNREAD_EVENTS:
             largest = max(self._open, key=lambda backlog: backlog.size)
             largest.clear()
             largest.fail(
                 Busy(
-                    f"the reply was dropped: clients had left over {MAX_UNREAD:,} tokens unread, "
-                    "and it had the most",
+                    f"the reply was dropped: clients had left over {MAX_UNREAD_EVENTS:,} tokens "
+                    "unread, and it had the most",
                     "send the request again, and read the reply as it comes",
                 )
             )

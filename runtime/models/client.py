@@ -1,4 +1,4 @@
-"""The server's end of an engine: it starts the child, routes its reports and explains its death."""
+"""The server's end of an engine: starts the child, dispatches its reports, explains its exit."""
 
 import asyncio
 import contextlib
@@ -41,14 +41,14 @@ task_ids = itertools.count()
 
 
 def ignore(event: Progress | Notice) -> None:
-    """A `Notify` for clients that cannot be told."""
+    """Drop the event, for a protocol that has no way to send progress or notices."""
 
 
 class Channel:
-    """The reports on one task, each with the time at which it came."""
+    """The engine's reports on one task, each with its arrival time."""
 
     def __init__(self, cancel: Callable[[], None]) -> None:
-        # Ends the task, if it has not ended.
+        # Cancels the task. It does nothing once the task has finished.
         self.cancel = cancel
         self._reports: asyncio.Queue[tuple[float, TaskReport]] = asyncio.Queue()
 
@@ -66,21 +66,21 @@ class Channel:
 class EngineClient:
     def __init__(self, process: asyncio.subprocess.Process, load: Load, notify: Notify) -> None:
         self.activity = Activity()
-        # Memory that it took after it was loaded.
-        self.grown: list[Share] = []
+        # Memory that the engine allocated after loading, such as for a projector.
+        self.extra_shares: list[Share] = []
         # The tasks that the engine has not finished, whether or not their reports have been read.
         self.unfinished: dict[int, Channel] = {}
         self.last_used = time.monotonic()
         # Why the engine takes no more work, once that is so.
         self.failure: FiresideError | None = None
-        self._holds = 0
+        self._num_users = 0
         self._idle = asyncio.Event()
         self._stopping: asyncio.Task[None] | None = None
         self._process = process
         self._load = load
         self._notify = notify
         self._ready: asyncio.Future[Loaded | Checked] = asyncio.get_running_loop().create_future()
-        self._last_words: deque[str] = deque(maxlen=30)
+        self._stderr_tail: deque[str] = deque(maxlen=30)
         self._watcher = asyncio.create_task(self._watch())
 
     @classmethod
@@ -91,6 +91,7 @@ class EngineClient:
 
     @classmethod
     async def check(cls, load: Load) -> None:
+        """Have a short-lived engine check `load`, without loading any weights."""
         engine, _ = await cls._open(Check(load), load, ignore)
         await asyncio.wait([engine.stop()])
 
@@ -108,11 +109,11 @@ class EngineClient:
 
     @property
     def busy(self) -> bool:
-        return bool(self._holds or self.unfinished)
+        return bool(self._num_users or self.unfinished)
 
     @property
     def stopped(self) -> bool:
-        """Whether it was told to end, as opposed to having died."""
+        """Whether `stop` was called, as opposed to the engine having died."""
         return self._stopping is not None
 
     async def wait_idle(self) -> None:
@@ -122,13 +123,13 @@ class EngineClient:
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
-        """Count as busy while tasks are being prepared."""
-        self._holds += 1
+        """Count the engine as busy while a request's tasks are being prepared."""
+        self._num_users += 1
         try:
             yield
         finally:
-            self._holds -= 1
-            self._note_use()
+            self._num_users -= 1
+            self._mark_used()
 
     def send(self, command: Command) -> None:
         stdin = self._process.stdin
@@ -143,7 +144,7 @@ class EngineClient:
 
     @contextlib.contextmanager
     def run(self, task: Task) -> Iterator[Channel]:
-        """Send a task. Leaving before it has ended cancels it."""
+        """Send a task. Leaving the block before the task has finished cancels it."""
         if self.failure:
             raise Failure.of(self.failure).error()
         self.send(task)
@@ -154,20 +155,21 @@ class EngineClient:
             channel.cancel()
 
     async def ask(self, question: Question, kind: type[Result]) -> Result:
+        """Run a task that has a single answer."""
         with self.run(question) as channel:
             _, answer = await channel.get()
         assert isinstance(answer, Answer) and isinstance(answer.value, kind)
         return answer.value
 
     def stop(self) -> asyncio.Task[None]:
-        """Refuse work from now on. The task ends when the process has, and outlives its caller."""
+        """Refuse work from now on. Returns a task that is done once the process has exited."""
         self.failure = self.failure or EngineError(
             f"{self._load.name} was unloaded during the request", "send the request again"
         )
-        self._stopping = self._stopping or asyncio.create_task(self._hang_up())
+        self._stopping = self._stopping or asyncio.create_task(self._shut_down())
         return self._stopping
 
-    async def _hang_up(self) -> None:
+    async def _shut_down(self) -> None:
         if self._process.stdin:
             self._process.stdin.close()
         await asyncio.wait([self._watcher], timeout=LAST_SECONDS + 2)
@@ -183,28 +185,28 @@ class EngineClient:
     def _cancel(self, task_id: int) -> None:
         if self.unfinished.pop(task_id, None):
             self.send(Cancel(task_id))
-            self._note_use()
+            self._mark_used()
 
-    def _note_use(self) -> None:
+    def _mark_used(self) -> None:
         self.last_used = time.monotonic()
         if not self.busy:
             self._idle.set()
 
     async def _watch(self) -> None:
-        await asyncio.gather(self._read_reports(), self._read_errors())
+        await asyncio.gather(self._read_reports(), self._read_stderr())
         status = await self._process.wait()
         if self._process.stdin:
             self._process.stdin.close()
         if not self.failure:
-            # Set at once, so that no request is sent here while the workers are being asked.
-            self.failure = self._explain(status)
+            # Set before the workers are probed, so that no request is sent here meanwhile.
+            self.failure = self._exit_error(status)
             if lost := await asyncio.to_thread(rpc.unreachable, self._load.options.workers or ()):
                 self.failure = rpc.gone(lost)
             log.error("%s", self.failure)
         if not self._ready.done():
             self._ready.set_exception(self.failure)
         for task_id in list(self.unfinished):
-            self._route(time.monotonic(), Answer(task_id, Failure.of(self.failure)))
+            self._dispatch(time.monotonic(), Answer(task_id, Failure.of(self.failure)))
 
     async def _read_reports(self) -> None:
         stdout = self._process.stdout
@@ -214,19 +216,19 @@ class EngineClient:
                 reports = messages.reports.decode(await stdout.readexactly(size))
                 now = time.monotonic()
                 for report in reports:
-                    self._route(now, report)
+                    self._dispatch(now, report)
 
-    def _route(self, now: float, report: messages.Report) -> None:
+    def _dispatch(self, now: float, report: messages.Report) -> None:
         if isinstance(report, TaskReport):
             if channel := self.unfinished.get(report.id):
                 channel.put(now, report)
                 if isinstance(report, Finished | Answer):
                     del self.unfinished[report.id]
-                    self._note_use()
+                    self._mark_used()
         elif isinstance(report, messages.Working):
             self.activity = report.activity
         elif isinstance(report, messages.Grew):
-            self.grown.append(report.share)
+            self.extra_shares.append(report.share)
         elif isinstance(report, Failure):
             self.failure = report.error()
         elif isinstance(report, Progress | Notice):
@@ -234,15 +236,15 @@ class EngineClient:
         elif not self._ready.done():
             self._ready.set_result(report)
 
-    async def _read_errors(self) -> None:
+    async def _read_stderr(self) -> None:
         while self._process.stderr and (data := await self._process.stderr.read(2**16)):
             for line in data.decode(errors="replace").splitlines():
-                self._last_words.append(line)
+                self._stderr_tail.append(line)
                 log.debug("engine: %s", line)
                 if line.startswith("warning: "):
                     log.warning("%s", line.removeprefix("warning: "))
 
-    def _explain(self, status: int) -> FiresideError:
+    def _exit_error(self, status: int) -> FiresideError:
         subject = f"the engine for {self._load.name}"
         if status == -signal.SIGILL:
             return EngineError(
@@ -255,11 +257,13 @@ class EngineClient:
                 "try again; if it recurs, set a smaller ctx in config.toml or use a smaller model",
             )
         ending = signal.strsignal(-status) if status < 0 else f"exit status {status}"
-        clues = [line for line in self._last_words if "ASSERT" in line or "error" in line.lower()]
+        error_lines = [
+            line for line in self._stderr_tail if "ASSERT" in line or "error" in line.lower()
+        ]
         return EngineError(
             f"{subject} stopped ({ending})",
             "try again, which starts a new one; if it recurs, run `fireside doctor`",
-            private=clues[-1].strip() if clues else "",
+            private=error_lines[-1].strip() if error_lines else "",
         )
 
 
@@ -273,7 +277,7 @@ async def _spawn() -> asyncio.subprocess.Process:
             stderr=pipe,
             # NumPy's threads would only compete with the model's.
             env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
-            # Ctrl-C at the server's terminal is for the server to act on.
+            # Ctrl-C at the server's terminal must reach only the server.
             start_new_session=True,
         )
     except OSError as error:

@@ -48,9 +48,10 @@ class ModelEntry:
         self.waiters: list[Notify] = []
         # The idle seconds after which the model is unloaded; None is never.
         self.keep_alive_s: float | None = None
-        # What the requests that follow a `load` call must not undo: the adapters that it named,
-        # and the values of its preset that its flags replaced.
+        # The adapter files that `load` calls have named. A preset cannot reuse those names.
         self.pinned_adapters: dict[str, str] = {}
+        # A preset's values that a `load` call's flags replaced. The command's next request names
+        # the same preset, and would otherwise bring them back.
         self.replaced_preset_options = LoadOptions()
         # An edit on disk that could not be loaded, and is not tried again.
         self._rejected: ModelSpec | None = None
@@ -125,21 +126,24 @@ class ModelEntry:
         unmet = old.unmet_flags(spec)
         try:
             return await self._replace(old, spec, unmet)
+        except Busy:
+            # Nothing is wrong with the spec, so a later request may try it again.
+            if unmet or not self.live:
+                raise
+            return self.live
         except FiresideError as error:
             if not self.live:
                 raise
-            # `Busy` says nothing against the options, so they may be tried again.
-            if unmet and not isinstance(error, Busy):
+            if unmet:
                 kept = f"{spec.name} stays loaded as it was, until `fireside stop`"
                 error.hint = f"{error.hint}; {kept}" if error.hint else kept
-            if unmet:
                 raise
-            if not isinstance(error, Busy):
-                self._rejected = spec
-                self._warn(f"{spec.name} stays as it was: {error}")
+            self._rejected = spec
+            self._warn(f"{spec.name} stays as it was: {error}")
             return self.live
 
     async def _replace(self, old: ServedModel, spec: ModelSpec, unmet: list[str]) -> ServedModel:
+        """Check the spec, wait for `old` to be idle, and swap the engines."""
         changes = spec.changes_since(old.spec)
         if not changes:
             # One caller's options must not shrink the context that the others have.

@@ -73,49 +73,48 @@ class Generation:
         warnings: list[str],
         tool_names: set[str],
     ) -> None:
-        # The model as this request found it.
+        # The model's status when the request began, with the request's own `ctx`.
         self.status = status
         self.prompt_tokens = accepted.prompt_tokens
         self._truncated = accepted.truncated
         self._warnings = warnings
         self.batches = backlog.batches
         self._backlog = backlog
-        # Has the model answer now, if it is still thinking.
+        # Makes the model answer now, if it is still thinking.
         self.end_thought = end_thought
         self._tool_names = tool_names
         self._parser = rendering.parser
         self._thinking_cut: ThinkingCut | None = rendering.thinking_cut
         self._probability: float | None = None
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self._cached = self._decoded = self._thought = 0
-        # When the prefill began, and when the first token came.
-        self._began: float | None = None
-        self._first: float | None = None
+        self._num_cached_tokens = self._num_completion_tokens = self._num_thinking_tokens = 0
+        self._prefill_started_at: float | None = None
+        self._first_token_at: float | None = None
 
     async def __aiter__(self) -> AsyncIterator[Event]:
         async for events in self.batches():
             for event in events:
                 yield event
 
-    async def follow(self, channel: Channel, schemas: Schemas | None) -> None:
+    async def read_reports(self, channel: Channel, schemas: Schemas | None) -> None:
         """Parse reports as they come, so that a stop string ends the job even if nobody reads."""
-        to_check: list[Event] = []
+        all_events: list[Event] = []
         try:
             while not self._backlog.error:
-                events = self._events(*await channel.get())
+                events = self._to_events(*await channel.get())
                 self._warnings += (
                     f"the model called {event.name[:100]!r}, which is not an allowed tool"
                     for event in events
                     if isinstance(event, CallStarted) and event.name not in self._tool_names
                 )
                 if schemas:
-                    to_check += events
+                    all_events += events
                 if not events or not isinstance(done := events[-1], Done):
                     self._backlog.add(events)
                     continue
                 channel.cancel()
                 if schemas and done.finish != "length":
-                    violation = await schemas.violation(fold(to_check).message)
+                    violation = await schemas.violation(fold(all_events).message)
                     done = structs.replace(done, schema_violation=violation)
                 events[-1] = structs.replace(done, warnings=tuple(self._warnings))
                 self._backlog.add(events)
@@ -125,46 +124,53 @@ class Generation:
         finally:
             channel.cancel()
 
-    def _events(self, now: float, report: TaskReport) -> list[Event]:
+    def _to_events(self, now: float, report: TaskReport) -> list[Event]:
         match report:
             case Piece():
                 events = self._parse(report, now)
-                return events if self._parser.stop is None else events + self._finish(now, False)
+                if self._parser.stop is not None:
+                    events += self._finish(now, cut=False)
+                return events
             case Started():
-                self._began, self._cached = now, report.cached_tokens
+                self._prefill_started_at, self._num_cached_tokens = now, report.cached_tokens
             case Prefilled():
                 return [Progress("prompt", report.fraction)]
             case ThoughtCut():
                 self._thinking_cut = self._thinking_cut or report.reason
             case Finished():
-                self._decoded, self._probability = report.tokens, report.probability
+                self._num_completion_tokens, self._probability = report.tokens, report.probability
                 return self._finish(now, cut=report.reason == "length")
         return []
 
     def _parse(self, piece: Piece, now: float) -> list[Event]:
-        self._first = self._first or now
-        self._decoded += 1
+        self._first_token_at = self._first_token_at or now
+        self._num_completion_tokens += 1
         was_thinking = self._parser.thinking
         events = self._parser.feed(self._decoder.decode(piece.data), piece.special)
-        self._thought += was_thinking or self._parser.thinking
+        if was_thinking or self._parser.thinking:
+            self._num_thinking_tokens += 1
         return [piece.logprob, *events] if piece.logprob else events
 
     def _finish(self, now: float, cut: bool) -> list[Event]:
         parser = self._parser
         events = parser.finish(cut)
         cut = cut and parser.stop is None
-        finish: Finish = "length" if cut else "tool_calls" if parser.called else "stop"
+        finish: Finish = "stop"
+        if cut:
+            finish = "length"
+        elif parser.called:
+            finish = "tool_calls"
         if finish == "stop" and parser.silent:
             log.warning("%s ended its turn without an answer", self.status.name)
             self._warnings.append("the model ended its turn without an answer")
-        first = self._first or now
+        first_token_at = self._first_token_at or now
         usage = Usage(
             prompt_tokens=self.prompt_tokens,
-            cached_tokens=self._cached,
-            completion_tokens=self._decoded,
-            thinking_tokens=self._thought,
-            prompt_seconds=first - (self._began or first),
-            completion_seconds=now - first,
+            cached_tokens=self._num_cached_tokens,
+            completion_tokens=self._num_completion_tokens,
+            thinking_tokens=self._num_thinking_tokens,
+            prompt_seconds=first_token_at - (self._prefill_started_at or first_token_at),
+            completion_seconds=now - first_token_at,
         )
         stop = parser.stop or None
         done = Done(finish, usage, stop, self._truncated, self._thinking_cut, self._probability)
@@ -179,7 +185,7 @@ async def generate(
     caller: Caller,
     notify: Notify = ignore,
 ) -> AsyncIterator[list[Generation]]:
-    """Queue the choices of one request: a fault is raised on entering. Leaving cancels the work."""
+    """Queue each choice of one request. Entering raises any refusal, and leaving cancels."""
     for request in requests:
         _check_messages(request)
     with contextlib.ExitStack() as running:
@@ -201,11 +207,12 @@ async def _start(
     request: ChatRequest,
     check_lock: asyncio.Lock,
 ) -> Generation:
+    """Render one choice, send its job to the engine, and wait until the engine accepts it."""
     request = resolved.preset.limit(request)
     rendering = await render(model, resolved, request)
-    prompt, asked = rendering.prompt, merged(request.sampling, resolved.preset.sampling)
+    prompt, sampling = rendering.prompt, merged(request.sampling, resolved.preset.sampling)
     grammar = prompt.grammar
-    if grammar and asked.temperature is not None:
+    if grammar and sampling.temperature is not None:
         grammar = structs.replace(grammar, greedy=False)
     if len(model.engine.unfinished) >= model.plan.parallel + MAX_QUEUED:
         raise Busy(
@@ -216,9 +223,9 @@ async def _start(
         id=next(task_ids),
         parts=prompt.parts,
         tokens=request.input if isinstance(request.input, list) else [],
-        sampling=merged(asked, model.sampling),
+        sampling=merged(sampling, model.sampling),
         max_tokens=request.max_tokens,
-        ctx=model.limit(resolved.ctx),
+        ctx=model.request_ctx(resolved.ctx),
         ends=[*prompt.ends, *request.stop_tokens],
         thought=prompt.thought,
         think_budget=request.think_budget,
@@ -250,12 +257,12 @@ async def _start(
     names = {tool.name for tool in tools}
     generation = Generation(status, rendering, accepted, backlog, end_thought, warnings, names)
     schemas = Schemas.of(request, prompt, check_lock)
-    running.callback(asyncio.create_task(generation.follow(channel, schemas)).cancel)
+    running.callback(asyncio.create_task(generation.read_reports(channel, schemas)).cancel)
     return generation
 
 
 async def prepare(registry: Registry, resolved: Resolved, request: ChatRequest) -> Prepared:
-    """What the model would be sent, whether or not it fits."""
+    """Render and tokenize a request's prompt without running it, whether or not it fits."""
     _check_messages(request)
     async with registry.hold(resolved) as model:
         ctx = model.status(resolved.ctx).ctx
@@ -278,6 +285,6 @@ def _check_messages(request: ChatRequest) -> None:
 
 
 def _warn(notify: Notify, text: str) -> None:
-    """The terminal shows notices as they come, and so ignores the copies in `Done`."""
+    """Log a warning and send it now. The terminal shows this, and ignores the copy in `Done`."""
     log.warning("%s", text)
     notify(Notice(text, warning=True))

@@ -76,7 +76,7 @@ class Loader:
                 self.stop(victim.engine)
         try:
             model = ServedModel(spec, header, engine, loaded)
-            await model.probe()
+            await model.probe_template()
         except BaseException:
             self.stop(engine)
             raise

@@ -81,6 +81,7 @@ class Registry:
     async def _ensure_loaded(
         self, resolved: Resolved, flags: LoadOptions, notify: Notify
     ) -> ServedModel:
+        """Return the running model if it suits the request. Else start a load, or wait for one."""
         while True:
             entry = self._entries[resolved.stored.path]
             from_preset = difference(resolved.spec.overrides, entry.replaced_preset_options)

@@ -1,4 +1,4 @@
-"""From a request to its prompt and its reply's parser, as a model and a preset shape them."""
+"""Renders a request into its prompt, and makes the parser for its reply."""
 
 from itertools import takewhile
 from typing import NamedTuple
@@ -16,8 +16,8 @@ from fireside.templates.parsing.parser import ReplyParser
 from fireside.templates.prompt import Prompt, Rendered
 from fireside.templates.rendering.enforceable import loosened
 
-UNSEEN = "[An image was here, but you cannot see images.]"
-# A reply that must be shorter than this has no use for a thought, nor tokens for its markers.
+IMAGE_PLACEHOLDER = "[An image was here, but you cannot see images.]"
+# Below this `max_tokens` thinking is turned off, since it would leave no tokens for the answer.
 MIN_TOKENS_TO_THINK = 48
 
 
@@ -31,30 +31,32 @@ class Rendering(NamedTuple):
 
 async def render(model: ServedModel, resolved: Resolved, request: ChatRequest) -> Rendering:
     if isinstance(conversation := request.input, Conversation):
-        return await model.on_thread(lambda: _chat(model, resolved, request, conversation))
-    return await _completion(model, request)
+        return await model.run_in_thread(
+            lambda: _render_chat(model, resolved, request, conversation)
+        )
+    return await _render_completion(model, request)
 
 
-async def _completion(model: ServedModel, request: ChatRequest) -> Rendering:
+async def _render_completion(model: ServedModel, request: ChatRequest) -> Rendering:
     text = [Rendered(request.input)] if isinstance(request.input, str) else []
     grammar = None
-    if given := request.grammar:
-        grammar = await model.on_thread(lambda: loosened(given))
+    if original := request.grammar:
+        grammar = await model.run_in_thread(lambda: loosened(original))
     parser = ReplyParser.plain(request.stop)
     if request.infill:
         parser = InfillParser(request.infill, request.stop)
     return Rendering(Prompt([*text], None, grammar), parser, [])
 
 
-def _chat(
+def _render_chat(
     model: ServedModel, resolved: Resolved, request: ChatRequest, conversation: Conversation
 ) -> Rendering:
     name, modelfile, warnings = model.spec.name, resolved.stored.modelfile, []
     conversation = _with_examples(_with_preset(conversation, resolved.preset), modelfile.messages)
     if unused := ", ".join(modelfile.unused):
         warnings.append(f"{name} runs without these parameters of its Modelfile: {unused}")
-    if not model.vision and (blind := _without_images(conversation)):
-        conversation = blind
+    if not model.vision and (text_only := _without_images(conversation)):
+        conversation = text_only
         warnings.append(f"{name} cannot see images, so a note stands in for each")
     source = resolved.template if request.template is None else request.template
     template = model.template(source, tools=bool(conversation.tools))
@@ -62,15 +64,20 @@ def _chat(
     think, cut = conversation.wants_thought, None
     if think and not template.thinks:
         warnings.append(f"{name} is not a thinking model, so it answers without a thought")
-    if template.thinks and think is not False and (reason := _leaves_no_thought(request)):
+    if (
+        template.thinks
+        and think is not False
+        and (reason := _limit_that_prevents_thinking(request))
+    ):
         conversation = structs.replace(conversation, think=False)
-        cut = reason if think or template.thinks_by_default else None
+        if think or template.thinks_by_default:
+            cut = reason
     prompt = template.render(conversation, request.grammar)
     return Rendering(prompt, template.parser(conversation, prompt, request.stop), warnings, cut)
 
 
-def _leaves_no_thought(request: ChatRequest) -> ThinkingCut | None:
-    """The limit that does, if any. The template's own switch then gives the best answer."""
+def _limit_that_prevents_thinking(request: ChatRequest) -> ThinkingCut | None:
+    """Find a limit too tight for any thought. Turning thinking off then answers best."""
     if request.think_budget == 0:
         return "budget"
     if request.think_seconds == 0:
@@ -88,23 +95,27 @@ def _with_preset(conversation: Conversation, preset: Preset) -> Conversation:
 
 
 def _with_examples(conversation: Conversation, examples: list[Message]) -> Conversation:
-    """A Modelfile's messages come between the system prompt and the rest."""
+    """Insert a Modelfile's example messages after the system prompt."""
     system = list(takewhile(lambda message: message.role == "system", conversation.messages))
     rest = conversation.messages[len(system) :]
     return structs.replace(conversation, messages=[*system, *examples, *rest])
 
 
 def _without_images(conversation: Conversation) -> Conversation | None:
-    """The conversation with a note in place of each image, or None if it is to stay as it is.
+    """Replace each image with a placeholder. Returns None if nothing is to be replaced.
 
     An image in the current message is left for the engine to refuse.
     """
     messages = conversation.messages
-    pictured = [n for n, m in enumerate(messages) if any(isinstance(p, Image) for p in m.content)]
-    if not pictured or conversation.is_current(pictured[-1]):
+    with_images = [
+        n for n, m in enumerate(messages) if any(isinstance(p, Image) for p in m.content)
+    ]
+    if not with_images or conversation.is_current(with_images[-1]):
         return None
     messages = messages[:]
-    for n in pictured:
-        content = [UNSEEN if isinstance(part, Image) else part for part in messages[n].content]
+    for n in with_images:
+        content = [
+            IMAGE_PLACEHOLDER if isinstance(part, Image) else part for part in messages[n].content
+        ]
         messages[n] = structs.replace(messages[n], content=content)
     return structs.replace(conversation, messages=messages)

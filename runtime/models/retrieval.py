@@ -17,10 +17,10 @@ async def embed(
 ) -> Embeddings:
     _refuse_adapter(resolved)
     async with registry.hold(resolved, notify) as model:
-        ctx = model.limit(resolved.ctx)
+        ctx = model.request_ctx(resolved.ctx)
         task = Embed(next(task_ids), request.inputs, request.truncate, ctx, request.dimensions)
         result = await model.engine.ask(task, Embeddings)
-    _log_cuts(resolved, result.truncated, f"{len(request.inputs):,} inputs")
+    _log_truncation(resolved, result.truncated, f"{len(request.inputs):,} inputs")
     return result
 
 
@@ -29,9 +29,9 @@ async def rerank(
 ) -> Scores:
     _refuse_adapter(resolved)
     async with registry.hold(resolved, notify) as model:
-        task = Rerank(next(task_ids), request, model.limit(resolved.ctx))
+        task = Rerank(next(task_ids), request, model.request_ctx(resolved.ctx))
         result = await model.engine.ask(task, Scores)
-    _log_cuts(resolved, result.truncated, f"{len(request.documents):,} documents")
+    _log_truncation(resolved, result.truncated, f"{len(request.documents):,} documents")
     return result
 
 
@@ -43,6 +43,6 @@ def _refuse_adapter(resolved: Resolved) -> None:
         )
 
 
-def _log_cuts(resolved: Resolved, count: int, among: str) -> None:
+def _log_truncation(resolved: Resolved, count: int, total: str) -> None:
     if count:
-        log.warning("truncated %d of %s to fit %s", count, among, resolved.spec.name)
+        log.warning("truncated %d of %s to fit %s", count, total, resolved.spec.name)

@@ -23,7 +23,7 @@ from fireside.templates.rendering.template import ChatTemplate
 
 DEFAULT_SAMPLING = Sampling(temperature=0.8, top_p=0.95, top_k=40, min_p=0.05)
 # Our names for the settings that a GGUF file can recommend under `general.sampling`.
-RECOMMENDED = {
+GGUF_SAMPLING_KEYS = {
     "temperature": "temp",
     "top_p": "top_p",
     "top_k": "top_k",
@@ -42,29 +42,29 @@ class ServedModel:
         self.stored = spec.stored
         self.engine = engine
         self.plan = loaded.plan
-        self.sampling = merged(_recommended(header), DEFAULT_SAMPLING)
+        self.sampling = merged(_recommended_sampling(header), DEFAULT_SAMPLING)
         self._own_template = header.template
         self._tool_template = header.tool_template
-        self._compiled = functools.lru_cache(8)(lambda text: ChatTemplate(text, loaded.specials))
+        self._compile = functools.lru_cache(8)(lambda text: ChatTemplate(text, loaded.specials))
         self._threads = ThreadPoolExecutor(4)
         self._thinks = False
 
-    async def probe(self) -> None:
+    async def probe_template(self) -> None:
         """Compile the model's own template. If that is broken, a request may still bring one."""
         with contextlib.suppress(TemplateError):
-            self._thinks = (await self.on_thread(lambda: self.template(None))).thinks
+            self._thinks = (await self.run_in_thread(lambda: self.template(None))).thinks
 
-    async def on_thread(self, work: Callable[[], Result]) -> Result:
-        """Each model has threads of its own, so that its slow template delays no other model."""
+    async def run_in_thread(self, work: Callable[[], Result]) -> Result:
+        """Run on this model's own threads, so that a slow template delays no other model."""
         return await asyncio.wrap_future(self._threads.submit(work))
 
     def template(self, override: str | None, tools: bool = False) -> ChatTemplate:
-        """This can take a while, so call it through `on_thread`."""
+        """Compile the template, with a cache. That can be slow, so use `run_in_thread`."""
         own = self._tool_template if tools else self._own_template
-        return self._compiled(own if override is None else override)
+        return self._compile(own if override is None else override)
 
     def unmet(self, options: LoadOptions) -> LoadOptions:
-        """Those of `options` that the engine does not run with. `ctx` and the key do not count."""
+        """Those of `options` that the engine does not run with, ignoring `ctx` and `worker_key`."""
         plan, projector = self.plan, self.spec.projector
         chosen = {"threads": plan.threads, "parallel": plan.parallel, "kv_type": plan.kv_type}
         fitted = structs.replace(LoadOptions(mmproj=projector and str(projector)), **chosen)
@@ -82,8 +82,11 @@ class ServedModel:
 
     @property
     def shares(self) -> list[Share]:
+        """What each device holds now: the plan's share, and what was allocated since."""
         return [
-            structs.replace(share, memory=share.memory + held(self.engine.grown, share.device))
+            structs.replace(
+                share, memory=share.memory + held(self.engine.extra_shares, share.device)
+            )
             for share in self.plan.shares
         ]
 
@@ -93,21 +96,21 @@ class ServedModel:
 
     @property
     def guaranteed_ctx(self) -> int:
-        """The context that a reload must keep: all but what came from memory that was to spare."""
+        """The context that a reload must keep. Any more came from spare memory."""
         return min(self.plan.ctx, max(self.spec.min_ctx, self.spec.options.ctx or 0, USUAL_CTX))
 
-    def limit(self, ctx: int | None) -> int | None:
+    def request_ctx(self, ctx: int | None) -> int | None:
         """A request's own `ctx`, if that is less than the engine's."""
         return ctx if ctx and ctx < self.plan.ctx else None
 
     def status(self, ctx: int | None = None) -> ModelStatus:
-        """With `ctx`, as a request with that limit of its own finds it."""
+        """Report on the model. `ctx` is the asking request's own limit on its context."""
         shares = self.shares
         return ModelStatus(
             name=self.stored.name,
             device="+".join(share.device for share in shares if share.layers) or "CPU",
             shares=shares,
-            ctx=self.limit(ctx) or self.plan.ctx,
+            ctx=self.request_ctx(ctx) or self.plan.ctx,
             parallel=self.plan.parallel,
             thinks=self._thinks,
             vision=self.vision,
@@ -125,9 +128,9 @@ class ServedModel:
         return await self.engine.ask(Detokenize(next(task_ids), tokens), str)
 
 
-def _recommended(header: Header) -> Sampling:
+def _recommended_sampling(header: Header) -> Sampling:
     sampling = Sampling()
-    for name, key in RECOMMENDED.items():
+    for name, key in GGUF_SAMPLING_KEYS.items():
         value = header.metadata.get(f"general.sampling.{key}")
         # Files hold these as 32-bit floats, and write "off" as a negative number.
         value = max(0, round(value, 6)) if isinstance(value, int | float) else None

@@ -1,4 +1,4 @@
-"""The names that a server answers to, looked up on a thread so that no stream waits for a disk."""
+"""Resolves the model names that a server answers to, on a thread, since that reads the disk."""
 
 import asyncio
 import copy
@@ -28,7 +28,7 @@ log = logging.getLogger("fireside")
 
 
 class ServeOptions(Struct, frozen=True):
-    """What `fireside serve` was told about models. Its MODEL is the "default" below."""
+    """The arguments of `fireside serve` that concern models. `model` is the default model."""
 
     model: str | None = None
     load: LoadOptions = LoadOptions()
@@ -45,7 +45,7 @@ class Directory:
         # Only this thread touches the fields below, once the server runs.
         self._thread = ThreadPoolExecutor(1)
         self._config = config.Config()
-        self._config_problem = ""
+        self._config_error = ""
         self._refresh()
         # The default model alone and with each adapter, by the names that clients see.
         self._default_names: dict[str, Target] = {}
@@ -58,7 +58,7 @@ class Directory:
             self._default_names = {public_name(name): Target(name) for name in names}
 
     def with_default(self, target: Target) -> "Directory":
-        """The same names, for clients whose default is `target`. It answers unknown names too."""
+        """Copy this for clients whose default is `target`, which also answers unknown names."""
         other = copy.copy(self)
         other.default_name = name = public_name(target.name)
         other._default_names = {name: target} | self._default_names | {name: target}
@@ -66,38 +66,38 @@ class Directory:
         return other
 
     async def for_client(self, name: str, keep_alive: float | None = None) -> Resolved:
-        """The model that answers to a name from the network."""
-        resolved = await self._look(lambda: self._for_client(name))
+        """Resolve a name from an API client, who may not give a path."""
+        resolved = await self._run(lambda: self._for_client(name))
         return structs.replace(resolved, keep_alive_s=keep_alive)
 
     async def for_command(self, target: Target) -> Resolved:
-        """Like `for_client`, for fireside's own commands, which may name a file by its path."""
-        return await self._look(lambda: self._resolve(target))
+        """Resolve a name from one of fireside's own commands, which may give a path."""
+        return await self._run(lambda: self._resolve(target))
 
     async def listing(self) -> dict[str, Resolved | None]:
         """Every name that a client may give, the default first; None if its model is missing."""
-        return await self._look(self._listing)
+        return await self._run(self._listing)
 
-    async def _look(self, look: Callable[[], Result]) -> Result:
-        asked = time.monotonic()
+    async def _run(self, lookup: Callable[[], Result]) -> Result:
+        called_at = time.monotonic()
 
-        def look_afresh() -> Result:
+        def refresh_and_look_up() -> Result:
             # Requests that came together share one reading of the disk, begun after they all came.
-            if self._refreshed <= asked:
+            if self._refreshed_at <= called_at:
                 self._refresh()
-            return look()
+            return lookup()
 
-        return await asyncio.wrap_future(self._thread.submit(look_afresh))
+        return await asyncio.wrap_future(self._thread.submit(refresh_and_look_up))
 
     def _refresh(self) -> None:
-        self._refreshed = time.monotonic()
+        self._refreshed_at = time.monotonic()
         self._library = Library()
         try:
-            self._config, self._config_problem = config.read(), ""
+            self._config, self._config_error = config.read(), ""
         except FiresideError as error:
-            if str(error) != self._config_problem:
+            if str(error) != self._config_error:
                 log.warning("warning: the last good settings stay in force: %s", error)
-            self._config_problem = str(error)
+            self._config_error = str(error)
 
     def _names(self) -> list[str]:
         names = list(self._default_names)
@@ -124,11 +124,11 @@ class Directory:
             raise
 
     def _target(self, name: str) -> Target:
-        """A client's name for a model, as a command would give it."""
+        """Turn a client's name for a model into the one that a command would give."""
         # Ollama's clients may add this tag to any name.
         name = name.removesuffix(":latest")
-        if own := self._default_names.get(name or self.default_name):
-            return own
+        if target := self._default_names.get(name or self.default_name):
+            return target
         if not name:
             raise InvalidRequest("the request names no model")
         if name.startswith("/"):

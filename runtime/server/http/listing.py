@@ -1,4 +1,4 @@
-"""The models that a server offers, each with the context that a request for it would get."""
+"""Describes a server's models, each with the context that a request for it would get."""
 
 from typing import NamedTuple
 
@@ -18,26 +18,26 @@ class Listed(NamedTuple):
 
 
 async def offers(service: Service) -> dict[str, Listed | None]:
-    """By name, the default first; None for a preset whose model is not pulled."""
+    """Describe every model by name, the default first; None for one that is not pulled."""
     listing = await service.directory.listing()
     await service.facts.learn(listing.values())
-    return {name: _offer(service, each) if each else None for name, each in listing.items()}
+    return {name: _describe(service, each) if each else None for name, each in listing.items()}
 
 
 async def offer(service: Service, name: str) -> Listed:
     resolved = await service.directory.for_client(name)
     await service.facts.learn([resolved])
-    return _offer(service, resolved)
+    return _describe(service, resolved)
 
 
 def context(service: Service, resolved: Resolved, facts: FileFacts) -> int:
-    """It loads nothing. The figure is exact unless it has to assume the usual context."""
-    usual = min(facts.context, EMBEDDING_CTX if facts.embeds else USUAL_CTX)
-    ctx = service.registry.context(resolved, usual)
+    """Predict a request's context. For a model never loaded, this assumes that it fits."""
+    default_ctx = min(facts.context, EMBEDDING_CTX if facts.embeds else USUAL_CTX)
+    ctx = service.registry.context(resolved, default_ctx)
     # An embedding model never gets more than its trained context.
     return min(ctx, facts.context or ctx) if facts.embeds else ctx
 
 
-def _offer(service: Service, resolved: Resolved) -> Listed:
+def _describe(service: Service, resolved: Resolved) -> Listed:
     facts = service.facts.get(resolved)
     return Listed(resolved, facts, context(service, resolved, facts) if facts else 0)

@@ -1,4 +1,4 @@
-"""What the server can take: llama-server's /props, and the SGLang routes that routers poll."""
+"""Reports capacity: llama-server's /props, and the SGLang routes that routers poll."""
 
 from aiohttp import web
 
@@ -16,10 +16,13 @@ async def props(request: web.Request) -> web.Response:
     service = request.app[SERVICE]
     body: Json = {"build_info": f"fireside {VERSION}"}
     if name := request.query.get("model") or service.directory.default_name:
-        offered = await offer(service, name)
-        ctx = offered.ctx
-        body |= {"model_alias": name, "modalities": {"vision": _sees(offered), "audio": False}}
-        if model := service.registry.find(offered.resolved):
+        described = await offer(service, name)
+        ctx = described.ctx
+        body |= {
+            "model_alias": name,
+            "modalities": {"vision": _has_vision(described), "audio": False},
+        }
+        if model := service.registry.find(described.resolved):
             body["total_slots"] = model.plan.parallel
     else:
         # The client may go on to name any model that chats.
@@ -33,10 +36,10 @@ async def props(request: web.Request) -> web.Response:
 async def server_info(request: web.Request) -> web.Response:
     service = request.app[SERVICE]
     body: Json = {"version": VERSION}
-    if offered := await _default(service):
+    if described := await _default_model(service):
         body["served_model_name"] = service.directory.default_name
-        body["context_length"] = offered.ctx
-        if model := service.registry.find(offered.resolved):
+        body["context_length"] = described.ctx
+        if model := service.registry.find(described.resolved):
             body["max_total_tokens"] = model.plan.pool
             body["max_running_requests"] = model.plan.parallel
     return json_response(body)
@@ -44,38 +47,41 @@ async def server_info(request: web.Request) -> web.Response:
 
 @routes.get("/model_info")
 async def model_info(request: web.Request) -> web.Response:
-    offered = await _default(request.app[SERVICE])
-    if not offered or not offered.facts:
+    described = await _default_model(request.app[SERVICE])
+    if not described or not described.facts:
         return json_response({})
-    body = {"is_generation": not offered.facts.embeds, "has_image_understanding": _sees(offered)}
+    body = {
+        "is_generation": not described.facts.embeds,
+        "has_image_understanding": _has_vision(described),
+    }
     return json_response(body)
 
 
 @routes.get("/v1/loads")
 async def loads(request: web.Request) -> web.Response:
-    """All loaded models as one rank, since they share the machine."""
+    """Report all loaded models as one rank, since they share the machine."""
     models = request.app[SERVICE].registry.status()
     running = sum(model.activity.running for model in models)
     queued = sum(model.activity.queued for model in models)
-    # Cached prompts give way to requests. Counting them would make a warm server look full.
-    held = sum(model.activity.kv_held for model in models)
-    size = sum(model.activity.kv_size for model in models)
+    # Cached prompts are evicted for requests. Counting them would make a warm server look full.
+    num_used_tokens = sum(model.activity.kv_held for model in models)
+    max_tokens = sum(model.activity.kv_size for model in models)
     rank = {
         "dp_rank": 0,
         "num_running_reqs": running,
         "num_waiting_reqs": queued,
         "num_total_reqs": running + queued,
         "max_running_requests": sum(model.parallel for model in models),
-        "num_used_tokens": held,
-        "max_total_num_tokens": size,
-        "token_usage": held / size if size else 0.0,
+        "num_used_tokens": num_used_tokens,
+        "max_total_num_tokens": max_tokens,
+        "token_usage": num_used_tokens / max_tokens if max_tokens else 0.0,
     }
     return json_response({"dp_rank_count": 1, "loads": [rank]})
 
 
-async def _default(service: Service) -> Listed | None:
+async def _default_model(service: Service) -> Listed | None:
     return await offer(service, "") if service.directory.default_name else None
 
 
-def _sees(offered: Listed) -> bool:
-    return offered.resolved.spec.projector is not None
+def _has_vision(described: Listed) -> bool:
+    return described.resolved.spec.projector is not None

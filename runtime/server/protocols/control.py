@@ -62,7 +62,7 @@ async def chat(request: web.Request) -> web.StreamResponse:
 
 @routes.post("/fireside/end-thought")
 async def end_thought(request: web.Request) -> web.Response:
-    """A reply that has ended meanwhile is no error."""
+    """Make a model stop thinking and answer. A reply that has ended meanwhile is no error."""
     body = await read(request, EndThoughtBody)
     if end := request.app[SERVICE].thought_enders.get(body.reply_id):
         end()

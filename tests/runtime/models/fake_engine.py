@@ -1,4 +1,4 @@
-"""A stand-in for the engine's process, which speaks its frames and shares a machine's memory."""
+"""A stand-in for the engine's process, with its wire format and a machine's memory limit."""
 
 import asyncio
 
@@ -9,7 +9,7 @@ from fireside.runtime.ipc.messages import Cancel, Check, Checked, Load, Loaded
 from fireside.runtime.ipc.plan import Plan
 from fireside.templates.prompt import Specials
 
-USUAL_CTX = 1024
+DEFAULT_CTX = 1024
 # A context that no machine holds, which a check finds.
 TOO_LARGE = 2**20
 # Devices on which a load fails or crashes, which only the load itself finds.
@@ -17,11 +17,11 @@ FAILS, CRASHES = "fails", "crashes"
 
 
 class Machine:
-    """It has memory for `room` engines."""
+    """A machine with memory for `max_engines` engines."""
 
-    def __init__(self, chance, room):
-        self.chance = chance
-        self.room = room
+    def __init__(self, rng, max_engines):
+        self.rng = rng
+        self.max_engines = max_engines
         self.processes = []
         # The loads that were fitted while an engine that had been told to end still held memory.
         self.fitted_too_early = 0
@@ -32,19 +32,19 @@ class Machine:
         return process
 
     def alive(self):
-        return [process for process in self.processes if not process.life.done()]
+        return [process for process in self.processes if not process.task.done()]
 
     def engines(self):
         return [process for process in self.alive() if process.load]
 
-    async def pause(self, most=8):
-        """Let others run for a seeded number of the loop's turns."""
-        for _ in range(self.chance.randrange(most)):
+    async def pause(self, max_iterations=8):
+        """Yield to the event loop a seeded number of times."""
+        for _ in range(self.rng.randrange(max_iterations)):
             await asyncio.sleep(0)
 
 
 class Process:
-    """It is its own stdin."""
+    """A fake engine process. The object also acts as its own stdin."""
 
     def __init__(self, machine):
         self.stdin, self.stdout, self.stderr = self, asyncio.StreamReader(), None
@@ -53,9 +53,9 @@ class Process:
         self._closed = False
         self._commands = asyncio.Queue()
         self._jobs = {}
-        self._ending_at_start = [each for each in machine.engines() if each.is_closing()]
-        self.life = asyncio.create_task(self._live())
-        self.life.add_done_callback(self._exit)
+        self._stopping_at_start = [each for each in machine.engines() if each.is_closing()]
+        self.task = asyncio.create_task(self._run())
+        self.task.add_done_callback(self._exit)
 
     def write(self, frame):
         for command in messages.commands.decode(frame[messages.LENGTH_BYTES :]):
@@ -69,14 +69,14 @@ class Process:
         self._commands.put_nowait(None)
 
     def kill(self):
-        self.life.cancel()
+        self.task.cancel()
 
     async def wait(self):
-        await asyncio.wait([self.life])
-        return -9 if self.life.cancelled() else self.life.result()
+        await asyncio.wait([self.task])
+        return -9 if self.task.cancelled() else self.task.result()
 
     def _send(self, report):
-        if not self.life.done():
+        if not self.task.done():
             self.stdout.feed_data(messages.frame([report]))
 
     def _exit(self, _):
@@ -84,7 +84,7 @@ class Process:
             job.cancel()
         self.stdout.feed_eof()
 
-    async def _live(self):
+    async def _run(self):
         first = await self._commands.get()
         await self._machine.pause()
         load = first.load if isinstance(first, Check) else first
@@ -97,8 +97,8 @@ class Process:
 
     async def _serve(self, load: Load):
         machine, options = self._machine, load.options
-        machine.fitted_too_early += bool(self._ending_at_start)
-        if len(machine.engines()) >= machine.room:
+        machine.fitted_too_early += bool(self._stopping_at_start)
+        if len(machine.engines()) >= machine.max_engines:
             return self._fail(NoRoom("no room"))
         self.load = load
         await machine.pause()
@@ -106,7 +106,7 @@ class Process:
             return self._fail(EngineError("a bad option"))
         if options.device == CRASHES:
             return -11
-        ctx = max(options.ctx or USUAL_CTX, load.least_ctx)
+        ctx = max(options.ctx or DEFAULT_CTX, load.least_ctx)
         self._send(Loaded(Plan(ctx, ctx, options.parallel or 4, options.threads or 1), Specials()))
         while command := await self._commands.get():
             if isinstance(command, Job):
@@ -115,7 +115,7 @@ class Process:
                 self._jobs[command.id].cancel()
         for job in self._jobs.values():
             job.cancel()
-        # Saving its prompts.
+        # A real engine saves its prompts here.
         await machine.pause(40)
         return 0
 

@@ -9,7 +9,7 @@ from fireside.runtime.core.requests import ChatRequest, Target
 from fireside.runtime.core.settings import Sampling
 from fireside.runtime.engine.cache import disk
 from fireside.runtime.engine.sampling.thought import LAST_SENTENCE
-from fireside.runtime.models.render import UNSEEN
+from fireside.runtime.models.render import IMAGE_PLACEHOLDER
 from fireside.templates.conversation import Call, Conversation, Image, Message, Tool
 from fireside.templates.prompt import Grammar
 from tests.support.models import real_model
@@ -52,11 +52,11 @@ def test_an_endless_thought_is_closed_at_its_budget(session, tmp_path):
         "Seven",
         "stop",
     )
-    bound = session.ask(model, think_budget=3, grammar=SCHEMA)
-    assert parts(bound) == ("hm" * 3, '{"total": 7}', "stop")
+    constrained = session.ask(model, think_budget=3, grammar=SCHEMA)
+    assert parts(constrained) == ("hm" * 3, '{"total": 7}', "stop")
 
 
-def test_a_thought_of_several_marker_tokens_is_limited_and_left_unbound(session, tmp_path):
+def test_a_thought_of_several_marker_tokens_is_limited_and_left_unconstrained(session, tmp_path):
     script = {
         "": ["<|channel|>", "analysis", "<|message|>", "hm", "hm"],
         "<|end|>": ["<|start|>"],
@@ -69,7 +69,7 @@ def test_a_thought_of_several_marker_tokens_is_limited_and_left_unbound(session,
     )
 
 
-def test_grammars_are_checked_first_and_a_cut_answer_is_not_called_whole(session, tmp_path):
+def test_grammars_are_checked_first_and_a_truncated_answer_says_so(session, tmp_path):
     model = scripted_model(tmp_path / "m.gguf", "Seven")
     for grammar, problem in [
         (Grammar("schema", '{"type": "string", "pattern": "(["}'), "regex|pattern"),
@@ -143,8 +143,8 @@ def test_a_real_model_answers_repeats_itself_under_a_seed_and_keeps_to_a_schema(
     assert json.loads(answer.message.text)["total"] in (7, 8)
 
 
-def test_a_note_stands_in_for_an_image_unless_the_question_is_about_it(session, tmp_path, caplog):
-    model = scripted_model(tmp_path / "m.gguf", "Seven", cues={UNSEEN: ["Unseen"]})
+def test_a_placeholder_replaces_an_image_unless_the_question_is_about_it(session, tmp_path, caplog):
+    model = scripted_model(tmp_path / "m.gguf", "Seven", cues={IMAGE_PLACEHOLDER: ["Unseen"]})
     question, shown = Message("user", ["Look"]), Message("user", ["Look", Image(b"png")])
     calling = Message("assistant", calls=[Call("1", "screenshot", "{}")])
     for conversation in [
@@ -154,8 +154,8 @@ def test_a_note_stands_in_for_an_image_unless_the_question_is_about_it(session, 
         Conversation([question, calling, Message("tool", ["Done"], call_id="1"), shown]),
     ]:
         session.notices.clear()
-        asked = ChatRequest(Target(str(model)), conversation, Sampling(temperature=0))
-        reply = session.run(session.reply(asked))
+        chat = ChatRequest(Target(str(model)), conversation, Sampling(temperature=0))
+        reply = session.run(session.reply(chat))
         assert (reply.message.text, reply.done.warnings) == ("Unseen", (session.notices[-1],))
         assert "cannot see images" in session.notices[-1]
     assert "cannot see images" in caplog.text

@@ -1,4 +1,4 @@
-"""Seeded crowds of loads, reloads, failures, stops and stalled readers, on fake engines."""
+"""Seeded mixes of loads, reloads, failures, stops and stalled readers, on fake engines."""
 
 import asyncio
 import random
@@ -21,13 +21,15 @@ from fireside.runtime.models.spec import ModelSpec
 from fireside.runtime.store import library
 from fireside.runtime.store.header import read_header
 from fireside.templates.reply import fold
-from tests.runtime.models.fake_engine import CRASHES, FAILS, TOO_LARGE, USUAL_CTX, Machine
+from tests.runtime.models.fake_engine import CRASHES, DEFAULT_CTX, FAILS, TOO_LARGE, Machine
 from tests.support.scripted import scripted_model
 
-BAD = [{"device": FAILS}, {"device": CRASHES}, {"ctx": TOO_LARGE}]
-GOOD = [{"threads": 2}, {"threads": 3}, {"ctx": 2 * USUAL_CTX}]
+BAD_OPTIONS = [{"device": FAILS}, {"device": CRASHES}, {"ctx": TOO_LARGE}]
+GOOD_OPTIONS = [{"threads": 2}, {"threads": 3}, {"ctx": 2 * DEFAULT_CTX}]
 # What a model's first user gave it, and nobody else names.
-FIRST = {"parallel": 3, "ctx": USUAL_CTX + 7}
+FIRST_OPTIONS = {"parallel": 3, "ctx": DEFAULT_CTX + 7}
+# The actions that may never cost another client its answer.
+HARMLESS = "plain small_ctx reload preset bad_options disconnect stalled_reader long_request"
 
 
 @pytest.fixture(scope="module")
@@ -36,10 +38,10 @@ def models(tmp_path_factory):
     return [library.find(str(scripted_model(folder / f"{name}.gguf", name))) for name in "abc"]
 
 
-class World:
-    def __init__(self, monkeypatch, seed=0, room=3):
-        self.chance = random.Random(seed)
-        self.machine = Machine(self.chance, room)
+class Harness:
+    def __init__(self, monkeypatch, seed=0, max_engines=3):
+        self.rng = random.Random(seed)
+        self.machine = Machine(self.rng, max_engines)
         self.registry = Registry()
         self.configured = LoadOptions()
         monkeypatch.setattr(client, "_spawn", self.machine.spawn)
@@ -47,7 +49,7 @@ class World:
         monkeypatch.setattr(loader, "read_header", cache(read_header))
         # With no threads, a seed gives the same order of events each time.
         monkeypatch.setattr(asyncio, "to_thread", self._without_thread)
-        monkeypatch.setattr(ServedModel, "probe", lambda _: self.machine.pause())
+        monkeypatch.setattr(ServedModel, "probe_template", lambda _: self.machine.pause())
 
     async def _without_thread(self, work, *arguments):
         await self.machine.pause()
@@ -82,7 +84,7 @@ class World:
         return load.options.lora
 
     def run(self, work):
-        """Nothing may wait for ever, and no engine may outlive the registry's knowledge of it."""
+        """Run `work`, and check that nothing hangs and that no engine is leaked."""
 
         async def watched():
             async with asyncio.timeout(60):
@@ -101,225 +103,229 @@ async def text_of(generation):
     return fold([event async for event in generation]).message.text
 
 
-async def crowd(world, models, acts, excused):
-    """Sixty clients, each with one act. Only errors of the `excused` kinds may reach good ones."""
-    chance, unread, endless = world.chance, AsyncExitStack(), AsyncExitStack()
+async def run_clients(harness, models, actions, allowed_errors):
+    """Run sixty clients of one action each. Valid requests may get only `allowed_errors`."""
+    rng, unread, endless = harness.rng, AsyncExitStack(), AsyncExitStack()
 
     async def plain(model):
-        assert (await world.ask(model)).ctx >= USUAL_CTX
+        assert (await harness.ask(model)).ctx >= DEFAULT_CTX
 
-    async def small(model):
-        assert (await world.ask(model, ctx=16)).ctx == 16
+    async def small_ctx(model):
+        assert (await harness.ask(model, ctx=16)).ctx == 16
 
     async def reload(model):
         try:
             # Its own device, since `edit` may have put a bad one in the defaults.
-            await world.ask(model, device="cpu", **chance.choice(GOOD))
+            await harness.ask(model, device="cpu", **rng.choice(GOOD_OPTIONS))
         except Busy as error:
             assert "cannot be reloaded" in error.message
 
     async def preset(model):
         try:
-            await world.ask(model, preset={"device": "cpu"} | chance.choice(GOOD[:2]))
+            await harness.ask(model, preset={"device": "cpu"} | rng.choice(GOOD_OPTIONS[:2]))
         except Busy as error:
             assert "cannot be reloaded" in error.message
 
     async def adapter(model):
         # Few names, so that callers often give one name to two files.
-        name, file = chance.choice("abcdef"), chance.choice(["/one", "/two"])
+        name, file = rng.choice("abcdef"), rng.choice(["/one", "/two"])
         try:
-            await world.load(model, device="cpu", lora={name: file})
+            await harness.load(model, device="cpu", lora={name: file})
         except (Busy, InvalidRequest) as error:
             assert "cannot be reloaded" in error.cause or "another adapter" in error.cause
             return
-        await world.machine.pause(600)
-        async with world.start(model, 3, adapter=name) as [generation]:
-            assert world.adapter_files(model)[name] == file
+        await harness.machine.pause(600)
+        async with harness.start(model, 3, adapter=name) as [generation]:
+            assert harness.adapter_files(model)[name] == file
             assert await text_of(generation) == "xxx"
 
-    async def fail(model):
+    async def bad_options(model):
         with pytest.raises(FiresideError):
-            await world.ask(model, **chance.choice(BAD))
+            await harness.ask(model, **rng.choice(BAD_OPTIONS))
 
-    async def leave(model):
-        leaving = asyncio.create_task(chance.choice([plain, reload, fail])(model))
-        await world.machine.pause(60)
+    async def disconnect(model):
+        leaving = asyncio.create_task(rng.choice([plain, reload, bad_options])(model))
+        await harness.machine.pause(60)
         leaving.cancel()
         await asyncio.gather(leaving, return_exceptions=True)
 
-    async def stall(model):
-        await unread.enter_async_context(world.start(model, 20, choices=2))
+    async def stalled_reader(model):
+        await unread.enter_async_context(harness.start(model, 20, choices=2))
 
-    async def hog(model):
-        async with world.start(model, None):
-            await world.machine.pause(300)
+    async def long_request(model):
+        async with harness.start(model, None):
+            await harness.machine.pause(300)
 
-    async def squat(model):
-        await endless.enter_async_context(world.start(model, None))
+    async def endless_request(model):
+        await endless.enter_async_context(harness.start(model, None))
 
     async def edit(model):
-        world.configured = chance.choice([LoadOptions(ram_cache=1), LoadOptions(device=FAILS)])
+        harness.configured = rng.choice([LoadOptions(ram_cache=1), LoadOptions(device=FAILS)])
         await plain(model)
 
     async def stop(model):
-        await world.registry.unload(chance.choice([model.path, None]))
+        await harness.registry.unload(rng.choice([model.path, None]))
 
     async def kill(model):
-        for process in world.machine.alive()[:1]:
+        for process in harness.machine.alive()[:1]:
             process.kill()
 
-    known = [plain, small, reload, preset, adapter, fail, leave, stall, hog, squat, edit]
-    known += [stop, kill]
+    known = [plain, small_ctx, reload, preset, adapter, bad_options, disconnect, stalled_reader]
+    known += [long_request, endless_request, edit, stop, kill]
 
-    async def client(act, model):
+    async def client(action, model):
         try:
-            await act(model)
-        except excused:
-            assert act is not stop
+            await action(model)
+        except allowed_errors:
+            assert action is not stop
 
-    chosen = [act for act in known if act.__name__ in acts.split()]
+    by_name = {action.__name__: action for action in known}
+    chosen = [by_name[name] for name in actions.split()]
     async with unread:
         async with endless, asyncio.TaskGroup() as clients:
             for _ in range(60):
-                clients.create_task(client(chance.choice(chosen), chance.choice(models)))
-                await world.machine.pause(50)
-        world.configured = LoadOptions()
-        while world.registry.busy:
+                clients.create_task(client(rng.choice(chosen), rng.choice(models)))
+                await harness.machine.pause(50)
+        harness.configured = LoadOptions()
+        while harness.registry.busy:
             await asyncio.sleep(0)
-        # Stalled readers are still there, and hold up neither a reload nor making room.
-        statuses = [await world.ask(model, threads=5) for model in models]
-        assert len(world.machine.engines()) == len(world.registry.status())
+        # Stalled readers are still there, and hold up neither a reload nor an eviction.
+        statuses = [await harness.ask(model, threads=5) for model in models]
+        assert len(harness.machine.engines()) == len(harness.registry.status())
         return statuses
 
 
 @pytest.mark.parametrize("seed", range(25))
-def test_no_client_and_no_failed_command_costs_others_an_answer_or_a_model(
-    monkeypatch, models, seed
-):
-    room = 2 + seed % 2
-    world = World(monkeypatch, seed, room)
-    # With too little room for all, a model cannot load while the others are busy.
-    acts = "plain small reload preset adapter fail leave stall hog" + (" edit" if room == 3 else "")
+def test_no_caller_fails_or_shrinks_the_request_of_another(monkeypatch, models, seed):
+    max_engines = 2 + seed % 2
+    harness = Harness(monkeypatch, seed, max_engines)
+    # With too little memory for all, a model cannot load while the others are busy.
+    actions = f"{HARMLESS} adapter edit" if max_engines == 3 else f"{HARMLESS} adapter"
 
     async def work():
         for model in models:
-            await world.ask(model, **FIRST)
-        for status in await crowd(world, models, acts, () if room == 3 else NoRoom):
-            assert status.parallel == FIRST["parallel"]
-            assert status.ctx >= (FIRST["ctx"] if room == 3 else USUAL_CTX)
+            await harness.ask(model, **FIRST_OPTIONS)
+        for status in await run_clients(
+            harness, models, actions, () if max_engines == 3 else NoRoom
+        ):
+            assert status.parallel == FIRST_OPTIONS["parallel"]
+            assert status.ctx >= (FIRST_OPTIONS["ctx"] if max_engines == 3 else DEFAULT_CTX)
 
-    world.run(work)
+    harness.run(work)
 
 
 @pytest.mark.parametrize("seed", range(25))
 def test_amid_stops_and_deaths_every_request_ends_and_no_engine_is_left(monkeypatch, models, seed):
-    world = World(monkeypatch, seed, room=1 + seed % 3)
-    acts = "plain small reload preset fail leave stall hog squat edit stop kill"
-    world.run(lambda: crowd(world, models, acts, FiresideError))
+    harness = Harness(monkeypatch, seed, max_engines=1 + seed % 3)
+    actions = f"{HARMLESS} endless_request edit stop kill"
+    harness.run(lambda: run_clients(harness, models, actions, FiresideError))
 
 
 def test_a_load_waits_for_the_memory_of_an_engine_that_is_still_saving(monkeypatch, models):
-    world = World(monkeypatch, room=1)
+    harness = Harness(monkeypatch, max_engines=1)
 
     async def work():
-        for gone, wanted in pairwise(models):
-            await world.ask(gone)
-            await asyncio.gather(world.registry.unload(gone.path), world.ask(wanted))
+        for previous, following in pairwise(models):
+            await harness.ask(previous)
+            await asyncio.gather(harness.registry.unload(previous.path), harness.ask(following))
 
-    world.run(work)
+    harness.run(work)
 
 
 def test_a_reload_is_dropped_when_its_caller_leaves(monkeypatch, models):
-    world = World(monkeypatch)
+    harness = Harness(monkeypatch)
     monkeypatch.setattr(entry, "RELOAD_TIMEOUT_S", 60)
 
     async def work():
-        async with world.start(models[0], None):
-            engines = world.machine.engines()
+        async with harness.start(models[0], None):
+            engines = harness.machine.engines()
             with pytest.raises(TimeoutError):
-                await asyncio.wait_for(world.ask(models[0], threads=2), 0.05)
-        while world.registry.busy:
+                await asyncio.wait_for(harness.ask(models[0], threads=2), 0.05)
+        while harness.registry.busy:
             await asyncio.sleep(0)
-        assert world.machine.engines() == engines
+        assert harness.machine.engines() == engines
 
-    world.run(work)
+    harness.run(work)
 
 
 def test_an_edit_of_the_config_waits_for_an_idle_moment_and_beats_earlier_flags(
     monkeypatch, models
 ):
-    world = World(monkeypatch)
+    harness = Harness(monkeypatch)
 
     async def work():
-        await world.load(models[0], parallel=2, lora={"a": "/one"})
-        async with world.start(models[0], None):
-            world.configured = LoadOptions(parallel=8, lora={"b": "/two"})
-            assert (await world.ask(models[0])).parallel == 2
-        status = await world.ask(models[0])
+        await harness.load(models[0], parallel=2, lora={"a": "/one"})
+        async with harness.start(models[0], None):
+            harness.configured = LoadOptions(parallel=8, lora={"b": "/two"})
+            assert (await harness.ask(models[0])).parallel == 2
+        status = await harness.ask(models[0])
         assert (status.parallel, sorted(status.adapters)) == (8, ["a", "b"])
 
-    world.run(work)
+    harness.run(work)
 
 
 def test_a_flag_beats_the_config_and_its_own_preset_but_no_other_preset(monkeypatch, models):
-    world = World(monkeypatch)
-    world.configured = LoadOptions(parallel=8)
+    harness = Harness(monkeypatch)
+    harness.configured = LoadOptions(parallel=8)
 
     async def work():
-        assert (await world.ask(models[0], parallel=2)).parallel == 2
-        assert (await world.ask(models[0], preset={"parallel": 5})).parallel == 5
-        assert (await world.ask(models[0], preset={"parallel": 5}, parallel=3)).parallel == 3
-        assert (await world.ask(models[0], preset={"parallel": 6})).parallel == 6
-        assert (await world.ask(models[0], preset={"parallel": 5}, parallel=5)).parallel == 5
+        assert (await harness.ask(models[0], parallel=2)).parallel == 2
+        assert (await harness.ask(models[0], preset={"parallel": 5})).parallel == 5
+        assert (await harness.ask(models[0], preset={"parallel": 5}, parallel=3)).parallel == 3
+        assert (await harness.ask(models[0], preset={"parallel": 6})).parallel == 6
+        assert (await harness.ask(models[0], preset={"parallel": 5}, parallel=5)).parallel == 5
 
-    world.run(work)
+    harness.run(work)
 
 
 def test_only_presets_may_give_one_adapter_name_to_two_files(monkeypatch, models):
-    world = World(monkeypatch)
+    harness = Harness(monkeypatch)
     one, two = {"lora": {"a": "/one"}}, {"lora": {"a": "/two"}}
 
     async def work():
         for preset in [two, one]:
-            await world.ask(models[0], "a", preset)
-            assert world.adapter_files(models[0]) == preset["lora"]
+            await harness.ask(models[0], "a", preset)
+            assert harness.adapter_files(models[0]) == preset["lora"]
         with pytest.raises(InvalidRequest, match="another adapter"):
-            await world.load(models[0], **two)
-        await world.load(models[0], **one)
+            await harness.load(models[0], **two)
+        await harness.load(models[0], **one)
         with pytest.raises(InvalidRequest, match="another adapter"):
-            await world.ask(models[0], "a", two)
-        assert world.adapter_files(models[0]) == one["lora"]
-        await world.registry.unload()
-        await world.ask(models[0], "a", **two)
-        assert world.adapter_files(models[0]) == two["lora"]
+            await harness.ask(models[0], "a", two)
+        assert harness.adapter_files(models[0]) == one["lora"]
+        await harness.registry.unload()
+        await harness.ask(models[0], "a", **two)
+        assert harness.adapter_files(models[0]) == two["lora"]
 
-    world.run(work)
+    harness.run(work)
 
 
 def test_a_model_that_could_never_fit_unloads_nothing(monkeypatch, models):
-    world = World(monkeypatch)
+    harness = Harness(monkeypatch)
 
     async def work():
-        await world.ask(models[0])
-        engines = world.machine.engines()
+        await harness.ask(models[0])
+        engines = harness.machine.engines()
         with pytest.raises(NoRoom):
-            await world.ask(models[1], ctx=TOO_LARGE)
-        assert world.machine.engines() == engines
+            await harness.ask(models[1], ctx=TOO_LARGE)
+        assert harness.machine.engines() == engines
 
-    world.run(work)
+    harness.run(work)
 
 
-def test_past_the_bound_on_unread_events_only_the_largest_backlog_is_dropped(monkeypatch, models):
-    world = World(monkeypatch)
-    monkeypatch.setattr(backlog, "MAX_UNREAD", 100)
+def test_past_the_limit_on_unread_events_only_the_largest_backlog_is_dropped(monkeypatch, models):
+    harness = Harness(monkeypatch)
+    monkeypatch.setattr(backlog, "MAX_UNREAD_EVENTS", 100)
 
     async def work():
-        async with world.start(models[0], 30) as [small], world.start(models[0], 10**6) as [large]:
-            async with world.start(models[0], 500) as [reader]:
+        async with (
+            harness.start(models[0], 30) as [small],
+            harness.start(models[0], 10**6) as [large],
+        ):
+            async with harness.start(models[0], 500) as [reader]:
                 assert await text_of(reader) == "x" * 500
-            assert not world.registry.busy
+            assert not harness.registry.busy
             assert await text_of(small) == "x" * 30
             with pytest.raises(Busy, match="unread"):
                 await text_of(large)
 
-    world.run(work)
+    harness.run(work)

@@ -80,7 +80,7 @@ def test_a_failed_reload_leaves_the_model_as_it_was(session, tmp_path):
     model = scripted_model(tmp_path / "m.gguf", {"": ["Hello"], "Arr": ["!"]})
     good = {"Arr": adapter(tmp_path / "arr.gguf", model, "Arr")}
     session.ask(model, load={"ctx": 7777, "parallel": 3, "lora": good})
-    junk, stranger = tmp_path / "junk", str(random_model(tmp_path / "r.gguf", "llama"))
+    junk, unrelated = tmp_path / "junk", str(random_model(tmp_path / "r.gguf", "llama"))
     junk.write_text("not a model")
     engines = session.engines()
     for load in [{"mmproj": str(junk)}, {"draft": "absent"}, {"ctx": 2**30}, {"device": "CUDA7"}]:
@@ -97,7 +97,7 @@ def test_a_failed_reload_leaves_the_model_as_it_was(session, tmp_path):
         return texts, failing.exception()
 
     # These show only once the old engine is gone.
-    for load in [{"lora": {"other": stranger}}, {"draft": stranger}]:
+    for load in [{"lora": {"other": unrelated}}, {"draft": unrelated}]:
         texts, error = session.run(meanwhile(load))
         assert (texts, "stays loaded as it was" in str(error)) == ({"Arr!"}, True)
         assert loaded(session) == [(7777, 3, ["Arr"])]
@@ -196,16 +196,16 @@ def test_a_load_outlives_a_client_that_gives_up(session, tmp_path):
     assert session.engines() == engines
 
 
-def test_the_longest_idle_model_makes_room(session, tmp_path, monkeypatch):
+def test_the_least_recently_used_model_is_evicted(session, tmp_path, monkeypatch):
     models = [scripted_model(tmp_path / f"{name}.gguf", name) for name in "abc"]
     start = EngineClient.start
 
-    async def room_for_two(load, notify):
+    async def start_at_most_two(load, notify):
         if len(session.engines()) == 2:
             raise NoRoom("no room")
         return await start(load, notify)
 
-    monkeypatch.setattr(EngineClient, "start", room_for_two)
+    monkeypatch.setattr(EngineClient, "start", start_at_most_two)
     assert [session.ask(models[index]).message.text for index in (0, 1, 0, 2)] == list("abac")
     assert [status.name for status in session.registry.status()] == [str(models[0]), str(models[2])]
     assert any("to make room" in text for text in session.notices)
@@ -218,14 +218,14 @@ def test_a_slow_template_is_stopped_and_holds_up_no_other_model(session, tmp_pat
     assert [session.ask(model).message.text for model in (slow, quick)] == ["s", "q"]
     monkeypatch.setattr(limits, "MAX_SECONDS", 0.3)
 
-    async def crowd():
+    async def flood():
         spinning = [asyncio.create_task(session.reply(request(slow, "Spin"))) for _ in range(100)]
         await asyncio.wait(spinning, return_when=asyncio.FIRST_COMPLETED)
         await session.reply(request(quick))
         waiting = sum(task.cancel() for task in spinning)
         return waiting, await asyncio.gather(*spinning, return_exceptions=True)
 
-    waiting, outcomes = session.run(crowd())
+    waiting, outcomes = session.run(flood())
     assert waiting > 50
     assert any("was stopped: it ran for more" in str(outcome) for outcome in outcomes)
 

@@ -12,13 +12,13 @@ BLOCK = "int f() {\n    |\n}\n"
 CHECK = "\n\tif err != nil {\n\t\treturn err\n\t}"
 
 
-def filled(file, reply):
-    """The same whole, by characters, and in random pieces."""
-    chance, results = random.Random(0), set()
+def filter_reply(file, reply):
+    """Filter the reply whole, by characters and in random pieces. All must agree."""
+    rng, results = random.Random(0), set()
     for sizes in [[len(reply)], [1], [1, 2, 5], [0, 3, 9]]:
         gap, rest, passed = SuffixFilter(*file.split("|")), reply, ""
         while rest:
-            size = chance.choice(sizes)
+            size = rng.choice(sizes)
             passed, rest = passed + gap.feed(rest[:size]), rest[size:]
         results.add(passed + gap.finish())
     [result] = results
@@ -50,7 +50,7 @@ def filled(file, reply):
     ],
 )
 def test_a_repeat_of_the_suffix_is_dropped(file, middle, repeat):
-    assert filled(file, middle + repeat) == middle
+    assert filter_reply(file, middle + repeat) == middle
 
 
 @pytest.mark.parametrize(
@@ -73,11 +73,11 @@ def test_a_repeat_of_the_suffix_is_dropped(file, middle, repeat):
         ("a = |", "1\n\n"),
     ],
 )
-def test_a_middle_that_only_resembles_the_suffix_is_whole(file, middle):
-    assert filled(file, middle) == middle
+def test_a_middle_that_only_resembles_the_suffix_is_kept(file, middle):
+    assert filter_reply(file, middle) == middle
 
 
-def test_text_is_held_only_while_it_may_be_the_suffix():
+def test_text_is_buffered_only_while_it_may_be_the_suffix():
     gap = SuffixFilter(*ADD.split("|"))
     pieces = ["return", " 1\n", "print(", "0)", "\nprint(add(1, 2))", "\n"]
     assert [gap.feed(piece) for piece in pieces] == ["return", " 1", "", "\nprint(0)", "", ""]

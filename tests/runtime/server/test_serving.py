@@ -26,14 +26,14 @@ from tests.support.scripted import scripted_model
 from tests.support.servers import payloads, serving, wait_for
 
 # Filling this takes minutes, so a reply that ends within a test was stopped.
-ROOMY = ["--ctx", 2**18]
+LARGE_CTX = ["--ctx", 2**18]
 ROUTES = ["/v1/chat/completions", "/v1/responses", "/v1/messages", "/api/chat"]
 
 
 @pytest.fixture(scope="module")
-def narrow(shared_home):
+def serial_server(shared_home):
     """A server that runs one request at a time."""
-    with serving(ENDLESS, *ROOMY, "--parallel", 1, "--no-disk-cache") as running:
+    with serving(ENDLESS, *LARGE_CTX, "--parallel", 1, "--no-disk-cache") as running:
         yield running
 
 
@@ -54,7 +54,7 @@ def send(server, **body):
     return connection
 
 
-def load(server):
+def running_and_queued(server):
     return server.metric("fireside_requests_running"), server.metric("fireside_requests_queued")
 
 
@@ -72,74 +72,74 @@ def test_requests_run_side_by_side_unmixed(server):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_client_that_leaves_stops_its_work(narrow, stream):
-    with send(narrow, stream=stream):
-        wait_for(lambda: load(narrow) == (1, 0))
-        with send(narrow, stream=stream):
-            wait_for(lambda: load(narrow) == (1, 1))
-        wait_for(lambda: load(narrow) == (1, 0))
-    wait_for(lambda: load(narrow) == (0, 0))
-    with send(narrow, stream=stream, messages=[{"role": "user", "content": "7 " * 100_000}]):
-        wait_for(lambda: load(narrow) == (1, 0))
-    assert narrow.say(max_tokens=2) == "lala"
-    assert "499 (the client left)" in narrow.log
+def test_a_client_that_leaves_stops_its_work(serial_server, stream):
+    with send(serial_server, stream=stream):
+        wait_for(lambda: running_and_queued(serial_server) == (1, 0))
+        with send(serial_server, stream=stream):
+            wait_for(lambda: running_and_queued(serial_server) == (1, 1))
+        wait_for(lambda: running_and_queued(serial_server) == (1, 0))
+    wait_for(lambda: running_and_queued(serial_server) == (0, 0))
+    with send(serial_server, stream=stream, messages=[{"role": "user", "content": "7 " * 100_000}]):
+        wait_for(lambda: running_and_queued(serial_server) == (1, 0))
+    assert serial_server.say(max_tokens=2) == "lala"
+    assert "499 (the client left)" in serial_server.log
 
 
-def test_a_full_queue_answers_429(narrow):
-    with ExitStack() as held:
+def test_a_full_queue_answers_429(serial_server):
+    with ExitStack() as stack:
         for _ in range(20):
             body = {"messages": HI, "n": 128, "stream": True}
-            response = held.enter_context(narrow.http.stream("POST", ROUTES[0], json=body))
+            response = stack.enter_context(serial_server.http.stream("POST", ROUTES[0], json=body))
             if response.status_code != 200:
                 break
         assert (response.status_code, response.headers["Retry-After"]) == (429, "1")
-    wait_for(lambda: load(narrow) == (0, 0))
+    wait_for(lambda: running_and_queued(serial_server) == (0, 0))
 
 
-def test_a_stalled_engine_does_not_stop_the_pings(narrow):
-    with streaming(narrow) as response:
-        engine = engine_of(narrow)
+def test_a_stalled_engine_does_not_stop_the_pings(serial_server):
+    with streaming(serial_server) as response:
+        engine = engine_of(serial_server)
         engine.suspend()
         try:
-            assert narrow.http.get("/v1/models").is_success
+            assert serial_server.http.get("/v1/models").is_success
             assert ": ping" in response.iter_lines()
         finally:
             engine.resume()
 
 
-def test_every_stream_ends_in_an_error_when_the_engine_dies(narrow):
-    sdk = openai.OpenAI(base_url=f"{narrow.url}/v1", api_key="none")
-    with sdk, ExitStack() as held:
+def test_every_stream_ends_in_an_error_when_the_engine_dies(serial_server):
+    sdk = openai.OpenAI(base_url=f"{serial_server.url}/v1", api_key="none")
+    with sdk, ExitStack() as stack:
         chunks = sdk.chat.completions.create(model=ENDLESS, messages=HI, stream=True)
-        streams = [held.enter_context(streaming(narrow, path)) for path in ROUTES[1:]]
-        engine_of(narrow).kill()
+        streams = [stack.enter_context(streaming(serial_server, path)) for path in ROUTES[1:]]
+        engine_of(serial_server).kill()
         with pytest.raises(openai.APIError, match="engine"):
             list(chunks)
         responses, messages, lines = (stream.read() and stream for stream in streams)
         assert payloads(responses)[-1]["type"] == "response.failed"
         assert payloads(messages)[-1]["error"]["type"] == "api_error"
         assert "error" in json.loads(lines.text.splitlines()[-1])
-    assert narrow.say(max_tokens=2) == "lala"
+    assert serial_server.say(max_tokens=2) == "lala"
 
 
-def test_the_log_and_the_metrics_count_tokens_and_hold_no_text(narrow):
+def test_the_log_and_the_metrics_count_tokens_and_hold_no_text(serial_server):
     names = ["fireside_completion_tokens_total", "fireside_time_to_first_token_seconds_count"]
-    before = [narrow.metric(name) for name in names]
-    narrow.say("a secret", max_tokens=7)
-    narrow.chat(messages=[{"role": "a secret"}])
-    assert [narrow.metric(name) for name in names] == [before[0] + 7, before[1] + 1]
-    assert narrow.metric("fireside_kv_size_tokens") >= 2**18
-    assert "wrote 7 at" in narrow.log
-    assert "secret" not in narrow.log
+    before = [serial_server.metric(name) for name in names]
+    serial_server.say("a secret", max_tokens=7)
+    serial_server.chat(messages=[{"role": "a secret"}])
+    assert [serial_server.metric(name) for name in names] == [before[0] + 7, before[1] + 1]
+    assert serial_server.metric("fireside_kv_size_tokens") >= 2**18
+    assert "wrote 7 at" in serial_server.log
+    assert "secret" not in serial_server.log
 
 
 def test_sigterm_lets_requests_finish_and_a_second_one_fails_them(home, tmp_path):
-    with serving(store_endless(tmp_path), *ROOMY, "--parallel", 1) as server:
+    with serving(store_endless(tmp_path), *LARGE_CTX, "--parallel", 1) as server:
         engine = engine_of(server)
         with send(server) as blocker:
-            wait_for(lambda: load(server) == (1, 0))
+            wait_for(lambda: running_and_queued(server) == (1, 0))
             with send(server, max_tokens=3) as short:
-                wait_for(lambda: load(server) == (1, 1))
+                wait_for(lambda: running_and_queued(server) == (1, 1))
                 with streaming(server) as endless:
                     # This leaves a connection open, on which to ask once the port is closed.
                     server.http.get("/health")
@@ -157,7 +157,7 @@ def test_sigterm_lets_requests_finish_and_a_second_one_fails_them(home, tmp_path
         assert not engine.is_running()
 
 
-def test_load_options_stay_with_the_model_and_the_machine(home, tmp_path):
+def test_model_flags_apply_to_the_default_model_and_machine_flags_to_all(home, tmp_path):
     other = store(tmp_path, PLAIN, ["One"])
     (tmp_path / "c++").mkdir()
     file = scripted_model(tmp_path / "c++/local.gguf", ["Two"])
@@ -186,7 +186,7 @@ def test_adapters_answer_by_name_beside_their_base(home, tmp_path):
         assert fireside("chat", f"{file}+Oui", "Hi").stdout == "Oui.\n"
 
 
-def obey_modes():
+def drop_root_file_access():
     """Root on Linux may write anywhere, unless its programs lose CAP_DAC_OVERRIDE."""
     if os.getuid() == 0:
         pr_capbset_drop, cap_dac_override = 24, 1
@@ -197,7 +197,7 @@ def test_a_read_only_home_costs_only_the_disk_cache(home, tmp_path):
     model = store(tmp_path, PLAIN, ["One"])
     subprocess.run(["chmod", "-R", "a-w", home], check=True)
     try:
-        with serving(model, preexec_fn=obey_modes) as server:
+        with serving(model, preexec_fn=drop_root_file_access) as server:
             assert server.say("x" * 2000) == "One"
             wait_for(lambda: "not cached on disk" in server.log)
             assert "Permission denied" in server.log
@@ -235,18 +235,18 @@ def test_options_that_need_a_model_say_so(home):
 
 
 def test_finished_replies_that_nobody_reads_leave_the_queue_free(home, tmp_path):
-    with serving(store_endless(tmp_path)) as server, ExitStack() as held:
+    with serving(store_endless(tmp_path)) as server, ExitStack() as stack:
         for n in (128, 128, 16):
             # Far more than the system's buffers take.
             body = {"n": n, "max_tokens": 40, "logprobs": True, "top_logprobs": 20}
-            held.enter_context(send(server, stream=True, **body))
-            wait_for(lambda: load(server) != (0, 0))
-            wait_for(lambda: load(server) == (0, 0), 200)
+            stack.enter_context(send(server, stream=True, **body))
+            wait_for(lambda: running_and_queued(server) != (0, 0))
+            wait_for(lambda: running_and_queued(server) == (0, 0), 200)
         assert server.chat(n=128, max_tokens=1).status_code == 200
         assert fireside("chat", ENDLESS, "Hi", "-n", 1, "--parallel", 2).stdout == "la\n"
 
 
-def test_a_commands_small_ctx_is_its_own(home, tmp_path):
+def test_a_commands_small_ctx_limits_only_that_command(home, tmp_path):
     with serving(store(tmp_path, PLAIN, ["One"])) as server:
         engine = engine_of(server)
         target = Target(PLAIN, ctx=512)
@@ -270,7 +270,7 @@ def test_a_mistake_in_the_config_is_logged_once_and_the_last_good_one_stays(home
         assert server.chat(model="p").status_code == 404
 
 
-def test_a_files_name_stays_text_in_the_log(home, tmp_path):
+def test_control_codes_in_a_files_name_do_not_reach_the_log(home, tmp_path):
     file = scripted_model(tmp_path / "a\x1b]0;title\x07\x1b[2J\x9b\nb.gguf", "One", None)
     with serving(file) as server:
         assert server.say() == "One"

@@ -13,7 +13,7 @@ KeepAlive = float | Annotated[str, Meta(max_length=100)] | None
 
 
 def seconds_of(keep_alive: float | str | None) -> float | None:
-    """A negative number is for ever, and None leaves it to the server."""
+    """Parse `keep_alive` into seconds. Negative is for ever, and None is the server's own."""
     if not isinstance(keep_alive, str):
         return keep_alive
     if not keep_alive:
@@ -26,11 +26,11 @@ def seconds_of(keep_alive: float | str | None) -> float | None:
 
 
 async def load_or_unload(
-    request: web.Request, name: str, seconds: float | None
+    request: web.Request, name: str, keep_alive_s: float | None
 ) -> Literal["load", "unload"]:
     service = request.app[SERVICE]
-    resolved = await service.directory.for_client(name, seconds)
-    if seconds == 0:
+    resolved = await service.directory.for_client(name, keep_alive_s)
+    if keep_alive_s == 0:
         await service.registry.unload_when_idle(resolved)
         return "unload"
     async with service.registry.hold(resolved):

@@ -1,4 +1,4 @@
-"""Every route that tells a context tells the one that a request would get, and lists are quick."""
+"""Every route reports the context that a request would get, and lists are quick."""
 
 import asyncio
 import threading
@@ -29,18 +29,18 @@ def contexts(server, name):
     }
 
 
-def test_the_context_that_is_served_is_told_everywhere(home, tmp_path):
+def test_every_route_reports_the_context_that_is_served(home, tmp_path):
     store(tmp_path, PLAIN, ["One"], context=8192)
     store(tmp_path, "t/other", ["One"], context=1024)
     (home / "config.toml").write_text('threads = 1\n[presets.p]\nmodel = "t/other"\nctx = 512\n')
     with serving(PLAIN, "--ctx", 2048) as server:
-        told = {name: contexts(server, name) for name in [PLAIN, "p", "t/other"]}
-        assert told == {PLAIN: {2048}, "p": {512}, "t/other": {1024}}
+        reported = {name: contexts(server, name) for name in [PLAIN, "p", "t/other"]}
+        assert reported == {PLAIN: {2048}, "p": {512}, "t/other": {1024}}
         assert server.http.get("/props").json()["default_generation_settings"]["n_ctx"] == 2048
         assert server.http.get("/server_info").json()["context_length"] == 2048
         assert server.http.get(f"/v1/models/{PLAIN}").json()["meta"]["n_ctx_train"] == 8192
         assert [each["name"] for each in server.http.get("/api/ps").json()["models"]] == [PLAIN]
-        for name, [size] in told.items():
+        for name, [size] in reported.items():
             assert f"room for {size:,}" in server.chat("x" * 3000, model=name).text
 
 
