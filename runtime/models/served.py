@@ -66,8 +66,9 @@ class ServedModel:
     def unmet(self, options: LoadOptions) -> LoadOptions:
         """Those of `options` that the engine does not run with, ignoring `ctx` and `worker_key`."""
         plan, projector = self.plan, self.spec.projector
-        chosen = {"threads": plan.threads, "parallel": plan.parallel, "kv_type": plan.kv_type}
-        fitted = structs.replace(LoadOptions(mmproj=projector and str(projector)), **chosen)
+        mmproj = str(projector) if projector else None
+        fitted = LoadOptions(threads=plan.threads, parallel=plan.parallel, mmproj=mmproj)
+        fitted = structs.replace(fitted, kv_type=plan.kv_type)
         unmet = difference(options, merged(self.spec.options, fitted))
         missing = dict((options.lora or {}).items() - self.spec.adapters.items())
         return structs.replace(unmet, ctx=None, worker_key=None, lora=missing or None)

@@ -242,8 +242,9 @@ def test_requests_pick_adapters_by_name_and_share_no_state(session, tmp_path):
     assert session.ask(f"{model}+Arr", "x" * 100).done.usage.cached_tokens == 0
     replies = session.together([request(f"{model}{name}") for name in ["", "+Arr", "+Oui"] * 4])
     assert [reply.message.text for reply in replies] == ["Hello", "Arr!", "Oui."] * 4
-    with pytest.raises(NotFound, match="Arr, Oui"):
+    with pytest.raises(NotFound, match="Arr, Oui") as caught:
         session.ask(f"{model}+other")
+    assert caught.value.message == "m.gguf has no adapter of that name"
     with pytest.raises(EngineError, match="no adapter"):
         session.ask(model, load={"lora": {"bad": str(model)}})
 

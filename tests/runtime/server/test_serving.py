@@ -184,6 +184,8 @@ def test_adapters_answer_by_name_beside_their_base(home, tmp_path):
         unknown = server.chat(model="base+other")
         assert (unknown.status_code, "base+Arr" in unknown.text) == (404, True)
         assert fireside("chat", f"{file}+Oui", "Hi").stdout == "Oui.\n"
+        # Hints name a file without its folder.
+        assert fireside("stop", "base.gguf").stderr == f"unloaded {file}\n"
 
 
 def drop_root_file_access():
