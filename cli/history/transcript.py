@@ -1,9 +1,9 @@
 """A chat as a Markdown document."""
 
-import re
 from binascii import b2a_base64
 from io import BytesIO
 
+from fireside.cli.fences import close_fences, enclose
 from fireside.cli.history.chats import Chat
 from fireside.templates.conversation import Image
 
@@ -18,7 +18,7 @@ def transcript(chat: Chat, *, thoughts: bool = True, images: bool = True) -> str
     speaker = ""
     for message in chat.messages:
         if message.role == "tool":
-            blocks += [f"Result of {message.name}:", _fenced(message.text)]
+            blocks += [f"Result of {message.name}:", enclose(message.text)]
             continue
         if message.role != speaker:
             speaker = message.role
@@ -28,18 +28,12 @@ def transcript(chat: Chat, *, thoughts: bool = True, images: bool = True) -> str
         for part in message.content:
             if isinstance(part, str):
                 # A reply that was stopped inside a code block would swallow the rest.
-                fences = sum(line.lstrip().startswith("```") for line in part.splitlines())
-                blocks.append(part.rstrip() + "\n```" * (fences % 2))
+                blocks.append(close_fences(part.rstrip()))
             else:
                 blocks.append(f"![image]({_data_url(part)})" if images else "[image]")
         for call in message.calls:
-            blocks += [f"Call of {call.name}:", _fenced(call.arguments, "json")]
+            blocks += [f"Call of {call.name}:", enclose(call.arguments, "json")]
     return "\n\n".join(blocks) + "\n"
-
-
-def _fenced(text: str, language: str = "") -> str:
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
-    return f"{fence}{language}\n{text}\n{fence}"
 
 
 def _data_url(image: Image) -> str:

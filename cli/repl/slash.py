@@ -10,6 +10,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from fireside.cli.fences import code_blocks
 from fireside.cli.history import retention
 from fireside.cli.history.chats import Chat
 from fireside.cli.history.transcript import transcript
@@ -21,7 +22,6 @@ from fireside.cli.repl.editor import in_editor, unquoted
 from fireside.cli.repl.picker import pick_chat
 from fireside.cli.repl.session import Session
 from fireside.cli.terminal import clipboard
-from fireside.cli.terminal.answer import code_blocks
 from fireside.cli.terminal.display import replay
 from fireside.cli.terminal.output import note, warn
 from fireside.runtime.core.config import OLLAMA_NAMES, ReplyLimits, think_seconds

@@ -1,11 +1,11 @@
 """A reply as scripts get it: the bare answer, its first code block, or one JSON object."""
 
-import re
 import sys
 import time
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
+from fireside.cli.fences import code_blocks, first_code_block
 from fireside.cli.terminal import progress
 from fireside.cli.terminal.output import note, tell
 from fireside.runtime.core.errors import FiresideError
@@ -15,9 +15,6 @@ from fireside.runtime.core.text import printable
 from fireside.templates.events import Event, Notice, Progress, Text, Thinking, Usage
 from fireside.templates.reply import Reply, fold
 
-FENCE = re.compile(r"( *)(`{3,}(?=[^`]*$)|~{3,})(.*)")
-# Small models open a block at the end of a sentence.
-LATE_FENCE = re.compile(r"[^`]*[^`\s]() *(`{3,})(\w*)\s*$")
 # By `ThinkingCut`.
 CUT_REASONS = {
     "budget": "at its budget of tokens",
@@ -73,35 +70,6 @@ def printed(events: Iterable[Item]) -> Iterator[Item]:
     finally:
         if not last.endswith("\n"):
             print(flush=True)
-
-
-class FencedCode(NamedTuple):
-    code: str
-    is_closed: bool
-
-
-def code_blocks(text: str) -> Iterator[FencedCode]:
-    """The inside of each fenced block. One that is never closed runs to the end."""
-    lines = iter(text.split("\n"))
-    for opening in filter(None, (FENCE.match(line) or LATE_FENCE.match(line) for line in lines)):
-        indent, fence, _ = opening.groups()
-        code, depth = [], 1
-        for line in lines:
-            inner = FENCE.match(line)
-            # Four more spaces make a fence part of the code, as in a docstring.
-            if inner and inner[2].startswith(fence) and len(inner[1]) < len(indent) + 4:
-                # Models nest blocks, as in a README, without making the outer fence longer.
-                depth += 1 if inner[3].strip() else -1
-            if not depth:
-                break
-            code.append(line.removeprefix(indent))
-        yield FencedCode("\n".join(code), not depth)
-
-
-def first_code_block(text: str) -> str | None:
-    """None if there is none, if it is empty, or if stray fences leave its end in doubt."""
-    code, is_closed = next(code_blocks(text), FencedCode("", False))
-    return code if code.strip() and (is_closed or "```" not in code) else None
 
 
 def as_json(reply: Reply, answer: str) -> dict[str, object]:
@@ -165,7 +133,7 @@ def failure(reply: Reply, request: ChatRequest, extract: bool) -> FiresideError 
     if extract and first_code_block(reply.message.text) is None:
         return FiresideError("the reply has no code block that is whole", "ask for one, or drop -x")
     stop = reply.done and reply.done.stop
-    if extract and stop and not next(code_blocks(reply.message.text)).is_closed:
+    if extract and stop and next(code_blocks(reply.message.text)).missing_fences:
         return FiresideError(f"the code was cut at --stop {stop!r}", "drop --stop")
     return None
 

@@ -26,9 +26,9 @@ from rich.syntax import ANSISyntaxTheme
 from rich.table import Table
 from rich.text import Text
 
+from fireside.cli.fences import Fence, open_fence
 from fireside.runtime.core.text import printable
 
-FENCE = re.compile(r"(?P<indent> *)(?P<marks>`{3,}|~{3,})(?P<language>[^`]*)")
 HEADING = re.compile(r"(#{1,6}) +(.*)")
 RULE = re.compile(r"-{3,}|\*{3,}|_{3,}")
 MARGIN = re.compile(r"(?P<quote>(?:> ?)*)(?P<indent> *)(?P<item>[-*+] |\d{1,9}[.)] )?")
@@ -105,18 +105,21 @@ class Markdown:
         hidden = max(len(self.line[0]) // LIVE_CHARACTERS - 1, 0) * LIVE_CHARACTERS
         line = printable(self.line[0][hidden:]).expandtabs(4)
         if self.code:
+            line = line.removeprefix(self.code.fence.indent)
             return [self.code.draw(line)] if line.strip(" `~") else []
         if self.table:
             return self.gap + self._table(self.table[:2] + self.table[2:][-LIVE_ROWS:])
+        if fence := open_fence(line):
+            line = fence.prose
         # A line with only marks so far may yet become a fence, a heading, a list or a table.
-        if not line.strip(" `~#*-|") or FENCE.fullmatch(line):
+        if not line.strip(" `~#*-|"):
             return []
         return self.gap + self._prose(_closed(line))
 
     def _take(self, line: str) -> list[Text]:
         if self.code:
-            if not self.code.ends_at(line):
-                return [self.code.take(line)]
+            if (code := self.code.fence.feed(line)) is not None:
+                return [self.code.take(code)]
             self.code = None
             return [self._rule()]
         if line.lstrip().startswith("|"):
@@ -126,9 +129,10 @@ class Markdown:
         if not line.strip():
             self.gap = [Text()] if self.started else []
             return rows
-        if fence := FENCE.fullmatch(line):
+        if fence := open_fence(line):
             self.code = CodeBlock(fence)
-            return rows + self._after_gap([self._rule(fence["language"].strip())])
+            prose = self._prose(fence.prose) if fence.prose else []
+            return rows + self._after_gap([*prose, self._rule(fence.info)])
         return rows + self._after_gap(self._prose(line))
 
     def _after_gap(self, rows: list[Text]) -> list[Text]:
@@ -187,18 +191,12 @@ class Markdown:
 class CodeBlock:
     """Highlights a fenced block. Its lines are not wrapped or padded, so they copy exactly."""
 
-    def __init__(self, fence: re.Match[str]) -> None:
-        self.marks = fence["marks"]
-        self.indent = len(fence["indent"])
-        self.lexer = _lexer(fence["language"].strip().partition(" ")[0])
+    def __init__(self, fence: Fence) -> None:
+        self.fence = fence
+        self.lexer = _lexer(fence.info.partition(" ")[0])
         # The lines that the lexer reads again, since strings and comments span lines.
         self.before = ""
         self.in_string = False
-
-    def ends_at(self, line: str) -> bool:
-        marks = line.strip()
-        too_deep = line.startswith(" " * (self.indent + 4))
-        return marks.startswith(self.marks) and not marks.strip(self.marks) and not too_deep
 
     def take(self, line: str) -> Text:
         row = self.draw(line)
@@ -208,7 +206,6 @@ class CodeBlock:
         return row
 
     def draw(self, line: str) -> Text:
-        line = line.removeprefix(" " * self.indent)
         row = Text(line)
         if len(line) < 2 * LIVE_CHARACTERS:
             at = -len(self.before)

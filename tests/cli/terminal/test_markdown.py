@@ -108,6 +108,11 @@ def test_a_longer_fence_holds_a_shorter_one():
     assert plain("````md\n```\n**x**\n```\n````")[1:-1] == ["```", "**x**", "```"]
 
 
+def test_a_block_may_open_after_a_sentence_and_hold_another():
+    prose, _, *code, _, last = plain("Here: ```md\n```sh\n**x**\n```\n```\n**Bye**")
+    assert (prose, code, last) == ("Here:", ["```sh", "**x**", "```"], "Bye")
+
+
 def test_an_unfinished_span_shows_no_marks():
     markdown = Markdown(Console(width=40))
     for piece in ["a ", "*", "*", "b", " c", "*", "*", " `", "d"]:

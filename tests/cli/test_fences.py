@@ -1,8 +1,8 @@
-"""A reply as scripts get it."""
+"""Fenced code blocks, as models write them."""
 
 import pytest
 
-from fireside.cli.terminal.answer import first_code_block
+from fireside.cli.fences import close_fences, first_code_block
 
 
 @pytest.mark.parametrize(
@@ -20,5 +20,19 @@ from fireside.cli.terminal.answer import first_code_block
         ("```\n\n```", None),
     ],
 )
-def test_the_first_code_block(text, code):
+def test_the_first_code_block_is_extracted(text, code):
     assert first_code_block(text) == code
+
+
+@pytest.mark.parametrize(
+    ("text", "added"),
+    [
+        ("```py\nx\n```", ""),
+        ("```py\nx", "\n```"),
+        ("~~~\nx", "\n~~~"),
+        ("````\n```\n````", ""),
+        ("```md\n```sh\nls", "\n```\n```"),
+    ],
+)
+def test_only_a_block_that_is_left_open_is_closed(text, added):
+    assert close_fences(text) == text + added
