@@ -20,10 +20,10 @@ from fireside.cli.batch.results import (
     verdict,
 )
 from fireside.cli.batch.resume import Asked, EarlierRun, earlier_run
-from fireside.cli.batch.running import in_order, patiently, try_out
+from fireside.cli.batch.running import ask, in_order, preflight
 from fireside.cli.inputs.row import Row
 from fireside.cli.inputs.rows import Rows
-from fireside.cli.terminal import answer, progress
+from fireside.cli.terminal import progress
 from fireside.cli.terminal.output import note
 from fireside.runtime.core.errors import ContextOverflow, InvalidRequest
 
@@ -54,7 +54,7 @@ class Tally:
 class BatchJob:
     def __init__(self, questions: Questions, rows: Rows, extract: bool) -> None:
         self._questions, self._rows, self._extract = questions, rows, extract
-        self._grammar = questions.asking.settings.grammar
+        self._grammar = questions.settings.grammar
         self._waiting = iter(rows)
         self._parallel = 1
         self.results: ResultFormat = JsonResults(self._grammar)
@@ -98,7 +98,8 @@ class BatchJob:
         note(f"{done} done already{retried if earlier.failed else ''}")
 
     def _load_model(self) -> None:
-        self._parallel = try_out(self._questions.trial()).parallel
+        questions = self._questions
+        self._parallel = preflight(questions.settings, questions.sample_messages()).parallel
         self.tally.started = time.monotonic()
 
     def _write_rest(self, out: BinaryIO) -> None:
@@ -118,18 +119,16 @@ class BatchJob:
         if row.problem:
             return row, {"error": row.problem}
         try:
-            request = self._questions.request(row)
-            reply = patiently(request)
+            result = ask(self._questions.settings, self._questions.messages(row))
         except (InvalidRequest, ContextOverflow) as error:
             return row, {"error": str(error)}
-        text = reply.message.text
-        code = answer.first_code_block(text) if self._extract else None
-        outcome: Outcome = answer.as_json(reply, text if code is None else code)
-        if failure := answer.failure(reply, request, self._extract):
+        outcome = result.as_json(self._extract)
+        if failure := result.failure(self._extract):
             outcome["error"] = str(failure)
-        elif request.grammar and request.grammar.kind == "schema":
+        elif self._grammar and self._grammar.kind == "schema":
             try:
-                outcome = {"answer": outcome["answer"], "parsed": json.decode(text)} | outcome
+                parsed = json.decode(result.text)
+                outcome = {"answer": outcome["answer"], "parsed": parsed} | outcome
             except (DecodeError, RecursionError) as error:
                 outcome["error"] = f"the answer cannot be read as JSON: {error}"
         return row, outcome

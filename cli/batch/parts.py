@@ -9,17 +9,17 @@ from collections.abc import Iterator
 
 from msgspec import Struct, structs
 
-from fireside.cli import client
-from fireside.cli.batch.running import in_order, patiently, try_out
+from fireside.cli.batch import running
 from fireside.cli.inputs import compose
 from fireside.cli.terminal import progress
 from fireside.cli.terminal.output import note, warn
+from fireside.cli.turn.result import TurnResult
+from fireside.cli.turn.settings import ChatSettings
 from fireside.runtime.core.errors import ContextOverflow, FiresideError, InvalidRequest
-from fireside.runtime.core.requests import ChatRequest
-from fireside.templates.conversation import Conversation, Image, Message
+from fireside.templates.conversation import Image, Message
 
-ABOUT_PART = "The text above is one part of a longer input. Answer briefly, from this part alone."
-ABOUT_ANSWERS = (
+MAP_PROMPT = "The text above is one part of a longer input. Answer briefly, from this part alone."
+REDUCE_PROMPT = (
     "A long input was read in parts, and above is the answer from each part. Combine them into one"
     " answer for the whole input. Pass over parts that found nothing, and do not mention parts."
 )
@@ -36,34 +36,34 @@ ROWS_LEFT_OUT = "\n[earlier rows are in another part]"
 QUOTED = re.compile(r"([^\n]*:\n(`{3,})\n)(.*)(\n\2)", re.DOTALL)
 
 
-class Inquiry(Struct):
-    settings: ChatRequest
+class Query(Struct):
+    """A question with its images, to be asked of one text after another."""
+
+    settings: ChatSettings
     images: list[Image]
     question: str
 
     def message(self, *texts: str) -> Message:
         return Message("user", compose.content(*self.images, *texts, self.question))
 
-    def request(self, *texts: str) -> ChatRequest:
-        conversation = self.settings.input
-        assert isinstance(conversation, Conversation)
-        messages = [*conversation.messages, self.message(*texts)]
-        return structs.replace(
-            self.settings, input=structs.replace(conversation, messages=messages)
-        )
+    def count_tokens(self, *texts: str) -> int:
+        return running.count_tokens(self.settings, [self.message(*texts)])
 
-    def fits(self, limit: int, *texts: str) -> bool:
+    def fits(self, max_tokens: int, *texts: str) -> bool:
         try:
-            return client.count(self.request(*texts)).tokens <= limit
+            return self.count_tokens(*texts) <= max_tokens
         except (ContextOverflow, InvalidRequest):
             # There is too much even to count.
             return False
 
+    def ask(self, *texts: str) -> TurnResult:
+        return running.ask(self.settings, [self.message(*texts)])
 
-def condensed(
-    settings: ChatRequest, material: list[str | Image], question: str, truncate: bool
+
+def condense(
+    settings: ChatSettings, inputs: list[str | Image], question: str, truncate: bool
 ) -> Message:
-    """The message to send: the material if it fits, and otherwise the answers from its parts.
+    """Return the message to send: the inputs if they fit, and otherwise their parts' answers.
 
     With `truncate`, a part's answer is used even if it was cut short.
     """
@@ -71,87 +71,84 @@ def condensed(
         raise InvalidRequest(
             "--in-parts needs a question", "give a prompt, such as 'Summarise this'"
         )
-    texts = [part for part in material if isinstance(part, str) and part.strip()]
-    inquiry = Inquiry(settings, [part for part in material if isinstance(part, Image)], question)
-    status = try_out(inquiry.request())
-    # A quarter of the context is left for each reply.
-    reply_room = status.ctx // 4
-    limit = status.ctx - min(reply_room, settings.max_tokens or reply_room)
-    if inquiry.fits(limit, *texts):
-        return inquiry.message(*texts)
+    texts = [part for part in inputs if isinstance(part, str) and part.strip()]
+    query = Query(settings, [part for part in inputs if isinstance(part, Image)], question)
+    status = running.preflight(settings, [query.message()])
+    reply_tokens = status.ctx // 4
+    max_prompt_tokens = status.ctx - min(reply_tokens, settings.limits.max_tokens or reply_tokens)
+    if query.fits(max_prompt_tokens, *texts):
+        return query.message(*texts)
 
-    overhead = client.count(inquiry.request(ABOUT_ANSWERS)).tokens
-    room = min(status.ctx - reply_room - overhead, MAX_PART_TOKENS)
-    if room < MIN_PART_TOKENS:
+    overhead_tokens = query.count_tokens(REDUCE_PROMPT)
+    part_tokens = min(status.ctx - reply_tokens - overhead_tokens, MAX_PART_TOKENS)
+    if part_tokens < MIN_PART_TOKENS:
         raise ContextOverflow(
             f"the question leaves no room for the input in a context of {status.ctx:,} tokens",
             "pass a larger --ctx, or shorten the question and the system prompt",
         )
-    # The shape and the length that were asked for are those of the last answer alone.
-    for_parts = structs.replace(
-        settings,
-        grammar=None,
-        stop=[],
-        max_tokens=reply_room,
-        disk_cache=False,
-    )
-    asking, about = structs.replace(inquiry, settings=for_parts), ABOUT_PART
+    # The grammar, stop strings and length that the user set are for the final answer alone.
+    limits = structs.replace(settings.flags.limits, max_tokens=reply_tokens, stop=[])
+    part_settings = settings.with_flags(limits=limits, disk_cache=False)
+    part_query = structs.replace(query, settings=structs.replace(part_settings, grammar=None))
+    # The requests share one KV cache, and more than fit in it would preempt one another.
+    request_tokens = overhead_tokens + part_tokens + reply_tokens
+    concurrency = max(1, min(status.parallel, status.ctx // request_tokens))
+    instruction = MAP_PROMPT
     while True:
-        parts = list(_parts(asking, texts, overhead + room, room))
-        if about == ABOUT_ANSWERS and len(parts) >= len(texts):
+        parts = list(_split(part_query, texts, overhead_tokens, part_tokens))
+        if instruction == REDUCE_PROMPT and len(parts) >= len(texts):
             raise FiresideError(
                 "the answers from the parts are too long to combine",
                 "ask for a shorter answer, or pass a larger --ctx",
             )
-        what = "the input is" if about == ABOUT_PART else "their answers are"
-        note(f"{what} read in {len(parts):,} parts of up to {room:,} tokens")
-        # The requests share the context's cells, and more than fit would preempt one another.
-        width = max(1, min(status.parallel, status.ctx // (overhead + room + reply_room)))
-        texts, about = _answers(asking, parts, about, width, truncate), ABOUT_ANSWERS
-        if inquiry.fits(limit, *texts, about):
-            return inquiry.message(*texts, about)
+        what = "the input is" if instruction == MAP_PROMPT else "their answers are"
+        note(f"{what} read in {len(parts):,} parts of up to {part_tokens:,} tokens")
+        texts = _answer_parts(part_query, parts, instruction, concurrency, truncate)
+        instruction = REDUCE_PROMPT
+        if query.fits(max_prompt_tokens, *texts, instruction):
+            return query.message(*texts, instruction)
 
 
-def _answers(
-    inquiry: Inquiry, parts: list[str], about: str, width: int, truncate: bool
+def _answer_parts(
+    query: Query, parts: list[str], instruction: str, concurrency: int, truncate: bool
 ) -> list[str]:
     answers = []
     try:
         progress.show(f"part 1 of {len(parts):,}", 0, len(parts), "rows")
-        replies = in_order(lambda part: patiently(inquiry.request(part, about)), parts, width)
-        for done, reply in enumerate(replies, 1):
-            text = reply.message.text.strip()
-            if not text or (reply.done and reply.done.finish == "length"):
-                limit = inquiry.settings.max_tokens
-                problem = f"part {done:,} got no whole answer within {limit:,} tokens"
+        results = running.in_order(lambda part: query.ask(part, instruction), parts, concurrency)
+        for number, result in enumerate(results, 1):
+            text = result.text.strip()
+            if not text or result.done.finish == "length":
+                max_tokens = query.settings.limits.max_tokens
+                problem = f"part {number:,} got no whole answer within {max_tokens:,} tokens"
                 if not truncate:
                     raise FiresideError(
                         problem, "pass a larger --ctx, or --truncate to use what there is of it"
                     )
                 warn(problem)
-            answers.append(f"Answer from part {done}:\n{text}")
-            label = f"part {min(done + 1, len(parts)):,} of {len(parts):,}"
-            progress.show(label, done, len(parts), "rows")
+            answers.append(f"Answer from part {number}:\n{text}")
+            label = f"part {min(number + 1, len(parts)):,} of {len(parts):,}"
+            progress.show(label, number, len(parts), "rows")
     finally:
         progress.clear()
     return answers
 
 
-def _parts(inquiry: Inquiry, texts: list[str], limit: int, room: int) -> Iterator[str]:
-    """The texts, packed into parts whose prompts have at most `limit` tokens."""
-    waiting = texts[::-1]
-    # Characters to try. Each part corrects the guess for the next.
-    size = 4 * room
-    while waiting:
-        taken, left = _take(waiting, size)
+def _split(query: Query, texts: list[str], overhead_tokens: int, max_tokens: int) -> Iterator[str]:
+    """Pack the texts into parts of at most `max_tokens`, not counting the prompt's overhead."""
+    stack = texts[::-1]
+    # A first guess at a part's size. Each count corrects the guess for the next part.
+    max_chars = 4 * max_tokens
+    while stack:
+        taken, rest = _take(stack, max_chars)
         part = "\n\n".join(taken)
-        tokens = client.count(inquiry.request(part, ABOUT_ANSWERS)).tokens
-        estimate = int(0.95 * len(part) * room / max(tokens - (limit - room), 1))
-        if tokens <= limit:
+        num_tokens = query.count_tokens(part, REDUCE_PROMPT) - overhead_tokens
+        estimated_chars = int(0.95 * len(part) * max_tokens / max(num_tokens, 1))
+        if num_tokens <= max_tokens:
             yield part
-            waiting, size = left, min(estimate, 8 * room)
-        elif size > 1:
-            size = max(min(estimate, size * 9 // 10), 1)
+            stack, max_chars = rest, min(estimated_chars, 8 * max_tokens)
+        elif max_chars > 1:
+            max_chars = max(min(estimated_chars, max_chars * 9 // 10), 1)
         else:
             raise ContextOverflow("a file's name alone fills a part", "pass a larger --ctx")
 

@@ -1,4 +1,4 @@
-"""From a row to the request that asks it."""
+"""Turn a row into the messages that the model is sent."""
 
 from typing import Literal
 
@@ -8,9 +8,8 @@ from fireside.cli.inputs import compose
 from fireside.cli.inputs.pattern import RowPattern, cell_text
 from fireside.cli.inputs.row import Row, folded
 from fireside.cli.inputs.rows import Rows
-from fireside.cli.options.asking import Asking
+from fireside.cli.turn.settings import ChatSettings
 from fireside.runtime.core.errors import InvalidRequest
-from fireside.runtime.core.requests import ChatRequest
 from fireside.templates.conversation import Image, Message
 
 # A row with one of these is a whole question.
@@ -44,10 +43,10 @@ class Question(Struct):
 
 
 class Questions:
-    """What every row's request shares."""
+    """What all rows share: the settings, the attachments and the -p prompt."""
 
-    def __init__(self, model: str, asking: Asking, prompt: str, rows: Rows) -> None:
-        self.model, self.asking, self.prompt = model, asking, prompt
+    def __init__(self, settings: ChatSettings, prompt: str, rows: Rows) -> None:
+        self.settings, self.prompt = settings, prompt
         self.attached: list[str | Image] = []
         self._is_table = rows.is_table
         # A table's cell cannot hold a list of messages.
@@ -57,7 +56,7 @@ class Questions:
         # Rows that are data and not questions are shown whole, unless the prompt picks from them.
         self._shown_whole = not stand_alone and (rows.is_table or bool(prompt))
 
-    def request(self, row: Row) -> ChatRequest:
+    def messages(self, row: Row) -> list[Message]:
         after = self._pattern.filled(row)
         named = set(map(folded, self._pattern.names))
         if named and self._pattern.is_blank_for(row):
@@ -72,19 +71,20 @@ class Questions:
         turns = question.messages or [RowTurn("user", question.prompt or "")]
         if question.system is not None:
             turns = [RowTurn("system", question.system), *turns]
-        return self._request([turn.message() for turn in turns], after)
+        return self._complete([turn.message() for turn in turns], after)
 
-    def trial(self) -> ChatRequest:
-        """A request with all that the rows share, and no row."""
-        return self._request([Message("user", ["?"])], self.prompt)
+    def sample_messages(self) -> list[Message]:
+        """Return all that the rows share, with a placeholder for the row."""
+        return self._complete([Message("user", ["?"])], self.prompt)
 
-    def _request(self, messages: list[Message], after: str) -> ChatRequest:
+    def _complete(self, messages: list[Message], after: str) -> list[Message]:
+        """Add the attachments and the -p prompt to a row's last message."""
         if not messages[-1].text.strip():
             raise InvalidRequest("the prompt is empty")
         if messages[-1].role != "user" and (after or self.attached):
             messages.append(Message("user", []))
         messages[-1].content = compose.content(*self.attached, messages[-1].text, after)
-        return self.asking.request(self.model, messages)
+        return messages
 
     def _own(self, row: Row) -> dict[str, object]:
         return {key: row.get(key) for key in self._keys if row.get(key) is not None}

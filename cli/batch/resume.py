@@ -6,15 +6,16 @@ from hashlib import sha256
 from json import dumps
 from pathlib import Path
 
-from msgspec import DecodeError, Struct, field, json
+from msgspec import DecodeError, Struct, field, json, structs
 
 from fireside.cli.batch.questions import Questions
 from fireside.cli.batch.results import ResultFormat, Verdict
 from fireside.cli.inputs.row import Row
 from fireside.cli.options.names import find, without_adapter
 from fireside.cli.terminal.output import warn
+from fireside.runtime.core.config import Preset
 from fireside.runtime.core.errors import InvalidRequest
-from fireside.runtime.core.settings import given, merged
+from fireside.runtime.core.settings import merged
 from fireside.templates.prompt import Grammar
 
 VERSION = 1
@@ -76,24 +77,28 @@ class Asked(Struct):
 
 def _settings(questions: Questions, extract: bool) -> dict[str, object]:
     """All that shapes an answer. How the model is loaded does not, and may change on the way."""
-    asking = questions.asking
-    preset, settings, grammar = asking.preset, asking.settings, asking.settings.grammar
-    sampling = given(merged(settings.sampling, preset.sampling))
+    settings = questions.settings
+    flags, preset, grammar = settings.flags, settings.preset, settings.grammar
+    limits, sampling = settings.limits, structs.asdict(merged(flags.sampling, preset.sampling))
+    flag_layer = Preset(
+        system=flags.system, think=flags.think, effort=flags.effort, template=flags.template
+    )
+    layered = merged(flag_layer, preset)
     return {
         "the model": preset.model,
         WEIGHTS: _weight_samples(find(without_adapter(preset.model)).path),
         "the prompt (-p)": questions.prompt,
-        "the system prompt": preset.system if asking.system is None else asking.system,
+        "the system prompt": layered.system,
         "what is attached": questions.attached,
         "--schema": grammar.source if grammar and grammar.kind == "schema" else None,
         "--choices": _choices_text(grammar) if grammar and grammar.kind == "choices" else None,
-        "--stop": settings.stop,
-        "--max-tokens": settings.max_tokens,
-        "--think": preset.think if asking.think is None else asking.think,
-        "--effort": asking.effort or preset.effort,
-        "--think-budget": settings.think_budget,
-        "--think-for": settings.think_seconds,
-        "--template": settings.template or preset.template,
+        "--stop": limits.stop,
+        "--max-tokens": limits.max_tokens,
+        "--think": layered.think,
+        "--effort": layered.effort,
+        "--think-budget": limits.think_budget,
+        "--think-for": limits.think_for,
+        "--template": layered.template,
         "--extract": extract or None,
     } | {f"--{name.replace('_', '-')}": value for name, value in sampling.items()}
 

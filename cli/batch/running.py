@@ -1,6 +1,5 @@
-"""Running many requests side by side, with their results in order."""
+"""Run many independent turns side by side, with their results in order."""
 
-import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import closing
@@ -9,29 +8,41 @@ from threading import Semaphore, Thread
 from typing import TypeVar
 
 from fireside.cli import client
-from fireside.cli.terminal import answer
-from fireside.runtime.core.errors import Busy
-from fireside.runtime.core.requests import ChatRequest
+from fireside.cli.history.chats import Chat
+from fireside.cli.terminal.answer import narrated, wait_for_model
+from fireside.cli.turn import loading
+from fireside.cli.turn.result import TurnResult
+from fireside.cli.turn.runner import Turn
+from fireside.cli.turn.settings import ChatSettings
 from fireside.runtime.core.status import ModelStatus
-from fireside.templates.reply import Reply
+from fireside.templates.conversation import Message
 
 Item = TypeVar("Item")
 Outcome = TypeVar("Outcome")
 
 
-def try_out(request: ChatRequest) -> ModelStatus:
-    """Load the model, and let a bad schema or template fail once instead of in every request."""
-    with closing(client.chat(request)) as events:
-        return next(event for event in answer.narrated(events) if isinstance(event, ModelStatus))
+def ask(settings: ChatSettings, messages: list[Message]) -> TurnResult:
+    """Answer the last message, however long other clients keep the queue full."""
+    chat = _unsaved_chat(settings, messages)
+    question = chat.messages.pop()
+    return Turn(chat, settings, retry_when_busy=True).run(question)
 
 
-def patiently(request: ChatRequest) -> Reply:
-    """The reply, however long other clients keep the queue full."""
-    while True:
-        try:
-            return answer.whole(client.chat(request))
-        except Busy:
-            time.sleep(1)
+def count_tokens(settings: ChatSettings, messages: list[Message]) -> int:
+    return client.count(settings.request(_unsaved_chat(settings, messages))).tokens
+
+
+def preflight(settings: ChatSettings, messages: list[Message]) -> ModelStatus:
+    """Load the model and have it accept a request, so that a bad schema or template fails once."""
+    list(narrated(loading.apply_flags(settings.model, settings.flags.load)))
+    with closing(client.chat(settings.request(_unsaved_chat(settings, messages)))) as events:
+        return wait_for_model(events)
+
+
+def _unsaved_chat(settings: ChatSettings, messages: list[Message]) -> Chat:
+    # A row's own system prompt beats --system.
+    system = None if messages[0].role == "system" else settings.flags.system
+    return Chat(settings.model, system, list(messages), id="", saving=False)
 
 
 def in_order(

@@ -10,34 +10,24 @@ from typing import Annotated
 import typer
 from msgspec import structs
 
+from fireside.cli.attachments.files import attach
 from fireside.cli.batch.job import BatchJob
 from fireside.cli.batch.questions import Questions
 from fireside.cli.batch.results import is_table
 from fireside.cli.batch.resume import record_of
-from fireside.cli.history.retention import Retention
 from fireside.cli.inputs.overlap import check_output, register_input
 from fireside.cli.inputs.pattern import names_in
 from fireside.cli.inputs.rows import Rows
-from fireside.cli.options.asking import (
-    INPUT,
-    OUTPUT,
-    Ask,
-    Asking,
-    Extract,
-    Files,
-    Images,
-    Partial,
-    Stats,
-)
-from fireside.cli.options.attach import attach
-from fireside.cli.options.groups import grouped, option
-from fireside.cli.options.names import complete_model, ensure, find, without_adapter
+from fireside.cli.options.chat import ChatFlags, Extract, Files, Images, Stats, Truncate
+from fireside.cli.options.groups import INPUT, OUTPUT, grouped, option
+from fireside.cli.options.names import complete_model, ensure, find, preset_of, without_adapter
 from fireside.cli.options.rows import RowDialect, RowsFile
 from fireside.cli.options.several import SeveralPaths
 from fireside.cli.terminal.output import note, warn
+from fireside.cli.turn.settings import ChatSettings
+from fireside.runtime.core.config import CommandOptions
 from fireside.runtime.core.errors import FiresideError, InvalidRequest
 from fireside.runtime.core.paths import config_file
-from fireside.runtime.core.settings import merged
 
 commands = typer.Typer()
 
@@ -72,7 +62,7 @@ def batch(
     ] = None,
     files: Files = None,
     images: Images = None,
-    truncate: Partial = False,
+    truncate: Truncate = False,
     output: Annotated[
         Path | None,
         option(OUTPUT, "-o --output FILE", "Write the results here: JSON Lines, .csv or .tsv."),
@@ -89,7 +79,7 @@ def batch(
         bool, option(OUTPUT, "--no-save", "Keep the prompts out of the disk cache.")
     ] = False,
     dialect: RowDialect,
-    asking: Ask,
+    flags: ChatFlags,
 ) -> None:
     """Run many prompts at once, and give a result for each, in their order.
 
@@ -105,32 +95,34 @@ def batch(
     output = None if output == Path("-") else output
     _check_options(output, overwrite, skip_done)
     name = ensure(model)
-    asking = asking.under(name)
-    preset = asking.preset.command
-    prompt = (preset.prompt or "") if prompt is None else prompt
-    extract, stats = extract or preset.extract, stats or preset.stats
-    retention = Retention.of(asking.request(name, []), False if no_save else None)
-    asking.settings.disk_cache = retention.disk_cache
-    if asking.preset.tools.offered:
+    settings = ChatSettings.of(name, flags, preset_of(name))
+    if settings.preset.tools.offered:
         raise InvalidRequest(
             f"{name} has tools, and batch runs none", "use a preset without `mcp` and `functions`"
         )
-    options = structs.replace(
-        preset,
-        file=[*preset.file, *map(str, files or [])],
-        image=[*preset.image, *map(str, images or [])],
-        encoding=dialect.encoding or preset.encoding,
-        truncate=truncate or preset.truncate,
+    retention = settings.retention(False if no_save else None)
+    settings = settings.with_flags(disk_cache=retention.disk_cache)
+    options = settings.command_options(
+        CommandOptions(
+            prompt=prompt,
+            file=list(map(str, files or [])),
+            image=list(map(str, images or [])),
+            encoding=dialect.encoding,
+            truncate=truncate,
+            extract=extract,
+            stats=stats,
+        )
     )
+    prompt = options.prompt or ""
     dialect = structs.replace(dialect, encoding=options.encoding)
 
     # Input that cannot be read must fail before the model loads and the output is replaced.
     rows = Rows(file, dialect, "prompt", names_in(prompt), all_columns=is_table(output))
-    questions = Questions(name, asking, prompt, rows)
+    questions = Questions(settings, prompt, rows)
     earlier_output = output if output and record_of(output).exists() else None
-    questions.attached = attach(options, asking.request(name, []), leave_out=earlier_output)
-    job = BatchJob(questions, rows, extract)
-    _register_server_inputs(asking)
+    questions.attached = attach(options, settings, leave_out=earlier_output)
+    job = BatchJob(questions, rows, options.extract)
+    _register_server_inputs(settings)
     if not output:
         job.to_stream(sys.stdout.buffer)
     elif output.exists() and not output.is_file():
@@ -141,7 +133,7 @@ def batch(
         job.to_file(output, overwrite, unrecorded_ok=skip_done)
 
     tally = job.tally
-    if stats:
+    if options.stats:
         note(f"{tally.rows - tally.skipped:,} rows, {tally.speed()}")
     if cut := tally.verdicts["cut"]:
         warn(f"{cut:,} of {tally.rows:,} replies were cut short ({job.results.where_cut})")
@@ -161,10 +153,9 @@ def _check_options(output: Path | None, overwrite: bool, skip_done: bool) -> Non
         )
 
 
-def _register_server_inputs(asking: Asking) -> None:
+def _register_server_inputs(settings: ChatSettings) -> None:
     """The files that the server opens for this batch are its inputs too."""
-    preset = asking.preset
-    load = merged(asking.load, preset.load)
+    preset, load = settings.preset, settings.load
     model = find(without_adapter(preset.model)).path
     adapters = (load.lora or {}).values()
     for file in config_file(), model, preset.template, load.mmproj, load.draft, *adapters:

@@ -5,35 +5,26 @@ from contextlib import closing
 from typing import Annotated, Any
 
 import typer
-from msgspec import structs
+from msgspec.structs import replace
 
-from fireside.cli.history import chats
-from fireside.cli.history.retention import Retention, clear_cache
+from fireside.cli.attachments.dropped import attach_images, image_paths_in
+from fireside.cli.attachments.files import attach
+from fireside.cli.frontends import oneshot
+from fireside.cli.history import chats, retention
 from fireside.cli.inputs import compose
 from fireside.cli.options import choose
-from fireside.cli.options.asking import (
-    INPUT,
-    OUTPUT,
-    Ask,
-    Asking,
-    Encoding,
-    Extract,
-    Files,
-    Images,
-    Partial,
-    Stats,
-)
-from fireside.cli.options.attach import attach
-from fireside.cli.options.dropped import attach_named, pictures_named
-from fireside.cli.options.groups import grouped, option
-from fireside.cli.options.names import complete_model, ensure
+from fireside.cli.options.chat import ChatFlags, Extract, Files, Images, Stats, Truncate
+from fireside.cli.options.groups import INPUT, OUTPUT, Encoding, grouped, option
+from fireside.cli.options.names import complete_model, ensure, preset_of
 from fireside.cli.options.several import SeveralPaths
 from fireside.cli.options.tools import Tools
-from fireside.cli.repl.once import SingleTurn, loaded
+from fireside.cli.terminal.answer import wait_for_model
+from fireside.cli.terminal.output import warn
 from fireside.cli.tools.toolbox import Toolbox
-from fireside.runtime.core import config
+from fireside.cli.turn import loading
+from fireside.cli.turn.settings import ChatSettings
 from fireside.runtime.core.config import CommandOptions, ToolOptions
-from fireside.runtime.core.errors import ContextOverflow, InvalidRequest, NotFound
+from fireside.runtime.core.errors import ContextOverflow, FiresideError, InvalidRequest, NotFound
 from fireside.templates.conversation import Image, Message
 
 SAVED = "Saved chats"
@@ -68,7 +59,7 @@ def chat(
         list[str] | None, typer.Argument(metavar="PROMPT", help="What to ask.")
     ] = None,
     *,
-    named: Annotated[
+    model_flag: Annotated[
         str | None,
         option(
             INPUT, "-m --model MODEL", "The model, as an option.", autocompletion=complete_model
@@ -80,7 +71,7 @@ def chat(
     files: Files = None,
     images: Images = None,
     encoding: Encoding = None,
-    truncate: Partial = False,
+    truncate: Truncate = False,
     in_parts: Annotated[
         bool,
         option(INPUT, "--in-parts", "Ask each part of a long input, then combine the answers."),
@@ -94,7 +85,9 @@ def chat(
         bool, option(OUTPUT, "--show-thinking", "Show the thought (on stderr when redirected).")
     ] = False,
     stats: Stats = False,
-    go_on: Annotated[bool, option(SAVED, "-c --continue", "Go on with the last chat.")] = False,
+    continue_last: Annotated[
+        bool, option(SAVED, "-c --continue", "Go on with the last chat.")
+    ] = False,
     resume: Annotated[
         str | None, option(SAVED, "--resume [ID]", "Go on with this chat, or pick one from a list.")
     ] = None,
@@ -102,7 +95,7 @@ def chat(
         bool | None,
         option(SAVED, "--save/--no-save", "Save a single reply too, or keep nothing on disk."),
     ] = None,
-    asking: Ask,
+    flags: ChatFlags,
     tools: Tools,
 ) -> None:
     """Chat with a model, or get one reply to a prompt or to piped input. `run` does the same.
@@ -116,14 +109,14 @@ def chat(
       cat notes.md | fireside chat smollm2 'Summarise this'
       fireside chat -f main.py -p 'Add type hints' -x > typed.py
       fireside chat smolvlm -i photo.jpg 'What is this?'
-      fireside chat qwen3:4b --mcp 'uvx mcp-server-time' --functions tools.py
+      fireside chat qwen3.5:4b --mcp 'uvx mcp-server-time' --functions tools.py
       fireside chat -c 'Shorter, please'
     """
-    earlier = _earlier(resume, go_on)
-    name, typed = _model_and_words(
-        [] if model is None else [model, *(words or [])], named, prompt, earlier
-    )
-    flags = CommandOptions(
+    resumed = _chat_to_resume(resume, continue_last)
+    arguments = [] if model is None else [model, *(words or [])]
+    name, prompt_argument = _split_arguments(arguments, model_flag, prompt, resumed)
+    settings = ChatSettings.of(name, flags, preset_of(name))
+    command_flags = CommandOptions(
         prompt=prompt,
         file=list(map(str, files or [])),
         image=list(map(str, images or [])),
@@ -137,23 +130,25 @@ def chat(
         stats=stats,
         save=save,
     )
-    options = _over(flags, config.preset(name).command, typed, goes_on=earlier is not None)
-    saved = earlier or chats.Chat(name)
-    saved.model = name
-    if asking.system is not None:
-        if earlier and earlier.system not in (None, asking.system):
-            clear_cache(earlier)
-        saved.system = asking.system
-    request = asking.request(name, [])
-    Retention.of(request, save).restrict(saved)
-    attached = attach(options, request)
+    options = settings.command_options(command_flags)
+    if resumed:
+        # The chat has had the preset's prompt and files already.
+        options = replace(
+            options, prompt=prompt, file=command_flags.file, image=command_flags.image
+        )
+    if prompt_argument is not None:
+        # Words on the command line are input to a preset's prompt.
+        parts = filter(None, [prompt_argument, options.prompt])
+        options = replace(options, prompt="\n\n".join(parts))
+    chat = _open_chat(resumed, settings, save)
+    attached = attach(options, settings)
 
     if options.prompt is None and compose.stdin_is_terminal() and not options.no_stdin:
         if sys.stdout.isatty() and not (options.json or options.extract or options.in_parts):
             from fireside.cli.repl import loop
             from fireside.cli.repl.session import Session
 
-            session = Session(request, tools, saved, structs.replace(options, save=save))
+            session = Session(chat, settings, replace(options, save=save), tools)
             session.attached = attached
             loop.run(session)
             return
@@ -161,17 +156,21 @@ def chat(
             raise _nothing_to_ask(
                 "--json, --extract, --in-parts and redirected output need a prompt"
             )
-    if pictures := pictures_named(typed or prompt or ""):
-        seen = attach_named(pictures, name, loaded(request.target).vision)
-        attached += [image for image in seen if image not in attached]
-    if options.save is None:
-        options = structs.replace(options, save=earlier is not None)
-    _ask_once(saved, asking.under(name), attached, options, tools)
+    if paths := image_paths_in(prompt_argument or prompt or ""):
+        has_vision = wait_for_model(loading.load(name, flags.load)).vision
+        dropped = attach_images(paths, name, has_vision)
+        attached += [image for image in dropped if image not in attached]
+    # A one-shot turn is saved only on request, or when it continues a saved chat.
+    if not (options.save or resumed):
+        chat.saving = False
+    _ask_once(chat, settings, attached, options, tools)
 
 
-def _earlier(resume: str | None, go_on: bool) -> chats.Chat | None:
-    if resume != "":
-        return chats.load(resume) if resume else chats.last() if go_on else None
+def _chat_to_resume(chat_id: str | None, continue_last: bool) -> chats.Chat | None:
+    if chat_id is None:
+        return chats.last() if continue_last else None
+    if chat_id:
+        return chats.load(chat_id)
     from fireside.cli.repl.picker import pick_chat
 
     if (chosen := pick_chat()) is None:
@@ -179,85 +178,79 @@ def _earlier(resume: str | None, go_on: bool) -> chats.Chat | None:
     return chosen
 
 
-def _over(
-    flags: CommandOptions, preset: CommandOptions, typed: str | None, goes_on: bool
-) -> CommandOptions:
-    """The flags over the preset's. Words on the command line are input to a preset's prompt."""
-    if goes_on:
-        preset = structs.replace(preset, prompt=None, file=[], image=[])
-    asked = [text for text in (typed, preset.prompt) if text is not None]
-    switches = {name: True for name, value in structs.asdict(flags).items() if value is True}
-    return structs.replace(
-        preset,
-        prompt="\n\n".join(asked) if asked and flags.prompt is None else flags.prompt,
-        file=preset.file + flags.file,
-        image=preset.image + flags.image,
-        encoding=flags.encoding or preset.encoding,
-        **{"save": preset.save if flags.save is None else flags.save} | switches,
-    )
+def _open_chat(resumed: chats.Chat | None, settings: ChatSettings, save: bool | None) -> chats.Chat:
+    """Return the resumed chat or a new one, with the model and the system prompt of the flags."""
+    chat = resumed or chats.Chat(settings.model)
+    chat.model = settings.model
+    if (system := settings.flags.system) is not None:
+        if chat.system not in (None, system):
+            retention.clear_cache(chat, warn)
+        chat.system = system
+    settings.retention(save).restrict(chat)
+    return chat
 
 
 def _ask_once(
     chat: chats.Chat,
-    asking: Asking,
+    settings: ChatSettings,
     attached: list[str | Image],
     options: CommandOptions,
     tools: ToolOptions,
 ) -> None:
-    request, prompt = asking.request(chat.model, []), options.prompt or ""
-    request.disk_cache = chat.disk_cache
-    inputs = [*attached]
+    prompt, inputs = options.prompt or "", [*attached]
     if not options.no_stdin:
         has_prompt = bool(prompt or attached)
         inputs.append(compose.piped_text(has_prompt, options.encoding, partial=options.truncate))
-    message = Message("user", compose.content(*inputs, prompt))
-    if not message.content:
+    question = Message("user", compose.content(*inputs, prompt))
+    if not question.content:
         raise _nothing_to_ask("there is nothing to ask: the input is empty")
-    with closing(Toolbox(tools, asking.preset.tools)) as toolbox:
+    with closing(Toolbox(tools, settings.preset.tools)) as toolbox:
         toolbox.approve(tools.approve)
         if options.in_parts:
-            from fireside.cli.batch.parts import condensed
+            from fireside.cli.batch.parts import condense
 
-            message = condensed(request, inputs, prompt, options.truncate)
-        chat.messages.append(message)
+            part_settings = settings.with_flags(system=chat.system, disk_cache=chat.disk_cache)
+            question = condense(part_settings, inputs, prompt, options.truncate)
+        num_messages = len(chat.messages)
         try:
-            SingleTurn(chat, request, options, toolbox).run()
+            oneshot.run(chat, question, settings, options, toolbox)
         except ContextOverflow as error:
             has_text = any(part and isinstance(part, str) for part in inputs)
-            if has_text and not options.in_parts and chat.messages[-1] is message:
-                advice = "pass --in-parts to put the question to each part"
-                error.hint = f"{error.hint}; or {advice}" if error.hint else advice
+            if has_text and not options.in_parts and len(chat.messages) == num_messages:
+                _add_hint(error, "pass --in-parts to put the question to each part", "; or ")
             raise
 
 
-def _model_and_words(
-    given: list[str], named: str | None, prompt: str | None, earlier: chats.Chat | None
+def _split_arguments(
+    arguments: list[str], model_flag: str | None, prompt: str | None, resumed: chats.Chat | None
 ) -> tuple[str, str | None]:
-    """The first argument is the model, unless it is a sentence or the model is known already."""
-    if named is not None:
-        name = ensure(named)
-    elif earlier and not (given and choose.is_known_model(given[0])):
-        name = ensure(earlier.model)
-    elif given and not choose.is_prompt(given[0]):
-        name, given = _first_argument(given, prompt), given[1:]
+    """Return the model's name, and the prompt among the arguments.
+
+    The first argument is the model, unless it is a sentence or the model is known already.
+    """
+    if model_flag is not None:
+        name = ensure(model_flag)
+    elif resumed and not (arguments and choose.is_known_model(arguments[0])):
+        name = ensure(resumed.model)
+    elif arguments and not choose.is_prompt(arguments[0]):
+        try:
+            name, arguments = ensure(arguments[0]), arguments[1:]
+        except (NotFound, InvalidRequest) as error:
+            if prompt is None:
+                _add_hint(error, "if that was the prompt, give it with -p", "; ")
+            raise
     else:
         name = ensure(choose.usual_model())
-    if given and prompt is not None:
+    if arguments and prompt is not None:
         raise InvalidRequest(
-            f"there are two prompts: {prompt[:30]!r} and {given[0][:30]!r}",
+            f"there are two prompts: {prompt[:30]!r} and {arguments[0][:30]!r}",
             "put quotes around a prompt of several words",
         )
-    return name, " ".join(given) if given else None
+    return name, " ".join(arguments) if arguments else None
 
 
-def _first_argument(given: list[str], prompt: str | None) -> str:
-    try:
-        return ensure(given[0])
-    except (NotFound, InvalidRequest) as error:
-        if prompt is None:
-            advice = "if that was the prompt, give it with -p"
-            error.hint = f"{error.hint}; {advice}" if error.hint else advice
-        raise
+def _add_hint(error: FiresideError, hint: str, separator: str) -> None:
+    error.hint = separator.join(filter(None, [error.hint, hint]))
 
 
 def _nothing_to_ask(message: str) -> InvalidRequest:

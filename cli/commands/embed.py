@@ -13,8 +13,9 @@ from fireside.cli.options.names import complete_model, ensure
 from fireside.cli.options.rows import Pattern, RowDialect, RowsFile, Truncate
 from fireside.cli.terminal.answer import narrated
 from fireside.cli.terminal.output import to_json
+from fireside.cli.turn import loading
 from fireside.runtime.core.errors import FiresideError
-from fireside.runtime.core.requests import Embeddings, EmbedRequest, Target
+from fireside.runtime.core.requests import Embeddings, EmbedRequest
 
 commands = typer.Typer()
 
@@ -42,9 +43,11 @@ def embed(
       fireside embed minilm sentences.txt > vectors.jsonl
       fireside embed minilm products.csv -p '{name}: {description}' > vectors.jsonl
     """
-    target = Target(ensure(model), load)
+    name = ensure(model)
+    target = loading.target(name, load)
 
     def vectors(texts: list[str]) -> list[Result]:
+        list(narrated(loading.apply_flags(name, load)))
         *_, last = narrated(client.embed(EmbedRequest(target, [*texts], truncate)))
         assert isinstance(last, Embeddings)
         return [{"embedding": vector} for vector in last.vectors]

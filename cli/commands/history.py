@@ -57,10 +57,10 @@ def show(
     """Show a chat."""
     chat = chats.load(chat_id) if chat_id else chats.last()
     if sys.stdout.isatty():
-        from fireside.cli.terminal.display import replay
+        from fireside.cli.terminal.display import draw_messages
 
         system = [message for message in chat.prompt() if message.role == "system"]
-        replay(system + chat.messages, show_thinking)
+        draw_messages(system + chat.messages, show_thinking)
     else:
         print(printable(transcript(chat, thoughts=show_thinking, images=False)), end="")
 

@@ -9,14 +9,14 @@ import typer
 from fireside.cli import client
 from fireside.cli.batch.texts import Result, results
 from fireside.cli.inputs.texts import read_texts
-from fireside.cli.options.asking import INPUT, OUTPUT
-from fireside.cli.options.groups import Load, grouped, option
+from fireside.cli.options.groups import INPUT, OUTPUT, Load, grouped, option
 from fireside.cli.options.names import complete_model, ensure
 from fireside.cli.options.rows import Pattern, RowDialect, RowsFile, Truncate
 from fireside.cli.terminal.answer import narrated
 from fireside.cli.terminal.output import to_json
+from fireside.cli.turn import loading
 from fireside.runtime.core.errors import FiresideError
-from fireside.runtime.core.requests import RerankRequest, Scores, Target
+from fireside.runtime.core.requests import RerankRequest, Scores
 
 commands = typer.Typer()
 
@@ -47,11 +47,13 @@ def rerank(
       fireside rerank minilm-reranker 'How do I reset it?' passages.txt --top 3
       fireside rerank minilm-reranker 'waterproof' products.csv -p '{name}: {description}'
     """
-    target = Target(ensure(model), load)
+    name = ensure(model)
+    target = loading.target(name, load)
     failed: list[Result] = []
 
     def scores(texts: list[str]) -> list[Result]:
         request = RerankRequest(target, query, texts, truncate, instruction=instruction)
+        list(narrated(loading.apply_flags(name, load)))
         *_, last = narrated(client.rerank(request))
         assert isinstance(last, Scores)
         return [{"score": score} for score in last.scores]

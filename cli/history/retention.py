@@ -1,14 +1,14 @@
 """What may be kept of a chat. Text that was kept off the disk, or deleted, never gets there."""
 
+from collections.abc import Callable
+
 from msgspec import Struct
 
 from fireside.cli.history import chats
 from fireside.cli.history.chats import Chat
-from fireside.cli.terminal.output import warn
-from fireside.runtime.core import config
 from fireside.runtime.core.errors import FiresideError
-from fireside.runtime.core.requests import ChatRequest
-from fireside.runtime.core.settings import merged
+
+Warn = Callable[[str], None]
 
 
 class Retention(Struct, frozen=True):
@@ -17,25 +17,18 @@ class Retention(Struct, frozen=True):
     history: bool = True
     disk_cache: bool = True
 
-    @classmethod
-    def of(cls, settings: ChatRequest, save_flag: bool | None) -> "Retention":
-        preset = config.preset(settings.target.name)
-        history = (preset.command.save if save_flag is None else save_flag) is not False
-        has_room = merged(settings.target.load, preset.load).disk_cache != 0
-        return cls(history, history and settings.disk_cache and has_room)
-
     def restrict(self, chat: Chat) -> None:
         chat.saving &= self.history
         chat.disk_cache &= self.disk_cache
 
 
-def save(chat: Chat) -> bool:
+def save(chat: Chat, warn: Warn) -> bool:
     """Save the chat if it may be, and then `follow_deletions` that came during its last turn."""
     chat.save()
-    return follow_deletions(chat)
+    return follow_deletions(chat, warn)
 
 
-def follow_deletions(chat: Chat) -> bool:
+def follow_deletions(chat: Chat, warn: Warn) -> bool:
     """Act on what another process has deleted of an open chat. True if its messages changed.
 
     A deleted chat goes on in memory alone. One that has lost messages is read again.
@@ -50,7 +43,7 @@ def follow_deletions(chat: Chat) -> bool:
     except FiresideError:
         # The next save reports what is wrong with the file.
         return False
-    clear_cache(chat)
+    clear_cache(chat, warn)
     if stored is None:
         chat.saving = chat.disk_cache = False
         warn(f"chat {chat.id} was deleted, so it is no longer saved")
@@ -63,7 +56,7 @@ def follow_deletions(chat: Chat) -> bool:
     return True
 
 
-def clear_cache(chat: Chat) -> None:
+def clear_cache(chat: Chat, warn: Warn) -> None:
     """Remove a chat that has lost text from the disk cache. Its next turn is cached anew."""
     from fireside.runtime.engine.cache import disk
 

@@ -28,6 +28,10 @@ from fireside.runtime.core.settings import LoadOptions, Sampling, checked
 
 Result = TypeVar("Result")
 
+# Headings of `--help`.
+INPUT = "Input"
+OUTPUT = "Output"
+
 
 class Group(Struct, frozen=True):
     build: Callable[..., object]
@@ -207,6 +211,9 @@ def _disk_cache(
 
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Encoding = Annotated[
+    str | None, option(INPUT, "--encoding NAME", "That of the input, such as windows-1250.")
+]
 Sample = Annotated[Sampling, Group(_sampling)]
 Load = Annotated[LoadOptions, Group(_load)]
 # The template's source.

@@ -6,8 +6,7 @@ from typing import Annotated
 import typer
 
 from fireside.cli.inputs.rows import Dialect, Format
-from fireside.cli.options.asking import INPUT, Encoding
-from fireside.cli.options.groups import Group, option
+from fireside.cli.options.groups import INPUT, Encoding, Group, option
 from fireside.runtime.core.errors import InvalidRequest
 
 TABLE = "Rows (unless given: found from the file)"

@@ -9,7 +9,7 @@ from fireside.cli.repl import slash
 from fireside.cli.repl.completion import SlashCompleter
 from fireside.cli.repl.editor import Editor, Typed
 from fireside.cli.repl.session import Session
-from fireside.cli.terminal.display import replay
+from fireside.cli.terminal.display import draw_messages
 from fireside.cli.terminal.output import note, report
 from fireside.cli.terminal.screen import keys_held
 from fireside.runtime.core.errors import FiresideError
@@ -28,11 +28,11 @@ def run(session: Session) -> None:
 
 
 def _begin(session: Session) -> None:
-    session.load(session.flags.target)
+    session.load(session.settings.model, session.settings.flags)
     session.toolbox.approve(session.tool_flags.approve)
     choose.remember(session.chat.model)
     if session.chat.messages:
-        session.recall()
+        session.resume()
     if session.chat.dropped or not session.chat.messages:
         # Keep the prompt off the top row. When it is erased there, tmux takes that for a
         # cleared screen, and copies the prompt into its scrollback.
@@ -40,7 +40,7 @@ def _begin(session: Session) -> None:
 
 
 def _converse(session: Session) -> None:
-    editor = Editor(_earlier_questions, SlashCompleter(), session.bar)
+    editor = Editor(_earlier_questions, SlashCompleter(), session.status_bar)
     with suppress(EOFError):
         while True:
             # A command may have brought another chat.
@@ -49,9 +49,9 @@ def _converse(session: Session) -> None:
                 entry = editor.read()
                 with keys_held():
                     _act(session, entry)
-    if session.unsaved:
+    if session.save_failed:
         session.save()
-    if session.chat.rows and session.chat.saving and not session.unsaved:
+    if session.chat.rows and session.chat.saving and not session.save_failed:
         note(f"to go on with this chat: fireside chat --resume {session.chat.id}")
 
 
@@ -62,7 +62,7 @@ def _act(session: Session, entry: Typed) -> None:
             print(f"> {printable(entry.text)}")
             slash.run(session, entry.text)
         elif entry.text.strip():
-            replay([Message("user", [entry.text])], False)
+            draw_messages([Message("user", [entry.text])], False)
             session.send(entry.text)
     except FiresideError as error:
         report(error)

@@ -10,21 +10,21 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from fireside.cli.attachments.dropped import typed_paths
+from fireside.cli.attachments.files import attach
 from fireside.cli.fences import code_blocks
 from fireside.cli.history import retention
 from fireside.cli.history.chats import Chat
 from fireside.cli.history.transcript import transcript
 from fireside.cli.options import choose
-from fireside.cli.options.attach import attach
-from fireside.cli.options.dropped import typed_paths
 from fireside.cli.options.names import ensure
 from fireside.cli.repl.editor import in_editor, unquoted
 from fireside.cli.repl.picker import pick_chat
 from fireside.cli.repl.session import Session
 from fireside.cli.terminal import clipboard
-from fireside.cli.terminal.display import replay
+from fireside.cli.terminal.display import draw_messages
 from fireside.cli.terminal.output import note, warn
-from fireside.runtime.core.config import OLLAMA_NAMES, ReplyLimits, think_seconds
+from fireside.runtime.core.config import OLLAMA_NAMES, think_seconds
 from fireside.runtime.core.errors import FiresideError, InvalidRequest, NotFound
 from fireside.runtime.core.settings import DRY_DEFAULTS, Sampling, checked
 from fireside.runtime.core.text import printable
@@ -115,7 +115,7 @@ def _edit(session: Session, argument: str) -> None:
     if not (text := in_editor(before)):
         note("the message is empty, so nothing was sent")
         return
-    replay([Message("user", [text])], False, most_lines=10)
+    draw_messages([Message("user", [text])], False, max_lines=10)
     if argument:
         session.ask_again(Message("user", [*attached, text]))
     else:
@@ -145,7 +145,7 @@ def _file(session: Session, argument: str) -> None:
     """Attach files, globs or folders to the next message"""
     paths = _paths(argument, "/file")
     options = replace(session.options, file=list(map(str, paths)), image=[])
-    _attach(session, paths, attach(options, session.request))
+    _attach(session, paths, attach(options, session.settings))
 
 
 @command("/image PATH...")
@@ -153,7 +153,7 @@ def _image(session: Session, argument: str) -> None:
     """Attach pictures to the next message"""
     paths = _paths(argument, "/image")
     options = replace(session.options, file=[], image=list(map(str, paths)))
-    _attach(session, paths, attach(options, session.request))
+    _attach(session, paths, attach(options, session.settings))
 
 
 def _attach(session: Session, paths: list[Path], parts: list[str | Image]) -> None:
@@ -191,21 +191,21 @@ def _think(session: Session, argument: str) -> None:
     """Switch thinking, set its effort, or choose how it is shown"""
     match argument.lower():
         case "on" | "off" as switch:
-            session.conversation.think, session.conversation.effort = switch == "on", None
+            session.set_flags(think=switch == "on", effort=None)
             note(f"thinking is {switch}")
         case effort if effort in EFFORTS:
-            session.conversation.think, session.conversation.effort = True, effort
+            session.set_flags(think=True, effort=effort)
             note(f"thinking is on, with {effort} effort")
         case "show":
-            session.thoughts = "show"
+            session.frontend.thoughts = "show"
             if session.chat.messages and (thought := session.chat.messages[-1].thinking):
-                replay([Message("assistant", thinking=thought)], True)
+                draw_messages([Message("assistant", thinking=thought)], True)
             note("thoughts stay on the screen")
         case "hide":
-            session.thoughts = "hide"
+            session.frontend.thoughts = "hide"
             note("thoughts are hidden")
         case "fold":
-            session.thoughts = "fold"
+            session.frontend.thoughts = "fold"
             note("thoughts show as they come, then fold")
         case _:
             raise InvalidRequest("/think takes on, off, show, hide, fold, or an effort such as low")
@@ -217,24 +217,23 @@ def _think(session: Session, argument: str) -> None:
 def _system(session: Session, argument: str) -> None:
     """Show, set or remove the system prompt"""
     if not argument:
-        note(session.chat.system or session.preset.system or "there is no system prompt")
+        note(session.chat.system or session.settings.preset.system or "there is no system prompt")
         return
     session.chat.system = None if argument == "off" else unquoted(argument)
     session.save()
-    retention.clear_cache(session.chat)
+    retention.clear_cache(session.chat, warn)
     session.recount()
     note("the system prompt is " + ("removed" if argument == "off" else "set"))
 
 
-# Each with its name in a request.
-LIMITS = {"max_tokens": "max_tokens", "think_budget": "think_budget", "think_for": "think_seconds"}
+LIMITS = ["max_tokens", "think_budget", "think_for"]
 SETTINGS = [*Sampling.__struct_fields__, *LIMITS, "ctx"]
 
 
 @command("/set [NAME VALUE]")
 def _set(session: Session, argument: str) -> None:
     """List the settings, or change one"""
-    flags = session.flags
+    flags = session.settings.flags
     name, _, value = argument.removeprefix("parameter ").replace("=", " ", 1).partition(" ")
     name = OLLAMA_NAMES.get(name, name.lower().replace("-", "_"))
     # The other forms that Ollama's /set takes.
@@ -249,30 +248,29 @@ def _set(session: Session, argument: str) -> None:
     if value := value.strip():
         change = {name: (_texts if name == "dry_sequence_breakers" else _number)(name, value)}
         if name == "ctx":
-            load = checked(replace(flags.target.load, **change))
-            session.load(replace(flags.target, load=load))
+            load = checked(replace(flags.load, **change))
+            session.load(session.settings.model, replace(flags, load=load))
             session.refit()
         elif name in LIMITS:
-            setattr(flags, LIMITS[name], getattr(checked(replace(ReplyLimits(), **change)), name))
+            session.set_flags(limits=checked(replace(flags.limits, **change)))
         else:
-            flags.sampling = checked(replace(flags.sampling, **change))
+            session.set_flags(sampling=checked(replace(flags.sampling, **change)))
     for setting in [name] if name else SETTINGS:
         note(f"{setting} = {_in_effect(session, setting)}")
 
 
 def _in_effect(session: Session, name: str) -> str:
     """A setting's value, and where it comes from if the user did not give it here."""
-    flags, preset, status = session.flags, session.preset, session.status
+    flags, preset, status = session.settings.flags, session.settings.preset, session.status
     assert status
     layers = {
-        "": [flags, flags.sampling, flags.target.load],
+        "": [flags.limits, flags.sampling, flags.load],
         " (config.toml)": [preset.limits, preset.sampling, preset.load],
         " (default)": [status.sampling, status, DRY_DEFAULTS],
     }
     for origin, holders in layers.items():
         for holder in holders:
-            field = LIMITS.get(name, name) if holder is flags else name
-            if (value := getattr(holder, field, None)) is not None:
+            if (value := getattr(holder, name, None)) is not None:
                 value = json.encode(value).decode() if isinstance(value, tuple) else value
                 return f"{value:g}{origin}" if isinstance(value, float) else f"{value}{origin}"
     return f"{'random' if name == 'seed' else 'no limit' if name in LIMITS else 'off'} (default)"
@@ -294,7 +292,7 @@ def _model(session: Session, argument: str) -> None:
 def _clear(session: Session, _: str) -> None:
     """Start a new chat with the same settings"""
     old = session.chat
-    retention.follow_deletions(old)
+    retention.follow_deletions(old, warn)
     new = Chat(old.model, old.system)
     if old.system:
         new.saving, new.disk_cache = old.saving, old.disk_cache
@@ -320,7 +318,7 @@ def _chats(session: Session, argument: str) -> None:
         warn(f"{error.message}, so this chat goes on with {chat.model}")
     print()
     if chat.messages:
-        session.recall()
+        session.resume()
     note(f"this is chat {chat.id}, with {chat.model}")
 
 

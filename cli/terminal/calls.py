@@ -5,7 +5,6 @@ from contextlib import suppress
 
 from msgspec import DecodeError, json
 
-from fireside.cli.terminal.output import note, say
 from fireside.runtime.core.text import printable
 from fireside.templates.conversation import Call
 
@@ -29,11 +28,3 @@ def result_lines(text: str) -> list[str]:
     if len(lines) > RESULT_ROWS:
         rows[-1] = f"… {len(lines) - RESULT_ROWS + 1:,} more lines"
     return [f"  {' ' if number else '└'} {row}" for number, row in enumerate(rows)]
-
-
-def show_call(call: Call) -> None:
-    say("", call_line(call), "36")
-
-
-def show_result(text: str) -> None:
-    note("\n".join(result_lines(text)))

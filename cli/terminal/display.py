@@ -15,11 +15,9 @@ from fireside.cli.terminal.calls import call_line, result_lines
 from fireside.cli.terminal.markdown import Markdown
 from fireside.cli.terminal.output import tell
 from fireside.cli.terminal.screen import Screen
-from fireside.runtime.core.status import ModelStatus
 from fireside.runtime.core.text import printable
 from fireside.templates.conversation import Call, Message
 from fireside.templates.events import Event, Notice, Progress, Text, Thinking
-from fireside.templates.reply import Reply, fold
 
 if TYPE_CHECKING:
     from fireside.cli.terminal.keys import Hotkey
@@ -28,14 +26,14 @@ FRAME_SECONDS = 0.04
 THOUGHT_ROWS = 4
 
 
-def show(
-    events: Iterable[Event | ModelStatus],
+def draw_reply(
+    events: Iterable[Event],
     show_thinking: bool,
     *,
     peek: bool = True,
-    bar: Callable[[], list[str]] = list,
+    status_bar: Callable[[], list[str]] = list,
     answer_now: "Hotkey | None" = None,
-) -> Reply:
+) -> None:
     """Draw a reply. If it breaks off, what came stays on the screen and the error is raised.
 
     Without `show_thinking` a thought folds to one line, and until then `peek` shows its last rows.
@@ -57,22 +55,22 @@ def show(
                 return
             if answer_now and drawing.thought:
                 answer_now.poll()
-            drawing.draw(bar())
+            drawing.draw(status_bar())
 
     with drawing.screen.drawing(), ThreadPoolExecutor(1) as thread:
         try:
             painter = thread.submit(paint)
             for event in events:
-                if not isinstance(event, ModelStatus):
-                    seen.append(event)
+                seen.append(event)
         finally:
             ended.set()
     painter.result()
-    return fold(seen)
 
 
-def replay(messages: Iterable[Message], show_thinking: bool, most_lines: int | None = None) -> None:
-    """Draw saved messages as the chat did. A user's message is shortened to `most_lines`."""
+def draw_messages(
+    messages: Iterable[Message], show_thinking: bool, max_lines: int | None = None
+) -> None:
+    """Draw saved messages as the chat did. A user's message is shortened to `max_lines`."""
     screen = Screen()
     calls: Iterator[Call] = iter([])
     for message in messages:
@@ -88,7 +86,7 @@ def replay(messages: Iterable[Message], show_thinking: bool, most_lines: int | N
             rows = [Row(call_line(call), "cyan") for call in islice(calls, 1)]
             rows += [Row(line, "dim") for line in result_lines(message.text)]
         else:
-            rows = _asked(message, most_lines)
+            rows = _asked(message, max_lines)
         if rows:
             screen.draw([*rows, Row()])
 
@@ -183,12 +181,12 @@ def _dimmed(rows: Iterable[Row]) -> list[Row]:
     return [Row(f"│ {row.plain}", "dim") for row in rows]
 
 
-def _asked(message: Message, most_lines: int | None) -> list[Row]:
+def _asked(message: Message, max_lines: int | None) -> list[Row]:
     lines = []
     for part in message.content:
         whole = printable(part).expandtabs(4).split("\n") if isinstance(part, str) else ["[image]"]
-        if most_lines and len(whole) > most_lines:
-            whole[most_lines - 2 : -1] = [f"… {len(whole) - most_lines + 1:,} more lines"]
+        if max_lines and len(whole) > max_lines:
+            whole[max_lines - 2 : -1] = [f"… {len(whole) - max_lines + 1:,} more lines"]
         lines += whole
     mark = "> " if message.role == "user" else "system: "
     return [

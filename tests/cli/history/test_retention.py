@@ -9,13 +9,13 @@ import pytest
 
 from fireside.cli import client
 from fireside.cli.history import chats, retention
-from fireside.cli.repl import window
+from fireside.cli.options.names import preset_of
+from fireside.cli.turn.settings import ChatSettings, Flags
 from fireside.runtime.engine.cache import disk
 from tests.conftest import FIRESIDE, fireside
 from tests.support.models import install
 from tests.support.scripted import scripted_model
 from tests.support.servers import serving, wait_for
-from tests.support.session import request
 from tests.support.terminal import Terminal
 
 PRESETS = """threads = 1
@@ -136,14 +136,15 @@ def test_a_deletion_just_before_a_request_is_followed_when_the_turn_is_saved():
     chat = chats.last()
     fireside("history", "delete", chat.id)
     del chat.messages[-1]
-    list(client.chat(window.request_for(chat, request("t/plain"))))
+    list(client.chat(ChatSettings("t/plain").request(chat)))
     wait_for(disk.files)
-    retention.save(chat)
+    retention.save(chat, print)
     assert holders(SECRET) == set()
 
 
 def test_a_preset_with_an_adapter_keeps_its_limits():
-    assert retention.Retention.of(request("secret+x"), None) == retention.Retention(False, False)
+    settings = ChatSettings.of("secret+x", Flags(), preset_of("secret+x"))
+    assert settings.retention(None) == retention.Retention(False, False)
 
 
 def test_a_deleted_chat_leaves_the_input_history_of_an_open_terminal():

@@ -10,8 +10,8 @@ import subprocess
 import PIL.Image
 import pytest
 
+from fireside.cli.attachments.dropped import image_paths_in
 from fireside.cli.history import chats
-from fireside.cli.options.dropped import pictures_named
 from fireside.templates.conversation import Image, Message
 from tests.conftest import FIRESIDE, fireside
 from tests.support.models import install, real_model, real_projector
@@ -216,8 +216,8 @@ def test_a_dropped_path_is_found_however_the_terminal_quotes_it(tmp_path):
         quoted = "'" + str(path).replace("'", "'\\''") + "'"
         escaped = re.sub(r"([ '()&])", r"\\\1", str(path))
         for typed in [quoted, escaped, f'"{path}"', path.as_uri()]:
-            assert pictures_named(f"What's this: {typed}? It's odd") == [path], typed
-    assert pictures_named(f"{shlex.quote(name)} {tmp_path}/absent.png {tmp_path}") == []
+            assert image_paths_in(f"What's this: {typed}? It's odd") == [path], typed
+    assert image_paths_in(f"{shlex.quote(name)} {tmp_path}/absent.png {tmp_path}") == []
 
 
 def test_several_files_and_a_long_input_in_parts(tmp_path):

@@ -7,15 +7,15 @@ import pytest
 
 from fireside.cli import client
 from fireside.cli.history import chats
-from fireside.cli.repl import window
+from fireside.cli.turn import context
+from fireside.cli.turn.settings import ChatSettings
 from fireside.runtime.core.errors import ContextOverflow, InvalidRequest
-from fireside.runtime.core.requests import ChatRequest, Target
-from fireside.templates.conversation import Conversation, Message
+from fireside.templates.conversation import Message
 from tests.conftest import FIRESIDE, fireside
 from tests.support.shell import shared_home
 from tests.support.terminal import Terminal
 
-SETTINGS = ChatRequest(Target("any"), Conversation([]))
+SETTINGS = ChatSettings("any")
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -96,13 +96,13 @@ def test_any_chat_goes_on_with_few_cuts_and_work_that_does_not_grow(counted):
             before, counted[:] = chat.dropped, []
             question, answer = turns("x" * chance.randint(1, longest))
             chat.messages.append(question)
-            sent = window.fit(chat, SETTINGS, bring_back=chance.random() < 0.5)
-            assert sent.tokens == sum(len(message.text) for message in chat.prompt()) <= 875
+            window = context.fit(chat, SETTINGS, restore=chance.random() < 0.5)
+            assert window.num_tokens == sum(len(message.text) for message in chat.prompt()) <= 875
             assert chat.prompt()[-1] is question and chat.prompt()[0].role == "user"
             assert chat.dropped >= before and sum(counted) < 20_000
             if chat.dropped > before:
                 cuts += 1
-                assert 500 - longest - 1 <= sent.tokens <= 500 or sent.refusal
+                assert 500 - longest - 1 <= window.num_tokens <= 500 or window.refusal
             chat.messages.append(answer)
             written += len(question.text) + 1
         # Each cut makes room for 375 tokens, or for half of the 50 turns that the server takes.
@@ -112,5 +112,5 @@ def test_any_chat_goes_on_with_few_cuts_and_work_that_does_not_grow(counted):
 def test_a_question_that_is_refused_by_itself_costs_no_turn(counted):
     chat = chats.Chat("any", messages=[*turns("a", "b"), Message("user", ["x" * 3000])])
     with pytest.raises(ContextOverflow):
-        window.fit(chat, SETTINGS)
+        context.fit(chat, SETTINGS)
     assert chat.dropped == 0

@@ -28,13 +28,13 @@ def typed_paths(typed: str) -> list[Path]:
     return [_path(word) for word in words]
 
 
-def pictures_named(text: str) -> list[Path]:
+def image_paths_in(text: str) -> list[Path]:
     """The pictures on this machine whose paths stand in a message. A bare file name is not one."""
     paths = [path for found in PATH.findall(text) for path in typed_paths(found.rstrip(".,;:?!)"))]
     return [p for p in dict.fromkeys(paths) if is_picture(p) and os.path.isfile(p)]  # noqa: PTH113
 
 
-def attach_named(pictures: list[Path], model: str, sees: bool) -> list[Image]:
+def attach_images(pictures: list[Path], model: str, sees: bool) -> list[Image]:
     """Read the pictures that a message names, and tell the user what became of each."""
     for path in pictures:
         if sees:

@@ -2,18 +2,18 @@
 
 import pytest
 
-from fireside.cli.options.asking import _listed
+from fireside.cli.inputs.grammar import read_choices
 from fireside.runtime.core.errors import InvalidRequest
 
 
-@pytest.mark.parametrize("given", ['"1,000", ham', '["1,000", "ham"]', "a.json", "a.txt"])
-def test_choices_are_the_same_however_they_are_written(given, tmp_path):
+@pytest.mark.parametrize("written", ['"1,000", ham', '["1,000", "ham"]', "a.json", "a.txt"])
+def test_choices_are_the_same_however_they_are_written(written, tmp_path):
     (tmp_path / "a.json").write_text('[\n  "1,000",\n  "ham"\n]\n')
     (tmp_path / "a.txt").write_text("1,000\n\nham\n")
-    assert _listed(given, tmp_path) == ["1,000", "ham"]
+    assert read_choices(written, tmp_path) == ["1,000", "ham"]
 
 
 def test_a_table_is_no_list_of_choices(tmp_path):
     (tmp_path / "a.csv").write_text("label,meaning\nspam,Bad\nham,Good\n")
     with pytest.raises(InvalidRequest, match="is a table"):
-        _listed("a.csv", tmp_path)
+        read_choices("a.csv", tmp_path)

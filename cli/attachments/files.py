@@ -4,14 +4,16 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from msgspec import Struct, structs
+from msgspec import Struct
 
 from fireside.cli import client
 from fireside.cli.inputs import compose, folders
 from fireside.cli.inputs.files import MAX_CHARACTERS
 from fireside.cli.inputs.overlap import STDOUT, is_same_file
-from fireside.cli.terminal import answer
+from fireside.cli.terminal.answer import wait_for_model
 from fireside.cli.terminal.output import note, warn
+from fireside.cli.turn import loading
+from fireside.cli.turn.settings import ChatSettings
 from fireside.runtime.core.config import CommandOptions
 from fireside.runtime.core.errors import ContextOverflow, InvalidRequest
 from fireside.runtime.core.requests import ChatRequest
@@ -27,7 +29,7 @@ class FolderContents(Struct):
     parts: dict[Path, str | Image] = {}
     binary: list[Path] = []
 
-    def summary(self, settings: ChatRequest) -> str:
+    def summary(self, settings: ChatSettings) -> str:
         count = f"{len(self.parts):,} file{'s' * (len(self.parts) != 1)}"
         texts = [part for part in self.parts.values() if isinstance(part, str)]
         tokens = f", {_tokens(texts, settings)}" if texts else ""
@@ -41,7 +43,7 @@ class FolderContents(Struct):
 
 
 def attach(
-    options: CommandOptions, settings: ChatRequest, leave_out: Path | None = None
+    options: CommandOptions, settings: ChatSettings, leave_out: Path | None = None
 ) -> list[str | Image]:
     """Each of the options' files once, as quoted text or a picture.
 
@@ -113,11 +115,12 @@ def _nothing_in(given: Path, as_pictures: bool) -> InvalidRequest:
     )
 
 
-def _tokens(texts: list[str], settings: ChatRequest) -> str:
+def _tokens(texts: list[str], settings: ChatSettings) -> str:
     # Counting would load the model too, but would show no progress or notices.
-    answer.whole(answer.narrated(client.load(settings.target)))
+    wait_for_model(loading.load(settings.model, settings.flags.load))
+    target = loading.target(settings.model, settings.flags.load)
     try:
-        count = client.count(structs.replace(settings, input="\n\n".join(texts)))
+        count = client.count(ChatRequest(target, "\n\n".join(texts)))
     except (ContextOverflow, InvalidRequest):
         return f"{sum(map(len, texts)):,} characters"
     return f"{count.tokens:,} tokens"

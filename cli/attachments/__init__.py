@@ -1,0 +1,1 @@
+"""The files and images that go with a message."""

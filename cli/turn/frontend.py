@@ -1,0 +1,34 @@
+"""What a turn needs from whoever displays it."""
+
+from collections.abc import Iterator
+
+from fireside.templates.conversation import Call, Message
+from fireside.templates.events import Event
+
+
+class Frontend:
+    """The base class displays nothing, which suits a turn whose result is all that matters."""
+
+    def show_reply(self, events: Iterator[Event]) -> None:
+        """Display one reply, reading its events to the end. KeyboardInterrupt stops the turn."""
+        for _ in events:
+            pass
+
+    def show_prompt_size(self, num_tokens: int) -> None:
+        """Display the size of the next prompt, in the turns that count it."""
+
+    def begin_calls(self, reply: Message) -> None:
+        """Mark the reply that was just shown as a step with tool calls, and not the answer."""
+
+    def show_call(self, call: Call) -> None:
+        """Display a tool call, before it is approved or run."""
+
+    def show_result(self, text: str) -> None:
+        """Display the last call's result."""
+
+    def ask_approval(self, tool_name: str) -> str | None:
+        """Ask whether a tool may run: "yes", "no" or "always", or None if nobody can be asked."""
+        return None
+
+    def warn(self, text: str) -> None:
+        """Display a warning that belongs to no reply."""

@@ -1,0 +1,188 @@
+"""The turn runner: ask the model, run its tool calls, ask again until it answers, and save."""
+
+import os
+import time
+from collections.abc import Generator, Iterator
+from contextlib import closing, suppress
+from typing import Literal
+
+from msgspec import Struct, field
+from msgspec.structs import replace
+
+from fireside.cli import client
+from fireside.cli.history import retention
+from fireside.cli.history.chats import Chat
+from fireside.cli.tools.toolbox import Toolbox
+from fireside.cli.turn import context, loading
+from fireside.cli.turn.frontend import Frontend
+from fireside.cli.turn.result import TurnResult
+from fireside.cli.turn.settings import ChatSettings
+from fireside.cli.turn.tool_calls import run_calls
+from fireside.runtime.core.errors import Busy, FiresideError
+from fireside.runtime.core.status import ModelStatus
+from fireside.templates.conversation import Message, Tool
+from fireside.templates.events import Event, Notice, Usage
+from fireside.templates.reply import Reply, fold
+
+BUSY_RETRY_S = 1
+
+
+class TooManySteps(FiresideError):
+    """The model is still calling tools after the last step that is allowed."""
+
+
+class Turn(Struct):
+    """One question and its answer. Each reply of the model on the way is a step."""
+
+    chat: Chat
+    settings: ChatSettings
+    frontend: Frontend = field(default_factory=Frontend)
+    toolbox: Toolbox | None = None
+    # For a chat that has outgrown the context: leave out its oldest turns, refuse the question, or
+    # send the chat uncounted.
+    on_overflow: Literal["truncate", "refuse", "send"] = "send"
+    # An interactive chat keeps its context window from turn to turn, and has slash commands.
+    interactive: bool = False
+    retry_when_busy: bool = False
+    # Whether the question takes the place of the chat's last turn.
+    replaces_last: bool = False
+    # The server repeats a notice with each request that it applies to. Turns may share this set.
+    seen_notices: set[Notice] = set()
+    # The length of the previous reply, which decides how much context is kept free for the next.
+    last_reply_tokens: int = 0
+    reply_id: str = field(default_factory=lambda: os.urandom(8).hex())
+
+    # `run` sets the rest, however it ends.
+    # The model, once it has accepted a request.
+    status: ModelStatus | None = None
+    # Whether the question was added to the chat.
+    answered: bool = False
+    # It is not raised, so that the answer can be displayed first.
+    save_error: FiresideError | None = None
+    usages: list[Usage] = []
+
+    def run(self, question: Message) -> TurnResult:
+        """Answer the question, and add the turn to the chat.
+
+        The chat stays as it was unless an answer came, a tool was called, or the user stopped an
+        answer that had begun.
+        """
+        chat = self.chat
+        if retention.follow_deletions(chat, self.frontend.warn):
+            # The last turn may be another one now.
+            self.replaces_last = False
+        history = chat.messages
+        if self.replaces_last:
+            retention.clear_cache(chat, self.frontend.warn)
+            history = history[: chat.turns()[-1]]
+        dropped = min(chat.dropped, len(history))
+        draft = replace(chat, messages=[*history, question], dropped=dropped)
+        try:
+            reply = self._run_steps(draft)
+        finally:
+            if draft.messages[-1] is not question:
+                self._commit(draft)
+        assert reply.done
+        added = draft.messages[len(history) + 1 :]
+        return TurnResult(self.settings, added, reply.done, self.usages)
+
+    def end_thought(self) -> None:
+        """Make the model stop thinking and answer. Any thread may call this."""
+        # If the server has gone, the reply's own stream says so.
+        with suppress(FiresideError):
+            client.end_thought(self.reply_id)
+
+    def _run_steps(self, draft: Chat) -> Reply:
+        """Add the model's replies and the tools' results to `draft`, and return the last reply."""
+        toolbox, num_steps = self.toolbox, 0
+        while True:
+            reply = self._step(draft)
+            assert reply.done and self.status
+            usage = reply.done.usage
+            self.usages.append(usage)
+            self.last_reply_tokens = usage.completion_tokens
+            if not (toolbox and reply.done.finish == "tool_calls" and reply.message.calls):
+                # A reply that was cut short may hold half a call.
+                draft.messages.append(replace(reply.message, calls=[]))
+                return reply
+            self.frontend.begin_calls(reply.message)
+            if num_steps == toolbox.max_steps:
+                steps = "1 step" if num_steps == 1 else f"{num_steps} steps"
+                raise TooManySteps(
+                    f"the model has not answered after {steps} with tools",
+                    "raise --max-steps, or ask for less at once",
+                )
+            num_steps += 1
+            free_tokens = self.status.ctx - usage.prompt_tokens - usage.completion_tokens
+            run_calls(reply.message, draft.messages, toolbox, self.frontend, free_tokens)
+
+    def _step(self, draft: Chat) -> Reply:
+        """Get one reply, which the front end displays as it streams."""
+        tools = []
+        if self.toolbox:
+            self.toolbox.refresh()
+            tools = self.toolbox.tools
+        while True:
+            received: list[Event] = []
+            try:
+                with closing(self._stream(draft, tools, received)) as events:
+                    self.frontend.show_reply(events)
+                return fold(received)
+            except Busy:
+                if not self.retry_when_busy:
+                    raise
+                time.sleep(BUSY_RETRY_S)
+            except KeyboardInterrupt:
+                if (partial := fold(received).message).text:
+                    draft.messages.append(replace(partial, calls=[]))
+                raise
+
+    def _stream(
+        self, draft: Chat, tools: list[Tool], received: list[Event]
+    ) -> Generator[Event, None, None]:
+        """Load the model, fit the context and send the request. `received` gets the reply."""
+        # A first question has no turn to leave out, so in a pipe it takes a single request.
+        fits_context = self.on_overflow != "send" and (self.interactive or len(draft.messages) > 1)
+        # Counting tokens would load the model too, but would show no progress.
+        load = loading.load if fits_context else loading.apply_flags
+        for load_event in load(self.settings.model, self.settings.flags.load):
+            if not isinstance(load_event, ModelStatus):
+                yield load_event
+        if fits_context:
+            yield from self._fit_context(draft, tools)
+        request = replace(self.settings.request(draft, tools), reply_id=self.reply_id)
+        with closing(client.chat(request)) as stream:
+            for event in stream:
+                if isinstance(event, ModelStatus):
+                    self.status = event
+                    continue
+                if isinstance(event, Notice):
+                    if event in self.seen_notices:
+                        continue
+                    self.seen_notices.add(event)
+                received.append(event)
+                yield event
+
+    def _fit_context(self, draft: Chat, tools: list[Tool]) -> Iterator[Notice]:
+        # A command that resumes a chat may have a larger context than the one that cut it.
+        restore = not self.interactive and not self.usages
+        dropped_before = 0 if restore else draft.dropped
+        window = context.fit(draft, self.settings, tools, self.last_reply_tokens, restore)
+        self.frontend.show_prompt_size(window.num_tokens)
+        # A question that is too long by itself is about to be refused, and the cut is not kept.
+        if draft.dropped > dropped_before and window.num_tokens < window.ctx:
+            if self.on_overflow == "refuse":
+                raise window.error()
+            yield Notice(window.warning(self.interactive), warning=True)
+
+    def _commit(self, draft: Chat) -> None:
+        """Make the draft the chat, and save it."""
+        # Many templates render a turn only if it ends with a message of the model.
+        if draft.messages[-1].role == "tool":
+            draft.messages.append(Message("assistant"))
+        self.chat.messages, self.chat.dropped = list(draft.messages), draft.dropped
+        self.answered = True
+        try:
+            retention.save(self.chat, self.frontend.warn)
+        except FiresideError as error:
+            self.save_error = error
