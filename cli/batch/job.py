@@ -3,13 +3,13 @@
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, nullcontext
+from contextlib import nullcontext
 from pathlib import Path
 from typing import BinaryIO
 
 from msgspec import DecodeError, json
 
-from fireside.cli.batch.outfile import ResultsFile
+from fireside.cli.batch import outfile
 from fireside.cli.batch.questions import Questions
 from fireside.cli.batch.results import (
     JsonResults,
@@ -69,8 +69,7 @@ class BatchJob:
     def to_file(self, output: Path, overwrite: bool, unrecorded_ok: bool) -> None:
         """Go on after the results that `output` holds, and first retry those that failed."""
         asked = Asked.of(self._questions, self._extract)
-        with ExitStack() as stack:
-            stored = ResultsFile(output, stack)
+        with outfile.locked(output):
             size = output.stat().st_size
             resumes = size > 0 and not overwrite
             self.results = format_for(output, self._rows, self._grammar, resumes)
@@ -81,14 +80,17 @@ class BatchJob:
                 self._count(earlier)
             self._load_model()
             if size > earlier.end:
-                stored.splice([(range(earlier.end, size), b"")])
+                outfile.splice(output, [(range(earlier.end, size), b"")])
             asked.save(output)
-            if not earlier.end:
-                stored.file.write(self.results.header)
             if earlier.failed:
                 again = self._answered(failed.row for failed in earlier.failed)
-                stored.splice(zip((failed.span for failed in earlier.failed), again, strict=True))
-            self._write_rest(stored.file)
+                outfile.splice(
+                    output, zip((failed.span for failed in earlier.failed), again, strict=True)
+                )
+            with output.open("ab") as file:
+                if not earlier.end:
+                    file.write(self.results.header)
+                self._write_rest(file)
 
     def _count(self, earlier: EarlierRun) -> None:
         self.tally.verdicts.update(earlier.done)

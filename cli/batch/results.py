@@ -2,6 +2,7 @@
 
 import codecs
 import csv
+import io
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -21,6 +22,8 @@ from fireside.templates.prompt import Grammar
 
 RESULT_KEYS = ("answer", "parsed", "thinking", "thinking_cut", "finish_reason", "usage", "error")
 CUT = "the reply was cut short"
+# A cell with any separator is quoted: a spreadsheet that splits at another could find a formula.
+QUOTED_CHARACTERS = ",;\t\r\n"
 FORMULA = re.compile(r"\s*[=+\-@＝＋－＠]")
 # Text that starts as a formula does, but has no function, reference or operator.
 HARMLESS = re.compile(
@@ -157,7 +160,11 @@ class TableResults:
         return [row.fields.get(column) for column in self._columns]
 
     def _line(self, values: list[Any]) -> bytes:
-        return (self._separator.join(_quoted(_inert(value)) for value in values) + "\r\n").encode()
+        line = io.StringIO()
+        # csv quotes every cell that holds a character of the line terminator.
+        writer = csv.writer(line, delimiter=self._separator, lineterminator=QUOTED_CHARACTERS)
+        writer.writerow(map(_inert, values))
+        return (line.getvalue().removesuffix(QUOTED_CHARACTERS) + "\r\n").encode()
 
 
 def format_for(
@@ -212,8 +219,3 @@ def _inert(value: object) -> str:
     """A cell's text, after an apostrophe if a spreadsheet would take it for a formula."""
     text = cell_text(value)
     return f"'{text}" if FORMULA.match(text) and not HARMLESS.fullmatch(text.strip()) else text
-
-
-def _quoted(text: str) -> str:
-    # Any separator is quoted, since a spreadsheet that splits at another could find a formula.
-    return '"' + text.replace('"', '""') + '"' if re.search('[",;\t\r\n]', text) else text

@@ -1,5 +1,6 @@
 """Going on with a batch: a record of what was asked, and the check of the results so far."""
 
+import stat
 from collections import Counter
 from collections.abc import Iterator
 from hashlib import sha256
@@ -12,9 +13,9 @@ from fireside.cli.batch.questions import Questions
 from fireside.cli.batch.results import ResultFormat, Verdict
 from fireside.cli.inputs.row import Row
 from fireside.cli.options.names import find, without_adapter
-from fireside.cli.terminal.output import warn
 from fireside.runtime.core.config import Preset
 from fireside.runtime.core.errors import InvalidRequest
+from fireside.runtime.core.files import atomic_write
 from fireside.runtime.core.settings import merged
 from fireside.templates.prompt import Grammar
 
@@ -41,10 +42,8 @@ class Asked(Struct):
         return cls(VERSION, digests)
 
     def save(self, output: Path) -> None:
-        try:
-            record_of(output).write_bytes(json.encode(self))
-        except OSError as error:
-            warn(f"only --skip-done can resume this batch: {error.filename}: {error.strerror}")
+        with atomic_write(record_of(output), stat.S_IMODE(output.stat().st_mode)) as file:
+            file.write(json.encode(self))
 
     def check(self, output: Path, unrecorded_ok: bool) -> None:
         """Refuse to add to answers that were asked otherwise, or to any other file."""
@@ -160,8 +159,7 @@ def earlier_run(
             if not (row and verdict):
                 raise InvalidRequest(
                     f"result {number:,} in {output} does not answer that row of the input",
-                    "to go on, give the same input as before (if fireside 0.1 began it,"
-                    f" --skip-done too, and --format lines for a table); else {OTHERWISE}",
+                    f"to go on, give the same input as before; else {OTHERWISE}",
                 )
             if verdict == "failed":
                 earlier.failed.append(FailedRow(row, range(earlier.end, stored.end)))

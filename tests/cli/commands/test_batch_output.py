@@ -6,12 +6,11 @@ import json
 import re
 import signal
 import time
-from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 
-from fireside.cli.batch.outfile import ResultsFile
+from fireside.cli.batch.outfile import splice
 from tests.conftest import fireside
 from tests.support.scripted import scripted_model
 from tests.support.shell import shared_home, start
@@ -91,7 +90,8 @@ def test_failed_rows_are_tried_again_in_their_places(tmp_path, name):
     assert done.returncode == 0 and "2 that failed are tried again" in done.stderr
     assert "".join(re.findall("Kept|Apple|Berry", out.read_text())) == "KeptBerryKeptAppleBerry"
     assert out.stat().st_mode & 0o777 == 0o600
-    assert sorted(path.name for path in tmp_path.glob(".*")) == [f".{name}.fireside"]
+    hidden = sorted(path.name for path in tmp_path.glob(".*"))
+    assert hidden == [f".{name}.fireside", f".{name}.fireside-lock"]
 
 
 def test_retries_that_are_interrupted_keep_all_that_is_done(tmp_path):
@@ -100,8 +100,8 @@ def test_retries_that_are_interrupted_keep_all_that_is_done(tmp_path):
         raise KeyboardInterrupt
 
     (out := tmp_path / "out").write_text("abcde")
-    with pytest.raises(KeyboardInterrupt), ExitStack() as stack:
-        ResultsFile(out, stack).splice(changes())
+    with pytest.raises(KeyboardInterrupt):
+        splice(out, changes())
     assert out.read_text() == "aBBcde"
 
 
