@@ -1,4 +1,4 @@
-"""What `-f`, `-i` and `/file` put in a message, with a word on what a folder or a glob held."""
+"""Read the files of `-f`, `-i` and `/file`, and report what each folder or glob held."""
 
 import os
 from collections.abc import Iterable
@@ -19,61 +19,63 @@ from fireside.runtime.core.errors import ContextOverflow, InvalidRequest
 from fireside.runtime.core.requests import ChatRequest
 from fireside.templates.conversation import Image
 
-NAMES_SHOWN = 6
+MAX_NAMES_SHOWN = 6
 
 
 class FolderContents(Struct):
-    """What one folder or glob gave."""
+    """The files that were read from one folder or glob, and those left out as binary."""
 
-    given: Path
+    source: Path
     parts: dict[Path, str | Image] = {}
     binary: list[Path] = []
 
     def summary(self, settings: ChatSettings) -> str:
-        count = f"{len(self.parts):,} file{'s' * (len(self.parts) != 1)}"
+        count = "1 file" if len(self.parts) == 1 else f"{len(self.parts):,} files"
         texts = [part for part in self.parts.values() if isinstance(part, str)]
-        tokens = f", {_tokens(texts, settings)}" if texts else ""
+        tokens = f", {_describe_size(texts, settings)}" if texts else ""
         left_out = f"; left out as binary: {self._names(self.binary)}" if self.binary else ""
-        return f"{self.given}: took {count}{tokens} ({self._names(self.parts)}){left_out}"
+        return f"{self.source}: took {count}{tokens} ({self._names(self.parts)}){left_out}"
 
     def _names(self, files: Iterable[Path]) -> str:
-        names = [str(file).removeprefix(f"{self.given}/") for file in files]
-        more = f" and {len(names) - NAMES_SHOWN:,} more" if len(names) > NAMES_SHOWN else ""
-        return ", ".join(names[:NAMES_SHOWN]) + more
+        names = [str(file).removeprefix(f"{self.source}/") for file in files]
+        more = f" and {len(names) - MAX_NAMES_SHOWN:,} more" if len(names) > MAX_NAMES_SHOWN else ""
+        return ", ".join(names[:MAX_NAMES_SHOWN]) + more
 
 
 def attach(
-    options: CommandOptions, settings: ChatSettings, leave_out: Path | None = None
+    options: CommandOptions, settings: ChatSettings, exclude: Path | None = None
 ) -> list[str | Image]:
-    """Each of the options' files once, as quoted text or a picture.
+    """Read each of the options' files once, as fenced text or as an image.
 
-    The model of `settings` counts the tokens. No folder or glob gives the file `leave_out`.
+    The model of `settings` counts the tokens. Folders and globs skip the file `exclude`.
     """
     parts: dict[Path, str | Image] = {}
-    gathered = []
-    for paths, as_pictures in (options.image, True), (options.file, False):
-        for given in (Path(os.path.expanduser(path)) for path in paths):  # noqa: PTH111
-            if folders.is_glob(given) or os.path.isdir(given):  # noqa: PTH112 (Path's may raise)
-                gathered.append(_gather(given, as_pictures, options, leave_out))
-                parts |= gathered[-1].parts
-            elif as_pictures or compose.is_picture(given):
-                parts[given] = compose.read_image(given)
+    folder_contents = []
+    for paths, as_images in (options.image, True), (options.file, False):
+        for source in (Path(os.path.expanduser(path)) for path in paths):  # noqa: PTH111
+            if folders.is_glob(source) or os.path.isdir(source):  # noqa: PTH112 (Path.is_dir may raise)
+                folder_contents.append(_read_folder(source, as_images, options, exclude))
+                parts |= folder_contents[-1].parts
+            elif as_images or compose.is_picture(source):
+                parts[source] = compose.read_image(source)
             else:
-                parts[given] = compose.quote_file(given, options.encoding, partial=options.truncate)
-    for contents in gathered:
+                parts[source] = compose.quote_file(
+                    source, options.encoding, partial=options.truncate
+                )
+    for contents in folder_contents:
         note(contents.summary(settings))
     return list({os.path.realpath(path): part for path, part in parts.items()}.values())
 
 
-def _gather(
-    given: Path, as_pictures: bool, options: CommandOptions, leave_out: Path | None
+def _read_folder(
+    source: Path, as_images: bool, options: CommandOptions, exclude: Path | None
 ) -> FolderContents:
-    contents, characters = FolderContents(given), 0
-    files = [file for file in folders.files_of(given) if not _is_output(file, leave_out)]
+    contents, num_chars = FolderContents(source), 0
+    files = [file for file in folders.files_of(source) if not _is_output(file, exclude)]
     # The icons in a folder of code are not meant for the model, but `-f '*.png'` is.
-    if as_pictures or (folders.is_glob(given) and compose.is_picture(given)):
-        pictures = filter(compose.is_picture, files)
-        contents.parts = {file: compose.read_image(file) for file in pictures}
+    if as_images or (folders.is_glob(source) and compose.is_picture(source)):
+        images = filter(compose.is_picture, files)
+        contents.parts = {file: compose.read_image(file) for file in images}
         files = []
     for file in files:
         try:
@@ -90,32 +92,33 @@ def _gather(
                 error.hint = "; or ".join(filter(None, [error.hint, advice]))
             raise
         contents.parts[file] = quoted = compose.quoted(file, text)
-        if (characters := characters + len(quoted)) > MAX_CHARACTERS:
+        if (num_chars := num_chars + len(quoted)) > MAX_CHARACTERS:
             raise InvalidRequest(
-                f"{given} holds more than {MAX_CHARACTERS:,} characters, which no context does",
+                f"{source} holds more than {MAX_CHARACTERS:,} characters, which no context does",
                 "name the folders or files that matter",
             )
     if not contents.parts:
-        raise _nothing_in(given, as_pictures)
+        raise _no_files_error(source, as_images)
     return contents
 
 
-def _is_output(file: Path, leave_out: Path | None) -> bool:
-    """In `-f . > answer.txt`, the shell has made an empty file in the folder before we read it."""
-    if leave_out and is_same_file(file, leave_out):
+def _is_output(file: Path, exclude: Path | None) -> bool:
+    """Whether a file in a folder is this command's own output."""
+    if exclude and is_same_file(file, exclude):
         return True
+    # In `-f . > answer.txt`, the shell has made an empty file in the folder before we read it.
     return is_same_file(file, STDOUT) and not file.stat().st_size
 
 
-def _nothing_in(given: Path, as_pictures: bool) -> InvalidRequest:
-    kind = "picture" if as_pictures or compose.is_picture(given) else "text file"
+def _no_files_error(source: Path, as_images: bool) -> InvalidRequest:
+    kind = "picture" if as_images or compose.is_picture(source) else "text file"
     return InvalidRequest(
-        f"no {kind} matches {given}" if folders.is_glob(given) else f"{given} holds no {kind}",
+        f"no {kind} matches {source}" if folders.is_glob(source) else f"{source} holds no {kind}",
         "check the path; hidden files, links and what git ignores are taken only by their own name",
     )
 
 
-def _tokens(texts: list[str], settings: ChatSettings) -> str:
+def _describe_size(texts: list[str], settings: ChatSettings) -> str:
     # Counting would load the model too, but would show no progress or notices.
     wait_for_model(loading.load(settings.model, settings.flags.load))
     target = loading.target(settings.model, settings.flags.load)

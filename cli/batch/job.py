@@ -1,4 +1,4 @@
-"""One batch: asking each row, and writing the results to a stream or to a file that resumes."""
+"""One batch: ask each row, and write the results to a stream or to a resumable file."""
 
 import time
 from collections import Counter
@@ -9,18 +9,18 @@ from typing import BinaryIO
 
 from msgspec import DecodeError, json
 
-from fireside.cli.batch import outfile
+from fireside.cli.batch import output_file
+from fireside.cli.batch.parallel import ask, map_in_order, preflight
 from fireside.cli.batch.questions import Questions
 from fireside.cli.batch.results import (
     JsonResults,
     Outcome,
     ResultFormat,
-    Verdict,
+    RowStatus,
     format_for,
-    verdict,
+    row_status,
 )
-from fireside.cli.batch.resume import Asked, EarlierRun, earlier_run
-from fireside.cli.batch.running import ask, in_order, preflight
+from fireside.cli.batch.resume import EarlierResults, SettingsRecord, read_earlier_results
 from fireside.cli.inputs.row import Row
 from fireside.cli.inputs.rows import Rows
 from fireside.cli.terminal import progress
@@ -28,96 +28,101 @@ from fireside.cli.terminal.output import note
 from fireside.runtime.core.errors import ContextOverflow, InvalidRequest
 
 
-class Tally:
-    def __init__(self, total: int | None) -> None:
-        self.total = total
-        self.verdicts: Counter[Verdict] = Counter()
-        self.skipped = self.tokens = 0
-        self.started = time.monotonic()
+class BatchStats:
+    def __init__(self, total_rows: int | None) -> None:
+        self.total_rows = total_rows
+        self.counts: Counter[RowStatus] = Counter()
+        # Rows that an earlier run finished.
+        self.num_skipped = 0
+        self.completion_tokens = 0
+        self.started_at = time.monotonic()
 
     @property
-    def rows(self) -> int:
-        return self.verdicts.total()
+    def num_rows(self) -> int:
+        return self.counts.total()
 
-    def speed(self) -> str:
-        seconds = time.monotonic() - self.started
-        rows = self.rows - self.skipped
-        return f"{rows / seconds:,.1f} rows/s, {self.tokens / seconds:,.0f} tok/s"
+    def format_speed(self) -> str:
+        seconds = time.monotonic() - self.started_at
+        rows = self.num_rows - self.num_skipped
+        return f"{rows / seconds:,.1f} rows/s, {self.completion_tokens / seconds:,.0f} tok/s"
 
     def add(self, outcome: Outcome) -> None:
-        self.verdicts[verdict(outcome)] += 1
-        self.tokens += outcome.get("usage", {}).get("completion_tokens", 0)
-        rows = f"{self.rows:,}/{self.total:,}" if self.total else f"{self.rows:,} rows"
-        progress.show(f"{rows}, {self.speed()}", self.rows, self.total, "rows")
+        self.counts[row_status(outcome)] += 1
+        self.completion_tokens += outcome.get("usage", {}).get("completion_tokens", 0)
+        done, total = self.num_rows, self.total_rows
+        count = f"{done:,}/{total:,}" if total else f"{done:,} rows"
+        progress.show(f"{count}, {self.format_speed()}", done, total, "rows")
 
 
 class BatchJob:
     def __init__(self, questions: Questions, rows: Rows, extract: bool) -> None:
         self._questions, self._rows, self._extract = questions, rows, extract
         self._grammar = questions.settings.grammar
-        self._waiting = iter(rows)
+        self._remaining_rows = iter(rows)
         self._parallel = 1
         self.results: ResultFormat = JsonResults(self._grammar)
-        self.tally = Tally(rows.total)
+        self.stats = BatchStats(rows.total)
 
     def to_stream(self, out: BinaryIO, name: Path | None = None) -> None:
         self.results = format_for(name, self._rows, self._grammar, resumes=False)
         self._load_model()
         out.write(self.results.header)
-        self._write_rest(out)
+        self._write_remaining(out)
 
-    def to_file(self, output: Path, overwrite: bool, unrecorded_ok: bool) -> None:
-        """Go on after the results that `output` holds, and first retry those that failed."""
-        asked = Asked.of(self._questions, self._extract)
-        with outfile.locked(output):
+    def to_file(self, output: Path, overwrite: bool, skip_done: bool) -> None:
+        """Resume after the results that `output` holds, first retrying those that failed."""
+        record = SettingsRecord.of(self._questions, self._extract)
+        with output_file.locked(output):
             size = output.stat().st_size
             resumes = size > 0 and not overwrite
             self.results = format_for(output, self._rows, self._grammar, resumes)
-            earlier = EarlierRun()
+            earlier = EarlierResults()
             if resumes:
-                asked.check(output, unrecorded_ok)
-                earlier = earlier_run(output, self.results, self._waiting, unrecorded_ok)
-                self._count(earlier)
+                record.check(output, skip_done)
+                earlier = read_earlier_results(
+                    output, self.results, self._remaining_rows, skip_done
+                )
+                self._count_earlier(earlier)
             self._load_model()
             if size > earlier.end:
-                outfile.splice(output, [(range(earlier.end, size), b"")])
-            asked.save(output)
+                output_file.splice(output, [(range(earlier.end, size), b"")])
+            record.save(output)
             if earlier.failed:
-                again = self._answered(failed.row for failed in earlier.failed)
-                outfile.splice(
-                    output, zip((failed.span for failed in earlier.failed), again, strict=True)
-                )
+                retried = self._run_rows(failed.row for failed in earlier.failed)
+                spans = (failed.span for failed in earlier.failed)
+                output_file.splice(output, zip(spans, retried, strict=True))
             with output.open("ab") as file:
                 if not earlier.end:
                     file.write(self.results.header)
-                self._write_rest(file)
+                self._write_remaining(file)
 
-    def _count(self, earlier: EarlierRun) -> None:
-        self.tally.verdicts.update(earlier.done)
-        self.tally.skipped = self.tally.rows
+    def _count_earlier(self, earlier: EarlierResults) -> None:
+        self.stats.counts.update(earlier.done)
+        self.stats.num_skipped = self.stats.num_rows
         retried = f", and {len(earlier.failed):,} that failed are tried again"
-        done = "1 row is" if self.tally.skipped == 1 else f"{self.tally.skipped:,} rows are"
+        num_done = self.stats.num_skipped
+        done = "1 row is" if num_done == 1 else f"{num_done:,} rows are"
         note(f"{done} done already{retried if earlier.failed else ''}")
 
     def _load_model(self) -> None:
         questions = self._questions
         self._parallel = preflight(questions.settings, questions.sample_messages()).parallel
-        self.tally.started = time.monotonic()
+        self.stats.started_at = time.monotonic()
 
-    def _write_rest(self, out: BinaryIO) -> None:
-        for result in self._answered(self._waiting):
+    def _write_remaining(self, out: BinaryIO) -> None:
+        for result in self._run_rows(self._remaining_rows):
             with progress.aside() if out.isatty() else nullcontext():
                 out.write(result)
                 out.flush()
 
-    def _answered(self, rows: Iterable[Row]) -> Iterator[bytes]:
+    def _run_rows(self, rows: Iterable[Row]) -> Iterator[bytes]:
         # Send twice what the engine runs at once, so that it always has the next row queued.
-        for row, outcome in in_order(self._ask, rows, 2 * self._parallel):
+        for row, outcome in map_in_order(self._ask, rows, 2 * self._parallel):
             yield self.results.encode(row, outcome)
-            self.tally.add(outcome)
+            self.stats.add(outcome)
 
     def _ask(self, row: Row) -> tuple[Row, Outcome]:
-        """A fault of the row's own goes into its outcome. Any other ends the run."""
+        """Ask one row. An error that the row caused goes into its outcome; any other is raised."""
         if row.problem:
             return row, {"error": row.problem}
         try:

@@ -1,7 +1,7 @@
-"""`--in-parts`: a question about more text than the context holds.
+"""`--in-parts`: map-reduce for a question about more text than the context holds.
 
-Each part of the text is asked alone. The answers then stand in for the text, and are themselves
-asked in parts if they are too many.
+The question is put to each part of the text. The answers then stand in for the text, and are
+themselves split into parts if they are too long.
 """
 
 import re
@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from msgspec import Struct, structs
 
-from fireside.cli.batch import running
+from fireside.cli.batch import parallel
 from fireside.cli.inputs import compose
 from fireside.cli.terminal import progress
 from fireside.cli.terminal.output import note, warn
@@ -26,14 +26,14 @@ REDUCE_PROMPT = (
 # Prefill slows as a prompt grows, and models miss more in a long one.
 MAX_PART_TOKENS = 16_384
 MIN_PART_TOKENS = 64
-# Where to cut, from the best place to the worst.
+# Where to split a text, from the best place to the worst.
 BREAKS = ("\n\n", "\n", ". ", " ")
 TABLE_NAME = re.compile(r"\.(csv|tsv|xls[xm]?|ods):\n", re.I)
-SHEET = re.compile(r"^## ", re.M)
+SHEET_HEADING = re.compile(r"^## ", re.M)
 SEPARATORS = ",;\t|"
-TOP_LINES = 6
+MAX_HEADER_LINES = 6
 ROWS_LEFT_OUT = "\n[earlier rows are in another part]"
-QUOTED = re.compile(r"([^\n]*:\n(`{3,})\n)(.*)(\n\2)", re.DOTALL)
+FENCED_FILE = re.compile(r"([^\n]*:\n(`{3,})\n)(.*)(\n\2)", re.DOTALL)
 
 
 class Query(Struct):
@@ -47,7 +47,7 @@ class Query(Struct):
         return Message("user", compose.content(*self.images, *texts, self.question))
 
     def count_tokens(self, *texts: str) -> int:
-        return running.count_tokens(self.settings, [self.message(*texts)])
+        return parallel.count_tokens(self.settings, [self.message(*texts)])
 
     def fits(self, max_tokens: int, *texts: str) -> bool:
         try:
@@ -57,7 +57,7 @@ class Query(Struct):
             return False
 
     def ask(self, *texts: str) -> TurnResult:
-        return running.ask(self.settings, [self.message(*texts)])
+        return parallel.ask(self.settings, [self.message(*texts)])
 
 
 def condense(
@@ -73,7 +73,7 @@ def condense(
         )
     texts = [part for part in inputs if isinstance(part, str) and part.strip()]
     query = Query(settings, [part for part in inputs if isinstance(part, Image)], question)
-    status = running.preflight(settings, [query.message()])
+    status = parallel.preflight(settings, [query.message()])
     reply_tokens = status.ctx // 4
     max_prompt_tokens = status.ctx - min(reply_tokens, settings.limits.max_tokens or reply_tokens)
     if query.fits(max_prompt_tokens, *texts):
@@ -115,7 +115,9 @@ def _answer_parts(
     answers = []
     try:
         progress.show(f"part 1 of {len(parts):,}", 0, len(parts), "rows")
-        results = running.in_order(lambda part: query.ask(part, instruction), parts, concurrency)
+        results = parallel.map_in_order(
+            lambda part: query.ask(part, instruction), parts, concurrency
+        )
         for number, result in enumerate(results, 1):
             text = result.text.strip()
             if not text or result.done.finish == "length":
@@ -140,7 +142,7 @@ def _split(query: Query, texts: list[str], overhead_tokens: int, max_tokens: int
     # A first guess at a part's size. Each count corrects the guess for the next part.
     max_chars = 4 * max_tokens
     while stack:
-        taken, rest = _take(stack, max_chars)
+        taken, rest = _take_part(stack, max_chars)
         part = "\n\n".join(taken)
         num_tokens = query.count_tokens(part, REDUCE_PROMPT) - overhead_tokens
         estimated_chars = int(0.95 * len(part) * max_tokens / max(num_tokens, 1))
@@ -153,48 +155,53 @@ def _split(query: Query, texts: list[str], overhead_tokens: int, max_tokens: int
             raise ContextOverflow("a file's name alone fills a part", "pass a larger --ctx")
 
 
-def _take(waiting: list[str], size: int) -> tuple[list[str], list[str]]:
-    """About `size` characters from the end of `waiting`, and what then remains of it.
+def _take_part(stack: list[str], max_chars: int) -> tuple[list[str], list[str]]:
+    """Pop up to `max_chars` of text from a copy of `stack`, and return that and the copy.
 
-    A text is cut only if it is too long for a part of its own.
+    A text is split only if it is too long for a part of its own.
     """
-    taken, left = [], waiting.copy()
-    free = size
-    while left and len(left[-1]) <= free:
-        free -= len(left[-1]) + 2
-        taken.append(left.pop())
-    if left and len(left[-1]) > size and (not taken or free > size // 2):
-        first, rest = _cut(left.pop(), free)
+    taken, stack = [], stack.copy()
+    free_chars = max_chars
+    while stack and len(stack[-1]) <= free_chars:
+        free_chars -= len(stack[-1]) + len("\n\n")
+        taken.append(stack.pop())
+    if stack and len(stack[-1]) > max_chars and (not taken or free_chars > max_chars // 2):
+        first, rest = _split_text(stack.pop(), free_chars)
         taken.append(first)
-        left += [rest] if rest else []
-    return taken, left
+        if rest:
+            stack.append(rest)
+    return taken, stack
 
 
-def _cut(text: str, size: int) -> tuple[str, str]:
-    """Both halves of a quoted file keep its name and its fence, and of a table its header."""
-    quoted = QUOTED.fullmatch(text)
-    opening, body, closing = quoted.group(1, 3, 4) if quoted else ("", text, "")
-    end = size = max(size - len(opening) - len(closing), 1)
+def _split_text(text: str, max_chars: int) -> tuple[str, str]:
+    """Split a text in two. Both halves keep a file's name and fence, and a table's header."""
+    file = FENCED_FILE.fullmatch(text)
+    opening, body, closing = file.group(1, 3, 4) if file else ("", text, "")
+    end = max_chars = max(max_chars - len(opening) - len(closing), 1)
     for mark in BREAKS:
-        if (at := body.rfind(mark, size * 3 // 4, size)) >= 0:
+        if (at := body.rfind(mark, max_chars * 3 // 4, max_chars)) >= 0:
             end = at + len(mark)
             break
     first, rest = body[:end].rstrip("\n"), body[end:]
-    top = _table_top(first.replace(ROWS_LEFT_OUT, ""), is_table=bool(TABLE_NAME.search(opening)))
-    # The rest must shrink.
-    repeated = f"{top}{ROWS_LEFT_OUT}\n" if top else ""
-    repeated = repeated if len(repeated) < len(first) // 2 else ""
+    header = _table_header(first.replace(ROWS_LEFT_OUT, ""), bool(TABLE_NAME.search(opening)))
+    repeated = f"{header}{ROWS_LEFT_OUT}\n" if header else ""
+    # With a header this long, the rest would hardly shrink, and splitting might never end.
+    if len(repeated) >= len(first) // 2:
+        repeated = ""
     return opening + first + closing, rest and opening + repeated + rest + closing
 
 
-def _table_top(text: str, is_table: bool) -> str:
-    """The lines of a table, or of its last sheet, down to the first that is wider than a title."""
-    starts = [sheet.start() for sheet in SHEET.finditer(text)] if is_table else []
-    lines = text[max(starts, default=0) :].split("\n", TOP_LINES)[:TOP_LINES]
+def _table_header(text: str, is_table: bool) -> str:
+    """Return the top of a table, or of its last sheet, down to the row of column names."""
+    starts = [sheet.start() for sheet in SHEET_HEADING.finditer(text)] if is_table else []
+    lines = text[max(starts, default=0) :].split("\n", MAX_HEADER_LINES)[:MAX_HEADER_LINES]
     separator = max(SEPARATORS, key="".join(lines).count)
-    is_regular = len(lines) == TOP_LINES and len({line.count(separator) for line in lines}) == 1
+    is_regular = (
+        len(lines) == MAX_HEADER_LINES and len({line.count(separator) for line in lines}) == 1
+    )
     if not (is_table or (is_regular and separator in lines[0])):
         return ""
     widths = [sum(map(bool, line.split(separator))) for line in lines]
+    # A title above the column names has fewer cells than they do.
     header = next(at for at, width in enumerate(widths) if width >= min(max(widths), 3))
     return "\n".join(lines[: header + 1])

@@ -12,9 +12,9 @@ from fireside.cli.turn.settings import ChatSettings
 from fireside.runtime.core.errors import InvalidRequest
 from fireside.templates.conversation import Image, Message
 
-# A row with one of these is a whole question.
-KEYS = ("prompt", "messages")
-# In such a row, these would be parts of the question in an API's request.
+# A row with one of these keys is a question by itself, and not data for the -p prompt.
+QUESTION_KEYS = ("prompt", "messages")
+# An API would obey these keys of such a row, so ignoring them would give wrong answers.
 UNSUPPORTED_KEYS = ("images", "tools", "response_format")
 
 
@@ -23,7 +23,7 @@ class RowText(Struct):
     text: str
 
 
-class RowTurn(Struct):
+class RowMessage(Struct):
     role: Literal["system", "developer", "user", "assistant"]
     content: str | list[RowText]
     images: object = None
@@ -38,7 +38,7 @@ class RowTurn(Struct):
 
 class Question(Struct):
     prompt: str | None = None
-    messages: list[RowTurn] | None = None
+    messages: list[RowMessage] | None = None
     system: str | None = None
 
 
@@ -50,55 +50,57 @@ class Questions:
         self.attached: list[str | Image] = []
         self._is_table = rows.is_table
         # A table's cell cannot hold a list of messages.
-        self._keys = KEYS[:1] if rows.is_table else KEYS
-        stand_alone = any(map(rows.has, self._keys))
+        self._keys = QUESTION_KEYS[:1] if rows.is_table else QUESTION_KEYS
+        has_question_key = any(map(rows.has, self._keys))
         self._pattern = RowPattern(prompt, rows)
-        # Rows that are data and not questions are shown whole, unless the prompt picks from them.
-        self._shown_whole = not stand_alone and (rows.is_table or bool(prompt))
+        # A row of data is sent with all its cells, unless the prompt names some of them.
+        self._sends_all_cells = not has_question_key and (rows.is_table or bool(prompt))
 
     def messages(self, row: Row) -> list[Message]:
-        after = self._pattern.filled(row)
-        named = set(map(folded, self._pattern.names))
-        if named and self._pattern.is_blank_for(row):
+        suffix = self._pattern.filled(row)
+        named_columns = set(map(folded, self._pattern.names))
+        if named_columns and self._pattern.is_blank_for(row):
             raise InvalidRequest("the cells that the prompt names are empty")
-        if named and (self._is_table or not self._own(row)):
-            system = row.get("system") if "prompt" in named and "system" not in named else None
-            question, after = Question(after, system=cell_text(system) or None), ""
+        if named_columns and (self._is_table or not self._question_fields(row)):
+            # The row's own system prompt goes with its {prompt}, unless -p places that too.
+            keeps_system = "prompt" in named_columns and "system" not in named_columns
+            system = row.get("system") if keeps_system else None
+            question, suffix = Question(suffix, system=cell_text(system) or None), ""
         else:
             question = self._question(row)
-            if named.intersection(KEYS):
-                question, after = Question(after, system=question.system), ""
-        turns = question.messages or [RowTurn("user", question.prompt or "")]
+            if named_columns.intersection(QUESTION_KEYS):
+                question, suffix = Question(suffix, system=question.system), ""
+        messages = question.messages or [RowMessage("user", question.prompt or "")]
         if question.system is not None:
-            turns = [RowTurn("system", question.system), *turns]
-        return self._complete([turn.message() for turn in turns], after)
+            messages = [RowMessage("system", question.system), *messages]
+        return self._complete([each.message() for each in messages], suffix)
 
     def sample_messages(self) -> list[Message]:
         """Return all that the rows share, with a placeholder for the row."""
         return self._complete([Message("user", ["?"])], self.prompt)
 
-    def _complete(self, messages: list[Message], after: str) -> list[Message]:
+    def _complete(self, messages: list[Message], suffix: str) -> list[Message]:
         """Add the attachments and the -p prompt to a row's last message."""
         if not messages[-1].text.strip():
             raise InvalidRequest("the prompt is empty")
-        if messages[-1].role != "user" and (after or self.attached):
+        if messages[-1].role != "user" and (suffix or self.attached):
             messages.append(Message("user", []))
-        messages[-1].content = compose.content(*self.attached, messages[-1].text, after)
+        messages[-1].content = compose.content(*self.attached, messages[-1].text, suffix)
         return messages
 
-    def _own(self, row: Row) -> dict[str, object]:
+    def _question_fields(self, row: Row) -> dict[str, object]:
         return {key: row.get(key) for key in self._keys if row.get(key) is not None}
 
     def _question(self, row: Row) -> Question:
-        own = self._own(row)
-        if self._shown_whole and not own:
+        fields = self._question_fields(row)
+        if self._sends_all_cells and not fields:
             cells = {name: cell_text(value) for name, value in row.fields.items()}
             lines = cells.values() if len(cells) == 1 else map(": ".join, cells.items())
             return Question("\n".join(lines))
-        if len(own) != 1:
+        if len(fields) != 1:
             raise InvalidRequest(
                 'a JSON row needs exactly one of "prompt" or "messages"',
-                "" if own else "or name its keys, as in -p 'Summarise {body}'",
+                "" if fields else "or name its keys, as in -p 'Summarise {body}'",
             )
         if not self._is_table and (found := next(filter(row.get, UNSUPPORTED_KEYS), None)):
             raise InvalidRequest(
@@ -109,6 +111,6 @@ class Questions:
         if self._is_table and not system:
             system = None
         try:
-            return convert(own | {"system": system}, Question)
+            return convert(fields | {"system": system}, Question)
         except ValidationError as error:
             raise InvalidRequest(str(error)) from None

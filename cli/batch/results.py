@@ -12,7 +12,7 @@ from typing import Any, BinaryIO, Literal, Protocol
 
 from msgspec import DecodeError, Struct, json
 
-from fireside.cli.batch.questions import KEYS
+from fireside.cli.batch.questions import QUESTION_KEYS
 from fireside.cli.inputs.header import distinct
 from fireside.cli.inputs.pattern import cell_text
 from fireside.cli.inputs.row import Row
@@ -21,11 +21,11 @@ from fireside.cli.terminal.output import to_json
 from fireside.templates.prompt import Grammar
 
 RESULT_KEYS = ("answer", "parsed", "thinking", "thinking_cut", "finish_reason", "usage", "error")
-CUT = "the reply was cut short"
+TRUNCATED_ERROR = "the reply was cut short"
 # A cell with any separator is quoted: a spreadsheet that splits at another could find a formula.
 QUOTED_CHARACTERS = ",;\t\r\n"
 FORMULA = re.compile(r"\s*[=+\-@＝＋－＠]")
-# Text that starts as a formula does, but has no function, reference or operator.
+# Text that starts like a formula, but has no function, reference or operator.
 HARMLESS = re.compile(
     r"""
       [-+]+ (\ [-+]+)*
@@ -36,19 +36,19 @@ HARMLESS = re.compile(
     re.VERBOSE,
 )
 
-# What came of a row, under `RESULT_KEYS` and, with choices, "probability".
+# A row's answer or error, under `RESULT_KEYS` and, with choices, "probability".
 Outcome = dict[str, Any]
-Verdict = Literal["whole", "cut", "failed"]
+RowStatus = Literal["complete", "truncated", "failed"]
 
 
-def verdict(outcome: Outcome) -> Verdict:
+def row_status(outcome: Outcome) -> RowStatus:
     if "error" in outcome:
         return "failed"
-    return "cut" if outcome.get("finish_reason") == "length" else "whole"
+    return "truncated" if outcome.get("finish_reason") == "length" else "complete"
 
 
-class Written(Struct):
-    """A result in a file: where it ends, and what it holds, or None if that is not a result."""
+class StoredResult(Struct):
+    """A result in a file: its end offset, and its content, or None if that cannot be parsed."""
 
     end: int
     content: Any
@@ -56,16 +56,16 @@ class Written(Struct):
 
 class ResultFormat(Protocol):
     header: bytes
-    # Where a user sees which rows were cut short.
-    where_cut: str
+    # Tells the user how to find the rows whose replies were cut short.
+    truncated_hint: str
 
     def encode(self, row: Row, outcome: Outcome) -> bytes: ...
 
-    def stored(self, file: BinaryIO) -> Iterator[Written]:
-        """The results after the header, without a last one that was being written."""
+    def read_stored(self, file: BinaryIO) -> Iterator[StoredResult]:
+        """Yield the results after the header, without a last one that is half written."""
 
-    def judge(self, content: Any, row: Row, lenient: bool) -> Verdict | None:
-        """How the stored result went, or None if it is not this row's.
+    def check_stored(self, content: Any, row: Row, lenient: bool) -> RowStatus | None:
+        """Return the stored result's status, or None if it is not this row's.
 
         With `lenient`, a result may lack keys of its row, as those of version 0.1 do.
         """
@@ -73,53 +73,55 @@ class ResultFormat(Protocol):
 
 class JsonResults:
     header = b""
-    where_cut = '"finish_reason":"length"'
+    truncated_hint = '"finish_reason":"length"'
     START = b'{"id":'
 
     def __init__(self, grammar: Grammar | None) -> None:
         self._reserved = (*RESULT_KEYS, *_answer_keys(grammar))
 
     def encode(self, row: Row, outcome: Outcome) -> bytes:
-        return to_json(row.heading(KEYS, self._reserved) | outcome).encode() + b"\n"
+        return to_json(row.heading(QUESTION_KEYS, self._reserved) | outcome).encode() + b"\n"
 
-    def stored(self, file: BinaryIO) -> Iterator[Written]:
+    def read_stored(self, file: BinaryIO) -> Iterator[StoredResult]:
         for line in file:
             if not line.endswith(b"\n") and self.START.startswith(line[: len(self.START)]):
                 return
             content = None
             with suppress(ValueError, RecursionError):
                 content = loads(line)
-            yield Written(file.tell(), content if isinstance(content, dict) else None)
+            yield StoredResult(file.tell(), content if isinstance(content, dict) else None)
 
-    def judge(self, content: Any, row: Row, lenient: bool) -> Verdict | None:
-        heading = row.heading(KEYS, self._reserved)
+    def check_stored(self, content: Any, row: Row, lenient: bool) -> RowStatus | None:
+        heading = row.heading(QUESTION_KEYS, self._reserved)
         # Version 0.1 repeated only the id and the question, and of a bad row only the id.
-        question = [key for key in KEYS if key in heading]
-        needed = ["id"] if "error" in content else ["id", "answer", *(question or heading)]
+        question = [key for key in QUESTION_KEYS if key in heading]
+        required = ["id"] if "error" in content else ["id", "answer", *(question or heading)]
         has_other_keys = set(content).difference(self._reserved) != set(heading)
         if has_other_keys and not lenient and "error" not in content:
             return None
-        if all(key in content for key in needed) and all(
-            content[key] in _as_stored(value) for key, value in heading.items() if key in content
+        if all(key in content for key in required) and all(
+            content[key] in _stored_forms(value) for key, value in heading.items() if key in content
         ):
-            return verdict(content)
+            return row_status(content)
         return None
 
 
 class TableResults:
     """The user's columns, then the answer or its fields, a choice's `probability`, and `error`."""
 
-    where_cut = 'see their "error"'
+    truncated_hint = 'see their "error"'
 
     def __init__(self, rows: Rows, grammar: Grammar | None, tabs: bool) -> None:
-        # The file is saved as the input was, so that the same spreadsheet opens it.
-        self._separator = "\t" if tabs else ";" if rows.separator == ";" else ","
+        # The input's semicolons and byte-order mark are kept, so the same spreadsheet opens both.
+        separator = ";" if rows.separator == ";" else ","
+        self._separator = "\t" if tabs else separator
         self._columns = rows.columns
-        self._fields = _fields_of(grammar)
+        self._fields = _schema_fields(grammar)
         self._keys = _answer_keys(grammar)
         names = [*rows.columns, *distinct([*(self._fields or self._keys), "error"], rows.columns)]
-        self._width = len(names)
-        self.header = codecs.BOM_UTF8 * rows.wants_mark + self._line(names)
+        self._num_columns = len(names)
+        bom = codecs.BOM_UTF8 if rows.wants_mark else b""
+        self.header = bom + self._line(names)
 
     def encode(self, row: Row, outcome: Outcome) -> bytes:
         parsed = outcome.get("parsed")
@@ -128,10 +130,10 @@ class TableResults:
         if self._separator == ";":
             # Spreadsheets use semicolons where the comma is decimal, and read 1.125 as 1,125 there.
             answer = [_with_decimal_comma(value) for value in answer]
-        error = outcome.get("error", CUT if verdict(outcome) == "cut" else "")
+        error = outcome.get("error", TRUNCATED_ERROR if row_status(outcome) == "truncated" else "")
         return self._line([*self._cells(row), *answer, error])
 
-    def stored(self, file: BinaryIO) -> Iterator[Written]:
+    def read_stored(self, file: BinaryIO) -> Iterator[StoredResult]:
         csv.field_size_limit(2**31 - 1)
         unfinished = False
 
@@ -142,19 +144,21 @@ class TableResults:
 
         try:
             for cells in csv.reader(lines(), delimiter=self._separator, strict=True):
-                yield Written(file.tell(), cells)
+                yield StoredResult(file.tell(), cells)
         except csv.Error:
             if not unfinished:
-                yield Written(file.tell(), None)
+                yield StoredResult(file.tell(), None)
 
-    def judge(self, content: Any, row: Row, lenient: bool) -> Verdict | None:
-        if len(content) != self._width:
+    def check_stored(self, content: Any, row: Row, lenient: bool) -> RowStatus | None:
+        if len(content) != self._num_columns:
             return None
         for cell, value in zip(content, self._cells(row), strict=False):
-            texts = map(cell_text, [value, *_as_stored(value)])
+            texts = map(cell_text, [value, *_stored_forms(value)])
             if cell.removeprefix("'") not in (text.removeprefix("'") for text in texts):
                 return None
-        return "cut" if content[-1] == CUT else "failed" if content[-1] else "whole"
+        if not (error := content[-1]):
+            return "complete"
+        return "truncated" if error == TRUNCATED_ERROR else "failed"
 
     def _cells(self, row: Row) -> list[Any]:
         return [row.fields.get(column) for column in self._columns]
@@ -163,14 +167,14 @@ class TableResults:
         line = io.StringIO()
         # csv quotes every cell that holds a character of the line terminator.
         writer = csv.writer(line, delimiter=self._separator, lineterminator=QUOTED_CHARACTERS)
-        writer.writerow(map(_inert, values))
+        writer.writerow(map(_escape_formula, values))
         return (line.getvalue().removesuffix(QUOTED_CHARACTERS) + "\r\n").encode()
 
 
 def format_for(
     output: Path | None, rows: Rows, grammar: Grammar | None, resumes: bool
 ) -> ResultFormat:
-    """The format that the output's name asks for, or the one in which it was begun."""
+    """Choose the format by the output's name, or when resuming by how the output begins."""
     if not output or not is_table(output):
         return JsonResults(grammar)
     tabs = output.suffix.lower() == ".tsv"
@@ -190,8 +194,8 @@ def is_table(output: Path | None) -> bool:
     return output is not None and output.suffix.lower() in (".csv", ".tsv")
 
 
-def _as_stored(value: object) -> list[object]:
-    """An input's value as results may hold it. Version 0.2 stripped texts and respelled numbers."""
+def _stored_forms(value: object) -> list[object]:
+    """List the forms that results may hold a value in. 0.2 stripped text and rewrote numbers."""
     return [value, value.strip()] if isinstance(value, str) else [loads(to_json(value))]
 
 
@@ -199,8 +203,8 @@ def _answer_keys(grammar: Grammar | None) -> list[str]:
     return ["answer", "probability"] if grammar and grammar.kind == "choices" else ["answer"]
 
 
-def _fields_of(grammar: Grammar | None) -> list[str]:
-    """The keys of an answer that must be an object with these keys alone."""
+def _schema_fields(grammar: Grammar | None) -> list[str]:
+    """List the properties of the schema, if it is that of an object with no other keys."""
     if grammar is None or grammar.kind != "schema":
         return []
     with suppress(DecodeError, RecursionError):
@@ -215,7 +219,7 @@ def _with_decimal_comma(value: object) -> object:
     return cell_text(value).replace(".", ",") if isinstance(value, float) else value
 
 
-def _inert(value: object) -> str:
-    """A cell's text, after an apostrophe if a spreadsheet would take it for a formula."""
+def _escape_formula(value: object) -> str:
+    """Return a cell's text, after an apostrophe if a spreadsheet would take it for a formula."""
     text = cell_text(value)
     return f"'{text}" if FORMULA.match(text) and not HARMLESS.fullmatch(text.strip()) else text

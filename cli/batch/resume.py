@@ -1,4 +1,4 @@
-"""Going on with a batch: a record of what was asked, and the check of the results so far."""
+"""Resume a batch: check that its settings are unchanged, and read the results so far."""
 
 import stat
 from collections import Counter
@@ -10,7 +10,7 @@ from pathlib import Path
 from msgspec import DecodeError, Struct, field, json, structs
 
 from fireside.cli.batch.questions import Questions
-from fireside.cli.batch.results import ResultFormat, Verdict
+from fireside.cli.batch.results import ResultFormat, RowStatus
 from fireside.cli.inputs.row import Row
 from fireside.cli.options.names import find, without_adapter
 from fireside.runtime.core.config import Preset
@@ -20,20 +20,20 @@ from fireside.runtime.core.settings import merged
 from fireside.templates.prompt import Grammar
 
 VERSION = 1
-WEIGHTS = "the model's file"
-WEIGHT_SAMPLES, WEIGHT_SAMPLE_BYTES = 64, 4096
-OTHERWISE = "write to another file, or pass --overwrite to replace it"
+WEIGHTS_KEY = "the model's file"
+NUM_WEIGHT_SAMPLES, WEIGHT_SAMPLE_BYTES = 64, 4096
+START_OVER_HINT = "write to another file, or pass --overwrite to replace it"
 
 
-class Asked(Struct):
-    """What shaped the answers in an output. It lies beside it, and holds no text of the user's."""
+class SettingsRecord(Struct):
+    """Digests of a batch's settings, stored beside its output. It holds no text of the user's."""
 
     version: int
-    # A digest of each setting's value, under the words that a message has for it.
+    # The keys are stored, and are also how an error names the settings.
     digests: dict[str, str]
 
     @classmethod
-    def of(cls, questions: Questions, extract: bool) -> "Asked":
+    def of(cls, questions: Questions, extract: bool) -> "SettingsRecord":
         digests = {
             name: sha256(json.encode(value)).hexdigest()[:16]
             for name, value in _settings(questions, extract).items()
@@ -42,40 +42,46 @@ class Asked(Struct):
         return cls(VERSION, digests)
 
     def save(self, output: Path) -> None:
-        with atomic_write(record_of(output), stat.S_IMODE(output.stat().st_mode)) as file:
+        with atomic_write(record_path(output), stat.S_IMODE(output.stat().st_mode)) as file:
             file.write(json.encode(self))
 
-    def check(self, output: Path, unrecorded_ok: bool) -> None:
-        """Refuse to add to answers that were asked otherwise, or to any other file."""
+    def check(self, output: Path, skip_done: bool) -> None:
+        """Refuse an output of other settings. One with no record passes only with `skip_done`."""
         try:
-            earlier = json.decode(record_of(output).read_bytes(), type=Asked)
+            earlier = json.decode(record_path(output).read_bytes(), type=SettingsRecord)
         except (OSError, DecodeError):
-            if unrecorded_ok:
+            if skip_done:
                 return
             raise InvalidRequest(
                 f"{output} exists, and has no record of being this batch's results",
-                f"{OTHERWISE}; if it is, --skip-done goes on with it",
+                f"{START_OVER_HINT}; if it is, --skip-done goes on with it",
             ) from None
         if earlier.version > VERSION:
             raise InvalidRequest(
-                f"{output} was begun by a newer fireside", f"use that; else {OTHERWISE}"
+                f"{output} was begun by a newer fireside", f"use that; else {START_OVER_HINT}"
             )
-        # Earlier records lack this entry.
-        earlier.digests.setdefault(WEIGHTS, self.digests[WEIGHTS])
+        # Records that version 0.2 wrote lack this entry.
+        earlier.digests.setdefault(WEIGHTS_KEY, self.digests[WEIGHTS_KEY])
         changes = [
-            f"{name} is {'new' if not was else 'missing' if not now else 'different'}"
+            f"{name} is {_describe_change(before, now)}"
             for name in earlier.digests | self.digests
-            if (was := earlier.digests.get(name)) != (now := self.digests.get(name))
+            if (before := earlier.digests.get(name)) != (now := self.digests.get(name))
         ]
         if changes:
             raise InvalidRequest(
                 f"the answers in {output} came from other settings: {', '.join(changes)}",
-                f"use the same ones; else {OTHERWISE}",
+                f"use the same ones; else {START_OVER_HINT}",
             )
 
 
+def _describe_change(before: str | None, now: str | None) -> str:
+    if before is None:
+        return "new"
+    return "missing" if now is None else "different"
+
+
 def _settings(questions: Questions, extract: bool) -> dict[str, object]:
-    """All that shapes an answer. How the model is loaded does not, and may change on the way."""
+    """List the settings that affect an answer. Load options may change between runs."""
     settings = questions.settings
     flags, preset, grammar = settings.flags, settings.preset, settings.grammar
     limits, sampling = settings.limits, structs.asdict(merged(flags.sampling, preset.sampling))
@@ -85,7 +91,7 @@ def _settings(questions: Questions, extract: bool) -> dict[str, object]:
     layered = merged(flag_layer, preset)
     return {
         "the model": preset.model,
-        WEIGHTS: _weight_samples(find(without_adapter(preset.model)).path),
+        WEIGHTS_KEY: _weight_samples(find(without_adapter(preset.model)).path),
         "the prompt (-p)": questions.prompt,
         "the system prompt": layered.system,
         "what is attached": questions.attached,
@@ -103,23 +109,23 @@ def _settings(questions: Questions, extract: bool) -> dict[str, object]:
 
 
 def _weight_samples(path: Path) -> list[bytes]:
-    """Enough of a file to tell it from another quant or fine-tune, even after it was copied."""
+    """Sample a model file, to tell it from another quant or fine-tune without hashing it all."""
     size = path.stat().st_size
     with path.open("rb") as file:
         samples = []
-        for number in range(WEIGHT_SAMPLES):
-            file.seek(size * number // WEIGHT_SAMPLES)
+        for number in range(NUM_WEIGHT_SAMPLES):
+            file.seek(size * number // NUM_WEIGHT_SAMPLES)
             samples.append(file.read(WEIGHT_SAMPLE_BYTES))
     return samples
 
 
 def _choices_text(grammar: Grammar) -> str:
-    """The choices as version 1 of a settings file spells them for its digest."""
+    """Spell the choices as format 1 of the record does for its digest."""
     quoted = (dumps(choice, ensure_ascii=False) for choice in json.decode(grammar.source))
     return f"start: CHOICE\nCHOICE: {'|'.join(quoted)}"
 
 
-def record_of(output: Path) -> Path:
+def record_path(output: Path) -> Path:
     file = output.resolve()
     return file.with_name(f".{file.name}.fireside")
 
@@ -130,40 +136,40 @@ class FailedRow(Struct):
     span: range
 
 
-class EarlierRun(Struct):
-    """What an output holds already."""
+class EarlierResults(Struct):
+    """The results that an output holds already."""
 
-    # Where its last whole result ends.
+    # The byte offset at which the last complete result ends.
     end: int = 0
-    done: Counter[Verdict] = field(default_factory=Counter)
+    done: Counter[RowStatus] = field(default_factory=Counter)
     failed: list[FailedRow] = []
 
 
-def earlier_run(
+def read_earlier_results(
     output: Path, results: ResultFormat, rows: Iterator[Row], lenient: bool
-) -> EarlierRun:
-    """Take from `rows` those that `output` has a result for."""
+) -> EarlierResults:
+    """Read the results in `output`, consuming from `rows` the row that each one answers."""
     with output.open("rb") as file:
         header = file.read(len(results.header))
         if not results.header.startswith(header):
             raise InvalidRequest(
                 f"{output} has other columns than these results",
-                f"to go on, give the same input as before; else {OTHERWISE}",
+                f"to go on, give the same input as before; else {START_OVER_HINT}",
             )
-        earlier = EarlierRun(len(header) if header == results.header else 0)
-        for number, stored in enumerate(results.stored(file), 1):
+        earlier = EarlierResults(len(header) if header == results.header else 0)
+        for number, stored in enumerate(results.read_stored(file), 1):
             row = next(rows, None)
-            verdict = (
-                results.judge(stored.content, row, lenient) if row and stored.content else None
-            )
-            if not (row and verdict):
+            status = None
+            if row and stored.content:
+                status = results.check_stored(stored.content, row, lenient)
+            if not (row and status):
                 raise InvalidRequest(
                     f"result {number:,} in {output} does not answer that row of the input",
-                    f"to go on, give the same input as before; else {OTHERWISE}",
+                    f"to go on, give the same input as before; else {START_OVER_HINT}",
                 )
-            if verdict == "failed":
+            if status == "failed":
                 earlier.failed.append(FailedRow(row, range(earlier.end, stored.end)))
             else:
-                earlier.done[verdict] += 1
+                earlier.done[status] += 1
             earlier.end = stored.end
     return earlier

@@ -14,7 +14,7 @@ from fireside.cli.attachments.files import attach
 from fireside.cli.batch.job import BatchJob
 from fireside.cli.batch.questions import Questions
 from fireside.cli.batch.results import is_table
-from fireside.cli.batch.resume import record_of
+from fireside.cli.batch.resume import record_path
 from fireside.cli.inputs.overlap import check_output, register_input
 from fireside.cli.inputs.pattern import names_in
 from fireside.cli.inputs.rows import Rows
@@ -34,7 +34,7 @@ commands = typer.Typer()
 
 class BatchCommand(SeveralPaths):
     def is_own(self, word: str, earlier: list[str]) -> bool:
-        """In `-f notes.md rows.txt` the last is the rows, unless they may as well be on stdin."""
+        """Take the last path of `-f notes.md rows.txt` for the rows, unless stdin has input."""
         if len(earlier) > 1:
             return False
         if _stdin_has_input():
@@ -119,8 +119,8 @@ def batch(
     # Input that cannot be read must fail before the model loads and the output is replaced.
     rows = Rows(file, dialect, "prompt", names_in(prompt), all_columns=is_table(output))
     questions = Questions(settings, prompt, rows)
-    earlier_output = output if output and record_of(output).exists() else None
-    questions.attached = attach(options, settings, leave_out=earlier_output)
+    earlier_output = output if output and record_path(output).exists() else None
+    questions.attached = attach(options, settings, exclude=earlier_output)
     job = BatchJob(questions, rows, options.extract)
     _register_server_inputs(settings)
     if not output:
@@ -130,15 +130,19 @@ def batch(
             job.to_stream(device, output)
     else:
         check_output(output)
-        job.to_file(output, overwrite, unrecorded_ok=skip_done)
+        job.to_file(output, overwrite, skip_done=skip_done)
 
-    tally = job.tally
-    if options.stats:
-        note(f"{tally.rows - tally.skipped:,} rows, {tally.speed()}")
-    if cut := tally.verdicts["cut"]:
-        warn(f"{cut:,} of {tally.rows:,} replies were cut short ({job.results.where_cut})")
-    if failed := tally.verdicts["failed"]:
-        raise FiresideError(f"{failed:,} of {tally.rows:,} rows failed", 'see their "error"')
+    _summarize(job, options.stats)
+
+
+def _summarize(job: BatchJob, show_stats: bool) -> None:
+    stats, num_rows = job.stats, job.stats.num_rows
+    if show_stats:
+        note(f"{num_rows - stats.num_skipped:,} rows, {stats.format_speed()}")
+    if truncated := stats.counts["truncated"]:
+        warn(f"{truncated:,} of {num_rows:,} replies were cut short ({job.results.truncated_hint})")
+    if failed := stats.counts["failed"]:
+        raise FiresideError(f"{failed:,} of {num_rows:,} rows failed", 'see their "error"')
 
 
 def _check_options(output: Path | None, overwrite: bool, skip_done: bool) -> None:
@@ -154,7 +158,7 @@ def _check_options(output: Path | None, overwrite: bool, skip_done: bool) -> Non
 
 
 def _register_server_inputs(settings: ChatSettings) -> None:
-    """The files that the server opens for this batch are its inputs too."""
+    """Register the files that the server opens for this batch, so the output replaces none."""
     preset, load = settings.preset, settings.load
     model = find(without_adapter(preset.model)).path
     adapters = (load.lora or {}).values()
@@ -164,7 +168,7 @@ def _register_server_inputs(settings: ChatSettings) -> None:
 
 
 def _stdin_has_input() -> bool:
-    """Whether stdin is a file or a pipe that has not ended. It takes a byte of it."""
+    """Whether stdin is a file or a pipe that has not ended. This consumes a byte of it."""
     if sys.stdin is None or stat.S_ISCHR(os.fstat(0).st_mode):
         return False
     return not select.select([0], [], [], 1)[0] or bool(os.read(0, 1))

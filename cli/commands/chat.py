@@ -33,7 +33,7 @@ commands = typer.Typer()
 
 
 class ChatCommand(SeveralPaths):
-    """Gives a `--resume` that has no id an empty one, since typer has no optional values."""
+    """Passes an empty id for a bare `--resume`, since typer has no optional option values."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         for at, word in enumerate(args[: args.index("--") if "--" in args else None]):
@@ -162,7 +162,7 @@ def chat(
         attached += [image for image in dropped if image not in attached]
     # A one-shot turn is saved only on request, or when it continues a saved chat.
     if not (options.save or resumed):
-        chat.saving = False
+        chat.save_history = False
     _ask_once(chat, settings, attached, options, tools)
 
 

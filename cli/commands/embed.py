@@ -6,11 +6,11 @@ from typing import Annotated
 import typer
 
 from fireside.cli import client
-from fireside.cli.batch.texts import Result, results
+from fireside.cli.batch.chunks import Result, process_in_chunks
 from fireside.cli.inputs.texts import read_texts
 from fireside.cli.options.groups import Load, grouped
 from fireside.cli.options.names import complete_model, ensure
-from fireside.cli.options.rows import Pattern, RowDialect, RowsFile, Truncate
+from fireside.cli.options.rows import Pattern, RowDialect, RowsFile, TruncateRows
 from fireside.cli.terminal.answer import narrated
 from fireside.cli.terminal.output import to_json
 from fireside.cli.turn import loading
@@ -30,7 +30,7 @@ def embed(
     file: RowsFile = None,
     *,
     pattern: Pattern = None,
-    truncate: Truncate = False,
+    truncate: TruncateRows = False,
     dialect: RowDialect,
     load: Load,
 ) -> None:
@@ -46,18 +46,19 @@ def embed(
     name = ensure(model)
     target = loading.target(name, load)
 
-    def vectors(texts: list[str]) -> list[Result]:
+    def embed_chunk(texts: list[str]) -> list[Result]:
         list(narrated(loading.apply_flags(name, load)))
         *_, last = narrated(client.embed(EmbedRequest(target, [*texts], truncate)))
         assert isinstance(last, Embeddings)
         return [{"embedding": vector} for vector in last.vectors]
 
     total = failed = 0
-    for chunk in results(read_texts(file, pattern, dialect), vectors):
+    for chunk in process_in_chunks(read_texts(file, pattern, dialect), embed_chunk):
         for result in chunk:
             print(to_json(result))
             total += 1
-            failed += "error" in result
+            if "error" in result:
+                failed += 1
         sys.stdout.flush()
     if failed:
         raise FiresideError(f"{failed:,} of {total:,} rows failed", 'see their "error"')

@@ -26,7 +26,7 @@ Limit = Annotated[int | None, typer.Option("--limit", "-n", min=1, help="Only th
 
 
 @history.callback(invoke_without_command=True)
-def default(context: typer.Context, limit: Limit = None, json: AsJson = False) -> None:
+def list_by_default(context: typer.Context, limit: Limit = None, json: AsJson = False) -> None:
     """List, search, show, export, rename and delete saved chats."""
     if context.invoked_subcommand is None:
         list_chats(limit, json)
@@ -35,7 +35,7 @@ def default(context: typer.Context, limit: Limit = None, json: AsJson = False) -
 @history.command("list")
 def list_chats(limit: Limit = None, json: AsJson = False) -> None:
     """List the saved chats, newest first."""
-    _print(chats.summaries(limit=limit), json, "there is no saved chat yet")
+    _print_summaries(chats.summaries(limit=limit), json, "there is no saved chat yet")
 
 
 @history.command()
@@ -45,8 +45,8 @@ def search(
     json: AsJson = False,
 ) -> None:
     """List the chats that hold some text."""
-    wanted = " ".join(text)
-    _print(chats.summaries(wanted, limit), json, f"no saved chat holds {wanted!r}")
+    query = " ".join(text)
+    _print_summaries(chats.summaries(query, limit), json, f"no saved chat holds {query!r}")
 
 
 @history.command()
@@ -59,7 +59,7 @@ def show(
     if sys.stdout.isatty():
         from fireside.cli.terminal.display import draw_messages
 
-        system = [message for message in chat.prompt() if message.role == "system"]
+        system = [message for message in chat.prompt_messages() if message.role == "system"]
         draw_messages(system + chat.messages, show_thinking)
     else:
         print(printable(transcript(chat, thoughts=show_thinking, images=False)), end="")
@@ -70,8 +70,8 @@ def export(chat_id: Id = None, json: AsJson = False) -> None:
     """Print a whole chat as Markdown, with its thoughts and images."""
     chat = chats.load(chat_id) if chat_id else chats.last()
     if json:
-        whole = {"id": chat.id, "title": chat.title, "model": chat.model, "system": chat.system}
-        print_json(whole | {"messages": chat.messages})
+        fields = {"id": chat.id, "title": chat.title, "model": chat.model, "system": chat.system}
+        print_json(fields | {"messages": chat.messages})
     else:
         text = transcript(chat)
         print(printable(text) if sys.stdout.isatty() else text, end="")
@@ -101,16 +101,16 @@ def delete(
         raise InvalidRequest("give either chat ids or --all", "list them with: fireside history")
     deleted = chats.delete(None if everything else chat_ids)
     client.forget(None if everything else deleted)
-    count = f"{len(deleted):,} chat{'' if len(deleted) == 1 else 's'}"
+    count = "1 chat" if len(deleted) == 1 else f"{len(deleted):,} chats"
     note(f"deleted {count}, and emptied the prompt cache" if everything else f"deleted {count}")
 
 
-def _print(found: list[chats.ChatSummary], json: bool, if_none: str) -> None:
+def _print_summaries(found: list[chats.ChatSummary], json: bool, empty_note: str) -> None:
     if json:
         print_json(found)
         return
     if not found:
-        note(if_none)
+        note(empty_note)
         return
     rows = [["ID", "WHEN", "MODEL", "TURNS", "TEXT"]]
     for chat in found:

@@ -7,11 +7,11 @@ from typing import Annotated
 import typer
 
 from fireside.cli import client
-from fireside.cli.batch.texts import Result, results
+from fireside.cli.batch.chunks import Result, process_in_chunks
 from fireside.cli.inputs.texts import read_texts
 from fireside.cli.options.groups import INPUT, OUTPUT, Load, grouped, option
 from fireside.cli.options.names import complete_model, ensure
-from fireside.cli.options.rows import Pattern, RowDialect, RowsFile, Truncate
+from fireside.cli.options.rows import Pattern, RowDialect, RowsFile, TruncateRows
 from fireside.cli.terminal.answer import narrated
 from fireside.cli.terminal.output import to_json
 from fireside.cli.turn import loading
@@ -34,7 +34,7 @@ def rerank(
     instruction: Annotated[
         str, option(INPUT, "--instruction TEXT", "What to judge by, for Qwen3's rerankers.")
     ] = "",
-    truncate: Truncate = False,
+    truncate: TruncateRows = False,
     top: Annotated[int | None, option(OUTPUT, "--top N", "Print only the best N.", min=1)] = None,
     dialect: RowDialect,
     load: Load,
@@ -51,22 +51,23 @@ def rerank(
     target = loading.target(name, load)
     failed: list[Result] = []
 
-    def scores(texts: list[str]) -> list[Result]:
+    def score_chunk(texts: list[str]) -> list[Result]:
         request = RerankRequest(target, query, texts, truncate, instruction=instruction)
         list(narrated(loading.apply_flags(name, load)))
         *_, last = narrated(client.rerank(request))
         assert isinstance(last, Scores)
         return [{"score": score} for score in last.scores]
 
-    def scored() -> Iterator[Result]:
-        for chunk in results(read_texts(file, pattern, dialect), scores):
+    def good_results() -> Iterator[Result]:
+        for chunk in process_in_chunks(read_texts(file, pattern, dialect), score_chunk):
             failed.extend(result for result in chunk if "error" in result)
             yield from (result for result in chunk if "error" not in result)
 
-    def rank(result: Result) -> float:
+    def sort_key(result: Result) -> float:
         return -float(result["score"])
 
-    best = heapq.nsmallest(top, scored(), rank) if top else sorted(scored(), key=rank)
+    results = good_results()
+    best = heapq.nsmallest(top, results, sort_key) if top else sorted(results, key=sort_key)
     for result in best + failed:
         print(to_json(result))
     if failed:

@@ -1,22 +1,22 @@
 """What every terminal front end of a turn does alike: tool calls, approvals and warnings."""
 
 from fireside.cli.terminal.calls import call_line, result_lines
-from fireside.cli.terminal.output import note, say, warn
+from fireside.cli.terminal.output import CYAN, note, print_styled, warn
 from fireside.cli.turn.frontend import Frontend
 from fireside.templates.conversation import Call
 
 
 class TerminalFrontend(Frontend):
     def show_call(self, call: Call) -> None:
-        say("", call_line(call), "36")
+        print_styled("", call_line(call), CYAN)
 
     def show_result(self, text: str) -> None:
         note("\n".join(result_lines(text)))
 
     def ask_approval(self, tool_name: str) -> str | None:
-        from fireside.cli.terminal.question import ask
+        from fireside.cli.terminal.confirm import choose_answer
 
-        return ask(f"  Run {tool_name}?", ["yes", "no", "always"])
+        return choose_answer(f"  Run {tool_name}?", ["yes", "no", "always"])
 
     def warn(self, text: str) -> None:
         warn(text)

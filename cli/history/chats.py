@@ -17,7 +17,7 @@ from fireside.templates.conversation import Call, Image, Message
 if TYPE_CHECKING:
     from sqlite3 import Connection
 
-# Each format's changes to the one before. A new file goes through them all.
+# The statements that lead from each format to the next. A new file runs them all.
 MIGRATIONS = [
     [
         """CREATE TABLE chats (
@@ -44,14 +44,14 @@ MIGRATIONS = [
     ],
     [
         "ALTER TABLE chats ADD title TEXT NOT NULL DEFAULT ''",
-        # With these, a part's text is a call's arguments, or in a tool's message its result.
+        # A part with these set is a tool call's arguments or, in a tool's message, its result.
         "ALTER TABLE parts ADD call_id TEXT",
         "ALTER TABLE parts ADD tool TEXT",
     ],
     ["ALTER TABLE chats ADD disk_cache INTEGER NOT NULL DEFAULT 1"],
 ]
 VERSION = len(MIGRATIONS)
-MAX_TITLE = 200
+MAX_TITLE_CHARS = 200
 
 
 def _new_id() -> str:
@@ -64,8 +64,8 @@ class Chat(Struct):
 
     model: str
     system: str | None = None
-    # Turn after turn: the user's message, any calls with their results, and the model's answer.
-    # Replace a message, never change it in place.
+    # A turn is the user's message, any tool calls with their results, and the model's answer.
+    # `save` compares messages by identity, so replace one and never change it in place.
     messages: list[Message] = []
     # How many of the oldest messages have left the prompt, because the context was full.
     dropped: int = 0
@@ -73,31 +73,31 @@ class Chat(Struct):
     # The messages as they were last read or saved, by row id. `save` compares `messages` with it.
     rows: dict[int, Message] = {}
     title: str = ""
-    # Whether it has been in the history file. If it is not there now, it was deleted.
+    # Whether the chat was ever saved. One that was, and is not in the file now, was deleted.
     stored: bool = False
     # Whether it may be written to the history, and to the disk cache. Neither is ever turned on
     # again, since every later request and save would hold the earlier turns.
-    saving: bool = True
+    save_history: bool = True
     disk_cache: bool = True
 
-    def turns(self) -> list[int]:
-        """Where in `messages` each turn begins."""
+    def turn_starts(self) -> list[int]:
+        """Return the index in `messages` of each turn's question."""
         return [index for index, message in enumerate(self.messages) if message.role == "user"]
 
-    def prompt(self) -> list[Message]:
-        """The messages that the model is sent."""
+    def prompt_messages(self) -> list[Message]:
+        """Return the system prompt and the messages that have not been dropped."""
         system = [] if self.system is None else [Message("system", [self.system])]
         return system + self.messages[self.dropped :]
 
     def save(self) -> None:
-        """Write what has changed, whole or not at all.
+        """Write what has changed, in one transaction.
 
         Rows that this process never read are left alone, so two terminals on one chat lose nothing.
         What another process has deleted is not written again.
         """
-        if not self.saving:
+        if not self.save_history:
             return
-        with _database(create=not self.stored) as db:
+        with _transaction(create=not self.stored) as db:
             fields = (self.model, self.system, self.dropped, time.time(), self.disk_cache, self.id)
             if not self.stored:
                 db.execute(
@@ -116,18 +116,18 @@ class Chat(Struct):
                 if saved is not message:
                     break
                 rows[row] = message
-            gone = [row for row in self.rows if row not in rows]
-            db.executemany("DELETE FROM messages WHERE id = ?", [(row,) for row in gone])
+            removed_rows = [row for row in self.rows if row not in rows]
+            db.executemany("DELETE FROM messages WHERE id = ?", [(row,) for row in removed_rows])
             for message in self.messages[len(rows) :]:
                 rows[_insert(db, self.id, message)] = message
-        lost_question = any(self.rows[row].role == "user" for row in gone)
+        removed_question = any(self.rows[row].role == "user" for row in removed_rows)
         self.rows, self.stored = rows, True
-        if lost_question:
+        if removed_question:
             _vacuum()
 
-    def stored_rows(self) -> set[int] | None:
-        """The row ids of its messages as the file has them now, or None if it is not there."""
-        with _database() as db:
+    def read_row_ids(self) -> set[int] | None:
+        """Return the row ids that the file now has for this chat, or None if it was deleted."""
+        with _transaction() as db:
             found = db.execute(
                 "SELECT m.id FROM chats c LEFT JOIN messages m ON chat = c.id WHERE c.id = ?",
                 (self.id,),
@@ -135,12 +135,12 @@ class Chat(Struct):
         return {row for (row,) in found if row is not None} if found else None
 
     def rename(self, title: str) -> None:
-        """`save` never changes a stored title, so that one given in another terminal stays."""
+        """Set and store the title. `save` leaves it alone, in case another terminal set it."""
         title = " ".join(title.split())
-        if len(title) > MAX_TITLE:
-            raise InvalidRequest(f"a title has at most {MAX_TITLE} characters", "shorten it")
-        if self.saving:
-            with _database() as db:
+        if len(title) > MAX_TITLE_CHARS:
+            raise InvalidRequest(f"a title has at most {MAX_TITLE_CHARS} characters", "shorten it")
+        if self.save_history:
+            with _transaction() as db:
                 db.execute("UPDATE chats SET title = ? WHERE id = ?", (title, self.id))
         self.title = title
 
@@ -160,9 +160,9 @@ class ChatSummary(Struct):
 
 
 def load(chat_id: str) -> Chat:
-    """The chat with this id, or the only one whose id starts so."""
-    with _database() as db:
-        chat_id = _whole_id(db, chat_id)
+    """Read the chat with this id, or the only one whose id starts with it."""
+    with _transaction() as db:
+        chat_id = _resolve_id(db, chat_id)
         model, system, dropped, title, disk_cache = db.execute(
             "SELECT model, system, dropped, title, disk_cache FROM chats WHERE id = ?", (chat_id,)
         ).fetchone()
@@ -185,21 +185,21 @@ def load(chat_id: str) -> Chat:
 
 
 def last() -> Chat:
-    """The chat that was saved most recently."""
-    with _database() as db:
+    """Read the chat that was saved most recently."""
+    with _transaction() as db:
         found = db.execute("SELECT id FROM chats ORDER BY updated DESC LIMIT 1").fetchone()
     if found is None:
-        raise none_yet()
+        raise no_chats_error()
     return load(found[0])
 
 
-def none_yet() -> NotFound:
+def no_chats_error() -> NotFound:
     return NotFound("there is no saved chat yet", "start one with: fireside chat")
 
 
 def summaries(search: str = "", limit: int | None = None) -> list[ChatSummary]:
-    """The chats whose title, messages or calls hold `search`, in any letter case, newest first."""
-    with _database() as db:
+    """List the chats whose title, messages or calls hold `search`, in any case, newest first."""
+    with _transaction() as db:
         # SQLite's own lower() and LIKE know only ASCII.
         db.create_function("find", 1, lambda text: (text or "").lower().find(search.lower()))
         found = db.execute(
@@ -222,9 +222,9 @@ def summaries(search: str = "", limit: int | None = None) -> list[ChatSummary]:
         ]
 
 
-def questions(limit: int) -> list[str]:
-    """What the user last typed, oldest first: the last part of each of their messages."""
-    with _database() as db:
+def recent_questions(limit: int) -> list[str]:
+    """List the latest questions as they were typed, without attachments, oldest first."""
+    with _transaction() as db:
         found = db.execute(
             "SELECT (SELECT text FROM parts WHERE message = m.id ORDER BY id DESC) AS typed"
             " FROM messages m WHERE role = 'user' AND length(typed) < 10000"
@@ -235,29 +235,29 @@ def questions(limit: int) -> list[str]:
 
 
 def delete(chat_ids: list[str] | None) -> list[str]:
-    """Delete every chat, or these, or none if one is unknown. Returns their whole ids."""
-    with _database() as db:
+    """Delete these chats, or all for None, and return their ids. An unknown id deletes nothing."""
+    with _transaction() as db:
         if chat_ids is None:
-            whole = [chat_id for (chat_id,) in db.execute("SELECT id FROM chats")]
+            full_ids = [chat_id for (chat_id,) in db.execute("SELECT id FROM chats")]
         else:
-            whole = list(dict.fromkeys(_whole_id(db, chat_id) for chat_id in chat_ids))
-        db.executemany("DELETE FROM chats WHERE id = ?", [(chat_id,) for chat_id in whole])
+            full_ids = list(dict.fromkeys(_resolve_id(db, chat_id) for chat_id in chat_ids))
+        db.executemany("DELETE FROM chats WHERE id = ?", [(chat_id,) for chat_id in full_ids])
     _vacuum()
-    return whole
+    return full_ids
 
 
 def path() -> Path:
     return data_dir() / "history.db"
 
 
-def _whole_id(db: "Connection", typed: str) -> str:
-    # As a range, so that the index finds it. Every character of an id sorts before the tilde.
+def _resolve_id(db: "Connection", prefix: str) -> str:
+    # A range uses the index, which LIKE would not. Every character of an id sorts before "~".
     query = "SELECT id FROM chats WHERE :id != '' AND id >= :id AND id < :id || '~'"
-    ids: list[str] = [chat_id for (chat_id,) in db.execute(query, {"id": typed.lower()})]
+    ids: list[str] = [chat_id for (chat_id,) in db.execute(query, {"id": prefix.lower()})]
     if not ids:
-        raise NotFound(f"there is no saved chat {typed!r}", "list them with: fireside history")
+        raise NotFound(f"there is no saved chat {prefix!r}", "list them with: fireside history")
     if len(ids) > 1:
-        raise NotFound(f"{typed!r} could be {' or '.join(ids)}", "give more of the id")
+        raise NotFound(f"{prefix!r} could be {' or '.join(ids)}", "give more of the id")
     return ids[0]
 
 
@@ -267,9 +267,9 @@ def _insert(db: "Connection", chat_id: str, message: Message) -> int:
         (chat_id, message.role, message.thinking),
     ).lastrowid
     assert row is not None
-    answers = (message.call_id, message.name) if message.role == "tool" else (None, None)
+    call_columns = (message.call_id, message.name) if message.role == "tool" else (None, None)
     parts = [
-        (part, None, *answers) if isinstance(part, str) else (None, part.data, *answers)
+        (part, None, *call_columns) if isinstance(part, str) else (None, part.data, *call_columns)
         for part in message.content
     ]
     parts += [(call.arguments, None, call.id, call.name) for call in message.calls]
@@ -283,7 +283,7 @@ def _insert(db: "Connection", chat_id: str, message: Message) -> int:
 def _vacuum() -> None:
     """Rebuild the file. `secure_delete` misses the copies that rows leave when pages are split."""
     try:
-        with _database() as db:
+        with _transaction() as db:
             db.execute("VACUUM")
     except FiresideError as error:
         warn(f"fragments of the deleted text may remain until the next deletion: {error}")
@@ -294,7 +294,7 @@ def _version(db: "Connection") -> int:
 
 
 def _migrate(db: "Connection") -> None:
-    """Bring the file up to this format, whole or not at all."""
+    """Migrate the file to the current format, in one transaction."""
     db.execute("BEGIN IMMEDIATE")
     # Another process may have done it while this one waited for the lock.
     for statements in MIGRATIONS[_version(db) :]:
@@ -305,8 +305,8 @@ def _migrate(db: "Connection") -> None:
 
 
 @contextmanager
-def _database(create: bool = False) -> Iterator["Connection"]:
-    """The history file, in one transaction. Until a chat is saved, it is an empty one in memory."""
+def _transaction(create: bool = False) -> Iterator["Connection"]:
+    """Open a transaction on the history file, or on an empty database if there is none yet."""
     import sqlite3
 
     file = path()

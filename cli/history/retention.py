@@ -1,4 +1,4 @@
-"""What may be kept of a chat. Text that was kept off the disk, or deleted, never gets there."""
+"""What of a chat may reach the disk. Text that was excluded or deleted is never written."""
 
 from collections.abc import Callable
 
@@ -18,25 +18,25 @@ class Retention(Struct, frozen=True):
     disk_cache: bool = True
 
     def restrict(self, chat: Chat) -> None:
-        chat.saving &= self.history
+        chat.save_history &= self.history
         chat.disk_cache &= self.disk_cache
 
 
 def save(chat: Chat, warn: Warn) -> bool:
-    """Save the chat if it may be, and then `follow_deletions` that came during its last turn."""
+    """Save the chat if that is allowed, then `sync_deletions` made during its last turn."""
     chat.save()
-    return follow_deletions(chat, warn)
+    return sync_deletions(chat, warn)
 
 
-def follow_deletions(chat: Chat, warn: Warn) -> bool:
-    """Act on what another process has deleted of an open chat. True if its messages changed.
+def sync_deletions(chat: Chat, warn: Warn) -> bool:
+    """Apply another process's deletions to an open chat. Return whether its messages changed.
 
     A deleted chat goes on in memory alone. One that has lost messages is read again.
     """
-    if not chat.stored or not chat.saving:
+    if not chat.stored or not chat.save_history:
         return False
     try:
-        rows = chat.stored_rows()
+        rows = chat.read_row_ids()
         if rows is not None and rows.issuperset(chat.rows):
             return False
         stored = None if rows is None else chats.load(chat.id)
@@ -45,7 +45,7 @@ def follow_deletions(chat: Chat, warn: Warn) -> bool:
         return False
     clear_cache(chat, warn)
     if stored is None:
-        chat.saving = chat.disk_cache = False
+        chat.save_history = chat.disk_cache = False
         warn(f"chat {chat.id} was deleted, so it is no longer saved")
         return False
     unsaved = chat.messages[len(chat.rows) :]
@@ -57,7 +57,7 @@ def follow_deletions(chat: Chat, warn: Warn) -> bool:
 
 
 def clear_cache(chat: Chat, warn: Warn) -> None:
-    """Remove a chat that has lost text from the disk cache. Its next turn is cached anew."""
+    """Remove a chat's prompts from the disk cache, after some of its text was deleted."""
     from fireside.runtime.engine.cache import disk
 
     if chat.stored or chat.disk_cache:

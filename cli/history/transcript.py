@@ -7,7 +7,7 @@ from fireside.cli.fences import close_fences, enclose
 from fireside.cli.history.chats import Chat
 from fireside.templates.conversation import Image
 
-TITLES = {"user": "You", "assistant": "Assistant"}
+HEADINGS = {"user": "You", "assistant": "Assistant"}
 
 
 def transcript(chat: Chat, *, thoughts: bool = True, images: bool = True) -> str:
@@ -22,7 +22,7 @@ def transcript(chat: Chat, *, thoughts: bool = True, images: bool = True) -> str
             continue
         if message.role != speaker:
             speaker = message.role
-            blocks.append(f"## {TITLES[speaker]}")
+            blocks.append(f"## {HEADINGS[speaker]}")
         if thoughts and (thought := message.thinking.strip()):
             blocks.append(f"<details><summary>Thought</summary>\n\n{thought}\n\n</details>")
         for part in message.content:

@@ -10,7 +10,7 @@ from fireside.cli.options.groups import (
     DiskCache,
     Group,
     Load,
-    Sample,
+    SamplingFlags,
     Template,
     option,
 )
@@ -63,7 +63,7 @@ def _flags(
         str | None,
         option(REPLY, "--choices A,B,C|FILE", "Make the answer one of these, or of the lines."),
     ] = None,
-    sampling: Sample,
+    sampling: SamplingFlags,
     load: Load,
     template: Template,
     disk_cache: DiskCache,

@@ -39,7 +39,7 @@ class Group(Struct, frozen=True):
 
 def grouped(function: Callable[..., Result]) -> Callable[..., Result]:
     """Show typer each group's options in place of the parameter that receives the group's value."""
-    shown: list[inspect.Parameter] = []
+    parameters: list[inspect.Parameter] = []
     groups: dict[str, tuple[Callable[..., object], list[str]]] = {}
     for name, parameter in inspect.signature(function).parameters.items():
         group = getattr(parameter.annotation, "__metadata__", [None])[0]
@@ -47,9 +47,9 @@ def grouped(function: Callable[..., Result]) -> Callable[..., Result]:
             build = grouped(group.build)
             options = inspect.signature(build).parameters
             groups[name] = build, list(options)
-            shown += options.values()
+            parameters += options.values()
         else:
-            shown.append(parameter.replace(kind=parameter.KEYWORD_ONLY))
+            parameters.append(parameter.replace(kind=parameter.KEYWORD_ONLY))
 
     @wraps(function)
     def run(**values: Any) -> Result:
@@ -59,22 +59,22 @@ def grouped(function: Callable[..., Result]) -> Callable[..., Result]:
         }
         return function(**values, **built)
 
-    run.__signature__ = inspect.Signature(shown)  # type: ignore[attr-defined]
-    run.__annotations__ = {parameter.name: parameter.annotation for parameter in shown}
+    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return run
 
 
-def option(panel: str, usage: str, help: str, **more: Any) -> Any:
-    """An option under a heading of `--help`, written as that shows it: "-n --max-tokens N"."""
+def option(panel: str, usage: str, help: str, **kwargs: Any) -> Any:
+    """Declare an option under a heading of `--help`. `usage` is like "-n --max-tokens N"."""
     flags = [word for word in usage.split() if word.startswith("-")]
     value = next((word for word in usage.split() if not word.startswith("-")), None)
     return typer.Option(
-        *flags, metavar=value, help=help, rich_help_panel=panel, show_default=False, **more
+        *flags, metavar=value, help=help, rich_help_panel=panel, show_default=False, **kwargs
     )
 
 
 def existing_file(path: Path | str) -> str:
-    """The absolute form of a path that the server will open."""
+    """Check that a file exists, and return the absolute path by which the server opens it."""
     file = absolute(path, Path.cwd())
     if not Path(file).is_file():
         raise InvalidRequest(f"there is no file {path}", "check the path")
@@ -161,16 +161,16 @@ def _load(
         ram_cache=ram_cache,
         disk_cache=disk_cache_size,
         mmproj=existing_file(mmproj) if mmproj else None,
-        lora=_adapters(lora) if lora else None,
+        lora=_parse_adapters(lora) if lora else None,
         draft=ensure(draft) if draft else None,
         workers=tuple(split_list(workers)) if workers else None,
-        # Sent with the request, since the background server has an earlier command's variables.
+        # Sent with the load call, since the background server has an earlier command's variables.
         worker_key=keys.from_environment(keys.WORKER_VARIABLE),
     )
     return checked(options)
 
 
-def _adapters(pairs: list[str]) -> dict[str, str]:
+def _parse_adapters(pairs: list[str]) -> dict[str, str]:
     adapters: dict[str, str] = {}
     for pair in pairs:
         name, _, path = pair.partition("=")
@@ -184,7 +184,7 @@ def _adapters(pairs: list[str]) -> dict[str, str]:
 
 
 def split_list(text: str) -> list[str]:
-    """The items of "a, b, c"."""
+    """Split "a, b, c" into its items."""
     return [item.strip() for item in text.split(",") if item.strip()]
 
 
@@ -214,7 +214,7 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Encoding = Annotated[
     str | None, option(INPUT, "--encoding NAME", "That of the input, such as windows-1250.")
 ]
-Sample = Annotated[Sampling, Group(_sampling)]
+SamplingFlags = Annotated[Sampling, Group(_sampling)]
 Load = Annotated[LoadOptions, Group(_load)]
 # The template's source.
 Template = Annotated[str | None, Group(_template)]

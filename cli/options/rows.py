@@ -48,7 +48,7 @@ RowsFile = Annotated[
     Path | None,
     typer.Argument(metavar="FILE", help="Lines, JSON, CSV or a workbook. Left out, stdin."),
 ]
-Truncate = Annotated[
+TruncateRows = Annotated[
     bool, option(INPUT, "--truncate", "Cut a text that is too long, instead of refusing it.")
 ]
 Pattern = Annotated[

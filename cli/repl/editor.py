@@ -24,9 +24,9 @@ from fireside.cli.terminal.screen import fitted
 from fireside.runtime.core.errors import FiresideError
 
 QUOTES = '"""'
-# A command is one line, but for a system prompt. "/etc/hosts is odd" is a message.
+# A command is one line, except for /system. "/etc/hosts is odd" is a message.
 COMMAND = re.compile(r"/(?:set +)?system\s(?s:.*)|/(?:\?|[a-z]+)(?: .*)?\s*", re.IGNORECASE)
-OPENING = re.compile(r'(?:/(?:set +)?system +)?"""')
+OPENING_QUOTES = re.compile(r'(?:/(?:set +)?system +)?"""')
 STYLE = Style.from_dict(
     {
         "prompt": "bold ansigreen",
@@ -40,20 +40,24 @@ STYLE = Style.from_dict(
 )
 
 
-class Typed(Struct, frozen=True):
+class Entry(Struct, frozen=True):
     text: str
     is_command: bool
 
 
 class Editor:
     def __init__(
-        self, saved: Callable[[], list[str]], completer: Completer, bar: Callable[[], list[str]]
+        self,
+        read_history: Callable[[], list[str]],
+        completer: Completer,
+        status_bar: Callable[[], list[str]],
     ) -> None:
-        """`saved` gives the questions of the saved chats. What is typed here stays in memory."""
-        self._saved = saved
+        """`read_history` gives the saved chats' questions. What is typed here stays in memory."""
+        self._read_history = read_history
         self._typed: list[str] = []
-        # Lines that were pasted into the empty prompt. They are never a command, nor in quotes.
-        self.pasted = ""
+        # The first line of a paste into the empty prompt. Text that starts with it is sent as it
+        # is, even if it looks like a command or opens triple quotes.
+        self._pasted_line = ""
         keys = KeyBindings()
         keys.add("enter", filter=~is_searching)(self._enter)
         keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
@@ -68,32 +72,36 @@ class Editor:
             reserve_space_for_menu=6,
             key_bindings=keys,
             input_processors=[TabsProcessor(char1=" ", char2=" ")],
-            bottom_toolbar=lambda: fitted(bar(), shutil.get_terminal_size().columns),
+            bottom_toolbar=lambda: fitted(status_bar(), shutil.get_terminal_size().columns),
             style=STYLE,
             enable_suspend=True,
             # The prompt can show only a screenful, so the caller prints what was sent.
             erase_when_done=True,
         )
 
-    def read(self) -> Typed:
-        """The next thing that the user sends. Ctrl-C raises KeyboardInterrupt, Ctrl-D EOFError."""
-        self.pasted = ""
+    def read(self) -> Entry:
+        """Read a message or a command. Ctrl-C raises KeyboardInterrupt, and Ctrl-D EOFError."""
+        self._pasted_line = ""
         # Read each time, since another terminal may delete a chat.
-        earlier = [text for text in self._saved() if text not in self._typed]
+        earlier = [text for text in self._read_history() if text not in self._typed]
         self.prompt.default_buffer.history = InMemoryHistory(earlier + self._typed)
         text = self.prompt.prompt()
         if self._typed[-1:] != [text]:
             self._typed.append(text)
         if self._starts_pasted(text):
-            return Typed(text, False)
-        return Typed(text, True) if COMMAND.fullmatch(text) else Typed(unquoted(text), False)
+            return Entry(text, False)
+        return (
+            Entry(text, True)
+            if COMMAND.fullmatch(text)
+            else Entry(strip_triple_quotes(text), False)
+        )
 
     def _starts_pasted(self, text: str) -> bool:
-        return bool(self.pasted) and text.startswith(self.pasted)
+        return bool(self._pasted_line) and text.startswith(self._pasted_line)
 
     def _enter(self, event: KeyPressEvent) -> None:
         buffer = event.current_buffer
-        opening = None if self._starts_pasted(buffer.text) else OPENING.match(buffer.text)
+        opening = None if self._starts_pasted(buffer.text) else OPENING_QUOTES.match(buffer.text)
         if opening and QUOTES not in buffer.text[opening.end() :]:
             buffer.insert_text("\n")
         elif buffer.text.strip():
@@ -102,18 +110,18 @@ class Editor:
     def _paste(self, event: KeyPressEvent) -> None:
         text = event.data.replace("\r\n", "\n").replace("\r", "\n")
         if not event.current_buffer.text and "\n" in text.strip():
-            self.pasted = text.partition("\n")[0] + "\n"
+            self._pasted_line = text.partition("\n")[0] + "\n"
         event.current_buffer.insert_text(text)
 
 
-def unquoted(text: str) -> str:
-    """`text` without the triple quotes around it, if it has them."""
+def strip_triple_quotes(text: str) -> str:
+    """Remove the triple quotes around `text`, if it has them."""
     inner = re.fullmatch(r'"""\n?(.*?)\n?"""\s*', text, re.DOTALL)
     return inner[1] if inner else text
 
 
-def in_editor(text: str) -> str:
-    """`text` as the user leaves it in their editor."""
+def edit_in_editor(text: str) -> str:
+    """Open `text` in the user's editor, and return what they save."""
     editor = os.environ.get("VISUAL") or os.environ.get("EDITOR") or "vi"
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "message.md")

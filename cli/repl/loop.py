@@ -7,7 +7,7 @@ from fireside.cli.inputs.files import utf8
 from fireside.cli.options import choose
 from fireside.cli.repl import slash
 from fireside.cli.repl.completion import SlashCompleter
-from fireside.cli.repl.editor import Editor, Typed
+from fireside.cli.repl.editor import Editor, Entry
 from fireside.cli.repl.session import Session
 from fireside.cli.terminal.display import draw_messages
 from fireside.cli.terminal.output import note, report
@@ -21,13 +21,13 @@ def run(session: Session) -> None:
     """Chat until the user leaves."""
     try:
         with keys_held():
-            _begin(session)
-        _converse(session)
+            _start(session)
+        _read_and_handle(session)
     finally:
         session.toolbox.close()
 
 
-def _begin(session: Session) -> None:
+def _start(session: Session) -> None:
     session.load(session.settings.model, session.settings.flags)
     session.toolbox.approve(session.tool_flags.approve)
     choose.remember(session.chat.model)
@@ -39,23 +39,23 @@ def _begin(session: Session) -> None:
         print()
 
 
-def _converse(session: Session) -> None:
-    editor = Editor(_earlier_questions, SlashCompleter(), session.status_bar)
+def _read_and_handle(session: Session) -> None:
+    editor = Editor(_input_history, SlashCompleter(), session.status_bar)
     with suppress(EOFError):
         while True:
-            # A command may have brought another chat.
+            # /clear or /chats may have switched to another chat.
             session.retention.restrict(session.chat)
             with suppress(KeyboardInterrupt):
                 entry = editor.read()
                 with keys_held():
-                    _act(session, entry)
+                    _handle(session, entry)
     if session.save_failed:
         session.save()
-    if session.chat.rows and session.chat.saving and not session.save_failed:
+    if session.chat.rows and session.chat.save_history and not session.save_failed:
         note(f"to go on with this chat: fireside chat --resume {session.chat.id}")
 
 
-def _act(session: Session, entry: Typed) -> None:
+def _handle(session: Session, entry: Entry) -> None:
     try:
         utf8(entry.text, "what you typed")
         if entry.is_command:
@@ -69,10 +69,10 @@ def _act(session: Session, entry: Typed) -> None:
     print()
 
 
-def _earlier_questions() -> list[str]:
-    """The input history is the saved chats, so deleting a chat leaves no copy of it."""
+def _input_history() -> list[str]:
+    """Read past questions from the saved chats, so that deleting a chat leaves no copy."""
     try:
-        return chats.questions(1000)
+        return chats.recent_questions(1000)
     except FiresideError:
         # The first save reports what is wrong.
         return []

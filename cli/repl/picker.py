@@ -17,37 +17,37 @@ from fireside.cli.history import chats
 from fireside.cli.terminal.output import table
 from fireside.runtime.core.errors import InvalidRequest
 
-MOST_ROWS = 12
+MAX_ROWS = 12
 
 
 def pick_chat(search: str = "") -> chats.Chat | None:
-    """The chat that the user chooses, or None if they leave the list."""
+    """Let the user choose a chat. Return None if they leave the list."""
     if not (sys.stdin and sys.stdin.isatty() and sys.stderr.isatty()):
         raise InvalidRequest(
             "--resume needs a chat's id when there is no terminal to choose on",
             "list them with `fireside history`, or take the last with -c",
         )
     if not chats.summaries(limit=1):
-        raise chats.none_yet()
+        raise chats.no_chats_error()
     chosen = Picker(search).application.run()
     return chats.load(chosen) if chosen else None
 
 
 class Picker:
     def __init__(self, search: str) -> None:
-        self.typed = Buffer(document=Document(search), multiline=False)
-        self._searched: str | None = None
+        self.query = Buffer(document=Document(search), multiline=False)
+        self._last_query: str | None = None
         self._found: list[chats.ChatSummary] = []
         self.selected = 0
         keys = KeyBindings()
         for key, step in {"up": -1, "c-p": -1, "down": 1, "c-n": 1}.items():
             keys.add(key)(lambda _, step=step: self._move(step))
-        keys.add("pageup")(lambda _: self._move(-MOST_ROWS))
-        keys.add("pagedown")(lambda _: self._move(MOST_ROWS))
+        keys.add("pageup")(lambda _: self._move(-MAX_ROWS))
+        keys.add("pagedown")(lambda _: self._move(MAX_ROWS))
         keys.add("enter")(self._choose)
         for key in ("escape", "c-c", "c-d"):
             keys.add(key, eager=True)(lambda event: event.app.exit(result=""))
-        field = BufferControl(self.typed, [BeforeInput("Search chats: ", "bold ansigreen")])
+        field = BufferControl(self.query, [BeforeInput("Search chats: ", "bold ansigreen")])
         rows = Window(FormattedTextControl(self._rows), dont_extend_height=True)
         self.application: Application[str] = Application(
             Layout(HSplit([Window(field, height=1), rows])),
@@ -58,10 +58,10 @@ class Picker:
 
     @property
     def found(self) -> list[chats.ChatSummary]:
-        """Searched only when it is needed, so that keys which come together cost one search."""
-        if self._searched != self.typed.text:
-            self._searched, self.selected = self.typed.text, 0
-            self._found = chats.summaries(self.typed.text.strip())
+        """The matching chats, searched lazily so that a burst of keys costs one search."""
+        if self._last_query != self.query.text:
+            self._last_query, self.selected = self.query.text, 0
+            self._found = chats.summaries(self.query.text.strip())
         return self._found
 
     def _move(self, step: int) -> None:
@@ -75,7 +75,7 @@ class Picker:
     def _rows(self) -> StyleAndTextTuples:
         if not (found := self.found):
             return [("dim", "  no chat holds that text; Esc leaves")]
-        height = max(min(MOST_ROWS, shutil.get_terminal_size().lines - 3), 1)
+        height = max(min(MAX_ROWS, shutil.get_terminal_size().lines - 3), 1)
         first = self.selected // height * height
         cells = [
             [
@@ -89,5 +89,5 @@ class Picker:
             ("bold ansicyan", f"› {line}\n") if number == self.selected else ("", f"  {line}\n")
             for number, line in enumerate(table(cells), first)
         ]
-        place = f"{self.selected + 1:,} of {len(found):,}"
-        return [*rows, ("dim", f"  {place} · ↑↓ move · Enter opens · Esc leaves")]
+        position = f"{self.selected + 1:,} of {len(found):,}"
+        return [*rows, ("dim", f"  {position} · ↑↓ move · Enter opens · Esc leaves")]

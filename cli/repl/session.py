@@ -97,7 +97,7 @@ class Session:
 
     def resume(self) -> None:
         """Show the last turns of a saved chat, and fit it to the context."""
-        chat, turns = self.chat, self.chat.turns()
+        chat, turns = self.chat, self.chat.turn_starts()
         num_hidden = max(len(turns) - TURNS_SHOWN_ON_RESUME, 0)
         if num_hidden:
             note(f"… {num_hidden} earlier; all turns: fireside history show {chat.id}\n")
@@ -133,7 +133,7 @@ class Session:
             return self.unanswered
         if not self.chat.messages:
             raise FiresideError("this chat has no message yet")
-        return self.chat.messages[self.chat.turns()[-1]]
+        return self.chat.messages[self.chat.turn_starts()[-1]]
 
     def send(self, text: str) -> None:
         """Ask a new question, with the attachments and the images whose paths it holds."""
@@ -152,7 +152,7 @@ class Session:
     def undo(self) -> None:
         chat = self.chat
         if self.unanswered is None or self.replacing:
-            *earlier_starts, last_start = [0, *chat.turns()]
+            *earlier_starts, last_start = [0, *chat.turn_starts()]
             del chat.messages[last_start:]
             chat.dropped = min(chat.dropped, earlier_starts[-1])
             self.save()
@@ -184,7 +184,7 @@ class Session:
             parts.append(f"{self.frontend.tokens_per_s:,.1f} tok/s")
         if self.attached:
             parts.append(f"{len(self.attached)} attached")
-        if self.save_failed or not self.chat.saving:
+        if self.save_failed or not self.chat.save_history:
             parts.append("not saved")
         return parts
 

@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from fireside.cli.attachments.dropped import typed_paths
+from fireside.cli.attachments.dropped import split_paths
 from fireside.cli.attachments.files import attach
 from fireside.cli.fences import code_blocks
 from fireside.cli.history import retention
@@ -18,12 +18,12 @@ from fireside.cli.history.chats import Chat
 from fireside.cli.history.transcript import transcript
 from fireside.cli.options import choose
 from fireside.cli.options.names import ensure
-from fireside.cli.repl.editor import in_editor, unquoted
+from fireside.cli.repl.editor import edit_in_editor, strip_triple_quotes
 from fireside.cli.repl.picker import pick_chat
 from fireside.cli.repl.session import Session
 from fireside.cli.terminal import clipboard
 from fireside.cli.terminal.display import draw_messages
-from fireside.cli.terminal.output import note, warn
+from fireside.cli.terminal.output import note, shorten, warn
 from fireside.runtime.core.config import OLLAMA_NAMES, think_seconds
 from fireside.runtime.core.errors import FiresideError, InvalidRequest, NotFound
 from fireside.runtime.core.settings import DRY_DEFAULTS, Sampling, checked
@@ -39,7 +39,7 @@ KEYS = {
 
 
 class Command(Struct, frozen=True):
-    """`run`'s docstring is the help."""
+    """A slash command. The docstring of `run` is its help."""
 
     usage: str
     run: Callable[[Session, str], None]
@@ -100,7 +100,7 @@ def _undo(session: Session, _: str) -> None:
     typed = session.last_question().content[-1]
     words = " ".join(typed.split()) if isinstance(typed, str) else "an image"
     session.undo()
-    note(f"took back: {words[:50]}{'…' * (len(words) > 50)}")
+    note(f"took back: {shorten(words, 50)}")
     session.recount()
 
 
@@ -109,10 +109,10 @@ def _edit(session: Session, argument: str) -> None:
     """Write a message in $EDITOR, or rewrite the last one"""
     if argument not in ("", "last"):
         raise InvalidRequest(f"/edit does not take {argument!r}", "use /edit or /edit last")
-    *attached, before = session.last_question().content if argument else [""]
-    if not isinstance(before, str):
-        attached, before = [*attached, before], ""
-    if not (text := in_editor(before)):
+    *attached, original = session.last_question().content if argument else [""]
+    if not isinstance(original, str):
+        attached, original = [*attached, original], ""
+    if not (text := edit_in_editor(original)):
         note("the message is empty, so nothing was sent")
         return
     draw_messages([Message("user", [text])], False, max_lines=10)
@@ -127,8 +127,8 @@ def _copy(session: Session, argument: str) -> None:
     """Put the last answer, or its last code block, on the clipboard"""
     if argument.lower() not in ("", "code"):
         raise InvalidRequest(f"/copy does not take {argument!r}", "use /copy or /copy code")
-    said = (m.text for m in reversed(session.chat.messages) if m.role == "assistant")
-    if not (text := next(filter(str.strip, said), "")):
+    answers = (m.text for m in reversed(session.chat.messages) if m.role == "assistant")
+    if not (text := next(filter(str.strip, answers), "")):
         raise FiresideError("this chat has no answer yet")
     if argument:
         if not (blocks := [block.code for block in code_blocks(text)]):
@@ -143,7 +143,7 @@ def _copy(session: Session, argument: str) -> None:
 @command("/file PATH...")
 def _file(session: Session, argument: str) -> None:
     """Attach files, globs or folders to the next message"""
-    paths = _paths(argument, "/file")
+    paths = _parse_paths(argument, "/file")
     options = replace(session.options, file=list(map(str, paths)), image=[])
     _attach(session, paths, attach(options, session.settings))
 
@@ -151,7 +151,7 @@ def _file(session: Session, argument: str) -> None:
 @command("/image PATH...")
 def _image(session: Session, argument: str) -> None:
     """Attach pictures to the next message"""
-    paths = _paths(argument, "/image")
+    paths = _parse_paths(argument, "/image")
     options = replace(session.options, file=[], image=list(map(str, paths)))
     _attach(session, paths, attach(options, session.settings))
 
@@ -180,7 +180,7 @@ def _tools(session: Session, _: str) -> None:
     for name, offered in toolbox.offered.items():
         summary = " ".join(offered.tool.description.partition("\n\n")[0].split())
         rule = "approved" if toolbox.is_approved(name) else "asks first"
-        about = Text(printable(summary[:200] + "…" * (len(summary) > 200)))
+        about = Text(printable(shorten(summary, 200)))
         about.append(printable(f" ({offered.source.label}; {rule})"), "dim")
         table.add_row(printable(name), about)
     Console(markup=False, emoji=False).print(table)
@@ -219,7 +219,7 @@ def _system(session: Session, argument: str) -> None:
     if not argument:
         note(session.chat.system or session.settings.preset.system or "there is no system prompt")
         return
-    session.chat.system = None if argument == "off" else unquoted(argument)
+    session.chat.system = None if argument == "off" else strip_triple_quotes(argument)
     session.save()
     retention.clear_cache(session.chat, warn)
     session.recount()
@@ -228,6 +228,7 @@ def _system(session: Session, argument: str) -> None:
 
 LIMITS = ["max_tokens", "think_budget", "think_for"]
 SETTINGS = [*Sampling.__struct_fields__, *LIMITS, "ctx"]
+UNSET_MEANINGS = {"seed": "random"} | dict.fromkeys(LIMITS, "no limit")
 
 
 @command("/set [NAME VALUE]")
@@ -246,7 +247,8 @@ def _set(session: Session, argument: str) -> None:
         hint = (f"did you mean {nearest[0]}? " if nearest else "") + "/set lists them"
         raise InvalidRequest(f"there is no setting {name}", hint)
     if value := value.strip():
-        change = {name: (_texts if name == "dry_sequence_breakers" else _number)(name, value)}
+        parse = _parse_strings if name == "dry_sequence_breakers" else _parse_number
+        change = {name: parse(name, value)}
         if name == "ctx":
             load = checked(replace(flags.load, **change))
             session.load(session.settings.model, replace(flags, load=load))
@@ -256,11 +258,11 @@ def _set(session: Session, argument: str) -> None:
         else:
             session.set_flags(sampling=checked(replace(flags.sampling, **change)))
     for setting in [name] if name else SETTINGS:
-        note(f"{setting} = {_in_effect(session, setting)}")
+        note(f"{setting} = {_describe_value(session, setting)}")
 
 
-def _in_effect(session: Session, name: str) -> str:
-    """A setting's value, and where it comes from if the user did not give it here."""
+def _describe_value(session: Session, name: str) -> str:
+    """Format a setting's value, with the layer that it comes from unless the user set it."""
     flags, preset, status = session.settings.flags, session.settings.preset, session.status
     assert status
     layers = {
@@ -268,12 +270,12 @@ def _in_effect(session: Session, name: str) -> str:
         " (config.toml)": [preset.limits, preset.sampling, preset.load],
         " (default)": [status.sampling, status, DRY_DEFAULTS],
     }
-    for origin, holders in layers.items():
-        for holder in holders:
-            if (value := getattr(holder, name, None)) is not None:
+    for origin, groups in layers.items():
+        for group in groups:
+            if (value := getattr(group, name, None)) is not None:
                 value = json.encode(value).decode() if isinstance(value, tuple) else value
                 return f"{value:g}{origin}" if isinstance(value, float) else f"{value}{origin}"
-    return f"{'random' if name == 'seed' else 'no limit' if name in LIMITS else 'off'} (default)"
+    return f"{UNSET_MEANINGS.get(name, 'off')} (default)"
 
 
 @command("/model [NAME]")
@@ -284,7 +286,7 @@ def _model(session: Session, argument: str) -> None:
         session.refit()
         session.save()
     note(f"talking to {session.chat.model}")
-    if session.retention.history and not session.chat.saving:
+    if session.retention.history and not session.chat.save_history:
         note("this chat stays unsaved; /clear starts a new one")
 
 
@@ -292,13 +294,16 @@ def _model(session: Session, argument: str) -> None:
 def _clear(session: Session, _: str) -> None:
     """Start a new chat with the same settings"""
     old = session.chat
-    retention.follow_deletions(old, warn)
+    retention.sync_deletions(old, warn)
     new = Chat(old.model, old.system)
     if old.system:
-        new.saving, new.disk_cache = old.saving, old.disk_cache
+        new.save_history, new.disk_cache = old.save_history, old.disk_cache
     session.switch_chat(new)
-    note("new chat" + (f"; the last one is saved as {old.id}" if old.rows and old.saving else ""))
-    if session.retention.history and not new.saving:
+    note(
+        "new chat"
+        + (f"; the last one is saved as {old.id}" if old.rows and old.save_history else "")
+    )
+    if session.retention.history and not new.save_history:
         note("it has that one's system prompt, so it is not saved; /system off, then /clear")
 
 
@@ -310,7 +315,7 @@ def _chats(session: Session, argument: str) -> None:
     model = chat.model
     session.switch_chat(chat)
     try:
-        # A model that was removed since must not be pulled again unasked.
+        # A model that was removed since must not be pulled again without being asked for.
         if not choose.is_at_hand(model):
             raise NotFound(f"{model} is no longer stored")
         session.switch_model(model)
@@ -334,7 +339,7 @@ def _rename(session: Session, argument: str) -> None:
 @command("/export [PATH]")
 def _export(session: Session, argument: str) -> None:
     """Write the chat to a Markdown file"""
-    path = Path(" ".join(map(str, typed_paths(argument or f"chat-{session.chat.id}.md"))))
+    path = Path(" ".join(map(str, split_paths(argument or f"chat-{session.chat.id}.md"))))
     try:
         with path.open("x", encoding="utf-8") as file:
             file.write(transcript(session.chat))
@@ -349,7 +354,7 @@ def _exit(session: Session, _: str) -> None:
     raise EOFError
 
 
-def _number(name: str, text: str) -> int | float | None:
+def _parse_number(name: str, text: str) -> int | float | None:
     if name == "think_for" and text != "default":
         return think_seconds(text, name)
     try:
@@ -361,14 +366,14 @@ def _number(name: str, text: str) -> int | float | None:
     return number
 
 
-def _texts(name: str, text: str) -> list[str] | None:
+def _parse_strings(name: str, text: str) -> list[str] | None:
     try:
         return None if text == "default" else json.decode(text, type=list[str])
     except DecodeError:
         raise InvalidRequest(f'{name} takes a list such as ["\\n", ":"] or `default`') from None
 
 
-def _paths(typed: str, name: str) -> list[Path]:
+def _parse_paths(typed: str, name: str) -> list[Path]:
     if not typed:
         raise InvalidRequest(f"{name} needs a path", "Tab completes one")
-    return typed_paths(typed)
+    return split_paths(typed)

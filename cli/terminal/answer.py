@@ -16,11 +16,11 @@ Item = TypeVar("Item")
 
 def narrated(events: Iterable[Item], show_thinking: bool = False) -> Iterator[Item]:
     """Pass the events on, with progress, notices and perhaps the thought going to stderr."""
-    in_thought, began = False, time.monotonic()
+    in_thought, started_at = False, time.monotonic()
     try:
         for event in events:
             if isinstance(event, Progress):
-                if time.monotonic() - began > progress.PATIENCE_SECONDS:
+                if time.monotonic() - started_at > progress.PATIENCE_SECONDS:
                     progress.show(progress.STAGES[event.stage], event.fraction, 1)
                 continue
             progress.clear()

@@ -5,14 +5,15 @@ from contextlib import suppress
 
 from msgspec import DecodeError, json
 
+from fireside.cli.terminal.output import shorten
 from fireside.runtime.core.text import printable
 from fireside.templates.conversation import Call
 
-RESULT_ROWS = 4
+MAX_RESULT_ROWS = 4
 
 
 def call_line(call: Call) -> str:
-    """All of the call, as it will run. The user approves this, so nothing may be invisible."""
+    """Format the whole call as it will run. The user approves this, so nothing is invisible."""
     arguments = call.arguments
     with suppress(DecodeError, RecursionError):
         arguments = json.format(json.encode(json.decode(arguments)), indent=0).decode()
@@ -21,10 +22,10 @@ def call_line(call: Call) -> str:
 
 
 def result_lines(text: str) -> list[str]:
-    """The first rows of a result."""
+    """Format the first rows of a result."""
     width = max(shutil.get_terminal_size().columns - 6, 20)
     lines = printable(text).expandtabs(4).strip("\n").split("\n")
-    rows = [line[:width] + "…" * (len(line) > width) for line in lines[:RESULT_ROWS]]
-    if len(lines) > RESULT_ROWS:
-        rows[-1] = f"… {len(lines) - RESULT_ROWS + 1:,} more lines"
+    rows = [shorten(line, width) for line in lines[:MAX_RESULT_ROWS]]
+    if len(lines) > MAX_RESULT_ROWS:
+        rows[-1] = f"… {len(lines) - MAX_RESULT_ROWS + 1:,} more lines"
     return [f"  {' ' if number else '└'} {row}" for number, row in enumerate(rows)]

@@ -22,8 +22,8 @@ from fireside.templates.events import Event, Notice, Progress, Text, Thinking
 if TYPE_CHECKING:
     from fireside.cli.terminal.keys import Hotkey
 
-FRAME_SECONDS = 0.04
-THOUGHT_ROWS = 4
+FRAME_INTERVAL_S = 0.04
+MAX_THOUGHT_ROWS = 4
 
 
 def draw_reply(
@@ -38,30 +38,30 @@ def draw_reply(
 
     Without `show_thinking` a thought folds to one line, and until then `peek` shows its last rows.
     """
-    drawing = Drawing(show_thinking, peek, answer_now)
-    seen: list[Event] = []
+    renderer = ReplyRenderer(show_thinking, peek, answer_now)
+    received: list[Event] = []
     ended = Flag()
 
-    # On a thread of its own, the spinner turns while no event comes, and Ctrl-C never cuts a frame.
+    # Painting has its own thread, so the spinner turns between events and Ctrl-C cuts no frame.
     def paint() -> None:
-        drawn = 0
+        num_rendered = 0
         while True:
-            last = ended.wait(FRAME_SECONDS)
-            for event in seen[drawn:]:
-                drawing.take(event)
-                drawn += 1
-            if last:
-                drawing.finish()
+            is_last_frame = ended.wait(FRAME_INTERVAL_S)
+            for event in received[num_rendered:]:
+                renderer.feed(event)
+                num_rendered += 1
+            if is_last_frame:
+                renderer.finish()
                 return
-            if answer_now and drawing.thought:
+            if answer_now and renderer.thought:
                 answer_now.poll()
-            drawing.draw(status_bar())
+            renderer.draw(status_bar())
 
-    with drawing.screen.drawing(), ThreadPoolExecutor(1) as thread:
+    with renderer.screen.drawing(), ThreadPoolExecutor(1) as thread:
         try:
             painter = thread.submit(paint)
             for event in events:
-                seen.append(event)
+                received.append(event)
         finally:
             ended.set()
     painter.result()
@@ -78,7 +78,7 @@ def draw_messages(
             thought = Markdown(screen.console, indent=2)
             answer = Markdown(screen.console)
             rows = thought.feed(message.thinking) + thought.finish() if show_thinking else []
-            rows = _dimmed(rows) + [Row()] * bool(rows)
+            rows = [*_thought_style(rows), Row()] if rows else []
             rows += answer.feed(message.text) + answer.finish()
             calls = iter(message.calls)
         elif message.role == "tool":
@@ -86,108 +86,115 @@ def draw_messages(
             rows = [Row(call_line(call), "cyan") for call in islice(calls, 1)]
             rows += [Row(line, "dim") for line in result_lines(message.text)]
         else:
-            rows = _asked(message, max_lines)
+            rows = _user_rows(message, max_lines)
         if rows:
             screen.draw([*rows, Row()])
 
 
-class Drawing:
+class ReplyRenderer:
     """Turns events into rows: those that are final, and those that will still change."""
 
     def __init__(self, show_thinking: bool, peek: bool, answer_now: "Hotkey | None") -> None:
         self.screen = Screen()
-        self.offer = f" ({answer_now.NAME}: answer now)" if answer_now else ""
+        self.hotkey_hint = f" ({answer_now.NAME}: answer now)" if answer_now else ""
         self.show_thinking = show_thinking
         self.peek = peek
-        self.final: list[Row] = []
-        self.started = time.monotonic()
+        self.final_rows: list[Row] = []
+        self.started_at = time.monotonic()
         self.progress: Progress | None = None
         self.spinner = progress.meter(self.screen.console, None)
         self.meter = progress.meter(self.screen.console, 1)
         self.thought: Markdown | None = None
-        self.thought_rows: deque[Row] = deque(maxlen=THOUGHT_ROWS)
+        self.thought_rows: deque[Row] = deque(maxlen=MAX_THOUGHT_ROWS)
         self.answer: Markdown | None = None
 
-    def take(self, event: Event) -> None:
+    def feed(self, event: Event) -> None:
         match event:
             case Progress():
                 self.progress = event if event.fraction < 1 else None
             case Notice():
-                self.screen.draw(self.final)
+                self.screen.draw(self.final_rows)
                 tell(event)
-                self.final = [Row()]
+                self.final_rows = [Row()]
             case Thinking():
                 if not self.thought:
                     self._end_answer()
                     self.thought = Markdown(self.screen.console, indent=2)
-                    self.started = time.monotonic()
+                    self.started_at = time.monotonic()
                 self._keep_thought(self.thought.feed(event.text))
             case Text():
                 if self.thought:
                     self._end_thought()
-                    self.final.append(Row())
+                    self.final_rows.append(Row())
                 self.answer = self.answer or Markdown(self.screen.console)
-                self.final += self.answer.feed(event.text)
+                self.final_rows += self.answer.feed(event.text)
 
-    def draw(self, bar: list[str]) -> None:
-        self.screen.draw(self.final, self._live(), bar)
-        self.final = []
+    def draw(self, status_bar: list[str]) -> None:
+        self.screen.draw(self.final_rows, self._live_rows(), status_bar)
+        self.final_rows = []
 
     def finish(self) -> None:
         self._end_thought()
         self._end_answer()
-        self.screen.draw(self.final)
+        self.screen.draw(self.final_rows)
 
-    def _live(self) -> list[Row]:
+    def _live_rows(self) -> list[Row]:
         if self.answer:
             return self.answer.pending()
-        seconds = time.monotonic() - self.started
+        seconds = time.monotonic() - self.started_at
         if self.thought:
             rows = [*self.thought_rows, *self.thought.pending()]
             if not self.show_thinking:
-                rows = rows[-THOUGHT_ROWS:] if self.peek else []
-            return [*_dimmed(rows), self._waiting(f"Thinking… {seconds:.0f} s{self.offer}")]
+                rows = rows[-MAX_THOUGHT_ROWS:] if self.peek else []
+            return [
+                *_thought_style(rows),
+                self._progress_row(f"Thinking… {seconds:.0f} s{self.hotkey_hint}"),
+            ]
         if seconds < progress.PATIENCE_SECONDS:
             return []
         if self.progress is None:
-            return [self._waiting("")]
-        return [self._waiting(progress.STAGES[self.progress.stage], self.progress.fraction)]
+            return [self._progress_row("")]
+        return [self._progress_row(progress.STAGES[self.progress.stage], self.progress.fraction)]
 
-    def _waiting(self, label: str, fraction: float | None = None) -> Row:
+    def _progress_row(self, label: str, fraction: float | None = None) -> Row:
         meter = self.spinner if fraction is None else self.meter
         meter.update(meter.task_ids[0], description=label, completed=fraction)
         return self.screen.row(meter)
 
     def _keep_thought(self, rows: list[Row]) -> None:
         if self.show_thinking:
-            self.final += _dimmed(rows)
+            self.final_rows += _thought_style(rows)
         else:
             self.thought_rows += rows
 
     def _end_thought(self) -> None:
         if self.thought:
             self._keep_thought(self.thought.finish())
-            self.final.append(Row(f"▸ Thought for {time.monotonic() - self.started:.1f} s", "dim"))
+            self.final_rows.append(
+                Row(f"▸ Thought for {time.monotonic() - self.started_at:.1f} s", "dim")
+            )
             self.thought = None
             self.thought_rows.clear()
 
     def _end_answer(self) -> None:
         if self.answer:
-            self.final += self.answer.finish()
+            self.final_rows += self.answer.finish()
             self.answer = None
 
 
-def _dimmed(rows: Iterable[Row]) -> list[Row]:
+def _thought_style(rows: Iterable[Row]) -> list[Row]:
     return [Row(f"│ {row.plain}", "dim") for row in rows]
 
 
-def _asked(message: Message, max_lines: int | None) -> list[Row]:
+def _user_rows(message: Message, max_lines: int | None) -> list[Row]:
     lines = []
     for part in message.content:
-        whole = printable(part).expandtabs(4).split("\n") if isinstance(part, str) else ["[image]"]
-        if max_lines and len(whole) > max_lines:
-            whole[max_lines - 2 : -1] = [f"… {len(whole) - max_lines + 1:,} more lines"]
-        lines += whole
+        part_lines = (
+            printable(part).expandtabs(4).split("\n") if isinstance(part, str) else ["[image]"]
+        )
+        if max_lines and len(part_lines) > max_lines:
+            part_lines[max_lines - 2 : -1] = [f"… {len(part_lines) - max_lines + 1:,} more lines"]
+        lines += part_lines
     mark = "> " if message.role == "user" else "system: "
     return [
         Row.assemble(("  " if number else mark, "bold green"), (line, "bold"))

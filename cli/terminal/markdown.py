@@ -31,9 +31,9 @@ from fireside.runtime.core.text import printable
 
 HEADING = re.compile(r"(#{1,6}) +(.*)")
 RULE = re.compile(r"-{3,}|\*{3,}|_{3,}")
-MARGIN = re.compile(r"(?P<quote>(?:> ?)*)(?P<indent> *)(?P<item>[-*+] |\d{1,9}[.)] )?")
+LINE_PREFIX = re.compile(r"(?P<quote>(?:> ?)*)(?P<indent> *)(?P<item>[-*+] |\d{1,9}[.)] )?")
 ALIGNMENT = re.compile(r":?-+:?")
-# Marks inside a word stay, as in 2*3*4 and __init__, but for a bold start: **B**ureau.
+# Marks inside a word stay, as in 2*3*4 and __init__, except for a bold start: **B**ureau.
 # A span's length is limited, so that marks which are never closed cost no quadratic search.
 SPAN = re.compile(
     r"(?<!`)(?P<ticks>`{1,2})(?P<code>[^`].{0,500}?)(?<!`)(?P=ticks)(?!`)"
@@ -43,9 +43,9 @@ SPAN = re.compile(
     r"|\[(?P<label>[^][]{1,200})\]\((?P<url>https?://[^\s()]{1,500})\)",
     re.ASCII,
 )
-MARKS = {"*": "italic", "_": "italic", "**": "bold", "***": "bold italic", "~~": "strike"}
+MARK_STYLES = {"*": "italic", "_": "italic", "**": "bold", "***": "bold italic", "~~": "strike"}
 # The terminal's own palette, which suits its background, light or dark.
-CODE = ANSISyntaxTheme(
+CODE_THEME = ANSISyntaxTheme(
     {
         Comment: Style(dim=True),
         Comment.Preproc: Style(color="magenta"),
@@ -63,19 +63,21 @@ CODE = ANSISyntaxTheme(
         Generic.Inserted: Style(color="green"),
     }
 )
+# The kinds of token that may span lines.
+MULTILINE = (String, Comment)
 # How much of an unfinished line or table is drawn. The rest follows once it is whole.
-LIVE_CHARACTERS = 3000
-LIVE_ROWS = 20
+MAX_LIVE_CHARS = 3000
+MAX_LIVE_ROWS = 20
 
 
 class Markdown:
-    """`feed` and `finish` return the rows that are final; `pending` draws the rest for now."""
+    """A streaming renderer. `feed` and `finish` return final rows, and `pending` the rest."""
 
     def __init__(self, console: Console, indent: int = 0) -> None:
         self.console = console
         self.indent = indent
-        self.line: list[str] = []
-        self.table: list[str] = []
+        self.partial_line: list[str] = []
+        self.table_lines: list[str] = []
         self.code: CodeBlock | None = None
         self.started = False
         # A blank row waits for the next line, so that a reply never ends in one.
@@ -89,41 +91,43 @@ class Markdown:
         *ends, rest = text.split("\n")
         rows = []
         for end in ends:
-            rows += self._take(printable("".join(self.line) + end).expandtabs(4))
-            self.line = []
-        self.line.append(rest)
+            rows += self._render_line(printable("".join(self.partial_line) + end).expandtabs(4))
+            self.partial_line = []
+        self.partial_line.append(rest)
         return rows
 
     def finish(self) -> list[Text]:
-        rows = self.feed("\n") if any(self.line) else []
+        rows = self.feed("\n") if any(self.partial_line) else []
         return rows + self._end_table()
 
     def pending(self) -> list[Text]:
-        self.line = ["".join(self.line)]
+        self.partial_line = ["".join(self.partial_line)]
         # Only the end of a very long line is drawn. Its start moves on in large steps, since
         # moving it with each word would wrap all the rows anew.
-        hidden = max(len(self.line[0]) // LIVE_CHARACTERS - 1, 0) * LIVE_CHARACTERS
-        line = printable(self.line[0][hidden:]).expandtabs(4)
+        hidden = max(len(self.partial_line[0]) // MAX_LIVE_CHARS - 1, 0) * MAX_LIVE_CHARS
+        line = printable(self.partial_line[0][hidden:]).expandtabs(4)
         if self.code:
             line = line.removeprefix(self.code.fence.indent)
-            return [self.code.draw(line)] if line.strip(" `~") else []
-        if self.table:
-            return self.gap + self._table(self.table[:2] + self.table[2:][-LIVE_ROWS:])
+            return [self.code.highlight(line)] if line.strip(" `~") else []
+        if self.table_lines:
+            return self.gap + self._render_table(
+                self.table_lines[:2] + self.table_lines[2:][-MAX_LIVE_ROWS:]
+            )
         if fence := open_fence(line):
             line = fence.prose
         # A line with only marks so far may yet become a fence, a heading, a list or a table.
         if not line.strip(" `~#*-|"):
             return []
-        return self.gap + self._prose(_closed(line))
+        return self.gap + self._render_prose(_close_spans(line))
 
-    def _take(self, line: str) -> list[Text]:
+    def _render_line(self, line: str) -> list[Text]:
         if self.code:
             if (code := self.code.fence.feed(line)) is not None:
-                return [self.code.take(code)]
+                return [self.code.append(code)]
             self.code = None
             return [self._rule()]
         if line.lstrip().startswith("|"):
-            self.table.append(line)
+            self.table_lines.append(line)
             return []
         rows = self._end_table()
         if not line.strip():
@@ -131,36 +135,38 @@ class Markdown:
             return rows
         if fence := open_fence(line):
             self.code = CodeBlock(fence)
-            prose = self._prose(fence.prose) if fence.prose else []
+            prose = self._render_prose(fence.prose) if fence.prose else []
             return rows + self._after_gap([*prose, self._rule(fence.info)])
-        return rows + self._after_gap(self._prose(line))
+        return rows + self._after_gap(self._render_prose(line))
 
     def _after_gap(self, rows: list[Text]) -> list[Text]:
         gap, self.gap, self.started = self.gap, [], True
         return gap + rows
 
     def _end_table(self) -> list[Text]:
-        lines, self.table = self.table, []
-        return self._after_gap(self._table(lines)) if lines else []
+        lines, self.table_lines = self.table_lines, []
+        return self._after_gap(self._render_table(lines)) if lines else []
 
     def _rule(self, label: str = "") -> Text:
         start = f"── {label} " if label else ""
         return Text(start.ljust(min(self.width, 40), "─"), "dim")
 
-    def _prose(self, line: str) -> list[Text]:
+    def _render_prose(self, line: str) -> list[Text]:
         if RULE.fullmatch(line.strip()):
             return [self._rule()]
         if heading := HEADING.fullmatch(line):
             style = "bold underline" if len(heading[1]) <= 2 else "bold"
-            return self._wrap(_styled(heading[2], style), Text(), Text())
-        margin = MARGIN.match(line)
-        assert margin
-        if margin.end() > self.width // 2:
-            return self._wrap(_styled(line), Text(), Text())
-        left = Text.assemble(("│ " * margin["quote"].count(">"), "dim"), margin["indent"])
-        item = margin["item"] or ""
+            return self._wrap(_render_inline(heading[2], style), Text(), Text())
+        prefix = LINE_PREFIX.match(line)
+        assert prefix
+        if prefix.end() > self.width // 2:
+            return self._wrap(_render_inline(line), Text(), Text())
+        left = Text.assemble(("│ " * prefix["quote"].count(">"), "dim"), prefix["indent"])
+        item = prefix["item"] or ""
         bullet = Text("• " if len(item) == 2 else item, "cyan")
-        return self._wrap(_styled(line[margin.end() :]), left + bullet, left + " " * len(item))
+        return self._wrap(
+            _render_inline(line[prefix.end() :]), left + bullet, left + " " * len(item)
+        )
 
     def _wrap(self, text: Text, first: Text, others: Text) -> list[Text]:
         rows: list[Text] = []
@@ -169,18 +175,20 @@ class Markdown:
             rows.append(Text.assemble(others if rows else first, row))
         return rows
 
-    def _table(self, lines: list[str]) -> list[Text]:
-        head, *body = [_cells(line) for line in lines]
+    def _render_table(self, lines: list[str]) -> list[Text]:
+        head, *body = [_split_cells(line) for line in lines]
         is_table = body and len(body[0]) == len(head) and all(map(ALIGNMENT.fullmatch, body[0]))
-        # rich would drop the columns that it has no room for.
+        # rich would drop the columns that do not fit, so such a table is drawn as prose.
         if not is_table or max(map(len, body)) * 10 > self.width:
-            return [row for line in lines for row in self._prose(line)]
+            return [row for line in lines for row in self._render_prose(line)]
         table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, border_style="dim")
         for title, rule in zip(head, body[0], strict=True):
             right = rule.endswith(":") and not rule.startswith(":")
-            table.add_column(_styled(title), justify="right" if right else "left", overflow="fold")
+            table.add_column(
+                _render_inline(title), justify="right" if right else "left", overflow="fold"
+            )
         for cells in body[1:]:
-            table.add_row(*map(_styled, cells))
+            table.add_row(*map(_render_inline, cells))
         options = self.console.options.update_width(self.width)
         return [
             Text.assemble(*((part.text, part.style or "") for part in row))
@@ -194,27 +202,25 @@ class CodeBlock:
     def __init__(self, fence: Fence) -> None:
         self.fence = fence
         self.lexer = _lexer(fence.info.partition(" ")[0])
-        # The lines that the lexer reads again, since strings and comments span lines.
-        self.before = ""
-        self.in_string = False
+        # The earlier lines that the lexer reads again, since strings and comments span lines.
+        self.lexer_context = ""
+        self.in_string_or_comment = False
 
-    def take(self, line: str) -> Text:
-        row = self.draw(line)
-        self.before += row.plain + "\n"
-        if len(self.before) > (8000 if self.in_string else 1000):
-            self.before = ""
+    def append(self, line: str) -> Text:
+        row = self.highlight(line)
+        self.lexer_context += row.plain + "\n"
+        if len(self.lexer_context) > (8000 if self.in_string_or_comment else 1000):
+            self.lexer_context = ""
         return row
 
-    def draw(self, line: str) -> Text:
+    def highlight(self, line: str) -> Text:
         row = Text(line)
-        if len(line) < 2 * LIVE_CHARACTERS:
-            at = -len(self.before)
-            for kind, text in self.lexer.get_tokens(self.before + line + "\n"):
+        if len(line) < 2 * MAX_LIVE_CHARS:
+            at = -len(self.lexer_context)
+            for kind, text in self.lexer.get_tokens(self.lexer_context + line + "\n"):
                 if (end := at + len(text)) > 0:
-                    row.stylize(CODE.get_style_for_token(kind), max(at, 0), end)
-                    self.in_string = is_token_subtype(kind, String) or is_token_subtype(
-                        kind, Comment
-                    )
+                    row.stylize(CODE_THEME.get_style_for_token(kind), max(at, 0), end)
+                    self.in_string_or_comment = any(is_token_subtype(kind, t) for t in MULTILINE)
                 at = end
         return row
 
@@ -226,12 +232,12 @@ def _lexer(language: str) -> Lexer:
         return get_lexer_by_name("text")
 
 
-def _cells(line: str) -> list[str]:
+def _split_cells(line: str) -> list[str]:
     inner = line.strip().removeprefix("|").removesuffix("|")
     return [cell.strip() for cell in re.split(r"(?<!\\)\|", inner)]
 
 
-def _styled(source: str, style: str = "") -> Text:
+def _render_inline(source: str, style: str = "") -> Text:
     text = Text(style=style)
     at = 0
     for span in SPAN.finditer(source):
@@ -241,16 +247,18 @@ def _styled(source: str, style: str = "") -> Text:
         elif span["start"]:
             text.append(span["start"], "bold")
         elif span["marked"]:
-            text.append(_styled(span["marked"], MARKS[span["marks"]]))
+            text.append(_render_inline(span["marked"], MARK_STYLES[span["marks"]]))
         elif span["url"]:
-            text.append(_styled(span["label"], "underline")).append(f" ({span['url']})", "dim")
+            text.append(_render_inline(span["label"], "underline")).append(
+                f" ({span['url']})", "dim"
+            )
         else:
             text.append(span["escaped"])
         at = span.end()
     return text.append(source[at:])
 
 
-def _closed(line: str) -> str:
-    """An unfinished line with its open spans closed, so that their marks never flash by."""
+def _close_spans(line: str) -> str:
+    """Close an unfinished line's open spans, so that their marks never flash by."""
     line = line.rstrip("*` ")
-    return line + "`" * (line.count("`") % 2) + "**" * (line.count("**") % 2)
+    return line + "".join(mark for mark in ("`", "**") if line.count(mark) % 2)

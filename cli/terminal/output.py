@@ -1,4 +1,4 @@
-"""Text on its way to the user: messages, tables and JSON, with no code that a terminal obeys."""
+"""Print messages, tables and JSON, without control codes that a terminal would obey."""
 
 import errno
 import os
@@ -13,29 +13,36 @@ from fireside.runtime.core.errors import FiresideError
 from fireside.runtime.core.text import printable
 from fireside.templates.events import Notice
 
+# SGR codes.
+DIM, RED, YELLOW, CYAN = "2", "31", "33", "36"
+
 
 def to_json(value: object) -> str:
-    """One line of JSON. It may hold these control codes bare, but a terminal would obey them."""
+    """Encode one line of JSON, escaping also the DEL and C1 codes that a terminal would obey."""
     return re.sub("[\x7f-\x9f]", lambda code: f"\\u{ord(code[0]):04x}", json.encode(value).decode())
 
 
 def print_json(value: object) -> None:
-    """Indented on a terminal, and otherwise on one line."""
+    """Print JSON, indented on a terminal and otherwise on one line."""
     print(json.format(to_json(value)) if sys.stdout.isatty() else to_json(value))
 
 
 def table(rows: list[list[str]]) -> list[str]:
-    """The rows as lines, in columns."""
+    """Format the rows as lines with aligned columns."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return [printable("  ".join(map(str.ljust, row, widths))).rstrip() for row in rows]
 
 
+def shorten(text: str, max_chars: int) -> str:
+    return text if len(text) <= max_chars else text[:max_chars] + "…"
+
+
 def note(text: str) -> None:
-    say("", text, "2")
+    print_styled("", text, DIM)
 
 
 def warn(text: str) -> None:
-    say("warning: ", text, "33")
+    print_styled("warning: ", text, YELLOW)
 
 
 def tell(notice: Notice) -> None:
@@ -43,13 +50,13 @@ def tell(notice: Notice) -> None:
 
 
 def report(error: FiresideError) -> None:
-    say("error: ", error.message, "31")
+    print_styled("error: ", error.message, RED)
     if error.hint:
-        say("hint: ", error.hint, "36")
+        print_styled("hint: ", error.hint, CYAN)
 
 
 def each_alone(names: list[str], work: Callable[[str], None], done: str) -> None:
-    """Do `work` for every name, though some fail. The last error says which were not `done`."""
+    """Do `work` for every name, even if some fail. A last error lists those not `done`."""
     if len(names) == 1:
         work(names[0])
         return
@@ -67,14 +74,15 @@ def each_alone(names: list[str], work: Callable[[str], None], done: str) -> None
 
 
 def explained(error: OSError) -> FiresideError:
+    """Convert an OSError to an error for the user, with a hint if permission was denied."""
     where = f"{error.filename}: " if error.filename else ""
-    refused = error.errno in (errno.EACCES, errno.EROFS)
-    hint = "make it and its folder writable for you, or use another place" if refused else ""
+    is_denied = error.errno in (errno.EACCES, errno.EROFS)
+    hint = "make it and its folder writable for you, or use another place" if is_denied else ""
     return FiresideError(f"{where}{error.strerror or error}", hint)
 
 
-def say(label: str, text: str, style: str) -> None:
-    """One line on stderr. The style goes on the label, or on the text if there is none."""
+def print_styled(label: str, text: str, style: str) -> None:
+    """Print a line on stderr. The SGR style goes on the label, or on the text if there is none."""
     text = printable(text)
     if progress.is_terminal() and not os.environ.get("NO_COLOR"):
         text = f"\x1b[{style}m{label}\x1b[0m{text}" if label else f"\x1b[{style}m{text}\x1b[0m"

@@ -57,7 +57,7 @@ def fit(
     Each cut costs a prefill of the whole prompt, so cuts are few and large. `restore` brings
     dropped turns back: all of them if they fit, and otherwise enough to fill half the context.
     """
-    starts = chat.turns() or [0]
+    starts = chat.turn_starts() or [0]
     # The newest turn always stays. Below, `kept` counts the older turns that stay with it.
     num_older = len(starts) - 1
 

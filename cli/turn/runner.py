@@ -68,13 +68,13 @@ class Turn(Struct):
         answer that had begun.
         """
         chat = self.chat
-        if retention.follow_deletions(chat, self.frontend.warn):
+        if retention.sync_deletions(chat, self.frontend.warn):
             # The last turn may be another one now.
             self.replaces_last = False
         history = chat.messages
         if self.replaces_last:
             retention.clear_cache(chat, self.frontend.warn)
-            history = history[: chat.turns()[-1]]
+            history = history[: chat.turn_starts()[-1]]
         dropped = min(chat.dropped, len(history))
         draft = replace(chat, messages=[*history, question], dropped=dropped)
         try:

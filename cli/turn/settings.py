@@ -63,8 +63,8 @@ class ChatSettings(Struct, frozen=True):
         """Layer a command's own flags over the preset's. Files and images add to the preset's."""
         preset = self.preset.command
         # A switch such as --json has no negative form, so False means that it was not given.
-        unset = {name: None for name, value in asdict(flags).items() if value is False}
-        unset.pop("save", None)
+        switches = (name for name, default in asdict(CommandOptions()).items() if default is False)
+        unset = {name: None for name in switches if not getattr(flags, name)}
         options = merged(replace(flags, **unset), preset)
         return replace(options, file=preset.file + flags.file, image=preset.image + flags.image)
 
@@ -81,7 +81,9 @@ class ChatSettings(Struct, frozen=True):
         flags, limits = self.flags, self.limits
         return ChatRequest(
             loading.target(self.model, flags.load),
-            Conversation(chat.prompt(), list(tools), think=flags.think, effort=flags.effort),
+            Conversation(
+                chat.prompt_messages(), list(tools), think=flags.think, effort=flags.effort
+            ),
             flags.sampling,
             max_tokens=limits.max_tokens,
             think_budget=limits.think_budget,

@@ -32,7 +32,7 @@ class Terminal:
         self.master, slave = os.openpty()
         self.name = os.ttyname(slave)
         termios.tcsetwinsize(self.master, (lines, columns))
-        # The answers to questions such as where the cursor is.
+        # pyte answers the command's queries, such as for the cursor's position, through this.
         self.screen.write_process_input = self.type
         unset = ("COLUMNS", "LINES", "NO_COLOR", "VISUAL")
         inherited = {name: value for name, value in os.environ.items() if name not in unset}
@@ -80,8 +80,8 @@ class Terminal:
         """Wait until `text` is on the screen."""
         self.until(lambda: text in "\n".join(self.visible))
 
-    def until(self, condition, seconds=240):
-        deadline = time.monotonic() + seconds
+    def until(self, condition, timeout_s=240):
+        deadline = time.monotonic() + timeout_s
         while not condition():
             assert time.monotonic() < deadline, f"still waiting, with this screen:\n{self.text}"
             assert self._read(0.05) or condition(), f"the command has ended:\n{self.text}"
@@ -92,7 +92,7 @@ class Terminal:
             pass
         return self.process.wait()
 
-    def fall_behind(self):
+    def fill_output_buffer(self):
         """Fill the unread output with NULs, which draw nothing, and return how many fitted."""
         slave = os.open(self.name, os.O_WRONLY | os.O_NOCTTY | os.O_NONBLOCK)
         written = 0
@@ -141,15 +141,15 @@ class Terminal:
         return ["".join(cell.data for cell in row).rstrip() for row in self.cells(start)]
 
     def style(self, text):
-        """The first cell of the last place where `text` is."""
+        """Return the first cell of the last occurrence of `text`."""
         for cells, row in zip(self.cells()[::-1], self.rows()[::-1], strict=True):
             if text in row:
                 return cells[row.index(text)]
         raise AssertionError(f"{text!r} is not on this screen:\n{self.text}")
 
-    def _read(self, seconds):
-        """Take in what has come. False once the command has closed the terminal."""
-        if not select.select([self.master], [], [], seconds)[0]:
+    def _read(self, timeout_s):
+        """Read the output that has come. Return False once the command has closed the terminal."""
+        if not select.select([self.master], [], [], timeout_s)[0]:
             return True
         data = b""
         with suppress(OSError):

@@ -5,22 +5,20 @@ from pathlib import Path
 
 import pytest
 
-from fireside.cli.batch.parts import _take
+from fireside.cli.batch.parts import _take_part
 from fireside.cli.inputs.compose import quoted
 
 
 def test_every_character_is_in_one_part_under_its_files_name():
-    chance = random.Random(6)
+    rng = random.Random(6)
     for _ in range(200):
         pieces = ["1", "23", "4567890" * 9, " ", ". ", "\n", "\n\n", "```"]
-        texts = {
-            f"{name}.md": "".join(chance.choices(pieces, k=chance.randint(1, 60))) for name in "abc"
-        }
-        waiting = [quoted(Path(name), text) for name, text in reversed(texts.items())]
+        texts = {f"{name}.md": "".join(rng.choices(pieces, k=rng.randint(1, 60))) for name in "abc"}
+        stack = [quoted(Path(name), text) for name, text in reversed(texts.items())]
         found = dict.fromkeys(texts, "")
-        while waiting:
-            taken, waiting = _take(waiting, size := chance.randint(100, 400))
-            assert 0 < len("\n\n".join(taken)) <= size
+        while stack:
+            taken, stack = _take_part(stack, max_chars := rng.randint(100, 400))
+            assert 0 < len("\n\n".join(taken)) <= max_chars
             for part in taken:
                 name, fence, *lines, end = part.split("\n")
                 assert fence == end
@@ -34,9 +32,9 @@ def test_each_part_of_a_table_has_its_header_and_no_row_comes_twice(name):
     text = "\n".join(["id,in,out", *rows])
     if name == "t.xlsx":
         text = f"## Other\na,b\n\n## Money\nTitle,,\n{text}"
-    waiting, lines = [quoted(Path(name), text) if name else text], []
-    while waiting:
-        [part], waiting = _take(waiting, 400)
+    stack, lines = [quoted(Path(name), text) if name else text], []
+    while stack:
+        [part], stack = _take_part(stack, 400)
         assert part.count("id,in,out") == 1
         lines += part.split("\n")
     assert [line for line in lines if line in rows] == rows

@@ -113,7 +113,7 @@ def test_a_row_cut_under_a_schema_fails_and_a_bad_schema_fails_once():
     assert (bad.returncode, bad.stdout) == (2, "")
 
 
-def test_results_stream_and_an_interrupted_run_goes_on(tmp_path):
+def test_results_stream_and_an_interrupted_run_resumes(tmp_path):
     process = start("batch", "t/m")
     print("@a", file=process.stdin, flush=True)
     first = process.stdout.readline()
@@ -144,7 +144,7 @@ def test_a_file_is_not_harmed_by_a_mistake(tmp_path, earlier, args, message):
     assert (tmp_path / "out").read_text() == earlier
 
 
-def test_whatever_makes_a_row_bad_spoils_that_row_alone():
+def test_each_kind_of_bad_row_fails_alone():
     many = [{"role": role, "content": "x"} for role in ["user", "assistant"] * 5001]
     bad = [*bad_rows("prompt"), (json.dumps({"messages": many[:-1]}), "10,001 messages")]
     done = batch(input="\n".join(f'{{"prompt": "@a"}}\n{line}' for line, _ in bad))
@@ -154,7 +154,7 @@ def test_whatever_makes_a_row_bad_spoils_that_row_alone():
         assert words in row["error"]
 
 
-def test_a_row_too_large_to_send_spoils_that_row_alone():
+def test_a_row_too_large_to_send_fails_alone():
     # In JSON, each of these characters takes six bytes.
     first, large, last = rows(batch(input="@a\n" + "\x01" * 12_000_000 + "\n@b").stdout)
     assert (first["answer"], last["answer"]) == ("Apple", "Berry")

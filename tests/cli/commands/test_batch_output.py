@@ -1,4 +1,4 @@
-"""What `fireside batch -o` writes: the user's cells, and going on after a stop."""
+"""What `fireside batch -o` writes: the user's cells, and resuming after a stop."""
 
 import csv
 import io
@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from fireside.cli.batch.outfile import splice
+from fireside.cli.batch.output_file import splice
 from tests.conftest import fireside
 from tests.support.scripted import scripted_model
 from tests.support.shell import shared_home, start
@@ -105,7 +105,7 @@ def test_retries_that_are_interrupted_keep_all_that_is_done(tmp_path):
     assert out.read_text() == "aBBcde"
 
 
-def test_a_batch_that_was_killed_goes_on_with_the_same_command(tmp_path):
+def test_a_batch_that_was_killed_resumes_with_the_same_command(tmp_path):
     out = tmp_path / "out.jsonl"
     with start("batch", "t/m", "-o", out) as first:
         print("@a", file=first.stdin, flush=True)
@@ -119,12 +119,12 @@ def test_a_batch_that_was_killed_goes_on_with_the_same_command(tmp_path):
 
 def test_only_overwrite_replaces_another_file_or_another_job_s_results(tmp_path):
     (out := tmp_path / "out.jsonl").write_text("my notes")
-    for asked, answer in (["-p", "@a"], "Apple"), (["-p", "@b"], "Berry"):
+    for flags, answer in (["-p", "@a"], "Apple"), (["-p", "@b"], "Berry"):
         before = out.read_text()
-        done = batch("-o", out, *asked, input="x")
+        done = batch("-o", out, *flags, input="x")
         assert done.returncode == 2 and "--overwrite" in done.stderr
         assert out.read_text() == before
-        assert batch("-o", out, *asked, "--overwrite", input="x").returncode == 0
+        assert batch("-o", out, *flags, "--overwrite", input="x").returncode == 0
         assert json.loads(out.read_text())["answer"] == answer
 
 
@@ -158,7 +158,7 @@ def test_cells_that_version_0_2_stripped_and_escaped_are_still_its_rows(table, t
 
 
 @pytest.mark.parametrize("name", ["out.csv", "out.tsv"])
-def test_table_results_go_on_from_wherever_they_were_cut(tmp_path, name):
+def test_table_results_resume_from_wherever_they_were_cut(tmp_path, name):
     args, out = ("t.csv", "-p", "{review}", "-o", name), tmp_path / name
     batch(*args)
     whole = out.read_bytes().replace(b"Apple", b"Kept")
@@ -179,9 +179,9 @@ def test_a_cut_reply_is_marked_in_a_table_and_is_no_failure(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["out.csv", "out.jsonl"])
-def test_answers_to_another_question_do_not_pass_for_done(table, tmp_path, name):
-    asked = ["-p", "{review}", "--choices", "Apple,Berry", "-t", "0"]
-    batch(table, *asked, "-o", name)
+def test_results_of_other_settings_or_rows_are_not_resumed(table, tmp_path, name):
+    flags = ["-p", "{review}", "--choices", "Apple,Berry", "-t", "0"]
+    batch(table, *flags, "-o", name)
     before = (tmp_path / name).read_bytes()
     done = batch(table, "-p", "{note}", "--choices", "a,b", "-s", "Hi", "-o", name)
     assert done.returncode == 2
@@ -189,14 +189,14 @@ def test_answers_to_another_question_do_not_pass_for_done(table, tmp_path, name)
         "the prompt (-p) is different, --choices is different, --temperature is missing,"
         " the system prompt is new" in done.stderr
     )
-    assert batch(table, *asked, "-o", name, "--threads", 1).returncode == 0
+    assert batch(table, *flags, "-o", name, "--threads", 1).returncode == 0
     table.write_text(TABLE.replace("fine", "changed"))
-    assert "result 3 in" in batch(table, *asked, "-o", name).stderr
+    assert "result 3 in" in batch(table, *flags, "-o", name).stderr
     assert (tmp_path / name).read_bytes() == before
     assert "review" not in (tmp_path / f".{name}.fireside").read_text()
 
 
-def test_a_column_that_was_added_or_removed_makes_another_job(table):
+def test_a_column_that_was_added_or_removed_prevents_resuming(table):
     table.write_text("prompt,n\n@a,1\n")
     batch(table, "-o", "out.jsonl")
     for text in "prompt,n,system\n@a,1,Be brief\n", "prompt\n@a\n":
@@ -204,7 +204,7 @@ def test_a_column_that_was_added_or_removed_makes_another_job(table):
         assert "does not answer that row" in batch(table, "-o", "out.jsonl").stderr
 
 
-def test_a_model_that_was_replaced_makes_another_job(tmp_path):
+def test_a_model_that_was_replaced_prevents_resuming(tmp_path):
     for word, status in ("Apple", 0), ("Apple", 0), ("Berry", 2):
         model = scripted_model(tmp_path / "m.gguf", [word])
         done = fireside("batch", model, "-o", "out.jsonl", input="Hi")
@@ -238,7 +238,7 @@ def test_a_table_of_the_users_own_is_not_taken_for_results(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["out.jsonl", "out.csv"])
-def test_results_of_version_0_1_go_on(tmp_path, name):
+def test_results_of_version_0_1_resume(tmp_path, name):
     rows = '{"ID": "k", "Prompt": "@a", "label": 1}\n{"x": 1}\n{"prompt": "@b"}'
     earlier = (
         '{"id":"k","prompt":"@a","answer":"Kept","thinking":"","finish_reason":"stop","usage":'
@@ -254,19 +254,19 @@ def test_results_of_version_0_1_go_on(tmp_path, name):
 
 def test_a_choice_s_probability_is_a_key_and_a_column_of_its_own(table, tmp_path):
     table.write_text("note,probability\n@b,high\n")
-    asked = [table, "-p", "{note}", "--choices", "Apple,Berry"]
-    [result] = results(batch(*asked))
+    flags = [table, "-p", "{note}", "--choices", "Apple,Berry"]
+    [result] = results(batch(*flags))
     assert (result["probability"], result["input_probability"]) == (1, "high")
     assert results(batch(table, "-p", "{note}"))[0]["probability"] == "high"
     table.write_text("note\n@b\n")
-    batch(*asked, "-o", "out.csv")
+    batch(*flags, "-o", "out.csv")
     assert records(tmp_path / "out.csv") == [
         ["note", "answer", "probability", "error"],
         ["@b", "Berry", "1.0", ""],
     ]
 
 
-def test_choices_that_version_0_2_began_go_on_in_its_columns(table, tmp_path):
+def test_choices_that_version_0_2_began_resume_in_its_columns(table, tmp_path):
     table.write_text("note\n@a\n@b\n")
     (tmp_path / "out.csv").write_bytes(b"note,answer,error\r\n'@a,Apple,\r\n")
     settings = {

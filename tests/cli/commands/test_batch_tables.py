@@ -101,10 +101,10 @@ def test_a_preset_holds_the_question_and_the_shape_of_its_answer(home, tmp_path)
 
 
 def test_a_whole_question_stays_whole_when_the_prompt_names_its_keys():
-    asked = '{"prompt": "@a", "lang": "French"}'
-    assert results(batch("-", "-p", "In {lang}", input=asked))[0]["answer"] == "Apple"
-    told = '{"system": "@b", "prompt": "Hi"}'
-    assert results(batch("-", "-p", "Q: {prompt}", input=told))[0]["answer"] == "Berry"
+    with_language = '{"prompt": "@a", "lang": "French"}'
+    assert results(batch("-", "-p", "In {lang}", input=with_language))[0]["answer"] == "Apple"
+    with_system = '{"system": "@b", "prompt": "Hi"}'
+    assert results(batch("-", "-p", "Q: {prompt}", input=with_system))[0]["answer"] == "Berry"
 
 
 def test_the_options_settle_what_a_file_leaves_in_doubt(table):

@@ -60,7 +60,7 @@ def sent(*args, **options):
     return chats.last().messages[0].text
 
 
-def running():
+def num_running():
     return sum(model.activity.running for model in client.ps())
 
 
@@ -250,7 +250,7 @@ def test_extract_keeps_the_first_code_block():
     assert "Hello" in none.stderr and "no code block" in none.stderr
 
 
-def test_choices_and_schemas_bind_the_answer(tmp_path):
+def test_choices_and_schemas_constrain_the_answer(tmp_path):
     choices = ['say "é"', "a\\b"]
     assert chat("t/thinker", "?", "--choices", ", ".join(choices)).stdout[:-1] in choices
     (tmp_path / "s.json").write_bytes(b"\xef\xbb\xbf" + SCHEMA.replace(" ", "\r\n").encode())
@@ -259,12 +259,12 @@ def test_choices_and_schemas_bind_the_answer(tmp_path):
 
 
 @pytest.mark.parametrize("schema", ['{"age": "integer"}', '{"required": ["age"]}'])
-def test_a_schema_that_binds_nothing_is_refused(schema):
+def test_a_schema_that_constrains_nothing_is_refused(schema):
     done = chat("t/plain", "?", "--schema", schema)
     assert done.returncode == 2 and 'no "type"' in done.stderr
 
 
-def test_an_answer_is_checked_against_the_rules_that_no_grammar_holds():
+def test_an_answer_is_checked_against_the_rules_that_no_grammar_enforces():
     schema = {"type": "array", "items": {"const": 1}, "minItems": 2}
     assert chat("t/plain", "?", "--schema", json.dumps(schema)).returncode == 0
     done = chat("t/plain", "?", "--schema", json.dumps(schema | {"uniqueItems": True}))
@@ -314,7 +314,7 @@ def test_a_long_prompt_is_cached_on_disk_unless_kept_out():
     assert entries() == 0
 
 
-def test_going_on_with_a_chat_that_outgrew_its_context_says_what_is_left_out():
+def test_resuming_a_chat_that_outgrew_its_context_says_what_is_left_out():
     messages = [Message(role, ["x" * 200]) for role in ["user", "assistant"] * 4]
     chats.Chat("t/plain", messages=[Message("user", ["@seen"]), *messages[1:]]).save()
     # First the cut itself, then a call that makes none.
@@ -350,31 +350,31 @@ def test_deleting_a_chat_clears_its_cached_prompts_and_no_others(loaded):
     assert disk.files().keys() == disk.files(kept).keys() != set()
 
 
-def endless():
+def start_endless_reply():
     process = start("chat", "t/plain", "@loop", stdin=subprocess.DEVNULL)
     assert process.stdout.readline() == "again\n"
     return process
 
 
 def test_a_closed_pipe_stops_the_work_quietly():
-    process = endless()
+    process = start_endless_reply()
     process.stdout.close()
     assert (process.wait(), process.stderr.read()) == (141, "")
-    wait_for(lambda: running() == 0)
+    wait_for(lambda: num_running() == 0)
 
 
 def test_an_interrupt_ends_with_130_and_no_traceback():
-    process = endless()
+    process = start_endless_reply()
     process.send_signal(signal.SIGINT)
     assert (process.communicate()[1], process.returncode) == ("", 130)
-    wait_for(lambda: running() == 0)
+    wait_for(lambda: num_running() == 0)
 
 
 @pytest.mark.parametrize("victim", ["engine", "server"])
 def test_a_death_mid_reply_fails_and_the_next_call_works(victim):
     chat("t/plain", "hi")
     server = background_server()
-    process = endless()
+    process = start_endless_reply()
     for each in server.children() if victim == "engine" else [server]:
         each.kill()
     error = process.communicate()[1]

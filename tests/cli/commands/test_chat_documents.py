@@ -32,7 +32,8 @@ def notes(tmp_path, monkeypatch):
 
 
 def chat(*args, input=""):
-    return fireside("chat", "t/m", "--save", *args, *["--no-stdin"] * (not input), input=input)
+    flags = [] if input else ["--no-stdin"]
+    return fireside("chat", "t/m", "--save", *args, *flags, input=input)
 
 
 def sent():

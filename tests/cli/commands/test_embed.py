@@ -37,7 +37,7 @@ def test_embed_gives_unit_vectors_and_finds_the_row_that_is_too_long():
     assert len(rows(cut.stdout)[0]["embedding"]) == 384
 
 
-def test_whatever_makes_a_row_bad_spoils_that_row_alone():
+def test_each_kind_of_bad_row_fails_alone():
     bad = list(bad_rows("text"))
     good = '{"text": "A cat"}'
     done = fireside("embed", "minilm", input="\n".join(f"{good}\n{line}" for line, _ in bad))

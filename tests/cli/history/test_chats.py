@@ -35,7 +35,7 @@ def test_a_chat_comes_back_as_it_was_saved():
     question = Message("user", [Image(b"\x00\xff"), "", "tab\there\n'; DROP TABLE chats; -- 東京"])
     chat = saved(question, Message("assistant", [], "hm"), *turn("b"), system="terse", dropped=2)
     assert chats.load(chat.id) == chat == chats.last()
-    assert chat.prompt() == [Message("system", ["terse"]), *turn("b")]
+    assert chat.prompt_messages() == [Message("system", ["terse"]), *turn("b")]
     assert stat.S_IMODE(chats.path().stat().st_mode) == 0o600
 
 
@@ -67,7 +67,7 @@ def test_the_second_format_still_opens():
     assert chats.last() == chat
 
 
-def test_a_file_that_the_last_release_wrote_goes_on_with_calls_and_a_title():
+def test_a_file_of_version_0_1_is_migrated_and_takes_calls_and_a_title():
     shutil.copy(FIXTURES / "history-0.1.0.db", chats.path())
     listed = [(each.id, each.turns) for each in chats.summaries()]
     assert listed == [("rm8rqz8m", 1), ("hfgah514", 2)]
@@ -134,11 +134,11 @@ def test_one_terminal_does_not_write_back_what_another_has_deleted_or_restricted
 
 def test_no_copy_of_deleted_text_stays_in_the_file():
     # With this seed, splits of pages leave copies that `secure_delete` alone would miss.
-    chance = random.Random(2)
+    rng = random.Random(2)
     every = [chats.Chat("m") for _ in range(12)]
     for number in range(0, 1500, 10):
-        chat = chance.choice(every)
-        sizes = chance.choices([1, 3, 10, 30, 60, 100, 150], k=10)
+        chat = rng.choice(every)
+        sizes = rng.choices([1, 3, 10, 30, 60, 100, 150], k=10)
         chat.messages += [Message("user", [f"<{n:06}>" * k]) for n, k in enumerate(sizes, number)]
         chat.save()
     while every:
@@ -181,15 +181,15 @@ def test_an_id_may_be_shortened_until_it_is_ambiguous():
 
 
 def test_search_ignores_case_and_takes_its_text_literally():
-    wanted = saved(*turn("a", "x" * 100 + " ÄRGER at 100% "))
+    match = saved(*turn("a", "x" * 100 + " ÄRGER at 100% "))
     saved(*turn("100 others"))
     for text in ["ärger", "100%"]:
         (hit,) = chats.summaries(text)
-        assert hit.id == wanted.id
+        assert hit.id == match.id
         assert "ÄRGER at 100%" in hit.excerpt[:40]
 
 
-def test_list_show_export_and_delete():
+def test_the_commands_list_search_show_export_and_delete_chats():
     first = saved(*turn("a private question", "```py\nx = '\x1b[2J'"))
     second = saved(*turn("another"))
     listed = fireside("history").stdout.splitlines()
@@ -206,7 +206,7 @@ def test_list_show_export_and_delete():
     assert fireside("history", "delete", first.id).returncode == 0
     assert [chat.id for chat in chats.summaries()] == [second.id]
     assert b"private" not in chats.path().read_bytes()
-    assert chats.questions(10) == ["another"]
+    assert chats.recent_questions(10) == ["another"]
     assert fireside("history", "delete", "--all").returncode == 0
     assert chats.summaries() == []
 

@@ -1,4 +1,4 @@
-"""What was kept off the disk, or deleted, stays so. The commands run, and the home is searched."""
+"""Text that was kept off the disk, or deleted, is nowhere in the home after the commands ran."""
 
 import json
 import os
@@ -46,8 +46,8 @@ def ask(*arguments):
     assert done.stdout == "Seven\n", done.stderr
 
 
-def holders(text):
-    """Where the home holds this run of one letter, once the engine has written all that it will."""
+def stored_in(text):
+    """Stop the server, and name the home's entries that hold this run of one letter."""
     fireside("stop")
     # A scripted model's vocabulary has three special tokens, and then the bytes.
     forms = [text[:100].encode(), array("q", [3 + ord(text[0])] * 100).tobytes()]
@@ -74,12 +74,12 @@ def test_a_preset_keeps_the_rest_of_its_chat_off_the_disk():
         chat.say("/clear")
         chat.say(OTHER)
         assert "not saved" not in chat.bar
-    assert holders(SECRET) == set()
-    assert holders(OTHER) == {"history.db", "cache"}
+    assert stored_in(SECRET) == set()
+    assert stored_in(OTHER) == {"history.db", "cache"}
     assert [each.turns for each in chats.summaries()] == [1, 1]
 
 
-def test_a_new_chat_obeys_the_present_preset_and_an_opened_one_its_own():
+def test_a_new_chat_obeys_the_current_preset_and_a_resumed_chat_its_own():
     ask("t/plain", "--save", "first")
     with terminal("secret") as chat:
         chat.say("/clear")
@@ -89,8 +89,8 @@ def test_a_new_chat_obeys_the_present_preset_and_an_opened_one_its_own():
         chat.type("\r")
         chat.expect("this is chat")
         chat.say(OTHER)
-    assert holders(SECRET) == set()
-    assert holders(OTHER) == {"history.db", "cache"}
+    assert stored_in(SECRET) == set()
+    assert stored_in(OTHER) == {"history.db", "cache"}
 
 
 def test_a_chat_stays_out_of_the_disk_cache_after_a_preset_has_kept_it_out():
@@ -98,7 +98,7 @@ def test_a_chat_stays_out_of_the_disk_cache_after_a_preset_has_kept_it_out():
         for line in ["/model uncached", SECRET, "/model t/plain", "more"]:
             chat.say(line)
     ask("-c", "more")
-    assert holders(SECRET) == {"history.db"}
+    assert stored_in(SECRET) == {"history.db"}
 
 
 @pytest.mark.parametrize("flag", ["--no-disk-cache", "--disk-cache=0"])
@@ -107,15 +107,15 @@ def test_a_chat_that_was_begun_without_the_disk_cache_goes_on_without(flag):
     ask("-c", "more")
     with terminal("--resume", chats.last().id) as chat:
         chat.say("more")
-    assert len(chats.last().turns()) == 3
-    assert holders(SECRET) == {"history.db"}
+    assert len(chats.last().turn_starts()) == 3
+    assert stored_in(SECRET) == {"history.db"}
 
 
 def test_the_save_flag_beats_every_preset():
     with terminal("t/plain", "--save") as chat:
         chat.say("/model secret")
         chat.say("kept")
-    assert chats.questions(9) == ["kept"]
+    assert chats.recent_questions(9) == ["kept"]
 
 
 @pytest.mark.parametrize("everything", [False, True])
@@ -127,11 +127,11 @@ def test_a_chat_that_is_deleted_while_it_is_open_is_not_written_back(everything)
         assert "was deleted, so it is no longer saved" in chat.say("more")
         assert "not saved" in chat.bar
         chat.say("/retry")
-    assert holders(SECRET) == set()
+    assert stored_in(SECRET) == set()
     assert chats.summaries() == []
 
 
-def test_a_deletion_just_before_a_request_is_followed_when_the_turn_is_saved():
+def test_a_deletion_just_before_a_request_is_applied_when_the_turn_is_saved():
     ask("t/plain", "--save", SECRET)
     chat = chats.last()
     fireside("history", "delete", chat.id)
@@ -139,7 +139,7 @@ def test_a_deletion_just_before_a_request_is_followed_when_the_turn_is_saved():
     list(client.chat(ChatSettings("t/plain").request(chat)))
     wait_for(disk.files)
     retention.save(chat, print)
-    assert holders(SECRET) == set()
+    assert stored_in(SECRET) == set()
 
 
 def test_a_preset_with_an_adapter_keeps_its_limits():
@@ -158,7 +158,7 @@ def test_a_deleted_chat_leaves_the_input_history_of_an_open_terminal():
         chat.expect("> stays")
 
 
-def test_a_turn_that_is_taken_back_leaves_the_disk_and_other_terminals():
+def test_an_undone_turn_is_removed_from_the_disk_and_from_other_terminals():
     with terminal("t/plain") as one:
         one.say(OTHER)
         one.say(SECRET)
@@ -168,19 +168,19 @@ def test_a_turn_that_is_taken_back_leaves_the_disk_and_other_terminals():
             one.say("/undo")
             assert disk.files() == {}
             assert "took back a part of this chat" in other.say("more")
-    assert holders(SECRET) == set()
-    assert holders(OTHER) == {"history.db", "cache"}
-    assert chats.questions(9) == [OTHER, "more"]
+    assert stored_in(SECRET) == set()
+    assert stored_in(OTHER) == {"history.db", "cache"}
+    assert chats.recent_questions(9) == [OTHER, "more"]
 
 
-def test_a_message_that_is_rewritten_leaves_the_disk(monkeypatch):
+def test_a_message_that_is_edited_is_removed_from_the_disk(monkeypatch):
     monkeypatch.setenv("EDITOR", "echo harmless >")
     with terminal("t/plain") as chat:
         chat.say(SECRET)
         wait_for(disk.files)
         chat.say("/edit last")
-    assert holders(SECRET) == set()
-    assert chats.questions(9) == ["harmless"]
+    assert stored_in(SECRET) == set()
+    assert chats.recent_questions(9) == ["harmless"]
 
 
 def test_deleting_all_chats_empties_the_cache_of_every_server_for_good():
@@ -196,24 +196,24 @@ def test_deleting_all_chats_empties_the_cache_of_every_server_for_good():
         assert "emptied the prompt cache" in fireside("history", "delete", "--all").stderr
         for server in (first, second):
             server.say("Hi")
-    assert holders(SECRET) == holders(OTHER) == set()
+    assert stored_in(SECRET) == stored_in(OTHER) == set()
 
 
 def test_an_old_entry_goes_when_any_server_runs_or_the_cache_is_shown():
-    def plant():
+    def add_expired_entry():
         (file := disk.folder() / "a removed model" / "old.kv").parent.mkdir(0o700, True, True)
         file.touch()
         os.utime(file, (0, time.time() - disk.MAX_AGE_SECONDS - 1))
         return file
 
-    plant()
+    add_expired_entry()
     assert json.loads(fireside("cache", "--json").stdout)["entries"] == 0
-    file = plant()
+    file = add_expired_entry()
     with serving():
         wait_for(lambda: not file.exists(), 10)
 
 
-def test_a_system_prompt_that_a_flag_replaces_leaves_the_cache():
+def test_a_system_prompt_that_a_flag_replaces_is_removed_from_the_cache():
     ask("t/plain", "--save", "-s", SECRET, "Hi")
     ask("-c", "-s", OTHER, "And?")
-    assert not holders(SECRET)
+    assert not stored_in(SECRET)

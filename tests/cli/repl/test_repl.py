@@ -23,7 +23,7 @@ from tests.support.sources import real_template
 from tests.support.terminal import Terminal
 
 # Each cue, anywhere in the prompt, makes the model say its reply instead of "Seven".
-MUSINGS = [f"hm{n} " for n in range(60)]
+THOUGHT_TOKENS = [f"hm{n} " for n in range(60)]
 CUES = {
     "@code": ["Try ", "**this**:\n", "```python\n", "def f():\n", "\treturn '東京'\n", "```"],
     "@tall": [f"{number}. item\n" for number in range(1, 61)],
@@ -51,9 +51,14 @@ def models(tmp_path_factory):
                 "template": qwen,
             },
             # It picks among so many words that it never loops.
-            "brooder": {
-                "script": {"": ["<think>", *MUSINGS, MUSINGS[0]], "</think>": ["\n\n", "Seven"]},
-                "second": dict(zip(MUSINGS, MUSINGS[2:] + MUSINGS[:2], strict=True))
+            "endless-thinker": {
+                "script": {
+                    "": ["<think>", *THOUGHT_TOKENS, THOUGHT_TOKENS[0]],
+                    "</think>": ["\n\n", "Seven"],
+                },
+                "second": dict(
+                    zip(THOUGHT_TOKENS, THOUGHT_TOKENS[2:] + THOUGHT_TOKENS[:2], strict=True)
+                )
                 | {"\n\n": "Seven", "</think>": "\n\n", "": "<think>"},
                 "margin": 0.0,
                 "template": qwen,
@@ -73,7 +78,7 @@ def texts():
     return [message.text for message in chats.last().messages]
 
 
-def test_a_chat_is_saved_turn_by_turn_and_goes_on_after_a_crash():
+def test_a_chat_is_saved_turn_by_turn_and_resumes_after_a_crash():
     with chat("test/plain") as terminal:
         assert terminal.say("What is 3 + 4?") == "> What is 3 + 4?\n\nSeven"
         assert re.fullmatch(r"plain · \w+ · \d+/32,768 tokens.*", terminal.bar)
@@ -105,7 +110,7 @@ def test_code_is_highlighted_and_a_tall_reply_leaves_clean_scrollback():
         assert terminal.text.count("tokens") == 1
 
 
-def test_no_colour_a_narrow_window_wide_characters_and_a_resize():
+def test_wide_characters_wrap_across_a_resize_and_no_color_is_obeyed():
     with chat("test/plain", columns=21, env={"NO_COLOR": "1"}) as terminal:
         narrow = terminal.say("@wide").splitlines()[2:]
         assert narrow[0] == "漢字かな交じり文漢字"
@@ -158,7 +163,7 @@ def test_a_thought_folds_and_can_be_shown_or_switched_off():
 
 
 def test_a_live_thought_is_dim_and_leaves_one_row_when_stopped():
-    with chat("test/brooder") as terminal:
+    with chat("test/endless-thinker") as terminal:
         terminal.ready()
         terminal.type("hi\r")
         terminal.until(lambda: "Thinking…" in terminal.text and "tok/s" in terminal.bar)
@@ -168,8 +173,8 @@ def test_a_live_thought_is_dim_and_leaves_one_row_when_stopped():
         assert "hm" not in terminal.text
 
 
-def test_tab_has_the_model_answer_now_and_other_keys_are_kept():
-    with chat("test/brooder") as terminal:
+def test_tab_ends_the_thought_and_other_keys_are_kept():
+    with chat("test/endless-thinker") as terminal:
         terminal.ready()
         terminal.type("hi\r")
         terminal.expect("(Tab: answer now)")
@@ -195,7 +200,7 @@ def test_ctrl_c_stops_only_the_reply_and_keys_typed_meanwhile_are_kept():
         terminal.until(lambda: texts()[::2] == ["first", "second", "third"])
 
 
-def test_retry_undo_edit_system_and_set():
+def test_slash_commands_retry_undo_edit_and_change_settings():
     editor = 'f() { printf "%s, edited\\n" "$(cat "$1")" >"$1"; }; f'
     with chat("test/plain", env={"EDITOR": editor}) as terminal:
         assert "no message yet" in terminal.say("/undo")
@@ -220,7 +225,7 @@ def test_retry_undo_edit_system_and_set():
         assert terminal.wait() == 0
 
 
-def test_files_models_completion_and_export(tmp_path):
+def test_slash_commands_complete_attach_switch_models_and_export(tmp_path):
     (tmp_path / "my notes.txt").write_bytes(b"\xef\xbb\xbfthe @fact\r\n")
     with chat("test/plain", cwd=tmp_path) as terminal:
         for typed, offered in [("/re", "Answer the last"), ("/model test/s", "test/small")]:
@@ -280,7 +285,7 @@ def test_a_file_with_no_prompt_opens_a_chat_and_stats_follow_each_reply(tmp_path
     assert chats.summaries()[0].excerpt == "read it"
 
 
-def test_ctrl_c_while_a_long_prompt_is_read(tmp_path):
+def test_ctrl_c_during_prefill_drops_the_question(tmp_path):
     model = install(real_model("smollm2:135m"), "test/real")
     (tmp_path / "long.txt").write_text("word " * 7000)
     with chat(model, "-n", 2, cwd=tmp_path) as terminal:
@@ -310,9 +315,9 @@ def test_an_image_is_seen_and_saved_with_the_chat(tmp_path):
 
 
 def test_no_save_leaves_nothing_and_a_saved_image_shows_on_resume():
-    picture = io.BytesIO()
-    PIL.Image.new("RGB", (8, 8)).save(picture, "png")
-    turn = [Message("user", [Image(picture.getvalue()), "What?"]), Message("assistant", ["Black"])]
+    image = io.BytesIO()
+    PIL.Image.new("RGB", (8, 8)).save(image, "png")
+    turn = [Message("user", [Image(image.getvalue()), "What?"]), Message("assistant", ["Black"])]
     saved = chats.Chat("test/plain", messages=turn)
     saved.save()
     with chat("--resume", saved.id, "--no-save") as terminal:
@@ -373,7 +378,7 @@ def has_usual_modes(terminal):
 def test_ctrl_c_discards_no_part_of_a_frame_that_a_slow_terminal_has_yet_to_read():
     with chat("test/plain", "@endless") as terminal:
         terminal.expect("more more")
-        unread = terminal.fall_behind()
+        unread = terminal.fill_output_buffer()
         terminal.type(CTRL_C)
         # The kernel handles the key later, and reading first would leave nothing to discard.
         time.sleep(0.2)

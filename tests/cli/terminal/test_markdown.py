@@ -30,7 +30,7 @@ def f():
 """
 
 
-def drawn(pieces, width=40):
+def render(pieces, width=40):
     markdown = Markdown(Console(width=width))
     rows = []
     for piece in pieces:
@@ -40,7 +40,7 @@ def drawn(pieces, width=40):
 
 
 def plain(text, width=80):
-    return [row.plain.rstrip() for row in drawn([text], width)]
+    return [row.plain.rstrip() for row in render([text], width)]
 
 
 def colour(row, word):
@@ -54,7 +54,7 @@ def test_bold_may_end_inside_a_word_but_python_keeps_its_stars():
     assert plain(code) == [code]
 
 
-def test_each_kind_of_block():
+def test_each_kind_of_block_is_rendered():
     assert plain(SAMPLE, 40) == [
         "Title",
         "",
@@ -80,7 +80,7 @@ def test_each_kind_of_block():
 
 
 def test_a_string_stays_a_string_across_lines():
-    rows = drawn([SAMPLE])
+    rows = render([SAMPLE])
     assert colour(rows[-3], "for") == "green"
     assert colour(rows[-2], "return") == "magenta"
 
@@ -100,7 +100,7 @@ def test_text_that_only_looks_like_markup_is_kept(line):
     assert plain(line) == [line]
 
 
-def test_bold_next_to_chinese_punctuation():
+def test_bold_may_end_at_chinese_punctuation():
     assert plain("**注意：**这是") == ["注意：这是"]
 
 
@@ -128,8 +128,8 @@ def test_any_text_in_any_pieces_gives_the_same_rows_and_loses_no_letter(seed):
         pieces = rng.choices([*marks, *"xyz" * 4, "漢", "\x1b[2J", "\x9b", "\r"], k=60)
         text, width = "".join(pieces), rng.choice([8, 20, 80])
         cuts = sorted(rng.sample(range(len(text)), 20))
-        rows = drawn([text], width)
-        assert rows == drawn(
+        rows = render([text], width)
+        assert rows == render(
             [text[a:b] for a, b in zip([0, *cuts], [*cuts, None], strict=True)], width
         )
         shown = "".join(row.plain for row in rows)
@@ -145,4 +145,4 @@ def test_work_for_a_frame_does_not_grow_with_the_reply():
     assert len(markdown.pending()) < 30
     markdown.feed("\n```python\n'''\n" + "an endless string\n" * 600)
     assert isinstance(markdown.code, CodeBlock)
-    assert len(markdown.code.before) <= 8000
+    assert len(markdown.code.lexer_context) <= 8000

@@ -71,8 +71,8 @@ def test_a_huge_chat_resumes_and_follows_each_change_of_context():
 
 
 @pytest.fixture
-def counted(monkeypatch):
-    """A server on which a character is a token. It lists the size of each prompt it is asked of."""
+def counted_sizes(monkeypatch):
+    """Fake a server on which a character is a token, and list the size of each counted prompt."""
     sizes = []
 
     def count(request):
@@ -88,28 +88,34 @@ def counted(monkeypatch):
     return sizes
 
 
-def test_any_chat_goes_on_with_few_cuts_and_work_that_does_not_grow(counted):
-    chance = random.Random(0)
+def test_cuts_are_few_and_counting_does_not_grow_with_the_chat(counted_sizes):
+    rng = random.Random(0)
     for longest in [2, 30, 200]:
         chat, cuts, written = chats.Chat("any"), 0, 0
         for _ in range(500):
-            before, counted[:] = chat.dropped, []
-            question, answer = turns("x" * chance.randint(1, longest))
+            before, counted_sizes[:] = chat.dropped, []
+            question, answer = turns("x" * rng.randint(1, longest))
             chat.messages.append(question)
-            window = context.fit(chat, SETTINGS, restore=chance.random() < 0.5)
-            assert window.num_tokens == sum(len(message.text) for message in chat.prompt()) <= 875
-            assert chat.prompt()[-1] is question and chat.prompt()[0].role == "user"
-            assert chat.dropped >= before and sum(counted) < 20_000
+            window = context.fit(chat, SETTINGS, restore=rng.random() < 0.5)
+            assert (
+                window.num_tokens
+                == sum(len(message.text) for message in chat.prompt_messages())
+                <= 875
+            )
+            assert (
+                chat.prompt_messages()[-1] is question and chat.prompt_messages()[0].role == "user"
+            )
+            assert chat.dropped >= before and sum(counted_sizes) < 20_000
             if chat.dropped > before:
                 cuts += 1
                 assert 500 - longest - 1 <= window.num_tokens <= 500 or window.refusal
             chat.messages.append(answer)
             written += len(question.text) + 1
-        # Each cut makes room for 375 tokens, or for half of the 50 turns that the server takes.
+        # Each cut frees 375 tokens, or half of the 50 turns that the server takes.
         assert 0 < cuts <= written / 375 + 500 / 25
 
 
-def test_a_question_that_is_refused_by_itself_costs_no_turn(counted):
+def test_a_question_that_is_refused_by_itself_costs_no_turn(counted_sizes):
     chat = chats.Chat("any", messages=[*turns("a", "b"), Message("user", ["x" * 3000])])
     with pytest.raises(ContextOverflow):
         context.fit(chat, SETTINGS)

@@ -12,8 +12,8 @@ from prompt_toolkit.input.typeahead import get_typeahead, store_typeahead
 from prompt_toolkit.output import create_output
 
 
-def ask(question: str, answers: list[str]) -> str | None:
-    """The answer whose start the user types, or None if there is no terminal."""
+def choose_answer(question: str, answers: list[str]) -> str | None:
+    """Return the answer whose start the user types, or None if there is no terminal."""
     listed = ", ".join(f"[{answer[0]}]{answer[1:]}" for answer in answers)
     with _keyboard() as keyboard:
         if keyboard is None:
@@ -36,7 +36,7 @@ def ask(question: str, answers: list[str]) -> str | None:
 
 @contextmanager
 def _keyboard() -> Iterator[Input | None]:
-    """Keys typed before the question was shown never answer it. They wait for the next prompt."""
+    """Open the terminal's input, setting aside what was typed before the question was shown."""
     with ExitStack() as stack:
         tty = None
         with suppress(OSError):
@@ -45,11 +45,11 @@ def _keyboard() -> Iterator[Input | None]:
             yield None
             return
         keyboard = create_input(tty)
-        early = get_typeahead(keyboard)
+        typeahead = get_typeahead(keyboard)
         with keyboard.raw_mode():
             while keys := keyboard.read_keys():
-                early += keys
+                typeahead += keys
         try:
             yield keyboard
         finally:
-            store_typeahead(keyboard, early + get_typeahead(keyboard))
+            store_typeahead(keyboard, typeahead + get_typeahead(keyboard))

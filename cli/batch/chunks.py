@@ -1,4 +1,4 @@
-"""Sending many texts in one request, so that a bad one still spoils no other."""
+"""Send many texts in each request to embed or rerank, and isolate the ones that fail."""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -6,38 +6,39 @@ from typing import Any
 from fireside.cli.inputs.texts import TextRow
 from fireside.runtime.core.errors import ContextOverflow, InvalidRequest
 
-ROWS_AT_ONCE = 64
+MAX_CHUNK_ROWS = 64
 # Rows are sent once they have this many characters, so that long ones do not pile up in memory.
-CHARACTERS_AT_ONCE = 500_000
+MAX_CHUNK_CHARS = 500_000
 
 Result = dict[str, Any]
-# Gives the keys to add to each text's result.
+# Sends one request, and returns the keys to add to each text's result.
 Work = Callable[[list[str]], list[Result]]
 
 
-def results(rows: Iterable[TextRow], work: Work) -> Iterator[list[Result]]:
-    """Each row with what `work` makes of its text, or with an `error`, a request at a time."""
+def process_in_chunks(rows: Iterable[TextRow], work: Work) -> Iterator[list[Result]]:
+    """Yield each chunk's results: every row with the keys from `work`, or with an `error`."""
     for number, chunk in enumerate(_chunks(rows)):
         if not number:
             # A fault of the model or the options then fails once, and is blamed on no row.
             work(["?"])
-        yield [row.heading | found for row, found in zip(chunk, _halving(chunk, work), strict=True)]
+        results = _process_or_bisect(chunk, work)
+        yield [row.heading | result for row, result in zip(chunk, results, strict=True)]
 
 
 def _chunks(rows: Iterable[TextRow]) -> Iterator[list[TextRow]]:
     chunk: list[TextRow] = []
-    characters = 0
+    num_chars = 0
     for row in rows:
         chunk.append(row)
-        characters += len(str(row.heading))
-        if len(chunk) == ROWS_AT_ONCE or characters >= CHARACTERS_AT_ONCE:
+        num_chars += len(str(row.heading))
+        if len(chunk) == MAX_CHUNK_ROWS or num_chars >= MAX_CHUNK_CHARS:
             yield chunk
-            chunk, characters = [], 0
+            chunk, num_chars = [], 0
     if chunk:
         yield chunk
 
 
-def _halving(rows: list[TextRow], work: Work) -> list[Result]:
+def _process_or_bisect(rows: list[TextRow], work: Work) -> list[Result]:
     """Send the rows together. If that is refused, halve them until a bad one stands alone."""
     if not any(row.problem for row in rows):
         try:
@@ -51,4 +52,4 @@ def _halving(rows: list[TextRow], work: Work) -> list[Result]:
     if len(rows) == 1:
         return [{"error": problem}]
     half = len(rows) // 2
-    return _halving(rows[:half], work) + _halving(rows[half:], work)
+    return _process_or_bisect(rows[:half], work) + _process_or_bisect(rows[half:], work)

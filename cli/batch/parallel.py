@@ -42,32 +42,32 @@ def preflight(settings: ChatSettings, messages: list[Message]) -> ModelStatus:
 def _unsaved_chat(settings: ChatSettings, messages: list[Message]) -> Chat:
     # A row's own system prompt beats --system.
     system = None if messages[0].role == "system" else settings.flags.system
-    return Chat(settings.model, system, list(messages), id="", saving=False)
+    return Chat(settings.model, system, list(messages), id="", save_history=False)
 
 
-def in_order(
-    work: Callable[[Item], Outcome], items: Iterable[Item], width: int
+def map_in_order(
+    work: Callable[[Item], Outcome], items: Iterable[Item], concurrency: int
 ) -> Iterator[Outcome]:
-    """`map(work, items)`, `width` items at a time, reading only a bounded way ahead.
+    """Run `map(work, items)` on `concurrency` threads, reading only a bounded way ahead.
 
     The threads are daemons, unlike an executor's, so that Ctrl-C need not wait for replies.
     """
-    running = Semaphore(width)
+    slots = Semaphore(concurrency)
     # Results leave in order, so many short replies must be able to wait behind a long one.
-    pending: Queue[Future[Outcome] | None] = Queue(32 * width)
+    pending: Queue[Future[Outcome] | None] = Queue(32 * concurrency)
 
     def run(item: Item, future: Future[Outcome]) -> None:
         try:
             future.set_result(work(item))
         except Exception as error:
             future.set_exception(error)
-        running.release()
+        slots.release()
 
     def feed() -> None:
         try:
             for item in items:
                 pending.put(future := Future[Outcome]())
-                running.acquire()
+                slots.acquire()
                 Thread(target=run, args=(item, future), daemon=True).start()
         except Exception as error:
             pending.put(future := Future[Outcome]())

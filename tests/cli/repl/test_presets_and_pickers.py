@@ -1,4 +1,4 @@
-"""Presets, the clipboard, the list of chats, and pictures across models."""
+"""Presets, the clipboard, the list of chats, and images across models."""
 
 import base64
 import json
@@ -63,17 +63,17 @@ def chat(*args, **options):
     return Terminal([FIRESIDE, "chat", *args], **options)
 
 
-def asked():
+def questions():
     return [message.text for message in chats.last().messages if message.role == "user"]
 
 
 def test_a_presets_prompt_follows_the_input_once():
     assert fireside("chat", "commit", input="a diff\n").stdout == "Seen\n"
-    assert asked()[0].endswith("be brief\n```\n\na diff\n\nDescribe it. @seen")
+    assert questions()[0].endswith("be brief\n```\n\na diff\n\nDescribe it. @seen")
     ask("-c", "shorter")
-    assert asked()[1] == "shorter"
+    assert questions()[1] == "shorter"
     ask("commit", "some", "words")
-    assert asked()[0].endswith("some words\n\nDescribe it. @seen")
+    assert questions()[0].endswith("some words\n\nDescribe it. @seen")
     assert ask("commit", "-p", "instead").stdout == "Hello\n"
 
 
@@ -101,7 +101,7 @@ def test_list_and_show_cover_presets():
     assert re.search(r'prompt +"Describe it', fireside("show", "commit").stdout)
 
 
-def test_set_shows_what_is_in_effect_and_a_preset_leaves_with_its_model():
+def test_set_shows_the_values_in_effect_and_model_switches_the_preset():
     with chat("short", "--seed", 5) as terminal:
         listed = terminal.say("/set").splitlines()
         for row in ["temperature = 0.25 (config.toml)", "seed = 5", "ctx = 4096 (default)"]:
@@ -181,11 +181,11 @@ def test_chats_are_found_in_a_list_and_renamed():
         terminal.expect("The Nile")
         terminal.type("\x03")
         terminal.say("last")
-        assert asked() == ["old lakes", "last"] and chats.last().title == "Still waters"
+        assert questions() == ["old lakes", "last"] and chats.last().title == "Still waters"
         assert b"\x1b[2J" not in terminal.received
 
 
-def test_pictures_are_attached_and_a_model_that_cannot_see_gets_a_note(tmp_path):
+def test_images_are_attached_and_a_model_that_cannot_see_gets_a_note(tmp_path):
     red = tmp_path / "a photo.png"
     PIL.Image.new("RGB", (512, 64), "red").save(red)
     eyes = install(real_model("smolvlm"), "t/eyes", real_projector("smolvlm"))
@@ -209,9 +209,9 @@ def test_pictures_are_attached_and_a_model_that_cannot_see_gets_a_note(tmp_path)
 
 
 def test_a_dropped_path_is_found_however_the_terminal_quotes_it(tmp_path):
-    chance = random.Random(0)
+    rng = random.Random(0)
     for _ in range(100):
-        name = "".join(chance.choices("ab '()&é東\u202f.,", k=6)) + chance.choice([".png", ".JPG"])
+        name = "".join(rng.choices("ab '()&é東\u202f.,", k=6)) + rng.choice([".png", ".JPG"])
         (path := tmp_path / name).touch()
         quoted = "'" + str(path).replace("'", "'\\''") + "'"
         escaped = re.sub(r"([ '()&])", r"\\\1", str(path))
@@ -220,11 +220,11 @@ def test_a_dropped_path_is_found_however_the_terminal_quotes_it(tmp_path):
     assert image_paths_in(f"{shlex.quote(name)} {tmp_path}/absent.png {tmp_path}") == []
 
 
-def test_several_files_and_a_long_input_in_parts(tmp_path):
+def test_several_files_are_attached_and_a_long_input_is_read_in_parts(tmp_path):
     for name in "abc":
         (tmp_path / f"{name}.md").write_text(f"note {name}")
     ask("t/plain", "--save", "-f", "a.md", "b.md", "c.md", "What is it?", cwd=tmp_path)
-    assert re.findall("note .", asked()[0]) == ["note a", "note b", "note c"]
+    assert re.findall("note .", questions()[0]) == ["note a", "note b", "note c"]
     with chat(cwd=tmp_path) as terminal:
         assert "3 files go" in terminal.say("/file a.md [bc]*.md")
     long = "Some words.\n" * 1000 + "@seen"
