@@ -1,10 +1,10 @@
 """The options that several commands share, each group declared once.
 
 A group is a function from options to the value that they describe. A command takes a group by
-annotating a parameter with its alias, under `@grouped`:
+annotating a parameter with its alias, under `@expand_groups`:
 
     @commands.command()
-    @grouped
+    @expand_groups
     def serve(load: Load, template: Template, disk_cache: DiskCache) -> None: ...
 
 Groups have no default, so after a parameter that has one they follow a `*`.
