@@ -60,7 +60,7 @@ def _wanted(model: str) -> Reference:
     name = without_adapter(config.preset(model).model)
     if own := added.read(name):
         raise InvalidRequest(f"{name} names your file {own.path}", "there is nothing to pull")
-    if wanted := reference.parse(name):
+    if wanted := library.pull_reference(name):
         return wanted
     nearest = library.nearest(model, list(catalogue.repos()))
     hint = f"{reference.FORMS}; `fireside search` lists the short names"

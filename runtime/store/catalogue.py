@@ -43,8 +43,6 @@ class ShortName(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     # What a user should know before the download.
     caveat: str = ""
     also: list[str] = []
-    # The repositories that the name stood for in earlier releases. It still finds their models.
-    was: list[str] = []
     # Whether it is offered to a user who has no model yet.
     offer: bool = False
     # Whether Ollama's model of this name is the same one, in a file that llama.cpp can load.
@@ -82,12 +80,6 @@ def differs_in_ollama(name: str) -> bool:
         name in [first, *entry.also] and not entry.as_in_ollama
         for first, entry in entries().items()
     )
-
-
-def former_repos(repo: str) -> list[str]:
-    """The repositories whose short name now stands for `repo`."""
-    name = short_name(repo)
-    return entries()[name].was if name else []
 
 
 def original_repo(repo: str) -> str:

@@ -61,24 +61,28 @@ class _Index:
         self.models = models
         self._by_name = {model.name.lower(): model for model in reversed(models)}
         self._by_repo: dict[str, list[StoredModel]] = {}
+        self._by_short_name: dict[str, list[StoredModel]] = {}
         for model in models:
             if model.origin:
                 self._by_repo.setdefault(model.origin.repo.lower(), []).append(model)
-        for model in models:
-            if model.replaces:
-                self._by_repo.setdefault(model.replaces.lower(), []).append(model)
+                stem = model.name.removesuffix(f":{model.quant}")
+                self._by_short_name.setdefault(stem, []).append(model)
 
     def pick(self, name: str) -> StoredModel | None:
         if found := self._by_name.get((ollama_name(name) or name).lower().removesuffix(":latest")):
             return found
-        with suppress(InvalidRequest):
-            if wanted := parse(name):
-                former = [] if "/" in name else catalogue.former_repos(wanted.repo)
-                for repo in [wanted.repo, *former, catalogue.original_repo(wanted.repo)]:
-                    for model in self._by_repo.get(repo.lower(), []):
-                        if model.is_variant(wanted):
-                            return model
-        return None
+        try:
+            wanted = parse(name)
+        except InvalidRequest:
+            return None
+        if not wanted:
+            return None
+        candidates = list(self._by_repo.get(wanted.repo.lower(), []))
+        if "/" not in name:
+            # A model keeps its short name even if the catalogue later points that name elsewhere.
+            candidates += self._by_short_name.get(catalogue.short_name(wanted.repo) or "", [])
+        candidates += self._by_repo.get(catalogue.original_repo(wanted.repo).lower(), [])
+        return next((model for model in candidates if model.is_variant(wanted)), None)
 
 
 def find(name: str) -> StoredModel:
@@ -108,13 +112,22 @@ def updates() -> dict[str, Reference]:
         assert model.origin
         named = model.origin
         with suppress(InvalidRequest):
-            named = parse(model.name) or named
+            named = structs.replace(parse(model.name) or named, repo=model.origin.repo)
         # A repository that has since gained a short name is pulled by that, and the short name
         # may find another of its quants.
-        if not named.file and index.pick(str(named)) is not model and model.is_from(named.repo):
+        if not named.file and index.pick(str(named)) is not model:
             named = structs.replace(named, quant=model.quant)
         wanted[model.name] = named
     return dict(sorted(wanted.items()))
+
+
+def pull_reference(name: str) -> Reference | None:
+    """Return what `fireside pull NAME` fetches. A stored model is updated from its own origin."""
+    wanted = parse(name)
+    stored = pick(own_models(), name)
+    if wanted and stored and stored.origin:
+        return structs.replace(wanted, repo=stored.origin.repo)
+    return wanted
 
 
 def pick(among: list[StoredModel], name: str) -> StoredModel | None:
@@ -156,7 +169,6 @@ def _own(folder: Path, stored: manifest.Manifest) -> StoredModel:
         quant=stored.quant,
         origin=Reference(stored.repo, stored.quant, first.path, stored.revision),
         head=folder / stored.head.name if stored.head else None,
-        replaces=stored.replaces,
     )
 
 

@@ -43,8 +43,6 @@ class Manifest(msgspec.Struct, frozen=True):
     revision: str = "main"
     commit: str = ""
     head: File | None = None
-    # The repository of the copy that this one took the place of. Its name still finds the model.
-    replaces: str = ""
     version: int = VERSION
 
     @property

@@ -24,11 +24,6 @@ def remove(name: str) -> int:
     own = library.own_models()
     if model := library.pick(own, name):
         _check_is_clear(name, [each.name for each in own if library.pick([each], name)])
-        if model.replaces and name.lower().partition(":")[0] == model.replaces.lower():
-            raise FiresideError(
-                f"{name} was replaced by {model.name}, and its copy was deleted then",
-                f"to delete the new one too, run `fireside rm {model.name}`",
-            )
         return delete(model.path.parent)
     wanted = None if name.startswith("/") else parse(name)
     if wanted and (unfinished := _unfinished(wanted)):

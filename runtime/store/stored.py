@@ -33,8 +33,6 @@ class StoredModel(Struct, frozen=True):
     origin: Reference | None = None
     # A draft head in a file of its own.
     head: Path | None = None
-    # As in the manifest.
-    replaces: str = ""
     modelfile: Modelfile = Modelfile()
 
     def stamp(self) -> Stamp | None:
@@ -45,8 +43,8 @@ class StoredModel(Struct, frozen=True):
             return None
         return Stamp(stat.st_size, stat.st_mtime_ns)
 
-    def is_from(self, *repos: str) -> bool:
-        return self.origin is not None and self.origin.repo.lower() in map(str.lower, repos)
+    def is_from(self, repo: str) -> bool:
+        return self.origin is not None and self.origin.repo.lower() == repo.lower()
 
     def is_variant(self, wanted: Reference) -> bool:
         """Whether it has the revision, quant and file that are wanted, in whichever repository."""

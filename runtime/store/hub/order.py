@@ -36,8 +36,6 @@ class Order(Struct):
     # For a conversion: what makes each file, by its path, and the model's size in every quant.
     jobs: "dict[str, FileConversion]" = {}
     quant_sizes: dict[str, int] = {}
-    # The stored copies that the new one takes the place of.
-    replaced: list[StoredModel] = []
     # What was decided and why, for the user.
     notes: list[str] = []
 
@@ -62,9 +60,8 @@ def order_for(repository: Repository, wanted: Reference, gpu_memory: GpuMemory) 
 
 
 def _gguf_order(repository: Repository, wanted: Reference, gpu_memory: GpuMemory) -> Order:
-    contents, own = repository.contents, library.own_models()
-    outdated = [model for model in own if _is_outdated(model, wanted.repo, contents)]
-    current = library.pick([m for m in own if m.is_from(wanted.repo) or m in outdated], str(wanted))
+    contents = repository.contents
+    current = _stored_copy(wanted.repo, wanted)
     variant, reason = _same_variant(current, contents), ""
     if not variant:
         variant, reason = choose(contents.variants, wanted, repository.length, gpu_memory)
@@ -75,18 +72,7 @@ def _gguf_order(repository: Repository, wanted: Reference, gpu_memory: GpuMemory
     name = str(exact if wanted.quant or wanted.file else wanted)
     folder = manifest.folder_for(wanted.repo, exact.quant or exact.file, wanted.revision)
     old = manifest.read(folder)
-    # By name, so as to include a copy that is left from an upgrade cut short at its last step.
-    replaced = [
-        m for m in outdated if current and m.name == current.name and m.path.parent != folder
-    ]
-    former = next((m.origin.repo for m in replaced if m.origin and not m.is_from(wanted.repo)), "")
-    if former:
-        name = replaced[0].name
-        notes.append(
-            f"{name} now comes from {wanted.repo}, which has a draft head; the copy from {former} "
-            "is deleted once the new one is whole"
-        )
-    elif current and current.origin and current.path.parent != folder and not replaced:
+    if current and current.origin and current.path.parent != folder:
         notes.append(
             f"{wanted.repo} no longer has {current.path.name}; your copy stays until "
             f"`fireside rm {current.origin}`"
@@ -100,25 +86,21 @@ def _gguf_order(repository: Repository, wanted: Reference, gpu_memory: GpuMemory
         projector=repository.file(vision) if vision else None,
         revision=wanted.revision,
         commit=repository.commit,
-        replaces=former or (old.replaces if old else ""),
     )
     listed = structs.replace(listed, head=_head(repository, listed, old, notes))
     header = partial(repository.header, variant.paths)
-    return Order(folder, listed, header, listed.all_files, replaced=replaced, notes=notes)
+    return Order(folder, listed, header, listed.all_files, notes=notes)
 
 
-def _is_outdated(model: StoredModel, repo: str, contents: Contents) -> bool:
-    """Whether an earlier release stored `model` under a name that now means other files."""
-    if model.is_from(repo):
-        # It took a draft head for the model, and not because the user named that file.
-        was_named = model.name.lower().endswith(".gguf")
-        return bool(model.origin and model.origin.file in contents.heads and not was_named)
-    return "/" not in model.name and model.is_from(*catalogue.former_repos(repo))
+def _stored_copy(repo: str, wanted: Reference) -> StoredModel | None:
+    """Find the model that an earlier pull of `wanted` took from `repo`."""
+    from_repo = [model for model in library.own_models() if model.is_from(repo)]
+    return library.pick(from_repo, str(wanted))
 
 
 def _same_variant(model: StoredModel | None, contents: Contents) -> Variant | None:
     """Pulling a stored model again keeps its quant, whatever would be chosen now."""
-    if not model or not model.origin or model.origin.file in contents.heads:
+    if not model or not model.origin:
         return None
     same = [each for each in contents.variants if each.paths[0] == model.origin.file]
     same += [each for each in contents.variants if each.unique and each.quant == model.quant]
@@ -207,7 +189,7 @@ def _conversion_quant(
         )
     if wanted.quant:
         return wanted.quant, []
-    stored = library.pick([m for m in library.own_models() if m.is_from(repo)], str(wanted))
+    stored = _stored_copy(repo, wanted)
     if stored and stored.quant in sizes:
         return stored.quant, []
     variants = [Variant(quant, [quant], unique=True) for quant in sizes]

@@ -14,9 +14,9 @@ def open_repository(wanted: Reference, say: Callable[[str], None]) -> Repository
     # A file or a revision means nothing in another repository.
     if not original or wanted.file or wanted.revision != "main":
         return Repository(wanted.repo, wanted.revision, say)
-    # A stored model is updated from where it came, so that one name never has two copies.
-    if stored := library.pick(library.own_models(), str(wanted)):
-        return Repository(original if stored.is_from(original) else wanted.repo, "main", say)
+    # Converting a model that is already stored would give one name two copies.
+    if library.pick(library.own_models(), str(wanted)):
+        return Repository(wanted.repo, "main", say)
     try:
         published = Repository(wanted.repo, "main", say)
         # A mirror may list a repository and still refuse its files.

@@ -20,7 +20,6 @@ from fireside.runtime.store.hub.origin import open_repository
 from fireside.runtime.store.hub.repository import Repository
 from fireside.runtime.store.manifest import File
 from fireside.runtime.store.reference import Reference
-from fireside.runtime.store.remove import delete
 from fireside.runtime.store.reporter import Quantize, Reporter
 from fireside.runtime.store.stored import StoredModel
 
@@ -34,11 +33,6 @@ def pull(
         reporter.say(note)
     with _writing(wanted), _locked(order.folder, reporter):
         _carry_out(order, repository, reporter, quantize)
-        for old in order.replaced:
-            # Another pull, which this one waited for, may have done so already.
-            if old.path.parent.exists():
-                freed = size(delete(old.path.parent))
-                reporter.say(f"deleted the earlier copy, {old.path.name}, which freed {freed}")
     return next(model for model in library.own_models() if model.path.parent == order.folder)
 
 

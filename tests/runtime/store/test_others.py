@@ -76,8 +76,3 @@ def test_heads_go_with_their_models_and_are_never_listed(home, tmp_path, layout)
     assert [model.name for model in library.models()] == ["a/m:Q4_0"]
     assert fireside("chat", "a/m", "hi", "--choices", "a,b").returncode == 0
     assert json.loads(fireside("ps", "--json").stdout)[0]["draft_head"]
-
-
-def test_a_short_name_finds_another_tools_copy_of_its_former_repository(home, tmp_path):
-    write(tmp_path, {".lmstudio/models/lmstudio-community/Qwen3.5-9B-GGUF/m-Q4_K_M.gguf": ""})
-    assert library.find("qwen3.5").source == "lmstudio"

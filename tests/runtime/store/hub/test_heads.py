@@ -1,4 +1,4 @@
-"""Draft heads from the hub to the engine, and short names that moved to a repository with one."""
+"""Draft heads from the hub to the engine."""
 
 import json
 
@@ -7,10 +7,8 @@ import pytest
 from fireside.runtime.store import library, manifest
 from tests.conftest import fireside
 from tests.support.heads import counting_model
-from tests.support.scripted import scripted_model
 
 MODEL, HEAD = "m-Q4_K_M.gguf", "MTP/m-Q8_0-MTP.gguf"
-OLD, NEW = "lmstudio-community/Qwen3.5-9B-GGUF", "unsloth/Qwen3.5-9B-MTP-GGUF"
 
 
 def pair(folder, kind):
@@ -103,53 +101,3 @@ def test_a_head_alone_is_refused_as_one(hub):
     for name in (f"a/m/{HEAD}", "a/d"):
         assert "is a draft head, not a model" in fireside("pull", name).stderr
     assert hub.downloads() == []
-
-
-def store_as_release_0_1(name, repo, quant, path, data):
-    folder = manifest.folder_for(repo, quant)
-    folder.mkdir(parents=True)
-    (folder / path.rpartition("/")[2]).write_bytes(data)
-    files = [{"path": path, "size": len(data), "checksum": "0" * 64}]
-    facts = {"name": name, "repo": repo, "quant": quant, "files": files, "projector": None}
-    facts |= {"revision": "main", "commit": "", "version": 1}
-    (folder / "manifest.json").write_text(json.dumps(facts))
-    return folder
-
-
-def test_a_head_that_was_once_taken_for_the_model_gives_way_to_it(hub):
-    hub.repos["a/m"] = {MODEL: b"model", HEAD: b"head"}
-    store_as_release_0_1("a/m", "a/m", "Q8_0", HEAD, b"head")
-    assert "deleted the earlier copy" in run("pull", "a/m").stderr
-    assert [(each.name, each.path.name) for each in library.models()] == [("a/m", MODEL)]
-
-
-def test_a_short_name_that_moved_finds_the_old_copy_until_a_pull_replaces_it(hub, home, tmp_path):
-    old, new = (scripted_model(tmp_path / "m.gguf", word).read_bytes() for word in ("Old", "New"))
-    folder = store_as_release_0_1("qwen3.5:9b", OLD, "Q6_K", "m-Q6_K.gguf", old)
-    with (home / "config.toml").open("a") as config:
-        config.write('[presets.mine]\nmodel = "qwen3.5"\n')
-    names = ["qwen3.5:9b", "qwen3.5", "qwen3.5:9b-q6_k", "mine", OLD]
-    assert {chat(name).stdout.strip() for name in names} == {"Old"}
-    assert hub.requests == []
-
-    hub.repos[NEW] = {"m-Q4_K_M.gguf": b"other", "m-Q6_K.gguf": new}
-    hub.checksums["m-Q6_K.gguf"] = "0" * 64
-    assert fireside("pull", "qwen3.5").returncode == 1
-    assert chat("qwen3.5").stdout.strip() == "Old"
-
-    hub.checksums = {}
-    said = run("pull", "qwen3.5").stderr
-    assert f"now comes from {NEW}" in said and "deleted the earlier copy" in said
-    assert not folder.exists()
-    assert [(each.name, each.quant) for each in library.models()] == [("qwen3.5:9b", "Q6_K")]
-    assert "up to date" in run("pull", "qwen3.5").stderr
-    assert "was replaced by qwen3.5:9b" in fireside("rm", OLD).stderr
-    assert {chat(name).stdout.strip() for name in names} == {"New"}
-    assert len(json.loads(run("ps", "--json").stdout)) == 1
-
-
-def test_a_copy_that_was_pulled_by_its_repositorys_name_is_kept(hub):
-    hub.repos = {OLD: {MODEL: b"old"}, NEW: {MODEL: b"new"}}
-    run("pull", OLD)
-    run("pull", "qwen3.5")
-    assert [library.find(name).path.read_bytes() for name in (OLD, "qwen3.5")] == [b"old", b"new"]
