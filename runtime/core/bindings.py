@@ -1,6 +1,5 @@
 """Where the engine is: a folder that holds the unpacked wheel of llama-cpp-python."""
 
-import importlib.util
 import os
 import platform
 import re
@@ -25,13 +24,9 @@ def store() -> Path:
 
 
 def find() -> Path | None:
-    """The engine that the user named, else this environment's own, else the one that was set up."""
+    """The engine that the user named, else the one that was set up."""
     if named := os.environ.get(SETTING):
         return Path(named).expanduser().absolute()
-    spec = importlib.util.find_spec("llama_cpp")
-    own = Path(spec.origin).parents[1] if spec and spec.origin else None
-    if own and is_engine(own) and not _replaced().exists():
-        return own
     return _chosen().resolve() if is_engine(_chosen()) else None
 
 
@@ -54,12 +49,11 @@ def activate() -> None:
 
 
 def choose(folder: Path) -> None:
-    """Make a folder of the store the engine of this environment, and of all that have none."""
+    """Make a folder of the store the engine of this kind of machine."""
     link = _chosen().with_name("choosing")
     link.unlink(missing_ok=True)
     link.symlink_to(folder.name)
     link.replace(_chosen())
-    _replaced().touch()
 
 
 def is_engine(folder: Path) -> bool:
@@ -72,13 +66,5 @@ def _chosen() -> Path:
     vector = re.compile("avx|amx|sse|fma|f16c|bmi|asimd|i8mm|sve|sme[^p]")
     features = sorted(filter(vector.match, hardware.processor_features()))
     machine = [platform.machine(), platform.libc_ver(), features, hardware.gpu_backend()]
-    return store() / f"chosen-{VERSION}-{_digest(machine)}"
-
-
-def _replaced() -> Path:
-    """Exists once this environment has had an engine set up, which then comes before its own."""
-    return store() / f"environment-{_digest(sys.prefix)}"
-
-
-def _digest(value: object) -> str:
-    return blake2s(ascii(value).encode(), digest_size=6).hexdigest()
+    digest = blake2s(ascii(machine).encode(), digest_size=6).hexdigest()
+    return store() / f"chosen-{VERSION}-{digest}"

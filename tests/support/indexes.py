@@ -39,10 +39,8 @@ def real_wheel(sabotage=""):
 
 
 def without_engine(monkeypatch):
-    """Make the current home that of a new user, even if this environment has an engine."""
+    """Make the current home that of a new user."""
     monkeypatch.delenv("FIRESIDE_ENGINE")
-    bindings.store().mkdir(parents=True, exist_ok=True)
-    bindings._replaced().touch()
 
 
 class Indexes(ThreadingHTTPServer):

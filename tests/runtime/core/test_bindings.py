@@ -1,7 +1,5 @@
 """Which engine an environment uses."""
 
-import sys
-
 import pytest
 
 from fireside.runtime.core import bindings, hardware
@@ -10,47 +8,28 @@ from fireside.runtime.core.errors import EngineError
 
 def engine(folder, stem=bindings.STEM):
     (folder / f"{stem}.dist-info").mkdir(parents=True)
-    (folder / "llama_cpp").mkdir()
-    (folder / "llama_cpp/__init__.py").touch()
     return folder
 
 
-@pytest.fixture
-def enter(home, tmp_path, monkeypatch):
-    """Switch to an environment of a name, and return its folder of packages."""
+@pytest.fixture(autouse=True)
+def no_override(home, monkeypatch):
     monkeypatch.delenv("FIRESIDE_ENGINE")
-    monkeypatch.delitem(sys.modules, "llama_cpp", raising=False)
-    standard = [
-        path for path in sys.path if path.startswith(sys.base_prefix) and "site" not in path
-    ]
-
-    def enter(name):
-        monkeypatch.setattr(sys, "prefix", str(tmp_path / name))
-        monkeypatch.setattr(sys, "path", [str(tmp_path / name), *standard])
-        return tmp_path / name
-
-    return enter
 
 
-def test_an_environment_keeps_its_own_engine_until_it_is_set_up_itself(enter):
-    enter("new")
+def test_the_variable_beats_the_folder_that_was_set_up(tmp_path, monkeypatch):
     bindings.choose(shared := engine(bindings.store() / "shared"))
-    enter("another")
-    assert bindings.find() == shared
-    own = engine(enter("old"))
-    assert bindings.find() == own
-    bindings.choose(shared)
-    assert bindings.find() == shared
+    assert bindings.require() == shared
+    monkeypatch.setenv("FIRESIDE_ENGINE", str(engine(tmp_path / "own")))
+    assert bindings.require() == tmp_path / "own"
 
 
-def test_another_version_in_the_environment_is_not_the_engine(enter):
-    engine(enter("old"), "llama_cpp_python-0.3.1")
+def test_a_folder_with_another_version_is_not_used():
+    bindings.choose(engine(bindings.store() / "old", "llama_cpp_python-0.3.1"))
     with pytest.raises(EngineError, match="not set up"):
         bindings.require()
 
 
-def test_machines_that_share_a_home_each_have_their_engine(enter, monkeypatch):
-    enter("new")
+def test_machines_that_share_a_home_each_have_their_engine(monkeypatch):
     monkeypatch.setattr(hardware, "processor_features", lambda: ["avx2", "avx512f"])
     bindings.choose(wide := engine(bindings.store() / "wide"))
     monkeypatch.setattr(hardware, "processor_features", lambda: ["avx2"])
