@@ -8,7 +8,7 @@ from fireside.cli.engine import ensure_engine
 from fireside.cli.options.names import complete_model, pull_with_progress, without_adapter
 from fireside.cli.options.remote import look, print_quants
 from fireside.cli.terminal.output import each_alone, note
-from fireside.cli.terminal.steps import Steps
+from fireside.cli.terminal.reporters import PullReporter
 from fireside.runtime.core import config
 from fireside.runtime.core.errors import FiresideError, InvalidRequest, NotFound
 from fireside.runtime.core.text import printable
@@ -77,5 +77,5 @@ def _rehearse(wanted: Reference, with_quants: bool) -> None:
         print_quants(remote.quants)
     if isinstance(remote.outcome, FiresideError):
         raise remote.outcome
-    for line in rehearse(remote.outcome, Steps()):
+    for line in rehearse(remote.outcome, PullReporter()):
         print(printable(line), flush=True)

@@ -27,7 +27,8 @@ def setup(
     ] = False,
 ) -> None:
     """Fetch or compile the engine for this machine. The first chat does this by itself."""
-    from fireside.cli import client, engine
+    from fireside.cli import client
+    from fireside.cli.terminal.reporters import SetupReporter
     from fireside.runtime.core import bindings
     from fireside.runtime.install import toolchains
     from fireside.runtime.install.setup import Installer, Origin
@@ -36,8 +37,8 @@ def setup(
     if compiled and prebuilt:
         raise InvalidRequest("--compile and --prebuilt are opposites", "pass one of them")
     asked: Origin | None = "compiled" if compiled else "prebuilt" if prebuilt else None
-    with engine.displayed() as display:
-        report = Installer(Site(display)).install(toolchains.choose(backend), asked)
+    with SetupReporter() as reporter:
+        report = Installer(Site(reporter)).install(toolchains.choose(backend), asked)
     tell(report.kernels.notice())
     if os.environ.get(bindings.SETTING):
         warn(f"{bindings.SETTING} names another engine; unset it to use this one")

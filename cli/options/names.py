@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from fireside.cli.inputs.files import utf8
-from fireside.cli.terminal.steps import Steps
+from fireside.cli.terminal.reporters import PullReporter
 from fireside.runtime.core import config
 from fireside.runtime.core.errors import FiresideError, NotFound
 from fireside.runtime.store import catalogue, library, reference
@@ -104,4 +104,4 @@ def pull_with_progress(
         wait_for_engine()
         quantize(source, target, quant, reporter)
 
-    return pull(wanted, Steps(), gpu_memory, quantize_when_ready)
+    return pull(wanted, PullReporter(), gpu_memory, quantize_when_ready)

@@ -40,7 +40,7 @@ def wheel(site: Site, backend: str) -> Path:
         return found
     if missing := toolchains.missing(backend):
         raise EngineError(f"it needs {missing}", "install that")
-    site.say(f"compiling the {backend} engine, once; this takes some minutes")
+    site.notify(f"compiling the {backend} engine, once; this takes some minutes")
     site.progress("Fetching the engine's source")
     wheels, folder = site.scratch / f"{backend}-wheel", site.store / name(backend)
     # pip's own cache knows nothing of flags, and would hand back another build.

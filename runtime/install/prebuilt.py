@@ -16,6 +16,7 @@ from fireside.runtime.core import bindings, hardware
 from fireside.runtime.core.errors import EngineError
 from fireside.runtime.core.units import size
 from fireside.runtime.install.site import Site
+from fireside.runtime.store.download import download
 
 SETTING = "FIRESIDE_ENGINE_INDEX"
 INDEXES = "https://abetlen.github.io/llama-cpp-python/whl"
@@ -23,8 +24,6 @@ CUDA_WHEELS = (132, 130, 125, 124, 123, 122, 121, 118)
 CUDA_LIBRARIES = "cuda-toolkit[cudart,cublas]"
 # Seconds of silence to bear: from an index, and in the middle of a download.
 PATIENCE, STALL = 5.0, 20.0
-# Breaks in one download to go on from.
-BREAKS = 5
 
 
 class Unreachable(EngineError):
@@ -63,7 +62,7 @@ def add_libraries(site: Site, backend: str, folder: Path) -> None:
     """A CUDA wheel leaves some to the toolkit, and a machine with only a driver has none."""
     if backend != "cuda":
         return
-    site.say("fetching NVIDIA's runtime and cuBLAS")
+    site.notify("fetching NVIDIA's runtime and cuBLAS")
     label, target = "Fetching NVIDIA's libraries", site.scratch / "nvidia"
     site.progress(label)
 
@@ -122,30 +121,19 @@ def _best_link(listing: httpx2.Response) -> httpx2.URL:
 
 
 def _download(site: Site, client: httpx2.Client, url: httpx2.URL, path: Path) -> None:
-    with path.open("wb") as out:
-        for breaks_left in range(BREAKS, -1, -1):
-            before = out.tell()
-            headers = {"Accept-Encoding": "identity", "Range": f"bytes={before}-"}
-            timeout = httpx2.Timeout(PATIENCE, read=STALL)
-            try:
-                with client.stream("GET", url, headers=headers, timeout=timeout) as response:
-                    if response.is_error:
-                        raise EngineError(f"its download is answered with {response.status_code}")
-                    # A server that ignores Range sends the file from its start.
-                    if response.status_code != 206:
-                        out.truncate(out.seek(0))
-                    left = int(response.headers.get("Content-Length", 0))
-                    total = left and out.tell() + left
-                    if not before:
-                        length = f" ({size(total)})" if total else ""
-                        site.say(f"fetching the prebuilt engine, once{length}")
-                    for chunk in response.iter_bytes():
-                        out.write(chunk)
-                        site.progress("Fetching the engine", out.tell(), total)
-                return
-            except httpx2.TransportError:
-                if not breaks_left or out.tell() <= before:
-                    raise
+    @contextlib.contextmanager
+    def open_stream(headers: dict[str, str]) -> Iterator[httpx2.Response]:
+        timeout = httpx2.Timeout(PATIENCE, read=STALL)
+        with client.stream("GET", url, headers=headers, timeout=timeout) as response:
+            if response.is_error:
+                raise EngineError(f"its download is answered with {response.status_code}")
+            if "Range" not in headers:
+                length = response.headers.get("Content-Length")
+                amount = f" ({size(int(length))})" if length else ""
+                site.notify(f"fetching the prebuilt engine, once{amount}")
+            yield response
+
+    download(open_stream, path, site, label="Fetching the engine", server="the engine's index")
 
 
 def _cuda_variant() -> str:

@@ -15,7 +15,8 @@ from fireside.runtime.store.reporter import Reporter
 def quantize(source: Path, target: Path, quant: str, reporter: Reporter) -> None:
     bindings.require()
     tensor_bytes = read_header(source).tensors
-    reporter.start(f"quantising to {quant}", sum(tensor_bytes.values()))
+    label, total_bytes = f"quantising to {quant}", sum(tensor_bytes.values())
+    reporter.progress(label, 0, total_bytes)
     command = [sys.executable, "-P", "-m", "fireside.runtime.llama.quantize"]
     with (
         TemporaryFile("w+", errors="replace") as log,
@@ -28,10 +29,11 @@ def quantize(source: Path, target: Path, quant: str, reporter: Reporter) -> None
         ) as child,
     ):
         try:
-            begun_bytes = 0
+            done_bytes = 0
+            # The child prints each tensor's name as it starts on that tensor.
             for line in child.stdout or []:
-                reporter.advance(begun_bytes)
-                begun_bytes = tensor_bytes.get(line.strip(), 0)
+                reporter.progress(label, done_bytes, total_bytes)
+                done_bytes += tensor_bytes.get(line.strip(), 0)
             child.wait()
         finally:
             child.kill()
@@ -42,4 +44,4 @@ def quantize(source: Path, target: Path, quant: str, reporter: Reporter) -> None
                 + exit_cause(child.returncode, log.read().strip().splitlines()),
                 "check the free disk space and memory, then pull again; the download is kept",
             )
-    reporter.advance(begun_bytes)
+    reporter.progress(label, total_bytes, total_bytes)

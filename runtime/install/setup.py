@@ -65,7 +65,7 @@ class Installer:
             try:
                 return self._tried(folder, route)
             except EngineError as error:
-                self.site.say(f"{route} in the cache fails ({error.message}); getting it afresh")
+                self.site.notify(f"{route} in the cache fails ({error.message}); getting it afresh")
         fresh = self.site.scratch / folder.name
         if route.origin == "prebuilt":
             _unpack(prebuilt.wheel(self.site, route.backend), fresh)
@@ -99,13 +99,13 @@ class Installer:
                     again = "run this again"
                     hint = f"{error.hint}, then {again}" if error.hint else again
                     raise EngineError(failure, hint) from None
-                self.site.say("; ".join(filter(None, [failure, error.hint])), warning=True)
+                self.site.notify("; ".join(filter(None, [failure, error.hint])), warning=True)
         bindings.choose(folder)
         if route.backend == "cpu" != backend:
             again = f"once that is mended, run: fireside setup --backend {backend}"
-            self.site.say(f"no engine works on this machine's GPU; {again}", warning=True)
+            self.site.notify(f"no engine works on this machine's GPU; {again}", warning=True)
         devices = ", ".join(f"{gpu.name} ({gpu.description})" for gpu in report.gpus)
-        self.site.say(f"{route} is ready, and runs on {devices or 'the CPU'}")
+        self.site.notify(f"{route} is ready, and runs on {devices or 'the CPU'}")
         return report
 
 

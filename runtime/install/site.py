@@ -9,7 +9,6 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Protocol
 
 import psutil
 from filelock import FileLock, Timeout
@@ -17,7 +16,7 @@ from filelock import FileLock, Timeout
 from fireside.runtime.core import bindings
 from fireside.runtime.core.errors import EngineError
 from fireside.runtime.install import toolchains
-from fireside.templates.events import Notice
+from fireside.runtime.store.reporter import Reporter
 
 # Where the first error is looked for, best first: a compiler's own, CMake's, then pip's.
 ERRORS = [
@@ -27,20 +26,13 @@ ERRORS = [
 ]
 
 
-class Onlooker(Protocol):
-    def tell(self, notice: Notice) -> None: ...
-
-    def progress(self, label: str, done: int = 0, total: int = 0) -> None:
-        """A total of 0 is one that is not known."""
-
-
 class Abandoned(Exception):
     """Nobody waits for this set-up any more."""
 
 
 class Site:
-    def __init__(self, onlooker: Onlooker) -> None:
-        self.onlooker = onlooker
+    def __init__(self, reporter: Reporter) -> None:
+        self.reporter = reporter
         self.store = bindings.store()
         self.scratch, self.log = self.store / "scratch", self.store / "setup.log"
         self._abandoned = threading.Event()
@@ -54,7 +46,7 @@ class Site:
         try:
             lock.acquire(blocking=False)
         except Timeout:
-            self.say("another command is setting up the engine; waiting for it")
+            self.notify("another command is setting up the engine; waiting for it")
             lock.acquire(cancel_check=self._abandoned.is_set)
         try:
             # A set-up that was killed has left its own.
@@ -65,13 +57,13 @@ class Site:
             shutil.rmtree(self.scratch, ignore_errors=True)
             lock.release()
 
-    def say(self, text: str, warning: bool = False) -> None:
+    def notify(self, text: str, warning: bool = False) -> None:
         self._go_on()
-        self.onlooker.tell(Notice(text, warning=warning))
+        self.reporter.notify(text, warning)
 
     def progress(self, label: str, done: int = 0, total: int = 0) -> None:
         self._go_on()
-        self.onlooker.progress(label, done, total)
+        self.reporter.progress(label, done, total)
 
     def abandon(self) -> None:
         """End the set-up from another thread."""

@@ -1,4 +1,4 @@
-"""What a pull needs of its caller: a way to tell the user, and the engine's quantizer."""
+"""How long work, such as a pull or a build, reports to the user."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -6,12 +6,10 @@ from typing import Protocol
 
 
 class Reporter(Protocol):
-    def say(self, text: str) -> None: ...
+    def notify(self, text: str, warning: bool = False) -> None: ...
 
-    def start(self, label: str, total: int, done: int = 0) -> None:
-        """A step of `total` bytes begins, and the one before it is over."""
-
-    def advance(self, count: int) -> None: ...
+    def progress(self, label: str, done: int = 0, total: int = 0) -> None:
+        """Report on the current step. A new label starts a new step; a total of 0 is unknown."""
 
 
 # Takes an unquantized GGUF file, the file to write, and the quant.

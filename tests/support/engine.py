@@ -6,7 +6,7 @@ user's own engine stays the one that it was.
 
 import sys
 
-from fireside.cli.engine import displayed
+from fireside.cli.terminal.reporters import SetupReporter
 from fireside.runtime.core import bindings
 from fireside.runtime.core.errors import FiresideError
 from fireside.runtime.install import toolchains
@@ -15,7 +15,7 @@ from fireside.runtime.install.site import Site
 
 
 def compiled(backend):
-    with displayed() as display, (site := Site(display)).locked():
+    with SetupReporter() as reporter, (site := Site(reporter)).locked():
         return Installer(site).unpacked(Route("compiled", backend))
 
 

@@ -101,9 +101,10 @@ class _Handler(BaseHTTPRequestHandler):
         self.wfile.write("\n".join(links).encode())
 
     def _send(self, data):
-        rest = data[int(self.headers["Range"].removeprefix("bytes=").rstrip("-")) :]
+        start = int(self.headers.get("Range", "0").removeprefix("bytes=").rstrip("-"))
+        rest = data[start:]
         self.server.begin.wait()
-        self.send_response(206)
+        self.send_response(206 if start else 200)
         self.send_header("Content-Length", str(len(rest)))
         self.end_headers()
         rest = rest[: self.server.breaks_at]

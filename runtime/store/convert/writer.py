@@ -116,7 +116,9 @@ def header(output: Output, quant: str) -> Header:
 def write(
     output: Output, quant: str, weights: dict[str, Path], target: Path, reporter: Reporter
 ) -> None:
-    reporter.start(f"converting to {output.name}", sum(output.lengths(quant).values()))
+    label, total_bytes = f"converting to {output.name}", sum(output.lengths(quant).values())
+    done_bytes = 0
+    reporter.progress(label, done_bytes, total_bytes)
     writer = _writer(output, quant)
     try:
         writer.write_header_to_file(target)
@@ -128,7 +130,8 @@ def write(
         for name, kind in output.types(quant).items():
             _pad(out)
             _write_tensor(output.tensors[name], kind, weights, out)
-            reporter.advance(output.tensors[name].length(kind))
+            done_bytes += output.tensors[name].length(kind)
+            reporter.progress(label, done_bytes, total_bytes)
         _pad(out)
 
 

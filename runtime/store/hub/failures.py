@@ -13,8 +13,9 @@ from huggingface_hub import constants, errors
 from msgspec import DecodeError
 
 from fireside.runtime.core.errors import FiresideError, NotFound
-from fireside.runtime.store.hub.retry import asked_wait
+from fireside.runtime.store.retry import asked_wait
 
+HUB = "the hub"
 AGAIN = "try again; a pull keeps what it has fetched"
 TOKEN = "set HF_TOKEN to a token from huggingface.co/settings/tokens"
 

@@ -14,7 +14,7 @@ from fireside.runtime.core.errors import FiresideError
 from fireside.runtime.core.units import size
 from fireside.runtime.store import library, manifest
 from fireside.runtime.store.hub.choice import GpuMemory
-from fireside.runtime.store.hub.download import download, fetched, is_intact
+from fireside.runtime.store.hub.files import downloaded_bytes, fetch_file, matches_checksum
 from fireside.runtime.store.hub.order import Order, order_for
 from fireside.runtime.store.hub.origin import open_repository
 from fireside.runtime.store.hub.repository import Repository
@@ -27,10 +27,10 @@ from fireside.runtime.store.stored import StoredModel
 def pull(
     wanted: Reference, reporter: Reporter, gpu_memory: GpuMemory, quantize: Quantize
 ) -> StoredModel:
-    repository = open_repository(wanted, reporter.say)
+    repository = open_repository(wanted, reporter.notify)
     order = order_for(repository, wanted, gpu_memory)
     for note in order.notes:
-        reporter.say(note)
+        reporter.notify(note)
     with _writing(wanted), _locked(order.folder, reporter):
         _carry_out(order, repository, reporter, quantize)
     return next(model for model in library.own_models() if model.path.parent == order.folder)
@@ -63,7 +63,7 @@ def _needed(order: Order, reporter: Reporter) -> list[File]:
             return structs.replace(file, size=stat.st_size) in old.all_files
         if file not in old.all_files or stat.st_size != file.size:
             return False
-        return stat.st_mtime_ns <= listed.st_mtime_ns or is_intact(path, file, reporter)
+        return stat.st_mtime_ns <= listed.st_mtime_ns or matches_checksum(path, file, reporter)
 
     return [file for file in order.manifest.all_files if not is_stored(file)]
 
@@ -74,13 +74,13 @@ def _carry_out(
     folder, partial = order.folder, order.folder / manifest.PARTIAL
     old, new, needed = manifest.read(folder), order.manifest, _needed(order, reporter)
     if not needed:
-        reporter.say(f"{new.name} is up to date")
+        reporter.notify(f"{new.name} is up to date")
         return
 
     sources = order.sources if order.jobs else needed
     _check_space(order, needed)
     partial.mkdir(parents=True, exist_ok=True)
-    made = {file.path: download(repository, file, partial, reporter) for file in sources}
+    made = {file.path: fetch_file(repository, file, partial, reporter) for file in sources}
     if order.jobs:
         weights, made = made, {file.path: partial / file.name for file in needed}
         for file in needed:
@@ -101,7 +101,7 @@ def _carry_out(
     manifest.write(folder, new)
     shutil.rmtree(partial)
     head = ", with its draft head" if new.head else ""
-    reporter.say(f"pulled {new.name} ({size(sum(file.size for file in new.all_files))}{head})")
+    reporter.notify(f"pulled {new.name} ({size(sum(file.size for file in new.all_files))}{head})")
 
 
 def _keep(made: Path, target: Path) -> None:
@@ -111,7 +111,7 @@ def _keep(made: Path, target: Path) -> None:
 
 
 def _left(order: Order, file: File) -> int:
-    return file.size - fetched(file, order.folder / manifest.PARTIAL)
+    return file.size - downloaded_bytes(file, order.folder / manifest.PARTIAL)
 
 
 def _check_space(order: Order, needed: list[File]) -> int:
@@ -134,7 +134,7 @@ def _locked(folder: Path, reporter: Reporter) -> Iterator[None]:
     try:
         lock.acquire(blocking=False)
     except Timeout:
-        reporter.say("waiting for another pull of the same model")
+        reporter.notify("waiting for another pull of the same model")
         lock.acquire()
     try:
         yield

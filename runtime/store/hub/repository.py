@@ -14,10 +14,10 @@ from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from fireside.runtime.core.errors import FiresideError, NotFound
 from fireside.runtime.store.header import Header, fetch_header, joined
-from fireside.runtime.store.hub.failures import check_settings, explained
-from fireside.runtime.store.hub.retry import patiently
+from fireside.runtime.store.hub.failures import HUB, check_settings, explained
 from fireside.runtime.store.manifest import File
 from fireside.runtime.store.reference import is_safe
+from fireside.runtime.store.retry import with_retries
 from fireside.runtime.store.variants import Contents, Variant
 
 Result = TypeVar("Result")
@@ -40,7 +40,7 @@ class Repository:
             timeout=constants.HF_HUB_ETAG_TIMEOUT,
         )
         with explained(name):
-            info = patiently(listing, say, is_first=True)
+            info = with_retries(listing, say, HUB, is_first=True)
         # The hub's own letter case. A renamed repository keeps the name that the user knows.
         self.name = info.id if info.id.lower() == name.lower() else name
         self.commit = info.sha or revision
@@ -54,10 +54,10 @@ class Repository:
         # Mirrors may leave sizes out of the listing.
         return self._sizes[path] or self.file(path).size
 
-    def ask(self, request: Callable[[], Result], progress: Callable[[], int] = lambda: 0) -> Result:
+    def ask(self, request: Callable[[], Result]) -> Result:
         """Make a request, again after a passing failure, and explain a lasting one."""
         with explained(self.name):
-            return patiently(request, self._say, progress=progress)
+            return with_retries(request, self._say, HUB)
 
     def has(self, variant: Variant) -> bool:
         return all(path in self._sizes for path in variant.paths)
@@ -90,7 +90,8 @@ class Repository:
 
         def start() -> bytes:
             data = bytearray()
-            with self.stream(path, f"0-{limit - 1}") as response:
+            headers = {"Accept-Encoding": "identity", "Range": f"bytes=0-{limit - 1}"}
+            with self.stream(path, headers) as response:
                 for chunk in response.iter_bytes():
                     data += chunk
                     if len(data) >= limit:
@@ -109,11 +110,9 @@ class Repository:
         )
 
     @contextmanager
-    def stream(self, path: str, byte_range: str = "") -> Iterator[httpx2.Response]:
+    def stream(self, path: str, headers: dict[str, str]) -> Iterator[httpx2.Response]:
         # The client drops the token when it follows a redirect to another host.
-        headers = build_hf_headers() | {"Accept-Encoding": "identity"}
-        if byte_range:
-            headers["Range"] = f"bytes={byte_range}"
+        headers = build_hf_headers() | headers
         url = hf.hf_hub_url(self.name, path, revision=self.commit)
         with hf.get_session().stream(
             "GET", url, headers=headers, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT

@@ -54,14 +54,14 @@ class Machine:
         if folder.name.startswith(self.failing):
             raise EngineError("it fails its trial")
 
-    def tell(self, notice):
-        self.notices.append(notice)
+    def notify(self, text, warning=False):
+        self.notices.append((text, warning))
 
     def progress(self, label, done=0, total=0):
         self.steps.append((label, done, total))
 
     def warnings(self):
-        return "\n".join(notice.text for notice in self.notices if notice.warning)
+        return "\n".join(text for text, warning in self.notices if warning)
 
     def has(self, *compilers):
         for compiler in compilers:

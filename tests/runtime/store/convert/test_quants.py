@@ -7,7 +7,7 @@ import gguf
 import numpy as np
 import pytest
 
-from fireside.cli.terminal.steps import Steps
+from fireside.cli.terminal.reporters import PullReporter
 from fireside.runtime.core import hardware
 from fireside.runtime.core.errors import FiresideError
 from fireside.runtime.store import library, manifest
@@ -47,7 +47,9 @@ def test_a_named_k_quant_is_made_and_then_kept(hub):
 @pytest.mark.parametrize("quant", estimate.MIXES)
 def test_each_quant_on_offer_comes_out_about_as_large_as_foreseen(hub, pull_here, quant):
     hub.repos["a/m"] = tiny_repository({"num_hidden_layers": 8})
-    foreseen = writer.sizes(plan.plan(Repository("a/m", "main", Steps().say)).outputs[0])[quant]
+    foreseen = writer.sizes(plan.plan(Repository("a/m", "main", PullReporter().notify)).outputs[0])[
+        quant
+    ]
     model = pull_here(quant)
     assert read_header(model.path).quant == quant
     assert model.size == pytest.approx(foreseen, rel=0.05)
@@ -109,12 +111,12 @@ def test_a_failure_in_the_engine_is_an_error_and_leaves_only_the_download(hub):
 
 
 def test_ctrl_c_while_quantizing_leaves_only_the_download(hub, pull_here, monkeypatch):
-    def interrupt(self, count):
+    def interrupt(*_):
         if files_left() >= {"model.gguf"}:
             raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Steps, "advance", interrupt)
+        patch.setattr(PullReporter, "progress", interrupt)
         pull_here("Q4_K_M")
     assert files_left() == set()
     hub.requests = []

@@ -12,8 +12,7 @@ from pathlib import Path
 import pytest
 
 from fireside.runtime.core.errors import FiresideError
-from fireside.runtime.store import library
-from fireside.runtime.store.hub import download
+from fireside.runtime.store import download, library
 from tests.conftest import FIRESIDE, fireside
 from tests.support.hub import COMMIT, Hub
 from tests.support.scripted import scripted_model
@@ -59,7 +58,7 @@ def test_a_dropped_download_goes_on_in_a_new_process(hub, ignores_range):
 def test_a_file_too_large_for_one_answer_comes_in_ranges(
     hub, pull_here, monkeypatch, ignores_range
 ):
-    monkeypatch.setattr(download, "SPAN", 400_000)
+    monkeypatch.setattr(download, "MAX_RANGE_BYTES", 400_000)
     hub.ignores_range = ignores_range
     pull_here()
     ranges = ["bytes=0-399999", "bytes=400000-799999", "bytes=800000-"]

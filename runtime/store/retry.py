@@ -20,9 +20,10 @@ _NO_CONNECTION = (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.ProxyError)
 Result = TypeVar("Result")
 
 
-def patiently(
+def with_retries(
     attempt: Callable[[], Result],
     say: Callable[[str], None],
+    server: str,
     *,
     is_first: bool = False,
     progress: Callable[[], int] = lambda: 0,
@@ -42,12 +43,12 @@ def patiently(
                 status, asked = error.response.status_code, asked_wait(error.response) or 0
                 if status not in PASSING or asked > LONGEST_WAIT:
                     raise
-                cause = f"the hub answered with status {status}"
-                cause = "the hub is limiting your requests" if status == 429 else cause
+                cause = f"{server} answered with status {status}"
+                cause = f"{server} is limiting your requests" if status == 429 else cause
             elif is_first and not failures and isinstance(error, _NO_CONNECTION):
                 raise
             else:
-                asked, cause = 0, "the connection to the hub failed"
+                asked, cause = 0, f"the connection to {server} failed"
             if failures == len(PAUSES):
                 raise
             seconds = max(asked, PAUSES[failures])

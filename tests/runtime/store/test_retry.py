@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from fireside.runtime.core.errors import FiresideError
-from fireside.runtime.store.hub import retry
+from fireside.runtime.store import retry
 from tests.conftest import fireside
 from tests.support.hub import Hub
 
