@@ -7,6 +7,7 @@ import os
 import re
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
+from urllib.parse import parse_qsl
 
 import httpx2
 from packaging.tags import Tag, sys_tags
@@ -22,6 +23,8 @@ SETTING = "FIRESIDE_ENGINE_INDEX"
 INDEXES = "https://abetlen.github.io/llama-cpp-python/whl"
 CUDA_WHEELS = (132, 130, 125, 124, 123, 122, 121, 118)
 CUDA_LIBRARIES = "cuda-toolkit[cudart,cublas]"
+# PEP 503 allows any of these. SHAKE is left out because its digest has no fixed length.
+HASH_ALGORITHMS = hashlib.algorithms_guaranteed - {"shake_128", "shake_256"}
 # Seconds of silence to bear: from an index, and in the middle of a download.
 PATIENCE, STALL = 5.0, 20.0
 
@@ -51,11 +54,17 @@ def wheel(site: Site, backend: str) -> Path:
         path = site.scratch / f"{backend}.whl"
         with _explained(EngineError, "its download"):
             _download(site, client, url, path)
-    kind, _, expected = url.fragment.partition("=")
-    with path.open("rb") as data:
-        if kind == "sha256" and hashlib.file_digest(data, kind).hexdigest() != expected.lower():
-            raise EngineError("its download does not match the index's checksum")
+    _verify(path, url)
     return path
+
+
+def _verify(path: Path, url: httpx2.URL) -> None:
+    """Check the hash that a PEP 503 index may put in a link's fragment, as in `#sha256=HEX`."""
+    for algorithm, expected in parse_qsl(url.fragment):
+        if algorithm in HASH_ALGORITHMS:
+            with path.open("rb") as data:
+                if hashlib.file_digest(data, algorithm).hexdigest() != expected.lower():
+                    raise EngineError("its download does not match the index's checksum")
 
 
 def add_libraries(site: Site, backend: str, folder: Path) -> None:

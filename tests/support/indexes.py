@@ -52,7 +52,8 @@ class Indexes(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}/whl"
         self.wheels, self.paths = {}, []
-        self.checksum = None
+        # The hash that links carry, and a digest to claim in place of the true one.
+        self.algorithm, self.checksum = "sha256", None
         # The most bytes that one answer gets before its connection breaks.
         self.breaks_at = None
         # Each download gets no answer until `begin` is set, and stops halfway until `release` is.
@@ -91,10 +92,11 @@ class _Handler(BaseHTTPRequestHandler):
                 self._send(server.wheels[index][name])
 
     def _list(self, index):
+        server = self.server
         links = [
-            f'<a href="/releases/{index}/{name}#sha256='
-            f'{self.server.checksum or hashlib.sha256(data).hexdigest()}">{name}</a><br>'
-            for name, data in self.server.wheels[index].items()
+            f'<a href="/releases/{index}/{name}#{server.algorithm}='
+            f'{server.checksum or hashlib.new(server.algorithm, data).hexdigest()}">{name}</a><br>'
+            for name, data in server.wheels[index].items()
         ]
         self.send_response(200)
         self.end_headers()

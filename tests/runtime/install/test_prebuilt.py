@@ -65,6 +65,18 @@ def test_a_wrong_download_is_named_and_the_engine_is_compiled(machine, wheel, ch
     assert cause in machine.warnings() and bindings.require().name.startswith("compiled")
 
 
+@pytest.mark.parametrize("algorithm", ["sha256", "sha512", "md5"])
+def test_any_hash_that_the_index_gives_is_verified(machine, algorithm):
+    machine.offers("cpu")
+    machine.indexes.algorithm, machine.indexes.checksum = algorithm, "00"
+    with pytest.raises(EngineError):
+        machine.install("cpu")
+    assert "does not match the index's checksum" in machine.warnings()
+    machine.indexes.checksum = None
+    machine.install("cpu")
+    assert bindings.require().name.startswith("prebuilt")
+
+
 @pytest.mark.parametrize(
     ("scheme", "listens", "cause"),
     [("http", True, "does not answer"), ("http", False, "refused"), ("ftp", False, "no http://")],
