@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from fireside.cli.options.names import find
+from fireside.cli.inputs.files import utf8
 from fireside.cli.terminal.output import note
 from fireside.runtime.core import config
 from fireside.runtime.core.errors import FiresideError, InvalidRequest, NotFound
@@ -27,7 +27,8 @@ def add(
       fireside add mine ~/Downloads/model-Q4_K_M.gguf
     """
     name = added.checked(name)
-    path = find(config.absolute(file, Path.cwd())).path
+    absolute = config.absolute(file, Path.cwd())
+    path = library.find(utf8(absolute, absolute)).path
     header = read_header(path)
     is_adapter = header.metadata.get("general.type") == "adapter"
     for flag, is_it in {"--mmproj": header.architecture == "clip", "--lora": is_adapter}.items():

@@ -5,12 +5,13 @@ from typing import Annotated
 import typer
 
 from fireside.cli.engine import ensure_engine
-from fireside.cli.options.names import complete_model, pull_with_progress, without_adapter
+from fireside.cli.options.names import complete_model, pull_with_progress
 from fireside.cli.options.remote import look, print_quants
 from fireside.cli.terminal.output import each_alone, note
 from fireside.cli.terminal.reporters import PullReporter
 from fireside.runtime.core import config
 from fireside.runtime.core.errors import FiresideError, InvalidRequest, NotFound
+from fireside.runtime.core.model_name import ModelName
 from fireside.runtime.core.text import printable
 from fireside.runtime.store import added, catalogue, library, reference
 from fireside.runtime.store.reference import Reference
@@ -57,7 +58,7 @@ def pull(
 
 
 def _wanted(model: str) -> Reference:
-    name = without_adapter(config.preset(model).model)
+    name = ModelName.parse(config.preset(model).model).model
     if own := added.read(name):
         raise InvalidRequest(f"{name} names your file {own.path}", "there is nothing to pull")
     if wanted := library.pull_reference(name):

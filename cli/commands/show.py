@@ -8,7 +8,7 @@ import typer
 from msgspec import to_builtins
 
 from fireside.cli.options.groups import AsJson
-from fireside.cli.options.names import Model, locate, without_adapter
+from fireside.cli.options.names import complete_model, locate
 from fireside.cli.terminal.output import note, print_json, table, to_json, warn
 from fireside.runtime.core import config
 from fireside.runtime.core.errors import FiresideError, NotFound
@@ -25,7 +25,7 @@ commands = typer.Typer()
 
 @commands.command()
 def show(
-    model: Model,
+    model: Annotated[str, typer.Argument(help="A model's name.", autocompletion=complete_model)],
     as_json: AsJson = False,
     print_template: Annotated[
         bool, typer.Option("--print-template", help="Print only its chat template.")
@@ -41,7 +41,7 @@ def show(
     extra = {"preset": preset.settings()} if model in config.preset_names() else {}
     if extra and not (as_json or print_template):
         _print_preset(model, extra["preset"])
-    found = locate(without_adapter(preset.model))
+    found = locate(preset.model)
     if isinstance(found, Reference):
         _show_remote(found, as_json, print_template, extra)
     elif print_template:

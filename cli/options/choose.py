@@ -5,19 +5,19 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from fireside.cli.options.names import ensure, find, without_adapter
+from fireside.cli.options.names import ensure, find
 from fireside.cli.terminal.output import note, report
 from fireside.runtime.core import config
 from fireside.runtime.core.errors import FiresideError, InvalidRequest, NotFound
+from fireside.runtime.core.model_name import ModelName
 from fireside.runtime.core.paths import cache_dir
 from fireside.runtime.core.units import size
 from fireside.runtime.store import catalogue, library
+from fireside.runtime.store.header import is_gguf, read_header
 
 
 def usual_model() -> str:
     """The one in config.toml, else the last one used, else a stored one, else one on offer."""
-    from fireside.runtime.store.header import read_header
-
     if name := config.default_model():
         return name
     # A model that was removed since must not be pulled again unasked.
@@ -66,13 +66,11 @@ def _offer() -> str:
 
 def is_at_hand(name: str) -> bool:
     """Whether `name` is a preset, a stored model or a model's file."""
-    if name.lower().endswith(".gguf") and " " not in name:
-        with suppress(OSError):
-            if Path(name).is_file():
-                return True
-    for base in (name, name.rpartition("+")[0]):
-        with suppress(FiresideError, OSError):
-            return base in config.preset_names() or bool(library.find(base))
+    parsed = ModelName.parse(name, Path())
+    if parsed.is_path:
+        return is_gguf(Path(parsed.model))
+    with suppress(FiresideError, OSError):
+        return parsed.model in config.preset_names() or bool(library.find(parsed.model))
     return False
 
 
@@ -91,9 +89,7 @@ def is_prompt(word: str) -> bool:
 
 def check_chats(name: str) -> None:
     """Refuse a model that cannot answer, before it is loaded in place of one that can."""
-    from fireside.runtime.store.header import read_header
-
-    if read_header(find(without_adapter(config.preset(name).model)).path).embeds:
+    if read_header(find(config.preset(name).model).path).embeds:
         raise InvalidRequest(
             f"{name} is an embedding model, and cannot chat", "`fireside list` shows the others"
         )

@@ -1,18 +1,14 @@
 """From the name that a user types to a model on this machine, which is pulled if it is missing."""
 
-import os
-import re
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated
-
-import typer
 
 from fireside.cli.inputs.files import utf8
 from fireside.cli.terminal.reporters import PullReporter
 from fireside.runtime.core import config
 from fireside.runtime.core.errors import FiresideError, NotFound
+from fireside.runtime.core.model_name import ModelName
 from fireside.runtime.store import catalogue, library, reference
 from fireside.runtime.store.reporter import Reporter
 from fireside.runtime.store.stored import StoredModel
@@ -22,12 +18,14 @@ def ensure(name: str) -> str:
     """The name to give the server for what the user typed, once that model is on this machine."""
     if name in config.preset_names():
         preset = config.preset(name)
-        _present(without_adapter(preset.model))
+        _present(preset.model)
         if preset.load.draft:
             _present(preset.load.draft)
         return name
-    base = without_adapter(name)
-    return _present(name).name if base == name else ensure(base) + name.removeprefix(base)
+    model, adapter = ModelName.parse(name)
+    if adapter:
+        return str(ModelName(ensure(model), adapter))
+    return _present(model).name
 
 
 def complete_model(incomplete: str) -> list[str]:
@@ -42,42 +40,30 @@ def complete_stored(incomplete: str) -> list[str]:
     return [model.name for model in library.models() if model.name.startswith(incomplete)]
 
 
-Model = Annotated[str, typer.Argument(help="A model's name.", autocompletion=complete_model)]
-
-
 def without_adapter(name: str) -> str:
-    base, _, adapter = name.rpartition("+")
-    return name if not base or "/" in adapter or name.lower().endswith(".gguf") else base
+    return ModelName.parse(name).model
 
 
 def preset_of(name: str) -> config.Preset:
     """The settings that come with a stored model's name or a preset's, as the server finds them."""
-    model = find(without_adapter(config.preset(name).model))
+    model = find(config.preset(name).model)
     return config.read().preset(name, model.modelfile.settings)
 
 
-def _is_path(name: str) -> bool:
-    # OWNER/REPO/FILE.gguf and OWNER/REPO:FILE.gguf are names on the hub that look like paths.
-    may_be_on_hub = len(re.split("[/:]", name)) > 2
-    if name.lower().endswith(".gguf") and (not may_be_on_hub or os.access(name, os.F_OK)):
-        return True
-    return name.startswith(("/", "./", "../", "~/"))
-
-
 def find(name: str) -> StoredModel:
-    if _is_path(name):
-        name = config.absolute(name, Path.cwd())
-    return library.find(utf8(name, name))
+    """Find the stored model or the file that a user's `MODEL` or `MODEL+ADAPTER` means."""
+    model = ModelName.parse(name, Path()).model
+    return library.find(utf8(model, model))
 
 
 def locate(name: str) -> StoredModel | reference.Reference:
-    """The stored model, or else the one on the hub that the name stands for."""
+    """Find the stored model, or else return what the name refers to on the hub."""
     try:
         return find(name)
     except NotFound:
+        parsed = ModelName.parse(name, Path())
         # A prompt given in a model's place may hold a slash, and is not worth a pull.
-        wanted = None if _is_path(name) or " " in name else reference.parse(name)
-        if not wanted:
+        if parsed.is_path or " " in name or not (wanted := reference.parse(parsed.model)):
             raise
     return wanted
 

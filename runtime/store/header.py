@@ -15,6 +15,7 @@ from fireside.runtime.core.errors import EngineError, NotFound
 from fireside.runtime.core.units import size
 from fireside.runtime.store import quants
 
+MAGIC = b"GGUF"
 # The largest vocabularies take about 15 MB.
 MAX_HEADER = 128_000_000
 # The bytes fetched to find a header, in turn: for a later part, a usual vocabulary, and any.
@@ -146,6 +147,15 @@ def shard_names(name: str) -> list[str]:
     return [SHARD.sub(f"-{n + 1:05}-of-{match[2]}", name) for n in range(int(match[2]))]
 
 
+def is_gguf(path: Path) -> bool:
+    """Whether `path` is a regular file that starts as a GGUF file does."""
+    with suppress(OSError):
+        if path.is_file():
+            with path.open("rb") as file:
+                return file.read(len(MAGIC)) == MAGIC
+    return False
+
+
 def read_header(path: Path, arrays: Collection[str] = ()) -> Header:
     """The header of the model that starts at `path`, once every part is seen to be whole."""
     first = _read_file(path, arrays)
@@ -208,7 +218,7 @@ def _explained(path: Path) -> Iterator[None]:
 
 
 def _check_start(path: Path, start: bytes) -> None:
-    if start.startswith(b"GGUF"):
+    if start.startswith(MAGIC):
         return
     if not start:
         raise EngineError(f"{path} is empty", AGAIN)

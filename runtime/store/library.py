@@ -7,6 +7,7 @@ from pathlib import Path
 from msgspec import structs
 
 from fireside.runtime.core.errors import FiresideError, InvalidRequest, NotFound
+from fireside.runtime.core.model_name import ModelName
 from fireside.runtime.store import added, catalogue, manifest
 from fireside.runtime.store.header import shard_names
 from fireside.runtime.store.reference import MAX_LENGTH, Reference, ollama_name, parse
@@ -21,7 +22,7 @@ class Library:
 
     def find(self, name: str) -> StoredModel:
         """The model with any spelling of `name`, or the file at that absolute path."""
-        if name.startswith("/"):
+        if ModelName(name).is_path:
             return _file(Path(name))
         # Other tools' stores take longer to scan, so they come only when ours has no match.
         if found := self._own.pick(name) or self._all.pick(name):

@@ -6,6 +6,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from fireside.runtime.core.errors import FiresideError
+from fireside.runtime.core.model_name import ModelName
 from fireside.runtime.store import catalogue, library, manifest
 from fireside.runtime.store.reference import Reference, parse
 from fireside.runtime.store.stored import OURS
@@ -25,7 +26,7 @@ def remove(name: str) -> int:
     if model := library.pick(own, name):
         _check_is_clear(name, [each.name for each in own if library.pick([each], name)])
         return delete(model.path.parent)
-    wanted = None if name.startswith("/") else parse(name)
+    wanted = None if ModelName(name).is_path else parse(name)
     if wanted and (unfinished := _unfinished(wanted)):
         return sum(map(delete, unfinished))
     model = library.find(name)
