@@ -1,6 +1,5 @@
 """The store's layout: a folder for each model, which counts once its manifest is written."""
 
-import os
 from pathlib import Path, PurePosixPath
 from typing import TypeVar
 from urllib.parse import quote
@@ -84,17 +83,18 @@ def read_versioned(path: Path, kind: type[Record], version: int) -> Record | Non
     try:
         text = path.read_bytes()
         if msgspec.json.decode(text, type=_Versioned).version > version:
-            raise FiresideError(f"{path} was written by a newer fireside", "upgrade, or delete it")
+            raise FiresideError(
+                "a newer fireside wrote this file", "upgrade, or delete it", private=str(path)
+            )
         return msgspec.json.decode(text, type=kind)
     except (OSError, ValueError, msgspec.DecodeError):
         return None
 
 
 def write_whole(path: Path, record: msgspec.Struct) -> None:
-    """A reader finds the old JSON file or the new one, never a part."""
-    staged = path.with_name(f"{path.name}.{os.getpid()}.new")
-    with staged.open("wb") as file:
+    """Replace a JSON file atomically. Like the model files, it is readable by other users."""
+    # Imported here because every command reads the store, and few write to it.
+    from fireside.runtime.core.files import atomic_write
+
+    with atomic_write(path, mode=0o644) as file:
         file.write(msgspec.json.format(msgspec.json.encode(record)) + b"\n")
-        file.flush()
-        os.fsync(file.fileno())
-    staged.replace(path)

@@ -7,6 +7,7 @@ import asyncio
 import logging
 import os
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import Literal
@@ -14,9 +15,9 @@ from typing import Literal
 from msgspec import DecodeError, Struct, json
 
 from fireside.runtime.core.errors import FiresideError
+from fireside.runtime.core.files import atomic_write
 from fireside.runtime.core.paths import cache_dir
 from fireside.runtime.models.resolve import Resolved
-from fireside.runtime.server.http.lanes import Lane
 from fireside.runtime.store.header import Header, read_header
 from fireside.runtime.store.stored import Stamp
 
@@ -49,9 +50,9 @@ class SavedFacts(Struct):
 
 class FactsCache:
     def __init__(self) -> None:
-        self._lane = Lane()
+        self._thread = ThreadPoolExecutor(1)
         self._file = cache_dir() / "model-facts.json"
-        # Only the lane's thread changes these.
+        # Only that thread changes these.
         self._known: dict[str, tuple[Stamp | None, FileFacts]] = {}
         self._damaged: set[tuple[Path, Stamp | None]] = set()
         self._is_loaded = False
@@ -63,7 +64,7 @@ class FactsCache:
         try:
             async with asyncio.timeout(PATIENCE_SECONDS):
                 if new:
-                    await self._lane.run(lambda: self._read(new))
+                    await asyncio.wrap_future(self._thread.submit(self._read, new))
         except TimeoutError:
             left = sum(not self._has(model) for model in new)
             log.info("%d new models are listed without details until their files are read", left)
@@ -101,12 +102,8 @@ class FactsCache:
 
     def _save(self) -> None:
         kept = {path: known for path, known in self._known.items() if os.access(path, os.F_OK)}
-        part = self._file.with_suffix(f".{os.getpid()}.part")
         # In a read-only home, the next server reads the headers again.
         with suppress(OSError):
-            try:
-                part.parent.mkdir(parents=True, exist_ok=True)
-                part.write_bytes(json.encode(SavedFacts(1, kept)))
-                part.replace(self._file)
-            finally:
-                part.unlink(missing_ok=True)
+            self._file.parent.mkdir(parents=True, exist_ok=True)
+            with atomic_write(self._file) as file:
+                file.write(json.encode(SavedFacts(1, kept)))
