@@ -53,7 +53,12 @@ def preset_of(name: str) -> config.Preset:
 def find(name: str) -> StoredModel:
     """Find the stored model or the file that a user's `MODEL` or `MODEL+ADAPTER` means."""
     model = ModelName.parse(name, Path()).model
-    return library.find(utf8(model, model))
+    try:
+        return library.find(utf8(model, model))
+    except NotFound as error:
+        # The library leaves the name out for the sake of the server's log. A command has none.
+        error.private = error.private or repr(model[: reference.MAX_LENGTH])
+        raise
 
 
 def locate(name: str) -> StoredModel | reference.Reference:

@@ -36,8 +36,9 @@ def require() -> Path:
         raise EngineError("the engine is not set up yet", "run: fireside setup")
     if not is_engine(folder):
         raise EngineError(
-            f"{SETTING} names {folder}, which does not hold {PACKAGE} {VERSION}",
+            f"{SETTING} names a folder that does not hold {PACKAGE} {VERSION}",
             "unset it, or unpack that wheel there",
+            private=str(folder),
         )
     return folder
 

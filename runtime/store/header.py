@@ -164,12 +164,17 @@ def read_header(path: Path, arrays: Collection[str] = ()) -> Header:
         return first
     files = [path.with_name(name) for name in shard_names(path.name)]
     if len(files) != count or files[0] != path:
-        raise EngineError(
-            f"{path} is one of a model's {count} parts, but is not named as the first",
+        raise _file_error(
+            path,
+            f"is one of a model's {count} parts, but is not named as the first",
             f"use the file whose name ends in -00001-of-{count:05}.gguf",
         )
     if missing := [file.name for file in files if not file.exists()]:
-        raise EngineError(f"a part of the model is missing from {path.parent}: {missing[0]}", AGAIN)
+        raise EngineError(
+            f"the model's part {missing[0]} is missing from its folder",
+            AGAIN,
+            private=str(path.parent),
+        )
     return joined([first, *(_read_file(file, ()) for file in files[1:])])
 
 
@@ -203,42 +208,48 @@ def _read_file(path: Path, arrays: Collection[str]) -> Header:
             return _parse(path, _Reader(data), arrays, len(data))
 
 
+def _file_error(path: Path, problem: str, hint: str = AGAIN) -> EngineError:
+    """Name the file in public, and its place on this machine only in private."""
+    location = str(path) if path.is_absolute() else ""
+    return EngineError(f"{path.name} {problem}", hint, private=location)
+
+
 @contextmanager
 def _explained(path: Path) -> Iterator[None]:
     try:
         yield
     except FileNotFoundError:
-        raise NotFound(f"the model file {path} does not exist", AGAIN) from None
+        raise NotFound("the model's file does not exist", AGAIN, private=str(path)) from None
     except OSError as error:
-        raise EngineError(f"cannot read {path}: {error.strerror}", "check the path") from None
+        raise _file_error(path, f"cannot be read ({error.strerror})", "check the path") from None
     except (EOFError, struct.error, OverflowError):
-        raise EngineError(f"{path} is truncated: it ends inside its header", AGAIN) from None
+        raise _file_error(path, "is truncated inside its header") from None
     except ValueError as error:
-        raise EngineError(f"{path} is damaged: {error}", AGAIN) from None
+        raise _file_error(path, f"is damaged ({error})") from None
 
 
 def _check_start(path: Path, start: bytes) -> None:
     if start.startswith(MAGIC):
         return
     if not start:
-        raise EngineError(f"{path} is empty", AGAIN)
+        raise _file_error(path, "is empty")
     if start.decode("utf-8-sig", "replace").lstrip().startswith("<"):
-        raise EngineError(
-            f"{path} is a web page (HTML), not a model",
+        raise _file_error(
+            path,
+            "is a web page (HTML), not a model",
             "give the page's address to `fireside pull`, which fetches the file itself",
         )
     if start.startswith(b"version https://git-lfs"):
-        raise EngineError(f"{path} is a Git LFS pointer, not a model", "run `git lfs pull`")
-    raise EngineError(
-        f"{path} is not a GGUF file", "use a .gguf file, or `fireside pull OWNER/REPO`"
-    )
+        raise _file_error(path, "is a Git LFS pointer, not a model", "run `git lfs pull`")
+    raise _file_error(path, "is not a GGUF file", "use a .gguf file, or `fireside pull OWNER/REPO`")
 
 
 def _parse(path: Path, reader: "_Reader", wanted: Collection[str], present: int) -> Header:
     _, version, tensor_count, key_count = reader.unpack("4sIQQ")
     if version not in (2, 3):
-        raise EngineError(
-            f"{path} has GGUF version {version}, and only versions 2 and 3 can be read",
+        raise _file_error(
+            path,
+            f"has GGUF version {version}, and only versions 2 and 3 can be read",
             "download a current copy of the model",
         )
     if max(tensor_count, key_count) > MAX_ENTRIES:
@@ -262,9 +273,7 @@ def _parse(path: Path, reader: "_Reader", wanted: Collection[str], present: int)
     start = reader.at + -reader.at % alignment
     needed = max((start + row.offset + row.length for row in rows), default=0)
     if needed > present:
-        raise EngineError(
-            f"{path} is truncated: it has {present:,} bytes of {needed:,} ({size(needed)})", AGAIN
-        )
+        raise _file_error(path, f"is truncated to {present:,} bytes of {needed:,} ({size(needed)})")
     tensors = {row.name: row.length for row in rows}
     types = {row.name: row.kind for row in rows}
     places = {row.name: (path, start + row.offset) for row in rows}

@@ -28,11 +28,14 @@ class Library:
         if found := self._own.pick(name) or self._all.pick(name):
             if found.source == ADDED and not found.stamp():
                 raise NotFound(
-                    f"{found.name} names {found.path}, which is not there",
+                    f"the file that {found.name} names is not there",
                     f"run `fireside add {found.name} FILE` with its new place, or `fireside rm`",
+                    private=str(found.path),
                 )
             return found
-        raise not_found(name, [model.name for model in self.models])
+        raise not_found(
+            name, [model.name for model in self.models if not ModelName(model.name).is_path]
+        )
 
     @cached_property
     def models(self) -> list[StoredModel]:
@@ -145,7 +148,8 @@ def not_found(name: str, known: list[str]) -> NotFound:
     meant = nearest(name, [*catalogue.repos(), *known])
     if meant and meant.lower() != name.lower():
         hint = f"did you mean {meant}? {hint}"
-    return NotFound(f"there is no stored model named {name!r}", hint)
+    # The name is a client's own text, which must stay out of the log, so only the hint repeats it.
+    return NotFound("there is no stored model of that name", hint)
 
 
 def nearest(name: str, names: list[str]) -> str | None:
@@ -187,9 +191,15 @@ def _file(path: Path) -> StoredModel:
     try:
         found = path.is_file()
     except OSError as error:
-        raise NotFound(f"cannot read {path}: {error.strerror}", "check the path") from None
+        raise NotFound(
+            f"this path cannot be read ({error.strerror})", "check it", private=str(path)
+        ) from None
     if not found:
-        raise NotFound(f"there is no model file at {path}", "give the path of a .gguf file")
+        raise NotFound(
+            "there is no model file at this path",
+            "give the path of a .gguf file",
+            private=str(path),
+        )
     # A missing part is left for the header reader to name.
     parts = [part for name in shard_names(path.name) if (part := path.with_name(name)).exists()]
     size = sum(part.stat().st_size for part in parts)

@@ -50,8 +50,10 @@ def test_a_file_cut_anywhere_is_called_truncated(tmp_path):
 )
 def test_other_files_are_told_apart(tmp_path, data, words):
     (tmp_path / "m.gguf").write_bytes(data)
-    with pytest.raises(FiresideError, match=words):
+    with pytest.raises(FiresideError, match=words) as failure:
         read_header(tmp_path / "m.gguf")
+    assert str(tmp_path) in failure.value.private
+    assert str(tmp_path) not in failure.value.cause + failure.value.hint
 
 
 def test_random_damage_gives_a_header_or_our_error(tmp_path):

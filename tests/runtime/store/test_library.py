@@ -35,3 +35,16 @@ def test_one_revision_of_a_model_does_not_stand_in_for_another(home, tmp_path):
     assert library.find("a/m/tree/main").name == "a/m"
     with pytest.raises(NotFound):
         library.find("a/m/tree/v2")
+
+
+def test_the_error_for_an_unknown_name_keeps_the_name_out_of_the_log(home):
+    with pytest.raises(NotFound, match="fireside pull a/secret") as failure:
+        library.find("a/secret")
+    assert "secret" not in failure.value.message
+
+
+def test_the_error_for_a_missing_file_has_its_folder_only_in_private(home, tmp_path):
+    with pytest.raises(NotFound) as failure:
+        library.find(str(tmp_path / "m.gguf"))
+    assert str(tmp_path) in failure.value.private
+    assert str(tmp_path) not in failure.value.cause + failure.value.hint
