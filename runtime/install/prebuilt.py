@@ -142,7 +142,15 @@ def _download(site: Site, client: httpx2.Client, url: httpx2.URL, path: Path) ->
                 site.notify(f"fetching the prebuilt engine, once{amount}")
             yield response
 
-    download(open_stream, path, site, label="Fetching the engine", server="the engine's index")
+    # Wheels lie on another host than their index. If that host is blocked, compiling is quicker.
+    download(
+        open_stream,
+        path,
+        site,
+        label="Fetching the engine",
+        server="the engine's index",
+        is_first=True,
+    )
 
 
 def _cuda_variant() -> str:

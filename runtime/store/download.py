@@ -30,6 +30,7 @@ def download(
     label: str,
     server: str,
     total_bytes: int | None = None,
+    is_first: bool = False,
 ) -> None:
     """Append to `path` until it is complete. `server` names the source in messages."""
 
@@ -47,7 +48,7 @@ def download(
     path.touch()
     while is_incomplete():
         before = stored_bytes()
-        with_retries(fetch_range, reporter.notify, server, progress=stored_bytes)
+        with_retries(fetch_range, reporter.notify, server, is_first=is_first, progress=stored_bytes)
         if total_bytes is None:
             return
         if stored_bytes() <= before:
