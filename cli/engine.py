@@ -1,4 +1,4 @@
-"""Setting up the engine when a command first needs it, alone or beside a model's download."""
+"""Sets up the bindings when a command first needs it, alone or beside a model's download."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,36 +10,37 @@ from fireside.runtime.core import bindings
 
 def ensure_engine() -> None:
     if not bindings.find():
-        with engine_meanwhile():
+        with setup_in_background():
             pass
     bindings.require()
 
 
 @contextmanager
-def engine_meanwhile() -> Iterator[Callable[[], None]]:
-    """If there is no engine, set one up while the block runs, and wait for it at the end.
+def setup_in_background() -> Iterator[Callable[[], None]]:
+    """Set up any missing bindings while the block runs, and wait for them at its end.
 
-    It gives a function that waits for the engine sooner.
+    Yields a function with which the block can wait for them earlier.
     """
     if bindings.find():
         yield lambda: None
         return
     from concurrent.futures import ThreadPoolExecutor
 
+    from fireside.runtime.install.context import BuildContext
     from fireside.runtime.install.setup import Installer
-    from fireside.runtime.install.site import Site
 
-    with SetupReporter() as reporter, ThreadPoolExecutor(1) as thread:
-        site = Site(reporter)
-        done = thread.submit(Installer(site).install_if_missing)
+    with SetupReporter() as reporter, ThreadPoolExecutor(1) as executor:
+        context = BuildContext(reporter)
+        future = executor.submit(Installer(context).install_if_missing)
 
         def wait() -> None:
+            # Drop the finished pull's bar, and keep the set-up's.
             progress.clear()
             progress.redraw()
-            done.result()
+            future.result()
 
         try:
             yield wait
             wait()
         finally:
-            site.abandon()
+            context.cancel()

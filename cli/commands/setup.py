@@ -1,4 +1,4 @@
-"""`fireside setup`: fetch or compile the engine for this machine."""
+"""`fireside setup`: fetch or compile the bindings for this machine."""
 
 import os
 from typing import Annotated
@@ -31,14 +31,20 @@ def setup(
     from fireside.cli.terminal.reporters import SetupReporter
     from fireside.runtime.core import bindings
     from fireside.runtime.install import toolchains
-    from fireside.runtime.install.setup import Installer, Origin
-    from fireside.runtime.install.site import Site
+    from fireside.runtime.install.context import BuildContext
+    from fireside.runtime.install.setup import Installer, Source
 
     if compiled and prebuilt:
         raise InvalidRequest("--compile and --prebuilt are opposites", "pass one of them")
-    asked: Origin | None = "compiled" if compiled else "prebuilt" if prebuilt else None
+    preferred: Source | None = None
+    if compiled:
+        preferred = "compiled"
+    elif prebuilt:
+        preferred = "prebuilt"
     with SetupReporter() as reporter:
-        report = Installer(Site(reporter)).install(toolchains.choose(backend), asked)
+        report = Installer(BuildContext(reporter)).install(
+            toolchains.choose_backend(backend), preferred
+        )
     tell(report.kernels.notice())
     if os.environ.get(bindings.SETTING):
         warn(f"{bindings.SETTING} names another engine; unset it to use this one")

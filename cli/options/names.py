@@ -77,9 +77,9 @@ def _present(name: str) -> StoredModel:
     found = locate(name)
     if isinstance(found, StoredModel):
         return found
-    from fireside.cli.engine import engine_meanwhile
+    from fireside.cli.engine import setup_in_background
 
-    with engine_meanwhile() as wait_for_engine:
+    with setup_in_background() as wait_for_engine:
         return pull_with_progress(found, wait_for_engine)
 
 

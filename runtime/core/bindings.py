@@ -1,4 +1,4 @@
-"""Where the engine is: a folder that holds the unpacked wheel of llama-cpp-python."""
+"""Locates the bindings: a folder that holds the unpacked wheel of llama-cpp-python."""
 
 import os
 import platform
@@ -13,28 +13,28 @@ from fireside.runtime.core.paths import cache_dir
 
 PACKAGE, VERSION = "llama-cpp-python", "0.3.38"
 REQUIREMENT = f"{PACKAGE}=={VERSION}"
-# What the names of its wheels and of its metadata begin with.
+# The prefix of the names of its wheel, its source folder and its .dist-info.
 STEM = f"llama_cpp_python-{VERSION}"
 SETTING = "FIRESIDE_ENGINE"
 
 
 def store() -> Path:
-    """The folder of the engines that fireside has fetched or compiled."""
+    """Return the folder of all the builds that fireside has fetched or compiled."""
     return cache_dir() / "engine"
 
 
 def find() -> Path | None:
-    """The engine that the user named, else the one that was set up."""
-    if named := os.environ.get(SETTING):
-        return Path(named).expanduser().absolute()
-    return _chosen().resolve() if is_engine(_chosen()) else None
+    """Return the folder in FIRESIDE_ENGINE, else the one that set-up selected, else None."""
+    if override := os.environ.get(SETTING):
+        return Path(override).expanduser().absolute()
+    return _selection_link().resolve() if is_installed_in(_selection_link()) else None
 
 
 def require() -> Path:
     folder = find()
     if folder is None:
         raise EngineError("the engine is not set up yet", "run: fireside setup")
-    if not is_engine(folder):
+    if not is_installed_in(folder):
         raise EngineError(
             f"{SETTING} names a folder that does not hold {PACKAGE} {VERSION}",
             "unset it, or unpack that wheel there",
@@ -44,28 +44,28 @@ def require() -> Path:
 
 
 def activate() -> None:
-    """Make `import llama_cpp` find the engine, if there is one."""
+    """Make `import llama_cpp` find the bindings, if they are installed."""
     if (folder := find()) and str(folder) not in sys.path:
         sys.path.insert(0, str(folder))
 
 
-def choose(folder: Path) -> None:
-    """Make a folder of the store the engine of this kind of machine."""
-    link = _chosen().with_name("choosing")
+def select(folder: Path) -> None:
+    """Make one of the installed builds the one that this kind of machine uses."""
+    link = _selection_link().with_name("choosing")
     link.unlink(missing_ok=True)
     link.symlink_to(folder.name)
-    link.replace(_chosen())
+    link.replace(_selection_link())
 
 
-def is_engine(folder: Path) -> bool:
+def is_installed_in(folder: Path) -> bool:
     return os.access(folder / f"{STEM}.dist-info", os.F_OK)
 
 
-def _chosen() -> Path:
-    """A link for each kind of machine, since several may share a home folder."""
-    # Only the instructions that kernels use: the other flags come and go with Linux's version.
-    vector = re.compile("avx|amx|sse|fma|f16c|bmi|asimd|i8mm|sve|sme[^p]")
-    features = sorted(filter(vector.match, hardware.processor_features()))
+def _selection_link() -> Path:
+    """Return the link to the selected build. Machines that share a home each have their own."""
+    # Only SIMD flags count: the others in /proc/cpuinfo change with the version of Linux.
+    simd_flag = re.compile("avx|amx|sse|fma|f16c|bmi|asimd|i8mm|sve|sme[^p]")
+    features = sorted(filter(simd_flag.match, hardware.processor_features()))
     machine = [platform.machine(), platform.libc_ver(), features, hardware.gpu_backend()]
     digest = blake2s(ascii(machine).encode(), digest_size=6).hexdigest()
     return store() / f"chosen-{VERSION}-{digest}"

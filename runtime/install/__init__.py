@@ -1,1 +1,1 @@
-"""Fetching and building the engine."""
+"""Fetches or compiles the bindings (llama-cpp-python), and tests them."""

@@ -1,4 +1,4 @@
-# Keeps GCC from breaking ggml's AMX kernels. CMake reads this after each project() of the engine.
+# Keeps GCC from breaking ggml's AMX kernels. CMake reads this after each project() of llama.cpp.
 #
 # GCC 12's AMX intrinsics do not declare all the memory that they read. So it drops the stores that
 # describe the tiles as dead, and the first product crashes.

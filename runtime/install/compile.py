@@ -1,4 +1,4 @@
-"""Compile the engine's wheel for this machine, once for each set of flags."""
+"""Compiles the bindings' wheel for this machine, once for each set of flags."""
 
 import hashlib
 import os
@@ -12,45 +12,45 @@ from pathlib import Path
 from fireside.runtime.core import bindings, hardware
 from fireside.runtime.core.errors import EngineError
 from fireside.runtime.install import toolchains
-from fireside.runtime.install.site import Site
+from fireside.runtime.install.context import BuildContext
 
-# The memory to allow each compiler that runs at once.
-JOB_MEMORY = 1_500_000_000
+# The RAM to allow for each parallel compiler job.
+BYTES_PER_JOB = 1_500_000_000
 QUICK = Path(__file__).with_name("quick.cmake")
 
 
-def name(backend: str) -> str:
-    """A name that changes with the flags, and with whatever the build would not run without."""
-    key = [bindings.REQUIREMENT, _flags(backend), _processor(), platform.libc_ver()]
-    key += _gpu_traits(backend)
+def build_name(backend: str) -> str:
+    """Name a build by its flags and by the CPU, C library and GPUs that it depends on."""
+    key = [bindings.REQUIREMENT, _cmake_flags(backend), _cpu_identity(), platform.libc_ver()]
+    key += _gpu_identity(backend)
     return f"{backend}-{hashlib.sha256(repr(key).encode()).hexdigest()[:12]}"
 
 
-def cached(backend: str) -> Path | None:
-    return next((bindings.store() / name(backend)).glob("*.whl"), None)
+def cached_wheel(backend: str) -> Path | None:
+    return next((bindings.store() / build_name(backend)).glob("*.whl"), None)
 
 
 def is_preferred(backend: str) -> bool:
-    """Whether compiling comes first unasked: it is done already, or the user has given it flags."""
-    return bool(os.environ.get("CMAKE_ARGS", "").strip() or cached(backend))
+    """Whether to compile by default: the wheel is cached, or the user has set CMAKE_ARGS."""
+    return bool(os.environ.get("CMAKE_ARGS", "").strip() or cached_wheel(backend))
 
 
-def wheel(site: Site, backend: str) -> Path:
-    if found := cached(backend):
+def build_wheel(context: BuildContext, backend: str) -> Path:
+    if found := cached_wheel(backend):
         return found
     if missing := toolchains.missing(backend):
         raise EngineError(f"it needs {missing}", "install that")
-    site.notify(f"compiling the {backend} engine, once; this takes some minutes")
-    site.progress("Fetching the engine's source")
-    wheels, folder = site.scratch / f"{backend}-wheel", site.store / name(backend)
-    # pip's own cache knows nothing of flags, and would hand back another build.
+    context.notify(f"compiling the {backend} engine, once; this takes some minutes")
+    context.progress("Fetching the engine's source")
+    wheels, folder = context.scratch / f"{backend}-wheel", context.root / build_name(backend)
+    # pip's own cache knows nothing of flags, and would return a build with other flags.
     options = ["--verbose", "--no-deps", "--no-cache-dir", "--no-binary", bindings.PACKAGE]
-    jobs = max(1, min(hardware.cores(), hardware.free_memory() // JOB_MEMORY))
-    site.pip(
+    jobs = max(1, min(hardware.cores(), hardware.free_memory() // BYTES_PER_JOB))
+    context.pip(
         *["wheel", *options, "--wheel-dir", str(wheels), bindings.REQUIREMENT],
-        watch=_counter(site),
+        on_line=_ninja_progress(context),
         # The user's own flags come last, and so may replace ours.
-        CMAKE_ARGS=shlex.join([f"-DCMAKE_PROJECT_INCLUDE={QUICK}", *_flags(backend)]),
+        CMAKE_ARGS=shlex.join([f"-DCMAKE_PROJECT_INCLUDE={QUICK}", *_cmake_flags(backend)]),
         CMAKE_GENERATOR="Ninja",
         CMAKE_BUILD_PARALLEL_LEVEL=os.environ.get("CMAKE_BUILD_PARALLEL_LEVEL") or str(jobs),
         NINJA_STATUS="[%f/%t] ",
@@ -58,22 +58,22 @@ def wheel(site: Site, backend: str) -> Path:
     return next(wheels.rename(folder).glob("*.whl"))
 
 
-def _counter(site: Site) -> Callable[[str], None]:
-    """Report Ninja's count of steps. A build within the build has a far smaller one of its own."""
-    largest = 0
+def _ninja_progress(context: BuildContext) -> Callable[[str], None]:
+    """Report Ninja's `[done/total]` lines, except the much smaller counts of nested builds."""
+    max_total = 0
 
-    def watch(line: str) -> None:
-        nonlocal largest
+    def on_line(line: str) -> None:
+        nonlocal max_total
         if step := re.match(r"\s*\[(\d+)/(\d+)\] ", line):
             done, total = int(step[1]), int(step[2])
-            largest = max(largest, total)
-            if 2 * total > largest:
-                site.progress("Compiling the engine", done, total)
+            max_total = max(max_total, total)
+            if 2 * total > max_total:
+                context.progress("Compiling the engine", done, total)
 
-    return watch
+    return on_line
 
 
-def _flags(backend: str) -> list[str]:
+def _cmake_flags(backend: str) -> list[str]:
     flags = ["-DGGML_RPC=ON", "-DGGML_NATIVE=ON", *toolchains.BACKENDS[backend].flags]
     try:
         return flags + shlex.split(os.environ.get("CMAKE_ARGS", ""))
@@ -81,18 +81,18 @@ def _flags(backend: str) -> list[str]:
         raise EngineError(f"CMAKE_ARGS cannot be read: {error}", "mend it, or unset it") from None
 
 
-def _gpu_traits(backend: str) -> list[str]:
-    """A CUDA or ROCm build has kernels only for the GPUs at hand, and needs its own toolkit."""
+def _gpu_identity(backend: str) -> list[str]:
+    """Identify the GPUs and the toolkit, since a CUDA or ROCm build works with no others."""
     if backend == "cuda":
         gpus = "\n".join(hardware.nvidia_gpus("compute_cap"))
     elif backend == "rocm":
-        gpus = toolchains.output("rocm_agent_enumerator")
+        gpus = toolchains.program_output("rocm_agent_enumerator")
     else:
         return []
-    return [gpus, toolchains.output(toolchains.BACKENDS[backend].compiler, "--version")]
+    return [gpus, toolchains.program_output(toolchains.BACKENDS[backend].compiler, "--version")]
 
 
-def _processor() -> str:
+def _cpu_identity() -> str:
     if sys.platform == "darwin":
-        return toolchains.output("/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string")
+        return toolchains.program_output("/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string")
     return hardware.processor_line() or platform.machine()

@@ -1,4 +1,4 @@
-"""Asking an engine about itself in a child process, since a bad one kills whatever loads it."""
+"""Queries and tests the bindings in a child process, since a bad build crashes its loader."""
 
 import os
 import re
@@ -14,10 +14,10 @@ from fireside.runtime.core.errors import EngineError
 from fireside.runtime.kernels.build import KernelsInUse
 from fireside.runtime.placement.sizes import Device
 
-# A driver may first have to translate the kernels for a GPU that is newer than they are.
-PATIENCE = 900
-# Instructions that ggml has faster kernels for, as Linux names them and as ggml does.
-WORTH_HAVING = {
+# Long, because a driver may have to JIT-compile the kernels for a newer GPU.
+TIMEOUT_S = 900
+# The instruction sets that ggml has faster kernels for: Linux's name, then ggml's.
+SIMD_FEATURES = {
     "avx2": "AVX2",
     "avx512f": "AVX512",
     "avx_vnni": "AVX_VNNI",
@@ -28,7 +28,7 @@ WORTH_HAVING = {
 
 
 class EngineReport(msgspec.Struct, frozen=True):
-    """What an engine reports, by way of llama/devices.py."""
+    """What a build of the bindings supports, as llama/devices.py prints it."""
 
     gpus: list[Device]
     rpc: bool
@@ -39,19 +39,19 @@ class EngineReport(msgspec.Struct, frozen=True):
         return re.findall(r"(\w+) = 1\b", self.features)
 
     def gain_from_compiling(self) -> list[str]:
-        """The processor's instructions that the engine lacks, where they would do the work."""
+        """List the CPU's instruction sets that this build lacks and would be faster with."""
         features = hardware.processor_features()
-        lacking = [name for flag, name in WORTH_HAVING.items() if flag in features]
-        lacking = [name for name in lacking if name not in self.built_with()]
+        missing = [name for flag, name in SIMD_FEATURES.items() if flag in features]
+        missing = [name for name in missing if name not in self.built_with()]
         if self.gpus or self.kernels.instructions:
-            # Beside a GPU, the CPU's few layers wait for memory once it has AVX2. Our own kernels
-            # are always compiled for this processor, and beat ggml's AMX kernels too.
-            return [name for name in lacking if name == "AVX2"]
-        return lacking
+            # Beside a GPU, the CPU's few layers are memory-bound once they have AVX2. Our own
+            # kernels are always compiled for this CPU, and beat ggml's AMX kernels too.
+            return [name for name in missing if name == "AVX2"]
+        return missing
 
 
 def probe() -> EngineReport:
-    """The report of the engine that is in use."""
+    """Query the bindings that are in use."""
     folder = bindings.require()
     try:
         return report(folder)
@@ -62,17 +62,17 @@ def probe() -> EngineReport:
 
 
 def report(folder: Path, *options: str) -> EngineReport:
-    last = _run(folder, "devices", *options).splitlines()[-1]
-    return msgspec.json.decode(last, type=EngineReport)
+    last_line = _run(folder, "devices", *options).splitlines()[-1]
+    return msgspec.json.decode(last_line, type=EngineReport)
 
 
-def try_out(folder: Path, backend: str) -> None:
-    """Raise the cause, unless the engine in `folder` runs a tiny model on its device."""
+def self_test(folder: Path, backend: str) -> None:
+    """Run a tiny model on `backend` with the bindings in `folder`, and raise if that fails."""
     _run(folder, "trial", backend)
 
 
 def gpu_memory() -> int:
-    """The memory of the discrete GPUs that the engine can use, or will once it is set up."""
+    """Sum the bytes of VRAM on usable discrete GPUs. Before set-up, the driver is asked."""
     if hardware.gpu_backend() in ("cpu", "metal"):
         return 0
     if not bindings.find():
@@ -92,24 +92,27 @@ def _run(folder: Path, module: str, *arguments: str) -> str:
             text=True,
             errors="replace",
             env=os.environ | {bindings.SETTING: str(folder)},
-            timeout=PATIENCE,
+            timeout=TIMEOUT_S,
         )
     except subprocess.TimeoutExpired:
-        raise EngineError(f"it did not answer in {PATIENCE // 60} minutes") from None
+        raise EngineError(f"it did not answer in {TIMEOUT_S // 60} minutes") from None
     if child.returncode:
-        raise EngineError(exit_cause(child.returncode, child.stderr.strip().splitlines()))
+        raise EngineError(describe_exit(child.returncode, child.stderr.strip().splitlines()))
     return child.stdout
 
 
-def exit_cause(status: int, lines: list[str]) -> str:
+def describe_exit(status: int, lines: list[str]) -> str:
+    """Explain why a child that loaded llama.cpp failed, from its exit status and its stderr."""
     if status == -signal.SIGILL:
         return "it was built for another processor, and died of an illegal instruction"
-    last = lines[-1] if lines else f"exit status {status}"
+    last_line = lines[-1] if lines else f"exit status {status}"
     if "Traceback (most recent call last):" in lines:
         # The bindings put the path of their own library before the loader's reason.
-        reason = re.sub(r"^\w+: (Failed to load shared library '.*?': )?", "", last)
+        reason = re.sub(r"^\w+: (Failed to load shared library '.*?': )?", "", last_line)
         return f"it cannot load its library: {reason}"
-    clue = next((line for line in lines if re.search("error|failed|ASSERT", line)), "").strip()
+    first_error = next(
+        (line for line in lines if re.search("error|failed|ASSERT", line)), ""
+    ).strip()
     if status < 0:
-        last = f"it crashed ({signal.strsignal(-status)})"
-    return last if clue in ("", last) else f"{last}: {clue}"
+        last_line = f"it crashed ({signal.strsignal(-status)})"
+    return last_line if first_error in ("", last_line) else f"{last_line}: {first_error}"

@@ -1,4 +1,4 @@
-"""Quantizes a GGUF file with the engine, in a child process, since the library aborts on errors."""
+"""Quantizes a GGUF file with llama.cpp, in a child process, since the library aborts on errors."""
 
 import subprocess
 import sys
@@ -7,7 +7,7 @@ from tempfile import TemporaryFile
 
 from fireside.runtime.core import bindings
 from fireside.runtime.core.errors import EngineError
-from fireside.runtime.install.probe import exit_cause
+from fireside.runtime.install.probe import describe_exit
 from fireside.runtime.store.header import read_header
 from fireside.runtime.store.reporter import Reporter
 
@@ -41,7 +41,7 @@ def quantize(source: Path, target: Path, quant: str, reporter: Reporter) -> None
             log.seek(0)
             raise EngineError(
                 f"the engine could not quantise the model to {quant}: "
-                + exit_cause(child.returncode, log.read().strip().splitlines()),
+                + describe_exit(child.returncode, log.read().strip().splitlines()),
                 "check the free disk space and memory, then pull again; the download is kept",
             )
     reporter.progress(label, total_bytes, total_bytes)

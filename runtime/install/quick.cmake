@@ -1,12 +1,13 @@
-# Makes the engine quicker to compile. CMake reads this after each project() of its source.
+# Makes llama.cpp quicker to compile. CMake reads this after each project() of its source.
 #
 # Most of a build is code that describes models, or that fireside never calls. Here that is
 # optimised less, and files are compiled in groups, which parse their headers once. The kernels of
-# every back end, and whatever is not named below, keep their own flags.
+# every backend, and whatever is not named below, keep their own flags.
 include_guard(GLOBAL)
 include("${CMAKE_CURRENT_LIST_DIR}/amx.cmake")
 
-# The bindings force on a library that they never load. A plain variable hides that.
+# The bindings force on llama.cpp's common library, which they never load. A plain variable
+# shadows their cached one.
 set(LLAMA_BUILD_COMMON OFF)
 set(LLAMA_ALL_WARNINGS OFF)
 set(GGML_ALL_WARNINGS OFF)

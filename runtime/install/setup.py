@@ -1,4 +1,4 @@
-"""Set up the engine: try each way of getting one, best first, until one runs a model."""
+"""Sets up the bindings: tries each candidate build, best first, until one runs a model."""
 
 import shutil
 import zipfile
@@ -9,103 +9,107 @@ from typing import Literal, NamedTuple
 from fireside.runtime.core import bindings, hardware
 from fireside.runtime.core.errors import EngineError
 from fireside.runtime.install import compile, prebuilt, probe, toolchains
+from fireside.runtime.install.context import BuildContext
 from fireside.runtime.install.probe import EngineReport
-from fireside.runtime.install.site import Site
 
-Origin = Literal["prebuilt", "compiled"]
+Source = Literal["prebuilt", "compiled"]
 
 
-class Route(NamedTuple):
-    origin: Origin
+class Candidate(NamedTuple):
+    """A build of the bindings that set-up can try."""
+
+    source: Source
     backend: str
 
     def __str__(self) -> str:
-        return f"the {self.origin} {self.backend} engine"
+        return f"the {self.source} {self.backend} engine"
 
     def folder(self) -> Path:
-        name = prebuilt.name if self.origin == "prebuilt" else compile.name
-        return bindings.store() / f"{self.origin}-{name(self.backend)}"
+        build_name = prebuilt.build_name if self.source == "prebuilt" else compile.build_name
+        return bindings.store() / f"{self.source}-{build_name(self.backend)}"
 
     def needs_index(self) -> bool:
-        return self.origin == "prebuilt" and not self.folder().exists()
+        return self.source == "prebuilt" and not self.folder().exists()
 
 
-def routes(backend: str, asked: Origin | None) -> list[Route]:
-    """Both origins for each back end, and every back end of the GPU before the CPU."""
-    spare = ["vulkan"] if backend in ("cuda", "rocm") and hardware.has_vulkan() else []
+def candidates(backend: str, preferred: Source | None) -> list[Candidate]:
+    """List the builds to try, in order: both sources for each backend, GPUs before the CPU."""
+    fallbacks = ["vulkan"] if backend in ("cuda", "rocm") and hardware.has_vulkan() else []
     found = []
-    for each in dict.fromkeys([backend, *spare, "cpu"]):
-        origins: list[Origin] = ["prebuilt", "compiled"]
-        if asked == "compiled" or (not asked and compile.is_preferred(each)):
-            origins.reverse()
-        found += [Route(origin, each) for origin in origins]
-    # To someone who asked for a compiler's work, a prebuilt engine is worth only its GPU.
-    return found[:-1] if asked == "compiled" else found
+    for each in dict.fromkeys([backend, *fallbacks, "cpu"]):
+        sources: list[Source] = ["prebuilt", "compiled"]
+        if preferred == "compiled" or (not preferred and compile.is_preferred(each)):
+            sources.reverse()
+        found += [Candidate(source, each) for source in sources]
+    # With --compile, a prebuilt GPU build is a useful fallback, but a prebuilt CPU build is not.
+    return found[:-1] if preferred == "compiled" else found
 
 
 class Installer:
-    def __init__(self, site: Site) -> None:
-        self.site = site
+    def __init__(self, context: BuildContext) -> None:
+        self.context = context
 
-    def install(self, backend: str, asked: Origin | None = None) -> EngineReport:
-        """Make the best engine that works the one in use. A failure leaves the last one in use."""
-        with self.site.locked():
-            return self._install(backend, asked)
+    def install(self, backend: str, preferred: Source | None = None) -> EngineReport:
+        """Select the best build that works. If none does, the previous selection stays."""
+        with self.context.lock():
+            return self._install(backend, preferred)
 
     def install_if_missing(self) -> None:
-        with self.site.locked():
+        with self.context.lock():
             # Another command may have done it, while this one waited for the lock.
             if not bindings.find():
-                self._install(toolchains.choose(None), None)
+                self._install(toolchains.choose_backend(None), None)
 
-    def unpacked(self, route: Route) -> Path:
-        """The folder of a route's engine, which has passed its trial. The site must be locked."""
-        folder = route.folder()
+    def prepare(self, candidate: Candidate) -> Path:
+        """Unpack and test a build, and return its folder. The caller holds the context's lock."""
+        folder = candidate.folder()
         if folder.exists():
             try:
-                return self._tried(folder, route)
+                self._test(folder, candidate)
+                return folder
             except EngineError as error:
-                self.site.notify(f"{route} in the cache fails ({error.message}); getting it afresh")
-        fresh = self.site.scratch / folder.name
-        if route.origin == "prebuilt":
-            _unpack(prebuilt.wheel(self.site, route.backend), fresh)
-            prebuilt.add_libraries(self.site, route.backend, fresh)
+                self.context.notify(
+                    f"{candidate} in the cache fails ({error.message}); getting it afresh"
+                )
+        staging = self.context.scratch / folder.name
+        if candidate.source == "prebuilt":
+            _unpack(prebuilt.fetch_wheel(self.context, candidate.backend), staging)
+            prebuilt.add_cuda_libraries(self.context, candidate.backend, staging)
         else:
-            _unpack(compile.wheel(self.site, route.backend), fresh)
-        self._tried(fresh, route)
+            _unpack(compile.build_wheel(self.context, candidate.backend), staging)
+        self._test(staging, candidate)
         shutil.rmtree(folder, ignore_errors=True)
-        return fresh.rename(folder)
+        return staging.rename(folder)
 
-    def _tried(self, folder: Path, route: Route) -> Path:
-        self.site.progress("Trying the engine on a tiny model")
-        probe.try_out(folder, route.backend)
-        return folder
+    def _test(self, folder: Path, candidate: Candidate) -> None:
+        self.context.progress("Trying the engine on a tiny model")
+        probe.self_test(folder, candidate.backend)
 
-    def _install(self, backend: str, asked: Origin | None) -> EngineReport:
-        self.site.log.write_text("")
-        left = routes(backend, asked)
+    def _install(self, backend: str, preferred: Source | None) -> EngineReport:
+        self.context.log.write_text("")
+        remaining = candidates(backend, preferred)
         while True:
-            route = left.pop(0)
+            candidate = remaining.pop(0)
             try:
-                folder = self.unpacked(route)
-                self.site.progress("Preparing the CPU kernels")
+                folder = self.prepare(candidate)
+                self.context.progress("Preparing the CPU kernels")
                 report = probe.report(folder, "--retry")
                 break
             except EngineError as error:
-                if isinstance(error, prebuilt.Unreachable):
-                    left = [each for each in left if not each.needs_index()]
-                failure = f"{route} cannot be used: {error.message}"
-                if not left:
-                    again = "run this again"
-                    hint = f"{error.hint}, then {again}" if error.hint else again
+                if isinstance(error, prebuilt.IndexUnreachable):
+                    remaining = [each for each in remaining if not each.needs_index()]
+                failure = f"{candidate} cannot be used: {error.message}"
+                if not remaining:
+                    next_step = "run this again"
+                    hint = f"{error.hint}, then {next_step}" if error.hint else next_step
                     raise EngineError(failure, hint) from None
-                self.site.notify("; ".join(filter(None, [failure, error.hint])), warning=True)
-        bindings.choose(folder)
-        if route.backend == "cpu" != backend:
-            again = f"once that is mended, run: fireside setup --backend {backend}"
-            self.site.notify(f"no engine works on this machine's GPU; {again}", warning=True)
+                self.context.notify("; ".join(filter(None, [failure, error.hint])), warning=True)
+        bindings.select(folder)
+        if candidate.backend == "cpu" and backend != "cpu":
+            next_step = f"once that is mended, run: fireside setup --backend {backend}"
+            self.context.notify(f"no engine works on this machine's GPU; {next_step}", warning=True)
         devices = ", ".join(f"{gpu.name} ({gpu.description})" for gpu in report.gpus)
-        self.site.notify(f"{route} is ready, and runs on {devices or 'the CPU'}")
+        self.context.notify(f"{candidate} is ready, and runs on {devices or 'the CPU'}")
         return report
 
 
@@ -114,8 +118,8 @@ def _unpack(wheel: Path, folder: Path) -> None:
         with zipfile.ZipFile(wheel) as archive:
             archive.extractall(folder)
     except (zipfile.BadZipFile, zlib.error) as error:
-        # So that a compiled one is not taken from the cache again.
+        # A damaged wheel must not be taken from the cache of compiled wheels again.
         wheel.unlink()
         raise EngineError(f"its wheel is damaged ({error})") from None
-    if not bindings.is_engine(folder):
+    if not bindings.is_installed_in(folder):
         raise EngineError(f"its wheel does not hold {bindings.REQUIREMENT}")

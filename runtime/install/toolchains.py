@@ -1,4 +1,4 @@
-"""The back ends that an engine can have, and the programs on this machine that serve each."""
+"""llama.cpp's backends, and the compiler and CMake flags that each one needs."""
 
 import os
 import shutil
@@ -25,9 +25,9 @@ BACKENDS = {
 }
 
 
-def choose(asked: str | None) -> str:
+def choose_backend(requested: str | None) -> str:
     backend = (
-        (asked or os.environ.get("FIRESIDE_BACKEND") or hardware.gpu_backend()).strip().lower()
+        (requested or os.environ.get("FIRESIDE_BACKEND") or hardware.gpu_backend()).strip().lower()
     )
     if backend not in BACKENDS:
         raise InvalidRequest(
@@ -38,21 +38,21 @@ def choose(asked: str | None) -> str:
 
 
 def missing(backend: str) -> str | None:
-    """What must be installed before an engine for `backend` can be compiled."""
-    for needed in (BACKENDS["cpu"], BACKENDS[backend]):
-        if not shutil.which(needed.compiler, path=search_path()):
-            return needed.package
+    """Name what must be installed before `backend` can be compiled, if anything."""
+    for toolchain in (BACKENDS["cpu"], BACKENDS[backend]):
+        if not shutil.which(toolchain.compiler, path=search_path()):
+            return toolchain.package
     return None
 
 
 def search_path() -> str:
-    """The GPU toolkits do not put themselves on the PATH."""
+    """Return PATH plus the folders of the GPU toolkits, which do not add themselves to it."""
     toolkits = ["/usr/local/cuda/bin", "/opt/cuda/bin", "/opt/rocm/bin"]
     return os.pathsep.join([*os.get_exec_path(), *toolkits])
 
 
-def output(program: str, *arguments: str) -> str:
-    """What a program prints, or nothing if it is not installed."""
+def program_output(program: str, *arguments: str) -> str:
+    """Run a program and return its stdout, or an empty string if it is not installed."""
     found = shutil.which(program, path=search_path())
     if not found:
         return ""

@@ -1,7 +1,7 @@
-"""Print the folder of an engine that has RPC, which the tests and the benchmark need.
+"""Print the folder of bindings that have RPC, which the tests and the benchmark need.
 
-That is the one in use if it has, and else one that is compiled here. No index is asked, and the
-user's own engine stays the one that it was.
+These are the bindings in use if they have it, and else a build that is compiled here. No index is
+asked, and the user's selection does not change.
 """
 
 import sys
@@ -10,19 +10,19 @@ from fireside.cli.terminal.reporters import SetupReporter
 from fireside.runtime.core import bindings
 from fireside.runtime.core.errors import FiresideError
 from fireside.runtime.install import toolchains
-from fireside.runtime.install.setup import Installer, Route
-from fireside.runtime.install.site import Site
+from fireside.runtime.install.context import BuildContext
+from fireside.runtime.install.setup import Candidate, Installer
 
 
 def compiled(backend):
-    with SetupReporter() as reporter, (site := Site(reporter)).locked():
-        return Installer(site).unpacked(Route("compiled", backend))
+    with SetupReporter() as reporter, (context := BuildContext(reporter)).lock():
+        return Installer(context).prepare(Candidate("compiled", backend))
 
 
 def with_rpc():
     if (folder := bindings.find()) and any(folder.glob("llama_cpp/lib/libggml-rpc*")):
         return folder
-    backend = toolchains.choose(None)
+    backend = toolchains.choose_backend(None)
     return compiled("cpu" if toolchains.missing(backend) else backend)
 
 

@@ -1,4 +1,4 @@
-"""Indexes of prebuilt engines on loopback, laid out as the bindings' author lays out theirs."""
+"""Indexes of prebuilt bindings on loopback, laid out as the bindings' author lays out theirs."""
 
 import hashlib
 import io
@@ -18,8 +18,8 @@ PLATFORM = next(iter(sys_tags())).platform
 WHEEL = f"{bindings.STEM}-py3-none-{PLATFORM}.whl"
 
 
-def packed(files):
-    """A wheel's bytes."""
+def make_wheel(files):
+    """Return the bytes of a wheel that holds `files`."""
     data = io.BytesIO()
     with zipfile.ZipFile(data, "w") as archive:
         for name, content in ({f"{bindings.STEM}.dist-info/WHEEL": ""} | files).items():
@@ -28,18 +28,18 @@ def packed(files):
 
 
 @cache
-def real_wheel(sabotage=""):
-    """The engine that the tests run on, with code to run at the end of its import."""
+def real_wheel(injected_code=""):
+    """Pack the bindings that the tests run on, with code to run at the end of their import."""
     root = Path(ENGINE)
     patterns = ["llama_cpp/*.py", "llama_cpp/lib/*", "include/*", f"{bindings.STEM}.dist-info/M*"]
     paths = [path for pattern in patterns for path in root.glob(pattern)]
     files = {str(path.relative_to(root)): path.read_bytes() for path in paths}
-    files["llama_cpp/__init__.py"] += f"\n{sabotage}\n".encode()
-    return packed(files)
+    files["llama_cpp/__init__.py"] += f"\n{injected_code}\n".encode()
+    return make_wheel(files)
 
 
 def without_engine(monkeypatch):
-    """Make the current home that of a new user."""
+    """Make the current home that of a new user, who has no bindings yet."""
     monkeypatch.delenv("FIRESIDE_ENGINE")
 
 
@@ -54,7 +54,7 @@ class Indexes(ThreadingHTTPServer):
         self.wheels, self.paths = {}, []
         # The hash that links carry, and a digest to claim in place of the true one.
         self.algorithm, self.checksum = "sha256", None
-        # The most bytes that one answer gets before its connection breaks.
+        # The number of bytes after which each response's connection breaks.
         self.breaks_at = None
         # Each download gets no answer until `begin` is set, and stops halfway until `release` is.
         self.begin, self.release = threading.Event(), threading.Event()

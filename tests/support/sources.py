@@ -1,4 +1,4 @@
-"""The engine's pinned source distribution, which holds real chat templates and vocabularies."""
+"""The bindings' pinned source distribution, which holds real chat templates and vocabularies."""
 
 import os
 import subprocess

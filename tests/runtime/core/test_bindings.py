@@ -1,4 +1,4 @@
-"""Which engine an environment uses."""
+"""Which build of the bindings is used."""
 
 import pytest
 
@@ -6,7 +6,7 @@ from fireside.runtime.core import bindings, hardware
 from fireside.runtime.core.errors import EngineError
 
 
-def engine(folder, stem=bindings.STEM):
+def fake_bindings(folder, stem=bindings.STEM):
     (folder / f"{stem}.dist-info").mkdir(parents=True)
     return folder
 
@@ -17,28 +17,28 @@ def no_override(home, monkeypatch):
 
 
 def test_the_variable_beats_the_folder_that_was_set_up(tmp_path, monkeypatch):
-    bindings.choose(shared := engine(bindings.store() / "shared"))
+    bindings.select(shared := fake_bindings(bindings.store() / "shared"))
     assert bindings.require() == shared
-    monkeypatch.setenv("FIRESIDE_ENGINE", str(engine(tmp_path / "own")))
+    monkeypatch.setenv("FIRESIDE_ENGINE", str(fake_bindings(tmp_path / "own")))
     assert bindings.require() == tmp_path / "own"
 
 
 def test_a_folder_with_another_version_is_not_used():
-    bindings.choose(engine(bindings.store() / "old", "llama_cpp_python-0.3.1"))
+    bindings.select(fake_bindings(bindings.store() / "old", "llama_cpp_python-0.3.1"))
     with pytest.raises(EngineError, match="not set up"):
         bindings.require()
 
 
-def test_machines_that_share_a_home_each_have_their_engine(monkeypatch):
+def test_machines_that_share_a_home_each_have_their_own_selection(monkeypatch):
     monkeypatch.setattr(hardware, "processor_features", lambda: ["avx2", "avx512f"])
-    bindings.choose(wide := engine(bindings.store() / "wide"))
+    bindings.select(wide := fake_bindings(bindings.store() / "wide"))
     monkeypatch.setattr(hardware, "processor_features", lambda: ["avx2"])
     assert bindings.find() is None
     monkeypatch.setattr(hardware, "processor_features", lambda: ["avx512f", "smep", "avx2"])
     assert bindings.find() == wide
 
 
-def test_a_named_folder_must_hold_the_engine(home, monkeypatch):
+def test_the_variable_must_name_a_folder_with_the_bindings(home, monkeypatch):
     monkeypatch.setenv("FIRESIDE_ENGINE", str(home))
     with pytest.raises(EngineError, match="FIRESIDE_ENGINE names"):
         bindings.require()

@@ -1,4 +1,4 @@
-"""A machine with no engine, and with stand-ins for pip, the compilers and the GPU."""
+"""A machine with no bindings, and with stand-ins for pip, the compilers and the GPU."""
 
 import json
 
@@ -7,9 +7,9 @@ import pytest
 from fireside.runtime.core import hardware
 from fireside.runtime.core.errors import EngineError
 from fireside.runtime.install import probe, toolchains
+from fireside.runtime.install.context import BuildContext
 from fireside.runtime.install.setup import Installer
-from fireside.runtime.install.site import Site
-from tests.support.indexes import WHEEL, Indexes, packed, without_engine
+from tests.support.indexes import WHEEL, Indexes, make_wheel, without_engine
 
 # Records each call, prints OUTPUT, and fails if the call holds the word in FAIL.
 PIP = """
@@ -29,17 +29,17 @@ if "--target" in call:
     folder.mkdir(parents=True)
     (folder / "libcublas.so.12").touch()
 """
-EMPTY_ENGINE = packed({"llama_cpp/lib/libllama.so": ""})
+EMPTY_WHEEL = make_wheel({"llama_cpp/lib/libllama.so": ""})
 
 
 class Machine:
     def __init__(self, folder, indexes, monkeypatch):
         self.folder, self.indexes = folder, indexes
         self.notices, self.steps = [], []
-        # The engines that fail their trial, by the start of their folder's name.
+        # The builds that fail their self-test, by the start of their folder's name.
         self.failing = ()
         (folder / "pip.py").write_text(PIP)
-        (folder / "engine.whl").write_bytes(EMPTY_ENGINE)
+        (folder / "engine.whl").write_bytes(EMPTY_WHEEL)
         variables = {"PYTHONPATH": folder, "FAIL": "nothing at all", "OUTPUT": "", "CMAKE_ARGS": ""}
         for name, value in (variables | {"FIRESIDE_ENGINE_INDEX": indexes.url}).items():
             monkeypatch.setenv(name, str(value))
@@ -47,12 +47,12 @@ class Machine:
         monkeypatch.setattr(toolchains, "search_path", lambda: str(folder))
         monkeypatch.setenv("PATH", str(folder), prepend=":")
         monkeypatch.setattr(hardware, "has_vulkan", lambda: False)
-        monkeypatch.setattr(probe, "try_out", self._try_out)
+        monkeypatch.setattr(probe, "self_test", self._self_test)
         monkeypatch.setattr(probe, "report", lambda *_: probe.EngineReport([], True, ""))
 
-    def _try_out(self, folder, backend):
+    def _self_test(self, folder, backend):
         if folder.name.startswith(self.failing):
-            raise EngineError("it fails its trial")
+            raise EngineError("it fails its self-test")
 
     def notify(self, text, warning=False):
         self.notices.append((text, warning))
@@ -63,24 +63,24 @@ class Machine:
     def warnings(self):
         return "\n".join(text for text, warning in self.notices if warning)
 
-    def has(self, *compilers):
+    def add_compilers(self, *compilers):
         for compiler in compilers:
-            self.program(compiler, "echo version 1")
+            self.add_program(compiler, "echo version 1")
 
-    def has_gpu(self, capability, banner="CUDA Version: 12.8"):
-        self.program("nvidia-smi", f'[ $# = 0 ] && echo "| {banner} |" || echo {capability}')
+    def add_gpu(self, capability, banner="CUDA Version: 12.8"):
+        self.add_program("nvidia-smi", f'[ $# = 0 ] && echo "| {banner} |" || echo {capability}')
 
-    def offers(self, *indexes):
-        self.indexes.wheels |= {index: {WHEEL: EMPTY_ENGINE} for index in indexes}
+    def publish_wheels(self, *indexes):
+        self.indexes.wheels |= {index: {WHEEL: EMPTY_WHEEL} for index in indexes}
 
-    def program(self, name, script):
+    def add_program(self, name, script):
         (self.folder / name).write_text(f"#!/bin/sh\n{script}\n")
         (self.folder / name).chmod(0o755)
 
-    def install(self, backend, asked=None):
-        """The calls that pip gets."""
+    def install(self, backend, preferred=None):
+        """Run a set-up, and return the calls that it made to pip."""
         (self.folder / "calls").write_text("")
-        Installer(Site(self)).install(backend, asked)
+        Installer(BuildContext(self)).install(backend, preferred)
         return [json.loads(line) for line in (self.folder / "calls").read_text().splitlines()]
 
 

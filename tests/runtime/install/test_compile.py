@@ -1,4 +1,4 @@
-"""Compiling the engine: its flags, its cache, its progress and its errors."""
+"""Compiling the bindings: flags, caching, progress and errors."""
 
 import json
 import re
@@ -39,15 +39,15 @@ FAILURES = {
 }
 
 
-def test_the_pinned_engine_is_compiled_for_this_processor_with_rpc(machine):
-    machine.has("c++", "nvcc")
+def test_the_pinned_version_is_compiled_for_this_processor_with_rpc(machine):
+    machine.add_compilers("c++", "nvcc")
     [build] = machine.install("cuda", "compiled")
     assert "llama-cpp-python==0.3.38" in build
     assert {"-DGGML_CUDA=ON", "-DGGML_RPC=ON", "-DGGML_NATIVE=ON"} < set(shlex.split(build[-1]))
 
 
 def test_a_build_is_cached_by_its_flags(machine, monkeypatch):
-    machine.has("c++", "glslc")
+    machine.add_compilers("c++", "glslc")
     assert machine.install("cpu") and machine.install("vulkan")
     assert not machine.install("cpu")
     monkeypatch.setenv("CMAKE_ARGS", "-DGGML_OPENMP=OFF")
@@ -55,17 +55,17 @@ def test_a_build_is_cached_by_its_flags(machine, monkeypatch):
 
 
 def test_a_cuda_build_is_not_reused_for_another_gpu_or_toolkit(machine):
-    machine.has("c++", "nvcc")
-    machine.has_gpu("8.6")
+    machine.add_compilers("c++", "nvcc")
+    machine.add_gpu("8.6")
     assert machine.install("cuda") and not machine.install("cuda")
-    machine.has_gpu("12.0")
+    machine.add_gpu("12.0")
     assert machine.install("cuda")
-    machine.program("nvcc", "echo version 2")
+    machine.add_program("nvcc", "echo version 2")
     assert machine.install("cuda")
 
 
-def test_progress_leaves_out_the_count_of_a_build_within_the_build(machine, monkeypatch):
-    machine.has("c++", "glslc")
+def test_progress_ignores_the_counts_of_a_nested_build(machine, monkeypatch):
+    machine.add_compilers("c++", "glslc")
     monkeypatch.setenv("OUTPUT", VULKAN)
     machine.install("vulkan")
     assert [step[1:] for step in machine.steps if step[2]] == [(45, 446), (46, 446), (47, 446)]
@@ -73,7 +73,7 @@ def test_progress_leaves_out_the_count_of_a_build_within_the_build(machine, monk
 
 @pytest.mark.parametrize(("output", "ending"), FAILURES.items(), ids=range(len(FAILURES)))
 def test_a_failed_build_gives_its_first_error_and_its_log(machine, monkeypatch, output, ending):
-    machine.has("c++")
+    machine.add_compilers("c++")
     monkeypatch.setenv("FAIL", "--wheel-dir")
     monkeypatch.setenv("OUTPUT", output)
     with pytest.raises(EngineError) as failure:
@@ -86,8 +86,8 @@ def test_a_failed_build_gives_its_first_error_and_its_log(machine, monkeypatch, 
 
 
 @pytest.fixture(scope="module")
-def units(tmp_path_factory):
-    """How CMake would compile each file of the engine."""
+def compile_commands(tmp_path_factory):
+    """How CMake would compile each file of llama.cpp."""
     if not shutil.which("cmake"):
         pytest.skip("needs CMake")
     folder = tmp_path_factory.mktemp("build")
@@ -97,16 +97,18 @@ def units(tmp_path_factory):
     return json.loads((folder / "compile_commands.json").read_text())
 
 
-def test_gcc_keeps_the_stores_that_set_up_amx_tiles(units):
-    command = next(unit["command"] for unit in units if unit["file"].endswith("amx/mmq.cpp"))
+def test_gcc_keeps_the_stores_that_set_up_amx_tiles(compile_commands):
+    command = next(
+        unit["command"] for unit in compile_commands if unit["file"].endswith("amx/mmq.cpp")
+    )
     compiler, *flags = shlex.split(command)
     is_gcc = b"Free Software Foundation" in subprocess.check_output([compiler, "--version"])
     assert ({"-fno-tree-dse", "-fno-dse"} < set(flags)) == is_gcc
 
 
-def test_the_quick_build_leaves_the_kernels_and_each_step_optimised(units):
+def test_the_quick_build_leaves_the_kernels_and_the_decode_path_optimized(compile_commands):
     levels = {}
-    for unit in units:
+    for unit in compile_commands:
         files = [unit["file"]]
         if unit["file"].endswith(".cxx"):
             files = re.findall('"(.*)"', Path(unit["file"]).read_text())

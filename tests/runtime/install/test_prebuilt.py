@@ -7,8 +7,8 @@ import pytest
 from fireside.runtime.core import bindings, hardware
 from fireside.runtime.core.errors import EngineError
 from fireside.runtime.install import prebuilt
-from tests.runtime.install.conftest import EMPTY_ENGINE
-from tests.support.indexes import PLATFORM, WHEEL, packed
+from tests.runtime.install.conftest import EMPTY_WHEEL
+from tests.support.indexes import PLATFORM, WHEEL, make_wheel
 
 
 @pytest.mark.parametrize(
@@ -20,10 +20,10 @@ from tests.support.indexes import PLATFORM, WHEEL, packed
     ],
 )
 def test_a_driver_alone_is_enough_for_cuda(machine, banner, capability, index):
-    machine.has_gpu(capability, banner)
+    machine.add_gpu(capability, banner)
     # auditwheel may move a library out of the package.
     files = {"llama_cpp/lib/libllama.so": "", "llama_cpp_python.libs/libggml-cuda-1a.so": ""}
-    machine.indexes.wheels[index] = {WHEEL: packed(files)}
+    machine.indexes.wheels[index] = {WHEEL: make_wheel(files)}
     [libraries] = machine.install("cuda")
     assert f"cuda-toolkit[cudart,cublas]=={index[2:4]}.*" in libraries
     for name in files:
@@ -36,30 +36,32 @@ def test_only_the_pinned_version_for_this_system_and_any_python_is_taken(machine
         f"{bindings.STEM}-py3-none-win_amd64.whl",
         f"{bindings.STEM}.tar.gz",
     ]
-    machine.indexes.wheels["cpu"] = dict.fromkeys(others, EMPTY_ENGINE)
+    machine.indexes.wheels["cpu"] = dict.fromkeys(others, EMPTY_WHEEL)
     with pytest.raises(EngineError):
         machine.install("cpu")
     assert "for this system, only for win_amd64" in machine.warnings()
-    machine.indexes.wheels["cpu"][WHEEL] = EMPTY_ENGINE
+    machine.indexes.wheels["cpu"][WHEEL] = EMPTY_WHEEL
     machine.install("cpu")
     assert machine.indexes.downloads() == [f"cpu/{WHEEL}"]
 
 
-def test_a_download_goes_on_after_a_break(machine):
-    machine.offers("cpu")
-    machine.indexes.breaks_at = len(EMPTY_ENGINE) // 3 + 1
+def test_a_download_resumes_after_a_broken_connection(machine):
+    machine.publish_wheels("cpu")
+    machine.indexes.breaks_at = len(EMPTY_WHEEL) // 3 + 1
     machine.install("cpu")
     assert len(machine.indexes.downloads()) == 3
-    assert ("Fetching the engine", len(EMPTY_ENGINE), len(EMPTY_ENGINE)) in machine.steps
+    assert ("Fetching the engine", len(EMPTY_WHEEL), len(EMPTY_WHEEL)) in machine.steps
 
 
 @pytest.mark.parametrize(
     ("wheel", "checksum", "cause"),
-    [(EMPTY_ENGINE, "0" * 64, "does not match"), (b"<html>", None, "its wheel is damaged")],
+    [(EMPTY_WHEEL, "0" * 64, "does not match"), (b"<html>", None, "its wheel is damaged")],
     ids=["checksum", "no archive"],
 )
-def test_a_wrong_download_is_named_and_the_engine_is_compiled(machine, wheel, checksum, cause):
-    machine.has("c++")
+def test_a_corrupt_download_is_reported_and_the_bindings_are_compiled(
+    machine, wheel, checksum, cause
+):
+    machine.add_compilers("c++")
     machine.indexes.wheels["cpu"], machine.indexes.checksum = {WHEEL: wheel}, checksum
     machine.install("cpu")
     assert cause in machine.warnings() and bindings.require().name.startswith("compiled")
@@ -67,7 +69,7 @@ def test_a_wrong_download_is_named_and_the_engine_is_compiled(machine, wheel, ch
 
 @pytest.mark.parametrize("algorithm", ["sha256", "sha512", "md5"])
 def test_any_hash_that_the_index_gives_is_verified(machine, algorithm):
-    machine.offers("cpu")
+    machine.publish_wheels("cpu")
     machine.indexes.algorithm, machine.indexes.checksum = algorithm, "00"
     with pytest.raises(EngineError):
         machine.install("cpu")
@@ -84,8 +86,8 @@ def test_any_hash_that_the_index_gives_is_verified(machine, algorithm):
 def test_an_index_that_cannot_be_reached_is_asked_once(
     machine, monkeypatch, scheme, listens, cause
 ):
-    machine.has("c++")
-    monkeypatch.setattr(prebuilt, "PATIENCE", 0.2)
+    machine.add_compilers("c++")
+    monkeypatch.setattr(prebuilt, "INDEX_TIMEOUT_S", 0.2)
     monkeypatch.setattr(hardware, "has_vulkan", lambda: True)
     with socket.socket() as port:
         port.bind(("127.0.0.1", 0))

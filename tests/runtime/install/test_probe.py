@@ -1,4 +1,4 @@
-"""The trial of a real engine, and what its report suggests."""
+"""The self-test of real bindings, and what their report suggests."""
 
 import io
 import zipfile
@@ -22,24 +22,24 @@ FAULTS = {
 }
 
 
-@pytest.mark.parametrize(("sabotage", "cause"), FAULTS.items(), ids=range(len(FAULTS)))
-def test_the_trial_gives_the_real_cause(tmp_path, sabotage, cause):
-    zipfile.ZipFile(io.BytesIO(real_wheel.__wrapped__(sabotage))).extractall(tmp_path)
+@pytest.mark.parametrize(("injected_code", "cause"), FAULTS.items(), ids=range(len(FAULTS)))
+def test_a_failed_self_test_names_its_cause(tmp_path, injected_code, cause):
+    zipfile.ZipFile(io.BytesIO(real_wheel.__wrapped__(injected_code))).extractall(tmp_path)
     with pytest.raises(EngineError, match=cause):
-        probe.try_out(tmp_path, "cpu")
+        probe.self_test(tmp_path, "cpu")
 
 
-def test_an_engine_that_loads_but_has_no_gpu_passes_only_for_the_cpu():
+def test_a_build_without_a_gpu_passes_only_for_the_cpu():
     if probe.probe().gpus:
         pytest.skip("the engine has a GPU")
-    probe.try_out(bindings.require(), "cpu")
+    probe.self_test(bindings.require(), "cpu")
     with pytest.raises(EngineError, match="finds no GPU"):
-        probe.try_out(bindings.require(), "vulkan")
+        probe.self_test(bindings.require(), "vulkan")
 
 
 @pytest.mark.gpu
-def test_a_gpu_passes_the_trial():
-    probe.try_out(bindings.require(), "vulkan")
+def test_a_gpu_passes_the_self_test():
+    probe.self_test(bindings.require(), "vulkan")
 
 
 @pytest.mark.parametrize(
@@ -56,7 +56,7 @@ def test_a_gpu_passes_the_trial():
         ("asimd asimddp", "NEON", "", 0, ["DOTPROD"]),
     ],
 )
-def test_compiling_is_suggested_only_where_it_gains(
+def test_compiling_is_suggested_only_if_it_adds_useful_instructions(
     monkeypatch, processor, build, kernels, gpus, gain
 ):
     monkeypatch.setattr(hardware, "processor_features", processor.split)
@@ -66,7 +66,7 @@ def test_compiling_is_suggested_only_where_it_gains(
     assert report.gain_from_compiling() == gain
 
 
-def test_before_there_is_an_engine_the_driver_gives_the_gpus_memory(machine, monkeypatch):
+def test_before_setup_vram_is_read_from_the_driver(machine, monkeypatch):
     monkeypatch.setattr(hardware, "gpu_backend", lambda: "cuda")
-    machine.program("nvidia-smi", "echo 8192; echo [N/A]; echo 1024")
+    machine.add_program("nvidia-smi", "echo 8192; echo [N/A]; echo 1024")
     assert probe.gpu_memory() == 9 * 2**30

@@ -1,4 +1,4 @@
-"""The order in which engines are tried, and which one ends up in use."""
+"""The order in which builds of the bindings are tried, and which one ends up in use."""
 
 import pytest
 
@@ -10,7 +10,7 @@ TOO_OLD = "nvcc fatal   : Unsupported gpu architecture 'compute_120a'"
 
 
 def in_use():
-    """Such as `prebuilt-cpu`."""
+    """Name the selected build, such as `prebuilt-cpu`."""
     return "-".join(bindings.require().name.split("-")[:2])
 
 
@@ -19,16 +19,16 @@ def in_use():
     [("cpu", "cpu"), ("metal", "metal"), ("vulkan", "vulkan"), ("rocm", "rocm72")],
 )
 @pytest.mark.parametrize("compilers", [[], ["c++", "glslc", "hipcc"]])
-def test_a_prebuilt_engine_comes_first_and_needs_no_compiler(machine, backend, index, compilers):
-    machine.has(*compilers)
-    machine.offers("cpu", index)
+def test_a_prebuilt_wheel_comes_first_and_needs_no_compiler(machine, backend, index, compilers):
+    machine.add_compilers(*compilers)
+    machine.publish_wheels("cpu", index)
     assert machine.install(backend) == [] and in_use() == f"prebuilt-{index}"
     assert not machine.warnings()
 
 
-def test_a_compiled_engine_is_kept_to_until_a_prebuilt_one_is_asked_for(machine):
-    machine.has("c++")
-    machine.offers("cpu")
+def test_a_compiled_build_stays_selected_until_a_prebuilt_one_is_requested(machine):
+    machine.add_compilers("c++")
+    machine.publish_wheels("cpu")
     assert len(machine.install("cpu", "compiled")) == 1
     assert machine.install("cpu") == [] and in_use() == "compiled-cpu"
     assert not machine.indexes.paths
@@ -37,28 +37,28 @@ def test_a_compiled_engine_is_kept_to_until_a_prebuilt_one_is_asked_for(machine)
     assert len(machine.indexes.downloads()) == 1
 
 
-def test_flags_for_the_compiler_are_not_dropped_for_a_prebuilt_engine(machine, monkeypatch):
-    machine.has("c++")
-    machine.offers("cpu")
+def test_cmake_args_make_compiling_the_default(machine, monkeypatch):
+    machine.add_compilers("c++")
+    machine.publish_wheels("cpu")
     monkeypatch.setenv("CMAKE_ARGS", "-DGGML_BLAS=ON")
     machine.install("cpu")
     assert in_use() == "compiled-cpu"
 
 
-def test_an_nvcc_too_old_for_the_card_leads_to_the_prebuilt_engine(machine, monkeypatch):
-    machine.has("c++", "nvcc")
-    machine.has_gpu("12.0")
-    machine.offers("cu125", "cpu")
+def test_an_nvcc_too_old_for_the_card_falls_back_to_the_prebuilt_wheel(machine, monkeypatch):
+    machine.add_compilers("c++", "nvcc")
+    machine.add_gpu("12.0")
+    machine.publish_wheels("cu125", "cpu")
     monkeypatch.setenv("FAIL", "GGML_CUDA")
     monkeypatch.setenv("OUTPUT", TOO_OLD)
     machine.install("cuda", "compiled")
     assert in_use() == "prebuilt-cu125" and "Unsupported gpu architecture" in machine.warnings()
 
 
-def test_every_route_to_the_gpu_is_tried_before_the_cpu(machine, monkeypatch):
-    machine.has("c++", "nvcc", "glslc")
-    machine.has_gpu("8.6")
-    machine.offers("cu125", "vulkan", "cpu")
+def test_every_gpu_build_is_tried_before_the_cpu(machine, monkeypatch):
+    machine.add_compilers("c++", "nvcc", "glslc")
+    machine.add_gpu("8.6")
+    machine.publish_wheels("cu125", "vulkan", "cpu")
     monkeypatch.setattr(hardware, "has_vulkan", lambda: True)
     order = ["prebuilt-cu125", "compiled-cuda", "prebuilt-vulkan", "compiled-vulkan"]
     for count, expected in enumerate([*order, "prebuilt-cpu"]):
@@ -69,12 +69,14 @@ def test_every_route_to_the_gpu_is_tried_before_the_cpu(machine, monkeypatch):
     assert "no engine works on this machine's GPU" in machine.warnings()
 
 
-def test_an_engine_that_fails_its_trial_is_not_kept_and_replaces_nothing(machine):
-    machine.has("c++")
-    machine.offers("cpu")
+def test_a_build_that_fails_its_self_test_is_not_kept_and_replaces_nothing(machine):
+    machine.add_compilers("c++")
+    machine.publish_wheels("cpu")
     machine.install("cpu")
     machine.failing = ("compiled",)
-    with pytest.raises(EngineError, match="compiled cpu engine cannot be used: it fails its trial"):
+    with pytest.raises(
+        EngineError, match="compiled cpu engine cannot be used: it fails its self-test"
+    ):
         machine.install("cpu", "compiled")
     assert in_use() == "prebuilt-cpu" and not list(bindings.store().glob("compiled-*"))
 
@@ -85,11 +87,11 @@ def test_with_no_index_and_no_compiler_both_are_named(machine):
     assert "its index answers 404" in machine.warnings() and bindings.find() is None
 
 
-def test_the_flag_beats_the_variable_which_beats_the_driver(monkeypatch):
+def test_the_backend_comes_from_the_flag_then_the_variable_then_the_driver(monkeypatch):
     monkeypatch.setattr(hardware, "gpu_backend", lambda: "cuda")
     monkeypatch.delenv("FIRESIDE_BACKEND", raising=False)
-    assert toolchains.choose(None) == "cuda"
+    assert toolchains.choose_backend(None) == "cuda"
     monkeypatch.setenv("FIRESIDE_BACKEND", "Vulkan")
-    assert (toolchains.choose(None), toolchains.choose("cpu")) == ("vulkan", "cpu")
+    assert (toolchains.choose_backend(None), toolchains.choose_backend("cpu")) == ("vulkan", "cpu")
     with pytest.raises(InvalidRequest, match="cuda, rocm"):
-        toolchains.choose("opencl")
+        toolchains.choose_backend("opencl")

@@ -1,4 +1,4 @@
-"""What the steps of one set-up share: a scratch folder, a log, pip, and the user who waits."""
+"""What the steps of one set-up share: the lock, a scratch folder, a log, pip and a reporter."""
 
 import contextlib
 import os
@@ -18,38 +18,40 @@ from fireside.runtime.core.errors import EngineError
 from fireside.runtime.install import toolchains
 from fireside.runtime.store.reporter import Reporter
 
-# Where the first error is looked for, best first: a compiler's own, CMake's, then pip's.
-ERRORS = [
+# Error lines in pip's output, most specific first: a compiler's, CMake's, then pip's own.
+ERROR_PATTERNS = [
     r"[^\s/]+: (?:fatal )?error\b.*|nvcc fatal.*|undefined reference to.*",
     r"CMake Error.*(?:\n {4}.*)*",
     r"ERROR: .*",
 ]
 
 
-class Abandoned(Exception):
-    """Nobody waits for this set-up any more."""
+class Cancelled(Exception):
+    """The set-up was cancelled from another thread."""
 
 
-class Site:
+class BuildContext:
+    """One set-up. As a `Reporter`, it raises `Cancelled` from any report after `cancel`."""
+
     def __init__(self, reporter: Reporter) -> None:
         self.reporter = reporter
-        self.store = bindings.store()
-        self.scratch, self.log = self.store / "scratch", self.store / "setup.log"
-        self._abandoned = threading.Event()
-        self._child: psutil.Popen | None = None
+        self.root = bindings.store()
+        self.scratch, self.log = self.root / "scratch", self.root / "setup.log"
+        self._cancelled = threading.Event()
+        self._pip_process: psutil.Popen | None = None
 
     @contextlib.contextmanager
-    def locked(self) -> Iterator[None]:
-        """Hold the store against other set-ups, with an empty scratch folder."""
-        self.store.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(self.store / "lock")
+    def lock(self) -> Iterator[None]:
+        """Keep other set-ups out, and provide an empty scratch folder."""
+        self.root.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(self.root / "lock")
         try:
             lock.acquire(blocking=False)
         except Timeout:
             self.notify("another command is setting up the engine; waiting for it")
-            lock.acquire(cancel_check=self._abandoned.is_set)
+            lock.acquire(cancel_check=self._cancelled.is_set)
         try:
-            # A set-up that was killed has left its own.
+            # A set-up that was killed leaves its scratch folder behind.
             shutil.rmtree(self.scratch, ignore_errors=True)
             self.scratch.mkdir()
             yield
@@ -58,25 +60,25 @@ class Site:
             lock.release()
 
     def notify(self, text: str, warning: bool = False) -> None:
-        self._go_on()
+        self._raise_if_cancelled()
         self.reporter.notify(text, warning)
 
     def progress(self, label: str, done: int = 0, total: int = 0) -> None:
-        self._go_on()
+        self._raise_if_cancelled()
         self.reporter.progress(label, done, total)
 
-    def abandon(self) -> None:
-        """End the set-up from another thread."""
-        self._abandoned.set()
-        self._end_child()
+    def cancel(self) -> None:
+        """Stop the set-up. This may be called from any thread."""
+        self._cancelled.set()
+        self._kill_pip()
 
-    def pip(self, *arguments: str | Path, watch: Callable[[str], None], **variables: str) -> None:
-        """Run pip, which installs nothing in this environment. `watch` gets each line."""
-        # With its usual five, pip takes minutes to give up on a silent network.
+    def pip(self, *arguments: str | Path, on_line: Callable[[str], None], **variables: str) -> None:
+        """Run pip and log its output. The arguments must not install into this environment."""
+        # With its default of five retries, pip takes minutes to give up on a silent network.
         environment = {"PIP_RETRIES": "1", "PIP_DISABLE_PIP_VERSION_CHECK": "1"} | os.environ
         environment |= {"PATH": toolchains.search_path(), "TMPDIR": str(self.scratch)} | variables
         lines = []
-        self._child = psutil.Popen(
+        self._pip_process = psutil.Popen(
             [sys.executable, "-P", "-m", "pip", *arguments],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
@@ -85,34 +87,38 @@ class Site:
             errors="replace",
             env=environment,
         )
-        with self._child as child, self.log.open("a", buffering=1, encoding="utf-8") as log:
+        with self._pip_process as child, self.log.open("a", buffering=1, encoding="utf-8") as log:
             try:
-                self._go_on()
+                self._raise_if_cancelled()
                 for line in child.stdout or ():
                     log.write(line)
                     lines.append(line)
-                    watch(line)
+                    on_line(line)
             except BaseException:
-                self._end_child()
+                self._kill_pip()
                 raise
-        self._go_on()
+        self._raise_if_cancelled()
         if child.wait():
             raise EngineError(first_error("".join(lines)), f"see {self.log}")
 
-    def _go_on(self) -> None:
-        if self._abandoned.is_set():
-            raise Abandoned
+    def _raise_if_cancelled(self) -> None:
+        if self._cancelled.is_set():
+            raise Cancelled
 
-    def _end_child(self) -> None:
-        family: list[psutil.Process] = []
+    def _kill_pip(self) -> None:
+        processes: list[psutil.Process] = []
         with contextlib.suppress(psutil.NoSuchProcess):
-            family = [self._child, *self._child.children(recursive=True)] if self._child else []
-        for process in family:
+            processes = (
+                [self._pip_process, *self._pip_process.children(recursive=True)]
+                if self._pip_process
+                else []
+            )
+        for process in processes:
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.kill()
 
 
 def first_error(output: str) -> str:
-    found = (re.search(rf"(?:^|(?<=[\s/]))(?:{pattern})", output) for pattern in ERRORS)
+    found = (re.search(rf"(?:^|(?<=[\s/]))(?:{pattern})", output) for pattern in ERROR_PATTERNS)
     error = next(filter(None, found), None)
     return " ".join(error[0].split())[:300] if error else "pip failed"
