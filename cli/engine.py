@@ -1,4 +1,4 @@
-"""Sets up the bindings when a command first needs it, alone or beside a model's download."""
+"""Sets up the bindings when a command first needs them, alone or beside a model's download."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

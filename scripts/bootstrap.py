@@ -36,16 +36,17 @@ def install_packages():
 
 
 def main():
-    ready, began = VENV / "ready", time.time()
-    # Both ends of a pipeline may get here at once, and then the first does the work.
+    ready, started = VENV / "ready", time.time()
+    # Both ends of a pipeline may get here at once, and then the first does the work. This runs
+    # before any package is installed, so it cannot use filelock.
     fcntl.flock(os.open(ROOT, os.O_RDONLY), fcntl.LOCK_EX)
-    if ready.exists() and ready.stat().st_mtime > began:
+    if ready.exists() and ready.stat().st_mtime > started:
         return
     install_packages()
-    before = ready.read_text().strip() if ready.exists() else ""
-    backend = os.environ.get("FIRESIDE_BACKEND") or before
+    previous_backend = ready.read_text().strip() if ready.exists() else ""
+    backend = os.environ.get("FIRESIDE_BACKEND") or previous_backend
     # `setup` is about to do this itself, with the user's options.
-    if backend != before and sys.argv[1] != "setup":
+    if backend != previous_backend and sys.argv[1] != "setup":
         status = subprocess.run([VENV / "bin/fireside", "setup"]).returncode
         if status:
             sys.exit(status)

@@ -26,27 +26,27 @@ def add(
     Examples:
       fireside add mine ~/Downloads/model-Q4_K_M.gguf
     """
-    name = added.checked(name)
+    name = added.validate_name(name)
     absolute = config.absolute(file, Path.cwd())
     path = library.find(utf8(absolute, absolute)).path
     header = read_header(path)
-    is_adapter = header.metadata.get("general.type") == "adapter"
-    for flag, is_it in {"--mmproj": header.architecture == "clip", "--lora": is_adapter}.items():
-        if is_it:
-            raise InvalidRequest(f"{path} is not a model", f"pass it as {flag}, beside its model")
+    if header.architecture == "clip":
+        raise InvalidRequest(f"{path} is not a model", "pass it as --mmproj, beside its model")
+    if header.metadata.get("general.type") == "adapter":
+        raise InvalidRequest(f"{path} is not a model", "pass it as --lora, beside its model")
     if header.is_head:
         raise InvalidRequest(f"{path} is a draft head", "pass it as --draft, beside its model")
-    _check_is_free(name, path)
+    _check_name_is_free(name, path)
     added.write(name, path)
     note(f"{name} now names {path}")
 
 
-def _check_is_free(name: str, path: Path) -> None:
-    if earlier := added.read(name):
-        # A name whose file has moved may follow it.
-        if Path(earlier.path) == path or not Path(earlier.path).exists():
+def _check_name_is_free(name: str, path: Path) -> None:
+    if existing := added.read(name):
+        # A name whose file is gone may be pointed at the file's new place.
+        if Path(existing.path) == path or not Path(existing.path).exists():
             return
-        raise FiresideError(f"{name} already names {earlier.path}", f"first: fireside rm {name}")
+        raise FiresideError(f"{name} already names {existing.path}", f"first: fireside rm {name}")
     if reference.parse(name):
         raise FiresideError(f"{name} is one of fireside's short names", "choose another")
     if config.preset(name).model.lower() != name.lower():

@@ -67,6 +67,8 @@ def _list_presets(as_json: bool) -> None:
         defaults = file.defaults.settings()
         lines = [["PRESET", "MODEL", "SETS"]]
         for name, preset in file.presets.items():
-            own = [k for k, v in preset.settings().items() if k != "model" and v != defaults.get(k)]
-            lines.append([name, preset.model, ", ".join(own) or "-"])
+            overrides = [
+                k for k, v in preset.settings().items() if k != "model" and v != defaults.get(k)
+            ]
+            lines.append([name, preset.model, ", ".join(overrides) or "-"])
         print(*table(lines), sep="\n")

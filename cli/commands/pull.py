@@ -6,7 +6,7 @@ import typer
 
 from fireside.cli.engine import ensure_engine
 from fireside.cli.options.names import complete_model, pull_with_progress
-from fireside.cli.options.remote import look, print_quants
+from fireside.cli.options.remote import inspect_remote, print_quants
 from fireside.cli.terminal.output import each_alone, note
 from fireside.cli.terminal.reporters import PullReporter
 from fireside.runtime.core import config
@@ -24,7 +24,7 @@ def pull(
     model: Annotated[
         str | None, typer.Argument(help="A model's name.", autocompletion=complete_model)
     ] = None,
-    every: Annotated[
+    update_all: Annotated[
         bool, typer.Option("--all", help="Update every model that fireside has pulled.")
     ] = False,
     dry_run: Annotated[
@@ -40,43 +40,45 @@ def pull(
       fireside pull unsloth/Qwen3.5-9B-MTP-GGUF:Q6_K
       fireside pull gemma4 --dry-run
     """
-    if every == (model is not None):
+    if update_all == (model is not None):
         raise InvalidRequest("pull needs either a model or --all", "`fireside search` lists models")
 
-    def pull_one(wanted: Reference) -> None:
+    def pull_one(ref: Reference) -> None:
         if dry_run:
-            _rehearse(wanted, with_quants=not every)
+            _dry_run(ref, with_quants=not update_all)
         else:
-            pull_with_progress(wanted, ensure_engine)
+            pull_with_progress(ref, ensure_engine)
 
     if model is not None:
-        pull_one(_wanted(model))
-    elif stored := library.updates():
+        pull_one(_reference_for(model))
+    elif stored := library.update_references():
         each_alone(list(stored), lambda name: pull_one(stored[name]), "updated")
     else:
         note("fireside has pulled no model yet")
 
 
-def _wanted(model: str) -> Reference:
+def _reference_for(model: str) -> Reference:
     name = ModelName.parse(config.preset(model).model).model
-    if own := added.read(name):
-        raise InvalidRequest(f"{name} names your file {own.path}", "there is nothing to pull")
-    if wanted := library.pull_reference(name):
-        return wanted
-    nearest = library.nearest(model, list(catalogue.repos()))
-    hint = f"{reference.FORMS}; `fireside search` lists the short names"
+    if added_name := added.read(name):
+        raise InvalidRequest(
+            f"{name} names your file {added_name.path}", "there is nothing to pull"
+        )
+    if ref := library.pull_reference(name):
+        return ref
+    closest = library.closest_name(model, list(catalogue.repos()))
+    hint = f"{reference.NAME_FORMS_HINT}; `fireside search` lists the short names"
     raise NotFound(
-        f"{model!r} is not a short name", f"did you mean {nearest}? {hint}" if nearest else hint
+        f"{model!r} is not a short name", f"did you mean {closest}? {hint}" if closest else hint
     )
 
 
-def _rehearse(wanted: Reference, with_quants: bool) -> None:
-    from fireside.runtime.store.hub.pull import rehearse
+def _dry_run(ref: Reference, with_quants: bool) -> None:
+    from fireside.runtime.store.hub.pull import dry_run_lines
 
-    remote = look(wanted, with_fit=with_quants)
+    remote = inspect_remote(ref, with_fit=with_quants)
     if with_quants:
         print_quants(remote.quants)
     if isinstance(remote.outcome, FiresideError):
         raise remote.outcome
-    for line in rehearse(remote.outcome, PullReporter()):
+    for line in dry_run_lines(remote.outcome, PullReporter()):
         print(printable(line), flush=True)

@@ -25,7 +25,7 @@ def rm(
 def _remove(name: str) -> None:
     from fireside.runtime.store.remove import remove
 
-    if added.forget(name):
+    if added.remove(name):
         note(f"removed the name {name}; its file stays")
     else:
         note(f"removed {name}, which freed {size(remove(name))}")

@@ -12,16 +12,16 @@ from fireside.runtime.core.units import size
 from fireside.runtime.placement.forecast import WORDS, Fit, forecast, guessed
 from fireside.runtime.placement.machine import Machine, this_machine
 from fireside.runtime.store import catalogue
-from fireside.runtime.store.reference import MAX_LENGTH
+from fireside.runtime.store.reference import MAX_NAME_LENGTH
 
-# Q4_K_M, by which a repository's size is estimated.
+# Of Q4_K_M, at which a repository's size is estimated.
 BYTES_PER_WEIGHT = 0.61
 
 commands = typer.Typer()
 
 
 class SearchRow(Struct):
-    """What is not known of a repository without looking into it is None."""
+    """One result. A field is None if the hub's search does not give it."""
 
     name: str
     source: Literal["catalogue", "hub"]
@@ -49,29 +49,33 @@ def search(
       fireside search
       fireside search coder
     """
-    asked = " ".join(words or []).split()
-    if sum(map(len, asked)) > MAX_LENGTH:
-        raise InvalidRequest(f"a search has at most {MAX_LENGTH} characters", "use fewer words")
+    terms = " ".join(words or []).split()
+    if sum(map(len, terms)) > MAX_NAME_LENGTH:
+        raise InvalidRequest(
+            f"a search has at most {MAX_NAME_LENGTH} characters", "use fewer words"
+        )
     machine = this_machine()
-    ours = [_short_name(name, machine) for name in catalogue.matching(asked)]
-    if ours and not as_json:
-        _print_short_names(ours)
-    theirs: list[SearchRow] = []
+    short_names = [_catalogue_row(name, machine) for name in catalogue.search(terms)]
+    if short_names and not as_json:
+        _print_short_names(short_names)
+    hub_rows: list[SearchRow] = []
     try:
-        theirs = _on_the_hub(asked, machine) if asked else []
+        hub_rows = _search_hub(terms, machine) if terms else []
     except FiresideError as error:
         warn(f"only short names are listed, since the hub cannot be searched: {error.message}")
     if as_json:
-        print_json([*ours, *theirs])
-    elif not ours and not theirs:
+        print_json([*short_names, *hub_rows])
+    elif not short_names and not hub_rows:
         note("nothing matches; `fireside search` alone lists every short name")
     else:
-        if theirs:
-            print(*[""] * bool(ours), *_hub_table(theirs), sep="\n", flush=True)
+        if hub_rows:
+            if short_names:
+                print()
+            print(*_hub_table(hub_rows), sep="\n", flush=True)
         note("sizes and fits are estimates for the usual quant; `fireside show NAME` lists all")
 
 
-def _short_name(name: str, machine: Machine) -> SearchRow:
+def _catalogue_row(name: str, machine: Machine) -> SearchRow:
     entry = catalogue.entries()[name]
     return SearchRow(
         name,
@@ -87,15 +91,15 @@ def _short_name(name: str, machine: Machine) -> SearchRow:
     )
 
 
-def _on_the_hub(words: list[str], machine: Machine) -> list[SearchRow]:
+def _search_hub(words: list[str], machine: Machine) -> list[SearchRow]:
     from fireside.runtime.store.hub import search
 
     rows = []
     for hit in search.search(words):
-        length = round(hit.parameters * BYTES_PER_WEIGHT) if hit.parameters else None
-        fit = forecast(guessed(length), machine) if length else None
+        num_bytes = round(hit.parameters * BYTES_PER_WEIGHT) if hit.parameters else None
+        fit = forecast(guessed(num_bytes), machine) if num_bytes else None
         rows.append(
-            SearchRow(hit.repo, "hub", hit.repo, hit.task, length, fit, downloads=hit.downloads)
+            SearchRow(hit.repo, "hub", hit.repo, hit.task, num_bytes, fit, downloads=hit.downloads)
         )
     return rows
 

@@ -47,7 +47,7 @@ def show(
     elif print_template:
         _print_template(found.name, read_header(found.path))
     else:
-        _print(details(found), {"stored": True, **extra} if as_json else None)
+        _print_details(details(found), {"stored": True, **extra} if as_json else None)
 
 
 def _print_preset(name: str, settings: dict[str, object]) -> None:
@@ -56,35 +56,37 @@ def _print_preset(name: str, settings: dict[str, object]) -> None:
 
 
 def _show_remote(
-    wanted: Reference, as_json: bool, print_template: bool, extra: Mapping[str, object]
+    ref: Reference, as_json: bool, print_template: bool, extra: Mapping[str, object]
 ) -> None:
-    from fireside.cli.options.remote import look, print_quants
-    from fireside.runtime.store.details import before_pull
+    from fireside.cli.options.remote import inspect_remote, print_quants
+    from fireside.runtime.store.details import planned_details
 
     try:
-        quants, order, header = look(wanted)
+        quants, outcome, header = inspect_remote(ref)
     except FiresideError as error:
-        error.cause = f"{wanted} is not stored, and {error.cause}"
+        error.cause = f"{ref} is not stored, and {error.cause}"
         raise
-    more = {"stored": False, "quants": quants, **extra}
-    if isinstance(order, FiresideError) or not header:
-        problem = order if isinstance(order, FiresideError) else None
-        problem = problem or FiresideError(f"the file of {wanted} is no sound GGUF", "pull another")
+    json_fields = {"stored": False, "quants": quants, **extra}
+    if isinstance(outcome, FiresideError) or not header:
+        if isinstance(outcome, FiresideError):
+            problem = outcome
+        else:
+            problem = FiresideError(f"the file of {ref} is no sound GGUF", "pull another")
         if print_template or isinstance(problem, NotFound):
             raise problem
         warn(f"{problem.message}; {problem.hint}")
         if as_json:
-            print_json({"name": str(wanted)} | more)
+            print_json({"name": str(ref)} | json_fields)
         else:
             print_quants(quants)
     elif print_template:
-        _print_template(str(wanted), header)
+        _print_template(str(ref), header)
     else:
-        _print(before_pull(order.manifest, header), more if as_json else None)
+        _print_details(planned_details(outcome.manifest, header), json_fields if as_json else None)
         if not as_json:
             print()
             print_quants(quants)
-        for text in order.notes:
+        for text in outcome.notes:
             note(text)
 
 
@@ -94,29 +96,29 @@ def _print_template(name: str, header: Header) -> None:
     print(printable(header.template) if sys.stdout.isatty() else header.template, end="")
 
 
-def _print(facts: "Details", json_fields: dict[str, object] | None) -> None:
-    if facts.template_error:
-        warn(facts.template_error)
+def _print_details(info: "Details", json_fields: dict[str, object] | None) -> None:
+    if info.template_error:
+        warn(info.template_error)
     if json_fields:
-        print_json(to_builtins(facts) | json_fields)
+        print_json(to_builtins(info) | json_fields)
         return
-    embeddings = "yes" if facts.embeddings else "no"
-    if facts.reranks:
+    embeddings = "yes" if info.embeddings else "no"
+    if info.reranks:
         embeddings = "no: a reranker"
     lines = [
-        ["name", facts.name],
+        ["name", info.name],
         # A line break in it would pass for another row.
-        ["architecture", " ".join(facts.architecture[:100].split())],
-        ["parameters", f"{facts.parameters:,}"],
-        ["size", size(facts.size)],
-        ["quant", facts.quant or "-"],
-        ["context", f"{facts.context:,}"],
-        ["thinks", "yes" if facts.thinks else "no"],
-        ["tools", facts.tools or "no"],
-        ["images", "yes" if facts.vision else "no"],
+        ["architecture", " ".join(info.architecture[:100].split())],
+        ["parameters", f"{info.parameters:,}"],
+        ["size", size(info.size)],
+        ["quant", info.quant or "-"],
+        ["context", f"{info.context:,}"],
+        ["thinks", "yes" if info.thinks else "no"],
+        ["tools", info.tools or "no"],
+        ["images", "yes" if info.vision else "no"],
         ["embeddings", embeddings],
-        ["draft head", facts.head_path or ("in its file" if facts.draft_head else "no")],
-        ["source", facts.source],
-        ["path", facts.path],
+        ["draft head", info.head_path or ("in its file" if info.draft_head else "no")],
+        ["source", info.source],
+        ["path", info.path],
     ]
     print(*table(lines), sep="\n")

@@ -1,4 +1,4 @@
-"""Which model a chat uses when the command line names none."""
+"""Chooses the model that a chat uses when the command line names none."""
 
 import re
 import sys
@@ -17,33 +17,33 @@ from fireside.runtime.store.header import is_gguf, read_header
 
 
 def usual_model() -> str:
-    """The one in config.toml, else the last one used, else a stored one, else one on offer."""
+    """Take the model in config.toml, else the last one used, else a stored one, else ask."""
     if name := config.default_model():
         return name
-    # A model that was removed since must not be pulled again unasked.
-    if (name := _last()) and is_at_hand(name):
+    # A model that was removed since must not be pulled again without being named.
+    if (name := _last_used()) and is_at_hand(name):
         return name
     for model in library.models():
         with suppress(FiresideError):
             if not read_header(model.path).embeds:
                 return model.name
-    return _offer()
+    return _ask_for_first_model()
 
 
-def _offer() -> str:
+def _ask_for_first_model() -> str:
     """Ask a user who has no model which one to start with."""
     from fireside.runtime.install.probe import gpu_memory
-    from fireside.runtime.store.hub.choice import suggestions
+    from fireside.runtime.store.hub.selection import suggest_models
 
-    offered = suggestions(gpu_memory)
-    names = list(offered)
+    suggested = suggest_models(gpu_memory)
+    names = list(suggested)
     if not (sys.stdin.isatty() and sys.stderr.isatty()):
         raise NotFound(
             "no model is stored yet",
             f"run `fireside pull {names[0]}`; these fit this machine: {', '.join(names)}",
         )
     print("No model is stored yet. These fit this machine:\n", file=sys.stderr)
-    for number, (name, entry) in enumerate(offered.items(), 1):
+    for number, (name, entry) in enumerate(suggested.items(), 1):
         row = f"  {number}  {name:<16}{size(entry.gigabytes * 1e9):>8}  {entry.about}"
         print(row, file=sys.stderr)
     numbered = {str(number): name for number, name in enumerate(names, 1)}
@@ -75,16 +75,16 @@ def is_at_hand(name: str) -> bool:
 
 
 def is_known_model(name: str) -> bool:
-    """Whether `name` is at hand, or a short name that can be pulled."""
+    """Whether `name` is available here, or is a short name that can be pulled."""
     return name.lower() in catalogue.repos() or is_at_hand(name)
 
 
 def is_prompt(word: str) -> bool:
-    """Whether an argument cannot be meant as a model: a sentence, and not a mistyped name."""
-    like_a_name = re.fullmatch(
+    """Whether an argument is a sentence, rather than a model's name that may be mistyped."""
+    looks_like_name = re.fullmatch(
         r"(?a)[\w.:+@-]*|\S*/\S*|\S*\.gguf|[~./].*\.gguf", word, re.IGNORECASE
     )
-    return not like_a_name and not is_at_hand(word)
+    return not looks_like_name and not is_at_hand(word)
 
 
 def check_chats(name: str) -> None:
@@ -96,23 +96,24 @@ def check_chats(name: str) -> None:
 
 
 def remember(name: str) -> None:
+    """Record `name` as the last model used."""
     preset = config.preset(name)
-    # A preset that is a job would turn the next plain `fireside chat` into that job.
+    # A preset's prompt, schema or tools must not carry over to the next plain `fireside chat`.
     if config.PRESET_KEYS & preset.settings().keys():
         name = preset.model
     # Stored models still run from a read-only home.
     with suppress(OSError):
-        if name != _last():
+        if name != _last_used():
             cache_dir().mkdir(parents=True, exist_ok=True)
-            _file().write_text(name, encoding="utf-8")
+            _last_used_file().write_text(name, encoding="utf-8")
 
 
-def _last() -> str:
+def _last_used() -> str:
     try:
-        return _file().read_text(encoding="utf-8", errors="replace")
+        return _last_used_file().read_text(encoding="utf-8", errors="replace")
     except OSError:
         return ""
 
 
-def _file() -> Path:
+def _last_used_file() -> Path:
     return cache_dir() / "last-model"

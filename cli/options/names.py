@@ -1,4 +1,4 @@
-"""From the name that a user types to a model on this machine, which is pulled if it is missing."""
+"""Resolves the name that a user types to a stored model, which is pulled if it is missing."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -15,17 +15,17 @@ from fireside.runtime.store.stored import StoredModel
 
 
 def ensure(name: str) -> str:
-    """The name to give the server for what the user typed, once that model is on this machine."""
+    """Pull the model if it is missing, and return the name to give the server for it."""
     if name in config.preset_names():
         preset = config.preset(name)
-        _present(preset.model)
+        _find_or_pull(preset.model)
         if preset.load.draft:
-            _present(preset.load.draft)
+            _find_or_pull(preset.load.draft)
         return name
     model, adapter = ModelName.parse(name)
     if adapter:
         return str(ModelName(ensure(model), adapter))
-    return _present(model).name
+    return _find_or_pull(model).name
 
 
 def complete_model(incomplete: str) -> list[str]:
@@ -45,7 +45,7 @@ def without_adapter(name: str) -> str:
 
 
 def preset_of(name: str) -> config.Preset:
-    """The settings that come with a stored model's name or a preset's, as the server finds them."""
+    """Return the settings that a model's or a preset's name brings, as the server finds them."""
     model = find(config.preset(name).model)
     return config.read().preset(name, model.modelfile.settings)
 
@@ -57,7 +57,7 @@ def find(name: str) -> StoredModel:
         return library.find(utf8(model, model))
     except NotFound as error:
         # The library leaves the name out for the sake of the server's log. A command has none.
-        error.private = error.private or repr(model[: reference.MAX_LENGTH])
+        error.private = error.private or repr(model[: reference.MAX_NAME_LENGTH])
         raise
 
 
@@ -68,31 +68,31 @@ def locate(name: str) -> StoredModel | reference.Reference:
     except NotFound:
         parsed = ModelName.parse(name, Path())
         # A prompt given in a model's place may hold a slash, and is not worth a pull.
-        if parsed.is_path or " " in name or not (wanted := reference.parse(parsed.model)):
+        if parsed.is_path or " " in name or not (ref := reference.parse(parsed.model)):
             raise
-    return wanted
+    return ref
 
 
-def _present(name: str) -> StoredModel:
+def _find_or_pull(name: str) -> StoredModel:
     found = locate(name)
     if isinstance(found, StoredModel):
         return found
     from fireside.cli.engine import setup_in_background
 
-    with setup_in_background() as wait_for_engine:
-        return pull_with_progress(found, wait_for_engine)
+    with setup_in_background() as wait_for_bindings:
+        return pull_with_progress(found, wait_for_bindings)
 
 
 def pull_with_progress(
-    wanted: reference.Reference, wait_for_engine: Callable[[], None]
+    ref: reference.Reference, wait_for_bindings: Callable[[], None]
 ) -> StoredModel:
-    """`wait_for_engine` is called only if the model has to be quantized by the engine."""
+    """Pull a model. `wait_for_bindings` is called only if llama.cpp has to quantize it."""
     from fireside.runtime.install.probe import gpu_memory
     from fireside.runtime.install.quantize import quantize
     from fireside.runtime.store.hub.pull import pull
 
     def quantize_when_ready(source: Path, target: Path, quant: str, reporter: Reporter) -> None:
-        wait_for_engine()
+        wait_for_bindings()
         quantize(source, target, quant, reporter)
 
-    return pull(wanted, PullReporter(), gpu_memory, quantize_when_ready)
+    return pull(ref, PullReporter(), gpu_memory, quantize_when_ready)

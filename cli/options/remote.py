@@ -1,4 +1,4 @@
-"""A model that is still on the hub: its quants, and how each would fit this machine."""
+"""Inspects a model on the hub: its quants, and how each would fit this machine."""
 
 from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple
@@ -14,7 +14,7 @@ from fireside.runtime.store.header import Header
 from fireside.runtime.store.reference import Reference
 
 if TYPE_CHECKING:
-    from fireside.runtime.store.hub.order import Order
+    from fireside.runtime.store.hub.plan import PullPlan
 
 
 class QuantRow(Struct):
@@ -25,35 +25,39 @@ class QuantRow(Struct):
     fit: forecast.Fit
 
 
-class Remote(NamedTuple):
+class RemoteModel(NamedTuple):
     quants: list[QuantRow]
-    outcome: "Order | FiresideError"
-    # That of the quant that a pull would take, if it was asked for and can be read.
+    outcome: "PullPlan | FiresideError"
+    # The header of the quant that a pull would take. None without `with_fit`, or if it is damaged.
     header: Header | None
 
 
-def look(wanted: Reference, with_fit: bool = True) -> Remote:
+def inspect_remote(ref: Reference, with_fit: bool = True) -> RemoteModel:
     from fireside.runtime.install.probe import gpu_memory
     from fireside.runtime.store.details import TOKEN_TYPES, TOKENS
     from fireside.runtime.store.hub.origin import open_repository
     from fireside.runtime.store.hub.preview import preview
 
-    found = preview(open_repository(wanted, note), wanted, gpu_memory)
+    found = preview(open_repository(ref, note), ref, gpu_memory)
     if not with_fit:
-        return Remote([], found.outcome, None)
+        return RemoteModel([], found.outcome, None)
     header = None
     if not isinstance(found.outcome, FiresideError):
         with suppress(EngineError):
             header = found.outcome.header([TOKENS, TOKEN_TYPES, forecast.WINDOW_LAYERS])
-    machine, known = this_machine(), header and forecast.footprint_of(header)
-    chosen = next((offer.size for offer in found.offers if offer.chosen), 0)
+    machine, footprint = this_machine(), header and forecast.footprint_of(header)
+    chosen_bytes = next((option.size for option in found.options if option.chosen), 0)
 
-    def fit(length: int) -> forecast.Fit:
-        model = forecast.scaled(known, length / chosen) if known else forecast.guessed(length)
+    def fit(num_bytes: int) -> forecast.Fit:
+        model = (
+            forecast.scaled(footprint, num_bytes / chosen_bytes)
+            if footprint
+            else forecast.guessed(num_bytes)
+        )
         return forecast.forecast(model, machine)
 
-    rows = [QuantRow(o.name, o.quant, o.size, o.chosen, fit(o.size)) for o in found.offers]
-    return Remote(rows, found.outcome, header)
+    rows = [QuantRow(o.name, o.quant, o.size, o.chosen, fit(o.size)) for o in found.options]
+    return RemoteModel(rows, found.outcome, header)
 
 
 def print_quants(quants: list[QuantRow]) -> None:

@@ -1,4 +1,4 @@
-"""How a wait is going, as one line that rich draws: a load, a prompt, a batch, a pull, a build.
+"""Draws progress bars on stderr: for a load, a prefill, a batch, a pull or a build.
 
 rich is imported only once there is something to draw, so that a quick call never pays for it.
 """
@@ -17,23 +17,24 @@ if TYPE_CHECKING:
     from rich.progress import Progress
 
 STAGES = {"load": "Loading the model", "prompt": "Reading the prompt"}
-# A line for a shorter wait would only flicker.
+# A bar appears only after this long, since for a shorter wait it would only flicker.
 PATIENCE_SECONDS = 0.25
 
 Unit = Literal["fraction", "rows", "bytes"]
 
+# The bars on screen: "main", and "below" for work in a background thread.
 _lines: "dict[str, Progress]" = {}
 _live: "Live | None" = None
-# Held to change the lines, or to write a message between them.
+# Held to change the bars, or to write a message while they are drawn.
 drawing = threading.RLock()
 
 
 def meter(console: "Console", total: float | None, unit: Unit = "fraction") -> "Progress":
-    """A spinner and a label, then a bar if the total is known. It has one task, to be updated."""
+    """Build a one-task display: a spinner and a label, then a bar if the total is known."""
     from rich import progress
 
     columns: list[progress.ProgressColumn] = [progress.SpinnerColumn(style="dim")]
-    # A download is named on the line above, since its figures leave no room here.
+    # A download is named on the line above, since its figures fill this one.
     if unit != "bytes":
         columns.append(progress.TextColumn("{task.description}", "dim", markup=False))
     if total is not None:
@@ -46,15 +47,15 @@ def meter(console: "Console", total: float | None, unit: Unit = "fraction") -> "
     if total is not None and unit != "fraction":
         columns.append(progress.TimeRemainingColumn())
     # Left to itself, rich would send what is printed to stdout meanwhile to this console.
-    drawn = progress.Progress(
+    bar = progress.Progress(
         *columns, console=console, transient=True, redirect_stdout=False, redirect_stderr=False
     )
-    drawn.add_task("", total=total)
-    return drawn
+    bar.add_task("", total=total)
+    return bar
 
 
 def show(label: str, done: float, total: float | None, unit: Unit = "fraction") -> None:
-    """Draw or update the line on stderr, if that is a terminal. `clear` ends one wait's line."""
+    """Draw or update the main bar, if stderr is a terminal. `clear` removes it."""
     if is_terminal():
         with drawing:
             _update("main", label, done, total, unit)
@@ -62,7 +63,7 @@ def show(label: str, done: float, total: float | None, unit: Unit = "fraction") 
 
 @contextmanager
 def waiting(label: str) -> Iterator[None]:
-    """A spinner, for a wait of unknown length that turns out to be long."""
+    """Show a spinner while the block runs, unless it ends quickly."""
     timer = threading.Timer(PATIENCE_SECONDS, show, [label, 0, None])
     timer.start()
     try:
@@ -74,7 +75,7 @@ def waiting(label: str) -> Iterator[None]:
 
 
 def show_below(label: str, done: float, total: float | None) -> None:
-    """The line of a second wait, which goes on in another thread and lasts until `end_below`."""
+    """Draw or update the second bar, for a background thread. It lasts until `end_below`."""
     with drawing:
         if "below" in _lines and _lines["below"].tasks[0].description != label:
             del _lines["below"]
@@ -89,7 +90,7 @@ def end_below() -> None:
 
 
 def clear() -> None:
-    """Take the lines away. Whatever else writes to the terminal does this first."""
+    """Erase the bars and end the main one. Call this before writing to the terminal."""
     with drawing:
         _hide()
         _lines.pop("main", None)
@@ -97,13 +98,13 @@ def clear() -> None:
 
 @contextmanager
 def aside() -> Iterator[None]:
-    """Take the lines away for a moment, keeping what they have measured of the speed."""
+    """Hide the bars while the block runs, and keep their estimates of speed."""
     with drawing:
         _hide()
-        # A message written meanwhile ends the main line, whose wait still goes on.
-        kept = dict(_lines)
+        # A message written in the block calls `clear`, which drops the main bar.
+        saved_lines = dict(_lines)
         yield
-        _lines.update(kept)
+        _lines.update(saved_lines)
         redraw()
 
 
@@ -133,10 +134,10 @@ def redraw() -> None:
 
 def _update(line: str, label: str, done: float, total: float | None, unit: Unit) -> None:
     if line not in _lines:
-        drawn = meter(_console(), total, unit)
-        # What was done before the line began must not count towards the speed.
-        drawn.reset(drawn.task_ids[0], completed=int(done), description=label)
-        _lines[line] = drawn
+        bar = meter(_console(), total, unit)
+        # What was done before the bar appeared must not count towards the speed.
+        bar.reset(bar.task_ids[0], completed=int(done), description=label)
+        _lines[line] = bar
     _lines[line].update(_lines[line].task_ids[0], description=label, completed=done)
     redraw()
 

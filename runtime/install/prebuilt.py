@@ -158,7 +158,7 @@ def _download(context: BuildContext, client: httpx2.Client, url: httpx2.URL, pat
         context,
         label="Fetching the engine",
         server="the engine's index",
-        is_first=True,
+        fail_if_offline=True,
     )
 
 

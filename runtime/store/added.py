@@ -12,21 +12,21 @@ from fireside.runtime.core.errors import FiresideError, InvalidRequest
 from fireside.runtime.core.paths import data_dir
 from fireside.runtime.store import manifest
 
-# It rises by the same rule as a manifest's.
+# Raised by the same rule as `manifest.VERSION`.
 VERSION = 1
-# A slash would make it a repository, a plus an adapter, and .gguf a path.
+# No slash, plus or .gguf suffix: those mark a repository, an adapter and a path.
 _NAME = re.compile(r"(?!.*\.gguf$)\w[\w.:-]{0,63}", re.ASCII | re.IGNORECASE)
 
 
 class AddedName(msgspec.Struct, frozen=True):
     name: str
-    # Absolute. The first part, if the model has several.
+    # Absolute. The first shard, if the model has several.
     path: str
     version: int = VERSION
 
 
-def checked(name: str) -> str:
-    """`name` as it is stored."""
+def validate_name(name: str) -> str:
+    """Return `name` as it is stored, or raise if it cannot be a model's name."""
     name = name.removesuffix(":latest")
     if not _NAME.fullmatch(name):
         raise InvalidRequest(
@@ -36,10 +36,10 @@ def checked(name: str) -> str:
     return name
 
 
-def names() -> list[AddedName]:
+def read_all() -> list[AddedName]:
     found = []
     for file in sorted(_root().glob("*.json")):
-        # One that is in a newer format must not hide the rest.
+        # A file in a newer format must not hide the rest.
         with suppress(FiresideError):
             found.append(manifest.read_versioned(file, AddedName, VERSION))
     return [each for each in found if each]
@@ -51,11 +51,11 @@ def read(name: str) -> AddedName | None:
 
 def write(name: str, path: Path) -> None:
     _root().mkdir(parents=True, exist_ok=True)
-    manifest.write_whole(_file(checked(name)), AddedName(name, str(path)))
+    manifest.write_json(_file(validate_name(name)), AddedName(name, str(path)))
 
 
-def forget(name: str) -> bool:
-    """Whether there was such a name."""
+def remove(name: str) -> bool:
+    """Delete the name, and return whether it existed."""
     if not os.path.lexists(file := _file(name)):
         return False
     file.unlink()

@@ -6,7 +6,7 @@ from typing import Literal
 
 import msgspec
 
-# The words by which a search finds each ability.
+# The search terms that match each capability.
 SYNONYMS = {
     "thinks": "thinks thinking reasoning",
     "tools": "calls tools agents",
@@ -15,33 +15,36 @@ SYNONYMS = {
 
 
 class Footprint(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """What a model takes of memory, in MB: enough to foresee where it would run."""
+    """A model's memory use, in MB: enough to estimate its placement before a download."""
 
+    # The number of transformer blocks.
     blocks: int
-    # In all blocks, of which `experts` is a part.
+    # The weights of all blocks, including `experts`.
     weights: float
     embeddings: float
     # 0 if the output layer is tied to the embeddings.
     output: float
-    # The cache: in kB for each token, and the recurrent state or windows of one slot.
+    # The KV cache for each token, in kB.
     token: float
+    # The recurrent state or the sliding-window cache of one slot.
     slot: float = 0
     experts: float = 0
-    # Embeddings for each layer, which stay on the CPU.
+    # Per-layer embeddings, which stay on the CPU.
     tables: float = 0
 
 
-class ShortName(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+class CatalogueEntry(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     repo: str
     about: str
     # An estimate of the download in the usual quant, with its projector and draft head.
     gigabytes: float
     footprint: Footprint
     can: list[Literal["thinks", "tools", "images"]] = []
-    # The makers' safetensors repository, which is converted if the hub refuses `repo`.
+    # The original safetensors repository, which is converted if the hub refuses `repo`.
     original: str = ""
     # What a user should know before the download.
     caveat: str = ""
+    # Aliases of the short name.
     also: list[str] = []
     # Whether it is offered to a user who has no model yet.
     offer: bool = False
@@ -50,20 +53,24 @@ class ShortName(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 @cache
-def entries() -> dict[str, ShortName]:
+def entries() -> dict[str, CatalogueEntry]:
     text = Path(__file__).with_suffix(".toml").read_bytes()
-    return msgspec.toml.decode(text, type=dict[str, ShortName])
+    return msgspec.toml.decode(text, type=dict[str, CatalogueEntry])
 
 
 def repos() -> dict[str, str]:
-    """The repository of every spelling of every short name."""
-    return {name: entry.repo for first, entry in entries().items() for name in [first, *entry.also]}
+    """Map every short name and alias to its repository."""
+    return {
+        name: entry.repo
+        for main_name, entry in entries().items()
+        for name in [main_name, *entry.also]
+    }
 
 
-def matching(words: list[str]) -> list[str]:
-    """The short names that have each word in a spelling, their repository or their description."""
+def search(words: list[str]) -> list[str]:
+    """List the short names whose aliases, repository or description contain every word."""
 
-    def text(name: str, entry: ShortName) -> str:
+    def text(name: str, entry: CatalogueEntry) -> str:
         synonyms = [SYNONYMS[ability] for ability in entry.can]
         return " ".join([name, *entry.also, entry.repo, entry.about, *synonyms]).lower()
 
@@ -75,15 +82,15 @@ def matching(words: list[str]) -> list[str]:
 
 
 def differs_in_ollama(name: str) -> bool:
-    """Whether `name` is a short name that Ollama's model of that name cannot stand in for."""
+    """Whether `name` is a short name for which Ollama's model is different or unloadable."""
     return any(
-        name in [first, *entry.also] and not entry.as_in_ollama
-        for first, entry in entries().items()
+        name in [main_name, *entry.also] and not entry.as_in_ollama
+        for main_name, entry in entries().items()
     )
 
 
 def original_repo(repo: str) -> str:
-    """The safetensors repository that stands in for the GGUF repository `repo`, or ""."""
+    """Return the safetensors fallback of the GGUF repository `repo`, or ""."""
     name = short_name(repo)
     return entries()[name].original if name else ""
 

@@ -11,6 +11,7 @@ from fireside.runtime.store.stored import StoredModel
 from fireside.templates.prompt import Specials
 
 TOKENS, TOKEN_TYPES = "tokenizer.ggml.tokens", "tokenizer.ggml.token_type"
+# GGUF's types of special token.
 CONTROL, USER_DEFINED = 3, 4
 
 
@@ -54,19 +55,19 @@ def details(model: StoredModel) -> Details:
     return _details(summary(model), header, str(model.head or ""))
 
 
-def before_pull(planned: Manifest, header: Header) -> Details:
-    """The model that a pull would store. Its paths are those in the repository."""
+def planned_details(planned: Manifest, header: Header) -> Details:
+    """Describe the model that a pull would store. Its paths are those in the repository."""
     size, vision = sum(file.size for file in planned.all_files), planned.projector is not None
-    facts = Summary(planned.name, size, planned.quant, "hub", 0, planned.repo, vision)
-    return _details(facts, header, planned.head.path if planned.head else "")
+    info = Summary(planned.name, size, planned.quant, "hub", 0, planned.repo, vision)
+    return _details(info, header, planned.head.path if planned.head else "")
 
 
-def _details(known: Summary, header: Header, head: str) -> Details:
+def _details(base: Summary, header: Header, head: str) -> Details:
     from fireside.templates.errors import TemplateError
     from fireside.templates.rendering.template import ChatTemplate
 
-    facts = Details(
-        **structs.asdict(known),
+    info = Details(
+        **structs.asdict(base),
         architecture=header.architecture,
         parameters=header.parameters,
         context=header.context,
@@ -75,25 +76,25 @@ def _details(known: Summary, header: Header, head: str) -> Details:
         head_path=head if head and not header.head else None,
         reranks=header.reranks,
     )
-    if facts.embeddings:
-        return facts
+    if info.embeddings:
+        return info
     try:
         specials = _specials(header)
         texts = {header.template, header.tool_template}
         templates = {text: ChatTemplate(text, specials) for text in texts}
     except TemplateError as error:
-        return structs.replace(facts, template_error=error.message)
+        return structs.replace(info, template_error=error.message)
     tools = "native" if templates[header.tool_template].native_tools else "generic"
-    return structs.replace(facts, thinks=templates[header.template].thinks, tools=tools)
+    return structs.replace(info, thinks=templates[header.template].thinks, tools=tools)
 
 
 def _specials(header: Header) -> Specials:
-    texts, kinds = header.arrays.get(TOKENS, []), header.arrays.get(TOKEN_TYPES, [])
+    texts, token_types = header.arrays.get(TOKENS, []), header.arrays.get(TOKEN_TYPES, [])
 
     def text_of(role: str) -> str:
         token = header.number(f"tokenizer.ggml.{role}_token_id", -1)
         return str(texts[token]) if 0 <= token < len(texts) else ""
 
-    pairs = zip(texts, kinds, strict=False)
+    pairs = zip(texts, token_types, strict=False)
     special = frozenset(str(text) for text, kind in pairs if kind in (CONTROL, USER_DEFINED))
     return Specials(bos=text_of("bos"), eos=text_of("eos"), tokens=special)

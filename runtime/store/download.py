@@ -30,9 +30,12 @@ def download(
     label: str,
     server: str,
     total_bytes: int | None = None,
-    is_first: bool = False,
+    fail_if_offline: bool = False,
 ) -> None:
-    """Append to `path` until it is complete. `server` names the source in messages."""
+    """Append to `path` until it is complete. `server` names the source in messages.
+
+    Without `total_bytes`, the file is complete when a response ends cleanly.
+    """
 
     def stored_bytes() -> int:
         return path.stat().st_size
@@ -48,7 +51,13 @@ def download(
     path.touch()
     while is_incomplete():
         before = stored_bytes()
-        with_retries(fetch_range, reporter.notify, server, is_first=is_first, progress=stored_bytes)
+        with_retries(
+            fetch_range,
+            reporter.notify,
+            server,
+            fail_if_offline=fail_if_offline,
+            progress=stored_bytes,
+        )
         if total_bytes is None:
             return
         if stored_bytes() <= before:

@@ -1,4 +1,7 @@
-"""Reads what a GGUF file says about itself, without its vocabulary or its weights."""
+"""Reads a GGUF file's metadata and tensor table, skipping its vocabulary and its weights.
+
+gguf.GGUFReader imports NumPy and decodes every array, and cannot read from a prefix of a file.
+"""
 
 import math
 import mmap
@@ -17,35 +20,35 @@ from fireside.runtime.store import quants
 
 MAGIC = b"GGUF"
 # The largest vocabularies take about 15 MB.
-MAX_HEADER = 128_000_000
-# The bytes fetched to find a header, in turn: for a later part, a usual vocabulary, and any.
-FETCHED = (250_000, 18_000_000, MAX_HEADER)
+MAX_HEADER_BYTES = 128_000_000
+# Prefixes of a remote file to try in turn: enough for a later shard, a usual vocabulary, and any.
+FETCH_SIZES_BYTES = (250_000, 18_000_000, MAX_HEADER_BYTES)
 MAX_ENTRIES = 100_000
-AGAIN = "pull or download the model again"
+DOWNLOAD_HINT = "pull or download the model again"
 
-SHARD = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
+SHARD_SUFFIX = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 # GGUF's value types, as `struct` formats.
-NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
+STRUCT_FORMATS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 STRING, ARRAY = 8, 9
 
 Value = int | float | bool | str
 HeadKind = Literal["mtp", "assistant", "eagle3"]
 # The draft heads that the engine runs, by the architecture of the file that holds one.
-HEADS: dict[str, HeadKind] = {
+HEAD_KINDS: dict[str, HeadKind] = {
     "qwen35": "mtp",
     "qwen35moe": "mtp",
     "gemma4-assistant": "assistant",
     "eagle3": "eagle3",
 }
 # The architectures of heads that the engine does not run.
-OTHER_HEADS = {"dflash"}
+UNSUPPORTED_HEADS = {"dflash"}
 # The pooling type of a reranker.
-RANK = 4
+POOLING_RANK = 4
 
 
 class Header(Struct, frozen=True):
     metadata: dict[str, Value]
-    # Only the arrays that were asked for, by their keys with or without the architecture.
+    # Only the arrays that were requested, by their full keys.
     arrays: dict[str, list[Any]]
     # Bytes by tensor name, over all shards.
     tensors: dict[str, int]
@@ -75,19 +78,17 @@ class Header(Struct, frozen=True):
     @property
     def head(self) -> HeadKind | None:
         """The kind of draft head in this file, whether alone or as a model's last block."""
-        kind = HEADS.get(self.architecture)
-        missing = (
-            kind == "mtp" and f"blk.{self.layers - 1}.nextn.eh_proj.weight" not in self.tensors
-        )
-        return None if missing else kind
+        kind = HEAD_KINDS.get(self.architecture)
+        if kind == "mtp" and f"blk.{self.layers - 1}.nextn.eh_proj.weight" not in self.tensors:
+            return None
+        return kind
 
     @property
     def is_head(self) -> bool:
         """Whether the file holds a draft head and no model."""
-        return self.architecture in OTHER_HEADS or (
-            self.head is not None
-            and (self.head != "mtp" or "blk.0.attn_norm.weight" not in self.tensors)
-        )
+        if self.head == "mtp":
+            return "blk.0.attn_norm.weight" not in self.tensors
+        return self.head is not None or self.architecture in UNSUPPORTED_HEADS
 
     def drafts_for(self, model: "Header") -> bool:
         """Whether this file holds a draft head that the engine can run with `model`."""
@@ -96,7 +97,7 @@ class Header(Struct, frozen=True):
 
     @property
     def reads(self) -> int:
-        """For a draft head, the width of the model that it was made for."""
+        """For a draft head, the hidden size of the model that it was made for."""
         keys = (
             f"{self.architecture}.{key}" for key in ("target_hidden_size", "embedding_length_out")
         )
@@ -123,16 +124,17 @@ class Header(Struct, frozen=True):
 
     @property
     def reranks(self) -> bool:
-        # llama.cpp's converter states no pooling for a cross-encoder, so its classifier must tell.
+        # llama.cpp's converter states no pooling for a cross-encoder, so look for its classifier.
         is_encoder = not self.number(f"{self.architecture}.attention.causal", 1)
         classifies = is_encoder and any(name.startswith("cls.") for name in self.tensors)
-        return self.number(f"{self.architecture}.pooling_type", RANK * classifies) == RANK
+        default = POOLING_RANK if classifies else 0
+        return self.number(f"{self.architecture}.pooling_type", default) == POOLING_RANK
 
     @property
     def quant(self) -> str:
         # The name comes first: mixtures such as UD-Q4_K_XL have no file type of their own.
-        stated = quants.FILE_TYPES.get(self.number("general.file_type", -1), "")
-        return quants.label(self.files[0].name) or stated
+        declared = quants.FILE_TYPES.get(self.number("general.file_type", -1), "")
+        return quants.label(self.files[0].name) or declared
 
     def number(self, key: str, default: int = 0) -> int:
         value = self.metadata.get(key)
@@ -140,11 +142,11 @@ class Header(Struct, frozen=True):
 
 
 def shard_names(name: str) -> list[str]:
-    """The names of all parts of the model that the file `name` belongs to, in order."""
-    match = SHARD.search(name)
+    """List all shards of the model that the file `name` belongs to, in order."""
+    match = SHARD_SUFFIX.search(name)
     if not match or not int(match[2]):
         return [name]
-    return [SHARD.sub(f"-{n + 1:05}-of-{match[2]}", name) for n in range(int(match[2]))]
+    return [SHARD_SUFFIX.sub(f"-{n + 1:05}-of-{match[2]}", name) for n in range(int(match[2]))]
 
 
 def is_gguf(path: Path) -> bool:
@@ -157,7 +159,10 @@ def is_gguf(path: Path) -> bool:
 
 
 def read_header(path: Path, arrays: Collection[str] = ()) -> Header:
-    """The header of the model that starts at `path`, once every part is seen to be whole."""
+    """Read the header of the model whose first shard is `path`, and check every shard's size.
+
+    `arrays` are the keys of the arrays to decode, with or without the architecture's prefix.
+    """
     first = _read_file(path, arrays)
     count = first.number("split.count", 1)
     if count <= 1:
@@ -172,14 +177,14 @@ def read_header(path: Path, arrays: Collection[str] = ()) -> Header:
     if missing := [file.name for file in files if not file.exists()]:
         raise EngineError(
             f"the model's part {missing[0]} is missing from its folder",
-            AGAIN,
+            DOWNLOAD_HINT,
             private=str(path.parent),
         )
-    return joined([first, *(_read_file(file, ()) for file in files[1:])])
+    return merge_headers([first, *(_read_file(file, ()) for file in files[1:])])
 
 
-def joined(parts: list[Header]) -> Header:
-    """One header for all the parts of a model."""
+def merge_headers(parts: list[Header]) -> Header:
+    """Combine the headers of a model's shards."""
     first, files = parts[0], [file for part in parts for file in part.files]
     tensors = {name: length for part in parts for name, length in part.tensors.items()}
     types = {name: kind for part in parts for name, kind in part.types.items()}
@@ -189,37 +194,39 @@ def joined(parts: list[Header]) -> Header:
 
 
 def fetch_header(
-    path: Path, length: int, start: Callable[[int], bytes], arrays: Collection[str] = ()
+    path: Path, file_bytes: int, read_prefix: Callable[[int], bytes], arrays: Collection[str] = ()
 ) -> Header:
-    """The header of one file that is elsewhere. `start` gives as many of its bytes as are asked."""
-    with _explained(path):
-        for count in FETCHED:
-            data = start(count)
-            _check_start(path, data[:64])
+    """Read the header of one remote file. `read_prefix(n)` fetches its first n bytes."""
+    with _translate_errors(path):
+        for count in FETCH_SIZES_BYTES:
+            data = read_prefix(count)
+            _check_magic(path, data[:64])
             with suppress(EOFError, struct.error):
-                return _parse(path, _Reader(data), arrays, length)
+                return _parse(path, _Reader(data), arrays, file_bytes)
         raise EOFError
 
 
 def _read_file(path: Path, arrays: Collection[str]) -> Header:
-    with _explained(path), path.open("rb") as file:
-        _check_start(path, file.read(64))
+    with _translate_errors(path), path.open("rb") as file:
+        _check_magic(path, file.read(64))
         with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
             return _parse(path, _Reader(data), arrays, len(data))
 
 
-def _file_error(path: Path, problem: str, hint: str = AGAIN) -> EngineError:
+def _file_error(path: Path, problem: str, hint: str = DOWNLOAD_HINT) -> EngineError:
     """Name the file in public, and its place on this machine only in private."""
     location = str(path) if path.is_absolute() else ""
     return EngineError(f"{path.name} {problem}", hint, private=location)
 
 
 @contextmanager
-def _explained(path: Path) -> Iterator[None]:
+def _translate_errors(path: Path) -> Iterator[None]:
     try:
         yield
     except FileNotFoundError:
-        raise NotFound("the model's file does not exist", AGAIN, private=str(path)) from None
+        raise NotFound(
+            "the model's file does not exist", DOWNLOAD_HINT, private=str(path)
+        ) from None
     except OSError as error:
         raise _file_error(path, f"cannot be read ({error.strerror})", "check the path") from None
     except (EOFError, struct.error, OverflowError):
@@ -228,7 +235,7 @@ def _explained(path: Path) -> Iterator[None]:
         raise _file_error(path, f"is damaged ({error})") from None
 
 
-def _check_start(path: Path, start: bytes) -> None:
+def _check_magic(path: Path, start: bytes) -> None:
     if start.startswith(MAGIC):
         return
     if not start:
@@ -244,7 +251,7 @@ def _check_start(path: Path, start: bytes) -> None:
     raise _file_error(path, "is not a GGUF file", "use a .gguf file, or `fireside pull OWNER/REPO`")
 
 
-def _parse(path: Path, reader: "_Reader", wanted: Collection[str], present: int) -> Header:
+def _parse(path: Path, reader: "_Reader", array_keys: Collection[str], file_bytes: int) -> Header:
     _, version, tensor_count, key_count = reader.unpack("4sIQQ")
     if version not in (2, 3):
         raise _file_error(
@@ -261,7 +268,7 @@ def _parse(path: Path, reader: "_Reader", wanted: Collection[str], present: int)
         key, (kind,) = reader.string(), reader.unpack("I")
         if kind != ARRAY:
             metadata[key] = reader.value(kind)
-        elif key in wanted or key.partition(".")[2] in wanted:
+        elif key in array_keys or key.partition(".")[2] in array_keys:
             arrays[key] = reader.array()
         else:
             reader.skip_array()
@@ -270,79 +277,81 @@ def _parse(path: Path, reader: "_Reader", wanted: Collection[str], present: int)
     alignment = metadata.get("general.alignment", 32)
     if not isinstance(alignment, int) or alignment < 1:
         raise ValueError("its alignment is not a positive number")
-    start = reader.at + -reader.at % alignment
-    needed = max((start + row.offset + row.length for row in rows), default=0)
-    if needed > present:
-        raise _file_error(path, f"is truncated to {present:,} bytes of {needed:,} ({size(needed)})")
-    tensors = {row.name: row.length for row in rows}
+    start = reader.offset + -reader.offset % alignment
+    needed_bytes = max((start + row.offset + row.num_bytes for row in rows), default=0)
+    if needed_bytes > file_bytes:
+        raise _file_error(
+            path, f"is truncated to {file_bytes:,} bytes of {needed_bytes:,} ({size(needed_bytes)})"
+        )
+    tensors = {row.name: row.num_bytes for row in rows}
     types = {row.name: row.kind for row in rows}
     places = {row.name: (path, start + row.offset) for row in rows}
-    parameters = sum(row.weights for row in rows)
+    parameters = sum(row.num_elements for row in rows)
     return Header(metadata, arrays, tensors, parameters, [path], types, places)
 
 
-class _Tensor(Struct):
+class _TensorInfo(Struct):
     name: str
-    weights: int
+    num_elements: int
     offset: int
-    length: int
+    num_bytes: int
     kind: int
 
 
 class _Reader:
     def __init__(self, data: mmap.mmap | bytes) -> None:
         self.data = data
-        self.at = 0
+        self.offset = 0
 
     def skip(self, count: int) -> None:
-        self.at += count
-        if self.at > MAX_HEADER:
-            raise ValueError(f"its header claims more than {size(MAX_HEADER)}")
-        if self.at > len(self.data):
+        self.offset += count
+        if self.offset > MAX_HEADER_BYTES:
+            raise ValueError(f"its header claims more than {size(MAX_HEADER_BYTES)}")
+        if self.offset > len(self.data):
             raise EOFError
 
     def unpack(self, layout: str) -> tuple[Any, ...]:
-        start = self.at
+        start = self.offset
         self.skip(struct.calcsize("<" + layout))
         return struct.unpack_from("<" + layout, self.data, start)
 
     def string(self) -> str:
         (length,) = self.unpack("Q")
         self.skip(length)
-        return self.data[self.at - length : self.at].decode(errors="replace")
+        return self.data[self.offset - length : self.offset].decode(errors="replace")
 
     def value(self, kind: int) -> Value:
-        return self.string() if kind == STRING else self.unpack(_number(kind))[0]
+        return self.string() if kind == STRING else self.unpack(_struct_format(kind))[0]
 
     def array(self) -> list[Any]:
         kind, count = self.unpack("IQ")
         if kind == STRING:
             return [self.string() for _ in range(count)]
-        return list(self.unpack(f"{count}{_number(kind)}"))
+        return list(self.unpack(f"{count}{_struct_format(kind)}"))
 
     def skip_array(self) -> None:
         kind, count = self.unpack("IQ")
         if kind != STRING:
-            self.skip(count * struct.calcsize(_number(kind)))
+            self.skip(count * struct.calcsize(_struct_format(kind)))
             return
         # This runs up to a million times a file, so it uses locals and checks bounds afterwards.
-        data, at, length = self.data, self.at, struct.Struct("<Q").unpack_from
-        for _ in range(min(count, MAX_HEADER // 8)):
-            at += 8 + length(data, at)[0]
-        self.skip(at - self.at)
+        data, offset, read_length = self.data, self.offset, struct.Struct("<Q").unpack_from
+        for _ in range(min(count, MAX_HEADER_BYTES // 8)):
+            offset += 8 + read_length(data, offset)[0]
+        self.skip(offset - self.offset)
 
-    def tensor(self) -> _Tensor:
+    def tensor(self) -> _TensorInfo:
         name, (rank,) = self.string(), self.unpack("I")
         if rank > 4:
             raise ValueError(f"a tensor claims {rank} dimensions")
         *shape, kind, offset = self.unpack(f"{rank}QIQ")
-        weights = math.prod(shape)
-        # A type newer than this table is left for the engine to judge.
-        block, length = quants.BLOCKS.get(kind, (1, 0))
-        return _Tensor(name, weights, offset, weights // block * length, kind)
+        num_elements = math.prod(shape)
+        # A type newer than this table is left for llama.cpp to judge.
+        block, block_bytes = quants.BLOCKS.get(kind, (1, 0))
+        return _TensorInfo(name, num_elements, offset, num_elements // block * block_bytes, kind)
 
 
-def _number(kind: int) -> str:
-    if kind not in NUMBERS:
+def _struct_format(kind: int) -> str:
+    if kind not in STRUCT_FORMATS:
         raise ValueError(f"it holds a value of unknown type {kind}")
-    return NUMBERS[kind]
+    return STRUCT_FORMATS[kind]

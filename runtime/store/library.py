@@ -10,22 +10,22 @@ from fireside.runtime.core.errors import FiresideError, InvalidRequest, NotFound
 from fireside.runtime.core.model_name import ModelName
 from fireside.runtime.store import added, catalogue, manifest
 from fireside.runtime.store.header import shard_names
-from fireside.runtime.store.reference import MAX_LENGTH, Reference, ollama_name, parse
-from fireside.runtime.store.stored import ADDED, OURS, StoredModel
+from fireside.runtime.store.reference import MAX_NAME_LENGTH, Reference, ollama_name, parse
+from fireside.runtime.store.stored import ADDED, PULLED, StoredModel
 
-MAX_LISTED = 30
-MAX_PATH = 4096
+MAX_NAMES_IN_HINT = 30
+MAX_PATH_LENGTH = 4096
 
 
 class Library:
     """The stored models at one moment. Each store is scanned at most once, when first needed."""
 
     def find(self, name: str) -> StoredModel:
-        """The model with any spelling of `name`, or the file at that absolute path."""
+        """Find the model with any spelling of `name`, or the file at that absolute path."""
         if ModelName(name).is_path:
-            return _file(Path(name))
-        # Other tools' stores take longer to scan, so they come only when ours has no match.
-        if found := self._own.pick(name) or self._all.pick(name):
+            return _from_path(Path(name))
+        # Other tools' stores take longer to scan, so they are read only if ours has no match.
+        if found := self._own.find(name) or self._all.find(name):
             if found.source == ADDED and not found.stamp():
                 raise NotFound(
                     f"the file that {found.name} names is not there",
@@ -33,17 +33,16 @@ class Library:
                     private=str(found.path),
                 )
             return found
-        raise not_found(
-            name, [model.name for model in self.models if not ModelName(model.name).is_path]
-        )
+        names = [model.name for model in self.models]
+        raise _not_found(name, [each for each in names if not ModelName(each).is_path])
 
     @cached_property
     def models(self) -> list[StoredModel]:
-        """Our models and then other tools', each with a name of its own."""
-        from fireside.runtime.store.others import other_models
+        """Our models and then other tools'. A name that is taken gets its source as a prefix."""
+        from fireside.runtime.store.others import external_models
 
         named: dict[str, StoredModel] = {}
-        for model in [*self._own.models, *other_models()]:
+        for model in [*self._own.models, *external_models()]:
             spellings = [model.name, f"{model.source}:{model.name}", str(model.path)]
             if name := next((name for name in spellings if name.lower() not in named), None):
                 named[name.lower()] = structs.replace(model, name=name)
@@ -51,7 +50,7 @@ class Library:
 
     @cached_property
     def _own(self) -> "_Index":
-        return _Index([*map(_added, added.names()), *own_models()])
+        return _Index([*map(_from_added_name, added.read_all()), *pulled_models()])
 
     @cached_property
     def _all(self) -> "_Index":
@@ -72,21 +71,21 @@ class _Index:
                 stem = model.name.removesuffix(f":{model.quant}")
                 self._by_short_name.setdefault(stem, []).append(model)
 
-    def pick(self, name: str) -> StoredModel | None:
+    def find(self, name: str) -> StoredModel | None:
         if found := self._by_name.get((ollama_name(name) or name).lower().removesuffix(":latest")):
             return found
         try:
-            wanted = parse(name)
+            ref = parse(name)
         except InvalidRequest:
             return None
-        if not wanted:
+        if not ref:
             return None
-        candidates = list(self._by_repo.get(wanted.repo.lower(), []))
+        candidates = list(self._by_repo.get(ref.repo.lower(), []))
         if "/" not in name:
             # A model keeps its short name even if the catalogue later points that name elsewhere.
-            candidates += self._by_short_name.get(catalogue.short_name(wanted.repo) or "", [])
-        candidates += self._by_repo.get(catalogue.original_repo(wanted.repo).lower(), [])
-        return next((model for model in candidates if model.is_variant(wanted)), None)
+            candidates += self._by_short_name.get(catalogue.short_name(ref.repo) or "", [])
+        candidates += self._by_repo.get(catalogue.original_repo(ref.repo).lower(), [])
+        return next((model for model in candidates if model.matches_variant(ref)), None)
 
 
 def find(name: str) -> StoredModel:
@@ -97,62 +96,63 @@ def models() -> list[StoredModel]:
     return Library().models
 
 
-def own_models() -> list[StoredModel]:
-    """The models that fireside pulled, the newest first."""
+def pulled_models() -> list[StoredModel]:
+    """List the models that fireside pulled, the newest first."""
     found = []
     for folder in manifest.root().glob("*"):
         # A folder that is being removed, or is in a newer format, must not hide the rest.
         with suppress(OSError, FiresideError):
             if stored := manifest.read(folder):
-                found.append(_own(folder, stored))
+                found.append(_from_manifest(folder, stored))
     return sorted(found, key=lambda model: (-model.modified, model.name))
 
 
-def updates() -> dict[str, Reference]:
-    """What to pull to bring each of our models up to date, by its name."""
-    own, wanted = own_models(), {}
-    index = _Index(own)
-    for model in reversed(own):
+def update_references() -> dict[str, Reference]:
+    """Map the name of each pulled model to the reference that updates it."""
+    pulled = pulled_models()
+    index, references = _Index(pulled), {}
+    for model in reversed(pulled):
         assert model.origin
-        named = model.origin
+        ref = model.origin
         with suppress(InvalidRequest):
-            named = structs.replace(parse(model.name) or named, repo=model.origin.repo)
-        # A repository that has since gained a short name is pulled by that, and the short name
-        # may find another of its quants.
-        if not named.file and index.pick(str(named)) is not model:
-            named = structs.replace(named, quant=model.quant)
-        wanted[model.name] = named
-    return dict(sorted(wanted.items()))
+            ref = structs.replace(parse(model.name) or ref, repo=ref.repo)
+        # With several quants of one repository stored, the bare name finds only one of them.
+        if not ref.file and index.find(str(ref)) is not model:
+            ref = structs.replace(ref, quant=model.quant)
+        references[model.name] = ref
+    return dict(sorted(references.items()))
 
 
 def pull_reference(name: str) -> Reference | None:
     """Return what `fireside pull NAME` fetches. A stored model is updated from its own origin."""
-    wanted = parse(name)
-    stored = pick(own_models(), name)
-    if wanted and stored and stored.origin:
-        return structs.replace(wanted, repo=stored.origin.repo)
-    return wanted
+    ref = parse(name)
+    stored = find_among(pulled_models(), name)
+    if ref and stored and stored.origin:
+        return structs.replace(ref, repo=stored.origin.repo)
+    return ref
 
 
-def pick(among: list[StoredModel], name: str) -> StoredModel | None:
-    return _Index(among).pick(name)
+def find_among(candidates: list[StoredModel], name: str) -> StoredModel | None:
+    return _Index(candidates).find(name)
 
 
-def not_found(name: str, known: list[str]) -> NotFound:
-    name = name[:MAX_LENGTH]
-    listed = ", ".join(known[:MAX_LISTED]) + (", …" if len(known) > MAX_LISTED else "")
+def _not_found(name: str, known: list[str]) -> NotFound:
+    name = name[:MAX_NAME_LENGTH]
+    listed = ", ".join(known[:MAX_NAMES_IN_HINT])
+    if len(known) > MAX_NAMES_IN_HINT:
+        listed += ", …"
     hint = f"stored models: {listed}" if known else "no model is stored yet"
     with suppress(InvalidRequest):
         if parse(name):
             hint = f"get it with `fireside pull {name}`; {hint}"
-    meant = nearest(name, [*catalogue.repos(), *known])
-    if meant and meant.lower() != name.lower():
-        hint = f"did you mean {meant}? {hint}"
+    closest = closest_name(name, [*catalogue.repos(), *known])
+    if closest and closest.lower() != name.lower():
+        hint = f"did you mean {closest}? {hint}"
     # The name is a client's own text, which must stay out of the log, so only the hint repeats it.
     return NotFound("there is no stored model of that name", hint)
 
 
-def nearest(name: str, names: list[str]) -> str | None:
+def closest_name(name: str, names: list[str]) -> str | None:
     from difflib import get_close_matches
 
     # People often leave out a model's owner and quant.
@@ -162,13 +162,13 @@ def nearest(name: str, names: list[str]) -> str | None:
     return spellings[close[0]] if close else None
 
 
-def _own(folder: Path, stored: manifest.Manifest) -> StoredModel:
+def _from_manifest(folder: Path, stored: manifest.Manifest) -> StoredModel:
     first = stored.files[0]
     return StoredModel(
         name=stored.name,
         path=folder / first.name,
         size=sum(file.size for file in stored.all_files),
-        source=OURS,
+        source=PULLED,
         projector=folder / stored.projector.name if stored.projector else None,
         modified=(folder / manifest.MANIFEST).stat().st_mtime,
         quant=stored.quant,
@@ -177,17 +177,17 @@ def _own(folder: Path, stored: manifest.Manifest) -> StoredModel:
     )
 
 
-def _added(entry: added.AddedName) -> StoredModel:
+def _from_added_name(entry: added.AddedName) -> StoredModel:
     try:
-        return structs.replace(_file(Path(entry.path)), name=entry.name, source=ADDED)
+        return structs.replace(_from_path(Path(entry.path)), name=entry.name, source=ADDED)
     except (NotFound, OSError):
-        # It stays in the list, from which the user can remove it.
+        # A name whose file is gone stays listed, so that the user can remove it.
         return StoredModel(entry.name, Path(entry.path), 0, ADDED, None, 0)
 
 
-def _file(path: Path) -> StoredModel:
-    if len(str(path)) > MAX_PATH:
-        raise NotFound(f"a path has at most {MAX_PATH:,} characters", "check the path")
+def _from_path(path: Path) -> StoredModel:
+    if len(str(path)) > MAX_PATH_LENGTH:
+        raise NotFound(f"a path has at most {MAX_PATH_LENGTH:,} characters", "check the path")
     try:
         found = path.is_file()
     except OSError as error:
@@ -200,8 +200,8 @@ def _file(path: Path) -> StoredModel:
             "give the path of a .gguf file",
             private=str(path),
         )
-    # A missing part is left for the header reader to name.
-    parts = [part for name in shard_names(path.name) if (part := path.with_name(name)).exists()]
-    size = sum(part.stat().st_size for part in parts)
-    first = parts[0] if parts else path
+    # A missing shard is left for `read_header` to report.
+    shards = [shard for name in shard_names(path.name) if (shard := path.with_name(name)).exists()]
+    size = sum(shard.stat().st_size for shard in shards)
+    first = shards[0] if shards else path
     return StoredModel(str(first), first, size, "file", None, first.stat().st_mtime)

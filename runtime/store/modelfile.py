@@ -1,4 +1,4 @@
-"""What an Ollama model's Modelfile says: a system prompt, parameters and opening messages."""
+"""Reads an Ollama model's Modelfile: a system prompt, parameters and opening messages."""
 
 from pathlib import Path
 from typing import Any, Literal
@@ -8,19 +8,34 @@ from msgspec import Struct, json
 from fireside.runtime.core import config
 from fireside.templates.conversation import Message
 
-# These say how to run the model on its author's machine, which the fit decides for this one.
-PLACEMENT = {"num_gpu", "main_gpu", "num_thread", "num_batch", "num_keep", "use_mmap", "use_mlock"}
-# The values with which these parameters ask for nothing.
-OFF = {"mirostat": 0, "tfs_z": 1, "typical_p": 1, "num_predict": -1, "num_ctx": 0, "seed": -1}
+# Ignored: they suit the author's machine, and fireside decides the placement for this one.
+PLACEMENT_PARAMETERS = {
+    "num_gpu",
+    "main_gpu",
+    "num_thread",
+    "num_batch",
+    "num_keep",
+    "use_mmap",
+    "use_mlock",
+}
+# The value that turns each of these parameters off.
+DISABLED_VALUES = {
+    "mirostat": 0,
+    "tfs_z": 1,
+    "typical_p": 1,
+    "num_predict": -1,
+    "num_ctx": 0,
+    "seed": -1,
+}
 # A downloaded model may set these keys of a preset, and none that names a file or a tool.
-SETTINGS = {*config.GROUPS["sampling"], "stop", "max_tokens", "ctx"}
+ALLOWED_SETTINGS = {*config.GROUPS["sampling"], "stop", "max_tokens", "ctx"}
 
 
 class Modelfile(Struct, frozen=True):
     # Under the keys of a preset.
     settings: dict[str, Any] = {}
     messages: list[Message] = []
-    # The parameters that no setting of ours stands for.
+    # The parameters that fireside has no setting for.
     unused: list[str] = []
 
 
@@ -30,7 +45,7 @@ class ModelfileMessage(Struct):
 
 
 def read_modelfile(blobs: dict[str, Path]) -> Modelfile:
-    """`blobs` are a manifest's layers, by the last word of their media types."""
+    """Read an Ollama manifest's layers, which `blobs` keys by the last word of the media type."""
     settings: dict[str, Any] = {}
     messages, unused = [], []
     if system := blobs.get("system"):
@@ -40,10 +55,10 @@ def read_modelfile(blobs: dict[str, Path]) -> Modelfile:
         messages = [Message(turn.role, [turn.content]) for turn in decoded]
     if params := blobs.get("params"):
         for name, value in json.decode(params.read_bytes(), type=dict[str, Any]).items():
-            if name in PLACEMENT or OFF.get(name) == value:
+            if name in PLACEMENT_PARAMETERS or DISABLED_VALUES.get(name) == value:
                 continue
             key = config.OLLAMA_NAMES.get(name, name)
-            if key in SETTINGS and config.is_valid(key, value):
+            if key in ALLOWED_SETTINGS and config.is_valid(key, value):
                 settings[key] = value
             else:
                 unused.append(name)

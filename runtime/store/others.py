@@ -15,33 +15,37 @@ from fireside.runtime.store.header import read_header
 from fireside.runtime.store.modelfile import read_modelfile
 from fireside.runtime.store.reference import Reference
 from fireside.runtime.store.stored import StoredModel
-from fireside.runtime.store.variants import Contents, may_be_head
+from fireside.runtime.store.variants import RepoContents, may_be_head
 
 # Where Ollama's Linux installer keeps the system service's models.
 OLLAMA_SERVICE = Path("/usr/share/ollama/.ollama/models")
-# These stores are not ours to mend, so a model that cannot be read is passed over.
-_UNREADABLE = (OSError, ValueError, KeyError, msgspec.DecodeError)
-# Reading a header takes some 50 ms, which is spared for files larger than any draft head.
-LARGEST_HEAD = 7e9
+# These stores belong to other tools, so a model that cannot be read is skipped.
+_READ_ERRORS = (OSError, ValueError, KeyError, msgspec.DecodeError)
+# Reading a header takes about 50 ms, so it is skipped for files larger than any draft head.
+MAX_HEAD_BYTES = 7e9
 
 
-def other_models() -> list[StoredModel]:
+def external_models() -> list[StoredModel]:
     found: list[StoredModel] = []
     for store in (_hugging_face, _ollama, _lm_studio):
-        with suppress(*_UNREADABLE):
+        with suppress(*_READ_ERRORS):
             found.extend(store())
     return found
 
 
 def _hugging_face() -> Iterator[StoredModel]:
     # huggingface_hub.constants has these rules too, but takes long to import.
-    home = _folder("HF_HOME", _folder("XDG_CACHE_HOME", Path.home() / ".cache") / "huggingface")
-    cache = _folder("HF_HUB_CACHE", _folder("HUGGINGFACE_HUB_CACHE", home / "hub"))
+    home = _folder_from_env(
+        "HF_HOME", _folder_from_env("XDG_CACHE_HOME", Path.home() / ".cache") / "huggingface"
+    )
+    cache = _folder_from_env(
+        "HF_HUB_CACHE", _folder_from_env("HUGGINGFACE_HUB_CACHE", home / "hub")
+    )
     for folder in sorted(cache.glob("models--*--*")):
         repo = folder.name.removeprefix("models--").replace("--", "/")
         # A snapshot holds only the files fetched at its commit, so older ones may have more.
         snapshots = sorted(folder.glob("snapshots/*"), key=os.path.getmtime)
-        yield from _repository("huggingface", repo, snapshots)
+        yield from _repository_models("huggingface", repo, snapshots)
 
 
 class _LMStudioSettings(msgspec.Struct, rename="camel"):
@@ -50,54 +54,58 @@ class _LMStudioSettings(msgspec.Struct, rename="camel"):
 
 def _lm_studio() -> Iterator[StoredModel]:
     homes = [Path.home() / ".lmstudio", Path.home() / ".cache/lm-studio"]
-    with suppress(*_UNREADABLE):
+    with suppress(*_READ_ERRORS):
         pointer = (Path.home() / ".lmstudio-home-pointer").read_text()
         homes.insert(0, Path(pointer.strip().strip('"')))
     stores = [home / "models" for home in homes]
     for home in homes:
-        with suppress(*_UNREADABLE):
+        with suppress(*_READ_ERRORS):
             text = (home / "settings.json").read_bytes()
             stores.append(Path(msgspec.json.decode(text, type=_LMStudioSettings).downloads_folder))
     for store in dict.fromkeys(store.resolve() for store in stores):
         for folder in sorted(store.glob("*/*/")):
-            yield from _repository("lmstudio", f"{folder.parent.name}/{folder.name}", [folder])
+            yield from _repository_models(
+                "lmstudio", f"{folder.parent.name}/{folder.name}", [folder]
+            )
 
 
-def _repository(source: str, repo: str, folders: list[Path]) -> Iterator[StoredModel]:
-    """The whole models among the copies of a repository's files; later folders win."""
+def _repository_models(source: str, repo: str, folders: list[Path]) -> Iterator[StoredModel]:
+    """Yield the complete models among copies of a repository's files. Later folders win."""
     files = {
         str(path.relative_to(folder)): path
         for folder in folders
         for path in folder.rglob("*.gguf")
         if os.path.exists(path)  # noqa: PTH110 (Path's raises where access is denied)
     }
-    contents = Contents(files, lambda path: files[path].stat().st_size)
+    contents = RepoContents(files, lambda path: files[path].stat().st_size)
     for variant in contents.variants:
-        with suppress(*_UNREADABLE):
+        with suppress(*_READ_ERRORS):
             first = variant.paths[0]
-            # A head that is alone in its repository has no model beside it to be measured against.
+            # A head that is alone in its repository cannot be told by size, so read its header.
             stat = files[first].stat()
-            is_doubtful = may_be_head(first) and stat.st_size < LARGEST_HEAD
-            if is_doubtful and _is_head(files[first], stat.st_mtime_ns):
+            is_ambiguous = may_be_head(first) and stat.st_size < MAX_HEAD_BYTES
+            if is_ambiguous and _is_head(files[first], stat.st_mtime_ns):
                 continue
-            vision = files.get(contents.projector(first) or "")
+            projector = files.get(contents.projector(first) or "")
             name = f"{repo}:{variant.quant}" if variant.unique else f"{repo}/{first}"
-            parts = [files[path] for path in variant.paths]
-            model = _model(name, source, parts, vision, Reference(repo, variant.quant, first))
+            shards = [files[path] for path in variant.paths]
+            model = _stored_model(
+                name, source, shards, projector, Reference(repo, variant.quant, first)
+            )
             if head := files.get(contents.head(first) or ""):
                 model = structs.replace(model, head=head, size=model.size + head.stat().st_size)
             yield model
 
 
 @lru_cache(256)
-def _is_head(path: Path, _modified: int) -> bool:
-    """A server scans the stores for every request, so this is remembered until the file changes."""
+def _is_head(path: Path, _modified_ns: int) -> bool:
+    """Cached until the file changes, since a server scans the stores for every request."""
     with suppress(FiresideError):
         return read_header(path).is_head
     return False
 
 
-class _Part(msgspec.Struct, rename="camel"):
+class _OllamaDescriptor(msgspec.Struct, rename="camel"):
     media_type: str
     digest: str = ""
     runner: str = ""
@@ -107,21 +115,21 @@ class _Part(msgspec.Struct, rename="camel"):
 
 
 class _OllamaManifest(msgspec.Struct):
-    layers: list[_Part] | None = None
-    # Since Ollama 0.40 a name may stand for several manifests, one for each of its engines.
-    manifests: list[_Part] = []
+    layers: list[_OllamaDescriptor] | None = None
+    # Since Ollama 0.40 a name may stand for several manifests, one for each of its runners.
+    manifests: list[_OllamaDescriptor] = []
 
 
 def _ollama() -> Iterator[StoredModel]:
     stores = [Path.home() / ".ollama/models", OLLAMA_SERVICE]
-    if chosen := os.environ.get("OLLAMA_MODELS"):
-        stores = [Path(chosen).expanduser().absolute()]
+    if override := os.environ.get("OLLAMA_MODELS"):
+        stores = [Path(override).expanduser().absolute()]
     for store in stores:
         # Ollama 0.40 writes manifests-v2, and may leave the same name in manifests as well.
         paths = [*store.glob("manifests/*/*/*/*"), *store.glob("manifests-v2/*/*/*/*")]
         named = {_ollama_name(path): path for path in paths if path.exists()}
         for name, path in sorted(named.items()):
-            with suppress(*_UNREADABLE):
+            with suppress(*_READ_ERRORS):
                 yield _ollama_model(store, name, path)
 
 
@@ -138,30 +146,30 @@ def _ollama_model(store: Path, name: str, path: Path) -> StoredModel:
     manifest = msgspec.json.decode(path.read_bytes(), type=_OllamaManifest)
     for child in sorted(manifest.manifests, key=lambda child: child.runner != "llamacpp"):
         # Only some of them were pulled, and not all are GGUF.
-        with suppress(*_UNREADABLE):
+        with suppress(*_READ_ERRORS):
             return _ollama_model(store, name, child.blob(store))
     layers = manifest.layers or []
     kinds = [layer.media_type.rpartition(".")[2] for layer in layers]
     if "adapter" in kinds:
         raise ValueError("the weights alone would answer as the base model")
     if kinds.count("model") > 1:
-        raise ValueError("the engine finds a model's parts by their names, which blobs lack")
+        raise ValueError("llama.cpp finds a model's shards by their names, which blobs lack")
     blobs = {kind: layer.blob(store) for kind, layer in zip(kinds, layers, strict=True)}
-    model = _model(name, "ollama", [blobs["model"]], blobs.get("projector"), None)
+    model = _stored_model(name, "ollama", [blobs["model"]], blobs.get("projector"), None)
     return structs.replace(model, modelfile=read_modelfile(blobs))
 
 
-def _model(
-    name: str, source: str, parts: list[Path], vision: Path | None, origin: Reference | None
+def _stored_model(
+    name: str, source: str, shards: list[Path], projector: Path | None, origin: Reference | None
 ) -> StoredModel:
     # Raises for a name or path that is not UTF-8, which no list or request could spell.
-    f"{name}{parts[0]}".encode()
-    size = sum(path.stat().st_size for path in [*parts, vision] if path)
+    f"{name}{shards[0]}".encode()
+    size = sum(path.stat().st_size for path in [*shards, projector] if path)
     quant = origin.quant if origin else ""
     return StoredModel(
-        name, parts[0], size, source, vision, parts[0].stat().st_mtime, quant, origin
+        name, shards[0], size, source, projector, shards[0].stat().st_mtime, quant, origin
     )
 
 
-def _folder(variable: str, default: Path) -> Path:
+def _folder_from_env(variable: str, default: Path) -> Path:
     return Path(os.path.expandvars(os.environ.get(variable) or default)).expanduser().absolute()

@@ -1,4 +1,4 @@
-"""Quantisations: their labels in file names, and their numbers in GGUF files."""
+"""Quantization types: their labels in file names, and their enum values in GGUF files."""
 
 import re
 
@@ -32,12 +32,12 @@ BLOCKS = {
 
 
 def label(path: str) -> str:
-    """The last quant label in a file's path, in capitals, or "" if it has none."""
+    """Return the last quant label in a file's path, in capitals, or "" if it has none."""
     labels = _LABEL.findall(path.upper())
     return labels[-1] if labels else ""
 
 
 def bits(path: str) -> int:
-    """Roughly the bits of a weight, by a file's label. A file with none counts as Q8_0."""
+    """Estimate the bits per weight from a file's label. A file with none counts as Q8_0."""
     number = re.search(r"\d+", label(path))
     return max(1, int(number[0])) if number else 8

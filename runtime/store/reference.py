@@ -1,4 +1,4 @@
-"""The ways to name a model on the hub: a short name, a repository, a quant, a file or a URL."""
+"""Parses the name of a model on the hub: a short name, a repository, a quant, a file or a URL."""
 
 import os
 import re
@@ -10,12 +10,14 @@ from fireside.runtime.core.errors import InvalidRequest
 from fireside.runtime.store import catalogue, quants
 from fireside.runtime.store.header import shard_names
 
-MAX_LENGTH = 1000
-FORMS = "use a short name, OWNER/REPO, OWNER/REPO:QUANT, OWNER/REPO/FILE.gguf or a hub URL"
+MAX_NAME_LENGTH = 1000
+NAME_FORMS_HINT = (
+    "use a short name, OWNER/REPO, OWNER/REPO:QUANT, OWNER/REPO/FILE.gguf or a hub URL"
+)
 
-_WORD = r"(?![^/:]*(?:--|\.\.))\w(?:[\w.-]{0,94}\w)?"
+_HUB_NAME = r"(?![^/:]*(?:--|\.\.))\w(?:[\w.-]{0,94}\w)?"
 _REFERENCE = re.compile(
-    rf"(?!(?:www\.)?(?:hf|huggingface)\.co/)(?P<repo>{_WORD}/{_WORD})"
+    rf"(?!(?:www\.)?(?:hf|huggingface)\.co/)(?P<repo>{_HUB_NAME}/{_HUB_NAME})"
     r"(?:/(?:blob|resolve|raw|tree|commits?)/(?P<revision>[^/:]+))?"
     r"(?:[/:](?P<file>.+\.gguf)|/(?P<folder>[^:]+)|[:@](?P<quant>[\w.-]+))?",
     re.ASCII | re.IGNORECASE,
@@ -29,12 +31,12 @@ _OLLAMA = re.compile(
 class Reference(Struct, frozen=True):
     repo: str
     quant: str = ""
-    # A path in the repository: of the first part, if the model has several.
+    # A path in the repository: of the first shard, if the model has several.
     file: str = ""
     revision: str = "main"
 
     def __str__(self) -> str:
-        """The shortest spelling, which `parse` reads back."""
+        """Return the shortest spelling, which `parse` reads back."""
         if self.revision != "main":
             name = f"{self.repo}/tree/{quote(self.revision, safe='')}"
         else:
@@ -45,43 +47,49 @@ class Reference(Struct, frozen=True):
 
 
 def parse(text: str) -> Reference | None:
-    """What `text` refers to, or None if it is a plain word that is no short name."""
-    if len(text) > MAX_LENGTH:
-        raise InvalidRequest(f"a model's name has at most {MAX_LENGTH} characters", FORMS)
+    """Parse a reference. None means a plain word that is not a short name."""
+    if len(text) > MAX_NAME_LENGTH:
+        raise InvalidRequest(
+            f"a model's name has at most {MAX_NAME_LENGTH} characters", NAME_FORMS_HINT
+        )
     if name := ollama_name(text):
-        if found := _short(name.lower()):
+        if found := _parse_short_name(name.lower()):
             return found
         raise InvalidRequest(
             f"fireside does not pull from Ollama's registry, and has no short name {name!r}",
             "find the model with `fireside search`; one that Ollama has pulled runs as it is",
         )
-    name = _without_host(text.strip().removesuffix(":latest"))
+    name = _strip_hub_url(text.strip().removesuffix(":latest"))
     if "/" not in name:
-        return _short(name.lower())
+        return _parse_short_name(name.lower())
     match = _REFERENCE.fullmatch(name.rstrip("/"))
     if not match:
-        raise InvalidRequest(f"{text!r} is not a model's name", FORMS)
+        raise InvalidRequest(f"{text!r} is not a model's name", NAME_FORMS_HINT)
     file, revision = match["file"] or "", unquote(match["revision"] or "main")
     # The hub's page for a folder such as Q4_K_M/ stands for that quant.
     quant = (match["quant"] or quants.label(match["folder"] or "")).upper()
-    if (match["folder"] and not quant) or not is_safe(revision) or (file and not is_safe(file)):
-        raise InvalidRequest(f"{text!r} is not a model's name", FORMS)
+    if (
+        (match["folder"] and not quant)
+        or not is_safe_path(revision)
+        or (file and not is_safe_path(file))
+    ):
+        raise InvalidRequest(f"{text!r} is not a model's name", NAME_FORMS_HINT)
     return Reference(match["repo"], quant, shard_names(file)[0], revision)
 
 
 def ollama_name(text: str) -> str:
-    """The name in the address of a model in Ollama's registry, or "" for any other text."""
+    """Extract the model's name from a URL of Ollama's registry. Other text gives ""."""
     match = _OLLAMA.match(text.strip())
     return match[1].rstrip("/").removesuffix("/tags").removesuffix(":latest") if match else ""
 
 
-def is_safe(path: str) -> bool:
+def is_safe_path(path: str) -> bool:
     """Whether a repository's `path` stays below the folder that it is joined to."""
     plain = path.isprintable() and "\\" not in path
     return plain and not {"", ".", ".."} & set(path.split("/"))
 
 
-def _without_host(text: str) -> str:
+def _strip_hub_url(text: str) -> str:
     mirror = os.environ.get("HF_ENDPOINT", "").partition("://")[2].rstrip("/")
     hosts = ["huggingface.co", "hf.co", *([mirror] if mirror else [])]
     start = rf"hf://(?:models/)?|(?:https?://)?(?:www\.)?(?:{'|'.join(map(re.escape, hosts))})/"
@@ -93,18 +101,18 @@ def _without_host(text: str) -> str:
     # A revision such as refs%2Fpr%2F1 has to stay one segment.
     segments = [unquote(part).replace("/", "%2F") for part in path.split("/")]
     # The hub's pages show one file of the repository, at the page's revision, in a panel.
-    shown = query.get("show_file_info") or query.get("show_tensors") or ""
-    if shown.lower().endswith(".gguf"):
-        segments = [*segments[:4], shown]
+    panel_file = query.get("show_file_info") or query.get("show_tensors") or ""
+    if panel_file.lower().endswith(".gguf"):
+        segments = [*segments[:4], panel_file]
     return "/".join(segments)
 
 
-def _short(name: str) -> Reference | None:
+def _parse_short_name(name: str) -> Reference | None:
     repos = catalogue.repos()
     # Ollama writes qwen3:8b-q8_0, and llama3.2:3b-instruct-fp16.
     quant = quants.label(name)
     stem = re.sub(rf"[:-]{re.escape(quant.lower())}$", "", name) if quant else name
-    if stem not in repos and (tuned := re.fullmatch(r"(.+)(-instruct|-it)", stem)):
-        is_that_tuning = tuned[2] in repos.get(tuned[1], "").lower()
-        stem = tuned[1] if is_that_tuning else stem
+    if stem not in repos and (suffix_match := re.fullmatch(r"(.+)(-instruct|-it)", stem)):
+        repo_has_suffix = suffix_match[2] in repos.get(suffix_match[1], "").lower()
+        stem = suffix_match[1] if repo_has_suffix else stem
     return Reference(repos[stem], quant.replace("FP16", "F16")) if stem in repos else None

@@ -9,9 +9,9 @@ from fireside.runtime.core.errors import FiresideError
 from fireside.runtime.core.model_name import ModelName
 from fireside.runtime.store import catalogue, library, manifest
 from fireside.runtime.store.reference import Reference, parse
-from fireside.runtime.store.stored import OURS
+from fireside.runtime.store.stored import PULLED
 
-ELSEWHERE = {
+REMOVAL_HINTS = {
     "added": "remove it by the name that `fireside list` shows",
     "huggingface": "use `hf cache rm`",
     "ollama": "use `ollama rm`",
@@ -22,45 +22,45 @@ ELSEWHERE = {
 
 def remove(name: str) -> int:
     """Delete the model, or else the unfinished pulls of that name. Returns the bytes freed."""
-    own = library.own_models()
-    if model := library.pick(own, name):
-        _check_is_clear(name, [each.name for each in own if library.pick([each], name)])
-        return delete(model.path.parent)
-    wanted = None if ModelName(name).is_path else parse(name)
-    if wanted and (unfinished := _unfinished(wanted)):
-        return sum(map(delete, unfinished))
+    pulled = library.pulled_models()
+    if model := library.find_among(pulled, name):
+        _check_unambiguous(name, [each.name for each in pulled if library.find_among([each], name)])
+        return _delete_folder(model.path.parent)
+    ref = None if ModelName(name).is_path else parse(name)
+    if ref and (unfinished := _unfinished_pulls(ref)):
+        return sum(map(_delete_folder, unfinished))
     model = library.find(name)
-    if model.source == OURS:
-        return delete(model.path.parent)
-    raise FiresideError(f"fireside did not pull {name}, so it stays", ELSEWHERE[model.source])
+    if model.source == PULLED:
+        return _delete_folder(model.path.parent)
+    raise FiresideError(f"fireside did not pull {name}, so it stays", REMOVAL_HINTS[model.source])
 
 
-def _check_is_clear(name: str, matches: list[str]) -> None:
+def _check_unambiguous(name: str, matches: list[str]) -> None:
     if len(matches) > 1 and name.lower() not in map(str.lower, matches):
         raise FiresideError(f"{name} could be several models", f"name one: {', '.join(matches)}")
 
 
-def _unfinished(wanted: Reference) -> list[Path]:
+def _unfinished_pulls(ref: Reference) -> list[Path]:
     found = []
-    for repo in filter(None, [wanted.repo, catalogue.original_repo(wanted.repo)]):
-        start = manifest.folder_for(repo, "").name
-        exact = manifest.folder_for(repo, wanted.quant, wanted.revision)
+    for repo in filter(None, [ref.repo, catalogue.original_repo(ref.repo)]):
+        prefix = manifest.folder_for(repo, "").name
+        exact = manifest.folder_for(repo, ref.quant, ref.revision)
         found += [
             folder
-            for folder in manifest.root().glob(f"{start}*")
-            if (folder == exact or not wanted.quant) and not manifest.read(folder)
+            for folder in manifest.root().glob(f"{prefix}*")
+            if (folder == exact or not ref.quant) and not manifest.read(folder)
         ]
     return found
 
 
-def delete(folder: Path) -> int:
+def _delete_folder(folder: Path) -> int:
     """Delete a model's folder, and return the bytes freed."""
     try:
         with FileLock(manifest.lock_file(folder), blocking=False):
-            freed = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+            freed_bytes = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
             # The manifest goes first, so that a removal that is cut short leaves nothing listed.
             (folder / manifest.MANIFEST).unlink(missing_ok=True)
             shutil.rmtree(folder)
     except Timeout:
         raise FiresideError("that model is being pulled", "stop the pull first") from None
-    return freed
+    return freed_bytes

@@ -12,5 +12,5 @@ class Reporter(Protocol):
         """Report on the current step. A new label starts a new step; a total of 0 is unknown."""
 
 
-# Takes an unquantized GGUF file, the file to write, and the quant.
+# Quantizes with llama.cpp. Takes an unquantized GGUF file, the file to write, and the quant.
 Quantize = Callable[[Path, Path, str, Reporter], None]

@@ -1,4 +1,4 @@
-"""Tries a request to the hub again, for as long as its failure looks like a passing one."""
+"""Retries an HTTP request after transient failures, with exponential backoff."""
 
 import re
 import time
@@ -10,11 +10,11 @@ from typing import TypeVar
 import httpx2
 from huggingface_hub.errors import HfHubHTTPError
 
-# The seconds to wait after each failure in a row. One more failure ends the pull.
-PAUSES = (1, 2, 4, 8, 16)
-# The hub counts requests in windows of five minutes. A longer wait is the user's to decide on.
-LONGEST_WAIT = 300
-PASSING = {408, 429, 500, 502, 503, 504}
+# The wait after each consecutive failure. One more failure is raised.
+BACKOFF_S = (1, 2, 4, 8, 16)
+# The hub's rate limit has a window of five minutes. If it asks for longer, the user decides.
+MAX_RETRY_AFTER_S = 300
+TRANSIENT_STATUSES = {408, 429, 500, 502, 503, 504}
 _NO_CONNECTION = (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.ProxyError)
 
 Result = TypeVar("Result")
@@ -22,48 +22,50 @@ Result = TypeVar("Result")
 
 def with_retries(
     attempt: Callable[[], Result],
-    say: Callable[[str], None],
+    notify: Callable[[str], None],
     server: str,
     *,
-    is_first: bool = False,
+    fail_if_offline: bool = False,
     progress: Callable[[], int] = lambda: 0,
 ) -> Result:
-    """The count of failures starts afresh whenever `progress` reaches a new height.
+    """Call `attempt` until it succeeds. The backoff resets when `progress` sets a new maximum.
 
-    If the first request of all finds no connection, the machine is offline, and waiting is vain.
+    With `fail_if_offline`, a first attempt that cannot connect is not retried.
     """
-    failures, furthest = 0, progress()
+    failures, max_progress = 0, progress()
     while True:
         try:
             return attempt()
         except (httpx2.TransportError, HfHubHTTPError) as error:
-            if (reached := progress()) > furthest:
-                failures, furthest = 0, reached
+            if (current := progress()) > max_progress:
+                failures, max_progress = 0, current
             if isinstance(error, HfHubHTTPError):
-                status, asked = error.response.status_code, asked_wait(error.response) or 0
-                if status not in PASSING or asked > LONGEST_WAIT:
+                status, requested_s = error.response.status_code, retry_after_s(error.response) or 0
+                if status not in TRANSIENT_STATUSES or requested_s > MAX_RETRY_AFTER_S:
                     raise
-                cause = f"{server} answered with status {status}"
-                cause = f"{server} is limiting your requests" if status == 429 else cause
-            elif is_first and not failures and isinstance(error, _NO_CONNECTION):
+                if status == 429:
+                    cause = f"{server} is limiting your requests"
+                else:
+                    cause = f"{server} answered with status {status}"
+            elif fail_if_offline and not failures and isinstance(error, _NO_CONNECTION):
                 raise
             else:
-                asked, cause = 0, f"the connection to {server} failed"
-            if failures == len(PAUSES):
+                requested_s, cause = 0, f"the connection to {server} failed"
+            if failures == len(BACKOFF_S):
                 raise
-            seconds = max(asked, PAUSES[failures])
+            delay_s = max(requested_s, BACKOFF_S[failures])
             failures += 1
-            say(f"{cause}; trying again in {seconds} s ({failures} of {len(PAUSES)})")
-            time.sleep(seconds)
+            notify(f"{cause}; trying again in {delay_s} s ({failures} of {len(BACKOFF_S)})")
+            time.sleep(delay_s)
 
 
-def asked_wait(response: httpx2.Response) -> int | None:
-    """The seconds that the hub asks for, as a number or as a date."""
-    after = response.headers.get("Retry-After", "").strip()
-    if re.fullmatch(r"[0-9]{1,9}", after):
-        return int(after)
+def retry_after_s(response: httpx2.Response) -> int | None:
+    """Read the wait that the server asks for, from Retry-After or the hub's RateLimit header."""
+    retry_after = response.headers.get("Retry-After", "").strip()
+    if re.fullmatch(r"[0-9]{1,9}", retry_after):
+        return int(retry_after)
     with suppress(ValueError, OverflowError):
-        return max(0, int(parsedate_to_datetime(after).timestamp() - time.time()) + 1)
-    # Every answer has this header, which says when the window of requests ends.
+        return max(0, int(parsedate_to_datetime(retry_after).timestamp() - time.time()) + 1)
+    # Every response says when the rate limit's window ends, but only a 429 has to wait for it.
     window = re.search(r"\bt=([0-9]{1,9})", response.headers.get("RateLimit", ""))
     return int(window[1]) if window and response.status_code == 429 else None

@@ -7,11 +7,11 @@ from msgspec import Struct
 from fireside.runtime.store.modelfile import Modelfile
 from fireside.runtime.store.reference import Reference
 
-OURS, ADDED = "fireside", "added"
+PULLED, ADDED = "fireside", "added"
 
 
 class Stamp(Struct, frozen=True):
-    """What tells whether a file was replaced."""
+    """A file's size and modification time, which show whether it was replaced."""
 
     size: int
     modified_ns: int
@@ -19,7 +19,7 @@ class Stamp(Struct, frozen=True):
 
 class StoredModel(Struct, frozen=True):
     name: str
-    # The first part, if the model has several.
+    # The first shard, if the model has several.
     path: Path
     # Bytes in all its files.
     size: int
@@ -36,7 +36,7 @@ class StoredModel(Struct, frozen=True):
     modelfile: Modelfile = Modelfile()
 
     def stamp(self) -> Stamp | None:
-        """The stamp of its first file as that is now, or None if the file is gone."""
+        """Stat the model's first file now. None means that the file is gone."""
         try:
             stat = self.path.stat()
         except OSError:
@@ -46,12 +46,12 @@ class StoredModel(Struct, frozen=True):
     def is_from(self, repo: str) -> bool:
         return self.origin is not None and self.origin.repo.lower() == repo.lower()
 
-    def is_variant(self, wanted: Reference) -> bool:
-        """Whether it has the revision, quant and file that are wanted, in whichever repository."""
+    def matches_variant(self, ref: Reference) -> bool:
+        """Whether the model has the revision, quant and file of `ref`, in any repository."""
         origin = self.origin
         return (
             origin is not None
-            and origin.revision == wanted.revision
-            and wanted.quant in ("", origin.quant)
-            and wanted.file.lower() in ("", origin.file.lower())
+            and origin.revision == ref.revision
+            and ref.quant in ("", origin.quant)
+            and ref.file.lower() in ("", origin.file.lower())
         )

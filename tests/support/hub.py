@@ -34,7 +34,7 @@ class Hub(ThreadingHTTPServer):
         self.ignores_range = False
         # Another Hub, to which downloads are redirected.
         self.storage = None
-        # By "listing", "HEAD" or "GET", what befalls the next such requests, in turn: None for
+        # By "listing", "HEAD" or "GET", what happens to the next such requests, in turn: None for
         # nothing, "hang up", a status and headers, or the offset at which a download breaks.
         self.faults = {}
         # The answer to any search, as rows or as bytes, and the queries that came.
@@ -50,7 +50,7 @@ class Hub(ThreadingHTTPServer):
         self.server_close()
 
     def downloads(self):
-        """The name and Range header of each file that was asked for."""
+        """List the name and Range header of each file that was requested."""
         return [
             (target.rpartition("/")[2], headers["Range"])
             for method, target, headers in self.requests

@@ -19,17 +19,17 @@ _CACHE = platformdirs.user_cache_path("fireside-tests") / "home"
 
 def real_model(name):
     """The GGUF file of a short name such as `smollm2:135m`. Treat it as read-only."""
-    return _pulled(name).path
+    return _pull_once(name).path
 
 
 def real_projector(name):
-    return _pulled(name).projector
+    return _pull_once(name).projector
 
 
-def _pulled(name):
+def _pull_once(name):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("FIRESIDE_HOME", str(_CACHE))
-        if not library.pick(library.own_models(), name):
+        if not library.find_among(library.pulled_models(), name):
             # Pulls take a lock, so test processes may all get here at once.
             pull = fireside("pull", name, env=_ENVIRONMENT | {"FIRESIDE_HOME": str(_CACHE)})
             assert pull.returncode == 0, pull.stderr
@@ -46,13 +46,13 @@ def install(path, name, projector=None):
     quant = reference.quant or header.quant
     folder = manifest.folder_for(reference.repo, quant or "model")
     folder.mkdir(parents=True, exist_ok=True)
-    files = [_place(part, folder) for part in header.files]
-    vision = _place(Path(projector), folder) if projector else None
-    manifest.write(folder, manifest.Manifest(name, reference.repo, quant, files, vision))
+    files = [_copy_or_link(part, folder) for part in header.files]
+    projector_file = _copy_or_link(Path(projector), folder) if projector else None
+    manifest.write(folder, manifest.Manifest(name, reference.repo, quant, files, projector_file))
     return name
 
 
-def _place(path, folder):
+def _copy_or_link(path, folder):
     target = folder / path.name
     target.unlink(missing_ok=True)
     # Tests may damage a small model's copy; real ones are too large to copy each time.

@@ -1,6 +1,6 @@
-"""What lists of models say about each file, kept on disk so that a header is read only once.
+"""Caches on disk what model listings need from each GGUF header, to read it only once.
 
-The count of parameters lies behind the vocabulary, and stepping over that takes up to 0.1 s a file.
+The parameter count comes after the vocabulary, and skipping that takes up to 0.1 s a file.
 """
 
 import asyncio
@@ -39,11 +39,11 @@ class FileFacts(Struct, frozen=True):
 
     @classmethod
     def of(cls, header: Header) -> "FileFacts":
-        facts = header.architecture, header.parameters, header.quant
-        return cls(*facts, header.context, header.embeds)
+        fields = header.architecture, header.parameters, header.quant
+        return cls(*fields, header.context, header.embeds)
 
 
-class SavedFacts(Struct):
+class _CacheFile(Struct):
     version: Literal[1]
     files: dict[str, tuple[Stamp | None, FileFacts]]
 
@@ -53,57 +53,61 @@ class FactsCache:
         self._thread = ThreadPoolExecutor(1)
         self._file = cache_dir() / "model-facts.json"
         # Only that thread changes these.
-        self._known: dict[str, tuple[Stamp | None, FileFacts]] = {}
+        self._entries: dict[str, tuple[Stamp | None, FileFacts]] = {}
         self._damaged: set[tuple[Path, Stamp | None]] = set()
         self._is_loaded = False
         self._is_closed = False
 
     async def learn(self, models: Iterable[Resolved | None]) -> None:
-        """Read the files that are new. If there are too many, the reading goes on unawaited."""
-        new = [model for model in models if model and not self._has(model)]
+        """Read the headers that are not cached. After the timeout, reading goes on unawaited."""
+        new = [model for model in models if model and not self._is_cached(model)]
         try:
             async with asyncio.timeout(PATIENCE_SECONDS):
                 if new:
                     await asyncio.wrap_future(self._thread.submit(self._read, new))
         except TimeoutError:
-            left = sum(not self._has(model) for model in new)
-            log.info("%d new models are listed without details until their files are read", left)
+            num_unread = sum(not self._is_cached(model) for model in new)
+            log.info(
+                "%d new models are listed without details until their files are read", num_unread
+            )
 
     def get(self, model: Resolved) -> FileFacts | None:
-        """None for a damaged file."""
-        if self._has(model):
-            return self._known[str(model.stored.path)][1]
+        """Return the cached summary: None for a damaged file, the defaults for an unread one."""
+        if self._is_cached(model):
+            return self._entries[str(model.stored.path)][1]
         return None if (model.stored.path, model.stamp) in self._damaged else FileFacts()
 
     def close(self) -> None:
-        """End the reading early, since the process cannot exit before its threads do."""
+        """Stop reading headers, since the process cannot exit before its threads do."""
         self._is_closed = True
 
-    def _has(self, model: Resolved) -> bool:
-        known = self._known.get(str(model.stored.path))
-        return known is not None and known[0] == model.stamp
+    def _is_cached(self, model: Resolved) -> bool:
+        entry = self._entries.get(str(model.stored.path))
+        return entry is not None and entry[0] == model.stamp
 
     def _read(self, models: list[Resolved]) -> None:
         if not self._is_loaded:
             self._is_loaded = True
             with suppress(OSError, DecodeError, UnicodeDecodeError):
-                self._known = json.decode(self._file.read_bytes(), type=SavedFacts).files
-        has_learnt = False
+                self._entries = json.decode(self._file.read_bytes(), type=_CacheFile).files
+        changed = False
         for model in models:
-            if not self._has(model) and not self._is_closed:
+            if not self._is_cached(model) and not self._is_closed:
                 path = model.stored.path
                 try:
-                    self._known[str(path)] = model.stamp, FileFacts.of(read_header(path))
-                    has_learnt = True
+                    self._entries[str(path)] = model.stamp, FileFacts.of(read_header(path))
+                    changed = True
                 except FiresideError:
                     self._damaged.add((path, model.stamp))
-        if has_learnt:
+        if changed:
             self._save()
 
     def _save(self) -> None:
-        kept = {path: known for path, known in self._known.items() if os.access(path, os.F_OK)}
+        existing = {
+            path: entry for path, entry in self._entries.items() if os.access(path, os.F_OK)
+        }
         # In a read-only home, the next server reads the headers again.
         with suppress(OSError):
             self._file.parent.mkdir(parents=True, exist_ok=True)
             with atomic_write(self._file) as file:
-                file.write(json.encode(SavedFacts(1, kept)))
+                file.write(json.encode(_CacheFile(1, existing)))

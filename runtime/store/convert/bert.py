@@ -5,12 +5,12 @@ from typing import Any
 from gguf import PoolingType
 from msgspec import structs
 
-from fireside.runtime.store.convert.naming import Tensors
-from fireside.runtime.store.convert.source import Original, expect, require
-from fireside.runtime.store.convert.vocabulary import word_pieces
-from fireside.runtime.store.convert.writer import Output, Tensor
+from fireside.runtime.store.convert.source import Checkpoint, expect, require
+from fireside.runtime.store.convert.tensors import TensorPool
+from fireside.runtime.store.convert.vocabulary import wordpiece_metadata
+from fireside.runtime.store.convert.writer import GgufSpec, OutputTensor
 
-LAYER = {
+LAYER_TENSORS = {
     "attn_q": "attention.self.query",
     "attn_k": "attention.self.key",
     "attn_v": "attention.self.value",
@@ -24,26 +24,32 @@ POOLING = {"mean": PoolingType.MEAN, "mean_tokens": PoolingType.MEAN}
 POOLING |= {"cls": PoolingType.CLS, "cls_token": PoolingType.CLS}
 
 
-def convert(source: Original, config: dict[str, Any], tensors: Tensors) -> list[Output]:
+def convert(source: Checkpoint, config: dict[str, Any], tensors: TensorPool) -> list[GgufSpec]:
     expect(config, hidden_act="gelu", position_embedding_type="absolute", is_decoder=False)
     is_reranker = "BertForSequenceClassification" in config.get("architectures", [])
     pooling = PoolingType.RANK if is_reranker else _pooling(source)
-    tensors.strip("bert.")
-    words = tensors.take("embeddings.word_embeddings.weight")
-    named = {
-        "token_embd.weight": words,
-        "token_types.weight": tensors.take("embeddings.token_type_embeddings.weight", exact=True),
-        "position_embd.weight": tensors.take("embeddings.position_embeddings.weight", exact=True),
-        **tensors.with_bias("token_embd_norm", "embeddings.LayerNorm"),
+    tensors.strip_prefix("bert.")
+    token_embeddings = tensors.take("embeddings.word_embeddings.weight")
+    gguf_tensors = {
+        "token_embd.weight": token_embeddings,
+        "token_types.weight": tensors.take(
+            "embeddings.token_type_embeddings.weight", keep_f32=True
+        ),
+        "position_embd.weight": tensors.take(
+            "embeddings.position_embeddings.weight", keep_f32=True
+        ),
+        **tensors.take_with_bias("token_embd_norm", "embeddings.LayerNorm"),
     }
     for n in range(config["num_hidden_layers"]):
-        for ours, theirs in LAYER.items():
-            named |= tensors.with_bias(f"blk.{n}.{ours}", f"encoder.layer.{n}.{theirs}")
+        for gguf_name, hf_name in LAYER_TENSORS.items():
+            gguf_tensors |= tensors.take_with_bias(
+                f"blk.{n}.{gguf_name}", f"encoder.layer.{n}.{hf_name}"
+            )
     if is_reranker:
-        named |= _classifier(tensors)
+        gguf_tensors |= _classifier(tensors)
     tensors.drop("pooler.", "position_ids")
 
-    shape = {
+    hparams = {
         "context_length": config["max_position_embeddings"],
         "embedding_length": config["hidden_size"],
         "feed_forward_length": config["intermediate_size"],
@@ -53,19 +59,21 @@ def convert(source: Original, config: dict[str, Any], tensors: Tensors) -> list[
         "attention.causal": False,
         "pooling_type": int(pooling),
     }
-    metadata = {f"bert.{key}": value for key, value in shape.items()}
-    metadata |= word_pieces(source, words.shape[0], config["type_vocab_size"])
-    return [Output("model.gguf", "bert", metadata, named)]
+    metadata = {f"bert.{key}": value for key, value in hparams.items()}
+    metadata |= wordpiece_metadata(source, token_embeddings.shape[0], config["type_vocab_size"])
+    return [GgufSpec("model.gguf", "bert", metadata, gguf_tensors)]
 
 
-def _classifier(tensors: Tensors) -> dict[str, Tensor]:
-    head = tensors.with_bias("cls", "pooler.dense") | tensors.with_bias("cls.output", "classifier")
+def _classifier(tensors: TensorPool) -> dict[str, OutputTensor]:
+    head = tensors.take_with_bias("cls", "pooler.dense") | tensors.take_with_bias(
+        "cls.output", "classifier"
+    )
     labels = head["cls.output.weight"].shape[0]
     require(labels == 1, f"it is a classifier with {labels} labels, and a reranker gives one score")
-    return {name: structs.replace(tensor, exact=True) for name, tensor in head.items()}
+    return {name: structs.replace(tensor, keep_f32=True) for name, tensor in head.items()}
 
 
-def _pooling(source: Original) -> PoolingType:
+def _pooling(source: Checkpoint) -> PoolingType:
     modules = {each["type"].rpartition(".")[2]: each for each in source.json("modules.json")}
     require("Pooling" in modules, "it is not a sentence-transformers model or a cross-encoder")
     extra = set(modules) - {"Transformer", "Pooling", "Normalize"}

@@ -1,14 +1,14 @@
-"""Works out a conversion from the small files, or refuses before any weight is fetched."""
+"""Plans a conversion from a repository's small files, or refuses before fetching weights."""
 
 from msgspec import DecodeError, Struct
 
 from fireside.runtime.core.errors import FiresideError
 from fireside.runtime.store.convert import bert, granite, llama, smollm3, smolvlm
-from fireside.runtime.store.convert.naming import Tensors
-from fireside.runtime.store.convert.source import Files, Original, Unsupported, require
-from fireside.runtime.store.convert.writer import Output
+from fireside.runtime.store.convert.source import Checkpoint, RepoFiles, Unsupported, require
+from fireside.runtime.store.convert.tensors import TensorPool
+from fireside.runtime.store.convert.writer import GgufSpec
 
-# By config.json's model_type. Each gives the model, and then its projector if it has one.
+# By config.json's model_type. Each returns the model, and then its projector if it has one.
 CONVERTERS = {
     "llama": llama.convert,
     "smollm3": smollm3.convert,
@@ -21,14 +21,14 @@ CONVERTERS = {
 
 class Conversion(Struct):
     weights: list[str]
-    outputs: list[Output]
+    outputs: list[GgufSpec]
     # A hash of the settings and tokenizer files that were read, to notice when they change.
     digest: str
 
 
-def plan(repository: Files) -> Conversion:
+def plan_conversion(repository: RepoFiles) -> Conversion:
     try:
-        return _plan(Original(repository))
+        return _plan(Checkpoint(repository))
     except Unsupported as error:
         reason = str(error)
     except (
@@ -46,14 +46,19 @@ def plan(repository: Files) -> Conversion:
     )
 
 
-def _plan(source: Original) -> Conversion:
+def _plan(source: Checkpoint) -> Conversion:
     weights, config = source.weights(), source.json("config.json")
-    kind = config.get("model_type")
-    require(kind in CONVERTERS, f"its architecture is {kind}, not one of {', '.join(CONVERTERS)}")
+    model_type = config.get("model_type")
+    require(
+        model_type in CONVERTERS,
+        f"its architecture is {model_type}, not one of {', '.join(CONVERTERS)}",
+    )
     require(not config.get("quantization_config"), "its weights are already quantised")
     require(not config.get("auto_map"), "it depends on code of its own")
-    tensors = Tensors({name: at for file in weights for name, at in source.tensors(file).items()})
-    outputs = CONVERTERS[kind](source, config, tensors)
+    tensors = TensorPool(
+        {name: tensor for file in weights for name, tensor in source.tensors(file).items()}
+    )
+    outputs = CONVERTERS[model_type](source, config, tensors)
     tensors.check_all_taken()
     for output in outputs:
         output.metadata["general.name"] = source.repository.name.partition("/")[2]

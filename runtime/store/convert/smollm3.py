@@ -3,15 +3,15 @@
 from typing import Any
 
 from fireside.runtime.store.convert.llama import language_model
-from fireside.runtime.store.convert.naming import Tensors
-from fireside.runtime.store.convert.source import Original, expect
-from fireside.runtime.store.convert.writer import Output
+from fireside.runtime.store.convert.source import Checkpoint, expect
+from fireside.runtime.store.convert.tensors import TensorPool
+from fireside.runtime.store.convert.writer import GgufSpec
 
-# The engine has this built in, and reads no key for it.
+# llama.cpp has this built in, and reads no key for it.
 NO_ROPE_INTERVAL = 4
 
 
-def convert(source: Original, config: dict[str, Any], tensors: Tensors) -> list[Output]:
+def convert(source: Checkpoint, config: dict[str, Any], tensors: TensorPool) -> list[GgufSpec]:
     layers = range(1, config["num_hidden_layers"] + 1)
     uses_rope = [n % NO_ROPE_INTERVAL != 0 for n in layers]
     expect(config, no_rope_layer_interval=NO_ROPE_INTERVAL, no_rope_layers=uses_rope)

@@ -3,12 +3,12 @@
 from typing import Any
 
 from fireside.runtime.store.convert.llama import language_model
-from fireside.runtime.store.convert.naming import Tensors
-from fireside.runtime.store.convert.source import Original, expect
-from fireside.runtime.store.convert.writer import Output
+from fireside.runtime.store.convert.source import Checkpoint, expect
+from fireside.runtime.store.convert.tensors import TensorPool
+from fireside.runtime.store.convert.writer import GgufSpec
 
 VISION = "model.vision_model"
-LAYER = {
+LAYER_TENSORS = {
     "ln1": "layer_norm1",
     "attn_q": "self_attn.q_proj",
     "attn_k": "self_attn.k_proj",
@@ -20,27 +20,31 @@ LAYER = {
 }
 
 
-def convert(source: Original, config: dict[str, Any], tensors: Tensors) -> list[Output]:
-    text = config["text_config"] | {"tie_word_embeddings": "lm_head.weight" not in tensors.left}
+def convert(source: Checkpoint, config: dict[str, Any], tensors: TensorPool) -> list[GgufSpec]:
+    text = config["text_config"] | {
+        "tie_word_embeddings": "lm_head.weight" not in tensors.remaining
+    }
     model = language_model(source, text, tensors, "model.text_model")
     return [model, _projector(source, config, tensors)]
 
 
-def _projector(source: Original, config: dict[str, Any], tensors: Tensors) -> Output:
+def _projector(source: Checkpoint, config: dict[str, Any], tensors: TensorPool) -> GgufSpec:
     vision, images = config["vision_config"], source.json("preprocessor_config.json")
     expect(vision, hidden_act="gelu_pytorch_tanh")
-    positions = tensors.take(f"{VISION}.embeddings.position_embedding.weight", exact=True)
-    named = {
+    positions = tensors.take(f"{VISION}.embeddings.position_embedding.weight", keep_f32=True)
+    gguf_tensors = {
         "v.position_embd.weight": positions,
         "mm.model.fc.weight": tensors.take("model.connector.modality_projection.proj.weight"),
-        **tensors.with_bias("v.patch_embd", f"{VISION}.embeddings.patch_embedding"),
-        **tensors.with_bias("v.post_ln", f"{VISION}.post_layernorm"),
+        **tensors.take_with_bias("v.patch_embd", f"{VISION}.embeddings.patch_embedding"),
+        **tensors.take_with_bias("v.post_ln", f"{VISION}.post_layernorm"),
     }
     # Configs leave out the values that are Transformers' defaults.
-    layers = vision.get("num_hidden_layers", 12)
-    for n in range(layers):
-        for ours, theirs in LAYER.items():
-            named |= tensors.with_bias(f"v.blk.{n}.{ours}", f"{VISION}.encoder.layers.{n}.{theirs}")
+    num_layers = vision.get("num_hidden_layers", 12)
+    for n in range(num_layers):
+        for gguf_name, hf_name in LAYER_TENSORS.items():
+            gguf_tensors |= tensors.take_with_bias(
+                f"v.blk.{n}.{gguf_name}", f"{VISION}.encoder.layers.{n}.{hf_name}"
+            )
     keys = {
         "has_vision_encoder": True,
         "projector_type": "idefics3",
@@ -50,13 +54,15 @@ def _projector(source: Original, config: dict[str, Any], tensors: Tensors) -> Ou
         "vision.preproc_image_size": vision["image_size"],
         "vision.patch_size": vision["patch_size"],
         "vision.embedding_length": positions.shape[1],
-        "vision.feed_forward_length": named["v.blk.0.ffn_up.weight"].shape[0],
+        "vision.feed_forward_length": gguf_tensors["v.blk.0.ffn_up.weight"].shape[0],
         "vision.projection_dim": config["text_config"]["hidden_size"],
-        "vision.block_count": layers,
+        "vision.block_count": num_layers,
         "vision.attention.head_count": vision.get("num_attention_heads", 16),
         "vision.attention.layer_norm_epsilon": float(vision.get("layer_norm_eps", 1e-6)),
         "vision.projector.scale_factor": config.get("scale_factor", 2),
         "vision.image_mean": list(map(float, images["image_mean"])),
         "vision.image_std": list(map(float, images["image_std"])),
     }
-    return Output("mmproj.gguf", "clip", {f"clip.{k}": value for k, value in keys.items()}, named)
+    return GgufSpec(
+        "mmproj.gguf", "clip", {f"clip.{k}": value for k, value in keys.items()}, gguf_tensors
+    )

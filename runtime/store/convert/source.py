@@ -1,4 +1,4 @@
-"""A safetensors repository's settings and tensor shapes, read without its weights."""
+"""Reads a safetensors repository's settings and tensor shapes, without its weights."""
 
 import hashlib
 import math
@@ -6,25 +6,25 @@ from typing import Any, Protocol
 
 import msgspec
 
-MAX_JSON = 100_000_000
-WIDTHS = {"BF16": 2, "F16": 2, "F32": 4}
+MAX_JSON_BYTES = 100_000_000
+DTYPE_BYTES = {"BF16": 2, "F16": 2, "F32": 4}
 
 
-class Files(Protocol):
+class RepoFiles(Protocol):
     """What a conversion needs of a repository."""
 
     name: str
     paths: list[str]
 
-    def read(self, path: str, limit: int) -> bytes:
-        """The first `limit` bytes of a file."""
+    def read(self, path: str, max_bytes: int) -> bytes:
+        """Fetch the start of a file."""
 
 
 class Unsupported(Exception):
     """Why a repository cannot be converted faithfully."""
 
 
-class Stored(msgspec.Struct, frozen=True):
+class SourceTensor(msgspec.Struct, frozen=True):
     """Where a tensor lies in a safetensors file."""
 
     file: str
@@ -33,22 +33,22 @@ class Stored(msgspec.Struct, frozen=True):
     start: int
 
     @property
-    def length(self) -> int:
-        return math.prod(self.shape) * WIDTHS[self.dtype]
+    def num_bytes(self) -> int:
+        return math.prod(self.shape) * DTYPE_BYTES[self.dtype]
 
 
-class Original:
-    def __init__(self, repository: Files) -> None:
+class Checkpoint:
+    def __init__(self, repository: RepoFiles) -> None:
         self.repository = repository
         # A hash of every text read, so that a changed template makes a stored model out of date.
         self.digest = hashlib.sha256()
 
     def text(self, path: str) -> str:
-        """A small file's text, or "" if the repository has none."""
+        """Fetch a small file's text, or return "" if the repository has none."""
         if path not in self.repository.paths:
             return ""
-        data = self.repository.read(path, MAX_JSON + 1)
-        require(len(data) <= MAX_JSON, f"its {path} is too large")
+        data = self.repository.read(path, MAX_JSON_BYTES + 1)
+        require(len(data) <= MAX_JSON_BYTES, f"its {path} is too large")
         self.digest.update(data)
         return data.decode("utf-8-sig")
 
@@ -63,15 +63,16 @@ class Original:
         require(files <= set(self.repository.paths), "some of its weights are missing")
         return sorted(files)
 
-    def tensors(self, file: str) -> dict[str, Stored]:
-        length = int.from_bytes(self.repository.read(file, 8), "little")
-        require(length <= MAX_JSON, f"its {file} is damaged")
-        header = msgspec.json.decode(self.repository.read(file, 8 + length)[8:])
+    def tensors(self, file: str) -> dict[str, SourceTensor]:
+        header_bytes = int.from_bytes(self.repository.read(file, 8), "little")
+        require(header_bytes <= MAX_JSON_BYTES, f"its {file} is damaged")
+        header = msgspec.json.decode(self.repository.read(file, 8 + header_bytes)[8:])
         header.pop("__metadata__", None)
-        return {
-            name: Stored(file, at["dtype"], tuple(at["shape"]), 8 + length + at["data_offsets"][0])
-            for name, at in header.items()
-        }
+        tensors = {}
+        for name, entry in header.items():
+            start = 8 + header_bytes + entry["data_offsets"][0]
+            tensors[name] = SourceTensor(file, entry["dtype"], tuple(entry["shape"]), start)
+        return tensors
 
 
 def require(condition: object, reason: str) -> None:

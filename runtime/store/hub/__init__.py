@@ -1,1 +1,1 @@
-"""Pulling models from the Hugging Face hub."""
+"""Pulls models from the Hugging Face hub."""

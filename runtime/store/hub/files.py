@@ -6,7 +6,7 @@ from pathlib import Path
 
 from fireside.runtime.core.errors import FiresideError
 from fireside.runtime.store.download import download
-from fireside.runtime.store.hub.failures import HUB, explained
+from fireside.runtime.store.hub.errors import HUB, translate_errors
 from fireside.runtime.store.hub.repository import Repository
 from fireside.runtime.store.manifest import File
 from fireside.runtime.store.reporter import Reporter
@@ -20,7 +20,7 @@ def fetch_file(repository: Repository, file: File, folder: Path, reporter: Repor
     if complete.exists():
         return complete
     open_stream, label = partial(repository.stream, file.path), f"downloading {file.name}"
-    with explained(repository.name):
+    with translate_errors(repository.name):
         download(open_stream, part, reporter, label=label, server=HUB, total_bytes=file.size)
     if not matches_checksum(part, file, reporter):
         part.unlink()

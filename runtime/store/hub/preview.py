@@ -1,18 +1,18 @@
-"""What a repository offers and what a pull would take of it, with no weight downloaded."""
+"""Lists a repository's quants and the one that a pull would take, without fetching weights."""
 
 from msgspec import Struct, structs
 
 from fireside.runtime.core.errors import FiresideError
-from fireside.runtime.store.hub.choice import GpuMemory, name_of
-from fireside.runtime.store.hub.order import Order, order_for
+from fireside.runtime.store.hub.plan import PullPlan, plan_pull
 from fireside.runtime.store.hub.repository import Repository
+from fireside.runtime.store.hub.selection import GpuMemory, exact_reference
 from fireside.runtime.store.reference import Reference
 
 
-class OfferedFile(Struct):
-    """One model file of a repository, in however many parts."""
+class QuantOption(Struct):
+    """One quant of a repository, with all of its shards."""
 
-    # What to give to `pull` for just this one.
+    # The argument to `fireside pull` that selects this quant.
     name: str
     quant: str
     size: int
@@ -21,32 +21,35 @@ class OfferedFile(Struct):
 
 class Preview(Struct):
     # The smallest first.
-    offers: list[OfferedFile]
-    # What a pull would do, or why it would fail, as where even the smallest quant is too large.
-    outcome: Order | FiresideError
+    options: list[QuantOption]
+    # What a pull would do, or why it would fail: the smallest quant may be too large, for example.
+    outcome: PullPlan | FiresideError
 
 
-def preview(repository: Repository, wanted: Reference, gpu_memory: GpuMemory) -> Preview:
-    outcome: Order | FiresideError
+def preview(repository: Repository, ref: Reference, gpu_memory: GpuMemory) -> Preview:
+    outcome: PullPlan | FiresideError
     try:
-        outcome = order_for(repository, wanted, gpu_memory)
+        outcome = plan_pull(repository, ref, gpu_memory)
     except FiresideError as error:
         if not repository.contents.variants:
             raise
         outcome = error
-    if isinstance(outcome, Order) and outcome.jobs:
+    if isinstance(outcome, PullPlan) and outcome.conversions:
         chosen = outcome.manifest.quant
-        offers = [
-            OfferedFile(str(structs.replace(wanted, quant=quant)), quant, length, quant == chosen)
-            for quant, length in outcome.quant_sizes.items()
+        options = [
+            QuantOption(str(structs.replace(ref, quant=quant)), quant, num_bytes, quant == chosen)
+            for quant, num_bytes in outcome.quant_sizes.items()
         ]
-        return Preview(sorted(offers, key=lambda offer: offer.size), outcome)
-    first = outcome.manifest.files[0].path if isinstance(outcome, Order) else None
-    offers = [
-        OfferedFile(
-            str(name_of(wanted, each)), each.quant, repository.length(each), each.paths[0] == first
+        return Preview(sorted(options, key=lambda option: option.size), outcome)
+    first = outcome.manifest.files[0].path if isinstance(outcome, PullPlan) else None
+    options = [
+        QuantOption(
+            str(exact_reference(ref, each)),
+            each.quant,
+            repository.variant_bytes(each),
+            each.paths[0] == first,
         )
         for each in repository.contents.variants
-        if repository.has(each)
+        if repository.has_all_shards(each)
     ]
-    return Preview(sorted(offers, key=lambda offer: offer.size), outcome)
+    return Preview(sorted(options, key=lambda option: option.size), outcome)

@@ -1,4 +1,4 @@
-"""Pulls a model into the store. It is listed only once all of its files are whole."""
+"""Pulls a model into the store. It is listed only once all of its files are complete."""
 
 import errno
 import os
@@ -13,11 +13,11 @@ from msgspec import structs
 from fireside.runtime.core.errors import FiresideError
 from fireside.runtime.core.units import size
 from fireside.runtime.store import library, manifest
-from fireside.runtime.store.hub.choice import GpuMemory
 from fireside.runtime.store.hub.files import downloaded_bytes, fetch_file, matches_checksum
-from fireside.runtime.store.hub.order import Order, order_for
 from fireside.runtime.store.hub.origin import open_repository
+from fireside.runtime.store.hub.plan import PullPlan, plan_pull
 from fireside.runtime.store.hub.repository import Repository
+from fireside.runtime.store.hub.selection import GpuMemory
 from fireside.runtime.store.manifest import File
 from fireside.runtime.store.reference import Reference
 from fireside.runtime.store.reporter import Quantize, Reporter
@@ -25,111 +25,125 @@ from fireside.runtime.store.stored import StoredModel
 
 
 def pull(
-    wanted: Reference, reporter: Reporter, gpu_memory: GpuMemory, quantize: Quantize
+    ref: Reference, reporter: Reporter, gpu_memory: GpuMemory, quantize: Quantize
 ) -> StoredModel:
-    repository = open_repository(wanted, reporter.notify)
-    order = order_for(repository, wanted, gpu_memory)
-    for note in order.notes:
+    repository = open_repository(ref, reporter.notify)
+    plan = plan_pull(repository, ref, gpu_memory)
+    for note in plan.notes:
         reporter.notify(note)
-    with _writing(wanted), _locked(order.folder, reporter):
-        _carry_out(order, repository, reporter, quantize)
-    return next(model for model in library.own_models() if model.path.parent == order.folder)
+    with _translate_write_errors(ref), _lock_folder(plan.folder, reporter):
+        _execute(plan, repository, reporter, quantize)
+    return next(model for model in library.pulled_models() if model.path.parent == plan.folder)
 
 
-def rehearse(order: Order, reporter: Reporter) -> Iterator[str]:
-    """What a pull would do, as lines of text, or the error that it would end in."""
-    yield from order.notes
-    if not (needed := _needed(order, reporter)):
-        yield f"{order.manifest.name} is up to date"
+def dry_run_lines(plan: PullPlan, reporter: Reporter) -> Iterator[str]:
+    """Describe what a pull would do, or raise the error that it would end in."""
+    yield from plan.notes
+    if not (outdated := _outdated_files(plan, reporter)):
+        yield f"{plan.manifest.name} is up to date"
         return
-    for file in order.sources if order.jobs else needed:
-        yield f"would download {file.name} ({size(_left(order, file))})"
-    for file in needed if order.jobs else []:
-        yield f"would convert it to {file.name} ({size(file.size)})"
-    yield f"{order.manifest.name} would need {size(_check_space(order, needed))} of disk space"
+    for file in _downloads(plan, outdated):
+        yield f"would download {file.name} ({size(_remaining_bytes(plan, file))})"
+    if plan.conversions:
+        for file in outdated:
+            yield f"would convert it to {file.name} ({size(file.size)})"
+    yield f"{plan.manifest.name} would need {size(_check_space(plan, outdated))} of disk space"
 
 
-def _needed(order: Order, reporter: Reporter) -> list[File]:
-    """The model's files that are not in its folder, or not as the hub has them."""
-    old = manifest.read(order.folder)
+def _outdated_files(plan: PullPlan, reporter: Reporter) -> list[File]:
+    """List the model's files that are missing from its folder, or differ from the hub's."""
+    old = manifest.read(plan.folder)
 
     def is_stored(file: File) -> bool:
-        path = order.folder / file.name
+        path = plan.folder / file.name
         if not (old and path.exists()):
             return False
-        stat, listed = path.stat(), (order.folder / manifest.MANIFEST).stat()
-        if order.jobs:
+        stat, manifest_stat = path.stat(), (plan.folder / manifest.MANIFEST).stat()
+        if plan.conversions:
             # A converted file has no checksum of its own, and its planned size may be an estimate.
             return structs.replace(file, size=stat.st_size) in old.all_files
         if file not in old.all_files or stat.st_size != file.size:
             return False
-        return stat.st_mtime_ns <= listed.st_mtime_ns or matches_checksum(path, file, reporter)
+        # Only a file that was written after its manifest has to be hashed again.
+        is_untouched = stat.st_mtime_ns <= manifest_stat.st_mtime_ns
+        return is_untouched or matches_checksum(path, file, reporter)
 
-    return [file for file in order.manifest.all_files if not is_stored(file)]
+    return [file for file in plan.manifest.all_files if not is_stored(file)]
 
 
-def _carry_out(
-    order: Order, repository: Repository, reporter: Reporter, quantize: Quantize
+def _downloads(plan: PullPlan, outdated: list[File]) -> list[File]:
+    """List the files to download. A conversion needs all of its weights, whatever changed."""
+    return plan.sources if plan.conversions else outdated
+
+
+def _execute(
+    plan: PullPlan, repository: Repository, reporter: Reporter, quantize: Quantize
 ) -> None:
-    folder, partial = order.folder, order.folder / manifest.PARTIAL
-    old, new, needed = manifest.read(folder), order.manifest, _needed(order, reporter)
-    if not needed:
+    folder, staging = plan.folder, plan.folder / manifest.PARTIAL
+    old, new, outdated = manifest.read(folder), plan.manifest, _outdated_files(plan, reporter)
+    if not outdated:
         reporter.notify(f"{new.name} is up to date")
         return
 
-    sources = order.sources if order.jobs else needed
-    _check_space(order, needed)
-    partial.mkdir(parents=True, exist_ok=True)
-    made = {file.path: fetch_file(repository, file, partial, reporter) for file in sources}
-    if order.jobs:
-        weights, made = made, {file.path: partial / file.name for file in needed}
-        for file in needed:
-            order.jobs[file.path].run(weights, made[file.path], reporter, quantize)
+    sources = _downloads(plan, outdated)
+    _check_space(plan, outdated)
+    staging.mkdir(parents=True, exist_ok=True)
+    staged = {file.path: fetch_file(repository, file, staging, reporter) for file in sources}
+    if plan.conversions:
+        weights, staged = staged, {file.path: staging / file.name for file in outdated}
+        for file in outdated:
+            plan.conversions[file.path].run(weights, staged[file.path], reporter, quantize)
 
-    # An update that is cut short here must not leave a listed mix of old and new parts.
+    # An update that is cut short here must not leave a listed mix of old and new shards.
     (folder / manifest.MANIFEST).unlink(missing_ok=True)
     # Old files go first: on a Mac, a name that changed only in letter case is the new file's too.
-    names = {file.name for file in new.all_files}
-    for stale in [file.name for file in (old.all_files if old else []) if file.name not in names]:
+    new_names = {file.name for file in new.all_files}
+    old_names = {file.name for file in old.all_files} if old else set()
+    for stale in old_names - new_names:
         (folder / stale).unlink(missing_ok=True)
-    for file in needed:
-        _keep(made[file.path], folder / file.name)
-    if order.jobs:
-        # The order has only an estimate of a size that the engine decides.
+    for file in outdated:
+        _move_into_place(staged[file.path], folder / file.name)
+    if plan.conversions:
+        # The plan only estimates the size of a file that llama.cpp quantizes.
         files = [structs.replace(f, size=(folder / f.name).stat().st_size) for f in new.files]
         new = structs.replace(new, files=files)
     manifest.write(folder, new)
-    shutil.rmtree(partial)
+    shutil.rmtree(staging)
     head = ", with its draft head" if new.head else ""
     reporter.notify(f"pulled {new.name} ({size(sum(file.size for file in new.all_files))}{head})")
 
 
-def _keep(made: Path, target: Path) -> None:
-    with made.open("rb") as file:
+def _move_into_place(staged: Path, target: Path) -> None:
+    with staged.open("rb") as file:
         os.fsync(file.fileno())
-    made.replace(target)
+    staged.replace(target)
 
 
-def _left(order: Order, file: File) -> int:
-    return file.size - downloaded_bytes(file, order.folder / manifest.PARTIAL)
+def _remaining_bytes(plan: PullPlan, file: File) -> int:
+    return file.size - downloaded_bytes(file, plan.folder / manifest.PARTIAL)
 
 
-def _check_space(order: Order, needed: list[File]) -> int:
-    """The bytes that it takes to get the `needed` files, once the disk is seen to have them."""
-    converted = sum(f.size + order.jobs[f.path].scratch_bytes for f in needed if order.jobs)
-    total = converted + sum(_left(order, f) for f in (order.sources if order.jobs else needed))
+def _check_space(plan: PullPlan, outdated: list[File]) -> int:
+    """Return the bytes of disk that the `outdated` files need, or raise if too few are free."""
+    needed_bytes = sum(_remaining_bytes(plan, file) for file in _downloads(plan, outdated))
+    if plan.conversions:
+        needed_bytes += sum(
+            file.size + plan.conversions[file.path].scratch_bytes for file in outdated
+        )
     root = manifest.root()
-    free = shutil.disk_usage(next(path for path in [root, *root.parents] if path.exists())).free
-    if total > free:
+    existing_folder = next(path for path in [root, *root.parents] if path.exists())
+    free_bytes = shutil.disk_usage(existing_folder).free
+    if needed_bytes > free_bytes:
         raise FiresideError(
-            f"{order.manifest.name} needs {size(total)} of disk space, and {root} has {size(free)}",
+            f"{plan.manifest.name} needs {size(needed_bytes)} of disk space, "
+            f"and {root} has {size(free_bytes)}",
             "free some (see `fireside list`), or set FIRESIDE_HOME to a folder on a larger disk",
         )
-    return total
+    return needed_bytes
 
 
 @contextmanager
-def _locked(folder: Path, reporter: Reporter) -> Iterator[None]:
+def _lock_folder(folder: Path, reporter: Reporter) -> Iterator[None]:
     lock = FileLock(manifest.lock_file(folder))
     try:
         lock.acquire(blocking=False)
@@ -143,11 +157,11 @@ def _locked(folder: Path, reporter: Reporter) -> Iterator[None]:
 
 
 @contextmanager
-def _writing(wanted: Reference) -> Iterator[None]:
+def _translate_write_errors(ref: Reference) -> Iterator[None]:
     try:
         yield
     except OSError as error:
         hint = "make it writable, or set FIRESIDE_HOME to a folder that is"
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            hint = f"free some space and pull again to go on, or run `fireside rm {wanted}`"
+            hint = f"free some space and pull again to go on, or run `fireside rm {ref}`"
         raise FiresideError(f"cannot write to {manifest.root()}: {error.strerror}", hint) from None

@@ -13,25 +13,25 @@ from huggingface_hub import constants
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from fireside.runtime.core.errors import FiresideError, NotFound
-from fireside.runtime.store.header import Header, fetch_header, joined
-from fireside.runtime.store.hub.failures import HUB, check_settings, explained
+from fireside.runtime.store.header import Header, fetch_header, merge_headers
+from fireside.runtime.store.hub.errors import HUB, check_settings, translate_errors
 from fireside.runtime.store.manifest import File
-from fireside.runtime.store.reference import is_safe
+from fireside.runtime.store.reference import is_safe_path
 from fireside.runtime.store.retry import with_retries
-from fireside.runtime.store.variants import Contents, Variant
+from fireside.runtime.store.variants import RepoContents, Variant
 
 Result = TypeVar("Result")
 # A SHA-256 for large files, and Git's SHA-1 for small ones.
-CHECKSUM = re.compile("[0-9a-f]{40}|[0-9a-f]{64}")
+CHECKSUM_PATTERN = re.compile("[0-9a-f]{40}|[0-9a-f]{64}")
 
 
 class Repository:
     """A repository at one commit, so that a push during a pull cannot mix two versions."""
 
-    def __init__(self, name: str, revision: str, say: Callable[[str], None]) -> None:
-        """`say` is told of each wait for the hub."""
+    def __init__(self, name: str, revision: str, notify: Callable[[str], None]) -> None:
+        """Fetch the list of files. `notify` gets a message before each retry."""
         check_settings()
-        self._say, self._revision = say, revision
+        self._notify, self._revision = notify, revision
         listing = partial(
             hf.model_info,
             name,
@@ -39,70 +39,70 @@ class Repository:
             files_metadata=True,
             timeout=constants.HF_HUB_ETAG_TIMEOUT,
         )
-        with explained(name):
-            info = with_retries(listing, say, HUB, is_first=True)
-        # The hub's own letter case. A renamed repository keeps the name that the user knows.
+        with translate_errors(name):
+            info = with_retries(listing, notify, HUB, fail_if_offline=True)
+        # Take the hub's letter case. A renamed repository keeps the name that the user knows.
         self.name = info.id if info.id.lower() == name.lower() else name
         self.commit = info.sha or revision
         self._sizes = {file.rfilename: file.size for file in info.siblings or []}
         self._files: dict[str, File] = {}
-        self.paths = [path for path in self._sizes if is_safe(path)]
-        self.unsafe = [path for path in self._sizes if not is_safe(path)]
-        self.contents = Contents(self.paths, self.size)
+        self.paths = [path for path in self._sizes if is_safe_path(path)]
+        self.unsafe_paths = [path for path in self._sizes if not is_safe_path(path)]
+        self.contents = RepoContents(self.paths, self.size)
 
     def size(self, path: str) -> int:
         # Mirrors may leave sizes out of the listing.
         return self._sizes[path] or self.file(path).size
 
-    def ask(self, request: Callable[[], Result]) -> Result:
-        """Make a request, again after a passing failure, and explain a lasting one."""
-        with explained(self.name):
-            return with_retries(request, self._say, HUB)
+    def request(self, send: Callable[[], Result]) -> Result:
+        """Call `send`, retrying transient failures and translating permanent ones."""
+        with translate_errors(self.name):
+            return with_retries(send, self._notify, HUB)
 
-    def has(self, variant: Variant) -> bool:
+    def has_all_shards(self, variant: Variant) -> bool:
         return all(path in self._sizes for path in variant.paths)
 
-    def length(self, variant: Variant) -> int:
-        """The bytes in all its parts."""
+    def variant_bytes(self, variant: Variant) -> int:
         if missing := [path for path in variant.paths if path not in self._sizes]:
             raise NotFound(f"{self.name} lacks the part {missing[0]}", "pull another quant")
         return sum(map(self.size, variant.paths))
 
     def file(self, path: str) -> File:
+        """Return a file's size and checksum, asking the hub only once."""
         if path not in self._files:
-            self._files[path] = self._look_up(path)
+            self._files[path] = self._fetch_metadata(path)
         return self._files[path]
 
-    def _look_up(self, path: str) -> File:
+    def _fetch_metadata(self, path: str) -> File:
         # Some mirrors know a checksum only by branch. The bytes still come from the commit, so a
         # push in between fails the check.
         for revision in (self.commit, self._revision):
             url = hf.hf_hub_url(self.name, path, revision=revision)
-            found = self.ask(partial(hf.get_hf_file_metadata, url))
-            if found.size is not None and found.etag and CHECKSUM.fullmatch(found.etag):
+            found = self.request(partial(hf.get_hf_file_metadata, url))
+            if found.size is not None and found.etag and CHECKSUM_PATTERN.fullmatch(found.etag):
                 return File(path, found.size, found.etag)
         raise FiresideError(
             f"the hub gives no size and checksum for {path}", "check HF_ENDPOINT and any proxy"
         )
 
-    def read(self, path: str, limit: int) -> bytes:
-        """The first `limit` bytes of a file."""
+    def read(self, path: str, max_bytes: int) -> bytes:
+        """Fetch the start of a file."""
 
-        def start() -> bytes:
+        def read_prefix() -> bytes:
             data = bytearray()
-            headers = {"Accept-Encoding": "identity", "Range": f"bytes=0-{limit - 1}"}
+            headers = {"Accept-Encoding": "identity", "Range": f"bytes=0-{max_bytes - 1}"}
             with self.stream(path, headers) as response:
                 for chunk in response.iter_bytes():
                     data += chunk
-                    if len(data) >= limit:
+                    if len(data) >= max_bytes:
                         break
-            return bytes(data[:limit])
+            return bytes(data[:max_bytes])
 
-        return self.ask(start)
+        return self.request(read_prefix)
 
     def header(self, parts: list[str], arrays: Collection[str] = ()) -> Header:
-        """The header of a model, from only the start of each of its parts."""
-        return joined(
+        """Fetch a model's header from the start of each of its shards."""
+        return merge_headers(
             [
                 fetch_header(Path(part), self.size(part), partial(self.read, part), arrays)
                 for part in parts

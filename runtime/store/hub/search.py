@@ -1,4 +1,4 @@
-"""Asks the hub for the GGUF repositories whose names hold some words."""
+"""Searches the hub for GGUF repositories by name."""
 
 import re
 from contextlib import suppress
@@ -9,22 +9,26 @@ from huggingface_hub import constants
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from fireside.runtime.core.errors import InvalidRequest
-from fireside.runtime.store.header import HEADS, OTHER_HEADS
-from fireside.runtime.store.hub.failures import check_settings, explained
+from fireside.runtime.store.header import HEAD_KINDS, UNSUPPORTED_HEADS
+from fireside.runtime.store.hub.errors import check_settings, translate_errors
 from fireside.runtime.store.reference import Reference, parse
 
-MOST = 20
-# Nobody waits long for a search, so it is not tried again either.
-SECONDS = 5
-# An answer holds a chat template for each repository, and so takes some 200 kB.
-MAX_ANSWER = 10_000_000
-# The hub describes a repository by one of its files, which may be one of these and not the model.
-_NO_MODELS = {"clip", *OTHER_HEADS, *(name for name, kind in HEADS.items() if kind != "mtp")}
+MAX_RESULTS = 20
+# A search is interactive, so it has a short timeout and no retries.
+TIMEOUT_S = 5
+# A response holds a chat template for each repository, and so takes some 200 kB.
+MAX_RESPONSE_BYTES = 10_000_000
+# The hub describes a repository by one of its files, which may be a projector or a draft head.
+_AUXILIARY_ARCHITECTURES = {
+    "clip",
+    *UNSUPPORTED_HEADS,
+    *(name for name, kind in HEAD_KINDS.items() if kind != "mtp"),
+}
 
 
-class Hit(msgspec.Struct):
+class SearchHit(msgspec.Struct):
     repo: str
-    # The hub's word for its task, such as text-generation.
+    # The hub's pipeline tag, such as text-generation.
     task: str
     downloads: int
     parameters: int | None
@@ -35,53 +39,53 @@ class _Gguf(msgspec.Struct):
     architecture: str = ""
 
 
-class _Listed(msgspec.Struct):
+class _ModelInfo(msgspec.Struct):
     id: str
     downloads: int = 0
     pipeline_tag: str | None = None
     gguf: _Gguf | None = None
 
 
-def search(words: list[str]) -> list[Hit]:
-    """The most downloaded first."""
+def search(words: list[str]) -> list[SearchHit]:
+    """Return the matching repositories, the most downloaded first."""
     check_settings()
     query: dict[str, str | int | list[str]] = {
         "search": " ".join(words),
         "filter": "gguf",
         "sort": "downloads",
-        "limit": MOST,
+        "limit": MAX_RESULTS,
         "expand": ["downloads", "pipeline_tag", "gguf"],
     }
     body = bytearray()
     # The library's own `list_models` has no time limit, and retries for half a minute if offline.
-    with explained("the search"):
+    with translate_errors("the search"):
         with hf.get_session().stream(
             "GET",
             f"{constants.ENDPOINT}/api/models",
             params=query,
             headers=build_hf_headers(),
-            timeout=SECONDS,
+            timeout=TIMEOUT_S,
         ) as response:
             hf.hf_raise_for_status(response)
             for chunk in response.iter_bytes():
                 body += chunk
-                if len(body) > MAX_ANSWER:
+                if len(body) > MAX_RESPONSE_BYTES:
                     raise ValueError
         rows = msgspec.json.decode(body, type=list[msgspec.Raw])
-    return [hit for row in rows[:MOST] if (hit := _hit(row))]
+    return [hit for row in rows[:MAX_RESULTS] if (hit := _parse_row(row))]
 
 
-def _hit(row: msgspec.Raw) -> Hit | None:
-    """None for a row that is not as the hub writes them. Its name is going into a command line."""
+def _parse_row(row: msgspec.Raw) -> SearchHit | None:
+    """Return None for a malformed row. The name is checked, since users paste it into a shell."""
     with suppress(msgspec.DecodeError, InvalidRequest):
-        listed = msgspec.json.decode(row, type=_Listed)
-        if parse(listed.id) == Reference(listed.id):
-            gguf, task = listed.gguf or _Gguf(), listed.pipeline_tag or ""
-            is_known = 0 < gguf.total < 10**14 and gguf.architecture not in _NO_MODELS
-            return Hit(
-                listed.id,
+        info = msgspec.json.decode(row, type=_ModelInfo)
+        if parse(info.id) == Reference(info.id):
+            gguf, task = info.gguf or _Gguf(), info.pipeline_tag or ""
+            is_known = 0 < gguf.total < 10**14 and gguf.architecture not in _AUXILIARY_ARCHITECTURES
+            return SearchHit(
+                info.id,
                 task if re.fullmatch("[a-z0-9-]{1,40}", task) else "",
-                listed.downloads,
+                info.downloads,
                 gguf.total if is_known else None,
             )
     return None

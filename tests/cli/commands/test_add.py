@@ -29,7 +29,7 @@ def test_a_name_runs_the_file_in_place_and_rm_leaves_the_file(file, home, hub):
     assert file.exists() and library.models() == []
 
 
-def test_a_name_may_follow_its_file_but_not_leave_it(file, tmp_path):
+def test_a_name_can_be_repointed_only_once_its_file_is_gone(file, tmp_path):
     fireside("add", "mine", file)
     other = scripted_model(tmp_path / "other.gguf", "Eight")
     assert "already names" in fireside("add", "mine", other).stderr
@@ -40,7 +40,7 @@ def test_a_name_may_follow_its_file_but_not_leave_it(file, tmp_path):
     assert library.find("mine").path == other
 
 
-def test_what_cannot_be_named_is_refused(file, home, tmp_path):
+def test_invalid_names_and_files_that_are_not_models_are_refused(file, home, tmp_path):
     with (home / "config.toml").open("a") as config:
         config.write('[presets.tuned]\nmodel = "smollm2"\n')
     (tmp_path / "text.gguf").write_text("words")

@@ -12,13 +12,13 @@ def data(tmp_path):
     return scripted_model(tmp_path / "m.gguf", "hi").read_bytes()
 
 
-def test_a_dry_run_writes_nothing_and_foresees_the_pull(hub, home, data):
+def test_a_dry_run_writes_nothing_and_predicts_the_pull(hub, home, data):
     hub.repos["a/m"] = {"m-Q4_K_M.gguf": data, "m-Q8_0.gguf": data, "mmproj-F16.gguf": b"eyes"}
-    said = fireside("pull", "a/m", "--dry-run").stdout
-    (marked,) = [line for line in said.splitlines() if "<-" in line]
-    assert "a/m:Q4_K_M" in said and "would download mmproj-F16.gguf" in said
+    output = fireside("pull", "a/m", "--dry-run").stdout
+    (marked,) = [line for line in output.splitlines() if "<-" in line]
+    assert "a/m:Q4_K_M" in output and "would download mmproj-F16.gguf" in output
     assert [path.name for path in home.iterdir()] == ["config.toml"]
-    assert all(asked for _, asked in hub.downloads())
+    assert all(byte_range for _, byte_range in hub.downloads())
     fireside("pull", "a/m")
     assert library.find("a/m").quant == marked.split()[0]
     assert "a/m is up to date" in fireside("pull", "a/m", "--dry-run").stdout
@@ -69,5 +69,5 @@ def test_a_quant_that_the_repository_dropped_stays_and_is_mentioned(hub):
     assert [model.quant for model in library.models()] == ["Q4_0"]
 
 
-def test_it_takes_a_model_or_all(home):
+def test_pull_needs_exactly_one_of_a_model_and_all(home):
     assert [fireside("pull", *args).returncode for args in ([], ["a/m", "--all"])] == [2, 2]

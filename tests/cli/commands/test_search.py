@@ -15,7 +15,7 @@ def search(*words):
     return {row["name"]: row for row in json.loads(done.stdout)}, done.stderr
 
 
-def test_with_no_words_it_lists_every_short_name_and_asks_nobody(hub, home):
+def test_with_no_words_it_lists_every_short_name_without_the_network(hub, home):
     rows, _ = search()
     assert list(rows) == list(catalogue.entries())
     assert [rows["gpt-oss:20b"][key] for key in ("thinks", "tools", "vision")] == [
@@ -29,7 +29,7 @@ def test_with_no_words_it_lists_every_short_name_and_asks_nobody(hub, home):
     assert hub.requests == [] and [path.name for path in home.iterdir()] == ["config.toml"]
 
 
-def test_words_filter_ours_and_go_to_the_hub_as_one_value(hub):
+def test_words_filter_the_short_names_and_reach_the_hub_as_one_query(hub):
     hub.found = [
         {"id": "a/big", "downloads": 1234, "gguf": {"total": 9 * 10**13}},
         {"id": "a/small", "pipeline_tag": "text-generation", "gguf": {"total": 10**8}},
@@ -48,7 +48,7 @@ def test_words_filter_ours_and_go_to_the_hub_as_one_value(hub):
     )
 
 
-def test_the_hubs_text_stays_text_and_a_bad_row_hides_no_other(hub):
+def test_unsafe_or_malformed_hub_rows_are_dropped(hub):
     names = ["a/b\x1b[2J", "a/b\nc/d", "a/b; rm x", "../x", "smollm2", "a/b\u202e", " a/b", 7]
     hub.found = [{"id": name} for name in names]
     hub.found += [None, {"id": "a/fine", "pipeline_tag": "\x1b]0;title\x07\nrow", "gguf": None}]
@@ -57,7 +57,7 @@ def test_the_hubs_text_stays_text_and_a_bad_row_hides_no_other(hub):
 
 
 @pytest.mark.parametrize("fault", ["offline", "gone", "limited", "web page", "endless"])
-def test_without_the_hub_it_says_so_and_lists_ours(hub, monkeypatch, fault):
+def test_without_the_hub_search_warns_and_lists_the_short_names(hub, monkeypatch, fault):
     if fault == "offline":
         monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     if fault == "gone":
@@ -65,9 +65,9 @@ def test_without_the_hub_it_says_so_and_lists_ours(hub, monkeypatch, fault):
         hub.server_close()
     hub.refusal = (429, {"Retry-After": 60}) if fault == "limited" else None
     hub.found = b"<html>" if fault == "web page" else b"[" + b" " * 11_000_000 + b"]"
-    rows, said = search("embeddings")
+    rows, output = search("embeddings")
     assert "minilm" in rows and "smollm2" not in rows
-    assert "the hub cannot be searched" in said
+    assert "the hub cannot be searched" in output
     assert len(hub.requests) == (fault not in ("offline", "gone"))
 
 

@@ -9,7 +9,7 @@ from tests.support.scripted import scripted_model
 from tests.support.sources import real_template
 
 
-def test_show_and_rm(home, tmp_path):
+def test_show_describes_a_stored_model_and_rm_deletes_it(home, tmp_path):
     template = real_template("Qwen-Qwen3-0.6B")
     install(scripted_model(tmp_path / "m.gguf", ["<think>", "a", "</think>"], template), "a/m")
     facts = json.loads(fireside("show", "a/m", "--json").stdout)
@@ -19,7 +19,7 @@ def test_show_and_rm(home, tmp_path):
     assert library.models() == []
 
 
-def test_before_a_download_it_says_what_it_will_say_after(hub, tmp_path):
+def test_show_gives_the_same_details_before_and_after_a_pull(hub, tmp_path):
     template = real_template("Qwen-Qwen3-0.6B")
     data = scripted_model(tmp_path / "m.gguf", ["<think>", "a", "</think>"], template).read_bytes()
     hub.repos["a/m"] = {"m-Q8_0.gguf": data, "m-BF16.gguf": data, "mmproj-F16.gguf": b"eyes"}
@@ -30,7 +30,7 @@ def test_before_a_download_it_says_what_it_will_say_after(hub, tmp_path):
     assert fireside("show", "a/m", "--print-template").stdout == template
     assert "a/m:BF16" in fireside("show", "a/m").stdout
     assert fireside("show", "a/m:Q2_K").returncode == 1
-    assert library.models() == [] and all(asked for _, asked in hub.downloads())
+    assert library.models() == [] and all(byte_range for _, byte_range in hub.downloads())
     fireside("pull", "a/m")
     hub.requests = []
     after = json.loads(fireside("show", "a/m", "--json").stdout)

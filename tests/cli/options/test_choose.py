@@ -10,7 +10,7 @@ from tests.support.scripted import scripted_model
 from tests.support.terminal import Terminal
 
 
-def test_the_offer_asks_until_it_has_a_model_and_shows_the_pull(home, tmp_path):
+def test_a_first_chat_asks_until_it_gets_a_model_and_shows_the_pull(home, tmp_path):
     data = scripted_model(tmp_path / "m.gguf", "Hi").read_bytes()
     with Hub() as hub:
         hub.repos["t/m"] = {"m-F16.gguf": data}
@@ -27,7 +27,7 @@ def test_the_offer_asks_until_it_has_a_model_and_shows_the_pull(home, tmp_path):
 
 
 @pytest.mark.parametrize("key", ["\x03", "\x04"])
-def test_leaving_the_offer_is_an_interrupt(home, key):
+def test_ctrl_c_or_eof_at_the_question_exits_with_130(home, key):
     with Terminal([FIRESIDE, "chat"]) as terminal:
         terminal.expect("Pull which")
         terminal.type(key)
@@ -48,7 +48,7 @@ def test_with_none_used_yet_the_newest_model_that_can_chat_answers(home, tmp_pat
     assert fireside("chat", "--no-stdin", "-p", "hello").stdout == "Hi\n"
 
 
-def test_a_preset_that_is_a_job_leaves_only_its_model_as_the_last_used(home, tmp_path):
+def test_a_preset_with_a_prompt_leaves_only_its_model_as_the_last_used(home, tmp_path):
     install(scripted_model(tmp_path / "m.gguf", "Hi"), "t/m")
     with (home / "config.toml").open("a") as config:
         config.write('[presets.job]\nmodel = "t/m"\nprompt = "Sum up"\njson = true\n')

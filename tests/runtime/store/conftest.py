@@ -11,7 +11,7 @@ from fireside.runtime.store.reference import Reference
 
 @pytest.fixture
 def pull_here(hub, monkeypatch):
-    """Pull in this process, where the hub library has long since read its settings."""
+    """Pull in this process, where huggingface_hub read its settings at import."""
     monkeypatch.setattr(constants, "ENDPOINT", hub.url)
     monkeypatch.setattr(hf_api.api, "endpoint", hub.url)
     template = hub.url + "/{repo_id}/resolve/{revision}/{filename}"

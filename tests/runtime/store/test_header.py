@@ -48,7 +48,7 @@ def test_a_file_cut_anywhere_is_called_truncated(tmp_path):
     ("data", "words"),
     [(b"\xef\xbb\xbf\n<!DOCTYPE html>", "web page"), (b"", "is empty"), (b"PK", "not a GGUF")],
 )
-def test_other_files_are_told_apart(tmp_path, data, words):
+def test_a_file_of_another_kind_is_identified(tmp_path, data, words):
     (tmp_path / "m.gguf").write_bytes(data)
     with pytest.raises(FiresideError, match=words) as failure:
         read_header(tmp_path / "m.gguf")
@@ -57,15 +57,15 @@ def test_other_files_are_told_apart(tmp_path, data, words):
 
 
 def test_random_damage_gives_a_header_or_our_error(tmp_path):
-    path, chance, refused = write(tmp_path / "m.gguf"), random.Random(0), 0
+    path, rng, refused = write(tmp_path / "m.gguf"), random.Random(0), 0
     whole = path.read_bytes()
     for _ in range(2000):
         data = bytearray(whole)
-        for _ in range(chance.randint(1, 3)):
-            data[chance.randrange(300)] = chance.choice([0, 1, 8, 9, 127, 255])
+        for _ in range(rng.randint(1, 3)):
+            data[rng.randrange(300)] = rng.choice([0, 1, 8, 9, 127, 255])
         path.write_bytes(data)
         try:
-            read_header(path, arrays=chance.choice([[], ["tokenizer.ggml.tokens"]]))
+            read_header(path, arrays=rng.choice([[], ["tokenizer.ggml.tokens"]]))
         except FiresideError:
             refused += 1
     assert 0 < refused < 2000

@@ -30,7 +30,7 @@ def test_a_manifest_of_a_newer_format_is_named_and_hides_no_other_model(home, tm
         manifest.read(folder)
 
 
-def test_one_revision_of_a_model_does_not_stand_in_for_another(home, tmp_path):
+def test_one_revision_of_a_model_does_not_match_another(home, tmp_path):
     install(scripted_model(tmp_path / "m.gguf", "hi"), "a/m")
     assert library.find("a/m/tree/main").name == "a/m"
     with pytest.raises(NotFound):

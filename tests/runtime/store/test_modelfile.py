@@ -49,7 +49,7 @@ def test_models_of_one_file_each_answer_as_their_modelfile_says(create):
     assert fireside("chat", "taught", "x").stdout == "Seen\n"
 
 
-def test_a_modelfile_beats_the_defaults_and_yields_to_a_preset(create, home):
+def test_a_modelfile_overrides_the_defaults_but_not_a_preset(create, home):
     params = {"temperature": 0.1, "top_k": 5, "num_ctx": 512, "top_p": 7, "functions": ["x.py"]}
     create("pirate", system="Arr", params=params)
     defaults = "temperature = 1\ntop_k = 50\nmin_p = 0.2\nsystem = 'Hi'\n"

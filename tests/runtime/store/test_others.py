@@ -35,7 +35,7 @@ def test_other_tools_models_are_listed_and_never_deleted(home, tmp_path, monkeyp
     assert library.find("phi").path.exists()
 
 
-def test_ollamas_newer_store_and_its_namesakes_of_short_names(home, tmp_path):
+def test_ollamas_v2_manifests_are_read_and_clashing_names_get_a_prefix(home, tmp_path):
     def manifest(*digests):
         kind = "application/vnd.ollama.image.model"
         return json.dumps({"layers": [{"mediaType": kind, "digest": each} for each in digests]})

@@ -44,7 +44,7 @@ LLAMA = "bartowski/Llama-3.2-3B-Instruct-GGUF"
         ("gpt-4o", None),
     ],
 )
-def test_references(text, meaning):
+def test_each_form_of_name_is_parsed(text, meaning):
     assert parse(text) == meaning
 
 
@@ -54,13 +54,13 @@ def test_a_name_in_ollama_s_registry_is_never_looked_for_on_the_hub(text):
         parse(text)
 
 
-def test_any_text_is_refused_or_stays_inside_and_reads_back():
+def test_random_text_is_refused_or_parses_to_a_safe_reference_that_round_trips():
     pieces = ["a/b", "a", "/", "/", "..", ":", "Q4_0", "x.gguf", "hf.co/", "%2F", "\0", "/tree/"]
-    chance, accepted = random.Random(0), 0
+    rng, accepted = random.Random(0), 0
     for _ in range(20_000):
         found = None
         with suppress(InvalidRequest):
-            found = parse("".join(chance.choices(pieces, k=chance.randint(1, 6))))
+            found = parse("".join(rng.choices(pieces, k=rng.randint(1, 6))))
         if found:
             accepted += 1
             assert ".." not in f"{found.repo}/{found.file}/{found.revision}".split("/")

@@ -1,4 +1,4 @@
-"""A pull waits out the hub's passing failures, and gives up on lasting ones."""
+"""A pull retries the hub's transient failures, and gives up on permanent ones."""
 
 import contextlib
 import random
@@ -30,7 +30,7 @@ def waits(monkeypatch):
     return seconds
 
 
-def test_the_command_says_that_it_waits_and_finishes(hub):
+def test_the_command_reports_each_retry_and_finishes(hub):
     hub.faults = {"GET": [60_000, LIMITED]}
     done = fireside("pull", "a/m")
     assert done.returncode == 0
@@ -51,19 +51,21 @@ def test_the_command_says_that_it_waits_and_finishes(hub):
         ((502, {"RateLimit": '"api";r=400;t=55'}), [1, 2]),
     ],
 )
-def test_every_request_outlasts_a_passing_fault(hub, pull_here, waits, stage, fault, seconds):
+def test_every_request_is_retried_after_a_transient_fault(
+    hub, pull_here, waits, stage, fault, seconds
+):
     hub.faults = {stage: [fault, fault]}
     assert pull_here().path.read_bytes() == DATA
     assert waits == seconds
 
 
-def test_a_wait_may_be_given_as_a_date(hub, pull_here, waits):
+def test_retry_after_may_be_a_date(hub, pull_here, waits):
     hub.faults = {"GET": [(429, {"Retry-After": formatdate(time.time() + 200, usegmt=True)})]}
     pull_here()
     assert 100 < waits[0] <= 201
 
 
-def test_a_drop_and_two_refused_connections(hub, pull_here, waits):
+def test_a_download_resumes_after_a_drop_and_two_refused_connections(hub, pull_here, waits):
     with contextlib.ExitStack() as running:
 
         def start_storage(port=0):
@@ -83,14 +85,16 @@ def test_a_drop_and_two_refused_connections(hub, pull_here, waits):
     assert hub.storage.downloads() == [("m-Q4_K_M.gguf", "bytes=60000-")]
 
 
-def test_a_download_that_keeps_getting_further_is_never_given_up(hub, pull_here, waits):
+def test_a_download_that_makes_progress_is_always_retried(hub, pull_here, waits):
     hub.faults = {"GET": list(range(5000, 100_000, 5000))}
     assert pull_here().path.read_bytes() == DATA
     assert waits == [1] * 19
 
 
 @pytest.mark.parametrize("ignores_range", [False, True])
-def test_one_that_gets_no_further_is(hub, pull_here, waits, ignores_range):
+def test_a_download_that_makes_no_progress_fails_after_five_retries(
+    hub, pull_here, waits, ignores_range
+):
     hub.faults, hub.ignores_range = {"GET": [60_000, 30_000] * 10}, ignores_range
     with pytest.raises(FiresideError, match="connection"):
         pull_here()
@@ -98,14 +102,14 @@ def test_one_that_gets_no_further_is(hub, pull_here, waits, ignores_range):
 
 
 @pytest.mark.parametrize("refusal", [(404, {}), (403, {}), (429, {"Retry-After": 3600})])
-def test_a_lasting_refusal_is_not_waited_for(hub, pull_here, waits, refusal):
+def test_a_permanent_refusal_is_not_retried(hub, pull_here, waits, refusal):
     hub.refusal = refusal
     with pytest.raises(FiresideError):
         pull_here()
     assert waits == [] and len(hub.requests) == 1
 
 
-def test_nor_is_a_hub_that_was_never_there(hub, pull_here, waits):
+def test_a_first_request_that_cannot_connect_is_not_retried(hub, pull_here, waits):
     hub.shutdown()
     hub.server_close()
     with pytest.raises(FiresideError, match="check the network"):

@@ -2,18 +2,18 @@
 
 import pytest
 
-from fireside.runtime.store.variants import Contents
+from fireside.runtime.store.variants import RepoContents
 
 
-def sort(sizes):
-    return Contents(sizes, sizes.get)
+def classify(sizes):
+    return RepoContents(sizes, sizes.get)
 
 
 def models(sizes):
-    return [each.paths[0] for each in sort(sizes).variants]
+    return [each.paths[0] for each in classify(sizes).variants]
 
 
-def test_files_that_only_come_with_a_model_are_no_variants():
+def test_auxiliary_files_are_not_variants():
     others = ["imatrix.gguf", "m-f16.imatrix.gguf", "m.mmproj-Q8_0.gguf", "mtp-m-Q8_0.gguf"]
     model = "m-Q4_K_M-imatrix.gguf"
     assert models(dict.fromkeys([*others, model], 1)) == [model]
@@ -39,25 +39,25 @@ def test_files_that_only_come_with_a_model_are_no_variants():
 def test_a_head_is_never_a_model(path, is_used):
     sizes = {"m-Q4_K_M.gguf": 550, path: 290}
     assert models(sizes) == ["m-Q4_K_M.gguf"]
-    assert sort(sizes).head("m-Q4_K_M.gguf") == (path if is_used else None)
+    assert classify(sizes).head("m-Q4_K_M.gguf") == (path if is_used else None)
 
 
-def test_a_model_that_is_named_for_the_head_in_it_is_a_model():
+def test_a_model_with_mtp_in_its_name_is_not_a_head():
     alone = {"m-MTP-Q4_K_M.gguf": 550, "m-Q8_0-MTP.gguf": 830}
     assert models(alone) == list(alone)
     beside = {"m-BF16-MTP.gguf": 1560, "m-Q2_K-MTP.gguf": 430, "m-Q4_K_M.gguf": 530}
     assert models(beside) == list(beside)
-    assert sort(beside).head("m-Q4_K_M.gguf") is None
+    assert classify(beside).head("m-Q4_K_M.gguf") is None
 
 
 def test_each_model_gets_its_own_head_in_the_nearest_quant():
     heads = [f"mtp-{name}-{quant}.gguf" for name in "ab" for quant in ("BF16", "Q4_0", "Q8_0")]
-    contents = sort(dict.fromkeys([*heads, "eagle3-b-Q4_0.gguf", "other/mtp-c-Q4_0.gguf"], 1))
+    contents = classify(dict.fromkeys([*heads, "eagle3-b-Q4_0.gguf", "other/mtp-c-Q4_0.gguf"], 1))
     assert contents.head("Q4_K_M/b-UD-Q4_K_M-00001-of-00002.gguf") == "mtp-b-Q4_0.gguf"
     assert contents.head("a-Q8_0.gguf") == "mtp-a-Q8_0.gguf"
     assert not contents.head("c-Q4_0.gguf").startswith("other/")
 
 
 @pytest.mark.parametrize("name", ["eagle-3b-Q8_0.gguf", "Beagle-3-Q8_0.gguf", "RedFlash-Q8_0.gguf"])
-def test_a_name_that_only_holds_a_heads_letters_is_a_model(name):
+def test_a_name_that_merely_resembles_a_heads_is_a_model(name):
     assert models({name: 550}) == [name]

@@ -1,4 +1,4 @@
-"""The engine's logits for converted models, against a forward pass over the makers' weights."""
+"""llama.cpp's logits for converted models, against a forward pass over the original weights."""
 
 import llama_cpp
 import numpy as np
@@ -8,8 +8,8 @@ from fireside.runtime.store import library
 from tests.conftest import fireside
 from tests.runtime.store.convert.repositories import MOE, WIDTH, tiny_repository, tiny_weights
 
-HEADS = 4
-COMMON = {"num_attention_heads": HEADS, "num_hidden_layers": 4, "rope_theta": 100.0}
+HEAD_KINDS = 4
+COMMON = {"num_attention_heads": HEAD_KINDS, "num_hidden_layers": 4, "rope_theta": 100.0}
 SCALES = {"attention_multiplier": 0.05, "embedding_multiplier": 12}
 SCALES |= {"residual_multiplier": 0.22, "logits_scaling": 6}
 CONFIGS = [{"model_type": "smollm3"}, {"model_type": "granite"} | SCALES, MOE | SCALES]
@@ -41,9 +41,9 @@ def softmax(x):
 
 
 def attention(x, layer, config, rotates):
-    head = WIDTH // HEADS
+    head = WIDTH // HEAD_KINDS
     q, k, v = (
-        (x @ layer[f"self_attn.{part}_proj"].T).reshape(len(x), HEADS, head).swapaxes(0, 1)
+        (x @ layer[f"self_attn.{part}_proj"].T).reshape(len(x), HEAD_KINDS, head).swapaxes(0, 1)
         for part in "qkv"
     )
     if rotates:
@@ -63,8 +63,8 @@ def feed_forward(x, layer, config):
     if config["model_type"] != "granitemoe":
         return gated(x, *(layer[f"mlp.{part}_proj"] for part in ("gate", "up", "down")))
     scores = x @ layer["block_sparse_moe.router.layer"].T
-    least = np.sort(scores)[:, -config["num_experts_per_tok"], None]
-    shares = softmax(np.where(scores >= least, scores, -np.inf))
+    threshold = np.sort(scores)[:, -config["num_experts_per_tok"], None]
+    shares = softmax(np.where(scores >= threshold, scores, -np.inf))
     fused, down = (layer[f"block_sparse_moe.{side}_linear"] for side in ("input", "output"))
     return sum(
         shares[:, [e]] * gated(x, *np.split(fused[e], 2), down[e]) for e in range(len(fused))
@@ -72,7 +72,7 @@ def feed_forward(x, layer, config):
 
 
 @pytest.mark.parametrize("config", CONFIGS, ids=lambda config: config["model_type"])
-def test_a_converted_model_computes_what_its_makers_weights_do(hub, config):
+def test_a_converted_models_logits_match_a_reference_forward_pass(hub, config):
     hub.repos["a/m"] = tiny_repository(COMMON | config)
     assert fireside("pull", "a/m:F32").returncode == 0
     model = llama_cpp.Llama(

@@ -34,12 +34,12 @@ PIECES = [
 PIECES += ["🙂", "Привет", "def f(x):", "...", "½", "\u00a0", "<|im_end|>", "—", "_", "e\u0301"]
 
 
-def test_smollm2_tokenises_exactly_as_its_repository_does():
+def test_smollm2_tokenizes_exactly_as_its_repository_does():
     theirs = Tokenizer.from_file(str(real_file(SMOLLM, "tokenizer.json"))).compile()
     ours = llama_cpp.Llama(str(real_model("smollm2:135m")), vocab_only=True, verbose=False)
-    chance = random.Random(0)
+    rng = random.Random(0)
     for _ in range(2000):
-        text = "".join(chance.choices(PIECES, k=chance.randint(1, 10)))
+        text = "".join(rng.choices(PIECES, k=rng.randint(1, 10)))
         assert ours.tokenize(text.encode(), special=True) == list(theirs.encode(text).ids), text
 
 
@@ -64,7 +64,7 @@ def test_minilm_gives_the_reference_vectors():
         ({"config": {"model_type": "smollm3", "no_rope_layers": [0]}}, "no_rope_layers"),
     ],
 )
-def test_what_cannot_be_converted_is_refused_before_the_weights_come(hub, change, words):
+def test_what_cannot_be_converted_is_refused_before_the_weights_are_fetched(hub, change, words):
     hub.repos["a/m"] = tiny_repository(**change)
     assert words in fireside("pull", "a/m").stderr
     assert ("model.safetensors", None) not in hub.downloads()

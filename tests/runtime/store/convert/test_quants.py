@@ -1,4 +1,4 @@
-"""Which quant a converted model gets, and the engine's part in making it."""
+"""Which quant a converted model gets, and llama.cpp's part in making it."""
 
 import json
 from types import SimpleNamespace
@@ -13,7 +13,7 @@ from fireside.runtime.core.errors import FiresideError
 from fireside.runtime.store import library, manifest
 from fireside.runtime.store.convert import estimate, plan, writer
 from fireside.runtime.store.header import read_header
-from fireside.runtime.store.hub import choice
+from fireside.runtime.store.hub import selection
 from fireside.runtime.store.hub.repository import Repository
 from tests.conftest import fireside
 from tests.runtime.store.convert.repositories import MOE, safetensors, tiny_repository, tiny_weights
@@ -44,15 +44,15 @@ def test_a_named_k_quant_is_made_and_then_kept(hub):
         assert "a/m:Q4_K_M is up to date" in fireside("pull", name).stderr
 
 
-@pytest.mark.parametrize("quant", estimate.MIXES)
-def test_each_quant_on_offer_comes_out_about_as_large_as_foreseen(hub, pull_here, quant):
+@pytest.mark.parametrize("quant", estimate.QUANT_MIXES)
+def test_each_quants_size_is_close_to_its_estimate(hub, pull_here, quant):
     hub.repos["a/m"] = tiny_repository({"num_hidden_layers": 8})
-    foreseen = writer.sizes(plan.plan(Repository("a/m", "main", PullReporter().notify)).outputs[0])[
-        quant
-    ]
+    estimate_bytes = writer.file_sizes(
+        plan.plan_conversion(Repository("a/m", "main", PullReporter().notify)).outputs[0]
+    )[quant]
     model = pull_here(quant)
     assert read_header(model.path).quant == quant
-    assert model.size == pytest.approx(foreseen, rel=0.05)
+    assert model.size == pytest.approx(estimate_bytes, rel=0.05)
 
 
 @pytest.mark.parametrize(
@@ -62,26 +62,26 @@ def test_each_quant_on_offer_comes_out_about_as_large_as_foreseen(hub, pull_here
 def test_the_quant_is_chosen_as_for_a_download(
     pull_here, monkeypatch, small_bytes, memory_bytes, quant
 ):
-    monkeypatch.setattr(choice, "SMALL", small_bytes)
+    monkeypatch.setattr(selection, "MAX_Q8_BYTES", small_bytes)
     monkeypatch.setattr(hardware, "total_memory", lambda: int(memory_bytes))
     assert read_header(pull_here().path).quant == quant
 
 
 def test_a_stored_q8_0_stays_though_another_quant_would_be_chosen_now(pull_here, monkeypatch):
     first = pull_here()
-    monkeypatch.setattr(choice, "SMALL", 0)
-    assert [pull_here()] == library.own_models() == [first]
+    monkeypatch.setattr(selection, "MAX_Q8_BYTES", 0)
+    assert [pull_here()] == library.pulled_models() == [first]
 
 
-def test_q8_0_needs_no_engine(hub, monkeypatch, tmp_path):
+def test_q8_0_needs_no_bindings(hub, monkeypatch, tmp_path):
     monkeypatch.setenv("FIRESIDE_ENGINE", str(tmp_path))
     assert fireside("pull", "a/m").returncode == 0
     assert "FIRESIDE_ENGINE names" in fireside("pull", "a/m:Q4_K_M").stderr
 
 
-def test_a_quant_that_cannot_be_made_is_refused_before_the_weights_come(hub):
-    said = fireside("pull", "a/m:IQ1_S").stderr
-    assert "cannot be converted to IQ1_S" in said and "Q4_K_M" in said
+def test_a_quant_that_cannot_be_made_is_refused_before_the_weights_are_fetched(hub):
+    output = fireside("pull", "a/m:IQ1_S").stderr
+    assert "cannot be converted to IQ1_S" in output and "Q4_K_M" in output
     assert ("model.safetensors", None) not in hub.downloads()
 
 
@@ -100,7 +100,7 @@ def test_the_disk_must_hold_the_unquantized_copy_too(hub, pull_here, monkeypatch
     assert pull_here("Q8_0").quant == "Q8_0"
 
 
-def test_a_failure_in_the_engine_is_an_error_and_leaves_only_the_download(hub):
+def test_a_failure_to_quantize_is_an_error_and_leaves_only_the_download(hub):
     weights = tiny_weights()
     weights["model.layers.0.mlp.up_proj.weight"][0, 0] = np.nan
     hub.repos["a/m"]["model.safetensors"] = safetensors(weights)

@@ -11,7 +11,7 @@ from tests.support.heads import counting_model
 MODEL, HEAD = "m-Q4_K_M.gguf", "MTP/m-Q8_0-MTP.gguf"
 
 
-def pair(folder, kind):
+def model_and_head(folder, kind):
     return [path.read_bytes() for path in counting_model(folder, kind)]
 
 
@@ -32,7 +32,7 @@ def uses_head():
 
 
 def whole_downloads(hub):
-    return [name for name, asked in hub.downloads() if not asked]
+    return [name for name, byte_range in hub.downloads() if not byte_range]
 
 
 @pytest.mark.parametrize(
@@ -44,8 +44,8 @@ def whole_downloads(hub):
         ("eagle3", "eagle3-m-Q8_0.gguf"),
     ],
 )
-def test_a_pull_brings_the_head_and_the_engine_uses_it(hub, tmp_path, kind, path):
-    model, head = pair(tmp_path, kind)
+def test_a_pull_downloads_the_head_and_the_engine_uses_it(hub, tmp_path, kind, path):
+    model, head = model_and_head(tmp_path, kind)
     hub.repos["a/m"] = {MODEL: model, path: head, "dflash-m-Q8_0.gguf": b"other"}
     assert "with its draft head" in run("pull", "a/m").stderr
     assert "dflash-m-Q8_0.gguf" not in dict(hub.downloads())
@@ -56,8 +56,8 @@ def test_a_pull_brings_the_head_and_the_engine_uses_it(hub, tmp_path, kind, path
     assert uses_head()
 
 
-def test_pulling_again_adds_only_the_head_and_a_loaded_model_takes_it_up(hub, tmp_path):
-    model, head = pair(tmp_path, "mtp beside")
+def test_pulling_again_adds_only_the_head_and_a_loaded_model_starts_using_it(hub, tmp_path):
+    model, head = model_and_head(tmp_path, "mtp beside")
     hub.repos["a/m"] = {MODEL: model}
     alone = chat().stdout
     assert not uses_head()
@@ -69,18 +69,18 @@ def test_pulling_again_adds_only_the_head_and_a_loaded_model_takes_it_up(hub, tm
     assert manifest.read(library.find("a/m").path.parent).version == 1
 
 
-@pytest.mark.parametrize("harm", ["missing", "cut", "zeroed"])
-def test_a_spoilt_head_is_a_warning_that_a_pull_mends(hub, tmp_path, harm):
-    model, head = pair(tmp_path, "assistant")
+@pytest.mark.parametrize("damage", ["missing", "cut", "zeroed"])
+def test_a_damaged_head_gives_a_warning_and_a_pull_repairs_it(hub, tmp_path, damage):
+    model, head = model_and_head(tmp_path, "assistant")
     hub.repos["a/m"] = {MODEL: model, HEAD: head}
-    sound, path = chat().stdout, library.find("a/m").head
+    expected, path = chat().stdout, library.find("a/m").head
     run("stop")
     path.unlink()
-    if harm != "missing":
-        path.write_bytes(head[:-100] if harm == "cut" else bytes(len(head)))
+    if damage != "missing":
+        path.write_bytes(head[:-100] if damage == "cut" else bytes(len(head)))
     done = chat()
     assert "warning: the draft head is not used" in done.stderr
-    assert done.stdout == sound and not uses_head()
+    assert done.stdout == expected and not uses_head()
     run("pull", "a/m")
     assert path.read_bytes() == head
 
@@ -90,13 +90,16 @@ def test_a_spoilt_head_is_a_warning_that_a_pull_mends(hub, tmp_path, harm):
     [("mtp", "mtp beside", "holds one"), ("eagle3", "assistant", "cannot use it")],
 )
 def test_a_head_that_would_not_be_used_is_not_fetched(hub, tmp_path, model, head, words):
-    hub.repos["a/m"] = {MODEL: pair(tmp_path, model)[0], HEAD: pair(tmp_path, head)[1]}
+    hub.repos["a/m"] = {
+        MODEL: model_and_head(tmp_path, model)[0],
+        HEAD: model_and_head(tmp_path, head)[1],
+    }
     assert words in run("pull", "a/m").stderr
     assert whole_downloads(hub) == [MODEL]
     assert json.loads(run("show", "a/m", "--json").stdout)["draft_head"] == (model == "mtp")
 
 
-def test_a_head_alone_is_refused_as_one(hub):
+def test_pulling_only_a_head_is_refused(hub):
     hub.repos = {"a/m": {MODEL: b"model", HEAD: b"head"}, "a/d": {"m-DFlash-Q8_0.gguf": b"head"}}
     for name in (f"a/m/{HEAD}", "a/d"):
         assert "is a draft head, not a model" in fireside("pull", name).stderr

@@ -1,4 +1,4 @@
-"""A short name whose GGUF repository the hub refuses, and whose makers' weights it serves."""
+"""A short name whose GGUF repository the hub refuses, and whose safetensors it serves."""
 
 import json
 
@@ -18,7 +18,7 @@ def hub(hub):
     return hub
 
 
-def asked_for(hub, repo):
+def was_requested(hub, repo):
     return any(f"/{repo}/" in target or f"/{repo}?" in target for _, target, _ in hub.requests)
 
 
@@ -26,30 +26,30 @@ def test_the_published_file_is_taken_where_the_hub_serves_it(hub):
     hub.repos[ENTRY.repo] = PUBLISHED
     assert fireside("pull", "smollm3").returncode == 0
     assert library.find("smollm3").path.read_bytes() == b"published"
-    assert not asked_for(hub, ENTRY.original)
+    assert not was_requested(hub, ENTRY.original)
 
 
 @pytest.mark.parametrize(
     ("stage", "status"), [("listing", 401), ("listing", 403), ("listing", 404), ("HEAD", 403)]
 )
-def test_a_refusal_is_told_and_the_makers_weights_are_converted(hub, stage, status):
+def test_a_refusal_is_reported_and_the_safetensors_are_converted(hub, stage, status):
     hub.repos[ENTRY.repo] = PUBLISHED
     hub.faults[stage] = [(status, {})]
-    said = fireside("pull", "smollm3").stderr.splitlines()[0]
-    assert ENTRY.repo in said and f"makers' weights instead, from {ENTRY.original}" in said
+    output = fireside("pull", "smollm3").stderr.splitlines()[0]
+    assert ENTRY.repo in output and f"makers' weights instead, from {ENTRY.original}" in output
     assert library.find("smollm3").is_from(ENTRY.original)
 
 
-def test_a_passing_failure_is_no_reason_to_convert(hub):
+def test_a_transient_failure_does_not_start_a_conversion(hub):
     hub.faults["listing"] = [(429, {"Retry-After": 3600})]
     assert "limiting your requests" in fireside("pull", "smollm3").stderr
-    assert not asked_for(hub, ENTRY.original)
+    assert not was_requested(hub, ENTRY.original)
 
 
 @pytest.mark.parametrize("name", [f"{ENTRY.repo}/m-Q4_K_M.gguf", f"{ENTRY.repo}/tree/old"])
-def test_a_named_file_or_revision_has_no_stand_in(hub, name):
+def test_a_named_file_or_revision_has_no_fallback(hub, name):
     assert fireside("pull", name).returncode == 1
-    assert not asked_for(hub, ENTRY.original)
+    assert not was_requested(hub, ENTRY.original)
 
 
 @pytest.mark.parametrize("pulled", ["smollm3", "smollm3:Q8_0", ENTRY.original])
@@ -69,10 +69,10 @@ def test_a_downloaded_model_is_not_converted_when_its_update_is_refused(hub):
     assert fireside("pull", "smollm3").returncode == 0
     del hub.repos[ENTRY.repo]
     assert fireside("pull", "smollm3").returncode == 1
-    assert not asked_for(hub, ENTRY.original)
+    assert not was_requested(hub, ENTRY.original)
 
 
-def test_a_dry_run_tells_of_the_conversion(hub):
+def test_a_dry_run_reports_the_conversion(hub):
     done = fireside("pull", "smollm3:Q4_K_M", "--dry-run")
     assert ENTRY.original in done.stderr
     assert "would convert" in done.stdout and "smollm3:Q4_K_M would need" in done.stdout

@@ -42,7 +42,7 @@ def stored():
 
 
 @pytest.mark.parametrize("ignores_range", [False, True])
-def test_a_dropped_download_goes_on_in_a_new_process(hub, ignores_range):
+def test_a_dropped_download_resumes_in_a_new_process(hub, ignores_range):
     hub.stop_at, hub.ignores_range = 600_000, ignores_range
     with start_pull() as first:
         assert any("connection to the hub failed" in line for line in first.stderr)
@@ -55,18 +55,20 @@ def test_a_dropped_download_goes_on_in_a_new_process(hub, ignores_range):
 
 
 @pytest.mark.parametrize("ignores_range", [False, True])
-def test_a_file_too_large_for_one_answer_comes_in_ranges(
+def test_a_file_too_large_for_one_response_comes_in_ranges(
     hub, pull_here, monkeypatch, ignores_range
 ):
     monkeypatch.setattr(download, "MAX_RANGE_BYTES", 400_000)
     hub.ignores_range = ignores_range
     pull_here()
     ranges = ["bytes=0-399999", "bytes=400000-799999", "bytes=800000-"]
-    assert [asked for _, asked in hub.downloads()] == ranges[: 1 if ignores_range else 3]
+    assert [byte_range for _, byte_range in hub.downloads()] == ranges[: 1 if ignores_range else 3]
     assert stored() == DATA
 
 
-def test_a_name_that_changes_only_in_case_survives_a_macs_disk(hub, pull_here, monkeypatch):
+def test_a_name_that_changes_only_in_case_survives_a_case_insensitive_disk(
+    hub, pull_here, monkeypatch
+):
     def unlink_in_any_case(path, missing_ok=False):
         for each in [
             each for each in path.parent.iterdir() if each.name.lower() == path.name.lower()
@@ -245,11 +247,11 @@ def test_a_mirror_that_has_checksums_only_by_branch_is_still_checked(hub, pull_h
 def test_a_mirror_that_lists_no_sizes_is_asked_once_about_a_file(hub, pull_here):
     hub.lists_sizes, hub.opaque = False, [COMMIT]
     assert pull_here().path.read_bytes() == DATA
-    asked = [path for method, path, _ in hub.requests if method == "HEAD"]
-    assert asked == [f"/a/m/resolve/{revision}/{FILE}" for revision in (COMMIT, "main")]
+    head_requests = [path for method, path, _ in hub.requests if method == "HEAD"]
+    assert head_requests == [f"/a/m/resolve/{revision}/{FILE}" for revision in (COMMIT, "main")]
 
 
-def test_pulling_again_mends_a_file_that_was_cut_short(pull_here):
+def test_pulling_again_repairs_a_file_that_was_cut_short(pull_here):
     pull_here().path.write_bytes(DATA[:10])
     assert pull_here().path.read_bytes() == DATA
 
@@ -263,7 +265,7 @@ def test_an_update_that_is_cut_short_lists_no_mix_of_old_and_new(hub, pull_here,
     hub.repos["a/m"] = {part: b"old" + part.encode() for part in parts}
     pull_here()
     hub.repos["a/m"] = {part: b"new" + part.encode() for part in parts}
-    monkeypatch.setattr("fireside.runtime.store.hub.pull._keep", keep_one)
+    monkeypatch.setattr("fireside.runtime.store.hub.pull._move_into_place", keep_one)
     with pytest.raises(KeyboardInterrupt):
         pull_here()
     assert library.models() == []
@@ -277,7 +279,7 @@ def test_an_update_deletes_the_files_that_the_repository_has_dropped(hub, pull_h
     assert pull_here().projector is None and not projector.exists()
 
 
-def test_pulling_again_keeps_the_quant_though_a_better_one_has_come(hub, pull_here):
+def test_pulling_again_keeps_the_quant_though_a_better_one_was_published(hub, pull_here):
     pull_here()
     hub.repos["a/m"]["m-Q8_0.gguf"] = b"better"
     assert pull_here().quant == "Q4_K_M" and len(library.models()) == 1

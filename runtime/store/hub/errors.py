@@ -1,4 +1,4 @@
-"""Plain words for each way that the hub, or a setting for reaching it, can fail."""
+"""Translates failures of the hub, and bad settings for reaching it, into errors for users."""
 
 import shlex
 import sys
@@ -13,11 +13,11 @@ from huggingface_hub import constants, errors
 from msgspec import DecodeError
 
 from fireside.runtime.core.errors import FiresideError, NotFound
-from fireside.runtime.store.retry import asked_wait
+from fireside.runtime.store.retry import retry_after_s
 
 HUB = "the hub"
-AGAIN = "try again; a pull keeps what it has fetched"
-TOKEN = "set HF_TOKEN to a token from huggingface.co/settings/tokens"
+RETRY_HINT = "try again; a pull keeps what it has fetched"
+TOKEN_HINT = "set HF_TOKEN to a token from huggingface.co/settings/tokens"
 
 # With telemetry on, the library tells the hub which program called us, and notes that in HF_HOME.
 constants.HF_HUB_DISABLE_TELEMETRY = True
@@ -28,7 +28,7 @@ class AccessDenied(FiresideError):
 
 
 @contextmanager
-def explained(repo: str) -> Iterator[None]:
+def translate_errors(repo: str) -> Iterator[None]:
     try:
         yield
     except errors.OfflineModeIsEnabled:
@@ -37,9 +37,9 @@ def explained(repo: str) -> Iterator[None]:
             "unset it, or see `fireside list`",
         ) from None
     except errors.HfHubHTTPError as error:
-        raise _refusal(repo, error) from None
+        raise _status_error(repo, error) from None
     except httpx2.HTTPError as error:
-        raise _unreachable(error) from None
+        raise _connection_error(error) from None
     except (ValueError, KeyError, DecodeError):
         raise FiresideError(
             f"{_host()} does not answer as a model hub does for {repo}",
@@ -48,11 +48,11 @@ def explained(repo: str) -> Iterator[None]:
 
 
 def check_settings() -> None:
-    """Name a wrong setting now. Later it would pass for a fault of the network."""
+    """Reject a bad token, endpoint or proxy now, before it looks like a network failure."""
     token = hf.get_token() or ""
     # The HTTP client would refuse such a token with an error that prints it.
     if not (token.isascii() and token.isprintable()):
-        raise FiresideError("your token for the hub has a character that no token has", TOKEN)
+        raise FiresideError("your token for the hub has a character that no token has", TOKEN_HINT)
     if not constants.ENDPOINT.lower().startswith(("http://", "https://")):
         raise FiresideError("HF_ENDPOINT is not a URL", "start it with https://, or unset it")
     try:
@@ -74,28 +74,30 @@ def check_settings() -> None:
         ) from None
 
 
-def _refusal(repo: str, error: errors.HfHubHTTPError) -> FiresideError:
+def _status_error(repo: str, error: errors.HfHubHTTPError) -> FiresideError:
     status, page = error.response.status_code, f"huggingface.co/{repo}"
     gated = isinstance(error, errors.GatedRepoError)
     # The hub's own explanation, such as that a request for access awaits review.
-    words = error.response.headers.get("X-Error-Message", "")[:300]
-    said = f": {words}" if words else ""
+    explanation = error.response.headers.get("X-Error-Message", "")[:300]
+    detail = f": {explanation}" if explanation else ""
     if status == 401 and hf.get_token():
-        return FiresideError(f"the hub rejected your token for {repo}", TOKEN)
+        return FiresideError(f"the hub rejected your token for {repo}", TOKEN_HINT)
     if status == 401 and gated:
-        return AccessDenied(f"{repo} is gated, and needs a token", TOKEN)
+        return AccessDenied(f"{repo} is gated, and needs a token", TOKEN_HINT)
     # To a caller with no token, the hub does not say whether a repository exists.
     if status == 401:
-        return NotFound(f"{repo} does not exist, or needs a token", f"check the name, or {TOKEN}")
+        return NotFound(
+            f"{repo} does not exist, or needs a token", f"check the name, or {TOKEN_HINT}"
+        )
     if isinstance(error, errors.DisabledRepoError):
         return AccessDenied(f"the hub has disabled {repo}", "pull another repository")
     if isinstance(error, errors.EgressLimitError):
         return FiresideError(
-            f"your allowance for downloads from the hub is used up{said}", f"later, {AGAIN}"
+            f"your allowance for downloads from the hub is used up{detail}", f"later, {RETRY_HINT}"
         )
     if status == 403:
         return AccessDenied(
-            f"the hub denies you access to {repo}{said}",
+            f"the hub denies you access to {repo}{detail}",
             f"accept its terms at {page}, and let your token read gated repositories",
         )
     if isinstance(error, errors.RevisionNotFoundError):
@@ -103,15 +105,15 @@ def _refusal(repo: str, error: errors.HfHubHTTPError) -> FiresideError:
     if status == 404:
         return NotFound(f"the hub has no {repo}, or not the file asked for", "check the name")
     if status == 429:
-        seconds = asked_wait(error.response)
+        seconds = retry_after_s(error.response)
         when = f"in {seconds} s" if seconds else "in a few minutes"
         return FiresideError(
             "the hub is limiting your requests", f"try again {when}; HF_TOKEN raises the limit"
         )
-    return FiresideError(f"the hub answered with status {status} for {repo}{said}", AGAIN)
+    return FiresideError(f"the hub answered with status {status} for {repo}{detail}", RETRY_HINT)
 
 
-def _unreachable(error: Exception) -> FiresideError:
+def _connection_error(error: Exception) -> FiresideError:
     proxies, scheme = getproxies(), urlsplit(constants.ENDPOINT).scheme
     proxy = proxies.get(scheme) or proxies.get("all")
     cause = str(error) or type(error).__name__
@@ -122,7 +124,7 @@ def _unreachable(error: Exception) -> FiresideError:
             f"check {scheme.upper()}_PROXY and NO_PROXY",
         )
     return FiresideError(
-        f"the connection to {_host()} failed: {cause}", f"check the network and {AGAIN}"
+        f"the connection to {_host()} failed: {cause}", f"check the network and {RETRY_HINT}"
     )
 
 

@@ -1,0 +1,208 @@
+"""Plans a pull: which files to download or convert, and where they go. It writes nothing."""
+
+import hashlib
+from collections.abc import Callable, Collection
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from msgspec import Struct, structs
+
+from fireside.runtime.core.errors import EngineError, FiresideError, NotFound
+from fireside.runtime.core.units import size
+from fireside.runtime.store import catalogue, library, manifest
+from fireside.runtime.store.header import Header
+from fireside.runtime.store.hub.repository import Repository
+from fireside.runtime.store.hub.selection import GpuMemory, exact_reference, select_variant
+from fireside.runtime.store.manifest import File, Manifest
+from fireside.runtime.store.reference import Reference
+from fireside.runtime.store.stored import StoredModel
+from fireside.runtime.store.variants import RepoContents, Variant
+
+if TYPE_CHECKING:
+    from fireside.runtime.store.convert.job import FileConversion
+
+# llama.cpp cannot quantize a projector, which is small anyway.
+PROJECTOR_QUANT = "Q8_0"
+
+
+class PullPlan(Struct):
+    folder: Path
+    manifest: Manifest
+    # Reads the model's header, with the metadata arrays named, without fetching any weights.
+    header: Callable[[Collection[str]], Header]
+    # What to download: the model's files themselves, or the weights that they are converted from.
+    sources: list[File]
+    # Only for a conversion: the job for each output path, and the model's bytes in every quant.
+    conversions: "dict[str, FileConversion]" = {}
+    quant_sizes: dict[str, int] = {}
+    # What was decided and why, for the user.
+    notes: list[str] = []
+
+
+def plan_pull(repository: Repository, ref: Reference, gpu_memory: GpuMemory) -> PullPlan:
+    contents = repository.contents
+    # Take the hub's letter case. If the repository is the safetensors fallback, the names differ,
+    # and the model keeps the requested one.
+    if repository.name.lower() == ref.repo.lower():
+        ref = structs.replace(ref, repo=repository.name)
+    has_model = contents.variants or any(p.endswith(".safetensors") for p in repository.paths)
+    if ref.file in contents.heads or (contents.heads and not has_model):
+        raise NotFound(
+            f"{ref.file or min(contents.heads)} in {ref.repo} is a draft head, not a model",
+            "pull the model that it was made for, which brings a head that is published beside it",
+        )
+    if not contents.variants or repository.name != ref.repo:
+        return _plan_from_safetensors(repository, ref, gpu_memory)
+    plan = _plan_from_gguf(repository, ref, gpu_memory)
+    if (name := catalogue.short_name(ref.repo)) and (caveat := catalogue.entries()[name].caveat):
+        plan.notes.append(caveat)
+    return plan
+
+
+def _plan_from_gguf(repository: Repository, ref: Reference, gpu_memory: GpuMemory) -> PullPlan:
+    contents = repository.contents
+    current = _stored_copy(ref.repo, ref)
+    variant, reason = _stored_variant(current, contents), ""
+    if not variant:
+        variant, reason = select_variant(
+            contents.variants, ref, repository.variant_bytes, gpu_memory
+        )
+    amount = size(repository.variant_bytes(variant))
+    notes = [f"chose {variant.quant or variant.paths[0]} ({amount}): {reason}"] if reason else []
+
+    exact = exact_reference(ref, variant)
+    name = str(exact if ref.quant or ref.file else ref)
+    folder = manifest.folder_for(ref.repo, exact.quant or exact.file, ref.revision)
+    old = manifest.read(folder)
+    if current and current.origin and current.path.parent != folder:
+        notes.append(
+            f"{ref.repo} no longer has {current.path.name}; your copy stays until "
+            f"`fireside rm {current.origin}`"
+        )
+    projector = contents.projector(variant.paths[0])
+    new = Manifest(
+        name=old.name if old else name,
+        repo=ref.repo,
+        quant=variant.quant,
+        files=[repository.file(path) for path in variant.paths],
+        projector=repository.file(projector) if projector else None,
+        revision=ref.revision,
+        commit=repository.commit,
+    )
+    new = structs.replace(new, head=_select_head(repository, new, old, notes))
+    header = partial(repository.header, variant.paths)
+    return PullPlan(folder, new, header, new.all_files, notes=notes)
+
+
+def _stored_copy(repo: str, ref: Reference) -> StoredModel | None:
+    """Find the model that an earlier pull of `ref` took from `repo`."""
+    from_repo = [model for model in library.pulled_models() if model.is_from(repo)]
+    return library.find_among(from_repo, str(ref))
+
+
+def _stored_variant(model: StoredModel | None, contents: RepoContents) -> Variant | None:
+    """Find the variant of a stored model, so that an update keeps its quant."""
+    if not model or not model.origin:
+        return None
+    same = [each for each in contents.variants if each.paths[0] == model.origin.file]
+    same += [each for each in contents.variants if each.unique and each.quant == model.quant]
+    return same[0] if same else None
+
+
+def _select_head(
+    repository: Repository, new: Manifest, old: Manifest | None, notes: list[str]
+) -> File | None:
+    """Return the model's draft head if the engine can use it, and else add a note on why not."""
+    shards = [file.path for file in new.files]
+    if not (path := repository.contents.head(shards[0])):
+        return None
+    file = repository.file(path)
+    if file.name.lower() in (each.name.lower() for each in new.all_files):
+        file = structs.replace(file, renamed=f"head-{file.name}")
+    if old and (old.head, old.files) == (file, new.files):
+        return file
+    try:
+        model = repository.header(shards)
+        if model.head:
+            reason = "the model's file holds one"
+        elif (head := repository.header([path])).is_head and head.drafts_for(model):
+            return file
+        else:
+            reason = "the engine cannot use it"
+    except EngineError as error:
+        reason = error.message
+    notes.append(f"the draft head {path} is left out: {reason}")
+    return None
+
+
+def _plan_from_safetensors(
+    repository: Repository, ref: Reference, gpu_memory: GpuMemory
+) -> PullPlan:
+    from fireside.runtime.store.convert import writer
+    from fireside.runtime.store.convert.job import FileConversion
+    from fireside.runtime.store.convert.plan import plan_conversion
+
+    repo = repository.name
+    if repository.unsafe_paths:
+        raise FiresideError(
+            f"{repo} lists {repository.unsafe_paths[0]!r}, which is not a safe file name",
+            "pull another repository",
+        )
+    if ref.file:
+        raise NotFound(
+            f"{repo} has no GGUF files, so no {ref.file}", f"pull {repo} alone, to convert it"
+        )
+    conversion = plan_conversion(repository)
+    model, *projectors = conversion.outputs
+    sizes = writer.file_sizes(model)
+    quant, notes = _conversion_quant(repo, ref, sizes, gpu_memory)
+    sources = [repository.file(path) for path in conversion.weights]
+    source_digest = "".join([conversion.digest, *(file.checksum for file in sources)])
+
+    def output_file(name: str, num_bytes: int) -> File:
+        return File(name, num_bytes, hashlib.sha256((source_digest + name).encode()).hexdigest())
+
+    conversions, projector = {model.name: FileConversion(model, quant)}, None
+    for output in projectors:
+        conversions[output.name] = FileConversion(output, PROJECTOR_QUANT)
+        projector = output_file(output.name, writer.file_sizes(output)[PROJECTOR_QUANT])
+    folder = manifest.folder_for(repo, quant, ref.revision)
+    old = manifest.read(folder)
+    new = Manifest(
+        name=old.name if old else str(ref),
+        repo=repo,
+        quant=quant,
+        files=[output_file(model.name, sizes[quant])],
+        projector=projector,
+        revision=ref.revision,
+        commit=repository.commit,
+    )
+    return PullPlan(
+        folder,
+        new,
+        lambda _: writer.planned_header(model, quant),
+        sources,
+        conversions,
+        sizes,
+        notes=notes,
+    )
+
+
+def _conversion_quant(
+    repo: str, ref: Reference, sizes: dict[str, int], gpu_memory: GpuMemory
+) -> tuple[str, list[str]]:
+    """Choose the requested quant, else the stored one, else the one that a download would get."""
+    if ref.quant and ref.quant not in sizes:
+        raise NotFound(
+            f"{repo} has no GGUF files, and cannot be converted to {ref.quant}",
+            f"name one of: {', '.join(sizes)}",
+        )
+    if ref.quant:
+        return ref.quant, []
+    stored = _stored_copy(repo, ref)
+    if stored and stored.quant in sizes:
+        return stored.quant, []
+    variants = [Variant(quant, [quant], unique=True) for quant in sizes]
+    chosen, reason = select_variant(variants, ref, lambda each: sizes[each.quant], gpu_memory)
+    return chosen.quant, [f"chose {chosen.quant} ({size(sizes[chosen.quant])}): {reason}"]
