@@ -60,3 +60,11 @@ def test_after_rm_the_short_name_pulls_from_the_new_repository(hub):
     hub.repos = {NEW_REPO: {FILE: b"new"}}
     assert [fireside(command, "qwen3.5").returncode for command in ("rm", "pull")] == [0, 0]
     assert [model.path.read_bytes() for model in library.models()] == [b"new"]
+
+
+def test_pulling_the_new_repository_by_its_own_name_deletes_nothing(hub):
+    path = store("qwen3.5:9b", OLD_REPO)
+    hub.repos = {NEW_REPO: {FILE: b"new"}}
+    assert fireside("pull", NEW_REPO).returncode == 0
+    assert library.find("qwen3.5").path.read_bytes() == b"new"
+    assert library.find(OLD_REPO).path == path and path.exists()
