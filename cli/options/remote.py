@@ -49,12 +49,9 @@ def inspect_remote(ref: Reference, with_fit: bool = True) -> RemoteModel:
     chosen_bytes = next((option.size for option in found.options if option.chosen), 0)
 
     def fit(num_bytes: int) -> forecast.Fit:
-        model = (
-            forecast.scaled(footprint, num_bytes / chosen_bytes)
-            if footprint
-            else forecast.guessed(num_bytes)
-        )
-        return forecast.forecast(model, machine)
+        if footprint:
+            return forecast.forecast(forecast.scaled(footprint, num_bytes / chosen_bytes), machine)
+        return forecast.forecast(forecast.guessed(num_bytes), machine)
 
     rows = [QuantRow(o.name, o.quant, o.size, o.chosen, fit(o.size)) for o in found.options]
     return RemoteModel(rows, found.outcome, header)

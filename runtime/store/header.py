@@ -98,10 +98,8 @@ class Header(Struct, frozen=True):
     @property
     def reads(self) -> int:
         """For a draft head, the hidden size of the model that it was made for."""
-        keys = (
-            f"{self.architecture}.{key}" for key in ("target_hidden_size", "embedding_length_out")
-        )
-        return next(filter(None, map(self.number, keys)), self.width)
+        target = self.number(f"{self.architecture}.target_hidden_size")
+        return target or self.number(f"{self.architecture}.embedding_length_out") or self.width
 
     @property
     def template(self) -> str | None:
@@ -183,13 +181,13 @@ def read_header(path: Path, arrays: Collection[str] = ()) -> Header:
     return merge_headers([first, *(_read_file(file, ()) for file in files[1:])])
 
 
-def merge_headers(parts: list[Header]) -> Header:
+def merge_headers(shards: list[Header]) -> Header:
     """Combine the headers of a model's shards."""
-    first, files = parts[0], [file for part in parts for file in part.files]
-    tensors = {name: length for part in parts for name, length in part.tensors.items()}
-    types = {name: kind for part in parts for name, kind in part.types.items()}
-    places = {name: place for part in parts for name, place in part.places.items()}
-    parameters = sum(part.parameters for part in parts)
+    first, files = shards[0], [file for shard in shards for file in shard.files]
+    tensors = {name: length for shard in shards for name, length in shard.tensors.items()}
+    types = {name: kind for shard in shards for name, kind in shard.types.items()}
+    places = {name: place for shard in shards for name, place in shard.places.items()}
+    parameters = sum(shard.parameters for shard in shards)
     return Header(first.metadata, first.arrays, tensors, parameters, files, types, places)
 
 
@@ -273,20 +271,20 @@ def _parse(path: Path, reader: "_Reader", array_keys: Collection[str], file_byte
         else:
             reader.skip_array()
 
-    rows = [reader.tensor() for _ in range(tensor_count)]
+    infos = [reader.tensor() for _ in range(tensor_count)]
     alignment = metadata.get("general.alignment", 32)
     if not isinstance(alignment, int) or alignment < 1:
         raise ValueError("its alignment is not a positive number")
     start = reader.offset + -reader.offset % alignment
-    needed_bytes = max((start + row.offset + row.num_bytes for row in rows), default=0)
+    needed_bytes = max((start + info.offset + info.num_bytes for info in infos), default=0)
     if needed_bytes > file_bytes:
         raise _file_error(
             path, f"is truncated to {file_bytes:,} bytes of {needed_bytes:,} ({size(needed_bytes)})"
         )
-    tensors = {row.name: row.num_bytes for row in rows}
-    types = {row.name: row.kind for row in rows}
-    places = {row.name: (path, start + row.offset) for row in rows}
-    parameters = sum(row.num_elements for row in rows)
+    tensors = {info.name: info.num_bytes for info in infos}
+    types = {info.name: info.kind for info in infos}
+    places = {info.name: (path, start + info.offset) for info in infos}
+    parameters = sum(info.num_elements for info in infos)
     return Header(metadata, arrays, tensors, parameters, [path], types, places)
 
 

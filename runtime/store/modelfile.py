@@ -8,25 +8,10 @@ from msgspec import Struct, json
 from fireside.runtime.core import config
 from fireside.templates.conversation import Message
 
-# Ignored: they suit the author's machine, and fireside decides the placement for this one.
-PLACEMENT_PARAMETERS = {
-    "num_gpu",
-    "main_gpu",
-    "num_thread",
-    "num_batch",
-    "num_keep",
-    "use_mmap",
-    "use_mlock",
-}
+# These parameters suit the author's machine, and fireside decides the placement for this one.
+IGNORED = {"num_gpu", "main_gpu", "num_thread", "num_batch", "num_keep", "use_mmap", "use_mlock"}
 # The value that turns each of these parameters off.
-DISABLED_VALUES = {
-    "mirostat": 0,
-    "tfs_z": 1,
-    "typical_p": 1,
-    "num_predict": -1,
-    "num_ctx": 0,
-    "seed": -1,
-}
+OFF = {"mirostat": 0, "tfs_z": 1, "typical_p": 1, "num_predict": -1, "num_ctx": 0, "seed": -1}
 # A downloaded model may set these keys of a preset, and none that names a file or a tool.
 ALLOWED_SETTINGS = {*config.GROUPS["sampling"], "stop", "max_tokens", "ctx"}
 
@@ -55,7 +40,7 @@ def read_modelfile(blobs: dict[str, Path]) -> Modelfile:
         messages = [Message(turn.role, [turn.content]) for turn in decoded]
     if params := blobs.get("params"):
         for name, value in json.decode(params.read_bytes(), type=dict[str, Any]).items():
-            if name in PLACEMENT_PARAMETERS or DISABLED_VALUES.get(name) == value:
+            if name in IGNORED or OFF.get(name) == value:
                 continue
             key = config.OLLAMA_NAMES.get(name, name)
             if key in ALLOWED_SETTINGS and config.is_valid(key, value):

@@ -79,15 +79,12 @@ class RepoContents:
             # A folder of heads, such as MTP/, serves the models beside it.
             served_folder = folder.parent if _HEAD_PATH.search(f"{folder.name}/") else folder
             kinds = [rank for rank, kind in enumerate(_SUPPORTED_HEADS) if kind.search(path)]
-            if (
-                kinds
-                and served_folder in folders
-                and not re.search("dflash|dspark", path, re.IGNORECASE)
-            ):
-                bits_apart = abs(quants.bits(path) - quants.bits(model))
-                ranked.append(
-                    (_stem(path) != stem, kinds[0], folders.index(served_folder), bits_apart, path)
-                )
+            is_unsupported = not kinds or re.search("dflash|dspark", path, re.IGNORECASE)
+            if is_unsupported or served_folder not in folders:
+                continue
+            distance = folders.index(served_folder)
+            bits_apart = abs(quants.bits(path) - quants.bits(model))
+            ranked.append((_stem(path) != stem, kinds[0], distance, bits_apart, path))
         return min(ranked)[-1] if ranked else None
 
 
@@ -116,13 +113,8 @@ def _find_heads(weights: list[str], size_of: Callable[[str], int]) -> set[str]:
 
 def _stem(path: str) -> list[str]:
     """Return the words of a file's name that say which model it belongs to."""
-    name = (
-        SHARD_SUFFIX.sub("", _name(path))
-        .upper()
-        .removesuffix(".GGUF")
-        .replace(quants.label(path), "")
-    )
-    words = re.findall(r"[A-Z0-9]+", name)
+    name = SHARD_SUFFIX.sub("", _name(path)).upper().removesuffix(".GGUF")
+    words = re.findall(r"[A-Z0-9]+", name.replace(quants.label(path), ""))
     return [word for word in words if not any(kind.fullmatch(word) for kind in _SUPPORTED_HEADS)]
 
 

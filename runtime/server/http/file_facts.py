@@ -21,7 +21,7 @@ from fireside.runtime.models.resolve import Resolved
 from fireside.runtime.store.header import Header, read_header
 from fireside.runtime.store.stored import Stamp
 
-# How long a list waits for new files. Routers and chat front ends give up after 5 or 10 seconds.
+# A listing's wait for headers. Routers and chat front ends give up after 5 or 10 seconds.
 PATIENCE_SECONDS = 2
 
 log = logging.getLogger("fireside")

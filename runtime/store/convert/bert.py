@@ -30,14 +30,12 @@ def convert(source: Checkpoint, config: dict[str, Any], tensors: TensorPool) -> 
     pooling = PoolingType.RANK if is_reranker else _pooling(source)
     tensors.strip_prefix("bert.")
     token_embeddings = tensors.take("embeddings.word_embeddings.weight")
+    token_types = tensors.take("embeddings.token_type_embeddings.weight", keep_f32=True)
+    positions = tensors.take("embeddings.position_embeddings.weight", keep_f32=True)
     gguf_tensors = {
         "token_embd.weight": token_embeddings,
-        "token_types.weight": tensors.take(
-            "embeddings.token_type_embeddings.weight", keep_f32=True
-        ),
-        "position_embd.weight": tensors.take(
-            "embeddings.position_embeddings.weight", keep_f32=True
-        ),
+        "token_types.weight": token_types,
+        "position_embd.weight": positions,
         **tensors.take_with_bias("token_embd_norm", "embeddings.LayerNorm"),
     }
     for n in range(config["num_hidden_layers"]):
@@ -65,9 +63,8 @@ def convert(source: Checkpoint, config: dict[str, Any], tensors: TensorPool) -> 
 
 
 def _classifier(tensors: TensorPool) -> dict[str, OutputTensor]:
-    head = tensors.take_with_bias("cls", "pooler.dense") | tensors.take_with_bias(
-        "cls.output", "classifier"
-    )
+    head = tensors.take_with_bias("cls", "pooler.dense")
+    head |= tensors.take_with_bias("cls.output", "classifier")
     labels = head["cls.output.weight"].shape[0]
     require(labels == 1, f"it is a classifier with {labels} labels, and a reranker gives one score")
     return {name: structs.replace(tensor, keep_f32=True) for name, tensor in head.items()}

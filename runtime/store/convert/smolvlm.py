@@ -21,9 +21,8 @@ LAYER_TENSORS = {
 
 
 def convert(source: Checkpoint, config: dict[str, Any], tensors: TensorPool) -> list[GgufSpec]:
-    text = config["text_config"] | {
-        "tie_word_embeddings": "lm_head.weight" not in tensors.remaining
-    }
+    is_tied = "lm_head.weight" not in tensors.remaining
+    text = config["text_config"] | {"tie_word_embeddings": is_tied}
     model = language_model(source, text, tensors, "model.text_model")
     return [model, _projector(source, config, tensors)]
 
@@ -63,6 +62,5 @@ def _projector(source: Checkpoint, config: dict[str, Any], tensors: TensorPool) 
         "vision.image_mean": list(map(float, images["image_mean"])),
         "vision.image_std": list(map(float, images["image_std"])),
     }
-    return GgufSpec(
-        "mmproj.gguf", "clip", {f"clip.{k}": value for k, value in keys.items()}, gguf_tensors
-    )
+    metadata = {f"clip.{key}": value for key, value in keys.items()}
+    return GgufSpec("mmproj.gguf", "clip", metadata, gguf_tensors)

@@ -100,12 +100,12 @@ class Repository:
 
         return self.request(read_prefix)
 
-    def header(self, parts: list[str], arrays: Collection[str] = ()) -> Header:
+    def header(self, shards: list[str], arrays: Collection[str] = ()) -> Header:
         """Fetch a model's header from the start of each of its shards."""
         return merge_headers(
             [
-                fetch_header(Path(part), self.size(part), partial(self.read, part), arrays)
-                for part in parts
+                fetch_header(Path(shard), self.size(shard), partial(self.read, shard), arrays)
+                for shard in shards
             ]
         )
 

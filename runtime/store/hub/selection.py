@@ -16,17 +16,8 @@ RAM_SHARE, GPU_SHARE = 0.6, 0.8
 MAX_SUGGESTED_CPU_BYTES = 8e9
 # Small models lose the most quality at four bits, and are fast enough at eight.
 MAX_Q8_BYTES = 2.5e9
-# In order of preference.
-FOUR_BIT_QUANTS = [
-    "Q4_K_M",
-    "UD-Q4_K_M",
-    "UD-Q4_K_XL",
-    "MXFP4",
-    "MXFP4_MOE",
-    "Q4_K_S",
-    "IQ4_XS",
-    "Q4_0",
-]
+# The four-bit quants, in order of preference.
+Q4_QUANTS = ["Q4_K_M", "UD-Q4_K_M", "UD-Q4_K_XL", "MXFP4", "MXFP4_MOE", "Q4_K_S", "IQ4_XS", "Q4_0"]
 UNQUANTIZED = {"F16", "FP16", "BF16", "F32", "FP32"}
 NUM_SUGGESTIONS = 4
 
@@ -45,25 +36,24 @@ def select_variant(
         return _find_requested(variants, ref), ""
     ram_bytes, vram_bytes = hardware.total_memory(), gpu_memory()
     budget_bytes = ram_bytes * RAM_SHARE + vram_bytes * GPU_SHARE
-    memory = f"this machine's {size(ram_bytes)} of memory" + (
-        f" and {size(vram_bytes)} on GPUs" if vram_bytes else ""
-    )
+    memory = f"this machine's {size(ram_bytes)} of memory"
+    if vram_bytes:
+        memory += f" and {size(vram_bytes)} on GPUs"
     # Where labels repeat, the plain file sorts before those with a longer name or a subfolder.
     by_quant = {each.quant: each for each in sorted(variants, key=lambda each: -len(each.paths[0]))}
     # Q8_0 must fit in half of the VRAM budget: its quality is not worth any layer on the CPU.
     max_q8_bytes = min(MAX_Q8_BYTES, (vram_bytes * GPU_SHARE or budget_bytes) / 2)
     if "Q8_0" in by_quant and size_of(by_quant["Q8_0"]) <= max_q8_bytes:
         return by_quant["Q8_0"], f"it is close to lossless, and small for {memory}"
-    four_bit = [by_quant[quant] for quant in FOUR_BIT_QUANTS if quant in by_quant]
+    four_bit = [by_quant[quant] for quant in Q4_QUANTS if quant in by_quant]
     if four_bit and size_of(four_bit[0]) <= budget_bytes:
         return four_bit[0], f"it balances quality and speed, and fits {memory}"
     quantized = [each for quant, each in by_quant.items() if quant not in UNQUANTIZED]
-    sized = sorted(
-        ((size_of(each), each) for each in quantized or variants), key=lambda pair: pair[0]
-    )
-    if fitting := [each for num_bytes, each in sized if num_bytes <= budget_bytes]:
+    by_size = sorted(quantized or variants, key=size_of)
+    if fitting := [each for each in by_size if size_of(each) <= budget_bytes]:
         return fitting[-1], f"it is the largest that fits {memory}"
-    num_bytes, smallest = sized[0]
+    smallest = by_size[0]
+    num_bytes = size_of(smallest)
     if num_bytes < ram_bytes + vram_bytes:
         return smallest, f"there is none smaller, and it is a tight fit for {memory}"
     raise FiresideError(
@@ -100,9 +90,8 @@ def _find_requested(variants: list[Variant], ref: Reference) -> Variant:
     ]
     if len(matches) == 1:
         return matches[0]
-    choices = ", ".join(
-        each.quant if each.unique else each.paths[0] for each in matches or variants
-    )
+    listed = matches or variants
+    choices = ", ".join(each.quant if each.unique else each.paths[0] for each in listed)
     if matches:
         raise FiresideError(
             f"{ref.repo} has several {ref.quant} models",
