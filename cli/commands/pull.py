@@ -66,7 +66,7 @@ def _reference_for(model: str) -> Reference:
     if ref := library.pull_reference(name):
         return ref
     closest = library.closest_name(model, list(catalogue.repos()))
-    hint = f"{reference.NAME_FORMS_HINT}; `fireside search` lists the short names"
+    hint = f"{reference.FORMS_HINT}; `fireside search` lists the short names"
     raise NotFound(
         f"{model!r} is not a short name", f"did you mean {closest}? {hint}" if closest else hint
     )

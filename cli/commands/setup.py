@@ -42,9 +42,8 @@ def setup(
     elif prebuilt:
         preferred = "prebuilt"
     with SetupReporter() as reporter:
-        report = Installer(BuildContext(reporter)).install(
-            toolchains.choose_backend(backend), preferred
-        )
+        installer = Installer(BuildContext(reporter))
+        report = installer.install(toolchains.choose_backend(backend), preferred)
     tell(report.kernels.notice())
     if os.environ.get(bindings.SETTING):
         warn(f"{bindings.SETTING} names another engine; unset it to use this one")

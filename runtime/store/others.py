@@ -35,12 +35,8 @@ def external_models() -> list[StoredModel]:
 
 def _hugging_face() -> Iterator[StoredModel]:
     # huggingface_hub.constants has these rules too, but takes long to import.
-    home = _folder_from_env(
-        "HF_HOME", _folder_from_env("XDG_CACHE_HOME", Path.home() / ".cache") / "huggingface"
-    )
-    cache = _folder_from_env(
-        "HF_HUB_CACHE", _folder_from_env("HUGGINGFACE_HUB_CACHE", home / "hub")
-    )
+    home = _env_path("HF_HOME", _env_path("XDG_CACHE_HOME", Path.home() / ".cache") / "huggingface")
+    cache = _env_path("HF_HUB_CACHE", _env_path("HUGGINGFACE_HUB_CACHE", home / "hub"))
     for folder in sorted(cache.glob("models--*--*")):
         repo = folder.name.removeprefix("models--").replace("--", "/")
         # A snapshot holds only the files fetched at its commit, so older ones may have more.
@@ -64,9 +60,8 @@ def _lm_studio() -> Iterator[StoredModel]:
             stores.append(Path(msgspec.json.decode(text, type=_LMStudioSettings).downloads_folder))
     for store in dict.fromkeys(store.resolve() for store in stores):
         for folder in sorted(store.glob("*/*/")):
-            yield from _repository_models(
-                "lmstudio", f"{folder.parent.name}/{folder.name}", [folder]
-            )
+            repo = f"{folder.parent.name}/{folder.name}"
+            yield from _repository_models("lmstudio", repo, [folder])
 
 
 def _repository_models(source: str, repo: str, folders: list[Path]) -> Iterator[StoredModel]:
@@ -89,9 +84,8 @@ def _repository_models(source: str, repo: str, folders: list[Path]) -> Iterator[
             projector = files.get(contents.projector(first) or "")
             name = f"{repo}:{variant.quant}" if variant.unique else f"{repo}/{first}"
             shards = [files[path] for path in variant.paths]
-            model = _stored_model(
-                name, source, shards, projector, Reference(repo, variant.quant, first)
-            )
+            origin = Reference(repo, variant.quant, first)
+            model = _stored_model(name, source, shards, projector, origin)
             if head := files.get(contents.head(first) or ""):
                 model = structs.replace(model, head=head, size=model.size + head.stat().st_size)
             yield model
@@ -171,5 +165,5 @@ def _stored_model(
     )
 
 
-def _folder_from_env(variable: str, default: Path) -> Path:
+def _env_path(variable: str, default: Path) -> Path:
     return Path(os.path.expandvars(os.environ.get(variable) or default)).expanduser().absolute()

@@ -11,9 +11,7 @@ from fireside.runtime.store import catalogue, quants
 from fireside.runtime.store.header import shard_names
 
 MAX_NAME_LENGTH = 1000
-NAME_FORMS_HINT = (
-    "use a short name, OWNER/REPO, OWNER/REPO:QUANT, OWNER/REPO/FILE.gguf or a hub URL"
-)
+FORMS_HINT = "use a short name, OWNER/REPO, OWNER/REPO:QUANT, OWNER/REPO/FILE.gguf or a hub URL"
 
 _HUB_NAME = r"(?![^/:]*(?:--|\.\.))\w(?:[\w.-]{0,94}\w)?"
 _REFERENCE = re.compile(
@@ -49,9 +47,7 @@ class Reference(Struct, frozen=True):
 def parse(text: str) -> Reference | None:
     """Parse a reference. None means a plain word that is not a short name."""
     if len(text) > MAX_NAME_LENGTH:
-        raise InvalidRequest(
-            f"a model's name has at most {MAX_NAME_LENGTH} characters", NAME_FORMS_HINT
-        )
+        raise InvalidRequest(f"a model's name has at most {MAX_NAME_LENGTH} characters", FORMS_HINT)
     if name := ollama_name(text):
         if found := _parse_short_name(name.lower()):
             return found
@@ -64,16 +60,13 @@ def parse(text: str) -> Reference | None:
         return _parse_short_name(name.lower())
     match = _REFERENCE.fullmatch(name.rstrip("/"))
     if not match:
-        raise InvalidRequest(f"{text!r} is not a model's name", NAME_FORMS_HINT)
+        raise InvalidRequest(f"{text!r} is not a model's name", FORMS_HINT)
     file, revision = match["file"] or "", unquote(match["revision"] or "main")
     # The hub's page for a folder such as Q4_K_M/ stands for that quant.
     quant = (match["quant"] or quants.label(match["folder"] or "")).upper()
-    if (
-        (match["folder"] and not quant)
-        or not is_safe_path(revision)
-        or (file and not is_safe_path(file))
-    ):
-        raise InvalidRequest(f"{text!r} is not a model's name", NAME_FORMS_HINT)
+    paths_are_safe = is_safe_path(revision) and (not file or is_safe_path(file))
+    if not paths_are_safe or (match["folder"] and not quant):
+        raise InvalidRequest(f"{text!r} is not a model's name", FORMS_HINT)
     return Reference(match["repo"], quant, shard_names(file)[0], revision)
 
 

@@ -49,10 +49,8 @@ def plan_conversion(repository: RepoFiles) -> Conversion:
 def _plan(source: Checkpoint) -> Conversion:
     weights, config = source.weights(), source.json("config.json")
     model_type = config.get("model_type")
-    require(
-        model_type in CONVERTERS,
-        f"its architecture is {model_type}, not one of {', '.join(CONVERTERS)}",
-    )
+    supported = ", ".join(CONVERTERS)
+    require(model_type in CONVERTERS, f"its architecture is {model_type}, not one of {supported}")
     require(not config.get("quantization_config"), "its weights are already quantised")
     require(not config.get("auto_map"), "it depends on code of its own")
     tensors = TensorPool(
