@@ -5,19 +5,23 @@ empty file whose time is that of the clearing, and `write` refuses what was requ
 """
 
 import contextlib
-import fcntl
 import hashlib
 import os
 import time
 from collections.abc import Iterable
 from pathlib import Path
 
+from fireside.runtime.core.files import atomic_write
 from fireside.runtime.core.paths import cache_dir
 
 # An entry is removed once it has not been used for this long.
 MAX_AGE_SECONDS = 7 * 24 * 3600
 # In place of a chat's tag, for the tombstone of the whole cache.
 _ALL = "all"
+
+
+class _Cleared(Exception):
+    """Abandons the write of an entry whose chat was cleared after its request."""
 
 
 def folder() -> Path:
@@ -71,22 +75,25 @@ def trim(limit: int) -> None:
 
 
 def write(path: Path, parts: Iterable[bytes | memoryview], requested_at: float) -> None:
-    """Write an entry that only its owner can read. It gets its name once it is whole."""
-    partial = path.with_suffix(".part")
-    try:
-        # The file comes before the check, so a `clear` that the check misses removes the file.
-        partial.touch(0o600)
-        if requested_at <= _cutoff(_tag_of(path)):
-            return
-        with contextlib.suppress(FileNotFoundError), partial.open("r+b") as file:
-            # The lock ends with this process, which is how `remove_expired` tells.
-            fcntl.flock(file, fcntl.LOCK_EX)
+    """Write an entry that only its owner can read, unless a tombstone forbids it."""
+    from filelock import lock_descriptor
+
+    # FileNotFoundError means that another process has removed the file, which is only a miss.
+    with contextlib.suppress(_Cleared, FileNotFoundError):
+        with atomic_write(path) as file:
+            # The lock ends with this process, so `remove_expired` can tell an abandoned file.
+            lock_descriptor(file.fileno())
+            # The partial file exists before this check, so a `clear` that it misses removes it.
+            if requested_at <= _cutoff(_tag_of(path)):
+                raise _Cleared
             file.writelines(parts)
-            file.flush()
-            os.utime(partial, (requested_at, requested_at))
-            partial.rename(path)
-    finally:
-        partial.unlink(missing_ok=True)
+        os.utime(path, (requested_at, requested_at))
+
+
+def remove(path: Path) -> None:
+    """Remove a file, if it is there and can be removed."""
+    with contextlib.suppress(OSError):
+        path.unlink()
 
 
 def remove_expired() -> None:
@@ -94,12 +101,18 @@ def remove_expired() -> None:
     oldest = time.time() - MAX_AGE_SECONDS
     for path, stat in (files() | _stats(_tombstones().glob("*"))).items():
         if stat.st_mtime < oldest:
-            with contextlib.suppress(OSError):
-                path.unlink()
+            remove(path)
     for path in folder().glob("*/*.part"):
-        with contextlib.suppress(OSError), path.open("r+b") as file:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            path.unlink()
+        if _is_abandoned(path):
+            remove(path)
+
+
+def _is_abandoned(partial: Path) -> bool:
+    from filelock import lock_descriptor
+
+    with contextlib.suppress(OSError), partial.open("r+b") as file:
+        return lock_descriptor(file.fileno(), blocking=False)
+    return False
 
 
 def _cutoff(tag: str) -> float:
@@ -117,7 +130,8 @@ def _tag(chat_id: str) -> str:
 
 
 def _tag_of(path: Path) -> str:
-    return path.name.partition("-")[0]
+    # `atomic_write` names a partial file after its entry, with a leading dot.
+    return path.name.removeprefix(".").partition("-")[0]
 
 
 def _stats(paths: Iterable[Path]) -> dict[Path, os.stat_result]:

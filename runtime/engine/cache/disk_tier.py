@@ -4,7 +4,6 @@ A file is MAGIC, the header's length and CRC-32, the header in MessagePack, then
 checkpoint. Anything unexpected in one makes it a miss.
 """
 
-import contextlib
 import os
 import shutil
 import struct
@@ -106,7 +105,7 @@ class DiskTier:
 
     def discard(self, entry: DiskEntry) -> None:
         self.entries.remove(entry)
-        _remove(entry.path)
+        disk.remove(entry.path)
 
     def wait(self) -> None:
         self._writer.submit(lambda: None).result()
@@ -134,7 +133,7 @@ class DiskTier:
             for folder in (self._folder.parent, self._folder):
                 folder.mkdir(0o700, parents=True, exist_ok=True)
             for old in replaces:
-                _remove(old.path)
+                disk.remove(old.path)
             room = self.limit() - sum(map(len, parts))
             if room < 0:
                 return
@@ -149,7 +148,7 @@ def _index(path: Path) -> DiskEntry | None:
         with path.open("rb") as file:
             header = _header(file)
     except (OSError, ValueError):
-        _remove(path)
+        disk.remove(path)
         return None
     return DiskEntry(
         tokens=array("q", header.tokens),
@@ -173,8 +172,3 @@ def _checked(file: BinaryIO, size: int, checksum: int) -> memoryview:
     if len(data) != size or zlib.crc32(data) != checksum:
         raise ValueError("damaged")
     return memoryview(data)
-
-
-def _remove(path: Path) -> None:
-    with contextlib.suppress(OSError):
-        path.unlink()

@@ -47,7 +47,7 @@ def test_a_growing_chat_keeps_one_file(home):
 def test_a_recurrent_model_learns_where_prompts_part_from_the_disk(home):
     cached = []
     for question in range(1, 4):
-        rig = Rig(FakeBackend(kind=True), disk_tier=DiskTier("model", None))
+        rig = Rig(FakeBackend(kind="recurrent"), disk_tier=DiskTier("model", None))
         cached.append(rig.cached[rig.ask([1] * 1000 + [1 + question] * 600)])
         rig.cache.close()
     assert cached[1] < 500 and cached[2] == 1000
@@ -136,6 +136,20 @@ def test_a_clearing_removes_an_entry_that_is_being_written(home):
     assert list(folder.iterdir()) == []
 
 
+def test_clearing_another_chat_and_expiring_spare_an_entry_that_is_being_written(home):
+    def parts():
+        yield b"the start of a prompt "
+        disk.clear(["another chat"])
+        disk.remove_expired()
+        yield b"and its end"
+
+    path, requested_at = disk.folder() / "model" / disk.new_name("chat"), time.time() - 100
+    path.parent.mkdir(parents=True)
+    disk.write(path, parts(), requested_at)
+    assert path.read_bytes() == b"the start of a prompt and its end"
+    assert path.stat().st_mtime == pytest.approx(requested_at, abs=1)
+
+
 def test_an_entry_that_is_unused_for_a_week_goes_whatever_its_model(home):
     def age(days):
         for path, stat in disk.files().items():
@@ -189,7 +203,7 @@ def test_a_half_written_file_is_no_entry_and_goes_once_its_engine_is_dead(home):
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as writer:
         writer.stdout.readline()
         restarted()
-        assert [path.name for path in folder.iterdir()] == ["prompt.part"]
+        assert [path.suffix for path in folder.iterdir()] == [".part"]
         assert disk.usage() == (0, 0)
         writer.kill()
     restarted()
