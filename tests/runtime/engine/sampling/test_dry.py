@@ -1,13 +1,14 @@
 """DRY against a plain statement of what it should do."""
 
 import random
-import time
+import sys
 from array import array
 
 import numpy as np
 import pytest
 
 from fireside.runtime.core.settings import Sampling
+from fireside.runtime.engine.sampling import dry as dry_module
 from fireside.runtime.engine.sampling.sampler import Sampler, sample
 
 PIECES = [b"a", b"b", b"c", b"ab", b".\n", b":", b"d"]
@@ -78,14 +79,36 @@ def test_when_off_it_leaves_a_row_to_the_batch(off):
     assert dry(**off).batchable and not dry(multiplier=1).batchable
 
 
-def test_one_token_for_a_whole_context_is_neither_quadratic_nor_infinite():
-    sampler, tokens = dry(multiplier=100, base=100, penalty_last_n=-1), array("q", [0] * 2**17)
-    began = time.thread_time()
-    for _ in range(20):
-        tokens.append(0)
-        row = adjusted(sampler, tokens)
-    # Comparing each place afresh would take minutes.
-    assert time.thread_time() - began < 10
+def count_lines_run(sampler, tokens):
+    """Count the lines of Python that DRY runs to penalize one row."""
+    count = 0
+
+    def trace(frame, event, argument):
+        nonlocal count
+        if event == "line":
+            count += 1
+        return trace if frame.f_code.co_filename == dry_module.__file__ else None
+
+    previous = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        adjusted(sampler, tokens)
+    finally:
+        sys.settrace(previous)
+    return count
+
+
+def test_the_prompt_costs_linear_work_and_each_later_token_a_fixed_number_of_operations():
+    length = 2000
+    sampler, tokens = dry(multiplier=1, penalty_last_n=-1), array("q", [0] * length)
+    # One repeated token is the worst case: a naive match compares length ** 2 / 2 pairs.
+    assert length < count_lines_run(sampler, tokens) < 20 * length
+    tokens.append(0)
+    assert 0 < count_lines_run(sampler, tokens) < 200
+
+
+def test_the_penalty_for_a_very_long_repeat_is_finite():
+    row = adjusted(dry(multiplier=100, base=100, penalty_last_n=-1), array("q", [0] * 2**17))
     # A grammar may allow nothing else.
     row[1:] = -np.inf
     assert np.isfinite(row[0]) and sample(row[None], [(1e-6, 40, 0.9, 0.0, 0.5)]) == [0]
