@@ -126,8 +126,9 @@ class LoadedModel:
 def check(load: Load) -> None:
     """Raise the errors of `load` that show in files' headers, or would on an empty machine too."""
     path = Path(load.path)
-    load = _for_its_kind(load, read_header(path))
-    head, _ = predictors.find_head(load, read_header(path))
+    header = read_header(path)
+    load = _for_its_kind(load, header)
+    head, _ = predictors.find_head(load, header)
     check_fit(path, load.options, _extras(load.options, head), load.least_ctx)
 
 

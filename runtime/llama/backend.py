@@ -8,6 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 Logits = NDArray[np.float32]
+# The tokens so far of each stream, by its slot.
+Streams = dict[int, "array[int]"]
 
 
 class Wanted(NamedTuple):
@@ -118,10 +120,10 @@ class Predictor(Protocol):
     It gives a row for each stream, in their order, or None if it has run out of room.
     """
 
-    def lags(self, streams: dict[int, "array[int]"]) -> dict[int, int]:
+    def lags(self, streams: Streams) -> dict[int, int]:
         """For each slot that it can serve, how many of the stream's tokens it has yet to see."""
 
-    def predict(self, streams: dict[int, "array[int]"]) -> Rows | None:
+    def predict(self, streams: Streams) -> Rows | None:
         """Catch up with these streams, and give the logits of the token after each."""
 
     def extend(self, tokens: dict[int, int]) -> Rows | None:

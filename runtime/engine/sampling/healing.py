@@ -6,26 +6,15 @@ have had. A model takes that token for a finished one, and so never writes `retu
 
 from collections.abc import Mapping
 from itertools import takewhile
-from typing import Protocol
 
 import numpy as np
 from msgspec import structs
 
+from fireside.runtime.engine.sampling.vocabulary import ReplyVocabulary
 from fireside.runtime.ipc.jobs import Piece
 from fireside.runtime.llama.backend import Logits
 
 MAX_REMOVED_TOKENS = 16
-
-
-class PromptVocabulary(Protocol):
-    banned: list[int]
-    special: frozenset[int]
-
-    def piece(self, token: int) -> bytes: ...
-
-    def literal(self, text: str, *, spaced: bool = True) -> list[int]: ...
-
-    def starting_with(self, text: bytes) -> list[int]: ...
 
 
 class Healing:
@@ -55,7 +44,7 @@ class Healing:
         return structs.replace(piece, data=added, logprob=logprob)
 
 
-def heal(vocabulary: PromptVocabulary, prompt: list[int], line: str) -> tuple[list[int], Healing]:
+def heal(vocabulary: ReplyVocabulary, prompt: list[int], line: str) -> tuple[list[int], Healing]:
     """Remove the last tokens of `prompt` that more text could change. It ends in `line`."""
     tokens = vocabulary.literal(line, spaced=False)
     # Most tokenizers give the last of several blanks to the word after them.
@@ -89,5 +78,5 @@ def heal(vocabulary: PromptVocabulary, prompt: list[int], line: str) -> tuple[li
     return prompt[: len(prompt) - len(tokens) + kept], Healing(removed, allowed)
 
 
-def _can_grow(vocabulary: PromptVocabulary, text: bytes) -> bool:
+def _can_grow(vocabulary: ReplyVocabulary, text: bytes) -> bool:
     return any(vocabulary.piece(token) != text for token in vocabulary.starting_with(text))

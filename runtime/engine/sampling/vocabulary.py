@@ -19,4 +19,7 @@ class ReplyVocabulary(Protocol):
     def literal(self, text: str, *, spaced: bool = True) -> list[int]:
         """Tokens for a user's text, in which none is special."""
 
+    def starting_with(self, text: bytes) -> list[int]:
+        """The tokens whose bytes start with `text`."""
+
     def grammar_tokenizer(self) -> llguidance.LLTokenizer: ...

@@ -1,10 +1,8 @@
 """What a drafter is: a source of tokens that the model is likely to say next."""
 
-from array import array
 from typing import NamedTuple, Protocol
 
-# The tokens so far of each stream, by its slot.
-Streams = dict[int, "array[int]"]
+from fireside.runtime.llama.backend import Streams
 
 
 class Draft:

@@ -3,7 +3,8 @@
 from array import array
 from bisect import bisect
 
-from fireside.runtime.engine.speculation.drafter import Draft, Streams
+from fireside.runtime.engine.speculation.drafter import Draft
+from fireside.runtime.llama.backend import Streams
 
 # The lengths of the n-grams that are looked up, the surer first.
 KEYS = (5, 2)

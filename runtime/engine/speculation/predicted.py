@@ -4,9 +4,9 @@ import time
 from bisect import bisect
 
 from fireside.runtime.engine.sampling.sampler import likeliest
-from fireside.runtime.engine.speculation.drafter import Draft, Quote, Streams
+from fireside.runtime.engine.speculation.drafter import Draft, Quote
 from fireside.runtime.engine.timing import smoothed
-from fireside.runtime.llama.backend import Predictor
+from fireside.runtime.llama.backend import Predictor, Streams
 
 # A token's grade is how many of these its logit leads the runner-up's by.
 LEADS = (1.0, 3.0)

@@ -6,9 +6,9 @@ from fireside.runtime.engine.speculation.drafter import (
     Draft,
     FreeDrafter,
     Quote,
-    Streams,
 )
 from fireside.runtime.engine.speculation.prices import Chances, Prices
+from fireside.runtime.llama.backend import Streams
 
 # The most tokens in a draft, and in one that takes a round of a costly drafter for each.
 MAX_DRAFT, MAX_ROUNDS = 31, 8

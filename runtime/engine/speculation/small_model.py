@@ -6,9 +6,8 @@ from collections.abc import Container
 import numpy as np
 
 from fireside.runtime.engine.cache.prefix import common_length
-from fireside.runtime.engine.speculation.drafter import Streams
 from fireside.runtime.engine.speculation.rule import MAX_ROUNDS
-from fireside.runtime.llama.backend import BEST_TWO, Backend, Feed, Rows, Shortlist
+from fireside.runtime.llama.backend import BEST_TWO, Backend, Feed, Rows, Shortlist, Streams
 
 
 class SmallModel:
