@@ -29,7 +29,8 @@ def embed(model: LoadedModel, task: Embed, cancelled: Event) -> Embeddings:
     ]
     if (task.dimensions or 0) > model.embedder.width:
         raise InvalidRequest(
-            f"`dimensions` is {task.dimensions}, but the model has {model.embedder.width}"
+            f"`dimensions` is more than the model's {model.embedder.width}",
+            private=str(task.dimensions),
         )
     vectors = model.embedder.pooled(inputs, cancelled)[:, : task.dimensions]
     vectors /= np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
@@ -65,7 +66,7 @@ def _encoded(model: LoadedModel, task: Embed, item: str | list[int], name: str) 
             raise InvalidRequest(f"its token ids are not those of {model.name}", FOREIGN_IDS)
         vocabulary.check(tokens)
     except InvalidRequest as error:
-        raise InvalidRequest(f"{name} is refused: {error.message}", error.hint) from None
+        raise input_refused(name, error) from None
     if not tokens:
         raise InvalidRequest(f"{name} is empty", "give each input some text")
     if len(tokens) <= ctx:
@@ -75,6 +76,11 @@ def _encoded(model: LoadedModel, task: Embed, item: str | list[int], name: str) 
     # The model was trained with its closing token in place.
     closing = tokens[-1:] if tokens[-1] in vocabulary.special else []
     return Encoded(tokens[: ctx - len(closing)] + closing, truncated=True)
+
+
+def input_refused(name: str, error: InvalidRequest) -> InvalidRequest:
+    """Add to an error the name of the input that caused it."""
+    return InvalidRequest(f"{name} is refused: {error.cause}", error.hint, private=error.private)
 
 
 def too_long(model: LoadedModel, name: str, size: int, ctx: int) -> ContextOverflow:

@@ -3,6 +3,7 @@
 import queue
 import threading
 import time
+import traceback
 from collections import defaultdict
 from concurrent.futures import Future, ThreadPoolExecutor
 
@@ -127,5 +128,14 @@ class Host:
             self._pipe.send([Answer(task.id, Failure.of(error))])
         except Exception as error:
             # The scheduler has not been touched, so the other requests can go on.
-            fault = EngineError(f"the request could not be read: {error!r}", "please report this")
-            self._pipe.send([Answer(task.id, Failure.of(fault))])
+            self._pipe.send([Answer(task.id, Failure.of(internal_error(error)))])
+
+
+def internal_error(error: Exception) -> EngineError:
+    """Report a bug by its type and place. Its message is left out, as it may quote the request."""
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    return EngineError(
+        f"the request could not be read ({type(error).__name__})",
+        "please report this",
+        private=f"{frame.filename}, line {frame.lineno}",
+    )

@@ -17,9 +17,8 @@ def main() -> None:
     except FiresideError as error:
         pipe.fail(error)
     except (ImportError, OSError, RuntimeError, AttributeError) as error:
-        pipe.fail(
-            EngineError(f"the engine (llama-cpp-python) is broken: {error}", "run: fireside setup")
-        )
+        cause = "the engine (llama-cpp-python) is broken"
+        pipe.fail(EngineError(cause, "run: fireside setup", private=str(error)))
     try:
         match pipe.receive():
             case [Load() as load]:

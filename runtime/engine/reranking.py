@@ -9,7 +9,7 @@ import numpy as np
 
 from fireside.runtime.core.errors import ContextOverflow, InvalidRequest
 from fireside.runtime.core.requests import RerankRequest, Scores
-from fireside.runtime.engine.embedding import too_long
+from fireside.runtime.engine.embedding import input_refused, too_long
 from fireside.runtime.engine.loading import LoadedModel
 from fireside.runtime.ipc.messages import Rerank
 from fireside.runtime.llama.embedder import Encoded
@@ -56,7 +56,7 @@ def rerank(model: LoadedModel, task: Rerank, cancelled: Event) -> Scores:
         try:
             before, tokens, after = pair_of(document)
         except InvalidRequest as error:
-            raise InvalidRequest(f"{name} is refused: {error.message}", error.hint) from None
+            raise input_refused(name, error) from None
         wanted, frame = tokens[: request.document_tokens], len(before) + len(after)
         if frame + len(wanted) > ctx and not request.truncate:
             raise too_long(model, f"with the query, {name}", frame + len(wanted), ctx)

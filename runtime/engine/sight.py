@@ -92,7 +92,7 @@ def weights_in(path: str) -> int:
     header = read_header(Path(path))
     if header.architecture != "clip":
         raise EngineError(
-            f"{path} is no image projector",
+            f"{Path(path).name} is no image projector",
             "pass the mmproj file that was published with this model",
         )
     return sum(header.tensors.values())
