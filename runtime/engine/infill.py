@@ -13,10 +13,11 @@ from fireside.runtime.llama.vocabulary import FimTokens, Vocabulary
 
 # The names that llama-server gives the repository and the open file, which editors do not send.
 REPOSITORY, OPEN_FILE = "myproject\n", "filename\n"
-# Stands before a snippet, for a model with no token to separate files.
-SNIPPET = "\n\n--- snippet ---\n\n"
-# The cursor's line is counted in steps of this many tokens, so typing seldom moves a cut.
-STEP = 64
+# Precedes a snippet, for a model with no token to separate files.
+SNIPPET_HEADING = "\n\n--- snippet ---\n\n"
+# The cursor's line is rounded up to this many tokens, so that typing seldom moves the point of
+# truncation, which would spoil the prefix cache.
+LINE_ROUNDING_TOKENS = 64
 
 
 class InfillPrompt(NamedTuple):
@@ -30,39 +31,43 @@ def cursor_line(infill: Infill) -> str:
 
 
 def infill_prompt(
-    vocabulary: Vocabulary, fim: FimTokens, infill: Infill, room: int
+    vocabulary: Vocabulary, fim: FimTokens, infill: Infill, max_tokens: int
 ) -> InfillPrompt:
-    """With `infill.truncate`, what lies farthest from the cursor is left out to fit `room`."""
+    """Build the prompt. `infill.truncate` drops the text farthest from the cursor to fit."""
     line = cursor_line(infill)
     prefix = vocabulary.literal(infill.prefix.removesuffix(line))
     suffix, middle = (vocabulary.literal(text, spaced=False) for text in (infill.suffix, line))
-    snippets = [_snippet(vocabulary, fim, snippet) for snippet in infill.snippets]
-    opening = _marked(vocabulary, fim.repository, REPOSITORY)
-    open_file = _marked(vocabulary, fim.separator, OPEN_FILE)
+    snippets = [_snippet_tokens(vocabulary, fim, snippet) for snippet in infill.snippets]
+    opening = _heading(vocabulary, fim.repository, REPOSITORY)
+    open_file = _heading(vocabulary, fim.separator, OPEN_FILE)
 
-    def joined(snippets: list[list[int]], prefix: list[int], suffix: list[int]) -> list[int]:
+    def assemble(snippets: list[list[int]], prefix: list[int], suffix: list[int]) -> list[int]:
         others = [token for snippet in snippets for token in snippet]
         context = opening + others + open_file if others else []
         return vocabulary.with_bos([*context, fim.prefix, *prefix, fim.suffix, *suffix, fim.middle])
 
-    whole = joined(snippets, prefix, suffix) + middle
-    if not infill.truncate or len(whole) <= room:
-        return InfillPrompt(whole, False)
-    room -= len(joined([], [], [])) + (len(middle) // STEP + 1) * STEP
-    # The suffix is sure of a quarter, and the prefix of the rest.
-    suffix = suffix[: max(0, room // 4, room - len(prefix))]
-    prefix = prefix[max(0, len(prefix) + len(suffix) - room) :]
-    room -= len(prefix + suffix + opening + open_file)
+    untruncated = assemble(snippets, prefix, suffix) + middle
+    if not infill.truncate or len(untruncated) <= max_tokens:
+        return InfillPrompt(untruncated, False)
+    budget = (
+        max_tokens
+        - len(assemble([], [], []))
+        - (len(middle) // LINE_ROUNDING_TOKENS + 1) * LINE_ROUNDING_TOKENS
+    )
+    # The suffix is guaranteed a quarter of the budget, and the prefix the rest.
+    suffix = suffix[: max(0, budget // 4, budget - len(prefix))]
+    prefix = prefix[max(0, len(prefix) + len(suffix) - budget) :]
+    budget -= len(prefix + suffix + opening + open_file)
     first = len(snippets)
-    while first and (room := room - len(snippets[first - 1])) >= 0:
+    while first and (budget := budget - len(snippets[first - 1])) >= 0:
         first -= 1
-    return InfillPrompt(joined(snippets[first:], prefix, suffix) + middle, True)
+    return InfillPrompt(assemble(snippets[first:], prefix, suffix) + middle, True)
 
 
-def _snippet(vocabulary: Vocabulary, fim: FimTokens, snippet: Snippet) -> list[int]:
-    heading = _marked(vocabulary, fim.separator, f"{snippet.filename or 'tmp'}\n")
-    return (heading or vocabulary.literal(SNIPPET)) + vocabulary.literal(snippet.text)
+def _snippet_tokens(vocabulary: Vocabulary, fim: FimTokens, snippet: Snippet) -> list[int]:
+    heading = _heading(vocabulary, fim.separator, f"{snippet.filename or 'tmp'}\n")
+    return (heading or vocabulary.literal(SNIPPET_HEADING)) + vocabulary.literal(snippet.text)
 
 
-def _marked(vocabulary: Vocabulary, marker: int | None, name: str) -> list[int]:
+def _heading(vocabulary: Vocabulary, marker: int | None, name: str) -> list[int]:
     return [] if marker is None else [marker, *vocabulary.literal(name)]

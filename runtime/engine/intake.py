@@ -1,4 +1,4 @@
-"""Turning a command into a checked sequence or an answer, away from the scheduler's thread."""
+"""Validate and tokenize requests, on worker threads so that the scheduler never waits."""
 
 from itertools import groupby
 from threading import Event
@@ -23,35 +23,37 @@ from fireside.runtime.ipc.messages import (
     Tokenize,
     Tokens,
 )
-from fireside.runtime.llama.backend import Tile
+from fireside.runtime.llama.backend import ImageChunk
 from fireside.templates.prompt import Part, Picture
 
 MAX_IMAGES = 64
-# Tokenising can take quadratic time. So a long text is first counted in slices, and refused once
+# Tokenizing can take quadratic time. So a long text is first counted in slices, and refused once
 # it has this many tokens and twice the context.
-MAX_TOKENS = 2**18
-SLICE = 2**14
-# The room that a truncated prompt leaves for filling a gap, where the request sets no limit.
-INFILL_REPLY = 256
+MAX_TOKENIZED_TOKENS = 2**18
+SLICE_CHARS = 2**14
+# The context that a truncated infill prompt leaves for the reply, if the request sets no limit.
+INFILL_REPLY_TOKENS = 256
 
 
-class Tokenised(NamedTuple):
+class TokenizedPrompt(NamedTuple):
     tokens: list[int]
-    tiles: dict[int, Tile]
+    # By the position of each one's first placeholder token.
+    images: dict[int, ImageChunk]
 
     @property
-    def cells(self) -> int:
-        return len(self.tokens) + sum(tile.cells - tile.length for tile in self.tiles.values())
+    def num_cells(self) -> int:
+        return len(self.tokens) + sum(chunk.cells - chunk.length for chunk in self.images.values())
 
-    def by_cell(self) -> list[int]:
+    def tokens_by_cell(self) -> list[int]:
+        """Return the tokens with one placeholder for each KV cell of an image."""
         tokens = self.tokens[:]
-        for at, tile in reversed(self.tiles.items()):
-            tokens[at : at + tile.length] = [tokens[at]] * tile.cells
+        for position, chunk in reversed(self.images.items()):
+            tokens[position : position + chunk.length] = [tokens[position]] * chunk.cells
         return tokens
 
 
-def lane(task: Task) -> str:
-    """The kind of slow work that a task needs first. Each kind has its own threads."""
+def pool_name(task: Task) -> str:
+    """Name the thread pool for a task, so that slow images and grammars do not hold up others."""
     parts = task.parts if isinstance(task, Job | Tokenize) else []
     kind = "image" if any(isinstance(part, Picture) for part in parts) else "text"
     if isinstance(task, Job) and task.grammar:
@@ -60,6 +62,7 @@ def lane(task: Task) -> str:
 
 
 def sequence_for(model: LoadedModel, job: Job) -> tuple[Sequence, Accepted]:
+    """Validate and tokenize a job. Returns its sequence, and the report that accepts it."""
     if model.reranks:
         raise InvalidRequest(
             f"{model.name} is a reranker, and cannot write text",
@@ -71,31 +74,36 @@ def sequence_for(model: LoadedModel, job: Job) -> tuple[Sequence, Accepted]:
             "use it with `fireside embed` or /v1/embeddings",
         )
     model.vocabulary.check([*job.tokens, *job.logit_bias, *job.ends])
-    tokens, truncated = _infill(model, job, job.infill) if job.infill else (job.tokens, False)
-    healing = None
-    # A grammar binds the reply from its first byte, which healing would take from the prompt.
+    tokens, truncated = (
+        _tokenize_infill(model, job, job.infill) if job.infill else (job.tokens, False)
+    )
+    healer = None
+    # A grammar constrains the reply from its first byte, but healing starts it with prompt text.
     if job.infill and not job.grammar:
-        tokens, healing = heal(model.vocabulary, tokens, cursor_line(job.infill))
-    prompt = _tokenise(model, job.parts, True, job.ctx) if job.parts else Tokenised(tokens, {})
+        tokens, healer = heal(model.vocabulary, tokens, cursor_line(job.infill))
+    prompt = (
+        _tokenize(model, job.parts, True, job.ctx) if job.parts else TokenizedPrompt(tokens, {})
+    )
     if not prompt.tokens or prompt.tokens[-1] < 0:
         raise InvalidRequest("the prompt has no text to go on from", "give it some text")
-    room = (job.ctx or model.plan.ctx) - prompt.cells
-    if room < 1:
-        raise _overflow(model, job.ctx, prompt.cells)
-    sequence = Sequence(job, prompt.tokens, model.vocabulary, room, prompt.tiles, healing)
-    notices = model.sight.untold() if model.sight and prompt.tiles else []
-    return sequence, Accepted(job.id, prompt.cells, tuple(notices), truncated)
+    num_free_cells = (job.ctx or model.plan.ctx) - prompt.num_cells
+    if num_free_cells < 1:
+        raise _overflow_error(model, job.ctx, prompt.num_cells)
+    sequence = Sequence(job, prompt.tokens, model.vocabulary, num_free_cells, prompt.images, healer)
+    notices = model.projector.untold() if model.projector and prompt.images else []
+    return sequence, Accepted(job.id, prompt.num_cells, tuple(notices), truncated)
 
 
-def answer(
+def run_task(
     model: LoadedModel, task: Question, cancelled: Event
 ) -> Tokens | Embeddings | Scores | str:
+    """Run a task that needs no scheduler, and return its result."""
     match task:
         case Tokenize():
-            tokens = _tokenise(model, task.parts, task.add_special).by_cell()
-            # An embedding's input is a whole text, which a prompt is not.
-            whole = task.add_special and model.embedder
-            return Tokens(tokens + model.vocabulary.closing() if whole else tokens)
+            tokens = _tokenize(model, task.parts, task.add_special).tokens_by_cell()
+            # An embedding's input ends with closing tokens such as [SEP]. A prompt does not.
+            is_embedding_input = task.add_special and model.embedder
+            return Tokens(tokens + model.vocabulary.closing() if is_embedding_input else tokens)
         case Detokenize():
             model.vocabulary.check(task.tokens)
             return model.vocabulary.decode(task.tokens)
@@ -105,7 +113,7 @@ def answer(
             return rerank(model, task, cancelled)
 
 
-def _infill(model: LoadedModel, job: Job, infill: Infill) -> InfillPrompt:
+def _tokenize_infill(model: LoadedModel, job: Job, infill: Infill) -> InfillPrompt:
     if not (fim := model.vocabulary.fim()):
         raise InvalidRequest(
             f"{model.name} has no fill-in-the-middle tokens, so it cannot use a suffix",
@@ -114,65 +122,68 @@ def _infill(model: LoadedModel, job: Job, infill: Infill) -> InfillPrompt:
     texts = [infill.prefix, infill.suffix, *(each.filename + each.text for each in infill.snippets)]
     _check_size(model, job.ctx, "\n".join(texts))
     ctx = job.ctx or model.plan.ctx
-    reply = min(ctx // 4, job.max_tokens or INFILL_REPLY)
-    return infill_prompt(model.vocabulary, fim, infill, ctx - reply)
+    reply_tokens = min(ctx // 4, job.max_tokens or INFILL_REPLY_TOKENS)
+    return infill_prompt(model.vocabulary, fim, infill, ctx - reply_tokens)
 
 
-def _tokenise(
+def _tokenize(
     model: LoadedModel, parts: list[Part], add_special: bool, ctx: int | None = None
-) -> Tokenised:
-    if (images := sum(isinstance(part, Picture) for part in parts)) > MAX_IMAGES:
+) -> TokenizedPrompt:
+    if (num_images := sum(isinstance(part, Picture) for part in parts)) > MAX_IMAGES:
         raise InvalidRequest(
-            f"there are {images} images, and the limit is {MAX_IMAGES}", "send fewer"
+            f"there are {num_images} images, and the limit is {MAX_IMAGES}", "send fewer"
         )
     _check_size(model, ctx, "".join(part.text for part in parts if not isinstance(part, Picture)))
     vocabulary = model.vocabulary
     tokens: list[int] = []
-    tiles: dict[int, Tile] = {}
+    images: dict[int, ImageChunk] = {}
     for _, group in groupby(parts, key=lambda part: isinstance(part, Picture)):
         run = list(group)
         text = vocabulary.prompt([part for part in run if not isinstance(part, Picture)])
         tokens += vocabulary.with_bos(text) if add_special and not tokens else text
-        for picture in (part for part in run if isinstance(part, Picture)):
-            if not model.sight:
+        for image in (part for part in run if isinstance(part, Picture)):
+            if not model.projector:
                 raise InvalidRequest(
                     f"{model.name} cannot see images",
                     "use a vision model such as smolvlm, or name a projector with --mmproj",
                 )
-            for item in model.sight.projector().read(picture.data):
+            for item in model.projector.projector().read(image.data):
                 if isinstance(item, int):
                     tokens.append(item)
                 else:
-                    tiles[len(tokens)] = item
+                    images[len(tokens)] = item
                     tokens += [item.token] * item.length
             # Each image holds its pixels until it is prefilled.
-            if (size := Tokenised(tokens, tiles).cells) > 2 * model.plan.ctx:
-                raise _overflow(model, ctx, size, "over ")
-    return Tokenised(tokens, tiles)
+            if (num_tokens := TokenizedPrompt(tokens, images).num_cells) > 2 * model.plan.ctx:
+                raise _overflow_error(model, ctx, num_tokens, "over ")
+    return TokenizedPrompt(tokens, images)
 
 
 def _check_size(model: LoadedModel, ctx: int | None, text: str) -> None:
-    limit, count = max(MAX_TOKENS, 2 * model.plan.ctx), 0
+    """Refuse a text that is far too long, without tokenizing all of it."""
+    limit, count = max(MAX_TOKENIZED_TOKENS, 2 * model.plan.ctx), 0
     if len(text.encode()) <= limit:
         return
-    for end in range(SLICE, len(text) + SLICE, SLICE):
-        count += len(model.vocabulary.tokenize(text[end - SLICE : end], special=True))
+    for end in range(SLICE_CHARS, len(text) + SLICE_CHARS, SLICE_CHARS):
+        count += len(model.vocabulary.tokenize(text[end - SLICE_CHARS : end], special=True))
         if count > limit:
-            raise _overflow(model, ctx, count * len(text) // min(end, len(text)), "about ")
+            raise _overflow_error(model, ctx, count * len(text) // min(end, len(text)), "about ")
 
 
-def _overflow(model: LoadedModel, ctx: int | None, size: int, roughly: str = "") -> ContextOverflow:
-    """`ctx` is the caller's own limit, if it has one."""
+def _overflow_error(
+    model: LoadedModel, ctx: int | None, num_tokens: int, qualifier: str = ""
+) -> ContextOverflow:
+    """Build the error for a prompt that is too long. `ctx` is the caller's own limit, if any."""
     limited = "this request's ctx leaves" if ctx else f"{model.name} is loaded with"
     problem = (
-        f"the prompt has {roughly}{size:,} tokens, but {limited} room for "
+        f"the prompt has {qualifier}{num_tokens:,} tokens, but {limited} room for "
         f"{ctx or model.plan.ctx:,}, the reply included"
     )
-    if size >= model.trained_ctx:
+    if num_tokens >= model.trained_ctx:
         hint = (
             f"shorten the input, or use a model trained for more than {model.trained_ctx:,} tokens"
         )
     else:
-        larger = min(model.trained_ctx, 1 << (size + 256).bit_length())
+        larger = min(model.trained_ctx, 1 << (num_tokens + 256).bit_length())
         hint = f"pass --ctx {larger}, or shorten the input"
-    return ContextOverflow(problem, hint, size, ctx or model.plan.ctx)
+    return ContextOverflow(problem, hint, num_tokens, ctx or model.plan.ctx)

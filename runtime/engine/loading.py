@@ -1,4 +1,4 @@
-"""Loading a model with all that goes with it: projector, adapters and draft model."""
+"""Load a model with its projector, LoRA adapters and draft model, and build its scheduler."""
 
 import hashlib
 from collections.abc import Callable
@@ -13,12 +13,12 @@ from fireside.runtime.engine import predictors
 from fireside.runtime.engine.cache.disk_tier import DiskTier
 from fireside.runtime.engine.cache.prefix_cache import PrefixCache
 from fireside.runtime.engine.scheduling.scheduler import Scheduler
-from fireside.runtime.engine.sight import Sight, weights_in
+from fireside.runtime.engine.sight import Sight, projector_weight_bytes
+from fireside.runtime.engine.speculation.greedy import GreedyDrafter
 from fireside.runtime.engine.speculation.ngrams import NgramDrafter
-from fireside.runtime.engine.speculation.predicted import PredictedDrafter
-from fireside.runtime.engine.speculation.rule import Speculation
+from fireside.runtime.engine.speculation.speculator import Speculator
 from fireside.runtime.ipc.messages import Grew, Load
-from fireside.runtime.llama.backend import Predictor
+from fireside.runtime.llama.backend import DraftModel
 from fireside.runtime.llama.context import Context
 from fireside.runtime.llama.embedder import Embedder
 from fireside.runtime.llama.library import ENGINE_VERSION
@@ -30,7 +30,7 @@ from fireside.runtime.store.header import Header, read_header
 from fireside.templates.events import Notice, Progress
 
 # The release in which the layout of a saved state last changed. Raising it orphans cached prompts.
-STATE_LAYOUT = "0.1.0"
+STATE_LAYOUT_VERSION = "0.1.0"
 
 
 class LoadedModel:
@@ -40,12 +40,12 @@ class LoadedModel:
         path, options = Path(load.path), load.options
         header = read_header(path)
         embeds = header.embeds
-        load = _for_its_kind(load, header)
+        load = _validate_model_kind(load, header)
         self._head, warnings = predictors.find_head(load, header)
         self.plan, notices = fit(
             path,
             load.options,
-            _extras(options, self._head),
+            _extra_memory(options, self._head),
             least_ctx=load.least_ctx,
             others=load.others,
             idle=load.idle,
@@ -58,36 +58,34 @@ class LoadedModel:
         self._model = Model(path, self.plan, progress=lambda done: notify(Progress("load", done)))
         self.vocabulary = Vocabulary(self._model.pointer, header.template or "")
         self.embedder = Embedder(self._model, self.plan, header) if embeds else None
-        self.sight = None
-        if projector := options.mmproj or load.projector:
-            local = predictors.local(self.plan)
-            self.sight = Sight(projector, self._model, local, load.others, notify)
+        self.projector = None
+        if projector_path := options.mmproj or load.projector:
+            local_plan = predictors.single_device_plan(self.plan)
+            self.projector = Sight(projector_path, self._model, local_plan, load.others, notify)
             if options.mmproj:
-                self.sight.check()
-        self.scheduler = None if embeds else self._scheduler(load, notify)
+                self.projector.check()
+        self.scheduler = None if embeds else self._build_scheduler(load, notify)
 
-    def _scheduler(self, load: Load, notify: Callable[[Notice], None]) -> Scheduler:
+    def _build_scheduler(self, load: Load, notify: Callable[[Notice], None]) -> Scheduler:
         options = load.options
         adapters = {
             name: self._model.load_adapter(file) for name, file in (options.lora or {}).items()
         }
         context = Context(self._model, self.plan, adapters)
-        predictor = self._predictor(load, context, notify)
+        draft_model = self._load_draft_model(load, context, notify)
         context.warm_up()
-        ram = (
-            hardware.total_memory() // 10 if options.ram_cache is None else options.ram_cache * 1e9
-        )
-        disk = None if options.disk_cache is None else int(options.disk_cache * 1e9)
-        disk_tier = None if disk == 0 else DiskTier(self._state_key(load), disk)
-        cache = PrefixCache(context, int(ram), disk_tier)
-        speculation = Speculation(
-            NgramDrafter(), PredictedDrafter(predictor) if predictor else None
-        )
-        return Scheduler(context, cache, speculation, self.vocabulary.banned)
+        max_ram_bytes = hardware.total_memory() // 10
+        if options.ram_cache is not None:
+            max_ram_bytes = int(options.ram_cache * 1e9)
+        max_disk_bytes = None if options.disk_cache is None else int(options.disk_cache * 1e9)
+        disk_tier = None if max_disk_bytes == 0 else DiskTier(self._state_key(load), max_disk_bytes)
+        cache = PrefixCache(context, max_ram_bytes, disk_tier)
+        speculator = Speculator(NgramDrafter(), GreedyDrafter(draft_model) if draft_model else None)
+        return Scheduler(context, cache, speculator, self.vocabulary.banned)
 
-    def _predictor(
+    def _load_draft_model(
         self, load: Load, context: Context, notify: Callable[[Notice], None]
-    ) -> Predictor | None:
+    ) -> DraftModel | None:
         draft = load.options.draft
         if self._head and self.plan.head:
             try:
@@ -98,15 +96,15 @@ class LoadedModel:
                 notify(unused_head(error))
                 self.plan = structs.replace(self.plan, head=False)
         elif draft and not self._head:
-            if small := predictors.load_small_model(
+            if standalone := predictors.load_standalone(
                 Path(draft), self.name, self.vocabulary, self.plan
             ):
-                return small
+                return standalone
             notify(Notice("--draft is not used: its recurrent state cannot be rolled back", True))
         return None
 
     def _state_key(self, load: Load) -> str:
-        """A name for all that decides what a saved state holds, but for its tokens and scope."""
+        """Hash everything that affects a saved state, apart from its tokens and scope."""
         options = load.options
         roles = {"": load.path, **(options.lora or {})}
         if (projector := options.mmproj or load.projector) and Path(projector).exists():
@@ -116,7 +114,13 @@ class LoadedModel:
         stats = {role: (file, Path(file).stat()) for role, file in roles.items()}
         files = sorted((role, file, s.st_size, s.st_mtime_ns) for role, (file, s) in stats.items())
         kinds = sorted({name.rstrip("0123456789") for name in self.plan.devices})
-        identity: list[object] = [STATE_LAYOUT, ENGINE_VERSION, files, self.plan.kv_type, kinds]
+        identity: list[object] = [
+            STATE_LAYOUT_VERSION,
+            ENGINE_VERSION,
+            files,
+            self.plan.kv_type,
+            kinds,
+        ]
         # LongRoPE, as in Phi, picks its factors by the pool's size, and keys are saved rotated.
         if "rope_factors_long.weight" in self.header.tensors:
             identity.append(self.plan.pool)
@@ -124,16 +128,16 @@ class LoadedModel:
 
 
 def check(load: Load) -> None:
-    """Raise the errors of `load` that show in files' headers, or would on an empty machine too."""
+    """Raise the errors that a load would meet in files' headers, or even with all memory free."""
     path = Path(load.path)
     header = read_header(path)
-    load = _for_its_kind(load, header)
+    load = _validate_model_kind(load, header)
     head, _ = predictors.find_head(load, header)
-    check_fit(path, load.options, _extras(load.options, head), load.least_ctx)
+    check_fit(path, load.options, _extra_memory(load.options, head), load.least_ctx)
 
 
-def _for_its_kind(load: Load, header: Header) -> Load:
-    """`load` with the context that this kind of model can take."""
+def _validate_model_kind(load: Load, header: Header) -> Load:
+    """Refuse a file that is not a model, and cap an embedding model's context."""
     if header.architecture == "clip":
         raise InvalidRequest(
             f"{Path(load.path).name} is an image projector, not a model",
@@ -146,22 +150,25 @@ def _for_its_kind(load: Load, header: Header) -> Load:
         )
     if not header.embeds:
         return load
-    # Past its trained context, a table of positions has no row and the library aborts.
-    most = header.context or 512
-    options = structs.replace(load.options, ctx=min(load.options.ctx or EMBEDDING_CTX, most))
-    return structs.replace(load, options=options, least_ctx=min(load.least_ctx, most))
+    # Past the trained context there are no position embeddings, and llama.cpp aborts.
+    trained_ctx = header.context or 512
+    options = structs.replace(load.options, ctx=min(load.options.ctx or EMBEDDING_CTX, trained_ctx))
+    return structs.replace(load, options=options, least_ctx=min(load.least_ctx, trained_ctx))
 
 
-def _extras(options: LoadOptions, head: predictors.HeadFile | None) -> Extras:
-    """What the fit must leave room for. A projector waits for an image, but must be one."""
+def _extra_memory(options: LoadOptions, head: predictors.HeadFile | None) -> Extras:
+    """Estimate the memory that adapters and the draft model need beside the model.
+
+    A projector is loaded only with the first image, so it is validated here but not counted.
+    """
     if options.mmproj:
-        weights_in(options.mmproj)
-    small_model = None if head else options.draft
-    files = [small_model, *(options.lora or {}).values()]
-    # As much again as their weights, for work space.
-    size = 2 * sum(sum(read_header(Path(file)).tensors.values()) for file in files if file)
-    if small_model:
-        header = read_header(Path(small_model))
-        # A key and a value of 16-bit floats, which are seldom wider than the model.
-        size += predictors.DRAFT_CTX * header.layers * header.width * 4
-    return Extras(size, head.path if head else None)
+        projector_weight_bytes(options.mmproj)
+    standalone_path = None if head else options.draft
+    files = [standalone_path, *(options.lora or {}).values()]
+    # Twice their weights, to cover compute buffers.
+    num_bytes = 2 * sum(sum(read_header(Path(file)).tensors.values()) for file in files if file)
+    if standalone_path:
+        header = read_header(Path(standalone_path))
+        # Its KV cache: a key and a value of 16-bit floats, which are seldom wider than the model.
+        num_bytes += predictors.DRAFT_CTX * header.layers * header.width * 4
+    return Extras(num_bytes, head.path if head else None)

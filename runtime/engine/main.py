@@ -12,8 +12,8 @@ def main() -> None:
     pipe = Pipe()
     try:
         bindings.require()
-        from fireside.runtime.engine.host import Host
         from fireside.runtime.engine.loading import check
+        from fireside.runtime.engine.loop import EngineLoop
     except FiresideError as error:
         pipe.fail(error)
     except (ImportError, OSError, RuntimeError, AttributeError) as error:
@@ -22,7 +22,7 @@ def main() -> None:
     try:
         match pipe.receive():
             case [Load() as load]:
-                Host(pipe, load).run()
+                EngineLoop(pipe, load).run()
             case [Check(load)]:
                 check(load)
                 pipe.send([Checked()])
@@ -30,7 +30,7 @@ def main() -> None:
         pipe.fail(error)
     except BaseException as error:
         pipe.crash(error)
-    # The system frees a model faster than its destructors would.
+    # The operating system frees a model faster than its destructors would.
     os._exit(0)
 
 

@@ -10,26 +10,26 @@ from fireside.runtime.core.errors import Failure, FiresideError
 from fireside.runtime.ipc import messages
 from fireside.runtime.ipc.messages import Command, Report
 
-# Once the server has hung up, the engine has this long to save its prompts.
+# Once the server has hung up, the engine has this long to write its cached prompts.
 LAST_SECONDS = 10.0
 
 
 class Pipe:
     def __init__(self) -> None:
         self._input = os.fdopen(0, "rb")
-        # Native code prints as it pleases, so stdout goes to stderr and the frames elsewhere.
+        # Native code may print to stdout, so frames go to a copy of it, and stdout to stderr.
         self._output = os.fdopen(os.dup(1), "wb")
         os.dup2(2, 1)
         self._lock = threading.Lock()
 
     def receive(self) -> list[Command]:
-        """The next commands, or none once the server has hung up or died."""
+        """Read the next frame's commands, or return none once the server has hung up or died."""
         size = int.from_bytes(self._input.read(messages.LENGTH_BYTES))
         body = self._input.read(size)
         return messages.commands.decode(body) if size and len(body) == size else []
 
     def listen(self, handle: Callable[[Command | None], None]) -> None:
-        """Pass on each command from a thread, then None, and then end the process."""
+        """Call `handle` with each command on a new thread. At the end pass None, and later exit."""
 
         def read() -> None:
             try:

@@ -1,4 +1,4 @@
-"""Finding and loading what predicts a model's tokens for drafts: a head, or a small model."""
+"""Find and load a draft model: a draft head, or a standalone smaller model."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -6,7 +6,7 @@ from typing import NamedTuple
 from msgspec import structs
 
 from fireside.runtime.core.errors import EngineError, FiresideError, InvalidRequest
-from fireside.runtime.engine.speculation.small_model import SmallModel
+from fireside.runtime.engine.speculation.standalone import StandaloneDraftModel
 from fireside.runtime.ipc.messages import Load
 from fireside.runtime.ipc.plan import Plan
 from fireside.runtime.llama.context import Context
@@ -17,7 +17,7 @@ from fireside.runtime.placement.explain import unused_head
 from fireside.runtime.store.header import Header, HeadKind, read_header
 from fireside.templates.events import Notice
 
-# A draft model's cache can cost as much for each token as the large one's.
+# A cap on a standalone draft model's KV cache, which can cost as much a token as the target's.
 DRAFT_CTX = 8192
 
 
@@ -28,40 +28,51 @@ class HeadFile(NamedTuple):
 
 
 def find_head(load: Load, header: Header) -> tuple[HeadFile | None, list[Notice]]:
-    """The head that `--draft` names, else the model's own, unless `--draft` names a small model."""
+    """Find the head that `--draft` names, or without that flag the model's own, and warnings."""
     path, options = Path(load.path), load.options
     if options.draft:
         draft = Path(options.draft)
-        return _beside(draft, header, load.name) if read_header(draft).is_head else None, []
-    # Each round of a head would cross the network.
+        if not read_header(draft).is_head:
+            return None, []
+        return _separate_head(draft, header, load.name), []
+    # With RPC workers, each draft step of a head would cross the network.
     if options.workers or header.embeds:
         return None, []
     if header.head:
         return HeadFile(header.head, path), []
+    if not load.head:
+        return None, []
     try:
-        return _beside(Path(load.head), header, load.name) if load.head else None, []
+        return _separate_head(Path(load.head), header, load.name), []
     except FiresideError as error:
         return None, [unused_head(error)]
 
 
 def load_head(file: HeadFile, model: Model, context: Context, plan: Plan) -> Head:
-    weights = model if file.path == model.path else Model(file.path, local(plan))
+    weights = model if file.path == model.path else Model(file.path, single_device_plan(plan))
     context.head = Head(file.kind, weights, context.pointer, plan)
     return context.head
 
 
-def load_small_model(path: Path, name: str, ours: Vocabulary, plan: Plan) -> SmallModel | None:
-    """None for a model with a recurrent state, which could not take back a draft of its own."""
-    plan = structs.replace(local(plan), pool=min(plan.ctx, DRAFT_CTX), undo=0, head=False)
+def load_standalone(
+    path: Path, name: str, target_vocab: Vocabulary, plan: Plan
+) -> StandaloneDraftModel | None:
+    """Load a standalone draft model. Returns None if it is recurrent, and so cannot roll back."""
+    plan = structs.replace(
+        single_device_plan(plan), pool=min(plan.ctx, DRAFT_CTX), undo=0, head=False
+    )
     model = Model(path, plan)
-    theirs = Vocabulary(model.pointer)
+    draft_vocab = Vocabulary(model.pointer)
     # Models of one family pad their vocabularies to different sizes.
-    size = min(theirs.size, ours.size)
-    differing = sum(theirs.piece(token) != ours.piece(token) for token in range(size))
-    if differing + abs(theirs.size - ours.size) > size // 500:
+    vocab_size = min(draft_vocab.size, target_vocab.size)
+    num_differing = sum(
+        draft_vocab.piece(token) != target_vocab.piece(token) for token in range(vocab_size)
+    )
+    if num_differing + abs(draft_vocab.size - target_vocab.size) > vocab_size // 500:
         raise InvalidRequest(
             f"{path.name} cannot draft for {name}: their vocabularies differ "
-            f"({theirs.size:,} and {ours.size:,} tokens, {differing:,} of them unlike)",
+            f"({draft_vocab.size:,} and {target_vocab.size:,} tokens, "
+            f"{num_differing:,} of them unlike)",
             "pass --draft a smaller model of the same family",
         )
     if model.recurrent:
@@ -69,19 +80,19 @@ def load_small_model(path: Path, name: str, ours: Vocabulary, plan: Plan) -> Sma
         return None
     context = Context(model, plan)
     context.warm_up()
-    return SmallModel(context, size)
+    return StandaloneDraftModel(context, vocab_size)
 
 
-def local(plan: Plan) -> Plan:
-    """All on the local GPU that has the last layers, if any: each hop to a worker costs time."""
+def single_device_plan(plan: Plan) -> Plan:
+    """Put all layers on the plan's last local GPU, or on the CPU, to avoid hops between devices."""
     device = tuple(name for name in plan.devices if not name.startswith("RPC"))[-1:]
     return structs.replace(
         plan, devices=device, split=(), gpu_layers=999 * len(device), cpu_experts=0, expert_cache=0
     )
 
 
-def _beside(path: Path, model: Header, name: str) -> HeadFile:
-    """A head in a file of its own. One made for another model could abort the library."""
+def _separate_head(path: Path, model: Header, name: str) -> HeadFile:
+    """Check a head in a file of its own, since one made for another model could abort llama.cpp."""
     head = read_header(path)
     if not head.head or not head.drafts_for(model):
         raise EngineError(

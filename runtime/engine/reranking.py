@@ -1,4 +1,4 @@
-"""Scoring documents for a query, each pair laid out as its model was trained."""
+"""Score documents against a query, with each pair laid out as the reranker was trained."""
 
 import re
 from collections.abc import Callable
@@ -9,7 +9,7 @@ import numpy as np
 
 from fireside.runtime.core.errors import ContextOverflow, InvalidRequest
 from fireside.runtime.core.requests import RerankRequest, Scores
-from fireside.runtime.engine.embedding import input_refused, too_long
+from fireside.runtime.engine.embedding import refused_input_error, too_long_error
 from fireside.runtime.engine.loading import LoadedModel
 from fireside.runtime.ipc.messages import Rerank
 from fireside.runtime.llama.embedder import Encoded
@@ -17,9 +17,9 @@ from fireside.runtime.llama.vocabulary import Vocabulary
 from fireside.templates.prompt import Rendered, Verbatim
 
 # The architectures whose graph ends in a softmax over "yes" and "no". The others give one logit.
-GIVE_PROBABILITIES = ("qwen3", "qwen3vl")
-# The places in a `rerank` template. Qwen3's has its task on a line after a label.
-FIELDS = re.compile(r"(\{query\}|\{document\}|(?<=<Instruct>: ).+)")
+PROBABILITY_ARCHITECTURES = ("qwen3", "qwen3vl")
+# The placeholders in a `rerank` template. In Qwen3's, the instruction is the text after its label.
+PLACEHOLDERS = re.compile(r"(\{query\}|\{document\}|(?<=<Instruct>: ).+)")
 
 
 class Pair(NamedTuple):
@@ -33,7 +33,7 @@ def rerank(model: LoadedModel, task: Rerank, cancelled: Event) -> Scores:
         raise InvalidRequest(
             f"{model.name} is not a reranker", "try one: fireside pull minilm-reranker"
         )
-    is_probability = model.header.architecture in GIVE_PROBABILITIES
+    is_probability = model.header.architecture in PROBABILITY_ARCHITECTURES
     if not is_probability and model.embedder.width > 1:
         raise InvalidRequest(
             f"{model.name} is a classifier with {model.embedder.width} labels, not a reranker",
@@ -42,25 +42,26 @@ def rerank(model: LoadedModel, task: Rerank, cancelled: Event) -> Scores:
     request, ctx = task.request, task.ctx or model.plan.ctx
     if not request.query.strip():
         raise InvalidRequest("the query is empty", "say what the documents should answer")
-    pair_of = _layout(model, request)
-    if (size := sum(map(len, pair_of("")))) >= ctx:
+    tokenize_pair = _pair_tokenizer(model, request)
+    if (num_tokens := sum(map(len, tokenize_pair("")))) >= ctx:
         raise ContextOverflow(
-            f"the query takes {size:,} tokens, and the model has room for {ctx:,} with a document",
+            f"the query takes {num_tokens:,} tokens, "
+            f"and the model has room for {ctx:,} with a document",
             "shorten the query",
-            size,
+            num_tokens,
             ctx,
         )
     inputs = []
     for number, document in enumerate(request.documents, 1):
         name = f"document {number}" if len(request.documents) > 1 else "the document"
         try:
-            before, tokens, after = pair_of(document)
+            before, tokens, after = tokenize_pair(document)
         except InvalidRequest as error:
-            raise input_refused(name, error) from None
-        wanted, frame = tokens[: request.document_tokens], len(before) + len(after)
-        if frame + len(wanted) > ctx and not request.truncate:
-            raise too_long(model, f"with the query, {name}", frame + len(wanted), ctx)
-        kept = wanted[: ctx - frame]
+            raise refused_input_error(name, error) from None
+        capped, overhead = tokens[: request.document_tokens], len(before) + len(after)
+        if overhead + len(capped) > ctx and not request.truncate:
+            raise too_long_error(model, f"with the query, {name}", overhead + len(capped), ctx)
+        kept = capped[: ctx - overhead]
         inputs.append(Encoded(before + kept + after, len(kept + after), len(kept) < len(tokens)))
     # In 32 bits, the sigmoid would round the best documents' scores to a tie.
     outputs = model.embedder.pooled(inputs, cancelled)[:, 0].astype(np.float64)
@@ -72,37 +73,39 @@ def rerank(model: LoadedModel, task: Rerank, cancelled: Event) -> Scores:
     )
 
 
-def _layout(model: LoadedModel, request: RerankRequest) -> Callable[[str], Pair]:
+def _pair_tokenizer(model: LoadedModel, request: RerankRequest) -> Callable[[str], Pair]:
+    """Return a function that tokenizes a document together with the query."""
     vocabulary, template = model.vocabulary, model.header.rerank_template
     if request.instruction and "<Instruct>: " not in template:
         raise InvalidRequest(f"{model.name} takes no instruction", "leave it out")
     if template:
-        return _from_template(vocabulary, template, request)
+        return _template_pair_tokenizer(vocabulary, template, request)
     opening, between, closing = vocabulary.around_pair()
     before = opening + vocabulary.literal(request.query) + between
     return lambda document: Pair(before, vocabulary.literal(document), closing)
 
 
-def _from_template(
+def _template_pair_tokenizer(
     vocabulary: Vocabulary, template: str, request: RerankRequest
 ) -> Callable[[str], Pair]:
-    def filled(source: str) -> list[Rendered | Verbatim]:
+    def fill(source: str) -> list[Rendered | Verbatim]:
         parts: list[Rendered | Verbatim] = []
-        for index, run in enumerate(FIELDS.split(source)):
+        for index, run in enumerate(PLACEHOLDERS.split(source)):
             value = request.query if run == "{query}" else request.instruction or run
             parts += vocabulary.escaped(value) if index % 2 else [Rendered(run)]
         return parts
 
     start, _, end = template.partition("{document}")
-    head, after = filled(start), vocabulary.prompt(filled(end))
-    bare = vocabulary.prompt(head)
+    leading_parts, after = fill(start), vocabulary.prompt(fill(end))
+    leading_tokens = vocabulary.prompt(leading_parts)
 
-    def pair_of(document: str) -> Pair:
-        # Tokenised as one text, since the document's first word takes in the space before it.
-        tokens = vocabulary.prompt(head + vocabulary.escaped(document))
-        shared = next(
-            (n for n, token in enumerate(bare) if tokens[n : n + 1] != [token]), len(bare)
+    def tokenize_pair(document: str) -> Pair:
+        # Tokenize as one text, since the document's first word takes in the space before it.
+        tokens = vocabulary.prompt(leading_parts + vocabulary.escaped(document))
+        num_shared = next(
+            (n for n, token in enumerate(leading_tokens) if tokens[n : n + 1] != [token]),
+            len(leading_tokens),
         )
-        return Pair(tokens[:shared], tokens[shared:], after)
+        return Pair(tokens[:num_shared], tokens[num_shared:], after)
 
-    return pair_of
+    return tokenize_pair

@@ -1,4 +1,4 @@
-"""A model's projector, which takes no memory until the first image comes."""
+"""Load a model's image projector lazily, so that it takes no memory until the first image."""
 
 import contextlib
 import threading
@@ -35,49 +35,50 @@ class Sight:
         self._report = report
         self._projector: Projector | None = None
         self._lock = threading.Lock()
-        self._untold: list[Notice] = []
+        self._pending_notices: list[Notice] = []
 
     def check(self) -> None:
-        """Raise if the file is no projector for this model. The library must read it to tell."""
+        """Raise if the file is not a projector for this model, which takes loading it once."""
         self._open(None).close()
 
     def projector(self) -> "Projector":
-        """The first call loads it, on the caller's thread. After a failure the next tries again."""
+        """Return the projector, loading it on this thread if no earlier call has succeeded."""
         with self._lock:
             self._projector = self._projector or self._load()
             return self._projector
 
     def untold(self) -> list[Notice]:
-        """What the load had to say, for the first request that asks."""
-        notices, self._untold = self._untold, []
+        """Return the load's notices, to the first caller only."""
+        notices, self._pending_notices = self._pending_notices, []
         return notices
 
     def _load(self) -> "Projector":
-        weights = weights_in(self._path)
-        # As much again as its weights, for work space.
-        need = 2 * weights
+        weight_bytes = projector_weight_bytes(self._path)
+        # Twice its weights, to cover compute buffers.
+        needed_bytes = 2 * weight_bytes
         gpus = devices.gpus(self._others) if self._plan.devices else []
         gpu = next((gpu for gpu in gpus if gpu.name in self._plan.devices), None)
-        if gpu and gpu.room >= need:
-            # A driver's count of free memory is only a guess.
+        if gpu and gpu.room >= needed_bytes:
+            # A driver's figure for free memory is an estimate, so the load may still fail.
             with contextlib.suppress(NoRoom):
                 projector = self._open(gpu.name)
-                self._report(Grew(Share(gpu.name, 0, need)))
+                self._report(Grew(Share(gpu.name, 0, needed_bytes)))
                 return projector
-        # A paged model leaves no memory free, but gives way to whatever asks for some.
-        if (free := hardware.free_memory()) < weights and not self._plan.paged:
+        # A model that is paged from disk leaves no memory free, but its pages can be reclaimed.
+        if (free_bytes := hardware.free_memory()) < weight_bytes and not self._plan.paged:
             raise NoRoom(
-                f"the image projector needs {size(weights)} of memory, and {size(free)} is free",
+                f"the image projector needs {size(weight_bytes)} of memory, "
+                f"and {size(free_bytes)} is free",
                 "close other programs, or pass a smaller --ctx",
             )
         projector = self._open(None)
-        self._report(Grew(Share("CPU", 0, need)))
+        self._report(Grew(Share("CPU", 0, needed_bytes)))
         if gpu:
             text = (
-                f"images are read on the CPU, which is slower: that needs {size(need)} on "
+                f"images are read on the CPU, which is slower: that needs {size(needed_bytes)} on "
                 f"{gpu.name}, and there is room for {size(gpu.room)}. A smaller --ctx leaves more"
             )
-            self._untold = [notice := Notice(text, warning=True)]
+            self._pending_notices = [notice := Notice(text, warning=True)]
             self._report(notice)
         return projector
 
@@ -87,8 +88,8 @@ class Sight:
         return Projector(self._path, self._model, self._plan, device)
 
 
-def weights_in(path: str) -> int:
-    """The bytes of a projector's weights. Raises if its header shows a fault."""
+def projector_weight_bytes(path: str) -> int:
+    """Return the size of a projector's weights. Raises if the file is not a projector."""
     header = read_header(Path(path))
     if header.architecture != "clip":
         raise EngineError(

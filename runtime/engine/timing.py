@@ -1,6 +1,9 @@
-"""Averages of measured times, from which the engine predicts what work will cost."""
+"""Moving averages of measured times, from which the engine predicts how long work will take."""
 
 
-def smoothed(old: float, new: float, weight: float = 0.3) -> float:
-    """A moving average that one stalled step cannot throw far. An `old` of 0 means no data yet."""
-    return old + weight * (min(new, 3 * old) - old) if old else new
+def update_ema(average: float, sample: float, weight: float = 0.3) -> float:
+    """Add a sample to an exponential moving average, where an `average` of 0 means no data yet.
+
+    The sample is capped at three times the average, so that one stalled step has little effect.
+    """
+    return average + weight * (min(sample, 3 * average) - average) if average else sample

@@ -1,4 +1,4 @@
-"""The work that an engine is given, and what it reports while it generates."""
+"""A generation job, and the reports that an engine sends while it runs one."""
 
 import time
 from typing import Literal
@@ -14,21 +14,23 @@ from fireside.templates.prompt import Grammar, Part, Thought
 
 class Job(Struct, frozen=True, tag=True):
     id: int
-    # The prompt, as parts to tokenise or else as tokens, unless there is an `infill`.
+    # The prompt, as parts to tokenize or else as tokens, unless there is an `infill`.
     parts: list[Part] = []
     tokens: list[int] = []
     sampling: Sampling = Sampling()
     max_tokens: int | None = None
     # The caller's own limit on prompt and reply together, if it is below the engine's context.
     ctx: int | None = None
-    # Tokens that end the reply, beside the vocabulary's.
+    # Stop tokens, in addition to the vocabulary's.
     ends: list[int] = []
     thought: Thought | None = None
     think_budget: int | None = None
     think_seconds: float | None = None
     grammar: Grammar | None = None
     logit_bias: dict[int, float] = {}
+    # How many top alternatives to report with each token's logprob, or None for no logprobs.
     logprobs: int | None = None
+    # The name of a LoRA adapter, or empty for none.
     adapter: str = ""
     caller: Caller = OWNER
     disk_cache: bool = True
@@ -49,6 +51,8 @@ class Accepted(Struct, tag=True):
 
 
 class Started(Struct, tag=True):
+    """The job has been admitted to a slot."""
+
     id: int
     cached_tokens: int
 
@@ -70,7 +74,7 @@ class Piece(Struct, tag=True):
 
 
 class ThoughtCut(Struct, tag=True):
-    """The engine has closed the thought itself."""
+    """The engine has cut the thought short."""
 
     id: int
     reason: ThinkingCut
@@ -79,6 +83,7 @@ class ThoughtCut(Struct, tag=True):
 class Finished(Struct, tag=True):
     id: int
     reason: Literal["stop", "length"]
+    # How many tokens were generated.
     tokens: int
-    # That of the answer among the job's choices.
+    # The answer's probability among the job's choices, if it has any.
     probability: float | None = None

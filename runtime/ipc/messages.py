@@ -29,19 +29,19 @@ class Load(Struct, tag=True):
     name: str
     path: str
     options: LoadOptions
-    # The context that a caller needs. The engine takes its usual one if that is larger and fits.
+    # The minimum context. The engine uses its default context if that is larger and fits.
     least_ctx: int = 0
     # The file of a draft head that is stored beside the model.
     head: str | None = None
-    # The same for a projector. Unlike one in `options`, it need not work until an image comes.
+    # A projector stored beside the model. Unlike `options.mmproj`, it is not checked at load.
     projector: str | None = None
-    # The memory that all other loaded models hold, and that of those which could be unloaded.
+    # The memory that all other loaded models hold, and the part of it that idle ones hold.
     others: tuple[Share, ...] = ()
     idle: tuple[Share, ...] = ()
 
 
 class Check(Struct, tag=True):
-    """The only command, in place of `load`: find what faults can be found without the memory."""
+    """Sent in place of `Load`, and alone: validate a load without allocating its memory."""
 
     load: Load
 
@@ -90,6 +90,8 @@ class Forget(Struct, tag=True):
 
 
 class Loaded(Struct, tag=True):
+    """The model is ready."""
+
     plan: Plan
     specials: Specials
 
@@ -105,7 +107,7 @@ class Checked(Struct, tag=True):
 
 
 class Tokens(Struct, tag=True):
-    """An image stands as a negative token for each cell that it takes."""
+    """The result of `Tokenize`. An image is a negative token for each KV cell that it takes."""
 
     tokens: list[int]
 
@@ -118,15 +120,17 @@ class Answer(Struct, tag=True):
 
 
 class Working(Struct, tag=True):
+    """The scheduler's current load and totals."""
+
     activity: Activity
 
 
-# The tasks that get one `Answer`.
+# The tasks that get one result, and no stream of reports.
 Question = Tokenize | Detokenize | Embed | Rerank
 Task = Job | Question
 Command = Load | Check | Task | Cancel | EndThought | Forget
 TaskReport = Accepted | Started | Prefilled | Piece | ThoughtCut | Finished | Answer
-# A `Failure` by itself is the engine's last word.
+# A bare `Failure` is fatal: the engine exits after it.
 Report = TaskReport | Working | Progress | Notice | Loaded | Grew | Checked | Failure
 
 _encoder = msgpack.Encoder()

@@ -1,4 +1,8 @@
-"""What the scheduler needs from a model, so that a fake one can test it."""
+"""The interface through which the scheduler runs a model, so that a fake backend can test it.
+
+As in llama.cpp, a *cell* holds one token's keys and values, and a *slot* holds one sequence. All
+slots draw their cells from one *pool*, the unified KV cache. A *row* is one position's logits.
+"""
 
 from array import array
 from collections.abc import Sequence
@@ -8,47 +12,53 @@ import numpy as np
 from numpy.typing import NDArray
 
 Logits = NDArray[np.float32]
-# The tokens so far of each stream, by its slot.
-Streams = dict[int, "array[int]"]
+# Each running sequence's tokens so far, by its slot.
+TokensBySlot = dict[int, "array[int]"]
 
 
 class Wanted(NamedTuple):
-    """What will be read of a step: each row's `best` tokens, and all of the rows in `whole`."""
+    """Which of a batch's logits will be read: every row's top k, and some rows in full."""
 
     best: int
     whole: Sequence[int] = ()
 
 
 class Shortlist(NamedTuple):
-    """What was `Wanted`, from a device for which that is cheaper than to send whole rows."""
+    """Just the requested logits, from a GPU on which top-k is cheaper than copying every row."""
 
-    # Each row's best tokens, in no order, and their logits.
+    # Each row's top-k tokens, in no order, and their logits.
     tokens: NDArray[np.int32]
     logits: Logits
+    # The rows that were requested in full, by index.
     whole: dict[int, Logits]
 
 
+# A batch's logits, with a row for each output.
 Rows = Logits | Shortlist
-# What a drafter reads: the best token, and its lead over the next.
+# A drafter reads the top token, and its margin over the second.
 BEST_TWO = Wanted(2)
 
 
 class Feed(NamedTuple):
-    """One slot's share of a step. The last `outputs` of its tokens each give a row of logits."""
+    """One slot's part of a batch: tokens to append at `position`."""
 
     slot: int
     position: int
     tokens: list[int]
+    # How many of the last tokens output a row: 0 for an unfinished prefill, else 1 plus the draft.
     outputs: int
 
     @property
     def draft(self) -> list[int]:
-        """The tokens at the end that are only drafted. The row before each says if it is right."""
+        """The draft tokens at the end. Each is verified by the row of the token before it."""
         return self.tokens[1 - self.outputs :] if self.outputs > 1 else []
 
 
-class Tile(Protocol):
-    """A piece of an image. In a prompt it stands as `length` copies of a negative token."""
+class ImageChunk(Protocol):
+    """A part of an image that is encoded at once.
+
+    In a prompt it is a negative placeholder token, repeated for each position that it takes.
+    """
 
     # The positions that it advances, and the KV cells that it takes, which under M-RoPE are more.
     length: int
@@ -56,81 +66,84 @@ class Tile(Protocol):
 
 
 class Backend(Protocol):
-    """A pool of KV cells, in which each slot holds one sequence of tokens."""
+    """A model with its KV cache."""
 
     slots: int
     cells: int
-    # The limits of one step.
+    # The limits of one batch: its tokens, and its rows of logits.
     max_tokens: int
     max_outputs: int
-    # A recurrent state can take back only `undo` draft tokens, and only from a feed of no more
-    # than that after its first. Other caches can take back any.
+    # A recurrent state can roll back only `max_rollback` draft tokens, and only in a feed of at
+    # most one token more than that. An attention cache can roll back any number.
     recurrent: bool
     undo: int
-    # Whether going further back takes a checkpoint: recurrent states and sliding windows.
+    # Whether going further back needs a checkpoint, as for recurrent states and sliding windows.
     needs_checkpoints: bool
 
     def use_adapter(self, name: str) -> None:
-        """Apply an adapter, or none, to all later steps."""
+        """Apply a LoRA adapter, or none for an empty name, to all later batches."""
 
-    def decode(self, feeds: Sequence[Feed], wanted: Wanted | None = None) -> Rows | None:
-        """Rows in the feeds' order, valid until the next step; None, and no change, if full.
+    def decode(self, feeds: Sequence[Feed], request: Wanted | None = None, /) -> Rows | None:
+        """Run a batch, and return its rows in the feeds' order, valid until the next call.
 
-        Without `wanted` they are always whole.
+        Without a `request` they are full rows. Returns None, with no change, if the pool is full.
         """
 
-    def decode_image(self, slot: int, position: int, image: Tile) -> bool:
-        """Encode an image's tile and add it to a slot; False, and no change, if full.
+    def decode_image(self, slot: int, position: int, image: ImageChunk) -> bool:
+        """Encode an image chunk and append it to a slot.
 
-        Raises NoRoom, with no change either, if the tile cannot be encoded.
+        Returns False if the pool is full, and raises NoRoom if there is no memory to encode it.
+        Neither changes the slot.
         """
 
     def cut(self, slot: int, length: int) -> int:
-        """Keep a slot's first `length` tokens: none, or all but some of a draft that was just fed.
+        """Keep a slot's first `length` tokens, and return how many are really kept.
 
-        Returns how many are kept. Past `undo`, a recurrent state keeps nothing of that feed.
+        `length` is 0, or lies within the draft that was just fed. A recurrent state that cannot
+        roll that back keeps nothing of the feed.
         """
 
     def shortest_resumable(self, slot: int) -> int:
         """The length of a slot's shortest prefix that can be resumed without a checkpoint."""
 
     def shortest_resumable_saved(self, length: int) -> int:
-        """The same for a slot of this length once it has been saved and restored."""
+        """`shortest_resumable` for a slot of this length after it has been saved and restored."""
 
     def resume(self, source: int, target: int, length: int, checkpoint: memoryview | None) -> bool:
         """Make `target`, which is empty or `source` itself, hold a prefix of `source`.
 
-        The two share cells. Below `shortest_resumable`, this takes the checkpoint made at
-        `length`. False if the pool is full, and `target` must then be cleared.
+        The two share cells. Below `shortest_resumable`, this needs the checkpoint made at
+        `length`. Returns False if the pool is full, and `target` must then be cleared.
         """
 
     def state_size(self, slot: int) -> int:
-        """The bytes that `save` would return."""
+        """The number of bytes that `save` would return."""
 
     def save(self, slot: int, *, checkpoint: bool = False) -> memoryview:
-        """A slot's state. A checkpoint is just the part that cannot be rolled back."""
+        """Copy out a slot's state. A checkpoint is just the part that cannot be rolled back."""
 
     def restore(self, slot: int, state: memoryview) -> bool:
-        """Put a saved state into an empty slot; False if the pool is full."""
+        """Load a saved state into an empty slot. Returns False if the pool is full."""
 
 
-class Predictor(Protocol):
-    """A cheap model of what a back end will say next, with the same slots.
+class DraftModel(Protocol):
+    """A draft head or a small model, which cheaply predicts a target model's tokens.
 
-    It gives a row for each stream, in their order, or None if it has run out of room.
+    It has the target's slots. Its rows are one for each sequence, in the order given, or None if
+    its KV cache is full.
     """
 
-    def lags(self, streams: Streams) -> dict[int, int]:
-        """For each slot that it can serve, how many of the stream's tokens it has yet to see."""
+    def lags(self, tokens_by_slot: TokensBySlot, /) -> dict[int, int]:
+        """For each slot that it can draft for, count the tokens that it has yet to compute."""
 
-    def predict(self, streams: Streams) -> Rows | None:
-        """Catch up with these streams, and give the logits of the token after each."""
+    def predict(self, tokens_by_slot: TokensBySlot, /) -> Rows | None:
+        """Compute the tokens that it lacks, and return the logits after each sequence."""
 
-    def extend(self, tokens: dict[int, int]) -> Rows | None:
-        """Go on by one draft token in each of the streams that were last predicted."""
+    def extend(self, tokens: dict[int, int], /) -> Rows | None:
+        """Append one draft token to each sequence of the last `predict`, and return the logits."""
 
     def forget(self, slot: int) -> None:
-        """Drop what it holds of a slot's earlier streams, beyond what the back end holds."""
+        """Drop what it has cached of a slot's earlier sequences, beyond what the target has."""
 
-    def keep_up(self, wanted: bool) -> None:
-        """Whether to spend time on following prompts, so as to be ready for their replies."""
+    def keep_up(self, enabled: bool, /) -> None:
+        """Set whether it prefills along with the target, before it must draft."""

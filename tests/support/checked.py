@@ -1,4 +1,4 @@
-"""A scheduler on the real library, whose logits can be compared with those of a fresh context."""
+"""A test rig on llama.cpp, whose logits can be compared with those of a fresh context."""
 
 import numpy as np
 
@@ -12,20 +12,20 @@ from tests.support.placements import plan
 
 
 class Checked(Rig):
-    """Keeps each row of logits that a token was chosen from."""
+    """Records each row of logits that a token was chosen from."""
 
     def __init__(self, model, slots, pool=2048, undo=0, head=None, **options):
-        shape = plan(model.place, slots, pool, undo=undo, head=bool(head))
-        context = Context(model, shape)
+        load_plan = plan(model.place, slots, pool, undo=undo, head=bool(head))
+        context = Context(model, load_plan)
         if head:
-            options["predictor"] = load_head(head, model, context, shape)
+            options["draft_model"] = load_head(head, model, context, load_plan)
         decode = context.decode
 
-        def with_whole_rows(feeds, wanted=None):
-            every = range(sum(feed.outputs for feed in feeds))
-            return decode(feeds, wanted and wanted._replace(whole=every))
+        def decode_with_full_rows(feeds, request=None):
+            all_rows = range(sum(feed.outputs for feed in feeds))
+            return decode(feeds, request and request._replace(whole=all_rows))
 
-        context.decode = with_whole_rows
+        context.decode = decode_with_full_rows
         super().__init__(context, vocabulary=Vocabulary(model.pointer), **options)
         self.model, self.rows = model, {}
 
@@ -37,13 +37,16 @@ class Checked(Rig):
         return job
 
     def error(self, job, change=None):
-        """The largest difference from the logits of a fresh context."""
+        """Return the largest difference between a job's logits and those of a fresh context.
+
+        `change` is the position of a token to corrupt, to show that the comparison can fail.
+        """
         sequence = self.sequences[job]
         tokens = sequence.tokens[:-1].tolist()
         if change is not None:
             tokens[change] ^= 1
         cold = Context(self.model, plan(self.model.place))
-        start = sequence.prompt_length - 1
+        start = sequence.num_prompt_tokens - 1
         for position in range(0, start, 128):
             cold.decode([Feed(0, position, tokens[position : min(start, position + 128)], 0)])
         rows = []

@@ -1,4 +1,4 @@
-"""A backend in plain Python that keeps llama.cpp's rules, and asserts that callers do."""
+"""A backend in plain Python that follows llama.cpp's rules, and asserts that its callers do."""
 
 import pickle
 import random
@@ -12,85 +12,91 @@ from fireside.runtime.core.settings import Sampling
 from fireside.runtime.engine.cache.prefix_cache import PrefixCache
 from fireside.runtime.engine.scheduling.scheduler import Scheduler
 from fireside.runtime.engine.scheduling.sequence import Sequence
+from fireside.runtime.engine.speculation.greedy import GreedyDrafter
 from fireside.runtime.engine.speculation.ngrams import NgramDrafter
-from fireside.runtime.engine.speculation.predicted import PredictedDrafter
-from fireside.runtime.engine.speculation.rule import Speculation
+from fireside.runtime.engine.speculation.speculator import Speculator
 from fireside.runtime.ipc.jobs import Finished, Job, Piece, Started
 from fireside.runtime.llama.backend import Shortlist
 
-WIDTH = 24
-END = 0
+VOCAB_SIZE = 24
+EOS = 0
 
 
 def logits_after(tokens, adapter):
-    """Depends on every token, so a wrong cell shows; and often repeats, so drafts are accepted."""
+    """The fake model's logits.
+
+    They depend on every token, so a wrong cell shows, and favor a cycle, so drafts are accepted.
+    """
     noise = np.random.default_rng(zlib.crc32(repr((tokens, adapter)).encode()))
-    row = noise.normal(size=WIDTH).astype(np.float32)
-    row[1 + tokens[-1] * 7 % (WIDTH - 1)] += 4
-    row[END] -= 1
+    row = noise.normal(size=VOCAB_SIZE).astype(np.float32)
+    row[1 + tokens[-1] * 7 % (VOCAB_SIZE - 1)] += 4
+    row[EOS] -= 1
     return row
 
 
-def cheap_drafts(pace, streams, most):
-    """In place of `Pace.costs`: a machine on which a step costs much the same at any size."""
-    return [1 + 0.01 * size for size in range(most + 1)]
+def cheap_drafts(step_times, num_seqs, max_tokens):
+    """Replaces `StepTimes.costs` with a step time that barely grows with the batch size."""
+    return [1 + 0.01 * size for size in range(max_tokens + 1)]
 
 
-def text(seed, length):
-    chance = random.Random(seed)
-    return [chance.randrange(1, WIDTH) for _ in range(length)]
+def random_tokens(seed, length):
+    rng = random.Random(seed)
+    return [rng.randrange(1, VOCAB_SIZE) for _ in range(length)]
 
 
-def image(token=-1, length=20, cells=None):
-    return SimpleNamespace(token=token, length=length, cells=cells or length)
+def image_chunk(token=-1, num_positions=20, num_cells=None):
+    return SimpleNamespace(token=token, length=num_positions, cells=num_cells or num_positions)
 
 
 class Position:
-    """One position of a slot. An image's first also holds the cells that outnumber them."""
+    """One position of a slot. An image's first position also counts its extra cells."""
 
-    def __init__(self, token, adapter, cells=1):
-        self.token, self.adapter, self.cells = token, adapter, cells
+    def __init__(self, token, adapter, size=1):
+        self.token, self.adapter, self.size = token, adapter, size
 
 
-KINDS = ["full", "window", "recurrent"]
+CACHE_KINDS = ["full", "window", "recurrent"]
 WINDOW = 24
 
 
 class FakeBackend:
-    """`kind` is its cache's: full attention, a sliding window, or a recurrent state."""
+    """`kind` is the kind of cache: full attention, a sliding window, or a recurrent state."""
 
-    def __init__(self, slots=4, cells=4096, max_tokens=512, kind="full", undo=0):
-        self.slots, self.cells, self.max_tokens, self.kind = slots, cells, max_tokens, kind
-        self.max_outputs = slots + 8
+    def __init__(
+        self, num_slots=4, num_cells=4096, max_batch_tokens=512, kind="full", max_rollback=0
+    ):
+        self.slots, self.cells = num_slots, num_cells
+        self.max_tokens, self.kind = max_batch_tokens, kind
+        self.max_outputs = num_slots + 8
         self.recurrent, self.needs_checkpoints = kind == "recurrent", kind != "full"
-        self.undo = undo
-        self.held = [[] for _ in range(slots)]
+        self.undo = max_rollback
+        self.contents = [[] for _ in range(num_slots)]
         # For each slot, the first position whose cell in the window's layers is not yet recycled.
-        self.oldest = [0] * slots
+        self.window_start = [0] * num_slots
         self.adapter = ""
         self.steps = []
-        self.refused = 0
+        self.num_refusals = 0
 
     @property
     def positions(self):
-        return {position for held in self.held for position in held}
+        return {position for contents in self.contents for position in contents}
 
     @property
-    def used(self):
-        return sum(position.cells for position in self.positions)
+    def num_used_cells(self):
+        return sum(position.size for position in self.positions)
 
     @property
-    def fed(self):
+    def num_fed_tokens(self):
         return sum(len(feed.tokens) for feeds in self.steps for feed in feeds)
 
     def use_adapter(self, name):
         self.adapter = name
 
-    def decode(self, feeds, wanted=None):
+    def decode(self, feeds, request=None):
         count = sum(len(feed.tokens) for feed in feeds)
         assert 0 < count <= self.max_tokens
         assert sum(feed.outputs for feed in feeds) <= self.max_outputs
-        if not self._has_room(count):
+        if not self._can_allocate(count):
             return None
         self.steps.append(feeds)
         rows = []
@@ -99,79 +105,80 @@ class FakeBackend:
             tokens = self._add(feed.slot, feed.position, feed.tokens)
             ends = range(len(tokens) - feed.outputs + 1, len(tokens) + 1)
             rows += [logits_after(tokens[:end], self.adapter) for end in ends]
-        logits = np.array(rows, np.float32).reshape(-1, WIDTH)
-        # As on a GPU, where it holds back all that was not asked for.
-        if not wanted or wanted.best > WIDTH:
+        logits = np.array(rows, np.float32).reshape(-1, VOCAB_SIZE)
+        # Like a GPU, return only the logits that were requested.
+        if not request or request.best > VOCAB_SIZE:
             return logits
-        tokens = logits.argpartition(-wanted.best)[:, -wanted.best :]
-        whole = {row: logits[row] for row in wanted.whole}
-        return Shortlist(tokens, np.take_along_axis(logits, tokens, 1), whole)
+        tokens = logits.argpartition(-request.best)[:, -request.best :]
+        full_rows = {row: logits[row] for row in request.whole}
+        return Shortlist(tokens, np.take_along_axis(logits, tokens, 1), full_rows)
 
     def decode_image(self, slot, position, image):
-        if not self._has_room(image.cells):
+        if not self._can_allocate(image.cells):
             return False
         self._add(slot, position, [image.token] * image.length)
-        self.held[slot][position].cells += image.cells - image.length
+        self.contents[slot][position].size += image.cells - image.length
         return True
 
-    def _has_room(self, count):
-        fits = self.used + count <= self.cells
-        self.refused += not fits
+    def _can_allocate(self, count):
+        fits = self.num_used_cells + count <= self.cells
+        if not fits:
+            self.num_refusals += 1
         return fits
 
     def _add(self, slot, position, tokens):
-        held = self.held[slot]
-        assert position == len(held)
+        contents = self.contents[slot]
+        assert position == len(contents)
         if self.kind == "window":
-            assert self.oldest[slot] <= _window_start(position), "the window has lost cells"
-            self.oldest[slot] = _window_start(position)
-        held += [Position(token, self.adapter) for token in tokens]
-        assert {each.adapter for each in held} == {self.adapter}
-        return [each.token for each in held]
+            assert self.window_start[slot] <= _window_start(position), "the window has lost cells"
+            self.window_start[slot] = _window_start(position)
+        contents += [Position(token, self.adapter) for token in tokens]
+        assert {each.adapter for each in contents} == {self.adapter}
+        return [each.token for each in contents]
 
     def cut(self, slot, length):
         if self.recurrent and length:
             [feed] = [feed for feed in self.steps[-1] if feed.slot == slot]
-            assert 0 < len(self.held[slot]) - length <= len(feed.draft)
+            assert 0 < len(self.contents[slot]) - length <= len(feed.draft)
             if len(feed.tokens) > self.undo + 1:
                 length = feed.position
-        del self.held[slot][length:]
+        del self.contents[slot][length:]
         if not length:
-            self.oldest[slot] = 0
+            self.window_start[slot] = 0
         return length
 
     def shortest_resumable(self, slot):
         if self.kind == "window":
-            return self.oldest[slot] and self.oldest[slot] + WINDOW - 1
-        return self.shortest_resumable_saved(len(self.held[slot]))
+            return self.window_start[slot] and self.window_start[slot] + WINDOW - 1
+        return self.shortest_resumable_saved(len(self.contents[slot]))
 
     def shortest_resumable_saved(self, length):
-        whole = self.kind == "full" or (self.kind == "window" and length < WINDOW)
-        return 0 if whole else length
+        has_all_cells = self.kind == "full" or (self.kind == "window" and length < WINDOW)
+        return 0 if has_all_cells else length
 
     def resume(self, source, target, length, checkpoint):
-        assert source == target or not self.held[target]
-        held = self.held[source][:length]
-        assert len(held) == length
-        oldest = self.oldest[source]
+        assert source == target or not self.contents[target]
+        contents = self.contents[source][:length]
+        assert len(contents) == length
+        window_start = self.window_start[source]
         if length < self.shortest_resumable(source):
-            assert checkpoint == _state(held)
-            oldest = _window_start(length)
-        self.held[target], self.oldest[target] = held, oldest
+            assert checkpoint == _state(contents)
+            window_start = _window_start(length)
+        self.contents[target], self.window_start[target] = contents, window_start
         return True
 
     def state_size(self, slot):
         return len(self.save(slot))
 
     def save(self, slot, *, checkpoint=False):
-        return _state(self.held[slot])
+        return _state(self.contents[slot])
 
     def restore(self, slot, state):
-        assert not self.held[slot]
-        held = [Position(*fields) for fields in pickle.loads(state)]
-        if not self._has_room(sum(position.cells for position in held)):
+        assert not self.contents[slot]
+        contents = [Position(*fields) for fields in pickle.loads(state)]
+        if not self._can_allocate(sum(position.size for position in contents)):
             return False
-        self.held[slot], self.oldest[slot] = held, _window_start(len(held))
+        self.contents[slot], self.window_start[slot] = contents, _window_start(len(contents))
         return True
 
 
@@ -179,18 +186,18 @@ def _window_start(position):
     return max(0, position - WINDOW + 1)
 
 
-def _state(held):
-    fields = [(each.token, sys.intern(each.adapter), each.cells) for each in held]
+def _state(contents):
+    fields = [(each.token, sys.intern(each.adapter), each.size) for each in contents]
     return memoryview(pickle.dumps(fields))
 
 
-class NoDrafts(NgramDrafter):
+class NullDrafter(NgramDrafter):
     def draft(self, streams, drafts):
         pass
 
 
 class FakeVocabulary:
-    ends = frozenset({END})
+    ends = frozenset({EOS})
     special = frozenset()
 
     def piece(self, token):
@@ -204,35 +211,36 @@ class FakeVocabulary:
 
 
 class Rig:
-    """A scheduler on a backend, with what each job has reported."""
+    """A test rig: a scheduler on a backend, and what each job has reported, by job id."""
 
     def __init__(
         self,
         backend,
-        ram=10**9,
+        max_ram_bytes=10**9,
         disk_tier=None,
         vocabulary=None,
         ngrams=True,
-        predictor=None,
+        draft_model=None,
         banned=(),
     ):
         self.backend = backend
-        self.cache = PrefixCache(backend, ram, disk_tier)
-        costly = PredictedDrafter(predictor) if predictor else None
-        speculation = Speculation(NgramDrafter() if ngrams else NoDrafts(), costly)
-        self.scheduler = Scheduler(backend, self.cache, speculation, list(banned))
+        self.cache = PrefixCache(backend, max_ram_bytes, disk_tier)
+        model_drafter = GreedyDrafter(draft_model) if draft_model else None
+        speculator = Speculator(NgramDrafter() if ngrams else NullDrafter(), model_drafter)
+        self.scheduler = Scheduler(backend, self.cache, speculator, list(banned))
         self.vocabulary = vocabulary or FakeVocabulary()
         self.sequences, self.text, self.cached, self.finished = [], {}, {}, []
 
-    def submit(self, prompt, max_tokens=8, *, tiles=None, endless=True, **fields):
+    def submit(self, prompt, max_tokens=8, *, images=None, endless=True, **fields):
+        """Queue a job, and return its id. An `endless` one ignores the stop tokens."""
         fields.setdefault("sampling", Sampling(temperature=0))
         job = Job(len(self.sequences), max_tokens=max_tokens, **fields)
         vocabulary = self.vocabulary
         if endless:
             vocabulary.ends = frozenset()
-        extra = sum(tile.cells - tile.length for tile in (tiles or {}).values())
-        room = self.backend.cells - len(prompt) - extra
-        sequence = Sequence(job, prompt, vocabulary, room, tiles)
+        extra_cells = sum(chunk.cells - chunk.length for chunk in (images or {}).values())
+        num_free_cells = self.backend.cells - len(prompt) - extra_cells
+        sequence = Sequence(job, prompt, vocabulary, num_free_cells, images)
         self.sequences.append(sequence)
         self.text[job.id] = b""
         self.scheduler.add(sequence)
@@ -259,10 +267,11 @@ class Rig:
         raise AssertionError("the scheduler is stuck")
 
     def ask(self, prompt, max_tokens=8, **fields):
+        """Run a job to its end, and return its id."""
         job = self.submit(prompt, max_tokens, **fields)
         self.drain()
         return job
 
     def reply(self, job):
         sequence = self.sequences[job]
-        return sequence.tokens[sequence.prompt_length :].tolist()
+        return sequence.tokens[sequence.num_prompt_tokens :].tolist()

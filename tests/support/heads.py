@@ -1,6 +1,6 @@
 """Tiny models that count, with draft heads of each kind that are right as often as a test wants.
 
-The model mostly says the token after its last one, in a cycle of the 128 ASCII bytes. Its random
+The model mostly predicts the byte after its last one, in a cycle of the 128 ASCII bytes. Its random
 layers add enough to that for a wrong state to show in the logits. A head ignores its input token:
 it works out the next from the hidden row alone, so it is right only if it is given the right row.
 """
@@ -14,24 +14,25 @@ FIRST_BYTE = 6
 TARGETS = {"mtp": "qwen35", "mtp beside": "qwen35", "assistant": "gemma4", "eagle3": "llama"}
 EYE = np.eye(WIDTH)
 # The weights that scale what a layer adds to the residual stream.
-OUTPUTS = ("attn_output", "ssm_out", "ffn_down")
-GEMMA_OUTPUTS = ("post_attention_norm", "post_ffw_norm")
+OUTPUT_WEIGHTS = ("attn_output", "ssm_out", "ffn_down")
+GEMMA_OUTPUT_WEIGHTS = ("post_attention_norm", "post_ffw_norm")
 
 
 def counting_model(folder, kind, right="always"):
-    """The paths of a model and of its head, which for `mtp` are the same."""
+    """Write a model and its head, and return their paths, which for `mtp` are the same."""
     architecture = TARGETS[kind]
     gemma = architecture == "gemma4"
     tensors = noise(random_models.shapes(architecture))
-    _quieten(tensors, GEMMA_OUTPUTS if gemma else OUTPUTS)
-    places = np.arange(TOKENS) - FIRST_BYTE
+    _scale_down(tensors, GEMMA_OUTPUT_WEIGHTS if gemma else OUTPUT_WEIGHTS)
+    byte_values = np.arange(TOKENS) - FIRST_BYTE
     # Gemma scales its embeddings up itself.
-    tensors["token_embd"] = EYE[places % WIDTH] * (1 if gemma else WIDTH**0.5)
-    tensors["output"] = EYE[(places - 1) % WIDTH] * ((places >= 0) & (places < WIDTH))[:, None]
+    tensors["token_embd"] = EYE[byte_values % WIDTH] * (1 if gemma else WIDTH**0.5)
+    is_ascii = (byte_values >= 0) & (byte_values < WIDTH)
+    tensors["output"] = np.where(is_ascii[:, None], EYE[(byte_values - 1) % WIDTH], 0)
 
     columns = np.arange(WIDTH)
-    errs = {"always": 0, "sometimes": columns % 4 == 0, "never": 1}[right]
-    shift = EYE[:, (columns + 1 + 7 * errs) % WIDTH]
+    is_wrong = {"always": False, "sometimes": columns % 4 == 0, "never": True}[right]
+    shift = EYE[:, (columns + np.where(is_wrong, 8, 1)) % WIDTH]
     model, head = folder / "model.gguf", folder / "head.gguf"
     if kind == "mtp":
         write(_mtp_writer(model), tensors | _mtp(shift))
@@ -47,16 +48,16 @@ def counting_model(folder, kind, right="always"):
     return model, head
 
 
-def _quieten(tensors, outputs):
+def _scale_down(tensors, outputs):
     for name in tensors:
         if name.endswith(outputs):
             tensors[name] *= 0.2
 
 
-def _block(index, shapes, shift, outputs=OUTPUTS):
-    """A layer with random attention, whose feed-forward part moves its input on by `shift`."""
+def _block(index, shapes, shift, outputs=OUTPUT_WEIGHTS):
+    """A layer with random attention, whose feed-forward part permutes its input by `shift`."""
     tensors = noise(shapes)
-    _quieten(tensors, outputs)
+    _scale_down(tensors, outputs)
     width = shapes["attn_norm"][0]
     tensors |= dict.fromkeys(["ffn_gate", "ffn_up"], np.eye(WIDTH, width))
     tensors["ffn_down"] = np.eye(width, WIDTH) @ shift
@@ -76,7 +77,7 @@ def _mtp(shift):
 
 
 def _assistant(path, shift, output):
-    # The library wants a width that differs from the model's.
+    # llama.cpp wants a width that differs from the model's.
     width = WIDTH + 32
     writer = describe(path, "gemma4-assistant", layers=2, width=width)
     writer.add_nextn_predict_layers(2)
@@ -86,11 +87,11 @@ def _assistant(path, shift, output):
     tensors["nextn.pre_projection"] = widen @ np.hstack([0 * EYE, EYE])
     tensors["nextn.post_projection"] = widen.T
     tensors["rope_freqs"] = np.ones(random_models.HEAD // 2)
-    shapes = dict.fromkeys(["attn_norm", "ffn_norm", *GEMMA_OUTPUTS], (width,))
+    shapes = dict.fromkeys(["attn_norm", "ffn_norm", *GEMMA_OUTPUT_WEIGHTS], (width,))
     shapes |= {"attn_q": (WIDTH, width), "attn_output": (width, WIDTH)}
     shapes["attn_q_norm"] = (random_models.HEAD,)
     for layer in range(2):
-        tensors |= _block(layer, shapes, shift, GEMMA_OUTPUTS)
+        tensors |= _block(layer, shapes, shift, GEMMA_OUTPUT_WEIGHTS)
         tensors[f"blk.{layer}.layer_output_scale"] = np.ones(1)
     tensors["blk.1.post_ffw_norm"] *= 50
     write(writer, tensors)

@@ -20,7 +20,7 @@ def random_model(path, architecture, context=8192):
 
 
 def describe(path, architecture, context=8192, layers=LAYERS, width=WIDTH):
-    """A writer that holds all of a model but its tensors."""
+    """Return a GGUF writer that has all of a model's metadata, but no tensors."""
     writer = GGUFWriter(path, "llama" if architecture == "mixtral" else architecture)
     _add_vocabulary(writer)
     writer.add_context_length(context)
@@ -35,7 +35,7 @@ def describe(path, architecture, context=8192, layers=LAYERS, width=WIDTH):
     writer.add_layer_norm_rms_eps(1e-6)
     if architecture == "mixtral":
         writer.add_expert_count(EXPERTS)
-        # All of them, since rounding could tip a choice between two.
+        # Use every expert, since rounding could change which are chosen.
         writer.add_expert_used_count(EXPERTS)
     if architecture == "gemma3":
         writer.add_sliding_window(WINDOW)
@@ -58,10 +58,12 @@ def describe(path, architecture, context=8192, layers=LAYERS, width=WIDTH):
 
 
 def shapes(architecture):
-    found = {"token_embd": (TOKENS, WIDTH), "output": (TOKENS, WIDTH), "output_norm": (WIDTH,)}
+    by_name = {"token_embd": (TOKENS, WIDTH), "output": (TOKENS, WIDTH), "output_norm": (WIDTH,)}
     for layer in range(LAYERS):
-        found |= {f"blk.{layer}.{name}": s for name, s in layer_shapes(architecture, layer).items()}
-    return found | ({"rope_freqs": (HEAD // 2,)} if architecture == "gemma4" else {})
+        by_name |= {
+            f"blk.{layer}.{name}": s for name, s in layer_shapes(architecture, layer).items()
+        }
+    return by_name | ({"rope_freqs": (HEAD // 2,)} if architecture == "gemma4" else {})
 
 
 def random_projector(path, kind="gemma3"):
@@ -90,7 +92,8 @@ def random_projector(path, kind="gemma3"):
 
 
 def noise(shapes):
-    chance, tensors = np.random.default_rng(0), {}
+    """Return random tensors of these shapes."""
+    rng, tensors = np.random.default_rng(0), {}
     for name, shape in shapes.items():
         if name.endswith("ssm_a"):
             # A slow decay, so that the state remembers tokens from long ago.
@@ -98,14 +101,14 @@ def noise(shapes):
         elif "norm" in name or name == "rope_freqs":
             tensors[name] = np.ones(shape)
         else:
-            tensors[name] = chance.normal(0, shape[-1] ** -0.5, shape)
+            tensors[name] = rng.normal(0, shape[-1] ** -0.5, shape)
     return tensors
 
 
 def write(writer, tensors):
     for name, values in tensors.items():
-        whole = name if name.endswith(("bias", "ssm_a")) else f"{name}.weight"
-        writer.add_tensor(whole, values.astype(np.float32))
+        full_name = name if name.endswith(("bias", "ssm_a")) else f"{name}.weight"
+        writer.add_tensor(full_name, values.astype(np.float32))
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

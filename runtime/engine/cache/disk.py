@@ -16,7 +16,7 @@ from fireside.runtime.core.paths import cache_dir
 
 # An entry is removed once it has not been used for this long.
 MAX_AGE_SECONDS = 7 * 24 * 3600
-# In place of a chat's tag, for the tombstone of the whole cache.
+# The name of the tombstone that covers all chats.
 _ALL = "all"
 
 
@@ -29,18 +29,18 @@ def folder() -> Path:
 
 
 def new_name(chat_id: str) -> str:
-    """A name for an entry. Its start tells its chat, so that no file need be opened."""
+    """Make a file name that starts with its chat's tag, so that `clear` need open no file."""
     return f"{_tag(chat_id)}-{os.urandom(8).hex()}.kv"
 
 
 def files(chat_id: str | None = None) -> dict[Path, os.stat_result]:
-    """One chat's entries or all, for every model, the least recently used first."""
+    """List one chat's entries or all, for every model, the least recently used first."""
     found = _stats(folder().glob(f"*/{'' if chat_id is None else _tag(chat_id)}*.kv"))
     return dict(sorted(found.items(), key=lambda item: item[1].st_mtime))
 
 
 def usage() -> tuple[int, int]:
-    """The number of entries, and their bytes."""
+    """Count the entries and their bytes."""
     found = files()
     return len(found), sum(stat.st_size for stat in found.values())
 
@@ -62,11 +62,11 @@ def clear(chat_ids: Iterable[str] | None = None) -> None:
                     path.unlink(missing_ok=True)
 
 
-def trim(limit: int) -> None:
-    """Remove the least recently used entries until the rest fit in `limit` bytes."""
+def trim(max_bytes: int) -> None:
+    """Remove the least recently used entries until the rest fit in `max_bytes` bytes."""
     remove_expired()
     found = files()
-    excess = sum(stat.st_size for stat in found.values()) - limit
+    excess = sum(stat.st_size for stat in found.values()) - max_bytes
     for path, stat in found.items():
         if excess <= 0:
             break

@@ -22,7 +22,7 @@ from fireside.runtime.engine.cache import disk
 from fireside.runtime.engine.cache.prefix import Prefix, Scope, Snapshot
 
 MAGIC = b"fireside prompt cache 2\n"
-DEFAULT_LIMIT = 10 * 10**9
+DEFAULT_MAX_BYTES = 10 * 10**9
 _PREAMBLE = struct.Struct(f"<{len(MAGIC)}sII")
 
 
@@ -44,25 +44,26 @@ class DiskEntry(Prefix):
 
 
 class DiskTier:
-    def __init__(self, key: str, limit: int | None) -> None:
-        """`key` names all that affects a state, but for its tokens and scope."""
+    def __init__(self, key: str, max_bytes: int | None) -> None:
+        """`key` identifies everything that affects a state, apart from its tokens and scope."""
         self._folder = disk.folder() / key
-        self._limit = limit
+        self._max_bytes = max_bytes
         self._writer = ThreadPoolExecutor(1)
         self._last_write: Future[None] | None = None
         disk.remove_expired()
-        self.entries = [entry for path in self._folder.glob("*.kv") if (entry := _index(path))]
+        self.entries = [entry for path in self._folder.glob("*.kv") if (entry := _read_entry(path))]
 
     @property
     def busy(self) -> bool:
+        """Whether a write is in progress."""
         return self._last_write is not None and not self._last_write.done()
 
-    def limit(self) -> int:
-        """The most bytes for all models together."""
-        if self._limit is not None:
-            return self._limit
+    def max_bytes(self) -> int:
+        """The limit on the disk cache's size, for all models together."""
+        if self._max_bytes is not None:
+            return self._max_bytes
         existing = next(folder for folder in self._folder.parents if folder.exists())
-        return min(DEFAULT_LIMIT, (shutil.disk_usage(existing).free + disk.usage()[1]) // 10)
+        return min(DEFAULT_MAX_BYTES, (shutil.disk_usage(existing).free + disk.usage()[1]) // 10)
 
     def refresh(self) -> None:
         """Drop the entries whose files have gone, as any process may trim or clear the folder."""
@@ -70,6 +71,7 @@ class DiskTier:
             self.entries = [entry for entry in self.entries if entry.path.exists()]
 
     def add(self, snapshot: Snapshot, requested_at: float, replaces: list[DiskEntry]) -> None:
+        """Queue a snapshot to be written, in place of the entries in `replaces`."""
         path = self._folder / disk.new_name(snapshot.chat_id)
         entry = DiskEntry(
             tokens=snapshot.tokens,
@@ -83,13 +85,16 @@ class DiskTier:
         self._last_write = self._writer.submit(self._write, snapshot, requested_at, path, replaces)
 
     def read(self, entry: DiskEntry) -> Snapshot | None:
+        """Load an entry. Returns None if it is gone, damaged or too large for free memory."""
         if self.busy and not entry.path.exists():
             self.wait()
         try:
             if entry.path.stat().st_size > hardware.free_memory() // 2:
                 return None
             with entry.path.open("rb") as file:
-                state, *checkpoints = [_checked(file, *blob) for blob in _header(file).blobs]
+                state, *checkpoints = [
+                    _read_verified(file, *blob) for blob in _read_header(file).blobs
+                ]
             os.utime(entry.path)
         except (OSError, ValueError):
             self.discard(entry)
@@ -108,6 +113,7 @@ class DiskTier:
         disk.remove(entry.path)
 
     def wait(self) -> None:
+        """Wait for the queued writes."""
         self._writer.submit(lambda: None).result()
 
     def _write(
@@ -134,19 +140,19 @@ class DiskTier:
                 folder.mkdir(0o700, parents=True, exist_ok=True)
             for old in replaces:
                 disk.remove(old.path)
-            room = self.limit() - sum(map(len, parts))
-            if room < 0:
+            max_other_bytes = self.max_bytes() - sum(map(len, parts))
+            if max_other_bytes < 0:
                 return
-            disk.trim(room)
+            disk.trim(max_other_bytes)
             disk.write(path, parts, requested_at)
         except OSError as error:
             print(f"warning: a prompt was not cached on disk: {error}", file=sys.stderr)
 
 
-def _index(path: Path) -> DiskEntry | None:
+def _read_entry(path: Path) -> DiskEntry | None:
     try:
         with path.open("rb") as file:
-            header = _header(file)
+            header = _read_header(file)
     except (OSError, ValueError):
         disk.remove(path)
         return None
@@ -160,14 +166,14 @@ def _index(path: Path) -> DiskEntry | None:
     )
 
 
-def _header(file: BinaryIO) -> FileHeader:
+def _read_header(file: BinaryIO) -> FileHeader:
     magic, size, checksum = _PREAMBLE.unpack(file.read(_PREAMBLE.size).ljust(_PREAMBLE.size))
     if magic != MAGIC or size > os.fstat(file.fileno()).st_size:
         raise ValueError("not a cached prompt")
-    return msgspec.msgpack.decode(_checked(file, size, checksum), type=FileHeader)
+    return msgspec.msgpack.decode(_read_verified(file, size, checksum), type=FileHeader)
 
 
-def _checked(file: BinaryIO, size: int, checksum: int) -> memoryview:
+def _read_verified(file: BinaryIO, size: int, checksum: int) -> memoryview:
     data = file.read(size)
     if len(data) != size or zlib.crc32(data) != checksum:
         raise ValueError("damaged")

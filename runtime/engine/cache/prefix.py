@@ -1,4 +1,4 @@
-"""A run of tokens whose computed state is kept somewhere: in the pool, in RAM or on disk."""
+"""A cached prefix in any tier, and how much of a prompt it matches."""
 
 from array import array
 from collections.abc import Iterable
@@ -20,14 +20,14 @@ class Scope(NamedTuple):
     adapter: str = ""
 
 
-class Query(NamedTuple):
-    """What a request looks for in the cache, and whose the tokens that it adds will be."""
+class CacheQuery(NamedTuple):
+    """A request's tokens to look up, and the labels under which its own will be cached."""
 
     tokens: "array[int]"
     scope: Scope = Scope()
     chat_id: str = ""
-    # Neither read from the disk nor written to it.
-    private: bool = False
+    # If set, the disk tier is neither read nor written.
+    memory_only: bool = False
     # As in `Job`.
     requested_at: float = 0
 
@@ -38,36 +38,36 @@ class Prefix:
     scope: Scope = field(default_factory=Scope)
     chat_id: str = ""
 
-    def shared(self, tokens: "array[int]", scope: Scope) -> int:
-        """How many tokens at the start of `tokens` are held here."""
-        return common_length(self.tokens, tokens) if scope == self.scope else 0
+    def match_length(self, tokens: "array[int]", scope: Scope) -> int:
+        """Count the leading tokens that match this prefix: none if the scope differs."""
+        return common_prefix_length(self.tokens, tokens) if scope == self.scope else 0
 
 
 @dataclass(eq=False, kw_only=True)
 class Snapshot(Prefix):
-    """A slot's state, copied out of the pool."""
+    """A slot's state, copied from the KV pool to RAM."""
 
     state: memoryview
-    # Shorter prefixes than this can be resumed only from a checkpoint.
+    # Prefixes shorter than this can be resumed only from a checkpoint.
     shortest_resumable: int
     checkpoints: dict[int, memoryview]
 
     @property
-    def size(self) -> int:
+    def num_bytes(self) -> int:
         return len(self.state) + sum(map(len, self.checkpoints.values()))
 
 
-def common_length(first: "array[int]", second: "array[int]") -> int:
+def common_prefix_length(first: "array[int]", second: "array[int]") -> int:
     length = min(len(first), len(second))
     if not length:
         return 0
     differs = np.frombuffer(first, np.int64, length) != np.frombuffer(second, np.int64, length)
-    place = int(differs.argmax())
-    return place if differs[place] else length
+    position = int(differs.argmax())
+    return position if differs[position] else length
 
 
-def resumable(shared: int, shortest_resumable: int, checkpoints: Iterable[int]) -> int:
-    """The longest part of `shared` matching tokens from which work can go on."""
-    if shared >= shortest_resumable:
-        return shared
-    return max((length for length in checkpoints if length <= shared), default=0)
+def resumable_length(num_matched: int, shortest_resumable: int, checkpoints: Iterable[int]) -> int:
+    """Return the longest length, up to `num_matched`, from which a sequence can resume."""
+    if num_matched >= shortest_resumable:
+        return num_matched
+    return max((length for length in checkpoints if length <= num_matched), default=0)

@@ -1,4 +1,4 @@
-"""The slots of the KV pool: what each holds, and how many cells they use between them."""
+"""The slots of the KV pool: what each holds, and how many cells they use together."""
 
 import itertools
 from collections.abc import Iterable
@@ -15,35 +15,36 @@ class Slot(Prefix):
 
     id: int
     busy: bool = False
-    # These two are those of the last request that it was lent to.
-    private: bool = False
+    # From the `CacheQuery` that last acquired it.
+    memory_only: bool = False
     requested_at: float = 0
-    # When it was last used, counted in requests.
-    used: int = 0
+    # When it was last released, on a clock that counts releases.
+    last_used: int = 0
+    # Saved recurrent or sliding-window states, by the length at which each was taken.
     checkpoints: dict[int, memoryview] = field(default_factory=dict)
-    # The length at which its borrower's temporary checkpoint lies, or 0.
+    # The length at which the running sequence's temporary checkpoint was taken, or 0.
     temporary_checkpoint: int = 0
     # The cells come in runs, and a slot that forks from another starts a new one. This maps each
     # run's first position to its id, so that cells which slots share are counted once.
     _runs: dict[int, int] = field(default_factory=dict)
 
-    def become(self, source: "Slot", length: int) -> None:
-        """Hold the first `length` tokens of `source`, which may be this slot, in its cells."""
+    def fork_from(self, source: "Slot", length: int) -> None:
+        """Share the cells of the first `length` tokens of `source`, which may be this slot."""
         self.tokens = source.tokens[:length]
         self.checkpoints = {at: state for at, state in source.checkpoints.items() if at <= length}
         self._runs = {start: run for start, run in source._runs.items() if start < length}
         self._runs[length] = next(_run_ids)
 
     def runs(self) -> Iterable[tuple[int, int]]:
-        """The id and length of each run."""
+        """Yield the id and length of each run of cells."""
         ends = [*self._runs, len(self.tokens)][1:]
         return (
             (run, end - start) for (start, run), end in zip(self._runs.items(), ends, strict=True)
         )
 
 
-def cells(slots: Iterable[Slot]) -> int:
-    """The cells that these slots use, counting shared ones once."""
+def count_cells(slots: Iterable[Slot]) -> int:
+    """Count the cells that these slots use, and shared ones only once."""
     lengths: dict[int, int] = {}
     for slot in slots:
         for run, length in slot.runs():

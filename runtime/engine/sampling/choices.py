@@ -1,7 +1,7 @@
-"""How likely the model is to give each of a list of answers.
+"""Score a list of choices by the probability that the model answers with each.
 
 Masking one token at a time would pick the likeliest first token, and count "The" for "Thermal".
-So whole answers are scored, in any tokenization, by a search that follows only the likely ones.
+So whole answers are scored, in any tokenization, by a best-first search over likely branches.
 """
 
 import heapq
@@ -16,22 +16,22 @@ from fireside.runtime.engine.sampling.lookahead import Lookahead
 from fireside.runtime.engine.sampling.sampler import likeliest, log_softmax
 from fireside.runtime.llama.backend import Logits
 
-# A branch is dropped if it is less likely than this, relative to what has been found.
+# A branch is dropped if it is less likely than this, relative to the best choice so far.
 MIN_RELATIVE_LOGPROB = math.log(0.002)
 # How many branches are followed to their end, each at one step a token.
 MAX_BRANCHES = 8
-# A row's other tokens are sorted only if none of this many best ones spells a choice.
-TOP_TOKENS = 256
+# The rest of a row is sorted only if none of this many top tokens continues a choice.
+NUM_TOP_TOKENS = 256
 
 
 class Branch(NamedTuple):
-    # Negative, so that the likeliest branch sorts first.
+    # The negative log probability, so that the likeliest branch sorts first.
     cost: float
     tokens: list[int]
     text: bytes
 
 
-class Choices:
+class ChoiceScorer:
     def __init__(self, choices: list[str], piece: Callable[[int], bytes]) -> None:
         self._piece = piece
         # Models capitalise an answer. A choice's own spelling wins over another's variant.
@@ -40,50 +40,54 @@ class Choices:
             for choice in choices
             for variant in (choice.lower(), choice.capitalize(), choice[:1].upper() + choice[1:])
         }
-        spelt = variants | {choice: choice for choice in choices}
-        self._by_spelling = {text.encode(): choice for text, choice in spelt.items()}
+        by_spelling = variants | {choice: choice for choice in choices}
+        self._by_spelling = {text.encode(): choice for text, choice in by_spelling.items()}
         self._spellings = sorted(self._by_spelling)
 
     def logprobs(self, row: Logits, max_tokens: int) -> Lookahead[dict[str, float]]:
-        """The log probability of each likely choice, given that one of the choices is said.
+        """Return each likely choice's log probability, normalized over the choices.
 
-        `row` is that of the answer's first token.
+        `row` has the logits of the answer's first token.
         """
-        found: dict[str, float] = {}
-        waiting: list[Branch] = []
+        # Each choice's log probability, summed over the tokenizations found so far.
+        scores: dict[str, float] = {}
+        frontier: list[Branch] = []
 
         def is_likely(branch: Branch) -> bool:
-            return -branch.cost > max(found.values(), default=-math.inf) + MIN_RELATIVE_LOGPROB
+            return -branch.cost > max(scores.values(), default=-math.inf) + MIN_RELATIVE_LOGPROB
 
-        branch, followed = Branch(0.0, [], b""), 1
+        branch, num_followed = Branch(0.0, [], b""), 1
         while True:
             unfinished = []
             for child, choice in self._children(branch, log_softmax(row), max_tokens):
                 if choice is None:
                     unfinished.append(child)
                 else:
-                    found[choice] = np.logaddexp(found.get(choice, -math.inf), -child.cost)
+                    scores[choice] = np.logaddexp(scores.get(choice, -math.inf), -child.cost)
             for child in unfinished[1:]:
-                heapq.heappush(waiting, child)
+                heapq.heappush(frontier, child)
             if unfinished and is_likely(unfinished[0]):
                 branch = unfinished[0]
-            elif waiting and is_likely(waiting[0]) and (followed < MAX_BRANCHES or not found):
-                branch, followed = heapq.heappop(waiting), followed + 1
+            elif (
+                frontier and is_likely(frontier[0]) and (num_followed < MAX_BRANCHES or not scores)
+            ):
+                branch, num_followed = heapq.heappop(frontier), num_followed + 1
             else:
-                total = np.logaddexp.reduce([-math.inf, *found.values()])
-                return {choice: float(logprob - total) for choice, logprob in found.items()}
+                total = np.logaddexp.reduce([-math.inf, *scores.values()])
+                return {choice: float(logprob - total) for choice, logprob in scores.items()}
             row = yield branch.tokens
 
     def _children(
         self, branch: Branch, logprobs: Logits, max_tokens: int
     ) -> Iterator[tuple[Branch, str | None]]:
-        """The likely ways to go on, the likeliest first, each with the choice that it completes."""
-        going_on = -math.inf
-        for count, token in enumerate(_best_first(logprobs)):
+        """Yield a branch's likely extensions, the best first, with the choice that each settles."""
+        # The total log probability of the tokens that continue some choice.
+        continue_logprob = -math.inf
+        for count, token in enumerate(_tokens_by_probability(logprobs)):
             logprob = float(logprobs[token])
-            if math.isnan(logprob) or logprob < going_on + 2 * MIN_RELATIVE_LOGPROB:
+            if math.isnan(logprob) or logprob < continue_logprob + 2 * MIN_RELATIVE_LOGPROB:
                 break
-            if count >= TOP_TOKENS and going_on > -math.inf:
+            if count >= NUM_TOP_TOKENS and continue_logprob > -math.inf:
                 break
             piece = self._piece(token)
             text = branch.text + piece
@@ -91,22 +95,22 @@ class Choices:
                 text = piece.lstrip(b" ")
             if text == branch.text or not (spellings := self._starting_with(text)):
                 continue
-            going_on = np.logaddexp(going_on, logprob)
+            continue_logprob = np.logaddexp(continue_logprob, logprob)
             child = Branch(branch.cost - logprob, [*branch.tokens, token], text)
             is_last = spellings == [text] or len(child.tokens) >= max_tokens
             yield child, self._by_spelling[spellings[0]] if is_last else None
-        # A choice that another starts with gets all the probability of not going on.
+        # A choice that is a prefix of another gets all the probability of not continuing.
         if branch.text in self._by_spelling:
-            ending = math.log(max(-math.expm1(going_on), 1e-9))
-            yield branch._replace(cost=branch.cost - ending), self._by_spelling[branch.text]
+            stop_logprob = math.log(max(-math.expm1(continue_logprob), 1e-9))
+            yield branch._replace(cost=branch.cost - stop_logprob), self._by_spelling[branch.text]
 
     def _starting_with(self, text: bytes) -> list[bytes]:
-        """The first two spellings that start with `text`."""
+        """Return the first two spellings that start with `text`."""
         first = bisect_left(self._spellings, text)
         return [each for each in self._spellings[first : first + 2] if each.startswith(text)]
 
 
-def _best_first(logprobs: Logits) -> Iterator[int]:
-    best = likeliest(logprobs[None], TOP_TOKENS)[0][0].tolist()
+def _tokens_by_probability(logprobs: Logits) -> Iterator[int]:
+    best = likeliest(logprobs[None], NUM_TOP_TOKENS)[0][0].tolist()
     yield from best
     yield from (-logprobs).argsort(kind="stable")[len(best) :].tolist()

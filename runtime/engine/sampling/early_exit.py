@@ -1,4 +1,4 @@
-"""Whether a model that is still thinking is already sure of its answer.
+"""Early exit from a thought, once the model is confident of its answer.
 
 At a pause in the thought it is made to state a trial answer, whose probability is its confidence.
 This is DEER (Yang et al., 2025, arXiv 2504.15895), with the answer's joint probability for their
@@ -11,15 +11,16 @@ from collections.abc import Callable
 from fireside.runtime.engine.sampling.lookahead import Lookahead
 from fireside.runtime.engine.sampling.sampler import log_softmax
 
-# Thinking models end their own thoughts so. After plain words they begin a sentence instead.
+# Reasoning models end their own thoughts with this. After a plainer cue they begin a sentence.
 TRIAL_PROMPT = "**Final Answer**\n\\boxed{"
 MAX_TRIAL_TOKENS = 12
 # A trial costs about three steps, so there are at least this many tokens between two.
 MIN_GAP_TOKENS = 32
 
 
-def is_pause(said: str, tokens_since_trial: int) -> bool:
-    return tokens_since_trial >= MIN_GAP_TOKENS and said.endswith("\n\n")
+def is_pause(text: str, tokens_since_trial: int) -> bool:
+    """Whether a trial answer is due: at a paragraph's end, and not too soon after the last."""
+    return tokens_since_trial >= MIN_GAP_TOKENS and text.endswith("\n\n")
 
 
 class TrialAnswer:
@@ -29,7 +30,7 @@ class TrialAnswer:
         self._logprob = 0.0
 
     def add(self, text: str, logprob: float) -> bool | None:
-        """Take the likeliest next token. Whether the model is sure; None if not yet known."""
+        """Add the top token, and return whether the model is confident, or None if unknown."""
         before, self._text = self._text, self._text + text
         # The closing brace comes in many tokens, so its own probability says nothing.
         if self._text.count("}") > self._text.count("{"):
@@ -38,10 +39,10 @@ class TrialAnswer:
         return None if self._logprob >= self._min_logprob else False
 
 
-def is_sure(
+def is_confident(
     min_confidence: float, prompt: list[int], piece: Callable[[int], bytes]
 ) -> Lookahead[bool]:
-    """`prompt` has the tokens of `TRIAL_PROMPT`."""
+    """Decode a trial answer greedily after `prompt`, the tokens of `TRIAL_PROMPT`."""
     tokens, trial = prompt[:], TrialAnswer(min_confidence)
     for _ in range(MAX_TRIAL_TOKENS):
         logprobs = log_softmax((yield tokens))

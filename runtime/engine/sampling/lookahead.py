@@ -1,4 +1,4 @@
-"""Trying tokens after a reply so far, to read the model's logits, without keeping them."""
+"""A lookahead appends tokens to a sequence just to read the logits after them, then drops them."""
 
 from collections.abc import Generator
 from typing import TypeVar
@@ -6,6 +6,6 @@ from typing import TypeVar
 from fireside.runtime.llama.backend import Logits
 
 Result = TypeVar("Result")
-# It yields the tokens to put after the reply, in place of those that it last yielded, and is sent
-# the row of logits that follows them. The sequence runs in its batch meanwhile, as any other does.
+# The generator yields the tokens to append, in place of those that it last yielded, and is sent the
+# row of logits after them. Meanwhile its sequence is batched like any other.
 Lookahead = Generator[list[int], Logits, Result]

@@ -1,4 +1,4 @@
-"""When a thought must end: its budgets, its effort, the answer's room, or a loop."""
+"""Decide when to cut a thought: at a token or time budget, at a loop, or to fit the answer."""
 
 import math
 import time
@@ -17,7 +17,7 @@ class EffortLimits(NamedTuple):
     min_confidence: float | None = None
 
 
-# For efforts that the template makes nothing of. Higher ones set no limit.
+# These apply if the chat template ignores the reasoning effort. Higher efforts set no limit.
 EFFORT_LIMITS = {
     "minimal": EffortLimits(64),
     "low": EffortLimits(384, 0.95),
@@ -26,52 +26,57 @@ EFFORT_LIMITS = {
 _TAIL_CHARS = 64
 
 
-def answer_tokens(max_tokens: int) -> int:
-    """How many of a reply's tokens are kept for its answer."""
+def reserved_answer_tokens(max_tokens: int) -> int:
+    """Return how many of a reply's tokens are reserved for its answer."""
     return max(min(max_tokens // 2, 1024), max_tokens // 8)
 
 
 class ThoughtLimits:
-    """Follows one reply's thought, token by token."""
+    """Checks one thought against its limits, token by token."""
 
     def __init__(self, job: Job, thought: Thought, reserved_tokens: int) -> None:
-        """`reserved_tokens` of the reply are for the closing and the answer."""
+        """`reserved_tokens` of the reply are for closing the thought, and for the answer."""
         self._job = job
         self._effort = EFFORT_LIMITS.get(thought.effort or "", EffortLimits())
         self._reserved_tokens = reserved_tokens
-        self._loops = LoopDetector()
-        self._tokens = self._last_trial = 0
+        self._loop_detector = LoopDetector()
+        self._num_tokens = self._last_trial_at = 0
         self._deadline = math.inf
         # The end of the thought so far.
         self.tail = ""
-        # A reason to end it that was found elsewhere.
-        self.requested: ThinkingCut | None = None
+        # Set from outside: by the user, or by a confident trial answer.
+        self.requested_reason: ThinkingCut | None = None
 
     def add(self, token: int, text: str) -> None:
-        if not self._tokens and self._job.think_seconds is not None:
+        if not self._num_tokens and self._job.think_seconds is not None:
             self._deadline = time.monotonic() + self._job.think_seconds
-        self._tokens += 1
-        self._loops.add(token, text)
+        self._num_tokens += 1
+        self._loop_detector.add(token, text)
         self.tail = (self.tail + text)[-_TAIL_CHARS:]
 
     def trial_due(self) -> float | None:
-        """The confidence that would end the thought here, if a trial answer is due."""
-        if self._effort.min_confidence and is_pause(self.tail, self._tokens - self._last_trial):
-            self._last_trial = self._tokens
+        """If a trial answer is due, return the confidence at which it ends the thought."""
+        if self._effort.min_confidence and is_pause(
+            self.tail, self._num_tokens - self._last_trial_at
+        ):
+            self._last_trial_at = self._num_tokens
             return self._effort.min_confidence
         return None
 
-    def reason(self, room: int, room_limit: ThinkingCut) -> ThinkingCut | None:
-        """Why the thought must end now, if it must. `room_limit` is what leaves only `room`."""
+    def cut_reason(self, tokens_left: int, length_limit_reason: ThinkingCut) -> ThinkingCut | None:
+        """Return why the thought must end now, if it must.
+
+        `length_limit_reason` names the limit that `tokens_left` counts down to.
+        """
         budget = self._job.think_budget
-        if self.requested:
-            return self.requested
-        if budget is not None and self._tokens >= budget:
+        if self.requested_reason:
+            return self.requested_reason
+        if budget is not None and self._num_tokens >= budget:
             return "budget"
-        if self._tokens >= self._effort.max_tokens:
+        if self._num_tokens >= self._effort.max_tokens:
             return "effort"
         if time.monotonic() >= self._deadline:
             return "time"
-        if self._loops.loops:
+        if self._loop_detector.is_looping:
             return "loop"
-        return room_limit if room <= self._reserved_tokens else None
+        return length_limit_reason if tokens_left <= self._reserved_tokens else None

@@ -5,8 +5,8 @@ from typing import Protocol
 import llguidance
 
 
-class ReplyVocabulary(Protocol):
-    # Tokens that end a reply, and tokens that the model's makers ban.
+class SamplingVocabulary(Protocol):
+    # Stop tokens, tokens that the model's metadata suppresses, and special tokens.
     ends: frozenset[int]
     banned: list[int]
     special: frozenset[int]
@@ -14,12 +14,12 @@ class ReplyVocabulary(Protocol):
     def piece(self, token: int) -> bytes: ...
 
     def encode(self, text: str) -> list[int]:
-        """Tokens for text in the middle of a reply, with special tokens parsed."""
+        """Tokenize text in the middle of a reply, with special tokens parsed."""
 
     def literal(self, text: str, *, spaced: bool = True) -> list[int]:
-        """Tokens for a user's text, in which none is special."""
+        """Tokenize a user's text, with no special tokens parsed."""
 
     def starting_with(self, text: bytes) -> list[int]:
-        """The tokens whose bytes start with `text`."""
+        """Return the tokens whose bytes start with `text`."""
 
     def grammar_tokenizer(self) -> llguidance.LLTokenizer: ...

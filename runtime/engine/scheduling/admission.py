@@ -1,40 +1,43 @@
-"""Whether a waiting sequence should start now. These questions change nothing."""
+"""Checks of whether a waiting sequence should start now. They change no state."""
 
-from fireside.runtime.engine.cache.prefix import common_length
+from fireside.runtime.engine.cache.prefix import common_prefix_length
 from fireside.runtime.engine.cache.prefix_cache import PrefixCache
 from fireside.runtime.engine.scheduling.sequence import Sequence
 
-# Waiting for another request must spare this many tokens of prefill.
-WORTH_SPARING = 16
-# Cells kept free for each running request, so that a new one is not preempted at once.
-HEADROOM = 16
+# A sequence waits for another's prefill only if it can then reuse this many more tokens.
+MIN_SHARED_TOKENS = 16
+# Cells kept free for each running sequence, so that a new one is not preempted at once.
+HEADROOM_CELLS = 16
 
 
-def coming_prefix(
+def find_inflight_prefix(
     sequence: Sequence, running: list[Sequence], cache: PrefixCache
 ) -> tuple[Sequence, int] | None:
-    """A running request that is about to prefill a good part of this prompt, and to what length.
+    """Find a running sequence that is about to prefill a prefix of this one, and that length.
 
-    If its step ends at that length, this sequence can share the prefix instead of computing it.
+    If a chunk of its prefill ends there, this sequence can share the prefix and not compute it.
     """
-    prompt, cached = sequence.tokens[:-1], None
+    prompt, num_cached_tokens = sequence.tokens[:-1], None
     for other in running:
         if other.decoding or other.scope != sequence.scope:
             continue
-        common = common_length(other.tokens, prompt)
-        if common <= other.computed:
+        num_common = common_prefix_length(other.tokens, prompt)
+        if num_common <= other.num_computed_tokens:
             continue
-        for boundary in other.boundaries:
-            if 0 <= common - boundary < WORTH_SPARING:
+        for boundary in other.chunk_boundaries:
+            if 0 <= num_common - boundary < MIN_SHARED_TOKENS:
                 return other, boundary
-        cached = cache.match(sequence.query) if cached is None else cached
-        if common - cached >= WORTH_SPARING:
-            return other, common
+        if num_cached_tokens is None:
+            num_cached_tokens = cache.match(sequence.cache_query)
+        if num_common - num_cached_tokens >= MIN_SHARED_TOKENS:
+            return other, num_common
     return None
 
 
 def cells_needed(sequence: Sequence, running: list[Sequence], cache: PrefixCache) -> int:
-    """The size of KV pool that the running requests would need with this one among them."""
-    promised = cache.cells(busy_only=True) + sum(other.uncomputed + HEADROOM for other in running)
-    promised += sum(each.extra_cells() for each in [sequence, *running])
-    return promised + len(sequence.tokens) - cache.match(sequence.query, busy_only=True) + HEADROOM
+    """Count the KV cells that the running sequences would need with this one among them."""
+    reserved = cache.num_used_cells(busy_only=True)
+    reserved += sum(other.num_uncomputed_tokens + HEADROOM_CELLS for other in running)
+    reserved += sum(each.extra_image_cells() for each in [sequence, *running])
+    num_shared = cache.match(sequence.cache_query, busy_only=True)
+    return reserved + len(sequence.tokens) - num_shared + HEADROOM_CELLS

@@ -1,45 +1,54 @@
-"""Where to checkpoint a prompt, for models that cannot resume from any token they like."""
+"""Where to checkpoint a prompt, for models that cannot resume from an arbitrary token."""
 
 from itertools import pairwise
 
 from fireside.runtime.engine.scheduling.sequence import Sequence
 
-# The next turn may render a prompt's very end otherwise, so the last checkpoint lies this far back.
-MARGIN = 32
-# Between each two of these distances from the end lies one more, for a new question about the same
-# document, or an edit. What is prefilled again is so at most a few times what has changed.
-DISTANCES = (MARGIN, 128, 512, 2048, 8192, 32768)
-# The tokens of prefill that a checkpoint must spare: one that is likely to be used, and the others.
-WORTH_LIKELY, WORTH_OTHERS = 16, 256
-# How much of a band is searched for a break, since every stream waits for the search.
-SEARCHED = 2048
+# The next turn may render a prompt's end differently, so the last checkpoint lies this far back.
+END_MARGIN_TOKENS = 32
+# Each band between two of these distances from the end gets a checkpoint, for an edit or a new
+# question about the same document. They are log-spaced, so an edit costs O(its distance from the
+# end).
+BAND_EDGES = (END_MARGIN_TOKENS, 128, 512, 2048, 8192, 32768)
+# The prefill that a checkpoint must save, in tokens: one that is likely to be used, and a band's.
+MIN_GAIN_LIKELY = 16
+MIN_GAIN_IN_BAND = 256
+# Only this much of a band is searched for a break, since every running sequence waits meanwhile.
+MAX_SEARCH_TOKENS = 2048
 
 
-def positions(sequence: Sequence, cached: int, shared: int) -> set[int]:
-    """`shared` is where this prompt diverged from an earlier one, as the next may well do too."""
-    end = sequence.prompt_length
-    found = {
-        at for at in (end - MARGIN, shared) if cached + WORTH_LIKELY <= at < len(sequence.tokens)
-    }
-    for near, far in pairwise(DISTANCES):
-        band = range(end - near - 1, max(end - far, cached + WORTH_OTHERS) - 1, -1)
-        if band and shared not in band:
-            # The strongest break nearest the end, or with none the band's far edge.
-            best = max(band[:SEARCHED], key=lambda at: _break(sequence, at))
-            found.add(best if _break(sequence, best) else band[-1])
-    return found
+def choose_positions(sequence: Sequence, num_cached_tokens: int, divergence: int) -> set[int]:
+    """Choose the prompt lengths at which to save a checkpoint.
 
-
-def _break(sequence: Sequence, at: int) -> int:
-    """How surely something new starts at a position: 0 for not at all.
-
-    Special tokens frame a message. Its parts are images, or texts with a line break between them.
+    `divergence` is where this prompt departs from an earlier one, as the next one may well do too.
     """
-    before, token = sequence.tokens[at - 1], sequence.tokens[at]
-    if before < 0 or token < 0:
-        return 3 * (before != token)
+    end = sequence.num_prompt_tokens
+    positions = {
+        position
+        for position in (end - END_MARGIN_TOKENS, divergence)
+        if num_cached_tokens + MIN_GAIN_LIKELY <= position < len(sequence.tokens)
+    }
+    for near, far in pairwise(BAND_EDGES):
+        band = range(end - near - 1, max(end - far, num_cached_tokens + MIN_GAIN_IN_BAND) - 1, -1)
+        if band and divergence not in band:
+            # Take the strongest break nearest the end, or with no break the band's far edge.
+            best = max(band[:MAX_SEARCH_TOKENS], key=lambda at: _break_strength(sequence, at))
+            positions.add(best if _break_strength(sequence, best) else band[-1])
+    return positions
+
+
+def _break_strength(sequence: Sequence, position: int) -> int:
+    """Rate how likely a prompt is to be edited from a position on.
+
+    The edge of a message or an image gets 3, a paragraph 2, a line 1, and anywhere else 0.
+    """
+    previous, token = sequence.tokens[position - 1], sequence.tokens[position]
+    if previous < 0 or token < 0:
+        return 0 if previous == token else 3
     if token in sequence.vocabulary.special:
         return 3
     piece = sequence.vocabulary.piece
-    text = piece(max(0, sequence.tokens[at - 2])) + piece(before)
-    return text.endswith(b"\n") + text.endswith(b"\n\n")
+    text = piece(max(0, sequence.tokens[position - 2])) + piece(previous)
+    if not text.endswith(b"\n"):
+        return 0
+    return 2 if text.endswith(b"\n\n") else 1

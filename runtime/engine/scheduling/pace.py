@@ -1,91 +1,109 @@
-"""What steps have cost on this machine, and so how large the next one should be."""
+"""Measured step times, and the prefill chunk size and decode costs that follow from them."""
 
 from collections import defaultdict
 
 import numpy as np
 
-from fireside.runtime.engine.timing import smoothed
+from fireside.runtime.engine.timing import update_ema
 
-# How long prefill may make a step: beside running streams, and with none.
-SHARED_SECONDS = 0.25
-ALONE_SECONDS = 1.0
-# Attention is computed in tiles of this many tokens, and smaller chunks are slower.
-TILE = 64
-MIN_CHUNK = 16
-# Sizes that are not being measured drift cheaper, or one slow step could rule them out for ever.
-DRIFT = 0.9995
-# A plain step that takes less than this share of its usual time has a much shorter context.
-STALE = 0.6
+# The target duration of a step with prefill: when other sequences are decoding, and when none is.
+MIXED_STEP_S = 0.25
+PREFILL_STEP_S = 1.0
+# Attention is computed in blocks of this many tokens, and smaller chunks are slower.
+CHUNK_ALIGNMENT = 64
+MIN_CHUNK_TOKENS = 16
+# Each step lowers every batch size's time by this factor. Otherwise one slow measurement could
+# keep a size from ever being used, and so measured, again.
+DECAY = 0.9995
+# A step without drafts that takes under this fraction of its usual time has a much shorter
+# context, so the times of the other batch sizes are stale.
+STALE_FRACTION = 0.6
 
 
 class Pace:
+    """In its methods, `num_seqs` counts the decoding sequences in a batch."""
+
     def __init__(self) -> None:
-        # Seconds for each prompt token.
-        self._prefill = 0.0
-        # The same by the size of the step, for sizes that are whole tiles.
-        self._rates: dict[int, float] = {}
-        # Seconds for a decode step, by its number of streams and then of tokens. This is far from
-        # a straight line: on some CPUs two tokens cost three times one, and eight less than seven.
-        self._steps: defaultdict[int, dict[int, float]] = defaultdict(dict)
+        self._prefill_token_s = 0.0
+        # The same by batch size, for sizes that are multiples of `CHUNK_ALIGNMENT`.
+        self._prefill_token_s_by_size: dict[int, float] = {}
+        # A decode step's time, by its number of sequences and then of tokens. This is far from
+        # linear: on some CPUs two tokens cost three times one, and eight less than seven.
+        self._decode_s: defaultdict[int, dict[int, float]] = defaultdict(dict)
 
-    def chunk(self, streams: int) -> int:
-        """How many prompt tokens the next step should prefill."""
-        if not self._prefill:
-            return TILE
-        # Where a step is slow anyway, small chunks would only repeat its fixed cost.
-        step = self._steps[1].get(1, 0.0)
-        seconds = max(SHARED_SECONDS, 4 * step) if streams else max(ALONE_SECONDS, 20 * step)
-        tokens = int(seconds / self._prefill)
-        if tokens >= TILE // 2 or not streams:
-            return max(TILE if streams else self._efficient(), tokens - tokens % TILE)
-        return max(MIN_CHUNK, tokens)
+    def chunk_size(self, num_seqs: int) -> int:
+        """Choose how many prompt tokens the next step should prefill."""
+        if not self._prefill_token_s:
+            return CHUNK_ALIGNMENT
+        # Where a decode step is slow anyway, small chunks would only repeat its fixed cost.
+        decode_s = self._decode_s[1].get(1, 0.0)
+        if not num_seqs:
+            size = int(max(PREFILL_STEP_S, 20 * decode_s) / self._prefill_token_s)
+            return max(self._min_efficient_chunk(), size - size % CHUNK_ALIGNMENT)
+        size = int(max(MIXED_STEP_S, 4 * decode_s) / self._prefill_token_s)
+        if size < CHUNK_ALIGNMENT // 2:
+            return max(MIN_CHUNK_TOKENS, size)
+        return max(CHUNK_ALIGNMENT, size - size % CHUNK_ALIGNMENT)
 
-    def costs(self, streams: int, most: int) -> list[float]:
-        """Seconds for a step of each size up to `most`; none until a plain one has been timed."""
-        steps = self._steps[streams]
-        if streams not in steps:
+    def costs(self, num_seqs: int, max_tokens: int) -> list[float]:
+        """Estimate a decode step's seconds for each batch size from 0 to `max_tokens`.
+
+        The list is empty until a step without drafts has been timed.
+        """
+        measured = self._decode_s[num_seqs]
+        if num_seqs not in measured:
             return []
-        sizes = sorted(steps)
-        seconds = [steps[size] for size in sizes]
-        # Past the largest size seen, hope for the speed of prefill, so that it gets tried.
-        end = seconds[-1] + self.token(streams) * most
-        curve = np.interp(range(most + 1), [*sizes, sizes[-1] + most], [*seconds, end])
+        sizes = sorted(measured)
+        seconds = [measured[size] for size in sizes]
+        # Extrapolate optimistically past the largest measured size, so that larger ones get tried.
+        end_s = seconds[-1] + self.marginal_token_s(num_seqs) * max_tokens
+        curve = np.interp(
+            range(max_tokens + 1), [*sizes, sizes[-1] + max_tokens], [*seconds, end_s]
+        )
         costs: list[float] = curve.tolist()
         return costs
 
-    def token(self, streams: int) -> float:
-        """The least that one more token is likely to add to a step."""
-        share = self._steps[streams].get(streams, 0.0) / streams
-        # A short prompt's rate is mostly its step's fixed cost, which more tokens do not repeat.
-        return min(self._prefill or share, share / 8 if streams == 1 else share / 2)
+    def marginal_token_s(self, num_seqs: int) -> float:
+        """Estimate a lower bound on the time that one more token adds to a decode step."""
+        per_seq_s = self._decode_s[num_seqs].get(num_seqs, 0.0) / num_seqs
+        # A short prompt's time for each token is mostly the step's fixed cost, so it is capped.
+        cap_s = per_seq_s / 8 if num_seqs == 1 else per_seq_s / 2
+        return min(self._prefill_token_s or per_seq_s, cap_s)
 
-    def bare_pass(self, streams: int) -> float:
-        """What a pass over the weights costs, apart from its tokens."""
-        return self._steps[streams].get(streams, 0.0) - streams * self.token(streams)
+    def pass_overhead_s(self, num_seqs: int) -> float:
+        """Estimate the fixed cost of a forward pass, apart from its tokens."""
+        step_s = self._decode_s[num_seqs].get(num_seqs, 0.0)
+        return step_s - num_seqs * self.marginal_token_s(num_seqs)
 
-    def record_prefill(self, seconds: float, size: int, prefilled: int) -> None:
-        """Note a step of `size` tokens, of which `prefilled` were a prompt's."""
-        if prefilled >= MIN_CHUNK:
-            self._prefill = smoothed(self._prefill, seconds / size, 0.5)
-            if not size % TILE:
-                self._rates[size] = smoothed(self._rates.get(size, 0.0), seconds / size, 0.5)
+    def record_prefill(self, elapsed_s: float, num_tokens: int, num_prefill_tokens: int) -> None:
+        """Record the time of a step with prefill. `num_tokens` includes its decode tokens."""
+        if num_prefill_tokens < MIN_CHUNK_TOKENS:
+            return
+        token_s = elapsed_s / num_tokens
+        self._prefill_token_s = update_ema(self._prefill_token_s, token_s, 0.5)
+        if not num_tokens % CHUNK_ALIGNMENT:
+            by_size = self._prefill_token_s_by_size
+            by_size[num_tokens] = update_ema(by_size.get(num_tokens, 0.0), token_s, 0.5)
 
-    def record_decode(self, seconds: float, size: int, streams: int, passes: int = 1) -> None:
-        """Note a step with no prefill, as if it had been a single pass."""
-        steps = self._steps[streams]
-        seconds = max(seconds / passes, seconds - (passes - 1) * self.bare_pass(streams))
-        if size == streams and seconds < STALE * steps.get(size, 0.0):
-            steps.clear()
-        for other in steps:
-            steps[other] *= DRIFT
-        steps[size] = smoothed(steps.get(size, 0.0), seconds)
+    def record_decode(
+        self, elapsed_s: float, num_tokens: int, num_seqs: int, num_passes: int = 1
+    ) -> None:
+        """Record the time of a step without prefill, as if it had been a single forward pass."""
+        measured = self._decode_s[num_seqs]
+        extra_passes_s = (num_passes - 1) * self.pass_overhead_s(num_seqs)
+        step_s = max(elapsed_s / num_passes, elapsed_s - extra_passes_s)
+        if num_tokens == num_seqs and step_s < STALE_FRACTION * measured.get(num_tokens, 0.0):
+            measured.clear()
+        for size in measured:
+            measured[size] *= DECAY
+        measured[num_tokens] = update_ema(measured.get(num_tokens, 0.0), step_s)
 
-    def _efficient(self) -> int:
-        """The chunk past which doubling gains little, or one that has yet to be tried.
+    def _min_efficient_chunk(self) -> int:
+        """Find the chunk size past which doubling gains little, or the next that is untimed.
 
-        With some layers on the CPU, each prefill step first sends their weights to the GPU.
+        This matters when some layers are on the CPU, as each step first sends them to the GPU.
         """
-        size = TILE
-        while self._rates.get(2 * size, 0.0) < 0.75 * self._rates.get(size, 0.0):
+        size, token_s = CHUNK_ALIGNMENT, self._prefill_token_s_by_size
+        while token_s.get(2 * size, 0.0) < 0.75 * token_s.get(size, 0.0):
             size *= 2
         return size

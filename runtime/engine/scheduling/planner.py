@@ -1,115 +1,126 @@
-"""What goes into the next step: whose turn it is, and how many tokens each sequence feeds."""
+"""Plan the next batch: which adapter runs, and how many tokens each sequence feeds."""
 
 import time
 
 from fireside.runtime.engine.scheduling.pace import Pace
 from fireside.runtime.engine.scheduling.sequence import Sequence
-from fireside.runtime.engine.speculation.prices import Prices, Recurrence
-from fireside.runtime.engine.speculation.rule import MAX_DRAFT
+from fireside.runtime.engine.speculation.cost_model import CostModel, RecurrentCosts
+from fireside.runtime.engine.speculation.speculator import MAX_DRAFT_TOKENS
 from fireside.runtime.llama.backend import Backend, Feed
 
-Step = dict[Sequence, Feed]
+Batch = dict[Sequence, Feed]
 
-# A decoding sequence with more tokens than this to feed, forced or replayed, counts as a prefill.
-MAX_CERTAIN = 32
-# How long one adapter's requests run while another's wait.
-TURN_SECONDS = 0.25
-# A batch's shape changes its rounding, so the steps of a lone seeded request ignore the clock.
-SEEDED_CHUNK = 256
-SEEDED_TOKEN = 0.35
-SEEDED_STEPS = [0.0, 1.0, *(2 + SEEDED_TOKEN * drafted for drafted in range(1, MAX_DRAFT + 1))]
+# A decoding sequence with more forced or replayed tokens than this is planned as a prefill.
+MAX_DECODE_FEED_TOKENS = 32
+# How long one LoRA adapter's sequences run while another's wait.
+ADAPTER_TIME_SLICE_S = 0.25
+# A batch's shape changes its rounding. So a seeded sequence that runs alone is planned with these
+# fixed figures, in units of one decode step, and not with measured times.
+SEEDED_CHUNK_TOKENS = 256
+SEEDED_TOKEN_COST = 0.35
+SEEDED_STEP_COSTS = [0.0, 1.0, *(2 + SEEDED_TOKEN_COST * n for n in range(1, MAX_DRAFT_TOKENS + 1))]
 
 
 class Planner:
-    """It reads the sequences and changes none. Its own state is what it has learnt of time."""
+    """Reads sequences and never changes them. Its only state is timing."""
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
-        self._pace = Pace()
-        self._adapter, self._turn_ends = "", 0.0
-        self._next_image = 0.0
+        self._step_times = Pace()
+        self._adapter, self._slice_ends_at = "", 0.0
+        self._next_image_at = 0.0
 
-    def take_turn(self, running: list[Sequence]) -> list[Sequence]:
-        """The sequences that may run now. An adapter covers a whole step, so they take turns."""
+    def select_by_adapter(self, running: list[Sequence]) -> list[Sequence]:
+        """Select the sequences of one adapter, round robin, since it applies to a whole batch."""
         adapters = sorted({sequence.job.adapter for sequence in running})
         now = time.monotonic()
-        if self._adapter not in adapters or now >= self._turn_ends:
+        if self._adapter not in adapters or now >= self._slice_ends_at:
             self._adapter = next((name for name in adapters if name > self._adapter), adapters[0])
-            self._turn_ends = now + TURN_SECONDS
+            self._slice_ends_at = now + ADAPTER_TIME_SLICE_S
         return [sequence for sequence in running if sequence.job.adapter == self._adapter]
 
-    def image_due(self, sequences: list[Sequence]) -> Sequence | None:
-        """The sequence whose image this step is for, if any. An image needs a call of its own."""
-        at_image = [sequence for sequence in sequences if sequence.computed in sequence.tiles]
-        if len(at_image) < len(sequences) and time.monotonic() < self._next_image:
+    def select_image_prefill(self, sequences: list[Sequence]) -> Sequence | None:
+        """Select a sequence whose image to prefill now, if any. An image takes a whole step."""
+        at_image = [seq for seq in sequences if seq.num_computed_tokens in seq.images]
+        if len(at_image) < len(sequences) and time.monotonic() < self._next_image_at:
             return None
-        return min(at_image, key=lambda sequence: sequence.deadline, default=None)
+        return min(at_image, key=lambda sequence: sequence.virtual_finish_time, default=None)
 
-    def prices(self, sequences: list[Sequence]) -> Prices | None:
-        """What drafts would cost in the next step; None if it has a prefill or is not timed."""
-        if not all(map(_streams, sequences)):
+    def cost_model(self, sequences: list[Sequence]) -> CostModel | None:
+        """Model what drafts would cost in the next step.
+
+        Returns None if it can take no drafts: it has prefill, is full, or has not been timed.
+        """
+        if not all(map(_is_decode, sequences)):
             return None
-        backend, count = self._backend, len(sequences)
-        most = min(backend.max_outputs, backend.max_tokens)
-        if _lone_seeded(sequences):
-            steps, token, extra_pass = SEEDED_STEPS[: most + 1], SEEDED_TOKEN, 0.0
+        backend, times, num_seqs = self._backend, self._step_times, len(sequences)
+        max_tokens = min(backend.max_outputs, backend.max_tokens)
+        if _is_seeded_and_alone(sequences):
+            step_s, token_s, pass_s = SEEDED_STEP_COSTS[: max_tokens + 1], SEEDED_TOKEN_COST, 0.0
         else:
-            steps = self._pace.costs(count, most)
-            token, extra_pass = self._pace.token(count), self._pace.bare_pass(count)
-        recurrence = Recurrence(backend.undo, token, extra_pass) if backend.recurrent else None
-        prices = Prices(steps, {s.slot.id: s.uncomputed for s in sequences}, recurrence)
-        return prices if prices.room > 0 else None
+            step_s = times.costs(num_seqs, max_tokens)
+            token_s, pass_s = times.marginal_token_s(num_seqs), times.pass_overhead_s(num_seqs)
+        recurrent = RecurrentCosts(backend.undo, token_s, pass_s) if backend.recurrent else None
+        num_uncomputed = {seq.slot.id: seq.num_uncomputed_tokens for seq in sequences}
+        costs = CostModel(step_s, num_uncomputed, recurrent)
+        return costs if costs.max_draft_tokens > 0 else None
 
-    def plan(self, sequences: list[Sequence], drafts: dict[int, list[int]]) -> Step:
-        """Every stream's next token and its slot's draft, and then a chunk of prefill."""
-        streams: list[Sequence] = []
+    def plan(self, sequences: list[Sequence], drafts: dict[int, list[int]]) -> Batch:
+        """Build a batch: every decode with its slot's draft, and then a chunk of prefill."""
+        decodes: list[Sequence] = []
         prefills: list[Sequence] = []
         for sequence in sequences:
-            (streams if _streams(sequence) else prefills).append(sequence)
-        room = self._backend.max_tokens
-        step: Step = {}
-        for sequence in streams:
-            room -= _feed(step, sequence, room, drafts.get(sequence.slot.id, []))
+            (decodes if _is_decode(sequence) else prefills).append(sequence)
+        token_budget = self._backend.max_tokens
+        batch: Batch = {}
+        for sequence in decodes:
+            draft = drafts.get(sequence.slot.id, [])
+            token_budget -= _add_feed(batch, sequence, token_budget, draft)
         if prefills:
-            chunk = SEEDED_CHUNK if _lone_seeded(sequences) else self._pace.chunk(len(streams))
-            # Streams count towards the chunk, so that the batch is a whole number of tiles.
-            room = min(room, max(chunk - len(streams), chunk // 2))
-        for sequence in sorted(prefills, key=lambda sequence: sequence.deadline):
-            room -= _feed(step, sequence, room, [])
-        return step
+            if _is_seeded_and_alone(sequences):
+                chunk_size = SEEDED_CHUNK_TOKENS
+            else:
+                chunk_size = self._step_times.chunk_size(len(decodes))
+            # Decode tokens count towards the chunk, so that the whole batch has an aligned size.
+            token_budget = min(token_budget, max(chunk_size - len(decodes), chunk_size // 2))
+        for sequence in sorted(prefills, key=lambda sequence: sequence.virtual_finish_time):
+            token_budget -= _add_feed(batch, sequence, token_budget, [])
+        return batch
 
-    def note_step(self, step: Step, seconds: float) -> None:
-        size = sum(len(feed.tokens) for feed in step.values())
-        prefilled = sum(len(feed.tokens) for s, feed in step.items() if not s.decoding)
-        if prefilled:
-            self._pace.record_prefill(seconds, size, prefilled)
+    def record_step_time(self, batch: Batch, elapsed_s: float) -> None:
+        num_tokens = sum(len(feed.tokens) for feed in batch.values())
+        num_prefill_tokens = sum(len(feed.tokens) for s, feed in batch.items() if not s.decoding)
+        if num_prefill_tokens:
+            self._step_times.record_prefill(elapsed_s, num_tokens, num_prefill_tokens)
             return
-        # Feeds of unequal length take a recurrent model one pass over its weights each.
-        passes = len({len(feed.tokens) for feed in step.values()}) if self._backend.recurrent else 1
-        self._pace.record_decode(seconds, size, len(step), passes)
+        num_passes = 1
+        if self._backend.recurrent:
+            # A recurrent model takes one forward pass for each distinct feed length.
+            num_passes = len({len(feed.tokens) for feed in batch.values()})
+        self._step_times.record_decode(elapsed_s, num_tokens, len(batch), num_passes)
 
-    def note_image(self, seconds: float) -> None:
-        # Other requests get as much time as this image took, before the next one.
-        self._next_image = time.monotonic() + seconds
-
-
-def _streams(sequence: Sequence) -> bool:
-    return sequence.decoding and sequence.uncomputed <= MAX_CERTAIN
+    def record_image_time(self, elapsed_s: float) -> None:
+        # Other sequences get as much time as this image took, before the next image.
+        self._next_image_at = time.monotonic() + elapsed_s
 
 
-def _lone_seeded(sequences: list[Sequence]) -> bool:
+def _is_decode(sequence: Sequence) -> bool:
+    return sequence.decoding and sequence.num_uncomputed_tokens <= MAX_DECODE_FEED_TOKENS
+
+
+def _is_seeded_and_alone(sequences: list[Sequence]) -> bool:
     return len(sequences) == 1 and sequences[0].seeded
 
 
-def _feed(step: Step, sequence: Sequence, room: int, draft: list[int]) -> int:
-    """Add to a step what fits of a sequence's uncomputed tokens and draft, and return how many."""
-    start = sequence.computed
-    end = min(len(sequence.tokens), start + room, *sequence.boundaries)
-    for image in sequence.tiles:
-        if start <= image < end:
-            end = image
+def _add_feed(batch: Batch, sequence: Sequence, token_budget: int, draft: list[int]) -> int:
+    """Add what fits of a sequence's uncomputed tokens, then its draft. Return how many in all."""
+    start = sequence.num_computed_tokens
+    end = min(len(sequence.tokens), start + token_budget, *sequence.chunk_boundaries)
+    for image_position in sequence.images:
+        if start <= image_position < end:
+            end = image_position
     tokens = sequence.tokens[start:end].tolist() + draft
     if tokens:
-        outputs = 1 + len(draft) if end == len(sequence.tokens) else 0
-        step[sequence] = Feed(sequence.slot.id, start, tokens, outputs)
+        num_outputs = 1 + len(draft) if end == len(sequence.tokens) else 0
+        batch[sequence] = Feed(sequence.slot.id, start, tokens, num_outputs)
     return len(tokens)

@@ -1,38 +1,40 @@
-"""Continuous batching: each step plans a batch, runs it and records the results."""
+"""The scheduler: each step plans a batch, runs it and records the results."""
 
 import time
 
 from fireside.runtime.core.errors import ContextOverflow, Failure, FiresideError, NoRoom
 from fireside.runtime.core.status import Activity
 from fireside.runtime.engine.cache.prefix_cache import PrefixCache
-from fireside.runtime.engine.sampling.sampler import SPARE, Draw, ban, sample
+from fireside.runtime.engine.sampling.sampler import TIE_MARGIN, RowParams, ban_tokens, sample
 from fireside.runtime.engine.scheduling import admission, checkpoints
-from fireside.runtime.engine.scheduling.planner import Planner, Step
+from fireside.runtime.engine.scheduling.planner import Batch, Planner
 from fireside.runtime.engine.scheduling.sequence import Sequence
-from fireside.runtime.engine.speculation.rule import Speculation
+from fireside.runtime.engine.speculation.speculator import Speculator
 from fireside.runtime.ipc.jobs import Prefilled, Started
 from fireside.runtime.ipc.messages import Answer, Report
 from fireside.runtime.llama.backend import Backend, Feed, Logits, Rows, Shortlist, Wanted
 
-# Stands in for the draw of a row that will be sampled alone.
-_UNUSED_DRAW = (1.0, 1, 1.0, 0.0, 0.0)
+# The parameters of a row that its sequence will sample by itself, so the batch's result is unused.
+_PLACEHOLDER_PARAMS = (1.0, 1, 1.0, 0.0, 0.0)
 
 
 class Scheduler:
     def __init__(
-        self, backend: Backend, cache: PrefixCache, speculation: Speculation, banned: list[int]
+        self, backend: Backend, cache: PrefixCache, speculator: Speculator, banned_tokens: list[int]
     ) -> None:
         self.waiting: list[Sequence] = []
-        # The oldest first.
+        # In order of admission.
         self.running: list[Sequence] = []
         self.cache = cache
         self._backend = backend
-        self._speculation = speculation
-        self._banned = banned
+        self._speculator = speculator
+        self._banned_tokens = banned_tokens
         self._planner = Planner(backend)
         self._reports: list[Report] = []
-        self._prefilled = self._drafted = self._accepted = 0
-        self._preempting = False
+        # The clock of `Sequence.virtual_finish_time`.
+        self._num_prefilled_tokens = 0
+        self._num_draft_tokens = self._num_accepted_tokens = 0
+        self._admission_paused = False
 
     @property
     def idle(self) -> bool:
@@ -42,16 +44,17 @@ class Scheduler:
         return Activity(
             queued=len(self.waiting),
             running=len(self.running),
-            kv_used=self.cache.cells(),
-            kv_held=self.cache.cells(busy_only=True),
+            kv_used=self.cache.num_used_cells(),
+            kv_held=self.cache.num_used_cells(busy_only=True),
             kv_size=self._backend.cells,
-            drafted=self._drafted,
-            accepted=self._accepted,
+            drafted=self._num_draft_tokens,
+            accepted=self._num_accepted_tokens,
         )
 
     def add(self, sequence: Sequence) -> None:
-        if sequence.finish:
-            self._reports += sequence.reports()
+        # A grammar can force the whole reply before the model runs.
+        if sequence.finish_reason:
+            self._reports += sequence.take_reports()
         else:
             self.waiting.append(sequence)
 
@@ -68,90 +71,93 @@ class Scheduler:
                 sequence.end_thought()
 
     def admit(self) -> None:
-        """Give slots to waiting sequences, in order, while the KV pool has room."""
+        """Give slots to waiting sequences, in order, while the KV cache has cells for them."""
         for sequence in self.waiting[:]:
-            if self._preempting or len(self.running) == self._backend.slots:
+            if self._admission_paused or len(self.running) == self._backend.slots:
                 break
-            if coming := admission.coming_prefix(sequence, self.running, self.cache):
-                other, length = coming
-                other.boundaries.add(length)
+            if inflight := admission.find_inflight_prefix(sequence, self.running, self.cache):
+                other, length = inflight
+                other.chunk_boundaries.add(length)
                 continue
-            needed = admission.cells_needed(sequence, self.running, self.cache)
-            if self.running and needed > self._backend.cells:
-                # Those behind it wait too, or smaller requests would starve it.
+            num_cells = admission.cells_needed(sequence, self.running, self.cache)
+            if self.running and num_cells > self._backend.cells:
+                # The sequences behind it wait too, or smaller ones would starve it.
                 break
             self.waiting.remove(sequence)
             self._start(sequence)
 
     def step(self) -> None:
+        """Run one batch, or prefill one image chunk."""
         if not self.running:
             return
-        sequences = self._planner.take_turn(self.running)
+        sequences = self._planner.select_by_adapter(self.running)
         self._backend.use_adapter(sequences[0].job.adapter)
-        if sequence := self._planner.image_due(sequences):
-            began = time.monotonic()
+        if sequence := self._planner.select_image_prefill(sequences):
+            started_at = time.monotonic()
             self._prefill_image(sequence)
-            self._planner.note_image(time.monotonic() - began)
+            self._planner.record_image_time(time.monotonic() - started_at)
             return
-        step = self._planner.plan(sequences, self._drafts(sequences))
-        draws, wanted = self._draws(step)
-        began = time.monotonic()
-        rows = self._backend.decode(list(step.values()), wanted)
+        batch = self._planner.plan(sequences, self._propose_drafts(sequences))
+        params, request = self._plan_sampling(batch)
+        started_at = time.monotonic()
+        rows = self._backend.decode(list(batch.values()), request)
         if rows is None:
-            self._make_room()
+            self._evict_or_preempt()
         else:
-            self._planner.note_step(step, time.monotonic() - began)
-            self._record(step, rows, draws, wanted)
+            self._planner.record_step_time(batch, time.monotonic() - started_at)
+            self._record_outputs(batch, rows, params, request)
 
     def reports(self) -> list[Report]:
-        """What has happened since this was last asked."""
+        """Return the reports since the last call."""
         reports, self._reports = self._reports, []
         return reports
 
     def _start(self, sequence: Sequence) -> None:
-        shared = self.cache.match_anywhere(sequence.query)
-        slot = self.cache.acquire(sequence.query)
-        length, cached = len(sequence.tokens), len(slot.tokens)
+        divergence = self.cache.match_anywhere(sequence.cache_query)
+        slot = self.cache.acquire(sequence.cache_query)
+        length, num_cached = len(sequence.tokens), len(slot.tokens)
         boundaries = set()
         if self._backend.needs_checkpoints:
-            boundaries = checkpoints.positions(sequence, cached, shared)
+            boundaries = checkpoints.choose_positions(sequence, num_cached, divergence)
         if sequence.seeded:
-            # A second run finds all but the last token cached, so the first feeds that alone too.
-            boundaries |= {length - 1} - {cached}
-        sequence.schedule(slot, self._prefilled + length - cached, boundaries)
-        self._speculation.begin(slot.id, sequence.scope, sequence.seeded)
+            # A rerun finds all but the last token cached, and feeds that alone. This run must too,
+            # or its logits would be rounded differently.
+            boundaries |= {length - 1} - {num_cached}
+        sequence.schedule(slot, self._num_prefilled_tokens + length - num_cached, boundaries)
+        self._speculator.start_sequence(slot.id, sequence.scope, sequence.seeded)
         self.running.append(sequence)
         if not sequence.started:
             sequence.started = True
-            cached = min(cached, sequence.prompt_length) + sequence.extra_cells(cached)
-            self._reports.append(Started(sequence.job.id, cached))
+            num_cached_cells = min(num_cached, sequence.num_prompt_tokens)
+            num_cached_cells += sequence.extra_image_cells(num_cached)
+            self._reports.append(Started(sequence.job.id, num_cached_cells))
 
-    def _drafts(self, sequences: list[Sequence]) -> dict[int, list[int]]:
-        if not (prices := self._planner.prices(sequences)):
+    def _propose_drafts(self, sequences: list[Sequence]) -> dict[int, list[int]]:
+        if not (costs := self._planner.cost_model(sequences)):
             return {}
-        # A drafter takes a stream's tokens to only ever grow, which tried ones do not.
+        # Drafters assume that tokens are only appended, but a lookahead removes its own.
         sequences = [sequence for sequence in sequences if sequence.lookahead_start is None]
-        streams = {sequence.slot.id: sequence.tokens for sequence in sequences}
-        most = {sequence.slot.id: sequence.room - 1 for sequence in sequences}
-        return self._speculation.drafts(streams, most, prices)
+        tokens_by_slot = {sequence.slot.id: sequence.tokens for sequence in sequences}
+        max_tokens = {sequence.slot.id: sequence.num_tokens_left - 1 for sequence in sequences}
+        return self._speculator.propose(tokens_by_slot, max_tokens, costs)
 
     def _prefill_image(self, sequence: Sequence) -> None:
-        position = sequence.computed
-        tile = sequence.tiles[position]
-        self.cache.make_room(tile.cells)
+        position = sequence.num_computed_tokens
+        chunk = sequence.images[position]
+        self.cache.evict_until_free(chunk.cells)
         try:
-            fitted = self._backend.decode_image(sequence.slot.id, position, tile)
+            fitted = self._backend.decode_image(sequence.slot.id, position, chunk)
         except NoRoom as error:
             self._fail(sequence, error)
             return
         if fitted:
-            self.cache.extend(sequence.slot, sequence.tokens[position : position + tile.length])
-            self._note_prefill(sequence, tile.length)
+            self.cache.extend(sequence.slot, sequence.tokens[position : position + chunk.length])
+            self._record_prefill(sequence, chunk.length)
         else:
-            self._make_room()
+            self._evict_or_preempt()
 
-    def _make_room(self) -> None:
-        """Free some cells: evict an idle slot if there is one, or else preempt the newest."""
+    def _evict_or_preempt(self) -> None:
+        """Free KV cells: evict an idle slot, or else preempt the newest running sequence."""
         if self.cache.evict():
             return
         sequence = self.running[-1]
@@ -162,100 +168,103 @@ class Scheduler:
         self._release(sequence)
         self.cache.evict()
         self.waiting.insert(0, sequence)
-        # Admission stops until a request ends. Else this one would come back and be preempted
-        # again, and none would get on.
-        self._preempting = True
+        # Admit nothing until a sequence ends, or this one would be admitted and preempted for ever.
+        self._admission_paused = True
 
-    def _draws(self, step: Step) -> tuple[list[Draw], Wanted | None]:
-        """How to sample each row of a step, and what that takes; None if all rows are needed."""
-        draws: list[Draw] = []
-        whole: list[int] = []
-        for sequence, feed in step.items():
+    def _plan_sampling(self, batch: Batch) -> tuple[list[RowParams], Wanted | None]:
+        """Return each row's sampling parameters, and which logits to fetch: None for all."""
+        params: list[RowParams] = []
+        full_rows: list[int] = []
+        for sequence, feed in batch.items():
             if sequence.batchable:
-                draws += sequence.sampler.draws(sequence.generated, feed.outputs)
+                params += sequence.sampler.row_params(sequence.num_output_tokens, feed.outputs)
             else:
-                whole += range(len(draws), len(draws) + feed.outputs)
-                draws += [_UNUSED_DRAW] * feed.outputs
-        if len(whole) == len(draws):
-            return draws, None
-        return draws, Wanted(max(draw[1] for draw in draws) + len(self._banned) + SPARE, whole)
+                full_rows += range(len(params), len(params) + feed.outputs)
+                params += [_PLACEHOLDER_PARAMS] * feed.outputs
+        if len(full_rows) == len(params):
+            return params, None
+        max_top_k = max(top_k for _, top_k, _, _, _ in params)
+        return params, Wanted(max_top_k + len(self._banned_tokens) + TIE_MARGIN, full_rows)
 
-    def _record(self, step: Step, rows: Rows, draws: list[Draw], wanted: Wanted | None) -> None:
-        if self._banned:
-            ban(rows, self._banned)
-        # All rows are sampled at once, but for those of sequences that must change them first.
-        sampled: list[int | None] = [*sample(rows, draws)] if wanted else [None] * len(draws)
-        for index in wanted.whole if wanted else ():
+    def _record_outputs(
+        self, batch: Batch, rows: Rows, params: list[RowParams], request: Wanted | None
+    ) -> None:
+        """Sample the batch's logits, and update each sequence and its slot."""
+        if self._banned_tokens:
+            ban_tokens(rows, self._banned_tokens)
+        # None marks a row that its sequence must mask or penalize, and then sample by itself.
+        sampled: list[int | None] = [*sample(rows, params)] if request else [None] * len(params)
+        for index in request.whole if request else ():
             sampled[index] = None
-        whole = rows.whole if isinstance(rows, Shortlist) else dict(enumerate(rows))
-        first = 0
-        for sequence, feed in step.items():
-            draft = feed.draft
-            certain = feed.tokens[: len(feed.tokens) - len(draft)]
-            self.cache.extend(sequence.slot, certain)
+        full_rows = rows.whole if isinstance(rows, Shortlist) else dict(enumerate(rows))
+        first_row = 0
+        for sequence, feed in batch.items():
+            committed = feed.tokens[: len(feed.tokens) - len(feed.draft)]
+            self.cache.extend(sequence.slot, committed)
             if not sequence.decoding:
-                self._note_prefill(sequence, len(certain))
+                self._record_prefill(sequence, len(committed))
             if feed.outputs:
-                self._decode(sequence, feed, first, whole, sampled)
-                first += feed.outputs
+                self._advance_and_verify(sequence, feed, first_row, full_rows, sampled)
+                first_row += feed.outputs
 
-    def _decode(
+    def _advance_and_verify(
         self,
         sequence: Sequence,
         feed: Feed,
-        first: int,
-        whole: dict[int, Logits],
+        first_row: int,
+        full_rows: dict[int, Logits],
         sampled: list[int | None],
     ) -> None:
-        """Add a token for each row from `first` on, for as long as they are the drafted ones."""
+        """Append a token for each of a feed's rows, until one differs from its draft token."""
         sequence.decoding = True
-        self._drafted += feed.outputs - 1
-        looked_ahead = sequence.lookahead_start is not None
+        self._num_draft_tokens += feed.outputs - 1
+        was_in_lookahead = sequence.lookahead_start is not None
         error = None
-        for row, drafted in enumerate([*feed.draft, None], first):
+        for row, drafted in enumerate([*feed.draft, None], first_row):
             try:
-                sequence.advance(whole.get(row), sampled[row])
+                sequence.advance(full_rows.get(row), sampled[row])
             except FiresideError as failure:
                 error = failure
                 break
-            if drafted is None or sequence.tokens[sequence.computed] != drafted:
+            if drafted is None or sequence.tokens[sequence.num_computed_tokens] != drafted:
                 break
             if sequence.lookahead_start is not None:
                 break
-            # A thought has ended inside the draft, and what follows it needs a whole row.
-            if row + 1 not in whole and not sequence.batchable:
+            # A thought has ended inside the draft, so the next row needs logits we did not fetch.
+            if row + 1 not in full_rows and not sequence.batchable:
                 break
             self.cache.extend(sequence.slot, [drafted])
-            self._accepted += 1
-            # Forced tokens have followed, and the next row was computed without them.
-            if sequence.finish or sequence.uncomputed:
+            self._num_accepted_tokens += 1
+            # Uncomputed tokens here are forced ones, and the next row was computed without them.
+            if sequence.finish_reason or sequence.num_uncomputed_tokens:
                 break
-        if sequence.computed < feed.position + len(feed.tokens):
-            self.cache.drop_draft(sequence.slot)
+        if sequence.num_computed_tokens < feed.position + len(feed.tokens):
+            self.cache.drop_rejected(sequence.slot)
         if error:
             self._fail(sequence, error)
             return
-        self._reports += sequence.reports()
-        if sequence.finish:
+        self._reports += sequence.take_reports()
+        if sequence.finish_reason:
             self._release(sequence)
-        elif looked_ahead or sequence.lookahead_start is not None:
-            self._follow_lookahead(sequence)
+        elif was_in_lookahead or sequence.lookahead_start is not None:
+            self._rewind_lookahead(sequence)
 
-    def _follow_lookahead(self, sequence: Sequence) -> None:
-        """Take tried tokens out of the slot, and keep a way back to before the next ones."""
-        self.cache.rewind(sequence.slot, sequence.query)
+    def _rewind_lookahead(self, sequence: Sequence) -> None:
+        """Remove a lookahead's discarded tokens from the slot, and checkpoint before its next."""
+        self.cache.rewind(sequence.slot, sequence.cache_query)
         start = sequence.lookahead_start
-        if self._backend.needs_checkpoints and start is not None and sequence.computed <= start:
+        before_lookahead = start is not None and sequence.num_computed_tokens <= start
+        if self._backend.needs_checkpoints and before_lookahead:
             self.cache.checkpoint(sequence.slot, temporary=True)
 
-    def _note_prefill(self, sequence: Sequence, count: int) -> None:
-        self._prefilled += count
-        if passed := {at for at in sequence.boundaries if at <= sequence.computed}:
-            sequence.boundaries -= passed
+    def _record_prefill(self, sequence: Sequence, num_tokens: int) -> None:
+        self._num_prefilled_tokens += num_tokens
+        if passed := {at for at in sequence.chunk_boundaries if at <= sequence.num_computed_tokens}:
+            sequence.chunk_boundaries -= passed
             if self._backend.needs_checkpoints:
                 self.cache.checkpoint(sequence.slot)
-        if sequence.uncomputed:
-            fraction = sequence.computed / len(sequence.tokens)
+        if sequence.num_uncomputed_tokens:
+            fraction = sequence.num_computed_tokens / len(sequence.tokens)
             self._reports.append(Prefilled(sequence.job.id, fraction))
 
     def _fail(self, sequence: Sequence, error: FiresideError) -> None:
@@ -263,6 +272,6 @@ class Scheduler:
         self._release(sequence)
 
     def _release(self, sequence: Sequence) -> None:
-        self._preempting = False
+        self._admission_paused = False
         self.running.remove(sequence)
         self.cache.release(sequence.slot)

@@ -1,22 +1,22 @@
-"""A request in the engine: its tokens so far, its place in the schedule, and its next token."""
+"""A request's state in the engine, and how it turns a row of logits into its next tokens."""
 
 from array import array
 from typing import Literal
 
-from fireside.runtime.engine.cache.prefix import Query, Scope
+from fireside.runtime.engine.cache.prefix import CacheQuery, Scope
 from fireside.runtime.engine.cache.slots import Slot
 from fireside.runtime.engine.sampling.constraints import Constraints
-from fireside.runtime.engine.sampling.healing import Healing
+from fireside.runtime.engine.sampling.healing import TokenHealer
 from fireside.runtime.engine.sampling.lookahead import Lookahead
 from fireside.runtime.engine.sampling.sampler import Sampler, likeliest, log_softmax, sample
-from fireside.runtime.engine.sampling.vocabulary import ReplyVocabulary
+from fireside.runtime.engine.sampling.vocabulary import SamplingVocabulary
 from fireside.runtime.ipc.jobs import Finished, Job, Piece, ThoughtCut
-from fireside.runtime.llama.backend import Logits, Tile
+from fireside.runtime.llama.backend import ImageChunk, Logits
 from fireside.templates.events import Logprob
 
 
 class Sequence:
-    """All of a request's state but its KV cells, which are the cache's.
+    """All of a request's state but its KV cells, which belong to the prefix cache.
 
     Only the scheduler changes it. Admission and the planner read it, and return what they decide.
     """
@@ -25,159 +25,167 @@ class Sequence:
         self,
         job: Job,
         prompt: list[int],
-        vocabulary: ReplyVocabulary,
-        room: int,
-        tiles: dict[int, Tile] | None = None,
-        healing: Healing | None = None,
+        vocabulary: SamplingVocabulary,
+        num_free_cells: int,
+        images: dict[int, ImageChunk] | None = None,
+        healer: TokenHealer | None = None,
     ) -> None:
-        """`room` is the context left after the prompt; `tiles` are its images, by position."""
+        """`num_free_cells` is the context left after the prompt. `images` are by position."""
         self.job = job
         self.tokens = array("q", prompt)
-        self.prompt_length = len(prompt)
+        self.num_prompt_tokens = len(prompt)
         self.scope = Scope(job.caller, job.adapter)
-        self.tiles = tiles or {}
+        self.images = images or {}
         self.sampler = Sampler(job.sampling, job.logit_bias, vocabulary.piece)
-        self._healing = healing or Healing()
+        self._healer = healer or TokenHealer()
         self.seeded = job.sampling.seed is not None
-        self.finish: Literal["stop", "length"] | None = None
-        # What the client has not been sent yet.
+        self.finish_reason: Literal["stop", "length"] | None = None
+        # Reports that have not been sent to the server yet.
         self._reports: list[Piece | ThoughtCut | Finished] = []
-        # Whether the client has been told that work began. That outlasts a preemption.
+        # Whether `Started` has been reported. A preemption does not reset it.
         self.started = False
-        # Whether prefill is over. After a preemption it starts again.
+        # Whether prefill is over. A preemption resets it.
         self.decoding = False
-        # The count of tokens prefilled, for all requests, by which this prompt would end if it ran
-        # alone from its admission. The earliest goes first, so a short prompt overtakes a long one,
-        # and yet no stream of short ones starves it.
-        self.deadline = 0
-        # The lengths at which a step must end: for a checkpoint, or for a request that waits to
-        # share the prefix.
-        self.boundaries: set[int] = set()
-        # Set once it is scheduled.
+        # As in fair queueing, with the count of all prefilled tokens as the clock. The earliest is
+        # prefilled first, so short prompts overtake a long one but cannot starve it.
+        self.virtual_finish_time = 0
+        # The lengths at which a prefill chunk must end: for a checkpoint, or for a sequence that
+        # waits to share the prefix.
+        self.chunk_boundaries: set[int] = set()
+        # Set by `schedule`.
         self.slot: Slot
-        self._plain = self.sampler.batchable and job.logprobs is None
+        self._settings_are_batchable = self.sampler.batchable and job.logprobs is None
         self.vocabulary = vocabulary
-        limit = room if job.max_tokens is None else min(room, job.max_tokens)
-        self._longest = len(prompt) + limit
+        max_tokens = num_free_cells
+        if job.max_tokens is not None:
+            max_tokens = min(max_tokens, job.max_tokens)
+        self._max_length = len(prompt) + max_tokens
         self._lookahead: Lookahead[list[int]] | None = None
-        # While there is a lookahead, the tokens from this position on are only being tried.
+        # While a lookahead runs, the tokens from this position on are its own, and will be removed.
         self.lookahead_start: int | None = None
-        self._constraints = Constraints(job, vocabulary, limit)
-        self._extend(self._constraints.forced())
+        self._constraints = Constraints(job, vocabulary, max_tokens)
+        self._append_forced(self._constraints.forced_tokens())
 
-    def schedule(self, slot: Slot, deadline: int, boundaries: set[int]) -> None:
-        """Begin to run in `slot`, at first or after a preemption."""
-        self.slot, self.deadline, self.boundaries = slot, deadline, boundaries
+    def schedule(self, slot: Slot, virtual_finish_time: int, chunk_boundaries: set[int]) -> None:
+        """Start running in `slot`, for the first time or after a preemption."""
+        self.slot = slot
+        self.virtual_finish_time = virtual_finish_time
+        self.chunk_boundaries = chunk_boundaries
         self.decoding = False
 
     @property
-    def computed(self) -> int:
+    def num_computed_tokens(self) -> int:
         """How many of the tokens are in the KV cache."""
         return len(self.slot.tokens)
 
     @property
-    def uncomputed(self) -> int:
+    def num_uncomputed_tokens(self) -> int:
         return len(self.tokens) - len(self.slot.tokens)
 
     @property
-    def query(self) -> Query:
+    def num_output_tokens(self) -> int:
+        return len(self.tokens) - self.num_prompt_tokens
+
+    @property
+    def num_tokens_left(self) -> int:
+        """How many more tokens `max_tokens` and the context allow."""
+        return self._max_length - len(self.tokens)
+
+    @property
+    def cache_query(self) -> CacheQuery:
         job = self.job
-        return Query(self.tokens, self.scope, job.chat_id, not job.disk_cache, job.requested_at)
+        memory_only = not job.disk_cache
+        return CacheQuery(self.tokens, self.scope, job.chat_id, memory_only, job.requested_at)
 
-    @property
-    def generated(self) -> int:
-        return len(self.tokens) - self.prompt_length
-
-    @property
-    def room(self) -> int:
-        return self._longest - len(self.tokens)
-
-    def extra_cells(self, length: int | None = None) -> int:
-        """The cells that the images in a prefix take beyond their tokens."""
-        tiles = (tile for at, tile in self.tiles.items() if length is None or at < length)
-        return sum(tile.cells - tile.length for tile in tiles)
+    def extra_image_cells(self, length: int | None = None) -> int:
+        """Count the KV cells that images take beyond their positions, up to `length` if given."""
+        chunks = (chunk for at, chunk in self.images.items() if length is None or at < length)
+        return sum(chunk.cells - chunk.length for chunk in chunks)
 
     @property
     def batchable(self) -> bool:
-        """Whether the next token takes no more than a row's best tokens, as they are."""
-        needs_row = self._lookahead or self._constraints.restricts or self._healing.pending
-        return self._plain and not needs_row
+        """Whether the next token can be sampled with the batch, from unmodified top-k logits."""
+        needs_full_row = self._lookahead or self._constraints.masks_logits or self._healer.pending
+        return self._settings_are_batchable and not needs_full_row
 
     def end_thought(self) -> None:
         self._constraints.thought.request_end("user")
 
-    def reports(self) -> list[Piece | ThoughtCut | Finished]:
-        """What has happened since this was last asked."""
+    def take_reports(self) -> list[Piece | ThoughtCut | Finished]:
+        """Return the reports since the last call."""
         reports, self._reports = self._reports, []
-        if reason := self._constraints.thought.take_cut():
+        if reason := self._constraints.thought.take_cut_reason():
             reports.insert(0, ThoughtCut(self.job.id, reason))
-        if self.finish:
-            probability = self._constraints.probability
-            reports.append(Finished(self.job.id, self.finish, self.generated, probability))
+        if self.finish_reason:
+            probability = self._constraints.choice_probability
+            reports.append(
+                Finished(self.job.id, self.finish_reason, self.num_output_tokens, probability)
+            )
         return reports
 
     def advance(self, row: Logits | None, sampled: int | None) -> None:
-        """Choose the next token, and add it with any that must follow.
+        """Choose the next token, and append it with any tokens that constraints force after it.
 
-        `sampled` is this row's result from sampling the whole step, if that was done. With it, a
+        `sampled` is this row's token from sampling the whole batch, if that was done. With it, a
         `batchable` sequence needs no `row`.
         """
         if self._lookahead:
-            self._look_ahead(row)
+            self._step_lookahead(row)
             return
         logprobs = None
         if sampled is None or not self.batchable:
             assert row is not None
             logprobs = None if self.job.logprobs is None else log_softmax(row)
-            self.sampler.adjust(row, self.tokens, self.prompt_length)
-            self._constraints.restrict(row)
-            self._healing.restrict(row)
+            self.sampler.apply_penalties(row, self.tokens, self.num_prompt_tokens)
+            self._constraints.mask_logits(row)
+            self._healer.mask_logits(row)
             sampled = int(row.argmax()) if self._constraints.greedy else self._sample(row)
-        replacement = self._constraints.instead_of(sampled)
-        if replacement or sampled in self._constraints.ends:
-            self._extend(replacement or [sampled])
+        replacement = self._constraints.replacement_for(sampled)
+        if replacement or sampled in self._constraints.stop_tokens:
+            self._append_forced(replacement or [sampled])
             return
-        self._add(sampled, None if logprobs is None else self._logprob(sampled, logprobs))
-        if self._constraints.watches or not self.room:
-            self._extend(self._constraints.accept(sampled))
+        self._append(sampled, None if logprobs is None else self._logprob(sampled, logprobs))
+        if self._constraints.active or not self.num_tokens_left:
+            self._append_forced(self._constraints.accept(sampled))
 
     def _sample(self, row: Logits) -> int:
-        return sample(row[None], self.sampler.draws(self.generated, 1))[0]
+        return sample(row[None], self.sampler.row_params(self.num_output_tokens, 1))[0]
 
-    def _look_ahead(self, row: Logits | None) -> None:
-        """Give the lookahead its row, or None to start it, and put its next tokens in place."""
+    def _step_lookahead(self, row: Logits | None) -> None:
+        """Send the lookahead its row, or None to start it, and swap in its next tokens."""
         assert self._lookahead and self.lookahead_start is not None
         del self.tokens[self.lookahead_start :]
         try:
             self.tokens.extend(next(self._lookahead) if row is None else self._lookahead.send(row))
         except StopIteration as end:
             self._lookahead = self.lookahead_start = None
-            self._extend(end.value)
+            self._append_forced(end.value)
 
-    def _extend(self, forced: list[int]) -> None:
-        fitting = forced[: self.room]
+    def _append_forced(self, forced: list[int]) -> None:
+        """Append what fits of these tokens, then finish or start a lookahead if that is due."""
+        fitting = forced[: self.num_tokens_left]
         for token in fitting:
-            if token in self._constraints.ends:
+            if token in self._constraints.stop_tokens:
                 self.tokens.append(token)
-                self.finish = "stop"
+                self.finish_reason = "stop"
                 return
-            self._add(token, None)
+            self._append(token, None)
         if self._constraints.complete and fitting == forced:
-            self.finish = "stop"
-        elif self.room <= 0:
-            self.finish = "length"
+            self.finish_reason = "stop"
+        elif self.num_tokens_left <= 0:
+            self.finish_reason = "length"
         elif lookahead := self._constraints.lookahead(self._sample):
             self._lookahead, self.lookahead_start = lookahead, len(self.tokens)
-            self._look_ahead(None)
+            self._step_lookahead(None)
 
-    def _add(self, token: int, logprob: Logprob | None) -> None:
+    def _append(self, token: int, logprob: Logprob | None) -> None:
         vocabulary = self.vocabulary
         self.tokens.append(token)
         piece = Piece(self.job.id, vocabulary.piece(token), token in vocabulary.special, logprob)
-        self._reports.append(self._healing.trim(piece))
+        self._reports.append(self._healer.trim(piece))
 
     def _logprob(self, token: int, logprobs: Logits) -> Logprob:
         piece = self.vocabulary.piece
-        others = likeliest(logprobs[None], self.job.logprobs)[0][0] if self.job.logprobs else []
-        top = [(piece(int(other)), float(logprobs[other])) for other in others]
+        top_ids = likeliest(logprobs[None], self.job.logprobs)[0][0] if self.job.logprobs else []
+        top = [(piece(int(top_id)), float(logprobs[top_id])) for top_id in top_ids]
         return Logprob(piece(token), float(logprobs[token]), top)

@@ -1,62 +1,70 @@
-"""What a drafter is: a source of tokens that the model is likely to say next."""
+"""The interfaces of drafters, which guess the tokens that the target model will generate next."""
 
 from typing import NamedTuple, Protocol
 
-from fireside.runtime.llama.backend import Streams
+from fireside.runtime.llama.backend import TokensBySlot
 
 
 class Draft:
-    """One stream's draft tokens, each with the chance that it and all before it are accepted."""
+    """One sequence's draft tokens, and how likely each is to be accepted.
 
-    def __init__(self, acceptance: list[float], most: int, faint: float) -> None:
-        # The drafter's acceptance rate for each grade of token. The rule corrects it as it learns.
-        self.acceptance = acceptance
+    A drafter puts each token in a confidence bucket, such as the length of an n-gram match. The
+    tokens of one bucket share an acceptance rate.
+    """
+
+    def __init__(self, acceptance_rates: list[float], max_tokens: int, min_prob: float) -> None:
+        # The drafter's own list, by bucket. `Speculator` updates it in place.
+        self.acceptance_rates = acceptance_rates
         self.tokens: list[int] = []
-        self.grades: list[int] = []
-        self.chances: list[float] = []
-        self._most, self._faint = most, faint
+        self.buckets: list[int] = []
+        # For each token, the probability that it and all before it are accepted. So the sum is the
+        # expected number of accepted tokens.
+        self.accept_probs: list[float] = []
+        self._max_tokens, self._min_prob = max_tokens, min_prob
 
-    def add(self, token: int, grade: int) -> bool:
-        """Add a token, and say whether another is worth drafting."""
-        chance = self.acceptance[grade] * (self.chances[-1] if self.chances else 1.0)
-        if len(self.tokens) < self._most:
+    def add(self, token: int, bucket: int) -> bool:
+        """Append a token if it fits, and return whether another is worth drafting."""
+        prob = self.acceptance_rates[bucket] * (self.accept_probs[-1] if self.accept_probs else 1.0)
+        if len(self.tokens) < self._max_tokens:
             self.tokens.append(token)
-            self.grades.append(grade)
-            self.chances.append(chance)
-        return len(self.tokens) < self._most and chance >= self._faint
+            self.buckets.append(bucket)
+            self.accept_probs.append(prob)
+        return len(self.tokens) < self._max_tokens and prob >= self._min_prob
 
 
-class Quote(NamedTuple):
-    """What drafting for some streams would cost, in seconds."""
+class CostEstimate(NamedTuple):
+    """How long a model drafter would take to draft for a batch of sequences."""
 
-    # The slots that the drafter can serve.
+    # The slots that it can draft for.
     slots: list[int]
-    # For one more token in each of their drafts.
-    round: float
-    # Once, to prefill what the drafter has not yet seen.
-    catch_up: float
+    # One draft step, which adds a token to the draft of each of those slots.
+    draft_step_s: float
+    # Prefilling the tokens that the draft model has not yet seen. This is paid once.
+    prefill_s: float
 
 
 class Drafter(Protocol):
-    def acceptance(self, slot: int) -> list[float]:
-        """The acceptance rate of each grade. Tokens of one grade are about equally often right."""
+    def acceptance_rates(self, slot: int) -> list[float]:
+        """The acceptance rate of each confidence bucket."""
 
-    def draft(self, streams: Streams, drafts: dict[int, Draft]) -> None:
-        """Fill each of `drafts`, in one batch, for as long as `Draft.add` asks for more."""
-
-
-class FreeDrafter(Drafter, Protocol):
-    """One that takes no time to speak of, and whose drafts depend on nothing but the tokens."""
-
-    def begin(self, slot: int) -> None:
-        """A new reply starts in this slot. Its tokens only ever grow."""
+    def draft(self, tokens_by_slot: TokensBySlot, drafts: dict[int, Draft]) -> None:
+        """Extend each slot's draft, all in one batch, while `Draft.add` returns True."""
 
 
-class CostlyDrafter(Drafter, Protocol):
-    def quote(self, streams: Streams) -> Quote: ...
+class LookupDrafter(Drafter, Protocol):
+    """A drafter that takes negligible time, and whose drafts depend only on the tokens."""
 
-    def forget(self, slot: int) -> None:
-        """Drop what it holds of a slot's earlier streams."""
+    def start_sequence(self, slot: int) -> None:
+        """Begin a new sequence in this slot. From now on its tokens are only appended to."""
 
-    def keep_up(self, wanted: bool) -> None:
-        """Whether to spend time on following prompts, so as to be ready for their replies."""
+
+class ModelDrafter(Drafter, Protocol):
+    """A drafter that runs a draft model, so that its own time must be weighed against its gain."""
+
+    def estimate_cost(self, tokens_by_slot: TokensBySlot) -> CostEstimate: ...
+
+    def clear_slot(self, slot: int) -> None:
+        """Drop what the draft model has cached of a slot's earlier sequences."""
+
+    def set_eager_prefill(self, enabled: bool) -> None:
+        """Set whether the draft model prefills along with the target, before it must draft."""

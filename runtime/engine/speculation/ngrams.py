@@ -1,78 +1,82 @@
-"""A drafter that expects text which has begun to repeat to go on repeating."""
+"""Prompt lookup: draft the tokens that followed an earlier copy of the sequence's last n-gram."""
 
 from array import array
 from bisect import bisect
 
 from fireside.runtime.engine.speculation.drafter import Draft
-from fireside.runtime.llama.backend import Streams
+from fireside.runtime.llama.backend import TokensBySlot
 
-# The lengths of the n-grams that are looked up, the surer first.
-KEYS = (5, 2)
-# A token's grade is how many of these lengths the match before it has reached.
-GRADES = (3, 5, 8, 16, 32)
-FIRST_ACCEPTANCE = (0.2, 0.4, 0.6, 0.8, 0.92, 0.96)
+# The longer n-gram comes first, so that it wins a tie.
+NGRAM_SIZES = (5, 2)
+# The boundaries of the confidence buckets, by the length of the match before a draft token.
+MATCH_LENGTH_BUCKETS = (3, 5, 8, 16, 32)
+PRIOR_ACCEPTANCE_RATES = (0.2, 0.4, 0.6, 0.8, 0.92, 0.96)
 # Indexing a long prompt is spread over steps, so that no step is slow.
-INDEXED_AT_ONCE = 2048
+MAX_INDEXED_PER_STEP = 2048
 
 
 class NgramDrafter:
-    """Each reply has its own index and acceptance rates, since they depend on the task."""
+    """A `LookupDrafter`. Acceptance depends on the task, so each sequence has its own rates."""
 
     def __init__(self) -> None:
-        self._replies: dict[int, _Repeats] = {}
+        self._indexes: dict[int, _NgramIndex] = {}
 
-    def begin(self, slot: int) -> None:
-        self._replies[slot] = _Repeats()
+    def start_sequence(self, slot: int) -> None:
+        self._indexes[slot] = _NgramIndex()
 
-    def acceptance(self, slot: int) -> list[float]:
-        return self._replies[slot].acceptance
+    def acceptance_rates(self, slot: int) -> list[float]:
+        return self._indexes[slot].acceptance_rates
 
-    def draft(self, streams: Streams, drafts: dict[int, Draft]) -> None:
+    def draft(self, tokens_by_slot: TokensBySlot, drafts: dict[int, Draft]) -> None:
         for slot, draft in drafts.items():
-            self._replies[slot].fill(streams[slot], draft)
+            self._indexes[slot].fill(tokens_by_slot[slot], draft)
 
 
-class _Repeats:
+class _NgramIndex:
     def __init__(self) -> None:
-        self.acceptance = list(FIRST_ACCEPTANCE)
-        # The latest position that followed each n-gram. Bytes are quicker to make than tuples.
-        self._after: dict[bytes, int] = {}
-        self._indexed = 0
-        # How far back the text that is being repeated lies.
-        self._distance = 0
+        self.acceptance_rates = list(PRIOR_ACCEPTANCE_RATES)
+        # The position after each n-gram's latest occurrence. Bytes are quicker to make than tuples.
+        self._position_after: dict[bytes, int] = {}
+        self._num_indexed = 0
+        # How far back the last draft was copied from. Trying that again follows a copy past an
+        # edited token, where no n-gram matches.
+        self._copy_distance = 0
 
     def fill(self, tokens: "array[int]", draft: Draft) -> None:
+        """Copy into the draft what follows the longest match of the sequence's end."""
         self._index(tokens)
         end = len(tokens)
-        places = [end - self._distance] if self._distance else []
-        for size in KEYS:
-            if place := self._after.get(tokens[-size:].tobytes()):
-                places.append(place)
-        if not places:
+        candidates = [end - self._copy_distance] if self._copy_distance else []
+        for size in NGRAM_SIZES:
+            if position := self._position_after.get(tokens[-size:].tobytes()):
+                candidates.append(position)
+        if not candidates:
             return
-        matches = {place: _matched(tokens, place) for place in places}
-        source = max(matches, key=matches.__getitem__)
-        if not matches[source]:
+        match_lengths = {position: _match_length(tokens, position) for position in candidates}
+        source = max(match_lengths, key=match_lengths.__getitem__)
+        if not match_lengths[source]:
             return
-        self._distance = end - source
-        for ahead in range(end):
-            token = tokens[source + ahead % self._distance]
-            # A negative token stands for an image.
-            if token < 0 or not draft.add(token, bisect(GRADES, matches[source] + ahead)):
+        self._copy_distance = end - source
+        for offset in range(end):
+            # The copy wraps round when it reaches the end, as a loop in the text would.
+            token = tokens[source + offset % self._copy_distance]
+            bucket = bisect(MATCH_LENGTH_BUCKETS, match_lengths[source] + offset)
+            # A negative token is an image's placeholder.
+            if token < 0 or not draft.add(token, bucket):
                 return
 
     def _index(self, tokens: "array[int]") -> None:
-        stop = min(len(tokens), self._indexed + INDEXED_AT_ONCE)
-        for place in range(self._indexed, stop):
-            for size in KEYS:
-                if place >= size:
-                    self._after[tokens[place - size : place].tobytes()] = place
-        self._indexed = stop
+        stop = min(len(tokens), self._num_indexed + MAX_INDEXED_PER_STEP)
+        for position in range(self._num_indexed, stop):
+            for size in NGRAM_SIZES:
+                if position >= size:
+                    self._position_after[tokens[position - size : position].tobytes()] = position
+        self._num_indexed = stop
 
 
-def _matched(tokens: "array[int]", place: int) -> int:
-    """How many tokens before `place` equal those at the end, up to the top grade's length."""
-    length = 0
-    while length < min(place, GRADES[-1]) and tokens[place - 1 - length] == tokens[-1 - length]:
+def _match_length(tokens: "array[int]", position: int) -> int:
+    """Count the tokens before `position` that equal the last ones, up to the top bucket."""
+    length, max_length = 0, min(position, MATCH_LENGTH_BUCKETS[-1])
+    while length < max_length and tokens[position - 1 - length] == tokens[-1 - length]:
         length += 1
     return length

@@ -9,7 +9,7 @@ from tests.support.models import real_model
 from tests.support.scripted import scripted_model
 
 
-def test_a_text_far_too_long_is_refused_from_its_start(session, tmp_path):
+def test_a_text_far_too_long_is_refused_from_an_estimate(session, tmp_path):
     model = scripted_model(tmp_path / "m.gguf", "Seven")
     with pytest.raises(ContextOverflow, match=r"about [\d,]{10} tokens"):
         session.ask(model, "𓀀𓀁𓀂 " * 1_000_000)
@@ -23,7 +23,7 @@ def test_a_very_long_word_is_counted_or_refused(session):
         session.ask(model, "a" * (MAX_RUN // 2))
 
 
-def test_an_embedding_model_keeps_to_its_trained_context(home):
+def test_an_embedding_models_context_is_capped_at_its_trained_length(home):
     done = fireside("embed", real_model("minilm"), "--ctx", 2048, input="word " * 1000)
     assert done.returncode == 1
     assert "room for 512" in done.stdout + done.stderr

@@ -15,7 +15,7 @@ PROSE = (
 )
 
 
-def test_openais_ids_are_told_from_those_of_a_model_that_adds_no_markers():
+def test_foreign_token_ids_are_detected_for_a_model_that_adds_no_special_tokens():
     qwen = vocabulary("qwen2")
     # Llama 3's vocabulary begins with the whole of OpenAI's cl100k.
     foreign = vocabulary("llama-bpe").tokenize(topics["execmodel"], special=False)
@@ -24,11 +24,11 @@ def test_openais_ids_are_told_from_those_of_a_model_that_adds_no_markers():
     assert not any(is_foreign(qwen, own[at : at + 40]) for at in range(len(own)))
 
 
-def test_a_templates_pair_is_tokenised_as_one_text():
+def test_a_templates_pair_is_tokenized_as_one_text():
     qwen = vocabulary("qwen2")
     template = "<|im_start|>user\n<Query>: {query}\n<Document>: {document}<|im_end|>\n"
     request = RerankRequest(Target(""), "who met?", [])
-    before, document, after = reranking._from_template(qwen, template, request)(PROSE)
+    before, document, after = reranking._template_pair_tokenizer(qwen, template, request)(PROSE)
     text = template.format(query=request.query, document=PROSE)
     assert before + document + after == qwen.tokenize(text, special=True)
     assert qwen.decode(document) == f" {PROSE}"

@@ -1,4 +1,4 @@
-"""A projector is loaded by the first image, and until then is no burden on text."""
+"""A projector is loaded by the first image, and never delays or fails text requests."""
 
 import asyncio
 import os
@@ -33,12 +33,14 @@ def memory(session):
 
 def test_a_projector_takes_memory_only_from_the_first_image(session, model, tmp_path):
     session.ask(model, max_tokens=1)
-    blind = memory(session)
+    without_projector = memory(session)
     projector = random_projector(tmp_path / "mmproj.gguf")
     session.ask(model, max_tokens=1, load={"mmproj": str(projector)})
-    assert memory(session) == blind
+    assert memory(session) == without_projector
     session.together([request(model, circle(c), "?", max_tokens=1) for c in ("red", "blue")])
-    assert memory(session) - blind == pytest.approx(2 * projector.stat().st_size, rel=0.01)
+    assert memory(session) - without_projector == pytest.approx(
+        2 * projector.stat().st_size, rel=0.01
+    )
 
 
 @pytest.mark.parametrize("damage", ["missing", "cut", "renamed"])
@@ -57,7 +59,7 @@ def test_a_damaged_projector_fails_only_images(session, model, stored_projector,
     assert session.engines() == engines
 
 
-def test_a_named_projector_that_does_not_suit_fails_the_load(session, model, tmp_path):
+def test_a_mismatched_mmproj_fails_the_load(session, model, tmp_path):
     projector = random_projector(tmp_path / "mmproj.gguf")
     narrow = scripted_model(tmp_path / "narrow.gguf", "Seven")
     for path, named in [(narrow, projector), (model, narrow)]:
@@ -65,7 +67,7 @@ def test_a_named_projector_that_does_not_suit_fails_the_load(session, model, tmp
             session.ask(path, load={"mmproj": str(named)})
 
 
-def test_markers_that_the_model_lacks_fail_the_image_alone(session, model, stored_projector):
+def test_markers_that_the_model_lacks_fail_only_the_image_request(session, model, stored_projector):
     random_projector(stored_projector, "idefics3")
     with pytest.raises(EngineError, match="another vocabulary"):
         session.ask(model, circle("red"), "?")
@@ -77,12 +79,12 @@ def test_text_is_served_while_the_projector_loads(session, model, stored_project
     os.mkfifo(stored_projector)
     session.ask(model, max_tokens=1)
 
-    async def meanwhile():
+    async def serve_text_during_load():
         images = [request(model, circle("red"), "?", max_tokens=1)] * 8
-        looking = [asyncio.create_task(session.reply(image)) for image in images]
+        image_tasks = [asyncio.create_task(session.reply(image)) for image in images]
         for _ in range(5):
             await asyncio.wait_for(session.reply(request(model, max_tokens=4)), 30)
-        return [task.cancel() for task in looking]
+        return [task.cancel() for task in image_tasks]
 
-    assert all(session.run(meanwhile()))
+    assert all(session.run(serve_text_during_load()))
     session.engines()[0].kill()

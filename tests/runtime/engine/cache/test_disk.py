@@ -1,4 +1,4 @@
-"""Prompts cached on disk, on a fake back end."""
+"""Prompts cached on disk, on a fake backend."""
 
 import os
 import subprocess
@@ -10,41 +10,37 @@ import pytest
 from fireside.runtime.core import hardware
 from fireside.runtime.engine.cache import disk
 from fireside.runtime.engine.cache.disk_tier import DiskTier
-from tests.support.fake_backend import (
-    FakeBackend,
-    Rig,
-    text,
-)
+from tests.support.fake_backend import FakeBackend, Rig, random_tokens
 
 
-def restarted(rig=None, key="model", limit=None):
+def restart(rig=None, key="model", max_bytes=None):
     if rig:
         rig.cache.close()
-    return Rig(FakeBackend(), disk_tier=DiskTier(key, limit))
+    return Rig(FakeBackend(), disk_tier=DiskTier(key, max_bytes))
 
 
 def test_a_long_prompt_survives_a_restart_under_its_own_key(home):
-    rig = restarted()
-    rig.ask(text(0, 1000))
-    rig.ask(text(1, 100))
-    rig = restarted(rig)
+    rig = restart()
+    rig.ask(random_tokens(0, 1000))
+    rig.ask(random_tokens(1, 100))
+    rig = restart(rig)
     [file] = disk.files()
     assert file.stat().st_mode & 0o077 == file.parent.stat().st_mode & 0o077 == 0
-    assert rig.cached[rig.ask(text(0, 1000), adapter="a")] == 0
-    assert rig.cached[rig.ask(text(0, 1000))] == 999
-    rig = restarted(rig, key="other")
-    assert rig.cached[rig.ask(text(0, 1000))] == 0
+    assert rig.cached[rig.ask(random_tokens(0, 1000), adapter="a")] == 0
+    assert rig.cached[rig.ask(random_tokens(0, 1000))] == 999
+    rig = restart(rig, key="other")
+    assert rig.cached[rig.ask(random_tokens(0, 1000))] == 0
 
 
 def test_a_growing_chat_keeps_one_file(home):
-    rig = restarted()
+    rig = restart()
     for length in [600, 1200, 1800]:
-        rig.ask(text(0, length))
-        rig = restarted(rig)
+        rig.ask(random_tokens(0, length))
+        rig = restart(rig)
     assert disk.usage()[0] == 1
 
 
-def test_a_recurrent_model_learns_where_prompts_part_from_the_disk(home):
+def test_a_recurrent_model_checkpoints_where_a_prompt_diverges_from_a_disk_entry(home):
     cached = []
     for question in range(1, 4):
         rig = Rig(FakeBackend(kind="recurrent"), disk_tier=DiskTier("model", None))
@@ -55,57 +51,57 @@ def test_a_recurrent_model_learns_where_prompts_part_from_the_disk(home):
 
 def test_no_state_is_copied_when_memory_is_short(home, monkeypatch):
     monkeypatch.setattr(hardware, "free_memory", lambda: 1000)
-    rig = Rig(FakeBackend(slots=1), disk_tier=DiskTier("model", None))
+    rig = Rig(FakeBackend(num_slots=1), disk_tier=DiskTier("model", None))
     for seed in range(2):
-        rig.ask(text(seed, 1000))
+        rig.ask(random_tokens(seed, 1000))
     rig.cache.close()
     assert (rig.cache.snapshots, disk.files()) == ([], {})
 
 
-@pytest.mark.parametrize("place", [3, 26, 200, -5, "cut"])
-def test_a_damaged_entry_is_a_miss(home, place):
-    rig = restarted()
-    expected = rig.text[rig.ask(text(0, 1000))]
+@pytest.mark.parametrize("damage", [3, 26, 200, -5, "cut"])
+def test_a_damaged_entry_is_a_miss(home, damage):
+    rig = restart()
+    expected = rig.text[rig.ask(random_tokens(0, 1000))]
     rig.cache.close()
     [file] = disk.files()
     data = bytearray(file.read_bytes())
-    if place == "cut":
+    if damage == "cut":
         del data[-100:]
     else:
-        data[place] ^= 1
+        data[damage] ^= 1
     file.write_bytes(data)
-    rig = restarted()
-    job = rig.ask(text(0, 1000))
+    rig = restart()
+    job = rig.ask(random_tokens(0, 1000))
     assert (rig.cached[job], rig.text[job]) == (0, expected)
     assert not file.exists()
 
 
-def test_the_disk_cache_keeps_to_its_limit(home):
-    rig = restarted(limit=40_000)
+def test_the_disk_cache_stays_within_its_limit(home):
+    rig = restart(max_bytes=40_000)
     for seed in range(6):
-        rig.ask(text(seed, 1000))
-        rig = restarted(rig, limit=40_000)
+        rig.ask(random_tokens(seed, 1000))
+        rig = restart(rig, max_bytes=40_000)
     assert 0 < disk.usage()[1] <= 40_000
-    assert rig.cached[rig.ask(text(5, 1000))] == 999
+    assert rig.cached[rig.ask(random_tokens(5, 1000))] == 999
 
 
-def test_private_prompts_and_forgotten_chats_are_not_on_disk(home):
-    rig = restarted()
-    rig.ask(text(0, 1000), disk_cache=False)
-    rig.ask(text(1, 1000), chat_id="kept")
-    rig.ask(text(2, 1000), chat_id="deleted")
-    rig = restarted(rig)
-    rig.ask(text(2, 1600), chat_id="deleted")
+def test_memory_only_prompts_and_cleared_chats_are_not_on_disk(home):
+    rig = restart()
+    rig.ask(random_tokens(0, 1000), disk_cache=False)
+    rig.ask(random_tokens(1, 1000), chat_id="kept")
+    rig.ask(random_tokens(2, 1000), chat_id="deleted")
+    rig = restart(rig)
+    rig.ask(random_tokens(2, 1600), chat_id="deleted")
     disk.clear(["deleted"])
-    rig = restarted(rig)
+    rig = restart(rig)
     assert list(disk.files()) == list(disk.files("kept")) != []
 
 
 @pytest.mark.parametrize("chat_ids", [None, ["chat"]])
 @pytest.mark.parametrize("state", ["waiting", "running", "idle", "on disk"])
-def test_an_engine_that_is_not_told_of_a_clearing_writes_nothing_back(home, chat_ids, state):
-    rig = Rig(FakeBackend(slots=1), disk_tier=DiskTier("model", None))
-    rig.submit(text(0, 1000), chat_id="chat")
+def test_an_engine_does_not_write_back_a_prompt_that_another_process_cleared(home, chat_ids, state):
+    rig = Rig(FakeBackend(num_slots=1), disk_tier=DiskTier("model", None))
+    rig.submit(random_tokens(0, 1000), chat_id="chat")
     if state == "running":
         rig.step()
     elif state != "waiting":
@@ -115,16 +111,16 @@ def test_an_engine_that_is_not_told_of_a_clearing_writes_nothing_back(home, chat
     disk.clear(chat_ids)
     rig.drain()
     rig.cache.close()
-    # This one evicts it.
-    rig.ask(text(1, 20))
+    # This request evicts the cleared prompt.
+    rig.ask(random_tokens(1, 20))
     rig.cache.close()
     assert list(disk.folder().glob("*/*")) == []
-    rig.ask(text(0, 1000), chat_id="chat")
+    rig.ask(random_tokens(0, 1000), chat_id="chat")
     rig.cache.close()
     assert len(disk.files("chat")) == 1
 
 
-def test_a_clearing_removes_an_entry_that_is_being_written(home):
+def test_clear_removes_an_entry_that_is_being_written(home):
     def parts():
         yield b"the start of a prompt"
         disk.clear(["chat"])
@@ -150,36 +146,36 @@ def test_clearing_another_chat_and_expiring_spare_an_entry_that_is_being_written
     assert path.stat().st_mtime == pytest.approx(requested_at, abs=1)
 
 
-def test_an_entry_that_is_unused_for_a_week_goes_whatever_its_model(home):
+def test_entries_of_any_model_expire_after_a_week_unused(home):
     def age(days):
         for path, stat in disk.files().items():
             os.utime(path, (0, stat.st_mtime - days * 24 * 3600))
 
     for seed, key in enumerate(["used", "never loaded again"]):
-        rig = restarted(key=key)
-        rig.ask(text(seed, 1000))
+        rig = restart(key=key)
+        rig.ask(random_tokens(seed, 1000))
         rig.cache.close()
     age(6)
-    rig = restarted(key="used")
+    rig = restart(key="used")
     assert disk.usage()[0] == 2
-    assert rig.cached[rig.ask(text(0, 1000))] == 999
+    assert rig.cached[rig.ask(random_tokens(0, 1000))] == 999
     age(2)
-    restarted(rig, key="a third")
+    restart(rig, key="a third")
     assert [path.parent.name for path in disk.files()] == ["used"]
 
 
-def test_a_prefix_that_lay_in_memory_for_a_week_is_not_written(home):
-    rig = restarted()
-    rig.ask(text(0, 1000), requested_at=time.time() - disk.MAX_AGE_SECONDS)
+def test_a_prefix_requested_over_a_week_ago_is_not_written(home):
+    rig = restart()
+    rig.ask(random_tokens(0, 1000), requested_at=time.time() - disk.MAX_AGE_SECONDS)
     rig.cache.close()
     assert disk.files() == {}
 
 
-def test_a_file_of_the_first_format_names_no_caller_and_is_removed(home):
+def test_a_file_of_another_format_version_is_removed(home):
     folder = disk.folder() / "model"
     folder.mkdir(parents=True)
     (folder / "old.kv").write_bytes(b"fireside prompt cache 1\n" + bytes(100))
-    restarted()
+    restart()
     assert disk.files() == {}
 
 
@@ -196,15 +192,15 @@ disk.write(pathlib.Path(sys.argv[1]), parts(), time.time())
 """
 
 
-def test_a_half_written_file_is_no_entry_and_goes_once_its_engine_is_dead(home):
+def test_a_partial_file_is_ignored_and_is_removed_once_its_writer_is_dead(home):
     folder = disk.folder() / "another model"
     folder.mkdir(parents=True)
     command = [sys.executable, "-c", WRITER, folder / "prompt.kv"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as writer:
         writer.stdout.readline()
-        restarted()
+        restart()
         assert [path.suffix for path in folder.iterdir()] == [".part"]
         assert disk.usage() == (0, 0)
         writer.kill()
-    restarted()
+    restart()
     assert list(folder.iterdir()) == []

@@ -1,52 +1,55 @@
-"""What the prefix cache keeps and gives up, on a fake back end."""
+"""What the prefix cache keeps and evicts, on a fake backend."""
 
 from array import array
 
 import pytest
 
 from fireside.runtime.engine.cache import prefix
-from fireside.runtime.engine.cache.prefix import Query
+from fireside.runtime.engine.cache.prefix import CacheQuery
 from fireside.runtime.engine.cache.prefix_cache import MAX_CHECKPOINTS
 from fireside.runtime.engine.scheduling import checkpoints
 from fireside.runtime.llama.backend import Feed
-from tests.support.fake_backend import KINDS, FakeBackend, Rig, text
+from tests.support.fake_backend import CACHE_KINDS, FakeBackend, Rig, random_tokens
 
-every_kind = pytest.mark.parametrize("kind", KINDS)
+for_each_cache_kind = pytest.mark.parametrize("kind", CACHE_KINDS)
 
 
-@every_kind
+@for_each_cache_kind
 @pytest.mark.parametrize("slots", [1, 4])
 def test_side_requests_do_not_evict_a_long_conversation(kind, slots):
-    rig = Rig(FakeBackend(slots=slots, kind=kind))
-    chat = text(0, 1000)
+    rig = Rig(FakeBackend(num_slots=slots, kind=kind))
+    chat = random_tokens(0, 1000)
     rig.ask(chat)
     for side in range(1, 12):
-        rig.ask(text(side, 20))
+        rig.ask(random_tokens(side, 20))
     # The next turn renders the end of the last prompt differently.
-    assert rig.cached[rig.ask(chat[:-4] + text(99, 30))] >= 1000 - checkpoints.MARGIN
+    assert (
+        rig.cached[rig.ask(chat[:-4] + random_tokens(99, 30))]
+        >= 1000 - checkpoints.END_MARGIN_TOKENS
+    )
 
 
 def test_saved_states_stay_within_their_limit():
-    rig = Rig(FakeBackend(slots=1), ram=10_000)
+    rig = Rig(FakeBackend(num_slots=1), max_ram_bytes=10_000)
     for seed in range(12):
-        rig.ask(text(seed, 400))
-    assert 0 < sum(snapshot.size for snapshot in rig.cache.snapshots) <= 10_000
-    assert rig.cached[rig.ask(text(10, 400))] == 399
-    assert rig.cached[rig.ask(text(0, 400))] < 10
+        rig.ask(random_tokens(seed, 400))
+    assert 0 < sum(snapshot.num_bytes for snapshot in rig.cache.snapshots) <= 10_000
+    assert rig.cached[rig.ask(random_tokens(10, 400))] == 399
+    assert rig.cached[rig.ask(random_tokens(0, 400))] < 10
 
 
-def test_a_long_conversation_that_is_never_continued_gives_way_in_the_end():
-    rig = Rig(FakeBackend(slots=2), ram=0)
-    rig.ask(text(0, 1000))
+def test_a_long_conversation_that_is_never_continued_is_eventually_evicted():
+    rig = Rig(FakeBackend(num_slots=2), max_ram_bytes=0)
+    rig.ask(random_tokens(0, 1000))
     for side in range(1, 80):
-        rig.ask(text(side, 20))
+        rig.ask(random_tokens(side, 20))
     assert max(len(slot.tokens) for slot in rig.cache.slots) < 100
 
 
-def checkpointed(rig, seed, lengths):
+def fill_slot(rig, seed, lengths):
     """Fill a slot, with a checkpoint at each of these lengths."""
-    tokens = text(seed, lengths[-1])
-    slot = rig.cache.acquire(Query(array("q", tokens)))
+    tokens = random_tokens(seed, lengths[-1])
+    slot = rig.cache.acquire(CacheQuery(array("q", tokens)))
     for length in lengths:
         more = tokens[len(slot.tokens) : length]
         rig.backend.decode([Feed(slot.id, len(slot.tokens), more, 0)])
@@ -58,33 +61,35 @@ def checkpointed(rig, seed, lengths):
 
 def test_a_slot_keeps_the_few_checkpoints_that_save_most():
     spread = [100 * (n + 1) for n in range(MAX_CHECKPOINTS)]
-    slot = checkpointed(Rig(FakeBackend(kind="recurrent")), 0, sorted([*spread, 2, 4]))
+    slot = fill_slot(Rig(FakeBackend(kind="recurrent")), 0, sorted([*spread, 2, 4]))
     assert list(slot.checkpoints) == spread
 
 
 def test_checkpoints_count_towards_the_ram_limit_and_the_oldest_go_first():
     rig = Rig(FakeBackend(kind="recurrent"))
-    [size] = map(len, checkpointed(rig, 0, [300]).checkpoints.values())
-    rig = Rig(FakeBackend(kind="recurrent"), ram=2 * size)
-    slots = [checkpointed(rig, seed, [300]) for seed in range(4)]
+    [size] = map(len, fill_slot(rig, 0, [300]).checkpoints.values())
+    rig = Rig(FakeBackend(kind="recurrent"), max_ram_bytes=2 * size)
+    slots = [fill_slot(rig, seed, [300]) for seed in range(4)]
     assert [len(slot.checkpoints) for slot in slots] == [0, 0, 1, 1]
 
 
 def test_admission_to_a_full_cache_compares_each_slot_only_a_few_times(monkeypatch):
-    rig = Rig(FakeBackend(slots=256, cells=10**5))
+    rig = Rig(FakeBackend(num_slots=256, num_cells=10**5))
     for seed in range(256):
-        rig.submit(text(seed, 70), 1)
+        rig.submit(random_tokens(seed, 70), 1)
     rig.drain()
-    compared, compare = [], prefix.common_length
-    monkeypatch.setattr(prefix, "common_length", lambda *pair: compared.append(1) or compare(*pair))
-    rig.ask(text(999, 70), 1)
+    compared, compare = [], prefix.common_prefix_length
+    monkeypatch.setattr(
+        prefix, "common_prefix_length", lambda *pair: compared.append(1) or compare(*pair)
+    )
+    rig.ask(random_tokens(999, 70), 1)
     assert 256 <= len(compared) < 10 * 256
 
 
-def test_a_long_saved_state_does_not_keep_its_own_start_from_being_saved():
-    rig = Rig(FakeBackend(slots=1))
-    chat = text(0, 1200)
+def test_a_short_prefix_is_saved_even_if_a_long_snapshot_starts_with_it():
+    rig = Rig(FakeBackend(num_slots=1))
+    chat = random_tokens(0, 1200)
     rig.ask(chat)
-    for tokens in text(1, 20), chat[:100] + text(2, 10), text(3, 20):
+    for tokens in random_tokens(1, 20), chat[:100] + random_tokens(2, 10), random_tokens(3, 20):
         rig.ask(tokens)
-    assert rig.cached[rig.ask(chat[:100] + text(4, 10))] >= 100
+    assert rig.cached[rig.ask(chat[:100] + random_tokens(4, 10))] >= 100

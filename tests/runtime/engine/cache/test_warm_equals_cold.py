@@ -1,4 +1,4 @@
-"""On the real library, each way of reusing a prefix gives the logits of a fresh prefill."""
+"""On llama.cpp, each way of reusing a prefix gives the logits of a fresh prefill."""
 
 import random
 
@@ -7,8 +7,8 @@ import pytest
 
 from fireside.runtime.core.settings import Sampling
 from fireside.runtime.engine.cache.disk_tier import DiskTier
-from fireside.runtime.engine.scheduling.admission import WORTH_SPARING
-from fireside.runtime.engine.scheduling.checkpoints import MARGIN
+from fireside.runtime.engine.scheduling.admission import MIN_SHARED_TOKENS
+from fireside.runtime.engine.scheduling.checkpoints import END_MARGIN_TOKENS
 from fireside.runtime.engine.scheduling.pace import Pace
 from fireside.runtime.llama.backend import Feed
 from fireside.runtime.llama.context import Context
@@ -19,12 +19,12 @@ from tests.support.placements import placed, plan
 from tests.support.random_models import random_model
 
 # Attention sums in 16-bit floats, in an order that depends on the batch.
-NOISE = 0.03
+TOLERANCE = 0.03
 
 
-def text(seed, length):
-    chance = random.Random(seed)
-    return [chance.randrange(6, 262) for _ in range(length)]
+def random_tokens(seed, length):
+    rng = random.Random(seed)
+    return [rng.randrange(6, 262) for _ in range(length)]
 
 
 @pytest.fixture(scope="module", params=placed(["llama", "gemma3", "qwen35"]))
@@ -36,7 +36,7 @@ def model(request, tmp_path_factory):
     return model
 
 
-def long_reply(model):
+def long_reply_tokens(model):
     """Long enough that a sliding window's old cells are recycled. Other caches recycle none."""
     return 200 if model.window else 10
 
@@ -44,52 +44,57 @@ def long_reply(model):
 @pytest.mark.parametrize("slots", [1, 4], ids=["from RAM", "from the pool"])
 def test_a_follow_up_resumes_near_the_point_of_difference(model, slots):
     rig = Checked(model, slots)
-    chat = text(0, 700)
-    rig.ask(chat, long_reply(model))
-    rig.ask(text(1, 30))
-    job = rig.ask(chat[:-4] + text(2, 10))
-    assert rig.cached[job] >= 700 - MARGIN
-    assert rig.error(job) < NOISE
+    chat = random_tokens(0, 700)
+    rig.ask(chat, long_reply_tokens(model))
+    rig.ask(random_tokens(1, 30))
+    job = rig.ask(chat[:-4] + random_tokens(2, 10))
+    assert rig.cached[job] >= 700 - END_MARGIN_TOKENS
+    assert rig.error(job) < TOLERANCE
     # One wrong token in the reused part would have shown.
-    assert rig.error(job, change=665) > 2 * NOISE
+    assert rig.error(job, change=665) > 2 * TOLERANCE
 
 
 def test_a_chat_that_is_only_extended_reuses_all_of_itself(model):
     rig = Checked(model, 2)
-    first = rig.ask(text(0, 300), 50)
-    job = rig.ask(text(0, 300) + rig.reply(first) + text(1, 10))
+    first = rig.ask(random_tokens(0, 300), 50)
+    job = rig.ask(random_tokens(0, 300) + rig.reply(first) + random_tokens(1, 10))
     assert rig.cached[job] == 349
-    assert rig.error(job) < NOISE
+    assert rig.error(job) < TOLERANCE
 
 
 def test_requests_that_arrive_together_share_a_prefix(model):
     rig = Checked(model, 4)
-    jobs = [rig.submit([*text(0, 400), 10 + n, *text(n, 60)], long_reply(model)) for n in range(4)]
+    jobs = [
+        rig.submit(
+            [*random_tokens(0, 400), 10 + n, *random_tokens(n, 60)], long_reply_tokens(model)
+        )
+        for n in range(4)
+    ]
     rig.drain()
-    assert [rig.cached[job] > 400 - WORTH_SPARING for job in jobs] == [False, True, True, True]
-    assert max(map(rig.error, jobs)) < NOISE
+    assert [rig.cached[job] > 400 - MIN_SHARED_TOKENS for job in jobs] == [False, True, True, True]
+    assert max(map(rig.error, jobs)) < TOLERANCE
 
 
-def test_a_preempted_request_goes_on_as_if_it_had_not_been(model):
+def test_preemption_does_not_change_the_logits(model):
     rig = Checked(model, 2, pool=512)
-    jobs = [rig.submit(text(seed, 235), 40) for seed in range(2)]
+    jobs = [rig.submit(random_tokens(seed, 235), 40) for seed in range(2)]
     rig.drain()
     assert [len(rig.reply(job)) for job in jobs] == [40, 40]
-    assert max(map(rig.error, jobs)) < NOISE
+    assert max(map(rig.error, jobs)) < TOLERANCE
 
 
-def test_a_prompt_comes_back_from_disk(model, home):
+def test_a_prompt_is_restored_from_disk(model, home):
     rig = Checked(model, 2, disk_tier=DiskTier("key", None))
-    rig.ask(text(0, 700), 40)
+    rig.ask(random_tokens(0, 700), 40)
     rig.cache.close()
     rig = Checked(model, 4, disk_tier=DiskTier("key", None))
-    job = rig.ask(text(0, 700))
-    assert rig.cached[job] >= 700 - MARGIN
-    assert rig.error(job) < NOISE
+    job = rig.ask(random_tokens(0, 700))
+    assert rig.cached[job] >= 700 - END_MARGIN_TOKENS
+    assert rig.error(job) < TOLERANCE
 
 
-class Halves:
-    """Stands for an image that takes two batches."""
+class TwoBatchImage:
+    """A fake image chunk that takes two batches to decode."""
 
     length = cells = 200
 
@@ -97,31 +102,34 @@ class Halves:
         self.context = context
 
     def decode(self, pointer, slot, position, batch):
-        feeds = [Feed(slot, position + at, text(at, 100), 0) for at in (0, 100)]
+        feeds = [Feed(slot, position + at, random_tokens(at, 100), 0) for at in (0, 100)]
         return int(any(self.context.decode([feed]) is None for feed in feeds))
 
 
-def test_an_image_that_fills_the_pool_half_way_leaves_no_trace(model):
+def test_an_image_that_runs_out_of_cells_half_way_is_rolled_back(model):
     rows = []
-    for disturbed in (False, True):
+    for with_image in (False, True):
         context = Context(model, plan(model.place, 2, 256))
-        context.decode([Feed(0, 0, text(0, 100), 0)])
-        assert not (disturbed and context.decode_image(0, 100, Halves(context)))
+        context.decode([Feed(0, 0, random_tokens(0, 100), 0)])
+        assert not (with_image and context.decode_image(0, 100, TwoBatchImage(context)))
         rows.append(context.decode([Feed(0, 100, [9], 1)]).copy())
-    assert np.abs(rows[0] - rows[1]).max() < NOISE
+    assert np.abs(rows[0] - rows[1]).max() < TOLERANCE
 
 
 @pytest.mark.parametrize("undo", [0, 2])
-def test_rejected_drafts_leave_no_trace(model, undo, monkeypatch):
+def test_rejected_drafts_do_not_change_the_logits(model, undo, monkeypatch):
     monkeypatch.setattr(Pace, "costs", cheap_drafts)
     rig = Checked(model, 1, undo=undo)
     sampling = Sampling(temperature=1, top_k=2)
     job = rig.submit(
-        text(0, 5) * 20, 60, sampling=sampling, logit_bias=dict.fromkeys(text(0, 3), 9)
+        random_tokens(0, 5) * 20,
+        60,
+        sampling=sampling,
+        logit_bias=dict.fromkeys(random_tokens(0, 3), 9),
     )
     # Fixed random numbers, without the seed that would make the planner ignore `cheap_drafts`.
     rig.sequences[job].sampler._random.seed(0)
     rig.drain()
     activity = rig.scheduler.activity()
     assert 0 < activity.accepted < activity.drafted
-    assert rig.error(job) < NOISE
+    assert rig.error(job) < TOLERANCE

@@ -7,13 +7,13 @@ import zlib
 import numpy as np
 import pytest
 
-from fireside.runtime.engine.sampling.choices import Choices
+from fireside.runtime.engine.sampling.choices import ChoiceScorer
 from fireside.runtime.engine.sampling.sampler import log_softmax
 
 
 def search(choices, pieces, row_after, max_tokens=99):
-    """Each choice's probability, and how many rows it took."""
-    lookahead = Choices(choices, lambda token: pieces[token].encode()).logprobs(
+    """Return each choice's probability, and how many rows of logits the search read."""
+    lookahead = ChoiceScorer(choices, lambda token: pieces[token].encode()).logprobs(
         row_after([]), max_tokens
     )
     row, rows = None, 1
@@ -24,11 +24,11 @@ def search(choices, pieces, row_after, max_tokens=99):
         return {choice: math.exp(logprob) for choice, logprob in end.value.items()}, rows
 
 
-def model(pieces, odds):
-    """`odds` has the next pieces' probabilities, by the text so far."""
+def model(pieces, probs):
+    """`probs` has the next pieces' probabilities, by the text so far."""
 
     def row_after(tokens):
-        likely = odds.get("".join(pieces[token] for token in tokens), {})
+        likely = probs.get("".join(pieces[token] for token in tokens), {})
         return np.log([likely.get(piece, 1e-9) for piece in pieces]).astype(np.float32)
 
     return row_after
@@ -36,8 +36,8 @@ def model(pieces, odds):
 
 @pytest.mark.parametrize("seed", range(30))
 def test_the_likeliest_choice_wins_with_its_probability(seed):
-    chance, pieces = random.Random(seed), ["1", "2", "3", "12", "23", "31", "x"]
-    choices = list({"".join(chance.choices("123", k=3)) for _ in range(4)})
+    rng, pieces = random.Random(seed), ["1", "2", "3", "12", "23", "31", "x"]
+    choices = list({"".join(rng.choices("123", k=3)) for _ in range(4)})
 
     def row_after(tokens):
         noise = np.random.default_rng(zlib.crc32(repr((seed, tokens)).encode()))
@@ -46,9 +46,9 @@ def test_the_likeliest_choice_wins_with_its_probability(seed):
     def likelihood(rest, tokens=()):
         if not rest:
             return 1
-        chances = np.exp(log_softmax(row_after(list(tokens))))
+        probs = np.exp(log_softmax(row_after(list(tokens))))
         return sum(
-            chances[token] * likelihood(rest[len(piece) :], (*tokens, token))
+            probs[token] * likelihood(rest[len(piece) :], (*tokens, token))
             for token, piece in enumerate(pieces)
             if rest.startswith(piece)
         )
@@ -62,24 +62,24 @@ def test_the_likeliest_choice_wins_with_its_probability(seed):
 
 def test_a_likely_first_token_does_not_make_its_choice_likely():
     pieces = ["The", "rmal", " answer", "Solar"]
-    odds = {"": {"The": 0.8, "Solar": 0.2}, "The": {" answer": 0.999, "rmal": 0.001}}
-    found, _ = search(["Thermal", "Solar"], pieces, model(pieces, odds))
+    probs = {"": {"The": 0.8, "Solar": 0.2}, "The": {" answer": 0.999, "rmal": 0.001}}
+    found, _ = search(["Thermal", "Solar"], pieces, model(pieces, probs))
     assert found["Solar"] > 0.99
 
 
 def test_capitals_and_a_leading_space_count_for_the_choice_in_one_step():
     pieces = ["good", "bad", "Bad", " BAD", " bad"]
-    odds = {"": {"good": 0.4, "bad": 0.1, "Bad": 0.3, " bad": 0.2}}
-    found, rows = search(["good", "bad"], pieces, model(pieces, odds))
+    probs = {"": {"good": 0.4, "bad": 0.1, "Bad": 0.3, " bad": 0.2}}
+    found, rows = search(["good", "bad"], pieces, model(pieces, probs))
     assert (found, rows) == (pytest.approx({"good": 0.4, "bad": 0.6}), 1)
-    found, _ = search(["bad", "Bad"], pieces, model(pieces, odds))
+    found, _ = search(["bad", "Bad"], pieces, model(pieces, probs))
     assert found == pytest.approx({"bad": 0.5, "Bad": 0.5})
 
 
-def test_a_choice_may_start_another():
+def test_a_choice_may_be_a_prefix_of_another():
     pieces = ["1", "0", "."]
-    odds = {"": {"1": 1}, "1": {"0": 0.3, ".": 0.7}}
-    found, _ = search(["1", "10"], pieces, model(pieces, odds))
+    probs = {"": {"1": 1}, "1": {"0": 0.3, ".": 0.7}}
+    found, _ = search(["1", "10"], pieces, model(pieces, probs))
     assert found == pytest.approx({"1": 0.7, "10": 0.3})
 
 

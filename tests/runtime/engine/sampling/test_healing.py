@@ -13,15 +13,15 @@ NAMES = ["starcoder", "qwen2", "llama-spm", "deepseek-coder"]
 BEFORE = [7, 8]
 
 
-def healed(words, typed):
-    prompt, healing = heal(words, BEFORE + words.literal(typed, spaced=False), typed)
+def heal_line(vocab, typed):
+    prompt, healer = heal(vocab, BEFORE + vocab.literal(typed, spaced=False), typed)
     assert prompt[: len(BEFORE)] == BEFORE
-    return prompt[len(BEFORE) :], healing
+    return prompt[len(BEFORE) :], healer
 
 
-def allowed(words, healing):
-    row = np.zeros(words.size, np.float32)
-    healing.restrict(row)
+def allowed(vocab, healer):
+    row = np.zeros(vocab.size, np.float32)
+    healer.mask_logits(row)
     return np.flatnonzero(row == 0).tolist()
 
 
@@ -29,23 +29,23 @@ def allowed(words, healing):
 @pytest.mark.parametrize(
     "line", ["    return a + b", "\t\treturn value", " " * 44 + "import os", 'x = "日本語 🙂"']
 )
-def test_wherever_the_cursor_is_the_line_can_have_its_own_tokens(name, line):
-    words = vocabulary(name)
-    whole = words.literal(line, spaced=False)
+def test_the_lines_canonical_tokens_are_allowed_at_every_cursor_position(name, line):
+    vocab = vocabulary(name)
+    whole = vocab.literal(line, spaced=False)
     indent = len(line) - len(line.lstrip())
     for cursor in [0, *range(indent, len(line) + 1)]:
-        kept, healing = healed(words, line[:cursor])
+        kept, healer = heal_line(vocab, line[:cursor])
         assert kept == whole[: len(kept)], cursor
         reply = b""
         for token in whole[len(kept) :]:
-            assert token in allowed(words, healing), cursor
-            reply += healing.trim(Piece(0, words.piece(token), False)).data
+            assert token in allowed(vocab, healer), cursor
+            reply += healer.trim(Piece(0, vocab.piece(token), False)).data
         assert reply.decode() == line[cursor:]
 
 
 @pytest.mark.parametrize("name", NAMES)
 def test_whatever_is_sampled_spells_the_removed_text_again(name):
-    words, chance = vocabulary(name), random.Random(name)
+    vocab, rng = vocabulary(name), random.Random(name)
     parts = [
         " ",
         "    ",
@@ -62,19 +62,19 @@ def test_whatever_is_sampled_spells_the_removed_text_again(name):
         "<fim_middle>",
     ]
     for _ in range(100):
-        typed = "".join(chance.choices(parts, k=chance.randint(1, 5)))
-        tokens, healing = healed(words, typed)
+        typed = "".join(rng.choices(parts, k=rng.randint(1, 5)))
+        tokens, healer = heal_line(vocab, typed)
         reply = b""
-        while healing.pending:
-            tokens.append(chance.choice(allowed(words, healing)))
-            reply += healing.trim(Piece(0, words.piece(tokens[-1]), False)).data
-        sent = b"".join(map(words.piece, words.literal(typed, spaced=False)))
-        assert b"".join(map(words.piece, tokens)) == sent + reply
-        assert not words.special.intersection(tokens)
+        while healer.pending:
+            tokens.append(rng.choice(allowed(vocab, healer)))
+            reply += healer.trim(Piece(0, vocab.piece(tokens[-1]), False)).data
+        sent = b"".join(map(vocab.piece, vocab.literal(typed, spaced=False)))
+        assert b"".join(map(vocab.piece, tokens)) == sent + reply
+        assert not vocab.special.intersection(tokens)
 
 
-def test_a_word_cannot_be_spelt_in_smaller_pieces_than_its_own():
-    words = vocabulary("starcoder")
-    kept, healing = healed(words, "x = ret")
-    assert words.decode(kept) == "x ="
-    assert all(words.piece(token).startswith(b" ret") for token in allowed(words, healing))
+def test_a_word_cannot_be_split_into_smaller_tokens_than_its_canonical_ones():
+    vocab = vocabulary("starcoder")
+    kept, healer = heal_line(vocab, "x = ret")
+    assert vocab.decode(kept) == "x ="
+    assert all(vocab.piece(token).startswith(b" ret") for token in allowed(vocab, healer))

@@ -11,7 +11,7 @@ import pytest
 from fireside.runtime.engine.sampling.loops import LoopDetector
 
 # SmolLM3's words, on a problem that it could not make up its mind about.
-DOUBT = (
+LOOPING_THOUGHT = (
     "But he only spent 50k. So the value increased by 120k, but he spent 50k. {word}, this is a "
     "contradiction. Therefore, perhaps the problem is intended to say that the value increased by "
     "more than the repairs.\n\n"
@@ -23,13 +23,13 @@ def tokens_until_loop(text):
     detector = LoopDetector()
     for count, piece in enumerate(re.findall(r" ?[^\W\d]+|\d{1,3}|\s+|.", text), 1):
         detector.add(hash(piece), piece)
-        if detector.loops:
+        if detector.is_looping:
             return count
     return None
 
 
 @pytest.mark.parametrize(
-    "unit", ["hm ", "Wait, let me check that again. ", "等等，再想想。", DOUBT]
+    "unit", ["hm ", "Wait, let me check that again. ", "等等，再想想。", LOOPING_THOUGHT]
 )
 def test_an_exact_loop_is_found_soon(unit):
     assert tokens_until_loop(unit * 1000) < 600
@@ -37,10 +37,13 @@ def test_an_exact_loop_is_found_soon(unit):
 
 @pytest.mark.parametrize("seed", range(5))
 def test_a_loop_whose_words_or_numbers_vary_is_found(seed):
-    chance = random.Random(seed)
+    rng = random.Random(seed)
     words = ["Therefore", "Hmm", "So", "Wait", "Again", "Thus", "Still", "Well"]
-    for vary in [lambda n: chance.choice(words), lambda n: f"Attempt {n}"]:
-        assert tokens_until_loop("".join(DOUBT.format(word=vary(n)) for n in range(100))) < 1000
+    for vary in [lambda n: rng.choice(words), lambda n: f"Attempt {n}"]:
+        assert (
+            tokens_until_loop("".join(LOOPING_THOUGHT.format(word=vary(n)) for n in range(100)))
+            < 1000
+        )
 
 
 @pytest.mark.parametrize("text", ["```\n" + "x = 1\n" * 5000, "| 0 | 0 |\n" * 5000, "0, " * 5000])
@@ -49,7 +52,7 @@ def test_an_endless_table_or_program_is_found_in_the_end(text):
 
 
 POEM = "".join(f"The {word} is falling on the quiet town,\n" for word in ["rain", "snow", "dusk"])
-UNALARMING = {
+NOT_LOOPS = {
     "table": "".join(f"| {n} | in stock | standard shipping | no discount |\n" for n in range(80)),
     "matrix": "".join(f"{'0 ' * n}1 {'0 ' * (19 - n)}\n" for n in range(20)),
     "list": "".join(f"{n}. Check that the door of the room is locked.\n" for n in range(1, 60)),
@@ -63,6 +66,6 @@ UNALARMING = {
 }
 
 
-@pytest.mark.parametrize("name", UNALARMING)
-def test_tables_lists_and_code_raise_no_alarm(name):
-    assert tokens_until_loop(UNALARMING[name]) is None
+@pytest.mark.parametrize("name", NOT_LOOPS)
+def test_tables_lists_and_code_are_not_taken_for_loops(name):
+    assert tokens_until_loop(NOT_LOOPS[name]) is None

@@ -3,7 +3,7 @@
 import pytest
 
 from fireside.templates.conversation import Message
-from tests.support.fake_backend import FakeBackend, Rig, image
+from tests.support.fake_backend import FakeBackend, Rig, image_chunk
 from tests.support.random_models import random_model
 
 DOCUMENT = "".join(f"Line {number} of the text.\n" for number in range(70))
@@ -33,7 +33,7 @@ def test_a_second_question_resumes_at_the_end_of_the_document(
 @pytest.mark.parametrize("kind", ["window", "recurrent"])
 @pytest.mark.parametrize("changed", [5, 60, 300, 1500])
 def test_in_text_with_no_breaks_the_prefill_is_a_few_times_what_changed(kind, changed):
-    rig = Rig(FakeBackend(kind=kind, cells=8192))
+    rig = Rig(FakeBackend(kind=kind, num_cells=8192))
     rig.ask([1] * 3000, 1)
     assert 3000 - rig.cached[rig.ask([1] * (3000 - changed) + [2] * changed, 1)] <= max(
         32, 4 * changed
@@ -41,6 +41,6 @@ def test_in_text_with_no_breaks_the_prefill_is_a_few_times_what_changed(kind, ch
 
 
 def test_a_second_question_about_an_image_does_not_encode_it_again():
-    rig, tile = Rig(FakeBackend(kind="recurrent")), image(length=300)
-    jobs = [rig.ask([1, *[tile.token] * 300, *[word] * 60], tiles={1: tile}) for word in (2, 3)]
+    rig, chunk = Rig(FakeBackend(kind="recurrent")), image_chunk(num_positions=300)
+    jobs = [rig.ask([1, *[chunk.token] * 300, *[word] * 60], images={1: chunk}) for word in (2, 3)]
     assert rig.cached[jobs[1]] == 301

@@ -5,29 +5,37 @@ import pytest
 from fireside.runtime.engine.scheduling.pace import Pace
 
 
-def test_chunks_follow_the_measured_speed_and_shrink_beside_streams():
+def test_chunks_follow_the_measured_speed_and_shrink_while_others_decode():
     slow, fast = Pace(), Pace()
-    slow.record_prefill(1.0, size=300, prefilled=300)
-    fast.record_prefill(1.0, size=10_000, prefilled=10_000)
-    assert slow.chunk(streams=1) < slow.chunk(streams=0) <= 300 < fast.chunk(streams=1)
+    slow.record_prefill(1.0, num_tokens=300, num_prefill_tokens=300)
+    fast.record_prefill(1.0, num_tokens=10_000, num_prefill_tokens=10_000)
+    assert (
+        slow.chunk_size(num_seqs=1)
+        < slow.chunk_size(num_seqs=0)
+        <= 300
+        < fast.chunk_size(num_seqs=1)
+    )
 
 
 def test_chunks_grow_where_each_step_has_a_large_fixed_cost():
-    def settled(fixed, each):
-        pace = Pace()
+    def converged_chunk_size(fixed_s, token_s):
+        times = Pace()
         for _ in range(10):
-            size = min(512, pace.chunk(streams=0))
-            pace.record_prefill(fixed + each * size, size, size)
-        return size
+            num_tokens = min(512, times.chunk_size(num_seqs=0))
+            times.record_prefill(fixed_s + token_s * num_tokens, num_tokens, num_tokens)
+        return num_tokens
 
-    assert (settled(fixed=2.0, each=0.001), settled(fixed=0.1, each=0.1)) == (512, 64)
+    assert (
+        converged_chunk_size(fixed_s=2.0, token_s=0.001),
+        converged_chunk_size(fixed_s=0.1, token_s=0.1),
+    ) == (512, 64)
 
 
 def test_the_cost_of_drafts_in_a_long_context_is_forgotten_in_a_short_one():
-    pace = Pace()
-    pace.record_decode(1.0, size=1, streams=1)
-    pace.record_decode(1.5, size=4, streams=1)
-    assert pace.costs(1, 8)[4] == pytest.approx(1.5)
-    assert pace.costs(4, 8) == []
-    pace.record_decode(0.2, size=1, streams=1)
-    assert pace.costs(1, 8)[4] < 0.4
+    times = Pace()
+    times.record_decode(1.0, num_tokens=1, num_seqs=1)
+    times.record_decode(1.5, num_tokens=4, num_seqs=1)
+    assert times.costs(1, 8)[4] == pytest.approx(1.5)
+    assert times.costs(4, 8) == []
+    times.record_decode(0.2, num_tokens=1, num_seqs=1)
+    assert times.costs(1, 8)[4] < 0.4

@@ -2,7 +2,7 @@
 
 import pytest
 
-from fireside.runtime.engine.host import internal_error
+from fireside.runtime.engine.loop import internal_error
 
 
 def test_an_internal_error_quotes_no_request_text_and_keeps_its_path_private():

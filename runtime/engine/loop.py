@@ -1,4 +1,4 @@
-"""The engine's main loop: take in work, step the scheduler, and report."""
+"""The engine's main loop: receive commands, step the scheduler, and send its reports."""
 
 import queue
 import threading
@@ -28,29 +28,31 @@ from fireside.runtime.ipc.messages import (
 from fireside.runtime.llama import rpc
 from fireside.runtime.llama.vocabulary import STACK_BYTES
 
-# For each of intake's lanes.
-INTAKE_THREADS = 4
+# The threads in each pool that `preprocess.pool_name` names.
+THREADS_PER_POOL = 4
 # Prompts go to disk after this long without work, when copying them delays nobody.
-IDLE_SECONDS = 1.0
-ACTIVITY_SECONDS = 0.5
+PERSIST_DELAY_S = 1.0
+ACTIVITY_INTERVAL_S = 0.5
 
 
-class Host:
+class EngineLoop:
     def __init__(self, pipe: Pipe, load: Load) -> None:
         self._pipe = pipe
         # None ends the loop.
         self._inbox = queue.SimpleQueue[Sequence | Cancel | EndThought | Forget | None]()
         threading.stack_size(STACK_BYTES)
-        self._lanes: defaultdict[str, ThreadPoolExecutor] = defaultdict(
-            lambda: ThreadPoolExecutor(INTAKE_THREADS)
+        self._thread_pools: defaultdict[str, ThreadPoolExecutor] = defaultdict(
+            lambda: ThreadPoolExecutor(THREADS_PER_POOL)
         )
-        self._arriving: dict[int, tuple[Future[None], threading.Event]] = {}
-        self._step_began: float | None = time.monotonic()
-        self._reported = (0, 0, 0)
-        pipe.listen(self._receive)
-        rpc.watch(load.options.workers or (), lambda: self._step_began, pipe.fail)
+        # The tasks that are being preprocessed, by id, each with the event that cancels it.
+        self._preprocessing: dict[int, tuple[Future[None], threading.Event]] = {}
+        # None while idle. The watchdog of RPC workers reads it, and counts loading as a step.
+        self._step_started_at: float | None = time.monotonic()
+        self._last_activity_state = (0, 0, 0)
+        pipe.listen(self._route)
+        rpc.watch(load.options.workers or (), lambda: self._step_started_at, pipe.fail)
         self._model = LoadedModel(load, lambda event: pipe.send([event]))
-        self._step_began = None
+        self._step_started_at = None
 
     def run(self) -> None:
         self._pipe.send([Loaded(self._model.plan, self._model.vocabulary.specials())])
@@ -58,23 +60,26 @@ class Host:
             while self._inbox.get() is not None:
                 pass
             return
-        while self._take_in(scheduler):
-            self._step_began = time.monotonic()
+        while self._drain_inbox(scheduler):
+            self._step_started_at = time.monotonic()
             scheduler.admit()
-            self._report(scheduler)
+            self._send_reports(scheduler)
             scheduler.step()
-            self._report(scheduler)
-            self._step_began = None
+            self._send_reports(scheduler)
+            self._step_started_at = None
         scheduler.cache.close()
 
-    def _take_in(self, scheduler: Scheduler) -> bool:
-        """Hand over all that has arrived, first waiting if there is nothing else to do."""
-        wait, timeout = scheduler.idle, IDLE_SECONDS
+    def _drain_inbox(self, scheduler: Scheduler) -> bool:
+        """Pass the inbox to the scheduler, and return False once the server has hung up.
+
+        While the scheduler is idle, this waits for a command, and writes cached prompts to disk.
+        """
+        wait, timeout_s = scheduler.idle, PERSIST_DELAY_S
         while wait or not self._inbox.empty():
             try:
-                item = self._inbox.get(timeout=timeout)
+                item = self._inbox.get(timeout=timeout_s)
             except queue.Empty:
-                timeout = IDLE_SECONDS / 10 if scheduler.cache.persist() else 3600
+                timeout_s = PERSIST_DELAY_S / 10 if scheduler.cache.persist() else 3600
                 continue
             match item:
                 case None:
@@ -90,40 +95,42 @@ class Host:
             wait = False
         return True
 
-    def _report(self, scheduler: Scheduler) -> None:
+    def _send_reports(self, scheduler: Scheduler) -> None:
         reports = scheduler.reports()
-        tick = int(time.monotonic() / ACTIVITY_SECONDS)
+        # Activity is sent when a queue's length changes, and otherwise at intervals.
+        tick = int(time.monotonic() / ACTIVITY_INTERVAL_S)
         state = (len(scheduler.waiting), len(scheduler.running), tick)
-        if state != self._reported or scheduler.idle:
-            self._reported = state
+        if state != self._last_activity_state or scheduler.idle:
+            self._last_activity_state = state
             reports.insert(0, Working(scheduler.activity()))
         if reports:
             self._pipe.send(reports)
 
-    def _receive(self, command: Command | None) -> None:
-        """Runs on the pipe's thread."""
-        if isinstance(command, Cancel) and (arriving := self._arriving.get(command.id)):
-            future, cancelled = arriving
+    def _route(self, command: Command | None) -> None:
+        """Route a command to the inbox or to a worker thread. This runs on the pipe's thread."""
+        if isinstance(command, Cancel) and (preprocessing := self._preprocessing.get(command.id)):
+            future, cancelled = preprocessing
             cancelled.set()
             future.cancel()
-            # It must reach the scheduler after the job that it cancels.
+            # The `Cancel` must reach the scheduler after the job that it cancels.
             future.add_done_callback(lambda _: self._inbox.put(command))
         elif command is None or isinstance(command, Cancel | EndThought | Forget):
             self._inbox.put(command)
         elif isinstance(command, Task):
             cancelled = threading.Event()
-            future = self._lanes[intake.lane(command)].submit(self._prepare, command, cancelled)
-            self._arriving[command.id] = future, cancelled
-            future.add_done_callback(lambda _: self._arriving.pop(command.id))
+            pool = self._thread_pools[intake.pool_name(command)]
+            future = pool.submit(self._preprocess, command, cancelled)
+            self._preprocessing[command.id] = future, cancelled
+            future.add_done_callback(lambda _: self._preprocessing.pop(command.id))
 
-    def _prepare(self, task: Task, cancelled: threading.Event) -> None:
+    def _preprocess(self, task: Task, cancelled: threading.Event) -> None:
         try:
             if isinstance(task, Job):
                 sequence, accepted = intake.sequence_for(self._model, task)
                 self._pipe.send([accepted])
                 self._inbox.put(sequence)
             else:
-                self._pipe.send([Answer(task.id, intake.answer(self._model, task, cancelled))])
+                self._pipe.send([Answer(task.id, intake.run_task(self._model, task, cancelled))])
         except FiresideError as error:
             self._pipe.send([Answer(task.id, Failure.of(error))])
         except Exception as error:

@@ -1,0 +1,83 @@
+"""A `DraftModel` that is a whole, smaller model of the target's family, with its own KV cache."""
+
+from array import array
+from collections.abc import Container
+
+import numpy as np
+
+from fireside.runtime.engine.cache.prefix import common_prefix_length
+from fireside.runtime.engine.speculation.speculator import MAX_DRAFT_STEPS
+from fireside.runtime.llama.backend import BEST_TWO, Backend, Feed, Rows, Shortlist, TokensBySlot
+
+
+class StandaloneDraftModel:
+    """Its slots have the same ids as the target's."""
+
+    def __init__(self, backend: Backend, vocab_size: int) -> None:
+        """`vocab_size` counts the tokens that both models have."""
+        self._backend = backend
+        self._vocab_size = vocab_size
+        # The tokens in each slot of its KV cache, earlier drafts included.
+        self._cached = [array("q") for _ in range(backend.slots)]
+
+    def forget(self, slot: int) -> None:
+        self._truncate(slot, 0)
+
+    def keep_up(self, enabled: bool) -> None:
+        """Do nothing: it reads no state of the target's, so it prefills only when it drafts."""
+
+    def lags(self, tokens_by_slot: TokensBySlot) -> dict[int, int]:
+        # Cells go to slots in a fixed order, or sequences would keep evicting each other.
+        lags, free_cells = {}, self._backend.cells
+        for slot, tokens in tokens_by_slot.items():
+            unseen = np.frombuffer(tokens[self._num_reusable(slot, tokens) :], np.int64)
+            num_cells = len(tokens) + MAX_DRAFT_STEPS
+            # It cannot read images, which are negative, nor tokens that only the target has.
+            if num_cells <= free_cells and 0 <= unseen.min() <= unseen.max() < self._vocab_size:
+                lags[slot] = len(unseen)
+                free_cells -= num_cells
+        return lags
+
+    def predict(self, tokens_by_slot: TokensBySlot) -> Rows | None:
+        for slot, tokens in tokens_by_slot.items():
+            self._truncate(slot, self._num_reusable(slot, tokens))
+        # Prefill each sequence until its tail fits in one last batch with the others' tails.
+        batch_size = self._backend.max_tokens
+        max_tail = batch_size // len(tokens_by_slot)
+        for slot, tokens in tokens_by_slot.items():
+            while (start := len(self._cached[slot])) < len(tokens) - max_tail:
+                end = min(start + batch_size, len(tokens) - 1)
+                feed = Feed(slot, start, tokens[start:end].tolist(), 0)
+                if self._decode([feed], tokens_by_slot) is None:
+                    return None
+        tails = {s: tokens[len(self._cached[s]) :].tolist() for s, tokens in tokens_by_slot.items()}
+        return self._logits_after(tails)
+
+    def extend(self, tokens: dict[int, int]) -> Rows | None:
+        return self._logits_after({slot: [token] for slot, token in tokens.items()})
+
+    def _num_reusable(self, slot: int, tokens: "array[int]") -> int:
+        """Count a sequence's tokens that are cached, short of the last, whose logits are needed."""
+        length = min(common_prefix_length(self._cached[slot], tokens), len(tokens) - 1)
+        return length if length >= self._backend.shortest_resumable(slot) else 0
+
+    def _logits_after(self, tails: dict[int, list[int]]) -> Rows | None:
+        feeds = [Feed(slot, len(self._cached[slot]), tail, 1) for slot, tail in tails.items()]
+        return self._decode(feeds, tails)
+
+    def _decode(self, feeds: list[Feed], active_slots: Container[int]) -> Rows | None:
+        """Run a batch, evicting inactive slots while the KV cache is full."""
+        while (logits := self._backend.decode(feeds, BEST_TWO)) is None:
+            idle = [s for s, cached in enumerate(self._cached) if cached and s not in active_slots]
+            if not idle:
+                return None
+            self._truncate(idle[0], 0)
+        for feed in feeds:
+            self._cached[feed.slot].extend(feed.tokens)
+        if isinstance(logits, Shortlist):
+            # A token that the target lacks is replaced by any valid one: it is only a draft.
+            return logits._replace(tokens=logits.tokens.clip(max=self._vocab_size - 1))
+        return logits[:, : self._vocab_size]
+
+    def _truncate(self, slot: int, length: int) -> None:
+        del self._cached[slot][self._backend.cut(slot, length) :]
