@@ -28,10 +28,7 @@ def embed(model: LoadedModel, task: Embed, cancelled: Event) -> Embeddings:
         for number, item in enumerate(task.inputs, 1)
     ]
     if (task.dimensions or 0) > model.embedder.width:
-        raise InvalidRequest(
-            f"`dimensions` is more than the model's {model.embedder.width}",
-            private=str(task.dimensions),
-        )
+        raise InvalidRequest(f"`dimensions` is too large: the model has {model.embedder.width}")
     vectors = model.embedder.pooled(inputs, cancelled)[:, : task.dimensions]
     vectors /= np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
     return Embeddings(

@@ -53,7 +53,7 @@ class LoadedModel:
         for notice in [*warnings, *notices]:
             notify(notice)
 
-        self.name, self.header, self.reranks = load.name, header, header.reranks
+        self.name, self.header, self.reranks = load.public_name, header, header.reranks
         self.trained_ctx = header.context or self.plan.ctx
         self._model = Model(path, self.plan, progress=lambda done: notify(Progress("load", done)))
         self.vocabulary = Vocabulary(self._model.pointer, header.template or "")

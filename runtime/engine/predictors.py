@@ -34,7 +34,7 @@ def find_head(load: Load, header: Header) -> tuple[HeadFile | None, list[Notice]
         draft = Path(options.draft)
         if not read_header(draft).is_head:
             return None, []
-        return _separate_head(draft, header, load.name), []
+        return _separate_head(draft, header, load.public_name), []
     # With RPC workers, each draft step of a head would cross the network.
     if options.workers or header.embeds:
         return None, []
@@ -43,7 +43,7 @@ def find_head(load: Load, header: Header) -> tuple[HeadFile | None, list[Notice]
     if not load.head:
         return None, []
     try:
-        return _separate_head(Path(load.head), header, load.name), []
+        return _separate_head(Path(load.head), header, load.public_name), []
     except FiresideError as error:
         return None, [unused_head(error)]
 

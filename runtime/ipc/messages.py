@@ -1,5 +1,7 @@
 """The messages between the server and an engine, and how the pipe frames them."""
 
+from pathlib import Path
+
 from msgspec import Struct, msgpack
 
 from fireside.runtime.core.errors import Failure
@@ -38,6 +40,11 @@ class Load(Struct, tag=True):
     # The memory that all other loaded models hold, and the part of it that idle ones hold.
     others: tuple[Share, ...] = ()
     idle: tuple[Share, ...] = ()
+
+    @property
+    def public_name(self) -> str:
+        """The model's name for errors. A model that is named by its path loses the folder."""
+        return Path(self.path).name if self.name == self.path else self.name
 
 
 class Check(Struct, tag=True):

@@ -11,8 +11,9 @@ from tests.support.scripted import scripted_model
 
 def test_a_text_far_too_long_is_refused_from_an_estimate(session, tmp_path):
     model = scripted_model(tmp_path / "m.gguf", "Seven")
-    with pytest.raises(ContextOverflow, match=r"about [\d,]{10} tokens"):
+    with pytest.raises(ContextOverflow, match=r"about [\d,]{10} tokens") as raised:
         session.ask(model, "𓀀𓀁𓀂 " * 1_000_000)
+    assert "m.gguf" in raised.value.cause and str(tmp_path) not in raised.value.cause
 
 
 def test_a_very_long_word_is_counted_or_refused(session):
