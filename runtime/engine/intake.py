@@ -74,16 +74,16 @@ def sequence_for(model: LoadedModel, job: Job) -> tuple[Sequence, Accepted]:
             "use it with `fireside embed` or /v1/embeddings",
         )
     model.vocabulary.check([*job.tokens, *job.logit_bias, *job.ends])
-    tokens, truncated = (
-        _tokenize_infill(model, job, job.infill) if job.infill else (job.tokens, False)
-    )
-    healer = None
-    # A grammar constrains the reply from its first byte, but healing starts it with prompt text.
-    if job.infill and not job.grammar:
-        tokens, healer = heal(model.vocabulary, tokens, cursor_line(job.infill))
-    prompt = (
-        _tokenize(model, job.parts, True, job.ctx) if job.parts else TokenizedPrompt(tokens, {})
-    )
+    tokens, truncated, healer = job.tokens, False, None
+    if job.infill:
+        tokens, truncated = _tokenize_infill(model, job, job.infill)
+        # A grammar constrains the reply's first byte, but healing starts it with prompt text.
+        if not job.grammar:
+            tokens, healer = heal(model.vocabulary, tokens, cursor_line(job.infill))
+    if job.parts:
+        prompt = _tokenize(model, job.parts, add_special=True, ctx=job.ctx)
+    else:
+        prompt = TokenizedPrompt(tokens, {})
     if not prompt.tokens or prompt.tokens[-1] < 0:
         raise InvalidRequest("the prompt has no text to go on from", "give it some text")
     num_free_cells = (job.ctx or model.plan.ctx) - prompt.num_cells

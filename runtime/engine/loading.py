@@ -30,7 +30,7 @@ from fireside.runtime.store.header import Header, read_header
 from fireside.templates.events import Notice, Progress
 
 # The release in which the layout of a saved state last changed. Raising it orphans cached prompts.
-STATE_LAYOUT_VERSION = "0.1.0"
+STATE_LAYOUT = "0.1.0"
 
 
 class LoadedModel:
@@ -96,10 +96,9 @@ class LoadedModel:
                 notify(unused_head(error))
                 self.plan = structs.replace(self.plan, head=False)
         elif draft and not self._head:
-            if standalone := predictors.load_standalone(
-                Path(draft), self.name, self.vocabulary, self.plan
-            ):
-                return standalone
+            model = predictors.load_standalone(Path(draft), self.name, self.vocabulary, self.plan)
+            if model:
+                return model
             notify(Notice("--draft is not used: its recurrent state cannot be rolled back", True))
         return None
 
@@ -114,13 +113,7 @@ class LoadedModel:
         stats = {role: (file, Path(file).stat()) for role, file in roles.items()}
         files = sorted((role, file, s.st_size, s.st_mtime_ns) for role, (file, s) in stats.items())
         kinds = sorted({name.rstrip("0123456789") for name in self.plan.devices})
-        identity: list[object] = [
-            STATE_LAYOUT_VERSION,
-            ENGINE_VERSION,
-            files,
-            self.plan.kv_type,
-            kinds,
-        ]
+        identity: list[object] = [STATE_LAYOUT, ENGINE_VERSION, files, self.plan.kv_type, kinds]
         # LongRoPE, as in Phi, picks its factors by the pool's size, and keys are saved rotated.
         if "rope_factors_long.weight" in self.header.tensors:
             identity.append(self.plan.pool)

@@ -86,8 +86,9 @@ def load_standalone(
 def single_device_plan(plan: Plan) -> Plan:
     """Put all layers on the plan's last local GPU, or on the CPU, to avoid hops between devices."""
     device = tuple(name for name in plan.devices if not name.startswith("RPC"))[-1:]
+    gpu_layers = 999 if device else 0
     return structs.replace(
-        plan, devices=device, split=(), gpu_layers=999 * len(device), cpu_experts=0, expert_cache=0
+        plan, devices=device, split=(), gpu_layers=gpu_layers, cpu_experts=0, expert_cache=0
     )
 
 

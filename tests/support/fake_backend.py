@@ -192,7 +192,7 @@ def _state(contents):
 
 
 class NullDrafter(NgramDrafter):
-    def draft(self, streams, drafts):
+    def draft(self, tokens_by_slot, drafts):
         pass
 
 

@@ -56,9 +56,8 @@ class ThoughtLimits:
 
     def trial_due(self) -> float | None:
         """If a trial answer is due, return the confidence at which it ends the thought."""
-        if self._effort.min_confidence and is_pause(
-            self.tail, self._num_tokens - self._last_trial_at
-        ):
+        tokens_since_trial = self._num_tokens - self._last_trial_at
+        if self._effort.min_confidence and is_pause(self.tail, tokens_since_trial):
             self._last_trial_at = self._num_tokens
             return self._effort.min_confidence
         return None

@@ -155,7 +155,7 @@ def test_many_requests_with_common_prefixes_do_not_livelock_on_a_full_pool(monke
 
 def test_a_short_prompt_overtakes_a_long_one_and_decoding_continues():
     rig = Rig(FakeBackend(max_batch_tokens=64), ngrams=False)
-    stream = rig.submit(random_tokens(0, 5), 200)
+    decoding = rig.submit(random_tokens(0, 5), 200)
     rig.step()
     long = rig.submit(random_tokens(1, 2000))
     rig.step()
@@ -164,7 +164,7 @@ def test_a_short_prompt_overtakes_a_long_one_and_decoding_continues():
         rig.step()
     assert rig.finished == [short]
     assert not rig.text[long]
-    assert len(rig.text[stream]) == 5
+    assert len(rig.text[decoding]) == 5
 
 
 def test_drafts_save_steps_on_repeated_text_and_stop_on_fresh_text():
@@ -259,13 +259,13 @@ def test_decoding_gets_as_much_time_as_image_prefill(monkeypatch):
     clock = SimpleNamespace(monotonic=lambda: 10 * len(encoded) + len(rig.backend.steps))
     for module in (scheduler, planner):
         monkeypatch.setattr(module, "time", clock)
-    stream = rig.submit(random_tokens(0, 5), 200)
+    decoding = rig.submit(random_tokens(0, 5), 200)
     rig.step()
     images = {at: image_chunk(-1 - at) for at in range(0, 80, 20)}
     rig.submit([chunk.token for chunk in images.values() for _ in range(20)] + [1], images=images)
     while len(encoded) < 4:
         rig.step()
-    assert len(rig.text[stream]) == 1 + 3 * 10
+    assert len(rig.text[decoding]) == 1 + 3 * 10
 
 
 @pytest.mark.parametrize("sampling", [Sampling(temperature=0), Sampling(1.0, repeat_penalty=1.1)])
