@@ -85,7 +85,10 @@ class DiskTier:
         self._last_write = self._writer.submit(self._write, snapshot, requested_at, path, replaces)
 
     def read(self, entry: DiskEntry) -> Snapshot | None:
-        """Load an entry. Returns None if it is gone, damaged or too large for free memory."""
+        """Load an entry. Returns None if it is gone, damaged or too large for free memory.
+
+        This runs between two steps, so running sequences wait for it.
+        """
         if self.busy and not entry.path.exists():
             self.wait()
         try:

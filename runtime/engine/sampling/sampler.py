@@ -22,7 +22,8 @@ DEFAULT_REPEAT_LAST_N = 64
 # How many columns `_top_k_columns` reduces to one maximum.
 GROUP_SIZE = 16
 # Top-k kernels break ties arbitrarily. So this many more tokens are taken than are needed, and
-# of equal logits the lowest token wins, whichever kernel ran.
+# of equal logits the lowest token wins, whichever kernel ran. A top-k on the GPU then gives the
+# same reply as full rows, unless more than this many logits tie at its edge.
 TIE_MARGIN = 8
 
 
