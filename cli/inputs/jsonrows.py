@@ -1,11 +1,12 @@
 """Rows from plain lines, JSON Lines and JSON arrays."""
 
+import mmap
 import re
 from collections.abc import Iterator
 from json import JSONDecodeError, JSONDecoder
-from typing import Any, NoReturn, TextIO
+from typing import Any, NoReturn
 
-from msgspec import Raw, json
+from msgspec import DecodeError, Raw, json
 
 from fireside.cli.inputs.files import MAX_CHARACTERS
 from fireside.cli.inputs.row import Row, fault_in
@@ -14,10 +15,9 @@ from fireside.runtime.core.errors import InvalidRequest
 
 # Parts of a row are written out again, which must not reach Python's limit on recursion.
 MAX_DEPTH = 100
-PIECE = 2**16
-SPACE = re.compile(r"[\s\ufeff]*")
-# It only finds where a value ends, so no number is converted, however long.
-SCANNER = JSONDecoder(parse_int=len, parse_float=len, strict=False)
+CHUNK_CHARACTERS = 2**16
+# This decoder checks only the syntax, so it converts no number, however long.
+SYNTAX_CHECKER = JSONDecoder(parse_int=len, parse_float=len, strict=False)
 
 
 def line_rows(source: Source, key: str, plain: bool, objects: bool) -> Iterator[Row]:
@@ -34,84 +34,54 @@ def line_rows(source: Source, key: str, plain: bool, objects: bool) -> Iterator[
 
 def array_rows(source: Source, key: str) -> Iterator[Row]:
     """The items of an array, or indented objects one after another. A string goes under `key`."""
-    with source.text() as file:
-        for number, item in enumerate(JsonStream(file, source.name).items(), 1):
-            if problem := fault_in(item, "the item"):
-                yield Row(number, problem=problem)
-            else:
-                text = f'{{"{key}":{item}}}' if item.startswith('"') else item
-                yield _object_row(number, text, "the item")
+    for number, raw in enumerate(_split_items(source), 1):
+        item = str(raw, "utf-8", "surrogatepass")
+        if problem := fault_in(item, "the item"):
+            yield Row(number, problem=problem)
+        else:
+            text = f'{{"{key}":{item}}}' if item.startswith('"') else item
+            yield _object_row(number, text, "the item")
 
 
-class JsonStream:
-    """Cuts a JSON document into its items without holding more than one."""
+def _split_items(source: Source) -> list[Raw]:
+    """Split a JSON document into its items, which are unparsed views of a memory-mapped copy."""
+    from tempfile import TemporaryFile
 
-    def __init__(self, file: TextIO, name: str) -> None:
-        self.file, self.name = file, name
-        self.text, self.at = "", 0
-        # The lines that came before `text`.
-        self.lines = 0
+    with source.text() as file, TemporaryFile() as copy:
+        # msgspec reads only UTF-8. Bytes that did not decode pass through, to fail their own row.
+        while chunk := file.read(CHUNK_CHARACTERS):
+            chunk = chunk if copy.tell() else chunk.removeprefix("\ufeff")
+            copy.write(chunk.encode(errors="surrogatepass"))
+        if not copy.tell():
+            return []
+        copy.flush()
+        data = mmap.mmap(copy.fileno(), 0, access=mmap.ACCESS_READ)
+    try:
+        if re.match(rb"\s*\[", data):
+            return json.decode(data, type=list[Raw])
+        return json.Decoder(Raw).decode_lines(data)
+    except RecursionError:
+        raise InvalidRequest(f"{source.name} has over {MAX_DEPTH} levels of nesting") from None
+    except DecodeError as error:
+        raise _syntax_error(error, data, source.name) from None
 
-    def items(self) -> Iterator[str]:
-        in_array = self._take("[")
-        while self._next() not in ("", "]"):
-            yield self._value()
-            if not self._take(",") and in_array and self._next() not in ("", "]"):
-                raise self._invalid("a comma is missing", self.at)
-        if in_array and not self._take("]"):
-            raise self._invalid("the array is never closed", self.at)
-        if self._next():
-            raise self._invalid("there is more after the array", self.at)
 
-    def _next(self) -> str:
-        """The next character that is not a space, which is not taken."""
-        while True:
-            spaces = SPACE.match(self.text, self.at)
-            assert spaces
-            self.at = spaces.end()
-            if self.at < len(self.text) or not self._read_more():
-                return self.text[self.at : self.at + 1]
-
-    def _take(self, mark: str) -> bool:
-        found = self._next() == mark
-        self.at += found
-        return found
-
-    def _value(self) -> str:
-        while True:
-            try:
-                _, end = SCANNER.raw_decode(self.text, self.at)
-            except JSONDecodeError as error:
-                # An item that the end of the piece cuts looks just like a broken one.
-                if len(self.text) - self.at > MAX_CHARACTERS or not self._read_more():
-                    raise self._invalid(error.msg.removesuffix(" at").lower(), error.pos) from None
-            except RecursionError:
-                raise self._invalid(f"over {MAX_DEPTH} levels of nesting", self.at) from None
-            else:
-                # A number may go on in the next piece, even after `1.` or `1e+`.
-                if end + 2 < len(self.text) or not self._read_more():
-                    start, self.at = self.at, end
-                    return self.text[start:end]
-
-    def _read_more(self) -> bool:
-        # Doubling keeps the repeated scans of a long item linear.
-        if more := self.file.read(max(PIECE, len(self.text) - self.at)):
-            self.lines += self.text.count("\n", 0, self.at)
-            self.text, self.at = self.text[self.at :] + more, 0
-        return bool(more)
-
-    def _invalid(self, why: str, at: int) -> InvalidRequest:
-        line = self.lines + self.text.count("\n", 0, at) + 1
-        start = self.text[at : at + 20].partition("\n")[0]
-        return InvalidRequest(
-            f"{self.name} is not valid JSON at line {line:,}{start and f', {start!r}'}: {why}",
-            "mend it there, or pass --format lines to read each line as text",
-        )
+def _syntax_error(error: DecodeError, data: mmap.mmap, name: str) -> InvalidRequest:
+    """Restate msgspec's error with a line number in place of its byte offset."""
+    reason, _, offset_text = str(error).removeprefix("JSON is malformed: ").partition(" (byte ")
+    offset = int(offset_text.rstrip(")") or len(data))
+    line = 1 + sum(1 for _ in re.compile(b"\n").finditer(data, 0, offset))
+    excerpt = data[offset : offset + 20].partition(b"\n")[0].decode(errors="replace")
+    place = f"line {line:,}, {excerpt!r}" if excerpt else f"line {line:,}"
+    return InvalidRequest(
+        f"{name} is not valid JSON at {place}: {reason.lower()}",
+        "mend it there, or pass --format lines to read each line as text",
+    )
 
 
 def _is_object(line: str) -> bool:
     try:
-        return line.lstrip().startswith("{") and isinstance(SCANNER.decode(line), dict)
+        return line.lstrip().startswith("{") and isinstance(SYNTAX_CHECKER.decode(line), dict)
     except (ValueError, RecursionError):
         return False
 

@@ -103,15 +103,27 @@ def test_json_gives_the_same_rows_however_it_is_laid_out_and_cut(tmp_path, monke
         indent = chance.choice([None, 2])
         whole = json.dumps(items, indent=indent)
         apart = "\n".join(json.dumps(item, indent=indent) for item in items)
-        monkeypatch.setattr(jsonrows, "PIECE", chance.randint(1, 30))
+        monkeypatch.setattr(jsonrows, "CHUNK_CHARACTERS", chance.randint(1, 30))
         found = read(
             tmp_path, chance.choice([whole, apart]).encode(), chance.choice(["a.json", "a"])
         )
         assert [each.fields for each in found] == items
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
+def test_an_array_keeps_its_numbers_digits_in_any_encoding(tmp_path, encoding):
+    items = ['{"a":"Zoë","n":19.90}', '{"a":"😀","n":1e999}']
+    found = read(tmp_path, f"\r\n[{','.join(items)}]\r\n".encode(encoding), "a.json")
+    assert [to_json(each.fields) for each in found] == items
+
+
+def test_a_stray_byte_in_an_array_fails_only_its_item(tmp_path):
+    good, bad = read(tmp_path, '["déjà vu", "caf'.encode() + b'\xe9"]')
+    assert good.fields == {"prompt": "déjà vu"} and "--encoding" in bad.problem
+
+
 def test_an_item_of_an_array_may_be_a_string_and_a_bad_one_spoils_no_other(tmp_path):
-    first, bad, last = read(tmp_path, b'["a", 12345, {"prompt": "b"},]', "a.json")
+    first, bad, last = read(tmp_path, b'["a", 12345, {"prompt": "b"}]', "a.json")
     assert (first.fields, last.fields) == ({"prompt": "a"}, {"prompt": "b"})
     assert "not a whole JSON object" in bad.problem
 
@@ -124,9 +136,12 @@ def test_an_item_of_an_array_may_be_a_string_and_a_bad_one_spoils_no_other(tmp_p
         (b"a\0b", "a", "is binary"),
         (b"%PDF-1.4\n1 0 obj", "a", "is a PDF"),
         (b"<html><table>", "a.xls", "is a saved web page"),
-        (b'[\n{"a": 1},\n{"a": 2}', "a", "line 3: the array is never closed"),
-        (b'[\n{"a": 1}\n{"a": 2}]', "a", "line 3.*a comma is missing"),
-        (b'[{"a": 1}]\n[{"a": 2}]', "a", "line 2.*more after the array"),
+        (b'[\n{"a": 1},\n{"a": 2}', "a", "line 3: input data was truncated"),
+        (b'[\n{"a": 1}\n{"a": 2}]', "a", "line 3.*expected ','"),
+        (b'[{"a": 1}]\n[{"a": 2}]', "a", "line 2.*trailing characters"),
+        (b'[\n{"a": 1},\n]', "a", "line 3.*trailing comma"),
+        (b'[{"a": 1},\n{"a": NaN}]', "a", "line 2, 'NaN"),
+        (b'["a",\n"\\ud83d is half"]', "a", "line 2.*hex escape"),
         (b'// mine\n[{"a": 1}]', "a.json", "line 1, '// mine'"),
         (b"[" * 10**5, "a.json", "nesting"),
         (b'{"data": [{"a": 1}, {"a": 2}], "next": null}', "a", "one JSON object"),
@@ -156,7 +171,7 @@ def test_an_overlong_line_spoils_only_its_own_row(tmp_path, monkeypatch):
     [("a.csv", "n,t\n", "{},{}\n", ""), ("a.json", "[", '{{"n":{},"t":"{}"}},', "]")],
 )
 def test_a_large_file_is_never_held_whole(tmp_path, name, start, line, end):
-    text = start + "".join(line.format(n, "x" * 4000) for n in range(2000)) + end
+    text = start + "".join(line.format(n, "x" * 4000) for n in range(2000)).rstrip(",") + end
     (tmp_path / name).write_text(text)
     tracemalloc.start()
     try:
