@@ -38,31 +38,37 @@ def files_of(given: Path) -> list[Path]:
 
 
 def _walk(top: Path, pattern: Segments) -> Iterator[Path]:
-    from fireside.cli.inputs.gitignore import IgnoreRules, tracked_though_matched
+    from fireside.cli.inputs.gitignore import find_root, is_repository, list_unignored
 
-    tracked = {top / path for file in tracked_though_matched(top) for path in (file, *file.parents)}
-    # An ignored folder is entered only for the files that git tracks in it.
-    waiting = [(top, IgnoreRules.of(top.resolve()), {pattern}, False)]
-    while waiting:
-        folder, rules, patterns, in_ignored = waiting.pop()
-        absolute = folder.resolve()
-        with reading(folder), os.scandir(folder) as entries:
-            for entry in entries:
-                rests = {rest for each in patterns for rest in _after(each, entry.name)}
-                is_folder = entry.is_dir(follow_symlinks=False)
-                if is_folder and "**" in pattern:
-                    # `**/test*` means files of that name, where `test*` takes whole folders too.
-                    rests.discard(())
-                if not rests:
-                    continue
-                is_ignored = in_ignored or rules.ignores(absolute / entry.name, is_folder)
-                if is_ignored and folder / entry.name not in tracked:
-                    continue
-                if is_folder and entry.name != ".git":
-                    inside = rules.inside(absolute / entry.name)
-                    waiting.append((folder / entry.name, inside, rests, is_ignored))
-                elif entry.is_file(follow_symlinks=False) and () in rests:
-                    yield folder / entry.name
+    # Each folder to scan, the patterns for it, and what git allows in it, if git has been asked.
+    stack: list[tuple[Path, set[Segments], set[Path] | None]] = [(top, {pattern}, None)]
+    while stack:
+        folder, patterns, allowed = stack.pop()
+        files, subfolders = _scan(folder, patterns, "**" in pattern)
+        if (allowed is None or is_repository(folder)) and (root := find_root(folder)):
+            allowed = list_unignored(folder, root, recursive=bool(subfolders))
+        yield from (file for file in files if allowed is None or file in allowed)
+        for subfolder, remainders in subfolders.items():
+            if allowed is None or subfolder in allowed:
+                stack.append((subfolder, remainders, allowed))
+
+
+def _scan(
+    folder: Path, patterns: set[Segments], has_globstar: bool
+) -> tuple[list[Path], dict[Path, set[Segments]]]:
+    """List a folder's matching files, and its subfolders with the patterns that remain for each."""
+    files, subfolders = [], {}
+    with reading(folder), os.scandir(folder) as entries:
+        for entry in entries:
+            remainders = {rest for each in patterns for rest in _after(each, entry.name)}
+            if entry.is_file(follow_symlinks=False) and () in remainders:
+                files.append(folder / entry.name)
+            if has_globstar:
+                # `**/test*` means files of that name, where `test*` takes whole folders too.
+                remainders.discard(())
+            if entry.is_dir(follow_symlinks=False) and remainders and entry.name != ".git":
+                subfolders[folder / entry.name] = remainders
+    return files, subfolders
 
 
 def _after(pattern: Segments, name: str) -> Iterator[Segments]:

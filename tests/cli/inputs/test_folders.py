@@ -126,3 +126,48 @@ def test_a_file_that_git_tracks_is_taken_though_a_pattern_matches_it():
     Path("src/out/secret.py").write_text("x")
     assert taken(".") == ["a.md", "b.log", "src/a.md", "src/out/c.py", "src/x y.py"]
     assert taken("src/**/*.py") == ["src/out/c.py", "src/x y.py"]
+
+
+@pytest.mark.parametrize("name", ["out", "a [b]*", "!x "])
+def test_anchored_rules_apply_inside_an_ignored_folder_that_is_named(name):
+    git("init")
+    (folder := Path(name, "deep")).mkdir(parents=True)
+    for file in "key", "a.md":
+        (folder / file).write_text("x")
+    Path(".gitignore").write_text("/*/\n/*/deep/key\n")
+    assert taken(folder) == taken(folder / "*") == [f"{name}/deep/a.md"]
+
+
+def test_outside_a_repository_a_subfolder_obeys_its_own_ignore_file():
+    Path("src/.gitignore").write_text("*.log\nout/\n")
+    assert taken(".") == ["a.md", "b.log", "out/d.py", "src/a.md", "src/x y.py"]
+
+
+def test_a_submodule_obeys_its_own_rules():
+    git("init", "src")
+    git("-C", "src", "commit", "--allow-empty", "-m", "first")
+    git("init")
+    git("add", "src")
+    Path("src/.gitignore").write_text("*.py\n*.log\n")
+    assert taken(".") == ["a.md", "b.log", "out/d.py", "src/a.md"]
+
+
+def test_the_variables_of_a_git_hook_do_not_hide_the_rules(monkeypatch):
+    git("init")
+    Path(".gitignore").write_text("*.log\n*.py\n")
+    monkeypatch.setenv("GIT_DIR", str(Path(".git").resolve()))
+    assert taken("src") == ["src/a.md"]
+
+
+def test_without_git_only_a_folder_with_ignore_rules_is_refused(monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    assert taken(".") == sorted(FILES)
+    Path("src/.gitignore").write_text("*.log\n")
+    with pytest.raises(InvalidRequest, match="what git ignores in src: git is not installed"):
+        taken(".")
+
+
+def test_a_repository_that_git_cannot_read_is_refused():
+    Path(".git").write_text("gitdir: absent")
+    with pytest.raises(InvalidRequest, match=r"what git ignores in \.: fatal"):
+        taken(".")
