@@ -58,9 +58,9 @@ def read_document(path: Path | None, encoding: str | None = None, *, partial: bo
         return as_text(data[: MAX_BYTES + 1], name, encoding).strip("\n")
     if len(data) > MAX_DOCUMENT_BYTES:
         raise InvalidRequest(f"{name} is larger than {size(MAX_DOCUMENT_BYTES)}", "split it")
-    from fireside.runtime.documents import capped, reader
+    from fireside.runtime.documents import limits, reader
 
-    extract = capped.capped(reader.read, data, name)
+    extract = limits.read_with_limits(reader.read, data, name)
     if not partial and (missing := [part for part in extract.omissions if not part.is_minor]):
         raise InvalidRequest(
             "; ".join(part.message for part in missing),

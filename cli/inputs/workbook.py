@@ -15,8 +15,8 @@ from fireside.cli.inputs.source import Source
 from fireside.cli.terminal.output import note
 from fireside.runtime.core.errors import InvalidRequest
 from fireside.runtime.core.units import size
-from fireside.runtime.documents.capped import capped
 from fireside.runtime.documents.formats import Readable, Unreadable, format_of
+from fireside.runtime.documents.limits import read_with_limits
 from fireside.runtime.documents.spreadsheet.grid import MAX_ROWS, SheetRow, Worksheet
 from fireside.runtime.documents.workbook import worksheets
 
@@ -47,7 +47,7 @@ def sheet_reader(
                 "save the sheet as CSV, which may have any size",
             )
         data = source.rewound().read()
-    sheet = capped(_read_sheet, data, source.name, wanted, list(names))
+    sheet = read_with_limits(_read_sheet, data, source.name, wanted, list(names))
     if sheet.others:
         others = ", ".join(sheet.others)
         note(f"{source.name}: the sheet {sheet.name} is read; --sheet picks another ({others})")

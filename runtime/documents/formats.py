@@ -26,6 +26,7 @@ class Unreadable(Struct, frozen=True):
 
 
 AS_PDF, AS_XLSX = "export it as PDF", "save it as .xlsx"
+DAMAGED_HINT = "download or export it again, whole"
 OPEN_DOCUMENT = b"application/vnd.oasis.opendocument."
 
 # By the start of the member `mimetype`.
@@ -137,7 +138,7 @@ def _misnamed(head: bytes, name: str) -> Unreadable | None:
         return Unreadable("a saved web page", "open it, and save it as .docx, .xlsx or PDF")
     if promised := BINARY_SUFFIXES.get(suffix):
         found = "a web page, not" if WEB_PAGE.match(head) else "damaged, or is not"
-        return Unreadable(f"{found} {promised}", "download or export it again, whole")
+        return Unreadable(f"{found} {promised}", DAMAGED_HINT)
     return None
 
 
@@ -169,5 +170,5 @@ def _ole_format(file: BinaryIO) -> Readable | Unreadable | None:
     try:
         container = olefile.OleFileIO(file)
     except Exception:  # As for an archive.
-        return Unreadable("a damaged Office file", "download or export it again, whole")
+        return Unreadable("a damaged Office file", DAMAGED_HINT)
     return next((found for name, found in OLE_STREAMS.items() if container.exists(name)), None)

@@ -10,6 +10,7 @@ from pypdfium2 import raw
 
 from fireside.runtime.core.errors import InvalidRequest
 from fireside.runtime.documents.extract import Extract, Omission, ReadEmbedded, are_illustrations
+from fireside.runtime.documents.formats import DAMAGED_HINT
 from fireside.runtime.documents.pdf_annotations import Annotations
 from fireside.runtime.documents.pdf_layout import mark_layout
 from fireside.runtime.documents.pdf_page import PageText
@@ -61,7 +62,7 @@ def read_pdf(data: bytes, name: str, read_embedded: ReadEmbedded) -> Extract:
 
 
 def _open(data: bytes, name: str) -> pdfium.PdfDocument:
-    damaged = InvalidRequest(f"{name} is a damaged PDF", "download or export it again, whole")
+    damaged = InvalidRequest(f"{name} is a damaged PDF", DAMAGED_HINT)
     # PDFium makes what it can of a cut file: some of the pages, or a form before it was filled.
     end = data.rfind(b"%%EOF") if b"%%EOF" in data else max(data.rfind(b"trailer"), 0)
     if re.compile(rb"\d \d+ obj\b").search(data, end):

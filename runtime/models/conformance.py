@@ -10,17 +10,18 @@ from typing import NamedTuple
 from msgspec import json
 
 from fireside.runtime.core.errors import FiresideError
+from fireside.runtime.core.limited_process import LimitedProcess, Limits
 from fireside.runtime.core.requests import ChatRequest
-from fireside.runtime.documents.capped import CappedProcess
 from fireside.templates.conversation import Conversation, Message, Tool
 from fireside.templates.prompt import Prompt
 
 MAX_SECONDS = 10
+MAX_MEMORY_BYTES = 10**9
 # A process is added only while all the others are busy, so a slow check holds up no other.
 MAX_PROCESSES, MAX_IDLE_PROCESSES = 8, 2
 
 _threads = ThreadPoolExecutor(MAX_PROCESSES)
-_idle: list[CappedProcess] = []
+_idle: list[LimitedProcess] = []
 
 
 class Schemas(NamedTuple):
@@ -64,10 +65,11 @@ def _in_process(text: str, subject: str, schema: str) -> str | None:
     try:
         process = _idle.pop()
     except IndexError:
-        process = CappedProcess(MAX_SECONDS)
+        process = LimitedProcess()
+    limits = Limits(MAX_SECONDS, max_memory_bytes=MAX_MEMORY_BYTES)
     try:
-        return process.run(first_violation, text.encode(), subject, schema)
-    except FiresideError:
+        return process.run(limits, first_violation, text.encode(), subject, schema)
+    except (TimeoutError, MemoryError, ChildProcessError, FiresideError):
         return f"{subject} could not be checked against its schema within {MAX_SECONDS} s"
     finally:
         if len(_idle) < MAX_IDLE_PROCESSES:

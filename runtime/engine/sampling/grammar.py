@@ -1,11 +1,9 @@
 """A request's grammar, compiled and stepped by llguidance within limits on its cost."""
 
 import functools
-import re
-import subprocess
-import sys
 import time
 from collections.abc import Callable
+from contextlib import closing
 from typing import TypeVar
 
 import llguidance
@@ -13,13 +11,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fireside.runtime.core.errors import InvalidRequest
-from fireside.runtime.engine.sampling import grammar_trial
-from fireside.runtime.engine.sampling.grammar_trial import LIMITS, TRIAL_SECONDS, translate
+from fireside.runtime.core.limited_process import LimitedProcess, Limits
+from fireside.runtime.engine.sampling.grammar_compiler import (
+    PARSER_LIMITS,
+    invalid_grammar,
+    one_line,
+    translate,
+    translate_and_compile,
+)
 from fireside.templates.prompt import MAX_GRAMMAR, Grammar
 
 # Compiling can take quadratic time and cannot be interrupted. A grammar longer than this is first
-# tried in a process of its own, which can be killed.
+# compiled in a child process, which can be killed.
 LARGE = 1 << 12
+# This is CPU time, so that a busy machine refuses nothing.
+MAX_COMPILE_S = 2
 # Every stream waits for a grammar's step, so one that takes this much CPU time ends its request.
 MAX_STEP_SECONDS = 0.25
 
@@ -30,16 +36,15 @@ class Matcher:
     """How far an answer has come in its grammar."""
 
     def __init__(self, grammar: Grammar, tokenizer: Callable[[], llguidance.LLTokenizer]) -> None:
-        self._kind, self._strict = grammar.kind, grammar.strict
+        self._kind = grammar.kind
         check_size(grammar)
-        whole = Grammar(grammar.kind, grammar.source)
-        try:
-            source = _tried(whole) if is_large(grammar) else translate(whole)
-        except ValueError as error:
-            raise self._invalid(str(error)) from None
-        self._matcher = llguidance.LLMatcher(tokenizer(), source, log_level=0, limits=LIMITS)
+        if is_large(grammar):
+            source = _translate_with_limit(Grammar(grammar.kind, grammar.source, grammar.strict))
+        else:
+            source = translate(grammar)
+        self._matcher = llguidance.LLMatcher(tokenizer(), source, log_level=0, limits=PARSER_LIMITS)
         if self._matcher.is_error():
-            raise self._invalid(self._matcher.get_error())
+            raise invalid_grammar(grammar, self._matcher.get_error())
         if grammar.begun:
             self._go_on_from(tokenizer().greedy_tokenize(grammar.begun))
 
@@ -75,18 +80,13 @@ class Matcher:
         # A matcher in error allows only end tokens, which would look like a clean finish.
         if self._matcher.is_error():
             raise InvalidRequest(
-                f"the grammar failed during the reply: {_one_line(self._matcher.get_error())}",
+                "the grammar failed during the reply",
                 "simplify the schema or grammar",
+                private=one_line(self._matcher.get_error()),
             )
         if time.thread_time() - began > MAX_STEP_SECONDS:
             raise _too_costly(self._kind, f"one token takes over {MAX_STEP_SECONDS} s to check")
         return result
-
-    def _invalid(self, problem: str) -> InvalidRequest:
-        hint = "correct it"
-        if self._strict:
-            hint += ", or turn `strict` off to have what cannot be enforced left out"
-        return InvalidRequest(f"the {self._kind} is not valid: {_one_line(problem)}", hint)
 
 
 def check_size(grammar: Grammar) -> None:
@@ -105,22 +105,19 @@ def is_large(grammar: Grammar) -> bool:
 
 # An agent or a batch sends the same grammar with every request.
 @functools.lru_cache(8)
-def _tried(grammar: Grammar) -> str:
-    """`translate`, once a trial has shown that the grammar compiles in time."""
-    command = [sys.executable, "-P", "-m", grammar_trial.__name__, grammar.kind]
-    trial = subprocess.run(command, input=grammar.source.encode(), capture_output=True)
-    if trial.returncode < 0:
-        raise _too_costly(grammar.kind, f"it takes over {TRIAL_SECONDS} s to compile")
-    if trial.returncode:
-        raise ValueError(trial.stderr.decode(errors="replace"))
-    return trial.stdout.decode()
+def _translate_with_limit(grammar: Grammar) -> str:
+    """Translate a grammar in a child process, and refuse it unless it compiles there in time."""
+    with closing(LimitedProcess()) as process:
+        try:
+            return process.run(Limits(max_cpu_s=MAX_COMPILE_S), translate_and_compile, grammar)
+        except TimeoutError:
+            reason = f"it takes over {MAX_COMPILE_S} s to compile"
+        except ChildProcessError:
+            reason = "compiling it crashed"
+    raise _too_costly(grammar.kind, reason)
 
 
 def _too_costly(kind: str, reason: str) -> InvalidRequest:
     return InvalidRequest(
         f"the {kind} is too costly: {reason}", "give it fewer alternatives, rules or properties"
     )
-
-
-def _one_line(text: str) -> str:
-    return re.sub(r"\s+", " ", text).strip()[:500]

@@ -5,10 +5,11 @@ import hashlib
 
 from fireside.runtime.core.callers import Caller
 from fireside.runtime.core.errors import Failure, InvalidRequest
+from fireside.runtime.core.limited_process import LimitedProcess
 from fireside.runtime.core.requests import ChatRequest
 from fireside.runtime.documents import formats, reader
-from fireside.runtime.documents.capped import CappedProcess
 from fireside.runtime.documents.extract import Extract
+from fireside.runtime.documents.limits import read_with_limits
 from fireside.runtime.documents.reader import MAX_CHARACTERS
 from fireside.runtime.server.http.body import bytes_from_base64, bytes_from_url
 from fireside.templates.conversation import Conversation, Image
@@ -101,8 +102,10 @@ async def _read(data: bytes, name: str) -> Extract:
         return await asyncio.to_thread(reader.read, data, name)
     async with _readers:
         # Each file gets a new child, so that no caller's file can affect how another's is read.
-        process = CappedProcess()
+        process = LimitedProcess()
         try:
-            return await asyncio.to_thread(process.run, reader.read, data, name)
+            return await asyncio.to_thread(
+                read_with_limits, reader.read, data, name, process=process
+            )
         finally:
             await asyncio.to_thread(process.close)

@@ -1,0 +1,56 @@
+"""Translate and compile a grammar for llguidance.
+
+This is apart from `grammar.py` so that a child process can import it without NumPy.
+"""
+
+import os
+import re
+import sys
+from typing import Any
+
+import llguidance
+
+from fireside.runtime.core.errors import InvalidRequest
+from fireside.templates.prompt import Grammar
+
+# With fixed spacing, whitespace cannot run on for ever, and all text between values is forced.
+JSON_STYLE: Any = {
+    "whitespace_flexible": False,
+    "item_separator": ", ",
+    "key_separator": ": ",
+}
+PARSER_LIMITS = llguidance.LLParserLimits(verbose_errors=False)
+
+
+def translate(grammar: Grammar) -> str:
+    """Convert a JSON schema or a GBNF grammar to llguidance's own format."""
+    try:
+        if grammar.kind == "schema":
+            return llguidance.LLMatcher.grammar_from_json_schema(
+                grammar.source, overrides=JSON_STYLE
+            )
+        return llguidance.grammar_from("grammar", grammar.source)
+    except ValueError as error:
+        raise invalid_grammar(grammar, str(error)) from None
+
+
+def translate_and_compile(grammar: Grammar) -> str:
+    """Translate a grammar, and compile it only to spend the time. This runs in a child process."""
+    if sys.platform != "win32":
+        # The model's threads come first.
+        os.nice(10)
+    source = translate(grammar)
+    # Errors are found later, with the model's own vocabulary.
+    llguidance.LLMatcher.validate_grammar(source, limits=PARSER_LIMITS)
+    return source
+
+
+def invalid_grammar(grammar: Grammar, detail: str) -> InvalidRequest:
+    hint = "correct it"
+    if grammar.strict:
+        hint += ", or turn `strict` off to have what cannot be enforced left out"
+    return InvalidRequest(f"the {grammar.kind} is not valid", hint, private=one_line(detail))
+
+
+def one_line(text: str) -> str:
+    return re.sub(r"\s+", " ", text).strip()[:500]
