@@ -65,7 +65,9 @@ async def read_documents(chat: ChatRequest, caller: Caller) -> None:
             text = result.text
             chat.warnings += (omission.message for omission in result.omissions)
         elif conversation.is_current(message_index):
-            raise result.error()
+            # A reader's message quotes the file's name, and may quote its content.
+            error = result.error()
+            raise InvalidRequest("a document cannot be read", error.hint, private=error.message)
         else:
             # A refusal would end the conversation for good, since every turn repeats the file.
             text = f"[This could not be read: {result.error()}.]"

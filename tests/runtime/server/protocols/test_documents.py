@@ -8,6 +8,7 @@ import pytest
 from PIL import Image
 
 from fireside.runtime.core.callers import holder_of
+from fireside.runtime.core.errors import InvalidRequest
 from fireside.runtime.core.requests import ChatRequest, Target
 from fireside.runtime.documents.extract import Extract
 from fireside.runtime.server.http import documents
@@ -106,6 +107,14 @@ def test_a_scanned_page_is_marked_and_the_reply_warns_of_it_but_the_log_does_not
     assert reply["warnings"] == ["lease.pdf has a scan with no text on page 2 of 2"]
     assert "is a scan" in server.post("/apply-template", model=reader, messages=messages).text
     assert "lease" not in server.log
+
+
+def test_the_name_of_an_unreadable_file_is_private():
+    conversation = Conversation([Message("user", [documents.Document(b"\0", "lease.pdf")])])
+    chat = ChatRequest(Target(""), input=conversation)
+    with pytest.raises(InvalidRequest, match=r"lease\.pdf is damaged") as caught:
+        asyncio.run(documents.read_documents(chat, holder_of(b"a")))
+    assert "lease" not in caught.value.cause
 
 
 def test_a_document_is_read_once_for_each_caller(monkeypatch):
