@@ -1,7 +1,8 @@
-"""Runs a tool server, and ends it and all that it started once its stdin is closed.
+"""Run an MCP server on POSIX, and kill its whole process tree once its stdin is closed.
 
-The SDK leaves a server's children alone if the server itself exits, and can do nothing if fireside
-is killed. Either way the pipe closes, and this process, which shares the server's stdin, sees it.
+The SDK alone leaves processes behind in three cases: the server exits by itself, a child has its
+own session, or fireside is killed. In each the pipe closes, and this process, which shares it with
+the server, sees that.
 """
 
 import os

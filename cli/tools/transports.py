@@ -13,7 +13,7 @@ from mcp.client.sse import sse_client
 from mcp.client.stdio import get_default_environment
 from mcp.client.streamable_http import streamable_http_client
 
-from fireside.cli.tools.keeper import SERVER_VARIABLE_PREFIX
+from fireside.cli.tools import keeper
 from fireside.cli.tools.sources import ToolSource
 from fireside.runtime.core.config import McpServer
 
@@ -30,16 +30,18 @@ MAX_EVENT_BYTES = 64 * 2**20
 
 
 def stdio(source: ToolSource, log: TextIO) -> Any:
-    """Start the server under the keeper, with the SDK's short list of variables and its `env`."""
+    """Start a server with the SDK's short list of variables and its own `env`."""
     server = source.server
-    own = {name: os.environ[name] for name in PYTHON_VARIABLES if name in os.environ}
     # Functions are the user's own code, so they get the environment that a script would.
-    given = os.environ if source.is_functions else get_default_environment() | server.env
+    env = dict(os.environ) if source.is_functions else get_default_environment() | server.env
+    command = [server.command, *server.args]
+    # On Windows the SDK uses a job object, which ends the whole tree however fireside exits.
+    if sys.platform != "win32":
+        command = [sys.executable, "-P", "-m", keeper.__name__, *command]
+        env = {keeper.SERVER_VARIABLE_PREFIX + name: value for name, value in env.items()}
+        env |= {name: os.environ[name] for name in PYTHON_VARIABLES if name in os.environ}
     parameters = StdioServerParameters(
-        command=sys.executable,
-        args=["-P", "-m", "fireside.cli.tools.keeper", server.command, *server.args],
-        env=own | {SERVER_VARIABLE_PREFIX + name: value for name, value in given.items()},
-        cwd=server.cwd,
+        command=command[0], args=command[1:], env=env, cwd=server.cwd
     )
     return stdio_client(parameters, log)
 
