@@ -6,11 +6,16 @@ from pathlib import Path
 
 from fireside.cli.inputs.overlap import register_input
 from fireside.cli.terminal.output import note
-from fireside.runtime.core.encoding import EncodingError, decode, encoding_of, usual_name
+from fireside.runtime.core.encoding import MAX_CHARACTERS as MAX_CHARACTERS
+from fireside.runtime.core.encoding import (
+    EncodingError,
+    check_length,
+    decode,
+    encoding_of,
+    usual_name,
+)
 from fireside.runtime.core.errors import InvalidRequest
 
-# Several times what the longest context holds.
-MAX_CHARACTERS = 16 * 10**6
 # No character takes more than four bytes.
 MAX_BYTES = 4 * MAX_CHARACTERS
 
@@ -29,12 +34,12 @@ def read_bytes(path: Path | None, limit: int) -> bytes:
 
 def as_text(data: bytes, name: Path | str, encoding: str | None = None) -> str:
     if len(data) > MAX_BYTES and b"\0" not in data:
-        check_length(len(data), name)
+        check_length(len(data), str(name))
     codec = encoding or detected(data, name)
     with naming_the_flag():
         if (text := decode(data, codec, str(name))) is None:
             raise not_text(name)
-    check_length(len(text), name)
+    check_length(len(text), str(name))
     return text
 
 
@@ -54,14 +59,6 @@ def naming_the_flag() -> Iterator[None]:
         yield
     except EncodingError as error:
         raise EncodingError(error.message, f"{error.hint}, or pass --encoding NAME") from None
-
-
-def check_length(characters: int, name: Path | str) -> None:
-    if characters > MAX_CHARACTERS:
-        raise InvalidRequest(
-            f"{name} has more than {MAX_CHARACTERS:,} characters, which no context holds",
-            "split it, or pass the part that matters",
-        )
 
 
 @contextmanager

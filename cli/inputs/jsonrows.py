@@ -8,9 +8,9 @@ from typing import Any, NoReturn
 
 from msgspec import DecodeError, Raw, json
 
-from fireside.cli.inputs.files import MAX_CHARACTERS
 from fireside.cli.inputs.row import Row, fault_in
 from fireside.cli.inputs.source import Source
+from fireside.runtime.core.encoding import MAX_CHARACTERS
 from fireside.runtime.core.errors import InvalidRequest
 
 # Parts of a row are written out again, which must not reach Python's limit on recursion.

@@ -7,8 +7,8 @@ from typing import Any
 
 from msgspec import Struct
 
-from fireside.cli.inputs.files import MAX_CHARACTERS
 from fireside.cli.inputs.source import BAD_BYTES
+from fireside.runtime.core.encoding import MAX_CHARACTERS
 
 
 class Row(Struct):

@@ -7,10 +7,10 @@ from itertools import dropwhile
 
 from msgspec import Struct
 
-from fireside.cli.inputs.files import MAX_CHARACTERS
 from fireside.cli.inputs.header import NUMBER, Cells, count_named, named_in
 from fireside.cli.inputs.row import fault_in
 from fireside.cli.inputs.source import Source
+from fireside.runtime.core.encoding import MAX_CHARACTERS
 from fireside.runtime.core.errors import InvalidRequest
 
 SEPARATORS = ",;\t|"

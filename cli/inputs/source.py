@@ -11,9 +11,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO, TextIO
 
-from fireside.cli.inputs.files import MAX_CHARACTERS, detected, reading
+from fireside.cli.inputs.files import detected, reading
 from fireside.cli.inputs.overlap import register_input
-from fireside.runtime.core.encoding import codec_name
+from fireside.runtime.core.encoding import MAX_CHARACTERS, codec_name
 from fireside.runtime.core.errors import InvalidRequest
 
 SAMPLE_BYTES = 2**16

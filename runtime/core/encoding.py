@@ -4,6 +4,8 @@ import codecs
 
 from fireside.runtime.core.errors import InvalidRequest
 
+# The limit on any one text, which is several times what the longest context holds.
+MAX_CHARACTERS = 16 * 10**6
 WESTERN = "cp1252"
 # What Excel and Notepad write in each region, and the commonest encodings of older Macs and Unix.
 LEGACY = [
@@ -69,6 +71,14 @@ def _is_utf8(data: bytes) -> bool:
     valid = data.decode(errors="ignore")
     stray_bytes = len(data) - len(valid.encode())
     return stray_bytes <= len(valid) - len(valid.encode("ascii", "ignore"))
+
+
+def check_length(num_characters: int, name: str) -> None:
+    if num_characters > MAX_CHARACTERS:
+        raise InvalidRequest(
+            f"{name} has more than {MAX_CHARACTERS:,} characters, which no context holds",
+            "split it, or pass the part that matters",
+        )
 
 
 def codec_name(encoding: str) -> str:

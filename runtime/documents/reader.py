@@ -3,13 +3,11 @@
 import io
 from functools import partial
 
-from fireside.runtime.core.encoding import decode
+from fireside.runtime.core.encoding import check_length, decode
 from fireside.runtime.core.errors import InvalidRequest
 from fireside.runtime.documents.extract import Extract, Omission
 from fireside.runtime.documents.formats import Readable, Unreadable, format_of, pdf_start
 
-# Several times what the longest context holds.
-MAX_CHARACTERS = 16 * 10**6
 # Of files inside files, such as a workbook in a Word file in a PDF portfolio.
 MAX_DEPTH = 3
 
@@ -39,11 +37,7 @@ def read(data: bytes, name: str, depth: int = 0) -> Extract:
                     "convert it to text first",
                 )
             extract = Extract(text)
-    if len(extract.text) > MAX_CHARACTERS:
-        raise InvalidRequest(
-            f"{name} has more than {MAX_CHARACTERS:,} characters, which no context holds",
-            "split it, or pass the part that matters",
-        )
+    check_length(len(extract.text), name)
     return extract
 
 

@@ -8,6 +8,8 @@ from typing import NamedTuple
 import openpyxl
 import xlwt
 
+from tests.support.documents import archive
+
 ODS_NAMESPACES = " ".join(
     f'xmlns:{prefix}="urn:oasis:names:tc:opendocument:xmlns:{name}:1.0"'
     for prefix, name in {
@@ -71,7 +73,7 @@ def ods(tables, styles="", manifest=""):
         f"<office:body><office:spreadsheet>{tables}</office:spreadsheet></office:body>"
         "</office:document-content>"
     )
-    return zipped(
+    return archive(
         {
             "mimetype": "application/vnd.oasis.opendocument.spreadsheet",
             "META-INF/manifest.xml": f"<manifest>{manifest}</manifest>",
@@ -96,18 +98,11 @@ def ods_cell(text, attributes=""):
     return f"<table:table-cell {attributes}>{paragraph}</table:table-cell>"
 
 
-def zipped(members):
-    with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
-        for name, text in members.items():
-            archive.writestr(name, text)
-    return file.getvalue()
-
-
 def edited(data, *replacements):
     """An archive of XML with each pattern replaced. Each must occur."""
-    with zipfile.ZipFile(io.BytesIO(data)) as archive:
-        members = {name: archive.read(name).decode() for name in archive.namelist()}
+    with zipfile.ZipFile(io.BytesIO(data)) as original:
+        members = {name: original.read(name).decode() for name in original.namelist()}
     for pattern, new in replacements:
         assert any(re.search(pattern, text) for text in members.values()), pattern
         members = {name: re.sub(pattern, new, text) for name, text in members.items()}
-    return zipped(members)
+    return archive(members)

@@ -4,13 +4,13 @@ import asyncio
 import hashlib
 
 from fireside.runtime.core.callers import Caller
+from fireside.runtime.core.encoding import MAX_CHARACTERS
 from fireside.runtime.core.errors import Failure, InvalidRequest
 from fireside.runtime.core.limited_process import LimitedProcess
 from fireside.runtime.core.requests import ChatRequest
 from fireside.runtime.documents import formats, reader
 from fireside.runtime.documents.extract import Extract
 from fireside.runtime.documents.limits import read_with_limits
-from fireside.runtime.documents.reader import MAX_CHARACTERS
 from fireside.runtime.server.http.body import bytes_from_base64, bytes_from_url
 from fireside.templates.conversation import Conversation, Image
 

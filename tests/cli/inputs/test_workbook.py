@@ -11,7 +11,7 @@ from fireside.cli.inputs import workbook as workbook_module
 from fireside.cli.inputs.rows import Dialect, Rows
 from fireside.runtime.core.errors import InvalidRequest
 from fireside.runtime.documents import workbook as documents_module
-from tests.support.documents import workbook
+from tests.support.documents import archive, workbook
 from tests.support.workbooks import (
     Formatted,
     edited,
@@ -22,7 +22,6 @@ from tests.support.workbooks import (
     saved,
     xls,
     xlsx,
-    zipped,
 )
 
 both_excels = pytest.mark.parametrize("family", [xlsx, xls])
@@ -279,9 +278,9 @@ REFUSED = {
     "torn.xlsx": (edited(xlsx(TABLE), ("</sheetData>", "")), "damaged"),
     "text.xlsx": (b"a,b\n1,2\n", "not a workbook.*--format"),
     "page.xls": (b"<html><table><tr><td>a</td></tr></table></html>", "web page"),
-    "letter.docx": (zipped({"word/document.xml": "<document/>"}), "Word file, which has no rows"),
-    "binary.xlsb": (zipped({"xl/workbook.bin": ""}), r"\.xlsb.*save it as \.xlsx"),
-    "archive.zip": (zipped({"t.csv": "a,b"}), "not an xlsx, xls or ods workbook"),
+    "letter.docx": (archive({"word/document.xml": "<document/>"}), "Word file, which has no rows"),
+    "binary.xlsb": (archive({"xl/workbook.bin": ""}), r"\.xlsb.*save it as \.xlsx"),
+    "archive.zip": (archive({"t.csv": "a,b"}), "not an xlsx, xls or ods workbook"),
     "locked.ods": (ods("", manifest="<encryption-data/>"), "locked with a password"),
     # The record that marks a password takes the place of one of the same length.
     "locked.xls": (xls(TABLE).replace(b"\x5c\0\x70\0", b"\x2f\0\x70\0"), "locked with a password"),
