@@ -18,7 +18,7 @@ from fireside.runtime.core.units import size
 from fireside.runtime.documents.formats import Readable, Unreadable, format_of
 from fireside.runtime.documents.limits import read_with_limits
 from fireside.runtime.documents.spreadsheet.grid import MAX_ROWS, SheetRow, Worksheet
-from fireside.runtime.documents.workbook import worksheets
+from fireside.runtime.documents.spreadsheet.workbook import worksheets
 
 # A million rows of twenty columns make a file of about half this.
 MAX_FILE_BYTES = 250 * 10**6

@@ -17,15 +17,15 @@ def read(data: bytes, name: str, depth: int = 0) -> Extract:
     embedded = partial(_read_embedded, parent=name, depth=depth + 1)
     match format_of(io.BytesIO(data), name):
         case Readable.PDF:
-            from fireside.runtime.documents.pdf import read_pdf
+            from fireside.runtime.documents.pdf.document import read_pdf
 
             extract = read_pdf(data[pdf_start(data, name) :], name, embedded)
         case Readable.WORD:
-            from fireside.runtime.documents.word import read_word
+            from fireside.runtime.documents.word.document import read_word
 
             extract = read_word(data, name, embedded)
         case Readable.WORKBOOK:
-            from fireside.runtime.documents.workbook import read_workbook
+            from fireside.runtime.documents.spreadsheet.workbook import read_workbook
 
             extract = read_workbook(data, name)
         case Unreadable(description, hint):

@@ -10,7 +10,7 @@ import xlsxwriter
 from fireside.cli.inputs import workbook as workbook_module
 from fireside.cli.inputs.rows import Dialect, Rows
 from fireside.runtime.core.errors import InvalidRequest
-from fireside.runtime.documents import workbook as documents_module
+from fireside.runtime.documents.spreadsheet import workbook as documents_module
 from tests.support.documents import archive, workbook
 from tests.support.workbooks import (
     Formatted,

@@ -6,7 +6,7 @@ import pytest
 import xlsxwriter
 
 from fireside.runtime.core.errors import InvalidRequest
-from fireside.runtime.documents.workbook import read_workbook
+from fireside.runtime.documents.spreadsheet.workbook import read_workbook
 from tests.support.workbooks import Formatted, ods, ods_cell, ods_table, xls, xlsx
 
 

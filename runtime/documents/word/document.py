@@ -12,7 +12,7 @@ from zipfile import ZipFile
 from fireside.runtime.core.errors import InvalidRequest
 from fireside.runtime.documents.extract import Extract, ReadEmbedded, are_illustrations
 from fireside.runtime.documents.office_package import Package, is_on, value
-from fireside.runtime.documents.word_part import WordFile, WordPart
+from fireside.runtime.documents.word.part import WordFile, WordPart
 
 PICTURE = re.compile(r"\[picture(: [^\]]*)?\]")
 CHARACTERS_PER_PAGE = 2000

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import pypdfium2 as pdfium
 from pypdfium2 import raw
 
-from fireside.runtime.documents.pdf_page import Box, PageText
+from fireside.runtime.documents.pdf.page import Box, PageText
 
 if TYPE_CHECKING:
     import numpy as np

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import pypdfium2 as pdfium
 from pypdfium2 import raw
 
-from fireside.runtime.documents.pdf_direction import RIGHT_TO_LEFT, reading_order
+from fireside.runtime.documents.pdf.direction import RIGHT_TO_LEFT, reading_order
 
 # PDFium puts this for a hyphen at the end of a line, and joins the lines.
 LINE_END_HYPHEN = "\x02"

@@ -11,10 +11,10 @@ from pypdfium2 import raw
 from fireside.runtime.core.errors import InvalidRequest
 from fireside.runtime.documents.extract import Extract, Omission, ReadEmbedded, are_illustrations
 from fireside.runtime.documents.formats import DAMAGED_HINT
-from fireside.runtime.documents.pdf_annotations import Annotations
-from fireside.runtime.documents.pdf_layout import mark_layout
-from fireside.runtime.documents.pdf_page import PageText
-from fireside.runtime.documents.pdf_scans import PageImage, drawing_of
+from fireside.runtime.documents.pdf.annotations import Annotations
+from fireside.runtime.documents.pdf.layout import mark_layout
+from fireside.runtime.documents.pdf.page import PageText
+from fireside.runtime.documents.pdf.scans import PageImage, drawing_of
 
 MAX_PAGES = 10_000
 RANGES_SHOWN = 10

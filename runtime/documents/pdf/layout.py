@@ -8,7 +8,7 @@ import pypdfium2 as pdfium
 from pypdfium2 import raw
 
 from fireside.runtime.documents.extract import NEEDS_NO_MARK, SCRIPTS, STRUCK
-from fireside.runtime.documents.pdf_page import Box, Note, PageText, Phrase
+from fireside.runtime.documents.pdf.page import Box, Note, PageText, Phrase
 
 # With two columns, an empty cell leaves no doubt about the other.
 MIN_COLUMNS = 3

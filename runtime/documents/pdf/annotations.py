@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import pypdfium2 as pdfium
 from pypdfium2 import raw
 
-from fireside.runtime.documents.pdf_page import Box, Note, PageText
+from fireside.runtime.documents.pdf.page import Box, Note, PageText
 
 if TYPE_CHECKING:
     import pypdf

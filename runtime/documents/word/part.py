@@ -15,9 +15,9 @@ from fireside.runtime.documents.extract import (
     marked,
 )
 from fireside.runtime.documents.office_package import Package, is_on, value
-from fireside.runtime.documents.word_math import equation_text
-from fireside.runtime.documents.word_numbering import Numbering, Styles, spelled
-from fireside.runtime.documents.word_symbols import symbol_text
+from fireside.runtime.documents.word.equations import equation_text
+from fireside.runtime.documents.word.numbering import Numbering, Styles, spelled
+from fireside.runtime.documents.word.symbols import symbol_text
 
 CHARACTERS = {"tab": "\t", "ptab": "\t", "br": "\n", "cr": "\n", "noBreakHyphen": "-"}
 # Deleted text, a ruby's pronunciation, and properties, which may hold a `tab` of another kind.

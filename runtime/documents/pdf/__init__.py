@@ -1,0 +1,1 @@
+"""The text of a PDF, with its layout, form fields, comments and scanned pages."""
