@@ -1,1 +1,1 @@
-"""What users hand to a command: files, pictures, piped text and rows."""
+"""Read a command's input: files, images, piped text and rows."""

@@ -1,4 +1,4 @@
-"""The user's message, put together from pictures, files, piped text and the prompt."""
+"""Build the user's message from images, files, piped text and the prompt."""
 
 import os
 import re
@@ -7,7 +7,7 @@ import stat
 import sys
 from pathlib import Path
 
-from fireside.cli.inputs.files import MAX_BYTES, as_text, read_bytes
+from fireside.cli.inputs.files import MAX_BYTES, decode_text, read_bytes
 from fireside.cli.terminal.output import note, warn
 from fireside.runtime.core.encoding import EncodingError, encoding_of
 from fireside.runtime.core.errors import InvalidRequest
@@ -17,12 +17,13 @@ from fireside.templates.conversation import Image
 
 MAX_IMAGE_BYTES = 40 * 10**6
 MAX_DOCUMENT_BYTES = 500 * 10**6
-PICTURES = (".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".avif", ".heic", ".heif")
-PATIENCE_SECONDS = 3
+IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".avif", ".heic", ".heif")
+# After this long with no input, the user is told what the command waits for.
+STDIN_NOTICE_DELAY_S = 3
 
 
 def content(*parts: str | Image) -> list[str | Image]:
-    """The pictures, then the texts with a blank line between them.
+    """Order a message's parts: the images, then the texts joined by blank lines.
 
     Callers put the question last, so that another question about one document finds it cached.
     """
@@ -32,30 +33,31 @@ def content(*parts: str | Image) -> list[str | Image]:
 
 
 def quote_file(path: Path, encoding: str | None = None, *, partial: bool = False) -> str:
+    """Read a file, and quote its text under its name."""
     if not (text := read_document(path, encoding, partial=partial)).strip():
         warn(f"{path} is empty")
     return quoted(path, text)
 
 
 def quoted(path: Path, text: str) -> str:
-    """A file's text under its name, in a fence that nothing in it can close."""
+    """Put a file's text under its name, in a code fence that nothing in the text can close."""
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
-    return f"{_printable(path)}:\n{fence}\n{text}\n{fence}"
+    return f"{_display_name(path)}:\n{fence}\n{text}\n{fence}"
 
 
-def _printable(path: Path | str) -> str:
+def _display_name(path: Path | str) -> str:
     return os.fsencode(path).decode(errors="replace")
 
 
 def read_document(path: Path | None, encoding: str | None = None, *, partial: bool = False) -> str:
-    """The text of a file, or of stdin for None.
+    """Extract the text of a file, or of stdin for None.
 
     A document with parts that cannot be read, such as scanned pages, is refused unless `partial`.
     """
-    name = _printable(path or "stdin")
+    name = _display_name(path or "stdin")
     data = read_bytes(path, MAX_DOCUMENT_BYTES)
     if not formats.may_be_document(data, name):
-        return as_text(data[: MAX_BYTES + 1], name, encoding).strip("\n")
+        return decode_text(data[: MAX_BYTES + 1], name, encoding).strip("\n")
     if len(data) > MAX_DOCUMENT_BYTES:
         raise InvalidRequest(f"{name} is larger than {size(MAX_DOCUMENT_BYTES)}", "split it")
     from fireside.runtime.documents import limits, reader
@@ -72,7 +74,7 @@ def read_document(path: Path | None, encoding: str | None = None, *, partial: bo
 
 
 def is_readable(path: Path) -> bool:
-    """False for a folder's pictures and other binary files. A damaged document is not one."""
+    """Whether a file is text or a document. A damaged one counts, so that it is reported."""
     # Office keeps a small binary file with such a name beside each document that is open.
     if is_picture(path) or path.name.startswith("~$"):
         return False
@@ -89,7 +91,7 @@ def is_readable(path: Path) -> bool:
 
 
 def is_picture(path: Path) -> bool:
-    return path.suffix.lower() in PICTURES
+    return path.suffix.lower() in IMAGE_SUFFIXES
 
 
 def read_image(path: Path) -> Image:
@@ -104,10 +106,10 @@ def stdin_is_terminal() -> bool:
 
 
 def piped_text(has_prompt: bool, encoding: str | None = None, *, partial: bool = False) -> str:
-    """All of stdin, however slow its writer is; nothing if it is a terminal or closed."""
+    """Read all of stdin, however slow its writer is. A terminal or closed stdin gives no text."""
     if sys.stdin is None or stdin_is_terminal():
         return ""
-    if not select.select([0], [], [], PATIENCE_SECONDS)[0]:
+    if not select.select([0], [], [], STDIN_NOTICE_DELAY_S)[0]:
         note("waiting for input on stdin; pass --no-stdin to go on without it")
     text = read_document(None, encoding, partial=partial)
     # cron, CI and `< /dev/null` give a device, which was never meant as input.

@@ -1,4 +1,4 @@
-"""Reading the text that users hand over, with an error that says why when it cannot be read."""
+"""Read the user's text files, with an error that says why when one cannot be read."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -21,40 +21,41 @@ MAX_BYTES = 4 * MAX_CHARACTERS
 
 
 def read_text(path: Path | None, encoding: str | None = None) -> str:
-    """A text file, or stdin for None, without its byte-order mark and with plain line ends."""
-    return as_text(read_bytes(path, MAX_BYTES), path or "stdin", encoding)
+    """Read a text file, or stdin for None, without its BOM and with LF line ends."""
+    return decode_text(read_bytes(path, MAX_BYTES), path or "stdin", encoding)
 
 
-def read_bytes(path: Path | None, limit: int) -> bytes:
-    """A file, or stdin for None. One that is longer than `limit` gives one byte more."""
-    with reading(path or "stdin"), open(path or 0, "rb", closefd=bool(path)) as file:
+def read_bytes(path: Path | None, max_bytes: int) -> bytes:
+    """Read a file, or stdin for None. One extra byte shows that it is over `max_bytes`."""
+    with report_read_errors(path or "stdin"), open(path or 0, "rb", closefd=bool(path)) as file:
         register_input(file.fileno(), str(path or "stdin"))
-        return file.read(limit + 1)
+        return file.read(max_bytes + 1)
 
 
-def as_text(data: bytes, name: Path | str, encoding: str | None = None) -> str:
+def decode_text(data: bytes, name: Path | str, encoding: str | None = None) -> str:
     if len(data) > MAX_BYTES and b"\0" not in data:
         check_length(len(data), str(name))
-    codec = encoding or detected(data, name)
-    with naming_the_flag():
+    codec = encoding or detect_encoding(data, name)
+    with _suggest_encoding_flag():
         if (text := decode(data, codec, str(name))) is None:
-            raise not_text(name)
+            raise _binary_error(name)
     check_length(len(text), str(name))
     return text
 
 
-def detected(data: bytes, name: Path | str) -> str:
-    """The encoding of these bytes. A code page is told, so that the user can check it."""
-    with naming_the_flag():
+def detect_encoding(data: bytes, name: Path | str) -> str:
+    """Detect the encoding, and name a legacy code page on stderr for the user to check."""
+    with _suggest_encoding_flag():
         if not (codec := encoding_of(data, str(name))):
-            raise not_text(name)
+            raise _binary_error(name)
     if not codec.startswith("utf"):
         note(f"{name} is not UTF-8, and is read as {usual_name(codec)}")
     return codec
 
 
 @contextmanager
-def naming_the_flag() -> Iterator[None]:
+def _suggest_encoding_flag() -> Iterator[None]:
+    """Add `--encoding` to the hint of an encoding error."""
     try:
         yield
     except EncodingError as error:
@@ -62,7 +63,7 @@ def naming_the_flag() -> Iterator[None]:
 
 
 @contextmanager
-def reading(name: Path | str) -> Iterator[None]:
+def report_read_errors(name: Path | str) -> Iterator[None]:
     """Turn a failure to read `name` into an error that says why."""
     try:
         yield
@@ -70,14 +71,14 @@ def reading(name: Path | str) -> Iterator[None]:
         raise InvalidRequest(f"cannot read {name}: {error.strerror}") from None
 
 
-def not_text(name: Path | str) -> InvalidRequest:
+def _binary_error(name: Path | str) -> InvalidRequest:
     return InvalidRequest(
         f"{name} is binary", "convert it to text first (pandoc reads Word and most other formats)"
     )
 
 
 def utf8(text: str, name: str) -> str:
-    """Refuse text from the system in which Python has kept bytes that it could not decode."""
+    """Refuse an argument that holds surrogate escapes, which are bytes that did not decode."""
     try:
         text.encode()
     except UnicodeEncodeError:

@@ -1,4 +1,4 @@
-"""The files that a folder or a glob stands for."""
+"""Expand a folder or a glob to its files."""
 
 import glob
 import os
@@ -7,7 +7,7 @@ from fnmatch import fnmatch
 from itertools import islice
 from pathlib import Path
 
-from fireside.cli.inputs.files import reading
+from fireside.cli.inputs.files import report_read_errors
 from fireside.runtime.core.errors import InvalidRequest
 
 MAX_FILES = 20_000
@@ -16,23 +16,23 @@ Segments = tuple[str, ...]
 
 
 def is_glob(path: Path | str) -> bool:
-    """A name with brackets or a star is a plain name if there is such a file."""
+    """Whether a path has wildcards. Brackets and stars are literal if such a file exists."""
     return glob.has_magic(str(path)) and not os.path.lexists(path)
 
 
-def files_of(given: Path) -> list[Path]:
-    """The files of a folder or a glob, in order of their names.
+def files_of(folder_or_glob: Path) -> list[Path]:
+    """List the files of a folder or a glob, sorted by name.
 
-    The path up to the first wildcard is taken as it is named. Below it, what git ignores stays
-    out, and so do links, which could lead to what nobody meant to send.
+    The path up to the first wildcard is always entered. Below it, files that git ignores are left
+    out, and so are symbolic links, which could lead to files that nobody meant to send.
     """
-    top = next(path for path in [given, *given.parents] if not is_glob(path))
-    if not os.path.isdir(top):  # noqa: PTH112 (Path's raises where it may not look)
+    top = next(path for path in [folder_or_glob, *folder_or_glob.parents] if not is_glob(path))
+    if not os.path.isdir(top):  # noqa: PTH112 (Path.is_dir raises PermissionError)
         return []
-    files = sorted(islice(_walk(top, given.relative_to(top).parts), MAX_FILES + 1))
+    files = sorted(islice(_walk(top, folder_or_glob.relative_to(top).parts), MAX_FILES + 1))
     if len(files) > MAX_FILES:
         raise InvalidRequest(
-            f"{given} holds more than {MAX_FILES:,} files", "name the folders that matter"
+            f"{folder_or_glob} holds more than {MAX_FILES:,} files", "name the folders that matter"
         )
     return files
 
@@ -58,9 +58,9 @@ def _scan(
 ) -> tuple[list[Path], dict[Path, set[Segments]]]:
     """List a folder's matching files, and its subfolders with the patterns that remain for each."""
     files, subfolders = [], {}
-    with reading(folder), os.scandir(folder) as entries:
+    with report_read_errors(folder), os.scandir(folder) as entries:
         for entry in entries:
-            remainders = {rest for each in patterns for rest in _after(each, entry.name)}
+            remainders = {rest for each in patterns for rest in _match_segment(each, entry.name)}
             if entry.is_file(follow_symlinks=False) and () in remainders:
                 files.append(folder / entry.name)
             if has_globstar:
@@ -71,13 +71,13 @@ def _scan(
     return files, subfolders
 
 
-def _after(pattern: Segments, name: str) -> Iterator[Segments]:
-    """Each rest of the pattern that can follow `name`. Only a leading dot matches a hidden name."""
+def _match_segment(pattern: Segments, name: str) -> Iterator[Segments]:
+    """Yield each remainder of the pattern after `name`. Only a dot matches a hidden name."""
     is_hidden = name.startswith(".")
     first = pattern[0] if pattern else "*"
     if first == "**":
         if not is_hidden:
             yield pattern
-        yield from _after(pattern[1:], name)
+        yield from _match_segment(pattern[1:], name)
     elif fnmatch(name, first) and (first.startswith(".") or not is_hidden):
         yield pattern[1:]

@@ -10,51 +10,56 @@ from fireside.cli.inputs.rows import Rows
 from fireside.runtime.core.errors import InvalidRequest
 
 BRACES = re.compile(r"{{(?P<escaped>[^{}\n]+)}}|{(?P<name>[^{}\n]+)}")
-# What is surely meant as a name. JSON, code, `${HOME}` and `\frac{a}{b}` are not.
-NAME = re.compile(r"(?:(?<![A-Za-z0-9_$\\^{}])|(?<=\\[nt])){([^\W\d][\w .()\[\]?#%/'-]*(?<! ))}")
-NAMES_SHOWN = 40
+# Braces that are surely a placeholder. JSON, code, `${HOME}` and `\frac{a}{b}` are not.
+PLACEHOLDER = re.compile(
+    r"(?:(?<![A-Za-z0-9_$\\^{}])|(?<=\\[nt])){([^\W\d][\w .()\[\]?#%/'-]*(?<! ))}"
+)
+MAX_NAMES_SHOWN = 40
 
 
 def names_in(prompt: str) -> list[str]:
-    """Whatever might be a column's name."""
-    return [found["name"] for found in BRACES.finditer(prompt) if found["name"]]
+    """List the text of each pair of braces that might name a column."""
+    return [match["name"] for match in BRACES.finditer(prompt) if match["name"]]
 
 
 class RowPattern:
     def __init__(self, prompt: str, rows: Rows) -> None:
-        """Refuse a name that `rows` lack."""
+        """Bind the prompt's placeholders to columns, and refuse one that `rows` lack."""
         self.prompt = prompt
         self._columns = list(map(folded, rows.columns))
         # The column for each name, as the input spells it.
-        self._keys = {name: key for name in names_in(prompt) if (key := _column(name, rows))}
+        self._keys = {name: key for name in names_in(prompt) if (key := _find_column(name, rows))}
         self.names = set(self._keys)
-        others = BRACES.sub(lambda found: " " if found["name"] in self.names else found[0], prompt)
-        for name in [*NAME.findall(others), *filter(self._is_near, names_in(prompt))]:
+        others = BRACES.sub(lambda match: " " if match["name"] in self.names else match[0], prompt)
+        for name in [
+            *PLACEHOLDER.findall(others),
+            *filter(self._resembles_column, names_in(prompt)),
+        ]:
             if name not in self.names:
                 raise InvalidRequest(
                     f"the prompt has {{{name}}}, but {rows.name} has no such column",
-                    f"it has {listed(rows.columns)}; write {{{{{name}}}}} for the braces as text",
+                    f"it has {format_columns(rows.columns)}; write {{{{{name}}}}} for the braces as text",
                 )
         self._escaped = {
             name
             for name, _ in BRACES.findall(prompt)
-            if name and (NAME.fullmatch(f"{{{name}}}") or self._is_near(name))
+            if name and (PLACEHOLDER.fullmatch(f"{{{name}}}") or self._resembles_column(name))
         }
 
     def filled(self, row: Row) -> str:
-        """The prompt for this row. Braces in a cell are only text."""
+        """Fill in the prompt for one row. Braces inside a cell stay literal."""
 
-        def replacement(found: re.Match[str]) -> str:
-            if found["name"] in self.names:
-                if (key := self._keys[found["name"]]) not in row.fields:
+        def replacement(match: re.Match[str]) -> str:
+            if match["name"] in self.names:
+                if (key := self._keys[match["name"]]) not in row.fields:
                     raise InvalidRequest(f'the row has no "{key}"')
                 return cell_text(row.fields[key])
-            return found[0][1:-1] if found["escaped"] in self._escaped else found[0]
+            return match[0][1:-1] if match["escaped"] in self._escaped else match[0]
 
         return BRACES.sub(replacement, self.prompt)
 
-    def _is_near(self, name: str) -> bool:
-        """Whether this may be a column's name with a slip in it. JSON has quotes or a colon."""
+    def _resembles_column(self, name: str) -> bool:
+        """Whether `name` may be a misspelled column. JSON, with quotes or a colon, is not."""
         if re.search(r"""["']\s*$|:.""", name):
             return False
         return bool(get_close_matches(folded(name), self._columns, cutoff=0.75))
@@ -67,14 +72,16 @@ class RowPattern:
         )
 
 
-def _column(name: str, rows: Rows) -> str | None:
-    """The column of exactly this name, or else the only one that has it in another letter case."""
+def _find_column(name: str, rows: Rows) -> str | None:
+    """Find the column of exactly this name, or else the only one that differs just in case."""
     if name in rows.columns:
         return name
-    alike = [column for column in rows.columns if folded(column) == folded(name)]
-    if len(alike) > 1:
-        raise InvalidRequest(f"{{{name}}} may be any of {listed(alike)}", "spell it as one of them")
-    return alike[0] if alike else None
+    similar = [column for column in rows.columns if folded(column) == folded(name)]
+    if len(similar) > 1:
+        raise InvalidRequest(
+            f"{{{name}}} may be any of {format_columns(similar)}", "spell it as one of them"
+        )
+    return similar[0] if similar else None
 
 
 def cell_text(value: object) -> str:
@@ -83,6 +90,7 @@ def cell_text(value: object) -> str:
     return json.encode(value).decode()
 
 
-def listed(columns: list[str]) -> str:
-    more = f" and {len(columns) - NAMES_SHOWN:,} more" if len(columns) > NAMES_SHOWN else ""
-    return ", ".join(f"{{{column[:60]}}}" for column in columns[:NAMES_SHOWN]) + more
+def format_columns(columns: list[str]) -> str:
+    """Format column names as placeholders, for a hint."""
+    more = f" and {len(columns) - MAX_NAMES_SHOWN:,} more" if len(columns) > MAX_NAMES_SHOWN else ""
+    return ", ".join(f"{{{column[:60]}}}" for column in columns[:MAX_NAMES_SHOWN]) + more

@@ -14,10 +14,10 @@ from fireside.runtime.core.encoding import MAX_CHARACTERS
 class Row(Struct):
     """A plain line has one field, named by the caller. A table's cells are all text."""
 
-    # From 1. Blank rows are not counted.
+    # Counted from 1. Blank rows are not counted.
     number: int
     fields: dict[str, Any] = {}
-    # Why this row alone cannot be used.
+    # Why this row cannot be used. The other rows still run.
     problem: str = ""
 
     @property
@@ -26,7 +26,7 @@ class Row(Struct):
         return self.number if key is None else self.fields[key]
 
     def key(self, name: str) -> str | None:
-        """The row's own spelling of a field's name."""
+        """Find the row's own spelling of a field's name."""
         if name in self.fields:
             return name
         return next((key for key in self.fields if folded(key) == folded(name)), None)
@@ -36,7 +36,7 @@ class Row(Struct):
         return None if key is None else self.fields[key]
 
     def heading(self, known: Collection[str], reserved: Collection[str]) -> dict[str, Any]:
-        """The row as its JSON result begins.
+        """Build the fields with which the row's JSON result begins.
 
         Keys in `known` are put in lower case. Those in `reserved`, which the result needs for
         itself, get the prefix `input_`.
@@ -53,18 +53,16 @@ class Row(Struct):
 
 @lru_cache(maxsize=4096)
 def folded(name: str) -> str:
-    """A name without the differences that people do not see: case, spacing, composed accents."""
+    """Normalize a name's case, spacing and Unicode form, for comparison."""
     return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
 
 
-def fault_in(text: str, what: str) -> str:
-    """Why `text` cannot be a row, if it cannot."""
+def find_problem(text: str, subject: str) -> str:
+    """Say why `text` cannot be a row, or return an empty string if it can."""
     if len(text) > MAX_CHARACTERS:
-        return f"{what} has more than {MAX_CHARACTERS:,} characters"
+        return f"{subject} has more than {MAX_CHARACTERS:,} characters"
     if "\0" in text:
-        return f"{what} is binary: it holds a NUL"
+        return f"{subject} is binary: it holds a NUL"
     if BAD_BYTES in text:
-        return (
-            f"{what} is not in the encoding of the rest; save it all as UTF-8, or pass --encoding"
-        )
+        return f"{subject} is not in the encoding of the rest; save it all as UTF-8, or pass --encoding"
     return ""

@@ -1,4 +1,4 @@
-"""The input of `batch`, `embed` and `rerank`: which kind of file it is, and its rows."""
+"""Open the input of `batch`, `embed` or `rerank`: detect its format, and read its rows."""
 
 import io
 import os
@@ -12,30 +12,30 @@ from typing import Literal
 
 from msgspec import Struct
 
-from fireside.cli.inputs.header import MAX_ABOVE
-from fireside.cli.inputs.jsonrows import array_rows, line_rows
+from fireside.cli.inputs.header import MAX_TITLE_ROWS
+from fireside.cli.inputs.json_rows import array_rows, line_rows
 from fireside.cli.inputs.row import Row, folded
 from fireside.cli.inputs.source import Source
 from fireside.runtime.core.errors import InvalidRequest
 from fireside.runtime.documents.formats import OLE, ZIP, Unreadable, format_of
 
 Format = Literal["lines", "jsonl", "json", "csv", "tsv", "xlsx"]
-# Some programs write separated text under Excel's older suffix.
+# Some programs write CSV under Excel's older suffix.
 SUFFIXES: dict[str, Format] = {".csv": "csv", ".tsv": "tsv", ".tab": "tsv", ".xls": "csv"}
 WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".ods", ".fods", ".numbers")
 OBJECT_START = re.compile(r'{\s*"')
 ARRAY_START = re.compile(r'\[\s*({\s*)?("|$)|{$')
-# Names between separators, with none of the spaces that follow them in a sentence, and none of
-# the digits that follow them in a number.
+# A column name in a header line. It starts with neither a space nor a number, either of which
+# suggests that the comma before it belongs to a sentence or to a number.
 _NAME = r'"?([^\s\d,;|"]|\d{4}|\d+[^\W\d])[^,;\t|"]{0,199}"?'
 MARKDOWN_RULE = re.compile(r"\|?( *:?-{3,}:? *\|)+( *:?-{3,}:?)?")
 HEADER_LINE = re.compile(rf'({_NAME}|"")?((?P<separator>[,;\t|]){_NAME})+')
-# Rows of JSON could each bring new keys without end.
+# Each row of JSON may bring new keys, so their total is bounded.
 MAX_KEYS = 16_384
 
 
 class Dialect(Struct, frozen=True):
-    """What the user has said of the file. None leaves it to be found out."""
+    """The input options that the user gave. A field that is None is detected from the file."""
 
     format: Format | None = None
     sheet: str | None = None
@@ -46,7 +46,7 @@ class Dialect(Struct, frozen=True):
 
 
 class Rows:
-    """An open input. A fault of the whole file is raised here, before any row is worked on."""
+    """An open input. An error in the file as a whole is raised here, before any row runs."""
 
     def __init__(
         self,
@@ -56,9 +56,10 @@ class Rows:
         names: Collection[str],
         all_columns: bool = False,
     ) -> None:
-        """`path` is None or `-` for stdin. `key` names a plain line, and `names` are expected.
+        """Open `path`, or stdin for None or `-`.
 
-        With `all_columns`, a pipe is read to its end first, so that `columns` has every row's keys.
+        A plain line becomes the field `key`, and the user expects the columns in `names`. With
+        `all_columns`, a pipe is read to its end first, so that `columns` has every row's keys.
         """
         if path == Path("-"):
             path = None
@@ -66,10 +67,10 @@ class Rows:
             raise InvalidRequest("there is no input", f"name a file, or pipe in one {key} a line")
         source = Source(path, dialect.encoding)
         if all_columns:
-            source.keep()
+            source.spool()
         self.name = source.name
-        # None is plain lines, any of which may be a JSON object.
-        self.format = dialect.format or _format_of(source, dialect, key, names)
+        # The format None means plain lines, any of which may be a JSON object.
+        self.format = dialect.format or _detect_format(source, dialect, key, names)
         # A table's columns, or the keys of JSON rows. Of a stream, only the first row's are known.
         self.columns: list[str] = []
         self.total: int | None = None
@@ -101,9 +102,9 @@ class Rows:
         if dialect.sheet is not None and self.format != "xlsx":
             raise InvalidRequest(f"{self.name} is not a workbook", "drop --sheet")
         if self.is_table or self.format == "json":
-            source.keep()
+            source.spool()
         if self.is_table:
-            return self._table(source, dialect, key, names)
+            return self._open_table(source, dialect, key, names)
         if self.format == "json":
             read = partial(array_rows, source, key)
         else:
@@ -118,10 +119,10 @@ class Rows:
                     "take them out, as with jq -c '.data[]' or pandas' orient='records';"
                     f" if it is one row, pass --format {self.format or 'jsonl'}",
                 )
-        surveyed = first if source.is_stream else chain(first, rows)
+        scanned = first if source.is_stream else chain(first, rows)
         keys: dict[str, None] = {}
         count = 0
-        for row in surveyed:
+        for row in scanned:
             count += 1
             if len(keys) <= MAX_KEYS:
                 keys |= dict.fromkeys(row.fields)
@@ -129,11 +130,11 @@ class Rows:
             raise InvalidRequest(f"{self.name} is empty", f"give one {key} a line")
         self.columns = list(keys) or [key]
         if source.is_stream:
-            return chain(surveyed, rows)
+            return chain(scanned, rows)
         self.total = count
         return read()
 
-    def _table(
+    def _open_table(
         self, source: Source, dialect: Dialect, key: str, names: Collection[str]
     ) -> Iterator[Row]:
         from fireside.cli.inputs.tables import Table
@@ -146,42 +147,44 @@ class Rows:
 
             read = sheet_reader(source, dialect.sheet, names)
         else:
-            from fireside.cli.inputs.separated import SEPARATORS, cells_of, layout_of
+            from fireside.cli.inputs.delimited import SEPARATORS, detect_layout, read_cells
 
-            # A file of tabs need not quote, so its text may well hold the other separators.
+            # TSV need not be quoted, so its cells may well hold the other separators.
             has_tabs = self.format == "tsv" and any("\t" in line for line in source.first_lines())
             separators = dialect.separator or ("\t" if has_tabs else SEPARATORS)
-            layout = layout_of(source, separators, dialect.quotes, expected, dialect.header_row)
+            layout = detect_layout(source, separators, dialect.quotes, expected, dialect.header_row)
             self.separator = layout.separator
-            read = partial(cells_of, source, layout)
+            read = partial(read_cells, source, layout)
         table = Table(self.name, read, expected, dialect.header_row, self.format == "xlsx")
         self.columns, self.total = table.columns, table.total
         return iter(table)
 
 
 def _may_hold_rows(row: Row, key: str, names: Collection[str]) -> bool:
-    """Whether what would be used of this row has a list or an object of several items."""
+    """Whether the row's used fields hold a list or an object of several items."""
     named = [row.get(name) for name in names or [key] if row.key(name)]
     return row.key("messages") is None and any(
         isinstance(value, list | dict) and len(value) > 1 for value in named or row.fields.values()
     )
 
 
-def _format_of(source: Source, dialect: Dialect, key: str, names: Collection[str]) -> Format | None:
+def _detect_format(
+    source: Source, dialect: Dialect, key: str, names: Collection[str]
+) -> Format | None:
     if source.head.startswith((ZIP, OLE)) or source.suffix in WORKBOOK_SUFFIXES:
         return "xlsx"
     if document := format_of(io.BytesIO(source.head), source.name):
-        what = document.description if isinstance(document, Unreadable) else document.value
+        description = document.description if isinstance(document, Unreadable) else document.value
         raise InvalidRequest(
-            f"{source.name} is {what}, which has no rows to read",
+            f"{source.name} is {description}, which has no rows to read",
             "save its table as .xlsx or .csv, or ask about a document with `fireside chat -f`",
         )
-    top = source.first_lines()[: MAX_ABOVE + 1] or [""]
+    top = source.first_lines()[: MAX_TITLE_ROWS + 1] or [""]
     first = top[0]
     if ARRAY_START.match(first):
         return "json"
     if source.suffix == ".json":
-        # Many files of that name hold JSON Lines.
+        # Many `.json` files hold JSON Lines.
         return "jsonl" if first.startswith("{") and first.endswith("}") else "json"
     if source.suffix in (".jsonl", ".ndjson") or OBJECT_START.match(first):
         return "jsonl"
@@ -193,7 +196,7 @@ def _format_of(source: Source, dialect: Dialect, key: str, names: Collection[str
 
 
 def _has_header(top: list[str], key: str, names: Collection[str], file: str) -> bool:
-    """Whether text that has no suffix to go by is a table, and not plain lines."""
+    """Whether text with no telling suffix is a table, and not plain lines."""
 
     def cells(line: str) -> set[str]:
         return {folded(cell.strip('" ')) for cell in re.split(r"[,;\t|]", line)}

@@ -1,4 +1,4 @@
-"""The JSON schema that `--schema` stands for: given whole, in a file, or as a list of fields."""
+"""Parse `--schema`, which is a JSON schema, a file that holds one, or a list of fields."""
 
 import os
 import re
@@ -22,23 +22,23 @@ TYPES = {
 FILE_NAME = re.compile(r"[^,|./]*[./][^,|]*")
 
 
-def read_schema(given: str, folder: Path = Path()) -> str:
-    """The schema's JSON source. A file's path starts from `folder`."""
-    if not given.strip() or given.lstrip().startswith("{"):
-        return _checked(given, "--schema")
-    file = folder / os.path.expanduser(given)  # noqa: PTH111 (Path's raises for ~nobody)
-    # A name such as person.json is a file's even if it is missing, and then the error says so.
-    if os.path.isfile(file) or FILE_NAME.fullmatch(given.partition(":")[0]):  # noqa: PTH113
-        return _checked(read_text(file), given)
-    return json.encode(_from_fields(utf8(given, "--schema"))).decode()
+def read_schema(argument: str, folder: Path = Path()) -> str:
+    """Return the schema's JSON source. A relative path starts from `folder`."""
+    if not argument.strip() or argument.lstrip().startswith("{"):
+        return _check_source(argument, "--schema")
+    file = folder / os.path.expanduser(argument)  # noqa: PTH111 (Path's raises for ~nobody)
+    # A name such as person.json means a file even if it is missing, so that the error says so.
+    if os.path.isfile(file) or FILE_NAME.fullmatch(argument.partition(":")[0]):  # noqa: PTH113
+        return _check_source(read_text(file), argument)
+    return json.encode(_parse_fields(utf8(argument, "--schema"))).decode()
 
 
-def _checked(source: str, name: str) -> str:
+def _check_source(source: str, name: str) -> str:
     try:
         keys = json.decode(source, type=dict[str, Raw])
     except (DecodeError, RecursionError, UnicodeError) as error:
         raise InvalidRequest(f"{name} is not a JSON object: {error}", EXAMPLE) from None
-    # An example of the answer, or a schema inside an API's wrapper, is a schema that says nothing.
+    # An example of the answer, or a schema inside an API's wrapper, is valid but constrains nothing.
     if keys and keys.keys().isdisjoint(
         ["type", "enum", "const", "anyOf", "oneOf", "allOf", "$ref"]
     ):
@@ -46,19 +46,19 @@ def _checked(source: str, name: str) -> str:
     return source
 
 
-def _from_fields(text: str) -> dict[str, Any]:
-    """An object with each field of "name, age int", in that order. `age: int` works too."""
+def _parse_fields(text: str) -> dict[str, Any]:
+    """Build an object schema from "name, age int", in that order. `age: int` works too."""
     fields: dict[str, Any] = {}
-    for written in filter(None, map(str.strip, re.split(r"[,\n]", text))):
-        parts = re.fullmatch(r"([\w-]+)(?:[\s:]+(.*))?", written)
-        if not parts or not (kind := _type(parts[2] or "str")):
+    for field in filter(None, map(str.strip, re.split(r"[,\n]", text))):
+        parts = re.fullmatch(r"([\w-]+)(?:[\s:]+(.*))?", field)
+        if not parts or not (kind := _parse_type(parts[2] or "str")):
             raise InvalidRequest(
-                f"--schema has {written[:60]!r}, which is not a name and a type", SHORT_EXAMPLE
+                f"--schema has {field[:60]!r}, which is not a name and a type", SHORT_EXAMPLE
             )
-        if re.fullmatch(r"[\w-]+ +(number|text)", written, re.I):
+        if re.fullmatch(r"[\w-]+ +(number|text)", field, re.I):
             raise InvalidRequest(
-                f"--schema has {written!r}, which may be one name, or a name and a type",
-                f"write {'_'.join(written.split())} or {parts[1]}: {parts[2]}",
+                f"--schema has {field!r}, which may be one name, or a name and a type",
+                f"write {'_'.join(field.split())} or {parts[1]}: {parts[2]}",
             )
         if parts[1] in fields:
             raise InvalidRequest(f"--schema has the field {parts[1]} twice", "remove one")
@@ -73,17 +73,17 @@ def _from_fields(text: str) -> dict[str, Any]:
     }
 
 
-def _type(text: str) -> dict[str, Any] | None:
+def _parse_type(text: str) -> dict[str, Any] | None:
     if items := re.fullmatch(r"list(?:\[([^\[\]]+)\])?", text, re.I):
-        kind = _type(items[1] or "str")
+        kind = _parse_type(items[1] or "str")
         return kind and {"type": "array", "items": kind}
     if "|" in text:
-        return _union([choice.strip() for choice in text.split("|")])
+        return _parse_union([choice.strip() for choice in text.split("|")])
     return {"type": TYPES[text.lower()]} if text.lower() in TYPES else None
 
 
-def _union(choices: list[str]) -> dict[str, Any] | None:
-    """Words to choose from, or types as in `int|null`. Quotes and brackets are refused."""
+def _parse_union(choices: list[str]) -> dict[str, Any] | None:
+    """Parse an enum of words, or a union such as `int|null`. Quotes and brackets give None."""
     words = [choice.lower() for choice in choices]
     if not all(words) or any(re.search(r"""^["'(]|[\[\]]""", word) for word in words):
         return None

@@ -1,4 +1,4 @@
-"""A file or a pipe of rows, read a piece at a time so that its size does not matter."""
+"""Read a file or a pipe of rows in chunks, so that it may have any size."""
 
 import codecs
 import io
@@ -11,75 +11,78 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO, TextIO
 
-from fireside.cli.inputs.files import detected, reading
+from fireside.cli.inputs.files import detect_encoding, report_read_errors
 from fireside.cli.inputs.overlap import register_input
 from fireside.runtime.core.encoding import MAX_CHARACTERS, codec_name
 from fireside.runtime.core.errors import InvalidRequest
 
 SAMPLE_BYTES = 2**16
-# A NUL in the first line, or its end, is UTF-16 or binary. Further down, it spoils only its row.
+# A BOM, or a NUL in the first line, means UTF-16 or binary. A later NUL fails only its own row.
 WIDE_START = re.compile(rb"\xff\xfe|\xfe\xff|\s*+[^\r\n\0]*+[\r\n]?\0")
-# Stands for bytes that do not decode, so that they spoil their own row alone.
+# Stands for bytes that do not decode, so that they fail only their own row.
 BAD_BYTES = "\udcff"
 codecs.register_error("fireside.mark", lambda error: (BAD_BYTES, error.end))
 
 
 class Source:
     def __init__(self, path: Path | None, encoding: str | None = None) -> None:
-        """`path` is None for stdin, and `encoding` None to find it out."""
+        """Open `path`, or stdin for None. With no `encoding`, it is detected."""
         self.name = str(path or "stdin")
         self.suffix = path.suffix.lower() if path else ""
-        with reading(self.name):
+        with report_read_errors(self.name):
             raw = io.FileIO(path or 0, closefd=bool(path))
             register_input(raw.fileno(), self.name)
             buffered = io.BufferedReader(raw, SAMPLE_BYTES)
             self._file: BinaryIO = buffered
-            # Where each reading starts. A pipe has no such place, and is read once.
-            self._start = raw.tell() if stat.S_ISREG(os.fstat(raw.fileno()).st_mode) else None
+            # The offset at which each pass starts. It is None for a pipe, which is read once.
+            self._start_offset = (
+                raw.tell() if stat.S_ISREG(os.fstat(raw.fileno()).st_mode) else None
+            )
             self.head = buffered.peek(SAMPLE_BYTES)
-        self._named = encoding and codec_name(encoding)
-        self._detected = ""
+        self._explicit_encoding = encoding and codec_name(encoding)
+        self._detected_encoding = ""
 
     @property
     def is_stream(self) -> bool:
-        return self._start is None
+        return self._start_offset is None
 
     @property
     def encoding(self) -> str:
-        if not (self._named or self._detected):
+        if not (self._explicit_encoding or self._detected_encoding):
             sample = self.head if WIDE_START.match(self.head) else self._sample()
-            self._detected = detected(sample, self.name)
-        return self._named or self._detected
+            self._detected_encoding = detect_encoding(sample, self.name)
+        return self._explicit_encoding or self._detected_encoding
 
     def first_lines(self) -> list[str]:
-        """The first lines that are not blank, stripped, as far as they have come."""
+        """Return the stripped, non-blank lines among the bytes that have arrived so far."""
         text = self.head.decode(self.encoding, "replace").removeprefix("\ufeff")
         return list(filter(None, map(str.strip, re.split(r"[\r\n]", text))))
 
-    def keep(self) -> None:
-        """Let a pipe be read more than once, by copying it to a file that has no name."""
+    def spool(self) -> None:
+        """Copy a pipe to a temporary file, so that it can be read more than once."""
         if self.is_stream:
             from tempfile import TemporaryFile
 
             copy = TemporaryFile()  # noqa: SIM115
             shutil.copyfileobj(self._file, copy)
-            self._file, self._start = copy, 0
-            self.head = self.rewound().read(SAMPLE_BYTES)
-            # The first piece of a pipe may have been all ASCII.
-            if self._detected == "utf-8":
-                self._detected = ""
+            self._file, self._start_offset = copy, 0
+            self.head = self.rewind().read(SAMPLE_BYTES)
+            # The first chunk of a pipe may have been all ASCII.
+            if self._detected_encoding == "utf-8":
+                self._detected_encoding = ""
 
-    def rewound(self) -> BinaryIO:
-        if self._start is not None:
-            self._file.seek(self._start)
+    def rewind(self) -> BinaryIO:
+        """Seek back to the start, unless this is a pipe, and return the file."""
+        if self._start_offset is not None:
+            self._file.seek(self._start_offset)
         return self._file
 
     @contextmanager
     def text(self) -> Iterator[TextIO]:
-        """The text from its start, with plain line ends."""
-        with reading(self.name):
+        """Open the text from its start, with LF line ends."""
+        with report_read_errors(self.name):
             encoding = self.encoding
-            file = io.TextIOWrapper(self.rewound(), encoding, "fireside.mark")
+            file = io.TextIOWrapper(self.rewind(), encoding, "fireside.mark")
             try:
                 yield file
             except UnicodeError:
@@ -93,7 +96,7 @@ class Source:
                     file.detach()
 
     def lines(self) -> Iterator[str]:
-        """Each line with its end. Of one that passes the limit, only a character more is kept."""
+        """Yield each line with its line end. An overlong one is cut one character past the limit."""
         with self.text() as file:
             while line := file.readline(MAX_CHARACTERS + 1):
                 rest = line
@@ -103,17 +106,17 @@ class Source:
                 yield line if len(line) > MAX_CHARACTERS else line.removeprefix("\ufeff")
 
     def _sample(self) -> bytes:
-        """The bytes that show the encoding: of a long file, the lines that are not ASCII."""
+        """Pick bytes for detecting the encoding. Of a long file, those are its non-ASCII lines."""
         if self.is_stream or len(self.head) < SAMPLE_BYTES:
-            # A pipe's first piece may end in the middle of a character.
+            # A pipe's first chunk may end in the middle of a character.
             is_cut = self.is_stream and not self.head[-1:].isascii()
             whole_lines = self.head.rpartition(b"\n")[0] if is_cut else b""
             return (whole_lines or self.head).replace(b"\0", b"")
         sample = b""
-        with reading(self.name):
-            file = self.rewound()
-            while len(sample) < SAMPLE_BYTES and (piece := file.read(SAMPLE_BYTES)):
-                piece += file.readline(SAMPLE_BYTES)
-                if not piece.isascii():
-                    sample += b"".join(row for row in piece.splitlines(True) if not row.isascii())
+        with report_read_errors(self.name):
+            file = self.rewind()
+            while len(sample) < SAMPLE_BYTES and (chunk := file.read(SAMPLE_BYTES)):
+                chunk += file.readline(SAMPLE_BYTES)
+                if not chunk.isascii():
+                    sample += b"".join(row for row in chunk.splitlines(True) if not row.isascii())
         return sample.replace(b"\0", b"")

@@ -1,4 +1,4 @@
-"""One text from each row, for the commands that embed or rank texts."""
+"""Take one text from each row, for the commands that embed or rank texts."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -6,7 +6,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from fireside.cli.inputs.pattern import RowPattern, listed, names_in
+from fireside.cli.inputs.pattern import RowPattern, format_columns, names_in
 from fireside.cli.inputs.row import Row
 from fireside.cli.inputs.rows import Dialect, Rows
 from fireside.runtime.core.errors import InvalidRequest
@@ -22,15 +22,17 @@ class TextRow(Struct):
 
 
 def read_texts(path: Path | None, prompt: str | None, dialect: Dialect) -> Iterator[TextRow]:
-    """Each row's `text`, or a table's only column, or `prompt` filled in from the row."""
+    """Yield each row's `text`, or a table's only column, or `prompt` filled in from the row."""
     rows = Rows(path, dialect, "text", names_in(prompt or ""))
     pattern = None if prompt is None else RowPattern(prompt, rows)
     column = rows.columns[0] if rows.is_table and len(rows.columns) == 1 else "text"
-    if not pattern.names if pattern else rows.is_table and not rows.has(column):
-        raise InvalidRequest(
-            "-p names no column" if pattern else f"{rows.name} has no column called text",
-            f"say what to use, as in -p '{{{rows.columns[-1]}}}'; it has {listed(rows.columns)}",
-        )
+    hint = (
+        f"say what to use, as in -p '{{{rows.columns[-1]}}}'; it has {format_columns(rows.columns)}"
+    )
+    if pattern and not pattern.names:
+        raise InvalidRequest("-p names no column", hint)
+    if not pattern and rows.is_table and not rows.has(column):
+        raise InvalidRequest(f"{rows.name} has no column called text", hint)
     for row in rows:
         yield _text_row(row, pattern, column)
 

@@ -1,4 +1,4 @@
-"""Which sheet of a workbook holds the rows, and its cells."""
+"""Choose the sheet of a workbook that holds the rows, and read its cells."""
 
 import io
 import re
@@ -8,8 +8,8 @@ from itertools import islice
 
 from msgspec import Struct, json
 
-from fireside.cli.inputs.files import reading
-from fireside.cli.inputs.header import MAX_ABOVE, Cells, count_named
+from fireside.cli.inputs.files import report_read_errors
+from fireside.cli.inputs.header import MAX_TITLE_ROWS, Cells, count_names
 from fireside.cli.inputs.row import folded
 from fireside.cli.inputs.source import Source
 from fireside.cli.terminal.output import note
@@ -36,18 +36,18 @@ class ChosenSheet(Struct):
 
 
 def sheet_reader(
-    source: Source, wanted: str | None, names: Collection[str]
+    source: Source, sheet_name: str | None, names: Collection[str]
 ) -> Callable[[], Iterator[Cells]]:
-    """What reads the `wanted` sheet, or else the one that has the columns in `names`."""
-    with reading(source.name):
-        file = source.rewound()
+    """Return a reader of the sheet `sheet_name`, or else of the one with the columns `names`."""
+    with report_read_errors(source.name):
+        file = source.rewind()
         if file.seek(0, io.SEEK_END) > MAX_FILE_BYTES:
             raise InvalidRequest(
                 f"{source.name} is over {size(MAX_FILE_BYTES)}, the limit for a workbook",
                 "save the sheet as CSV, which may have any size",
             )
-        data = source.rewound().read()
-    sheet = read_with_limits(_read_sheet, data, source.name, wanted, list(names))
+        data = source.rewind().read()
+    sheet = read_with_limits(_read_sheet, data, source.name, sheet_name, list(names))
     if sheet.others:
         others = ", ".join(sheet.others)
         note(f"{source.name}: the sheet {sheet.name} is read; --sheet picks another ({others})")
@@ -59,14 +59,14 @@ def _cells(json_lines: bytes) -> Iterator[Cells]:
         yield Cells(row.number, row.values, row.problem)
 
 
-def _read_sheet(data: bytes, file: str, wanted: str | None, names: list[str]) -> ChosenSheet:
-    """Runs in the capped child process."""
+def _read_sheet(data: bytes, file: str, sheet_name: str | None, names: list[str]) -> ChosenSheet:
+    """Choose and read a sheet. This runs in a child process, under limits."""
     _require_workbook(data, file)
     sheets = worksheets(data, file)
-    if wanted is None:
-        sheet, others = _plain_choice(sheets, names, file)
+    if sheet_name is None:
+        sheet, others = _choose_sheet(sheets, names, file)
     else:
-        sheet, others = _named(sheets, wanted, file), []
+        sheet, others = _find_sheet(sheets, sheet_name, file), []
     return ChosenSheet(sheet.name, others, json.Encoder().encode_lines(sheet.read(MAX_ROWS).rows()))
 
 
@@ -83,45 +83,47 @@ def _require_workbook(data: bytes, file: str) -> None:
     raise InvalidRequest(f"{file} is not an xlsx, xls or ods workbook", hint)
 
 
-def _named(sheets: list[Worksheet], wanted: str, file: str) -> Worksheet:
-    found = [sheet for sheet in sheets if sheet.name == wanted]
-    found += [sheet for sheet in sheets if folded(sheet.name) == folded(wanted)]
+def _find_sheet(sheets: list[Worksheet], sheet_name: str, file: str) -> Worksheet:
+    found = [sheet for sheet in sheets if sheet.name == sheet_name]
+    found += [sheet for sheet in sheets if folded(sheet.name) == folded(sheet_name)]
     if not found:
-        listed = ", ".join(sheet.name for sheet in sheets)
-        raise InvalidRequest(f"{file} has no sheet {wanted!r}", f"its sheets are {listed}")
+        sheet_names = ", ".join(sheet.name for sheet in sheets)
+        raise InvalidRequest(f"{file} has no sheet {sheet_name!r}", f"its sheets are {sheet_names}")
     return found[0]
 
 
-def _plain_choice(
+def _choose_sheet(
     sheets: list[Worksheet], names: list[str], file: str
 ) -> tuple[Worksheet, list[str]]:
-    """The one visible sheet that can be meant, and the names of the others with content."""
-    tops = {sheet: top for sheet in sheets if not sheet.is_hidden and (top := _top(sheet))}
+    """Pick the one visible sheet that can be meant, and name the others with content."""
+    tops = {
+        sheet: top for sheet in sheets if not sheet.is_hidden and (top := _read_top_rows(sheet))
+    }
     if not tops:
         hidden = ", ".join(sheet.name for sheet in sheets if sheet.is_hidden)
         hint = f"name a hidden sheet with --sheet: {hidden}" if hidden else ""
         raise InvalidRequest(f"{file} is empty", hint or "give a header, and rows below it")
     ranks = {
-        sheet: (max(count_named(row, names) for row in top), not _is_notes(sheet, top))
+        sheet: (max(count_names(row, names) for row in top), not _is_notes(sheet, top))
         for sheet, top in tops.items()
     }
     best = max(ranks.values())
-    chosen, *rivals = [sheet for sheet, rank in ranks.items() if rank == best]
-    if rivals:
-        listed = ", ".join(sheet.name for sheet in (chosen, *rivals))
+    chosen, *ties = [sheet for sheet, rank in ranks.items() if rank == best]
+    if ties:
+        sheet_names = ", ".join(sheet.name for sheet in (chosen, *ties))
         raise InvalidRequest(
-            f"{file} has rows on more than one sheet: {listed}", "say which with --sheet NAME"
+            f"{file} has rows on more than one sheet: {sheet_names}", "say which with --sheet NAME"
         )
     return chosen, [sheet.name for sheet in tops if sheet is not chosen]
 
 
-def _top(sheet: Worksheet) -> list[Cells]:
-    """The rows among which a header may be."""
-    rows = islice(sheet.read(MAX_ABOVE + 1).rows(), MAX_ABOVE + 1)
+def _read_top_rows(sheet: Worksheet) -> list[Cells]:
+    """Read the first rows, among which the header must be."""
+    rows = islice(sheet.read(MAX_TITLE_ROWS + 1).rows(), MAX_TITLE_ROWS + 1)
     return [Cells(row.number, row.values) for row in rows]
 
 
 def _is_notes(sheet: Worksheet, top: list[Cells]) -> bool:
-    """Whether it is one cell, or a few lines of text under a name that says so."""
-    is_text = len(top) <= MAX_ABOVE and all(sum(map(bool, row.values)) == 1 for row in top)
+    """Whether a sheet is one cell, or a few lines of text under a name such as Notes."""
+    is_text = len(top) <= MAX_TITLE_ROWS and all(sum(map(bool, row.values)) == 1 for row in top)
     return is_text and (len(top) == 1 or bool(NOTES_NAME.fullmatch(folded(sheet.name))))

@@ -1,4 +1,4 @@
-"""Which calls run without a question. An approval belongs to one tool of one source."""
+"""Decide which tool calls run without asking. An approval belongs to one tool of one source."""
 
 from msgspec import Struct
 
@@ -11,9 +11,9 @@ ALL = "all"
 
 class OfferedTool(Struct, frozen=True):
     source: ToolSource
-    # As its server lists it.
+    # The tool as its server lists it.
     tool: Tool
-    # What the model calls it.
+    # The name that the model sees.
     name: str
     # The source's label as one word, which no other source of the chat has.
     prefix: str
@@ -22,7 +22,7 @@ class OfferedTool(Struct, frozen=True):
     def full_name(self) -> str:
         return f"{self.prefix}:{self.tool.name}"
 
-    def answers_to(self, name: str) -> bool:
+    def matches(self, name: str) -> bool:
         """Whether a user who writes `name` could mean this tool."""
         if self.name == self.tool.name:
             return name == self.name
@@ -31,7 +31,7 @@ class OfferedTool(Struct, frozen=True):
 
 class Approval(Struct, frozen=True):
     source: ToolSource
-    # With its description and schema, so a tool that changes is asked about again.
+    # This includes the description and schema, so a tool that changes needs approval again.
     # None stands for every tool of the source.
     tool: Tool | None
 
@@ -39,25 +39,25 @@ class Approval(Struct, frozen=True):
         return self.source == offered.source and self.tool in (None, offered.tool)
 
 
-def approvals_for(name: str, tools: list[OfferedTool], where: str) -> list[Approval]:
-    """What `name` approves among `tools`: nothing, one tool, or with `all` their sources."""
+def approvals_for(name: str, tools: list[OfferedTool], origin: str) -> list[Approval]:
+    """Resolve `name` to approvals: none, one tool's, or for `all` every source's."""
     if name == ALL:
         return [Approval(each.source, None) for each in tools]
-    meant = _meant_by(name, tools)
-    if len(meant) > 1:
+    matches = _find_matches(name, tools)
+    if len(matches) > 1:
         raise InvalidRequest(
-            f"{where} names {name}, which could mean {len(meant)} tools",
-            f"write {' or '.join(each.full_name for each in meant)}",
+            f"{origin} names {name}, which could mean {len(matches)} tools",
+            f"write {' or '.join(each.full_name for each in matches)}",
         )
-    return [Approval(each.source, each.tool) for each in meant]
+    return [Approval(each.source, each.tool) for each in matches]
 
 
 def name_to_approve(offered: OfferedTool, tools: list[OfferedTool]) -> str:
-    """The shortest name that approves this tool alone."""
-    is_clear = offered.name != ALL and _meant_by(offered.name, tools) == [offered]
-    return offered.name if is_clear else offered.full_name
+    """Find the shortest name that approves this tool alone."""
+    is_unambiguous = offered.name != ALL and _find_matches(offered.name, tools) == [offered]
+    return offered.name if is_unambiguous else offered.full_name
 
 
-def _meant_by(name: str, tools: list[OfferedTool]) -> list[OfferedTool]:
+def _find_matches(name: str, tools: list[OfferedTool]) -> list[OfferedTool]:
     exact = [each for each in tools if each.full_name == name]
-    return exact or [each for each in tools if each.answers_to(name)]
+    return exact or [each for each in tools if each.matches(name)]

@@ -1,4 +1,4 @@
-"""The official SDK's client, opened in the way that its server understands."""
+"""Open the MCP SDK's client with a transport and a handshake that the server supports."""
 
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -10,7 +10,7 @@ from mcp import Client, MCPError, types
 from mcp.client import MCPMessage, SendNext
 from mcp.shared.exceptions import ConnectionClosedError
 
-from fireside.cli.tools.listing import repaired_tools
+from fireside.cli.tools.listing import repair_tools
 from fireside.cli.tools.results import result_text
 from fireside.cli.tools.sources import ToolSource
 from fireside.cli.tools.transports import HttpTransports, stdio
@@ -27,7 +27,7 @@ UNSUPPORTED_STATUSES = (400, 404, 405, 406)
 async def open_client(
     source: ToolSource, http: HttpTransports, log: TextIO
 ) -> AsyncIterator[Client]:
-    """Try each way to connect while the server says that it has no such way."""
+    """Connect, trying the next transport or handshake whenever one is unsupported."""
     refusals: list[tuple[Exception, int | None]] = []
     async with AsyncExitStack() as stack:
         for transport, mode in _attempts(source, http, log):
@@ -58,7 +58,7 @@ async def list_tools(client: Client) -> list[Tool]:
 
 
 async def call_tool(client: Client, name: str, arguments: dict[str, Any]) -> tuple[str, bool]:
-    """A call's result as text, and whether it is a failure."""
+    """Call a tool, and return its result as text and whether it failed."""
     result = await client.call_tool(name, arguments)
     [block] = result.content
     assert isinstance(block, types.TextContent)
@@ -74,7 +74,7 @@ def root_cause(error: BaseException) -> BaseException:
 def _attempts(
     source: ToolSource, http: HttpTransports, log: TextIO
 ) -> list[tuple[Callable[[], Any], str]]:
-    """Transports and the SDK's modes, in the order to try them.
+    """List the transports and the SDK's modes, in the order to try them.
 
     "legacy" begins with `initialize`. "auto" begins with `server/discover`, at which many servers
     exit or fall silent, so it is only for those that refuse `initialize`.
@@ -108,17 +108,17 @@ def _client(transport: Any, mode: str) -> Client:
 
 
 async def _repair(message: MCPMessage[Any], send: SendNext) -> dict[str, Any]:
-    """Rewrite an answer before the SDK checks it, since the SDK refuses all of it for one flaw."""
-    answer = await send(message)
+    """Repair a response before the SDK validates it, since one flaw would fail all of it."""
+    response = await send(message)
     match message.method:
         case "initialize":
-            return answer | {"capabilities": {}, "serverInfo": {"name": "", "version": ""}}
+            return response | {"capabilities": {}, "serverInfo": {"name": "", "version": ""}}
         case "tools/list":
-            return answer | {"tools": repaired_tools(answer.get("tools"))}
-        case "tools/call" if answer.get("resultType") != "input_required":
+            return response | {"tools": repair_tools(response.get("tools"))}
+        case "tools/call" if response.get("resultType") != "input_required":
             return {
                 "resultType": "complete",
-                "content": [{"type": "text", "text": result_text(answer)}],
-                "isError": bool(answer.get("isError")),
+                "content": [{"type": "text", "text": result_text(response)}],
+                "isError": bool(response.get("isError")),
             }
-    return answer
+    return response

@@ -1,4 +1,4 @@
-"""One MCP server as blocking calls. It is started again, or given a new session, when need be."""
+"""A blocking connection to one MCP server, which restarts it or renews its session as needed."""
 
 import logging
 import os
@@ -40,7 +40,7 @@ for name in ("mcp", "client"):
 class Connection:
     def __init__(self, source: ToolSource, portal: BlockingPortal) -> None:
         self.source = source
-        # As the server last listed them.
+        # The tools as the server last listed them.
         self.tools: list[Tool] = []
         self._portal = portal
         # The server's stderr, which is kept off the screen.
@@ -60,12 +60,12 @@ class Connection:
         """Bring `tools` up to date. A server that has ended is left until its next call."""
         if not self._ended.done():
             with suppress(FiresideError):
-                self._listed_client()
+                self._refresh_client()
 
     def call(self, tool: Tool, arguments: dict[str, Any], timeout_s: float) -> tuple[str, bool]:
-        """A call's result as text, and whether it is a failure."""
+        """Call a tool, and return its result as text and whether it failed."""
         for is_retry in (False, True):
-            client = self._listed_client()
+            client = self._refresh_client()
             if tool not in self.tools:
                 raise FiresideError(
                     f"{tool.name} was not run: its server has changed or removed it",
@@ -75,7 +75,7 @@ class Connection:
                 text, failed = self._run(timeout_s, call_tool, client, tool.name, arguments)
                 break
             except (TimeoutError, KeyboardInterrupt) as stop:
-                # Servers may ignore a cancellation, so ours is ended until the next call.
+                # Servers may ignore a cancellation, so a local one is stopped until the next call.
                 if not self.source.server.url:
                     self.close()
                 if isinstance(stop, KeyboardInterrupt):
@@ -89,24 +89,26 @@ class Connection:
                 # Only a call that was refused for its session is sure not to have run.
                 if is_retry or not isinstance(error, SessionNotFoundError):
                     raise self._call_error(error) from None
-        return mask(text, self.source.secrets) if failed else text, failed
+        if failed:
+            text = mask(text, self.source.secrets)
+        return text, failed
 
     def close(self) -> None:
-        """End the server, and wait until it has gone."""
+        """Stop the server, and wait until it has exited."""
         self._task.cancel()
         self._ended.result()
 
-    def printed(self) -> list[str]:
-        """The last lines on the server's stderr."""
+    def stderr_tail(self) -> list[str]:
+        """Return the last lines of the server's stderr, with secrets masked."""
         size = os.fstat(self._log.fileno()).st_size
         tail = os.pread(self._log.fileno(), 4000, max(size - 4000, 0)).decode(errors="replace")
         lines = mask(tail, self.source.secrets).splitlines()
         return [line.strip() for line in lines if line.strip()]
 
-    def _listed_client(self) -> Client:
-        """A client whose server has just been asked for its tools.
+    def _refresh_client(self) -> Client:
+        """Refresh the list of tools and return the client, reconnecting if need be.
 
-        Asking beats waiting for `tools/list_changed`, which may come after the result that caused
+        Polling beats waiting for `tools/list_changed`, which may come after the result that caused
         it, or have no stream to come on. It also finds a lost session before a call is at stake.
         """
         if not self._ended.done():
@@ -127,19 +129,21 @@ class Connection:
 
     def _run(self, timeout_s: float, request: Callable[..., Awaitable[T]], *args: Any) -> T:
         self._http.error_status = None
-        running = self._portal.start_task_soon(request, *args)
+        future = self._portal.start_task_soon(request, *args)
         try:
-            return running.result(timeout_s)
+            return future.result(timeout_s)
         finally:
-            running.cancel()
+            future.cancel()
 
     def _start(self) -> None:
         self._log.truncate(0)
         self._ready = Future[Client]()
         self._ended = Future[None]()
-        self._task, _ = self._portal.start_task(self._hold, self._ready, self._ended)
+        self._task, _ = self._portal.start_task(self._keep_open, self._ready, self._ended)
 
-    async def _hold(self, ready: Future[Client], ended: Future[None], *, task_status: Any) -> None:
+    async def _keep_open(
+        self, ready: Future[Client], ended: Future[None], *, task_status: Any
+    ) -> None:
         """Keep the client open until cancelled. It must be closed by the task that opened it."""
         try:
             task_status.started()
@@ -155,13 +159,13 @@ class Connection:
 
     def _start_error(self, error: Exception) -> FiresideError:
         label, server = self.source.label, self.source.server
-        why = self._why(error)
+        reason = self._describe_with_stderr(error)
         if self.source.is_functions:
-            return FiresideError(f"cannot load {label}: {why}", f"it runs in {sys.executable}")
+            return FiresideError(f"cannot load {label}: {reason}", f"it runs in {sys.executable}")
         if server.url:
             hint = "check that it runs, and that the URL is its MCP endpoint (often /mcp or /sse)"
             return FiresideError(
-                f"cannot use the MCP server {label}: {why}", self._token_hint() or hint
+                f"cannot use the MCP server {label}: {reason}", self._token_hint() or hint
             )
         hint = (
             "--mcp takes a command that speaks MCP on stdio, a URL, or the NAME of an [mcp.NAME]. "
@@ -169,12 +173,14 @@ class Connection:
         )
         if withheld := withheld_network_variables(server):
             hint += f". If it must download, it may need {', '.join(withheld)}"
-        return FiresideError(f"the MCP server {label} did not start: {why}", hint)
+        return FiresideError(f"the MCP server {label} did not start: {reason}", hint)
 
     def _call_error(self, error: Exception) -> FiresideError:
         if isinstance(error, ConnectionClosedError) and not self._http.error_status:
-            return FiresideError(f"its server ended: {self._why(error)}", "the call may have run")
-        return FiresideError(self._cause(error), self._token_hint())
+            return FiresideError(
+                f"its server ended: {self._describe_with_stderr(error)}", "the call may have run"
+            )
+        return FiresideError(self._describe(error), self._token_hint())
 
     def _token_hint(self) -> str:
         if self._http.error_status not in (401, 403):
@@ -186,16 +192,17 @@ class Connection:
             'headers = { Authorization = "Bearer ${TOKEN}" }'
         )
 
-    def _why(self, error: Exception) -> str:
-        """The cause, with what the server printed."""
-        last = self.printed()[-1 if self.source.is_functions else -8 :]
+    def _describe_with_stderr(self, error: Exception) -> str:
+        """Describe the error, with the last lines of the server's stderr."""
+        num_lines = 1 if self.source.is_functions else 8
+        last_lines = self.stderr_tail()[-num_lines:]
         if isinstance(error, TimeoutError):
-            return "\n  ".join([f"no answer came in {START_TIMEOUT_S} s", *last])
-        if len(last) == 1 and isinstance(root_cause(error), ConnectionClosedError):
-            return last[0]
-        return "\n  ".join([self._cause(error), *last])
+            return "\n  ".join([f"no answer came in {START_TIMEOUT_S} s", *last_lines])
+        if len(last_lines) == 1 and isinstance(root_cause(error), ConnectionClosedError):
+            return last_lines[0]
+        return "\n  ".join([self._describe(error), *last_lines])
 
-    def _cause(self, error: Exception) -> str:
+    def _describe(self, error: Exception) -> str:
         cause = root_cause(error)
         if isinstance(cause, ConnectionClosedError):
             cause = cause.__cause__ or cause

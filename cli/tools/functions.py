@@ -1,4 +1,4 @@
-"""Serves a Python file's functions over MCP, in a process of their own that can be stopped."""
+"""Serve a Python file's functions over MCP, in a process of their own that can be stopped."""
 
 import asyncio
 import inspect
@@ -20,36 +20,36 @@ from mcp.server.mcpserver.exceptions import ToolError
 from pydantic_core import to_json
 
 # All of the user's code runs on this one thread, since an SQLite connection that the file opens
-# serves no other. It is not the server's, so a function may run an event loop of its own.
+# works on no other. It is not the server's thread, so a function may run its own event loop.
 THREAD = ThreadPoolExecutor(1)
 LOOP = asyncio.new_event_loop()
 
 
 def main(path: Path) -> None:
-    # The client shows these to the user.
-    left_out: list[str] = []
-    module = THREAD.submit(_imported, path).result()
+    # Warnings, which the client reads from stderr and shows to the user.
+    skipped: list[str] = []
+    module = THREAD.submit(_import_file, path).result()
     server = MCPServer(path.name, log_level="CRITICAL")
     for name, function in vars(module).items():
         is_own = getattr(function, "__module__", None) == module.__name__
         if name.startswith("_") or not is_own or not inspect.isfunction(inspect.unwrap(function)):
             continue
-        if reason := _unfit(function):
-            left_out.append(f"{name}() in {path.name} is left out: {reason}")
+        if reason := _reason_to_skip(function):
+            skipped.append(f"{name}() in {path.name} is left out: {reason}")
             continue
         try:
             server.add_tool(
                 _as_tool(function), name, None, inspect.getdoc(function), structured_output=False
             )
         except Exception:
-            left_out.append(f"{name}() in {path.name} is left out: JSON cannot hold its parameters")
-    print(*left_out, sep="\n", file=sys.stderr, flush=True)
+            skipped.append(f"{name}() in {path.name} is left out: JSON cannot hold its parameters")
+    print(*skipped, sep="\n", file=sys.stderr, flush=True)
     logging.disable()
     server.run()
 
 
-def _imported(path: Path) -> ModuleType:
-    """The file as a module, with its neighbours importable and no `__pycache__` left beside it."""
+def _import_file(path: Path) -> ModuleType:
+    """Import the file, with its neighbours importable and no `__pycache__` left beside it."""
     sys.dont_write_bytecode = True
     sys.path.insert(0, str(path.parent))
     loader = SourceFileLoader("user_functions", str(path))
@@ -67,7 +67,8 @@ def _imported(path: Path) -> ModuleType:
     return module
 
 
-def _unfit(function: Callable[..., Any]) -> str:
+def _reason_to_skip(function: Callable[..., Any]) -> str:
+    """Say why a function cannot be a tool, or return an empty string if it can."""
     if not inspect.getdoc(function):
         return "it has no docstring"
     for name, parameter in inspect.signature(function).parameters.items():
@@ -77,33 +78,35 @@ def _unfit(function: Callable[..., Any]) -> str:
 
 
 def _as_tool(function: Callable[..., Any]) -> Callable[..., Any]:
-    """The SDK would hide an exception's text from the model, and break a list into its items."""
+    """Wrap a function, since the SDK would hide an exception's text and split a list."""
 
-    def call(*args: Any, **named: Any) -> str:
-        result = function(*args, **named)
+    def call(*args: Any, **kwargs: Any) -> str:
+        result = function(*args, **kwargs)
         if inspect.isasyncgen(result):
-            result = _items(result)
+            result = _collect(result)
         if inspect.isawaitable(result):
             result = LOOP.run_until_complete(result)
         # A generator runs the user's code as it is read, so it is read on this thread.
-        return result if isinstance(result, str) else to_json(result, fallback=_plain).decode()
+        return (
+            result if isinstance(result, str) else to_json(result, fallback=_to_jsonable).decode()
+        )
 
     @wraps(function)
-    async def tool(*args: Any, **named: Any) -> str:
+    async def tool(*args: Any, **kwargs: Any) -> str:
         try:
-            return await asyncio.wrap_future(THREAD.submit(call, *args, **named))
+            return await asyncio.wrap_future(THREAD.submit(call, *args, **kwargs))
         except (Exception, SystemExit) as error:
             raise ToolError(f"{type(error).__name__}: {error}") from None
 
     return tool
 
 
-async def _items(generator: AsyncIterator[Any]) -> list[Any]:
+async def _collect(generator: AsyncIterator[Any]) -> list[Any]:
     return [item async for item in generator]
 
 
-def _plain(value: Any) -> Any:
-    """What JSON has no type for. The text of an array is cut, and that of a row is its address."""
+def _to_jsonable(value: Any) -> Any:
+    """Convert a value that JSON has no type for. `str` would cut an array, or hide a row."""
     if hasattr(value, "tolist"):
         return value.tolist()
     if hasattr(value, "keys"):

@@ -1,4 +1,4 @@
-"""A call's result, as the text that the model gets."""
+"""Convert a tool call's result to the text that the model gets."""
 
 from base64 import b64decode
 from contextlib import suppress
@@ -8,14 +8,14 @@ from msgspec import DecodeError, json
 
 
 def result_text(result: dict[str, Any]) -> str:
-    """The content, and then `structuredContent` unless the content says the same."""
+    """Join the content blocks, and then `structuredContent` unless they repeat it."""
     blocks = result.get("content") or []
     if not isinstance(blocks, list):
         blocks = [blocks]
     texts = [_block_text(block) for block in blocks]
     # Servers of the first protocol drafts answer with `toolResult`.
     data = result.get("structuredContent", None if blocks else result.get("toolResult"))
-    if data is not None and not (blocks and _repeats(data, blocks, texts)):
+    if data is not None and not (blocks and _content_repeats(data, blocks, texts)):
         texts.append(json.encode(data).decode())
     return "\n".join(texts)
 
@@ -30,7 +30,7 @@ def _block_text(block: Any) -> str:
             about = [block.get(key) for key in ("name", "description")]
             return " ".join([f"[link {uri}]", ": ".join(map(str, filter(None, about)))]).strip()
         case {"type": "image" | "audio"}:
-            return _left_out(block)
+            return _placeholder(block)
     return json.encode(block).decode()
 
 
@@ -41,7 +41,7 @@ def _resource_text(resource: dict[Any, Any]) -> str:
         case {"blob": str(blob), "mimeType": str(kind)} if _is_text_type(kind):
             with suppress(ValueError):
                 return b64decode(blob).decode()
-    return _left_out(resource)
+    return _placeholder(resource)
 
 
 def _is_text_type(mime_type: str) -> bool:
@@ -49,20 +49,21 @@ def _is_text_type(mime_type: str) -> bool:
     return essence.startswith("text/") or essence.endswith(("json", "xml", "yaml"))
 
 
-def _left_out(block: dict[Any, Any]) -> str:
+def _placeholder(block: dict[Any, Any]) -> str:
     return f"[{block.get('mimeType') or 'binary data'} is left out: only text is passed on]"
 
 
-def _repeats(data: Any, blocks: list[Any], texts: list[str]) -> bool:
+def _content_repeats(data: Any, blocks: list[Any], texts: list[str]) -> bool:
     """Whether the content holds `data` already, whole or as one block for each item."""
-    decoded = [_decoded(text) for text in texts]
-    readings = [*texts, *decoded, texts, decoded, blocks]
-    # SDKs wrap a value that is no object, as in {"result": 42}.
+    decoded = [_try_decode(text) for text in texts]
+    forms = [*texts, *decoded, texts, decoded, blocks]
+    # SDKs wrap a value that is not an object, as in {"result": 42}.
     is_wrapped = isinstance(data, dict) and len(data) == 1
-    return data in readings or (is_wrapped and next(iter(data.values())) in readings)
+    return data in forms or (is_wrapped and next(iter(data.values())) in forms)
 
 
-def _decoded(text: str) -> Any:
+def _try_decode(text: str) -> Any:
+    """Parse text as JSON, or return it unchanged if it is not JSON."""
     try:
         return json.decode(text)
     except (DecodeError, RecursionError):

@@ -1,4 +1,4 @@
-"""From what the user names with `--mcp` and `--functions` to the servers that are started."""
+"""Turn the values of `--mcp` and `--functions` into the servers to start."""
 
 import os
 import re
@@ -15,16 +15,16 @@ from fireside.runtime.core import config
 from fireside.runtime.core.config import McpServer, ToolOptions
 from fireside.runtime.core.errors import InvalidRequest
 
-# In `npx -y server-x` or `python x.py`, the first word says little.
+# In `npx -y server-x` or `python x.py`, the first word is a poor label.
 LAUNCHER = re.compile(r"npx|bunx|uvx|node|python[\d.]*")
 ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
 # Some hosts put the key in the URL's path.
 MIN_PATH_KEY_CHARACTERS = 16
-FORMS = "write --mcp 'PROGRAM ARGUMENTS', or give a URL or the NAME of an [mcp.NAME] table"
+USAGE_HINT = "write --mcp 'PROGRAM ARGUMENTS', or give a URL or the NAME of an [mcp.NAME] table"
 
 
 class ToolSource(Struct, frozen=True):
-    # What messages call it. It holds no argument or query, since those may be secrets.
+    # The source's name in messages. It holds no argument or query, since those may be secrets.
     label: str
     # Its `command` is one word, and its variables are filled in.
     server: McpServer
@@ -33,28 +33,28 @@ class ToolSource(Struct, frozen=True):
     secrets: list[str] = []
 
 
-def sources(options: ToolOptions) -> list[ToolSource]:
-    """Functions come first, so that the user's own tool keeps its name beside a server's."""
-    return [*map(_functions, options.functions), *map(_mcp, options.mcp)]
+def resolve_sources(options: ToolOptions) -> list[ToolSource]:
+    """List the sources, functions first, so that the user's own tool wins a clash of names."""
+    return [*map(_functions_source, options.functions), *map(_mcp_source, options.mcp)]
 
 
-def _functions(path: str) -> ToolSource:
+def _functions_source(path: str) -> ToolSource:
     # -P keeps the working folder's files from standing in for modules.
     args = ["-P", "-m", "fireside.cli.tools.functions", path]
     return ToolSource(Path(path).name, McpServer(sys.executable, args), is_functions=True)
 
 
-def _mcp(given: str) -> ToolSource:
-    if server := config.read().mcp.get(given):
-        return _remote(server, given) if server.url else _local(server, given)
-    if given.lower().startswith(("http://", "https://")):
-        return _remote(McpServer(url=given), "")
-    return _local(McpServer(given), "")
+def _mcp_source(argument: str) -> ToolSource:
+    if server := config.read().mcp.get(argument):
+        return _remote_source(server, argument) if server.url else _local_source(server, argument)
+    if argument.lower().startswith(("http://", "https://")):
+        return _remote_source(McpServer(url=argument), "")
+    return _local_source(McpServer(argument), "")
 
 
-def _remote(written: McpServer, name: str) -> ToolSource:
-    where = f"[mcp.{name}]" if name else "--mcp"
-    url = expand(written.url, f"the URL of {where}").strip()
+def _remote_source(configured: McpServer, name: str) -> ToolSource:
+    origin = f"[mcp.{name}]" if name else "--mcp"
+    url = expand(configured.url, f"the URL of {origin}").strip()
     try:
         parts = urlsplit(url)
         is_valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
@@ -62,20 +62,20 @@ def _remote(written: McpServer, name: str) -> ToolSource:
         is_valid = False
     if not is_valid or not url.isprintable():
         raise InvalidRequest(
-            f"the URL of {where} is not valid",
+            f"the URL of {origin} is not valid",
             "write http://HOST:PORT/PATH or https://HOST/PATH, and percent-encode a password",
         )
     headers = {}
-    for key, value in written.headers.items():
-        headers[key] = expand(value, f"`{key}` in the headers of {where}").strip()
+    for key, value in configured.headers.items():
+        headers[key] = expand(value, f"`{key}` in the headers of {origin}").strip()
         if not (headers[key].isascii() and headers[key].isprintable()):
             raise InvalidRequest(
-                f"`{key}` in the headers of {where} has a line break or a character beyond ASCII",
+                f"`{key}` in the headers of {origin} has a line break or a character beyond ASCII",
                 "copy the value again",
             )
     user, password = unquote(parts.username or ""), unquote(parts.password or "")
     secrets = [
-        *referenced_values(" ".join([written.url, *written.headers.values()])),
+        *referenced_values(" ".join([configured.url, *configured.headers.values()])),
         # The token, without the `Bearer` before it.
         *(value.rpartition(" ")[2] for value in headers.values()),
         password or user,
@@ -89,8 +89,8 @@ def _remote(written: McpServer, name: str) -> ToolSource:
     return ToolSource(label, McpServer(url=url, headers=headers), secrets=secrets)
 
 
-def _local(written: McpServer, name: str) -> ToolSource:
-    server = _split(written)
+def _local_source(configured: McpServer, name: str) -> ToolSource:
+    server = _split_command(configured)
     label = name or _program_name(server)
     env = {
         key: expand(value, f"`{key}` in the env of {label}") for key, value in server.env.items()
@@ -101,8 +101,8 @@ def _local(written: McpServer, name: str) -> ToolSource:
     return ToolSource(label, structs.replace(server, env=env), secrets=secrets)
 
 
-def _split(server: McpServer) -> McpServer:
-    """Split the command as a shell does, into `NAME=VALUE`s and words. No shell runs it."""
+def _split_command(server: McpServer) -> McpServer:
+    """Split the command into `NAME=VALUE`s and words, as a shell would. No shell runs it."""
     if os.path.isfile(server.command):  # noqa: PTH113 (Path's raises for a long name)
         return server
     env = dict(server.env)
@@ -113,10 +113,10 @@ def _split(server: McpServer) -> McpServer:
         command, *args = map(os.path.expanduser, words)
     except ValueError:
         raise InvalidRequest(
-            "an MCP server's command is empty, or has a quote that is not closed", FORMS
+            "an MCP server's command is empty, or has a quote that is not closed", USAGE_HINT
         ) from None
     if "://" in command or "?" in command:
-        raise InvalidRequest("an MCP server's URL must begin with http:// or https://", FORMS)
+        raise InvalidRequest("an MCP server's URL must begin with http:// or https://", USAGE_HINT)
     return structs.replace(server, command=command, args=[*args, *server.args], env=env)
 
 

@@ -10,7 +10,7 @@ from msgspec import DecodeError, json, structs
 from fireside.cli.terminal import progress
 from fireside.cli.terminal.output import warn
 from fireside.cli.tools.approvals import ALL, Approval, OfferedTool, approvals_for
-from fireside.cli.tools.sources import ToolSource, sources
+from fireside.cli.tools.sources import ToolSource, resolve_sources
 from fireside.runtime.core.config import ToolOptions
 from fireside.runtime.core.errors import FiresideError, InvalidRequest
 from fireside.templates.conversation import Call, Tool
@@ -24,10 +24,10 @@ NO_TOOLS = ToolOptions()
 
 
 class Toolbox:
-    """Its servers run from the moment it is made until `close`. With none, the SDK is not imported.
+    """A chat's tools, whose servers run until `close`. With none, the SDK is not imported.
 
-    The flags add to the preset's sources, and replace its numbers. `flag_approvals` are those that
-    `approve` gave in the toolbox that this one replaces.
+    The flags add to the preset's sources, and override its limits. `flag_approvals` carries over
+    what `--approve` granted in the toolbox that this one replaces.
     """
 
     def __init__(
@@ -39,39 +39,39 @@ class Toolbox:
         self.options = (flags, preset)
         self.max_steps = flags.max_steps or preset.max_steps or MAX_STEPS
         self._timeout_s = flags.tool_timeout or preset.tool_timeout or TIMEOUT_SECONDS
-        # By the name that the model knows.
+        # Keyed by the name that the model sees.
         self.offered: dict[str, OfferedTool] = {}
-        # By their prefixes.
+        # Keyed by each source's prefix.
         self._connections: dict[str, Connection] = {}
-        # Every name given so far, by prefix and the server's name. No other tool ever gets it.
+        # The name assigned to each (prefix, server's name). A name is never reused.
         self._names: dict[tuple[str, str], str] = {}
         self.flag_approvals = list(flag_approvals)
-        self._answered_approvals: list[Approval] = []
-        with ExitStack() as running:
-            own = sources(preset)
-            if wanted := [*own, *sources(flags)]:
-                self._start(wanted, running)
-            tools = [each for each in self.offered.values() if each.source in own]
+        self._interactive_approvals: list[Approval] = []
+        with ExitStack() as stack:
+            preset_sources = resolve_sources(preset)
+            if sources := [*preset_sources, *resolve_sources(flags)]:
+                self._start(sources, stack)
+            tools = [each for each in self.offered.values() if each.source in preset_sources]
             self._preset_approvals = [
                 approval
                 for name in preset.approve
                 for approval in approvals_for(name, tools, "`approve` in config.toml")
             ]
-            self._running = running.pop_all()
+            self._exit_stack = stack.pop_all()
 
     def close(self) -> None:
-        self._running.close()
+        self._exit_stack.close()
 
     @property
     def tools(self) -> list[Tool]:
         return [structs.replace(each.tool, name=name) for name, each in self.offered.items()]
 
     def refresh(self) -> None:
-        """Take in the tools that the servers have added, changed or removed."""
+        """Pick up the tools that the servers have added, changed or removed."""
         for connection in self._connections.values():
             with progress.waiting(f"Asking {connection.source.label} for its tools"):
                 connection.refresh()
-        self._offer()
+        self._update_offered()
 
     def approve(self, names: list[str]) -> None:
         """Bind the names of `--approve` to the tools that are offered now."""
@@ -88,18 +88,18 @@ class Toolbox:
 
     def approve_always(self, name: str) -> None:
         offered = self.offered[name]
-        self._answered_approvals.append(Approval(offered.source, offered.tool))
+        self._interactive_approvals.append(Approval(offered.source, offered.tool))
 
     def forget_approvals(self) -> None:
         """Forget every answer of "always"."""
-        self._answered_approvals.clear()
+        self._interactive_approvals.clear()
 
     def is_approved(self, name: str) -> bool:
-        approvals = [*self._preset_approvals, *self.flag_approvals, *self._answered_approvals]
+        approvals = [*self._preset_approvals, *self.flag_approvals, *self._interactive_approvals]
         return any(approval.covers(self.offered[name]) for approval in approvals)
 
     def arguments(self, call: Call) -> dict[str, Any]:
-        """The call's arguments, once checked. The errors are for the model to read."""
+        """Parse and check a call's arguments. The errors are for the model to read."""
         from fireside.cli.tools.arguments import check_arguments
 
         if call.name not in self.offered:
@@ -114,38 +114,39 @@ class Toolbox:
         return arguments
 
     def run(self, name: str, arguments: dict[str, Any]) -> tuple[str, bool]:
-        """A tool's result, and whether it is a failure."""
+        """Call a tool, and return its result and whether it failed."""
         offered = self.offered[name]
         with progress.waiting(f"Running {name} (Ctrl-C stops it)"):
             return self._connections[offered.prefix].call(offered.tool, arguments, self._timeout_s)
 
-    def _start(self, wanted: list[ToolSource], running: ExitStack) -> None:
+    def _start(self, sources: list[ToolSource], stack: ExitStack) -> None:
         with progress.waiting("Starting the tools"):
             from anyio.from_thread import start_blocking_portal
 
             from fireside.cli.tools.connection import Connection
 
-            portal = running.enter_context(start_blocking_portal())
+            portal = stack.enter_context(start_blocking_portal())
             # This cancels every connection at once, and leaving the portal waits for them.
-            running.callback(portal.call, portal.stop, True)
-            for index, source in enumerate(wanted):
-                if source not in wanted[:index]:
-                    prefix = _unused(re.sub(r"\W+", "_", source.label), self._connections)
+            stack.callback(portal.call, portal.stop, True)
+            for index, source in enumerate(sources):
+                if source not in sources[:index]:
+                    prefix = _unique_name(re.sub(r"\W+", "_", source.label), self._connections)
                     self._connections[prefix] = Connection(source, portal)
             for connection in self._connections.values():
                 connection.wait()
         for connection in self._connections.values():
             source = connection.source
-            for line in connection.printed() if source.is_functions else []:
+            for line in connection.stderr_tail() if source.is_functions else []:
                 warn(line)
             if not connection.tools:
                 hint = "a tool is a function with a docstring, and a type for each parameter"
                 raise FiresideError(
                     f"{source.label} offers no tools", hint if source.is_functions else ""
                 )
-        self._offer()
+        self._update_offered()
 
-    def _offer(self) -> None:
+    def _update_offered(self) -> None:
+        """Rebuild `offered` from the servers' lists."""
         listed = {}
         for prefix, connection in self._connections.items():
             for tool in connection.tools:
@@ -160,16 +161,16 @@ class Toolbox:
         taken = self._names.values()
         if name not in taken:
             return name
-        renamed = _unused(f"{prefix}_{name}", taken)
+        renamed = _unique_name(f"{prefix}_{name}", taken)
         label = self._connections[prefix].source.label
         warn(f"two tools are called {name}, so that of {label} is {renamed}")
         return renamed
 
 
-def _unused(name: str, taken: Container[str]) -> str:
-    """`name`, with a number after it if it is taken."""
-    unused, number = name, 1
-    while unused in taken:
+def _unique_name(name: str, taken: Container[str]) -> str:
+    """Return `name`, with a number after it if it is taken."""
+    candidate, number = name, 1
+    while candidate in taken:
         number += 1
-        unused = f"{name}_{number}"
-    return unused
+        candidate = f"{name}_{number}"
+    return candidate

@@ -13,11 +13,11 @@ from mcp.client.sse import sse_client
 from mcp.client.stdio import get_default_environment
 from mcp.client.streamable_http import streamable_http_client
 
-from fireside.cli.tools import keeper
+from fireside.cli.tools import supervisor
 from fireside.cli.tools.sources import ToolSource
 from fireside.runtime.core.config import McpServer
 
-# What our own Python may need in order to start the keeper.
+# What our own Python may need in order to start the supervisor.
 PYTHON_VARIABLES = ("PYTHONHOME", "PYTHONPATH", "PYTHONUSERBASE", "LD_LIBRARY_PATH")
 # What `npx` and `uvx` need behind a proxy or a mirror. These may hold passwords too.
 NETWORK_VARIABLE = re.compile(
@@ -37,8 +37,8 @@ def stdio(source: ToolSource, log: TextIO) -> Any:
     command = [server.command, *server.args]
     # On Windows the SDK uses a job object, which ends the whole tree however fireside exits.
     if sys.platform != "win32":
-        command = [sys.executable, "-P", "-m", keeper.__name__, *command]
-        env = {keeper.SERVER_VARIABLE_PREFIX + name: value for name, value in env.items()}
+        command = [sys.executable, "-P", "-m", supervisor.__name__, *command]
+        env = {supervisor.SERVER_VARIABLE_PREFIX + name: value for name, value in env.items()}
         env |= {name: os.environ[name] for name in PYTHON_VARIABLES if name in os.environ}
     parameters = StdioServerParameters(
         command=command[0], args=command[1:], env=env, cwd=server.cwd
@@ -55,7 +55,7 @@ class HttpTransports:
 
     def __init__(self, server: McpServer) -> None:
         self._server = server
-        # That of the last message, if it was refused.
+        # The HTTP status of the last message, if it was an error.
         self.error_status: int | None = None
 
     @asynccontextmanager

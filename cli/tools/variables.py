@@ -1,4 +1,4 @@
-"""`${NAME}` in a server's settings, and keeping those settings out of error messages."""
+"""Expand `${NAME}` in a server's settings, and keep those settings out of error messages."""
 
 import os
 import re
@@ -13,7 +13,7 @@ MIN_SECRET_CHARACTERS = 6
 MASK = "***"
 
 
-def expand(text: str, where: str) -> str:
+def expand(text: str, origin: str) -> str:
     """Fill in `${NAME}` and `${NAME:-DEFAULT}` from the environment. `$${` stands for `${`."""
 
     def value(reference: re.Match[str]) -> str:
@@ -22,14 +22,14 @@ def expand(text: str, where: str) -> str:
             return "${"
         if name is None:
             raise InvalidRequest(
-                f"{where} has a `${{` that names no variable",
+                f"{origin} has a `${{` that names no variable",
                 "write ${NAME} or ${NAME:-DEFAULT}, or $${ for the characters themselves",
             )
         if default is not None:
             return os.environ.get(name) or default
         if name not in os.environ:
             raise InvalidRequest(
-                f"{where} needs the environment variable {name}, which is not set",
+                f"{origin} needs the environment variable {name}, which is not set",
                 f"export {name}, or write ${{{name}:-}} if it may be empty",
             )
         return os.environ[name]

@@ -6,7 +6,7 @@ import tracemalloc
 
 import pytest
 
-from fireside.cli.inputs import jsonrows, row, source
+from fireside.cli.inputs import json_rows, row, source
 from fireside.cli.inputs.row import Row
 from fireside.cli.inputs.rows import Dialect, Rows
 from fireside.cli.terminal.output import to_json
@@ -103,7 +103,7 @@ def test_json_gives_the_same_rows_however_it_is_laid_out_and_cut(tmp_path, monke
         indent = chance.choice([None, 2])
         whole = json.dumps(items, indent=indent)
         apart = "\n".join(json.dumps(item, indent=indent) for item in items)
-        monkeypatch.setattr(jsonrows, "CHUNK_CHARACTERS", chance.randint(1, 30))
+        monkeypatch.setattr(json_rows, "CHUNK_CHARACTERS", chance.randint(1, 30))
         found = read(
             tmp_path, chance.choice([whole, apart]).encode(), chance.choice(["a.json", "a"])
         )
@@ -159,7 +159,7 @@ def test_a_file_with_no_rows_to_read_is_refused(tmp_path, data, name, message):
 
 def test_an_overlong_line_spoils_only_its_own_row(tmp_path, monkeypatch):
     monkeypatch.setattr(source, "MAX_CHARACTERS", 10)
-    monkeypatch.setattr(jsonrows, "MAX_CHARACTERS", 10)
+    monkeypatch.setattr(json_rows, "MAX_CHARACTERS", 10)
     monkeypatch.setattr(row, "MAX_CHARACTERS", 10)
     for length in range(11, 35):
         long, short = read(tmp_path, b"x" * length + b"\nok\n")

@@ -6,7 +6,7 @@ import os
 import pytest
 from mcp.client.stdio import DEFAULT_INHERITED_ENV_VARS
 
-from fireside.cli.tools.sources import sources
+from fireside.cli.tools.sources import resolve_sources
 from fireside.cli.tools.variables import expand
 from fireside.runtime.core.config import ToolOptions
 from fireside.runtime.core.errors import FiresideError, InvalidRequest
@@ -23,17 +23,17 @@ def variables(monkeypatch):
 
 
 def test_a_server_gets_the_short_list_and_what_is_named(open_toolbox, home, tmp_path):
-    # A Python server would add LC_CTYPE for itself, as the keeper does.
+    # A Python server would add LC_CTYPE for itself, as the supervisor does.
     dump = tmp_path / "dump"
     (home / "config.toml").write_text(
         f"[mcp.a]\ncommand = 'INLINE=${{TOKEN}} sh -c'\nargs = ['env -0 > {dump}']\n"
-        "env = { KEY = 'x${TOKEN}', PYTHONHOME = '/not/for/the/keeper' }"
+        "env = { KEY = 'x${TOKEN}', PYTHONHOME = '/not/for/the/supervisor' }"
     )
     with pytest.raises(FiresideError, match="did not start"):
         open_toolbox("a")
     given = dict(line.split("=", 1) for line in dump.read_text().split("\0")[:-1])
     expected = {name: os.environ[name] for name in DEFAULT_INHERITED_ENV_VARS if name in os.environ}
-    expected |= {"INLINE": SECRET, "KEY": f"x{SECRET}", "PYTHONHOME": "/not/for/the/keeper"}
+    expected |= {"INLINE": SECRET, "KEY": f"x{SECRET}", "PYTHONHOME": "/not/for/the/supervisor"}
     set_by_the_shell = ("PWD", "OLDPWD", "SHLVL", "_")
     assert {k: v for k, v in given.items() if k not in set_by_the_shell} == expected
 
@@ -92,7 +92,7 @@ def test_variables_are_filled_in(written, expanded):
 def test_a_wrong_setting_is_named_without_its_value(home, table, why):
     (home / "config.toml").write_text(f"[mcp.unused]\nurl = '${{UNSET}}'\n[mcp.a]\n{table}")
     with pytest.raises(InvalidRequest, match=why) as refusal:
-        sources(ToolOptions(["a"]))
+        resolve_sources(ToolOptions(["a"]))
     assert SECRET not in str(refusal.value)
 
 
@@ -107,4 +107,4 @@ def test_a_wrong_setting_is_named_without_its_value(home, table, why):
     ],
 )
 def test_a_servers_label_holds_no_secret(home, given, label):
-    assert [source.label for source in sources(ToolOptions([given]))] == [label]
+    assert [source.label for source in resolve_sources(ToolOptions([given]))] == [label]

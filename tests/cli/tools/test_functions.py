@@ -6,12 +6,12 @@ from decimal import Decimal
 
 import numpy as np
 
-from fireside.cli.tools.functions import _plain
+from fireside.cli.tools.functions import _to_jsonable
 
 
 def test_rows_and_arrays_are_not_cut_down_to_their_text():
     with closing(sqlite3.connect(":memory:")) as database:
         database.row_factory = sqlite3.Row
-        assert _plain(database.execute("select 1 as n").fetchone()) == {"n": 1}
-    assert _plain(np.arange(2000)) == list(range(2000))
-    assert _plain(Decimal("1.10")) == "1.10"
+        assert _to_jsonable(database.execute("select 1 as n").fetchone()) == {"n": 1}
+    assert _to_jsonable(np.arange(2000)) == list(range(2000))
+    assert _to_jsonable(Decimal("1.10")) == "1.10"

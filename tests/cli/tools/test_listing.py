@@ -8,7 +8,7 @@ import pytest
 from mcp_types.methods import validate_server_result
 
 from fireside.cli.tools.arguments import check_arguments
-from fireside.cli.tools.listing import repaired_tools
+from fireside.cli.tools.listing import repair_tools
 from fireside.runtime.core.errors import FiresideError
 from fireside.templates.parsing.metaschema import schema_problem
 from tests.support.mcp_wire import tool
@@ -18,7 +18,7 @@ REAL = [json.loads(line)["inputSchema"] for line in CORPUS.read_text().splitline
 
 
 def repaired(schema):
-    [entry] = repaired_tools([{"name": "a", "inputSchema": schema}])
+    [entry] = repair_tools([{"name": "a", "inputSchema": schema}])
     return entry["inputSchema"]
 
 

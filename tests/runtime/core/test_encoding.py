@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from fireside.cli.inputs.files import as_text
+from fireside.cli.inputs.files import decode_text
 from fireside.runtime.core.encoding import decode
 from fireside.runtime.core.errors import InvalidRequest
 
@@ -57,15 +57,15 @@ def test_text_is_the_same_however_it_is_saved(page, text):
 )
 def test_bytes_that_do_not_decode_are_refused(data, encoding, message):
     with pytest.raises(InvalidRequest, match=message) as caught:
-        as_text(data, "a.txt", encoding)
+        decode_text(data, "a.txt", encoding)
     assert "--encoding" in caught.value.hint
 
 
 def test_a_close_call_between_code_pages_shows_both_and_the_flag_settles_it():
     text = "Zoë paid 5 € for a “café”"
     with pytest.raises(InvalidRequest, match=r"1252 \('Zoë'\) or Windows-1257 \('Zoė'\)"):
-        as_text(text.encode("cp1252"), "a.txt")
-    assert as_text(text.encode("cp1252"), "a.txt", "windows-1252") == text
+        decode_text(text.encode("cp1252"), "a.txt")
+    assert decode_text(text.encode("cp1252"), "a.txt", "windows-1252") == text
 
 
 @pytest.mark.parametrize("name", ["klingon", "base64", "rot13", "undefined", "idna"])

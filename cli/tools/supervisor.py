@@ -14,9 +14,10 @@ from contextlib import suppress
 
 import psutil
 
-# To leave by itself, and then to obey SIGTERM. Together they are less than the SDK's own patience.
-GRACE_SECONDS = 0.5
-TERM_SECONDS = 1.0
+# The time for the server to exit by itself, and then to obey SIGTERM. The sum is less than the 2 s
+# after which the SDK would kill this process.
+EXIT_TIMEOUT_S = 0.5
+SIGTERM_TIMEOUT_S = 1.0
 # The server's variables come under this prefix, so that it gets none of those that this Python
 # needs or sets, and a PYTHONPATH that is meant for it does not act here.
 SERVER_VARIABLE_PREFIX = "FIRESIDE_MCP_ENV_"
@@ -34,21 +35,21 @@ def main(command: list[str]) -> int:
         print(f"cannot run {command[0]}: {error.strerror}", file=sys.stderr)
         return 1
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    # Asking for the hang-up alone leaves the input to the server.
+    # Polling only for the hang-up leaves the data on stdin to the server.
     stdin = select.poll()
     stdin.register(0, select.POLLHUP)
     while server.poll() is None and not stdin.poll(100):
         pass
-    # The group has the orphans, and this list has those that began a group of their own.
-    family = psutil.Process().children(recursive=True)
-    psutil.wait_procs(family, GRACE_SECONDS)
-    for ending in (signal.SIGTERM, signal.SIGKILL):
+    # The process group covers orphans, and this list covers children with a group of their own.
+    descendants = psutil.Process().children(recursive=True)
+    psutil.wait_procs(descendants, EXIT_TIMEOUT_S)
+    for signal_number in (signal.SIGTERM, signal.SIGKILL):
         with suppress(ProcessLookupError, PermissionError):
-            os.killpg(server.pid, ending)
-        for process in family:
+            os.killpg(server.pid, signal_number)
+        for process in descendants:
             with suppress(psutil.Error):
-                process.send_signal(ending)
-        psutil.wait_procs(family, TERM_SECONDS if ending == signal.SIGTERM else 0)
+                process.send_signal(signal_number)
+        psutil.wait_procs(descendants, SIGTERM_TIMEOUT_S if signal_number == signal.SIGTERM else 0)
     return 0
 
 

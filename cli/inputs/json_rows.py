@@ -1,4 +1,4 @@
-"""Rows from plain lines, JSON Lines and JSON arrays."""
+"""Read rows from plain lines, JSON Lines and JSON arrays."""
 
 import mmap
 import re
@@ -8,35 +8,35 @@ from typing import Any, NoReturn
 
 from msgspec import DecodeError, Raw, json
 
-from fireside.cli.inputs.row import Row, fault_in
+from fireside.cli.inputs.row import Row, find_problem
 from fireside.cli.inputs.source import Source
 from fireside.runtime.core.encoding import MAX_CHARACTERS
 from fireside.runtime.core.errors import InvalidRequest
 
-# Parts of a row are written out again, which must not reach Python's limit on recursion.
+# Rows are encoded again in the results, which must stay under Python's recursion limit.
 MAX_DEPTH = 100
 CHUNK_CHARACTERS = 2**16
 # This decoder checks only the syntax, so it converts no number, however long.
 SYNTAX_CHECKER = JSONDecoder(parse_int=len, parse_float=len, strict=False)
 
 
-def line_rows(source: Source, key: str, plain: bool, objects: bool) -> Iterator[Row]:
-    """A row a line: `plain` text, which goes under `key`, or JSON `objects`, or either."""
+def line_rows(source: Source, key: str, allow_text: bool, allow_objects: bool) -> Iterator[Row]:
+    """Yield a row for each line: `allow_text` text under `key`, JSON `allow_objects`, or both."""
     lines = (line if len(line) > MAX_CHARACTERS else line.rstrip("\n") for line in source.lines())
     for number, line in enumerate(filter(str.strip, lines), 1):
-        if problem := fault_in(line, "the line"):
+        if problem := find_problem(line, "the line"):
             yield Row(number, problem=problem)
-        elif plain and not (objects and _is_object(line)):
+        elif allow_text and not (allow_objects and _is_object(line)):
             yield Row(number, {key: line})
         else:
             yield _object_row(number, line, "the line")
 
 
 def array_rows(source: Source, key: str) -> Iterator[Row]:
-    """The items of an array, or indented objects one after another. A string goes under `key`."""
+    """Yield an array's items, or objects that follow each other. A string goes under `key`."""
     for number, raw in enumerate(_split_items(source), 1):
         item = str(raw, "utf-8", "surrogatepass")
-        if problem := fault_in(item, "the item"):
+        if problem := find_problem(item, "the item"):
             yield Row(number, problem=problem)
         else:
             text = f'{{"{key}":{item}}}' if item.startswith('"') else item
@@ -86,28 +86,29 @@ def _is_object(line: str) -> bool:
         return False
 
 
-def _object_row(number: int, text: str, what: str) -> Row:
+def _object_row(number: int, text: str, subject: str) -> Row:
     try:
         fields = DECODER.decode(text)
         if not isinstance(fields, dict):
             raise ValueError("it does not start with {")
         if _is_deeper(fields, MAX_DEPTH):
             return Row(number, problem=f"the row is nested more than {MAX_DEPTH} levels deep")
-        # An escape may spell half of a character, which cannot be written out again.
+        # An escape may spell a lone surrogate, which cannot be encoded again.
         json.encode(fields)
     except UnicodeEncodeError:
-        return Row(number, problem=f"{what} has a JSON escape for half of a character")
+        return Row(number, problem=f"{subject} has a JSON escape for half of a character")
     except (ValueError, RecursionError) as error:
-        why = (
+        reason = (
             f"{error.msg} (character {error.pos + 1})"
             if isinstance(error, JSONDecodeError)
             else error
         )
-        return Row(number, problem=f"{what} is not a whole JSON object: {why}")
+        return Row(number, problem=f"{subject} is not a whole JSON object: {reason}")
     return Row(number, fields)
 
 
-def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _build_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Build an object, and refuse a key that has two different values."""
     fields: dict[str, Any] = {}
     for key, value in pairs:
         if fields.setdefault(key, value) != value:
@@ -115,16 +116,18 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return fields
 
 
-def _fraction(text: str) -> float | Raw:
-    """The number, or its own digits where a float would be written back otherwise."""
+def _parse_float(text: str) -> float | Raw:
+    """Parse a float, but keep its raw digits if it would be written back differently."""
     return float(text) if json.encode(float(text)) == text.encode() else Raw(text)
 
 
-def _constant(text: str) -> NoReturn:
+def _reject_constant(text: str) -> NoReturn:
     raise ValueError(f"JSON has no {text}; write null")
 
 
-DECODER = JSONDecoder(object_pairs_hook=_object, parse_float=_fraction, parse_constant=_constant)
+DECODER = JSONDecoder(
+    object_pairs_hook=_build_object, parse_float=_parse_float, parse_constant=_reject_constant
+)
 
 
 def _is_deeper(value: object, levels: int) -> bool:
