@@ -9,7 +9,7 @@ from pathlib import Path
 
 from fireside.cli.inputs.files import MAX_BYTES, decode_text, read_bytes
 from fireside.cli.terminal.output import note, warn
-from fireside.runtime.core.encoding import EncodingError, encoding_of
+from fireside.runtime.core.encoding import EncodingError, detect_codec
 from fireside.runtime.core.errors import InvalidRequest
 from fireside.runtime.core.units import size
 from fireside.runtime.documents import formats
@@ -82,9 +82,9 @@ def is_readable(path: Path) -> bool:
         with path.open("rb") as file:
             head = file.read(formats.HEAD_BYTES)
             if not formats.may_be_document(head, path.name):
-                return encoding_of(head, path.name) is not None
+                return detect_codec(head, path.name) is not None
             file.seek(0)
-            return formats.format_of(file, path.name) is not None
+            return formats.detect_format(file, path.name) is not None
     except (OSError, EncodingError):
         # Reading it will say what is wrong.
         return True

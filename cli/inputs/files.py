@@ -11,8 +11,8 @@ from fireside.runtime.core.encoding import (
     EncodingError,
     check_length,
     decode,
-    encoding_of,
-    usual_name,
+    detect_codec,
+    display_name,
 )
 from fireside.runtime.core.errors import InvalidRequest
 
@@ -46,10 +46,10 @@ def decode_text(data: bytes, name: Path | str, encoding: str | None = None) -> s
 def detect_encoding(data: bytes, name: Path | str) -> str:
     """Detect the encoding, and name a legacy code page on stderr for the user to check."""
     with _suggest_encoding_flag():
-        if not (codec := encoding_of(data, str(name))):
+        if not (codec := detect_codec(data, str(name))):
             raise _binary_error(name)
     if not codec.startswith("utf"):
-        note(f"{name} is not UTF-8, and is read as {usual_name(codec)}")
+        note(f"{name} is not UTF-8, and is read as {display_name(codec)}")
     return codec
 
 

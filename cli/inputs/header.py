@@ -190,7 +190,7 @@ def _ambiguous_header_error(file: str, first: Cells, second: Cells) -> InvalidRe
 
 
 def distinct(names: Iterable[str], reserved_names: Iterable[str] = ()) -> list[str]:
-    """Add `_2`, `_3` to each name that is a repeat, or is in `reserved_names` in any letter case."""
+    """Add `_2`, `_3` to each name that repeats, or is in `reserved_names` in any letter case."""
     reserved = set(map(folded, reserved_names))
     taken: dict[str, None] = {}
     repeats: Counter[str] = Counter()

@@ -38,7 +38,8 @@ class RowPattern:
             if name not in self.names:
                 raise InvalidRequest(
                     f"the prompt has {{{name}}}, but {rows.name} has no such column",
-                    f"it has {format_columns(rows.columns)}; write {{{{{name}}}}} for the braces as text",
+                    f"it has {format_columns(rows.columns)};"
+                    f" write {{{{{name}}}}} for the braces as text",
                 )
         self._escaped = {
             name

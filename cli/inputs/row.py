@@ -64,5 +64,8 @@ def find_problem(text: str, subject: str) -> str:
     if "\0" in text:
         return f"{subject} is binary: it holds a NUL"
     if BAD_BYTES in text:
-        return f"{subject} is not in the encoding of the rest; save it all as UTF-8, or pass --encoding"
+        return (
+            f"{subject} is not in the encoding of the rest;"
+            " save it all as UTF-8, or pass --encoding"
+        )
     return ""

@@ -17,7 +17,7 @@ from fireside.cli.inputs.json_rows import array_rows, line_rows
 from fireside.cli.inputs.row import Row, folded
 from fireside.cli.inputs.source import Source
 from fireside.runtime.core.errors import InvalidRequest
-from fireside.runtime.documents.formats import OLE, ZIP, Unreadable, format_of
+from fireside.runtime.documents.formats import OLE, ZIP, Unreadable, detect_format
 
 Format = Literal["lines", "jsonl", "json", "csv", "tsv", "xlsx"]
 # Some programs write CSV under Excel's older suffix.
@@ -173,7 +173,7 @@ def _detect_format(
 ) -> Format | None:
     if source.head.startswith((ZIP, OLE)) or source.suffix in WORKBOOK_SUFFIXES:
         return "xlsx"
-    if document := format_of(io.BytesIO(source.head), source.name):
+    if document := detect_format(io.BytesIO(source.head), source.name):
         description = document.description if isinstance(document, Unreadable) else document.value
         raise InvalidRequest(
             f"{source.name} is {description}, which has no rows to read",

@@ -38,7 +38,7 @@ def _check_source(source: str, name: str) -> str:
         keys = json.decode(source, type=dict[str, Raw])
     except (DecodeError, RecursionError, UnicodeError) as error:
         raise InvalidRequest(f"{name} is not a JSON object: {error}", EXAMPLE) from None
-    # An example of the answer, or a schema inside an API's wrapper, is valid but constrains nothing.
+    # An example of the answer, or a schema inside an API's wrapper, would constrain nothing.
     if keys and keys.keys().isdisjoint(
         ["type", "enum", "const", "anyOf", "oneOf", "allOf", "$ref"]
     ):

@@ -96,7 +96,7 @@ class Source:
                     file.detach()
 
     def lines(self) -> Iterator[str]:
-        """Yield each line with its line end. An overlong one is cut one character past the limit."""
+        """Yield each line with its line end. An overlong one is cut just past the limit."""
         with self.text() as file:
             while line := file.readline(MAX_CHARACTERS + 1):
                 rest = line

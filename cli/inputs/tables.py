@@ -8,7 +8,7 @@ from fireside.cli.inputs.header import NUMBER, Cells, distinct, find_header
 from fireside.cli.inputs.row import Row, find_problem, folded
 from fireside.cli.terminal.output import note
 from fireside.runtime.core.errors import InvalidRequest
-from fireside.runtime.documents.spreadsheet.grid import MAX_COLUMNS, letters
+from fireside.runtime.documents.spreadsheet.grid import MAX_COLUMNS, column_letters
 
 SAMPLE_ROWS = 200
 
@@ -63,7 +63,7 @@ class Table:
                     f"{name} has {count} columns called {title}", "rename all but the one you mean"
                 )
         titles = distinct(map(header.cell, named))
-        titles += distinct(map(letters, unnamed), beside=titles)
+        titles += distinct(map(column_letters, unnamed), reserved_names=titles)
         self._columns = dict(sorted(zip(named + unnamed, titles, strict=True)))
         self.columns = list(self._columns.values())
 

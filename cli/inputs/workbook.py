@@ -15,10 +15,10 @@ from fireside.cli.inputs.source import Source
 from fireside.cli.terminal.output import note
 from fireside.runtime.core.errors import InvalidRequest
 from fireside.runtime.core.units import size
-from fireside.runtime.documents.formats import Readable, Unreadable, format_of
+from fireside.runtime.documents.formats import Readable, Unreadable, detect_format
 from fireside.runtime.documents.limits import read_with_limits
 from fireside.runtime.documents.spreadsheet.grid import MAX_ROWS, SheetRow, Worksheet
-from fireside.runtime.documents.spreadsheet.workbook import worksheets
+from fireside.runtime.documents.spreadsheet.workbook import open_sheets
 
 # A million rows of twenty columns make a file of about half this.
 MAX_FILE_BYTES = 250 * 10**6
@@ -62,7 +62,7 @@ def _cells(json_lines: bytes) -> Iterator[Cells]:
 def _read_sheet(data: bytes, file: str, sheet_name: str | None, names: list[str]) -> ChosenSheet:
     """Choose and read a sheet. This runs in a child process, under limits."""
     _require_workbook(data, file)
-    sheets = worksheets(data, file)
+    sheets = open_sheets(data, file)
     if sheet_name is None:
         sheet, others = _choose_sheet(sheets, names, file)
     else:
@@ -71,7 +71,7 @@ def _read_sheet(data: bytes, file: str, sheet_name: str | None, names: list[str]
 
 
 def _require_workbook(data: bytes, file: str) -> None:
-    found = format_of(io.BytesIO(data), file)
+    found = detect_format(io.BytesIO(data), file)
     if found is Readable.WORKBOOK:
         return
     hint = "save its table as .xlsx or .csv, with no password; if it is text, pass --format"

@@ -1,1 +1,1 @@
-"""The text of PDFs, Word files and workbooks, read under a cap on time and memory."""
+"""Extract the text of PDFs, Word files and workbooks, under limits on time and memory."""

@@ -1,16 +1,16 @@
-"""What reading a document gives: its text, and what that text lacks."""
+"""The result of reading a document: its text, and the parts that were left out."""
 
 import re
 from collections.abc import Callable
 
 from msgspec import Struct
 
-MAX_PICTURE_SHARE = 0.1
+MAX_IMAGE_PAGE_SHARE = 0.1
 MIN_PAGES_FOR_COVER = 5
-# What stands before and after text whose format changes its meaning.
+# The marks put before and after text whose format changes its meaning.
 STRUCK = ("[struck out: ", "]")
 SCRIPTS = {"superscript": ("^(", ")"), "subscript": ("_(", ")")}
-# Raised text that means the same on the line.
+# Superscripts that mean the same as ordinary text.
 NEEDS_NO_MARK = re.compile(r"\s*(st|nd|rd|th|[®™©*†‡°]+|\[\w+note \w+\])?\s*")
 AMOUNT = re.compile(r"\W*\d[\d.,\s]*\W*([A-Z]{3})?")
 
@@ -20,7 +20,7 @@ class Omission(Struct, frozen=True):
 
     message: str
     hint: str = ""
-    # A picture among text, as against a part that may well hold the answer.
+    # True for a part such as an illustration, which is unlikely to hold the answer.
     is_minor: bool = False
 
 
@@ -29,21 +29,22 @@ class Extract(Struct):
     omissions: list[Omission] = []
 
 
-def marked(text: str, marks: tuple[str, str]) -> str:
+def add_marks(text: str, marks: tuple[str, str]) -> str:
+    """Wrap text in marks for its format, unless it means the same without them."""
     return text if NEEDS_NO_MARK.fullmatch(text) else text.join(marks)
 
 
-def continued(text: str) -> str:
-    """The rest of a merged cell. A label is repeated, but an amount would then be counted twice."""
+def merged_cell_filler(text: str) -> str:
+    """Fill a merged cell's later rows: a label is repeated, but an amount would count twice."""
     return "[already counted]" if AMOUNT.fullmatch(text) else text
 
 
-def are_illustrations(pictures: int, pages: int, has_cover: bool) -> bool:
-    """Whether pages that are pictures are few enough to be a cover and figures, and not content."""
-    if has_cover and pages >= MIN_PAGES_FOR_COVER:
-        pictures -= 1
-    return pictures <= MAX_PICTURE_SHARE * pages
+def are_illustrations(num_image_pages: int, num_pages: int, has_cover: bool) -> bool:
+    """Whether the image pages are few enough to be a cover and figures, and not content."""
+    if has_cover and num_pages >= MIN_PAGES_FOR_COVER:
+        num_image_pages -= 1
+    return num_image_pages <= MAX_IMAGE_PAGE_SHARE * num_pages
 
 
-# Reads a file that lies inside another, given its bytes and its own name.
+# Reads a file that is embedded in another, given its bytes and its own name.
 ReadEmbedded = Callable[[bytes, str], Extract]

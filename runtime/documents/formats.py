@@ -1,4 +1,4 @@
-"""Tell by its content what kind of file something is."""
+"""Detect a file's format from its content."""
 
 import re
 from enum import Enum
@@ -7,7 +7,7 @@ from typing import BinaryIO
 
 from msgspec import Struct
 
-# Git too tells a binary file by this many of its first bytes.
+# The format is detected from this many leading bytes, as git detects a binary file.
 HEAD_BYTES = 8000
 ZIP, OLE = b"PK\x03\x04", b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1"
 
@@ -29,14 +29,14 @@ AS_PDF, AS_XLSX = "export it as PDF", "save it as .xlsx"
 DAMAGED_HINT = "download or export it again, whole"
 OPEN_DOCUMENT = b"application/vnd.oasis.opendocument."
 
-# By the start of the member `mimetype`.
+# Keyed by the start of the ZIP member `mimetype`.
 ZIP_TYPES: dict[bytes, Readable | Unreadable] = {
     OPEN_DOCUMENT + b"spreadsheet": Readable.WORKBOOK,
     OPEN_DOCUMENT + b"text": Unreadable("an OpenDocument text"),
     OPEN_DOCUMENT: Unreadable("an OpenDocument presentation or drawing", AS_PDF),
     b"application/epub": Unreadable("an EPUB book", "convert it to text (pandoc does)"),
 }
-# By a pattern for the name of a member.
+# Keyed by a pattern for a ZIP member's name.
 ZIP_MEMBERS: dict[str, Readable | Unreadable] = {
     r"word/document\d*\.xml": Readable.WORD,
     r"(.*/)?workbook\d*\.(xml|bin)": Readable.WORKBOOK,
@@ -47,7 +47,7 @@ ZIP_MEMBERS: dict[str, Readable | Unreadable] = {
         "a Pages, Numbers or Keynote file", "export it as .docx, .xlsx or PDF"
     ),
 }
-# By the name of a stream.
+# Keyed by an OLE stream's name.
 OLE_STREAMS: dict[str, Readable | Unreadable] = {
     "EncryptedPackage": Unreadable("an Office file locked with a password", "save it without one"),
     "WordDocument": Unreadable("a Word 97-2003 file"),
@@ -56,7 +56,7 @@ OLE_STREAMS: dict[str, Readable | Unreadable] = {
     "PowerPoint Document": Unreadable("a PowerPoint presentation", AS_PDF),
     "__properties_version1.0": Unreadable("an Outlook message", "save it as text or PDF"),
 }
-# Documents that are stored as text, whose source must not pass for what they say.
+# Documents that are stored as text, whose markup must not be mistaken for their content.
 PROLOG = rb"(?:<\?[^>]*>\s*)*"
 MARKUP = {
     rb"\{\\rtf\d": Unreadable("an RTF file"),
@@ -67,7 +67,7 @@ MARKUP = {
     ),
     PROLOG + rb"<office:document\s": Unreadable("a flat OpenDocument file", AS_PDF),
 }
-# Files with these names are never text, so one that is has gone wrong, as a download can.
+# Files with these suffixes are never text. One that is text is probably a failed download.
 BINARY_SUFFIXES = {
     ".pdf": "a PDF",
     **dict.fromkeys([".docx", ".docm", ".dotx", ".odt"], "a document"),
@@ -87,12 +87,12 @@ PDF_FIRST_OBJECT = re.compile(rb"\s*+(?:%[^\r\n]*+\s*+)*+\d+\s+\d+\s+obj")
 
 
 def may_be_document(data: bytes, name: str) -> bool:
-    """False for what can only be read as text. This opens no container, so it is safe and quick."""
+    """Whether a file may be a document. This opens no archive, so it is safe and quick."""
     return data.startswith((ZIP, OLE)) or _flat_format(data, name) is not None
 
 
-def format_of(file: BinaryIO, name: str) -> Readable | Unreadable | None:
-    """The kind of document in a file, or None for plain text and for other binary files."""
+def detect_format(file: BinaryIO, name: str) -> Readable | Unreadable | None:
+    """Detect a document's format. Plain text and other binary files give None."""
     head = file.read(HEAD_BYTES)
     if head.startswith(ZIP):
         found = _zip_format(file)
@@ -100,16 +100,16 @@ def format_of(file: BinaryIO, name: str) -> Readable | Unreadable | None:
         found = _ole_format(file)
     else:
         return _flat_format(head + file.read(), name)
-    return found or _misnamed(head, name)
+    return found or _suffix_mismatch(head, name)
 
 
-def pdf_start(data: bytes, name: str = "") -> int | None:
-    """Where the PDF in these bytes begins, after any junk. None for text that mentions one."""
+def find_pdf_start(data: bytes, name: str = "") -> int | None:
+    """Find the PDF header's offset, after any junk. Text that only mentions one gives None."""
     head = data[:HEAD_BYTES]
     is_archive = head.startswith(ZIP) or head[257:262] == b"ustar"
     if is_archive or not (header := PDF_HEADER.search(head)):
         return None
-    before, after = _without_mark(head[: header.start()]), head[header.end() :]
+    before, after = _strip_bom(head[: header.start()]), head[header.end() :]
     has_objects = bool(PDF_FIRST_OBJECT.match(after))
     is_binary = bool(PDF_BINARY_MARK.match(after)) or b"\0" in after
     if name.lower().endswith(".pdf"):
@@ -122,17 +122,17 @@ def pdf_start(data: bytes, name: str = "") -> int | None:
 
 
 def _flat_format(data: bytes, name: str) -> Readable | Unreadable | None:
-    if pdf_start(data, name) is not None:
+    if find_pdf_start(data, name) is not None:
         return Readable.PDF
-    head = _without_mark(data[:HEAD_BYTES])
+    head = _strip_bom(data[:HEAD_BYTES])
     for pattern, found in MARKUP.items():
         if re.match(pattern, head):
             return found
-    return _misnamed(head, name)
+    return _suffix_mismatch(head, name)
 
 
-def _misnamed(head: bytes, name: str) -> Unreadable | None:
-    """For a file whose name promises a document that its content is not."""
+def _suffix_mismatch(head: bytes, name: str) -> Unreadable | None:
+    """Describe a file whose suffix promises a document that its content is not."""
     suffix = PurePath(name).suffix.lower()
     if suffix in WEB_EXPORT_SUFFIXES and WEB_PAGE.match(head):
         return Unreadable("a saved web page", "open it, and save it as .docx, .xlsx or PDF")
@@ -142,7 +142,7 @@ def _misnamed(head: bytes, name: str) -> Unreadable | None:
     return None
 
 
-def _without_mark(head: bytes) -> bytes:
+def _strip_bom(head: bytes) -> bytes:
     return head.lstrip().removeprefix(b"\xef\xbb\xbf").lstrip()
 
 
@@ -169,6 +169,6 @@ def _ole_format(file: BinaryIO) -> Readable | Unreadable | None:
 
     try:
         container = olefile.OleFileIO(file)
-    except Exception:  # As for an archive.
+    except Exception:  # A damaged container raises errors of many kinds.
         return Unreadable("a damaged Office file", DAMAGED_HINT)
     return next((found for name, found in OLE_STREAMS.items() if container.exists(name)), None)

@@ -1,4 +1,4 @@
-"""The one reader of files, for the command and the server. Run it through `capped`."""
+"""The one reader of files, for the command and the server. Call it through `read_with_limits`."""
 
 import io
 from functools import partial
@@ -6,20 +6,20 @@ from functools import partial
 from fireside.runtime.core.encoding import check_length, decode
 from fireside.runtime.core.errors import InvalidRequest
 from fireside.runtime.documents.extract import Extract, Omission
-from fireside.runtime.documents.formats import Readable, Unreadable, format_of, pdf_start
+from fireside.runtime.documents.formats import Readable, Unreadable, detect_format, find_pdf_start
 
-# Of files inside files, such as a workbook in a Word file in a PDF portfolio.
+# The deepest nesting of embedded files, such as a workbook in a Word file in a PDF portfolio.
 MAX_DEPTH = 3
 
 
 def read(data: bytes, name: str, depth: int = 0) -> Extract:
-    """The text of a PDF, a Word file, a workbook or a text file, whichever the content is."""
+    """Extract the text of a PDF, a Word file, a workbook or a text file, by its content."""
     embedded = partial(_read_embedded, parent=name, depth=depth + 1)
-    match format_of(io.BytesIO(data), name):
+    match detect_format(io.BytesIO(data), name):
         case Readable.PDF:
             from fireside.runtime.documents.pdf.document import read_pdf
 
-            extract = read_pdf(data[pdf_start(data, name) :], name, embedded)
+            extract = read_pdf(data[find_pdf_start(data, name) :], name, embedded)
         case Readable.WORD:
             from fireside.runtime.documents.word.document import read_word
 
@@ -42,7 +42,7 @@ def read(data: bytes, name: str, depth: int = 0) -> Extract:
 
 
 def _read_embedded(data: bytes, name: str, parent: str, depth: int) -> Extract:
-    """A file inside another, under its name. One that cannot be read is an omission."""
+    """Read an embedded file, under its name. One that cannot be read becomes an omission."""
     try:
         if depth > MAX_DEPTH:
             raise InvalidRequest(f"{name} lies more than {MAX_DEPTH} files deep", "pass it itself")

@@ -1,6 +1,6 @@
-"""Check a finished reply against the whole of its schemas, of which a grammar enforces only a part.
+"""Check a finished reply against its whole schemas, since a grammar enforces only a part.
 
-A schema can make the check take any time at all, so it runs in a child process, under a cap.
+A schema can make the check take any time at all, so it runs in a child process, under limits.
 """
 
 import asyncio
@@ -15,23 +15,23 @@ from fireside.runtime.core.requests import ChatRequest
 from fireside.templates.conversation import Conversation, Message, Tool
 from fireside.templates.prompt import Prompt
 
-MAX_SECONDS = 10
+TIMEOUT_S = 10
 MAX_MEMORY_BYTES = 10**9
 # A process is added only while all the others are busy, so a slow check holds up no other.
 MAX_PROCESSES, MAX_IDLE_PROCESSES = 8, 2
 
 _threads = ThreadPoolExecutor(MAX_PROCESSES)
-_idle: list[LimitedProcess] = []
+_idle_processes: list[LimitedProcess] = []
 
 
 class Schemas(NamedTuple):
-    """Those that a reply must fit."""
+    """The schemas that a reply must fit."""
 
     answer: str | None
     # The start of the answer, where the client has written it.
-    begun: str
+    answer_prefix: str
     tools: dict[str, Tool]
-    # Shared by a request's choices, which so take one process between them.
+    # A request's choices share this lock, so that together they use only one process.
     lock: asyncio.Lock
 
     @classmethod
@@ -41,12 +41,13 @@ class Schemas(NamedTuple):
         if isinstance(conversation := request.input, Conversation):
             required = conversation.tool_choice == "required"
             tools = {tool.name: tool for tool in conversation.tools if tool.strict or required}
-        begun = prompt.grammar.begun if prompt.grammar else ""
-        return cls(answer, begun, tools, lock) if answer or tools else None
+        prefix = prompt.grammar.begun if prompt.grammar else ""
+        return cls(answer, prefix, tools, lock) if answer or tools else None
 
     async def violation(self, reply: Message) -> str | None:
+        """Describe the first way in which the reply breaks a schema, if it does."""
         if self.answer and not reply.calls:
-            return await self._check(self.begun + reply.text, "the answer", self.answer)
+            return await self._check(self.answer_prefix + reply.text, "the answer", self.answer)
         for call in reply.calls:
             if tool := self.tools.get(call.name):
                 schema = json.encode(tool.parameters).decode()
@@ -56,23 +57,25 @@ class Schemas(NamedTuple):
 
     async def _check(self, text: str, subject: str, schema: str) -> str | None:
         async with self.lock:
-            return await asyncio.wrap_future(_threads.submit(_in_process, text, subject, schema))
+            return await asyncio.wrap_future(
+                _threads.submit(_check_in_child, text, subject, schema)
+            )
 
 
-def _in_process(text: str, subject: str, schema: str) -> str | None:
+def _check_in_child(text: str, subject: str, schema: str) -> str | None:
     from fireside.runtime.models.validation import first_violation
 
     try:
-        process = _idle.pop()
+        process = _idle_processes.pop()
     except IndexError:
         process = LimitedProcess()
-    limits = Limits(MAX_SECONDS, max_memory_bytes=MAX_MEMORY_BYTES)
+    limits = Limits(TIMEOUT_S, max_memory_bytes=MAX_MEMORY_BYTES)
     try:
         return process.run(limits, first_violation, text.encode(), subject, schema)
     except (TimeoutError, MemoryError, ChildProcessError, FiresideError):
-        return f"{subject} could not be checked against its schema within {MAX_SECONDS} s"
+        return f"{subject} could not be checked against its schema within {TIMEOUT_S} s"
     finally:
-        if len(_idle) < MAX_IDLE_PROCESSES:
-            _idle.append(process)
+        if len(_idle_processes) < MAX_IDLE_PROCESSES:
+            _idle_processes.append(process)
         else:
             process.close()

@@ -12,12 +12,12 @@ import regex
 from jsonschema.exceptions import ValidationError, best_match
 from referencing import Registry
 
-MAX_PATTERN_SECONDS = 1
+PATTERN_TIMEOUT_S = 1
 MAX_MESSAGE_CHARACTERS = 300
 
 
 def first_violation(text: bytes, subject: str, schema: str) -> str | None:
-    """A sentence about `subject` that says how `text` breaks the schema, if it does."""
+    """Describe, in a sentence about `subject`, how `text` breaks the schema, if it does."""
     try:
         value = json.loads(text)
     except ValueError as error:
@@ -38,7 +38,7 @@ def first_violation(text: bytes, subject: str, schema: str) -> str | None:
 @lru_cache(32)
 def _validator(source: str) -> Any:
     schema = json.loads(source)
-    # Few schemas say truly which draft they follow, so it is the latest whose spellings fit.
+    # `$schema` is often wrong, so use the latest draft under which the schema is valid.
     schema.pop("$schema", None)
     latest = jsonschema.Draft202012Validator
     drafts = [latest, jsonschema.Draft7Validator, jsonschema.Draft4Validator]
@@ -50,7 +50,7 @@ def _validator(source: str) -> Any:
     }
     formats = jsonschema.FormatChecker(["date", "email", "ipv4", "ipv6", "uuid"])
     formats.checks("date-time", ValueError)(_is_date_time)
-    # An empty registry has no way to download a `$ref`.
+    # An empty registry cannot download a `$ref`.
     return jsonschema.validators.extend(draft, keywords)(
         schema, format_checker=formats, registry=Registry()
     )
@@ -61,12 +61,12 @@ def _is_date_time(value: object) -> bool:
 
 
 def _multiple_of(validator: Any, step: float, value: Any, schema: object) -> Iterator[Exception]:
-    """In decimal, since 19.99 is no multiple of 0.01 in binary."""
+    """Check `multipleOf` in decimal, since 19.99 is not a multiple of 0.01 in binary."""
     if validator.is_type(value, "number") and Fraction(str(value)) % Fraction(str(step)):
         yield ValidationError(f"{value} is not a multiple of {step}")
 
 
 def _pattern(validator: Any, pattern: str, value: Any, schema: object) -> Iterator[Exception]:
-    r"""With `regex`, which has a time-out, and JavaScript's \p{L} and (?<name>...)."""
-    if isinstance(value, str) and not regex.search(pattern, value, timeout=MAX_PATTERN_SECONDS):
+    r"""Check `pattern` with `regex`, for its timeout and JavaScript's \p{L} and (?<name>...)."""
+    if isinstance(value, str) and not regex.search(pattern, value, timeout=PATTERN_TIMEOUT_S):
         yield ValidationError(f"{value!r} does not match {pattern!r}")

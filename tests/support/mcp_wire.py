@@ -1,7 +1,7 @@
-"""An MCP server written on the wire, for what today's SDK would never send.
+"""An MCP server in raw JSON-RPC, for what today's SDK would never send.
 
 Run with the path of a JSON file of `WireServer`'s arguments, it speaks stdio. `serve_http` has both
-HTTP transports. A habit that was seen in a real server has that server's name beside it.
+HTTP transports. A quirk that was seen in a real server has that server's name beside it.
 """
 
 import json

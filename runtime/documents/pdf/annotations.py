@@ -1,4 +1,4 @@
-"""What a PDF holds beside its pages' text: the values of its form, comments and attached files.
+"""Read what a PDF holds beside its page text: form values, comments and attached files.
 
 pypdf reads these, because PDFium takes a box's state from its appearance, which may be missing.
 """
@@ -31,7 +31,7 @@ Entries = dict[str, Any]
 class Annotations:
     def __init__(self, document: pdfium.PdfDocument) -> None:
         self._document = document
-        self._pinned_files: list[tuple[bytes, str]] = []
+        self._page_attachments: list[tuple[bytes, str]] = []
 
     @cached_property
     def _reader(self) -> "pypdf.PdfReader":
@@ -48,7 +48,8 @@ class Annotations:
             for entries in self._entries(index)
         )
 
-    def of_page(self, page: pdfium.PdfPage, index: int, text: PageText) -> Iterator[Note]:
+    def page_notes(self, page: pdfium.PdfPage, index: int, text: PageText) -> Iterator[Note]:
+        """Yield a note for each visible field and comment on a page."""
         if _has_only_links(page):
             return
         for entries in self._entries(index):
@@ -56,35 +57,37 @@ class Annotations:
                 continue
             box, kind = _box(entries["/Rect"]), entries.get("/Subtype")
             if kind == "/Widget":
-                field = _with_inherited(entries)
+                field = _inherit_entries(entries)
                 if words := _field_text(field):
                     yield Note(words, box, precedes_label=field.get("/FT") == "/Btn")
             elif kind == "/FileAttachment":
-                self._pin(_resolved(entries.get("/FS")))
+                self._add_attachment(_resolve(entries.get("/FS")))
             elif kind not in ("/Link", "/Popup") and (words := _comment(entries, text)):
-                # What is said of some words follows them.
+                # A comment on marked words goes after them.
                 yield Note(words, box._replace(left=box.right) if kind in MARKUP else box)
 
     def attached_files(self) -> list[tuple[bytes, str]]:
-        """The bytes and names of the document's files, and of those on the pages read so far."""
+        """List the bytes and names of the document's files, and of those on pages read so far."""
         files = []
         for file in map(self._document.get_attachment, range(self._document.count_attachments())):
-            # One that only names a file elsewhere has no data.
+            # An attachment that only names a file elsewhere has no data.
             with suppress(pdfium.PdfiumError):
                 files.append((bytes(file.get_data()), file.get_name()))
-        return list(dict.fromkeys([*files, *self._pinned_files]))
+        return list(dict.fromkeys([*files, *self._page_attachments]))
 
     def _entries(self, index: int) -> list[Entries]:
-        annotations = _resolved(self._reader.pages[index]).get("/Annots")
-        return list(map(_resolved, annotations)) if isinstance(annotations, list) else []
+        annotations = _resolve(self._reader.pages[index]).get("/Annots")
+        return list(map(_resolve, annotations)) if isinstance(annotations, list) else []
 
-    def _pin(self, file: Entries) -> None:
-        if stream := _resolved(file.get("/EF")).get("/F"):
-            self._pinned_files.append((stream.get_data(), _text(file.get("/UF") or file.get("/F"))))
+    def _add_attachment(self, file: Entries) -> None:
+        if stream := _resolve(file.get("/EF")).get("/F"):
+            self._page_attachments.append(
+                (stream.get_data(), _text(file.get("/UF") or file.get("/F")))
+            )
 
 
 def _has_only_links(page: pdfium.PdfPage) -> bool:
-    """True of most pages, which so need no second reading of the file."""
+    """Whether a page has no annotation but links. That is usual, and saves loading pypdf."""
     for index in range(raw.FPDFPage_GetAnnotCount(page)):
         annotation = raw.FPDFPage_GetAnnot(page, index)
         kind = raw.FPDFAnnot_GetSubtype(annotation)
@@ -95,7 +98,7 @@ def _has_only_links(page: pdfium.PdfPage) -> bool:
 
 
 def _field_text(field: Entries) -> str:
-    """Such as `[Name: Ada]` or `[Newsletter: checked]`."""
+    """Format a field, as in `[Name: Ada]` or `[Newsletter: checked]`."""
     flags, value = field.get("/Ff", 0), field.get("/V")
     label = _text(field.get("/TU")).rstrip(":") or field["name"]
     match field.get("/FT"):
@@ -113,14 +116,14 @@ def _field_text(field: Entries) -> str:
         case _ if flags & PASSWORD:
             shown = "(hidden)"
         case _:
-            shown = _text(value) or _without_tags(field.get("/RV")) or _drawn_text(field)
+            shown = _text(value) or _strip_tags(field.get("/RV")) or _drawn_text(field)
     return f"[{label or 'field'}: {shown or '(empty)'}]"
 
 
 def _button_text(field: Entries, label: str) -> str:
-    """A check box, or one button of a group, whose field's value names the chosen one."""
-    appearances = _resolved(field.get("/AP")).get("/N")
-    states = [] if hasattr(appearances, "get_data") else map(_text, _resolved(appearances))
+    """Format a check box, or a radio button, whose field's value names the chosen one."""
+    appearances = _resolve(field.get("/AP")).get("/N")
+    states = [] if hasattr(appearances, "get_data") else map(_text, _resolve(appearances))
     own_state = next((state for state in states if state != "Off"), "")
     value, shown_state = _text(field.get("/V")), _text(field.get("/AS"))
     is_radio = field.get("/Ff", 0) & RADIO
@@ -131,7 +134,7 @@ def _button_text(field: Entries, label: str) -> str:
     options = field.get("/Opt", ())
     if own_state.isdecimal() and int(own_state) < len(options):
         own_state = _text(options[int(own_state)])
-    # These states are what any check box has, and say nothing.
+    # These are the default names of a check box's on state, so they add nothing to the label.
     if is_radio or own_state not in ("", "Yes", "On", "1"):
         label = f"{label}, {own_state}"
     return f"[{label}: {'checked' if is_checked else 'not checked'}]"
@@ -139,9 +142,9 @@ def _button_text(field: Entries, label: str) -> str:
 
 def _comment(entries: Entries, page: PageText) -> str:
     kind = entries.get("/Subtype")
-    words = _text(entries.get("/Contents")) or _without_tags(entries.get("/RC"))
+    words = _text(entries.get("/Contents")) or _strip_tags(entries.get("/RC"))
     if kind == "/FreeText":
-        # It is drawn on the page, and is how people fill a form that has no fields.
+        # Free text is drawn on the page, and is how people fill a form that has no fields.
         return f"[written: {words}]" if (words := words or _drawn_text(entries)) else ""
     if kind == "/Stamp":
         words = " ".join(filter(None, [_drawn_text(entries), words])) or _text(entries.get("/Name"))
@@ -151,33 +154,33 @@ def _comment(entries: Entries, page: PageText) -> str:
     if kind in MARKUP:
         points = entries.get("/QuadPoints", ())
         boxes = [_box(points[start : start + 8]) for start in range(0, len(points) - 7, 8)]
-        if covered := page.under(boxes or [_box(entries["/Rect"])]):
+        if covered := page.text_under(boxes or [_box(entries["/Rect"])]):
             parts.insert(0, f'{MARKUP[kind]}: "{covered}"')
     return f"[{'; '.join(parts)}]" if parts else ""
 
 
 def _drawn_text(entries: Entries) -> str:
-    """The text of an annotation's appearance, for one that stores no other."""
+    """Extract the text of an annotation's appearance stream, for one that stores no other."""
     import pypdf
 
-    stream = _resolved(entries.get("/AP")).get("/N")
+    stream = _resolve(entries.get("/AP")).get("/N")
     if not isinstance(stream, pypdf.generic.StreamObject):
         return ""
     return " ".join(pypdf.PageObject().extract_xform_text(stream).split())  # type: ignore[arg-type]
 
 
-def _with_inherited(widget: Entries) -> Entries:
-    """A widget's entries over those of the fields above it, and their nearest `name`."""
+def _inherit_entries(widget: Entries) -> Entries:
+    """Merge a widget's entries over its parent fields', and add the nearest `name`."""
     field, parent = widget, widget
     for _ in range(MAX_FIELD_DEPTH):
-        parent = _resolved(parent.get("/Parent"))
+        parent = _resolve(parent.get("/Parent"))
         field = parent | field
     # Adobe's designer numbers each name, as in `Surname[0]`.
     return field | {"name": _text(field.get("/T")).removesuffix("[0]")}
 
 
-def _resolved(dictionary: Any) -> Entries:
-    """A dictionary with its references followed. Anything else gives an empty one."""
+def _resolve(dictionary: Any) -> Entries:
+    """Follow a dictionary's indirect references. Any other value gives an empty one."""
     from pypdf.generic import is_null_or_none
 
     if dictionary is None or not isinstance(dictionary := dictionary.get_object(), dict):
@@ -186,7 +189,7 @@ def _resolved(dictionary: Any) -> Entries:
 
 
 def _text(value: Any) -> str:
-    """A string, a name or a stream as text."""
+    """Decode a PDF string, name or stream."""
     from pypdf import generic
 
     value = value.get_object() if isinstance(value, generic.IndirectObject) else value
@@ -201,14 +204,14 @@ def _text(value: Any) -> str:
     return str(value).strip() if isinstance(value, str | int | float) else ""
 
 
-def _without_tags(rich_text: Any) -> str:
+def _strip_tags(rich_text: Any) -> str:
     import html
 
     return html.unescape(re.sub("<[^<>]*>", "", _text(rich_text).replace("</p>", "\n"))).strip()
 
 
 def _box(points: Any) -> Box:
-    """The box around some points, given as x and y in turn."""
+    """Compute the bounding box of points that are given as x and y in turn."""
     numbers = [float(number.get_object()) for number in points]
     xs, ys = numbers[::2], numbers[1::2]
     return Box(min(xs), min(ys), max(xs), max(ys))

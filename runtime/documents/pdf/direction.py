@@ -1,4 +1,4 @@
-"""Mend the order that PDFium gives to lines with Arabic or Hebrew, by where their glyphs lie."""
+"""Correct PDFium's order of characters in Arabic or Hebrew lines, from their positions."""
 
 import re
 import unicodedata
@@ -10,12 +10,12 @@ RIGHT_TO_LEFT = re.compile(f"[{LETTERS}]+(?: [{LETTERS}]+)*")
 LEFT_TO_RIGHT = re.compile(f"[^{LETTERS}]+")
 LIGATURES = {unicodedata.normalize("NFKC", chr(code)) for code in range(0xFB50, 0xFEFD)}
 
-# The left, bottom, right and top of the character at an index.
+# Gives the left, bottom, right and top of the character at an index.
 BoxAt = Callable[[int], tuple[float, float, float, float]]
 
 
 def reading_order(line: str, box_at: BoxAt) -> list[int]:
-    """The indexes of a line's characters, in the order in which they are read."""
+    """List the indexes of a line's characters in reading order."""
     order = list(range(len(line)))
     _, bottom, _, top = box_at(0)
     is_level = box_at(len(line) - 1)[1] < top and box_at(len(line) - 1)[3] > bottom
@@ -30,18 +30,18 @@ def reading_order(line: str, box_at: BoxAt) -> list[int]:
             glyph = list(group)
             # PDFium reverses the letters of a ligature, unless it split the ligature itself.
             indexes += glyph if line[glyph[0] : glyph[-1] + 1] in LIGATURES else glyph[::-1]
-        # In a left-to-right line it reverses the words of a phrase.
+        # In a left-to-right line PDFium reverses the words of a phrase.
         if is_level and middle(indexes[0]) < middle(indexes[-1]):
             words = [[*word] for _, word in groupby(indexes, lambda index: line[index] == " ")]
             indexes = [index for word in reversed(words) for index in word]
         order[run.start() : run.end()] = indexes
     for run in LEFT_TO_RIGHT.finditer(line):
-        # In a right-to-left line it reverses the pieces of a name, as in "-1234AB".
+        # In a right-to-left line PDFium reverses the pieces of a name, as in "-1234AB".
         middles = [middle(index) for index in range(*run.span()) if line[index].isalnum()]
         if is_level and any(map(str.isalpha, run[0])) and middles != sorted(middles):
-            shown = sorted(range(*run.span()), key=middle)
-            ends = [place for place, index in enumerate(shown) if line[index].isalnum()]
-            name = shown[ends[0] : ends[-1] + 1]
+            visual_order = sorted(range(*run.span()), key=middle)
+            ends = [place for place, index in enumerate(visual_order) if line[index].isalnum()]
+            name = visual_order[ends[0] : ends[-1] + 1]
             for place, index in zip(sorted(name), name, strict=True):
                 order[place] = index
     return order

@@ -1,4 +1,4 @@
-"""The text of a PDF, page by page, with what was filled in, noted on it and attached to it."""
+"""Extract a PDF's text page by page, with its form values, comments and attachments."""
 
 import re
 from contextlib import closing
@@ -14,29 +14,29 @@ from fireside.runtime.documents.formats import DAMAGED_HINT
 from fireside.runtime.documents.pdf.annotations import Annotations
 from fireside.runtime.documents.pdf.layout import mark_layout
 from fireside.runtime.documents.pdf.page import PageText
-from fireside.runtime.documents.pdf.scans import PageImage, drawing_of
+from fireside.runtime.documents.pdf.scans import PageImage, classify_page
 
 MAX_PAGES = 10_000
-RANGES_SHOWN = 10
+MAX_RANGES_SHOWN = 10
 OCR_HINT = "add text with OCR (ocrmypdf --force-ocr)"
 
 
 class Unread(Enum):
-    """Why a page's text is not all that it shows, as the marker that says so."""
+    """Why part of a page was not read. Each value is the marker that says so in the text."""
 
     SCAN = "[This page is a scan, which was not read.]"
-    PICTURE = "[This page has a picture, which was not read.]"
+    IMAGE = "[This page has a picture, which was not read.]"
     GARBLED = "[Text on this page could not be read.]"
 
 
 def read_pdf(data: bytes, name: str, read_embedded: ReadEmbedded) -> Extract:
     with closing(_open(data, name)) as document:
         annotations = Annotations(document)
-        _check(document, annotations, name)
+        _check_readable(document, annotations, name)
         pages = [_read_page(document, index, annotations) for index in range(len(document))]
         attachments = [read_embedded(*file) for file in annotations.attached_files()]
 
-    omissions = _omissions([unread for _, unread in pages], name)
+    omissions = _list_omissions([unread for _, unread in pages], name)
     if not attachments and not any(text for text, _ in pages):
         if any(unread is Unread.GARBLED for _, unread in pages):
             raise InvalidRequest(
@@ -63,7 +63,7 @@ def read_pdf(data: bytes, name: str, read_embedded: ReadEmbedded) -> Extract:
 
 def _open(data: bytes, name: str) -> pdfium.PdfDocument:
     damaged = InvalidRequest(f"{name} is a damaged PDF", DAMAGED_HINT)
-    # PDFium makes what it can of a cut file: some of the pages, or a form before it was filled.
+    # PDFium silently recovers part of a truncated file: some pages, or a form before it was filled.
     end = data.rfind(b"%%EOF") if b"%%EOF" in data else max(data.rfind(b"trailer"), 0)
     if re.compile(rb"\d \d+ obj\b").search(data, end):
         raise damaged
@@ -81,13 +81,13 @@ def _open(data: bytes, name: str) -> pdfium.PdfDocument:
         raise damaged from None
 
 
-def _check(document: pdfium.PdfDocument, annotations: Annotations, name: str) -> None:
+def _check_readable(document: pdfium.PdfDocument, annotations: Annotations, name: str) -> None:
     if len(document) > MAX_PAGES:
         raise InvalidRequest(
             f"{name} has {len(document):,} pages, and the limit is {MAX_PAGES:,}",
             "split it, or pass the pages that matter",
         )
-    # Such a file's pages only ask the reader to wait, or to get Adobe's.
+    # The pages of an XFA form hold only a notice to wait, or to install Adobe Reader.
     form = document.get_formtype()
     if form == raw.FORMTYPE_XFA_FULL or (
         form == raw.FORMTYPE_XFA_FOREGROUND and not annotations.has_fields()
@@ -104,30 +104,30 @@ def _read_page(
     with closing(document[index]) as page:
         text = PageText(page)
         mark_layout(page, text)
-        for note in annotations.of_page(page, index, text):
+        for note in annotations.page_notes(page, index, text):
             text.insert(note)
         unread = None
         if text.is_garbled:
             unread = Unread.GARBLED
-        elif drawing := drawing_of(page, text):
-            unread = Unread.SCAN if drawing is PageImage.WRITING else Unread.PICTURE
+        elif page_image := classify_page(page, text):
+            unread = Unread.SCAN if page_image is PageImage.WRITING else Unread.IMAGE
         return str(text), unread
 
 
-def _omissions(pages: list[Unread | None], name: str) -> list[Omission]:
+def _list_omissions(pages: list[Unread | None], name: str) -> list[Omission]:
     are_figures = are_illustrations(
-        pages.count(Unread.PICTURE), len(pages), has_cover=pages[:1] == [Unread.PICTURE]
+        pages.count(Unread.IMAGE), len(pages), has_cover=pages[:1] == [Unread.IMAGE]
     )
     causes = {
         Unread.SCAN: "a scan with no text",
-        Unread.PICTURE: "a picture with no text",
+        Unread.IMAGE: "a picture with no text",
         Unread.GARBLED: "a font that does not say what letters it draws",
     }
     return [
         Omission(
             f"{name} has {cause} on {_page_ranges(numbers)} of {len(pages):,}",
             OCR_HINT if kind is Unread.GARBLED else "add text with OCR (ocrmypdf --redo-ocr)",
-            is_minor=kind is Unread.PICTURE and are_figures,
+            is_minor=kind is Unread.IMAGE and are_figures,
         )
         for kind, cause in causes.items()
         if (numbers := [number for number, unread in enumerate(pages, 1) if unread is kind])
@@ -135,10 +135,10 @@ def _omissions(pages: list[Unread | None], name: str) -> list[Omission]:
 
 
 def _page_ranges(numbers: list[int]) -> str:
-    """Such as "pages 2, 5-7"."""
+    """Format page numbers as ranges, such as "pages 2, 5-7"."""
     ranges = []
     for _, group in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0]):
         first, *rest = (number for _, number in group)
         ranges.append(f"{first}-{rest[-1]}" if rest else str(first))
-    more = " and more" if len(ranges) > RANGES_SHOWN else ""
-    return f"{'pages' if len(numbers) > 1 else 'page'} {', '.join(ranges[:RANGES_SHOWN])}{more}"
+    more = " and more" if len(ranges) > MAX_RANGES_SHOWN else ""
+    return f"{'pages' if len(numbers) > 1 else 'page'} {', '.join(ranges[:MAX_RANGES_SHOWN])}{more}"

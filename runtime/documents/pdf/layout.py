@@ -1,4 +1,4 @@
-"""What a PDF says only by where things lie: columns, raised and struck text, and drawn ticks."""
+"""Mark what a PDF shows only by position: columns, superscripts, struck text and ticked boxes."""
 
 import re
 from collections.abc import Iterator
@@ -10,36 +10,35 @@ from pypdfium2 import raw
 from fireside.runtime.documents.extract import NEEDS_NO_MARK, SCRIPTS, STRUCK
 from fireside.runtime.documents.pdf.page import Box, Note, PageText, Phrase
 
-# With two columns, an empty cell leaves no doubt about the other.
+# Tables of two columns are left unmarked, since an empty cell there cannot shift another.
 MIN_COLUMNS = 3
-# Of the lines between two rows of a table, such as the rest of a wrapped cell.
+# Other lines may lie between two rows of a table, such as the rest of a wrapped cell.
 MAX_LINES_BETWEEN_ROWS = 3
-# Against the height of the character before.
-MAX_RAISED_SIZE, MIN_RAISE = 0.85, 0.35
-# In points.
-MAX_STRIKE_WIDTH = 2.5
-MIN_CHECK_BOX, MAX_CHECK_BOX = 6, 16
-MAX_TICK_POINTS, MAX_SQUARE_POINTS = 3, 5
+# A superscript's size and rise, as shares of the height of the character before it.
+MAX_SUPERSCRIPT_SIZE, MIN_SUPERSCRIPT_RISE = 0.85, 0.35
+MAX_STRIKE_THICKNESS_PT = 2.5
+MIN_CHECK_BOX_PT, MAX_CHECK_BOX_PT = 6, 16
+MAX_TICK_SEGMENTS, MAX_SQUARE_SEGMENTS = 3, 5
 # A page with more shapes is a map or a chart.
 MAX_SHAPES = 2000
 
 
 def mark_layout(page: pdfium.PdfPage, text: PageText) -> None:
-    """Add to the text the marks that keep what its layout means."""
-    for rows in _tables(text):
+    """Insert marks into a page's text that keep the meaning of its layout."""
+    for rows in _find_tables(text):
         _mark_columns(rows, text)
     shapes = list(islice(page.get_objects([raw.FPDF_PAGEOBJ_PATH], max_depth=1), MAX_SHAPES))
     boxes = (Box(*shape.get_bounds()) for shape in shapes)
-    strikes = [box for box in boxes if box.height <= MAX_STRIKE_WIDTH < box.width]
+    strikes = [box for box in boxes if box.height <= MAX_STRIKE_THICKNESS_PT < box.width]
     for line in text.upright_lines:
         text.join(line)
-        for run in _raised(line, text):
-            # Letters of a smaller font pass for raised ones too easily.
+        for run in _find_superscripts(line, text):
+            # Letters of a smaller font are too easily mistaken for superscripts.
             if re.search(r"[\d+−]", text.between(run[0], run[-1])):
                 _mark(run, SCRIPTS["superscript"], text)
-        for run in _struck(line, strikes, text):
+        for run in _find_struck_runs(line, strikes, text):
             _mark(run, STRUCK, text)
-    for note in _check_boxes(shapes):
+    for note in _find_check_boxes(shapes):
         text.insert(note)
 
 
@@ -49,8 +48,8 @@ def _mark(run: list[int], marks: tuple[str, str], text: PageText) -> None:
         text.put(run[-1] + 1, marks[1], is_closing=True)
 
 
-def _tables(text: PageText) -> Iterator[list[list[Phrase]]]:
-    """Each run of lines that have several phrases side by side."""
+def _find_tables(text: PageText) -> Iterator[list[list[Phrase]]]:
+    """Yield each run of lines that have several phrases side by side."""
     rows: list[list[Phrase]] = []
     lines_between = 0
     for phrases in map(text.phrases, text.upright_lines):
@@ -69,7 +68,7 @@ def _tables(text: PageText) -> Iterator[list[list[Phrase]]]:
 
 def _mark_columns(rows: list[list[Phrase]], text: PageText) -> None:
     """Put a bar before each cell and for each empty one, so that a value keeps its column."""
-    columns = _columns(rows)
+    columns = _find_columns(rows)
     if len(rows) < 2 or len(columns) < MIN_COLUMNS:
         return
     for row in rows:
@@ -81,46 +80,57 @@ def _mark_columns(rows: list[list[Phrase]], text: PageText) -> None:
         text.put(row[-1].last + 1, " |" * max(len(columns) - previous, 1))
 
 
-def _columns(rows: list[list[Phrase]]) -> list[Box]:
+def _find_columns(rows: list[list[Phrase]]) -> list[Box]:
     spans: list[Box] = []
     # The fullest rows come first, since a heading in another may span several columns.
     for row in sorted(rows, key=len, reverse=True):
         for phrase in row:
-            met = [at for at, span in enumerate(spans) if _overlap(span, phrase.box) > 0]
-            if not met:
+            overlapping = [
+                column_index
+                for column_index, span in enumerate(spans)
+                if _overlap(span, phrase.box) > 0
+            ]
+            if not overlapping:
                 spans.append(phrase.box)
-            elif len(met) == 1 and len(row) >= MIN_COLUMNS:
-                spans[met[0]] = spans[met[0]].union(phrase.box)
+            elif len(overlapping) == 1 and len(row) >= MIN_COLUMNS:
+                spans[overlapping[0]] = spans[overlapping[0]].union(phrase.box)
     spans.sort()
     used_by: list[set[int]] = [set() for _ in spans]
     for number, row in enumerate(rows):
         for phrase in row:
             used_by[_column_of(phrase, spans)].add(number)
     # A heading on the left of its column may not overlap the numbers on its right.
-    for at in reversed(range(len(spans) - 1)):
-        if len(used_by[at]) == 1 and max(used_by[at]) < min(used_by[at + 1], default=0):
-            spans[at] = spans[at].union(spans.pop(at + 1))
-            used_by[at] |= used_by.pop(at + 1)
+    for column_index in reversed(range(len(spans) - 1)):
+        if len(used_by[column_index]) == 1 and max(used_by[column_index]) < min(
+            used_by[column_index + 1], default=0
+        ):
+            spans[column_index] = spans[column_index].union(spans.pop(column_index + 1))
+            used_by[column_index] |= used_by.pop(column_index + 1)
     return spans
 
 
 def _column_of(phrase: Phrase, columns: list[Box]) -> int:
-    return max(range(len(columns)), key=lambda at: _overlap(columns[at], phrase.box))
+    return max(
+        range(len(columns)), key=lambda column_index: _overlap(columns[column_index], phrase.box)
+    )
 
 
 def _overlap(first: Box, second: Box) -> float:
     return min(first.right, second.right) - max(first.left, second.left)
 
 
-def _raised(line: list[int], text: PageText) -> Iterator[list[int]]:
-    """Runs of small characters above the baseline, which would turn 10⁶ into 106."""
+def _find_superscripts(line: list[int], text: PageText) -> Iterator[list[int]]:
+    """Yield runs of small characters above the baseline. Unmarked, 10⁶ would read as 106."""
     base_index, run = line[0], list[int]()
     for index in line:
         base, box = text.box(base_index), text.box(index)
         is_next = run or abs(box.left - base.right) < base.height / 4
-        if is_next and box.height < MAX_RAISED_SIZE * base.height:
-            base_ink = text.ink(base_index)
-            if text.ink(index).bottom > base_ink.bottom + MIN_RAISE * base_ink.height:
+        if is_next and box.height < MAX_SUPERSCRIPT_SIZE * base.height:
+            base_ink = text.tight_box(base_index)
+            if (
+                text.tight_box(index).bottom
+                > base_ink.bottom + MIN_SUPERSCRIPT_RISE * base_ink.height
+            ):
                 run.append(index)
                 continue
         if run:
@@ -130,8 +140,8 @@ def _raised(line: list[int], text: PageText) -> Iterator[list[int]]:
         yield run
 
 
-def _struck(line: list[int], strikes: list[Box], text: PageText) -> Iterator[list[int]]:
-    """Runs with a stroke through their middle. One that runs on past the text is a chart's grid."""
+def _find_struck_runs(line: list[int], strikes: list[Box], text: PageText) -> Iterator[list[int]]:
+    """Yield runs with a stroke through them. A stroke far longer than the text is a grid line."""
     span = text.box(line[0]).union(text.box(line[-1]))
     struck: set[int] = set()
     for strike in filter(span.touches, strikes):
@@ -148,18 +158,18 @@ def _crosses(strike: Box, character: Box) -> bool:
     return 0.3 < level < 0.6 and strike.left < (character.left + character.right) / 2 < strike.right
 
 
-def _check_boxes(shapes: list[pdfium.PdfObject]) -> list[Note]:
-    """The small squares of a page on which some have a cross or a tick drawn in them."""
+def _find_check_boxes(shapes: list[pdfium.PdfObject]) -> list[Note]:
+    """Find a page's small squares, if a cross or a tick is drawn in any of them."""
     squares, strokes = {}, []
     for shape in shapes:
         box = Box(*shape.get_bounds())
         shorter, longer = sorted([box.width, box.height])
-        if longer > MAX_CHECK_BOX or shorter < MIN_CHECK_BOX / 2:
+        if longer > MAX_CHECK_BOX_PT or shorter < MIN_CHECK_BOX_PT / 2:
             continue
-        points = raw.FPDFPath_CountSegments(shape.raw)
-        if points <= MAX_TICK_POINTS:
+        num_segments = raw.FPDFPath_CountSegments(shape.raw)
+        if num_segments <= MAX_TICK_SEGMENTS:
             strokes.append(box)
-        elif points <= MAX_SQUARE_POINTS and shorter > max(longer - 1, MIN_CHECK_BOX):
+        elif num_segments <= MAX_SQUARE_SEGMENTS and shorter > max(longer - 1, MIN_CHECK_BOX_PT):
             # A square may be drawn twice, to fill it and to outline it.
             squares[round(box.left / 3), round(box.bottom / 3)] = box
     is_ticked = {box: any(_is_mark_in(box, each) for each in strokes) for box in squares.values()}
@@ -169,6 +179,6 @@ def _check_boxes(shapes: list[pdfium.PdfObject]) -> list[Note]:
 
 
 def _is_mark_in(square: Box, stroke: Box) -> bool:
-    """A stroke that runs far past the square is an error bar in a chart."""
+    """Whether a stroke is a square's tick. One that runs far past it is an error bar."""
     both = square.union(stroke)
     return max(both.width, both.height) < 1.3 * square.width

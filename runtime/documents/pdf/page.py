@@ -1,4 +1,4 @@
-"""The text that one page of a PDF shows, and where it lies."""
+"""The visible text of one PDF page, with each character's position."""
 
 import math
 import re
@@ -19,20 +19,20 @@ LINE_END_HYPHEN = "\x02"
 UNKNOWN = "\ufffd"
 # Ligatures, and the joined forms of Arabic letters.
 PRESENTATION_FORMS = re.compile("[\ufb00-\ufdff\ufe70-\ufefc]+")
-# Control codes and private use: what a font with a false map gives.
+# Control codes and private use: what a font with a wrong Unicode map gives.
 MEANINGLESS = re.compile("[\0-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\ue000-\uf8ff\ufffd-\uffff]")
 # Word's bullets, which are private characters of the Symbol and Wingdings fonts.
 BULLETS = "\uf0b7\uf0a7"
-# Unknown characters here and there are icons, or the brackets of a formula. They amount to
-# words if they are this share of the page, or if this many different ones stand in a row.
+# Unknown characters here and there are icons, or the brackets of a formula. They count as
+# lost words if they are this share of the page, or if this many different ones are adjacent.
 MIN_GARBLED_SHARE = 0.3
-MIN_GARBLED_KINDS = 5
-# Of a line's height. Wider gaps separate columns, or the labels of a form.
+MIN_DISTINCT_GARBLED = 5
+# A share of the line's height. Wider gaps separate columns, or the labels of a form.
 MAX_WORD_GAP = 1.0
 
 
 class Box(NamedTuple):
-    """In points, upwards from the lower left."""
+    """A rectangle in points, measured from the page's lower left corner."""
 
     left: float
     bottom: float
@@ -65,7 +65,7 @@ class Box(NamedTuple):
 
 
 class Note(NamedTuple):
-    """What a form field or a comment adds to the page."""
+    """Text that a form field or a comment adds to the page."""
 
     text: str
     box: Box
@@ -74,7 +74,7 @@ class Note(NamedTuple):
 
 
 class Phrase(NamedTuple):
-    """Characters that lie side by side, from one index to another."""
+    """A run of adjacent characters, by its first and last index."""
 
     first: int
     last: int
@@ -90,26 +90,26 @@ class PageText:
         codes = [raw.FPDFText_GetUnicode(handle, index) for index in indexes]
         self._characters = [chr(code) if code <= sys.maxunicode else UNKNOWN for code in codes]
         self._mark_unknown()
-        shown = Box(*page.get_bbox())
+        page_box = Box(*page.get_bbox())
         for line in re.finditer(r"([^\r\n]+)[\r\n]*", "".join(self._characters)):
             # A line that is cropped away is left out. One that runs over the edge stays whole.
-            if not any(self.box(index).touches(shown) for index in range(*line.span(1))):
+            if not any(self.box(index).touches(page_box) for index in range(*line.span(1))):
                 self._characters[line.start() : line.end()] = [""] * len(line[0])
             elif RIGHT_TO_LEFT.search(line[1]):
                 self._reorder(line[1], line.start())
         self.visible = [i for i in indexes if self._characters[i].strip()]
         self.is_garbled = self._is_garbled(codes)
-        # What goes before the character at an index.
+        # The texts to insert before the character at each index.
         self._notes: dict[int, list[str]] = defaultdict(list)
-        self._part_turned_text()
+        self._break_at_rotated_text()
 
     def __str__(self) -> str:
         parts = [*self._characters, ""]
         for index, notes in self._notes.items():
             parts[index] = "".join(notes) + parts[index]
-        # Characters beyond U+FFFF come as two halves.
+        # Characters beyond U+FFFF come as surrogate pairs.
         text = "".join(parts).encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-        text = re.sub(f"(.?){LINE_END_HYPHEN}(?=(.?))", _hyphen, text.replace("\r\n", "\n"))
+        text = re.sub(f"(.?){LINE_END_HYPHEN}(?=(.?))", _replace_hyphen, text.replace("\r\n", "\n"))
         text = PRESENTATION_FORMS.sub(lambda form: unicodedata.normalize("NFKC", form[0]), text)
         text = text.replace("\r", "\n").strip()
         return text if text.replace(UNKNOWN, "").strip() else ""
@@ -119,8 +119,8 @@ class PageText:
             self._boxes[index] = Box(*self._textpage.get_charbox(index, loose=True))
         return self._boxes[index]
 
-    def ink(self, index: int) -> Box:
-        """The box of a character's strokes alone, without the space above and below them."""
+    def tight_box(self, index: int) -> Box:
+        """Get a character's tight box, without the space above and below it."""
         return Box(*self._textpage.get_charbox(index))
 
     def between(self, first: int, last: int) -> str:
@@ -143,7 +143,7 @@ class PageText:
         ]
 
     def join(self, line: list[int]) -> None:
-        """Take out the breaks that PDFium puts within a line, as after a raised character."""
+        """Remove the line breaks that PDFium puts within a line, as after a superscript."""
         for index in range(line[0], line[-1]):
             self._characters[index] = self._characters[index].replace("\r", "").replace("\n", " ")
 
@@ -151,8 +151,8 @@ class PageText:
         """Add text before the character at `index`. A closing mark goes before any other."""
         self._notes[index].insert(0 if is_closing else len(self._notes[index]), text)
 
-    def under(self, boxes: list[Box]) -> str:
-        """The text that a highlight covers."""
+    def text_under(self, boxes: list[Box]) -> str:
+        """Extract the text that a highlight covers."""
         return " ".join(" ".join(self._textpage.get_text_bounded(*box) for box in boxes).split())
 
     def insert(self, note: Note) -> None:
@@ -190,8 +190,8 @@ class PageText:
                 phrases.append(Phrase(index, index, box))
         return phrases
 
-    def _part_turned_text(self) -> None:
-        """PDFium runs a word into the next if that one is turned, as in a margin."""
+    def _break_at_rotated_text(self) -> None:
+        """Break the line before rotated text, which PDFium joins to the word before it."""
         angles = {i: raw.FPDFText_GetCharAngle(self._textpage.raw, i) for i in self.visible}
         for index, angle in angles.items():
             if math.cos(angle - angles.get(index - 1, angle)) < 0.5:
@@ -202,12 +202,12 @@ class PageText:
         self._characters[start : start + len(line)] = [line[index] for index in order]
 
     def _mark_unknown(self) -> None:
-        """Replace the characters whose fonts do not say what they are."""
+        """Replace the characters that their fonts do not map to Unicode."""
         handle, characters = self._textpage.raw, self._characters
         unknown = [i for i in range(len(characters)) if raw.FPDFText_HasUnicodeMapError(handle, i)]
         # PDFium gives such a character's code, which in TeX's bitmap fonts is its ASCII.
         letters = [characters[index] for index in unknown if "a" <= characters[index] <= "z"]
-        if len(letters) > len(unknown) / 3 and len(set(letters)) > MIN_GARBLED_KINDS:
+        if len(letters) > len(unknown) / 3 and len(set(letters)) > MIN_DISTINCT_GARBLED:
             unknown = []
         unknown += (match.start() for match in MEANINGLESS.finditer("".join(characters)))
         for index in set(unknown):
@@ -221,11 +221,11 @@ class PageText:
         unknown = [[codes[index] for index in run] for is_unknown, run in runs if is_unknown]
         if sum(map(len, unknown)) > MIN_GARBLED_SHARE * len(self.visible):
             return True
-        return any(len(set(run)) >= MIN_GARBLED_KINDS for run in unknown)
+        return any(len(set(run)) >= MIN_DISTINCT_GARBLED for run in unknown)
 
 
-def _hyphen(match: re.Match[str]) -> str:
-    """Keep the hyphen, and also the line's end where that may be all that the hyphen means."""
+def _replace_hyphen(match: re.Match[str]) -> str:
+    """Keep a hyphen at a line's end, and the line break too if it may only split a word."""
     before, after = match.groups()
     return f"{before}-\n" if before.islower() and after.islower() else f"{before}-"
 
@@ -236,7 +236,7 @@ def _continues(phrase: Box, character: Box) -> bool:
 
 
 def _distance(note: Note, label: Box) -> float:
-    """How far a label is from a note, counting the unusual sides as further."""
+    """Measure how far a label is from a note, with a penalty for the unusual sides."""
     box = note.box
     across = max(label.left - box.right, box.left - label.right, 0)
     if label.shares_line(box):

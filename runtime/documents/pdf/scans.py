@@ -1,4 +1,4 @@
-"""Tell a blank page from a scanned one, and a scan from a picture, by looking at the page."""
+"""Render a page to tell whether it is blank, scanned text or another image."""
 
 from enum import Enum, auto
 from typing import TYPE_CHECKING
@@ -14,33 +14,33 @@ if TYPE_CHECKING:
 
 # Scanners, courts and signing services stamp up to a few lines on a scan.
 MAX_STAMP_CHARACTERS = 400
-# Less than this, in small print, is a page's number rather than a picture's caption or title.
+# Less text than this, in small print, is a page number rather than an image's caption or title.
 MIN_CAPTION_CHARACTERS = 30
-MIN_TITLE_POINTS = 20
-# Of the page's area. A scan that is pasted into a document lies within its margins.
+MIN_TITLE_PT = 20
+# The share of the page that a scan covers. One pasted into a document lies within the margins.
 MIN_SCAN_SHARE = 0.55
 # A smaller image under a heading is not searched for writing.
 MIN_EXCERPT_SHARE = 0.2
-# The longer side of the page as it is looked at, and sizes on that scale.
-PIXELS = 1000
+# The longer side of the rendered page, and sizes on that scale.
+RENDER_PIXELS = 1000
 LINE_PIXELS = range(4, 30)
 STRIP_PIXELS = 120
 MIN_LINES = 5
 MIN_INK_PIXELS = 50
 # Writing leaves most of the paper bare, and a photograph does not.
 MAX_INK_SHARE = 0.25
-# Of 255 levels of grey.
+# These are grey levels, from 0 to 255.
 MIN_INK_CONTRAST = 50
 MIN_PAPER_LEVEL = 245
 
 
 class PageImage(Enum):
     WRITING = auto()
-    PICTURE = auto()
+    IMAGE = auto()
 
 
-def drawing_of(page: pdfium.PdfPage, text: PageText) -> PageImage | None:
-    """What the page shows in place of text. None if it is blank, or its text speaks for it."""
+def classify_page(page: pdfium.PdfPage, text: PageText) -> PageImage | None:
+    """Classify what a page shows in place of text. None if it is blank, or its text suffices."""
     if len(text.visible) > MAX_STAMP_CHARACTERS or 0 in page.get_size():
         return None
     objects = list(page.get_objects())
@@ -56,23 +56,23 @@ def drawing_of(page: pdfium.PdfPage, text: PageText) -> PageImage | None:
         return None
     import numpy as np
 
-    grey = _without_text(page, boxes, draw_annotations)
+    grey = _render_without_text(page, boxes, draw_annotations)
     paper = np.median(grey)
     ink = np.abs(grey - paper) > MIN_INK_CONTRAST
     if ink.mean() < MAX_INK_SHARE and max(_count_lines(ink), _count_lines(ink.T)) >= MIN_LINES:
-        return PageImage.WRITING if is_filled or not boxes else PageImage.PICTURE
-    is_titled = any(box.height >= MIN_TITLE_POINTS for box in boxes)
+        return PageImage.WRITING if is_filled or not boxes else PageImage.IMAGE
+    is_titled = any(box.height >= MIN_TITLE_PT for box in boxes)
     if is_captioned or is_titled or (boxes and not is_filled):
         return None
     if not image_share:
         # Rules and borders leave a page blank.
         ink = ink[np.ix_(ink.mean(axis=1) < 0.5, ink.mean(axis=0) < 0.5)]
     is_blank = ink.sum() < MIN_INK_PIXELS and (paper >= MIN_PAPER_LEVEL or not is_filled)
-    return None if is_blank else PageImage.PICTURE
+    return None if is_blank else PageImage.IMAGE
 
 
 def _image_share(page: pdfium.PdfPage, objects: list[pdfium.PdfObject]) -> float:
-    """The area of the images over the page's. A scan may come in strips."""
+    """Compute the share of the page that images cover. A scan may come in several strips."""
     area = 0.0
     for item in objects:
         if item.type == raw.FPDF_PAGEOBJ_IMAGE:
@@ -83,14 +83,14 @@ def _image_share(page: pdfium.PdfPage, objects: list[pdfium.PdfObject]) -> float
     return area / float(page.get_width() * page.get_height())
 
 
-def _without_text(
+def _render_without_text(
     page: pdfium.PdfPage, boxes: list[Box], draw_annotations: bool
 ) -> "NDArray[np.int16]":
-    """The page in grey, with paper wherever there is text, which OCR lays over what it read."""
+    """Render the page in grey, and erase its text, which OCR lays over the words it read."""
     import numpy as np
 
     bitmap = page.render(
-        PIXELS / max(page.get_size()), grayscale=True, draw_annots=draw_annotations
+        RENDER_PIXELS / max(page.get_size()), grayscale=True, draw_annots=draw_annotations
     )
     grey: NDArray[np.int16] = bitmap.to_numpy().astype(np.int16).reshape(bitmap.height, -1)
     paper, to_bitmap = np.median(grey), bitmap.get_posconv(page).to_bitmap
@@ -102,10 +102,10 @@ def _without_text(
 
 
 def _count_lines(ink: "NDArray[np.bool_]") -> int:
-    """The most lines of writing in any vertical strip. Narrow strips allow for a skewed scan."""
+    """Count the lines of writing in the fullest vertical strip. Strips allow for skew."""
     import numpy as np
 
-    most = 0
+    max_lines = 0
     for left in range(0, ink.shape[1], STRIP_PIXELS // 2):
         # A row that runs through letters keeps changing between ink and paper, unlike a rule.
         changes = np.diff(ink[:, left : left + STRIP_PIXELS], axis=1).sum(axis=1)
@@ -115,5 +115,5 @@ def _count_lines(ink: "NDArray[np.bool_]") -> int:
             for top, bottom in edges.reshape(-1, 2)
             if bottom - top in LINE_PIXELS and changes[top:bottom].max() > 16
         ]
-        most = max(most, len(lines))
-    return most
+        max_lines = max(max_lines, len(lines))
+    return max_lines

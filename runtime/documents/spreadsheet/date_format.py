@@ -1,4 +1,4 @@
-"""A count of days, shown as a date, a time or a duration."""
+"""Format a serial number of days as a date, a time or a duration."""
 
 import datetime
 import re
@@ -14,8 +14,8 @@ from fireside.runtime.documents.spreadsheet.format_code import (
 )
 
 EPOCH_1900, EPOCH_1904 = datetime.datetime(1899, 12, 30), datetime.datetime(1904, 1, 1)
-# Excel's first epoch has two days that never were.
-FALSE_DAYS = {0: (1900, 1, 0), 60: (1900, 2, 29)}
+# Excel's 1900 date system has two days that do not exist.
+NONEXISTENT_DAYS = {0: (1900, 1, 0), 60: (1900, 2, 29)}
 UNIT_SECONDS = {"h": 3600, "m": 60, "s": 1}
 # The locales that stand for the reader's own settings.
 SYSTEM_LOCALES = ("f400", "f800", "x-systime", "x-sysdate")
@@ -24,26 +24,26 @@ GREGORIAN_CALENDAR_IDS = (0, 1, 2)
 
 
 def date_formatter(tokens: list[Token], is_1904: bool) -> Callable[[float], str]:
-    """What shows a count of days. It raises OverflowError for one that is no date."""
-    tokens = _with_minutes(tokens)
-    if _is_local(tokens):
-        tokens = _with_minutes(sections(_iso_code(_units(tokens)))[0])
+    """Build a formatter of serial days, which raises OverflowError beyond the calendar."""
+    tokens = _mark_minutes(tokens)
+    if _is_locale_dependent(tokens):
+        tokens = _mark_minutes(sections(_iso_code(_units(tokens)))[0])
     has_date = not _units(tokens).isdisjoint("ymd")
     places = sum(kind == "digit" for kind, _ in tokens)
-    return partial(_shown, tokens, is_1904, has_date, has(tokens, "ampm"), places)
+    return partial(_format_days, tokens, is_1904, has_date, has(tokens, "ampm"), places)
 
 
-def _with_minutes(tokens: list[Token]) -> list[Token]:
-    """The tokens with `n` for each `m` that means minutes: after hours, or before seconds."""
+def _mark_minutes(tokens: list[Token]) -> list[Token]:
+    """Replace with `n` each `m` that means minutes: one after hours, or before seconds."""
     tokens = [
         Token(kind, text.lower() if kind in ("date", "elapsed") else text) for kind, text in tokens
     ]
-    fields = [at for at, token in enumerate(tokens) if token.kind in ("date", "elapsed")]
-    units = ["", *(tokens[at].text[0] for at in fields), ""]
-    for at, before, after in zip(fields, units, units[2:], strict=False):
-        kind, text = tokens[at]
+    fields = [index for index, token in enumerate(tokens) if token.kind in ("date", "elapsed")]
+    units = ["", *(tokens[index].text[0] for index in fields), ""]
+    for index, before, after in zip(fields, units, units[2:], strict=False):
+        kind, text = tokens[index]
         if kind == "date" and text in ("m", "mm") and (before == "h" or after == "s"):
-            tokens[at] = Token(kind, "n" * len(text))
+            tokens[index] = Token(kind, "n" * len(text))
     return tokens
 
 
@@ -57,8 +57,8 @@ def _iso_code(units: set[str]) -> str:
     return ISO_TIME if units.isdisjoint("ymd") else f"{ISO_DATE} {ISO_TIME}"
 
 
-def _is_local(tokens: list[Token]) -> bool:
-    """Whether it takes the reader's settings, another calendar, or names that are not English."""
+def _is_locale_dependent(tokens: list[Token]) -> bool:
+    """Whether a format needs the reader's locale, another calendar, or non-English names."""
     locale = next((text.lower() for kind, text in tokens if kind == "locale"), "en")
     if re.fullmatch("[0-9a-f]{3,8}", locale):
         # An id has the language in its low ten bits, and the calendar in its third byte.
@@ -72,7 +72,7 @@ def _is_local(tokens: list[Token]) -> bool:
     return has_names and not is_english
 
 
-def _shown(
+def _format_days(
     tokens: list[Token], is_1904: bool, has_date: bool, has_ampm: bool, places: int, days: float
 ) -> str:
     is_negative = days < 0 and not has_date
@@ -83,15 +83,15 @@ def _shown(
     if not is_1904 and 0 < day < 60:
         moment += datetime.timedelta(days=1)
     fields = dict(zip("ymdhns", moment.timetuple(), strict=False))
-    if not is_1904 and day in FALSE_DAYS:
-        fields |= zip("ymd", FALSE_DAYS[day], strict=True)
+    if not is_1904 and day in NONEXISTENT_DAYS:
+        fields |= zip("ymd", NONEXISTENT_DAYS[day], strict=True)
     if has_ampm:
         fields["h"] = moment.hour % 12 or 12
     decimals = iter(f"{fraction:0{places}}")
     parts = ["-"] if is_negative else []
     for kind, text in tokens:
         if kind == "date":
-            parts.append(_field(text, fields[text[0]], moment))
+            parts.append(_format_field(text, fields[text[0]], moment))
         elif kind == "elapsed":
             parts.append(f"{seconds // UNIT_SECONDS[text[0]]:0{len(text)}}")
         elif kind == "ampm":
@@ -104,7 +104,7 @@ def _shown(
     return "".join(parts)
 
 
-def _field(code: str, value: int, moment: datetime.datetime) -> str:
+def _format_field(code: str, value: int, moment: datetime.datetime) -> str:
     # Names are English, since nothing here sets the process's locale.
     if code[0] == "y":
         return f"{value:04}" if len(code) > 2 else f"{value % 100:02}"

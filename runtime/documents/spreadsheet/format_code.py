@@ -30,7 +30,7 @@ BUILT_IN = {
     46: "[h]:mm:ss",
     47: "mm:ss.0",
     48: "##0.0E+0",
-    # But for 14, these are East Asia's and Thailand's.
+    # All of these but 14 are East Asian or Thai formats.
     **dict.fromkeys([14, *range(27, 32), 36, *range(50, 59), *range(71, 75), 81], ISO_DATE),
     **dict.fromkeys([*range(32, 36), 75, 76], ISO_TIME),
     77: f"{ISO_DATE} hh:mm",
@@ -61,7 +61,7 @@ class Token(NamedTuple):
 
 
 def sections(code: str) -> list[list[Token]]:
-    """The parts between a format's semicolons, without what only paints or aligns."""
+    """Tokenize each section between a format's semicolons, dropping colours and padding."""
     found: list[list[Token]] = [[]]
     for match in TOKEN.finditer(code):
         for kind, text in match.groupdict().items():

@@ -1,4 +1,4 @@
-"""A sheet's text by row and column, at the cost of the cells that hold something."""
+"""A sparse grid of a sheet's text, whose memory grows only with the filled cells."""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Sequence
@@ -8,11 +8,11 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from fireside.runtime.core.errors import InvalidRequest
-from fireside.runtime.documents.extract import continued
+from fireside.runtime.documents.extract import merged_cell_filler
 
 # The size of a sheet in Excel. LibreOffice can have sixteen times the rows.
 MAX_COLUMNS, MAX_ROWS = 2**14, 2**24
-# Of the cells that merges and repeats fill, which take no room in the file.
+# The limit on cells that merges and repeats fill, since those take no space in the file.
 MAX_COPIES = 10**7
 UNCALCULATED = (
     "is a formula with no stored value",
@@ -22,9 +22,9 @@ GRAPHIC = "[An image or a chart, which is not shown]"
 
 
 class SheetRow(Struct, array_like=True):
-    # From 1, as the sheet numbers it.
+    # Counted from 1, as the sheet numbers it.
     number: int
-    # Up to the last cell that holds something.
+    # These end at the last cell that is not empty.
     values: list[str]
     # Why one of its cells cannot be read.
     problem: str = ""
@@ -54,7 +54,7 @@ class Grid:
 
     @property
     def height(self) -> int:
-        """How many rows hold something."""
+        """The number of rows that are not empty."""
         return len(self._rows)
 
     def put(self, row: int, column: int, text: str) -> None:
@@ -81,22 +81,24 @@ class Grid:
         for row, column in product(rows, columns):
             self.put(row, column, text)
 
-    def put_unreadable(self, rows: range, column: int, text: str, why: tuple[str, str]) -> None:
-        """Add a cell that spoils these rows. `why` is a cause and a next step."""
+    def put_unreadable(self, rows: range, column: int, text: str, reason: tuple[str, str]) -> None:
+        """Add a cell that fails these rows. `reason` is a cause and a hint."""
         self.fill(rows, [column], text)
-        self._spoil(rows, column, f"cell {letters(column)}{rows[0]} {'; '.join(why)}")
+        self._set_problem(
+            rows, column, f"cell {column_letters(column)}{rows[0]} {'; '.join(reason)}"
+        )
 
-    def _spoil(self, rows: Sequence[int], column: int, problem: str) -> None:
+    def _set_problem(self, rows: Sequence[int], column: int, problem: str) -> None:
         for row in rows:
             self._problems.setdefault(row, {})[column] = problem
 
     def rows(self, as_document: bool = False) -> Iterator[SheetRow]:
-        """The rows that hold something, in order.
+        """Yield the rows that are not empty, in order.
 
         In a document, which is read whole, comments join their cells and no amount is repeated.
         """
         if self.merged:
-            self._spread_merged(continued if as_document else str)
+            self._spread_merged(merged_cell_filler if as_document else str)
         if as_document:
             for (row, column), comment in self.comments.items():
                 self.put(row, column, f"{self._text(row, column)} [comment: {comment}]".lstrip())
@@ -114,37 +116,42 @@ class Grid:
     def _spread_merged(self, copy: Callable[[str], str]) -> None:
         """Give a merged cell's value to each record and column that it spans.
 
-        It makes no record of a row that holds nothing else. It reaches only columns that have a
-        cell further up, so that a title across a table does not come to look like its header.
+        A row that holds nothing else stays empty. The value reaches only columns that have a cell
+        further up, so that a title across a table does not come to look like its header.
         """
-        numbers = sorted(self._rows)
+        row_numbers = sorted(self._rows)
         areas = [
-            (area, numbers[bisect_left(numbers, area.top) : bisect_right(numbers, area.bottom)])
+            (
+                area,
+                row_numbers[
+                    bisect_left(row_numbers, area.top) : bisect_right(row_numbers, area.bottom)
+                ],
+            )
             for area in self.merged
         ]
         self.merged = []
-        lifted = [(area, rows, *self._lift(area, rows)) for area, rows in areas]
-        for area, _, text, _ in lifted:
+        cleared = [(area, rows, *self._clear_area(area, rows)) for area, rows in areas]
+        for area, _, text, _ in cleared:
             self.put(area.top, area.left, text)
-        counts = {number: sum(map(bool, self._rows[number])) for number in numbers}
+        counts = {number: sum(map(bool, self._rows[number])) for number in row_numbers}
         first_rows = {
             column: number
-            for number in reversed(numbers)
+            for number in reversed(row_numbers)
             for column, text in enumerate(self._rows[number])
             if text
         }
         used = sorted(first_rows)
-        for area, rows, text, problem in lifted:
+        for area, rows, text, problem in cleared:
             spanned = used[bisect_right(used, area.left) : bisect_right(used, area.right)]
-            columns = [area.left, *(at for at in spanned if first_rows[at] < area.top)]
+            columns = [area.left, *(column for column in spanned if first_rows[column] < area.top)]
             records = [row for row in rows if counts[row] > (1 if row == area.top else 0)]
             self.fill(records, columns, copy(text))
             self.put(area.top, area.left, text)
             if problem:
-                self._spoil([area.top, *records], area.left, problem)
+                self._set_problem([area.top, *records], area.left, problem)
 
-    def _lift(self, area: Area, rows: list[int]) -> tuple[str, str]:
-        """Empty a merged area, which may hide old values, and return its text and problem."""
+    def _clear_area(self, area: Area, rows: list[int]) -> tuple[str, str]:
+        """Clear a merged area, which may hide stale values, and return its text and problem."""
         text = self._text(area.top, area.left)
         problem = self._problems.get(area.top, {}).get(area.left, "")
         for row in rows:
@@ -162,10 +169,10 @@ class Worksheet(Struct, frozen=True):
     read: Callable[[int], Grid]
 
 
-def letters(column: int) -> str:
-    """A column's name in a spreadsheet: A for 0, AA for 26."""
-    return (letters(column // 26 - 1) if column >= 26 else "") + chr(ord("A") + column % 26)
+def column_letters(column: int) -> str:
+    """Name a column as a spreadsheet does: A for 0, AA for 26."""
+    return (column_letters(column // 26 - 1) if column >= 26 else "") + chr(ord("A") + column % 26)
 
 
-def locked(name: str) -> InvalidRequest:
+def password_error(name: str) -> InvalidRequest:
     return InvalidRequest(f"{name} is locked with a password", "save a copy without one")

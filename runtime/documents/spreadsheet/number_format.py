@@ -1,4 +1,4 @@
-"""A cell's value as its number format shows it.
+"""Format a cell's value as its number format shows it.
 
 The libraries for this on PyPI lose minus signs, round halves down, or no longer import.
 """
@@ -30,18 +30,18 @@ ROUNDING = Context(prec=MAX_PREC, rounding=ROUND_HALF_UP)
 
 
 def general(value: float) -> str:
-    """A number that has no format. Unlike a narrow column, this keeps every digit of an id."""
+    """Format a number as General does, but keep every digit, since it may be an id."""
     if isinstance(value, int):
         return str(value)
     if value == 0:
         return "0"
     text = f"{value:.15G}"
     if "E" in text and 1e-9 <= abs(value) < 1e21:
-        return f"{_decimal(value).normalize():f}"
+        return f"{_to_decimal(value).normalize():f}"
     return text
 
 
-def _decimal(value: float) -> Decimal:
+def _to_decimal(value: float) -> Decimal:
     # Excel keeps fifteen digits, and the rest of a fraction is the noise of binary arithmetic.
     return Decimal(repr(value) if value % 1 == 0 else f"{value:.15g}")
 
@@ -70,17 +70,17 @@ class NumberFormat:
             return "#NUM!"
         if self.is_general:
             return general(value)
-        at = 0
+        index = 0
         for compare, bound in self._conditions:
             if compare(value, bound):
                 break
-            at += 1
-        show = self._formatters[at]
+            index += 1
+        show = self._formatters[index]
         try:
-            if value < 0 and self._is_negative[at]:
+            if value < 0 and self._is_negative[index]:
                 text = show(-value).strip()
-                # Text has no red, which may be all that tells a loss from a gain.
-                if at == 0:
+                # Red may be the only sign that a number is negative, and text has no colour.
+                if index == 0:
                     return text
                 if text != self._formatters[0](-value).strip():
                     return f"-{text}" if UNSIGNED.fullmatch(text) else text
@@ -91,7 +91,7 @@ class NumberFormat:
     def text(self, value: str) -> str:
         if self.is_general:
             return value
-        return _among(self._text, value)
+        return _substitute(self._text, value)
 
 
 def _condition(tokens: list[Token], default: str) -> tuple[str, float]:
@@ -110,34 +110,34 @@ def _formatter(tokens: list[Token], is_1904: bool) -> Callable[[float], str]:
     tokens = [token for token in tokens if token.kind not in ("condition", "locale")]
     show: Callable[[float], str]
     if has(tokens, "general", "text") or not has(tokens, "digit"):
-        show = partial(_general_among, tokens)
+        show = partial(_format_general, tokens)
     elif has(tokens, "denominator"):
-        show = partial(_fraction, tokens)
+        show = partial(_format_fraction, tokens)
     elif has(tokens, "exponent"):
-        show = partial(_scientific, tokens)
+        show = partial(_format_scientific, tokens)
     else:
         show = FixedPoint(tokens).number
-    return partial(_signed, show)
+    return partial(_format_signed, show)
 
 
 def _is_date(tokens: list[Token]) -> bool:
-    """In `0.0 days` the letters are text: a date's only digits are the decimals of its seconds."""
+    """Whether a section is a date. `0.0 days` is not: a date has digits only after its point."""
     before_point = list(takewhile(lambda token: token.kind != "point", tokens))
     is_number = has(before_point, "digit") or has(tokens, "general")
     return has(tokens, "date", "elapsed", "ampm", "calendar") and not is_number
 
 
-def _signed(show: Callable[[float], str], value: float) -> str:
+def _format_signed(show: Callable[[float], str], value: float) -> str:
     text = show(abs(value))
-    # What rounds to zero has no sign.
+    # A value that rounds to zero has no sign.
     return f"-{text.lstrip()}" if value < 0 and re.search("[1-9]", text) else text
 
 
-def _general_among(tokens: list[Token], value: float) -> str:
-    return _among(tokens, general(value))
+def _format_general(tokens: list[Token], value: float) -> str:
+    return _substitute(tokens, general(value))
 
 
-def _among(tokens: list[Token], value: str) -> str:
+def _substitute(tokens: list[Token], value: str) -> str:
     shown = (token for token in tokens if token.kind not in ("condition", "locale"))
     return "".join(value if kind in ("general", "text") else text for kind, text in shown)
 
@@ -151,15 +151,15 @@ class FixedPoint:
         self._is_grouped = False
         self._scale = 0
         side = self.whole
-        for at, token in enumerate(tokens):
+        for index, token in enumerate(tokens):
             if token.kind == "point":
                 side = self._decimals
             if token.kind == "percent":
                 self._scale += 2
-            if token.kind != "comma" or not has(tokens[:at], "digit"):
+            if token.kind != "comma" or not has(tokens[:index], "digit"):
                 side.append(token)
             # A comma between digits groups them, and one after them divides by a thousand.
-            elif tokens[at + 1 :] and tokens[at + 1].kind == "digit":
+            elif tokens[index + 1 :] and tokens[index + 1].kind == "digit":
                 self._is_grouped = True
             else:
                 self._scale -= 3
@@ -169,12 +169,12 @@ class FixedPoint:
         self.width = sum(token.kind == "digit" for token in self.whole)
 
     def number(self, value: float) -> str:
-        return self.shown(self.rounded(_decimal(value)))
+        return self.format(self.round(_to_decimal(value)))
 
-    def rounded(self, value: Decimal) -> Decimal:
+    def round(self, value: Decimal) -> Decimal:
         return ROUNDING.quantize(ROUNDING.scaleb(value, self._scale), Decimal(10) ** -self._places)
 
-    def shown(self, rounded: Decimal) -> str:
+    def format(self, rounded: Decimal) -> str:
         whole, _, decimals = f"{rounded:f}".partition(".")
         digits = iter(decimals.rstrip("0"))
         after = (
@@ -200,21 +200,21 @@ class FixedPoint:
         return "".join(reversed(parts))
 
 
-def _scientific(tokens: list[Token], value: float) -> str:
-    at = next(at for at, token in enumerate(tokens) if token.kind == "exponent")
-    mantissa, number = FixedPoint(tokens[:at]), _decimal(value)
+def _format_scientific(tokens: list[Token], value: float) -> str:
+    index = next(index for index, token in enumerate(tokens) if token.kind == "exponent")
+    mantissa, number = FixedPoint(tokens[:index]), _to_decimal(value)
     # With three digits before the point, the exponent is a multiple of three.
     exponent = number.adjusted() // mantissa.width * mantissa.width if value else 0
-    if mantissa.rounded(number.scaleb(-exponent)) >= 10**mantissa.width:
+    if mantissa.round(number.scaleb(-exponent)) >= 10**mantissa.width:
         exponent += mantissa.width
-    letter, plus = tokens[at].text[0], tokens[at].text[1]
+    letter, plus = tokens[index].text[0], tokens[index].text[1]
     sign = "-" if exponent < 0 else plus.strip("-")
-    digits = FixedPoint(tokens[at + 1 :]).number(abs(exponent))
-    return mantissa.shown(mantissa.rounded(number.scaleb(-exponent))) + letter + sign + digits
+    digits = FixedPoint(tokens[index + 1 :]).number(abs(exponent))
+    return mantissa.format(mantissa.round(number.scaleb(-exponent))) + letter + sign + digits
 
 
-def _fraction(tokens: list[Token], value: float) -> str:
-    slash = next(at for at, token in enumerate(tokens) if token.kind == "denominator")
+def _format_fraction(tokens: list[Token], value: float) -> str:
+    slash = next(index for index, token in enumerate(tokens) if token.kind == "denominator")
     before, code = tokens[:slash], tokens[slash].text
     # The numerator is the last run of placeholders, and any before it are the whole number's.
     for kind in "literal", "digit":

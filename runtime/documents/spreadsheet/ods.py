@@ -1,4 +1,4 @@
-"""The sheets of an ods file, whose cells hold the text that they show."""
+"""Read the sheets of an ods file, whose cells store the text that they show."""
 
 import re
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ from fireside.runtime.documents.spreadsheet.grid import (
     Area,
     Grid,
     Worksheet,
-    locked,
+    password_error,
 )
 from fireside.runtime.documents.spreadsheet.number_format import general
 
@@ -30,13 +30,13 @@ SIGNS = re.compile(r"[-−–(<▲△▼]")
 
 def ods_sheets(archive: ZipFile, name: str) -> list[Worksheet]:
     if b"encryption-data" in archive.read("META-INF/manifest.xml"):
-        raise locked(name)
+        raise password_error(name)
     reader = ContentReader(name)
     for part in "styles.xml", "content.xml":
         if part in archive.namelist():
             with archive.open(part) as file:
                 for _, element in iterparse(file):
-                    reader.take(element)
+                    reader.handle(element)
     return reader.sheets
 
 
@@ -55,9 +55,9 @@ class ContentReader:
         self._grid, self._row = Grid(self._name), 1
         self._column_styles: list[str | None] = []
 
-    def take(self, element: Element) -> None:
+    def handle(self, element: Element) -> None:
         if element.tag == f"{TABLE}table-row":
-            self._take_row(element)
+            self._handle_row(element)
             element.clear()
         elif element.tag == f"{TABLE}table-column":
             count = min(_count(element, "columns-repeated"), MAX_COLUMNS)
@@ -70,12 +70,12 @@ class ContentReader:
             name = element.get(f"{TABLE}name", "")
             if name and (source is None or not name.startswith("'")):
                 is_hidden = element.get(f"{TABLE}style-name") in self._hidden
-                self.sheets.append(Worksheet(name, is_hidden, partial(_whole, self._grid)))
+                self.sheets.append(Worksheet(name, is_hidden, partial(_whole_grid, self._grid)))
             self._begin_sheet()
         elif element.tag in (f"{NUMBER}date-style", f"{STYLE}style"):
-            self._take_style(element)
+            self._handle_style(element)
 
-    def _take_style(self, style: Element) -> None:
+    def _handle_style(self, style: Element) -> None:
         name = style.get(f"{STYLE}name")
         base = style.get(f"{STYLE}data-style-name") or style.get(f"{STYLE}parent-style-name")
         if style.get(f"{NUMBER}automatic-order") == "true":
@@ -87,16 +87,16 @@ class ContentReader:
         if style.find(f"{STYLE}table-properties[@{TABLE}display='false']") is not None:
             self._hidden.add(name)
 
-    def _take_row(self, cells: Element) -> None:
+    def _handle_row(self, cells: Element) -> None:
         rows = range(self._row, self._row + _count(cells, "rows-repeated"))
         self._row, column = rows.stop, 0
         for cell in cells:
             if cell.tag in CELLS:
                 columns = range(column, column + _count(cell, "columns-repeated"))
                 column = columns.stop
-                self._take_cell(cell, rows, columns)
+                self._handle_cell(cell, rows, columns)
 
-    def _take_cell(self, cell: Element, rows: range, columns: range) -> None:
+    def _handle_cell(self, cell: Element, rows: range, columns: range) -> None:
         grid, top, left = self._grid, rows[0], columns[0]
         height, width = _count(cell, "rows-spanned"), _count(cell, "columns-spanned")
         if height > 1 or width > 1:
@@ -111,7 +111,7 @@ class ContentReader:
                 grid.extras += _drawings(child)
         formula = cell.get(f"{TABLE}formula")
         if lines:
-            text = self._shown(cell, "\n".join(lines), left)
+            text = self._display_text(cell, "\n".join(lines), left)
         else:
             text = next(filter(None, map(cell.get, VALUES)), "")
         if formula and not lines and not text and f"{OFFICE}string-value" not in cell.attrib:
@@ -119,8 +119,8 @@ class ContentReader:
         else:
             grid.fill(rows, columns, text)
 
-    def _shown(self, cell: Element, text: str, column: int) -> str:
-        """The cell's text, but for where that is ambiguous or has lost digits or a sign."""
+    def _display_text(self, cell: Element, text: str, column: int) -> str:
+        """Return the cell's text, corrected where it is ambiguous or has lost digits or a sign."""
         if date := cell.get(f"{OFFICE}date-value"):
             default = self._column_styles[column : column + 1] or [None]
             if cell.get(f"{TABLE}style-name", default[0]) in self._local_dates:
@@ -135,7 +135,7 @@ class ContentReader:
         return text
 
 
-def _whole(grid: Grid, max_rows: int) -> Grid:
+def _whole_grid(grid: Grid, max_rows: int) -> Grid:
     return grid
 
 

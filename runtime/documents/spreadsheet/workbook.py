@@ -1,4 +1,4 @@
-"""A workbook's sheets, and their text. All of this runs in the capped child process."""
+"""Open a workbook's sheets, and write them as text. All of this runs in a child process."""
 
 import csv
 import io
@@ -19,8 +19,8 @@ from fireside.runtime.documents.spreadsheet.grid import (
 MAX_UNPACKED_BYTES = 10**9
 
 
-def worksheets(data: bytes, name: str) -> list[Worksheet]:
-    """The sheets of an xlsx, xlsm, xls or ods file, whatever its name says that it is."""
+def open_sheets(data: bytes, name: str) -> list[Worksheet]:
+    """List the sheets of an xlsx, xlsm, xls or ods file, whatever its suffix."""
     if data.startswith(OLE):
         from fireside.runtime.documents.spreadsheet.xls import xls_sheets
 
@@ -42,9 +42,9 @@ def worksheets(data: bytes, name: str) -> list[Worksheet]:
 
 
 def read_workbook(data: bytes, name: str) -> Extract:
-    """Each visible sheet under its name, as CSV."""
+    """Write each visible sheet as CSV, under its name."""
     parts, omissions, has_text = [], [], False
-    for sheet in worksheets(data, name):
+    for sheet in open_sheets(data, name):
         place = f"the sheet {sheet.name} of {name}"
         if sheet.is_hidden:
             parts.append(f"[The sheet {sheet.name} is hidden, and not shown]")
@@ -58,20 +58,20 @@ def read_workbook(data: bytes, name: str) -> Extract:
         if GRAPHIC in grid.extras:
             omissions.append(Omission(f"{place} has an image or a chart", is_minor=True))
         if rows or grid.extras:
-            parts.append("\n".join(filter(None, [f"## {sheet.name}", _csv(rows), *grid.extras])))
+            parts.append("\n".join(filter(None, [f"## {sheet.name}", _to_csv(rows), *grid.extras])))
         has_text = has_text or bool(rows) or any(extra != GRAPHIC for extra in grid.extras)
     if not has_text:
         raise InvalidRequest(f"{name} has no text on a visible sheet", "attach another file")
     return Extract("\n\n".join(parts), omissions)
 
 
-def _csv(rows: list[SheetRow]) -> str:
-    """The rows without the columns that are empty, and with one blank line for any gap."""
+def _to_csv(rows: list[SheetRow]) -> str:
+    """Write rows as CSV, without empty columns, and with one blank line for any gap."""
     used = sorted({column for row in rows for column, text in enumerate(row.values) if text})
     file = io.StringIO()
     writer = csv.writer(file, lineterminator="\n")
-    for at, row in enumerate(rows):
-        if at and row.number > rows[at - 1].number + 1:
+    for index, row in enumerate(rows):
+        if index and row.number > rows[index - 1].number + 1:
             writer.writerow([])
         writer.writerow(row.values[column] if column < len(row.values) else "" for column in used)
     return file.getvalue().removesuffix("\n")

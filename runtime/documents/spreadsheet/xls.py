@@ -1,4 +1,4 @@
-"""The sheets of an xls file, the format of Excel up to 2003."""
+"""Read the sheets of an xls file, the format of Excel up to 2003."""
 
 import io
 from functools import cache, partial
@@ -13,12 +13,12 @@ from fireside.runtime.documents.spreadsheet.grid import (
     Area,
     Grid,
     Worksheet,
-    locked,
+    password_error,
 )
 from fireside.runtime.documents.spreadsheet.number_format import NumberFormat
 
-# The record of the author that xlwt writes. It cannot calculate, and stores empty text for
-# formulas alone.
+# The author record that xlwt writes. xlwt cannot calculate, so in its files a cell of empty text
+# is a formula.
 XLWT_AUTHOR = b"\x5c\x00\x70\x00None    "
 
 
@@ -30,26 +30,28 @@ def xls_sheets(data: bytes, name: str) -> list[Worksheet]:
     # xlrd has no one error for a record that it does not know, in a file that Excel may open.
     except Exception as error:
         if "encrypted" in str(error):
-            raise locked(name) from None
+            raise password_error(name) from None
         raise InvalidRequest(
             f"{name} is damaged, or an unusual xls file", "open it, and save it as .xlsx"
         ) from None
     compiled = cache(partial(NumberFormat, is_1904=bool(book.datemode)))
-    formats = {style.xf_index: compiled(_code(book, style.format_key)) for style in book.xf_list}
-    read = partial(_read, name, formats, XLWT_AUTHOR in data)
+    formats = {
+        style.xf_index: compiled(_format_code(book, style.format_key)) for style in book.xf_list
+    }
+    read = partial(_read_sheet, name, formats, XLWT_AUTHOR in data)
     return [
         Worksheet(sheet.name, bool(sheet.visibility), partial(read, sheet))
         for sheet in book.sheets()
     ]
 
 
-def _code(book: xlrd.Book, key: int) -> str:
+def _format_code(book: xlrd.Book, key: int) -> str:
     code = book.format_map[key].format_str if key in book.format_map else None
     # xlrd fills in the built-in formats as they are in the United States.
     return code if code and code != std_format_strings.get(key) else BUILT_IN.get(key, "")
 
 
-def _read(
+def _read_sheet(
     name: str,
     formats: dict[int, NumberFormat],
     is_from_xlwt: bool,
@@ -63,7 +65,7 @@ def _read(
                 grid.put_unreadable(range(row + 1, row + 2), column, "=", UNCALCULATED)
             elif kind not in (xlrd.XL_CELL_EMPTY, xlrd.XL_CELL_BLANK):
                 cell = sheet.cell(row, column)
-                grid.put(row + 1, column, _shown(cell, formats.get(cell.xf_index, general)))
+                grid.put(row + 1, column, _display_text(cell, formats.get(cell.xf_index, general)))
         if grid.height >= max_rows:
             return grid
     for top, bottom, left, right in sheet.merged_cells:
@@ -73,7 +75,7 @@ def _read(
     return grid
 
 
-def _shown(cell: xlrd.sheet.Cell, style: NumberFormat) -> str:
+def _display_text(cell: xlrd.sheet.Cell, style: NumberFormat) -> str:
     match cell.ctype:
         case xlrd.XL_CELL_TEXT:
             return style.text(cell.value)

@@ -1,4 +1,4 @@
-"""The sheets of an xlsx or xlsm file, transitional or strict.
+"""Read the sheets of an xlsx or xlsm file, Transitional or Strict.
 
 The XML is read here because no library streams a cell's format, formula and merge together.
 """
@@ -11,7 +11,7 @@ from xml.etree.ElementTree import Element
 from zipfile import ZipFile
 
 from fireside.runtime.core.errors import InvalidRequest
-from fireside.runtime.documents.extract import SCRIPTS, STRUCK, marked
+from fireside.runtime.documents.extract import SCRIPTS, STRUCK, add_marks
 from fireside.runtime.documents.office_package import Package, local_name
 from fireside.runtime.documents.spreadsheet.date_format import EPOCH_1900, EPOCH_1904
 from fireside.runtime.documents.spreadsheet.format_code import BUILT_IN
@@ -24,7 +24,7 @@ from fireside.runtime.documents.spreadsheet.grid import (
 )
 from fireside.runtime.documents.spreadsheet.number_format import NumberFormat
 
-# How a string holds the UTF-16 units that XML cannot.
+# Escapes for the UTF-16 code units that XML cannot hold.
 ESCAPES = re.compile(r"(?:_x[0-9A-Fa-f]{4}_)+")
 DIGITS = "0123456789"
 TRUE = ("1", "true")
@@ -45,7 +45,7 @@ def xlsx_sheets(archive: ZipFile, name: str) -> list[Worksheet]:
         if link := sheet.get("r:id"):
             read = partial(reader.read, targets[link].target)
             is_hidden = sheet.get("state", "visible") != "visible"
-            sheets.append(Worksheet(_unescaped(sheet.attrib["name"]), is_hidden, read))
+            sheets.append(Worksheet(_unescape(sheet.attrib["name"]), is_hidden, read))
     return sheets
 
 
@@ -56,10 +56,10 @@ class SheetReader:
         self._name = name
         self._package = package
         self._is_1904 = _is_set(book, "workbookPr", "date1904")
-        # Libraries that cannot calculate store 0 for each formula, and ask for this.
+        # Libraries that cannot calculate store 0 for each formula, and set this flag.
         self._awaits_calculation = _is_set(book, "calcPr", "fullCalcOnLoad")
         # Dates and categories repeat down a column.
-        self._shown = lru_cache(maxsize=2**14)(self._format)
+        self._format_cached = lru_cache(maxsize=2**14)(self._format)
         self._strings = []
         for part in package.related(path, "sharedStrings"):
             for element in package.stream(part):
@@ -71,7 +71,7 @@ class SheetReader:
         compiled = cache(partial(NumberFormat, is_1904=self._is_1904))
         for styles in map(package.xml, package.related(path, "styles")):
             codes = BUILT_IN | {
-                int(each.attrib["numFmtId"]): _unescaped(each.get("formatCode", ""))
+                int(each.attrib["numFmtId"]): _unescape(each.get("formatCode", ""))
                 for each in styles.iterfind("numFmts/numFmt")
             }
             for index, style in enumerate(styles.iterfind("cellXfs/xf")):
@@ -114,9 +114,9 @@ class SheetReader:
             elif kind == "e" and cell.get("vm"):
                 grid.put_unreadable(range(row, row + 1), column, value or "#VALUE!", NOT_TEXT)
             elif kind == "inlineStr" and (inline := cell.find(f"{namespace}is")) is not None:
-                grid.put(row, column, self._shown(style, kind, _rich_text(inline)))
+                grid.put(row, column, self._format_cached(style, kind, _rich_text(inline)))
             elif value and not value.isspace():
-                grid.put(row, column, self._shown(style, kind, _unescaped(value)))
+                grid.put(row, column, self._format_cached(style, kind, _unescape(value)))
 
     def _is_uncalculated(self, kind: str, value: str | None) -> bool:
         if kind in ("str", "inlineStr"):
@@ -175,7 +175,7 @@ def _area(reference: str) -> Area:
 
 
 def _position(reference: str) -> tuple[int, int]:
-    """The row and column of a cell such as `B7`."""
+    """Parse a reference such as `B7` into its row and column."""
     letters = reference.rstrip(DIGITS)
     return int(reference[len(letters) :]), _column(letters)
 
@@ -189,13 +189,13 @@ def _column(letters: str) -> int:
 
 
 def _rich_text(string: Element) -> str:
-    """A string's runs, without the phonetic guides that Japanese text has beside them."""
+    """Join a string's runs, without the phonetic guides that Japanese text has."""
     texts = []
     for run in string:
         if (name := local_name(run.tag)) == "t":
-            texts.append(_unescaped(run.text or ""))
+            texts.append(_unescape(run.text or ""))
         elif name == "r":
-            texts.append(marked(_unescaped(run.findtext("{*}t", "")), _marks(run)))
+            texts.append(add_marks(_unescape(run.findtext("{*}t", "")), _marks(run)))
     return "".join(texts)
 
 
@@ -206,9 +206,9 @@ def _marks(run: Element) -> tuple[str, str]:
     return SCRIPTS["superscript"] if is_raised else ("", "")
 
 
-def _unescaped(text: str) -> str:
-    return ESCAPES.sub(_decoded, text) if "_x" in text else text
+def _unescape(text: str) -> str:
+    return ESCAPES.sub(_decode_escapes, text) if "_x" in text else text
 
 
-def _decoded(escapes: re.Match[str]) -> str:
+def _decode_escapes(escapes: re.Match[str]) -> str:
     return bytes.fromhex(re.sub("[_x]", "", escapes[0])).decode("utf-16-be", "replace")

@@ -1,4 +1,4 @@
-"""Word's equations on one line, as people type them: x^(2), (a)/(b), sqrt(x)."""
+"""Write Word's equations on one line, as people type them: x^(2), (a)/(b), sqrt(x)."""
 
 from xml.etree.ElementTree import Element
 
@@ -13,9 +13,9 @@ def equation_text(element: Element) -> str:
     def parts(name: str, separator: str) -> str:
         return separator.join(map(equation_text, element.findall(name)))
 
-    def sign(name: str, usual: str) -> str:
+    def sign(name: str, default: str) -> str:
         chosen = value(element, f"{element.tag}Pr/{name}")
-        return usual if chosen is None else chosen
+        return default if chosen is None else chosen
 
     def scripts() -> str:
         return part("sub", "_(") + part("sup", "^(")

@@ -1,4 +1,4 @@
-"""The text of one part of a Word file: the body, a header, or the list of footnotes."""
+"""Extract the text of one part of a Word file: the body, a header, or the footnotes."""
 
 import posixpath
 import re
@@ -11,19 +11,19 @@ from fireside.runtime.documents.extract import (
     STRUCK,
     Omission,
     ReadEmbedded,
-    continued,
-    marked,
+    add_marks,
+    merged_cell_filler,
 )
 from fireside.runtime.documents.office_package import Package, is_on, value
 from fireside.runtime.documents.word.equations import equation_text
-from fireside.runtime.documents.word.numbering import Numbering, Styles, spelled
+from fireside.runtime.documents.word.numbering import Numbering, Styles, format_number
 from fireside.runtime.documents.word.symbols import symbol_text
 
 CHARACTERS = {"tab": "\t", "ptab": "\t", "br": "\n", "cr": "\n", "noBreakHyphen": "-"}
-# Deleted text, a ruby's pronunciation, and properties, which may hold a `tab` of another kind.
+# Deleted text, phonetic guides, and properties, which may hold a `tab` of another kind.
 SKIPPED = {"del", "moveFrom", "rt", "pPr", "rPr", "sdtPr", "tcPr", "sectPr"}
-# A paragraph whose end is deleted runs on into the next, and so does a large first letter.
-RUNS_ON = [
+# A paragraph whose end is deleted runs on into the next, and so does a drop cap.
+JOINS_NEXT_PARAGRAPH = [
     "pPr/rPr/del",
     "pPr/rPr/moveFrom",
     "pPr/framePr[@dropCap='drop']",
@@ -33,11 +33,11 @@ NOTE_STYLES = {"footnote": "decimal", "endnote": "lowerRoman", "comment": "decim
 EMBEDDED_SUFFIXES = (".docx", ".docm", ".xlsx", ".xlsm", ".xls", ".txt")
 MAX_COLUMNS = 64
 # Word measures in 914,400ths of an inch. Within its margins, a page has about 58 square inches.
-MIN_PAGE_PICTURE_AREA = 30 * 914_400**2
+MIN_PAGE_IMAGE_AREA = 30 * 914_400**2
 
 
 class WordFile:
-    """What the parts of one file share."""
+    """The state that the parts of one file share."""
 
     def __init__(self, package: Package, name: str, read_embedded: ReadEmbedded) -> None:
         self.package, self.name, self.read_embedded = package, name, read_embedded
@@ -49,16 +49,18 @@ class WordFile:
         self.note_labels: dict[str, dict[str, str]] = {kind: {} for kind in NOTE_STYLES}
 
     def xml(self, kind: str) -> Element:
-        """The part of this kind, which is empty if the file has none."""
+        """Parse the part of this kind. It is an empty element if the file has none."""
         path = next(self.package.related(self.main_path, kind), None)
         return self.package.xml(path) if path else Element(kind)
 
     def note_label(self, kind: str, note_id: str) -> str:
         labels = self.note_labels[kind]
-        return labels.setdefault(note_id, f"[{kind} {spelled(len(labels) + 1, NOTE_STYLES[kind])}]")
+        return labels.setdefault(
+            note_id, f"[{kind} {format_number(len(labels) + 1, NOTE_STYLES[kind])}]"
+        )
 
-    def omit(self, what: str, hint: str = "", is_minor: bool = False) -> None:
-        self.omissions.append(Omission(f"{self.name} has {what}", hint, is_minor))
+    def omit(self, description: str, hint: str = "", is_minor: bool = False) -> None:
+        self.omissions.append(Omission(f"{self.name} has {description}", hint, is_minor))
 
 
 class WordPart:
@@ -68,17 +70,17 @@ class WordPart:
         # The instructions of the fields that are open, such as `HYPERLINK "https://..."`.
         self._fields: list[str] = []
         self._paragraph_style: str | None = None
-        self.page_pictures = 0
+        self.num_page_images = 0
         self.root = file.package.xml(path)
         _mark_placeholders(self.root)
 
     def target(self, element: Element, attribute: str = "r:id") -> str:
-        """The path or the address that an element refers to."""
+        """Resolve the path or the URL that an element refers to."""
         relationship = self._related.get(element.get(attribute, ""))
         return relationship.target if relationship else ""
 
     def blocks(self, container: Element, separator: str = "\n\n") -> str:
-        """The paragraphs and tables in an element."""
+        """Extract the paragraphs and tables in an element."""
         texts, unfinished = [], ""
         for block in _find(container, "p", "tbl", "altChunk", "oMathPara"):
             if block.tag != "p":
@@ -87,7 +89,7 @@ class WordPart:
             self._paragraph_style = value(block, "pPr/pStyle")
             text = unfinished + self._children(block)
             is_hidden = not text.strip() and self._is_hidden(block, "pPr/rPr")
-            if is_hidden or any(block.find(path) is not None for path in RUNS_ON):
+            if is_hidden or any(block.find(path) is not None for path in JOINS_NEXT_PARAGRAPH):
                 unfinished = text
             else:
                 texts.append(self._paragraph(block, text.strip()))
@@ -99,11 +101,11 @@ class WordPart:
         outline = self._file.styles.setting(paragraph, "pPr/outlineLvl", self._paragraph_style)
         if text and outline and int(outline) < 9:
             return f"{'#' * (int(outline) + 1)} {label.lstrip()}{text}"
-        # A number may stand alone, as in a table's first column. A bullet alone says nothing.
+        # A number may stand alone, as in a table's first column. A bullet alone is dropped.
         return (label + text).rstrip() if text or any(map(str.isalnum, label)) else ""
 
     def _table(self, table: Element) -> str:
-        """A line for each row. A cell that spans rows is repeated in each, to keep rows whole."""
+        """Write a line for each row. A cell that spans rows is repeated, to keep each row whole."""
         lines: list[str] = []
         above: dict[int, str] = {}
         for row in _find(table, "tr"):
@@ -113,7 +115,7 @@ class WordPart:
             for cell in _find(row, "tc"):
                 text = self.blocks(cell, "\n").replace("|", "\\|").replace("\n", "<br>")
                 if value(cell, "tcPr/vMerge") in ("", "continue"):
-                    text = continued(above.get(len(cells), text))
+                    text = merged_cell_filler(above.get(len(cells), text))
                 above[len(cells)] = text
                 span = min(int(value(cell, "tcPr/gridSpan") or 1), MAX_COLUMNS)
                 cells += [text, *[""] * (span - 1)]
@@ -122,13 +124,15 @@ class WordPart:
         return "\n".join(lines)
 
     def _children(self, element: Element) -> str:
-        """The text within a paragraph. Neighbouring runs share one mark, as for a power."""
+        """Extract the text within a paragraph. Adjacent runs of one format share one mark."""
         pieces = ((self._marks(child), self._inline(child)) for child in element)
         groups = groupby(filter(lambda piece: piece[1], pieces), lambda piece: piece[0])
-        return "".join(marked("".join(text for _, text in group), marks) for marks, group in groups)
+        return "".join(
+            add_marks("".join(text for _, text in group), marks) for marks, group in groups
+        )
 
     def _marks(self, run: Element) -> tuple[str, str]:
-        """Marks for the formats that change what text means."""
+        """Choose the marks for a run whose format changes its meaning."""
         if run.tag != "r":
             return "", ""
         setting, style = self._file.styles.setting, value(run, "rPr/rStyle")
@@ -145,7 +149,7 @@ class WordPart:
             case "sym":
                 return symbol_text(chr(int(element.attrib["char"], 16)), element.get("font"))
             case "fldChar":
-                return self._field_edge(element)
+                return self._field_boundary(element)
             case "instrText" if self._fields:
                 self._fields[-1] += element.text or ""
             case "fldSimple":
@@ -190,22 +194,24 @@ class WordPart:
         inherited = (self._file.styles.setting(None, "rPr/vanish", style) for style in styles)
         return is_on(own) if own is not None else any(map(is_on, inherited))
 
-    def _field_edge(self, edge: Element) -> str:
-        """What a field adds to its stored result: a link's address, or a form's choice."""
-        if edge.get("fldCharType") == "end" and self._fields:
+    def _field_boundary(self, boundary: Element) -> str:
+        """Track a field's start or end, and return what it adds: a URL, or a form's choice."""
+        if boundary.get("fldCharType") == "end" and self._fields:
             return _field_address(self._fields.pop())
-        if edge.get("fldCharType") == "begin":
+        if boundary.get("fldCharType") == "begin":
             self._fields.append("")
-        if (box := edge.find("ffData/checkBox")) is not None:
+        if (box := boundary.find("ffData/checkBox")) is not None:
             state = value(box, "checked")
             return "☒" if is_on(value(box, "default") if state is None else state) else "☐"
-        if entries := edge.findall("ffData/ddList/listEntry"):
-            chosen = value(edge, "ffData/ddList/result") or value(edge, "ffData/ddList/default")
+        if entries := boundary.findall("ffData/ddList/listEntry"):
+            chosen = value(boundary, "ffData/ddList/result") or value(
+                boundary, "ffData/ddList/default"
+            )
             return entries[int(chosen or 0)].get("val", "")
         return ""
 
     def _drawing(self, drawing: Element) -> str:
-        """Text boxes, charts, diagrams and embedded files, and a marker for each picture."""
+        """Extract text boxes, charts, diagrams and embedded files, with a marker for each image."""
         if (embedded := drawing.find("OLEObject")) is not None:
             return self._embedded(self.target(embedded), embedded.get("ProgID", ""))
         style = self._paragraph_style
@@ -224,16 +230,16 @@ class WordPart:
                     diagram = self._file.package.xml(self.target(item, "r:dm"))
                     texts.append(f"[diagram: {'; '.join(_lines(diagram))}]")
                 case _:
-                    texts.append(self._picture(drawing))
+                    texts.append(self._image_marker(drawing))
         self._paragraph_style = style
         return "".join(texts)
 
-    def _picture(self, drawing: Element) -> str:
+    def _image_marker(self, drawing: Element) -> str:
         extent = drawing.find("*/extent")
         if extent is not None and drawing.find("anchor[@behindDoc='1']") is None:
             area = int(extent.get("cx", 0)) * int(extent.get("cy", 0))
-            if area >= MIN_PAGE_PICTURE_AREA:
-                self.page_pictures += 1
+            if area >= MIN_PAGE_IMAGE_AREA:
+                self.num_page_images += 1
         described = drawing.find("*/docPr[@descr]")
         words = [] if described is None else re.findall(r"[^\s\[\]]+", described.attrib["descr"])
         return f"[picture: {' '.join(words)}]" if words else "[picture]"
@@ -244,17 +250,17 @@ class WordPart:
             extract = self._file.read_embedded(self._file.package.open(path).read(), name)
             self._file.omissions += extract.omissions
             return f"\n{extract.text}\n"
-        what = f"an embedded object ({program or name})"
+        description = f"an embedded object ({program or name})"
         # Old equations and drawings illustrate the text. Anything else may be a text itself.
         is_minor = program.startswith(("Equation", "Visio", "PBrush", "Paint"))
         self._file.omit(
-            f"{what} that cannot be read", "open it in Word and save it as PDF", is_minor
+            f"{description} that cannot be read", "open it in Word and save it as PDF", is_minor
         )
-        return f"[{what} that was not read]"
+        return f"[{description} that was not read]"
 
 
 def _find(parent: Element, *tags: str) -> Iterator[Element]:
-    """The outermost elements with these tags, through wrappers such as content controls."""
+    """Yield the outermost elements with these tags, through wrappers such as content controls."""
     for child in parent[:1] if parent.tag == "AlternateContent" else parent:
         if child.tag in tags:
             yield child
@@ -263,7 +269,7 @@ def _find(parent: Element, *tags: str) -> Iterator[Element]:
 
 
 def _mark_placeholders(root: Element) -> None:
-    """A content control that nobody filled in shows a prompt, which must not pass for a value."""
+    """Mark the prompt of an unfilled content control, so that it is not read as a value."""
     for control in root.iter("sdt"):
         if is_on(value(control, "sdtPr/showingPlcHdr")) and (texts := list(control.iter("t"))):
             texts[0].text = f"[not filled in: {texts[0].text or ''}"
@@ -276,13 +282,13 @@ def _field_address(instruction: str) -> str:
 
 
 def _lines(drawing: Element) -> list[str]:
-    """The paragraphs of a chart or a diagram."""
+    """List the paragraphs of a chart or a diagram."""
     lines = ("".join(text.text or "" for text in line.iter("t")) for line in drawing.iter("p"))
     return list(filter(None, lines))
 
 
 def _chart_text(chart: Element) -> str:
-    """Its titles, and the values that it stores for each series."""
+    """Write a chart's titles, and the values that it stores for each series."""
     parts = _lines(chart)
     for series in chart.iter("ser"):
         labels, values = (

@@ -1,4 +1,4 @@
-"""The characters that Word's symbol fonts draw. In Symbol, the m of "10 mg" is a μ."""
+"""Map Word's symbol fonts to Unicode. In Symbol, the m of "10 mg" is a μ."""
 
 from string import ascii_letters
 
@@ -16,7 +16,7 @@ PRIVATE = range(0xF000, 0xF100)
 
 
 def symbol_text(text: str, font: str | None) -> str:
-    """Text as its font shows it. A symbol that is not known here becomes U+FFFD."""
+    """Convert text to the characters that its font draws. An unknown one becomes U+FFFD."""
     if not (symbols := FONTS.get(font or "")):
         return text
     codes = (code - PRIVATE.start if code in PRIVATE else code for code in map(ord, text))

@@ -1,4 +1,4 @@
-"""A request's grammar, compiled and stepped by llguidance within limits on its cost."""
+"""Compile a request's grammar and step through it with llguidance, within limits on its cost."""
 
 import functools
 import time
@@ -23,17 +23,17 @@ from fireside.templates.prompt import MAX_GRAMMAR, Grammar
 
 # Compiling can take quadratic time and cannot be interrupted. A grammar longer than this is first
 # compiled in a child process, which can be killed.
-LARGE = 1 << 12
+LARGE_GRAMMAR_CHARACTERS = 1 << 12
 # This is CPU time, so that a busy machine refuses nothing.
-MAX_COMPILE_S = 2
+MAX_COMPILE_CPU_S = 2
 # Every stream waits for a grammar's step, so one that takes this much CPU time ends its request.
-MAX_STEP_SECONDS = 0.25
+MAX_STEP_CPU_S = 0.25
 
 Result = TypeVar("Result")
 
 
 class Matcher:
-    """How far an answer has come in its grammar."""
+    """The state of an answer within its grammar."""
 
     def __init__(self, grammar: Grammar, tokenizer: Callable[[], llguidance.LLTokenizer]) -> None:
         self._kind = grammar.kind
@@ -46,9 +46,10 @@ class Matcher:
         if self._matcher.is_error():
             raise invalid_grammar(grammar, self._matcher.get_error())
         if grammar.begun:
-            self._go_on_from(tokenizer().greedy_tokenize(grammar.begun))
+            self._consume_prefix(tokenizer().greedy_tokenize(grammar.begun))
 
-    def _go_on_from(self, tokens: list[int]) -> None:
+    def _consume_prefix(self, tokens: list[int]) -> None:
+        """Advance past the start of the answer, which the client has written."""
         if self._matcher.validate_tokens(tokens) == len(tokens):
             self._matcher.consume_tokens(tokens)
         # Any other grammar may be meant to start after the text, as choices after "Answer:" are.
@@ -63,6 +64,7 @@ class Matcher:
         return self._matcher.is_stopped()
 
     def forbidden(self, vocabulary_size: int) -> NDArray[np.bool_]:
+        """Compute a mask that is True for each token that may not come next."""
         bits = np.frombuffer(self._step(self._matcher.compute_bitmask), np.uint8)
         return np.unpackbits(~bits, count=vocabulary_size, bitorder="little").view(bool)
 
@@ -70,12 +72,12 @@ class Matcher:
         self._step(lambda: self._matcher.consume_token(token))
 
     def jump_forward(self) -> list[int]:
-        """Take the tokens that the grammar leaves no choice about."""
+        """Consume and return the tokens that the grammar forces."""
         forced = self._step(self._matcher.compute_ff_tokens)
         return forced[: self._step(lambda: self._matcher.try_consume_tokens(forced))]
 
     def _step(self, call: Callable[[], Result]) -> Result:
-        began = time.thread_time()
+        start_s = time.thread_time()
         result = call()
         # A matcher in error allows only end tokens, which would look like a clean finish.
         if self._matcher.is_error():
@@ -84,8 +86,8 @@ class Matcher:
                 "simplify the schema or grammar",
                 private=one_line(self._matcher.get_error()),
             )
-        if time.thread_time() - began > MAX_STEP_SECONDS:
-            raise _too_costly(self._kind, f"one token takes over {MAX_STEP_SECONDS} s to check")
+        if time.thread_time() - start_s > MAX_STEP_CPU_S:
+            raise _too_costly(self._kind, f"one token takes over {MAX_STEP_CPU_S} s to check")
         return result
 
 
@@ -100,7 +102,7 @@ def check_size(grammar: Grammar) -> None:
 
 
 def is_large(grammar: Grammar) -> bool:
-    return len(grammar.source) > LARGE
+    return len(grammar.source) > LARGE_GRAMMAR_CHARACTERS
 
 
 # An agent or a batch sends the same grammar with every request.
@@ -109,9 +111,9 @@ def _translate_with_limit(grammar: Grammar) -> str:
     """Translate a grammar in a child process, and refuse it unless it compiles there in time."""
     with closing(LimitedProcess()) as process:
         try:
-            return process.run(Limits(max_cpu_s=MAX_COMPILE_S), translate_and_compile, grammar)
+            return process.run(Limits(max_cpu_s=MAX_COMPILE_CPU_S), translate_and_compile, grammar)
         except TimeoutError:
-            reason = f"it takes over {MAX_COMPILE_S} s to compile"
+            reason = f"it takes over {MAX_COMPILE_CPU_S} s to compile"
         except ChildProcessError:
             reason = "compiling it crashed"
     raise _too_costly(grammar.kind, reason)

@@ -26,20 +26,20 @@ _readers = asyncio.Semaphore(2)
 
 
 class Document(Image, frozen=True):
-    """A file, which stands where an image could until `read_documents` puts its text there."""
+    """An attached file. It holds an image's place until `read_documents` puts its text there."""
 
     title: str
 
 
 def document_from(encoded: str | None, title: str | None) -> Document:
-    """A file given as base64 or as a data: URL."""
+    """Decode a file that is given as base64 or as a data: URL."""
     if encoded and encoded[:5].lower() != "data:":
         return Document(bytes_from_base64(encoded, "a document"), title or "")
     return Document(bytes_from_url(encoded or "", "a document", "application/pdf"), title or "")
 
 
 def framed(title: str | None, text: str) -> str:
-    """A document's text, set apart from the message around it."""
+    """Wrap a document's text in tags that set it apart from the message around it."""
     heading = f"{title}\n\n" if title else ""
     return f"<document>\n{heading}{text}\n</document>"
 
@@ -58,9 +58,9 @@ async def read_documents(chat: ChatRequest, caller: Caller) -> None:
         raise InvalidRequest(
             f"the request has {len(places):,} documents", f"send at most {MAX_DOCUMENTS}"
         )
-    characters = 0
+    num_characters = 0
     for message_index, part_index, document in places:
-        result = await _cached(document, caller)
+        result = await _read_cached(document, caller)
         if isinstance(result, Extract):
             text = result.text
             chat.warnings += (omission.message for omission in result.omissions)
@@ -72,14 +72,14 @@ async def read_documents(chat: ChatRequest, caller: Caller) -> None:
             # A refusal would end the conversation for good, since every turn repeats the file.
             text = f"[This could not be read: {result.error()}.]"
             chat.warnings.append(f"a note stands in for a document: {result.error().message}")
-        if (characters := characters + len(text)) > MAX_CHARACTERS:
+        if (num_characters := num_characters + len(text)) > MAX_CHARACTERS:
             raise InvalidRequest(
                 f"the documents hold more than {MAX_CHARACTERS:,} characters", "send fewer pages"
             )
         conversation.messages[message_index].content[part_index] = framed(document.title, text)
 
 
-async def _cached(document: Document, caller: Caller) -> Extract | Failure:
+async def _read_cached(document: Document, caller: Caller) -> Extract | Failure:
     # An Anthropic title is followed by lines of context.
     name = document.title.partition("\n")[0][:MAX_NAME_CHARACTERS] or "the document"
     digest = await asyncio.to_thread(lambda: hashlib.sha256(document.data).digest())

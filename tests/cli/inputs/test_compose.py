@@ -7,8 +7,8 @@ from fireside.cli.terminal.answer import first_code_block
 
 
 def test_any_quoted_file_is_one_code_block(tmp_path):
-    chance = random.Random(2)
+    rng = random.Random(2)
     for _ in range(200):
-        text = "a" + "".join(chance.choices(["`", "```", "\n", "~~~", " ", "x"], k=12)) + "z"
+        text = "a" + "".join(rng.choices(["`", "```", "\n", "~~~", " ", "x"], k=12)) + "z"
         (tmp_path / "f").write_text(text)
         assert first_code_block(quote_file(tmp_path / "f")) == text

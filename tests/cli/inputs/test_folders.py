@@ -24,8 +24,8 @@ def tree(tmp_path, tmp_path_factory, monkeypatch):
         file.write_text("x")
 
 
-def taken(given):
-    return sorted(map(str, folders.files_of(Path(given))))
+def expand(folder_or_glob):
+    return sorted(map(str, folders.files_of(Path(folder_or_glob))))
 
 
 def git(*args):
@@ -33,27 +33,27 @@ def git(*args):
     subprocess.run(["git", *identity, *args], check=True, capture_output=True)
 
 
-def test_a_folder_holds_what_git_would_add():
+def test_a_folder_lists_the_files_that_git_would_add():
     git("init")
     listing = ["git", "ls-files", "-oz", "--exclude-standard"]
     (user := Path.home() / ".config/git/ignore").parent.mkdir(parents=True)
-    chance = random.Random(5)
+    rng = random.Random(5)
     for _ in range(120):
         for file in ".gitignore", "src/.gitignore", ".git/info/exclude", user:
-            end = chance.choice(["\n", "\r\n"])
-            Path(file).write_text(end.join(chance.sample(PATTERNS, 2)) + end)
+            end = rng.choice(["\n", "\r\n"])
+            Path(file).write_text(end.join(rng.sample(PATTERNS, 2)) + end)
         # An ignored folder is taken when it is named, which git would refuse.
         is_ignored = not subprocess.run(["git", "check-ignore", "-q", "src"]).returncode
         for folder in ["."] if is_ignored else [".", "src"]:
             listed = subprocess.check_output([*listing, folder], text=True).split("\0")
-            assert taken(folder) == taken(f"{folder}/**/*") == sorted(set(listed) & set(FILES))
+            assert expand(folder) == expand(f"{folder}/**/*") == sorted(set(listed) & set(FILES))
 
 
 def test_hidden_files_and_links_are_left_out():
     Path("out/.env").write_text("secret")
     Path("out/link.md").symlink_to("../a.md")
     Path("out/loop").symlink_to("..")
-    assert taken("out") == ["out/d.py"]
+    assert expand("out") == ["out/d.py"]
 
 
 @pytest.mark.parametrize("in_repository", [True, False])
@@ -62,9 +62,9 @@ def test_an_ignored_folder_that_is_named_still_keeps_its_ignored_files_out(in_re
         git("init")
     Path(".gitignore").write_text("out/\n*.pem\n")
     Path("out/key.pem").write_text("secret")
-    assert taken("out") == taken("out/*") == ["out/d.py"]
-    assert taken("**/*.py") == ["src/x y.py"]
-    assert taken("*/key.pem") == []
+    assert expand("out") == expand("out/*") == ["out/d.py"]
+    assert expand("**/*.py") == ["src/x y.py"]
+    assert expand("*/key.pem") == []
 
 
 def test_the_ignore_file_that_git_s_config_names_is_obeyed():
@@ -72,7 +72,7 @@ def test_the_ignore_file_that_git_s_config_names_is_obeyed():
     (Path.home() / "mine").write_text("*.LOG\n")
     (Path.home() / "more").write_text("[core]\nexcludesFile = ~/mine\nignoreCase = true\n")
     git("config", "--global", "include.path", "more")
-    assert taken("src") == ["src/a.md", "src/out/c.py", "src/x y.py"]
+    assert expand("src") == ["src/a.md", "src/out/c.py", "src/x y.py"]
 
 
 def test_a_worktree_and_a_nested_repository_obey_their_excludes():
@@ -82,17 +82,17 @@ def test_a_worktree_and_a_nested_repository_obey_their_excludes():
     Path("src/.git/info/exclude").write_text("*.log\n")
     for name in "tree/a.md", "tree/b.log":
         Path(name).write_text("x")
-    assert taken("tree") == ["tree/a.md"]
-    assert taken("**/*.log") == ["b.log"]
+    assert expand("tree") == ["tree/a.md"]
+    assert expand("**/*.log") == ["b.log"]
 
 
-def test_a_glob_enters_no_link_but_one_that_it_names(tmp_path_factory):
+def test_a_glob_follows_only_the_symlinks_that_it_names(tmp_path_factory):
     (outside := tmp_path_factory.mktemp("outside")).joinpath("key.py").write_text("secret")
     for name, target in ("away", outside), ("key.py", outside / "key.py"), ("a", "."), ("b", ".."):
         Path("out", name).symlink_to(target)
-    assert taken("out/**/*.py") == ["out/d.py"]
-    assert taken("out/*/*.py") == []
-    assert taken("out/away/*.py") == ["out/away/key.py"]
+    assert expand("out/**/*.py") == ["out/d.py"]
+    assert expand("out/*/*.py") == []
+    assert expand("out/away/*.py") == ["out/away/key.py"]
 
 
 @pytest.mark.parametrize(
@@ -110,22 +110,22 @@ def test_a_glob_enters_no_link_but_one_that_it_names(tmp_path_factory):
 )
 def test_a_glob_matches_as_in_a_shell(pattern, files):
     Path(".hidden.md").write_text("x")
-    assert taken(pattern) == files
+    assert expand(pattern) == files
 
 
 def test_too_many_files_are_refused(monkeypatch):
     monkeypatch.setattr(folders, "MAX_FILES", len(FILES) - 1)
     with pytest.raises(InvalidRequest, match="more than 6 files"):
-        taken(".")
+        expand(".")
 
 
-def test_a_file_that_git_tracks_is_taken_though_a_pattern_matches_it():
+def test_a_tracked_file_is_listed_though_an_ignore_pattern_matches_it():
     git("init")
     git("add", "src/out/c.py", "b.log")
     Path(".gitignore").write_text("out/\n*.log\n")
     Path("src/out/secret.py").write_text("x")
-    assert taken(".") == ["a.md", "b.log", "src/a.md", "src/out/c.py", "src/x y.py"]
-    assert taken("src/**/*.py") == ["src/out/c.py", "src/x y.py"]
+    assert expand(".") == ["a.md", "b.log", "src/a.md", "src/out/c.py", "src/x y.py"]
+    assert expand("src/**/*.py") == ["src/out/c.py", "src/x y.py"]
 
 
 @pytest.mark.parametrize("name", ["out", "a [b]*", "!x "])
@@ -135,12 +135,12 @@ def test_anchored_rules_apply_inside_an_ignored_folder_that_is_named(name):
     for file in "key", "a.md":
         (folder / file).write_text("x")
     Path(".gitignore").write_text("/*/\n/*/deep/key\n")
-    assert taken(folder) == taken(folder / "*") == [f"{name}/deep/a.md"]
+    assert expand(folder) == expand(folder / "*") == [f"{name}/deep/a.md"]
 
 
 def test_outside_a_repository_a_subfolder_obeys_its_own_ignore_file():
     Path("src/.gitignore").write_text("*.log\nout/\n")
-    assert taken(".") == ["a.md", "b.log", "out/d.py", "src/a.md", "src/x y.py"]
+    assert expand(".") == ["a.md", "b.log", "out/d.py", "src/a.md", "src/x y.py"]
 
 
 def test_a_submodule_obeys_its_own_rules():
@@ -149,25 +149,25 @@ def test_a_submodule_obeys_its_own_rules():
     git("init")
     git("add", "src")
     Path("src/.gitignore").write_text("*.py\n*.log\n")
-    assert taken(".") == ["a.md", "b.log", "out/d.py", "src/a.md"]
+    assert expand(".") == ["a.md", "b.log", "out/d.py", "src/a.md"]
 
 
 def test_the_variables_of_a_git_hook_do_not_hide_the_rules(monkeypatch):
     git("init")
     Path(".gitignore").write_text("*.log\n*.py\n")
     monkeypatch.setenv("GIT_DIR", str(Path(".git").resolve()))
-    assert taken("src") == ["src/a.md"]
+    assert expand("src") == ["src/a.md"]
 
 
 def test_without_git_only_a_folder_with_ignore_rules_is_refused(monkeypatch):
     monkeypatch.setenv("PATH", "")
-    assert taken(".") == sorted(FILES)
+    assert expand(".") == sorted(FILES)
     Path("src/.gitignore").write_text("*.log\n")
     with pytest.raises(InvalidRequest, match="what git ignores in src: git is not installed"):
-        taken(".")
+        expand(".")
 
 
 def test_a_repository_that_git_cannot_read_is_refused():
     Path(".git").write_text("gitdir: absent")
     with pytest.raises(InvalidRequest, match=r"what git ignores in \.: fatal"):
-        taken(".")
+        expand(".")

@@ -22,12 +22,12 @@ def read(tmp_path, data, name="rows", **dialect):
 def test_rows_are_the_same_however_the_file_is_saved(tmp_path, lines):
     clean = read(tmp_path, "\n".join(lines).encode())
     assert len(clean) == 3
-    chance = random.Random(1)
+    rng = random.Random(1)
     for _ in range(50):
-        end = chance.choice(["\n", "\r\n", "\r"])
+        end = rng.choice(["\n", "\r\n", "\r"])
         gaps = ["", end, f" \t{end}", "\ufeff"]
-        text = "".join(chance.choice(gaps) + line + end for line in lines)
-        assert read(tmp_path, text.encode(chance.choice(["utf-8", "utf-16"]))) == clean
+        text = "".join(rng.choice(gaps) + line + end for line in lines)
+        assert read(tmp_path, text.encode(rng.choice(["utf-8", "utf-16"]))) == clean
 
 
 def test_a_plain_line_keeps_its_spaces(tmp_path):
@@ -39,7 +39,7 @@ def test_a_code_page_is_found_though_the_first_accent_comes_late(tmp_path):
     assert found[-1].fields == {"prompt": "El niño comió"}
 
 
-def test_the_named_encoding_wins_and_bytes_outside_it_spoil_their_row(tmp_path):
+def test_an_explicit_encoding_wins_and_invalid_bytes_fail_their_row(tmp_path):
     [found] = read(tmp_path, "Děkuji".encode("cp1250"), encoding="latin1")
     assert found.fields == {"prompt": "Dìkuji"}
     good, bad = read(tmp_path, "déjà vu\n".encode() + b"caf\xe9\n")
@@ -53,7 +53,7 @@ def test_utf_16_with_no_byte_order_mark_must_be_named_with_its_order(tmp_path):
     assert read(tmp_path, data, encoding="utf-16-le") == [Row(1, {"prompt": "Hi"})]
 
 
-def test_json_comes_back_as_it_was_written(tmp_path):
+def test_json_numbers_and_keys_round_trip(tmp_path):
     line = '{"n":19.90,"N":[1e999,0.12345678901234567890,123456789012345678901234567890],"x":1.5}'
     (tmp_path / "a").write_text(line)
     rows = Rows(tmp_path / "a", Dialect("jsonl"), "prompt", [])
@@ -70,7 +70,7 @@ def test_json_comes_back_as_it_was_written(tmp_path):
         (rb'{"a": "\ud83d"}', "half of a character"),
     ],
 )
-def test_json_that_cannot_come_back_whole_fails_its_row(tmp_path, line, problem):
+def test_json_that_cannot_round_trip_fails_its_row(tmp_path, line, problem):
     for first in b"{}", b'{"a": 0}':
         good, bad = read(tmp_path, first + b"\n" + line)
         assert not good.problem and problem in bad.problem
@@ -95,18 +95,16 @@ def test_any_file_can_be_read_as_lines(tmp_path):
     assert [each.fields["prompt"] for each in found] == ["a,b", '{"prompt": "c"}']
 
 
-def test_json_gives_the_same_rows_however_it_is_laid_out_and_cut(tmp_path, monkeypatch):
-    chance = random.Random(3)
+def test_json_gives_the_same_rows_for_any_indentation_and_chunk_size(tmp_path, monkeypatch):
+    rng = random.Random(3)
     for _ in range(100):
         values = [1.5, -7, None, 'a"],\n{', "é\\", [{"x": []}], True]
-        items = [{"n": n, "v": chance.choice(values)} for n in range(chance.randint(1, 6))]
-        indent = chance.choice([None, 2])
+        items = [{"n": n, "v": rng.choice(values)} for n in range(rng.randint(1, 6))]
+        indent = rng.choice([None, 2])
         whole = json.dumps(items, indent=indent)
         apart = "\n".join(json.dumps(item, indent=indent) for item in items)
-        monkeypatch.setattr(json_rows, "CHUNK_CHARACTERS", chance.randint(1, 30))
-        found = read(
-            tmp_path, chance.choice([whole, apart]).encode(), chance.choice(["a.json", "a"])
-        )
+        monkeypatch.setattr(json_rows, "CHUNK_CHARACTERS", rng.randint(1, 30))
+        found = read(tmp_path, rng.choice([whole, apart]).encode(), rng.choice(["a.json", "a"]))
         assert [each.fields for each in found] == items
 
 
@@ -122,7 +120,7 @@ def test_a_stray_byte_in_an_array_fails_only_its_item(tmp_path):
     assert good.fields == {"prompt": "déjà vu"} and "--encoding" in bad.problem
 
 
-def test_an_item_of_an_array_may_be_a_string_and_a_bad_one_spoils_no_other(tmp_path):
+def test_an_array_item_may_be_a_string_and_a_bad_one_fails_alone(tmp_path):
     first, bad, last = read(tmp_path, b'["a", 12345, {"prompt": "b"}]', "a.json")
     assert (first.fields, last.fields) == ({"prompt": "a"}, {"prompt": "b"})
     assert "not a whole JSON object" in bad.problem
@@ -157,7 +155,7 @@ def test_a_file_with_no_rows_to_read_is_refused(tmp_path, data, name, message):
         read(tmp_path, data, name)
 
 
-def test_an_overlong_line_spoils_only_its_own_row(tmp_path, monkeypatch):
+def test_an_overlong_line_fails_only_its_own_row(tmp_path, monkeypatch):
     monkeypatch.setattr(source, "MAX_CHARACTERS", 10)
     monkeypatch.setattr(json_rows, "MAX_CHARACTERS", 10)
     monkeypatch.setattr(row, "MAX_CHARACTERS", 10)
@@ -181,7 +179,7 @@ def test_a_large_file_is_never_held_whole(tmp_path, name, start, line, end):
         tracemalloc.stop()
 
 
-def test_a_heading_keeps_every_key_and_leaves_the_results_own_free():
+def test_input_keys_that_clash_with_result_keys_get_a_prefix():
     fields = {"ID": 7, "Prompt": "a", "answer": "mine", "input_answer": "also", "Note": 1}
     assert Row(1, fields).heading(["prompt"], ["answer"]) == {
         "id": 7,

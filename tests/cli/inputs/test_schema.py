@@ -36,17 +36,17 @@ def test_the_short_form_is_an_object_with_these_fields_in_this_order():
         ("some|none", {"enum": ["some", "none"]}),
     ],
 )
-def test_types_between_bars_are_not_words_to_choose_from(written, schema):
+def test_a_union_of_types_is_not_an_enum(written, schema):
     assert json.loads(read_schema(f"x {written}"))["properties"]["x"] == schema
 
 
-def test_a_file_comes_before_a_field_of_its_name(tmp_path):
+def test_a_file_wins_over_a_field_of_the_same_name(tmp_path):
     (tmp_path / "person").write_text('{"type": "null"}', "utf-16")
     assert read_schema("person", tmp_path) == '{"type": "null"}'
 
 
 @pytest.mark.parametrize(
-    ("given", "message"),
+    ("argument", "message"),
     [
         ("person.json", "cannot read person.json"),
         ("name, age years", "'age years', which is not a name and a type"),
@@ -59,6 +59,6 @@ def test_a_file_comes_before_a_field_of_its_name(tmp_path):
         ('{"type": ', "not a JSON object"),
     ],
 )
-def test_a_mistake_is_named(given, message):
+def test_an_invalid_schema_is_refused_with_its_cause(argument, message):
     with pytest.raises(InvalidRequest, match=message):
-        read_schema(given)
+        read_schema(argument)

@@ -37,25 +37,25 @@ def read(rows):
 
 
 def test_a_table_is_the_same_however_it_is_saved(read):
-    chance = random.Random(4)
+    rng = random.Random(4)
     titles = [[], [["Reviews"]], [["Reviews, 2024"], []], [["Source:", "shop"], []], [[], []]]
     for _ in range(150):
-        grid = [*chance.choice(titles), HEADER]
+        grid = [*rng.choice(titles), HEADER]
         for record in RECORDS:
-            grid += [*chance.choice([[], [], [[]], [["", "", ""]]]), record]
-        if chance.random() < 0.3:
+            grid += [*rng.choice([[], [], [[]], [["", "", ""]]]), record]
+        if rng.random() < 0.3:
             grid = [row + [""] * (4 - len(row)) for row in grid]
-        if chance.random() < 0.15:
+        if rng.random() < 0.15:
             assert read(workbook(Data=grid), "t.xlsx") == CLEAN, grid
             continue
         csv.writer(
             text := io.StringIO(),
-            delimiter=chance.choice(",;\t|"),
-            lineterminator=chance.choice(["\n", "\r\n"]),
-            quoting=chance.choice([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+            delimiter=rng.choice(",;\t|"),
+            lineterminator=rng.choice(["\n", "\r\n"]),
+            quoting=rng.choice([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
         ).writerows(grid)
-        data = text.getvalue().encode(chance.choice(["utf-8", "utf-8-sig", "utf-16", "utf-16-le"]))
-        assert read(data, chance.choice(["t.csv", "T.CSV"])) == CLEAN, data
+        data = text.getvalue().encode(rng.choice(["utf-8", "utf-8-sig", "utf-16", "utf-16-le"]))
+        assert read(data, rng.choice(["t.csv", "T.CSV"])) == CLEAN, data
 
 
 @pytest.mark.parametrize(
@@ -99,7 +99,7 @@ def test_a_table_is_the_same_however_it_is_saved(read):
         ),
     ],
 )
-def test_the_first_record_of_an_odd_table(read, text, first):
+def test_the_first_record_of_an_unusual_table_is_found(read, text, first):
     assert read(text)[0] == first
 
 
@@ -182,7 +182,7 @@ def test_the_first_record_of_an_odd_table(read, text, first):
         ("a,b\n", "a header and no rows", {"header_row": 0}, ["a", "b"]),
     ],
 )
-def test_a_doubt_is_refused_and_the_option_that_it_names_settles_it(
+def test_an_ambiguous_table_is_refused_and_the_suggested_option_reads_it(
     read, text, message, dialect, first
 ):
     with pytest.raises(InvalidRequest, match=message) as caught:
@@ -208,41 +208,40 @@ def is_as_a_program_quotes(text, separator):
 
 
 def test_random_tables_lose_no_record_and_clean_ones_are_not_refused(rows):
-    chance = random.Random(7)
+    rng = random.Random(7)
     pieces = ["good", "a day", ", ", "; ", "|", '"', '27"', "  ", "é", "\n", "\t", "#", ":"]
     columns = {
-        "name": lambda: chance.choice(["Ada", "Bob", "Cy Young", "Dee", "Eve"]),
+        "name": lambda: rng.choice(["Ada", "Bob", "Cy Young", "Dee", "Eve"]),
         "text": lambda: (
-            "".join([*chance.choices(pieces, k=chance.randint(0, 5)), "it"])
-            + chance.choice(["", '"'])
+            "".join([*rng.choices(pieces, k=rng.randint(0, 5)), "it"]) + rng.choice(["", '"'])
         ),
-        "note": lambda: chance.choice(["", "", "late", "Call me back"]),
-        "n": lambda: str(chance.randint(1, 999)),
+        "note": lambda: rng.choice(["", "", "late", "Call me back"]),
+        "n": lambda: str(rng.randint(1, 999)),
     }
     outcomes = Counter()
     for _ in range(TABLES):
-        header = [*chance.sample(["name", "note", "n"], chance.randint(1, 3)), "text"]
-        chance.shuffle(header)
-        records = [[columns[name]() for name in header] for _ in range(chance.randint(2, 8))]
-        separator, is_quoted = chance.choice(",;\t|"), chance.random() < 0.6
+        header = [*rng.sample(["name", "note", "n"], rng.randint(1, 3)), "text"]
+        rng.shuffle(header)
+        records = [[columns[name]() for name in header] for _ in range(rng.randint(2, 8))]
+        separator, is_quoted = rng.choice(",;\t|"), rng.random() < 0.6
         if not is_quoted:
             # A program that does not quote takes out what would break its rows.
             breaks = f"[{separator}\n]"
             records = [[re.sub(breaks, "", cell) for cell in record] for record in records]
         titles = list(header)
-        flaw = chance.choice(["", "", "", "no header", "unnamed column"])
+        flaw = rng.choice(["", "", "", "no header", "unnamed column"])
         if flaw == "unnamed column":
-            titles[chance.randrange(len(titles))] = ""
-        title = chance.choice([[], [], [["Reviews"]], [["Reviews"], ["By:", "Ada"], []]])
+            titles[rng.randrange(len(titles))] = ""
+        title = rng.choice([[], [], [["Reviews"]], [["Reviews"], ["By:", "Ada"], []]])
         grid = [*title, *([] if flaw == "no header" else [titles]), *records]
         if is_quoted:
-            quoting = chance.choice([csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
+            quoting = rng.choice([csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
             csv.writer(file := io.StringIO(), delimiter=separator, quoting=quoting).writerows(grid)
             text = file.getvalue()
         else:
             text = "".join(separator.join(row) + "\n" for row in grid)
         opens_quote = not is_quoted and any(cell[:1] == '"' for row in records for cell in row)
-        names = chance.choice([[], ["text"]]) if "text" in titles and flaw != "no header" else []
+        names = rng.choice([[], ["text"]]) if "text" in titles and flaw != "no header" else []
         try:
             found = rows(text, names=names)
         except InvalidRequest:
@@ -264,7 +263,7 @@ def test_random_tables_lose_no_record_and_clean_ones_are_not_refused(rows):
     assert min(outcomes["read"], outcomes["refused"]) > TABLES / 10
 
 
-def test_the_names_in_the_prompt_settle_a_doubt_too(read):
+def test_column_names_in_the_prompt_identify_the_header(read):
     assert read("Shop,North\n\nname,age\nx,3\n", names=["Age"]) == [{"name": "x", "age": "3"}]
     assert read("Did you like it?\nYes\n", names=["Did you like it?"]) == [
         {"Did you like it?": "Yes"}
@@ -275,7 +274,7 @@ def test_the_names_in_the_prompt_settle_a_doubt_too(read):
     assert read("kind,body\nprompt,Hi\nreply,Ho\n")[0] == {"kind": "prompt", "body": "Hi"}
 
 
-def test_a_name_in_both_rows_of_a_header_settles_nothing(read):
+def test_a_name_in_two_header_rows_is_still_ambiguous(read):
     with pytest.raises(InvalidRequest, match=r"row 1 .* or in row 2"):
         read("Name,Score,\nName,Math,Art\nAda,1,2\n", names=["Name"])
 
@@ -323,7 +322,7 @@ def test_a_sheet_has_no_short_rows_and_no_long_ones(read):
     assert read(workbook(Data=grid), "t.xlsx")[2] == {"a": "5", "b": "6", "C": "late"}
 
 
-def test_a_bad_record_spoils_no_other(rows):
+def test_a_bad_record_fails_alone(rows):
     found = rows('a,b\nx,y\nx,y,z\n"x"y,z\nx,\0\nWell, yes,\nx,y\n')
     assert found[0].fields == found[-1].fields == {"a": "x", "b": "y"}
     problems = ["3 cells", "row 4 has a stray quote", "binary", "3 cells"]
@@ -332,5 +331,5 @@ def test_a_bad_record_spoils_no_other(rows):
     assert found[2].fields == {"a": '"x"y', "b": "z"}
 
 
-def test_one_column_is_not_split_at_marks_in_its_text(read):
+def test_a_single_column_is_not_split_at_punctuation(read):
     assert read("Text\na; b\nc,d\n", names=["text"]) == [{"Text": "a; b"}, {"Text": "c,d"}]

@@ -109,20 +109,20 @@ def test_merged_titles_of_groups_of_columns_are_not_the_header(read):
 
 
 def test_no_record_is_lost_or_made_by_merges(read):
-    chance = random.Random(3)
+    rng = random.Random(3)
     for _ in range(20):
         cells, merged, records = [["Staff"], ["team", "name"]], ["A1:B1"], []
-        for team in range(chance.randrange(1, 6)):
-            names = [f"{team}-{member}" for member in range(chance.randrange(1, 5))]
+        for team in range(rng.randrange(1, 6)):
+            names = [f"{team}-{member}" for member in range(rng.randrange(1, 5))]
             merged.append(f"A{len(cells) + 1}:A{len(cells) + len(names) + (gap := team % 2)}")
             cells += [[f"T{team}", names[0]], *([None, name] for name in names[1:]), *[[]] * gap]
             records += [{"team": f"T{team}", "name": name} for name in names]
-        chance.shuffle(merged)
-        assert read(chance.choice([xlsx, xls])(cells, merged), ["team", "name"]) == records
+        rng.shuffle(merged)
+        assert read(rng.choice([xlsx, xls])(cells, merged), ["team", "name"]) == records
 
 
 @both_excels
-def test_a_formula_with_no_stored_value_spoils_its_rows_alone(rows, family):
+def test_a_formula_with_no_stored_value_fails_only_its_rows(rows, family):
     cells = [["name", "sum"], ["Ada", "=1+1"], ["Bo"], ["Cy", 3]]
     first, merged, last = rows(family(cells, ["B2:B3"]))
     for row in first, merged:
@@ -159,7 +159,7 @@ def test_each_way_to_store_a_cell_is_read(read, cell, text):
     assert record["value"] == text
 
 
-def test_an_image_in_a_cell_spoils_its_row(rows):
+def test_an_image_in_a_cell_fails_its_row(rows):
     image = '<c r="B2" t="e" vm="1"><v>#VALUE!</v></c>'
     [row] = rows(edited(xlsx(TABLE), ('<c r="B2".*?</c>', image)))
     assert "cell B2 holds an image" in row.problem
@@ -222,8 +222,8 @@ def test_ods_repeats_merges_and_formulas(rows):
     assert "cell B5 is a formula" in bad.problem and not any(row.problem for row in good)
 
 
-def test_empty_space_costs_nothing(read):
-    """Filling any of these rectangles would pass the cap on memory."""
+def test_empty_ranges_take_no_memory(read):
+    """Filling any of these rectangles would pass the memory limit."""
     book = openpyxl.load_workbook(io.BytesIO(xlsx(TABLE)))
     book.active["Z1048576"] = book.active["XFD1048576"] = " "
     assert read(saved(book)) == [RECORD]
@@ -248,7 +248,7 @@ def test_the_one_table_among_notes_is_read(read, capsys):
 
 
 @pytest.mark.parametrize("other", [[["name", "city"], ["Bo", "Rome"]], [["city"], ["Rome"]]])
-def test_of_two_tables_none_is_guessed(read, other):
+def test_two_sheets_with_tables_are_ambiguous(read, other):
     data = workbook(People=TABLE, Places=other)
     for names in [], ["nothing"], ["age", "city"]:
         with pytest.raises(InvalidRequest, match=r"sheet: People, Places.*--sheet"):
@@ -301,4 +301,4 @@ def test_a_workbook_past_a_limit_is_refused_unread(read, monkeypatch):
         read(data)
     monkeypatch.setattr(documents_module, "MAX_UNPACKED_BYTES", len(data))
     with pytest.raises(InvalidRequest, match="unpacks to"):
-        documents_module.worksheets(data, "t")
+        documents_module.open_sheets(data, "t")

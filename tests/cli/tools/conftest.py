@@ -16,13 +16,13 @@ class StdioServers:
     def __init__(self, folder):
         self.folder = folder
 
-    def __call__(self, name, *tools, **habits):
+    def __call__(self, name, *tools, **options):
         """The command of a server with these tools, which may be given by name alone."""
         script, settings = self.folder / name, self.folder / f"{name}.json"
         if not script.exists():
             script.symlink_to(mcp_wire.__file__)
         tools = [mcp_wire.tool(each) if isinstance(each, str) else each for each in tools]
-        settings.write_text(json.dumps({"tools": tools, "log": f"{script}.log"} | habits))
+        settings.write_text(json.dumps({"tools": tools, "log": f"{script}.log"} | options))
         return shlex.join([sys.executable, str(script), str(settings)])
 
     def calls(self, name):

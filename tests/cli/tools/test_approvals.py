@@ -100,7 +100,7 @@ def test_a_tool_that_appears_or_changes_inherits_nothing(open_toolbox, wire):
     assert (wire.calls("a"), wire.calls("b")) == (["same"], ["search"])
 
 
-def test_a_name_that_was_given_up_goes_to_no_other_tool(open_toolbox, wire):
+def test_a_removed_tools_name_is_not_reused(open_toolbox, wire):
     servers = wire("a", "search", later=[tool("x")]), wire("b", "y", later=[tool("search")])
     toolbox = open_toolbox(*servers, approve=["search"])
     for name in ["search", "y"]:

@@ -70,7 +70,7 @@ def test_what_the_function_would_coerce_is_let_through(arguments):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "said"),
+    ("arguments", "message"),
     [
         ({"date": "today"}, "there is no argument `date` (the names are city, days, budget, "),
         ({"stops": [{"town": "Moss", "day": 1}]}, "`stops.0.day` (the names are town, nights)"),
@@ -81,8 +81,8 @@ def test_what_the_function_would_coerce_is_let_through(arguments):
         ({"stops": [{}]}, "`stops.0`: 'town' is a required property"),
     ],
 )
-def test_a_wrong_argument_is_named_with_what_is_right(arguments, said):
-    assert said in problem({"city": "Oslo"} | arguments)
+def test_a_wrong_argument_is_named_with_what_is_right(arguments, message):
+    assert message in problem({"city": "Oslo"} | arguments)
 
 
 def test_all_the_problems_come_at_once_and_each_once():

@@ -22,7 +22,7 @@ def variables(monkeypatch):
     monkeypatch.delenv("UNSET", raising=False)
 
 
-def test_a_server_gets_the_short_list_and_what_is_named(open_toolbox, home, tmp_path):
+def test_a_server_gets_only_the_default_and_configured_variables(open_toolbox, home, tmp_path):
     # A Python server would add LC_CTYPE for itself, as the supervisor does.
     dump = tmp_path / "dump"
     (home / "config.toml").write_text(
@@ -77,7 +77,7 @@ def test_variables_are_filled_in(written, expanded):
 
 
 @pytest.mark.parametrize(
-    ("table", "why"),
+    ("table", "message"),
     [
         ("command = 'x'\nenv.KEY = '${UNSET}'", "`KEY` in the env of a needs the .* UNSET"),
         ("command = 'x'\nenv.KEY = '${env:TOKEN}'", "names no variable"),
@@ -89,9 +89,9 @@ def test_variables_are_filled_in(written, expanded):
         (f"command = 'ws://me:{SECRET}@h'", "must begin with http"),
     ],
 )
-def test_a_wrong_setting_is_named_without_its_value(home, table, why):
+def test_a_wrong_setting_is_named_without_its_value(home, table, message):
     (home / "config.toml").write_text(f"[mcp.unused]\nurl = '${{UNSET}}'\n[mcp.a]\n{table}")
-    with pytest.raises(InvalidRequest, match=why) as refusal:
+    with pytest.raises(InvalidRequest, match=message) as refusal:
         resolve_sources(ToolOptions(["a"]))
     assert SECRET not in str(refusal.value)
 

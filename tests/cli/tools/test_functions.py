@@ -9,7 +9,7 @@ import numpy as np
 from fireside.cli.tools.functions import _to_jsonable
 
 
-def test_rows_and_arrays_are_not_cut_down_to_their_text():
+def test_database_rows_and_arrays_are_converted_whole():
     with closing(sqlite3.connect(":memory:")) as database:
         database.row_factory = sqlite3.Row
         assert _to_jsonable(database.execute("select 1 as n").fetchone()) == {"n": 1}

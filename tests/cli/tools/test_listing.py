@@ -23,7 +23,7 @@ def repaired(schema):
 
 
 @pytest.mark.parametrize(
-    ("given", "kept"),
+    ("listed", "kept"),
     [
         (7, {}),
         ({"type": "int", "description": "Count."}, {"description": "Count."}),
@@ -34,9 +34,9 @@ def repaired(schema):
         ({"anyOf": [{"type": "str"}, {"type": "null"}]}, {"anyOf": [{}, {"type": "null"}]}),
     ],
 )
-def test_only_what_is_invalid_is_taken_out(given, kept):
+def test_only_what_is_invalid_is_taken_out(listed, kept):
     rest = {"type": "object", "required": ["a"]}
-    assert repaired(rest | {"properties": {"a": given}}) == rest | {"properties": {"a": kept}}
+    assert repaired(rest | {"properties": {"a": listed}}) == rest | {"properties": {"a": kept}}
 
 
 def test_a_bound_in_an_older_drafts_spelling_refuses_no_right_call():

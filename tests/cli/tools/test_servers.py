@@ -17,13 +17,13 @@ def http(tmp_path):
 
 
 @pytest.mark.parametrize("is_modern", [False, True])
-def test_a_server_that_needs_initialize_first_or_refuses_it(open_toolbox, wire, is_modern):
+def test_both_handshakes_connect(open_toolbox, wire, is_modern):
     toolbox = open_toolbox(wire("a", "work", *"bcde", is_modern=is_modern))
     assert list(toolbox.offered) == ["work", *"bcde"]
     assert toolbox.run("work", {}) == RAN
 
 
-def test_careless_tools_do_not_spoil_their_server(open_toolbox, wire):
+def test_malformed_tools_do_not_hide_the_others(open_toolbox, wire):
     tools = [
         {"name": "empty", "inputSchema": {}},
         tool("untyped", schema={"$schema": "http://json-schema.org/draft-07/schema#"}),

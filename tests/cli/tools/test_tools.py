@@ -64,7 +64,8 @@ def alive(log):
     found = []
     for pid in map(int, log.read_text().split()):
         with suppress(psutil.NoSuchProcess):
-            found += [pid] * (psutil.Process(pid).status() != psutil.STATUS_ZOMBIE)
+            if psutil.Process(pid).status() != psutil.STATUS_ZOMBIE:
+                found.append(pid)
     return found
 
 
@@ -118,29 +119,31 @@ def test_a_result_is_text_and_fits_the_context(log):
 
 
 @pytest.mark.parametrize(
-    ("behaviour", "why"), [("hang", "stopped after 3 s"), ("crash", "out of cheese")]
+    ("behaviour", "message"), [("hang", "stopped after 3 s"), ("crash", "out of cheese")]
 )
-def test_a_server_that_hangs_or_dies_is_started_again_until_the_steps_run_out(log, behaviour, why):
+def test_a_server_that_hangs_or_dies_is_started_again_until_the_steps_run_out(
+    log, behaviour, message
+):
     limits = ["--max-steps", 2, "--tool-timeout", 3]
     done = ask(*mcp(behaviour, log), *limits, "--approve", "all", "--save", model="t/looper")
     assert (done.returncode, done.stdout) == (1, "")
     assert "not answered after 2 steps" in done.stderr and "--max-steps" in done.stderr
     first, second = [m.text for m in chats.last().messages if m.role == "tool"]
-    assert why in first and second == "twice is 42"
+    assert message in first and second == "twice is 42"
     assert not alive(log)
 
 
-@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
-def test_no_child_outlives_the_command(log, ending):
+@pytest.mark.parametrize("signal_number", [signal.SIGINT, signal.SIGKILL])
+def test_no_child_outlives_the_command(log, signal_number):
     with start("chat", "t/caller", "go", "--no-stdin", *mcp("hang", log), "--approve=all") as chat:
         wait_for(lambda: has_children(log))
-        chat.send_signal(ending)
+        chat.send_signal(signal_number)
         assert "Traceback" not in chat.communicate()[1]
     wait_for(lambda: not alive(log))
 
 
 @pytest.mark.parametrize(("transport", "path"), [("streamable-http", "mcp"), ("sse", "sse")])
-def test_a_server_at_a_url(log, transport, path):
+def test_a_server_at_a_url_is_called(log, transport, path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
@@ -173,16 +176,16 @@ def test_a_preset_names_a_server_and_approves_its_tool(home, log):
 
 
 @pytest.mark.parametrize(
-    ("command", "why"),
+    ("command", "message"),
     [
         ("no-such-program --key secret", "cannot run no-such-program: No such file"),
         ("sh -c 'echo set TOKEN first >&2'", "set TOKEN first"),
         ("'open", "quote that is not closed"),
     ],
 )
-def test_a_server_that_does_not_start_is_explained(command, why):
+def test_a_server_that_does_not_start_is_explained(command, message):
     done = ask("--mcp", command)
-    assert done.returncode and why in done.stderr and "Traceback" not in done.stderr
+    assert done.returncode and message in done.stderr and "Traceback" not in done.stderr
 
 
 FUNCTIONS = '''

@@ -61,7 +61,7 @@ def test_bytes_that_do_not_decode_are_refused(data, encoding, message):
     assert "--encoding" in caught.value.hint
 
 
-def test_a_close_call_between_code_pages_shows_both_and_the_flag_settles_it():
+def test_an_ambiguous_code_page_is_refused_and_the_flag_settles_it():
     text = "Zoë paid 5 € for a “café”"
     with pytest.raises(InvalidRequest, match=r"1252 \('Zoë'\) or Windows-1257 \('Zoė'\)"):
         decode_text(text.encode("cp1252"), "a.txt")
@@ -69,7 +69,7 @@ def test_a_close_call_between_code_pages_shows_both_and_the_flag_settles_it():
 
 
 @pytest.mark.parametrize("name", ["klingon", "base64", "rot13", "undefined", "idna"])
-def test_an_encoding_must_be_one_for_text(name):
+def test_a_codec_that_is_not_a_text_encoding_is_refused(name):
     with pytest.raises(InvalidRequest, match="is not a text encoding"):
         decode(b"", name)
 

@@ -109,7 +109,7 @@ def test_the_cpu_limit_counts_neither_waiting_nor_earlier_calls(process):
     assert process.run(NO_LIMITS, split, "").pid == pid
 
 
-def test_closing_ends_a_child_at_work(process, tmp_path):
+def test_close_cancels_a_running_call(process, tmp_path):
     with futures.ThreadPoolExecutor() as thread:
         running = thread.submit(process.run, NO_LIMITS, wait, str(tmp_path / "pid"))
         child = waiting_child(tmp_path / "pid")

@@ -102,22 +102,22 @@ def test_text_is_changed_by_a_section_for_text_alone():
 
 
 def test_numbers_and_dates_agree_with_pythons_own_formats():
-    chance = random.Random(1)
+    rng = random.Random(1)
     for _ in range(500):
-        places = chance.randrange(1, 5)
-        number = Decimal(chance.randrange(-(10**12), 10**12)).scaleb(-places)
+        places = rng.randrange(1, 5)
+        number = Decimal(rng.randrange(-(10**12), 10**12)).scaleb(-places)
         assert shown(f"#,##0.{'0' * places}", float(number)) == f"{number:,}"
-        seconds = chance.randrange(61 * 86_400, 10**10)
+        seconds = rng.randrange(61 * 86_400, 10**10)
         for is_1904, epoch in (False, (1899, 12, 30)), (True, (1904, 1, 1)):
             moment = datetime.datetime(*epoch) + datetime.timedelta(seconds=seconds)
             text = shown("ddd dd mmm yyyy hh:mm:ss AM/PM", seconds / 86_400, is_1904)
             assert text == f"{moment:%a %d %b %Y %I:%M:%S %p}"
 
 
-def test_any_code_shows_any_number():
+def test_no_format_code_raises_for_any_number():
     pieces = [*'0#?.,%;/@"\\_*[] -5', "E+", "[>1]", "[h]", "[$-407]", "General", *"ymdhse", "A/P"]
-    chance = random.Random(2)
+    rng = random.Random(2)
     for _ in range(3000):
-        code = "".join(chance.choices(pieces, k=chance.randrange(9)))
+        code = "".join(rng.choices(pieces, k=rng.randrange(9)))
         for value in 0, -1.5, 1e-300, 45000.5, 1e300:
             assert isinstance(shown(code, value), str), code

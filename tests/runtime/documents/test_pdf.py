@@ -135,7 +135,7 @@ def test_a_form_that_exists_only_as_xfa_is_refused(flag):
         text_of(builder)
 
 
-def test_comments_stand_by_what_they_are_about():
+def test_comments_are_placed_beside_their_text():
     page = annotated(
         line("Rent is 900") + line("Pets are allowed", y=690) + line("Name", y=660),
         "/Subtype /Text /Rect [300 716 314 730] /T (Bo) /Contents (It is 950 now)",
@@ -159,7 +159,7 @@ def test_a_hyphen_at_the_end_of_a_line_is_kept(first, second, text):
 
 
 @pytest.mark.parametrize("degrees", [0, 90, 180, 270])
-def test_a_turned_page_keeps_all_its_text(degrees):
+def test_a_rotated_page_keeps_all_its_text(degrees):
     sideways = "BT /F 12 Tf 0 1 -1 0 40 300 Tm (Margin) Tj ET"
     drawing = line("Top", 560, 770) + line("Foot", 20, 20) + sideways
     words = text_of(PdfBuilder().page(drawing, f"/Rotate {degrees}")).split()
@@ -187,7 +187,7 @@ def test_ligatures_and_right_to_left_text_are_read_as_typed(letters, drawn, text
     assert text_of(builder.page(line(drawn), font=mapped(builder, *letters))) == text
 
 
-def test_text_in_a_font_with_no_map_never_passes_for_words():
+def test_text_in_a_font_with_no_unicode_map_is_reported_as_unreadable():
     glyphs = "".join(f"{ord(letter) - 29:04x}" for letter in "The total is 1,250")
     builder = PdfBuilder().page(f"BT /F 12 Tf 72 720 Td <{glyphs}> Tj ET", font=UNMAPPED_FONT)
     with pytest.raises(InvalidRequest, match=r"do not say what letters.*OCR"):
@@ -233,7 +233,7 @@ def test_a_page_written_with_a_pen_is_not_blank():
     ("pages", "is_minor"),
     [("PTTTT", True), ("PTTTTTTPTT", True), ("PT", False), ("TTPTT", False), ("TTPPTTTTTT", False)],
 )
-def test_a_cover_and_a_few_figures_are_minor_but_more_pictures_are_not(pages, is_minor):
+def test_a_cover_and_a_few_figures_are_minor_but_more_images_are_not(pages, is_minor):
     builder = PdfBuilder()
     for page in pages:
         builder.page(line("7", y=20), image=PHOTO) if page == "P" else builder.page(line("Typed"))
@@ -261,18 +261,18 @@ def test_the_files_of_a_portfolio_are_read_and_one_that_cannot_be_is_named():
     ]
 
 
-def test_a_cut_file_gives_all_of_its_text_or_is_refused():
+def test_a_truncated_file_gives_all_of_its_text_or_is_refused():
     form = annotated(line("Name"), widget("/FT /Tx /T (n)")).page(line("End")).build()
     # Filling a form in adds to the file's end, so without that it is a whole, blank form.
     writer = pypdf.PdfWriter(io.BytesIO(form), incremental=True)
     field = writer.pages[0]["/Annots"][0].get_object()
     field[pypdf.generic.NameObject("/V")] = pypdf.generic.TextStringObject("Ada")
     writer.write(copy := io.BytesIO())
-    filled, chance = copy.getvalue(), random.Random(1)
+    filled, rng = copy.getvalue(), random.Random(1)
     whole = read(filled, "f.pdf").text
     assert "[n: Ada]" in whole
     first_end, update = form.rindex(b"trailer"), filled.index(b" obj", len(form)) + 4
-    for length in chance.sample([*range(first_end), *range(update, len(filled))], 300):
+    for length in rng.sample([*range(first_end), *range(update, len(filled))], 300):
         try:
             assert read(filled[:length], "f.pdf").text == whole, length
         except InvalidRequest as error:
@@ -290,7 +290,7 @@ def test_a_value_keeps_its_column_beside_empty_cells():
     ]
 
 
-def test_a_raised_digit_is_not_part_of_the_number():
+def test_a_superscript_digit_is_not_part_of_the_number():
     power = "BT /F 12 Tf 72 720 Td (5 x 10) Tj /F 8 Tf 4 Ts (6) Tj ET"
     assert text_of(PdfBuilder().page(power)) == "5 x 10^(6)"
 

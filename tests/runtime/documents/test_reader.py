@@ -102,7 +102,7 @@ def test_a_document_with_no_reader_is_refused_by_name_even_in_a_folder(
     [b"\x7fELF\2\1\1\0\0\0\xff\xfe\x03", archive({"a.pdf": PDF}), tar(PDF), ole("Catalog")],
     ids=range(4),
 )
-def test_other_binary_files_are_no_documents(tmp_path, data):
+def test_other_binary_files_are_refused(tmp_path, data):
     with pytest.raises(InvalidRequest, match="is binary"):
         read(data, "f")
     (tmp_path / "f").write_bytes(data)

@@ -57,7 +57,7 @@ def field(instruction, result="", form=""):
     )
 
 
-def picture(width_inches, height_inches):
+def image(width_inches, height_inches):
     extent = f'<extent cx="{width_inches * INCH}" cy="{height_inches * INCH}"/>'
     return f"<w:r><w:drawing><inline>{extent}<blip/></inline></w:drawing></w:r>"
 
@@ -163,7 +163,7 @@ def test_merged_and_nested_cells_keep_their_columns():
         ),
     ],
 )
-def test_what_stands_in_a_paragraph_is_read_as_shown(content, text):
+def test_inline_content_is_read_as_shown(content, text):
     assert lines_of(paragraph(content), links={"link": "https://a.test/b"}) == [text]
 
 
@@ -204,7 +204,7 @@ def test_notes_comments_headers_and_footers_are_read_if_they_are_shown():
     ]
 
 
-def test_hidden_text_is_left_out_and_that_is_said():
+def test_hidden_text_is_left_out_and_reported():
     styles = '<w:style w:styleId="Key"><w:rPr><w:vanish/></w:rPr></w:style>'
     shown = run("c", '<w:vanish w:val="0"/>')
     blocks = [
@@ -236,13 +236,13 @@ def test_a_web_page_within_the_file_is_an_omission():
     ]
 
 
-def test_a_file_of_pictures_is_refused_and_a_page_sized_one_among_text_is_an_omission():
+def test_a_file_of_images_is_refused_and_a_page_sized_one_among_text_is_an_omission():
     with pytest.raises(InvalidRequest, match="only pictures"):
-        lines_of(paragraph(picture(6, 9)), paragraph(picture(1, 1)))
-    assert lines_of(paragraph("Logo ", picture(2, 2))) == ["Logo [picture]"]
-    assert omissions_of(paragraph("Logo", picture(2, 2))) == []
+        lines_of(paragraph(image(6, 9)), paragraph(image(1, 1)))
+    assert lines_of(paragraph("Logo ", image(2, 2))) == ["Logo [picture]"]
+    assert omissions_of(paragraph("Logo", image(2, 2))) == []
     for text, is_minor in ("Signed copy", False), ("A long book. " * 2000, True):
-        assert [minor for _, minor in omissions_of(paragraph(text, picture(6, 9)))] == [is_minor]
+        assert [minor for _, minor in omissions_of(paragraph(text, image(6, 9)))] == [is_minor]
 
 
 def test_a_number_that_stands_alone_is_kept_and_a_merged_amount_counts_once():

@@ -16,7 +16,7 @@ def test_a_sheet_is_csv_without_its_empty_space(family):
     assert read_workbook(family(rows), "t").text == '## Sheet\nSales,\n\nitem,share\n"a, ""b""",50%'
 
 
-def test_what_is_beside_the_cells_is_read_or_marked():
+def test_comments_text_boxes_charts_and_hidden_sheets_are_read_or_marked():
     with xlsxwriter.Workbook(file := io.BytesIO()) as book:
         sheet = book.add_worksheet("Data")
         sheet.write_column("A1", ["n", 1])

@@ -51,14 +51,14 @@ def test_a_reference_is_never_downloaded():
             listener.accept()
 
 
-def test_a_pattern_that_backtracks_is_given_up(monkeypatch):
-    monkeypatch.setattr(validation, "MAX_PATTERN_SECONDS", 0.01)
+def test_a_pattern_that_backtracks_times_out(monkeypatch):
+    monkeypatch.setattr(validation, "PATTERN_TIMEOUT_S", 0.01)
     assert "timed out" in violation({"pattern": "^(a|a)+$"}, "a" * 60 + "!")
 
 
-def test_a_check_that_never_ends_is_stopped_and_spoils_no_other(monkeypatch):
-    monkeypatch.setattr(conformance, "MAX_SECONDS", 2)
-    monkeypatch.setattr(conformance, "_idle", [])
+def test_an_endless_check_times_out_without_blocking_others(monkeypatch):
+    monkeypatch.setattr(conformance, "TIMEOUT_S", 2)
+    monkeypatch.setattr(conformance, "_idle_processes", [])
     doubling = {f"d{n}": {"allOf": [{"$ref": f"#/$defs/d{n + 1}"}] * 2} for n in range(50)}
     endless = {"$ref": "#/$defs/d0", "$defs": doubling | {"d50": {}}}
 
@@ -69,10 +69,10 @@ def test_a_check_that_never_ends_is_stopped_and_spoils_no_other(monkeypatch):
     async def both():
         slow = check(endless)
         await asyncio.sleep(0.1)
-        monkeypatch.setattr(conformance, "MAX_SECONDS", 60)
+        monkeypatch.setattr(conformance, "TIMEOUT_S", 60)
         return await check({"type": "integer"}), await slow
 
     quick, slow = asyncio.run(both())
-    for process in conformance._idle:
+    for process in conformance._idle_processes:
         process.close()
     assert (quick, "could not be checked" in slow) == (None, True)

@@ -8,7 +8,7 @@ import pytest
 
 from fireside.runtime.core.errors import InvalidRequest
 from fireside.runtime.engine.sampling import grammar
-from fireside.runtime.engine.sampling.grammar import LARGE, Matcher
+from fireside.runtime.engine.sampling.grammar import LARGE_GRAMMAR_CHARACTERS, Matcher
 from fireside.templates.prompt import Grammar
 from tests.support.scripted import scripted_model
 from tests.support.session import request
@@ -33,31 +33,31 @@ def test_costly_grammars_are_refused_while_others_are_answered(session, tmp_path
     yes = Grammar("grammar", 'root ::= "yes"')
     session.ask(model, grammar=yes)
 
-    async def crowd():
-        asked = [request(model, grammar=chain(20_000 + n)) for n in range(4)]
-        costly = [asyncio.create_task(session.reply(each)) for each in asked]
+    async def run_together():
+        requests = [request(model, grammar=chain(20_000 + n)) for n in range(4)]
+        costly = [asyncio.create_task(session.reply(each)) for each in requests]
         await asyncio.sleep(0.2)
         replies = [await session.reply(request(model, grammar=each)) for each in (None, yes)]
         assert not any(task.done() for task in costly)
         return replies, await asyncio.gather(*costly, return_exceptions=True)
 
-    replies, refusals = session.run(crowd())
+    replies, refusals = session.run(run_together())
     assert [reply.message.text for reply in replies] == ["Seven", "yes"]
     assert all("too costly" in str(refusal) for refusal in refusals)
 
 
 def test_a_large_grammar_that_is_cheap_works_and_a_broken_one_says_why():
     source = alternatives(1500)
-    assert len(source.source) > LARGE
+    assert len(source.source) > LARGE_GRAMMAR_CHARACTERS
     assert bytes(matcher(source).jump_forward()) == b"w"
     with pytest.raises(InvalidRequest, match=r"not valid.*missing"):
         matcher(Grammar("grammar", source.source + " | missing"))
     with pytest.raises(InvalidRequest, match="schema is not valid"):
-        matcher(Grammar("schema", json.dumps({"enum": list(range(LARGE))})[:-1]))
+        matcher(Grammar("schema", json.dumps({"enum": list(range(LARGE_GRAMMAR_CHARACTERS))})[:-1]))
 
 
 def test_a_grammar_whose_steps_are_slow_ends_its_request(monkeypatch):
     slow = matcher(alternatives(100))
-    monkeypatch.setattr(grammar, "MAX_STEP_SECONDS", 0)
+    monkeypatch.setattr(grammar, "MAX_STEP_CPU_S", 0)
     with pytest.raises(InvalidRequest, match="one token takes over"):
         slow.forbidden(256)
