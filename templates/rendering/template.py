@@ -137,8 +137,8 @@ class ChatTemplate:
             tools = [tool for tool in tools if tool.name == name]
             if not tools:
                 known = ", ".join(tool.name for tool in conversation.tools) or "none"
-                message = f"tool_choice names the function {name!r}, which is not among the tools"
-                raise TemplateError(message, f"the tools are: {known}")
+                cause = "tool_choice names a function that is not among the tools"
+                raise TemplateError(cause, f"the tools are: {known}", private=repr(name))
         required = name is not None or conversation.tool_choice == "required"
         if required and not tools:
             raise TemplateError("tool_choice requires a call, but no tools are given", "add tools")
@@ -192,7 +192,7 @@ def _schema(answer: Grammar) -> Json:
     try:
         return msgspec.json.decode(answer.source, type=dict[str, Any])
     except msgspec.DecodeError as error:
-        raise TemplateError(f"the schema is not valid: {error}", "correct it") from None
+        raise TemplateError("the schema is not valid", "correct it", private=str(error)) from None
 
 
 def _offered(conversation: Conversation) -> list[Tool]:

@@ -67,11 +67,12 @@ def _explained() -> Iterator[None]:
     try:
         yield
     except TemplateSyntaxError as error:
-        message = f"the chat template is broken at line {error.lineno}: {error.message}"
-        raise TemplateError(message, OVERRIDE) from None
+        cause = f"the chat template is broken at line {error.lineno}"
+        raise TemplateError(cause, OVERRIDE, private=error.message or "") from None
     except _RefusalError as error:
-        message = f"the model's chat template refuses this conversation: {error}"
-        raise TemplateError(message, f"change the request, or {OVERRIDE}") from None
+        cause = "the model's chat template refuses this conversation"
+        hint = f"change the request, or {OVERRIDE}"
+        raise TemplateError(cause, hint, private=str(error)) from None
     except RecursionError:
         raise TemplateError(
             "the chat template was stopped: it nests too deeply", OVERRIDE
@@ -80,7 +81,7 @@ def _explained() -> Iterator[None]:
         hint = f"shorten the conversation, or {OVERRIDE}"
         raise LimitError(f"the chat template was stopped: {error}", hint) from None
     except Exception as error:  # A template can make Python raise anything.
-        raise TemplateError(f"the chat template failed: {error}", OVERRIDE) from None
+        raise TemplateError("the chat template failed", OVERRIDE, private=str(error)) from None
 
 
 def _refuse(message: str) -> NoReturn:

@@ -105,7 +105,7 @@ def convert(fields: Json, shape: type[Body]) -> Body:
     if len(filled) < len(given):
         with suppress(msgspec.ValidationError):
             return msgspec.convert(filled, shape, strict=False, str_keys=True)
-    raise InvalidRequest(f"the request is invalid: {problem}")
+    raise InvalidRequest("the request is invalid", private=problem)
 
 
 def refuse(fields: Json, unsupported: Mapping[str, object]) -> None:
@@ -124,7 +124,7 @@ def parse(data: bytes, what: str) -> Any:
     except RecursionError:
         raise too_deep from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise InvalidRequest(f"{what} is not valid JSON: {error}") from None
+        raise InvalidRequest(f"{what} is not valid JSON", private=str(error)) from None
     if _depth(value) > MAX_DEPTH:
         raise too_deep
     return value

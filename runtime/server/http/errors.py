@@ -1,7 +1,6 @@
-"""The one place where errors become HTTP statuses, and words that any client may see."""
+"""An error's HTTP status, and which of its parts go to the log and to an API client."""
 
 import copy
-import re
 
 from aiohttp import web
 
@@ -14,19 +13,14 @@ from fireside.runtime.core.errors import (
 )
 from fireside.runtime.server.http.body import MAX_BYTES
 
-# The folders of an absolute path that is neither one of our routes nor a schema's pointer. Their
-# names may hold spaces, so they end where a model's file or a clause does.
-FOLDERS = re.compile(
-    r"(?<!Pointer ')"
-    r"""(?<![^\s'"`(\[=])~?/(?!v1/|api/)(?:(?:(?!\.gguf\b|[:;] )[^/\n]){1,255}+(?<! )/)++"""
-)
+MAX_LOGGED_CHARS = 500
 
 
-class Refusal(FiresideError):
-    """An error that only HTTP has."""
+class Refusal(InvalidRequest):
+    """An invalid request that has an HTTP status of its own."""
 
-    def __init__(self, status: int, message: str, hint: str = "") -> None:
-        super().__init__(message, hint)
+    def __init__(self, status: int, cause: str, hint: str = "", *, private: str = "") -> None:
+        super().__init__(cause, hint, private=private)
         self.status = status
 
 
@@ -48,18 +42,25 @@ def explained(request: web.Request, error: web.HTTPException) -> Refusal:
     if error.status == 413:
         limit = f"{MAX_BYTES // 2**20} MiB"
         return Refusal(413, f"the body is larger than the limit of {limit}", "send less at once")
+    hint = f"use {error.headers['Allow']}" if error.status == 405 else ""
+    return unknown_route(request, error.status, hint)
+
+
+def unknown_route(request: web.Request, status: int, hint: str) -> Refusal:
     route = f"{request.method} {request.rel_url.raw_path!a}"
-    if error.status == 405:
-        return Refusal(405, f"there is no route {route}", f"use {error.headers['Allow']}")
-    return Refusal(error.status, f"there is no route {route}")
+    return Refusal(status, "there is no such route", hint, private=route)
+
+
+def cause(error: FiresideError) -> str:
+    """The error as the log holds it: with this machine's details, and without the request's."""
+    text = error.cause if isinstance(error, InvalidRequest) else error.message
+    return text[:MAX_LOGGED_CHARS]
 
 
 def without_paths(error: FiresideError) -> FiresideError:
-    """The error for a client on the network, who may learn a file's name but not where it lies."""
-    if isinstance(error, Refusal):
-        # These quote only the request.
+    """The error as an API client gets it: with its request's details, without this machine's."""
+    if isinstance(error, InvalidRequest):
         return error
     public = copy.copy(error)
-    public.cause, public.hint = FOLDERS.sub("", error.message), FOLDERS.sub("", error.hint)
     public.private = ""
     return public

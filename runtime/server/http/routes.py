@@ -6,7 +6,7 @@ from difflib import get_close_matches
 
 from aiohttp import web
 
-from fireside.runtime.server.http.errors import Refusal
+from fireside.runtime.server.http.errors import Refusal, unknown_route
 
 VERSIONS = re.compile(r"^(?:/v1)+(?=/)")
 # Routes that other servers have, by their first parts, and what to do in their place.
@@ -35,9 +35,8 @@ def unversioned(path: str) -> str:
 
 
 def no_route(request: web.Request) -> Refusal:
-    route = f"{request.method} {request.rel_url.raw_path!a}"
     known = [resource.canonical for resource in request.app.router.resources()]
-    return Refusal(404, f"there is no route {route}", _hint(request.path, known))
+    return unknown_route(request, 404, _hint(request.path, known))
 
 
 def _hint(path: str, known: list[str]) -> str:

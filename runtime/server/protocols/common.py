@@ -41,7 +41,9 @@ class Function(Struct):
         parameters = {} if given in EMPTY else given
         examples = [f"Example: {json_text(example)}" for example in self.input_examples or []]
         description = "\n".join(filter(None, [self.description, *examples]))
-        _check_schema(parameters, f"the schema of the tool {self.name!r}")
+        if problem := _schema_problem(parameters):
+            detail = f"in {self.name!r}, {problem}"
+            raise InvalidRequest("a tool's schema is not valid", "correct it", private=detail)
         return Tool(self.name, description, parameters, bool(self.strict))
 
 
@@ -64,7 +66,8 @@ def token_limit(count: int | None, field: str) -> int | None:
     if count is None or count == -1:
         return None
     if count < 1:
-        raise InvalidRequest(f"`{field}` is {count}", "give 1 or more, or -1 for no limit")
+        hint = "give 1 or more, or -1 for no limit"
+        raise InvalidRequest(f"`{field}` is out of range", hint, private=str(count))
     return min(count, 2**31 - 1)
 
 
@@ -72,14 +75,13 @@ def schema_grammar(schema: Json | None, strict: bool = False) -> Grammar:
     """A strict schema is refused unless all of it can be enforced."""
     if schema is None:
         return ANY_OBJECT
-    _check_schema(schema, "the schema")
+    if problem := _schema_problem(schema):
+        raise InvalidRequest("the schema is not valid", "correct it", private=problem)
     return Grammar("schema", json_text(schema), strict)
 
 
-def _check_schema(schema: object, what: str) -> None:
-    problem = schema_problem(schema) if isinstance(schema, dict) else "it must be an object"
-    if problem:
-        raise InvalidRequest(f"{what} is not valid: {problem}", "correct it")
+def _schema_problem(schema: object) -> str | None:
+    return schema_problem(schema) if isinstance(schema, dict) else "it must be an object"
 
 
 def json_text(value: object) -> str:

@@ -113,7 +113,7 @@ def _given(fields: Json) -> Iterator[tuple[str, Option, Any]]:
         if isinstance(value, str) and value in form.words:
             yield field, *form.words[value]
             continue
-        wrong = InvalidRequest(f"`{field}` cannot be {_shown(value)}", f"give {form.description}")
+        wrong = _invalid_value(field, value, form.description)
         if not form.option:
             raise wrong
         try:
@@ -131,11 +131,10 @@ def _value(fields: Json, field: str) -> Any:
         return value
     if not isinstance(value, dict):
         keys = [f"`{f.partition('.')[2]}`" for f in SPELLINGS if f.startswith(f"{name}.")]
-        raise InvalidRequest(
-            f"`{name}` cannot be {_shown(value)}", f"give an object with {' or '.join(keys)}"
-        )
+        raise _invalid_value(name, value, f"an object with {' or '.join(keys)}")
     return value.get(key)
 
 
-def _shown(value: object) -> str:
-    return msgspec.json.encode(value).decode()[:60]
+def _invalid_value(field: str, value: object, expected: str) -> InvalidRequest:
+    text = msgspec.json.encode(value).decode()[:60]
+    return InvalidRequest(f"`{field}` has an invalid value", f"give {expected}", private=text)

@@ -187,7 +187,7 @@ def test_forbidding_calls_changes_only_the_end_of_the_prompt():
 
 
 def test_tool_choice():
-    with pytest.raises(TemplateError, match="'rain', which is not among the tools"):
+    with pytest.raises(TemplateError, match="not among the tools: 'rain'"):
         CHATML.render(ask(tools=[WEATHER], tool_choice="required", tool_name="rain"))
     with pytest.raises(TemplateError, match="no tools"):
         CHATML.render(ask(tool_choice="required"))

@@ -13,11 +13,17 @@ class NotStored(Refusal):
     ) -> None:
         super().__init__(
             status,
-            f"{what} with id {id[:100]!a} not found. The server keeps only recent responses, for "
-            "the key that made them, until it stops",
+            f"the {what.lower()} is not stored",
             "send the whole conversation, with `store: false`" if param else "",
+            private=f"{what} with id {id[:100]!a} not found. The server keeps only recent "
+            "responses, for the key that made them, until it stops",
         )
         self.param, self.code = param, code
+
+    @property
+    def message(self) -> str:
+        """OpenAI's own wording, with nothing before it, since clients look for that."""
+        return self.private
 
 
 def error_body(error: FiresideError) -> Json:

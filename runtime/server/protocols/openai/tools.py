@@ -87,7 +87,9 @@ class RequestTools:
                 origin = Origin(kind, tool.name, namespace.name if namespace else None)
                 tool.name = flat_name(origin.name, origin.namespace)
                 if self.origins.setdefault(tool.name, origin) != origin:
-                    raise InvalidRequest(f"two tools are named {tool.name!r}", "rename one")
+                    raise InvalidRequest(
+                        "two tools have the same name", "rename one", private=repr(tool.name)
+                    )
                 if namespace and namespace.description and not names:
                     tool.description += f"\n\nAbout {namespace.name}: {namespace.description}"
                 if kind == "custom_tool_call" and convert(entry, Custom).grammar():
@@ -116,8 +118,9 @@ class RequestTools:
         wanted = set(filter(None, map(_allowed_name, allowed.tools)))
         if unknown := wanted - aliases.keys():
             raise InvalidRequest(
-                f"`allowed_tools` names {min(unknown)[:100]!r}, which is not among the tools",
+                "`allowed_tools` names a function that is not among the tools",
                 "add it to `tools`",
+                private=repr(min(unknown)[:100]),
             )
         names = {name for alias in wanted for name in aliases[alias]}
         return [tool for name, tool in self.tools.items() if name in names], allowed.mode, None

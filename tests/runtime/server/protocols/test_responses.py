@@ -112,7 +112,7 @@ def test_a_custom_call_can_be_forced_and_never_looks_whole_when_cut(openai_clien
 
 
 def test_two_tools_cannot_share_a_name(openai_client):
-    with pytest.raises(openai.BadRequestError, match="two tools are named 'clocks__time'"):
+    with pytest.raises(openai.BadRequestError, match="the same name: 'clocks__time'"):
         tools = [CLOCKS, PATCH | {"name": "clocks__time"}]
         openai_client.responses.create(model=PLAIN, input="Hi", tools=tools)
 

@@ -91,7 +91,7 @@ def test_a_tool_with_no_valid_schema_is_refused_by_name(server, schema):
         "/v1/responses": {"input": "Hi", "tools": [{"type": "function", **function}]},
     }.items():
         refusal = server.post(path, **body)
-        assert (refusal.status_code, "tool 'weather' is not valid" in refusal.text) == (400, True)
+        assert (refusal.status_code, "not valid: in 'weather'" in refusal.text) == (400, True)
 
 
 def test_a_format_is_refused_for_a_mistake_that_no_grammar_would_meet(server):

@@ -163,4 +163,4 @@ def test_a_wrong_value_is_refused_with_the_right_ones(server, path):
     ]:
         response = post(server, path, fields)
         assert response.status_code == 400, fields
-        assert f"`{field}` cannot be" in response.text and right in response.text
+        assert f"`{field}` has an invalid value: " in response.text and right in response.text
