@@ -4,12 +4,10 @@ from collections.abc import Callable
 from typing import Any
 from urllib.parse import unquote
 
+from fireside.templates.parsing.metaschema import LISTED, NAMED, ONE
+
 Json = dict[str, Any]
 
-# The keywords that hold a schema or a list of them, and those that hold schemas by name.
-_NESTED = {"items", "prefixItems", "additionalItems", "additionalProperties", "propertyNames"}
-_NESTED |= {"anyOf", "oneOf", "allOf", "not", "if", "then", "else", "contains"}
-_NAMED = {"properties", "patternProperties", "$defs", "definitions"}
 # A reference may lead back to its own union.
 _MAX_PARTS = 1000
 _TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", type(None): "null"}
@@ -29,9 +27,9 @@ def each_subschema(schema: Json, change: Callable[[Json], Json]) -> Json:
 
     copy = dict(schema)
     for key, value in schema.items():
-        if key in _NESTED:
+        if key in ONE or key in LISTED:
             copy[key] = changed(value)
-        elif key in _NAMED and isinstance(value, dict):
+        elif key in NAMED and isinstance(value, dict):
             copy[key] = {name: changed(inner) for name, inner in value.items()}
     return copy
 

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from fireside.templates.conversation import Tool
 from fireside.templates.dialects import CallForm, ThoughtStyle
 from fireside.templates.parsing.calls import fill, split_call, type_word
-from fireside.templates.parsing.literals import GEMMA_QUOTE
+from fireside.templates.parsing.literals import GEMMA_QUOTE, quote
 from fireside.templates.parsing.scanner import SLOT
 from fireside.templates.parsing.schema import (
     branches,
@@ -83,7 +83,7 @@ class CallGrammar:
         elif self.style and self.style.resume:
             text = _ANY
         else:
-            start = _quote(head.partition(":")[0])
+            start = quote(head.partition(":")[0])
             text = self._terminal(f"{_ANY} & ~(/\\s*/ {start} {_ANY})")
         calls = self._calls(skip, tools, parallel, bind=False)
         grammar = self._grammar(f"{lead} {calls} | {self._answer(text)}", tools)
@@ -121,20 +121,20 @@ class CallGrammar:
                 words = SLOT.split(part)
                 if self.beside_json:
                     words = [piece for word in words for piece in _JSON_WORD.split(word)]
-                pieces += [_SLOTS.get(word) or _quote(word) for word in words if word]
+                pieces += [_SLOTS.get(word) or quote(word) for word in words if word]
         return " ".join(pieces)
 
     def _filled(self, text: str, slot: str, value: str) -> str:
         """Like `_literal`, with the client's `value` in a slot. It never spells a token."""
-        return self._literal(text.replace(slot, "\0")).replace("\\u0000", _quote(value)[1:-1])
+        return self._literal(text.replace(slot, "\0")).replace("\\u0000", quote(value)[1:-1])
 
     def _text_without(self, *markers: str) -> str:
-        return self._terminal(f"{_ANY} & ~({_ANY} ({' | '.join(map(_quote, markers))}) {_ANY})")
+        return self._terminal(f"{_ANY} & ~({_ANY} ({' | '.join(map(quote, markers))}) {_ANY})")
 
     def _ended(self, text: str, end: str) -> str:
         """Free `text`, then `end`. They share a terminal, or the greedy lexer reads past `end`."""
         plain = self.splitter.split(end)[0]
-        joined = self._terminal(f"{text} {_quote(plain)}") if plain else text
+        joined = self._terminal(f"{text} {quote(plain)}") if plain else text
         return f"{joined} {self._literal(end[len(plain) :])}"
 
     def _calls(self, skip: str, tools: list[Tool], parallel: bool, bind: bool) -> str:
@@ -190,10 +190,10 @@ class CallGrammar:
         if form.notation == "tags":
             head, end = form.argument.split("VALUE")
             end = end.replace("KEY", key) if key else end
-            quote, closer = "", end.rstrip().partition("KEY")[0]
+            delimiter, closer = "", end.rstrip().partition("KEY")[0]
         else:
             head, end = "KEY" + _LITERALS[form.notation][3], ""
-            quote = closer = GEMMA_QUOTE
+            delimiter = closer = GEMMA_QUOTE
         options = []
         for branch in branches(schema, tool.parameters):
             types = types_in(branch, tool.parameters)
@@ -202,7 +202,7 @@ class CallGrammar:
             if form.notation != "python" and (free or types == {"string"}):
                 text = self._ended(self._string(branch, closer.strip()), closer)
                 rest = self._literal(end[len(closer) :])
-                values.append(("string", f"{self._literal(quote)} {text} {rest}"))
+                values.append(("string", f"{self._literal(delimiter)} {text} {rest}"))
             if form.notation == "python" or types != {"string"}:
                 json_value = f"{self._json(branch, tool.parameters)} {self._literal(end)}"
                 values.append((max(types, default="object"), json_value))
@@ -215,7 +215,7 @@ class CallGrammar:
     def _string(self, schema: dict[str, Any], closer: str) -> str:
         """An unquoted string."""
         if values := choices(schema):
-            return self._terminal(" | ".join(map(_quote, values)))
+            return self._terminal(" | ".join(map(quote, values)))
         rules = [self._text_without(closer)]
         if "minLength" in schema or "maxLength" in schema:
             low, high = schema.get("minLength", 0), schema.get("maxLength", "")
@@ -229,10 +229,6 @@ class CallGrammar:
     def _json(self, schema: dict[str, Any], root: dict[str, Any]) -> str:
         options = {"x-guidance": _SPACING | {"coerce_one_of": True}}
         return self._rule(f"%json {json.dumps(detached(schema, root) | options)}")
-
-
-def _quote(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
 
 
 def _regex(source: str) -> str:

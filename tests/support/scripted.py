@@ -7,12 +7,8 @@ from pathlib import Path
 import numpy as np
 from gguf import GGUFWriter, TokenType
 
-CHATML = (
-    "{% for message in messages %}"
-    "<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n"
-    "{% endfor %}"
-    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
-)
+from fireside.templates.rendering.template import CHATML
+
 BOS, EOS = "<s>", "</s>"
 CONTROL = re.compile(r"<[|｜][^\s<>]+>|<\w+\|>|<(?:start|end)_of_turn>|\[/?[A-Z_]{4,}\]")
 USER_DEFINED = re.compile(r"</?(?:think|tool_call|tool_response)>")

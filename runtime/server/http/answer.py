@@ -11,7 +11,7 @@ from msgspec import structs
 
 from fireside.runtime.core.errors import FiresideError
 from fireside.runtime.core.requests import ChatRequest
-from fireside.runtime.models.generate import Generation, generate
+from fireside.runtime.models.generate import Generation, Prepared, generate, prepare
 from fireside.runtime.server.http.documents import read_documents
 from fireside.runtime.server.http.guards import CALLER
 from fireside.runtime.server.http.lanes import aside_if
@@ -89,6 +89,14 @@ async def answer(
             return await aside_if(large, lambda: json_response(encoder.whole(choices)))
         await stream.send(encoder.end())
         return stream.response
+
+
+async def render_prompt(request: web.Request, chat: ChatRequest) -> Prepared:
+    """Render and tokenize a chat as `answer` would, without generating."""
+    service = request.app[SERVICE]
+    await read_documents(chat, request[CALLER])
+    resolved = await service.directory.for_client(chat.target.name)
+    return await prepare(service.registry, resolved, chat)
 
 
 async def recorded(request: web.Request, generation: Generation) -> AsyncIterator[list[Event]]:

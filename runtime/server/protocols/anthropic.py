@@ -9,8 +9,7 @@ from msgspec import Struct
 
 from fireside.runtime.core.errors import ContextOverflow, FiresideError
 from fireside.runtime.core.requests import ChatRequest, Target
-from fireside.runtime.models.generate import prepare
-from fireside.runtime.server.http.answer import Encoder, answer
+from fireside.runtime.server.http.answer import Encoder, answer, render_prompt
 from fireside.runtime.server.http.body import (
     Json,
     convert,
@@ -18,10 +17,8 @@ from fireside.runtime.server.http.body import (
     image_from_base64,
     image_from_url,
 )
-from fireside.runtime.server.http.documents import document_from, framed, read_documents
+from fireside.runtime.server.http.documents import document_from, framed
 from fireside.runtime.server.http.errors import status_of
-from fireside.runtime.server.http.guards import CALLER
-from fireside.runtime.server.http.service import SERVICE
 from fireside.runtime.server.http.stream import EVENTS, Framing, json_response, named_event
 from fireside.runtime.server.protocols.common import (
     Empty,
@@ -31,8 +28,10 @@ from fireside.runtime.server.protocols.common import (
     arguments_object,
     json_text,
     new_id,
+    reply_model_name,
     schema_grammar,
     skipped_tool,
+    stop_strings,
     token_limit,
     warnings_field,
     warnings_of,
@@ -189,15 +188,14 @@ def error_body(error: FiresideError) -> Json:
 @routes.post("/v1/messages")
 async def messages(request: web.Request) -> web.StreamResponse:
     body, chat = await decoded(request, _decode)
-    encoder = MessageEncoder(body.model or request.app[SERVICE].directory.default_name)
+    encoder = MessageEncoder(reply_model_name(request, body.model))
     return await answer(request, [chat], encoder, body.stream)
 
 
 @routes.post("/v1/messages/count_tokens")
 async def count_tokens(request: web.Request) -> web.Response:
-    service, (body, chat) = request.app[SERVICE], await decoded(request, _decode)
-    await read_documents(chat, request[CALLER])
-    prepared = await prepare(service.registry, await service.directory.for_client(body.model), chat)
+    _, chat = await decoded(request, _decode)
+    prepared = await render_prompt(request, chat)
     return json_response({"input_tokens": len(prepared.tokens)} | warnings_field(prepared.warnings))
 
 
@@ -225,7 +223,7 @@ def _decode(fields: Json) -> tuple[MessagesBody, ChatRequest]:
         Target(body.model),
         conversation,
         max_tokens=token_limit(body.max_tokens, "max_tokens"),
-        stop=[stop for stop in body.stop_sequences if stop],
+        stop=stop_strings(body.stop_sequences),
         grammar=schema_grammar(format.schema) if format else None,
         warnings=[*_left_out(body), *ignored_in_messages(fields["messages"], AnthropicTurn)],
     )

@@ -3,11 +3,13 @@
 import secrets
 from typing import Annotated, Any
 
+from aiohttp import web
 from msgspec import Meta, Struct
 
 from fireside.runtime.core.errors import InvalidRequest
 from fireside.runtime.core.requests import Token
 from fireside.runtime.server.http.body import EMPTY, Json, parse
+from fireside.runtime.server.http.service import SERVICE
 from fireside.runtime.server.http.stream import encode
 from fireside.templates.conversation import Tool
 from fireside.templates.events import Done, Logprob
@@ -49,6 +51,17 @@ class Function(Struct):
 
 class FunctionTool(Struct):
     function: Function
+
+
+def reply_model_name(request: web.Request, requested: str) -> str:
+    """The `model` field of a reply: the client's own name for it, or else the default model's."""
+    return requested or request.app[SERVICE].directory.default_name
+
+
+def stop_strings(stop: str | list[str]) -> list[str]:
+    """A request's stop strings as a list, without empty ones."""
+    texts = [stop] if isinstance(stop, str) else stop
+    return [text for text in texts if text]
 
 
 def each_input(inputs: Inputs, field: str) -> list[str | list[int]]:

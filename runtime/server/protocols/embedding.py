@@ -48,14 +48,17 @@ def with_truncation(warnings: list[str], result: Embeddings) -> Json:
     return warnings_field([*warnings, cut] if result.truncated else warnings)
 
 
+def check_input_count(count: int, what: str) -> None:
+    if count > MAX_INPUTS:
+        hint = f"send at most {MAX_INPUTS:,} at once"
+        raise InvalidRequest(f"the request has {count:,} {what}", hint)
+
+
 async def embed(
     request: web.Request, body: EmbedOptions, keep_alive: float | None = None
 ) -> Embeddings:
     service, inputs = request.app[SERVICE], each_input(body.input, "input")
-    if len(inputs) > MAX_INPUTS:
-        raise InvalidRequest(
-            f"the request has {len(inputs):,} inputs", f"send at most {MAX_INPUTS:,} at once"
-        )
+    check_input_count(len(inputs), "inputs")
     resolved = await service.directory.for_client(body.model, keep_alive)
     request[RECORD].model = resolved.stored.name
     work = EmbedRequest(Target(body.model), inputs, body.truncate, body.dimensions)

@@ -7,7 +7,7 @@ from msgspec import Meta, Struct, structs
 
 from fireside.runtime.core.errors import InvalidRequest
 from fireside.runtime.core.requests import Bias, ChatRequest, Token
-from fireside.runtime.core.settings import Sampling
+from fireside.runtime.core.settings import Sampling, merged
 from fireside.runtime.server.http.body import EMPTY, Json, convert, refuse
 
 # Fields that would change the reply, each with the value or values that ask for nothing.
@@ -109,13 +109,13 @@ HARMLESS_KEYS = {
 }
 
 # Our samplers in their order, by llama-server's names, each with the settings that turn it off.
-SAMPLERS: dict[str, Json] = {
-    "penalties": {"repeat_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0},
-    "dry": {"dry_multiplier": 0},
-    "top_k": {"top_k": 0},
-    "top_p": {"top_p": 1},
-    "min_p": {"min_p": 0},
-    "temperature": {"temperature": 1},
+SAMPLERS = {
+    "penalties": Sampling(repeat_penalty=1, presence_penalty=0, frequency_penalty=0),
+    "dry": Sampling(dry_multiplier=0),
+    "top_k": Sampling(top_k=0),
+    "top_p": Sampling(top_p=1),
+    "min_p": Sampling(min_p=0),
+    "temperature": Sampling(temperature=1),
 }
 # These do nothing in a list of samplers, since the settings that turn them on are refused.
 IDLE_SAMPLERS = {"adaptive_p", "tfs_z", "top_n_sigma", "typ_p", "typical_p", "xtc"}
@@ -130,7 +130,7 @@ class TokenOptions(Struct):
     stop_token_ids: Annotated[list[Token], Meta(max_length=1000)] = []
     samplers: Annotated[list[str], Meta(max_length=100)] = []
     # vLLM's name for `repeat_penalty`.
-    repetition_penalty: float | None = None
+    repetition_penalty: Annotated[float, Meta(gt=0, le=10)] | None = None
 
 
 def with_options(chat: ChatRequest, fields: Json, read: Iterable[str]) -> ChatRequest:
@@ -138,16 +138,15 @@ def with_options(chat: ChatRequest, fields: Json, read: Iterable[str]) -> ChatRe
     options = convert(fields, TokenOptions)
     read = [*read, *Sampling.__struct_fields__, *TokenOptions.__struct_fields__]
     warnings = [*chat.warnings, *check_unread(fields, read)]
-    if fields.get("repeat_penalty") is None:
-        fields = fields | {"repeat_penalty": options.repetition_penalty}
+    layers = [_sampling(fields), Sampling(repeat_penalty=options.repetition_penalty)]
     if "infill" in options.samplers:
         # Editors' plug-ins send this list, and its other entries make sense only with this one.
         warnings.append("`samplers` was ignored, since there is no `infill` sampler")
     elif options.samplers:
-        fields = fields | _turned_off(options.samplers)
+        layers = [*_turned_off(options.samplers), *layers]
     return structs.replace(
         chat,
-        sampling=_sampling(fields),
+        sampling=merged(*layers),
         logit_bias=options.logit_bias,
         stop_tokens=options.stop_token_ids,
         warnings=warnings,
@@ -175,7 +174,7 @@ def ignored_in_messages(messages: Iterable[Json], shape: type[Struct]) -> list[s
     return ignored(messages, [*shape.__struct_fields__, *HARMLESS_KEYS], "keys of messages")
 
 
-def _turned_off(samplers: list[str]) -> Json:
+def _turned_off(samplers: list[str]) -> list[Sampling]:
     """The settings that leave on only these samplers."""
     active = [name for name in samplers if name not in IDLE_SAMPLERS]
     if active != [name for name in SAMPLERS if name in active]:
@@ -183,7 +182,7 @@ def _turned_off(samplers: list[str]) -> Json:
             "`samplers` has an order or a sampler that is not supported",
             f"list any of these, in this order: {', '.join(SAMPLERS)}",
         )
-    return {k: v for name, off in SAMPLERS.items() if name not in active for k, v in off.items()}
+    return [off for name, off in SAMPLERS.items() if name not in active]
 
 
 def _sampling(fields: Json) -> Sampling:

@@ -10,9 +10,8 @@ from fireside.runtime.core.requests import ChatRequest, Infill, Snippet
 from fireside.runtime.core.settings import Count
 from fireside.runtime.server.http.answer import Encoder, answer
 from fireside.runtime.server.http.body import Json, convert, decoded
-from fireside.runtime.server.http.service import SERVICE
 from fireside.runtime.server.http.stream import data
-from fireside.runtime.server.protocols.common import Name, warnings_of
+from fireside.runtime.server.protocols.common import Name, reply_model_name, warnings_of
 from fireside.runtime.server.protocols.fields import with_options
 from fireside.runtime.server.protocols.openai import choices
 from fireside.runtime.server.protocols.openai.errors import error_body
@@ -38,7 +37,7 @@ class InfillBody(choices.ChoicesBody, kw_only=True):
 @routes.post("/infill")
 async def infill(request: web.Request) -> web.StreamResponse:
     body, chat = await decoded(request, _decode, UNSUPPORTED)
-    name = body.model or request.app[SERVICE].directory.default_name
+    name = reply_model_name(request, body.model)
     return await answer(request, [chat], InfillEncoder(name, body.response_fields), body.stream)
 
 

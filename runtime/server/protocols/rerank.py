@@ -14,8 +14,8 @@ from fireside.runtime.server.http.lanes import aside_if
 from fireside.runtime.server.http.metrics import RECORD
 from fireside.runtime.server.http.service import SERVICE
 from fireside.runtime.server.http.stream import json_response
-from fireside.runtime.server.protocols.common import Name, new_id, warnings_field
-from fireside.runtime.server.protocols.embedding import MAX_INPUTS
+from fireside.runtime.server.protocols.common import Name, new_id, reply_model_name, warnings_field
+from fireside.runtime.server.protocols.embedding import check_input_count
 from fireside.runtime.server.protocols.fields import check_unread
 
 routes = web.RouteTableDef()
@@ -66,7 +66,7 @@ async def rerank(request: web.Request) -> web.Response:
         reply = {
             "id": new_id("rerank-"),
             "object": "list",
-            "model": body.model or service.directory.default_name,
+            "model": reply_model_name(request, body.model),
             "results": [
                 {"index": index, "relevance_score": scores[index]}
                 | ({"document": _object(body.documents[index])} if body.return_documents else {})
@@ -84,10 +84,7 @@ def _decode(fields: Json) -> tuple[RerankBody, RerankRequest, list[str]]:
     documents = body.texts if body.documents is None else body.documents
     if documents is None:
         raise InvalidRequest("the request has no `documents`", "send a list of texts")
-    if len(documents) > MAX_INPUTS:
-        raise InvalidRequest(
-            f"the request has {len(documents):,} documents", f"send at most {MAX_INPUTS:,} at once"
-        )
+    check_input_count(len(documents), "documents")
     keys = list(dict.fromkeys(body.rank_fields)) or ["text"]
     texts = [_text(each, keys, number) for number, each in enumerate(documents, 1)]
     work = RerankRequest(

@@ -1,18 +1,27 @@
 """The options for thinking: every client's spelling of them, read alike on every route."""
 
-from collections.abc import Iterator
-from typing import Annotated, Any, Literal, NamedTuple
+from contextlib import suppress
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
-from msgspec import Meta, structs
+from msgspec import Meta, Struct, structs
 
 from fireside.runtime.core.errors import InvalidRequest
 from fireside.runtime.core.requests import ChatRequest, Seconds
+from fireside.runtime.core.settings import merged
 from fireside.runtime.server.http.body import Json
 from fireside.templates.conversation import EFFORTS, Conversation
 from fireside.templates.events import Done
 
-Option = Literal["think", "effort", "budget", "seconds", "variables"]
+
+class ThinkingOptions(Struct, frozen=True):
+    """What a request's fields ask for. None leaves an option to a later field."""
+
+    think: bool | None = None
+    effort: str | None = None
+    budget: Annotated[int, Meta(ge=-1, le=2**31 - 1)] | None = None
+    seconds: Seconds | None = None
+    variables: Json | None = None
 
 
 class Form(NamedTuple):
@@ -20,30 +29,26 @@ class Form(NamedTuple):
 
     # For an error's hint.
     description: str
-    # The option that a value of `type` sets.
-    option: Option | None = None
-    type: Any = None
-    # The option that each word sets, and its value.
-    words: dict[str, tuple[Option, object]] = {}
+    # The option that takes the field's value, unless that is one of `words`.
+    option: str | None = None
+    words: dict[str, ThinkingOptions] = {}
 
 
-_EFFORT_WORDS: dict[str, tuple[Option, object]] = {e: ("effort", e) for e in ["none", *EFFORTS]}
-SWITCH = Form("true or false", "think", bool)
+_EFFORT_WORDS = {effort: ThinkingOptions(effort=effort) for effort in ["none", *EFFORTS]}
+SWITCH = Form("true or false", "think")
 EFFORT = Form(f"one of {', '.join(_EFFORT_WORDS)}", words=_EFFORT_WORDS)
-SWITCH_OR_EFFORT = Form(f"true, false or {EFFORT.description}", "think", bool, _EFFORT_WORDS)
+SWITCH_OR_EFFORT = Form(f"true, false or {EFFORT.description}", "think", _EFFORT_WORDS)
 MODE = Form(
     "enabled, disabled or adaptive",
     words={
-        "enabled": ("think", True),
-        "disabled": ("think", False),
+        "enabled": ThinkingOptions(think=True),
+        "disabled": ThinkingOptions(think=False),
         # Anthropic's two ways of leaving it to the model.
-        "adaptive": ("think", None),
-        "between_tools": ("think", None),
+        "adaptive": ThinkingOptions(),
+        "between_tools": ThinkingOptions(),
     },
 )
-BUDGET = Form(
-    "a number of tokens, or -1 for no limit", "budget", Annotated[int, Meta(ge=-1, le=2**31 - 1)]
-)
+BUDGET = Form("a number of tokens, or -1 for no limit", "budget")
 
 # Of the fields that set one option, the first wins.
 SPELLINGS = {
@@ -60,8 +65,8 @@ SPELLINGS = {
     "reasoning_budget_tokens": BUDGET,
     "thinking_budget_tokens": BUDGET,
     "thinking_token_budget": BUDGET,
-    "thinking_seconds": Form("a number of seconds, from 0 to 1,000,000", "seconds", Seconds),
-    "chat_template_kwargs": Form("an object of template variables", "variables", Json),
+    "thinking_seconds": Form("a number of seconds, from 0 to 1,000,000", "seconds"),
+    "chat_template_kwargs": Form("an object of template variables", "variables"),
 }
 THINKING_FIELDS = {field.partition(".")[0] for field in SPELLINGS}
 # These are about more than thinking. Of a template's variables, only its switches ask for it.
@@ -75,12 +80,12 @@ def with_thinking(chat: ChatRequest, fields: Json, *, opt_in: bool = False) -> C
     A switch beats an effort, which beats the template's variables. With `opt_in`, thinking is off
     unless a field is about it, as with Anthropic.
     """
-    given = list(_given(fields))
-    options = {option: value for _, option, value in reversed(given) if value is not None}
-    think, effort = options.get("think"), options.get("effort")
-    variables = options.get("variables", {})
-    if opt_in and {field for field, _, _ in given} <= NOT_OPTING_IN:
-        think, effort = False if TEMPLATE_SWITCHES.isdisjoint(variables) else None, None
+    layers = {field: layer for field in SPELLINGS if (layer := _layer(fields, field))}
+    options = merged(ThinkingOptions(), *layers.values())
+    think, effort, variables = options.think, options.effort, options.variables or {}
+    if opt_in and layers.keys() <= NOT_OPTING_IN:
+        think = False if TEMPLATE_SWITCHES.isdisjoint(variables) else None
+        effort = None
     if think is None and effort:
         think = effort != "none"
     if not think or effort == "none":
@@ -93,8 +98,8 @@ def with_thinking(chat: ChatRequest, fields: Json, *, opt_in: bool = False) -> C
         chat,
         warnings=[*chat.warnings, *shown],
         input=structs.replace(chat.input, think=think, effort=effort, variables=variables),
-        think_budget=options.get("budget"),
-        think_seconds=options.get("seconds"),
+        think_budget=options.budget,
+        think_seconds=options.seconds,
     )
 
 
@@ -103,25 +108,19 @@ def thinking_cut(done: Done) -> Json:
     return {"thinking_cut": done.thinking_cut} if done.thinking_cut else {}
 
 
-def _given(fields: Json) -> Iterator[tuple[str, Option, Any]]:
-    """Each field that is there, with the option that it sets and the value."""
-    for field, form in SPELLINGS.items():
-        value = _value(fields, field)
-        # Forms send "" for no value, and Lua and PHP write an empty object as [].
-        if value in (None, "", []):
-            continue
-        if isinstance(value, str) and value in form.words:
-            yield field, *form.words[value]
-            continue
-        wrong = _invalid_value(field, value, form.description)
-        if not form.option:
-            raise wrong
-        try:
-            value = msgspec.convert(value, form.type, strict=False)
-        except msgspec.ValidationError:
-            raise wrong from None
-        if value != -1:
-            yield field, form.option, value
+def _layer(fields: Json, field: str) -> ThinkingOptions | None:
+    """The options that one field sets, or None if the request does not set it."""
+    form, value = SPELLINGS[field], _value(fields, field)
+    # Web forms send "" for no value, and Lua and PHP write an empty object as [].
+    if value in (None, "", []):
+        return None
+    if isinstance(value, str) and value in form.words:
+        return form.words[value]
+    if form.option:
+        with suppress(msgspec.ValidationError):
+            layer = msgspec.convert({form.option: value}, ThinkingOptions, strict=False)
+            return None if layer.budget == -1 else layer
+    raise _invalid_value(field, value, form.description)
 
 
 def _value(fields: Json, field: str) -> Any:

@@ -5,10 +5,8 @@ from msgspec import Struct
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from fireside.runtime.core.requests import Token
-from fireside.runtime.models.generate import prepare
+from fireside.runtime.server.http.answer import render_prompt
 from fireside.runtime.server.http.body import decoded, read
-from fireside.runtime.server.http.documents import read_documents
-from fireside.runtime.server.http.guards import CALLER
 from fireside.runtime.server.http.service import SERVICE
 from fireside.runtime.server.http.stream import json_response
 from fireside.runtime.server.protocols.common import Name, warnings_field
@@ -64,9 +62,7 @@ async def detokenize(request: web.Request) -> web.Response:
 
 @routes.post("/apply-template")
 async def apply_template(request: web.Request) -> web.Response:
-    service, (_, [chat, *_]) = request.app[SERVICE], await decoded(request, decode_chat)
-    await read_documents(chat, request[CALLER])
-    resolved = await service.directory.for_client(chat.target.name)
-    prepared = await prepare(service.registry, resolved, chat)
+    _, chats = await decoded(request, decode_chat)
+    prepared = await render_prompt(request, chats[0])
     shown = {"prompt": prepared.text, "tokens": prepared.tokens}
     return json_response(shown | warnings_field(prepared.warnings))

@@ -17,7 +17,9 @@ from fireside.runtime.server.protocols.common import (
     FunctionTool,
     Name,
     Stops,
+    reply_model_name,
     schema_grammar,
+    stop_strings,
 )
 from fireside.runtime.server.protocols.fields import check_unread, ignored_in_messages, with_options
 from fireside.runtime.server.protocols.ollama.fim import has_fim_tokens
@@ -61,7 +63,7 @@ class OllamaTurn(Struct):
             self.role,
             [*content, self.content] if self.content else content,
             self.thinking or "",
-            [call.function.call(call.id or "") for call in self.tool_calls or []],
+            [call.call() for call in self.tool_calls or []],
             self.tool_call_id or "",
             self.tool_name or "",
         )
@@ -157,7 +159,7 @@ def _request(body: OllamaBody, fields: Json, input: Conversation | str | list[in
         Target(body.model),
         input,
         max_tokens=min(options.num_predict, 2**31 - 1) if options.num_predict > 0 else None,
-        stop=[stop for stop in options.stop if stop],
+        stop=stop_strings(options.stop),
         grammar=ANY_OBJECT if body.format == "json" else grammar,
         logprobs=body.top_logprobs if body.logprobs else None,
         warnings=check_unread(fields, [*body.__struct_fields__, *THINKING_FIELDS]),
@@ -168,7 +170,7 @@ def _request(body: OllamaBody, fields: Json, input: Conversation | str | list[in
 async def _answer(
     request: web.Request, body: OllamaBody, chat: ChatRequest | None, shape: Spelling
 ) -> web.StreamResponse:
-    name = body.model or request.app[SERVICE].directory.default_name
+    name = reply_model_name(request, body.model)
     keep_alive = seconds_of(body.keep_alive)
     if chat:
         return await answer(request, [chat], LinesEncoder(name, shape), body.stream, keep_alive)

@@ -6,10 +6,9 @@ from aiohttp import web
 from msgspec import Struct
 
 from fireside.runtime.server.http.metrics import RECORD
-from fireside.runtime.server.http.service import SERVICE
 from fireside.runtime.server.http.stream import json_response
 from fireside.runtime.server.protocols import embedding
-from fireside.runtime.server.protocols.common import Inputs, Name, warnings_field
+from fireside.runtime.server.protocols.common import Inputs, Name, reply_model_name, warnings_field
 from fireside.runtime.server.protocols.ollama.keep_alive import (
     KeepAlive,
     load_or_unload,
@@ -35,7 +34,7 @@ class OnePromptBody(Struct):
 @routes.post("/api/embed")
 async def embed(request: web.Request) -> web.StreamResponse:
     body, warnings = await embedding.read_checked(request, OllamaEmbedBody)
-    name = body.model or request.app[SERVICE].directory.default_name
+    name = reply_model_name(request, body.model)
     if not body.input:
         await load_or_unload(request, body.model, seconds_of(body.keep_alive))
         return json_response({"model": name, "embeddings": []} | warnings_field(warnings))

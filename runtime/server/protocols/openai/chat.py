@@ -10,8 +10,12 @@ from fireside.runtime.core.requests import Alternatives, ChatRequest
 from fireside.runtime.server.http.answer import answer
 from fireside.runtime.server.http.body import Json, convert, decoded, image_from_url
 from fireside.runtime.server.http.documents import document_from
-from fireside.runtime.server.http.service import SERVICE
-from fireside.runtime.server.protocols.common import Empty, json_text, logprob_entry
+from fireside.runtime.server.protocols.common import (
+    Empty,
+    json_text,
+    logprob_entry,
+    reply_model_name,
+)
 from fireside.runtime.server.protocols.fields import ignored_in_messages, with_options
 from fireside.runtime.server.protocols.openai.choices import ChoicesBody, ChoicesEncoder
 from fireside.runtime.server.protocols.openai.tools import (
@@ -75,17 +79,12 @@ class Invocation(Struct):
         )
 
 
-class ToolCall(Struct):
-    function: Invocation
-    id: str | None = None
-
-
 class CustomInvocation(Struct):
     name: str
     input: str = ""
 
 
-class ChatCall(Struct):
+class ToolCall(Struct):
     id: str | None = None
     function: Invocation | None = None
     custom: CustomInvocation | None = None
@@ -104,7 +103,7 @@ class ChatTurn(Struct):
     reasoning_content: str | None = None
     reasoning: str | None = None
     thinking: str | None = None
-    tool_calls: list[ChatCall] | None = None
+    tool_calls: list[ToolCall] | None = None
     tool_call_id: str | None = None
     name: str | None = None
 
@@ -132,7 +131,7 @@ class ChatBody(ChoicesBody, kw_only=True):
 @routes.post("/v1/chat/completions")
 async def chat_completions(request: web.Request) -> web.StreamResponse:
     body, chats = await decoded(request, decode_chat)
-    encoder = ChatEncoder(body, body.model or request.app[SERVICE].directory.default_name)
+    encoder = ChatEncoder(body, reply_model_name(request, body.model))
     return await answer(request, chats, encoder, body.stream)
 
 

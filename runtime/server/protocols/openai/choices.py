@@ -18,6 +18,7 @@ from fireside.runtime.server.protocols.common import (
     Stops,
     new_id,
     schema_grammar,
+    stop_strings,
     token_limit,
     warnings_of,
 )
@@ -78,13 +79,12 @@ class ChoicesBody(Struct, kw_only=True):
         """What these fields ask for, with no input yet."""
         field = "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"
         limit = token_limit(getattr(self, field), field)
-        stops = [self.stop] if isinstance(self.stop, str) else self.stop
         return ChatRequest(
             Target(self.model),
             [],
             # An `n_predict` of 0 only fills the cache.
             max_tokens=limit if self.n_predict == -1 else self.n_predict,
-            stop=[stop for stop in stops if stop],
+            stop=stop_strings(self.stop),
             grammar=self._grammar(),
         )
 

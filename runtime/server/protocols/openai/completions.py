@@ -9,8 +9,12 @@ from fireside.runtime.core.errors import InvalidRequest
 from fireside.runtime.core.requests import Alternatives, ChatRequest, Infill
 from fireside.runtime.server.http.answer import answer
 from fireside.runtime.server.http.body import Json, convert, decoded
-from fireside.runtime.server.http.service import SERVICE
-from fireside.runtime.server.protocols.common import Inputs, each_input, logprob_entry
+from fireside.runtime.server.protocols.common import (
+    Inputs,
+    each_input,
+    logprob_entry,
+    reply_model_name,
+)
 from fireside.runtime.server.protocols.fields import with_options
 from fireside.runtime.server.protocols.openai.choices import (
     MAX_CHOICES,
@@ -32,7 +36,7 @@ class CompletionBody(ChoicesBody, kw_only=True):
 @routes.post("/v1/completions")
 async def completions(request: web.Request) -> web.StreamResponse:
     body, chats = await decoded(request, _decode)
-    encoder = CompletionEncoder(body, body.model or request.app[SERVICE].directory.default_name)
+    encoder = CompletionEncoder(body, reply_model_name(request, body.model))
     return await answer(request, chats, encoder, body.stream)
 
 

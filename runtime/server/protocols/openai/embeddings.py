@@ -5,7 +5,7 @@ from typing import Literal
 from aiohttp import web
 
 from fireside.runtime.server.http.body import Json
-from fireside.runtime.server.http.service import SERVICE
+from fireside.runtime.server.protocols.common import reply_model_name
 from fireside.runtime.server.protocols.embedding import (
     EmbedOptions,
     embed,
@@ -33,7 +33,7 @@ async def embeddings(request: web.Request) -> web.StreamResponse:
 
     fields = {
         "object": "list",
-        "model": body.model or request.app[SERVICE].directory.default_name,
+        "model": reply_model_name(request, body.model),
         "usage": {"prompt_tokens": result.tokens, "total_tokens": result.tokens},
         **with_truncation(warnings, result),
     }

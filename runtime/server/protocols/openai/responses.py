@@ -8,15 +8,21 @@ from msgspec import Struct
 
 from fireside.runtime.core.errors import ContextOverflow
 from fireside.runtime.core.requests import Alternatives, ChatRequest, Target
-from fireside.runtime.models.generate import prepare
-from fireside.runtime.server.http.answer import answer
+from fireside.runtime.server.http.answer import answer, render_prompt
 from fireside.runtime.server.http.body import LARGE_BYTES, Json, convert, decoded, refuse
-from fireside.runtime.server.http.documents import read_documents
 from fireside.runtime.server.http.guards import CALLER
 from fireside.runtime.server.http.lanes import aside_if
 from fireside.runtime.server.http.service import SERVICE
 from fireside.runtime.server.http.stream import STREAM, Stream, encode, json_response
-from fireside.runtime.server.protocols.common import Name, Stop, Stops, token_limit, warnings_field
+from fireside.runtime.server.protocols.common import (
+    Name,
+    Stop,
+    Stops,
+    reply_model_name,
+    stop_strings,
+    token_limit,
+    warnings_field,
+)
 from fireside.runtime.server.protocols.fields import with_options
 from fireside.runtime.server.protocols.openai.choices import ResponseFormat
 from fireside.runtime.server.protocols.openai.errors import NotStored
@@ -115,7 +121,7 @@ async def responses(request: web.Request) -> web.StreamResponse:
     service, (body, chat, items, origins) = request.app[SERVICE], await _read(request)
     echoed = {name: getattr(body, name) for name in ECHOED}
     echoed |= {"temperature": chat.sampling.temperature, "top_p": chat.sampling.top_p}
-    echoed["model"] = body.model or service.directory.default_name
+    echoed["model"] = reply_model_name(request, body.model)
 
     def keep(response: Json) -> None:
         if body.store:
@@ -139,10 +145,7 @@ async def responses(request: web.Request) -> web.StreamResponse:
 
 @routes.post("/v1/responses/input_tokens")
 async def input_tokens(request: web.Request) -> web.Response:
-    service, chat = request.app[SERVICE], (await _read(request)).chat
-    await read_documents(chat, request[CALLER])
-    resolved = await service.directory.for_client(chat.target.name)
-    prepared = await prepare(service.registry, resolved, chat)
+    prepared = await render_prompt(request, (await _read(request)).chat)
     count = {"object": "response.input_tokens", "input_tokens": len(prepared.tokens)}
     return json_response(count | warnings_field(prepared.warnings))
 
@@ -206,12 +209,11 @@ def _decode(fields: Json, body: ResponsesBody, items: list[bytes]) -> DecodedReq
         messages, *request_tools.choose(body.tool_choice), body.parallel_tool_calls
     )
     logprobs = body.top_logprobs or "message.output_text.logprobs" in body.include
-    stops = [body.stop] if isinstance(body.stop, str) else body.stop
     chat = ChatRequest(
         Target(body.model),
         conversation,
         max_tokens=body.reply_limit(),
-        stop=[stop for stop in stops if stop],
+        stop=stop_strings(body.stop),
         grammar=body.text.format.grammar() if body.text and body.text.format else None,
         logprobs=body.top_logprobs if logprobs else None,
         warnings=warnings + request_tools.warnings,
