@@ -6,6 +6,7 @@ import ollama
 import pytest
 
 from tests.runtime.server.conftest import PLAIN, store
+from tests.runtime.server.protocols.helpers import complete
 from tests.support.servers import payloads
 
 PRE, SUF, MID = "<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"
@@ -23,7 +24,7 @@ def coder(shared_home):
 
 def test_every_route_fills_the_gap(coder, server, openai_client, ollama_client):
     prefix, suffix = GAP.values()
-    reply = openai_client.completions.create(model=coder, prompt=prefix, suffix=suffix)
+    reply = complete(openai_client, model=coder, prompt=prefix, suffix=suffix)
     assert (reply.choices[0].text, reply.choices[0].finish_reason) == (WHOLE, "stop")
     assert ollama_client.generate(coder, prefix, suffix=suffix).response == WHOLE
     assert ollama_client.generate(coder, suffix=suffix).response == WHOLE
@@ -31,7 +32,7 @@ def test_every_route_fills_the_gap(coder, server, openai_client, ollama_client):
     *pieces, last = payloads(server.post("/infill", model=coder, stream=True, **GAP))
     assert "".join(piece["content"] for piece in pieces) == WHOLE
     assert (last["stop"], last["stop_type"], last["truncated"]) == (True, "eos", False)
-    assert openai_client.completions.create(model=coder, prompt=prefix).choices[0].text == "?"
+    assert complete(openai_client, model=coder, prompt=prefix).choices[0].text == "?"
 
 
 @pytest.mark.parametrize(
@@ -84,7 +85,7 @@ def test_half_a_token_is_healed_and_the_reply_ends_at_the_suffix(repeater, serve
 
 def test_a_repeated_suffix_ends_the_work_and_logprobs_spell_the_reply(repeater, openai_client):
     gap = {"prompt": "ret", "suffix": "\nprint(add(1, 2))"}
-    reply = openai_client.completions.create(model=repeater, logprobs=0, **gap)
+    reply = complete(openai_client, model=repeater, logprobs=0, **gap)
     assert (reply.choices[0].finish_reason, reply.usage.completion_tokens) == ("stop", 6)
     assert reply.choices[0].logprobs.tokens[:2] == ["urn", " a + b"]
 
@@ -97,7 +98,7 @@ def test_a_grammar_binds_the_reply_from_the_cursor_on(repeater, server):
 def test_a_keystroke_prefills_only_itself(coder, openai_client):
     def uncached(typed):
         gap = {"prompt": "b = 2\n" * 40 + typed, "suffix": "\nc = 3" * 40}
-        usage = openai_client.completions.create(model=coder, **gap).usage
+        usage = complete(openai_client, model=coder, **gap).usage
         return usage.prompt_tokens - usage.prompt_tokens_details.cached_tokens
 
     assert uncached("t") > 400

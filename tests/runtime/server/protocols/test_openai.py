@@ -1,5 +1,6 @@
 import json
 import math
+from functools import partial
 
 import openai
 import pytest
@@ -15,11 +16,9 @@ from tests.runtime.server.conftest import (
     TOTAL,
     store,
 )
+from tests.runtime.server.protocols.helpers import complete
 from tests.support.servers import payloads
 from tests.support.sources import real_template
-
-# The SDK warns of text completions.
-pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
 
 
 def calls_of(message):
@@ -127,7 +126,7 @@ def test_logit_bias_favours_a_token(server):
 
 
 def test_text_completions_take_texts_and_tokens(openai_client, server):
-    create = openai_client.completions.create
+    create = partial(complete, openai_client)
     tokens = server.post("/tokenize", model=PLAIN, content="Count:").json()["tokens"]
     assert server.post("/detokenize", model=PLAIN, tokens=tokens).json() == {"content": "Count:"}
     assert create(model=PLAIN, prompt=tokens).choices[0].text == "One two three"
@@ -140,7 +139,7 @@ def test_text_completions_take_texts_and_tokens(openai_client, server):
 def test_streamed_text_completions(server):
     # The SDK's strict mode cannot read these: its type has no place for a null finish reason.
     with openai.OpenAI(base_url=f"{server.url}/v1", api_key="none") as client:
-        chunks = list(client.completions.create(model=PLAIN, prompt="a", stream=True))
+        chunks = list(complete(client, model=PLAIN, prompt="a", stream=True))
     assert "".join(chunk.choices[0].text for chunk in chunks) == "One two three"
     assert chunks[-1].choices[0].finish_reason == "stop"
 
