@@ -1,10 +1,10 @@
-"""Every real template in the engine's source distribution, and the docs' table of them."""
+"""Every real template in the engine's source distribution."""
 
 import json
 import os
 import re
 from datetime import date
-from functools import cache, partial
+from functools import partial
 from itertools import zip_longest
 from pathlib import Path
 
@@ -34,7 +34,7 @@ from tests.templates.helpers import (
     tokens_of,
 )
 
-DOCS = Path(__file__).parents[2] / "docs" / "templates.md"
+SNAPSHOT = Path(__file__).with_name("detected_formats.tsv")
 # They prepare text for a speech or music model, with functions that only llama-tts has.
 SPEECH = [name for name in template_names() if name.endswith("-tts")]
 TRANSLATOR = "google-translategemma-4b-it"
@@ -56,7 +56,6 @@ ARGUMENTS = {
 QUESTION = say("user", "Weather?")
 
 
-@cache
 def round_trips(name):
     """Whether a call in the history, as the prompt spells it, is read back as the same call."""
     chat = template(name)
@@ -222,32 +221,16 @@ def test_a_template_for_speech_is_refused(name):
         template(name).render(ask())
 
 
-def test_the_docs_list_every_template():
-    """Run with UPDATE_DOCS=1 to write the table."""
-    rows = ["| Template | Thoughts | Calls | Calls are written by |", "| --- | --- | --- | --- |"]
+def test_the_detected_formats_match_the_snapshot():
+    """Run with UPDATE_SNAPSHOT=1 to rewrite it."""
+    rows = [("template", "thinking format", "tool call format", "calls are written by")]
     for name in NAMES:
         chat = template(name)
-        thoughts = chat.style.name if chat.thinks else ""
+        thinking = chat.style.name if chat.thinks else "none"
         calls = chat.habits.form.name if chat.native_tools else "generic"
         writer = "the template" if chat.habits.writes_calls else "fireside"
-        rows.append(f"| {name} | {thoughts} | {calls} | {writer} |")
-    own = sum(row.endswith("| the template |") for row in rows)
-    table = "\n".join(
-        [
-            f"Of the {len(template_names())} templates, {len(NAMES) + 1} render a chat and "
-            f"{sum(map(round_trips, NAMES))} round-trip a call. {own} write the call themselves.",
-            f"The other {len(NAMES) - own} have no code for calls, so fireside writes them into "
-            "the assistant's text.\n",
-            *rows,
-            "\n| Template | Why it is not above |\n| --- | --- |",
-            f"| {TRANSLATOR} | It renders a chat, given `source_lang_code` and `target_lang_code` "
-            "in `chat_template_kwargs`. It only translates, so it has no tools. |",
-            f"| {', '.join(SPEECH)} | They prepare one text for a speech or music model, with "
-            "functions that only llama.cpp's speech tool has. fireside makes no sound. |\n",
-        ]
-    )
-    before, mark, current = DOCS.read_text(encoding="utf-8").partition("<!-- generated -->\n")
-    if os.environ.get("UPDATE_DOCS"):
-        DOCS.write_text(before + mark + table, encoding="utf-8")
-    else:
-        assert current == table
+        rows.append((name, thinking, calls, writer))
+    table = "".join("\t".join(row) + "\n" for row in rows)
+    if os.environ.get("UPDATE_SNAPSHOT"):
+        SNAPSHOT.write_text(table, encoding="utf-8")
+    assert table == SNAPSHOT.read_text(encoding="utf-8")
