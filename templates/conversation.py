@@ -7,7 +7,7 @@ from msgspec import Struct
 Role = Literal["system", "user", "assistant", "tool"]
 ToolChoice = Literal["auto", "none", "required"]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
-# The efforts at which a model thinks, from the least.
+# The reasoning efforts at which a model thinks, lowest first.
 EFFORTS: tuple[str, ...] = get_args(Effort)[1:]
 
 
@@ -26,13 +26,14 @@ class Call(Struct, frozen=True):
 
 
 class Message(Struct, omit_defaults=True):
-    """One turn. Neighbouring texts in `content` are joined by a newline."""
+    """One message of a conversation. Adjacent texts in `content` are joined by a newline."""
 
     role: Role
     content: list[str | Image] = []
     thinking: str = ""
     calls: list[Call] = []
-    # On a tool's result: the call that it answers, and the tool's name where the client gave it.
+    # For the tool role: the id of the call that it answers, and the tool's name if the client gave
+    # it.
     call_id: str = ""
     name: str = ""
 
@@ -42,7 +43,7 @@ class Message(Struct, omit_defaults=True):
 
 
 class Tool(Struct, omit_defaults=True):
-    """A function that the model may call. `strict` binds its arguments to `parameters`."""
+    """A function that the model may call. `strict` constrains its arguments to `parameters`."""
 
     name: str
     description: str = ""
@@ -51,7 +52,7 @@ class Tool(Struct, omit_defaults=True):
 
 
 class Conversation(Struct, omit_defaults=True):
-    """All that decides the prompt."""
+    """The messages, tools and options from which a prompt is rendered."""
 
     messages: list[Message]
     tools: list[Tool] = []
@@ -67,20 +68,21 @@ class Conversation(Struct, omit_defaults=True):
 
     @property
     def wants_thought(self) -> bool | None:
-        """None if the request leaves it to the template and the model."""
+        """Whether the request turns thinking on or off. None leaves it to the template."""
         if self.think is not None:
             return self.think
         if self.effort:
             return self.effort != "none"
-        given = [self.variables.get(name) for name in ("enable_thinking", "thinking")]
-        return next((switch for switch in given if isinstance(switch, bool)), None)
+        switches = [self.variables.get(name) for name in ("enable_thinking", "thinking")]
+        return next((switch for switch in switches if isinstance(switch, bool)), None)
 
     def is_current(self, index: int) -> bool:
-        """Whether a message is part of what the user asks now, and so could be sent differently.
+        """Whether a message is part of the user's latest turn, which the user can still change.
 
-        Earlier turns and tools' results are not: refusing one would fail every later request too.
+        Earlier turns and tool results are resent as they are, so refusing one would fail every
+        later request too.
         """
-        # A last assistant message without calls is the start of the reply, not a turn.
+        # A final assistant message without calls is a prefill of the reply, not a turn.
         last = self.messages[-1]
         end = len(self.messages) - 1 if last.role == "assistant" and not last.calls else None
         roles = [message.role for message in self.messages[:end]]

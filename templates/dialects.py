@@ -1,4 +1,4 @@
-"""How each family of models marks its thoughts and tool calls, as rows of data."""
+"""How each model family marks its thinking blocks and tool calls, as rows of data."""
 
 from typing import Any, Literal
 
@@ -6,132 +6,137 @@ from msgspec import Struct
 
 
 class ThoughtStyle(Struct, frozen=True):
-    """A reply reads: `opener`, the thought, `closer`, `resume`, `answer`, the answer."""
+    """The markers around a model's thinking block and its answer.
+
+    A reply reads: `opener`, the thinking, `closer`, `resume`, `answer_opener`, the answer.
+    """
 
     name: str
     opener: str
     closer: str
-    # Starts the next message, in formats where a thought, an answer or a call is one of its own.
+    # Starts the next message, in formats such as harmony where the thinking block, the answer and
+    # each tool call are separate messages.
     resume: str = ""
-    answer: str = ""
-    # Other texts that frame an answer and are no part of it. The first one closes it.
-    frames: tuple[str, ...] = ()
-    # Template variables that switch thinking, beside `enable_thinking` and `thinking`.
-    on: dict[str, Any] = {}
-    off: dict[str, Any] = {}
-    # Text that a template must hold too, for a style whose markers other families share.
-    sign: str = ""
+    answer_opener: str = ""
+    # Other markers around an answer, which the parser strips. The first one closes the answer.
+    answer_tags: tuple[str, ...] = ()
+    # Template variables that turn thinking on or off, besides `enable_thinking` and `thinking`.
+    on_variables: dict[str, Any] = {}
+    off_variables: dict[str, Any] = {}
+    # Text that a template must also contain, to tell this style from others with the same markers.
+    signature: str = ""
 
 
-class CallForm(Struct, frozen=True):
-    """Calls read: `before`, one `call` after another with `between`, `after`.
+class ToolCallFormat(Struct, frozen=True):
+    """The syntax of a model's tool calls.
 
-    The slots NAME, ID, INDEX and ARGS stand in `call`; KEY, TYPE and VALUE in `argument`. Calls
-    are written exactly so, and read with any spacing.
+    A run of calls reads: `prefix`, each `call` with `separator` between them, `suffix`. `call` has
+    the slots NAME, ID, INDEX and ARGS, and `argument` has KEY, TYPE and VALUE. Calls are written
+    exactly as spelled here, and parsed with any whitespace.
     """
 
     name: str
     call: str
-    before: str = ""
-    # What stands between two calls. None means that a reply holds one call at most.
-    between: str | None = ""
-    after: str = ""
-    # ARGS is a JSON object, a row of tagged arguments, or a literal in Gemma's or Python's syntax.
+    prefix: str = ""
+    # None means that a reply holds one call at most.
+    separator: str | None = ""
+    suffix: str = ""
+    # The syntax of ARGS: a JSON object, one `argument` after another, or a Gemma or Python literal.
     notation: Literal["json", "tags", "gemma", "python"] = "json"
     argument: str = ""
-    # The words in the TYPE slot: for a string, and for any other value. A form that has no such
-    # slot leaves each value's type to the tool's schema.
-    types: tuple[str, str] | None = None
+    # What fills the TYPE slot for a string, and for any other value. In a format with no TYPE slot,
+    # a value's type comes from the tool's schema.
+    type_names: tuple[str, str] | None = None
     # If set, lists and objects are written as nested tags, each with this text before it.
-    nested: str = ""
-    # Other spellings of `before`, `call` and `argument` that models write.
-    other_befores: tuple[str, ...] = ()
-    other_calls: tuple[str, ...] = ()
-    other_arguments: tuple[str, ...] = ()
+    nested_prefix: str = ""
+    # Variants of `prefix`, `call` and `argument` that models write and the parser accepts.
+    alt_prefixes: tuple[str, ...] = ()
+    alt_calls: tuple[str, ...] = ()
+    alt_arguments: tuple[str, ...] = ()
     # True if no marker sets a call apart from text. A call then counts only at a message's start.
     anchored: bool = False
-    # True if its models often botch a call that they have begun, so that a grammar must guide it.
+    # True if its models often write malformed calls, so that a grammar always constrains them.
     needs_grammar: bool = False
-    # What a plain answer starts with.
-    preface: str = ""
-    # The spelling of call ids that the model needs, where HASH is nine letters and digits.
-    id: str = "ID"
-    # Text by which to know the form in a template that lists tools but never renders a call.
-    sign: str = ""
+    # The text that starts a reply which is not a call.
+    answer_prefix: str = ""
+    # The pattern of call ids that the model needs. HASH is nine letters and digits.
+    id_format: str = "ID"
+    # Text that identifies the format in a template that lists tools but never renders a call.
+    signature: str = ""
 
     @property
     def calls(self) -> tuple[str, ...]:
-        return (self.call, *self.other_calls)
+        return (self.call, *self.alt_calls)
 
 
-# The first row whose opener, closer, answer and sign all occur in a template is its style.
-THOUGHT_STYLES = [
+# A template's style is the first row whose markers and signature all occur in it.
+THINKING_STYLES = [
     ThoughtStyle(
         "harmony",
         "<|channel|>analysis<|message|>",
         "<|end|>",
         resume="<|start|>assistant",
-        answer="<|channel|>final<|message|>",
-        frames=(
+        answer_opener="<|channel|>final<|message|>",
+        answer_tags=(
             "<|end|>",
             "<|channel|>commentary<|message|>",
             "<|channel|>final <|constrain|>ID<|message|>",
         ),
-        off={"reasoning_effort": "low"},
+        off_variables={"reasoning_effort": "low"},
     ),
     ThoughtStyle(
         "Muse",
         " to=self<|message|>",
         "<|eom|>",
         resume="<|start|>assistant",
-        answer=" to=user<|message|>",
-        frames=("<|eom|>",),
+        answer_opener=" to=user<|message|>",
+        answer_tags=("<|eom|>",),
     ),
     ThoughtStyle(
         "Solar",
         "<|think|>",
         "<|end|>",
         resume="<|begin|>assistant",
-        answer="<|content|>",
-        frames=("<|end|>",),
-        off={"reasoning_effort": "low"},
+        answer_opener="<|content|>",
+        answer_tags=("<|end|>",),
+        off_variables={"reasoning_effort": "low"},
     ),
     ThoughtStyle(
         "Inkling",
         "<|content_thinking|>",
         "<|end_message|>",
         resume="<|message_model|>",
-        answer="<|content_text|>",
-        frames=("<|end_message|>",),
-        off={"reasoning_effort": "none"},
+        answer_opener="<|content_text|>",
+        answer_tags=("<|end_message|>",),
+        off_variables={"reasoning_effort": "none"},
     ),
     ThoughtStyle(
         "Kimi K3",
         "<|open|>think<|sep|>",
         "<|close|>think<|sep|>",
         resume="<|open|>response<|sep|>",
-        frames=("<|close|>response<|sep|>", "<|close|>message<|sep|>"),
+        answer_tags=("<|close|>response<|sep|>", "<|close|>message<|sep|>"),
     ),
     ThoughtStyle(
         "Command",
         "<|START_THINKING|>",
         "<|END_THINKING|>",
-        answer="<|START_TEXT|>",
-        frames=("<|END_TEXT|>",),
-        off={"reasoning": False},
+        answer_opener="<|START_TEXT|>",
+        answer_tags=("<|END_TEXT|>",),
+        off_variables={"reasoning": False},
     ),
     ThoughtStyle(
         "Command R",
         "<|START_THINKING|>",
         "<|END_THINKING|>",
-        answer="<|START_RESPONSE|>",
-        frames=("<|END_RESPONSE|>",),
+        answer_opener="<|START_RESPONSE|>",
+        answer_tags=("<|END_RESPONSE|>",),
     ),
     ThoughtStyle(
         "Apriel",
         "Here are my reasoning steps:",
         "[BEGIN FINAL RESPONSE]",
-        frames=("[END FINAL RESPONSE]",),
+        answer_tags=("[END FINAL RESPONSE]",),
     ),
     ThoughtStyle("Gemma 4", "<|channel>thought", "<channel|>"),
     ThoughtStyle("Mistral", "[THINK]", "[/THINK]"),
@@ -141,15 +146,15 @@ THOUGHT_STYLES = [
         "MiniMax M3",
         "<mm:think>",
         "</mm:think>",
-        on={"thinking_mode": "enabled"},
-        off={"thinking_mode": "disabled"},
+        on_variables={"thinking_mode": "enabled"},
+        off_variables={"thinking_mode": "disabled"},
     ),
     ThoughtStyle(
         "Hunyuan",
         "<think:opensource>",
         "</think:opensource>",
-        on={"reasoning_effort": "high"},
-        off={"reasoning_effort": "no_think"},
+        on_variables={"reasoning_effort": "high"},
+        off_variables={"reasoning_effort": "no_think"},
     ),
     ThoughtStyle("K2", "<ifm|think>", "</ifm|think>"),
     ThoughtStyle("K2 fast", "<ifm|think_fast>", "</ifm|think_fast>"),
@@ -158,16 +163,16 @@ THOUGHT_STYLES = [
         "Granite",
         "<think>",
         "</think>",
-        answer="<response>",
-        frames=("</response>",),
-        sign="<response></response>",
+        answer_opener="<response>",
+        answer_tags=("</response>",),
+        signature="<response></response>",
     ),
     ThoughtStyle("think tags", "<think>", "</think>"),
 ]
 
-_M3 = "]<]minimax[>["
-_JSON = '{"name": "NAME", "arguments": ARGS}'
-_OTHER_JSON = (
+_MINIMAX_M3_PREFIX = "]<]minimax[>["
+_JSON_CALL = '{"name": "NAME", "arguments": ARGS}'
+_ALT_JSON = (
     '{"name": "NAME", "parameters": ARGS}',
     '{"arguments": ARGS, "name": "NAME"}',
     '{"name": "NAME"}',
@@ -175,152 +180,154 @@ _OTHER_JSON = (
 )
 
 
-def _json_list(name: str, before: str, after: str = "", **more: Any) -> CallForm:
-    return CallForm(name, _JSON, f"{before}[", ", ", f"]{after}", other_calls=_OTHER_JSON, **more)
-
-
-def _dsml(name: str, block: str) -> CallForm:
-    return CallForm(
-        name,
-        '<｜DSML｜invoke name="NAME">\nARGS</｜DSML｜invoke>\n',
-        before=f"<｜DSML｜{block}>\n",
-        after=f"</｜DSML｜{block}>",
-        notation="tags",
-        argument='<｜DSML｜parameter name="KEY" string="TYPE">VALUE</｜DSML｜parameter>\n',
-        types=("true", "false"),
+def _json_list(name: str, prefix: str, suffix: str = "", **options: Any) -> ToolCallFormat:
+    return ToolCallFormat(
+        name, _JSON_CALL, f"{prefix}[", ", ", f"]{suffix}", alt_calls=_ALT_JSON, **options
     )
 
 
-# Also the form that fireside teaches a model whose template knows no tools.
-HERMES = CallForm(
+def _dsml(name: str, block: str) -> ToolCallFormat:
+    return ToolCallFormat(
+        name,
+        '<｜DSML｜invoke name="NAME">\nARGS</｜DSML｜invoke>\n',
+        prefix=f"<｜DSML｜{block}>\n",
+        suffix=f"</｜DSML｜{block}>",
+        notation="tags",
+        argument='<｜DSML｜parameter name="KEY" string="TYPE">VALUE</｜DSML｜parameter>\n',
+        type_names=("true", "false"),
+    )
+
+
+# Also the generic format, which fireside teaches a model whose template has no tool support.
+HERMES = ToolCallFormat(
     "Hermes JSON",
-    f"<tool_call>\n{_JSON}\n</tool_call>",
-    between="\n",
-    other_calls=tuple(f"<tool_call>{call}</tool_call>" for call in _OTHER_JSON),
-    sign="<tool_call>",
+    f"<tool_call>\n{_JSON_CALL}\n</tool_call>",
+    separator="\n",
+    alt_calls=tuple(f"<tool_call>{call}</tool_call>" for call in _ALT_JSON),
+    signature="<tool_call>",
 )
 
-# The first row that spells a call as the template does is its form.
-CALL_FORMS = [
+# A template's format is the first row that matches how it renders a call.
+TOOL_CALL_FORMATS = [
     HERMES,
-    CallForm(
+    ToolCallFormat(
         "Qwen XML",
         "<tool_call>\n<function=NAME>\nARGS</function>\n</tool_call>",
-        between="\n",
+        separator="\n",
         notation="tags",
         argument="<parameter=KEY>\nVALUE\n</parameter>\n",
-        other_calls=(
+        alt_calls=(
             "<function=NAME>ARGS</function></tool_call>",
             "<function=NAME>ARGS</function>",
         ),
     ),
-    CallForm(
+    ToolCallFormat(
         "Seed XML",
         "<seed:tool_call>\n<function=NAME>\nARGS</function>\n</seed:tool_call>",
-        between="\n",
+        separator="\n",
         notation="tags",
         argument="<parameter=KEY>VALUE</parameter>\n",
     ),
-    CallForm(
+    ToolCallFormat(
         "GLM 4.5",
         "<tool_call>NAME\nARGS</tool_call>",
-        between="\n",
+        separator="\n",
         notation="tags",
         argument="<arg_key>KEY</arg_key>\n<arg_value>VALUE</arg_value>\n",
     ),
-    CallForm(
+    ToolCallFormat(
         "GLM 4.7",
         "<tool_call>NAMEARGS</tool_call>",
         notation="tags",
         argument="<arg_key>KEY</arg_key><arg_value>VALUE</arg_value>",
     ),
-    CallForm(
+    ToolCallFormat(
         "K2",
         "<ifm|tool_call>NAME\nARGS</ifm|tool_call>\n",
-        before="<ifm|tool_calls>\n",
-        after="</ifm|tool_calls>",
+        prefix="<ifm|tool_calls>\n",
+        suffix="</ifm|tool_calls>",
         notation="tags",
         argument="<ifm|arg_key>KEY</ifm|arg_key>\n<ifm|arg_value>VALUE</ifm|arg_value>\n",
     ),
-    CallForm(
+    ToolCallFormat(
         "Hunyuan",
         "<tool_call:opensource>NAME<tool_sep:opensource>\nARGS</tool_call:opensource>\n",
-        before="<tool_calls:opensource>\n",
-        after="</tool_calls:opensource>",
+        prefix="<tool_calls:opensource>\n",
+        suffix="</tool_calls:opensource>",
         notation="tags",
         argument="<arg_key:opensource>KEY</arg_key:opensource>\n"
         "<arg_value:opensource>VALUE</arg_value:opensource>\n",
     ),
-    CallForm(
+    ToolCallFormat(
         "MiniMax M2",
         '<invoke name="NAME">\nARGS</invoke>\n',
-        before="<minimax:tool_call>\n",
-        after="</minimax:tool_call>",
+        prefix="<minimax:tool_call>\n",
+        suffix="</minimax:tool_call>",
         notation="tags",
         argument='<parameter name="KEY">VALUE</parameter>\n',
     ),
-    CallForm(
+    ToolCallFormat(
         "MiniMax M3",
-        f'{_M3}<invoke name="NAME">ARGS{_M3}</invoke>\n',
-        before=f"{_M3}<tool_call>\n",
-        after=f"{_M3}</tool_call>",
+        f'{_MINIMAX_M3_PREFIX}<invoke name="NAME">ARGS{_MINIMAX_M3_PREFIX}</invoke>\n',
+        prefix=f"{_MINIMAX_M3_PREFIX}<tool_call>\n",
+        suffix=f"{_MINIMAX_M3_PREFIX}</tool_call>",
         notation="tags",
-        argument=f"{_M3}<KEY>VALUE{_M3}</KEY>",
-        nested=_M3,
+        argument=f"{_MINIMAX_M3_PREFIX}<KEY>VALUE{_MINIMAX_M3_PREFIX}</KEY>",
+        nested_prefix=_MINIMAX_M3_PREFIX,
     ),
-    CallForm(
+    ToolCallFormat(
         "MiniCPM",
         '<function name="NAME">ARGS</function>',
-        between="\n",
+        separator="\n",
         notation="tags",
         argument='<param name="KEY">VALUE</param>',
-        other_arguments=('<param name="KEY"><![CDATA[VALUE]]></param>',),
+        alt_arguments=('<param name="KEY"><![CDATA[VALUE]]></param>',),
     ),
-    CallForm(
+    ToolCallFormat(
         "Muse",
         ' to=NAME<|message|><atem:function_calls>\n<atem:invoke name="NAME">\n'
         "ARGS</atem:invoke>\n</atem:function_calls>",
-        between="<|eom|><|start|>assistant",
+        separator="<|eom|><|start|>assistant",
         notation="tags",
         argument='<atem:parameter name="KEY">VALUE</atem:parameter>\n',
         anchored=True,
     ),
-    CallForm(
+    ToolCallFormat(
         "Kimi K3",
         '<|open|>call tool="NAME" index="INDEX"<|sep|>ARGS<|close|>call<|sep|>',
-        before="<|close|>response<|sep|><|open|>tools<|sep|>",
-        after="<|close|>tools<|sep|><|close|>message<|sep|>",
+        prefix="<|close|>response<|sep|><|open|>tools<|sep|>",
+        suffix="<|close|>tools<|sep|><|close|>message<|sep|>",
         notation="tags",
         argument='<|open|>argument key="KEY" type="TYPE"<|sep|>VALUE<|close|>argument<|sep|>',
-        types=("string", ""),
+        type_names=("string", ""),
     ),
     _dsml("DeepSeek V3.2", "function_calls"),
     _dsml("DeepSeek V4", "tool_calls"),
-    CallForm(
+    ToolCallFormat(
         "DeepSeek R1",
         "<｜tool▁call▁begin｜>function<｜tool▁sep｜>NAME\n```json\nARGS\n```<｜tool▁call▁end｜>",
-        before="<｜tool▁calls▁begin｜>",
-        between="\n",
-        after="<｜tool▁calls▁end｜>",
+        prefix="<｜tool▁calls▁begin｜>",
+        separator="\n",
+        suffix="<｜tool▁calls▁end｜>",
     ),
-    CallForm(
+    ToolCallFormat(
         "DeepSeek V3.1",
         "<｜tool▁call▁begin｜>NAME<｜tool▁sep｜>ARGS<｜tool▁call▁end｜>",
-        before="<｜tool▁calls▁begin｜>",
-        after="<｜tool▁calls▁end｜>",
+        prefix="<｜tool▁calls▁begin｜>",
+        suffix="<｜tool▁calls▁end｜>",
     ),
-    CallForm(
+    ToolCallFormat(
         "Kimi K2",
         "<|tool_call_begin|>functions.NAME:INDEX<|tool_call_argument_begin|>ARGS<|tool_call_end|>",
-        before="<|tool_calls_section_begin|>",
-        after="<|tool_calls_section_end|>",
-        id="functions.NAME:INDEX",
+        prefix="<|tool_calls_section_begin|>",
+        suffix="<|tool_calls_section_end|>",
+        id_format="functions.NAME:INDEX",
     ),
-    CallForm(
+    ToolCallFormat(
         "harmony",
         "<|channel|>commentary to=functions.NAME <|constrain|>json<|message|>ARGS",
-        between=None,
-        other_calls=(
+        separator=None,
+        alt_calls=(
             " to=functions.NAME<|channel|>ID json<|message|>ARGS",
             " to=functions.NAME<|channel|>ID <|constrain|> json<|message|>ARGS",
             " to=functions.NAME<|channel|>ID<|message|>ARGS",
@@ -330,79 +337,84 @@ CALL_FORMS = [
         ),
         anchored=True,
     ),
-    CallForm(
+    ToolCallFormat(
         "Solar",
         "<|tool_call:begin|>ID<|tool_call:name|>NAME<|tool_call:args|>ARGS<|tool_call:end|>",
-        before="<|tool_calls|>",
+        prefix="<|tool_calls|>",
     ),
-    CallForm(
+    ToolCallFormat(
         "Inkling",
         'NAME<|content_invoke_tool_json|>{"name":"NAME","args":ARGS}<|end_message|>',
-        between="<|message_model|>",
+        separator="<|message_model|>",
         anchored=True,
     ),
-    CallForm("Gemma 4", "<|tool_call>call:NAMEARGS<tool_call|>", notation="gemma"),
-    CallForm(
+    ToolCallFormat("Gemma 4", "<|tool_call>call:NAMEARGS<tool_call|>", notation="gemma"),
+    ToolCallFormat(
         "Python",
         "NAMEARGS",
         "<|tool_call_start|>[",
         ", ",
         "]<|tool_call_end|>",
         notation="python",
-        sign="List of tools:",
+        signature="List of tools:",
     ),
-    CallForm("Mistral", "[TOOL_CALLS]NAME[ARGS]ARGS", id="HASH"),
-    CallForm(
+    ToolCallFormat("Mistral", "[TOOL_CALLS]NAME[ARGS]ARGS", id_format="HASH"),
+    ToolCallFormat(
         "Mistral with ids",
         "[TOOL_CALLS]NAME[CALL_ID]ID[ARGS]ARGS",
-        other_calls=("[TOOL_CALLS]NAME[ARGS]ARGS",),
-        id="HASH",
+        alt_calls=("[TOOL_CALLS]NAME[ARGS]ARGS",),
+        id_format="HASH",
     ),
-    CallForm(
+    ToolCallFormat(
         "Mistral Nemo",
-        _JSON,
+        _JSON_CALL,
         "[TOOL_CALLS][",
         ", ",
         "]",
-        other_calls=('{"name": "NAME", "arguments": ARGS, "id": "ID"}',),
-        id="HASH",
+        alt_calls=('{"name": "NAME", "arguments": ARGS, "id": "ID"}',),
+        id_format="HASH",
     ),
-    CallForm(
+    ToolCallFormat(
         "Command",
         '{"tool_call_id": "INDEX", "tool_name": "NAME", "parameters": ARGS}',
         "<|START_ACTION|>[\n    ",
         ",\n    ",
         "\n]<|END_ACTION|>",
     ),
-    CallForm(
+    ToolCallFormat(
         "Command R+",
         '{"tool_name": "NAME", "parameters": ARGS}',
         "Action:\n```json\n[\n    ",
         ",\n    ",
         "\n]\n```",
     ),
-    CallForm("Apertus", '{"NAME": ARGS}', "<|tools_prefix|>[", ", ", "]<|tools_suffix|>"),
-    CallForm("MiniMax M1", _JSON, "<tool_calls>\n", "\n", "\n</tool_calls>"),
+    ToolCallFormat("Apertus", '{"NAME": ARGS}', "<|tools_prefix|>[", ", ", "]<|tools_suffix|>"),
+    ToolCallFormat("MiniMax M1", _JSON_CALL, "<tool_calls>\n", "\n", "\n</tool_calls>"),
     _json_list("Apriel", "<tool_calls>", "</tool_calls>"),
     _json_list("Nemotron", "<TOOLCALL>", "</TOOLCALL>"),
     _json_list("FireFunction", " functools"),
-    # 3.1 spells the marker as text, and both leave out names or write the tool's result too.
+    # Granite 3.1 writes the marker as plain text. Both it and 3.3 leave out the tool's name or
+    # invent its result, so they need a grammar.
     _json_list(
         "Granite 3",
         "<|tool_call|>",
-        sign="<|tool_call|>",
-        other_befores=("<tool_call>[",),
+        signature="<|tool_call|>",
+        alt_prefixes=("<tool_call>[",),
         needs_grammar=True,
     ),
-    CallForm("GigaChat 3", _JSON, "<|message_sep|>\n\nfunction call<|role_sep|>\n", None),
-    CallForm("GigaChat 3.1", _JSON, "<|function_call|>", None),
-    CallForm("Functionary 3.1", "<function=NAME>ARGS</function>"),
-    CallForm("Functionary 3.2", "NAME\nARGS", between=">>>", anchored=True, preface="all\n"),
-    CallForm(
+    ToolCallFormat(
+        "GigaChat 3", _JSON_CALL, "<|message_sep|>\n\nfunction call<|role_sep|>\n", None
+    ),
+    ToolCallFormat("GigaChat 3.1", _JSON_CALL, "<|function_call|>", None),
+    ToolCallFormat("Functionary 3.1", "<function=NAME>ARGS</function>"),
+    ToolCallFormat(
+        "Functionary 3.2", "NAME\nARGS", separator=">>>", anchored=True, answer_prefix="all\n"
+    ),
+    ToolCallFormat(
         "Llama 3",
         '{"name": "NAME", "parameters": ARGS}',
-        between=None,
-        other_calls=(_JSON, '{"type": "function", "name": "NAME", "parameters": ARGS}'),
+        separator=None,
+        alt_calls=(_JSON_CALL, '{"type": "function", "name": "NAME", "parameters": ARGS}'),
         anchored=True,
     ),
 ]

@@ -5,7 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 Finish = Literal["stop", "length", "tool_calls"]
-# Why fireside closed a thought that the model would have gone on with.
+# Why fireside closed a thinking block before the model did.
 ThinkingCut = Literal[
     "budget", "time", "effort", "confident", "loop", "max_tokens", "context", "user"
 ]
@@ -33,7 +33,7 @@ class CallArguments(Struct, frozen=True, tag=True):
 
 
 class Logprob(Struct, frozen=True, tag=True):
-    """A generated token's log probability, with the likeliest tokens at its place."""
+    """A generated token's log probability, with the top alternatives at its position."""
 
     token: bytes
     logprob: float
@@ -41,14 +41,14 @@ class Logprob(Struct, frozen=True, tag=True):
 
 
 class Progress(Struct, frozen=True, tag=True):
-    """How far a wait has come, from 0 to 1."""
+    """The progress of loading the model or of prefill, from 0 to 1."""
 
     stage: Literal["load", "prompt"]
     fraction: float
 
 
 class Notice(Struct, frozen=True, tag=True):
-    """Something that the user should be told, beside the reply."""
+    """A message for the user that is not part of the reply."""
 
     text: str
     warning: bool = False
@@ -64,12 +64,12 @@ class Usage(Struct, frozen=True):
 
     @property
     def prompt_speed(self) -> float:
-        """Tokens read in a second, not counting cached ones."""
+        """Prefill speed in tokens per second, not counting cached tokens."""
         return _rate(self.prompt_tokens - self.cached_tokens, self.prompt_seconds)
 
     @property
     def completion_speed(self) -> float:
-        """Tokens written in a second. The first comes with the prompt, so it does not count."""
+        """Decode speed in tokens per second, less the first token, which prefill produces."""
         return _rate(self.completion_tokens - 1, self.completion_seconds)
 
 
@@ -79,14 +79,14 @@ class Done(Struct, frozen=True, tag=True):
     finish: Finish
     usage: Usage
     stop: str | None = None
-    # Whether the prompt was cut to fit, which only a request to fill a gap can allow.
+    # Whether the prompt was truncated to fit, which only an infill request can allow.
     truncated: bool = False
     thinking_cut: ThinkingCut | None = None
-    # That of the answer among a request's choices.
+    # The probability of the chosen answer, if the request gave a list of choices.
     probability: float | None = None
-    # What the request asked for, or held, and the reply was made without.
+    # The parts of the request that were ignored or could not be honoured.
     warnings: tuple[str, ...] = ()
-    # How a finished answer breaks the schema that was asked for, if it does.
+    # How the finished answer violates the request's schema, if it does.
     schema_violation: str | None = None
 
 

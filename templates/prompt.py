@@ -4,9 +4,8 @@ from typing import Literal
 
 from msgspec import Struct
 
-from fireside.templates.dialects import CallForm, ThoughtStyle
+from fireside.templates.dialects import ThoughtStyle, ToolCallFormat
 
-# In characters.
 MAX_GRAMMAR = 1 << 20
 
 
@@ -26,7 +25,7 @@ class Rendered(Struct, frozen=True, tag=True):
 
 
 class Verbatim(Struct, frozen=True, tag=True):
-    """A special token's text that came from a message, and so must stay text."""
+    """A special token's text that came from a message, and must be tokenized as plain text."""
 
     text: str
 
@@ -41,44 +40,48 @@ Part = Rendered | Verbatim | Picture
 
 
 class Thought(Struct, frozen=True):
-    """How this reply's thought is marked, so that the engine can limit it and leave it unbound."""
+    """What the engine needs to find, limit and close a reply's thinking block."""
 
     style: ThoughtStyle
-    # What stands between the closer and the answer. The engine writes it when it closes a thought
+    # The text between the closer and the answer. The engine forces it when it closes the block
     # itself, or when a grammar takes over.
     bridge: str = ""
-    # The whitespace that the model leaves before the closer: after a thought, and in place of one.
+    # The whitespace that the model writes before the closer: after thinking, and in an empty block.
     before_closer: str = ""
     when_empty: str = ""
-    # The prompt has opened the thought already.
+    # Whether the prompt ends inside the thinking block.
     open: bool = False
-    # False when thinking is off: a thought that the model starts anyway is closed at once.
+    # False when thinking is off: a block that the model opens anyway is closed at once.
     allowed: bool = True
-    # The form of the calls that the reply may make. A thought that ends in one is left unclosed.
-    calls: CallForm | None = None
-    # The effort that the engine must enforce, because the template makes nothing of it.
+    # The format of the reply's tool calls, if it may make any. A thinking block that ends in a call
+    # is left unclosed.
+    calls: ToolCallFormat | None = None
+    # The reasoning effort that the engine must enforce, because the template ignores it.
     effort: str | None = None
 
 
 class Grammar(Struct, frozen=True):
-    """What binds the answer: a JSON schema, a JSON list of choices, GBNF or llguidance's Lark."""
+    """A constraint on the answer: a JSON schema, a JSON list of choices, GBNF or Lark."""
 
     kind: Literal["schema", "choices", "grammar"]
     source: str
-    # A schema's rule that cannot be enforced is then an error. Otherwise it is left out.
+    # If true, a schema keyword that cannot be enforced is an error. Otherwise it is dropped.
     strict: bool = False
-    # The start of the answer, where the client has written it. The grammar goes on from there.
+    # The assistant prefill: the start of the answer, written by the client. Matching goes on from
+    # it.
     begun: str = ""
-    # The likeliest answer is taken, however the thought is sampled.
+    # Decode the answer greedily, however the thinking block is sampled.
     greedy: bool = False
-    # It binds only calls, and lets any text stand as the answer.
+    # The grammar constrains only tool calls, and accepts any text as an answer.
     free_text: bool = False
 
 
 class Prompt(Struct, frozen=True):
+    """A rendered prompt, with what the engine must know about its reply."""
+
     parts: list[Part]
     thought: Thought | None = None
-    # What binds the reply: the answer's grammar, that of the calls, or both in one.
+    # Constrains the answer, the tool calls, or both.
     grammar: Grammar | None = None
-    # Tokens that end the reply, beside those that the vocabulary names.
+    # Tokens that end the reply, besides the vocabulary's end-of-generation tokens.
     ends: list[int] = []

@@ -19,11 +19,12 @@ from fireside.templates.events import (
 class Reply(Struct):
     message: Message
     logprobs: list[Logprob]
-    # None when the events broke off.
+    # None if the stream ended early.
     done: Done | None
 
 
 def fold(events: Iterable[Event]) -> Reply:
+    """Accumulate a stream of events into one reply."""
     thinking: list[str] = []
     text: list[str] = []
     calls: list[tuple[CallStarted, list[str]]] = []

@@ -1,1 +1,1 @@
-"""A model's output becomes events: thought, answer and tool calls."""
+"""The streaming parser: model output becomes thinking, text and tool call events."""

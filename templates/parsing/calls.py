@@ -1,4 +1,4 @@
-"""Reads and writes tool calls in one of the dialects' forms."""
+"""Parses and formats tool calls in any `ToolCallFormat`."""
 
 import json
 import secrets
@@ -6,50 +6,50 @@ from collections.abc import Callable
 from typing import Any
 
 from fireside.templates.conversation import Tool
-from fireside.templates.dialects import CallForm
+from fireside.templates.dialects import ToolCallFormat
 from fireside.templates.events import CallArguments, CallStarted, Event
 from fireside.templates.parsing.literals import GEMMA_QUOTE, read_json, read_literal
 from fireside.templates.parsing.scanner import (
     SLOT,
-    Found,
-    Markers,
-    Pattern,
-    Reading,
+    MarkerMatch,
+    MarkerSet,
+    PatternMarker,
+    Resumable,
     Scanner,
     pattern,
 )
-from fireside.templates.parsing.schema import type_of
-from fireside.templates.parsing.tags import TagReader
+from fireside.templates.parsing.schema import json_type
+from fireside.templates.parsing.tags import TagArgumentParser
 
-# What the arguments of each notation may start with.
-_STARTS = {"json": '{"', "tags": "<]", "gemma": "{", "python": "("}
+# The characters that may start the arguments, in each notation.
+_ARGUMENT_START_CHARS = {"json": '{"', "tags": "<]", "gemma": "{", "python": "("}
 
 
-def fill(text: str, **slots: str) -> str:
+def fill_slots(text: str, **slots: str) -> str:
     return SLOT.sub(lambda slot: slots.get(slot[0], slot[0]), text)
 
 
 def split_call(call: str) -> tuple[str, str | None]:
-    """What stands before a call's arguments, and after them. None: it has no arguments."""
+    """Split a call's pattern at ARGS into its head and its tail. With no ARGS, the tail is None."""
     for slot in SLOT.finditer(call):
         if slot[0] == "ARGS":
             return call[: slot.start()], call[slot.end() :]
     return call, None
 
 
-def type_word(form: CallForm, type: str) -> str:
-    """What fills TYPE for a value of a JSON type."""
-    string, other = form.types or ("", "")
+def type_name(fmt: ToolCallFormat, type: str) -> str:
+    """The text of the TYPE slot for a value of this JSON type."""
+    string, other = fmt.type_names or ("", "")
     return string if type == "string" else other or type.replace("integer", "number")
 
 
-def write_arguments(form: CallForm, arguments: dict[str, Any]) -> str:
+def format_arguments(fmt: ToolCallFormat, arguments: dict[str, Any]) -> str:
     def value(item: Any) -> str:
-        if isinstance(item, str) and form.notation in ("tags", "gemma"):
-            return item if form.notation == "tags" else GEMMA_QUOTE + item + GEMMA_QUOTE
+        if isinstance(item, str) and fmt.notation in ("tags", "gemma"):
+            return item if fmt.notation == "tags" else GEMMA_QUOTE + item + GEMMA_QUOTE
         return json.dumps(item, ensure_ascii=False)
 
-    match form.notation:
+    match fmt.notation:
         case "json":
             return value(arguments)
         case "gemma":
@@ -58,100 +58,114 @@ def write_arguments(form: CallForm, arguments: dict[str, Any]) -> str:
             return "(" + ", ".join(f"{key}={value(item)}" for key, item in arguments.items()) + ")"
         case "tags":
             return "".join(
-                fill(form.argument, KEY=key, TYPE=type_word(form, type_of(item)), VALUE=value(item))
+                fill_slots(
+                    fmt.argument, KEY=key, TYPE=type_name(fmt, json_type(item)), VALUE=value(item)
+                )
                 for key, item in arguments.items()
             )
 
 
-def write_calls(form: CallForm, calls: list[tuple[str, dict[str, Any]]]) -> str:
-    """Calls, given by name and arguments, as the model would write them."""
+def format_calls(fmt: ToolCallFormat, calls: list[tuple[str, dict[str, Any]]]) -> str:
+    """Format (name, arguments) pairs as the model would write them."""
     texts = [
-        fill(form.call, NAME=name, ARGS=write_arguments(form, given), ID=f"{n:09}", INDEX=str(n))
-        for n, (name, given) in enumerate(calls)
+        fill_slots(
+            fmt.call, NAME=name, ARGS=format_arguments(fmt, arguments), ID=f"{n:09}", INDEX=str(n)
+        )
+        for n, (name, arguments) in enumerate(calls)
     ]
-    return form.before + (form.between or "").join(texts) + form.after
+    return fmt.prefix + (fmt.separator or "").join(texts) + fmt.suffix
 
 
-class CallReader:
-    """Turns the calls of one reply into events."""
+class ToolCallParser:
+    """Parses the tool calls of one reply into `CallStarted` and `CallArguments` events."""
 
     def __init__(
-        self, form: CallForm, tools: list[Tool], scanner: Scanner, emit: Callable[[Event], object]
+        self,
+        fmt: ToolCallFormat,
+        tools: list[Tool],
+        scanner: Scanner,
+        emit: Callable[[Event], object],
     ) -> None:
-        self.form = form
+        self.fmt = fmt
         self.count = 0
         self._parameters = {tool.name: tool.parameters for tool in tools}
         self._scanner = scanner
         self._emit = emit
-        # A call's head is the text before its arguments. These are of calls that have none.
-        self._bare: set[str] = set()
-        later = self._heads(form.between) if form.between else []
-        befores = (form.before, *form.other_befores)
+        # A call's head is the text before its arguments, and its tail is the text after them.
+        self._argumentless_heads: set[str] = set()
+        later_heads = self._heads(fmt.separator) if fmt.separator else []
+        prefixes = (fmt.prefix, *fmt.alt_prefixes)
         # The heads of the calls that may start a message, and of those that may follow text.
-        self.first = [head for before in befores for head in self._heads(before)]
-        self.inline = later if form.anchored else self.first
-        self._next = Markers(later if form.anchored else later + self._heads(""))
-        tails = [split_call(call)[1] or "" for call in form.calls]
+        self.message_start_heads = [head for prefix in prefixes for head in self._heads(prefix)]
+        self.inline_heads = later_heads if fmt.anchored else self.message_start_heads
+        self._next_heads = MarkerSet(later_heads if fmt.anchored else later_heads + self._heads(""))
+        tails = [split_call(call)[1] or "" for call in fmt.calls]
         # Models often write one closing brace too few, so each tail is accepted without it too.
         tails += [tail.removeprefix("}") for tail in tails]
-        self._tails = Markers(pattern(tail) for tail in dict.fromkeys(tails) if tail.strip())
-        self._after = Markers([pattern(form.after)] if form.after else [])
+        self._tails = MarkerSet(pattern(tail) for tail in dict.fromkeys(tails) if tail.strip())
+        self._suffix = MarkerSet([pattern(fmt.suffix)] if fmt.suffix else [])
         self._tags = None
-        if form.notation == "tags":
-            self._tags = TagReader(form, scanner, self._tails, self._next)
+        if fmt.notation == "tags":
+            self._tags = TagArgumentParser(fmt, scanner, self._tails, self._next_heads)
 
-    def read(self, head: Found, limit: int | None) -> Reading[bool]:
-        """Read the run of calls that starts with `head`. False: one past `limit` has begun."""
-        found: Found | None = head
+    def read(self, head: MarkerMatch, max_calls: int | None) -> Resumable[bool]:
+        """Parse the run of calls that starts at `head`. Return False if it exceeds `max_calls`."""
+        found: MarkerMatch | None = head
         while found:
-            if self.count == limit:
+            if self.count == max_calls:
                 return False
             yield from self._read_call(found)
-            yield from self._scanner.spaces()
-            found = yield from self._scanner.take_rest(self._next)
-        yield from self._scanner.take_rest(self._after)
+            yield from self._scanner.take_whitespace()
+            found = yield from self._scanner.take_or_drop_partial(self._next_heads)
+        yield from self._scanner.take_or_drop_partial(self._suffix)
         return True
 
-    def _heads(self, lead: str) -> list[Pattern]:
+    def _heads(self, lead: str) -> list[PatternMarker]:
         heads = []
-        for call in self.form.calls:
+        for call in self.fmt.calls:
             head, tail = split_call(call)
-            heads.append(pattern(lead + head, "" if tail is None else _STARTS[self.form.notation]))
+            heads.append(
+                pattern(
+                    lead + head, "" if tail is None else _ARGUMENT_START_CHARS[self.fmt.notation]
+                )
+            )
             if tail is None:
-                self._bare.add(heads[-1].text)
+                self._argumentless_heads.add(heads[-1].text)
         return heads
 
-    def _read_call(self, head: Found) -> Reading[None]:
+    def _read_call(self, head: MarkerMatch) -> Resumable[None]:
         name = head.slots.get("NAME")
-        held: list[str] = []
+        # In some formats the name follows the arguments, which must then wait for it.
+        buffered: list[str] = []
         if name:
-            self._start(name)
-        if head.marker.text in self._bare:
-            self._fragment("{}")
+            self._emit_start(name)
+        if head.marker.text in self._argumentless_heads:
+            self._emit_arguments("{}")
             return
-        emit = self._fragment if name else held.append
+        emit = self._emit_arguments if name else buffered.append
         scanner = self._scanner
-        yield from scanner.spaces()
+        yield from scanner.take_whitespace()
         if self._tags:
-            whole = yield from self._tags.read(self._parameters.get(name or "", {}), emit)
-            unclosed = "}" if whole else ""
-        elif self.form.notation == "json":
+            complete = yield from self._tags.read(self._parameters.get(name or "", {}), emit)
+            unclosed = "}" if complete else ""
+        elif self.fmt.notation == "json":
             unclosed = yield from read_json(scanner, emit)
         else:
             unclosed = yield from read_literal(scanner, emit)
-        yield from scanner.spaces()
-        tail = yield from scanner.take_rest(self._tails)
-        # A call that a token limit cut stays unclosed, since more arguments might have followed.
-        if tail or not scanner.cut:
+        yield from scanner.take_whitespace()
+        tail = yield from scanner.take_or_drop_partial(self._tails)
+        # A call that a token limit truncated stays unclosed, since more arguments might have
+        # followed.
+        if tail or not scanner.truncated:
             emit(unclosed)
         if not name:
-            self._start(tail.slots.get("NAME", "") if tail else "")
-            self._fragment("".join(held))
+            self._emit_start(tail.slots.get("NAME", "") if tail else "")
+            self._emit_arguments("".join(buffered))
 
-    def _start(self, name: str) -> None:
+    def _emit_start(self, name: str) -> None:
         self._emit(CallStarted(self.count, f"call_{secrets.token_hex(12)}", name))
         self.count += 1
 
-    def _fragment(self, text: str) -> None:
+    def _emit_arguments(self, text: str) -> None:
         if text:
             self._emit(CallArguments(self.count - 1, text))

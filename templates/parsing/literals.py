@@ -1,35 +1,38 @@
-"""Reads arguments that are written as JSON, or nearly so, and streams them out as JSON."""
+"""Parses tool arguments in JSON or in a similar literal syntax, and streams them out as JSON."""
 
 import json
 import re
 from collections.abc import Callable
 
-from fireside.templates.parsing.scanner import Reading, Scanner, exact
+from fireside.templates.parsing.scanner import Resumable, Scanner, exact
 
 Sink = Callable[[str], object]
 GEMMA_QUOTE = '<|"|>'
-CONSTANTS = {"True": "true", "False": "false", "None": "null"}
+PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}
 
-_MARKS = exact(GEMMA_QUOTE, *"\"'{}[]():=,<")
-_JSON_MARKS = exact(*"\"'{}[]:,<")
-_STRING_MARKS = {GEMMA_QUOTE: exact(GEMMA_QUOTE), '"': exact("\\", '"'), "'": exact("\\", "'")}
+_LITERAL_DELIMITERS = exact(GEMMA_QUOTE, *"\"'{}[]():=,<")
+_JSON_DELIMITERS = exact(*"\"'{}[]:,<")
+_STRING_DELIMITERS = {GEMMA_QUOTE: exact(GEMMA_QUOTE), '"': exact("\\", '"'), "'": exact("\\", "'")}
 _NUMBER_OR_CONSTANT = re.compile(r"true|false|null|-?(0|[1-9]\d*)(\.\d+)?([eE][-+]?\d+)?", re.ASCII)
 _HEX = "0123456789abcdefABCDEF"
-# What follows the backslash, in the escapes of the two halves of a surrogate pair.
-_CODE = ["u", _HEX, _HEX, _HEX, _HEX]
-_HIGH, _LOW = re.compile("ud[89ab]", re.IGNORECASE), re.compile("ud[c-f]", re.IGNORECASE)
-# The escapes by number that only Python has. `\1` is left out, since it is meant for a regex.
-_PYTHON_CODES = [["x", _HEX, _HEX], ["0", *["01234567"] * 2], ["U", *"000", *[_HEX] * 5]]
+# The character classes of a \uXXXX escape, after its backslash.
+_UNICODE_ESCAPE = ["u", _HEX, _HEX, _HEX, _HEX]
+_HIGH_SURROGATE, _LOW_SURROGATE = (
+    re.compile("ud[89ab]", re.IGNORECASE),
+    re.compile("ud[c-f]", re.IGNORECASE),
+)
+# Numeric escapes that only Python has. `\1` is left out, since models mean it for a regex.
+_PYTHON_ESCAPES = [["x", _HEX, _HEX], ["0", *["01234567"] * 2], ["U", *"000", *[_HEX] * 5]]
 
 
-def read_json(scanner: Scanner, emit: Sink) -> Reading[str]:
-    """Pass valid JSON on as it is written, and mend the slips that leave its meaning plain.
+def read_json(scanner: Scanner, emit: Sink) -> Resumable[str]:
+    """Stream valid JSON through unchanged, and repair mistakes whose meaning is unambiguous.
 
-    Returns the brackets that were still open when a tag came, or the text ended after a value.
+    Returns the closing brackets that are missing, if a tag came or the text ended after a value.
     """
     if (yield from scanner.peek()) == '"':
         # Some models put the object in a string, as they have seen it in API logs.
-        scanner.at += 1
+        scanner.pos += 1
         pieces: list[str] = []
         if not (yield from _read_string(scanner, '"', pieces.append, as_json=True)):
             emit("".join(pieces))
@@ -41,82 +44,90 @@ def read_json(scanner: Scanner, emit: Sink) -> Reading[str]:
         inner.ended = True
         if text.startswith("{"):
             yield from read_literal(inner, emit, as_json=True)
-        emit(inner.text[inner.at :])
+        emit(inner.text[inner.pos :])
         return ""
     return (yield from read_literal(scanner, emit, as_json=True))
 
 
-def read_literal(scanner: Scanner, emit: Sink, as_json: bool = False) -> Reading[str]:
-    """Translate `{key:<|"|>text<|"|>}` or `(key='text')`, a token at a time.
+def read_literal(scanner: Scanner, emit: Sink, as_json: bool = False) -> Resumable[str]:
+    """Translate `{key:<|"|>text<|"|>}` or `(key='text')` to JSON as it streams.
 
-    `as_json` keeps the model's spacing. Returns what `read_json` does.
+    `as_json` keeps the model's whitespace. Returns the missing brackets, as `read_json` does.
     """
     closers: list[str] = []
-    bare: list[str] = []
+    unquoted: list[str] = []
     comma = ""
     after_value = False
     space = "" if as_json else " "
-    while found := (yield from scanner.until(_JSON_MARKS if as_json else _MARKS, bare.append)):
-        mark, text = found.text, "".join(bare)
-        bare.clear()
+    while found := (
+        yield from scanner.read_until(
+            _JSON_DELIMITERS if as_json else _LITERAL_DELIMITERS, unquoted.append
+        )
+    ):
+        delimiter, text = found.text, "".join(unquoted)
+        unquoted.clear()
         word = text.strip()
         # A comma is written only once another item follows, since JSON allows no trailing comma.
-        if word or mark not in "}])<":
+        if word or delimiter not in "}])<":
             emit(comma)
-        comma = f",{space}" if mark == "," else ""
-        spelled = word and (quote(word) if mark in ":=" else _constant(word))
-        emit(text.replace(word, spelled, 1) if as_json else spelled)
-        if mark == "<":
-            scanner.at -= 1
+        comma = f",{space}" if delimiter == "," else ""
+        json_word = word and (quote(word) if delimiter in ":=" else _json_scalar(word))
+        emit(text.replace(word, json_word, 1) if as_json else json_word)
+        if delimiter == "<":
+            scanner.pos -= 1
             return "".join(reversed(closers))
-        after_value = mark in "}])"
-        if mark in _STRING_MARKS:
-            after_value = yield from _read_string(scanner, mark, emit, as_json)
-        elif mark in ":=":
+        after_value = delimiter in "}])"
+        if delimiter in _STRING_DELIMITERS:
+            after_value = yield from _read_string(scanner, delimiter, emit, as_json)
+        elif delimiter in ":=":
             emit(f":{space}")
-        elif mark in "{[(":
-            brackets = "{}" if mark == "{" or (mark == "(" and not closers) else "[]"
+        elif delimiter in "{[(":
+            brackets = "{}" if delimiter == "{" or (delimiter == "(" and not closers) else "[]"
             emit(brackets[0])
             closers.append(brackets[1])
-        elif mark != ",":
+        elif delimiter != ",":
             closer = closers.pop() if closers else "}"
-            emit(closer if mark == ")" else mark)
+            emit(closer if delimiter == ")" else delimiter)
             if not closers:
                 return ""
-    rest = comma + "".join(bare)
+    rest = comma + "".join(unquoted)
     emit(rest)
     return "".join(reversed(closers)) if after_value and not rest.strip() else ""
 
 
-def _read_string(scanner: Scanner, mark: str, emit: Sink, as_json: bool) -> Reading[bool]:
-    """Tells whether the string was closed. Raw line breaks in it are escaped."""
+def _read_string(scanner: Scanner, delimiter: str, emit: Sink, as_json: bool) -> Resumable[bool]:
+    """Stream a string as JSON, escaping raw line breaks. Return whether it was closed."""
     emit('"')
-    while found := (yield from scanner.until(_STRING_MARKS[mark], escaping(emit))):
-        if found.text == mark:
+    while found := (
+        yield from scanner.read_until(_STRING_DELIMITERS[delimiter], escaping_sink(emit))
+    ):
+        if found.text == delimiter:
             emit('"')
             return True
         emit((yield from _read_escape(scanner, as_json)))
     return False
 
 
-def _read_escape(scanner: Scanner, as_json: bool) -> Reading[str]:
-    """What a backslash starts. One that starts no escape, as in a regex or a path, is itself."""
+def _read_escape(scanner: Scanner, as_json: bool) -> Resumable[str]:
+    """Parse what follows a backslash. If that is no escape, as in a path, keep the backslash."""
     char = yield from scanner.peek()
     if char and char in "\"\\/bfnrt'":
-        scanner.at += 1
+        scanner.pos += 1
         return char if char == "'" else "\\" + char
-    for classes in [] if as_json else _PYTHON_CODES:
-        if code := (yield from _take(scanner, classes)):
-            return quote(whole_characters(f"\\{code}".encode().decode("unicode_escape")))[1:-1]
-    code = yield from _take(scanner, _CODE)
-    if _HIGH.match(code):
-        low = yield from _take(scanner, ["\\", "u", "dD", "cdefCDEF", _HEX, _HEX])
+    for classes in [] if as_json else _PYTHON_ESCAPES:
+        if code := (yield from _take_chars(scanner, classes)):
+            return quote(replace_lone_surrogates(f"\\{code}".encode().decode("unicode_escape")))[
+                1:-1
+            ]
+    code = yield from _take_chars(scanner, _UNICODE_ESCAPE)
+    if _HIGH_SURROGATE.match(code):
+        low = yield from _take_chars(scanner, ["\\", "u", "dD", "cdefCDEF", _HEX, _HEX])
         return f"\\{code}{low}" if low else "\ufffd"
-    return "\ufffd" if _LOW.match(code) else "\\" + (code or "\\")
+    return "\ufffd" if _LOW_SURROGATE.match(code) else "\\" + (code or "\\")
 
 
-def _take(scanner: Scanner, classes: list[str]) -> Reading[str]:
-    """Take one character of each class in turn, or else nothing."""
+def _take_chars(scanner: Scanner, classes: list[str]) -> Resumable[str]:
+    """Consume one character of each class in turn, or nothing if any does not match."""
     taken = ""
     for allowed in classes:
         char = yield from scanner.peek()
@@ -124,12 +135,12 @@ def _take(scanner: Scanner, classes: list[str]) -> Reading[str]:
             scanner.put_back(taken)
             return ""
         taken += char
-        scanner.at += 1
+        scanner.pos += 1
     return taken
 
 
-def _constant(word: str) -> str:
-    word = CONSTANTS.get(word, word)
+def _json_scalar(word: str) -> str:
+    word = PYTHON_CONSTANTS.get(word, word)
     return word if _NUMBER_OR_CONSTANT.fullmatch(word) else quote(word)
 
 
@@ -137,10 +148,11 @@ def quote(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 
 
-def escaping(emit: Sink) -> Sink:
+def escaping_sink(emit: Sink) -> Sink:
+    """Wrap a sink so that its text is escaped for the inside of a JSON string."""
     return lambda text: emit(quote(text)[1:-1])
 
 
-def whole_characters(text: str) -> str:
-    """The text with U+FFFD for each half of a surrogate pair, which UTF-8 cannot hold."""
+def replace_lone_surrogates(text: str) -> str:
+    """Replace each unpaired surrogate, which UTF-8 cannot encode, with U+FFFD."""
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")

@@ -1,6 +1,6 @@
-"""Finds what makes a JSON value no schema at all, in any draft.
+"""Checks that a JSON value is a well-formed schema in any draft of JSON Schema.
 
-The drafts' own metaschemas take milliseconds for each tool, and each refuses the others' spellings.
+The drafts' own metaschemas take milliseconds for each tool, and each rejects the others' spellings.
 """
 
 from typing import Annotated, Any
@@ -12,7 +12,7 @@ Names = list[str] | None
 
 # Draft 3 has "any". Ollama's clients write "" for no type.
 TYPES = {"array", "boolean", "integer", "null", "number", "object", "string", "any", ""}
-# The keywords that hold a schema, a list of them, or schemas by name.
+# The keywords that hold one subschema, a list of them, or a map from names to them.
 ONE = {"items", "additionalItems", "unevaluatedItems", "contains", "not", "if", "then", "else"}
 ONE |= {"additionalProperties", "unevaluatedProperties", "propertyNames"}
 LISTED = {"items", "prefixItems", "allOf", "anyOf", "oneOf"}
@@ -20,7 +20,7 @@ NAMED = {"properties", "patternProperties", "dependentSchemas", "$defs", "defini
 
 
 class Keywords(Struct, rename="camel"):
-    """Those that hold no schema. Typed languages write null for one that is left out."""
+    """The keywords that hold no subschema. Typed languages write null for an absent one."""
 
     type: str | Names = None
     description: str | None = None
@@ -47,7 +47,7 @@ class Keywords(Struct, rename="camel"):
 
 
 def schema_problem(schema: object, path: str = "$") -> str | None:
-    """The first thing that is wrong with a schema, and where."""
+    """Describe the first error in a schema, with its path. The text quotes the schema."""
     # Lua and PHP write an empty object as [].
     if isinstance(schema, bool) or schema == []:
         return None
@@ -65,12 +65,12 @@ def schema_problem(schema: object, path: str = "$") -> str | None:
     if not isinstance(schema.get("$ref") or "", str):
         return f"`{path}.$ref` must be a string"
     for keyword, value in schema.items():
-        if value not in (None, []) and (found := _inner_problem(keyword, value, path)):
+        if value not in (None, []) and (found := _find_subschema_error(keyword, value, path)):
             return found
     return None
 
 
-def _inner_problem(keyword: str, value: object, path: str) -> str | None:
+def _find_subschema_error(keyword: str, value: object, path: str) -> str | None:
     path = f"{path}.{keyword}"
     if keyword in LISTED and isinstance(value, list):
         inner = (schema_problem(each, f"{path}[{n}]") for n, each in enumerate(value))

@@ -1,4 +1,4 @@
-"""Finds markers in text that arrives in pieces, whatever way it is split."""
+"""Finds markers in streamed text, however the text is split into chunks."""
 
 import re
 from collections.abc import Callable, Generator, Iterable
@@ -6,170 +6,174 @@ from functools import lru_cache
 from typing import NamedTuple, TypeVar
 
 T = TypeVar("T")
-# A reader is a generator that yields whenever it needs more text.
-Reading = Generator[None, None, T]
+# A parsing step, written as a generator that yields whenever it needs more text.
+Resumable = Generator[None, None, T]
 
 SLOT = re.compile(r"(NAME|KEY|TYPE|INDEX|(?<![A-Z_])ID|(?<!\[)ARGS|VALUE)")
-# The most whitespace, and the longest slot, that a marker may hold. Text that may yet become a
-# marker is held back and scanned again, so both are short.
+# Limits on the whitespace and on a slot's length within a marker. Text that may yet become a marker
+# is buffered and scanned again, so both are short.
 GAP = r"\s{0,64}+"
-SLOT_LENGTH = 256
+MAX_SLOT_CHARS = 256
 
 
-class Found(NamedTuple):
+class MarkerMatch(NamedTuple):
     marker: "Marker"
     text: str
     slots: dict[str, str]
 
 
-class Exact:
+class ExactMarker:
     """A marker that is one exact text."""
 
     def __init__(self, text: str) -> None:
         self.text = text
-        self.first = re.escape(text[0])
+        self.first_char = re.escape(text[0])
 
-    def match(self, text: str, at: int) -> Found | None:
-        return Found(self, self.text, {}) if text.startswith(self.text, at) else None
+    def match(self, text: str, pos: int) -> MarkerMatch | None:
+        return MarkerMatch(self, self.text, {}) if text.startswith(self.text, pos) else None
 
-    def may_match(self, text: str, at: int) -> bool:
+    def is_partial_match(self, text: str, pos: int) -> bool:
         """Whether `text` ends in the middle of this marker."""
-        return len(text) - at < len(self.text) and self.text.startswith(text[at:])
+        return len(text) - pos < len(self.text) and self.text.startswith(text[pos:])
 
 
-class Pattern:
-    """A marker with slots and free spacing, which one of the characters `then` must follow."""
+class PatternMarker:
+    """A marker with slots and flexible whitespace, followed by a `lookahead` character."""
 
-    def __init__(self, text: str, then: str = "") -> None:
+    def __init__(self, text: str, lookahead: str = "") -> None:
         self.text = text.strip()
-        whole, partial = _atoms(self.text, then)
-        self.first = r"\S" if SLOT.match(self.text) else re.escape(self.text[0])
-        self._whole = re.compile("".join(whole))
-        # Each step may match the end of the text instead, so this matches any prefix of the marker.
+        full, partial = _atoms(self.text, lookahead)
+        self.first_char = r"\S" if SLOT.match(self.text) else re.escape(self.text[0])
+        self._full = re.compile("".join(full))
+        # Each atom may match the end of the text instead, so this matches any prefix of the marker.
         self._partial = re.compile("".join(rf"(?:{atom}|\Z)" for atom in partial) + r"\Z")
 
-    def match(self, text: str, at: int) -> Found | None:
-        match = self._whole.match(text, at)
-        return Found(self, match[0], match.groupdict()) if match else None
+    def match(self, text: str, pos: int) -> MarkerMatch | None:
+        match = self._full.match(text, pos)
+        return MarkerMatch(self, match[0], match.groupdict()) if match else None
 
-    def may_match(self, text: str, at: int) -> bool:
-        return self._partial.match(text, at) is not None
-
-
-Marker = Exact | Pattern
-pattern = lru_cache(maxsize=1024)(Pattern)
+    def is_partial_match(self, text: str, pos: int) -> bool:
+        return self._partial.match(text, pos) is not None
 
 
-def _atoms(text: str, then: str) -> tuple[list[str], list[str]]:
-    """Regular expressions for the steps of a pattern: to match it whole, and cut short."""
-    whole: list[str] = []
+Marker = ExactMarker | PatternMarker
+pattern = lru_cache(maxsize=1024)(PatternMarker)
+
+
+def _atoms(text: str, lookahead: str) -> tuple[list[str], list[str]]:
+    """Split a pattern into regex atoms: one list for a full match, and one for a partial match."""
+    full: list[str] = []
     partial: list[str] = []
     pieces = SLOT.split(text)
     for n, piece in enumerate(pieces):
         if n % 2 == 0:
-            atoms = _spaced(piece)
-            whole += atoms
+            atoms = _literal_atoms(piece)
+            full += atoms
             partial += atoms
             continue
-        ending = re.escape(pieces[n + 1][:1] or "{(")
-        letters = r'(?!/)[^<>"\n' if piece == "KEY" else r'[^<>"\s'
-        slot = f"{letters}{ending}]{{1,{SLOT_LENGTH}}}+"
-        whole.append(slot if piece in pieces[:n] else f"(?P<{piece}>{slot})")
+        terminator = re.escape(pieces[n + 1][:1] or "{(")
+        char_class = r'(?!/)[^<>"\n' if piece == "KEY" else r'[^<>"\s'
+        slot = f"{char_class}{terminator}]{{1,{MAX_SLOT_CHARS}}}+"
+        full.append(slot if piece in pieces[:n] else f"(?P<{piece}>{slot})")
         partial.append(slot)
-    if then:
-        whole.append(f"(?={GAP}[{re.escape(then)}])")
+    if lookahead:
+        full.append(f"(?={GAP}[{re.escape(lookahead)}])")
         partial.append(GAP)
-    return whole, partial
+    return full, partial
 
 
-def _spaced(text: str) -> list[str]:
-    """One atom a character, with gaps for spaces, between tags and around JSON's punctuation."""
+def _literal_atoms(text: str) -> list[str]:
+    """One atom per character, allowing whitespace between tags and around JSON's punctuation."""
     text = re.sub(r'(?<=[>\]}])(?=[<\[\]{}])|(?<=[{\[,:])(?=["{])|(?<=")(?=[:,}])', " ", text)
     return [GAP if atom.isspace() else re.escape(atom) for atom in re.findall(r"\s+|.", text)]
 
 
-class Markers:
+class MarkerSet:
     """Markers to look for together. Where several match, the first listed wins."""
 
     def __init__(self, markers: Iterable[Marker]) -> None:
         self.markers = list(markers)
-        firsts = "".join(dict.fromkeys(marker.first for marker in self.markers))
-        self.start = re.compile(f"[{firsts}]" if firsts else "(?!)")
+        first_chars = "".join(dict.fromkeys(marker.first_char for marker in self.markers))
+        self.start = re.compile(f"[{first_chars}]" if first_chars else "(?!)")
 
 
-def exact(*texts: str) -> Markers:
-    return Markers(Exact(text) for text in texts)
+def exact(*texts: str) -> MarkerSet:
+    return MarkerSet(ExactMarker(text) for text in texts)
 
 
 class Scanner:
-    """The unread text, and the ways to read on."""
+    """A buffer of unparsed text. Its readers suspend until enough text has been added."""
 
     def __init__(self) -> None:
         self.text = ""
-        self.at = 0
+        self.pos = 0
         self.ended = False
-        # A length limit ended the text, so more might have followed.
-        self.cut = False
+        # Whether a token limit ended the text, so that more might have followed.
+        self.truncated = False
 
     def add(self, text: str) -> None:
-        self.text = self.text[self.at :] + text
-        self.at = 0
+        self.text = self.text[self.pos :] + text
+        self.pos = 0
 
     def put_back(self, text: str) -> None:
-        self.text = text + self.text[self.at :]
-        self.at = 0
+        self.text = text + self.text[self.pos :]
+        self.pos = 0
 
-    def until(self, markers: Markers, sink: Callable[[str], object]) -> Reading[Found | None]:
+    def read_until(
+        self, markers: MarkerSet, sink: Callable[[str], object]
+    ) -> Resumable[MarkerMatch | None]:
         """Pass text to `sink` up to the next marker, and take that. None at the end of the text."""
         while True:
             found, end = None, len(self.text)
-            for start in markers.start.finditer(self.text, self.at):
-                found, undecided = self._look(markers, start.start())
+            for start in markers.start.finditer(self.text, self.pos):
+                found, undecided = self._match_at(markers, start.start())
                 if found or undecided:
                     end = start.start()
                     break
-            if end > self.at:
-                sink(self.text[self.at : end])
-            self.at = end + len(found.text if found else "")
+            if end > self.pos:
+                sink(self.text[self.pos : end])
+            self.pos = end + len(found.text if found else "")
             if found or self.ended:
                 return found
             yield
 
-    def take(self, markers: Markers) -> Reading[Found | None]:
-        """Take a marker that stands right here, or else nothing."""
+    def take(self, markers: MarkerSet) -> Resumable[MarkerMatch | None]:
+        """Consume a marker at the current position, if there is one."""
         while True:
-            found, undecided = self._look(markers, self.at)
+            found, undecided = self._match_at(markers, self.pos)
             if not undecided:
-                self.at += len(found.text if found else "")
+                self.pos += len(found.text if found else "")
                 return found
             yield
 
-    def take_rest(self, markers: Markers) -> Reading[Found | None]:
-        """Like `take`, but drop a marker that the end of the text cuts short."""
+    def take_or_drop_partial(self, markers: MarkerSet) -> Resumable[MarkerMatch | None]:
+        """Like `take`, but discard a partial marker at the end of the text."""
         found = yield from self.take(markers)
-        if not found and any(marker.may_match(self.text, self.at) for marker in markers.markers):
-            self.at = len(self.text)
+        if not found and any(
+            marker.is_partial_match(self.text, self.pos) for marker in markers.markers
+        ):
+            self.pos = len(self.text)
         return found
 
-    def spaces(self) -> Reading[str]:
-        """Take the whitespace that stands here."""
+    def take_whitespace(self) -> Resumable[str]:
+        """Consume the whitespace at the current position."""
         taken: list[str] = []
         while (char := (yield from self.peek())).isspace():
             taken.append(char)
-            self.at += 1
+            self.pos += 1
         return "".join(taken)
 
-    def peek(self) -> Reading[str]:
+    def peek(self) -> Resumable[str]:
         """The next character, or "" at the end of the text."""
-        while self.at == len(self.text) and not self.ended:
+        while self.pos == len(self.text) and not self.ended:
             yield
-        return self.text[self.at : self.at + 1]
+        return self.text[self.pos : self.pos + 1]
 
-    def _look(self, markers: Markers, at: int) -> tuple[Found | None, bool]:
-        """The marker at a place, and whether more text is needed to tell."""
+    def _match_at(self, markers: MarkerSet, pos: int) -> tuple[MarkerMatch | None, bool]:
+        """The marker at `pos`, if any, and whether more text is needed to decide."""
         for marker in markers.markers:
-            if found := marker.match(self.text, at):
+            if found := marker.match(self.text, pos):
                 return found, False
-            if not self.ended and marker.may_match(self.text, at):
+            if not self.ended and marker.is_partial_match(self.text, pos):
                 return None, True
         return None, False

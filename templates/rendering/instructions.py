@@ -1,4 +1,4 @@
-"""Tells the model what its reply must be like, in words added to the conversation."""
+"""Adds instructions about the reply's format to the end of a conversation."""
 
 import json
 
@@ -9,44 +9,45 @@ from fireside.templates.prompt import Grammar
 
 # For tool_choice none. Leaving the tools out would lose the cached prefix, and a model that is only
 # denied a call's first token writes the rest of the call anyway.
-NO_CALLS = "\nReply in plain text, without calling a function."
-# After a thought, SmolLM3 takes a result for a request, and calls again or writes more JSON.
-# Without a thought it does better untold.
-AFTER_RESULTS = (
+NO_CALLS_INSTRUCTION = "\nReply in plain text, without calling a function."
+# With thinking on, SmolLM3 mistakes a tool result for a request, and calls again or writes more
+# JSON. With thinking off it does better without this instruction.
+AFTER_RESULTS_INSTRUCTION = (
     "\nThat is the result of your call. Call again only for something that is still missing."
     " Otherwise, answer in plain text."
 )
 # A longer schema or list of choices would crowd the question out of the context.
-MAX_SHOWN_CHARS = 8000
+MAX_SCHEMA_CHARS = 8000
 
 
-def instructed(
+def add_instructions(
     turns: list[Message], conversation: Conversation, answer: Grammar | None
 ) -> list[Message]:
-    """`turns` with the instructions at their end, so that what comes before stays cached."""
+    """Append the instructions at the end of `turns`, so that the earlier prefix stays cached."""
     turns = turns[:]
-    asked = [n for n, turn in enumerate(turns) if turn.role == "user"]
-    answers = conversation.tool_choice != "required" and conversation.tool_name is None
-    if answer and asked and answers and (shape := _shape(answer)):
-        # On the question and not a tool's result, so that every step of a tool loop has it alike.
-        turns[asked[-1]] = _with(turns[asked[-1]], shape)
+    user_indexes = [n for n, turn in enumerate(turns) if turn.role == "user"]
+    may_answer = conversation.tool_choice != "required" and conversation.tool_name is None
+    if answer and user_indexes and may_answer and (instruction := _format_instruction(answer)):
+        # Append to the user's message, not to a tool result, so that every step of a tool loop has
+        # the same prefix.
+        turns[user_indexes[-1]] = _append_text(turns[user_indexes[-1]], instruction)
     if conversation.tools and conversation.tool_choice == "none":
-        # In a turn of its own, it would make some templates drop earlier thoughts.
+        # As a separate user turn, this would make some templates drop earlier thinking blocks.
         last = Message("user") if turns[-1].role == "assistant" else turns.pop()
-        turns.append(_with(last, NO_CALLS))
+        turns.append(_append_text(last, NO_CALLS_INSTRUCTION))
     return turns
 
 
-def _with(message: Message, text: str) -> Message:
+def _append_text(message: Message, text: str) -> Message:
     return replace(message, content=[*message.content, text])
 
 
-def _shape(answer: Grammar) -> str:
-    """A grammar only rules tokens out. Untold, a model picks among tokens that it never meant."""
-    is_short = len(answer.source) <= MAX_SHOWN_CHARS
+def _format_instruction(answer: Grammar) -> str:
+    """Describe the grammar in words. Masking alone forces tokens that the model never planned."""
+    is_short = len(answer.source) <= MAX_SCHEMA_CHARS
     if answer.kind == "schema":
-        fitting = f" that fits this schema: {answer.source}" if is_short else "."
-        return f"\nGive the answer as JSON{fitting}"
+        detail = f" that fits this schema: {answer.source}" if is_short else "."
+        return f"\nGive the answer as JSON{detail}"
     if answer.kind == "choices" and is_short:
         choices = json.loads(answer.source)
         separator = "\n" if any("," in choice for choice in choices) else ", "

@@ -1,41 +1,43 @@
-"""Pairs tools' results with their calls. Most templates show no ids, so only order says which."""
+"""Pairs tool results with their calls. Most templates render no ids, so order must pair them."""
 
 from msgspec.structs import replace
 
 from fireside.templates.conversation import Call, Message
 
 
-def paired(messages: list[Message]) -> list[Message]:
-    """The messages, with each turn's results right after it and in the order of its calls.
+def pair_results(messages: list[Message]) -> list[Message]:
+    """Reorder messages so that each turn's results follow it, in the order of its calls.
 
-    Every call gets an id. A result that comes only after a later reply stays where it is.
+    Every call gets an id. A result that comes only after a later assistant turn stays where it is.
     """
     ordered: list[Message] = []
-    for turn, *following in _by_reply(messages):
+    for turn, *following in _group_by_assistant_turn(messages):
         calls = [
-            call if call.id else replace(call, id=f"call_{len(ordered)}_{number}")
-            for number, call in enumerate(turn.calls)
+            call if call.id else replace(call, id=f"call_{len(ordered)}_{index}")
+            for index, call in enumerate(turn.calls)
         ]
-        waiting = dict(enumerate(calls))
+        unanswered = dict(enumerate(calls))
         has_ids = any(call.id for call in turn.calls)
         results, others = {}, []
         for message in following:
-            number = _answered(message, waiting, has_ids) if message.role == "tool" else None
-            if number is None:
+            index = _find_call(message, unanswered, has_ids) if message.role == "tool" else None
+            if index is None:
                 others.append(message)
             else:
-                results[number] = replace(message, call_id=waiting.pop(number).id)
+                results[index] = replace(message, call_id=unanswered.pop(index).id)
         ordered += [replace(turn, calls=calls), *map(results.__getitem__, sorted(results)), *others]
     return ordered
 
 
-def _by_reply(messages: list[Message]) -> list[list[Message]]:
-    """Each assistant's turn with what follows it. Some clients send one turn as several."""
+def _group_by_assistant_turn(messages: list[Message]) -> list[list[Message]]:
+    """Group each assistant turn with what follows it, joining turns that a client sent split."""
     groups: list[list[Message]] = []
-    for at, message in enumerate(messages):
+    for position, message in enumerate(messages):
         if groups and message.role != "assistant":
             groups[-1].append(message)
-        elif groups and len(groups[-1]) == 1 and groups[-1][0].calls and at < len(messages) - 1:
+        elif (
+            groups and len(groups[-1]) == 1 and groups[-1][0].calls and position < len(messages) - 1
+        ):
             [turn] = groups[-1]
             groups[-1] = [
                 replace(
@@ -50,9 +52,11 @@ def _by_reply(messages: list[Message]) -> list[list[Message]]:
     return groups
 
 
-def _answered(result: Message, waiting: dict[int, Call], has_ids: bool) -> int | None:
-    """The call with the result's id. With no ids, the first of its name, or else the first."""
+def _find_call(result: Message, unanswered: dict[int, Call], has_ids: bool) -> int | None:
+    """The index of a result's call: by id, or with no ids by name, or else the first."""
     if has_ids and result.call_id:
-        return next((number for number, call in waiting.items() if call.id == result.call_id), None)
-    named = (number for number, call in waiting.items() if call.name == result.name)
-    return next(named, next(iter(waiting), None))
+        return next(
+            (index for index, call in unanswered.items() if call.id == result.call_id), None
+        )
+    named = (index for index, call in unanswered.items() if call.name == result.name)
+    return next(named, next(iter(unanswered), None))

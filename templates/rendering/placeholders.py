@@ -1,4 +1,4 @@
-"""Carries images and special tokens' text through a template, which must see neither."""
+"""Carries images and special tokens' text through a template as opaque placeholders."""
 
 import re
 import secrets
@@ -9,8 +9,8 @@ from typing import Any
 from fireside.templates.prompt import Part, Rendered, Verbatim
 
 
-def any_of(texts: Iterable[str]) -> re.Pattern[str]:
-    """Matches the longest of `texts`. Shaped as a tree, since a vocabulary can have thousands."""
+def longest_match_pattern(texts: Iterable[str]) -> re.Pattern[str]:
+    """Compile a regex for the longest of `texts`, as a trie, since there can be thousands."""
 
     def tree(words: list[str]) -> str:
         if len(words) == 1:
@@ -27,31 +27,33 @@ def any_of(texts: Iterable[str]) -> re.Pattern[str]:
 
 
 class Placeholders:
-    """The placeholders of one prompt: letters and digits, which no filter changes."""
+    """The placeholders of one prompt. They are alphanumeric, so no Jinja filter changes them."""
 
-    def __init__(self, hidden: re.Pattern[str], tokens: frozenset[str]) -> None:
-        self._hidden = hidden
+    def __init__(self, markers: re.Pattern[str], tokens: frozenset[str]) -> None:
+        self._markers = markers
         self._tokens = tokens
-        self._key = "z" + secrets.token_hex(8)
+        self._nonce = "z" + secrets.token_hex(8)
         self._numbers: dict[Part, int] = {}
 
-    def hold(self, part: Part) -> str:
-        return f"{self._key}{self._numbers.setdefault(part, len(self._numbers))}z"
+    def add(self, part: Part) -> str:
+        """Return the placeholder that stands for `part`."""
+        return f"{self._nonce}{self._numbers.setdefault(part, len(self._numbers))}z"
 
-    def hide(self, value: Any) -> Any:
-        """A copy of a text or of JSON data, with a placeholder for each marker in it."""
+    def mask(self, value: Any) -> Any:
+        """Copy a text or JSON data, replacing each marker in it with a placeholder."""
         if isinstance(value, str):
-            return self._hidden.sub(self._hold_marker, value)
+            return self._markers.sub(self._mask_marker, value)
         if isinstance(value, dict):
-            return {self.hide(key): self.hide(item) for key, item in value.items()}
+            return {self.mask(key): self.mask(item) for key, item in value.items()}
         if isinstance(value, list):
-            return [self.hide(item) for item in value]
+            return [self.mask(item) for item in value]
         return value
 
     def restore(self, text: str) -> list[Part]:
-        held = {str(number): part for part, number in self._numbers.items()}
-        pieces = re.split(f"{self._key}([0-9]+)z", text) if held else [text]
-        found = [held[piece] if n % 2 else Rendered(piece) for n, piece in enumerate(pieces)]
+        """Split a rendered prompt into parts, putting back what each placeholder stands for."""
+        by_number = {str(number): part for part, number in self._numbers.items()}
+        pieces = re.split(f"{self._nonce}([0-9]+)z", text) if by_number else [text]
+        found = [by_number[piece] if n % 2 else Rendered(piece) for n, piece in enumerate(pieces)]
         parts: list[Part] = []
         for rendered, group in groupby(found, key=lambda part: isinstance(part, Rendered)):
             if not rendered:
@@ -60,7 +62,7 @@ class Placeholders:
                 parts.append(Rendered(joined))
         return parts
 
-    def _hold_marker(self, match: re.Match[str]) -> str:
-        # A special token's text must reach the tokenizer as plain text. Any other marker is hidden
-        # only from the template, which might cut the message at it.
-        return self.hold(Verbatim(match[0]) if match[0] in self._tokens else Rendered(match[0]))
+    def _mask_marker(self, match: re.Match[str]) -> str:
+        # A special token's text must reach the tokenizer as plain text. Any other marker is masked
+        # only from the template, which might split the message at it.
+        return self.add(Verbatim(match[0]) if match[0] in self._tokens else Rendered(match[0]))

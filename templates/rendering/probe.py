@@ -1,4 +1,4 @@
-"""Learns a template's dialect and habits by rendering small conversations through it."""
+"""Detects a chat template's capabilities and formats by rendering small probe conversations."""
 
 import json
 import re
@@ -11,12 +11,19 @@ from jinja2 import StrictUndefined, Template
 from msgspec.structs import replace
 
 from fireside.templates.conversation import EFFORTS, Call, Message, Tool
-from fireside.templates.dialects import CALL_FORMS, HERMES, THOUGHT_STYLES, CallForm, ThoughtStyle
+from fireside.templates.dialects import (
+    HERMES,
+    THINKING_STYLES,
+    TOOL_CALL_FORMATS,
+    ThoughtStyle,
+    ToolCallFormat,
+)
 from fireside.templates.errors import LimitError, TemplateError
-from fireside.templates.parsing.calls import fill, write_arguments
+from fireside.templates.parsing.calls import fill_slots, format_arguments
 from fireside.templates.prompt import Specials
-from fireside.templates.rendering.placeholders import Placeholders, any_of
-from fireside.templates.rendering.turns import Habits, Shaper, shape_tools
+from fireside.templates.rendering.capabilities import Capabilities
+from fireside.templates.rendering.messages import MessageAdapter, tools_as_json
+from fireside.templates.rendering.placeholders import Placeholders, longest_match_pattern
 from fireside.templates.sandbox.environment import run_template
 
 _TOOL = Tool(
@@ -32,26 +39,31 @@ _CALLS = [
 _SYSTEM = Message("system", ["probe-instruction"])
 _USER = Message("user", ["probe-question"])
 _ANSWER = Message("assistant", ["probe-answer"], "probe-thought")
-_LATER = Message("user", ["probe-later"])
-_CALLING = Message("assistant", calls=_CALLS[:1])
+_LATER_USER = Message("user", ["probe-later"])
+_CALL_TURN = Message("assistant", calls=_CALLS[:1])
 _RESULTS = [Message("tool", ["probe-result"], call_id=call.id) for call in _CALLS]
 # TranslateGemma takes no text without its two languages.
 _LANGUAGES = {"source_lang_code": "en", "target_lang_code": "en"}
 
 
 class Spacing(NamedTuple):
-    """The whitespace that a model was taught to leave around its thought's markers."""
+    """The whitespace that a model was trained to write around its thinking tags."""
 
     before_closer: str = ""
     after_closer: str = ""
-    # Between the opener and the closer of a thought that holds nothing.
+    # Between the opener and the closer of an empty thinking block.
     empty: str = ""
     before_opener: str = ""
 
 
 def template_variables(
-    habits: Habits, specials: Specials, messages: list[Any], tools: list[Any], given: dict[str, Any]
+    caps: Capabilities,
+    specials: Specials,
+    messages: list[Any],
+    tools: list[Any],
+    extra: dict[str, Any],
 ) -> dict[str, Any]:
+    """The variables to render a template with. `extra` cannot replace the standard ones."""
     variables = {
         "messages": messages,
         "add_generation_prompt": True,
@@ -64,124 +76,149 @@ def template_variables(
     # FireFunction's name for the date, and Llama 3's. A request may give its own.
     today = date.today()
     dates = {"datetime": f"{today:%b %d %Y}", "date_string": f"{today:%d %b %Y}"}
-    variables = dates | given | variables
-    return variables | {"tools": tools or None} if tools or habits.null_tools else variables
+    variables = dates | extra | variables
+    if tools or caps.accepts_null_tools:
+        variables["tools"] = tools or None
+    return variables
 
 
 class Probe:
+    """Probes a template once, on construction. Its attributes hold the results."""
+
     def __init__(self, template: Template, source: str, specials: Specials) -> None:
         self._template = template
         self._specials = specials
-        # The source and all that it rendered, since some templates compute their markers.
-        self.seen = source
+        # The source and every probe's output, since some templates compute their markers.
+        self.seen_text = source
         self._probing = True
-        self.habits = Habits()
-        self._learn_messages()
-        self._learn_tools(source)
-        self.efforts = self._efforts() if "_effort" in source else {}
-        answered = self._render([_USER, _ANSWER], enable_thinking=True, thinking=True)
-        self.styles = [style for style in THOUGHT_STYLES if self._shows(style)]
-        self.thinks = bool(self.styles)
-        self.styles = self.styles or [
-            style for style in THOUGHT_STYLES if set(_markers(style)) <= specials.tokens
-        ]
-        # QwQ's template closes the thought unless this switch is on, and gives it no default.
-        closed = self.thinks and self._render([_USER]).rstrip().endswith(self.styles[0].closer)
-        unset = StrictUndefined(name="enable_thinking")
-        self.needs_switch = closed and not self._render([_USER], enable_thinking=unset)
-        on = self._render([_USER], enable_thinking=True, thinking=True)
-        self.thinks_by_default = self.thinks and (self.needs_switch or self._render([_USER]) == on)
-        self.spacing = self._spacing(self.styles[0], on, answered) if self.styles else Spacing()
-        after_answer = self._render([_USER, _ANSWER, _LATER]).partition(_ANSWER.text)[2]
-        self.between_turns = after_answer.partition(_LATER.text)[0]
+        self.caps = Capabilities()
+        self._probe_messages()
+        self._probe_tools(source)
+        self.efforts = self._probe_efforts() if "_effort" in source else {}
+        self._probe_thinking()
+        after_answer = self._render([_USER, _ANSWER, _LATER_USER]).partition(_ANSWER.text)[2]
+        self.turn_separator = after_answer.partition(_LATER_USER.text)[0]
         self._probing = False
 
-    def with_tool(self, tool: Tool) -> str:
+    def render_with_tool(self, tool: Tool) -> str:
         """The prompt that lists this tool, or "" if the template fails on it."""
         return self._render([_USER], tools=[tool])
 
-    def _render(self, turns: list[Message], habits: Habits | None = None, **variables: Any) -> str:
+    def _render(
+        self, turns: list[Message], caps: Capabilities | None = None, **variables: Any
+    ) -> str:
         """The prompt, or "" if the template refuses."""
-        habits = habits or self.habits
+        caps = caps or self.caps
         tools = variables.pop("tools", [])
-        shaper = Shaper(habits, None, Placeholders(any_of([]), frozenset()))
-        shaped = shaper.shape(turns, [], _LANGUAGES)
-        given = template_variables(habits, self._specials, shaped, shape_tools(tools), variables)
-        given["add_generation_prompt"] = turns[-1].role != "assistant"
+        placeholders = Placeholders(longest_match_pattern([]), frozenset())
+        messages = MessageAdapter(caps, None, placeholders).adapt(turns, [], _LANGUAGES)
+        context = template_variables(
+            caps, self._specials, messages, tools_as_json(tools), variables
+        )
+        context["add_generation_prompt"] = turns[-1].role != "assistant"
         try:
-            text = run_template(self._template, given)
+            text = run_template(self._template, context)
         except LimitError:
             raise
         except TemplateError:
             return ""
         if self._probing:
-            self.seen += text
+            self.seen_text += text
         return text
 
-    def _learn(self, **habits: Any) -> None:
-        self.habits = replace(self.habits, **habits)
+    def _update(self, **caps: Any) -> None:
+        self.caps = replace(self.caps, **caps)
 
-    def _learn_messages(self) -> None:
+    def _probe_messages(self) -> None:
         for fields, blocks, null_tools in product(
             [(), (*_LANGUAGES,)], [False, True], [True, False]
         ):
-            habits = Habits(blocks=blocks, block_fields=fields, null_tools=null_tools)
-            if _USER.text in self._render([_USER], habits):
-                self.habits = habits
+            caps = Capabilities(
+                needs_content_blocks=blocks,
+                required_block_fields=fields,
+                accepts_null_tools=null_tools,
+            )
+            if _USER.text in self._render([_USER], caps):
+                self.caps = caps
                 break
-        self._learn(system=_SYSTEM.text in self._render([_SYSTEM, _USER]))
-        late = self._render([_USER, _ANSWER, _SYSTEM, _LATER])
+        self._update(supports_system_role=_SYSTEM.text in self._render([_SYSTEM, _USER]))
+        late = self._render([_USER, _ANSWER, _SYSTEM, _LATER_USER])
         in_place = 0 <= late.find(_ANSWER.text) < late.find(_SYSTEM.text)
-        # With Mistral's templates, only the end of a user's turn asks for a reply.
-        cue = late.rpartition(_LATER.text)[2][-6:]
-        in_place = in_place and self._render([_USER, _ANSWER, _SYSTEM]).endswith(cue)
-        twice = self._render([_USER, _LATER])
+        # In Mistral's templates, the generation prompt is just the end of a user's turn.
+        generation_prompt = late.rpartition(_LATER_USER.text)[2][-6:]
+        in_place = in_place and self._render([_USER, _ANSWER, _SYSTEM]).endswith(generation_prompt)
+        two_users = self._render([_USER, _LATER_USER])
         # A template with no system role gets instructions as a user turn, joined to the next one.
-        alternates = _USER.text not in twice or not self.habits.system
-        self._learn(late_system=in_place, alternates=alternates)
+        alternates = _USER.text not in two_users or not self.caps.supports_system_role
+        self._update(supports_late_system=in_place, needs_alternating_roles=alternates)
 
-    def _learn_tools(self, source: str) -> None:
-        self._learn(lists_tools=_TOOL.description in self._render([_USER], tools=[_TOOL]))
-        habits = next(self._call_habits(), None)
-        if habits is None:
-            signed = [form for form in CALL_FORMS if form.sign and form.sign in source]
-            native = self.habits.lists_tools and bool(signed)
-            self._learn(form=signed[0] if native else HERMES, writes_calls=False)
-            # SmolLM3's template passes a result off as the user's words, unless it is tagged.
+    def _probe_tools(self, source: str) -> None:
+        self._update(renders_tools=_TOOL.description in self._render([_USER], tools=[_TOOL]))
+        caps = next(self._call_capabilities(), None)
+        if caps is None:
+            by_signature = [
+                fmt for fmt in TOOL_CALL_FORMATS if fmt.signature and fmt.signature in source
+            ]
+            native = self.caps.renders_tools and bool(by_signature)
+            self._update(call_format=by_signature[0] if native else HERMES, renders_calls=False)
+            # SmolLM3's template renders a tool result like a user's message, so it needs our tags.
             as_user = self._render([_USER, _ANSWER, replace(_RESULTS[0], role="user")])
             marks_results = self._render([_USER, _ANSWER, _RESULTS[0]]) != as_user
-            self._learn(lists_tools=native, shows_results=native and marks_results)
+            self._update(renders_tools=native, renders_results=native and marks_results)
             return
-        self.habits = habits
+        self.caps = caps
 
         def shows(text: str, *turns: Message) -> bool:
             rendered = self._render([_USER, *turns], tools=[_TOOL])
             return text in rendered and _ARGUMENTS["city"] in rendered
 
         result = _RESULTS[0]
-        self._learn(shows_results=shows(result.text, _CALLING, result))
-        stray = self._render([_USER, _ANSWER, result, _LATER])
-        self._learn(shows_stray_results=result.text in stray)
-        instructed = self._render([_SYSTEM, _USER, _CALLING, result], tools=[_TOOL])
-        self._learn(system_with_question=_SYSTEM.text not in instructed)
-        both = replace(_CALLING, calls=_CALLS)
-        self._learn(single_calls=not shows("probe-second-call", both, *_RESULTS))
-        talking = replace(_ANSWER, calls=_CALLS[:1])
-        if not shows(_ANSWER.text, talking, result):
-            apart = shows(_ANSWER.text, _ANSWER, _CALLING, result, _ANSWER, _LATER)
-            self._learn(text_apart=apart)
+        self._update(renders_results=shows(result.text, _CALL_TURN, result))
+        orphan = self._render([_USER, _ANSWER, result, _LATER_USER])
+        self._update(renders_orphan_results=result.text in orphan)
+        with_system = self._render([_SYSTEM, _USER, _CALL_TURN, result], tools=[_TOOL])
+        self._update(system_needs_user_last=_SYSTEM.text not in with_system)
+        both = replace(_CALL_TURN, calls=_CALLS)
+        self._update(one_call_per_turn=not shows("probe-second-call", both, *_RESULTS))
+        text_and_call = replace(_ANSWER, calls=_CALLS[:1])
+        if not shows(_ANSWER.text, text_and_call, result):
+            works_apart = shows(_ANSWER.text, _ANSWER, _CALL_TURN, result, _ANSWER, _LATER_USER)
+            self._update(text_in_own_turn=works_apart)
 
-    def _call_habits(self) -> Iterator[Habits]:
-        """The ways to pass a call in which the template writes it in some known form."""
-        for text, null in product([False, True], [False, True]):
-            habits = replace(self.habits, text_arguments=text, null_content=null)
-            rendered = self._render([_USER, _CALLING], habits, tools=[_TOOL])
-            squeezed = _squeeze(rendered)
-            loose = [form for form in CALL_FORMS if _spells(form, squeezed, _squeeze)]
-            exact = [form for form in loose if _spells(form, rendered, str)]
-            yield from (replace(habits, form=form) for form in exact + loose)
+    def _call_capabilities(self) -> Iterator[Capabilities]:
+        """Yield each way of passing a call that renders in a known format, best first."""
+        for as_string, as_null in product([False, True], [False, True]):
+            caps = replace(self.caps, needs_string_arguments=as_string, needs_null_content=as_null)
+            rendered = self._render([_USER, _CALL_TURN], caps, tools=[_TOOL])
+            stripped = _strip_whitespace(rendered)
+            loose = [
+                fmt for fmt in TOOL_CALL_FORMATS if _contains_call(fmt, stripped, _strip_whitespace)
+            ]
+            exact = [fmt for fmt in loose if _contains_call(fmt, rendered, str)]
+            yield from (replace(caps, call_format=fmt) for fmt in exact + loose)
 
-    def _efforts(self) -> dict[str, str]:
+    def _probe_thinking(self) -> None:
+        # Rendered first, so that `seen_text` has the tags that a template writes only in history.
+        answered = self._render([_USER, _ANSWER], enable_thinking=True, thinking=True)
+        self.styles = [style for style in THINKING_STYLES if self._has_markers(style)]
+        self.thinks = bool(self.styles)
+        if not self.thinks:
+            # A model may write thinking tags that only its vocabulary has.
+            tokens = self._specials.tokens
+            self.styles = [style for style in THINKING_STYLES if set(_markers(style)) <= tokens]
+        # QwQ's template closes the block unless `enable_thinking` is set, and has no default.
+        closed = self.thinks and self._render([_USER]).rstrip().endswith(self.styles[0].closer)
+        unset = StrictUndefined(name="enable_thinking")
+        self.needs_thinking_switch = closed and not self._render([_USER], enable_thinking=unset)
+        on = self._render([_USER], enable_thinking=True, thinking=True)
+        self.thinks_by_default = self.thinks and (
+            self.needs_thinking_switch or self._render([_USER]) == on
+        )
+        self.spacing = Spacing()
+        if self.styles:
+            self.spacing = self._probe_spacing(self.styles[0], on, answered)
+
+    def _probe_efforts(self) -> dict[str, str]:
         """The prompt at each effort that the template takes."""
         on: dict[str, Any] = {"enable_thinking": True, "thinking": True}
         prompts = {
@@ -190,11 +227,11 @@ class Probe:
         }
         return {effort: prompt for effort, prompt in prompts.items() if prompt}
 
-    def _spacing(self, style: ThoughtStyle, prompt: str, answered: str) -> Spacing:
-        """Read from a turn with a thought, and from the empty thought that turns thinking off."""
+    def _probe_spacing(self, style: ThoughtStyle, prompt: str, answered: str) -> Spacing:
+        """Read the spacing from a turn with thinking, and from a prompt with thinking off."""
         opener, closer = re.escape(style.opener), re.escape(style.closer)
         # A template may show neither. Nearly all models with plain think tags space them so.
-        is_usual = style.closer == "</think>" and not style.answer
+        is_usual = style.closer == "</think>" and not style.answer_opener
         spacing = Spacing("\n", "\n\n", "\n\n") if is_usual else Spacing()
         if shown := re.search(rf"{_ANSWER.thinking}(\s*){closer}(\s*)", answered):
             spacing = Spacing(shown[1], shown[2], shown[1] * 2)
@@ -205,26 +242,27 @@ class Probe:
         before_opener = "" if prompt.endswith(empty[1]) else empty[1]
         return Spacing(spacing.before_closer, after_closer, empty[2], before_opener)
 
-    def _shows(self, style: ThoughtStyle) -> bool:
+    def _has_markers(self, style: ThoughtStyle) -> bool:
         markers = _markers(style)
         # Only the model writes a marker in plain words, so no template is expected to show it.
-        return all(marker in self.seen for marker in markers if not marker[0].isalpha())
+        return all(marker in self.seen_text for marker in markers if not marker[0].isalpha())
 
 
 def _markers(style: ThoughtStyle) -> list[str]:
-    return [marker for marker in (style.opener, style.closer, style.answer, style.sign) if marker]
+    markers = (style.opener, style.closer, style.answer_opener, style.signature)
+    return [marker for marker in markers if marker]
 
 
-def _squeeze(text: str) -> str:
+def _strip_whitespace(text: str) -> str:
     return "".join(text.split())
 
 
-def _spells(form: CallForm, text: str, tidy: Callable[[str], str]) -> bool:
-    """Whether the text holds the probe's call in this form, with any id."""
-    slots = {"NAME": _TOOL.name, "ARGS": write_arguments(form, _ARGUMENTS)}
-    text = text.replace("'", '"') if form.notation == "python" else text
-    for call in form.calls:
-        written = form.before + fill(call, ID="\0", INDEX="\0", **slots)
-        if _ARGUMENTS["city"] in written and all(tidy(p) in text for p in written.split("\0")):
+def _contains_call(fmt: ToolCallFormat, text: str, normalize: Callable[[str], str]) -> bool:
+    """Whether the text contains the probe's call in this format, with any id."""
+    slots = {"NAME": _TOOL.name, "ARGS": format_arguments(fmt, _ARGUMENTS)}
+    text = text.replace("'", '"') if fmt.notation == "python" else text
+    for call in fmt.calls:
+        written = fmt.prefix + fill_slots(call, ID="\0", INDEX="\0", **slots)
+        if _ARGUMENTS["city"] in written and all(normalize(p) in text for p in written.split("\0")):
             return True
     return False

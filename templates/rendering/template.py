@@ -13,17 +13,18 @@ from fireside.templates.parsing.literals import GEMMA_QUOTE
 from fireside.templates.parsing.parser import ReplyFormat, ReplyParser
 from fireside.templates.parsing.schema import Json
 from fireside.templates.prompt import Grammar, Prompt, Specials
-from fireside.templates.rendering.enforceable import enforceable, loosened
-from fireside.templates.rendering.grammar import CallGrammar
-from fireside.templates.rendering.instructions import AFTER_RESULTS, instructed
-from fireside.templates.rendering.listing import Lister
-from fireside.templates.rendering.placeholders import Placeholders, any_of
-from fireside.templates.rendering.prefill import continued
+from fireside.templates.rendering.assistant_prefill import align_with_prefill
+from fireside.templates.rendering.capabilities import Capabilities
+from fireside.templates.rendering.enforceable import loosened, relax_schema
+from fireside.templates.rendering.grammar import ToolCallGrammar
+from fireside.templates.rendering.instructions import AFTER_RESULTS_INSTRUCTION, add_instructions
+from fireside.templates.rendering.messages import MessageAdapter, tools_as_json
+from fireside.templates.rendering.placeholders import Placeholders, longest_match_pattern
 from fireside.templates.rendering.probe import Probe, template_variables
-from fireside.templates.rendering.thoughts import place_thought, switches
-from fireside.templates.rendering.turns import Habits, Shaper, shape_tools
+from fireside.templates.rendering.thinking import apply_thinking, thinking_variables
+from fireside.templates.rendering.tool_schemas import ToolSchemaAdapter
 from fireside.templates.sandbox.environment import compile_template, run_template
-from fireside.templates.sandbox.limits import OverLimitError, limited
+from fireside.templates.sandbox.limits import BudgetExceededError, enforce_limits
 
 CHATML = (
     "{% for message in messages %}"
@@ -34,45 +35,52 @@ CHATML = (
 
 
 class ChatTemplate:
-    """Compiled and probed once, then safe to use from any thread. No source means ChatML."""
+    """A chat template, compiled and probed once, then safe to use from any thread.
+
+    With no source it is ChatML.
+    """
 
     def __init__(self, source: str | None, specials: Specials) -> None:
         source = CHATML if source is None else source
         self._template = compile_template(source)
         self._specials = specials
-        with limited():
+        with enforce_limits():
             self._probe = probe = Probe(self._template, source, specials)
-            self._lister = Lister(probe.with_tool)
-        self.habits = probe.habits
+            self._tool_adapter = ToolSchemaAdapter(probe.render_with_tool)
+        self.caps = probe.caps
         self.style = probe.styles[0] if probe.styles else None
         self.thinks, self.thinks_by_default = probe.thinks, probe.thinks_by_default
-        self.native_tools = probe.habits.lists_tools or probe.habits.writes_calls
+        self.native_tools = probe.caps.renders_tools or probe.caps.renders_calls
 
-        rows = [astuple(row) for row in (*probe.styles, probe.habits.form)]
-        dialect = " ".join([GEMMA_QUOTE, *_texts(rows)])
+        # Find the special tokens that occur in the markers of the detected formats.
+        rows = [astuple(row) for row in (*probe.styles, probe.caps.call_format)]
+        dialect = " ".join([GEMMA_QUOTE, *_flatten_strings(rows)])
         # Some user-defined tokens are ordinary text, such as Gemma's `<table>` and runs of spaces.
         tokens = [token for token in specials.tokens if len(token.strip()) > 2]
-        self._marks = [token for token in tokens if token in dialect]
-        self._controls = [mark for mark in self._marks if mark in specials.controls]
-        # A model that starts the user's next turn has ended its own, whether or not it says so.
-        turn_marks = [token for token in specials.controls if token in probe.between_turns]
-        self._ends = [specials.controls[token] for token in turn_marks if token not in dialect]
-        used = [token for token in tokens if token in probe.seen]
+        self._marker_tokens = [token for token in tokens if token in dialect]
+        self._marker_controls = [t for t in self._marker_tokens if t in specials.controls]
+        # A model that starts the user's next turn has ended its own, even without an end token.
+        turn_tokens = [token for token in specials.controls if token in probe.turn_separator]
+        self._stop_tokens = [specials.controls[t] for t in turn_tokens if t not in dialect]
+        # In messages, mask whatever the tokenizer or the template would take for markup.
+        used = [token for token in tokens if token in probe.seen_text]
         tags = [tag for style in probe.styles for tag in (style.opener, style.closer)]
-        self._hidden = any_of([*specials.controls, *self._marks, *used, *self._whole(tags)])
+        self._masked = longest_match_pattern(
+            [*specials.controls, *self._marker_tokens, *used, *self._text_only_tags(tags)]
+        )
 
-    def _whole(self, tags: list[str]) -> list[str]:
-        """The tags that hold no special token, whose tokens are hidden one by one."""
-        return [tag for tag in tags if not any(mark in tag for mark in self._marks)]
+    def _text_only_tags(self, tags: list[str]) -> list[str]:
+        """The tags that contain no special token. In the others, each token is masked by itself."""
+        return [tag for tag in tags if not any(token in tag for token in self._marker_tokens)]
 
     def render(self, conversation: Conversation, answer: Grammar | None = None) -> Prompt:
-        """`answer` is what binds the answer. The prompt's grammar is made from it."""
+        """Render a conversation. The prompt's grammar combines `answer` with that of the tools."""
         if not conversation.messages:
             raise TemplateError("the conversation has no messages", "send at least one")
         try:
-            with limited():
+            with enforce_limits():
                 return self._render(conversation, answer)
-        except OverLimitError as error:
+        except BudgetExceededError as error:
             hint = "send fewer or smaller schemas"
             raise LimitError(f"reading the request's schemas was stopped: {error}", hint) from None
         except RecursionError:
@@ -80,59 +88,65 @@ class ChatTemplate:
             raise TemplateError("the request nests too deeply", hint) from None
 
     def parser(self, conversation: Conversation, prompt: Prompt, stop: list[str]) -> ReplyParser:
-        thought = prompt.thought
-        style = thought.style if thought else None
+        """Make the streaming parser for the reply to a prompt that `render` returned."""
+        thinking = prompt.thought
+        style = thinking.style if thinking else None
         max_calls = None if conversation.parallel_calls else 1
         format = ReplyFormat(
             style=style,
-            in_thought=bool(thought and thought.open),
-            in_answer=_begun(conversation) is not None,
-            closing_token=bool(style and style.closer in self._specials.tokens),
+            in_thinking=bool(thinking and thinking.open),
+            in_answer=_assistant_prefill(conversation) is not None,
+            closer_is_token=bool(style and style.closer in self._specials.tokens),
             tags_are_text=bool(style and _tags_are_text(conversation, prompt, style)),
-            form=self.habits.form,
+            call_format=self.caps.call_format,
             tools=conversation.tools,
-            max_calls=max_calls if _offered(conversation) else 0,
-            marks=self._controls,
-            controls=self._specials.controls,
+            max_calls=max_calls if _callable_tools(conversation) else 0,
+            marker_tokens=self._marker_controls,
+            control_tokens=self._specials.controls,
         )
         return ReplyParser(format, stop)
 
     def _render(self, conversation: Conversation, answer: Grammar | None) -> Prompt:
-        held = Placeholders(self._hidden, self._specials.tokens)
-        tools, calls = conversation.tools, bool(_offered(conversation))
-        begun = _begun(conversation)
-        turns = instructed(conversation.messages[: -1 if begun else None], conversation, answer)
-        variables = held.hide(conversation.variables) | switches(self._probe, conversation)
+        placeholders = Placeholders(self._masked, self._specials.tokens)
+        tools, may_call = conversation.tools, bool(_callable_tools(conversation))
+        prefill = _assistant_prefill(conversation)
+        history = conversation.messages[:-1] if prefill else conversation.messages
+        turns = add_instructions(history, conversation, answer)
+        variables = placeholders.mask(conversation.variables)
+        variables |= thinking_variables(self._probe, conversation)
 
-        def run(habits: Habits) -> str:
-            messages = Shaper(habits, self.style, held).shape(turns, tools, variables)
-            fitted = [self._lister.fit(tool) for tool in tools] if habits.lists_tools else []
-            listed = held.hide(shape_tools(fitted))
-            given = template_variables(habits, self._specials, messages, listed, variables)
-            return run_template(self._template, given)
+        def run(caps: Capabilities) -> str:
+            messages = MessageAdapter(caps, self.style, placeholders).adapt(turns, tools, variables)
+            adapted = []
+            if caps.renders_tools:
+                adapted = [self._tool_adapter.adapt(tool) for tool in tools]
+            tools_json = placeholders.mask(tools_as_json(adapted))
+            context = template_variables(caps, self._specials, messages, tools_json, variables)
+            return run_template(self._template, context)
 
-        habits = self.habits
+        caps = self.caps
         if self.thinks and conversation.wants_thought is not False:
-            habits = replace(habits, after_results=AFTER_RESULTS)
+            caps = replace(caps, result_suffix=AFTER_RESULTS_INSTRUCTION)
         try:
-            text = run(habits)
+            text = run(caps)
         except TemplateError as error:
             if not tools or isinstance(error, LimitError):
                 raise
-            # Some templates take only simple schemas. Those tools are described for them.
-            text = run(replace(habits, lists_tools=False))
+            # Some templates fail on complex schemas, so describe the tools in a system message.
+            text = run(replace(caps, renders_tools=False))
 
-        thought = None
+        thinking = None
         if self.style:
-            text, thought = place_thought(
-                self._probe, text, conversation, begun=bool(begun), calls=calls
+            text, thinking = apply_thinking(
+                self._probe, text, conversation, has_prefill=bool(prefill), may_call=may_call
             )
-        if begun:
-            text += held.hide(begun.text)
-        return Prompt(held.restore(text), thought, self._grammar(conversation, answer), self._ends)
+        if prefill:
+            text += placeholders.mask(prefill.text)
+        grammar = self._grammar(conversation, answer)
+        return Prompt(placeholders.restore(text), thinking, grammar, self._stop_tokens)
 
     def _grammar(self, conversation: Conversation, answer: Grammar | None) -> Grammar | None:
-        tools, name = _offered(conversation), conversation.tool_name
+        tools, name = _callable_tools(conversation), conversation.tool_name
         if name is not None:
             tools = [tool for tool in tools if tool.name == name]
             if not tools:
@@ -143,49 +157,51 @@ class ChatTemplate:
         if required and not tools:
             raise TemplateError("tool_choice requires a call, but no tools are given", "add tools")
         if answer and not required:
-            answer = _answer_grammar(answer, _begun(conversation))
+            answer = _answer_grammar(answer, _assistant_prefill(conversation))
             # Once the answer has begun, it is too late for a call.
             if not tools or (answer.begun and answer.kind == "schema"):
                 return answer
         if not tools:
             return None
-        grammar = CallGrammar(self.habits.form, self.style, self._specials, self._marks)
-        # A model that was never taught to end its calls would be bound to make more for ever.
+        grammar = ToolCallGrammar(
+            self.caps.call_format, self.style, self._specials, self._marker_tokens
+        )
+        # A model with no tool training never ends a run of calls, so allow it only one.
         parallel = conversation.parallel_calls and name is None and self.native_tools
         if required:
-            return grammar.required([_bound(tool) for tool in tools], parallel)
+            return grammar.calls_only([_relax_tool(tool) for tool in tools], parallel)
         if answer:
-            either = grammar.or_schema(tools, parallel, _schema(answer))
+            either = grammar.calls_or_schema(tools, parallel, _parse_schema(answer))
             return replace(either, greedy=answer.greedy)
-        is_guided = self.habits.form.needs_grammar or any(tool.strict for tool in tools)
-        return grammar.or_text(tools, parallel) if is_guided else None
+        is_constrained = self.caps.call_format.needs_grammar or any(tool.strict for tool in tools)
+        return grammar.calls_or_text(tools, parallel) if is_constrained else None
 
 
-def _texts(values: Any) -> list[str]:
+def _flatten_strings(values: Any) -> list[str]:
     if isinstance(values, list | tuple):
-        return [text for value in values for text in _texts(value)]
+        return [text for value in values for text in _flatten_strings(value)]
     return [values] if isinstance(values, str) else []
 
 
-def _bound(tool: Tool) -> Tool:
-    """The tool with the schema that its arguments are held to."""
+def _relax_tool(tool: Tool) -> Tool:
+    """Drop the keywords that cannot be enforced from a tool's schema, unless it is strict."""
     if tool.strict:
         return tool
-    return replace(tool, parameters=enforceable(tool.parameters, forgiving=True))
+    return replace(tool, parameters=relax_schema(tool.parameters, drop_malformed=True))
 
 
-def _answer_grammar(answer: Grammar, begun: Message | None) -> Grammar:
-    prefill = begun.text if begun else ""
+def _answer_grammar(answer: Grammar, message: Message | None) -> Grammar:
+    prefill = message.text if message else ""
     if answer.kind != "schema":
         return replace(answer, begun=prefill)
     answer = loosened(answer)
     if not prefill:
         return answer
-    schema, prefill = continued(_schema(answer), prefill)
+    schema, prefill = align_with_prefill(_parse_schema(answer), prefill)
     return replace(answer, source=json.dumps(schema), begun=prefill)
 
 
-def _schema(answer: Grammar) -> Json:
+def _parse_schema(answer: Grammar) -> Json:
     if answer.kind != "schema":
         hint = "use a JSON schema, which can hold choices as an enum, or leave the tools out"
         raise TemplateError("a grammar cannot be combined with tools", hint)
@@ -195,21 +211,25 @@ def _schema(answer: Grammar) -> Json:
         raise TemplateError("the schema is not valid", "correct it", private=str(error)) from None
 
 
-def _offered(conversation: Conversation) -> list[Tool]:
+def _callable_tools(conversation: Conversation) -> list[Tool]:
     return [] if conversation.tool_choice == "none" else conversation.tools
 
 
 def _tags_are_text(conversation: Conversation, prompt: Prompt, style: ThoughtStyle) -> bool:
-    """Whether the answer is bound, goes on from an opener, or may be about the closer."""
+    """Whether thinking tags in the answer are text, not markup.
+
+    They are if a grammar constrains the answer, if the prefill has an opener, or if the
+    conversation mentions the closer, so that the answer may quote it.
+    """
     if prompt.grammar and not prompt.grammar.free_text:
         return True
-    if (begun := _begun(conversation)) and style.opener in begun.text:
+    if (prefill := _assistant_prefill(conversation)) and style.opener in prefill.text:
         return True
-    asked = (each for each in conversation.messages if each.role != "assistant")
-    return any(style.closer in message.text for message in asked)
+    inputs = (each for each in conversation.messages if each.role != "assistant")
+    return any(style.closer in message.text for message in inputs)
 
 
-def _begun(conversation: Conversation) -> Message | None:
+def _assistant_prefill(conversation: Conversation) -> Message | None:
     """The start of an answer that the client wrote, for the model to continue."""
     *earlier, last = conversation.messages
     return last if earlier and last.role == "assistant" and last.text and not last.calls else None

@@ -1,1 +1,1 @@
-"""Where a chat template runs, within limits, since it is a stranger's program."""
+"""Runs chat templates, which are untrusted code, within limits on time and memory."""

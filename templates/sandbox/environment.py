@@ -18,18 +18,18 @@ from jinja2.visitor import NodeTransformer
 
 from fireside.templates.errors import LimitError, TemplateError
 from fireside.templates.sandbox.limits import (
-    MAX_SOURCE,
-    MAX_TEXT,
-    OverLimitError,
+    MAX_SOURCE_CHARS,
+    MAX_TEXT_CHARS,
+    BudgetExceededError,
     budget,
     call_size,
-    limited,
+    enforce_limits,
+    metered_loop,
     operation_size,
-    paced,
-    weight,
+    text_size,
 )
 
-OVERRIDE = "to use another template, pass --template FILE"
+OVERRIDE_HINT = "to use another template, pass --template FILE"
 # Free filters build nothing large, so they are not metered. The removed filters and methods can
 # build huge texts, and no chat template needs them.
 _FREE_FILTERS = {"abs", "count", "d", "default", "first", "items", "last", "length", "map"}
@@ -39,53 +39,55 @@ _REMOVED_METHODS = {"expandtabs", "format_map", "to_bytes", "translate"}
 _DICT_METHODS = frozenset(dir(dict))
 
 
-class _RefusalError(Exception):
-    """The template's own complaint about a conversation."""
+class _TemplateRaisedError(Exception):
+    """The template called `raise_exception` to reject the conversation."""
 
 
 def compile_template(source: str) -> Template:
-    if len(source) > MAX_SOURCE:
-        message = f"the chat template has {len(source):,} characters; the limit is {MAX_SOURCE:,}"
-        raise LimitError(message, OVERRIDE)
+    if len(source) > MAX_SOURCE_CHARS:
+        message = (
+            f"the chat template has {len(source):,} characters; the limit is {MAX_SOURCE_CHARS:,}"
+        )
+        raise LimitError(message, OVERRIDE_HINT)
     source = source.removeprefix("\ufeff")
     if not source.strip():
-        raise TemplateError("the chat template is empty", OVERRIDE)
-    # Blank lines after the last statement are an editor's, and would end every prompt.
+        raise TemplateError("the chat template is empty", OVERRIDE_HINT)
+    # Trailing blank lines come from a text editor, and would otherwise end every prompt.
     source = source.rstrip() if source.rstrip().endswith("%}") else source
-    with _explained(), limited():
-        tree = _Meter().visit(_SANDBOX.parse(source))
+    with _translate_errors(), enforce_limits():
+        tree = _MeteringTransformer().visit(_SANDBOX.parse(source))
         return _SANDBOX.from_string(tree.set_environment(_SANDBOX))
 
 
 def run_template(template: Template, variables: dict[str, Any]) -> str:
-    with _explained(), limited():
+    with _translate_errors(), enforce_limits():
         return template.render(variables)
 
 
 @contextmanager
-def _explained() -> Iterator[None]:
+def _translate_errors() -> Iterator[None]:
     try:
         yield
     except TemplateSyntaxError as error:
         cause = f"the chat template is broken at line {error.lineno}"
-        raise TemplateError(cause, OVERRIDE, private=error.message or "") from None
-    except _RefusalError as error:
+        raise TemplateError(cause, OVERRIDE_HINT, private=error.message or "") from None
+    except _TemplateRaisedError as error:
         cause = "the model's chat template refuses this conversation"
-        hint = f"change the request, or {OVERRIDE}"
+        hint = f"change the request, or {OVERRIDE_HINT}"
         raise TemplateError(cause, hint, private=str(error)) from None
     except RecursionError:
         raise TemplateError(
-            "the chat template was stopped: it nests too deeply", OVERRIDE
+            "the chat template was stopped: it nests too deeply", OVERRIDE_HINT
         ) from None
-    except OverLimitError as error:
-        hint = f"shorten the conversation, or {OVERRIDE}"
+    except BudgetExceededError as error:
+        hint = f"shorten the conversation, or {OVERRIDE_HINT}"
         raise LimitError(f"the chat template was stopped: {error}", hint) from None
     except Exception as error:  # A template can make Python raise anything.
-        raise TemplateError("the chat template failed", OVERRIDE, private=str(error)) from None
+        raise TemplateError("the chat template failed", OVERRIDE_HINT, private=str(error)) from None
 
 
-def _refuse(message: str) -> NoReturn:
-    raise _RefusalError(message)
+def _raise_exception(message: str) -> NoReturn:
+    raise _TemplateRaisedError(message)
 
 
 def _to_json(
@@ -95,7 +97,7 @@ def _to_json(
     separators: tuple[str, str] | None = None,
     sort_keys: bool = False,
 ) -> str:
-    """Jinja's own filter escapes HTML and sorts keys, which no model was trained on."""
+    """Replace Jinja's `tojson`, which escapes HTML and sorts keys, unlike models' training data."""
     return json.dumps(
         list(value) if isinstance(value, Iterator) else value,
         ensure_ascii=ensure_ascii,
@@ -106,19 +108,19 @@ def _to_json(
 
 
 def _concatenate(pieces: Iterable[Any]) -> str:
-    build = budget.get().build
+    charge = budget.get().charge
     texts, size = [], 0
     for piece in pieces:
         texts.append(str(piece))
         size += len(texts[-1])
-        if size > MAX_TEXT:
+        if size > MAX_TEXT_CHARS:
             break
-    build(size)
+    charge(size)
     return "".join(texts)
 
 
-def _weighed(value: Any) -> Any:
-    budget.get().build(weight(value))
+def _charge_literal(value: Any) -> Any:
+    budget.get().charge(text_size(value))
     return value
 
 
@@ -128,14 +130,14 @@ def _metered(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
 
     @wraps(function)
     def metered(*args: Any, **options: Any) -> Any:
-        given = [list(arg) if isinstance(arg, Iterator) else arg for arg in args]
-        budget.get().build(call_size(name, [*given[skip:], *options.values()]))
-        return function(*given, **options)
+        arguments = [list(arg) if isinstance(arg, Iterator) else arg for arg in args]
+        budget.get().charge(call_size(name, [*arguments[skip:], *options.values()]))
+        return function(*arguments, **options)
 
     return metered
 
 
-class _Generation(Extension):
+class _GenerationExtension(Extension):
     """`{% generation %}` marks text for training, and changes nothing in a prompt."""
 
     tags = {"generation"}  # noqa: RUF012
@@ -145,27 +147,27 @@ class _Generation(Extension):
         return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
 
 
-class _Meter(NodeTransformer):
-    """Routes what the sandbox has no hook for through the budget: loops, `~` and literals."""
+class _MeteringTransformer(NodeTransformer):
+    """Charges the budget for what the sandbox has no hook for: loops, `~` and literals."""
 
     def generic_visit(self, node: nodes.Node, *args: Any, **kwargs: Any) -> nodes.Node:
         node = super().generic_visit(node)
         match node:
             case nodes.For():
-                node.iter = self._through("_paced", node.iter)
-                self._end_search(node)
+                node.iter = self._apply_filter("_metered_loop", node.iter)
+                self._add_early_break(node)
             case nodes.Concat():
-                return self._through("_concatenate", nodes.List(node.nodes))
+                return self._apply_filter("_concatenate", nodes.List(node.nodes))
             case nodes.List() | nodes.Dict() | nodes.Tuple(ctx="load"):
-                return self._through("_weighed", node)
+                return self._apply_filter("_charge_literal", node)
         return node
 
     @staticmethod
-    def _through(name: str, node: nodes.Node) -> nodes.Filter:
+    def _apply_filter(name: str, node: nodes.Node) -> nodes.Filter:
         return nodes.Filter(node, name, [], [], None, None, lineno=node.lineno)
 
     @staticmethod
-    def _end_search(loop: nodes.For) -> None:
+    def _add_early_break(loop: nodes.For) -> None:
         """Add a `break` to a loop whose whole body is under `if not state.found`, or the like.
 
         Gemma 4's template runs such a search for each message, which would take quadratic time.
@@ -186,7 +188,7 @@ class _Sandbox(SandboxedEnvironment):
     concat = staticmethod(_concatenate)
 
     def __init__(self) -> None:
-        extensions = [loopcontrols, _Generation]
+        extensions = [loopcontrols, _GenerationExtension]
         super().__init__(
             trim_blocks=True, lstrip_blocks=True, extensions=extensions, optimized=False
         )
@@ -195,13 +197,17 @@ class _Sandbox(SandboxedEnvironment):
             name: function if name in _FREE_FILTERS else _metered(name, function)
             for name, function in filters.items()
             if name not in _REMOVED_FILTERS
-        } | {"_paced": paced, "_concatenate": _concatenate, "_weighed": _weighed}
+        } | {
+            "_metered_loop": metered_loop,
+            "_concatenate": _concatenate,
+            "_charge_literal": _charge_literal,
+        }
         del self.globals["lipsum"]
-        self.globals["raise_exception"] = _refuse
+        self.globals["raise_exception"] = _raise_exception
         self.globals["strftime_now"] = lambda format: datetime.now().strftime(format)
 
     def getattr(self, obj: Any, attribute: str) -> Any:
-        # Nearly every look-up is a message's field, which the general path finds by an exception.
+        # A fast path for a message's fields, which Jinja would find only after an AttributeError.
         if type(obj) is dict and attribute not in _DICT_METHODS:
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
         return super().getattr(obj, attribute)
@@ -217,7 +223,7 @@ class _Sandbox(SandboxedEnvironment):
         return attr not in _REMOVED_METHODS and super().is_safe_attribute(obj, attr, value)
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
-        budget.get().build(operation_size(operator, left, right))
+        budget.get().charge(operation_size(operator, left, right))
         return self.binop_table[operator](left, right)
 
     def call(self, context: Context, function: Any, /, *args: Any, **options: Any) -> Any:
@@ -229,8 +235,8 @@ class _Sandbox(SandboxedEnvironment):
             named = [value for key, value in options.items() if not key.startswith("_")]
             size = call_size(method.__name__, [method.__self__, *args, *named])
         elif function is dict:
-            size = weight([args, options])
-        budget.get().build(size)
+            size = text_size([args, options])
+        budget.get().charge(size)
         return super().call(context, function, *args, **options)
 
 

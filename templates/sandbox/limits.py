@@ -1,4 +1,4 @@
-"""Bounds the time and memory of a template, which is a stranger's program."""
+"""Limits the time and memory of a chat template, which is untrusted code."""
 
 import re
 import time
@@ -7,48 +7,48 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
-MAX_SOURCE = 256 * 1024
+MAX_SOURCE_CHARS = 256 * 1024
 MAX_SECONDS = 5.0
-# In characters: any one text, the prompt included, and all that one rendering builds.
-MAX_TEXT = 64 * 1024 * 1024
-MAX_BUILT = 512 * 1024 * 1024
-MAX_BITS = 4096
+# Limits on any one text, including the prompt, and on all the text that one rendering creates.
+MAX_TEXT_CHARS = 64 * 1024 * 1024
+MAX_TOTAL_CHARS = 512 * 1024 * 1024
+MAX_INT_BITS = 4096
 # How many characters an item of a list or dict counts as, beyond its own text.
-ITEM = 16
+CHARS_PER_ITEM = 16
 
 
-class OverLimitError(Exception):
+class BudgetExceededError(Exception):
     pass
 
 
 class Budget:
-    """What one rendering has used. Time is the thread's own, so a busy machine refuses nothing."""
+    """What one rendering has used. Time is the thread's CPU time, whatever the machine's load."""
 
     def __init__(self) -> None:
         self.deadline = time.thread_time() + MAX_SECONDS
         self.steps = 0
-        self.built = 0
+        self.total_chars = 0
 
     def step(self) -> None:
         self.steps += 1
         if self.steps % 32 == 0 and time.thread_time() > self.deadline:
-            raise OverLimitError(f"it ran for more than {MAX_SECONDS:g} seconds")
+            raise BudgetExceededError(f"it ran for more than {MAX_SECONDS:g} seconds")
 
-    def build(self, size: int) -> None:
+    def charge(self, size: int) -> None:
         """Account for a value of `size` characters, before it is made."""
         self.step()
-        self.built += size
-        if size > MAX_TEXT:
-            raise OverLimitError(f"it made a text of more than {MAX_TEXT:,} characters")
-        if self.built > MAX_BUILT:
-            raise OverLimitError(f"it made more than {MAX_BUILT:,} characters in all")
+        self.total_chars += size
+        if size > MAX_TEXT_CHARS:
+            raise BudgetExceededError(f"it made a text of more than {MAX_TEXT_CHARS:,} characters")
+        if self.total_chars > MAX_TOTAL_CHARS:
+            raise BudgetExceededError(f"it made more than {MAX_TOTAL_CHARS:,} characters in all")
 
 
 budget: ContextVar[Budget] = ContextVar("budget")
 
 
 @contextmanager
-def limited() -> Iterator[None]:
+def enforce_limits() -> Iterator[None]:
     """Run under a fresh budget, unless one is running already."""
     token = budget.set(budget.get(Budget()))
     try:
@@ -57,25 +57,25 @@ def limited() -> Iterator[None]:
         budget.reset(token)
 
 
-def paced(items: Iterable[Any]) -> Iterator[Any]:
+def metered_loop(items: Iterable[Any]) -> Iterator[Any]:
     step = budget.get().step
     for item in items:
         step()
         yield item
 
 
-def weight(value: Any) -> int:
-    """About how many characters a value prints as, counted no further than the limit."""
+def text_size(value: Any) -> int:
+    """Estimate how many characters a value prints as. Counting stops at the limit."""
     if isinstance(value, str):
         return len(value)
-    total, waiting = 0, [value]
-    while waiting and total <= MAX_TEXT:
-        item = waiting.pop()
+    total, pending = 0, [value]
+    while pending and total <= MAX_TEXT_CHARS:
+        item = pending.pop()
         if isinstance(item, str):
             total += len(item)
         elif isinstance(item, list | tuple | dict | range):
-            total += ITEM * len(item)
-            waiting += [*item, *item.values()] if isinstance(item, dict) else item
+            total += CHARS_PER_ITEM * len(item)
+            pending += [*item, *item.values()] if isinstance(item, dict) else item
     return total
 
 
@@ -83,14 +83,14 @@ def operation_size(operator: str, left: Any, right: Any) -> int:
     """How large the result of `left operator right` can be."""
     if isinstance(left, int) and isinstance(right, int):
         bits = left.bit_length()
-        if (bits * right if operator == "**" else bits + right.bit_length()) > MAX_BITS:
-            raise OverLimitError(f"it made a number of more than {MAX_BITS:,} bits")
+        if (bits * right if operator == "**" else bits + right.bit_length()) > MAX_INT_BITS:
+            raise BudgetExceededError(f"it made a number of more than {MAX_INT_BITS:,} bits")
         return 0
     if operator == "+" and isinstance(left, Sized) and isinstance(right, Sized):
-        return (len(left) + len(right)) * (1 if isinstance(left, str) else ITEM)
+        return (len(left) + len(right)) * (1 if isinstance(left, str) else CHARS_PER_ITEM)
     if operator == "*":
         count, repeated = (left, right) if isinstance(left, int) else (right, left)
-        return max(0, count) * weight(repeated) if isinstance(count, int) else 0
+        return max(0, count) * text_size(repeated) if isinstance(count, int) else 0
     if operator == "%" and isinstance(left, str):
         return call_size("format", [left, *(right if isinstance(right, tuple) else [right])])
     return 0
@@ -102,27 +102,33 @@ def call_size(name: str, arguments: list[Any]) -> int:
     numbers = [abs(other) for other in others if isinstance(other, int)]
     match name:
         case "replace" if len(others) > 1:
-            return weight(subject) + str(subject).count(str(others[0])) * weight(others[1])
+            return text_size(subject) + str(subject).count(str(others[0])) * text_size(others[1])
         case "join":
-            items, glue = (others[0], subject) if isinstance(subject, str) else (subject, others)
+            items, separator = (
+                (others[0], subject) if isinstance(subject, str) else (subject, others)
+            )
             count = len(items) if isinstance(items, Sized) else 1
-            return weight(items) + count * weight(glue)
+            return text_size(items) + count * text_size(separator)
         case "indent" | "tojson":
             width = max([1, *numbers, *(len(other) for other in others if isinstance(other, str))])
-            lines = subject.count("\n") + 1 if isinstance(subject, str) else weight(subject) // ITEM
-            return weight(subject) + lines * width
+            lines = (
+                subject.count("\n") + 1
+                if isinstance(subject, str)
+                else text_size(subject) // CHARS_PER_ITEM
+            )
+            return text_size(subject) + lines * width
         case "format" if isinstance(subject, str):
             fields = subject.count("{") + subject.count("%")
             widths = [int(digits) for digits in re.findall(r"\d{1,18}", subject)]
-            return len(subject) + fields * (weight(others) + max([0, *widths, *numbers]))
+            return len(subject) + fields * (text_size(others) + max([0, *widths, *numbers]))
         case "center" | "ljust" | "rjust" | "zfill" | "batch" | "slice":
-            return weight(subject) + ITEM * max([0, *numbers])
+            return text_size(subject) + CHARS_PER_ITEM * max([0, *numbers])
         case "split" | "rsplit" | "splitlines" | "list" if isinstance(subject, str):
             return len(subject) * 2
         case "append" | "extend" | "insert" | "update" | "setdefault":
-            return weight(others)
+            return text_size(others)
         case _ if isinstance(subject, Mapping) and name in ("get", "items", "keys", "values"):
             return 0
         case "startswith" | "endswith" | "find" | "rfind" | "count" | "index" | "pop":
             return 0
-    return weight(subject)
+    return text_size(subject)

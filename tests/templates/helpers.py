@@ -59,10 +59,10 @@ def ask(text="Add three and four", **fields):
 
 
 def text_of(prompt):
-    return "".join("<picture>" if isinstance(p, Picture) else p.text for p in prompt.parts)
+    return "".join("<image>" if isinstance(p, Picture) else p.text for p in prompt.parts)
 
 
-def rendered(chat, *messages, **fields):
+def render_text(chat, *messages, **fields):
     return text_of(chat.render(Conversation(list(messages), **fields)))
 
 
@@ -72,17 +72,17 @@ def tokens_of(text):
     return [(p, n % 2 == 1) for n, part in enumerate(parts) for p in ([part] if n % 2 else part)]
 
 
-def events_of(parser, pieces, cut=False):
+def events_of(parser, pieces, truncated=False):
     pieces = [(piece, False) if isinstance(piece, str) else piece for piece in pieces]
-    return [event for piece in pieces for event in parser.feed(*piece)] + parser.finish(cut)
+    return [event for piece in pieces for event in parser.feed(*piece)] + parser.finish(truncated)
 
 
-def parse(chat, pieces, conversation=None, stop=(), cut=False):
+def parse(chat, pieces, conversation=None, stop=(), truncated=False):
     """The message that a reply's pieces make. A text is first cut into tokens."""
     conversation = conversation or ask()
     parser = chat.parser(conversation, chat.render(conversation), list(stop))
     return fold(
-        events_of(parser, tokens_of(pieces) if isinstance(pieces, str) else pieces, cut)
+        events_of(parser, tokens_of(pieces) if isinstance(pieces, str) else pieces, truncated)
     ).message
 
 

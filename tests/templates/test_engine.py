@@ -1,4 +1,4 @@
-"""Prompts, bridges and grammars fit together in the real engine."""
+"""Prompts, thinking tags and grammars work together in the real engine."""
 
 import json
 
@@ -46,7 +46,7 @@ def assert_paints(reply):
 
 
 @pytest.mark.parametrize("name", ENDLESS)
-def test_a_grammar_takes_over_from_a_thought(name, home, session):
+def test_a_grammar_applies_once_the_thinking_block_ends(name, home, session):
     path = scripted_model(home / "model.gguf", ENDLESS[name], real_template(name))
     named = {"tools": [CLOCK, PAINT], "tool_choice": "required", "tool_name": "paint"}
     thinking, silent, answer = replies(

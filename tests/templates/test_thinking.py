@@ -1,4 +1,4 @@
-"""Thoughts: reading them from a reply, and switching them in a prompt."""
+"""Thinking blocks: parsing them from a reply, and turning them on or off in a prompt."""
 
 import json
 
@@ -9,7 +9,7 @@ from fireside.templates.conversation import Call, Conversation, Message
 from fireside.templates.events import Text, Thinking
 from fireside.templates.parsing.parser import ReplyParser
 from fireside.templates.prompt import Grammar, Specials
-from fireside.templates.rendering.instructions import AFTER_RESULTS
+from fireside.templates.rendering.instructions import AFTER_RESULTS_INSTRUCTION
 from fireside.templates.rendering.template import ChatTemplate
 from fireside.templates.reply import fold
 from tests.templates.helpers import (
@@ -31,7 +31,7 @@ def split(message):
     return message.thinking, message.text
 
 
-def test_tags_split_anywhere():
+def test_tags_are_found_however_they_are_split():
     reply = "<think>add</think>Seven <"
     for first in range(len(reply)):
         for second in range(first, len(reply)):
@@ -39,7 +39,7 @@ def test_tags_split_anywhere():
             assert split(parse(template(QWEN, tokens=False), pieces)) == ("add", "Seven <")
 
 
-def test_a_thought_opened_by_the_prompt_streams_from_its_first_token():
+def test_a_block_opened_by_the_prompt_streams_from_its_first_token():
     chat = template(R1)
     parser = chat.parser(ask(), chat.render(ask()), [])
     assert parser.thinking
@@ -82,16 +82,16 @@ def test_a_thought_opened_by_the_prompt_streams_from_its_first_token():
         ("meetkai-functionary-medium-v3.2", "all\nall\nSeven", "", "all\nSeven"),
     ],
 )
-def test_replies(name, reply, thought, answer):
+def test_a_reply_is_split_into_thinking_and_answer(name, reply, thought, answer):
     assert split(parse(template(name), reply)) == (thought, answer)
 
 
-def test_an_opener_of_several_tokens_in_the_prompt():
+def test_a_multi_token_opener_in_the_prompt_opens_the_block():
     chat = ChatTemplate("{{ messages[0].content }}<|channel>thought\n{# <channel|> #}", Specials())
     assert split(parse(chat, "add<channel|>Seven")) == ("add", "Seven")
 
 
-def test_only_the_closing_token_ends_a_thought():
+def test_only_the_closing_token_ends_the_block():
     pieces = [("<think>", True), "write </th", "ink> here", ("</think>", True), "Seven"]
     assert split(parse(template(QWEN), pieces)) == ("write </think> here", "Seven")
     pieces = [("<think>", True), ("\ufffd</think>", True), "Seven"]
@@ -127,7 +127,7 @@ def test_a_raw_completion_knows_only_stop_strings():
         {"think": False, "variables": {"enable_thinking": True}},
     ],
 )
-def test_switching_off(fields):
+def test_thinking_off_renders_an_empty_block(fields):
     assert text_of(template(QWEN).render(ask(**fields))).endswith("<think>\n\n</think>\n\n")
     # This template has no switch.
     prompt = template(R1).render(ask(**fields))
@@ -150,7 +150,7 @@ def test_effort_reaches_the_template_as_a_level_it_knows():
     assert "reasoning_effort:high" in text_of(template("tencent-Hy3").render(ask(effort="medium")))
 
 
-def test_the_bridge_leaves_room_for_a_call():
+def test_the_text_after_the_closer_still_allows_a_call():
     chat = template(GPT_OSS)
     assert chat.render(ask()).thought.bridge == "<|start|>assistant<|channel|>final<|message|>"
     assert chat.render(ask(tools=[WEATHER])).thought.bridge == "<|start|>assistant"
@@ -182,24 +182,24 @@ SMOLLM3, GRANITE = "HuggingFaceTB-SmolLM3-3B", "ibm-granite-granite-3.3-2B-Instr
         (R1, "Be brief.", "<｜Assistant｜><think>\n"),
     ],
 )
-def test_a_thought_that_is_asked_for_is_opened(name, system, ending):
+def test_thinking_on_opens_the_block_in_the_prompt(name, system, ending):
     turns = [say("system", system), say("user", "Hi"), say("assistant", "Hi"), say("user", "So?")]
     prompt = template(name).render(Conversation(turns, think=True))
     assert text_of(prompt).endswith(ending) and prompt.thought.open
 
 
 @pytest.mark.parametrize(
-    ("name", "empty", "cut"),
+    ("name", "empty", "truncated"),
     [
         (SMOLLM3, "\n\n</think>\n", "now.\n</think>\n"),
         (QWEN, "\n\n</think>\n\n", "now.\n</think>\n\n"),
         (GRANITE, "</think><response>", "now.</think><response>"),
     ],
 )
-def test_a_thought_is_closed_with_the_model_s_own_spacing(name, empty, cut):
+def test_a_block_is_closed_with_the_models_own_spacing(name, empty, truncated):
     thought = template(name).render(ask()).thought
     assert closing(thought, "") == empty
-    assert closing(thought, "the product of").endswith(cut)
+    assert closing(thought, "the product of").endswith(truncated)
 
 
 @pytest.mark.parametrize(
@@ -215,12 +215,12 @@ def test_a_second_closer_stays_out_of_the_answer(name, reply, answer):
     assert parse(template(name), reply).text == answer
 
 
-def test_a_closer_that_the_user_speaks_of_is_text():
+def test_a_closer_is_text_if_the_user_mentions_it():
     reply = "<think>a</think>\nWrite </think> there."
     assert parse(template(SMOLLM3), reply, ask("Where does </think> go?")).text == reply[17:]
 
 
-def test_a_result_is_marked_where_the_template_would_pass_it_off_as_the_user_s():
+def test_a_result_is_tagged_if_the_template_renders_it_as_a_user_message():
     call = Message("assistant", calls=[Call("1", "weather", "{}")])
     conversation = Conversation([say("user", "Oslo?"), call, say("tool", "Rain")], [WEATHER])
     assert "<tool_response>\nRain\n</tool_response>" in text_of(
@@ -230,7 +230,7 @@ def test_a_result_is_marked_where_the_template_would_pass_it_off_as_the_user_s()
 
 
 @pytest.mark.parametrize(
-    ("grammar", "told"),
+    ("grammar", "instruction"),
     [
         (Grammar("choices", '["good", "bad"]'), "nothing else:\ngood, bad<|im_end|>"),
         (Grammar("choices", '["yes, now", "no"]'), "nothing else:\nyes, now\nno<|im_end|>"),
@@ -238,8 +238,8 @@ def test_a_result_is_marked_where_the_template_would_pass_it_off_as_the_user_s()
         (Grammar("schema", '{"type": "integer"}'), 'schema: {"type": "integer"}<|im_end|>'),
     ],
 )
-def test_the_model_is_told_the_shape_of_its_answer(grammar, told):
-    assert told in text_of(template(SMOLLM3).render(ask(), grammar))
+def test_the_prompt_describes_the_answers_format(grammar, instruction):
+    assert instruction in text_of(template(SMOLLM3).render(ask(), grammar))
 
 
 def test_after_a_result_the_model_is_steered_to_an_answer_and_not_made_to_think():
@@ -247,28 +247,28 @@ def test_after_a_result_the_model_is_steered_to_an_answer_and_not_made_to_think(
     turns = [say("user", "Oslo?"), call, say("tool", "Rain")]
     on, off = (Conversation(turns, [WEATHER], think=think) for think in (True, False))
     assert not template(GRANITE).render(on).thought.open
-    assert f"</tool_response>{AFTER_RESULTS}<" in text_of(template(SMOLLM3).render(on))
-    assert AFTER_RESULTS not in text_of(template(SMOLLM3).render(off))
+    assert f"</tool_response>{AFTER_RESULTS_INSTRUCTION}<" in text_of(template(SMOLLM3).render(on))
+    assert AFTER_RESULTS_INSTRUCTION not in text_of(template(SMOLLM3).render(off))
 
 
 @pytest.mark.parametrize(
     ("name", "enforced"), [(GPT_OSS, None), (SMOLLM3, "low"), ("deepseek-ai-DeepSeek-V4", "low")]
 )
-def test_an_effort_is_ours_to_enforce_where_the_template_makes_nothing_of_it(name, enforced):
+def test_the_engine_enforces_an_effort_that_the_template_ignores(name, enforced):
     assert template(name).render(ask(effort="low")).thought.effort == enforced
 
 
-def test_tags_stay_in_a_bound_answer_and_after_a_client_s_own_opener():
+def test_tags_are_text_under_a_grammar_and_after_a_prefilled_opener():
     chat, written = template(QWEN), '{"a": "with </think> x"}'
     parser = chat.parser(ask(), chat.render(ask(), Grammar("schema", "{}")), [])
     assert (
         fold(events_of(parser, ["<think>", "a", ("</think>", True), written])).message.text
         == written
     )
-    begun = Conversation([say("user", "2+2?"), say("assistant", "<think>\nLet me")])
-    assert parse(chat, " see.</think>Four", begun).text == " see.</think>Four"
+    prefilled = Conversation([say("user", "2+2?"), say("assistant", "<think>\nLet me")])
+    assert parse(chat, " see.</think>Four", prefilled).text == " see.</think>Four"
 
 
-def test_a_second_thought_before_the_answer_is_a_thought():
+def test_a_second_block_before_the_answer_is_thinking_too():
     reply = "<think>a</think><response><think>b</think><response>c"
     assert split(parse(template(GRANITE), reply)) == ("ab", "c")

@@ -7,9 +7,9 @@ from contextlib import suppress
 import pytest
 
 from fireside.templates.conversation import Tool
-from fireside.templates.dialects import CALL_FORMS, THOUGHT_STYLES
+from fireside.templates.dialects import THINKING_STYLES, TOOL_CALL_FORMATS
 from fireside.templates.events import CallArguments, CallStarted
-from fireside.templates.parsing.calls import fill, split_call, write_arguments, write_calls
+from fireside.templates.parsing.calls import fill_slots, format_arguments, format_calls, split_call
 from fireside.templates.parsing.literals import GEMMA_QUOTE
 from fireside.templates.parsing.parser import ReplyFormat, ReplyParser
 from fireside.templates.reply import fold
@@ -32,15 +32,15 @@ from tests.templates.helpers import (
 TOOLS = [WEATHER, CLOCK]
 OSLO = '{"city": "Oslo"}'
 CALL = f'<tool_call>\n{{"name": "weather", "arguments": {OSLO}}}\n</tool_call>'
-every_form = pytest.mark.parametrize("form", CALL_FORMS, ids=lambda form: form.name)
+every_format = pytest.mark.parametrize("fmt", TOOL_CALL_FORMATS, ids=lambda fmt: fmt.name)
 
 
-def parser_for(form, style=None, stop=()):
-    return ReplyParser(ReplyFormat(style, form=form, tools=TOOLS), list(stop))
+def parser_for(fmt, style=None, stop=()):
+    return ReplyParser(ReplyFormat(style, call_format=fmt, tools=TOOLS), list(stop))
 
 
-def pieces_of(text, chance):
-    cuts = sorted(chance.sample(range(len(text) + 1), chance.randint(0, len(text))))
+def split_randomly(text, rng):
+    cuts = sorted(rng.sample(range(len(text) + 1), rng.randint(0, len(text))))
     return [text[start:end] for start, end in zip([0, *cuts], [*cuts, len(text)], strict=True)]
 
 
@@ -84,7 +84,7 @@ def pieces_of(text, chance):
         ),
     ],
 )
-def test_replies(name, reply, text, calls):
+def test_a_reply_is_split_into_text_and_calls(name, reply, text, calls):
     message = parse(template(name), reply, ask(tools=TOOLS))
     assert (message.text, calls_of(message)) == (text, calls)
 
@@ -112,7 +112,7 @@ def test_the_schema_types_an_unquoted_value(schema, written, value):
 
 
 @pytest.mark.parametrize(
-    ("written", "meant"),
+    ("written", "expected"),
     [
         ('{"city": "a\nb\tc"}', {"city": "a\nb\tc"}),
         (r'{"city": "C:\dir \u12 \d+"}', {"city": r"C:\dir \u12 \d+"}),
@@ -125,14 +125,14 @@ def test_the_schema_types_an_unquoted_value(schema, written, value):
         (json.dumps('{"city": "a\nb"}'), {"city": "a\nb"}),
     ],
 )
-def test_slips_in_json_are_mended(written, meant):
+def test_malformed_json_is_repaired(written, expected):
     reply = CALL.replace(OSLO + "}", written)
     [call] = parse(template(QWEN), reply, ask(tools=TOOLS)).calls
-    assert json.loads(call.arguments) == meant
+    assert json.loads(call.arguments) == expected
 
 
 @pytest.mark.parametrize(
-    ("written", "meant"),
+    ("written", "expected"),
     [
         (r"\x1b[0m \033[1m \xe9", "\x1b[0m \x1b[1m é"),
         (r"\U0001F600 \x22", '\U0001f600 "'),
@@ -140,60 +140,60 @@ def test_slips_in_json_are_mended(written, meant):
         (r"\U0000d83d", "\ufffd"),
     ],
 )
-def test_a_call_written_in_python_has_pythons_escapes(written, meant):
-    form = next(form for form in CALL_FORMS if form.notation == "python")
-    text = write_calls(form, [("weather", {"city": "Oslo"})]).replace("Oslo", written)
-    [call] = fold(events_of(parser_for(form), list(text))).message.calls
-    assert json.loads(call.arguments) == {"city": meant}
+def test_a_call_written_in_python_has_pythons_escapes(written, expected):
+    fmt = next(fmt for fmt in TOOL_CALL_FORMATS if fmt.notation == "python")
+    text = format_calls(fmt, [("weather", {"city": "Oslo"})]).replace("Oslo", written)
+    [call] = fold(events_of(parser_for(fmt), list(text))).message.calls
+    assert json.loads(call.arguments) == {"city": expected}
 
 
-@every_form
-def test_a_call_that_the_model_ends_after_its_last_value_is_closed(form):
-    text = write_calls(form, [("weather", {"city": "Oslo"})])
-    value_end = {"tags": form.argument.partition("VALUE")[2], "gemma": GEMMA_QUOTE}
-    text = text[: text.index("Oslo")] + "Oslo" + value_end.get(form.notation, '"')
-    [call] = fold(events_of(parser_for(form), [text.replace("KEY", "city")])).message.calls
+@every_format
+def test_a_call_that_the_model_ends_after_its_last_value_is_closed(fmt):
+    text = format_calls(fmt, [("weather", {"city": "Oslo"})])
+    value_end = {"tags": fmt.argument.partition("VALUE")[2], "gemma": GEMMA_QUOTE}
+    text = text[: text.index("Oslo")] + "Oslo" + value_end.get(fmt.notation, '"')
+    [call] = fold(events_of(parser_for(fmt), [text.replace("KEY", "city")])).message.calls
     assert json.loads(call.arguments) == {"city": "Oslo"}
 
 
 @pytest.mark.parametrize(
-    "form", [form for form in CALL_FORMS if form.notation == "tags"], ids=lambda form: form.name
+    "fmt", [fmt for fmt in TOOL_CALL_FORMATS if fmt.notation == "tags"], ids=lambda fmt: fmt.name
 )
-def test_a_value_needs_no_closing_tag_and_may_hold_other_tags(form):
-    chance = random.Random(form.name)
+def test_a_value_needs_no_closing_tag_and_may_hold_other_tags(fmt):
+    rng = random.Random(fmt.name)
 
     def read(text):
-        message = fold(events_of(parser_for(form), pieces_of(text, chance))).message
+        message = fold(events_of(parser_for(fmt), split_randomly(text, rng))).message
         return [(call.name, json.loads(call.arguments)) for call in message.calls]
 
     calls = [("weather", {"city": "Oslo\n", "days": 2, "zip": "7"}), ("clock", {})]
-    closer = form.argument.partition("VALUE")[2].rstrip("\n")
+    closer = fmt.argument.partition("VALUE")[2].rstrip("\n")
     for keys in [["city"], ["days"], ["zip"], ["city", "days", "zip"]]:
-        text = write_calls(form, calls)
+        text = format_calls(fmt, calls)
         for key in keys:
-            whole = write_arguments(form, {key: calls[0][1][key]})
+            whole = format_arguments(fmt, {key: calls[0][1][key]})
             text = text.replace(whole, whole.replace(closer.replace("KEY", key), ""))
         assert read(text) == calls, text
 
-    head = fill(form.argument.partition("VALUE")[0], KEY="other", TYPE="string")
-    quoting = [("weather", {"city": f"a\n{head}b{split_call(form.call)[1]}c"})]
-    assert read(write_calls(form, quoting)) == quoting
+    head = fill_slots(fmt.argument.partition("VALUE")[0], KEY="other", TYPE="string")
+    quoting = [("weather", {"city": f"a\n{head}b{split_call(fmt.call)[1]}c"})]
+    assert read(format_calls(fmt, quoting)) == quoting
 
 
-@every_form
-def test_any_json_is_read_as_it_was_written(form):
-    chance = random.Random(form.name)
+@every_format
+def test_any_json_is_read_as_it_was_written(fmt):
+    rng = random.Random(fmt.name)
 
     def value(depth):
-        text = "".join(chance.choices("a é😀\n\t\\/'\"{}[],:=<>u0", k=chance.randint(0, 8)))
-        plain = [text, chance.randint(-9, 9), 1.5e-7, True, None]
+        text = "".join(rng.choices("a é😀\n\t\\/'\"{}[],:=<>u0", k=rng.randint(0, 8)))
+        plain = [text, rng.randint(-9, 9), 1.5e-7, True, None]
         nested = depth and [[value(depth - 1), value(depth - 1)], {"k": value(depth - 1)}]
-        return chance.choice(plain + (nested or []))
+        return rng.choice(plain + (nested or []))
 
     for _ in range(30):
         near = {"k": value(3)}
-        text = write_calls(form, [("weather", {"near": near})])
-        [call] = fold(events_of(parser_for(form), pieces_of(text, chance))).message.calls
+        text = format_calls(fmt, [("weather", {"near": near})])
+        [call] = fold(events_of(parser_for(fmt), split_randomly(text, rng))).message.calls
         assert json.loads(call.arguments) == {"near": near}
 
 
@@ -202,7 +202,7 @@ def test_without_tools_a_call_is_text():
 
 
 @pytest.mark.parametrize("reply", [f"So.\n{CALL}", f"<think>{CALL}</think>So.{CALL}More"])
-def test_a_call_that_is_not_allowed_ends_the_reply_unseen(reply):
+def test_a_forbidden_call_ends_the_reply_and_is_not_emitted(reply):
     message = parse(template(QWEN), reply, ask(tools=TOOLS, tool_choice="none"))
     assert (message.text, message.calls) == ("So.", [])
 
@@ -211,77 +211,80 @@ def test_stop_strings_do_not_cut_arguments():
     assert calls_of(parse(template(QWEN), CALL, ask(tools=TOOLS), ["Oslo"])) == [("weather", OSLO)]
 
 
-def test_a_second_call_ends_a_reply_that_may_hold_one():
+def test_a_second_call_ends_the_reply_when_parallel_calls_are_off():
     chat, conversation = template(QWEN), ask(tools=TOOLS, parallel_calls=False)
     parser = chat.parser(conversation, chat.render(conversation), [])
     assert len(fold(events_of(parser, tokens_of(f"{CALL}\n{CALL}"))).message.calls) == 1
     assert parser.called and parser.stop == ""
 
 
-@every_form
-def test_calls_are_read_back_however_they_are_split(form):
-    chance = random.Random(form.name)
+@every_format
+def test_calls_are_read_back_however_they_are_split(fmt):
+    rng = random.Random(fmt.name)
     calls = [("weather", {"city": 'a"\\ {é}\n<b', "hours": [1, 2], "zip": "7"}), ("clock", {})]
-    calls = calls[: 1 if form.between is None else 2]
+    if fmt.separator is None:
+        calls = calls[:1]
     for _ in range(20):
         message = fold(
-            events_of(parser_for(form), pieces_of(write_calls(form, calls), chance))
+            events_of(parser_for(fmt), split_randomly(format_calls(fmt, calls), rng))
         ).message
         assert [(call.name, json.loads(call.arguments)) for call in message.calls] == calls
         assert len({call.id for call in message.calls}) == len(calls)
         assert message.text == ""
 
 
-@every_form
-def test_a_long_string_streams_after_the_name(form):
-    start, end = write_calls(form, [("weather", {"city": "first@"})]).split("@")
-    parser = parser_for(form)
+@every_format
+def test_a_long_string_streams_after_the_name(fmt):
+    start, end = format_calls(fmt, [("weather", {"city": "first@"})]).split("@")
+    parser = parser_for(fmt)
     assert isinstance(parser.feed(start, False)[0], CallStarted)
     for _ in range(100):
         assert parser.feed(" word", False) == [CallArguments(0, " word")]
     assert "".join(event.text for event in events_of(parser, [end])) == '"}'
 
 
-@every_form
-def test_a_call_cut_short_never_looks_whole(form):
+@every_format
+def test_a_truncated_call_never_parses_with_partial_arguments(fmt):
     arguments = {"city": "Oslo", "days": 12}
-    text = write_calls(form, [("weather", arguments)])
+    text = format_calls(fmt, [("weather", arguments)])
     for end in range(len(text)):
-        for call in fold(events_of(parser_for(form), [text[:end]], cut=True)).message.calls:
+        for call in fold(events_of(parser_for(fmt), [text[:end]], truncated=True)).message.calls:
             with suppress(json.JSONDecodeError):
                 assert json.loads(call.arguments) == arguments
                 assert "12" in text[: end - 1]
 
 
-@every_form
-def test_noise_streams_as_it_reads_whole(form):
-    """Shuffled scraps of real markers neither crash the parser nor depend on the split."""
-    chance = random.Random(form.name)
-    call = write_calls(form, [("weather", {"city": "Oslo", "near": {"a": [1]}})])
+@every_format
+def test_random_markup_parses_the_same_however_it_is_split(fmt):
+    """Shuffled fragments of real markers neither crash the parser nor depend on the split."""
+    rng = random.Random(fmt.name)
+    call = format_calls(fmt, [("weather", {"city": "Oslo", "near": {"a": [1]}})])
     for _ in range(60):
-        style = chance.choice([None, *THOUGHT_STYLES])
-        scraps = [call, call, "\n", " ", "text", "END", *'<>{}[]"\\,:', form.between or ""]
-        scraps += [call[chance.randrange(len(call)) :], call[: chance.randrange(len(call))]] * 3
-        scraps += [style.opener, style.closer, style.resume, *style.frames] * 2 if style else []
-        text = "".join(chance.choices(scraps, k=chance.randint(1, 8)))
-        cut = chance.random() < 0.5
+        style = rng.choice([None, *THINKING_STYLES])
+        fragments = [call, call, "\n", " ", "text", "END", *'<>{}[]"\\,:', fmt.separator or ""]
+        fragments += [call[rng.randrange(len(call)) :], call[: rng.randrange(len(call))]] * 3
+        fragments += (
+            [style.opener, style.closer, style.resume, *style.answer_tags] * 2 if style else []
+        )
+        text = "".join(rng.choices(fragments, k=rng.randint(1, 8)))
+        truncated = rng.random() < 0.5
         results = []
-        for pieces in [[text], list(text), pieces_of(text, chance)]:
-            parser = parser_for(form, style, ["END", "\n\n "])
-            message = fold(events_of(parser, pieces, cut)).message
+        for pieces in [[text], list(text), split_randomly(text, rng)]:
+            parser = parser_for(fmt, style, ["END", "\n\n "])
+            message = fold(events_of(parser, pieces, truncated)).message
             results.append((message.thinking, message.text, calls_of(message), parser.stop))
         assert results[0] == results[1] == results[2], text
 
 
-def test_a_call_in_a_thought_that_was_cut_short_is_not_made():
-    message = parse(template(QWEN), f"<think>Maybe {CALL}", ask(tools=TOOLS), cut=True)
+def test_a_call_in_a_truncated_thinking_block_is_not_made():
+    message = parse(template(QWEN), f"<think>Maybe {CALL}", ask(tools=TOOLS), truncated=True)
     assert not message.calls and message.thinking == f"Maybe {CALL}"
 
 
-def coder_argument(schema, value, chance=None):
+def coder_argument(schema, value, rng=None):
     """The JSON of the arguments, when Qwen3-Coder writes this value for `v`."""
     reply = f"<tool_call>\n<function=f>\n<parameter=v>\n{value}\n</parameter>\n</function>\n"
-    pieces = pieces_of(reply, chance) if chance else reply
+    pieces = split_randomly(reply, rng) if rng else reply
     [(_, arguments)] = calls_of(parse(template(CODER), pieces, ask(tools=[Tool("f", "", schema)])))
     return arguments
 
@@ -306,7 +309,7 @@ TEXT = {"type": "string"}
         {"properties": {"v": {"anyOf": [{"$ref": "#/properties/v"}, TEXT]}}},
     ],
 )
-def test_a_string_stays_one_wherever_its_schema_says_so(schema):
+def test_a_value_stays_a_string_wherever_the_schema_declares_it(schema):
     assert coder_argument(schema, "3.10") == '{"v": "3.10"}'
 
 

@@ -35,7 +35,7 @@ def test_other_drafts_and_languages_spellings_are_valid(schema):
 
 
 @pytest.mark.parametrize(
-    ("schema", "place"),
+    ("schema", "path"),
     [
         (7, ""),
         (None, ""),
@@ -52,5 +52,5 @@ def test_other_drafts_and_languages_spellings_are_valid(schema):
         ({"items": {"oneOf": [{}, 7]}}, ".items.oneOf[1]"),
     ],
 )
-def test_a_mistake_is_found_where_it_is(schema, place):
-    assert schema_problem({"properties": {"a": schema}}).startswith(f"`$.properties.a{place}`")
+def test_an_error_is_reported_with_its_path(schema, path):
+    assert schema_problem({"properties": {"a": schema}}).startswith(f"`$.properties.a{path}`")

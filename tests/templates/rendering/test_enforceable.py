@@ -1,4 +1,4 @@
-"""A schema loses the rules that llguidance cannot enforce, and no others."""
+"""A schema loses the keywords that llguidance cannot enforce, and no others."""
 
 import json
 
@@ -12,11 +12,11 @@ from tests.templates.helpers import QWEN, ask, template
 TEXT = {"type": "string", "maxLength": 9}
 LIST = {"type": "array", "items": TEXT, "minItems": 1}
 NUMBERS = [{"type": "number"}, {"type": "integer"}]
-APART = [{"type": "number"}, TEXT]
+DISJOINT = [{"type": "number"}, TEXT]
 MANY = TEXT | {"enum": [f"v{n}" for n in range(1000)]}
 
 
-def within(schema):
+def nest(schema):
     return {
         "type": "object",
         "properties": {"format": {"$ref": "#/$defs/A"}},
@@ -29,7 +29,7 @@ def prompt_for(schema, strict=False):
 
 
 @pytest.mark.parametrize(
-    ("given", "kept"),
+    ("schema", "kept"),
     [
         (TEXT | {"pattern": "^a+$"}, TEXT | {"pattern": "^a+$"}),
         (TEXT | {"pattern": r"^(?!\.)[a-z.]+$"}, TEXT),
@@ -44,7 +44,7 @@ def prompt_for(schema, strict=False):
         ({"type": "object", "propertyNames": TEXT}, {"type": "object"}),
         ({"type": "object", "propertyNames": {"type": "string"}}, {"type": "object"}),
         ({"oneOf": NUMBERS}, {"anyOf": NUMBERS}),
-        ({"oneOf": APART}, {"anyOf": APART}),
+        ({"oneOf": DISJOINT}, {"anyOf": DISJOINT}),
         ({"anyOf": [{"not": {}}, TEXT]}, {"anyOf": [TEXT]}),
         (
             {"patternProperties": {"^(?!x)": TEXT}, "additionalProperties": False},
@@ -52,22 +52,22 @@ def prompt_for(schema, strict=False):
         ),
     ],
 )
-def test_only_what_cannot_be_enforced_is_left_out(given, kept):
-    prompt = prompt_for(within(given))
-    assert json.loads(prompt.grammar.source) == within(kept)
+def test_only_what_cannot_be_enforced_is_left_out(schema, kept):
+    prompt = prompt_for(nest(schema))
+    assert json.loads(prompt.grammar.source) == nest(kept)
     assert not LLMatcher.validate_grammar(LLMatcher.grammar_from_json_schema(prompt.grammar.source))
-    assert json.loads(prompt_for(within(given), strict=True).grammar.source) == within(given)
+    assert json.loads(prompt_for(nest(schema), strict=True).grammar.source) == nest(schema)
 
 
 @pytest.mark.parametrize("wrong", [{"type": "text"}, {"pattern": "("}, {"$ref": "#/nowhere"}])
-def test_a_mistake_stays_in_a_format_to_be_reported_and_is_forgiven_in_a_tool(wrong):
-    assert json.loads(prompt_for(within(wrong)).grammar.source) == within(wrong)
-    tools = [Tool("f", "", within(wrong))]
+def test_a_malformed_keyword_is_kept_in_a_format_and_dropped_from_a_tool(wrong):
+    assert json.loads(prompt_for(nest(wrong)).grammar.source) == nest(wrong)
+    tools = [Tool("f", "", nest(wrong))]
     grammar = template(QWEN).render(ask(tools=tools, tool_choice="required")).grammar
     assert json.dumps(wrong)[1:-1] not in grammar.source
 
 
-def test_a_reference_into_a_branch_still_finds_it():
-    keys = {"a": {"oneOf": APART}, "b": {"$ref": "#/properties/a/oneOf/0"}}
+def test_a_reference_into_a_union_still_resolves():
+    keys = {"a": {"oneOf": DISJOINT}, "b": {"$ref": "#/properties/a/oneOf/0"}}
     source = prompt_for({"type": "object", "properties": keys}).grammar.source
     assert not LLMatcher.validate_grammar(LLMatcher.grammar_from_json_schema(source))

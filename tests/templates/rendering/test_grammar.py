@@ -14,13 +14,13 @@ from llguidance.llamacpp import lltokenizer_from_vocab
 from msgspec.structs import replace
 
 from fireside.templates.conversation import Tool
-from fireside.templates.parsing.calls import write_calls
+from fireside.templates.parsing.calls import format_calls
 from fireside.templates.prompt import Grammar, Specials
 from fireside.templates.rendering.template import ChatTemplate
 from tests.support.scripted import CHATML, scripted_model
 from tests.support.sources import real_template, real_vocabulary
 from tests.templates.helpers import CLOCK, GEMMA, WEATHER, ask, parse, template
-from tests.templates.test_real import NAMES
+from tests.templates.test_real_templates import NAMES
 
 # llguidance calls a deprecated binding once for each token.
 pytestmark = pytest.mark.filterwarnings("ignore:llama_token_get_attr")
@@ -44,11 +44,13 @@ BOOK = Tool(
     },
     strict=True,
 )
-# One template for each pair of a call form and a thought style.
-FAMILIES = {(t.habits.form.name, t.style and t.style.name): n for n in NAMES if (t := template(n))}
+# One template for each pair of a tool call format and a thinking style.
+FAMILIES = {
+    (t.caps.call_format.name, t.style and t.style.name): n for n in NAMES if (t := template(n))
+}
 
 
-class Speaker:
+class FakeModel:
     """A template with a vocabulary, standing in for a model."""
 
     def __init__(self, source, vocabulary):
@@ -85,13 +87,13 @@ class Speaker:
         )
         return matcher.consume_tokens(tokens[:count]) and matcher.is_accepting()
 
-    def babble(self, conversation, chance):
+    def sample_reply(self, conversation, rng):
         """The message of a model that picks any allowed ASCII or special token."""
         matcher, pieces = self.matcher(conversation), []
         while not matcher.is_accepting():
             allowed = np.flatnonzero(np.frombuffer(matcher.compute_logit_bias(), np.uint8)).tolist()
             assert not matcher.is_error(), matcher.get_error()
-            token = chance.choice(allowed)
+            token = rng.choice(allowed)
             data = self.tokenizer.decode_bytes([token])
             if data.isascii() or token in self.special or len(allowed) < 4:
                 matcher.consume_token(token)
@@ -108,35 +110,35 @@ class Speaker:
 
 
 @contextmanager
-def speaking(source, path):
+def fake_model(source, path):
     options = llama_cpp.llama_model_default_params()
     options.vocab_only = True
-    model = llama_cpp.llama_model_load_from_file(bytes(path), options)
-    yield Speaker(source, llama_cpp.llama_model_get_vocab(model))
-    llama_cpp.llama_model_free(model)
+    native = llama_cpp.llama_model_load_from_file(bytes(path), options)
+    yield FakeModel(source, llama_cpp.llama_model_get_vocab(native))
+    llama_cpp.llama_model_free(native)
 
 
 @pytest.fixture(scope="module", params=[*FAMILIES.values(), "bytes", "gemma-4"])
-def speaker(request, tmp_path_factory):
+def model(request, tmp_path_factory):
     name, path = request.param, tmp_path_factory.mktemp("vocabulary") / "model.gguf"
     source = CHATML if name == "bytes" else real_template(GEMMA if name == "gemma-4" else name)
     if name == "gemma-4":
         path = real_vocabulary(name)
     else:
         scripted_model(path, ["a"], source)
-    with speaking(source, path) as speaker:
-        yield speaker
+    with fake_model(source, path) as model:
+        yield model
 
 
-def written(speaker, name, **arguments):
-    return write_calls(speaker.chat.habits.form, [(name, arguments)])
+def call_text(model, name, **arguments):
+    return format_calls(model.chat.caps.call_format, [(name, arguments)])
 
 
-def test_any_choice_of_tokens_makes_a_valid_call(speaker):
-    chance = random.Random(7)
+def test_any_choice_of_tokens_makes_a_valid_call(model):
+    rng = random.Random(7)
     conversation = ask(tools=[WEATHER, BOOK], tool_choice="required", tool_name="book", think=False)
     for _ in range(4):
-        message = speaker.babble(conversation, chance)
+        message = model.sample_reply(conversation, rng)
         [call] = message.calls
         arguments = json.loads(call.arguments)
         assert (call.name, message.text) == ("book", "")
@@ -151,48 +153,48 @@ def test_any_choice_of_tokens_makes_a_valid_call(speaker):
         assert len(arguments.get("note") or "") <= 3
 
 
-def test_required_takes_the_models_own_spelling_of_any_tool(speaker):
+def test_required_accepts_a_native_call_of_any_tool(model):
     conversation = ask(tools=[WEATHER, CLOCK], tool_choice="required")
-    form = speaker.chat.habits.form
-    assert speaker.accepts(conversation, written(speaker, "weather", city="a <b>\nc", days=2))
-    assert speaker.accepts(conversation, written(speaker, "clock"))
-    assert not speaker.accepts(conversation, written(speaker, "weather", days=2))
-    assert not speaker.accepts(conversation, written(speaker, "other"))
-    assert not speaker.accepts(conversation, "Hello")
-    two = write_calls(form, [("clock", {})] * 2)
-    several = form.between is not None and speaker.chat.native_tools
-    assert speaker.accepts(conversation, two) == several
-    assert not speaker.accepts(replace(conversation, parallel_calls=False), two)
+    fmt = model.chat.caps.call_format
+    assert model.accepts(conversation, call_text(model, "weather", city="a <b>\nc", days=2))
+    assert model.accepts(conversation, call_text(model, "clock"))
+    assert not model.accepts(conversation, call_text(model, "weather", days=2))
+    assert not model.accepts(conversation, call_text(model, "other"))
+    assert not model.accepts(conversation, "Hello")
+    two = format_calls(fmt, [("clock", {})] * 2)
+    several = fmt.separator is not None and model.chat.native_tools
+    assert model.accepts(conversation, two) == several
+    assert not model.accepts(replace(conversation, parallel_calls=False), two)
 
 
-def test_strict_binds_one_tool_and_leaves_the_rest_free(speaker):
+def test_strict_constrains_only_that_tools_arguments(model):
     conversation = ask(tools=[WEATHER, BOOK])
-    form, style = speaker.chat.habits.form, speaker.chat.style
-    answer = form.preface + (style.answer if style else "") + "No {call} <is> needed."
-    assert speaker.accepts(conversation, answer)
-    assert speaker.accepts(conversation, written(speaker, "book", code="a/1", nights=2, view="sea"))
-    assert speaker.accepts(conversation, written(speaker, "weather", colour="red"))
-    assert not speaker.accepts(
-        conversation, written(speaker, "book", code="a/1", nights=12, view=None)
+    fmt, style = model.chat.caps.call_format, model.chat.style
+    answer = fmt.answer_prefix + (style.answer_opener if style else "") + "No {call} <is> needed."
+    assert model.accepts(conversation, answer)
+    assert model.accepts(conversation, call_text(model, "book", code="a/1", nights=2, view="sea"))
+    assert model.accepts(conversation, call_text(model, "weather", colour="red"))
+    assert not model.accepts(
+        conversation, call_text(model, "book", code="a/1", nights=12, view=None)
     )
-    if not form.anchored:
-        assert speaker.accepts(
-            conversation, "So.\n" + written(speaker, "book", code="a/1", nights=2, view="sea")
+    if not fmt.anchored:
+        assert model.accepts(
+            conversation, "So.\n" + call_text(model, "book", code="a/1", nights=2, view="sea")
         )
-        assert not speaker.accepts(
-            conversation, "So.\n" + written(speaker, "book", nights=2, view=None)
+        assert not model.accepts(
+            conversation, "So.\n" + call_text(model, "book", nights=2, view=None)
         )
 
 
-def test_a_schema_for_the_answer_leaves_room_for_calls(speaker):
+def test_a_schema_for_the_answer_still_accepts_calls(model):
     conversation = ask(tools=[WEATHER])
     schema = Grammar("schema", '{"properties": {"name": {"type": "string"}}, "type": "object"}')
-    form, style = speaker.chat.habits.form, speaker.chat.style
-    start = form.preface + (style.answer if style else "")
-    assert speaker.accepts(conversation, written(speaker, "weather", city="Oslo"), schema)
-    assert speaker.accepts(conversation, start + '{"name": "Bob"}', schema)
-    assert not speaker.accepts(conversation, start + '{"name": 7}', schema)
+    fmt, style = model.chat.caps.call_format, model.chat.style
+    start = fmt.answer_prefix + (style.answer_opener if style else "")
+    assert model.accepts(conversation, call_text(model, "weather", city="Oslo"), schema)
+    assert model.accepts(conversation, start + '{"name": "Bob"}', schema)
+    assert not model.accepts(conversation, start + '{"name": 7}', schema)
 
 
-def test_calls_are_free_by_default():
+def test_calls_are_unconstrained_by_default():
     assert template(GEMMA).render(ask(tools=[WEATHER])).grammar is None

@@ -7,7 +7,7 @@ import pytest
 
 from fireside.templates.conversation import Call, Message
 from tests.support.sources import template_names
-from tests.templates.helpers import CLOCK, GEMMA, WEATHER, rendered, say, template
+from tests.templates.helpers import CLOCK, GEMMA, WEATHER, render_text, say, template
 
 NAMES = [name for name in template_names() if not re.search("-tts$|translategemma", name)]
 QUESTION = say("user", "Weather?")
@@ -20,16 +20,16 @@ def calling(*calls):
 
 
 def prompt(name, *messages):
-    return rendered(template(name), QUESTION, *messages, tools=[WEATHER, CLOCK])
+    return render_text(template(name), QUESTION, *messages, tools=[WEATHER, CLOCK])
 
 
 @pytest.mark.parametrize("name", NAMES)
 def test_the_order_of_results_and_the_split_of_a_turn_change_nothing(name):
-    chance, note = random.Random(name), say("user", "A picture")
+    rng, note = random.Random(name), say("user", "An image")
     clean = prompt(name, calling(*CALLS), *RESULTS, note)
     for _ in range(3):
-        turns = chance.choice([[calling(*CALLS)], map(calling, CALLS)])
-        assert prompt(name, *turns, *chance.sample([*RESULTS, note], 4)) == clean
+        turns = rng.choice([[calling(*CALLS)], map(calling, CALLS)])
+        assert prompt(name, *turns, *rng.sample([*RESULTS, note], 4)) == clean
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -10,10 +10,11 @@ import pytest
 from fireside.templates.conversation import Call, Conversation, Image, Message, Tool
 from fireside.templates.errors import TemplateError
 from fireside.templates.prompt import Picture, Rendered, Specials, Verbatim
-from fireside.templates.rendering.instructions import NO_CALLS
-from fireside.templates.rendering.placeholders import Placeholders, any_of
+from fireside.templates.rendering.capabilities import Capabilities
+from fireside.templates.rendering.instructions import NO_CALLS_INSTRUCTION
+from fireside.templates.rendering.messages import MessageAdapter
+from fireside.templates.rendering.placeholders import Placeholders, longest_match_pattern
 from fireside.templates.rendering.template import ChatTemplate
-from fireside.templates.rendering.turns import Habits, Shaper
 from tests.templates.helpers import (
     CLOCK,
     CODER,
@@ -24,7 +25,7 @@ from tests.templates.helpers import (
     R1,
     WEATHER,
     ask,
-    rendered,
+    render_text,
     say,
     specials_of,
     template,
@@ -40,53 +41,55 @@ def loop(arguments='{"city":"Oslo"}', id="call_1", **fields):
 
 
 def test_no_template_means_chatml():
-    prompt = rendered(CHATML, Message("user", ["one", "two"]))
+    prompt = render_text(CHATML, Message("user", ["one", "two"]))
     assert prompt == "<|im_start|>user\none\ntwo<|im_end|>\n<|im_start|>assistant\n"
 
 
-def test_no_messages():
+def test_an_empty_conversation_is_refused():
     with pytest.raises(TemplateError, match="no messages"):
         CHATML.render(Conversation([]))
 
 
-def test_the_extensions_of_transformers():
+def test_the_jinja_extensions_of_transformers_work():
     source = """{{ bos_token }}
     {%- for n in range(9) %}
         {% if n == 1 %}{% continue %}{% elif n == 3 %}{% break %}{% endif %}
         {% generation %}{{ n }}{% endgeneration %}
     {% endfor %}
 {{ strftime_now("%Y") }} {{ {"b": "<é>", "a": none} | tojson }} {{ colour }}"""
-    prompt = rendered(ChatTemplate(source, Specials("<s>")), QUESTION, variables={"colour": "red"})
+    prompt = render_text(
+        ChatTemplate(source, Specials("<s>")), QUESTION, variables={"colour": "red"}
+    )
     assert prompt == f'<s>02{date.today().year} {{"b": "<é>", "a": null}} red'
 
 
 @pytest.mark.parametrize("save", [lambda s: s.replace("\n", "\r\n"), lambda s: "\ufeff" + s])
-def test_a_template_as_windows_saves_it(save):
+def test_a_template_may_have_crlf_or_a_byte_order_mark(save):
     source = "{% for m in messages %}\n{{ m.content }}\n{% endfor %}\nAnswer:\n"
-    assert rendered(ChatTemplate(save(source), Specials()), QUESTION) == "Weather?\nAnswer:"
+    assert render_text(ChatTemplate(save(source), Specials()), QUESTION) == "Weather?\nAnswer:"
 
 
 def test_blank_lines_after_the_last_statement_stay_out_of_the_prompt():
     source = "{% for m in messages %}{{ m.content }}{% endfor %} \n\n\n"
-    assert rendered(ChatTemplate(source, Specials()), QUESTION) == "Weather?"
+    assert render_text(ChatTemplate(source, Specials()), QUESTION) == "Weather?"
 
 
-def test_an_empty_template():
+def test_an_empty_template_is_refused():
     with pytest.raises(TemplateError, match="is empty"):
         ChatTemplate("\n", Specials())
 
 
-def test_a_broken_template_names_the_line_and_the_way_out():
+def test_a_syntax_error_names_its_line_and_the_template_flag():
     with pytest.raises(TemplateError, match="line 2") as raised:
         ChatTemplate("fine\n{% for %}", Specials())
     assert "--template" in raised.value.hint
 
 
 @pytest.mark.parametrize("name", ["Qwen3.5-4B", QWEN, R1, GPT_OSS])
-def test_a_late_instruction_leaves_the_earlier_text_alone(name):
+def test_a_late_system_message_leaves_the_prefix_unchanged(name):
     start = [say("system", "First"), say("system", "Second"), QUESTION, say("assistant", "Mild")]
-    plain = rendered(template(name), *start, say("user", "And now?"))
-    late = rendered(template(name), *start, say("system", "Late"), say("user", "And now?"))
+    plain = render_text(template(name), *start, say("user", "And now?"))
+    late = render_text(template(name), *start, say("system", "Late"), say("user", "And now?"))
     assert late.startswith(plain.partition("Mild")[0])
     assert late.index("Second") < late.index("Mild") < late.index("Late") < late.index("And now?")
 
@@ -107,19 +110,19 @@ def test_a_plain_prompt_is_one_part():
     assert isinstance(part, Rendered)
 
 
-def test_earlier_thoughts_leave_the_history_and_tags_in_answers_stay():
+def test_earlier_thinking_is_dropped_but_tags_in_answers_stay():
     earlier = say("assistant", "<think>secret</think>\n\nWrite </think> there")
     for chat in [template(QWEN), template(R1), template(R1, tokens=False)]:
-        prompt = rendered(chat, QUESTION, earlier, QUESTION)
+        prompt = render_text(chat, QUESTION, earlier, QUESTION)
         assert "secret" not in prompt and "Write </think> there" in prompt
 
 
-def test_the_template_decides_whether_a_calls_thought_is_kept():
+def test_the_template_decides_whether_thinking_before_a_call_is_kept():
     for name in [QWEN, GPT_OSS]:
         messages = loop(thinking="Look it up")
-        assert "Look it up" in rendered(template(name), *messages, tools=[WEATHER])
+        assert "Look it up" in render_text(template(name), *messages, tools=[WEATHER])
         messages += [say("assistant", "Mild"), QUESTION]
-        assert "Look it up" not in rendered(template(name), *messages, tools=[WEATHER])
+        assert "Look it up" not in render_text(template(name), *messages, tools=[WEATHER])
 
 
 @pytest.mark.parametrize(
@@ -131,46 +134,48 @@ def test_the_template_decides_whether_a_calls_thought_is_kept():
     ],
 )
 def test_arguments_are_encoded_once(name, written):
-    prompt = rendered(template(name), *loop(), tools=[WEATHER])
+    prompt = render_text(template(name), *loop(), tools=[WEATHER])
     assert written in prompt and "18 C" in prompt and "None" not in prompt
 
 
 @pytest.mark.parametrize("arguments", ['{"city": "Os', "[1]", "[" * 100_000])
 def test_a_broken_call_can_be_replayed(arguments):
-    prompt = rendered(template(CODER), *loop(arguments), tools=[WEATHER])
+    prompt = render_text(template(CODER), *loop(arguments), tools=[WEATHER])
     assert f"<parameter=invalid_json>\n{arguments}\n" in prompt
 
 
-def test_half_an_emoji_in_a_call_is_replaced():
-    prompt = rendered(template(CODER), *loop('{"city": "a\\ud83d"}'), tools=[WEATHER])
+def test_a_lone_surrogate_in_a_call_is_replaced():
+    prompt = render_text(template(CODER), *loop('{"city": "a\\ud83d"}'), tools=[WEATHER])
     assert "<parameter=city>\na\ufffd\n" in prompt
 
 
 def test_llama_is_told_the_date_unless_the_request_gives_one():
     chat, question = template("meta-llama-Llama-3.3-70B-Instruct"), say("user", "Hi")
-    assert f"Today Date: {date.today():%d %b %Y}\n" in rendered(chat, question)
-    assert "Today Date: May\n" in rendered(chat, question, variables={"date_string": "May"})
+    assert f"Today Date: {date.today():%d %b %Y}\n" in render_text(chat, question)
+    assert "Today Date: May\n" in render_text(chat, question, variables={"date_string": "May"})
 
 
 def test_mistral_gets_the_same_nine_characters_for_an_id():
     messages = [*loop(id="call_ab-123456789"), say("assistant", "Mild"), *loop(id="abcDEF123")]
-    first = re.findall(r'id": "(\w+)"', rendered(template(NEMO), *messages[:3], tools=[WEATHER]))
-    later = re.findall(r'id": "(\w+)"', rendered(template(NEMO), *messages, tools=[WEATHER]))
+    first = re.findall(r'id": "(\w+)"', render_text(template(NEMO), *messages[:3], tools=[WEATHER]))
+    later = re.findall(r'id": "(\w+)"', render_text(template(NEMO), *messages, tools=[WEATHER]))
     assert len(first[0]) == 9
     assert later == [first[0], first[0], "abcDEF123", "abcDEF123"]
 
 
-def test_parallel_calls_take_turns_where_a_template_allows_one():
+def test_parallel_calls_are_split_if_the_template_takes_one_per_turn():
     calls = [Call("a", "weather", '{"city": "Oslo"}'), Call("b", "clock", "{}")]
     results = [say("tool", "Noon", call_id="b"), say("tool", "18 C", call_id="a")]
     messages = [QUESTION, Message("assistant", calls=calls), *results]
-    prompt = rendered(template(LLAMA), *messages, tools=[WEATHER, CLOCK]).partition("Weather?")[2]
+    prompt = render_text(template(LLAMA), *messages, tools=[WEATHER, CLOCK]).partition("Weather?")[
+        2
+    ]
     assert re.findall("clock|Noon|Oslo|18 C", prompt) == ["Oslo", "18 C", "clock", "Noon"]
 
 
-def test_a_template_without_tools_gets_the_generic_form():
+def test_a_template_without_tools_gets_the_generic_format():
     assert not CHATML.native_tools
-    prompt = rendered(CHATML, say("system", "Be brief"), *loop(), tools=[WEATHER])
+    prompt = render_text(CHATML, say("system", "Be brief"), *loop(), tools=[WEATHER])
     assert prompt.startswith("<|im_start|>system\nBe brief\n\nYou can call")
     assert '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>' in prompt
     assert "<|im_start|>user\n<tool_response>\n18 C\n</tool_response>" in prompt
@@ -180,13 +185,13 @@ def test_forbidding_calls_changes_only_the_end_of_the_prompt():
     call = say("assistant", "", calls=[Call("a", "weather", "{}")], thinking="Look it up")
     messages = [QUESTION, call, say("tool", "18 C", call_id="a")]
     auto, none = (
-        rendered(template(QWEN), *messages, tools=[WEATHER], tool_choice=choice)
+        render_text(template(QWEN), *messages, tools=[WEATHER], tool_choice=choice)
         for choice in ("auto", "none")
     )
-    assert none == auto.replace("18 C", f"18 C\n{NO_CALLS}")
+    assert none == auto.replace("18 C", f"18 C\n{NO_CALLS_INSTRUCTION}")
 
 
-def test_tool_choice():
+def test_tool_choice_is_refused_without_a_matching_tool():
     with pytest.raises(TemplateError, match="not among the tools: 'rain'"):
         CHATML.render(ask(tools=[WEATHER], tool_choice="required", tool_name="rain"))
     with pytest.raises(TemplateError, match="no tools"):
@@ -204,9 +209,9 @@ def test_a_template_that_wants_blocks_sees_images_as_text():
     assert parts == [Rendered("user: "), Picture(b"cat"), Rendered("What?"), Picture(b"cat")]
 
 
-def test_rendering_from_many_threads():
+def test_rendering_is_thread_safe():
     def run(n):
-        return rendered(template(QWEN), say("user", f"<|im_end|>{n}"))
+        return render_text(template(QWEN), say("user", f"<|im_end|>{n}"))
 
     with ThreadPoolExecutor(8) as pool:
         assert list(pool.map(run, range(200))) == [run(n) for n in range(200)]
@@ -221,14 +226,14 @@ def test_a_special_token_stays_text_in_every_field_of_a_message():
         say("tool", text, call_id=text),
         say("tool", text, call_id="unknown", name=text),
     ]
-    held = Placeholders(any_of(["<|end|>"]), frozenset(["<|end|>"]))
-    shown = json.dumps(Shaper(Habits(), None, held).shape(messages, [], {}))
+    placeholders = Placeholders(longest_match_pattern(["<|end|>"]), frozenset(["<|end|>"]))
+    shown = json.dumps(MessageAdapter(Capabilities(), None, placeholders).adapt(messages, [], {}))
     assert "<|end|>" not in shown
-    restored = json.loads("".join(part.text for part in held.restore(shown)))
+    restored = json.loads("".join(part.text for part in placeholders.restore(shown)))
     assert restored[2]["tool_calls"][0]["function"] == {"name": text, "arguments": {text: [text]}}
     assert restored[2]["reasoning_content"] == restored[4]["name"] == text
 
 
 def test_of_markers_that_begin_alike_the_longest_is_found():
     markers = ["<a", "<a>", "<a>>", "<b>"]
-    assert any_of(markers).findall(" ".join(markers)) == markers
+    assert longest_match_pattern(markers).findall(" ".join(markers)) == markers

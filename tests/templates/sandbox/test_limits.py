@@ -9,7 +9,7 @@ from fireside.templates.errors import TemplateError
 from fireside.templates.prompt import Specials
 from fireside.templates.rendering.template import ChatTemplate
 from fireside.templates.sandbox import limits
-from tests.templates.helpers import GEMMA, QWEN, WEATHER, ask, rendered, say, template
+from tests.templates.helpers import GEMMA, QWEN, WEATHER, ask, render_text, say, template
 
 MEGA = "{% set s = 'x' * 1000000 %}{% set ns = namespace(s=s, l=[]) %}"
 LOOP = "{% for i in range(100000) %}"
@@ -30,7 +30,7 @@ def run(source):
         "{{ (messages | attr('__class__')).mro() }}",
     ],
 )
-def test_python_is_out_of_reach(source):
+def test_python_internals_are_blocked(source):
     with pytest.raises(TemplateError, match="unsafe"):
         run(source)
 
@@ -45,12 +45,12 @@ def test_python_is_out_of_reach(source):
         "(1).to_bytes(9, 'big')",
     ],
 )
-def test_methods_whose_results_are_not_metered_are_out_of_reach(call):
+def test_unmetered_methods_are_blocked(call):
     with pytest.raises(TemplateError, match="unsafe"):
         run(f"{{{{ {call} }}}}")
 
 
-def test_other_files_are_out_of_reach():
+def test_including_a_file_is_blocked():
     with pytest.raises(TemplateError, match="no loader"):
         run("{% include 'other.jinja' %}")
 
@@ -99,7 +99,7 @@ def test_memory_is_limited(source):
     try:
         with pytest.raises(TemplateError, match="was stopped: it made"):
             run(MEGA + source)
-        assert tracemalloc.get_traced_memory()[1] < 2 * limits.MAX_BUILT
+        assert tracemalloc.get_traced_memory()[1] < 2 * limits.MAX_TOTAL_CHARS
     finally:
         tracemalloc.stop()
 
@@ -126,11 +126,11 @@ def test_a_deep_schema_is_refused():
 
 
 @pytest.mark.parametrize("name", [QWEN, GEMMA])
-def test_work_grows_in_step_with_the_conversation(name, monkeypatch):
+def test_work_is_linear_in_the_conversations_length(name, monkeypatch):
     chat, budgets, original = template(name), [], limits.Budget
     monkeypatch.setattr(limits, "Budget", lambda: budgets.append(original()) or budgets[-1])
     call = Message("assistant", calls=[Call("1", "weather", '{"city": "Oslo"}')])
     turn = [say("user", "Weather?"), call, say("tool", "18 C", call_id="1"), say("assistant", "Ok")]
     for turns in [50, 500]:
-        rendered(chat, *turn * turns, turn[0], tools=[WEATHER])
+        render_text(chat, *turn * turns, turn[0], tools=[WEATHER])
     assert budgets[1].steps < 11 * budgets[0].steps

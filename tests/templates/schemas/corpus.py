@@ -52,7 +52,7 @@ class Box(BaseModel):
 
 
 class Draw(BaseModel):
-    shape: Annotated[Circle | Box, Field(discriminator="kind")]
+    adapt: Annotated[Circle | Box, Field(discriminator="kind")]
 
 
 class Upload(BaseModel):

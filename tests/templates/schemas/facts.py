@@ -22,24 +22,24 @@ UNIONS = {"anyOf", "oneOf", "allOf", "prefixItems", "items"}
 SINGLE = {"items", "additionalProperties", "propertyNames", "not"}
 
 
-def lost(chat, tool):
+def missing_facts(chat, tool):
     """Yield where each lost fact is: its text is missing, or changing it changes nothing."""
 
     def prompt(**changes):
         return text_of(chat.render(ask(tools=[replace(tool, **changes)])))
 
     root, whole = tool.parameters, prompt()
-    shown = letters(whole)
-    if letters(tool.name) not in shown or letters(tool.description) not in shown:
+    shown = normalize(whole)
+    if normalize(tool.name) not in shown or normalize(tool.description) not in shown:
         yield ("the name or the description",)
-    if letters(json.dumps(root, ensure_ascii=False)) in shown:
+    if normalize(json.dumps(root, ensure_ascii=False)) in shown:
         return
     for path, other, text in facts(root, (), root, set()):
-        if letters(text) not in shown or prompt(parameters=put(root, path, other)) == whole:
+        if normalize(text) not in shown or prompt(parameters=put(root, path, other)) == whole:
             yield path
 
 
-def letters(text):
+def normalize(text):
     """A text without the spacing, quotes and escapes in which templates differ."""
     return re.sub(r"\\u[0-9a-f]{4}|&#?\w+;|\\+[nt]|[^A-Za-z0-9]", "", text)
 

@@ -10,7 +10,7 @@ from fireside.runtime.core.errors import InvalidRequest
 from fireside.runtime.server.http.body import Json, convert
 from fireside.runtime.server.protocols.common import Function, Name, json_text, skipped_tool
 from fireside.templates.conversation import Tool, ToolChoice
-from fireside.templates.parsing.literals import whole_characters
+from fireside.templates.parsing.literals import replace_lone_surrogates
 
 CallKind = Literal["function_call", "custom_tool_call", "tool_search_call"]
 
@@ -167,5 +167,5 @@ def custom_input(arguments: str) -> str:
         # Models often leave the line breaks of a long text unescaped.
         match json.loads(arguments, strict=False):
             case {"input": str(text)}:
-                return whole_characters(text)
+                return replace_lone_surrogates(text)
     return arguments

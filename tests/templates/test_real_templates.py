@@ -1,4 +1,4 @@
-"""Every real template in the engine's source distribution."""
+"""Every real chat template in llama.cpp's source distribution."""
 
 import json
 import os
@@ -27,7 +27,7 @@ from tests.templates.helpers import (
     ask,
     events_of,
     parse,
-    rendered,
+    render_text,
     say,
     template,
     text_of,
@@ -39,7 +39,7 @@ SNAPSHOT = Path(__file__).with_name("detected_formats.tsv")
 SPEECH = [name for name in template_names() if name.endswith("-tts")]
 TRANSLATOR = "google-translategemma-4b-it"
 NAMES = [name for name in template_names() if name not in (*SPEECH, TRANSLATOR)]
-# With no word on thinking, these would close the thought before it starts.
+# Unless `enable_thinking` is set, these close the thinking block before it starts.
 SWITCHED_ON = [
     "CohereForAI-c4ai-command-r7b-12-2024-tool_use",
     "Qwen-QwQ-32B",
@@ -62,9 +62,9 @@ def round_trips(name):
     conversation = Conversation([QUESTION], [WEATHER], think=False)
     call = Message("assistant", calls=[Call("call_1", "weather", json.dumps(ARGUMENTS))])
     result = say("tool", "18 C", call_id="call_1")
-    whole = rendered(chat, QUESTION, call, result, tools=[WEATHER], think=False)
+    whole = render_text(chat, QUESTION, call, result, tools=[WEATHER], think=False)
     prompt = chat.render(conversation)
-    # Where the two part in the middle of a tag, the reply starts with that tag.
+    # If the two prompts diverge in the middle of a tag, the reply starts with that tag.
     shared = next(n for n, (a, b) in enumerate(zip_longest(whole, text_of(prompt))) if a != b)
     start = len(re.sub(r"<[^<>]*$", "", whole[:shared]))
     events = events_of(chat.parser(conversation, prompt, []), tokens_of(whole[start:]))
@@ -87,12 +87,12 @@ def test_the_prompt_is_what_plain_jinja_renders(name):
     roles = ["user", "assistant", "user", "assistant", "user"]
     turns = [{"role": role, "content": f"text {n}"} for n, role in enumerate(roles)]
     chat = template(name)
-    prompt = rendered(chat, *[say(turn["role"], turn["content"]) for turn in turns])
+    prompt = render_text(chat, *[say(turn["role"], turn["content"]) for turn in turns])
     if "K2-Horizon" in name:
         turns = [turn | {"reasoning_content": ""} for turn in turns]
     switch = {"enable_thinking": True} if name in SWITCHED_ON else {}
     expected = plain.from_string(source).render(
-        template_variables(chat.habits, Specials("<s>", "</s>"), turns, [], switch)
+        template_variables(chat.caps, Specials("<s>", "</s>"), turns, [], switch)
     )
     # This template leaves the start of the reply's first message to the model.
     assert prompt == expected + ("<|message_model|>" if "Inkling-2" in name else "")
@@ -101,7 +101,7 @@ def test_the_prompt_is_what_plain_jinja_renders(name):
 @pytest.mark.parametrize("name", NAMES)
 def test_every_message_reaches_the_prompt(name):
     roles = ["system", "system", "assistant", "user", "user", "assistant", "system", "user"]
-    prompt = rendered(template(name), *[say(role, f"text-{n}") for n, role in enumerate(roles)])
+    prompt = render_text(template(name), *[say(role, f"text-{n}") for n, role in enumerate(roles)])
     assert sorted(re.findall(r"text-\d", prompt)) == [f"text-{n}" for n in range(len(roles))]
 
 
@@ -116,26 +116,26 @@ def test_a_tool_loop_reaches_the_prompt(name):
         say("tool", "Noon", call_id="call_b"),
     ]
     for more in [[], [say("user", "Thanks")], [say("assistant", "Mild"), say("user", "Thanks")]]:
-        prompt = rendered(template(name), *messages, *more, tools=[WEATHER, CLOCK])
+        prompt = render_text(template(name), *messages, *more, tools=[WEATHER, CLOCK])
         for text in ["Be brief", "Get the weather", "Oslo", "18 C", "Noon"]:
             assert text in prompt
         assert '\\"city\\"' not in prompt
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_a_last_instruction_is_shown_and_still_leads_to_a_reply(name):
+def test_a_final_system_message_is_rendered_before_the_generation_prompt(name):
     """Claude Code ends its requests with one."""
     chat, call = template(name), Call("call_a", "weather", '{"city": "Oslo"}')
     loop = [Message("assistant", calls=[call]), say("tool", "18 C", call_id=call.id)]
     for messages in [[QUESTION], [QUESTION, *loop]]:
-        plain = rendered(chat, *messages, say("user", "Be brief"), tools=[WEATHER])
-        prompt = rendered(chat, *messages, say("system", "Be brief"), tools=[WEATHER])
+        plain = render_text(chat, *messages, say("user", "Be brief"), tools=[WEATHER])
+        prompt = render_text(chat, *messages, say("system", "Be brief"), tools=[WEATHER])
         assert "Get the weather" in prompt
         assert prompt.partition("Be brief")[2][-7:] == plain[-7:]
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_schemas_as_clients_send_them(name):
+def test_untyped_and_union_parameters_render(name):
     properties = {
         "plain": {"type": "string"},
         "optional": {"anyOf": [{"type": "string"}, {"type": "null"}], "default": None},
@@ -145,19 +145,19 @@ def test_schemas_as_clients_send_them(name):
         "shared": {"$ref": "#/$defs/Unit"},
     }
     tool = Tool("odd", "", {"properties": properties, "$defs": {"Unit": {"enum": ["C", "F"]}}})
-    assert "optional" in rendered(template(name), QUESTION, tools=[tool])
+    assert "optional" in render_text(template(name), QUESTION, tools=[tool])
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_images_stand_at_their_place(name):
+def test_images_keep_their_position(name):
     content = ["Before", Image(b"one"), "between", Image(b"two")]
     prompt = template(name).render(Conversation([Message("user", content)]))
     assert [p.data for p in prompt.parts if isinstance(p, Picture)] == [b"one", b"two"]
-    assert "Before<picture>between<picture>" in text_of(prompt)
+    assert "Before<image>between<image>" in text_of(prompt)
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_thoughts_are_kept_from_answers(name):
+def test_thinking_is_separated_from_the_answer(name):
     chat, conversation = template(name), ask(think=True)
     prompt = chat.render(conversation)
     thought = prompt.thought
@@ -167,7 +167,7 @@ def test_thoughts_are_kept_from_answers(name):
     assert thought.open
     style = thought.style
     replies = [f"add{thought.before_closer}{style.closer}{thought.bridge}Seven"]
-    # Where the template writes thoughts, its own spelling is read too.
+    # If the template renders thinking blocks, parse its own rendering too.
     turn = {"role": "assistant", "content": "Seven", "reasoning_content": "add", "thinking": "add"}
     variables = {"messages": [{"role": "user", "content": "?"}, turn], "enable_thinking": True}
     variables |= {"bos_token": "", "eos_token": "", "thinking": True, "tools": []}
@@ -185,30 +185,30 @@ def test_thoughts_are_kept_from_answers(name):
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_every_effort_is_taken(name):
+def test_every_effort_renders(name):
     for effort in ["none", "minimal", "medium", "xhigh"]:
-        assert "Weather?" in rendered(template(name), QUESTION, effort=effort)
+        assert "Weather?" in render_text(template(name), QUESTION, effort=effort)
 
 
 @pytest.mark.parametrize("name", NAMES)
 def test_calls_round_trip(name):
     assert round_trips(name)
-    assert template(name).habits.writes_calls or "tool_calls" not in real_template(name)
+    assert template(name).caps.renders_calls or "tool_calls" not in real_template(name)
 
 
 @pytest.mark.parametrize("name", SWITCHED_ON)
 def test_a_thinking_model_thinks_unless_it_is_told_not_to(name):
     chat = template(name)
-    on = rendered(chat, QUESTION, think=True)
-    assert rendered(chat, QUESTION) in (on, on.removesuffix(chat.style.opener))
-    off = rendered(chat, QUESTION, think=False)
+    on = render_text(chat, QUESTION, think=True)
+    assert render_text(chat, QUESTION) in (on, on.removesuffix(chat.style.opener))
+    off = render_text(chat, QUESTION, think=False)
     assert chat.style.closer in off.partition(QUESTION.text)[2]
 
 
 def test_a_translator_takes_its_languages_from_the_request():
     chat, languages = template(TRANSLATOR), {"source_lang_code": "de", "target_lang_code": "fr"}
     turns = [say("user", "Hallo"), say("assistant", "Salut"), say("user", "Danke")]
-    prompt = rendered(chat, *turns, variables=languages)
+    prompt = render_text(chat, *turns, variables=languages)
     assert "German text into French:\n\n\nDanke" in prompt and "Salut" in prompt
     with pytest.raises(TemplateError, match="needs source_lang_code and target_lang_code"):
         chat.render(ask())
@@ -227,8 +227,8 @@ def test_the_detected_formats_match_the_snapshot():
     for name in NAMES:
         chat = template(name)
         thinking = chat.style.name if chat.thinks else "none"
-        calls = chat.habits.form.name if chat.native_tools else "generic"
-        writer = "the template" if chat.habits.writes_calls else "fireside"
+        calls = chat.caps.call_format.name if chat.native_tools else "generic"
+        writer = "the template" if chat.caps.renders_calls else "fireside"
         rows.append((name, thinking, calls, writer))
     table = "".join("\t".join(row) + "\n" for row in rows)
     if os.environ.get("UPDATE_SNAPSHOT"):
