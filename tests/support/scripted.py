@@ -12,10 +12,10 @@ from fireside.templates.rendering.template import CHATML
 BOS, EOS = "<s>", "</s>"
 CONTROL = re.compile(r"<[|｜][^\s<>]+>|<\w+\|>|<(?:start|end)_of_turn>|\[/?[A-Z_]{4,}\]")
 USER_DEFINED = re.compile(r"</?(?:think|tool_call|tool_response)>")
-BEST = 100.0
-# When a grammar bans the script, these get the reply to an end.
-LAST_RESORTS = {EOS: 24.0, '"': 21.0, "}": 18.0, "]": 15.0, ",": 12.0, "7": 9.0}
-HEAD = 64
+BEST_LOGIT = 100.0
+# When a grammar bans the scripted token, these logits steer the reply to an end.
+FALLBACK_LOGITS = {EOS: 24.0, '"': 21.0, "}": 18.0, "]": 15.0, ",": 12.0, "7": 9.0}
+HEAD_DIM = 64
 
 
 def scripted_model(
@@ -125,7 +125,7 @@ def _vocabulary(pieces, controls, tags):
     types |= {bytes([byte]): TokenType.BYTE for byte in range(256)}
     types |= dict.fromkeys(controls, TokenType.CONTROL)
     types |= dict.fromkeys(tags, TokenType.USER_DEFINED)
-    for piece in [" ", *LAST_RESORTS, *pieces]:
+    for piece in [" ", *FALLBACK_LOGITS, *pieces]:
         if piece:
             types.setdefault(piece, TokenType.NORMAL)
     return types
@@ -153,25 +153,26 @@ def _add_tensors(writer, tokens, best, second, margin, cues):
     ids = {token: id for id, token in enumerate(tokens)}
     states = {piece: n for n, piece in enumerate(dict.fromkeys(["", *best, *second, *cues]))}
     heads = max(1, len(cues))
-    width = -(-(len(states) + len(cues)) // (HEAD * heads)) * HEAD * heads
+    width = -(-(len(states) + len(cues)) // (HEAD_DIM * heads)) * HEAD_DIM * heads
     embeddings = np.zeros((len(tokens), width), np.float16)
     embeddings[range(len(tokens)), [states.get(token, 0) for token in tokens]] = 1
     output = np.zeros_like(embeddings)
     for piece, state in states.items():
-        for token, logit in LAST_RESORTS.items():
+        for token, logit in FALLBACK_LOGITS.items():
             output[ids[token], state] = logit
-        output[ids[second.get(piece, EOS)], state] = BEST - margin
-        output[ids[best.get(piece, best.get("", EOS))], state] = BEST
+        output[ids[second.get(piece, EOS)], state] = BEST_LOGIT - margin
+        output[ids[best.get(piece, best.get("", EOS))], state] = BEST_LOGIT
 
-    query, key, value = np.zeros((3, HEAD * heads, width), np.float32)
-    mix = np.zeros((width, HEAD * heads), np.float32)
+    query, key, value = np.zeros((3, HEAD_DIM * heads, width), np.float32)
+    mix = np.zeros((width, HEAD_DIM * heads), np.float32)
     for n, (cue, reply) in enumerate(cues.items()):
         # A head's last dimension is the one that RoPE hardly turns.
-        row, seen = HEAD * (n + 1) - 1, len(states) + n
+        row, seen = HEAD_DIM * (n + 1) - 1, len(states) + n
         query[row, :] = key[row, states[cue]] = 16
         value[row, states[cue]] = mix[seen, row] = 1
-        # Either half loses to a scripted successor; together they win at the start of a reply.
-        output[ids[reply[0]], [0, states[cue], seen]] = 0.7 * BEST
+        # The start state and the cue each give 0.7 of the best logit. So the cue's reply wins only
+        # at the start of a reply, where both apply.
+        output[ids[reply[0]], [0, states[cue], seen]] = 0.7 * BEST_LOGIT
 
     norm = np.full(width, width**-0.5, np.float32)
     tensors = {
@@ -196,8 +197,8 @@ def _add_tensors(writer, tokens, best, second, margin, cues):
     writer.add_feed_forward_length(32)
     writer.add_head_count(heads)
     writer.add_head_count_kv(heads)
-    writer.add_key_length(HEAD)
-    writer.add_value_length(HEAD)
-    writer.add_rope_dimension_count(HEAD)
+    writer.add_key_length(HEAD_DIM)
+    writer.add_value_length(HEAD_DIM)
+    writer.add_rope_dimension_count(HEAD_DIM)
     writer.add_rope_freq_base(1e9)
     writer.add_layer_norm_rms_eps(1e-9)

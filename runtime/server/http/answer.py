@@ -1,4 +1,4 @@
-"""Run chat requests and answer with their events, whole or streamed, for every protocol."""
+"""Runs chat requests and sends their events as one JSON body or as a stream, on any protocol."""
 
 import asyncio
 import time
@@ -14,36 +14,39 @@ from fireside.runtime.core.requests import ChatRequest
 from fireside.runtime.models.generate import Generation, Prepared, generate, prepare
 from fireside.runtime.server.http.documents import read_documents
 from fireside.runtime.server.http.guards import CALLER
-from fireside.runtime.server.http.lanes import aside_if
+from fireside.runtime.server.http.lanes import offload_if
 from fireside.runtime.server.http.metrics import RECORD
 from fireside.runtime.server.http.service import SERVICE
-from fireside.runtime.server.http.stream import EVENTS, Stream, json_response
+from fireside.runtime.server.http.stream import SSE, Stream, json_response
 from fireside.templates.events import Done, Event, Progress
 
-# A whole reply of more events than this is encoded off the event loop.
-LARGE_REPLY = 1000
+# A non-streamed reply with more events than this is encoded off the event loop.
+LARGE_REPLY_EVENTS = 1000
 
 
 class Encoder(ABC):
-    """How a protocol spells a reply. `choice` counts the chats that one request asked for."""
+    """Encodes a reply in one protocol. `choice` indexes the request's `n` completions."""
 
-    framing = EVENTS
+    framing = SSE
 
     def start(self, prompt_tokens: int) -> bytes:
+        """The bytes that open a stream."""
         return b""
 
     @abstractmethod
-    def event(self, choice: int, event: Event) -> bytes: ...
+    def event(self, choice: int, event: Event) -> bytes:
+        """The bytes that stream one event, which may be none."""
 
     def end(self) -> bytes:
+        """The bytes that close a stream."""
         return b""
 
     @abstractmethod
     def failure(self, error: FiresideError) -> bytes:
-        """What ends a stream that fails midway."""
+        """The bytes that end a stream which fails midway."""
 
     @abstractmethod
-    def whole(self, choices: list[list[Event]]) -> object:
+    def encode_whole(self, choices: list[list[Event]]) -> object:
         """The body of a reply that is not streamed."""
 
 
@@ -54,11 +57,13 @@ async def answer(
     streamed: bool,
     keep_alive: float | None = None,
 ) -> web.StreamResponse:
+    """Generate a completion for each of `chats`, and send them through `encoder`."""
     service = request.app[SERVICE]
     async with AsyncExitStack() as stack:
-        # Every refusal is raised here, while it can still be an HTTP status.
+        # Everything that can reject the request comes before the stream opens, while the error can
+        # still be an HTTP status.
         resolved = await service.directory.for_client(chats[0].target.name, keep_alive)
-        # The choices of a request share one conversation, and what reading it has left out.
+        # The choices share one conversation, so they share the warnings about its documents too.
         await read_documents(chats[0], request[CALLER])
         chats = [structs.replace(chat, warnings=chats[0].warnings) for chat in chats]
         generations = await stack.enter_async_context(
@@ -85,8 +90,8 @@ async def answer(
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
         if stream is None:
-            large = sum(map(len, choices)) > LARGE_REPLY
-            return await aside_if(large, lambda: json_response(encoder.whole(choices)))
+            large = sum(map(len, choices)) > LARGE_REPLY_EVENTS
+            return await offload_if(large, lambda: json_response(encoder.encode_whole(choices)))
         await stream.send(encoder.end())
         return stream.response
 
@@ -100,7 +105,7 @@ async def render_prompt(request: web.Request, chat: ChatRequest) -> Prepared:
 
 
 async def recorded(request: web.Request, generation: Generation) -> AsyncIterator[list[Event]]:
-    """The generation's events, batched as they are ready, and noted for the log and the metrics."""
+    """Yield a generation's batches of events, recording its figures for the log and metrics."""
     record = request[RECORD]
     record.model = generation.status.name
     async for events in generation.batches():

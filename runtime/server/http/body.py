@@ -1,4 +1,4 @@
-"""Read a request's JSON body into a struct, within the stated limits."""
+"""Reads a request's JSON body into a struct, within limits on its size and depth."""
 
 import base64
 import gc
@@ -11,7 +11,7 @@ import msgspec
 from aiohttp import web
 
 from fireside.runtime.core.errors import InvalidRequest
-from fireside.runtime.server.http.lanes import aside_if
+from fireside.runtime.server.http.lanes import offload_if
 from fireside.templates.conversation import Image
 
 MAX_BYTES = 64 * 2**20
@@ -20,8 +20,8 @@ MAX_VALUES = 2_000_000
 MAX_STRINGS = 300_000
 MAX_DEPTH = 100
 LARGE_BYTES = 2**16
-# One call into C holds the GIL throughout, even on a thread, so long data goes in slices.
-SLICE = 2**18
+# One call into C holds the GIL throughout, even on a thread, so long data is processed in slices.
+SLICE_BYTES = 2**18
 
 # The escape of a surrogate, or of a pair of them, whose backslash is not itself escaped.
 SURROGATES = re.compile(
@@ -36,32 +36,33 @@ Body = TypeVar("Body")
 
 
 async def read(
-    request: web.Request, shape: type[Body], unsupported: Mapping[str, object] = {}
+    request: web.Request, struct_type: type[Body], unsupported: Mapping[str, object] = {}
 ) -> Body:
-    return await decoded(request, lambda fields: convert(fields, shape), unsupported)
+    """Read the body as a `struct_type`. See `reject_unsupported` for `unsupported`."""
+    return await decode_body(request, lambda fields: convert(fields, struct_type), unsupported)
 
 
-async def decoded(
+async def decode_body(
     request: web.Request, decode: Callable[[Json], Body], unsupported: Mapping[str, object] = {}
 ) -> Body:
-    """What `decode` makes of the body's fields. For a large body, it runs on a thread."""
+    """Parse the body and pass its fields to `decode`, on a thread if the body is large."""
     chunks = await _receive(request)
     large = sum(map(len, chunks)) > LARGE_BYTES
 
     def work() -> Body:
-        with _collector_paused() if large else nullcontext():
-            return decode(_fields(chunks, unsupported))
+        with _gc_paused() if large else nullcontext():
+            return decode(_parse_fields(chunks, unsupported))
 
-    return await aside_if(large, work)
+    return await offload_if(large, work)
 
 
 async def _receive(request: web.Request) -> list[bytes]:
-    """The body in chunks, which `request.read()` would join on the event loop."""
+    """Receive the body as chunks. `request.read()` would join them on the event loop."""
     chunks: list[bytes] = []
     size = 0
     try:
         while max(size, request.content_length or 0) <= MAX_BYTES:
-            if not (chunk := await request.content.read(SLICE)):
+            if not (chunk := await request.content.read(SLICE_BYTES)):
                 return chunks
             chunks.append(chunk)
             size += len(chunk)
@@ -71,8 +72,8 @@ async def _receive(request: web.Request) -> list[bytes]:
 
 
 @contextmanager
-def _collector_paused() -> Iterator[None]:
-    """JSON has no cycles, and each search for them among its values would stop every thread."""
+def _gc_paused() -> Iterator[None]:
+    """Pause the garbage collector. JSON has no cycles, and each collection stops every thread."""
     gc.disable()
     try:
         yield
@@ -80,36 +81,38 @@ def _collector_paused() -> Iterator[None]:
         gc.enable()
 
 
-def _fields(chunks: list[bytes], unsupported: Mapping[str, object]) -> Json:
+def _parse_fields(chunks: list[bytes], unsupported: Mapping[str, object]) -> Json:
     data = b"".join(chunks)
     chunks.clear()
     fields = parse(data, "the body")
     if not isinstance(fields, dict):
         raise InvalidRequest("the body must be a JSON object")
-    refuse(fields, unsupported)
+    reject_unsupported(fields, unsupported)
     return fields
 
 
-def convert(fields: Json, shape: type[Body]) -> Body:
-    """Nulls at the top level count as left out, and unknown fields are ignored.
+def convert(fields: Json, struct_type: type[Body]) -> Body:
+    """Convert fields to a struct, ignoring unknown fields and nulls at the top level.
 
-    A number or a flag may be spelled as clients' languages and forms do: 100.0, "0.7", "true".
+    A number or a boolean may be spelled as clients' languages and web forms do: 100.0, "0.7",
+    "true".
     """
-    given = {name: value for name, value in fields.items() if value is not None}
+    present = {name: value for name, value in fields.items() if value is not None}
     try:
-        return msgspec.convert(given, shape, strict=False, str_keys=True)
+        return msgspec.convert(present, struct_type, strict=False, str_keys=True)
     except msgspec.ValidationError as error:
+        # msgspec's message may quote a value.
         problem = str(error)[:300]
     # Lua and PHP write an empty object as [].
-    filled = {name: value for name, value in given.items() if value != []}
-    if len(filled) < len(given):
+    non_empty = {name: value for name, value in present.items() if value != []}
+    if len(non_empty) < len(present):
         with suppress(msgspec.ValidationError):
-            return msgspec.convert(filled, shape, strict=False, str_keys=True)
+            return msgspec.convert(non_empty, struct_type, strict=False, str_keys=True)
     raise InvalidRequest("the request is invalid", private=problem)
 
 
-def refuse(fields: Json, unsupported: Mapping[str, object]) -> None:
-    """Refuse fields that would change the result, unless they hold a neutral value."""
+def reject_unsupported(fields: Json, unsupported: Mapping[str, object]) -> None:
+    """Reject each field of `unsupported` that is not empty or at its neutral value there."""
     for name, neutral in unsupported.items():
         allowed = neutral if isinstance(neutral, tuple) else (neutral,)
         if fields.get(name) not in (None, "", [], *allowed):
@@ -117,10 +120,11 @@ def refuse(fields: Json, unsupported: Mapping[str, object]) -> None:
 
 
 def parse(data: bytes, what: str) -> Any:
+    """Parse JSON within the limits. `what` names the data in errors."""
     _check_counts(data, what)
     too_deep = InvalidRequest(f"{what} is nested more than {MAX_DEPTH} levels deep")
     try:
-        value = _json(data.removeprefix(b"\xef\xbb\xbf"))
+        value = _decode_json(data.removeprefix(b"\xef\xbb\xbf"))
     except RecursionError:
         raise too_deep from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
@@ -131,10 +135,10 @@ def parse(data: bytes, what: str) -> Any:
 
 
 def _check_counts(data: bytes, what: str) -> None:
-    """Before parsing, since 64 MiB of empty lists would take gigabytes as objects."""
+    """Limit the number of values before parsing: 64 MiB of empty lists would take gigabytes."""
 
-    def count(*marks: bytes) -> int:
-        return sum(piece.count(mark) for piece in _slices(data) for mark in marks)
+    def count(*needles: bytes) -> int:
+        return sum(piece.count(mark) for piece in _slices(data) for mark in needles)
 
     if len(data) > MAX_VALUES and count(b",", b"[", b"{") > MAX_VALUES:
         excess = f"{MAX_VALUES:,} commas and brackets"
@@ -145,17 +149,17 @@ def _check_counts(data: bytes, what: str) -> None:
     raise InvalidRequest(f"{what} has more than {excess}", "send less at once")
 
 
-def _json(data: bytes) -> Any:
+def _decode_json(data: bytes) -> Any:
     with suppress(msgspec.DecodeError):
         return msgspec.json.decode(data)
-    # JavaScript cuts a string in the middle of an emoji, and escapes the half that is left.
+    # JavaScript clients may cut a string inside a surrogate pair, and send the lone half.
     return msgspec.json.decode(
         SURROGATES.sub(lambda found: found[0] if found["pair"] else found[0][:-4] + b"fffd", data)
     )
 
 
 def _slices(data: AnyStr, start: int = 0) -> Iterator[AnyStr]:
-    return (data[at : at + SLICE] for at in range(start, len(data), SLICE))
+    return (data[offset : offset + SLICE_BYTES] for offset in range(start, len(data), SLICE_BYTES))
 
 
 def _depth(value: object) -> int:
@@ -175,7 +179,7 @@ def image_from_base64(text: str) -> Image:
 
 
 def bytes_from_url(url: str, what: str, example: str) -> bytes:
-    """Only a data: URL will do. The server never fetches anything or opens a path for a client."""
+    """Decode a data: URL. The server never fetches a URL or opens a path for a client."""
     header = re.match(r"data:[^,]{0,1000};base64,", url, re.IGNORECASE)
     if not header:
         raise InvalidRequest(
@@ -189,7 +193,7 @@ def bytes_from_base64(text: str, what: str, start: int = 0) -> bytes:
     pieces, rest = [], ""
     try:
         for piece in _slices(text, start):
-            # The last group of four, which alone may be padded, waits for the end.
+            # Hold back the last group of four characters, the only one that may be padded.
             rest += "".join(piece.split())
             cut = max(len(rest) - 1, 0) // 4 * 4
             if "=" in rest[:cut]:

@@ -38,7 +38,7 @@ def status_of(error: FiresideError) -> int:
 
 
 def explained(request: web.Request, error: web.HTTPException) -> Refusal:
-    """One of aiohttp's own refusals, in our words."""
+    """Convert one of aiohttp's own HTTP errors."""
     if error.status == 413:
         limit = f"{MAX_BYTES // 2**20} MiB"
         return Refusal(413, f"the body is larger than the limit of {limit}", "send less at once")

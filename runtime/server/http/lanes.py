@@ -1,4 +1,4 @@
-"""Threads for work that is too slow for the event loop, where every stream would wait for it."""
+"""Threads for work that would block the event loop, and with it every stream."""
 
 import asyncio
 from collections.abc import Callable
@@ -9,18 +9,18 @@ Result = TypeVar("Result")
 
 
 class Lane:
-    """One thread for one kind of work. More would only take the GIL from the loop more often."""
+    """One thread for one kind of work. More would only compete with the loop for the GIL."""
 
     def __init__(self) -> None:
-        self._thread = ThreadPoolExecutor(1)
+        self._executor = ThreadPoolExecutor(1)
 
     async def run(self, work: Callable[[], Result]) -> Result:
-        return await asyncio.wrap_future(self._thread.submit(work))
+        return await asyncio.wrap_future(self._executor.submit(work))
 
 
-_bulk = Lane()
+_body_thread = Lane()
 
 
-async def aside_if(large: bool, work: Callable[[], Result]) -> Result:
-    """Decode or encode a body: a small one at once, and a large one on a thread."""
-    return await _bulk.run(work) if large else work()
+async def offload_if(large: bool, work: Callable[[], Result]) -> Result:
+    """Decode or encode a body: inline if it is small, and on a thread if it is large."""
+    return await _body_thread.run(work) if large else work()

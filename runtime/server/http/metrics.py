@@ -19,7 +19,7 @@ from fireside.templates.events import Done
 
 @dataclass
 class Record:
-    """What is kept about one request. It never holds the text of a prompt or a reply."""
+    """The statistics of one request. They never include the text of a prompt or a reply."""
 
     started: float = field(default_factory=time.monotonic)
     model: str = ""
@@ -55,7 +55,7 @@ class Metrics(Collector):
         self._prompt = self._counter("prompt_tokens", "Tokens in prompts")
         self._cached = self._counter("cached_tokens", "Prompt tokens found in a cache")
         self._completion = self._counter("completion_tokens", "Tokens generated")
-        self._first = self._histogram(
+        self._time_to_first_token = self._histogram(
             "time_to_first_token_seconds",
             "From a request's arrival to its first token",
             [0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300],
@@ -68,7 +68,7 @@ class Metrics(Collector):
         self._requests.labels(route, status).inc()
         model = public_name(record.model)
         if record.first_token is not None:
-            self._first.labels(model).observe(record.first_token - record.started)
+            self._time_to_first_token.labels(model).observe(record.first_token - record.started)
         for done in record.replies:
             self._prompt.labels(model).inc(done.usage.prompt_tokens)
             self._cached.labels(model).inc(done.usage.cached_tokens)
@@ -77,7 +77,7 @@ class Metrics(Collector):
                 self._speed.labels(model).observe(done.usage.completion_speed)
 
     def collect(self) -> Iterator[Metric]:
-        """What the engines report of themselves."""
+        """Yield the gauges and counters that the engines report."""
         models = self._registry.status()
 
         def family(
@@ -104,10 +104,10 @@ class Metrics(Collector):
         yield counter("draft_tokens", "Tokens drafted", lambda a: a.drafted)
         yield counter("draft_accepted_tokens", "Drafted tokens kept", lambda a: a.accepted)
 
-    def _counter(self, name: str, meaning: str) -> Counter:
-        return Counter(f"fireside_{name}", meaning, ["model"], registry=self.collectors)
+    def _counter(self, name: str, description: str) -> Counter:
+        return Counter(f"fireside_{name}", description, ["model"], registry=self.collectors)
 
-    def _histogram(self, name: str, meaning: str, buckets: list[float]) -> Histogram:
+    def _histogram(self, name: str, description: str, buckets: list[float]) -> Histogram:
         return Histogram(
-            f"fireside_{name}", meaning, ["model"], buckets=buckets, registry=self.collectors
+            f"fireside_{name}", description, ["model"], buckets=buckets, registry=self.collectors
         )

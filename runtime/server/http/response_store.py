@@ -1,4 +1,4 @@
-"""Recent responses and their conversations, kept in memory for the caller who asked for them."""
+"""The Responses API's store: recent responses and their inputs, in memory, for each caller."""
 
 import threading
 from collections import OrderedDict
@@ -8,7 +8,7 @@ from typing import NamedTuple
 from fireside.runtime.core.callers import Caller
 
 MAX_STORED_BYTES = 128 * 2**20
-# What Python's objects and table entries take for each item and response, beside its own bytes.
+# The estimated size of Python's objects and dict entries for each item and each response.
 OVERHEAD_BYTES = 512
 
 
@@ -18,7 +18,7 @@ class _Node:
 
     parent: "_Node | None"
     item: bytes
-    # How many nodes follow it, and how many responses end with it.
+    # The number of its children, plus the number of responses that end with it.
     references: int = 0
 
 
@@ -29,7 +29,7 @@ class _Entry(NamedTuple):
 
 
 class _CallerResponses:
-    """One caller's responses, from the least recently used."""
+    """One caller's responses, in LRU order."""
 
     def __init__(self) -> None:
         self.size_bytes = 0
@@ -48,7 +48,7 @@ class _CallerResponses:
         self.outputs |= {item_id: (id, item) for item_id, item in outputs.items()}
         self.size_bytes += len(body) + OVERHEAD_BYTES
 
-    def use(self, id: str) -> _Entry | None:
+    def touch(self, id: str) -> _Entry | None:
         if id in self.entries:
             self.entries.move_to_end(id)
         return self.entries.get(id)
@@ -77,7 +77,7 @@ class _CallerResponses:
 
 
 class ResponseStore:
-    """Bodies and items are JSON. An id of another caller's is as unknown as one that never was."""
+    """Holds bodies and items as JSON. Another caller's id is treated as one that does not exist."""
 
     def __init__(self, max_bytes: int = MAX_STORED_BYTES) -> None:
         self._max_bytes = max_bytes
@@ -92,7 +92,7 @@ class ResponseStore:
     def add(
         self, caller: Caller, id: str, body: bytes, inputs: list[bytes], outputs: dict[str, bytes]
     ) -> None:
-        """Keep a response. Whoever holds most is evicted from, so a flood costs only its sender."""
+        """Store a response. Eviction takes from the largest caller, so a flood hurts only them."""
         with self._lock:
             self._remove(caller, id)
             self._callers.setdefault(caller, _CallerResponses()).add(id, body, inputs, outputs)
@@ -101,19 +101,19 @@ class ResponseStore:
                 self._remove(largest, next(iter(self._callers[largest].entries)))
 
     def remove(self, caller: Caller, id: str) -> bool:
-        """Whether it was there. Its items stay as long as a later response goes on from them."""
+        """Remove a response, if it exists. Its items stay while a later response uses them."""
         with self._lock:
             return self._remove(caller, id)
 
     def body(self, caller: Caller, id: str) -> bytes | None:
         with self._lock:
-            entry = self._of(caller).use(id)
+            entry = self._responses_of(caller).touch(id)
         return entry.body if entry else None
 
     def conversation(self, caller: Caller, id: str) -> list[bytes]:
-        """The items that a response was made from, and then its own. Empty if it is not kept."""
+        """A response's input items and then its output items, or nothing if it is not stored."""
         with self._lock:
-            entry = self._of(caller).use(id)
+            entry = self._responses_of(caller).touch(id)
         if not entry:
             return []
         nodes = [entry.last]
@@ -123,18 +123,18 @@ class ResponseStore:
 
     def item(self, caller: Caller, item_id: str) -> bytes | None:
         with self._lock:
-            responses = self._of(caller)
+            responses = self._responses_of(caller)
             if item_id not in responses.outputs:
                 return None
             id, item = responses.outputs[item_id]
-            responses.use(id)
+            responses.touch(id)
             return item
 
-    def _of(self, caller: Caller) -> _CallerResponses:
+    def _responses_of(self, caller: Caller) -> _CallerResponses:
         return self._callers.get(caller) or _CallerResponses()
 
     def _remove(self, caller: Caller, id: str) -> bool:
-        responses = self._of(caller)
+        responses = self._responses_of(caller)
         if id not in responses.entries:
             return False
         responses.remove(id)

@@ -1,4 +1,4 @@
-"""Routes for a base URL with too few or too many /v1, and the answer for a route that is not."""
+"""Aliases for base URLs with a missing or doubled /v1, and hints for unknown routes."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -8,9 +8,9 @@ from aiohttp import web
 
 from fireside.runtime.server.http.errors import Refusal, unknown_route
 
-VERSIONS = re.compile(r"^(?:/v1)+(?=/)")
-# Routes that other servers have, by their first parts, and what to do in their place.
-ELSEWHERE = {
+VERSION_PREFIX = re.compile(r"^(?:/v1)+(?=/)")
+# Hints for routes that only other servers have, by the path's prefix.
+UNSUPPORTED_ROUTE_HINTS = {
     "/api/pull": "a request never starts a pull; run `fireside pull MODEL`",
     "/api/delete": "run `fireside rm MODEL`",
     "/api/create": "run `fireside add NAME FILE`, or write a preset in config.toml",
@@ -22,7 +22,7 @@ ELSEWHERE = {
 
 
 def with_aliases(routes: Iterable[web.AbstractRouteDef]) -> Iterator[web.AbstractRouteDef]:
-    """Clients differ in whether their base URL should end in /v1, so either will do."""
+    """Yield each /v1 route with no /v1 and with two as well, since clients' base URLs differ."""
     for route in routes:
         yield route
         if isinstance(route, web.RouteDef) and route.path.startswith("/v1/"):
@@ -31,7 +31,7 @@ def with_aliases(routes: Iterable[web.AbstractRouteDef]) -> Iterator[web.Abstrac
 
 
 def unversioned(path: str) -> str:
-    return VERSIONS.sub("", path)
+    return VERSION_PREFIX.sub("", path)
 
 
 def no_route(request: web.Request) -> Refusal:
@@ -40,17 +40,17 @@ def no_route(request: web.Request) -> Refusal:
 
 
 def _hint(path: str, known: list[str]) -> str:
-    for start, hint in ELSEWHERE.items():
+    for start, hint in UNSUPPORTED_ROUTE_HINTS.items():
         if unversioned(path).startswith(start):
             return hint
     versioned = [each for each in known if each.startswith("/v1/v1/")]
     aliases = {*versioned, *map(unversioned, versioned)}
-    main = [each for each in known if each not in aliases and each != "/" and "{" not in each]
-    for route in sorted(main, key=len, reverse=True):
+    canonical = [each for each in known if each not in aliases and each != "/" and "{" not in each]
+    for route in sorted(canonical, key=len, reverse=True):
         for end in (route, unversioned(route)):
             if path.endswith(end):
                 extra = path.removesuffix(end)
                 return f"the route is {route}, so take {extra!a} off the end of the base URL"
-    if close := get_close_matches(path, main, n=1, cutoff=0.8):
+    if close := get_close_matches(path, canonical, n=1, cutoff=0.8):
         return f"did you mean {close[0]}?"
-    return f"the routes are {', '.join(main)}"
+    return f"the routes are {', '.join(canonical)}"

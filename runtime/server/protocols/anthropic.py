@@ -13,15 +13,15 @@ from fireside.runtime.server.http.answer import Encoder, answer, render_prompt
 from fireside.runtime.server.http.body import (
     Json,
     convert,
-    decoded,
+    decode_body,
     image_from_base64,
     image_from_url,
 )
 from fireside.runtime.server.http.documents import document_from, framed
 from fireside.runtime.server.http.errors import status_of
-from fireside.runtime.server.http.stream import EVENTS, Framing, json_response, named_event
+from fireside.runtime.server.http.stream import SSE, Framing, json_response, sse_event
 from fireside.runtime.server.protocols.common import (
-    Empty,
+    EmptyList,
     Function,
     Name,
     Stops,
@@ -29,25 +29,33 @@ from fireside.runtime.server.protocols.common import (
     json_text,
     new_id,
     reply_model_name,
+    reply_warnings,
     schema_grammar,
-    skipped_tool,
+    skipped_tool_warning,
     stop_strings,
     token_limit,
     warnings_field,
-    warnings_of,
 )
-from fireside.runtime.server.protocols.fields import ignored_in_messages, with_options
-from fireside.runtime.server.protocols.thinking import THINKING_FIELDS, thinking_cut, with_thinking
+from fireside.runtime.server.protocols.fields import (
+    apply_sampling_options,
+    ignored_message_keys_warning,
+)
+from fireside.runtime.server.protocols.thinking import (
+    THINKING_FIELDS,
+    apply_thinking_options,
+    thinking_cut,
+)
 from fireside.templates.conversation import Call, Conversation, Image, Message, ToolChoice
 from fireside.templates.events import CallArguments, CallStarted, Done, Event, Text, Thinking, Usage
 from fireside.templates.reply import fold
 
 routes = web.RouteTableDef()
 
-# Claude Code opens with such a line, different in each request, which would defeat the cache.
-BILLING = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
+# Claude Code starts its system prompt with this line. It differs in each request, and so would
+# defeat the prefix cache.
+BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 
-ERROR_KINDS = {
+ERROR_TYPES = {
     401: "authentication_error",
     403: "permission_error",
     404: "not_found_error",
@@ -86,7 +94,7 @@ class DocumentBlock(Struct, tag="document"):
     source: DocumentSource
     title: str | None = None
     context: str | None = None
-    citations: Json | Empty | None = None
+    citations: Json | EmptyList | None = None
 
     def parts(self) -> list[str | Image]:
         title, source = "\n".join(filter(None, [self.title, self.context])), self.source
@@ -107,7 +115,7 @@ class SearchResultBlock(Struct, tag="search_result"):
         return framed(f"{self.title}\n{self.source}", "\n".join(b.text for b in self.content))
 
 
-Material = TextBlock | ImageBlock | DocumentBlock | SearchResultBlock
+ContentBlock = TextBlock | ImageBlock | DocumentBlock | SearchResultBlock
 
 
 class ThinkingBlock(Struct, tag="thinking"):
@@ -115,13 +123,13 @@ class ThinkingBlock(Struct, tag="thinking"):
 
 
 class RedactedBlock(Struct, tag="redacted_thinking"):
-    """Another provider's encrypted thought, of which nothing can be read."""
+    """Thinking that Anthropic encrypted, which nobody else can read."""
 
 
 class ToolUse(Struct, tag="tool_use"):
     id: str
     name: str
-    input: Json | Empty | None = None
+    input: Json | EmptyList | None = None
 
 
 class ToolReference(Struct, tag="tool_reference"):
@@ -136,14 +144,14 @@ class ToolReference(Struct, tag="tool_reference"):
 
 class ToolResult(Struct, tag="tool_result"):
     tool_use_id: str
-    content: str | list[Material | ToolReference] | None = None
+    content: str | list[ContentBlock | ToolReference] | None = None
     is_error: bool | None = None
 
 
-Block = Material | ThinkingBlock | RedactedBlock | ToolUse | ToolResult
+Block = ContentBlock | ThinkingBlock | RedactedBlock | ToolUse | ToolResult
 
 
-class AnthropicTurn(Struct):
+class AnthropicMessage(Struct):
     role: Literal["user", "assistant", "system"]
     content: str | list[Block]
 
@@ -164,7 +172,7 @@ class OutputOptions(Struct):
 
 class MessagesBody(Struct, kw_only=True):
     model: Name = ""
-    messages: list[AnthropicTurn]
+    messages: list[AnthropicMessage]
     system: str | list[TextBlock] = ""
     max_tokens: int | None = None
     stream: bool = False
@@ -176,41 +184,39 @@ class MessagesBody(Struct, kw_only=True):
 
 
 def error_body(error: FiresideError) -> Json:
-    kind = ERROR_KINDS.get(status_of(error), "invalid_request_error")
-    opening = ""
+    kind = ERROR_TYPES.get(status_of(error), "invalid_request_error")
+    prefix = ""
     if isinstance(error, ContextOverflow):
-        # Clients look for Anthropic's words before they shorten a conversation, and read the sizes.
+        # Clients compact their history only on Anthropic's wording, and parse the sizes from it.
         sizes = f"{error.input_tokens} tokens > {error.ctx - 1} maximum: " if error.ctx else ""
-        opening = f"prompt is too long: {sizes}"
-    return {"type": "error", "error": {"type": kind, "message": f"{opening}{error}"}}
+        prefix = f"prompt is too long: {sizes}"
+    return {"type": "error", "error": {"type": kind, "message": f"{prefix}{error}"}}
 
 
 @routes.post("/v1/messages")
 async def messages(request: web.Request) -> web.StreamResponse:
-    body, chat = await decoded(request, _decode)
+    body, chat = await decode_body(request, _decode)
     encoder = MessageEncoder(reply_model_name(request, body.model))
     return await answer(request, [chat], encoder, body.stream)
 
 
 @routes.post("/v1/messages/count_tokens")
 async def count_tokens(request: web.Request) -> web.Response:
-    _, chat = await decoded(request, _decode)
+    _, chat = await decode_body(request, _decode)
     prepared = await render_prompt(request, chat)
     return json_response({"input_tokens": len(prepared.tokens)} | warnings_field(prepared.warnings))
 
 
 def _decode(fields: Json) -> tuple[MessagesBody, ChatRequest]:
     body = convert(fields, MessagesBody)
-    texts = (BILLING.sub("", str(text)) for text in _content(body.system))
+    texts = (BILLING_HEADER.sub("", str(text)) for text in _content(body.system))
     system: list[str | Image] = [text for text in texts if text]
     turns = [message for turn in body.messages for message in _messages(turn)]
     tools = [tool for tool in body.tools if _is_custom(tool)]
-    # Deferred tools join in the middle of a chat. Put last, they leave the prompt's start cached.
+    # Deferred tools are added in the middle of a chat. Put last, they keep the prefix cached.
     tools.sort(key=lambda tool: bool(tool.get("defer_loading")))
-    choice, output = (
-        body.tool_choice or AnthropicToolChoice(),
-        body.output_config or OutputOptions(),
-    )
+    choice = body.tool_choice or AnthropicToolChoice()
+    output = body.output_config or OutputOptions()
     conversation = Conversation(
         [Message("system", system), *turns] if system and turns else turns,
         [convert(tool, Function).tool() for tool in tools],
@@ -225,18 +231,21 @@ def _decode(fields: Json) -> tuple[MessagesBody, ChatRequest]:
         max_tokens=token_limit(body.max_tokens, "max_tokens"),
         stop=stop_strings(body.stop_sequences),
         grammar=schema_grammar(format.schema) if format else None,
-        warnings=[*_left_out(body), *ignored_in_messages(fields["messages"], AnthropicTurn)],
+        warnings=[
+            *_skipped_input_warnings(body),
+            *ignored_message_keys_warning(fields["messages"], AnthropicMessage),
+        ],
     )
-    chat = with_options(chat, fields, [*body.__struct_fields__, *THINKING_FIELDS])
-    return body, with_thinking(chat, fields, opt_in=True)
+    chat = apply_sampling_options(chat, fields, [*body.__struct_fields__, *THINKING_FIELDS])
+    return body, apply_thinking_options(chat, fields, opt_in=True)
 
 
 def _is_custom(tool: Json) -> bool:
     return (tool.get("type") or "custom") == "custom"
 
 
-def _left_out(body: MessagesBody) -> Iterator[str]:
-    yield from (skipped_tool(tool) for tool in body.tools if not _is_custom(tool))
+def _skipped_input_warnings(body: MessagesBody) -> Iterator[str]:
+    yield from (skipped_tool_warning(tool) for tool in body.tools if not _is_custom(tool))
     for turn in body.messages:
         for block in [] if isinstance(turn.content, str) else turn.content:
             match block:
@@ -246,8 +255,8 @@ def _left_out(body: MessagesBody) -> Iterator[str]:
                     yield "the answer has no citations"
 
 
-def _messages(turn: AnthropicTurn) -> list[Message]:
-    """A turn's tool results, each a message of its own, and then the rest of it."""
+def _messages(turn: AnthropicMessage) -> list[Message]:
+    """Convert one message: each tool result becomes a message of its own, before the rest."""
     results, rest = [], Message(turn.role)
     for block in [TextBlock(turn.content)] if isinstance(turn.content, str) else turn.content:
         match block:
@@ -258,13 +267,14 @@ def _messages(turn: AnthropicTurn) -> list[Message]:
             case ToolUse():
                 rest.calls.append(Call(block.id, block.name, json_text(block.input or {})))
             case ToolResult():
-                content = _content("Error:" if block.is_error else [])
-                content += _content(block.content or [])
+                content = _content(block.content or [])
+                if block.is_error:
+                    content.insert(0, "Error:")
                 results.append(Message("tool", content, call_id=block.tool_use_id))
     return results if results and not rest.content else [*results, rest]
 
 
-def _content(blocks: str | Sequence[Material | ToolReference]) -> list[str | Image]:
+def _content(blocks: str | Sequence[ContentBlock | ToolReference]) -> list[str | Image]:
     if isinstance(blocks, str):
         return [blocks]
     parts: list[str | Image] = []
@@ -281,83 +291,97 @@ def _image(source: ImageSource) -> Image:
 
 
 class MessageEncoder(Encoder):
-    framing = Framing(EVENTS.content_type, named_event("ping"))
+    framing = Framing(SSE.content_type, sse_event("ping"))
 
     def __init__(self, model: str) -> None:
-        self._head = {"id": new_id("msg_"), "type": "message", "role": "assistant", "model": model}
+        self._envelope = {
+            "id": new_id("msg_"),
+            "type": "message",
+            "role": "assistant",
+            "model": model,
+        }
         self._index = -1
         # The type of the block being written.
-        self._kind = ""
+        self._block_type = ""
 
     def start(self, prompt_tokens: int) -> bytes:
         empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None}
         usage = _usage(Usage(prompt_tokens))
-        return named_event("message_start", message=self._head | empty | {"usage": usage})
+        return sse_event("message_start", message=self._envelope | empty | {"usage": usage})
 
     def event(self, choice: int, event: Event) -> bytes:
         match event:
             case Text():
-                opening = b"" if self._kind == "text" else self._open(_text(""))
+                opening = b"" if self._block_type == "text" else self._open_block(_text_block(""))
                 return opening + self._delta(type="text_delta", text=event.text)
             case Thinking():
-                opening = b"" if self._kind == "thinking" else self._open(_thinking(""))
+                opening = (
+                    b"" if self._block_type == "thinking" else self._open_block(_thinking_block(""))
+                )
                 return opening + self._delta(type="thinking_delta", thinking=event.text)
             case CallStarted():
-                return self._open(_tool_use(Call(event.id, event.name, "{}")))
+                return self._open_block(_tool_use_block(Call(event.id, event.name, "{}")))
             case CallArguments():
                 return self._delta(type="input_json_delta", partial_json=event.text)
             case Done():
-                delta = named_event("message_delta", delta=_end(event), usage=_usage(event.usage))
-                return self._close() + delta + named_event("message_stop")
+                delta = sse_event(
+                    "message_delta", delta=_stop_fields(event), usage=_usage(event.usage)
+                )
+                return self._close_block() + delta + sse_event("message_stop")
         return b""
 
     def failure(self, error: FiresideError) -> bytes:
-        return named_event("error", error=error_body(error)["error"])
+        return sse_event("error", error=error_body(error)["error"])
 
-    def whole(self, choices: list[list[Event]]) -> Json:
+    def encode_whole(self, choices: list[list[Event]]) -> Json:
         reply = fold(choices[0])
         assert reply.done
-        blocks = [_thinking(reply.message.thinking)] if reply.message.thinking else []
-        blocks += [_text(reply.message.text)] if reply.message.text else []
-        blocks += [_tool_use(call) for call in reply.message.calls]
+        blocks = [_thinking_block(reply.message.thinking)] if reply.message.thinking else []
+        blocks += [_text_block(reply.message.text)] if reply.message.text else []
+        blocks += [_tool_use_block(call) for call in reply.message.calls]
         return (
-            self._head | _end(reply.done) | {"content": blocks, "usage": _usage(reply.done.usage)}
+            self._envelope
+            | _stop_fields(reply.done)
+            | {"content": blocks, "usage": _usage(reply.done.usage)}
         )
 
-    def _open(self, block: Json) -> bytes:
-        closing = self._close()
-        self._kind, self._index = block["type"], self._index + 1
-        return closing + named_event("content_block_start", index=self._index, content_block=block)
+    def _open_block(self, block: Json) -> bytes:
+        closing = self._close_block()
+        self._block_type, self._index = block["type"], self._index + 1
+        return closing + sse_event("content_block_start", index=self._index, content_block=block)
 
     def _delta(self, **delta: str) -> bytes:
-        return named_event("content_block_delta", index=self._index, delta=delta)
+        return sse_event("content_block_delta", index=self._index, delta=delta)
 
-    def _close(self) -> bytes:
-        stop = named_event("content_block_stop", index=self._index) if self._kind else b""
-        if self._kind == "thinking":
-            # The Vercel AI SDK sends a thought back only if a signature came, even an empty one.
+    def _close_block(self) -> bytes:
+        stop = sse_event("content_block_stop", index=self._index) if self._block_type else b""
+        if self._block_type == "thinking":
+            # The Vercel AI SDK sends a thinking block back only if it had a signature, even an
+            # empty one.
             return self._delta(type="signature_delta", signature="") + stop
         return stop
 
 
-def _text(text: str) -> Json:
+def _text_block(text: str) -> Json:
     return {"type": "text", "text": text}
 
 
-def _thinking(text: str) -> Json:
+def _thinking_block(text: str) -> Json:
     return {"type": "thinking", "thinking": text, "signature": ""}
 
 
-def _tool_use(call: Call) -> Json:
+def _tool_use_block(call: Call) -> Json:
     arguments = arguments_object(call.arguments)
     return {"type": "tool_use", "id": call.id, "name": call.name, "input": arguments}
 
 
-def _end(done: Done) -> Json:
+def _stop_fields(done: Done) -> Json:
     stopped = "stop_sequence" if done.stop else "end_turn"
     reason = {"stop": stopped, "length": "max_tokens", "tool_calls": "tool_use"}[done.finish]
     return (
-        {"stop_reason": reason, "stop_sequence": done.stop} | thinking_cut(done) | warnings_of(done)
+        {"stop_reason": reason, "stop_sequence": done.stop}
+        | thinking_cut(done)
+        | reply_warnings(done)
     )
 
 

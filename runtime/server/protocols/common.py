@@ -1,4 +1,4 @@
-"""Fields and values that several protocols spell alike."""
+"""Request fields and reply values that several protocols share."""
 
 import secrets
 from typing import Annotated, Any
@@ -20,7 +20,7 @@ Stop = Annotated[str, Meta(max_length=1000)]
 Stops = Annotated[list[Stop], Meta(max_length=100)]
 Name = Annotated[str, Meta(max_length=500)]
 # How Lua and PHP write an empty object.
-Empty = Annotated[list[Any], Meta(max_length=0)]
+EmptyList = Annotated[list[Any], Meta(max_length=0)]
 
 ANY_OBJECT = Grammar("schema", '{"type": "object"}')
 
@@ -30,6 +30,8 @@ Inputs = str | list[str | Token | list[Token]]
 
 
 class Function(Struct):
+    """A function tool's definition, in OpenAI's or Anthropic's spelling."""
+
     name: Annotated[str, Meta(min_length=1, max_length=500)]
     description: str | None = None
     parameters: Any = None
@@ -39,8 +41,8 @@ class Function(Struct):
     input_examples: list[Any] | None = None
 
     def tool(self) -> Tool:
-        given = self.input_schema if self.parameters is None else self.parameters
-        parameters = {} if given in EMPTY else given
+        schema = self.input_schema if self.parameters is None else self.parameters
+        parameters = {} if schema in EMPTY else schema
         examples = [f"Example: {json_text(example)}" for example in self.input_examples or []]
         description = "\n".join(filter(None, [self.description, *examples]))
         if problem := _schema_problem(parameters):
@@ -64,18 +66,19 @@ def stop_strings(stop: str | list[str]) -> list[str]:
     return [text for text in texts if text]
 
 
-def each_input(inputs: Inputs, field: str) -> list[str | list[int]]:
+def split_inputs(inputs: Inputs, field: str) -> list[str | list[int]]:
+    """Normalize `Inputs` to a list of prompts, each a text or a list of tokens."""
     if isinstance(inputs, str):
         return [inputs]
     tokens = [item for item in inputs if isinstance(item, int)]
-    several = [item for item in inputs if not isinstance(item, int)]
-    if bool(tokens) == bool(several):
+    items = [item for item in inputs if not isinstance(item, int)]
+    if bool(tokens) == bool(items):
         raise InvalidRequest(f"`{field}` must be a text, a list of tokens, or a list of those")
-    return several or [tokens]
+    return items or [tokens]
 
 
 def token_limit(count: int | None, field: str) -> int | None:
-    """-1 is no limit, and so is any number beyond the context."""
+    """Validate a limit on generated tokens. -1 means no limit, and becomes None."""
     if count is None or count == -1:
         return None
     if count < 1:
@@ -85,7 +88,7 @@ def token_limit(count: int | None, field: str) -> int | None:
 
 
 def schema_grammar(schema: Json | None, strict: bool = False) -> Grammar:
-    """A strict schema is refused unless all of it can be enforced."""
+    """The grammar for a JSON schema. With no schema, it accepts any object."""
     if schema is None:
         return ANY_OBJECT
     if problem := _schema_problem(schema):
@@ -102,7 +105,7 @@ def json_text(value: object) -> str:
 
 
 def arguments_object(text: str) -> Any:
-    """A call's arguments as an object. Broken ones are marked, or a client would run the call."""
+    """Parse a call's arguments. Invalid ones are wrapped, so that no client runs the call."""
     try:
         arguments = parse(text.encode(), "the arguments")
     except InvalidRequest:
@@ -116,15 +119,17 @@ def logprob_entry(event: Logprob) -> Json:
 
 
 def _token_entry(token: bytes, logprob: float) -> Json:
-    # JSON has no infinity, so OpenAI gives an impossible token this figure.
+    # JSON has no infinity, so OpenAI gives an impossible token this log probability.
     logprob = max(logprob, -9999.0)
     return {"token": token.decode(errors="replace"), "logprob": logprob, "bytes": list(token)}
 
 
-def warnings_of(*endings: Done) -> Json:
-    """The `warnings` field of a reply with these choices, if there is anything to tell."""
-    told = (text for done in endings for text in (*done.warnings, done.schema_violation) if text)
-    return warnings_field(list(dict.fromkeys(told)))
+def reply_warnings(*done_events: Done) -> Json:
+    """The `warnings` field of a reply whose choices ended so, or no field if there are none."""
+    texts = (
+        text for done in done_events for text in (*done.warnings, done.schema_violation) if text
+    )
+    return warnings_field(list(dict.fromkeys(texts)))
 
 
 def warnings_field(warnings: list[str]) -> Json:
@@ -135,6 +140,6 @@ def new_id(prefix: str) -> str:
     return prefix + secrets.token_hex(12)
 
 
-def skipped_tool(tool: Json) -> str:
+def skipped_tool_warning(tool: Json) -> str:
     """The warning for a tool that is built into a provider. Agents always send some."""
     return f"skipped a tool of type {tool['type']!r:.60}, which only its own provider has"

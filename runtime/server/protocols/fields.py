@@ -1,4 +1,4 @@
-"""What becomes of each field of a request, on every route: obeyed, refused, or named as ignored."""
+"""Sorts each field of a request, on every route: obeyed, harmless, rejected or warned about."""
 
 from collections.abc import Iterable
 from typing import Annotated
@@ -8,9 +8,9 @@ from msgspec import Meta, Struct, structs
 from fireside.runtime.core.errors import InvalidRequest
 from fireside.runtime.core.requests import Bias, ChatRequest, Token
 from fireside.runtime.core.settings import Sampling, merged
-from fireside.runtime.server.http.body import EMPTY, Json, convert, refuse
+from fireside.runtime.server.http.body import EMPTY, Json, convert, reject_unsupported
 
-# Fields that would change the reply, each with the value or values that ask for nothing.
+# Unsupported fields that would change the reply, each with its neutral value or values.
 UNSUPPORTED: Json = {
     # OpenAI's
     "audio": None,
@@ -97,13 +97,13 @@ HARMLESS = {
     # How to cut a prompt that does not fit, which is refused instead
     *("context_management", "n_discard", "n_keep", "num_keep", "shift", "truncate"),
     "truncation_side",
-    # Settings of what is refused above
+    # Parameters of the unsupported features above
     *("adaptive_decay", "dynatemp_exponent", "early_stopping", "guided_decoding_backend"),
     *("mirostat_eta", "mirostat_tau", "spaces_between_special_tokens", "xtc_threshold"),
 }
 
 # A message's keys that clients send back from a reply, or that are about caching.
-HARMLESS_KEYS = {
+HARMLESS_MESSAGE_KEYS = {
     *("annotations", "cache_control", "id", "parsed", "phase", "provider_specific_fields"),
     *("status", "type"),
 }
@@ -117,14 +117,14 @@ SAMPLERS = {
     "min_p": Sampling(min_p=0),
     "temperature": Sampling(temperature=1),
 }
-# These do nothing in a list of samplers, since the settings that turn them on are refused.
-IDLE_SAMPLERS = {"adaptive_p", "tfs_z", "top_n_sigma", "typ_p", "typical_p", "xtc"}
+# These may be listed in `samplers` to no effect, since the fields that enable them are rejected.
+INACTIVE_SAMPLERS = {"adaptive_p", "tfs_z", "top_n_sigma", "typ_p", "typical_p", "xtc"}
 
-MAX_NAMED = 30
+MAX_FIELDS_IN_WARNING = 30
 
 
 class TokenOptions(Struct):
-    """What every route reads beside the fields of `Sampling`."""
+    """The sampling fields that every route reads, besides those of `Sampling`."""
 
     logit_bias: dict[Token, Bias] = {}
     stop_token_ids: Annotated[list[Token], Meta(max_length=1000)] = []
@@ -133,17 +133,20 @@ class TokenOptions(Struct):
     repetition_penalty: Annotated[float, Meta(gt=0, le=10)] | None = None
 
 
-def with_options(chat: ChatRequest, fields: Json, read: Iterable[str]) -> ChatRequest:
-    """`chat`, with the sampling options among `fields`. `read` names the route's own fields."""
+def apply_sampling_options(chat: ChatRequest, fields: Json, handled: Iterable[str]) -> ChatRequest:
+    """Return `chat` with the sampling options in `fields`, and check the remaining fields.
+
+    `handled` names the fields that the route itself reads.
+    """
     options = convert(fields, TokenOptions)
-    read = [*read, *Sampling.__struct_fields__, *TokenOptions.__struct_fields__]
-    warnings = [*chat.warnings, *check_unread(fields, read)]
+    handled = [*handled, *Sampling.__struct_fields__, *TokenOptions.__struct_fields__]
+    warnings = [*chat.warnings, *check_other_fields(fields, handled)]
     layers = [_sampling(fields), Sampling(repeat_penalty=options.repetition_penalty)]
     if "infill" in options.samplers:
         # Editors' plug-ins send this list, and its other entries make sense only with this one.
         warnings.append("`samplers` was ignored, since there is no `infill` sampler")
     elif options.samplers:
-        layers = [*_turned_off(options.samplers), *layers]
+        layers = [*_disabling_layers(options.samplers), *layers]
     return structs.replace(
         chat,
         sampling=merged(*layers),
@@ -153,30 +156,32 @@ def with_options(chat: ChatRequest, fields: Json, read: Iterable[str]) -> ChatRe
     )
 
 
-def check_unread(fields: Json, read: Iterable[str]) -> list[str]:
-    """Refuse the unsupported fields that are not among `read`, and warn of the unknown ones."""
-    known = HARMLESS.union(read)
-    unread = {name: value for name, value in fields.items() if name not in known}
-    refuse(unread, UNSUPPORTED)
-    return ignored([unread], UNSUPPORTED, "fields")
+def check_other_fields(fields: Json, handled: Iterable[str]) -> list[str]:
+    """Of the fields not in `handled`, reject unsupported ones and warn about unknown ones."""
+    known = HARMLESS.union(handled)
+    other = {name: value for name, value in fields.items() if name not in known}
+    reject_unsupported(other, UNSUPPORTED)
+    return _ignored_keys_warning([other], UNSUPPORTED, "fields")
 
 
-def ignored(objects: Iterable[Json], known: Iterable[str], what: str) -> list[str]:
+def _ignored_keys_warning(objects: Iterable[Json], known: Iterable[str], what: str) -> list[str]:
     """A warning that names the keys of `objects` that hold something and are not `known`."""
-    given = {name for each in objects for name, value in each.items() if value not in EMPTY}
-    names = [f"`{name[:60]}`" for name in sorted(given.difference(known))]
-    if len(names) > MAX_NAMED:
-        names[MAX_NAMED:] = [f"and {len(names) - MAX_NAMED:,} more"]
+    present = {name for each in objects for name, value in each.items() if value not in EMPTY}
+    names = [f"`{name[:60]}`" for name in sorted(present.difference(known))]
+    if len(names) > MAX_FIELDS_IN_WARNING:
+        names[MAX_FIELDS_IN_WARNING:] = [f"and {len(names) - MAX_FIELDS_IN_WARNING:,} more"]
     return [f"these {what} were ignored: {', '.join(names)}"] if names else []
 
 
-def ignored_in_messages(messages: Iterable[Json], shape: type[Struct]) -> list[str]:
-    return ignored(messages, [*shape.__struct_fields__, *HARMLESS_KEYS], "keys of messages")
+def ignored_message_keys_warning(messages: Iterable[Json], struct_type: type[Struct]) -> list[str]:
+    return _ignored_keys_warning(
+        messages, [*struct_type.__struct_fields__, *HARMLESS_MESSAGE_KEYS], "keys of messages"
+    )
 
 
-def _turned_off(samplers: list[str]) -> list[Sampling]:
-    """The settings that leave on only these samplers."""
-    active = [name for name in samplers if name not in IDLE_SAMPLERS]
+def _disabling_layers(samplers: list[str]) -> list[Sampling]:
+    """The settings that turn off every sampler that is not listed."""
+    active = [name for name in samplers if name not in INACTIVE_SAMPLERS]
     if active != [name for name in SAMPLERS if name in active]:
         raise InvalidRequest(
             "`samplers` has an order or a sampler that is not supported",
@@ -188,10 +193,10 @@ def _turned_off(samplers: list[str]) -> list[Sampling]:
 def _sampling(fields: Json) -> Sampling:
     values = {name: fields.get(name) for name in Sampling.__struct_fields__}
     # For other servers' clients, -1 means a random seed, and no limit on top_k.
-    for name, meaning in [("seed", None), ("top_k", 0)]:
+    for name, replacement in [("seed", None), ("top_k", 0)]:
         if values[name] in (-1, "-1"):
-            values[name] = meaning
-    # llama-server takes a base below 1 for its default, and its clients send 0 for that.
+            values[name] = replacement
+    # llama-server treats a base below 1 as its default, so its clients send 0.
     if isinstance(base := values["dry_base"], int | float) and base < 1:
         values["dry_base"] = None
     return convert(values, Sampling)

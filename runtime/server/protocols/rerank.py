@@ -9,14 +9,14 @@ from fireside.runtime.core.errors import InvalidRequest
 from fireside.runtime.core.requests import RerankRequest, Target
 from fireside.runtime.core.settings import Positive
 from fireside.runtime.models import retrieval
-from fireside.runtime.server.http.body import Json, convert, decoded
-from fireside.runtime.server.http.lanes import aside_if
+from fireside.runtime.server.http.body import Json, convert, decode_body
+from fireside.runtime.server.http.lanes import offload_if
 from fireside.runtime.server.http.metrics import RECORD
 from fireside.runtime.server.http.service import SERVICE
 from fireside.runtime.server.http.stream import json_response
 from fireside.runtime.server.protocols.common import Name, new_id, reply_model_name, warnings_field
 from fireside.runtime.server.protocols.embedding import check_input_count
-from fireside.runtime.server.protocols.fields import check_unread
+from fireside.runtime.server.protocols.fields import check_other_fields
 
 routes = web.RouteTableDef()
 
@@ -45,22 +45,22 @@ class RerankBody(Struct, kw_only=True):
 @routes.post("/v2/rerank")
 async def rerank(request: web.Request) -> web.Response:
     service = request.app[SERVICE]
-    body, work, warnings = await decoded(request, _decode, UNSUPPORTED)
+    body, rerank_request, warnings = await decode_body(request, _decode, UNSUPPORTED)
     resolved = await service.directory.for_client(body.model)
     request[RECORD].model = resolved.stored.name
-    result = await retrieval.rerank(service.registry, resolved, work)
+    result = await retrieval.rerank(service.registry, resolved, rerank_request)
     scores = result.scores
-    best = sorted(range(len(scores)), key=lambda index: -scores[index])[: body.top_n]
+    ranking = sorted(range(len(scores)), key=lambda index: -scores[index])[: body.top_n]
     if result.truncated:
         warnings.append(f"{result.truncated} of {len(scores)} documents were truncated")
     reply: object
     if body.documents is None:
         reply = [
             {"index": index, "score": scores[index]}
-            | ({"text": work.documents[index]} if body.return_text else {})
-            # A list has no other place for them than its first entry.
-            | (warnings_field(warnings) if index == best[0] else {})
-            for index in best
+            | ({"text": rerank_request.documents[index]} if body.return_text else {})
+            # A bare list has no field for warnings, so its first entry carries them.
+            | (warnings_field(warnings) if index == ranking[0] else {})
+            for index in ranking
         ]
     else:
         reply = {
@@ -70,13 +70,13 @@ async def rerank(request: web.Request) -> web.Response:
             "results": [
                 {"index": index, "relevance_score": scores[index]}
                 | ({"document": _object(body.documents[index])} if body.return_documents else {})
-                for index in best
+                for index in ranking
             ],
             "usage": {"prompt_tokens": result.tokens, "total_tokens": result.tokens},
             "meta": {"warnings": warnings},
             **warnings_field(warnings),
         }
-    return await aside_if(body.return_documents or body.return_text, lambda: json_response(reply))
+    return await offload_if(body.return_documents or body.return_text, lambda: json_response(reply))
 
 
 def _decode(fields: Json) -> tuple[RerankBody, RerankRequest, list[str]]:
@@ -87,7 +87,7 @@ def _decode(fields: Json) -> tuple[RerankBody, RerankRequest, list[str]]:
     check_input_count(len(documents), "documents")
     keys = list(dict.fromkeys(body.rank_fields)) or ["text"]
     texts = [_text(each, keys, number) for number, each in enumerate(documents, 1)]
-    work = RerankRequest(
+    rerank_request = RerankRequest(
         Target(body.model),
         body.query,
         texts,
@@ -95,7 +95,7 @@ def _decode(fields: Json) -> tuple[RerankBody, RerankRequest, list[str]]:
         body.max_tokens_per_doc,
         body.instruction,
     )
-    return body, work, check_unread(fields, [*body.__struct_fields__, *UNSUPPORTED])
+    return body, rerank_request, check_other_fields(fields, [*body.__struct_fields__, *UNSUPPORTED])
 
 
 def _text(document: str | Json, keys: list[str], number: int) -> str:

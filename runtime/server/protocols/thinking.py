@@ -1,4 +1,4 @@
-"""The options for thinking: every client's spelling of them, read alike on every route."""
+"""Reads the options for thinking in every client's spelling, the same way on every route."""
 
 from contextlib import suppress
 from typing import Annotated, Any, NamedTuple
@@ -24,7 +24,7 @@ class ThinkingOptions(Struct, frozen=True):
     variables: Json | None = None
 
 
-class Form(NamedTuple):
+class FieldSpec(NamedTuple):
     """The values that a field takes."""
 
     # For an error's hint.
@@ -35,10 +35,10 @@ class Form(NamedTuple):
 
 
 _EFFORT_WORDS = {effort: ThinkingOptions(effort=effort) for effort in ["none", *EFFORTS]}
-SWITCH = Form("true or false", "think")
-EFFORT = Form(f"one of {', '.join(_EFFORT_WORDS)}", words=_EFFORT_WORDS)
-SWITCH_OR_EFFORT = Form(f"true, false or {EFFORT.description}", "think", _EFFORT_WORDS)
-MODE = Form(
+SWITCH = FieldSpec("true or false", "think")
+EFFORT = FieldSpec(f"one of {', '.join(_EFFORT_WORDS)}", words=_EFFORT_WORDS)
+SWITCH_OR_EFFORT = FieldSpec(f"true, false or {EFFORT.description}", "think", _EFFORT_WORDS)
+MODE = FieldSpec(
     "enabled, disabled or adaptive",
     words={
         "enabled": ThinkingOptions(think=True),
@@ -48,10 +48,10 @@ MODE = Form(
         "between_tools": ThinkingOptions(),
     },
 )
-BUDGET = Form("a number of tokens, or -1 for no limit", "budget")
+BUDGET = FieldSpec("a number of tokens, or -1 for no limit", "budget")
 
 # Of the fields that set one option, the first wins.
-SPELLINGS = {
+FIELD_SPECS = {
     "enable_thinking": SWITCH,
     "thinking.type": MODE,
     "reasoning.enabled": SWITCH,
@@ -65,22 +65,23 @@ SPELLINGS = {
     "reasoning_budget_tokens": BUDGET,
     "thinking_budget_tokens": BUDGET,
     "thinking_token_budget": BUDGET,
-    "thinking_seconds": Form("a number of seconds, from 0 to 1,000,000", "seconds"),
-    "chat_template_kwargs": Form("an object of template variables", "variables"),
+    "thinking_seconds": FieldSpec("a number of seconds, from 0 to 1,000,000", "seconds"),
+    "chat_template_kwargs": FieldSpec("an object of template variables", "variables"),
 }
-THINKING_FIELDS = {field.partition(".")[0] for field in SPELLINGS}
-# These are about more than thinking. Of a template's variables, only its switches ask for it.
+THINKING_FIELDS = {field.partition(".")[0] for field in FIELD_SPECS}
+# These fields are not only about thinking, so they do not opt in to it. Among the template's
+# variables, only TEMPLATE_SWITCHES do.
 NOT_OPTING_IN = {"output_config.effort", "chat_template_kwargs"}
 TEMPLATE_SWITCHES = {"enable_thinking", "thinking", "reasoning_effort", "thinking_effort"}
 
 
-def with_thinking(chat: ChatRequest, fields: Json, *, opt_in: bool = False) -> ChatRequest:
-    """`chat`, with the options among a body's `fields`.
+def apply_thinking_options(chat: ChatRequest, fields: Json, *, opt_in: bool = False) -> ChatRequest:
+    """Return `chat` with the thinking options in a body's `fields`.
 
-    A switch beats an effort, which beats the template's variables. With `opt_in`, thinking is off
-    unless a field is about it, as with Anthropic.
+    A switch beats an effort, which beats the template's variables. With `opt_in`, as in Anthropic's
+    API, thinking is off unless a field is about it.
     """
-    layers = {field: layer for field in SPELLINGS if (layer := _layer(fields, field))}
+    layers = {field: layer for field in FIELD_SPECS if (layer := _layer(fields, field))}
     options = merged(ThinkingOptions(), *layers.values())
     think, effort, variables = options.think, options.effort, options.variables or {}
     if opt_in and layers.keys() <= NOT_OPTING_IN:
@@ -92,11 +93,15 @@ def with_thinking(chat: ChatRequest, fields: Json, *, opt_in: bool = False) -> C
         effort = None
     if not isinstance(chat.input, Conversation):
         return chat
-    hides = _value(fields, "reasoning.exclude") or _value(fields, "thinking.display") == "omitted"
-    shown = ["the thought is sent, though the request asks to leave it out"] if hides else []
+    asks_to_hide = (
+        _value(fields, "reasoning.exclude") or _value(fields, "thinking.display") == "omitted"
+    )
+    warnings = list(chat.warnings)
+    if asks_to_hide:
+        warnings.append("the thought is sent, though the request asks to leave it out")
     return structs.replace(
         chat,
-        warnings=[*chat.warnings, *shown],
+        warnings=warnings,
         input=structs.replace(chat.input, think=think, effort=effort, variables=variables),
         think_budget=options.budget,
         think_seconds=options.seconds,
@@ -104,32 +109,33 @@ def with_thinking(chat: ChatRequest, fields: Json, *, opt_in: bool = False) -> C
 
 
 def thinking_cut(done: Done) -> Json:
-    """The field that says why fireside closed the thought, if it did."""
+    """The reply's field that says why fireside closed the thinking block, if it did."""
     return {"thinking_cut": done.thinking_cut} if done.thinking_cut else {}
 
 
 def _layer(fields: Json, field: str) -> ThinkingOptions | None:
     """The options that one field sets, or None if the request does not set it."""
-    form, value = SPELLINGS[field], _value(fields, field)
+    spec, value = FIELD_SPECS[field], _value(fields, field)
     # Web forms send "" for no value, and Lua and PHP write an empty object as [].
     if value in (None, "", []):
         return None
-    if isinstance(value, str) and value in form.words:
-        return form.words[value]
-    if form.option:
+    if isinstance(value, str) and value in spec.words:
+        return spec.words[value]
+    if spec.option:
         with suppress(msgspec.ValidationError):
-            layer = msgspec.convert({form.option: value}, ThinkingOptions, strict=False)
+            layer = msgspec.convert({spec.option: value}, ThinkingOptions, strict=False)
             return None if layer.budget == -1 else layer
-    raise _invalid_value(field, value, form.description)
+    raise _invalid_value(field, value, spec.description)
 
 
 def _value(fields: Json, field: str) -> Any:
+    """The value of a field, whose name may be a dotted path of two parts."""
     name, _, key = field.partition(".")
     value = fields.get(name)
     if not key or value in (None, []):
         return value
     if not isinstance(value, dict):
-        keys = [f"`{f.partition('.')[2]}`" for f in SPELLINGS if f.startswith(f"{name}.")]
+        keys = [f"`{f.partition('.')[2]}`" for f in FIELD_SPECS if f.startswith(f"{name}.")]
         raise _invalid_value(name, value, f"an object with {' or '.join(keys)}")
     return value.get(key)
 

@@ -1,4 +1,4 @@
-"""Health, metrics, and the routes that show what a model is really sent."""
+"""Health, metrics, tokenization, and the route that shows a rendered prompt."""
 
 from aiohttp import web
 from msgspec import Struct
@@ -6,7 +6,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from fireside.runtime.core.requests import Token
 from fireside.runtime.server.http.answer import render_prompt
-from fireside.runtime.server.http.body import decoded, read
+from fireside.runtime.server.http.body import decode_body, read
 from fireside.runtime.server.http.service import SERVICE
 from fireside.runtime.server.http.stream import json_response
 from fireside.runtime.server.protocols.common import Name, warnings_field
@@ -62,7 +62,7 @@ async def detokenize(request: web.Request) -> web.Response:
 
 @routes.post("/apply-template")
 async def apply_template(request: web.Request) -> web.Response:
-    _, chats = await decoded(request, decode_chat)
+    _, chats = await decode_body(request, decode_chat)
     prepared = await render_prompt(request, chats[0])
-    shown = {"prompt": prepared.text, "tokens": prepared.tokens}
-    return json_response(shown | warnings_field(prepared.warnings))
+    fields = {"prompt": prepared.text, "tokens": prepared.tokens}
+    return json_response(fields | warnings_field(prepared.warnings))

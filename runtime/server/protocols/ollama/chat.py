@@ -1,4 +1,4 @@
-"""Ollama's chat and generate: decoding a request."""
+"""Ollama's /api/chat and /api/generate: decoding a request."""
 
 from datetime import UTC, datetime
 from typing import Literal
@@ -9,7 +9,7 @@ from msgspec import Struct, structs
 from fireside.runtime.core.errors import InvalidRequest
 from fireside.runtime.core.requests import Alternatives, ChatRequest, Infill, Target
 from fireside.runtime.server.http.answer import answer
-from fireside.runtime.server.http.body import Json, convert, decoded, image_from_base64
+from fireside.runtime.server.http.body import Json, convert, decode_body, image_from_base64
 from fireside.runtime.server.http.service import SERVICE
 from fireside.runtime.server.http.stream import json_response
 from fireside.runtime.server.protocols.common import (
@@ -21,7 +21,11 @@ from fireside.runtime.server.protocols.common import (
     schema_grammar,
     stop_strings,
 )
-from fireside.runtime.server.protocols.fields import check_unread, ignored_in_messages, with_options
+from fireside.runtime.server.protocols.fields import (
+    apply_sampling_options,
+    check_other_fields,
+    ignored_message_keys_warning,
+)
 from fireside.runtime.server.protocols.ollama.fim import has_fim_tokens
 from fireside.runtime.server.protocols.ollama.keep_alive import (
     KeepAlive,
@@ -29,13 +33,13 @@ from fireside.runtime.server.protocols.ollama.keep_alive import (
     seconds_of,
 )
 from fireside.runtime.server.protocols.ollama.lines import (
-    LinesEncoder,
-    Spelling,
-    chat_shape,
-    generate_shape,
+    MessageFields,
+    OllamaEncoder,
+    chat_fields,
+    generate_fields,
 )
 from fireside.runtime.server.protocols.openai.chat import ToolCall
-from fireside.runtime.server.protocols.thinking import THINKING_FIELDS, with_thinking
+from fireside.runtime.server.protocols.thinking import THINKING_FIELDS, apply_thinking_options
 from fireside.templates.conversation import Conversation, Image, Message, Role
 
 routes = web.RouteTableDef()
@@ -48,7 +52,7 @@ class OllamaOptions(Struct, kw_only=True):
     stop: Stops = []
 
 
-class OllamaTurn(Struct):
+class OllamaMessage(Struct):
     role: Role
     content: str | None = None
     thinking: str | None = None
@@ -80,7 +84,7 @@ class OllamaBody(Struct, kw_only=True):
 
 
 class OllamaChatBody(OllamaBody, kw_only=True):
-    messages: list[OllamaTurn] = []
+    messages: list[OllamaMessage] = []
     tools: list[FunctionTool] = []
 
 
@@ -93,7 +97,7 @@ class GenerateBody(OllamaBody, kw_only=True):
 
     @property
     def may_be_at_end_of_file(self) -> bool:
-        """Whether an empty `suffix` comes from an editor.
+        """Whether an empty `suffix` may be an editor's, with the cursor at the end of a file.
 
         Clients that send every field, as Ollama's own in Go does, send an empty `system` too.
         """
@@ -103,28 +107,28 @@ class GenerateBody(OllamaBody, kw_only=True):
 
 @routes.post("/api/chat")
 async def chat(request: web.Request) -> web.StreamResponse:
-    return await _answer(request, *await decoded(request, _decode_chat), chat_shape)
+    return await _answer(request, *await decode_body(request, _decode_chat), chat_fields)
 
 
 @routes.post("/api/generate")
 async def generate(request: web.Request) -> web.StreamResponse:
-    body, chat = await decoded(request, _decode_generate, UNSUPPORTED)
+    body, chat = await decode_body(request, _decode_generate, UNSUPPORTED)
     if chat and body.may_be_at_end_of_file:
         resolved = await request.app[SERVICE].directory.for_client(body.model)
         if await has_fim_tokens(resolved):
             chat = structs.replace(chat, input=[], infill=Infill(body.prompt, ""))
-    return await _answer(request, body, chat, generate_shape)
+    return await _answer(request, body, chat, generate_fields)
 
 
 def _decode_chat(fields: Json) -> tuple[OllamaBody, ChatRequest | None]:
     body = convert(fields, OllamaChatBody)
     if not body.messages:
-        _refuse_misplaced(fields, "prompt", "messages")
+        _reject_misplaced_input(fields, "prompt", "messages")
         return body, None
     tools = [tool.function.tool() for tool in body.tools]
     conversation = Conversation([turn.message() for turn in body.messages], tools)
     chat = _request(body, fields, conversation)
-    chat.warnings += ignored_in_messages(fields["messages"], OllamaTurn)
+    chat.warnings += ignored_message_keys_warning(fields["messages"], OllamaMessage)
     return body, chat
 
 
@@ -133,23 +137,23 @@ def _decode_generate(fields: Json) -> tuple[GenerateBody, ChatRequest | None]:
     if body.suffix:
         if body.system or body.images:
             raise InvalidRequest("`suffix` takes no `system` or `images`", "leave them out")
-        gap = Infill(body.prompt, body.suffix)
-        return body, structs.replace(_request(body, fields, []), infill=gap)
+        infill = Infill(body.prompt, body.suffix)
+        return body, structs.replace(_request(body, fields, []), infill=infill)
     if not body.prompt and not body.images:
-        _refuse_misplaced(fields, "messages", "prompt")
+        _reject_misplaced_input(fields, "messages", "prompt")
         return body, None
     if body.raw and (body.system or body.images):
         raise InvalidRequest("`raw` takes no `system` or `images`", "leave `raw` out")
-    turns = [OllamaTurn("system", body.system)] if body.system else []
-    turns.append(OllamaTurn("user", body.prompt, images=body.images))
+    turns = [OllamaMessage("system", body.system)] if body.system else []
+    turns.append(OllamaMessage("user", body.prompt, images=body.images))
     input = body.prompt if body.raw else Conversation([turn.message() for turn in turns])
     return body, _request(body, fields, input)
 
 
-def _refuse_misplaced(fields: Json, given: str, meant: str) -> None:
-    """A request with no input only loads the model, which must not pass for an answer."""
-    if fields.get(given):
-        raise InvalidRequest(f"this route does not read `{given}`", f"send `{meant}`")
+def _reject_misplaced_input(fields: Json, misplaced: str, expected: str) -> None:
+    """Reject input under the other route's field, or the request would only load the model."""
+    if fields.get(misplaced):
+        raise InvalidRequest(f"this route does not read `{misplaced}`", f"send `{expected}`")
 
 
 def _request(body: OllamaBody, fields: Json, input: Conversation | str | list[int]) -> ChatRequest:
@@ -162,18 +166,24 @@ def _request(body: OllamaBody, fields: Json, input: Conversation | str | list[in
         stop=stop_strings(options.stop),
         grammar=ANY_OBJECT if body.format == "json" else grammar,
         logprobs=body.top_logprobs if body.logprobs else None,
-        warnings=check_unread(fields, [*body.__struct_fields__, *THINKING_FIELDS]),
+        warnings=check_other_fields(fields, [*body.__struct_fields__, *THINKING_FIELDS]),
     )
-    return with_thinking(with_options(chat, body.options, options.__struct_fields__), fields)
+    return apply_thinking_options(
+        apply_sampling_options(chat, body.options, options.__struct_fields__), fields
+    )
 
 
 async def _answer(
-    request: web.Request, body: OllamaBody, chat: ChatRequest | None, shape: Spelling
+    request: web.Request, body: OllamaBody, chat: ChatRequest | None, message_fields: MessageFields
 ) -> web.StreamResponse:
     name = reply_model_name(request, body.model)
     keep_alive = seconds_of(body.keep_alive)
     if chat:
-        return await answer(request, [chat], LinesEncoder(name, shape), body.stream, keep_alive)
+        return await answer(
+            request, [chat], OllamaEncoder(name, message_fields), body.stream, keep_alive
+        )
     reason = await load_or_unload(request, body.model, keep_alive)
     head = {"model": name, "created_at": datetime.now(UTC)}
-    return json_response(head | shape(Message("assistant")) | {"done": True, "done_reason": reason})
+    return json_response(
+        head | message_fields(Message("assistant")) | {"done": True, "done_reason": reason}
+    )

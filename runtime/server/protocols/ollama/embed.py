@@ -1,4 +1,4 @@
-"""Ollama's embeddings, on its present route and its older one."""
+"""Ollama's embeddings: /api/embed, and the older /api/embeddings."""
 
 import time
 
@@ -33,7 +33,7 @@ class OnePromptBody(Struct):
 
 @routes.post("/api/embed")
 async def embed(request: web.Request) -> web.StreamResponse:
-    body, warnings = await embedding.read_checked(request, OllamaEmbedBody)
+    body, warnings = await embedding.read_with_warnings(request, OllamaEmbedBody)
     name = reply_model_name(request, body.model)
     if not body.input:
         await load_or_unload(request, body.model, seconds_of(body.keep_alive))
@@ -43,19 +43,19 @@ async def embed(request: web.Request) -> web.StreamResponse:
         "model": name,
         "total_duration": nanoseconds(time.monotonic() - request[RECORD].started),
         "prompt_eval_count": result.tokens,
-        **embedding.with_truncation(warnings, result),
+        **embedding.truncation_warnings(warnings, result),
     }
-    return await embedding.respond(request, fields, "embeddings", result, result.vector)
+    return await embedding.send_vectors(request, fields, "embeddings", result, result.vector)
 
 
 @routes.post("/api/embeddings")
 async def embed_one(request: web.Request) -> web.Response:
-    body, warnings = await embedding.read_checked(request, OnePromptBody)
+    body, warnings = await embedding.read_with_warnings(request, OnePromptBody)
     if not body.prompt:
         await load_or_unload(request, body.model, seconds_of(body.keep_alive))
         return json_response({"embedding": []} | warnings_field(warnings))
     options = embedding.EmbedOptions(model=body.model, input=body.prompt, truncate=True)
     result = await embedding.embed(request, options, seconds_of(body.keep_alive))
     return json_response(
-        {"embedding": result.vector(0)} | embedding.with_truncation(warnings, result)
+        {"embedding": result.vector(0)} | embedding.truncation_warnings(warnings, result)
     )

@@ -1,4 +1,4 @@
-"""Whether a model can fill in the middle, told from its file as llama.cpp would tell it."""
+"""Detects fill-in-the-middle (FIM) support from a model's file, as llama.cpp does."""
 
 from functools import lru_cache
 from pathlib import Path
@@ -10,7 +10,7 @@ from fireside.runtime.store.header import read_header
 from fireside.runtime.store.stored import Stamp
 
 # A file may name the middle token under one of these keys. Otherwise it is known by its text.
-KEYS = {"tokenizer.ggml.fim_mid_token_id", "tokenizer.ggml.middle_token_id"}
+MIDDLE_TOKEN_KEYS = {"tokenizer.ggml.fim_mid_token_id", "tokenizer.ggml.middle_token_id"}
 MIDDLE_TOKENS = {
     "<|fim_middle|>",
     "<fim-middle>",
@@ -23,16 +23,17 @@ MIDDLE_TOKENS = {
     "<|plamo:fim_middle|>",
 }
 
-_lane = Lane()
+_thread = Lane()
 
 
 async def has_fim_tokens(resolved: Resolved) -> bool:
-    return await _lane.run(lambda: _has_middle_token(resolved.stored.path, resolved.stamp))
+    return await _thread.run(lambda: _has_middle_token(resolved.stored.path, resolved.stamp))
 
 
-# An editor asks at every keystroke. The stamp tells a file from the one that it replaced.
+# Cached, since an editor asks at every keystroke. `stamp` is in the key so that a replaced file is
+# read again.
 @lru_cache(64)
 def _has_middle_token(path: Path, stamp: Stamp | None) -> bool:
     header = read_header(path, arrays=[TOKENS])
     tokens = header.arrays.get(TOKENS, [])
-    return not (KEYS.isdisjoint(header.metadata) and MIDDLE_TOKENS.isdisjoint(tokens))
+    return not (MIDDLE_TOKEN_KEYS.isdisjoint(header.metadata) and MIDDLE_TOKENS.isdisjoint(tokens))

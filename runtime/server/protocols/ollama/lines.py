@@ -1,4 +1,4 @@
-"""Ollama's replies and errors: JSON objects, one to a line."""
+"""Encodes Ollama's replies and errors, as NDJSON."""
 
 import time
 from collections.abc import Callable
@@ -7,11 +7,11 @@ from datetime import UTC, datetime
 from fireside.runtime.core.errors import FiresideError
 from fireside.runtime.server.http.answer import Encoder
 from fireside.runtime.server.http.body import Json
-from fireside.runtime.server.http.stream import LINES, line
+from fireside.runtime.server.http.stream import NDJSON, line
 from fireside.runtime.server.protocols.common import (
     arguments_object,
     logprob_entry,
-    warnings_of,
+    reply_warnings,
 )
 from fireside.runtime.server.protocols.thinking import thinking_cut
 from fireside.templates.conversation import Call, Message
@@ -26,15 +26,15 @@ from fireside.templates.events import (
 )
 from fireside.templates.reply import fold
 
-# How a route spells a message, or a piece of one.
-Spelling = Callable[[Message], Json]
+# Makes the fields in which a route sends a message, or a delta of one.
+MessageFields = Callable[[Message], Json]
 
 
 def error_body(error: FiresideError) -> Json:
     return {"error": str(error)}
 
 
-def chat_shape(message: Message) -> Json:
+def chat_fields(message: Message) -> Json:
     fields: Json = {"role": "assistant", "content": message.text}
     if message.thinking:
         fields["thinking"] = message.thinking
@@ -48,41 +48,41 @@ def _call(index: int, call: Call) -> Json:
     return {"id": call.id, "function": function}
 
 
-def generate_shape(message: Message) -> Json:
+def generate_fields(message: Message) -> Json:
     return {"response": message.text} | ({"thinking": message.thinking} if message.thinking else {})
 
 
-class LinesEncoder(Encoder):
-    framing = LINES
+class OllamaEncoder(Encoder):
+    framing = NDJSON
 
-    def __init__(self, model: str, shape: Spelling) -> None:
+    def __init__(self, model: str, message_fields: MessageFields) -> None:
         self._model = model
-        self._shape = shape
+        self._message_fields = message_fields
         self._started = time.monotonic()
-        # Ollama sends a call in one piece, so calls wait here for the end.
-        self._held: list[Event] = []
+        # Ollama sends each call in one piece, so their events are buffered until the end.
+        self._call_events: list[Event] = []
 
     def event(self, choice: int, event: Event) -> bytes:
         match event:
             case Text() | Thinking() | Logprob():
                 return line(self._body([event]))
             case Done():
-                calls = line(self._body(self._held)) if self._held else b""
+                calls = line(self._body(self._call_events)) if self._call_events else b""
                 return calls + line(self._body([event]))
             case CallStarted() | CallArguments():
-                self._held.append(event)
+                self._call_events.append(event)
         return b""
 
     def failure(self, error: FiresideError) -> bytes:
         return line(error_body(error))
 
-    def whole(self, choices: list[list[Event]]) -> Json:
+    def encode_whole(self, choices: list[list[Event]]) -> Json:
         return self._body(choices[0])
 
     def _body(self, events: list[Event]) -> Json:
         reply = fold(events)
         body: Json = {"model": self._model, "created_at": datetime.now(UTC)}
-        body |= self._shape(reply.message)
+        body |= self._message_fields(reply.message)
         body["done"] = reply.done is not None
         if reply.logprobs:
             body["logprobs"] = [logprob_entry(event) for event in reply.logprobs]
@@ -90,20 +90,20 @@ class LinesEncoder(Encoder):
 
     def _totals(self, done: Done) -> Json:
         usage, total = done.usage, time.monotonic() - self._started
-        waited = max(0, total - usage.prompt_seconds - usage.completion_seconds)
+        load_seconds = max(0, total - usage.prompt_seconds - usage.completion_seconds)
         return {
             "done_reason": "length" if done.finish == "length" else "stop",
             "total_duration": nanoseconds(total),
-            "load_duration": nanoseconds(waited),
+            "load_duration": nanoseconds(load_seconds),
             "prompt_eval_count": usage.prompt_tokens,
             "prompt_eval_duration": nanoseconds(usage.prompt_seconds),
             "eval_count": usage.completion_tokens,
             "eval_duration": nanoseconds(usage.completion_seconds),
             **thinking_cut(done),
-            **warnings_of(done),
+            **reply_warnings(done),
         }
 
 
 def nanoseconds(seconds: float) -> int:
-    """At least 1, since clients divide by durations."""
+    """Convert to nanoseconds, at least 1, since clients divide by durations."""
     return max(1, round(seconds * 1e9))

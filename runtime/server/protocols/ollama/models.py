@@ -25,15 +25,16 @@ routes = web.RouteTableDef()
 
 # Clients read the version to learn which routes exist; this one had /v1/messages.
 OLLAMA_VERSION = "0.14.0"
-# This is how Ollama says "never".
+# The expiry that Ollama reports for a model that is never unloaded.
 NEVER = datetime(2318, 1, 1, tzinfo=UTC)
-# Continue sends a suffix only if the template has this Go variable. To Jinja it is a comment.
-SUFFIX_MARK = "{# Fills in the middle between .Prompt and .Suffix #}"
+# The Continue extension sends a suffix only if the template mentions this Go variable. To Jinja it
+# is a comment.
+SUFFIX_COMMENT = "{# Fills in the middle between .Prompt and .Suffix #}"
 
-_headers = Lane()
+_header_thread = Lane()
 
 
-class Show(Struct):
+class ShowBody(Struct):
     model: Name = ""
     name: Name = ""
 
@@ -46,36 +47,38 @@ async def version(request: web.Request) -> web.Response:
 @routes.get("/api/tags")
 async def tags(request: web.Request) -> web.Response:
     entries = []
-    for name, offered in (await offers(request.app[SERVICE])).items():
+    for name, listed in (await offers(request.app[SERVICE])).items():
         # A damaged file, or a preset whose model is not pulled, must not hide the rest.
-        if offered and offered.facts:
-            model = offered.resolved.stored
+        if listed and listed.facts:
+            model = listed.resolved.stored
             file = {"modified_at": datetime.fromtimestamp(model.modified, UTC), "size": model.size}
-            entries.append(_named(name) | file | _kind(offered.facts))
+            entries.append(_name_fields(name) | file | _details_field(listed.facts))
     return json_response({"models": entries})
 
 
 @routes.get("/api/ps")
 async def ps(request: web.Request) -> web.Response:
     models = request.app[SERVICE].registry.status()
-    return json_response({"models": [_loaded(model) for model in models]})
+    return json_response({"models": [_ps_entry(model) for model in models]})
 
 
 @routes.post("/api/show")
 async def show(request: web.Request) -> web.Response:
-    service, body = request.app[SERVICE], await read(request, Show)
+    service, body = request.app[SERVICE], await read(request, ShowBody)
     resolved = await service.directory.for_client(body.model or body.name)
-    header, known = await _headers.run(lambda: _read(resolved))
+    header, model_details = await _header_thread.run(lambda: _read(resolved))
     ctx = context(service, resolved, FileFacts.of(header))
-    return json_response(_show(resolved, header, known, ctx, await has_fim_tokens(resolved)))
+    return json_response(
+        _show(resolved, header, model_details, ctx, await has_fim_tokens(resolved))
+    )
 
 
 def _read(resolved: Resolved) -> tuple[Header, Details]:
     return read_header(resolved.stored.path), details(resolved.stored)
 
 
-def _loaded(model: ModelStatus) -> Json:
-    return _named(public_name(model.name)) | {
+def _ps_entry(model: ModelStatus) -> Json:
+    return _name_fields(public_name(model.name)) | {
         "size": model.memory,
         "size_vram": sum(share.memory for share in model.shares if share.device != "CPU"),
         "context_length": model.ctx,
@@ -91,36 +94,40 @@ def _expiry(model: ModelStatus) -> datetime:
     return now + timedelta(seconds=model.keep_alive - model.idle_seconds)
 
 
-def _show(resolved: Resolved, header: Header, known: Details, ctx: int, inserts: bool) -> Json:
-    able = {
-        "embedding": known.embeddings,
-        "completion": not known.embeddings,
-        "tools": known.tools,
-        "insert": inserts,
-        "thinking": known.thinks,
-        "vision": known.vision or resolved.served.mmproj,
+def _show(
+    resolved: Resolved, header: Header, model_details: Details, ctx: int, has_fim: bool
+) -> Json:
+    capabilities = {
+        "embedding": model_details.embeddings,
+        "completion": not model_details.embeddings,
+        "tools": model_details.tools,
+        "insert": has_fim,
+        "thinking": model_details.thinks,
+        "vision": model_details.vision or resolved.served.mmproj,
     }
-    facts = {key: value for key, value in header.metadata.items() if "chat_template" not in key}
+    model_info = {
+        key: value for key, value in header.metadata.items() if "chat_template" not in key
+    }
     # Agents size their prompts by this key, so it holds what is served and not what was trained.
-    facts[f"{header.architecture}.context_length"] = ctx
-    return _kind(FileFacts.of(header)) | {
+    model_info[f"{header.architecture}.context_length"] = ctx
+    return _details_field(FileFacts.of(header)) | {
         "parameters": f"num_ctx {ctx}",
-        "template": (header.template or "") + (SUFFIX_MARK if inserts else ""),
-        "model_info": facts | {"general.parameter_count": header.parameters},
-        "capabilities": [name for name, has in able.items() if has],
+        "template": (header.template or "") + (SUFFIX_COMMENT if has_fim else ""),
+        "model_info": model_info | {"general.parameter_count": header.parameters},
+        "capabilities": [name for name, supported in capabilities.items() if supported],
         "modified_at": datetime.fromtimestamp(resolved.stored.modified, UTC),
     }
 
 
-def _named(name: str) -> Json:
-    """Clients use the digest only to tell models apart."""
+def _name_fields(name: str) -> Json:
+    """A model's name and digest. Clients use the digest only to tell models apart."""
     return {"name": name, "model": name, "digest": sha256(name.encode()).hexdigest()}
 
 
-def _kind(facts: FileFacts) -> Json:
+def _details_field(facts: FileFacts) -> Json:
     count = facts.parameters
     size = f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.0f}M"
-    kind = {
+    fields = {
         "parent_model": "",
         "format": "gguf",
         "family": facts.architecture,
@@ -128,4 +135,4 @@ def _kind(facts: FileFacts) -> Json:
         "parameter_size": size if count else "",
         "quantization_level": facts.quant,
     }
-    return {"details": kind}
+    return {"details": fields}

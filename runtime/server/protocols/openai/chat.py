@@ -8,23 +8,26 @@ from msgspec import Struct, structs
 from fireside.runtime.core.errors import InvalidRequest
 from fireside.runtime.core.requests import Alternatives, ChatRequest
 from fireside.runtime.server.http.answer import answer
-from fireside.runtime.server.http.body import Json, convert, decoded, image_from_url
+from fireside.runtime.server.http.body import Json, convert, decode_body, image_from_url
 from fireside.runtime.server.http.documents import document_from
 from fireside.runtime.server.protocols.common import (
-    Empty,
+    EmptyList,
     json_text,
     logprob_entry,
     reply_model_name,
 )
-from fireside.runtime.server.protocols.fields import ignored_in_messages, with_options
+from fireside.runtime.server.protocols.fields import (
+    apply_sampling_options,
+    ignored_message_keys_warning,
+)
 from fireside.runtime.server.protocols.openai.choices import ChoicesBody, ChoicesEncoder
 from fireside.runtime.server.protocols.openai.tools import (
     RequestTools,
     custom_arguments,
     custom_input,
-    unwrapped,
+    flatten_tool,
 )
-from fireside.runtime.server.protocols.thinking import THINKING_FIELDS, with_thinking
+from fireside.runtime.server.protocols.thinking import THINKING_FIELDS, apply_thinking_options
 from fireside.templates.conversation import Call, Conversation, Image, Message, ToolChoice
 from fireside.templates.events import (
     CallArguments,
@@ -68,9 +71,9 @@ class FilePart(Struct, tag="file"):
 ChatPart = TextPart | RefusalPart | ImagePart | FilePart
 
 
-class Invocation(Struct):
+class FunctionCall(Struct):
     name: str
-    arguments: str | Json | Empty | None = None
+    arguments: str | Json | EmptyList | None = None
 
     def call(self, id: str) -> Call:
         arguments = self.arguments or {}
@@ -79,15 +82,15 @@ class Invocation(Struct):
         )
 
 
-class CustomInvocation(Struct):
+class CustomCall(Struct):
     name: str
     input: str = ""
 
 
 class ToolCall(Struct):
     id: str | None = None
-    function: Invocation | None = None
-    custom: CustomInvocation | None = None
+    function: FunctionCall | None = None
+    custom: CustomCall | None = None
 
     def call(self) -> Call:
         if self.custom:
@@ -97,7 +100,7 @@ class ToolCall(Struct):
         raise InvalidRequest("a tool call has neither `function` nor `custom`")
 
 
-class ChatTurn(Struct):
+class ChatMessage(Struct):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | list[ChatPart] | None = None
     reasoning_content: str | None = None
@@ -120,7 +123,7 @@ class ChatTurn(Struct):
 
 
 class ChatBody(ChoicesBody, kw_only=True):
-    messages: list[ChatTurn]
+    messages: list[ChatMessage]
     tools: list[Json] = []
     tool_choice: ToolChoice | Json = "auto"
     parallel_tool_calls: bool = True
@@ -130,7 +133,7 @@ class ChatBody(ChoicesBody, kw_only=True):
 
 @routes.post("/v1/chat/completions")
 async def chat_completions(request: web.Request) -> web.StreamResponse:
-    body, chats = await decoded(request, decode_chat)
+    body, chats = await decode_body(request, decode_chat)
     encoder = ChatEncoder(body, reply_model_name(request, body.model))
     return await answer(request, chats, encoder, body.stream)
 
@@ -140,19 +143,22 @@ def decode_chat(fields: Json) -> tuple[ChatBody, list[ChatRequest]]:
     if body.top_logprobs and not body.logprobs:
         raise InvalidRequest("`top_logprobs` needs `logprobs: true`")
     request_tools = RequestTools()
-    request_tools.add([unwrapped(tool) for tool in body.tools])
+    request_tools.add([flatten_tool(tool) for tool in body.tools])
     conversation = Conversation(
         [turn.message() for turn in body.messages],
         *request_tools.choose(body.tool_choice),
         body.parallel_tool_calls,
     )
-    warnings = [*request_tools.warnings, *ignored_in_messages(fields["messages"], ChatTurn)]
+    warnings = [
+        *request_tools.warnings,
+        *ignored_message_keys_warning(fields["messages"], ChatMessage),
+    ]
     if any(turn.name and turn.role != "tool" for turn in body.messages):
         warnings.append("the model is not shown the `name` of a message's author")
     logprobs = body.top_logprobs if body.logprobs else None
     chat = structs.replace(body.request(), input=conversation, logprobs=logprobs, warnings=warnings)
-    chat = with_options(chat, fields, [*body.__struct_fields__, *THINKING_FIELDS])
-    return body, body.choices(with_thinking(chat, fields))
+    chat = apply_sampling_options(chat, fields, [*body.__struct_fields__, *THINKING_FIELDS])
+    return body, body.choices(apply_thinking_options(chat, fields))
 
 
 def _part(part: ChatPart) -> str | Image:
@@ -171,36 +177,40 @@ class ChatEncoder(ChoicesEncoder):
 
     def __init__(self, body: ChatBody, model: str) -> None:
         super().__init__(body, model)
-        self._custom = {unwrapped(t)["name"] for t in body.tools if t.get("type") == "custom"}
+        self._custom_tools = {
+            flatten_tool(t)["name"] for t in body.tools if t.get("type") == "custom"
+        }
         # The arguments of custom calls, by choice and index. Their input is known only at the end.
-        self._held: dict[int, dict[int, list[str]]] = {choice: {} for choice in range(body.n)}
+        self._custom_arguments: dict[int, dict[int, list[str]]] = {
+            choice: {} for choice in range(body.n)
+        }
 
     def start(self, prompt_tokens: int) -> bytes:
         role = {"delta": {"role": "assistant", "content": ""}}
         return b"".join(self.chunk(choice, role) for choice in range(self.body.n))
 
     def event(self, choice: int, event: Event) -> bytes:
-        if not isinstance(event, Done) or not self._held[choice]:
+        if not isinstance(event, Done) or not self._custom_arguments[choice]:
             return super().event(choice, event)
         calls = [
             {"index": index, "custom": {"input": custom_input("".join(pieces))}}
-            for index, pieces in self._held[choice].items()
+            for index, pieces in self._custom_arguments[choice].items()
         ]
         return self.chunk(choice, {"delta": {"tool_calls": calls}}) + super().event(choice, event)
 
-    def piece(self, choice: int, event: Event) -> Json | None:
+    def delta_fields(self, choice: int, event: Event) -> Json | None:
         match event:
             case Text():
                 return {"delta": {"content": event.text}}
             case Thinking():
                 return {"delta": {"reasoning_content": event.text}}
             case CallStarted():
-                if event.name in self._custom:
-                    self._held[choice][event.index] = []
+                if event.name in self._custom_tools:
+                    self._custom_arguments[choice][event.index] = []
                 call = {"index": event.index} | self._call(Call(event.id, event.name, ""))
                 return {"delta": {"tool_calls": [call]}}
-            case CallArguments() if event.index in self._held[choice]:
-                self._held[choice][event.index].append(event.text)
+            case CallArguments() if event.index in self._custom_arguments[choice]:
+                self._custom_arguments[choice][event.index].append(event.text)
             case CallArguments():
                 fragment = {"index": event.index, "function": {"arguments": event.text}}
                 return {"delta": {"tool_calls": [fragment]}}
@@ -208,7 +218,7 @@ class ChatEncoder(ChoicesEncoder):
                 return {"delta": {}}
         return None
 
-    def content(self, choice: int, reply: Reply) -> Json:
+    def choice_fields(self, choice: int, reply: Reply) -> Json:
         message: Json = {"role": "assistant", "content": reply.message.text}
         if reply.message.thinking:
             message["reasoning_content"] = reply.message.thinking
@@ -222,7 +232,7 @@ class ChatEncoder(ChoicesEncoder):
         return {"content": [logprob_entry(event) for event in events]}
 
     def _call(self, call: Call) -> Json:
-        if call.name in self._custom:
+        if call.name in self._custom_tools:
             custom = {"name": call.name, "input": custom_input(call.arguments)}
             return {"id": call.id, "type": "custom", "custom": custom}
         function = {"name": call.name, "arguments": call.arguments}

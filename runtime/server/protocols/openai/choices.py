@@ -10,17 +10,17 @@ from fireside.runtime.core.errors import FiresideError, InvalidRequest
 from fireside.runtime.core.requests import ChatRequest, Target
 from fireside.runtime.server.http.answer import Encoder
 from fireside.runtime.server.http.body import Json
-from fireside.runtime.server.http.stream import data, encode
+from fireside.runtime.server.http.stream import encode, sse_data
 from fireside.runtime.server.protocols.common import (
     ANY_OBJECT,
     Name,
     Stop,
     Stops,
     new_id,
+    reply_warnings,
     schema_grammar,
     stop_strings,
     token_limit,
-    warnings_of,
 )
 from fireside.runtime.server.protocols.openai.errors import error_body
 from fireside.runtime.server.protocols.thinking import thinking_cut
@@ -31,7 +31,7 @@ from fireside.templates.reply import Reply, fold
 MAX_CHOICES = 128
 
 
-class Schema(Struct):
+class JsonSchemaFormat(Struct):
     schema: Json | None = None
     strict: bool | None = None
     description: str | None = None
@@ -39,19 +39,19 @@ class Schema(Struct):
 
 class ResponseFormat(Struct):
     type: Literal["text", "json_object", "json_schema"]
-    json_schema: Schema | None = None
+    json_schema: JsonSchemaFormat | None = None
     # The Responses API and llama-server put these here.
     schema: Json | None = None
     strict: bool | None = None
     description: str | None = None
 
     def grammar(self) -> Grammar | None:
-        given = self.json_schema or self
-        if given.schema is not None:
+        spec = self.json_schema or self
+        if spec.schema is not None:
             # The model is shown the schema, so the format's own description goes into it.
-            texts = filter(None, [given.description, given.schema.get("description")])
-            about = {"description": "\n".join(map(str, texts))} if given.description else {}
-            return schema_grammar(given.schema | about, bool(given.strict or self.strict))
+            texts = filter(None, [spec.description, spec.schema.get("description")])
+            description = {"description": "\n".join(map(str, texts))} if spec.description else {}
+            return schema_grammar(spec.schema | description, bool(spec.strict or self.strict))
         if self.type == "json_schema":
             raise InvalidRequest("the format is json_schema, but it has no `schema`")
         return ANY_OBJECT if self.type == "json_object" else None
@@ -68,7 +68,7 @@ class ChoicesBody(Struct, kw_only=True):
     n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] = 1
     max_tokens: int | None = None
     max_completion_tokens: int | None = None
-    # llama-server's name for them.
+    # llama-server's name for `max_tokens`.
     n_predict: Annotated[int, Meta(ge=-1, le=2**31 - 1)] = -1
     stop: Stop | Stops = []
     response_format: ResponseFormat | None = None
@@ -76,7 +76,7 @@ class ChoicesBody(Struct, kw_only=True):
     grammar: str = ""
 
     def request(self) -> ChatRequest:
-        """What these fields ask for, with no input yet."""
+        """The request that these fields describe, with no input yet."""
         field = "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"
         limit = token_limit(getattr(self, field), field)
         return ChatRequest(
@@ -103,14 +103,14 @@ class ChoicesBody(Struct, kw_only=True):
             None if self.json_schema is None else schema_grammar(self.json_schema),
             Grammar("grammar", self.grammar) if self.grammar else None,
         ]
-        given = [grammar for grammar in grammars if grammar]
-        if len(given) > 1:
+        present = [grammar for grammar in grammars if grammar]
+        if len(present) > 1:
             raise InvalidRequest("give only one of `response_format`, `json_schema` and `grammar`")
-        return given[0] if given else None
+        return present[0] if present else None
 
 
 class ChoicesEncoder(Encoder):
-    """A reply that is a list of choices; subclasses say what a choice holds."""
+    """Encodes a reply that is a list of choices. Subclasses supply each choice's fields."""
 
     id_prefix: str
     whole_object: str
@@ -118,67 +118,70 @@ class ChoicesEncoder(Encoder):
 
     def __init__(self, body: ChoicesBody, model: str) -> None:
         self.body = body
-        self._head = {"id": new_id(self.id_prefix), "created": int(time.time()), "model": model}
-        # Every chunk begins with the same bytes.
-        head = encode(self._head | {"object": self.chunk_object})
-        self._opening = b'data: %b,"choices":[' % head[:-1]
+        self._envelope = {"id": new_id(self.id_prefix), "created": int(time.time()), "model": model}
+        # Every chunk begins with the same bytes, so they are encoded once.
+        head = encode(self._envelope | {"object": self.chunk_object})
+        self._chunk_prefix = b'data: %b,"choices":[' % head[:-1]
         self._usages: dict[int, Usage] = {}
-        # Each choice's log probabilities that wait for the chunk with their tokens' text.
-        self._unsent: dict[int, list[Logprob]] = {}
+        # Each choice's log probabilities, held until the chunk that has their tokens' text.
+        self._pending_logprobs: dict[int, list[Logprob]] = {}
 
     @abstractmethod
-    def piece(self, choice: int, event: Event) -> Json | None:
-        """What a chunk's choice holds for this event, if anything."""
+    def delta_fields(self, choice: int, event: Event) -> Json | None:
+        """A choice's fields in the chunk for this event, or None to send no chunk."""
 
     @abstractmethod
-    def content(self, choice: int, reply: Reply) -> Json:
-        """What a whole reply's choice holds."""
+    def choice_fields(self, choice: int, reply: Reply) -> Json:
+        """A choice's fields in a reply that is not streamed."""
 
     @abstractmethod
     def _logprobs(self, choice: int, events: list[Logprob]) -> Json:
-        """What a choice holds under `logprobs`."""
+        """The value of a choice's `logprobs` field."""
 
-    def chunk(self, choice: int, piece: Json) -> bytes:
-        return b"%b%b]}\n\n" % (self._opening, encode(_choice(choice, piece, None)))
+    def chunk(self, choice: int, delta_fields: Json) -> bytes:
+        return b"%b%b]}\n\n" % (self._chunk_prefix, encode(_choice(choice, delta_fields, None)))
 
     def event(self, choice: int, event: Event) -> bytes:
         if isinstance(event, Logprob):
-            self._unsent.setdefault(choice, []).append(event)
+            self._pending_logprobs.setdefault(choice, []).append(event)
             return b""
-        piece = self.piece(choice, event)
-        if piece is None:
+        delta_fields = self.delta_fields(choice, event)
+        if delta_fields is None:
             return b""
-        if unsent := self._unsent.pop(choice, None):
-            piece["logprobs"] = self._logprobs(choice, unsent)
+        if logprobs := self._pending_logprobs.pop(choice, None):
+            delta_fields["logprobs"] = self._logprobs(choice, logprobs)
         if not isinstance(event, Done):
-            return self.chunk(choice, piece)
+            return self.chunk(choice, delta_fields)
         self._usages[choice] = event.usage
-        last = encode(_choice(choice, piece, event))
-        rest = encode({"timings": timings(event.usage)} | warnings_of(event))
-        return b"%b%b],%b\n\n" % (self._opening, last, rest.removeprefix(b"{"))
+        last = encode(_choice(choice, delta_fields, event))
+        rest = encode({"timings": timings(event.usage)} | reply_warnings(event))
+        return b"%b%b],%b\n\n" % (self._chunk_prefix, last, rest.removeprefix(b"{"))
 
     def end(self) -> bytes:
         options = self.body.stream_options
         if options and options.include_usage:
-            return b'%b],"usage":%b}\n\ndata: [DONE]\n\n' % (self._opening, encode(self._usage()))
+            return b'%b],"usage":%b}\n\ndata: [DONE]\n\n' % (
+                self._chunk_prefix,
+                encode(self._usage()),
+            )
         return b"data: [DONE]\n\n"
 
     def failure(self, error: FiresideError) -> bytes:
-        return data(error_body(error))
+        return sse_data(error_body(error))
 
-    def whole(self, choices: list[list[Event]]) -> Json:
-        entries, endings = [], []
+    def encode_whole(self, choices: list[list[Event]]) -> Json:
+        entries, done_events = [], []
         for index, reply in enumerate(map(fold, choices)):
             assert reply.done
             self._usages[index] = reply.done.usage
-            endings.append(reply.done)
-            entries.append(_choice(index, self.content(index, reply), reply.done))
-        return self._head | {
+            done_events.append(reply.done)
+            entries.append(_choice(index, self.choice_fields(index, reply), reply.done))
+        return self._envelope | {
             "object": self.whole_object,
             "choices": entries,
             "usage": self._usage(),
             "timings": timings(self._usages[0]),
-            **warnings_of(*endings),
+            **reply_warnings(*done_events),
         }
 
     def _usage(self) -> Json:
@@ -186,23 +189,25 @@ class ChoicesEncoder(Encoder):
         prompts = [usage for index, usage in self._usages.items() if index % self.body.n == 0]
         prompt = sum(usage.prompt_tokens for usage in prompts)
         completion = sum(usage.completion_tokens for usage in self._usages.values())
-        thought = sum(usage.thinking_tokens for usage in self._usages.values())
+        thinking = sum(usage.thinking_tokens for usage in self._usages.values())
         return {
             "prompt_tokens": prompt,
             "completion_tokens": completion,
             "total_tokens": prompt + completion,
             "prompt_tokens_details": {"cached_tokens": sum(u.cached_tokens for u in prompts)},
-            "completion_tokens_details": {"reasoning_tokens": thought},
+            "completion_tokens_details": {"reasoning_tokens": thinking},
         }
 
 
 def _choice(index: int, fields: Json, done: Done | None) -> Json:
     choice = {"index": index, "logprobs": None, **fields, "finish_reason": None}
-    return choice | {"finish_reason": done.finish} | thinking_cut(done) if done else choice
+    if done:
+        choice |= {"finish_reason": done.finish} | thinking_cut(done)
+    return choice
 
 
 def timings(usage: Usage) -> Json:
-    """Under llama-server's names, which some clients display."""
+    """The timings under llama-server's names, which some clients display."""
     return {
         "cache_n": usage.cached_tokens,
         "prompt_n": usage.prompt_tokens - usage.cached_tokens,

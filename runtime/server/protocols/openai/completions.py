@@ -8,14 +8,14 @@ from msgspec import structs
 from fireside.runtime.core.errors import InvalidRequest
 from fireside.runtime.core.requests import Alternatives, ChatRequest, Infill
 from fireside.runtime.server.http.answer import answer
-from fireside.runtime.server.http.body import Json, convert, decoded
+from fireside.runtime.server.http.body import Json, convert, decode_body
 from fireside.runtime.server.protocols.common import (
     Inputs,
-    each_input,
     logprob_entry,
     reply_model_name,
+    split_inputs,
 )
-from fireside.runtime.server.protocols.fields import with_options
+from fireside.runtime.server.protocols.fields import apply_sampling_options
 from fireside.runtime.server.protocols.openai.choices import (
     MAX_CHOICES,
     ChoicesBody,
@@ -35,26 +35,30 @@ class CompletionBody(ChoicesBody, kw_only=True):
 
 @routes.post("/v1/completions")
 async def completions(request: web.Request) -> web.StreamResponse:
-    body, chats = await decoded(request, _decode)
+    body, chats = await decode_body(request, _decode)
     encoder = CompletionEncoder(body, reply_model_name(request, body.model))
     return await answer(request, chats, encoder, body.stream)
 
 
 def _decode(fields: Json) -> tuple[CompletionBody, list[ChatRequest]]:
     body = convert(fields, CompletionBody)
-    prompts = each_input(body.prompt, "prompt")
+    prompts = split_inputs(body.prompt, "prompt")
     if len(prompts) * body.n > MAX_CHOICES:
         raise InvalidRequest(
             f"the request asks for {len(prompts) * body.n:,} choices",
             f"ask for at most {MAX_CHOICES} at once",
         )
-    shared = with_options(body.request(), fields, body.__struct_fields__)
-    asked = [structs.replace(shared, input=prompt, logprobs=body.logprobs) for prompt in prompts]
-    chats = [choice for chat in asked for choice in body.choices(chat)]
-    return body, [_before(chat, body.suffix) for chat in chats] if body.suffix else chats
+    shared = apply_sampling_options(body.request(), fields, body.__struct_fields__)
+    per_prompt = [
+        structs.replace(shared, input=prompt, logprobs=body.logprobs) for prompt in prompts
+    ]
+    chats = [choice for chat in per_prompt for choice in body.choices(chat)]
+    if body.suffix:
+        chats = [_as_infill(chat, body.suffix) for chat in chats]
+    return body, chats
 
 
-def _before(chat: ChatRequest, suffix: str) -> ChatRequest:
+def _as_infill(chat: ChatRequest, suffix: str) -> ChatRequest:
     if not isinstance(chat.input, str):
         raise InvalidRequest("a prompt of tokens takes no `suffix`", "send the prompt as text")
     return structs.replace(chat, input=[], infill=Infill(chat.input, suffix))
@@ -68,7 +72,7 @@ class CompletionEncoder(ChoicesEncoder):
         super().__init__(body, model)
         self._offsets: Counter[int] = Counter()
 
-    def piece(self, choice: int, event: Event) -> Json | None:
+    def delta_fields(self, choice: int, event: Event) -> Json | None:
         match event:
             case Text():
                 return {"text": event.text}
@@ -76,7 +80,7 @@ class CompletionEncoder(ChoicesEncoder):
                 return {"text": ""}
         return None
 
-    def content(self, choice: int, reply: Reply) -> Json:
+    def choice_fields(self, choice: int, reply: Reply) -> Json:
         logprobs = self._logprobs(choice, reply.logprobs) if reply.logprobs else None
         return {"text": reply.message.text, "logprobs": logprobs}
 

@@ -9,9 +9,9 @@ from fireside.runtime.server.protocols.common import reply_model_name
 from fireside.runtime.server.protocols.embedding import (
     EmbedOptions,
     embed,
-    read_checked,
-    respond,
-    with_truncation,
+    read_with_warnings,
+    send_vectors,
+    truncation_warnings,
 )
 
 routes = web.RouteTableDef()
@@ -23,7 +23,7 @@ class EmbedBody(EmbedOptions, kw_only=True):
 
 @routes.post("/v1/embeddings")
 async def embeddings(request: web.Request) -> web.StreamResponse:
-    body, warnings = await read_checked(request, EmbedBody)
+    body, warnings = await read_with_warnings(request, EmbedBody)
     result = await embed(request, body)
 
     def entry(index: int) -> Json:
@@ -35,6 +35,6 @@ async def embeddings(request: web.Request) -> web.StreamResponse:
         "object": "list",
         "model": reply_model_name(request, body.model),
         "usage": {"prompt_tokens": result.tokens, "total_tokens": result.tokens},
-        **with_truncation(warnings, result),
+        **truncation_warnings(warnings, result),
     }
-    return await respond(request, fields, "data", result, entry)
+    return await send_vectors(request, fields, "data", result, entry)

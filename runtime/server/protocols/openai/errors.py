@@ -1,12 +1,12 @@
-"""An error in OpenAI's shape, and in its words where clients look for those."""
+"""Encodes errors as OpenAI does, with its wording where clients match on that."""
 
 from fireside.runtime.core.errors import ContextOverflow, FiresideError, NotFound
 from fireside.runtime.server.http.body import Json
 from fireside.runtime.server.http.errors import Refusal, status_of
 
 
-class NotStored(Refusal):
-    """A request names a response or an item that is not kept for its caller."""
+class NotStoredError(Refusal):
+    """A request names a response or an item that is not stored for its caller."""
 
     def __init__(
         self, status: int, what: str, id: str, param: str | None = None, code: str | None = None
@@ -34,14 +34,14 @@ def error_body(error: FiresideError) -> Json:
             code, message = "context_length_exceeded", f"{_overflow(error)}: {message}"
         case NotFound():
             code = "model_not_found"
-        case NotStored():
+        case NotStoredError():
             code, param = error.code, error.param
     kind = {429: "rate_limit_error", 500: "server_error"}.get(status, "invalid_request_error")
     return {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
 def _overflow(error: ContextOverflow) -> str:
-    """LiteLLM and others know a full context by these words, and read the sizes from them."""
+    """OpenAI's wording for a full context, which LiteLLM and others match and parse."""
     if not error.ctx:
         return "This model's maximum context length is exceeded"
     return (

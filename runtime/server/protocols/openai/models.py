@@ -22,12 +22,12 @@ async def model(request: web.Request) -> web.Response:
     return json_response(_entry(name, await offer(request.app[SERVICE], name)))
 
 
-def _entry(name: str, offered: Listed | None) -> Json:
-    stamp = offered.resolved.stamp if offered else None
+def _entry(name: str, listed: Listed | None) -> Json:
+    stamp = listed.resolved.stamp if listed else None
     created = stamp.modified_ns // 10**9 if stamp else 0
     entry: Json = {"id": name, "object": "model", "created": created, "owned_by": "fireside"}
-    if not offered or not offered.facts or not offered.ctx:
+    if not listed or not listed.facts or not listed.ctx:
         return entry
     # OpenAI has no field for the context, so clients read vLLM's, OpenRouter's or llama-server's.
-    meta = {"n_ctx": offered.ctx, "n_ctx_train": offered.facts.context}
-    return entry | {"max_model_len": offered.ctx, "context_length": offered.ctx, "meta": meta}
+    meta = {"n_ctx": listed.ctx, "n_ctx_train": listed.facts.context}
+    return entry | {"max_model_len": listed.ctx, "context_length": listed.ctx, "meta": meta}

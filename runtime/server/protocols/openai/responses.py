@@ -9,9 +9,15 @@ from msgspec import Struct
 from fireside.runtime.core.errors import ContextOverflow
 from fireside.runtime.core.requests import Alternatives, ChatRequest, Target
 from fireside.runtime.server.http.answer import answer, render_prompt
-from fireside.runtime.server.http.body import LARGE_BYTES, Json, convert, decoded, refuse
+from fireside.runtime.server.http.body import (
+    LARGE_BYTES,
+    Json,
+    convert,
+    decode_body,
+    reject_unsupported,
+)
 from fireside.runtime.server.http.guards import CALLER
-from fireside.runtime.server.http.lanes import aside_if
+from fireside.runtime.server.http.lanes import offload_if
 from fireside.runtime.server.http.service import SERVICE
 from fireside.runtime.server.http.stream import STREAM, Stream, encode, json_response
 from fireside.runtime.server.protocols.common import (
@@ -23,14 +29,14 @@ from fireside.runtime.server.protocols.common import (
     token_limit,
     warnings_field,
 )
-from fireside.runtime.server.protocols.fields import with_options
+from fireside.runtime.server.protocols.fields import apply_sampling_options
 from fireside.runtime.server.protocols.openai.choices import ResponseFormat
-from fireside.runtime.server.protocols.openai.errors import NotStored
-from fireside.runtime.server.protocols.openai.inputs import all_items, messages_of
-from fireside.runtime.server.protocols.openai.items import ItemsEncoder
-from fireside.runtime.server.protocols.openai.tools import Origin, RequestTools
-from fireside.runtime.server.protocols.openai.truncation import shortened
-from fireside.runtime.server.protocols.thinking import THINKING_FIELDS, with_thinking
+from fireside.runtime.server.protocols.openai.errors import NotStoredError
+from fireside.runtime.server.protocols.openai.input_items import items_to_messages, resolve_items
+from fireside.runtime.server.protocols.openai.output_items import ResponsesEncoder
+from fireside.runtime.server.protocols.openai.tools import RequestTools, ToolOrigin
+from fireside.runtime.server.protocols.openai.truncation import truncated_requests
+from fireside.runtime.server.protocols.thinking import THINKING_FIELDS, apply_thinking_options
 from fireside.templates.conversation import Conversation, Message, ToolChoice
 
 routes = web.RouteTableDef()
@@ -44,7 +50,7 @@ UNSUPPORTED = {
 }
 
 # Preferences that a local model has no setting for, each with its default. Clients send them
-# unasked, so they get a warning and not a refusal.
+# routinely, so they get a warning and not an error.
 PREFERENCES = {
     ("text", "verbosity"): "medium",
     ("reasoning", "mode"): "standard",
@@ -113,7 +119,7 @@ class DecodedRequest(NamedTuple):
     chat: ChatRequest
     # The JSON of each item of the conversation.
     items: list[bytes]
-    origins: dict[str, Origin]
+    origins: dict[str, ToolOrigin]
 
 
 @routes.post("/v1/responses")
@@ -123,15 +129,15 @@ async def responses(request: web.Request) -> web.StreamResponse:
     echoed |= {"temperature": chat.sampling.temperature, "top_p": chat.sampling.top_p}
     echoed["model"] = reply_model_name(request, body.model)
 
-    def keep(response: Json) -> None:
+    def store_response(response: Json) -> None:
         if body.store:
             outputs = {item["id"]: encode(item) for item in response["output"]}
             service.responses.add(request[CALLER], response["id"], encode(response), items, outputs)
 
-    encoder = ItemsEncoder(
+    encoder = ResponsesEncoder(
         echoed,
         origins,
-        keep,
+        store_response,
         with_summary=convert(body.reasoning, ReasoningOptions).wants_summary,
         with_encrypted="reasoning.encrypted_content" in body.include,
     )
@@ -152,10 +158,10 @@ async def input_tokens(request: web.Request) -> web.Response:
 
 @routes.get(r"/v1/responses/{id:resp_\w+}")
 async def retrieve(request: web.Request) -> web.Response:
-    refuse(dict(request.query), {"stream": "false"})
+    reject_unsupported(dict(request.query), {"stream": "false"})
     id = request.match_info["id"]
     if not (body := request.app[SERVICE].responses.body(request[CALLER], id)):
-        raise NotStored(404, "Response", id)
+        raise NotStoredError(404, "Response", id)
     return web.Response(body=body, content_type="application/json")
 
 
@@ -163,22 +169,22 @@ async def retrieve(request: web.Request) -> web.Response:
 async def delete(request: web.Request) -> web.Response:
     id = request.match_info["id"]
     if not request.app[SERVICE].responses.remove(request[CALLER], id):
-        raise NotStored(404, "Response", id)
+        raise NotStoredError(404, "Response", id)
     return json_response({"id": id, "object": "response", "deleted": True})
 
 
 async def _answer(
-    request: web.Request, body: ResponsesBody, chat: ChatRequest, encoder: ItemsEncoder
+    request: web.Request, body: ResponsesBody, chat: ChatRequest, encoder: ResponsesEncoder
 ) -> web.StreamResponse:
-    fallbacks = shortened(chat) if body.truncation == "auto" else iter(())
+    fallbacks = truncated_requests(chat) if body.truncation == "auto" else iter(())
     while True:
         try:
             return await answer(request, [chat], encoder, body.stream)
         except ContextOverflow:
             if STREAM in request:
                 raise
-            if shorter := next(fallbacks, None):
-                chat = shorter
+            if truncated := next(fallbacks, None):
+                chat = truncated
                 continue
             if body.stream:
                 # Codex compacts its history only if this error comes in a stream, as OpenAI's does.
@@ -190,21 +196,21 @@ async def _answer(
 async def _read(request: web.Request) -> DecodedRequest:
     store, caller = request.app[SERVICE].responses, request[CALLER]
 
-    def recall(fields: Json) -> tuple[Json, ResponsesBody, list[bytes]]:
+    def resolve(fields: Json) -> tuple[Json, ResponsesBody, list[bytes]]:
         body = convert(fields, ResponsesBody)
-        return fields, body, all_items(body.input, body.previous_response_id, store, caller)
+        return fields, body, resolve_items(body.input, body.previous_response_id, store, caller)
 
-    fields, body, items = await decoded(request, recall, UNSUPPORTED)
-    # A short request may go on from a long conversation.
+    fields, body, items = await decode_body(request, resolve, UNSUPPORTED)
+    # A short request may continue a long stored conversation.
     large = request.content.total_bytes + sum(map(len, items)) > LARGE_BYTES
-    return await aside_if(large, lambda: _decode(fields, body, items))
+    return await offload_if(large, lambda: _decode(fields, body, items))
 
 
 def _decode(fields: Json, body: ResponsesBody, items: list[bytes]) -> DecodedRequest:
     request_tools, warnings = RequestTools(), _ignored_preferences(fields)
     body.tools = [tool for tool in body.tools if request_tools.add([tool])]
     messages = [Message("system", [body.instructions])] if body.instructions else []
-    messages += messages_of(items, request_tools, warnings)
+    messages += items_to_messages(items, request_tools, warnings)
     conversation = Conversation(
         messages, *request_tools.choose(body.tool_choice), body.parallel_tool_calls
     )
@@ -218,8 +224,10 @@ def _decode(fields: Json, body: ResponsesBody, items: list[bytes]) -> DecodedReq
         logprobs=body.top_logprobs if logprobs else None,
         warnings=warnings + request_tools.warnings,
     )
-    chat = with_options(chat, fields, [*body.__struct_fields__, *THINKING_FIELDS, *UNSUPPORTED])
-    return DecodedRequest(body, with_thinking(chat, fields), items, request_tools.origins)
+    chat = apply_sampling_options(
+        chat, fields, [*body.__struct_fields__, *THINKING_FIELDS, *UNSUPPORTED]
+    )
+    return DecodedRequest(body, apply_thinking_options(chat, fields), items, request_tools.origins)
 
 
 def _ignored_preferences(fields: Json) -> list[str]:

@@ -8,8 +8,8 @@ from fireside.runtime.core.requests import ChatRequest
 from fireside.templates.conversation import Conversation
 
 
-def shortened(chat: ChatRequest) -> Iterator[ChatRequest]:
-    """The request with about half of its turns, then a quarter, down to the last alone.
+def truncated_requests(chat: ChatRequest) -> Iterator[ChatRequest]:
+    """Yield the request with about half of its turns, then a quarter, down to the last alone.
 
     A turn starts at a user's message, so no call loses its result. System messages all stay.
     """

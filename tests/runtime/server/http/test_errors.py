@@ -10,7 +10,7 @@ from fireside.runtime.server.http.errors import Refusal, cause, without_paths
 from fireside.runtime.store.library import Library
 from tests.conftest import fireside
 from tests.runtime.server.conftest import HI, THINKER, store
-from tests.runtime.server.protocols.test_decoders import BODIES, places
+from tests.runtime.server.protocols.test_decoders import BODIES, json_positions
 from tests.support.scripted import scripted_model
 from tests.support.servers import serving, wait_for
 
@@ -49,10 +49,10 @@ def test_a_requests_details_are_sent_and_not_logged(error):
 
 def marked_bodies(body, rng):
     """Yield copies of `body` with the marker in each string, in each key, and in wrong types."""
-    for index in range(len(list(places(body)))):
+    for index in range(len(list(json_positions(body)))):
         for change in ("string", "key", "type"):
             copy = json.loads(json.dumps(body))
-            container, key = list(places(copy))[index]
+            container, key = list(json_positions(copy))[index]
             if change == "string" and isinstance(container[key], str):
                 container[key] = MARKER
             elif change == "key" and isinstance(key, str):

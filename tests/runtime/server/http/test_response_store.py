@@ -1,4 +1,4 @@
-"""The store of responses: whose they are, and what they cost."""
+"""The response store: isolation between callers, size accounting and eviction."""
 
 import random
 
@@ -19,7 +19,7 @@ def test_a_chat_that_is_sent_whole_each_turn_costs_only_what_is_new():
     assert store.size_bytes < 300 * (1010 + 3 * OVERHEAD_BYTES)
 
 
-def test_the_least_recently_used_goes_first_and_a_chain_outlives_its_start():
+def test_eviction_is_lru_and_a_chain_outlives_its_first_response():
     store = ResponseStore(max_bytes=350_000)
     add(store, "ann", "start", [b"a" * 100_000])
     add(store, "ann", "next", [*store.conversation("ann", "start"), b"more"])
@@ -41,16 +41,16 @@ def test_a_flood_evicts_only_its_senders_responses():
     assert not store.body("bob", "0")
 
 
-def test_whatever_is_done_a_response_is_whole_or_gone_and_nothing_is_left_over():
-    chance, store, made = random.Random(1), ResponseStore(max_bytes=40_000), {}
+def test_random_operations_never_corrupt_a_response_or_leak_bytes():
+    rng, store, made = random.Random(1), ResponseStore(max_bytes=40_000), {}
     for number in range(2000):
-        caller, old = chance.choice("ab"), str(number - chance.randint(1, 30))
+        caller, old = rng.choice("ab"), str(number - rng.randint(1, 30))
         history = store.conversation(caller, old)
         assert history in ([], made.get((caller, old)))
         assert store.item(caller, f"msg_{old}") == (old.encode() if history else None)
-        if chance.random() < 0.2:
+        if rng.random() < 0.2:
             assert store.remove(caller, old) == bool(history)
-        inputs = [*history, chance.choice([b"Hi", b"x" * 3000])]
+        inputs = [*history, rng.choice([b"Hi", b"x" * 3000])]
         add(store, caller, str(number), inputs)
         made[caller, str(number)] = [*inputs, b"%d" % number]
         assert store.size_bytes <= 40_000

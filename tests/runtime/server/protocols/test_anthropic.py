@@ -40,7 +40,7 @@ def ask(anthropic_client):
     return create
 
 
-def test_a_thought_comes_only_on_request(ask):
+def test_thinking_is_off_unless_requested(ask):
     assert [block.text for block in ask().content] == ["Seven in all"]
     thought, answer = ask(thinking=THINK).content
     assert (thought.thinking, answer.text) == ("add up", "Seven in all")
@@ -77,7 +77,7 @@ def test_a_tool_loop(ask):
     assert ask(messages=HI + turns, **request).content[0].text == "Sunny"
 
 
-def test_a_result_tells_of_its_failure_and_of_the_tools_that_it_found(server):
+def test_a_tool_result_renders_its_error_flag_and_tool_references(server):
     def tokens(**result):
         use = {"type": "tool_use", "id": "a", "name": "time", "input": {}}
         turns = [
@@ -107,13 +107,13 @@ def test_a_named_tool_and_a_schema_are_enforced(ask):
     assert json.loads(message.content[0].text).keys() == {"total"}
 
 
-def test_a_call_cut_short_does_not_look_whole(anthropic_client):
+def test_a_truncated_call_is_marked_as_invalid_json(anthropic_client):
     message = anthropic_client.messages.create(model=CALLER, messages=HI, tools=TOOLS, max_tokens=3)
     assert message.stop_reason == "max_tokens"
     assert message.content[-1].input == {"INVALID_JSON": '{"city": "Os'}
 
 
-def test_the_billing_block_is_left_out_and_the_count_is_true(anthropic_client):
+def test_the_billing_header_is_dropped_and_count_tokens_agrees(anthropic_client):
     def request(stamp):
         texts = [f"x-anthropic-billing-header: cch={stamp};", "A long system prompt. " * 10]
         system = [{"type": "text", "text": text} for text in texts]

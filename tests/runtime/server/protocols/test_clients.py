@@ -21,7 +21,7 @@ def prompt(server, **body):
     return response.json()["prompt"]
 
 
-def test_half_an_emoji_is_replaced_in_a_message_and_in_a_calls_arguments(server):
+def test_a_lone_surrogate_is_replaced_in_a_message_and_in_arguments(server):
     call = {"id": "a", "function": {"name": "time", "arguments": json.dumps({"zone": "at \ud83d"})}}
     messages = [
         {"role": "user", "content": "cut \ud83d here"},
@@ -130,7 +130,7 @@ def test_the_vercel_ai_sdks_tool_loop_and_next_turn_refer_to_earlier_items(serve
     assert [item["content"][0]["text"] for item in (answer, *step())] == ["Sunny", "Sunny"]
 
 
-def test_a_streamed_thought_is_signed_or_the_vercel_ai_sdk_would_drop_it(server):
+def test_a_streamed_thinking_block_has_the_signature_that_vercels_sdk_needs(server):
     thinking = {"type": "enabled", "budget_tokens": 1024}
     request = {"model": THINKER, "max_tokens": 5120, "thinking": thinking, "stream": True}
     events = payloads(server.post("/v1/messages", messages=HI, **request))

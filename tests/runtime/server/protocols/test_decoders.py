@@ -1,4 +1,4 @@
-"""Whatever a body holds, the answer is a reply or a refusal, and never a fault."""
+"""Any body gets a reply or a 4xx error, and never a 500."""
 
 import base64
 import copy
@@ -99,23 +99,23 @@ ODD += [[], [[]], [None], [-1], [2**31 - 1], [""], {}, {"": None}, {"type": []},
 ODD += [json.loads("[" * 90 + "]" * 90), json.loads('{"items":' * 90 + "{}" + "}" * 90)]
 
 
-def places(value):
+def json_positions(value):
     """Every (container, key) within a JSON value."""
     if isinstance(value, dict | list):
         for key in value if isinstance(value, dict) else range(len(value)):
             yield value, key
-            yield from places(value[key])
+            yield from json_positions(value[key])
 
 
 @pytest.mark.parametrize("path", BODIES)
 def test_odd_values_get_a_reply_or_a_refusal(server, path):
-    chance = random.Random(path)
-    sound = {"model": "test/thinker", "max_tokens": 4, "stream": False} | BODIES[path]
+    rng = random.Random(path)
+    valid = {"model": "test/thinker", "max_tokens": 4, "stream": False} | BODIES[path]
     statuses = set()
     for _ in range(80):
-        body = json.loads(json.dumps(sound))
-        container, key = chance.choice(list(places(body)))
-        container[key] = copy.deepcopy(chance.choice(ODD))
+        body = json.loads(json.dumps(valid))
+        container, key = rng.choice(list(json_positions(body)))
+        container[key] = copy.deepcopy(rng.choice(ODD))
         response = server.http.post(path, content=json.dumps(body))
         assert response.status_code in (200, 400, 404), (key, container[key], response.text)
         statuses.add(response.status_code)
@@ -135,18 +135,18 @@ def test_odd_values_get_a_reply_or_a_refusal(server, path):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_body_that_is_broken_or_past_a_limit_is_told_why(server, content, problem):
+def test_a_malformed_or_oversized_body_is_rejected_with_the_reason(server, content, problem):
     response = server.http.post("/v1/chat/completions", content=content)
     assert response.status_code == 400
     assert problem in response.json()["error"]["message"]
 
 
-def test_a_body_saved_on_windows_is_read(server):
+def test_a_body_may_have_crlf_and_a_byte_order_mark(server):
     text = json.dumps({"model": PLAIN, "messages": HI}, indent=2).replace("\n", "\r\n")
     assert server.http.post("/v1/chat/completions", content=text.encode("utf-8-sig")).is_success
 
 
-def test_a_large_body_is_judged_by_its_tokens_until_it_passes_the_limit(server):
+def test_a_large_body_overflows_the_context_and_a_larger_one_gets_413(server):
     assert server.chat("7 " * 2**20).json()["error"]["code"] == "context_length_exceeded"
     whole = b" " * (limits.MAX_BYTES + 1)
     for content in [whole, iter([whole])]:
@@ -189,7 +189,7 @@ def test_no_protocol_fetches_a_url_or_opens_a_path(server, tmp_path):
 
 
 def test_an_inline_image_reaches_the_engine_in_every_protocol(server):
-    # Looking at a picture takes a CPU many seconds. This one is refused once its size is read.
+    # Encoding an image takes a CPU many seconds. This one is refused once its size is read.
     file = io.BytesIO()
     Image.new("1", (9000, 9000)).save(file, "PNG")
     data = base64.b64encode(file.getvalue()).decode()

@@ -46,7 +46,7 @@ def test_every_route_breaks_a_loop(server, looper, path, body):
         ({"dry_base": 0, "dry_multiplier": 30}, "la" * 4 + "Done"),
     ],
 )
-def test_each_setting_counts(server, looper, settings, reply):
+def test_each_dry_setting_changes_the_reply(server, looper, settings, reply):
     assert server.say(model=looper, max_tokens=20, **DRY | settings) == reply
 
 
@@ -66,7 +66,7 @@ def test_a_flag_and_the_config_combine(server, looper):
         config.write_text(before)
 
 
-def test_a_chat_sets_them(server, looper):
+def test_the_interactive_chat_sets_dry_options(server, looper):
     with Terminal([FIRESIDE, "chat", looper, "-t", "0", "-n", "20"]) as terminal:
         assert "dry_base = 1.75 (default)" in terminal.say("/set dry_base")
         terminal.say("/set dry_multiplier 10")

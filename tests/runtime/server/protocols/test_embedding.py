@@ -4,7 +4,7 @@ import numpy as np
 import openai
 import pytest
 
-from fireside.runtime.server.protocols.embedding import NUMBERS_AT_ONCE
+from fireside.runtime.server.protocols.embedding import FLOATS_PER_CHUNK
 from tests.support.models import install, real_model
 
 TEXTS = ["A cat sleeps.", "A kitten is napping.", "Interest rates rose."]
@@ -58,7 +58,7 @@ def test_an_empty_request_of_ollamas_only_loads_the_model(name, ollama_client):
 
 # OpenAI's ids for "hello world", which are all in range, and for "tokenizer".
 @pytest.mark.parametrize("ids", [[15339, 1917], [86693]])
-def test_openais_token_ids_are_refused_with_the_way_out(name, server, ids):
+def test_openais_token_ids_are_refused_with_a_hint(name, server, ids):
     error = server.post("/v1/embeddings", model=name, input=[ids]).json()["error"]
     assert "check_embedding_ctx_length=False" in error["message"]
 
@@ -70,8 +70,8 @@ def test_the_models_own_ids_embed_as_their_text_does(name, server):
     assert from_ids == from_text
 
 
-def test_a_large_reply_goes_out_in_pieces_that_make_one_document(name, server):
-    texts = TEXTS * (NUMBERS_AT_ONCE // WIDTH)
+def test_a_large_reply_is_chunked_and_is_still_one_json_document(name, server):
+    texts = TEXTS * (FLOATS_PER_CHUNK // WIDTH)
     few = server.post("/api/embed", model=name, input=TEXTS).json()["embeddings"]
     response = server.post("/v1/embeddings", model=name, input=texts)
     assert response.headers["Transfer-Encoding"] == "chunked"

@@ -7,7 +7,7 @@ import pytest
 
 from fireside.runtime.core.requests import ChatRequest, Target
 from fireside.runtime.core.settings import Sampling
-from fireside.runtime.server.protocols.fields import with_options
+from fireside.runtime.server.protocols.fields import apply_sampling_options
 from tests.runtime.server.conftest import CALLER, HI, PLAIN, TOOLS, TOTAL, store
 
 ROUTES = {
@@ -27,7 +27,7 @@ def ask(server, path, stream=False, **options):
 
 
 @every_route
-def test_what_would_change_the_reply_is_refused_by_name(server, path):
+def test_an_unsupported_field_is_refused_by_name(server, path):
     for name, value in {
         "top_n_sigma": 1.5,
         "bad_words": ["two"],
@@ -42,7 +42,7 @@ def test_what_would_change_the_reply_is_refused_by_name(server, path):
 
 
 @every_route
-def test_the_defaults_that_front_ends_send_ask_for_nothing(server, path):
+def test_the_neutral_defaults_that_front_ends_send_are_accepted(server, path):
     defaults = {"top_n_sigma": 0, "typical_p": 1.0, "tfs_z": 1, "mirostat": 0, "mirostat_tau": 5}
     defaults |= {"xtc_probability": 0, "xtc_threshold": 0.1, "min_keep": 0, "repeat_last_n": 0}
     defaults |= {"bad_words": [], "stop_token_ids": [], "grammar": "", "length_penalty": 1}
@@ -78,7 +78,7 @@ def test_an_unknown_field_is_named_in_the_reply_whole_and_streamed(server, path)
 def test_a_list_of_samplers_turns_the_others_off():
     fields = {"samplers": ["top_k", "xtc", "min_p"], "top_k": 5, "temperature": 0.2, "top_p": 0.5}
     penalties = {"repeat_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
-    assert with_options(ChatRequest(Target(""), ""), fields, []).sampling == Sampling(
+    assert apply_sampling_options(ChatRequest(Target(""), ""), fields, []).sampling == Sampling(
         top_k=5, temperature=1, top_p=1, dry_multiplier=0, **penalties
     )
 
@@ -109,20 +109,20 @@ def test_an_option_outside_ollamas_options_is_named(server):
     assert reply.json()["warnings"] == ["these fields were ignored: `temperature`"]
 
 
-def test_a_turn_without_an_answer_and_a_thought_that_cannot_be_had_are_told(server, shared_home):
+def test_an_empty_answer_and_unavailable_thinking_give_warnings(server, shared_home):
     reply = server.chat(model=store(shared_home, "test/mute", []), think=True).json()
     no_thought, no_answer = reply["warnings"]
     assert ("not a thinking model" in no_thought, "without an answer" in no_answer) == (True, True)
 
 
-def test_a_call_of_a_tool_that_is_not_allowed_is_told(server):
+def test_a_call_of_a_tool_that_is_not_allowed_gives_a_warning(server):
     allowed = {"mode": "auto", "tools": TOOLS[1:]}
     choice = {"type": "allowed_tools", "allowed_tools": allowed}
     reply = server.chat(model=CALLER, tools=TOOLS, tool_choice=choice).json()
     assert reply["warnings"] == ["the model called 'weather', which is not an allowed tool"]
 
 
-def test_what_describes_a_format_or_a_tool_reaches_the_model(server):
+def test_descriptions_and_examples_reach_the_prompt(server):
     format = {"type": "json_schema", "json_schema": {"schema": TOTAL, "description": "In cents"}}
     function = {"name": "f", "input_schema": TOTAL, "input_examples": [{"total": 42}]}
     for fields, texts in [
@@ -151,6 +151,6 @@ def test_another_protocols_keys_are_named(server, path, key):
     assert ("`name`" in name, "the thought is sent" in thought) == (True, True)
 
 
-def test_input_under_another_routes_name_is_no_empty_answer(server):
+def test_input_under_the_other_routes_field_is_refused(server):
     assert server.post("/api/chat", model=PLAIN, prompt="Hi").status_code == 400
     assert server.post("/api/generate", model=PLAIN, messages=HI).status_code == 400

@@ -1,4 +1,4 @@
-"""A prompt that does not fit: each agent recovers only if it is told in the way that it knows."""
+"""Context overflow: each agent recovers only from the error format of its own provider."""
 
 import re
 
@@ -12,7 +12,7 @@ LONG = [{"role": "user", "content": "x" * 5000}]
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_litellm_finds_openais_words_and_claude_code_anthropics(server, stream):
+def test_an_overflow_has_the_wording_that_litellm_and_claude_code_match(server, stream):
     request = {"model": PLAIN, "messages": LONG, "stream": stream}
     tokens = len(server.post("/apply-template", **request).json()["tokens"])
     refusal = server.post("/v1/chat/completions", **request)
@@ -27,7 +27,7 @@ def test_litellm_finds_openais_words_and_claude_code_anthropics(server, stream):
     assert (refusal.status_code, sizes.groups()) == (400, (str(tokens), "4095"))
 
 
-def test_codex_finds_a_failed_response_and_openais_sdk_raises(server, openai_client):
+def test_a_streamed_overflow_ends_in_the_failed_response_that_codex_needs(server, openai_client):
     events = payloads(server.post("/v1/responses", model=PLAIN, input=LONG, stream=True))
     assert [event["type"] for event in events[-2:]] == ["error", "response.failed"]
     assert events[-1]["response"]["error"]["code"] == "context_length_exceeded"
@@ -45,13 +45,13 @@ def test_truncation_drops_the_oldest_turns_only_when_asked_and_says_so(server, s
         items = [opening, *turn * turns, {"role": "user", "content": last}]
         return server.post("/v1/responses", model=model, input=items, **fields).json()
 
-    def said(response):
+    def text_and_warnings(response):
         return response["output"][0]["content"][0]["text"], response.get("warnings")
 
     user, system = ({"role": role, "content": "OLDEST"} for role in ("user", "developer"))
-    assert said(respond(user, 3, truncation="auto")) == ("Seen", None)
+    assert text_and_warnings(respond(user, 3, truncation="auto")) == ("Seen", None)
     warning = "the first 8 of 18 turns were left out to fit the context"
-    assert said(respond(user, 16, truncation="auto")) == ("Gone", [warning])
-    assert said(respond(system, 100, truncation="auto"))[0] == "Seen"
+    assert text_and_warnings(respond(user, 16, truncation="auto")) == ("Gone", [warning])
+    assert text_and_warnings(respond(system, 100, truncation="auto"))[0] == "Seen"
     for refusal in (respond(user, 16), respond(user, 16, "x" * 5000, truncation="auto")):
         assert refusal["error"]["code"] == "context_length_exceeded"

@@ -90,7 +90,7 @@ def test_a_repeated_suffix_ends_the_work_and_logprobs_spell_the_reply(repeater, 
     assert reply.choices[0].logprobs.tokens[:2] == ["urn", " a + b"]
 
 
-def test_a_grammar_binds_the_reply_from_the_cursor_on(repeater, server):
+def test_a_grammar_constrains_the_reply_from_the_cursor_on(repeater, server):
     gap = {"input_prefix": "ret", "input_suffix": "", "grammar": 'root ::= "ry"'}
     assert server.post("/infill", model=repeater, **gap).json()["content"] == "ry"
 
@@ -105,13 +105,13 @@ def test_a_keystroke_prefills_only_itself(coder, openai_client):
     assert [uncached("total"[:n]) for n in range(2, 6)] == [1] * 4
 
 
-def test_only_the_fields_that_are_asked_for_come(coder, server):
-    wanted = ["content", "timings/prompt_per_token_ms", "tokens_cached", "unknown"]
-    reply = server.post("/infill", model=coder, response_fields=wanted, **GAP).json()
-    assert list(reply) == wanted[:3]
+def test_response_fields_selects_the_replys_fields(coder, server):
+    fields = ["content", "timings/prompt_per_token_ms", "tokens_cached", "unknown"]
+    reply = server.post("/infill", model=coder, response_fields=fields, **GAP).json()
+    assert list(reply) == fields[:3]
 
 
-def test_too_much_code_is_cut_on_infill_and_refused_elsewhere(coder, server):
+def test_a_long_prompt_is_truncated_on_infill_and_refused_elsewhere(coder, server):
     prefix = "b = 2\n" * 400
     reply = server.post("/infill", model=coder, input_prefix=prefix, input_suffix=prefix).json()
     assert (reply["content"], reply["truncated"]) == (WHOLE, True)

@@ -25,7 +25,7 @@ def test_generate_with_think_options_and_raw(ollama_client):
     assert parts[-1].prompt_eval_count == 2
 
 
-def test_format(ollama_client):
+def test_format_constrains_the_answer_to_a_schema(ollama_client):
     assert json.loads(ollama_client.chat(THINKER, HI, format=TOTAL).message.content)["total"] >= 0
 
 

@@ -50,14 +50,16 @@ def test_a_stream_opens_with_the_role_and_ends_with_the_reason(openai_client):
     assert len({chunk.id for chunk in chunks}) == 1
 
 
-@pytest.mark.parametrize(("options", "wanted"), [(None, 0), ({}, 0), ({"include_usage": True}, 1)])
-def test_usage_is_streamed_only_on_request(server, options, wanted):
+@pytest.mark.parametrize(
+    ("options", "num_usages"), [(None, 0), ({}, 0), ({"include_usage": True}, 1)]
+)
+def test_usage_is_streamed_only_on_request(server, options, num_usages):
     *chunks, last = payloads(server.chat(stream=True, stream_options=options))
     assert last == "[DONE]"
-    assert [chunk for chunk in chunks if chunk.get("usage")] == chunks[len(chunks) - wanted :]
+    assert [chunk for chunk in chunks if chunk.get("usage")] == chunks[len(chunks) - num_usages :]
 
 
-def test_token_limits(server, shared_home):
+def test_each_spelling_of_the_token_limit_is_obeyed(server, shared_home):
     name = store(shared_home, "test/short", ["la", "la"], context=256)
     reply = server.chat(model=name, max_completion_tokens=5, max_tokens=9).json()
     assert reply["usage"]["completion_tokens"] == 5
@@ -169,7 +171,7 @@ def test_streamed_calls_come_in_indexed_fragments(openai_client):
     assert len(first) > 2
 
 
-def test_a_call_cut_short_stays_broken_and_can_be_replayed(server):
+def test_a_truncated_call_stays_invalid_and_can_be_replayed(server):
     choice = server.chat(model=CALLER, tools=TOOLS, max_tokens=3).json()["choices"][0]
     assert choice["finish_reason"] == "length"
     assert choice["message"]["tool_calls"][0]["function"]["arguments"] == '{"city": "Os'
@@ -177,7 +179,7 @@ def test_a_call_cut_short_stays_broken_and_can_be_replayed(server):
     assert replay.status_code == 200
 
 
-def test_tool_choice(openai_client):
+def test_each_tool_choice_is_obeyed(openai_client):
     def calls(model, choice, **more):
         request = {"model": model, "messages": HI, "tools": TOOLS, "tool_choice": choice}
         reply = openai_client.chat.completions.create(**request, max_tokens=300, **more)
@@ -211,7 +213,7 @@ def test_a_template_for_tools_is_used_only_with_tools(server, shared_home):
     assert ("You are Qwen" in plain, "You are Qwen" in tooled) == (False, True)
 
 
-def test_formats_and_grammars_bind_the_answer(server):
+def test_formats_and_grammars_constrain_the_answer(server):
     assert server.say(model=PLAIN, grammar='root ::= "yes" | "no"') in ("yes", "no")
     assert json.loads(server.say(model=PLAIN, json_schema=TOTAL)).keys() == {"total"}
     any_object = server.say(model=PLAIN, response_format={"type": "json_object"}, max_tokens=50)

@@ -74,10 +74,10 @@ def test_a_cross_encoder_scores_as_its_float32_weights_do(server, cross_encoder)
 
 
 @pytest.mark.parametrize("instruction", ["", "Find the {query} that fits"])
-def test_a_qwen3_reranker_gives_the_chance_that_its_model_says_yes(server, qwen, instruction):
+def test_a_qwen3_reranker_scores_by_the_probability_of_yes(server, qwen, instruction):
     name, judge = qwen
 
-    def chance(document):
+    def yes_probability(document):
         prompt = TEMPLATE.format(query=QUERY, document=document).replace(TASK, instruction or TASK)
         judge.reset()
         judge.eval(judge.tokenize(prompt.encode(), add_bos=False, special=True))
@@ -85,7 +85,7 @@ def test_a_qwen3_reranker_gives_the_chance_that_its_model_says_yes(server, qwen,
         return 1 / (1 + np.exp(logits[NO] - logits[YES]))
 
     found = scores(ranked(server, name, instruction=instruction))
-    assert found == pytest.approx([chance(document) for document in DOCUMENTS], abs=0.002)
+    assert found == pytest.approx([yes_probability(document) for document in DOCUMENTS], abs=0.002)
     assert np.ptp(found) > 0.02
 
 
@@ -137,13 +137,13 @@ def test_a_long_document_loses_its_end_and_the_reply_says_so(server, cross_encod
     ],
 )
 def test_a_refusal_names_its_cause(server, cross_encoder, fields, problem):
-    sound = {"model": cross_encoder, "query": QUERY, "documents": DOCUMENTS}
-    response = server.post("/v1/rerank", **sound | fields)
+    valid = {"model": cross_encoder, "query": QUERY, "documents": DOCUMENTS}
+    response = server.post("/v1/rerank", **valid | fields)
     assert response.status_code == 400
     assert problem in response.json()["error"]["message"]
 
 
-def test_a_reranker_neither_embeds_nor_writes(server, cross_encoder):
+def test_a_reranker_neither_embeds_nor_generates(server, cross_encoder):
     assert "is a reranker" in server.post("/v1/embeddings", model=cross_encoder, input="a").text
     assert "/v1/rerank" in server.post("/v1/completions", model=cross_encoder, prompt="a").text
 
@@ -157,6 +157,6 @@ def test_a_cross_encoder_that_states_no_pooling_is_known_by_its_classifier(
     assert scores(ranked(server, unstated)) == pytest.approx(scores(ranked(server, cross_encoder)))
 
 
-def test_an_adapter_is_refused_and_not_passed_over(server, cross_encoder):
+def test_an_adapter_is_refused_and_not_ignored(server, cross_encoder):
     fields = {"model": f"{cross_encoder}+x", "query": QUERY, "documents": DOCUMENTS}
     assert "not applied" in server.post("/v1/rerank", **fields).text

@@ -102,7 +102,7 @@ def test_the_model_is_told_a_custom_tools_grammar_and_a_namespaces_purpose():
     assert "All zones" in time.description
 
 
-def test_a_custom_call_can_be_forced_and_never_looks_whole_when_cut(openai_client, agent):
+def test_a_custom_call_can_be_forced_and_is_sent_raw_when_truncated(openai_client, agent):
     request = {"model": agent, "input": "Hi", "tools": [*TOOLS, PATCH]}
     [cut] = openai_client.responses.create(max_output_tokens=1, **request).output
     assert cut.input == '{"input": "*** Begin'
@@ -117,12 +117,12 @@ def test_two_tools_cannot_share_a_name(openai_client):
         openai_client.responses.create(model=PLAIN, input="Hi", tools=tools)
 
 
-def test_a_long_prompt_gives_events_while_it_is_read(openai_client):
+def test_a_long_prefill_sends_progress_events(openai_client):
     events = openai_client.responses.create(model=PLAIN, input="long " * 780, stream=True)
     assert [event.type for event in events].count("response.in_progress") > 1
 
 
-def test_a_call_cut_short_is_incomplete(openai_client):
+def test_a_truncated_call_is_incomplete(openai_client):
     response = openai_client.responses.create(
         model=CALLER, input="Hi", tools=TOOLS, max_output_tokens=3
     )
@@ -130,7 +130,7 @@ def test_a_call_cut_short_is_incomplete(openai_client):
     assert response.incomplete_details.reason == "max_output_tokens"
 
 
-def test_structured_output_without_a_thought(openai_client):
+def test_structured_output_works_with_thinking_off(openai_client):
     text = {"format": {"type": "json_schema", "name": "sum", "schema": TOTAL}}
     response = openai_client.responses.create(
         model=THINKER, input="Hi", text=text, reasoning={"effort": "none"}
@@ -144,7 +144,7 @@ def test_logprobs(openai_client):
     assert [t.token for t in response.output[0].content[0].logprobs] == ["One", " two", " three"]
 
 
-def test_a_summary_holds_the_thought_and_is_streamed_once(openai_client):
+def test_a_summary_holds_the_reasoning_and_is_streamed_once(openai_client):
     request = {"model": THINKER, "input": "Hi", "reasoning": {"summary": "auto"}}
     with openai_client.responses.stream(**request) as stream:
         events = list(stream)
@@ -157,7 +157,7 @@ def test_a_summary_holds_the_thought_and_is_streamed_once(openai_client):
         assert [part.text for part in thought.summary + thought.content] == ["add up", "add up"]
 
 
-def test_what_a_response_was_made_without_is_told_in_it(server):
+def test_ignored_input_is_named_in_the_warnings(server):
     sealed = {"type": "reasoning", "summary": [], "encrypted_content": "gAAAAAB"}
     request = {"model": PLAIN, "input": [*HI, sealed, *HI], "text": {"verbosity": "low"}}
     request["tools"] = [PATCH, {"type": "web_search"}]

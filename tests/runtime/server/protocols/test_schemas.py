@@ -1,4 +1,4 @@
-"""Schemas as pydantic and zod write them, and answers that the client has begun, over HTTP."""
+"""Schemas as pydantic and zod write them, and assistant prefills, over HTTP."""
 
 import json
 
@@ -23,7 +23,7 @@ def content(response):
     return response.json()["choices"][0]["message"]["content"]
 
 
-def test_a_required_call_goes_without_a_pattern_that_cannot_be_enforced(server):
+def test_an_unenforceable_pattern_is_dropped_unless_the_tool_is_strict(server):
     def ask(strict):
         function = {"name": "mail", "parameters": with_optional(EMAIL), "strict": strict}
         tools = [{"type": "function", "function": function}]
@@ -65,14 +65,14 @@ def test_an_answer_is_checked_against_the_whole_schema(server, stream):
     assert "417, 417" not in server.log
 
 
-def test_an_answer_that_a_stop_string_breaks_off_is_told_and_one_at_its_limit_is_not(server):
+def test_json_cut_by_a_stop_string_gives_a_warning_but_not_by_max_tokens(server):
     request = {"model": PLAIN, "response_format": format_of(TOTAL)}
     assert "is not valid JSON" in server.chat(**request, stop="}").json()["warnings"][0]
     reply = server.chat(**request, max_tokens=2).json()
     assert (reply["choices"][0]["finish_reason"], "warnings" in reply) == ("length", False)
 
 
-def test_bound_arguments_are_checked_against_the_whole_schema(server):
+def test_constrained_arguments_are_checked_against_the_whole_schema(server):
     schema = with_optional({"const": 1}) | {"dependentRequired": {"total": ["absent"]}}
     tools = [{"type": "function", "function": {"name": "sum", "parameters": schema}}]
     choice = {"type": "function", "function": {"name": "sum"}}
@@ -94,7 +94,7 @@ def test_a_tool_with_no_valid_schema_is_refused_by_name(server, schema):
         assert (refusal.status_code, "not valid: in 'weather'" in refusal.text) == (400, True)
 
 
-def test_a_format_is_refused_for_a_mistake_that_no_grammar_would_meet(server):
+def test_a_malformed_keyword_is_refused_even_where_it_is_not_enforced(server):
     refusal = server.chat(response_format=format_of(TOTAL | {"not": {"required": "total"}}))
     assert (refusal.status_code, "$.not.required" in refusal.text) == (400, True)
 

@@ -49,7 +49,7 @@ def test_every_way_of_sending_a_turn_back_gives_the_same_prompt(create):
     assert third.usage.input_tokens == size(thought, answer, MORE, thought, answer)
 
 
-def test_a_thought_comes_back_as_encrypted_content_with_nothing_stored(create):
+def test_reasoning_round_trips_as_encrypted_content_with_nothing_stored(create):
     first = create(input="Hi", store=False, include=["reasoning.encrypted_content"])
     thought, answer = (item.to_dict() for item in first.output)
     # As the Vercel AI SDK sends it, which drops a thought that lacks this field.
@@ -108,7 +108,7 @@ def test_a_stored_response_is_on_no_disk_and_in_no_log(openai_client, server):
     assert secret not in server.log
 
 
-def test_what_was_said_before_the_user_pressed_stop_can_be_referred_to(server):
+def test_a_cancelled_response_is_stored_and_can_be_referred_to(server):
     request = {"model": ENDLESS, "input": "Hi", "stream": True}
     with server.http.stream("POST", "/v1/responses", json=request) as stream:
         events = (json.loads(line[6:]) for line in stream.iter_lines() if line.startswith("data"))

@@ -60,7 +60,7 @@ STYLES = {
 
 
 @pytest.mark.parametrize("style", STYLES)
-def test_thought_and_answer_come_apart(server, shared_home, style):
+def test_thinking_is_separated_from_the_answer(server, shared_home, style):
     template, script, options, answer = STYLES[style]
     name = f"style/{style.replace(' ', '-')}"
     store(shared_home, name, script, real_template(template), **options)
@@ -78,11 +78,11 @@ def test_thought_and_answer_come_apart(server, shared_home, style):
         ({"reasoning_effort": "low"}, "add up"),
     ],
 )
-def test_the_switches(server, body, thought):
+def test_each_switch_turns_thinking_on_or_off(server, body, thought):
     assert reply(server, **body) == (thought, "Seven in all", "stop")
 
 
-def test_off_is_off_for_a_template_with_no_switch(server, shared_home):
+def test_thinking_can_be_turned_off_for_a_template_with_no_switch(server, shared_home):
     name = store(shared_home, "test/no-switch", THOUGHT, real_template(DEEPSEEK))
     off = {"chat_template_kwargs": {"enable_thinking": False}}
     assert reply(server, model=name, **off) == ("", "Seven in all", "stop")
@@ -97,26 +97,26 @@ def test_a_short_limit_is_spent_on_the_answer(server):
     assert reply(server, max_tokens=2) == ("", "Seven in", "length")
 
 
-def test_stop_strings_bind_only_the_answer(server):
+def test_stop_strings_apply_only_to_the_answer(server):
     assert reply(server, stop=[" up", " all"]) == ("add up", "Seven in", "stop")
 
 
-def test_a_schema_binds_only_the_answer(server):
+def test_a_schema_constrains_only_the_answer(server):
     schema = {"type": "json_schema", "json_schema": {"name": "sum", "schema": TOTAL}}
     thought, answer, finish = reply(server, response_format=schema, temperature=0)
     assert (thought, finish) == ("add up", "stop")
     assert isinstance(json.loads(answer)["total"], int)
 
 
-def test_a_budget_closes_an_endless_thought(server, shared_home):
+def test_a_budget_closes_an_endless_thinking_block(server, shared_home):
     script = {"": ["<think>", "hm", "hm"], "</think>": ["\n\n", "Seven"]}
-    name = store(shared_home, "test/brooder", script, real_template(QWEN))
+    name = store(shared_home, "test/endless-thinker", script, real_template(QWEN))
     thought, answer, finish = reply(server, model=name, thinking_budget=16, max_tokens=200)
     assert 14 <= thought.count("hm") <= 16
     assert (answer, finish) == ("Seven", "stop")
 
 
-def test_an_earlier_thought_is_read_under_any_of_its_names(server):
+def test_earlier_thinking_is_read_under_any_of_its_field_names(server):
     call = {"id": "call_1", "type": "function", "function": {"name": "time", "arguments": "{}"}}
     prompts = set()
     for field in ["reasoning_content", "reasoning", "thinking"]:

@@ -6,7 +6,7 @@ import ollama
 import pytest
 
 from fireside.runtime.core.requests import ChatRequest, Target
-from fireside.runtime.server.protocols.thinking import with_thinking
+from fireside.runtime.server.protocols.thinking import apply_thinking_options
 from fireside.templates.conversation import Conversation
 from tests.runtime.server.conftest import HI, THINKER, store
 from tests.support.sources import real_template
@@ -57,7 +57,7 @@ def post(server, path, fields, **more):
 
 
 @pytest.fixture(scope="module")
-def brooder(shared_home):
+def endless_thinker(shared_home):
     script = {"": ["<think>", "hm", "hm"], "</think>": ["\n\n", "Seven"]}
     return store(shared_home, "test/endless-thought", script, real_template("Qwen-Qwen3-0.6B"))
 
@@ -78,35 +78,39 @@ def test_the_routes_that_show_a_prompt_obey_them_too(server, path):
 
 @pytest.mark.parametrize("path", ROUTES)
 @pytest.mark.parametrize("stream", [False, True])
-def test_every_budget_is_obeyed_and_reported_once(server, brooder, path, stream):
+def test_every_budget_is_obeyed_and_reported_once(server, endless_thinker, path, stream):
     limits = [(fields, "budget") for fields in BUDGETS] + [({"thinking_seconds": 0}, "time")]
     for fields, reason in limits:
-        reply = post(server, path, fields, model=brooder, stream=stream).text
+        reply = post(server, path, fields, model=endless_thinker, stream=stream).text
         assert reply.count("thinking_cut") == reply.count(f'"thinking_cut":"{reason}"') == 1, fields
 
 
-def test_the_official_clients_read_the_reason(brooder, openai_client, anthropic_client, server):
-    asked = {"model": brooder, "extra_body": {"thinking_budget": 4}}
+def test_the_official_clients_read_the_reason(
+    endless_thinker, openai_client, anthropic_client, server
+):
+    request = {"model": endless_thinker, "extra_body": {"thinking_budget": 4}}
     chat, messages = openai_client.chat.completions, anthropic_client.messages
-    *_, chunk = chat.create(messages=HI, stream=True, **asked)
-    *_, completed = openai_client.responses.create(input="Hi", stream=True, **asked)
-    *_, event, _ = messages.create(messages=HI, max_tokens=500, stream=True, **asked)
+    *_, chunk = chat.create(messages=HI, stream=True, **request)
+    *_, completed = openai_client.responses.create(input="Hi", stream=True, **request)
+    *_, event, _ = messages.create(messages=HI, max_tokens=500, stream=True, **request)
     holders = [
-        chat.create(messages=HI, **asked).choices[0],
+        chat.create(messages=HI, **request).choices[0],
         chunk.choices[0],
-        openai_client.responses.create(input="Hi", **asked),
+        openai_client.responses.create(input="Hi", **request),
         completed.response,
-        messages.create(messages=HI, max_tokens=500, **asked),
+        messages.create(messages=HI, max_tokens=500, **request),
         event.delta,
     ]
     assert [holder.thinking_cut for holder in holders] == ["budget"] * 6
-    *_, line = post(server, "/api/chat", BUDGETS[0], model=brooder, stream=True).iter_lines()
+    *_, line = post(
+        server, "/api/chat", BUDGETS[0], model=endless_thinker, stream=True
+    ).iter_lines()
     assert json.loads(line)["thinking_cut"] == "budget"
     assert ollama.ChatResponse(**json.loads(line)).done
 
 
-def read(fields, **how):
-    chat = with_thinking(ChatRequest(Target(""), Conversation([])), fields, **how)
+def read(fields, **options):
+    chat = apply_thinking_options(ChatRequest(Target(""), Conversation([])), fields, **options)
     return chat.input.think, chat.input.effort, chat.think_budget
 
 
@@ -129,7 +133,7 @@ ADAPTIVE, LOW = {"thinking": {"type": "adaptive"}}, {"output_config": {"effort":
         ({"thinking_budget": -1}, (None, None, None)),
     ],
 )
-def test_precedence(fields, options):
+def test_a_switch_beats_an_effort_and_the_first_field_wins(fields, options):
     assert read(fields) == options
 
 
@@ -143,9 +147,10 @@ def test_precedence(fields, options):
         (LOW | ADAPTIVE, True),
     ],
 )
-def test_messages_has_a_thought_only_if_a_field_is_about_it(server, fields, thinks):
+def test_anthropics_route_thinks_only_if_a_field_opts_in(server, fields, thinks):
     reply = post(server, "/v1/messages", fields, model=THINKER).json()
-    assert [block["type"] for block in reply["content"]] == ["thinking"] * thinks + ["text"]
+    expected = ["thinking", "text"] if thinks else ["text"]
+    assert [block["type"] for block in reply["content"]] == expected
 
 
 @pytest.mark.parametrize("path", ROUTES | PROMPT_ROUTES)

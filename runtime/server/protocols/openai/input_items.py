@@ -1,4 +1,4 @@
-"""OpenAI's Responses API: input items, given or recalled from the store, as messages."""
+"""OpenAI's Responses API: converts input items, sent or stored, to messages."""
 
 from typing import Any, Literal
 
@@ -11,18 +11,20 @@ from fireside.runtime.server.http.documents import document_from
 from fireside.runtime.server.http.response_store import ResponseStore
 from fireside.runtime.server.http.stream import encode
 from fireside.runtime.server.protocols.common import json_text
-from fireside.runtime.server.protocols.fields import ignored_in_messages
-from fireside.runtime.server.protocols.openai.errors import NotStored
-from fireside.runtime.server.protocols.openai.items import PLAIN_THOUGHT
+from fireside.runtime.server.protocols.fields import ignored_message_keys_warning
+from fireside.runtime.server.protocols.openai.errors import NotStoredError
+from fireside.runtime.server.protocols.openai.output_items import PLAINTEXT_PREFIX
 from fireside.runtime.server.protocols.openai.tools import (
-    SEARCH,
+    TOOL_SEARCH,
     RequestTools,
     custom_arguments,
     flat_name,
 )
 from fireside.templates.conversation import Call, Image, Message
 
-ENCRYPTED = "a reasoning item was left out, since only the provider that encrypted it can read it"
+ENCRYPTED_WARNING = (
+    "a reasoning item was left out, since only the provider that encrypted it can read it"
+)
 
 
 class ContentPart(Struct):
@@ -60,10 +62,10 @@ class ReasoningItem(Struct, tag="reasoning"):
     summary: list[ContentPart] | None = None
     encrypted_content: str | None = None
 
-    def thought(self) -> str:
-        """Each of the three fields may hold it whole, and clients send back any of them."""
-        if self.encrypted_content and self.encrypted_content.startswith(PLAIN_THOUGHT):
-            return self.encrypted_content.removeprefix(PLAIN_THOUGHT)
+    def thinking(self) -> str:
+        """The thinking text. Clients may send it back in any of the three fields."""
+        if self.encrypted_content and self.encrypted_content.startswith(PLAINTEXT_PREFIX):
+            return self.encrypted_content.removeprefix(PLAINTEXT_PREFIX)
         content, summary = (
             "\n".join(part.text for part in parts or []) for parts in (self.content, self.summary)
         )
@@ -96,7 +98,7 @@ class SearchCall(Struct, tag="tool_search_call"):
     call_id: str | None = None
 
     def call(self) -> Call:
-        return Call(self.call_id or "", SEARCH, json_text(self.arguments))
+        return Call(self.call_id or "", TOOL_SEARCH, json_text(self.arguments))
 
 
 class FunctionResult(Struct, tag="function_call_output"):
@@ -113,7 +115,7 @@ class SearchResult(Struct, tag="tool_search_output"):
     call_id: str | None = None
 
 
-class MoreTools(Struct, tag="additional_tools"):
+class AdditionalTools(Struct, tag="additional_tools"):
     tools: list[Json]
 
 
@@ -126,20 +128,20 @@ class ItemReference(Struct):
 
 
 class Items(Struct):
-    input: list[MessageItem | ReasoningItem | Calls | Results | MoreTools]
+    input: list[MessageItem | ReasoningItem | Calls | Results | AdditionalTools]
 
 
-def all_items(
-    given: str | list[Json], previous_id: str | None, store: ResponseStore, caller: Caller
+def resolve_items(
+    input_items: str | list[Json], previous_id: str | None, store: ResponseStore, caller: Caller
 ) -> list[bytes]:
-    """The JSON of each item of the conversation, with all that the request refers to filled in."""
+    """The JSON of each item of the conversation, with references to stored ones resolved."""
     items = store.conversation(caller, previous_id) if previous_id else []
     if previous_id and not items:
         param, code = "previous_response_id", "previous_response_not_found"
-        raise NotStored(400, "Previous response", previous_id, param, code)
-    if isinstance(given, str):
-        given = [{"role": "user", "content": given}]
-    items += [_recalled(item, store, caller) for item in given]
+        raise NotStoredError(400, "Previous response", previous_id, param, code)
+    if isinstance(input_items, str):
+        input_items = [{"role": "user", "content": input_items}]
+    items += [_resolve_item(item, store, caller) for item in input_items]
     if not items:
         raise InvalidRequest("`input` is empty", "send a text or at least one item")
     if sum(map(len, items)) > MAX_BYTES:
@@ -150,30 +152,30 @@ def all_items(
     return items
 
 
-def _recalled(item: Json, store: ResponseStore, caller: Caller) -> bytes:
+def _resolve_item(item: Json, store: ResponseStore, caller: Caller) -> bytes:
     kind = item.get("type") or ("item_reference" if item.keys() <= {"id", "type"} else "message")
     if kind == "item_reference":
         id = convert(item, ItemReference).id
         if not (stored := store.item(caller, id)):
-            raise NotStored(404, "Item", id, "input")
+            raise NotStoredError(404, "Item", id, "input")
         return stored
-    # Clients that take a thought to be hidden from them send back only its id.
+    # Clients that assume the reasoning is hidden from them send back only its id.
     if kind == "reasoning" and not (item.get("content") or item.get("summary")):
         return store.item(caller, str(item.get("id"))) or encode(item)
     return encode(item | {"type": kind})
 
 
-def messages_of(
+def items_to_messages(
     items: list[bytes], request_tools: RequestTools, warnings: list[str]
 ) -> list[Message]:
-    """Items as turns: a thought, a message and calls that follow each other are one turn.
+    """Convert items to messages. Adjacent reasoning, text and calls make one assistant turn.
 
-    The tools that items bring go into `request_tools`, and what is left out into `warnings`.
+    Tools that the items declare are added to `request_tools`, and skipped input to `warnings`.
     """
     fields = {"input": parse(b"[%b]" % b",".join(items), "the conversation")}
     messages: list[Message] = []
-    said = (item for item in fields["input"] if item["type"] == "message")
-    warnings += ignored_in_messages(said, MessageItem)
+    message_items = (item for item in fields["input"] if item["type"] == "message")
+    warnings += ignored_message_keys_warning(message_items, MessageItem)
     for item in convert(fields, Items).input:
         match item:
             case FunctionResult():
@@ -182,24 +184,24 @@ def messages_of(
                 names = ", ".join(request_tools.add(item.tools))
                 found = f"You can now call: {names or 'nothing new'}."
                 messages.append(Message("tool", [found], call_id=item.call_id or ""))
-            case MoreTools():
+            case AdditionalTools():
                 request_tools.add(item.tools)
             case FunctionCall() | CustomCall() | SearchCall():
-                _assistant(messages).calls.append(item.call())
+                _current_assistant_turn(messages).calls.append(item.call())
             case ReasoningItem():
-                if thought := item.thought():
-                    _assistant(messages).thinking += thought
-                elif item.encrypted_content and ENCRYPTED not in warnings:
-                    warnings.append(ENCRYPTED)
+                if thinking := item.thinking():
+                    _current_assistant_turn(messages).thinking += thinking
+                elif item.encrypted_content and ENCRYPTED_WARNING not in warnings:
+                    warnings.append(ENCRYPTED_WARNING)
             case MessageItem(role="assistant"):
-                _assistant(messages).content += _content(item.content)
+                _current_assistant_turn(messages).content += _content(item.content)
             case MessageItem():
                 role: Literal["user", "system"] = "user" if item.role == "user" else "system"
                 messages.append(Message(role, _content(item.content)))
     return messages
 
 
-def _assistant(messages: list[Message]) -> Message:
+def _current_assistant_turn(messages: list[Message]) -> Message:
     if not messages or messages[-1].role != "assistant":
         messages.append(Message("assistant"))
     return messages[-1]
