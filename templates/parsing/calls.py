@@ -40,7 +40,9 @@ def split_call(call: str) -> tuple[str, str | None]:
 def type_name(fmt: ToolCallFormat, type: str) -> str:
     """The text of the TYPE slot for a value of this JSON type."""
     string, other = fmt.type_names or ("", "")
-    return string if type == "string" else other or type.replace("integer", "number")
+    if type == "string":
+        return string
+    return other or type.replace("integer", "number")
 
 
 def format_arguments(fmt: ToolCallFormat, arguments: dict[str, Any]) -> str:
@@ -124,11 +126,8 @@ class ToolCallParser:
         heads = []
         for call in self.fmt.calls:
             head, tail = split_call(call)
-            heads.append(
-                pattern(
-                    lead + head, "" if tail is None else _ARGUMENT_START_CHARS[self.fmt.notation]
-                )
-            )
+            lookahead = "" if tail is None else _ARGUMENT_START_CHARS[self.fmt.notation]
+            heads.append(pattern(lead + head, lookahead))
             if tail is None:
                 self._argumentless_heads.add(heads[-1].text)
         return heads
@@ -154,8 +153,7 @@ class ToolCallParser:
             unclosed = yield from read_literal(scanner, emit)
         yield from scanner.take_whitespace()
         tail = yield from scanner.take_or_drop_partial(self._tails)
-        # A call that a token limit truncated stays unclosed, since more arguments might have
-        # followed.
+        # A truncated call stays unclosed, since more arguments might have followed.
         if tail or not scanner.truncated:
             emit(unclosed)
         if not name:

@@ -119,17 +119,15 @@ class TagArgumentParser:
             if found.marker in self._tails:
                 # This tail ends the call, unless the value's closing tag comes before another call.
                 ahead = [found.text]
-                later = yield from scanner.read_until(
-                    MarkerSet([*closers, *self._next_heads]), ahead.append
-                )
+                closer_or_call = MarkerSet([*closers, *self._next_heads])
+                later = yield from scanner.read_until(closer_or_call, ahead.append)
                 scanner.put_back(later.text if later else "")
                 text = "".join(ahead)
                 ends = later.marker not in closers if later else not scanner.truncated
             else:
                 text = found.text
-                ends = found.slots["KEY"].strip() in self._missing_keys and bool(
-                    pending_newline or not ends_line
-                )
+                is_well_placed = bool(pending_newline) or not ends_line
+                ends = is_well_placed and found.slots["KEY"].strip() in self._missing_keys
             if ends:
                 scanner.put_back(text)
                 return True

@@ -1,4 +1,8 @@
-"""Limits the time and memory of a chat template, which is untrusted code."""
+"""Limits the time and memory of a chat template, which is untrusted code.
+
+Each operation is sized before it runs, inside the server's process. That stops a runaway template,
+but does not isolate it as a separate process would.
+"""
 
 import re
 import time
