@@ -36,15 +36,8 @@ from fireside.runtime.server.protocols.common import (
     token_limit,
     warnings_field,
 )
-from fireside.runtime.server.protocols.fields import (
-    apply_sampling_options,
-    ignored_message_keys_warning,
-)
-from fireside.runtime.server.protocols.thinking import (
-    THINKING_FIELDS,
-    apply_thinking_options,
-    thinking_cut,
-)
+from fireside.runtime.server.protocols.fields import apply_chat_options, message_key_warnings
+from fireside.runtime.server.protocols.thinking import thinking_cut
 from fireside.templates.conversation import Call, Conversation, Image, Message, ToolChoice
 from fireside.templates.events import CallArguments, CallStarted, Done, Event, Text, Thinking, Usage
 from fireside.templates.reply import fold
@@ -233,11 +226,10 @@ def _decode(fields: Json) -> tuple[MessagesBody, ChatRequest]:
         grammar=schema_grammar(format.schema) if format else None,
         warnings=[
             *_skipped_input_warnings(body),
-            *ignored_message_keys_warning(fields["messages"], AnthropicMessage),
+            *message_key_warnings(fields["messages"], AnthropicMessage),
         ],
     )
-    chat = apply_sampling_options(chat, fields, [*body.__struct_fields__, *THINKING_FIELDS])
-    return body, apply_thinking_options(chat, fields, opt_in=True)
+    return body, apply_chat_options(chat, fields, body.__struct_fields__, thinking_is_opt_in=True)
 
 
 def _is_custom(tool: Json) -> bool:
@@ -312,13 +304,11 @@ class MessageEncoder(Encoder):
     def event(self, choice: int, event: Event) -> bytes:
         match event:
             case Text():
-                opening = b"" if self._block_type == "text" else self._open_block(_text_block(""))
-                return opening + self._delta(type="text_delta", text=event.text)
+                start = self._ensure_block(_text_block(""))
+                return start + self._delta(type="text_delta", text=event.text)
             case Thinking():
-                opening = (
-                    b"" if self._block_type == "thinking" else self._open_block(_thinking_block(""))
-                )
-                return opening + self._delta(type="thinking_delta", thinking=event.text)
+                start = self._ensure_block(_thinking_block(""))
+                return start + self._delta(type="thinking_delta", thinking=event.text)
             case CallStarted():
                 return self._open_block(_tool_use_block(Call(event.id, event.name, "{}")))
             case CallArguments():
@@ -344,6 +334,9 @@ class MessageEncoder(Encoder):
             | _stop_fields(reply.done)
             | {"content": blocks, "usage": _usage(reply.done.usage)}
         )
+
+    def _ensure_block(self, block: Json) -> bytes:
+        return b"" if self._block_type == block["type"] else self._open_block(block)
 
     def _open_block(self, block: Json) -> bytes:
         closing = self._close_block()

@@ -39,9 +39,8 @@ async def read_with_warnings(
 
     def decode(fields: Json) -> tuple[Body, list[str]]:
         # Ollama's `options` are for loading a model and sampling from it.
-        return convert(fields, struct_type), check_other_fields(
-            fields, [*struct_type.__struct_fields__, "options"]
-        )
+        handled = [*struct_type.__struct_fields__, "options"]
+        return convert(fields, struct_type), check_other_fields(fields, handled)
 
     return await decode_body(request, decode)
 

@@ -9,6 +9,7 @@ from fireside.runtime.core.errors import InvalidRequest
 from fireside.runtime.core.requests import Bias, ChatRequest, Token
 from fireside.runtime.core.settings import Sampling, merged
 from fireside.runtime.server.http.body import EMPTY, Json, convert, reject_unsupported
+from fireside.runtime.server.protocols.thinking import THINKING_FIELDS, apply_thinking_options
 
 # Unsupported fields that would change the reply, each with its neutral value or values.
 UNSUPPORTED: Json = {
@@ -133,6 +134,14 @@ class TokenOptions(Struct):
     repetition_penalty: Annotated[float, Meta(gt=0, le=10)] | None = None
 
 
+def apply_chat_options(
+    chat: ChatRequest, fields: Json, handled: Iterable[str], *, thinking_is_opt_in: bool = False
+) -> ChatRequest:
+    """Apply both the sampling and the thinking options in `fields`."""
+    chat = apply_sampling_options(chat, fields, [*handled, *THINKING_FIELDS])
+    return apply_thinking_options(chat, fields, opt_in=thinking_is_opt_in)
+
+
 def apply_sampling_options(chat: ChatRequest, fields: Json, handled: Iterable[str]) -> ChatRequest:
     """Return `chat` with the sampling options in `fields`, and check the remaining fields.
 
@@ -161,10 +170,10 @@ def check_other_fields(fields: Json, handled: Iterable[str]) -> list[str]:
     known = HARMLESS.union(handled)
     other = {name: value for name, value in fields.items() if name not in known}
     reject_unsupported(other, UNSUPPORTED)
-    return _ignored_keys_warning([other], UNSUPPORTED, "fields")
+    return _key_warnings([other], UNSUPPORTED, "fields")
 
 
-def _ignored_keys_warning(objects: Iterable[Json], known: Iterable[str], what: str) -> list[str]:
+def _key_warnings(objects: Iterable[Json], known: Iterable[str], what: str) -> list[str]:
     """A warning that names the keys of `objects` that hold something and are not `known`."""
     present = {name for each in objects for name, value in each.items() if value not in EMPTY}
     names = [f"`{name[:60]}`" for name in sorted(present.difference(known))]
@@ -173,8 +182,8 @@ def _ignored_keys_warning(objects: Iterable[Json], known: Iterable[str], what: s
     return [f"these {what} were ignored: {', '.join(names)}"] if names else []
 
 
-def ignored_message_keys_warning(messages: Iterable[Json], struct_type: type[Struct]) -> list[str]:
-    return _ignored_keys_warning(
+def message_key_warnings(messages: Iterable[Json], struct_type: type[Struct]) -> list[str]:
+    return _key_warnings(
         messages, [*struct_type.__struct_fields__, *HARMLESS_MESSAGE_KEYS], "keys of messages"
     )
 

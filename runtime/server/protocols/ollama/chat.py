@@ -24,7 +24,7 @@ from fireside.runtime.server.protocols.common import (
 from fireside.runtime.server.protocols.fields import (
     apply_sampling_options,
     check_other_fields,
-    ignored_message_keys_warning,
+    message_key_warnings,
 )
 from fireside.runtime.server.protocols.ollama.fim import has_fim_tokens
 from fireside.runtime.server.protocols.ollama.keep_alive import (
@@ -128,7 +128,7 @@ def _decode_chat(fields: Json) -> tuple[OllamaBody, ChatRequest | None]:
     tools = [tool.function.tool() for tool in body.tools]
     conversation = Conversation([turn.message() for turn in body.messages], tools)
     chat = _request(body, fields, conversation)
-    chat.warnings += ignored_message_keys_warning(fields["messages"], OllamaMessage)
+    chat.warnings += message_key_warnings(fields["messages"], OllamaMessage)
     return body, chat
 
 
@@ -168,9 +168,8 @@ def _request(body: OllamaBody, fields: Json, input: Conversation | str | list[in
         logprobs=body.top_logprobs if body.logprobs else None,
         warnings=check_other_fields(fields, [*body.__struct_fields__, *THINKING_FIELDS]),
     )
-    return apply_thinking_options(
-        apply_sampling_options(chat, body.options, options.__struct_fields__), fields
-    )
+    chat = apply_sampling_options(chat, body.options, options.__struct_fields__)
+    return apply_thinking_options(chat, fields)
 
 
 async def _answer(

@@ -16,10 +16,7 @@ from fireside.runtime.server.protocols.common import (
     logprob_entry,
     reply_model_name,
 )
-from fireside.runtime.server.protocols.fields import (
-    apply_sampling_options,
-    ignored_message_keys_warning,
-)
+from fireside.runtime.server.protocols.fields import apply_chat_options, message_key_warnings
 from fireside.runtime.server.protocols.openai.choices import ChoicesBody, ChoicesEncoder
 from fireside.runtime.server.protocols.openai.tools import (
     RequestTools,
@@ -27,7 +24,6 @@ from fireside.runtime.server.protocols.openai.tools import (
     custom_input,
     flatten_tool,
 )
-from fireside.runtime.server.protocols.thinking import THINKING_FIELDS, apply_thinking_options
 from fireside.templates.conversation import Call, Conversation, Image, Message, ToolChoice
 from fireside.templates.events import (
     CallArguments,
@@ -149,16 +145,12 @@ def decode_chat(fields: Json) -> tuple[ChatBody, list[ChatRequest]]:
         *request_tools.choose(body.tool_choice),
         body.parallel_tool_calls,
     )
-    warnings = [
-        *request_tools.warnings,
-        *ignored_message_keys_warning(fields["messages"], ChatMessage),
-    ]
+    warnings = [*request_tools.warnings, *message_key_warnings(fields["messages"], ChatMessage)]
     if any(turn.name and turn.role != "tool" for turn in body.messages):
         warnings.append("the model is not shown the `name` of a message's author")
     logprobs = body.top_logprobs if body.logprobs else None
     chat = structs.replace(body.request(), input=conversation, logprobs=logprobs, warnings=warnings)
-    chat = apply_sampling_options(chat, fields, [*body.__struct_fields__, *THINKING_FIELDS])
-    return body, body.choices(apply_thinking_options(chat, fields))
+    return body, body.choices(apply_chat_options(chat, fields, body.__struct_fields__))
 
 
 def _part(part: ChatPart) -> str | Image:

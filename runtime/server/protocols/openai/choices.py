@@ -160,10 +160,8 @@ class ChoicesEncoder(Encoder):
     def end(self) -> bytes:
         options = self.body.stream_options
         if options and options.include_usage:
-            return b'%b],"usage":%b}\n\ndata: [DONE]\n\n' % (
-                self._chunk_prefix,
-                encode(self._usage()),
-            )
+            usage = encode(self._usage())
+            return b'%b],"usage":%b}\n\ndata: [DONE]\n\n' % (self._chunk_prefix, usage)
         return b"data: [DONE]\n\n"
 
     def failure(self, error: FiresideError) -> bytes:

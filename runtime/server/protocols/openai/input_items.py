@@ -11,7 +11,7 @@ from fireside.runtime.server.http.documents import document_from
 from fireside.runtime.server.http.response_store import ResponseStore
 from fireside.runtime.server.http.stream import encode
 from fireside.runtime.server.protocols.common import json_text
-from fireside.runtime.server.protocols.fields import ignored_message_keys_warning
+from fireside.runtime.server.protocols.fields import message_key_warnings
 from fireside.runtime.server.protocols.openai.errors import NotStoredError
 from fireside.runtime.server.protocols.openai.output_items import PLAINTEXT_PREFIX
 from fireside.runtime.server.protocols.openai.tools import (
@@ -175,7 +175,7 @@ def items_to_messages(
     fields = {"input": parse(b"[%b]" % b",".join(items), "the conversation")}
     messages: list[Message] = []
     message_items = (item for item in fields["input"] if item["type"] == "message")
-    warnings += ignored_message_keys_warning(message_items, MessageItem)
+    warnings += message_key_warnings(message_items, MessageItem)
     for item in convert(fields, Items).input:
         match item:
             case FunctionResult():

@@ -146,9 +146,8 @@ class ResponsesEncoder(Encoder):
         return out + self._emit("reasoning_summary_part.added", **self._item_ref, part=part)
 
     def _open_call(self, call: CallStarted) -> bytes:
-        kind, name, namespace = self._origins.get(call.name) or ToolOrigin(
-            "function_call", call.name
-        )
+        origin = self._origins.get(call.name) or ToolOrigin("function_call", call.name)
+        kind, name, namespace = origin
         fields: Json = {"call_id": call.id}
         if kind == "tool_search_call":
             return self._open_item(kind, "tsc_", fields | {"execution": "client", "arguments": {}})

@@ -29,14 +29,13 @@ from fireside.runtime.server.protocols.common import (
     token_limit,
     warnings_field,
 )
-from fireside.runtime.server.protocols.fields import apply_sampling_options
+from fireside.runtime.server.protocols.fields import apply_chat_options
 from fireside.runtime.server.protocols.openai.choices import ResponseFormat
 from fireside.runtime.server.protocols.openai.errors import NotStoredError
 from fireside.runtime.server.protocols.openai.input_items import items_to_messages, resolve_items
 from fireside.runtime.server.protocols.openai.output_items import ResponsesEncoder
 from fireside.runtime.server.protocols.openai.tools import RequestTools, ToolOrigin
 from fireside.runtime.server.protocols.openai.truncation import truncated_requests
-from fireside.runtime.server.protocols.thinking import THINKING_FIELDS, apply_thinking_options
 from fireside.templates.conversation import Conversation, Message, ToolChoice
 
 routes = web.RouteTableDef()
@@ -224,10 +223,8 @@ def _decode(fields: Json, body: ResponsesBody, items: list[bytes]) -> DecodedReq
         logprobs=body.top_logprobs if logprobs else None,
         warnings=warnings + request_tools.warnings,
     )
-    chat = apply_sampling_options(
-        chat, fields, [*body.__struct_fields__, *THINKING_FIELDS, *UNSUPPORTED]
-    )
-    return DecodedRequest(body, apply_thinking_options(chat, fields), items, request_tools.origins)
+    chat = apply_chat_options(chat, fields, [*body.__struct_fields__, *UNSUPPORTED])
+    return DecodedRequest(body, chat, items, request_tools.origins)
 
 
 def _ignored_preferences(fields: Json) -> list[str]:
