@@ -6,11 +6,12 @@ from typing import Any, BinaryIO
 
 from msgspec import DecodeError, Struct, json
 
-from fireside.runtime.core.errors import EngineError, Failure, InvalidRequest, NotFound
+from fireside.runtime.core.errors import EngineError, Failure, NotFound
 from fireside.runtime.core.requests import (
     ChatRequest,
     Embeddings,
     EmbedRequest,
+    LoadRequest,
     RerankRequest,
     Scores,
     Target,
@@ -39,9 +40,9 @@ def end_thought(reply_id: str) -> None:
             body.read()
 
 
-def load(target: Target) -> Generator[Progress | Notice | ModelStatus, None, None]:
+def load(request: LoadRequest) -> Generator[Progress | Notice | ModelStatus, None, None]:
     """The progress of loading a model, ending with its status."""
-    return _stream("load", target, Progress | Notice | ModelStatus, last=ModelStatus)
+    return _stream("load", request, Progress | Notice | ModelStatus, last=ModelStatus)
 
 
 def embed(request: EmbedRequest) -> Generator[Progress | Notice | Embeddings, None, None]:
@@ -138,9 +139,7 @@ def _request(
             while response.readline().strip():
                 pass
             if status != [b"200"]:
-                error = json.decode(response.read(), type=Failure).error()
-                # A body that is too large is the request's fault, like any other limit it passes.
-                raise InvalidRequest(error.message, error.hint) if status == [b"413"] else error
+                raise json.decode(response.read(), type=Failure).error()
             yield response
         except (ConnectionError, DecodeError):
             raise _server_gone() from None

@@ -20,7 +20,7 @@ from fireside.cli.inputs.pattern import names_in
 from fireside.cli.inputs.rows import Rows
 from fireside.cli.options.chat import ChatFlags, Extract, Files, Images, Stats, Truncate
 from fireside.cli.options.groups import INPUT, OUTPUT, grouped, option
-from fireside.cli.options.names import complete_model, ensure, find, preset_of, without_adapter
+from fireside.cli.options.names import complete_model, ensure, find, preset_of
 from fireside.cli.options.rows import RowDialect, RowsFile
 from fireside.cli.options.several import SeveralPaths
 from fireside.cli.terminal.output import note, warn
@@ -160,7 +160,7 @@ def _check_options(output: Path | None, overwrite: bool, skip_done: bool) -> Non
 def _register_server_inputs(settings: ChatSettings) -> None:
     """Register the files that the server opens for this batch, so the output replaces none."""
     preset, load = settings.preset, settings.load
-    model = find(without_adapter(preset.model)).path
+    model = find(preset.model).path
     adapters = (load.lora or {}).values()
     for file in config_file(), model, preset.template, load.mmproj, load.draft, *adapters:
         if file:

@@ -18,9 +18,9 @@ from fireside.cli.options.groups import Load, grouped
 from fireside.cli.options.names import complete_model, ensure
 from fireside.cli.terminal.answer import narrated
 from fireside.cli.terminal.output import note, warn
+from fireside.cli.turn import loading
 from fireside.runtime.core import system
 from fireside.runtime.core.errors import InvalidRequest, NotFound
-from fireside.runtime.core.requests import Target
 from fireside.runtime.core.status import ModelStatus
 
 # Agents reserve a quarter of the context for the reply, up to this.
@@ -67,8 +67,9 @@ def launch(
       fireside launch codex gpt-oss -- exec 'Make the tests pass'
     """
     agent, program = _find_agent(name)
-    target = Target(ensure(model or usual_model()), load)
-    *_, status = narrated(client.load(target))
+    model = ensure(model or usual_model())
+    target = loading.target(model, load)
+    *_, status = narrated(loading.load(model, load))
     assert isinstance(status, ModelStatus)
     with client.endpoint(target) as endpoint, tempfile.TemporaryDirectory() as folder:
         note(f"{name} on {endpoint.model}, with a context of {status.ctx:,} tokens")

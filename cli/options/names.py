@@ -40,10 +40,6 @@ def complete_stored(incomplete: str) -> list[str]:
     return [model.name for model in library.models() if model.name.startswith(incomplete)]
 
 
-def without_adapter(name: str) -> str:
-    return ModelName.parse(name).model
-
-
 def preset_of(name: str) -> config.Preset:
     """Return the settings that a model's or a preset's name brings, as the server finds them."""
     model = find(config.preset(name).model)

@@ -22,6 +22,7 @@ from fireside.cli.turn.runner import TooManySteps, Turn
 from fireside.cli.turn.settings import ChatSettings, Flags
 from fireside.runtime.core.config import CommandOptions, ToolOptions
 from fireside.runtime.core.errors import ContextOverflow, EngineError, FiresideError
+from fireside.runtime.core.model_name import ModelName
 from fireside.runtime.core.status import ModelStatus
 from fireside.runtime.core.text import printable
 from fireside.templates.conversation import Conversation, Image, Message
@@ -76,7 +77,7 @@ class Session:
 
     def switch_model(self, model: str) -> None:
         flags = self.settings.flags
-        if model.partition("+")[0] != self.settings.model.partition("+")[0]:
+        if ModelName.parse(model).model != ModelName.parse(self.settings.model).model:
             # These belong to the model that they were given with.
             load = replace(flags.load, mmproj=None, lora=None, draft=None)
             flags = replace(flags, load=load, template=None)

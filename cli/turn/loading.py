@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from fireside.cli import client
-from fireside.runtime.core.requests import Target
+from fireside.runtime.core.requests import LoadRequest, Target
 from fireside.runtime.core.settings import LoadOptions
 from fireside.runtime.core.status import ModelStatus
 from fireside.templates.events import Notice, Progress
@@ -15,12 +15,12 @@ LoadEvent = Progress | Notice | ModelStatus
 
 def target(model: str, flags: LoadOptions) -> Target:
     """Name the model for a request, with that request's limit on its context."""
-    return Target(model, LoadOptions(ctx=flags.ctx))
+    return Target(model, flags.ctx)
 
 
 def load(model: str, flags: LoadOptions) -> Iterator[LoadEvent]:
     """Load the model. The last event is its status."""
-    return client.load(Target(model, flags))
+    return client.load(LoadRequest(target(model, flags), flags))
 
 
 def apply_flags(model: str, flags: LoadOptions) -> Iterator[LoadEvent]:

@@ -14,6 +14,7 @@ from msgspec import Struct, ValidationError, convert, structs
 
 from fireside.runtime.core.encoding import decode
 from fireside.runtime.core.errors import FiresideError, InvalidRequest
+from fireside.runtime.core.model_name import ModelName
 from fireside.runtime.core.paths import config_file
 from fireside.runtime.core.presets import GROUPS as GROUPS
 from fireside.runtime.core.presets import UNGROUPED_KEYS
@@ -252,9 +253,9 @@ def _with_absolute_paths(key: str, value: Any, folder: Path) -> Any:
         return {name: absolute(path, folder) for name, path in value.items()}
     if key in ("file", "image", "functions"):
         return [absolute(path, folder) for path in value]
-    # A model is a file only if it looks like one: `owner/repo/file.gguf` names one on the hub.
-    is_model_file = key in ("model", "draft") and value.startswith(("/", "./", "../", "~"))
-    return absolute(value, folder) if is_model_file or key in ("mmproj", "template") else value
+    if key in ("model", "draft"):
+        return str(ModelName.parse(value, folder))
+    return absolute(value, folder) if key in ("mmproj", "template") else value
 
 
 def _unknown_key_hint(key: str, value: object) -> str:

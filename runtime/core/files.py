@@ -9,7 +9,7 @@ from typing import IO
 
 
 @contextmanager
-def atomic_write(path: Path, mode: int = 0o600) -> Iterator[IO[bytes]]:
+def atomic_write(path: Path, mode: int = 0o600, *, fsync: bool = True) -> Iterator[IO[bytes]]:
     """Open a file that replaces `path` when the block ends, or is deleted if the block raises."""
     descriptor, name = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.", suffix=".part")
     partial = Path(name)
@@ -17,9 +17,10 @@ def atomic_write(path: Path, mode: int = 0o600) -> Iterator[IO[bytes]]:
         with os.fdopen(descriptor, "wb") as file:
             partial.chmod(mode)
             yield file
-            file.flush()
-            # Without this, a power cut could leave the new name on an empty file.
-            os.fsync(file.fileno())
+            if fsync:
+                # Without this, a power cut could leave the new name on an empty file.
+                file.flush()
+                os.fsync(file.fileno())
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)

@@ -38,7 +38,7 @@ class InfillParser(ReplyParser):
             self.stop = ""
         return [Text(passed)] if passed else []
 
-    def finish(self, cut: bool) -> list[Event]:
+    def finish(self, truncated: bool) -> list[Event]:
         if self._suffix.found:
             return []
         indent = [Text(self._pending_indent)] if self._pending_indent and self.stop is None else []

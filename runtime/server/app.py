@@ -9,8 +9,7 @@ from aiohttp.typedefs import Handler, Middleware
 from fireside.runtime.core.errors import Failure, FiresideError
 from fireside.runtime.server.http import guards
 from fireside.runtime.server.http.body import MAX_BYTES
-from fireside.runtime.server.http.causes import cause
-from fireside.runtime.server.http.errors import explained, status_of, without_paths
+from fireside.runtime.server.http.errors import cause, explained, status_of, without_paths
 from fireside.runtime.server.http.metrics import RECORD, Record
 from fireside.runtime.server.http.routes import no_route, unversioned, with_aliases
 from fireside.runtime.server.http.service import SERVICE, Service, log

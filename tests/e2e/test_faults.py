@@ -129,5 +129,5 @@ def test_a_file_removed_while_loaded_is_named_and_can_be_unloaded(home, tmp_path
     path.unlink()
     result = fireside("chat", path, "Hi")
     assert result.returncode == 1
-    assert f"no model file at {path}" in result.stderr
+    assert f"no model file at this path: {path}" in result.stderr
     assert fireside("stop", path).returncode == 0

@@ -18,10 +18,10 @@ from fireside.templates.events import Notice
 from fireside.templates.reply import fold
 
 
-def request(model, *content, load=None, think=None, messages=None, **fields):
+def request(model, *content, ctx=None, think=None, messages=None, **fields):
     conversation = Conversation(messages or [Message("user", list(content or ["Hi"]))], think=think)
     fields.setdefault("sampling", Sampling(temperature=0))
-    return ChatRequest(Target(str(model), LoadOptions(**(load or {}))), conversation, **fields)
+    return ChatRequest(Target(str(model), ctx), conversation, **fields)
 
 
 class Session:
@@ -42,8 +42,16 @@ class Session:
         async with self.generate(request) as [generation]:
             return fold([event async for event in generation])
 
-    def ask(self, *arguments, **fields):
-        return self.run(self.reply(request(*arguments, **fields)))
+    async def load(self, model, **flags):
+        resolved = resolve(Target(str(model)), config.read(), Library())
+        return await self.registry.load(resolved, LoadOptions(**flags), self.notify)
+
+    def ask(self, model, *content, load=None, **fields):
+        """Chat as a command does: with load flags, after a `load` call."""
+        if load:
+            self.run(self.load(model, **load))
+            fields["ctx"] = load.get("ctx")
+        return self.run(self.reply(request(model, *content, **fields)))
 
     def together(self, requests):
         async def gather():

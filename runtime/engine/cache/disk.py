@@ -80,7 +80,8 @@ def write(path: Path, parts: Iterable[bytes | memoryview], requested_at: float) 
 
     # FileNotFoundError means that another process has removed the file, which is only a miss.
     with contextlib.suppress(_Cleared, FileNotFoundError):
-        with atomic_write(path) as file:
+        # Checksums catch a torn entry, and a read may be waiting for this write, so skip fsync.
+        with atomic_write(path, fsync=False) as file:
             # The lock ends with this process, so `remove_expired` can tell an abandoned file.
             lock_descriptor(file.fileno())
             # The partial file exists before this check, so a `clear` that it misses removes it.

@@ -58,7 +58,7 @@ async def answer(
     keep_alive: float | None = None,
 ) -> web.StreamResponse:
     """Generate a completion for each of `chats`, and send them through `encoder`."""
-    service = request.app[SERVICE]
+    service = request[SERVICE]
     async with AsyncExitStack() as stack:
         # Everything that can reject the request comes before the stream opens, while the error can
         # still be an HTTP status.
@@ -98,7 +98,7 @@ async def answer(
 
 async def render_prompt(request: web.Request, chat: ChatRequest) -> Prepared:
     """Render and tokenize a chat as `answer` would, without generating."""
-    service = request.app[SERVICE]
+    service = request[SERVICE]
     await read_documents(chat, request[CALLER])
     resolved = await service.directory.for_client(chat.target.name)
     return await prepare(service.registry, resolved, chat)

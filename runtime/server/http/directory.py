@@ -13,6 +13,7 @@ from msgspec import Struct, structs
 
 from fireside.runtime.core import config
 from fireside.runtime.core.errors import FiresideError, InvalidRequest, NotFound
+from fireside.runtime.core.model_name import ModelName
 from fireside.runtime.core.requests import Target
 from fireside.runtime.core.settings import LoadOptions, merged
 from fireside.runtime.models.resolve import Resolved, find_model, resolve
@@ -101,7 +102,7 @@ class Directory:
 
     def _names(self) -> list[str]:
         names = list(self._default_names)
-        names += [model.name for model in self._library.models if not model.name.startswith("/")]
+        names += [model.name for model in self._library.models if not ModelName(model.name).is_path]
         for name, preset in self._config.presets.items():
             names += [name, *(f"{name}+{adapter}" for adapter in preset.load.lora or {})]
         return list(dict.fromkeys(names))
@@ -120,7 +121,7 @@ class Directory:
             if self.default_name and self._catch_all:
                 return self._resolve(self._default_names[self.default_name])
             known = ", ".join(self._names()) or "none; run `fireside pull MODEL`"
-            error.hint = f"the known models: {known}"
+            error.hint = f"you asked for {name[:100]!r}; the known models: {known}"
             raise
 
     def _target(self, name: str) -> Target:
@@ -131,7 +132,7 @@ class Directory:
             return target
         if not name:
             raise InvalidRequest("the request names no model")
-        if name.startswith("/"):
+        if ModelName(name).is_path:
             raise NotFound("a request cannot name a model by its path")
         return Target(name)
 
@@ -155,4 +156,4 @@ class Directory:
 
 def public_name(name: str) -> str:
     """A model's name as clients see it: a file is known without its folder and extension."""
-    return without_folder(name).replace(".gguf", "") if name.startswith("/") else name
+    return without_folder(name).replace(".gguf", "") if ModelName(name).is_path else name

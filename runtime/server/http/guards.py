@@ -69,10 +69,10 @@ async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
     host, origin = request.headers.get("Host"), request.headers.get("Origin")
     if host and not access.allows_host(host):
         hint = f"start the server with --allow-host {_hostname(f'//{host}')!a}"
-        raise Refusal(403, f"the host {host!a} is not allowed", hint)
+        raise Refusal(403, "the host is not allowed", hint, private=ascii(host))
     if origin and not access.allows_origin(origin):
         hint = f"start the server with --allow-origin {origin!a}"
-        raise Refusal(403, f"the origin {origin!a} is not allowed", hint)
+        raise Refusal(403, "the origin is not allowed", hint, private=ascii(origin))
     if request.method == "OPTIONS":
         return _preflight(request)
     if caller := access.caller(request):

@@ -13,7 +13,7 @@ routes = web.RouteTableDef()
 
 @routes.get("/props")
 async def props(request: web.Request) -> web.Response:
-    service = request.app[SERVICE]
+    service = request[SERVICE]
     body: Json = {"build_info": f"fireside {VERSION}"}
     if name := request.query.get("model") or service.directory.default_name:
         described = await offer(service, name)
@@ -34,7 +34,7 @@ async def props(request: web.Request) -> web.Response:
 
 @routes.get("/server_info")
 async def server_info(request: web.Request) -> web.Response:
-    service = request.app[SERVICE]
+    service = request[SERVICE]
     body: Json = {"version": VERSION}
     if described := await _default_model(service):
         body["served_model_name"] = service.directory.default_name
@@ -47,7 +47,7 @@ async def server_info(request: web.Request) -> web.Response:
 
 @routes.get("/model_info")
 async def model_info(request: web.Request) -> web.Response:
-    described = await _default_model(request.app[SERVICE])
+    described = await _default_model(request[SERVICE])
     if not described or not described.facts:
         return json_response({})
     body = {
@@ -60,7 +60,7 @@ async def model_info(request: web.Request) -> web.Response:
 @routes.get("/v1/loads")
 async def loads(request: web.Request) -> web.Response:
     """Report all loaded models as one rank, since they share the machine."""
-    models = request.app[SERVICE].registry.status()
+    models = request[SERVICE].registry.status()
     running = sum(model.activity.running for model in models)
     queued = sum(model.activity.queued for model in models)
     # Cached prompts are evicted for requests. Counting them would make a warm server look full.

@@ -57,7 +57,7 @@ class FunctionTool(Struct):
 
 def reply_model_name(request: web.Request, requested: str) -> str:
     """The `model` field of a reply: the client's own name for it, or else the default model's."""
-    return requested or request.app[SERVICE].directory.default_name
+    return requested or request[SERVICE].directory.default_name
 
 
 def stop_strings(stop: str | list[str]) -> list[str]:

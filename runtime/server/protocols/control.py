@@ -1,4 +1,4 @@
-"""The routes that fireside's own commands use. They are served on the socket only."""
+"""The routes that fireside's own commands use. Only the local port serves them."""
 
 from collections.abc import Callable
 
@@ -41,7 +41,7 @@ class ForgetBody(Struct):
 
 @routes.post("/fireside/chat")
 async def chat(request: web.Request) -> web.StreamResponse:
-    service, body = request.app[SERVICE], await read(request, ChatRequest)
+    service, body = request[SERVICE], await read(request, ChatRequest)
     resolved = await service.directory.for_command(body.target)
     async with (
         open_stream(request) as stream,
@@ -64,14 +64,14 @@ async def chat(request: web.Request) -> web.StreamResponse:
 async def end_thought(request: web.Request) -> web.Response:
     """Make a model stop thinking and answer. A reply that has ended meanwhile is no error."""
     body = await read(request, EndThoughtBody)
-    if end := request.app[SERVICE].thought_enders.get(body.reply_id):
+    if end := request[SERVICE].thought_enders.get(body.reply_id):
         end()
     return json_response({})
 
 
 @routes.post("/fireside/load")
 async def load(request: web.Request) -> web.StreamResponse:
-    service, body = request.app[SERVICE], await read(request, LoadRequest)
+    service, body = request[SERVICE], await read(request, LoadRequest)
     resolved = await service.directory.for_command(body.target)
     async with open_stream(request) as stream:
         status = await service.registry.load(resolved, body.options, _notify(stream))
@@ -81,7 +81,7 @@ async def load(request: web.Request) -> web.StreamResponse:
 
 @routes.post("/fireside/embed")
 async def embed(request: web.Request) -> web.StreamResponse:
-    service, body = request.app[SERVICE], await read(request, EmbedRequest)
+    service, body = request[SERVICE], await read(request, EmbedRequest)
     resolved = await service.directory.for_command(body.target)
     async with open_stream(request) as stream:
         result = await retrieval.embed(service.registry, resolved, body, _notify(stream))
@@ -91,7 +91,7 @@ async def embed(request: web.Request) -> web.StreamResponse:
 
 @routes.post("/fireside/rerank")
 async def rerank(request: web.Request) -> web.StreamResponse:
-    service, body = request.app[SERVICE], await read(request, RerankRequest)
+    service, body = request[SERVICE], await read(request, RerankRequest)
     resolved = await service.directory.for_command(body.target)
     async with open_stream(request) as stream:
         result = await retrieval.rerank(service.registry, resolved, body, _notify(stream))
@@ -101,7 +101,7 @@ async def rerank(request: web.Request) -> web.StreamResponse:
 
 @routes.post("/fireside/count")
 async def count(request: web.Request) -> web.Response:
-    service, body = request.app[SERVICE], await read(request, ChatRequest)
+    service, body = request[SERVICE], await read(request, ChatRequest)
     resolved = await service.directory.for_command(body.target)
     prepared = await generate.prepare(service.registry, resolved, body)
     return json_response({"tokens": len(prepared.tokens), "ctx": prepared.ctx})
@@ -109,14 +109,14 @@ async def count(request: web.Request) -> web.Response:
 
 @routes.get("/fireside/ps")
 async def ps(request: web.Request) -> web.Response:
-    return json_response(request.app[SERVICE].registry.status())
+    return json_response(request[SERVICE].registry.status())
 
 
 @routes.post("/fireside/stop")
 async def stop(request: web.Request) -> web.Response:
-    service, body = request.app[SERVICE], await read(request, StopBody)
+    service, body = request[SERVICE], await read(request, StopBody)
     if body.model is None:
-        if service.is_dispensable:
+        if service.can_exit:
             service.close()
         return json_response(await service.registry.unload())
     # Loaded names come first, so that a model whose file is gone can be stopped. Hints name a file
@@ -132,21 +132,7 @@ async def stop(request: web.Request) -> web.Response:
 
 @routes.post("/fireside/forget")
 async def forget(request: web.Request) -> web.Response:
-    request.app[SERVICE].registry.forget((await read(request, ForgetBody)).chat_ids)
-    return json_response({})
-
-
-@routes.post("/fireside/leave")
-async def leave(request: web.Request) -> web.Response:
-    """Give the socket up: `always` to another version, `if-idle` to `fireside serve`."""
-    service = request.app[SERVICE]
-    idle = service.is_dispensable and not service.registry.busy
-    if idle or request.query.get("when") == "always":
-        service.release_socket()
-        if service.in_background:
-            service.close()
-        # The next server must find the memory free when it fits its model.
-        await service.registry.unload_idle()
+    request[SERVICE].registry.forget((await read(request, ForgetBody)).chat_ids)
     return json_response({})
 
 

@@ -60,7 +60,7 @@ def check_input_count(count: int, what: str) -> None:
 async def embed(
     request: web.Request, body: EmbedOptions, keep_alive: float | None = None
 ) -> Embeddings:
-    service, inputs = request.app[SERVICE], split_inputs(body.input, "input")
+    service, inputs = request[SERVICE], split_inputs(body.input, "input")
     check_input_count(len(inputs), "inputs")
     resolved = await service.directory.for_client(body.model, keep_alive)
     request[RECORD].model = resolved.stored.name

@@ -44,7 +44,7 @@ class RerankBody(Struct, kw_only=True):
 @routes.post("/v1/reranking")
 @routes.post("/v2/rerank")
 async def rerank(request: web.Request) -> web.Response:
-    service = request.app[SERVICE]
+    service = request[SERVICE]
     body, rerank_request, warnings = await decode_body(request, _decode, UNSUPPORTED)
     resolved = await service.directory.for_client(body.model)
     request[RECORD].model = resolved.stored.name

@@ -41,13 +41,13 @@ async def health(request: web.Request) -> web.Response:
 
 @routes.get("/metrics")
 async def metrics(request: web.Request) -> web.Response:
-    text = generate_latest(request.app[SERVICE].metrics.collectors)
+    text = generate_latest(request[SERVICE].metrics.collectors)
     return web.Response(body=text, headers={"Content-Type": CONTENT_TYPE_LATEST})
 
 
 @routes.post("/tokenize")
 async def tokenize(request: web.Request) -> web.Response:
-    service, body = request.app[SERVICE], await read(request, TokenizeBody, {"with_pieces": False})
+    service, body = request[SERVICE], await read(request, TokenizeBody, {"with_pieces": False})
     part = Rendered(body.content) if body.parse_special else Verbatim(body.content)
     async with service.registry.hold(await service.directory.for_client(body.model)) as model:
         return json_response({"tokens": await model.tokenize([part], body.add_special)})
@@ -55,7 +55,7 @@ async def tokenize(request: web.Request) -> web.Response:
 
 @routes.post("/detokenize")
 async def detokenize(request: web.Request) -> web.Response:
-    service, body = request.app[SERVICE], await read(request, DetokenizeBody)
+    service, body = request[SERVICE], await read(request, DetokenizeBody)
     async with service.registry.hold(await service.directory.for_client(body.model)) as model:
         return json_response({"content": await model.detokenize(body.tokens)})
 

@@ -10,8 +10,8 @@ import pytest
 
 from fireside.cli import client
 from fireside.cli.history import chats
+from fireside.runtime.core import logfile
 from fireside.runtime.engine.cache import disk
-from fireside.runtime.ipc import background
 from fireside.templates.conversation import Message
 from tests.conftest import FIRESIDE, fireside
 from tests.support.servers import background_server, wait_for
@@ -72,7 +72,7 @@ def test_twenty_pipes_at_once_share_one_new_server():
         pipe.stdin.close()
     assert [(pipe.stdout.read(), pipe.wait()) for pipe in pipes] == [("Hello\n", 0)] * 20
     # Each server starts the log afresh, so a second one would leave fewer lines in it.
-    wait_for(lambda: background.log_path().read_text().count("/fireside/chat 200") == 20)
+    wait_for(lambda: logfile.path().read_text().count("/fireside/chat 200") == 20)
 
 
 def test_redirected_output_is_the_answer_alone_with_no_escape_codes():
@@ -226,7 +226,7 @@ def test_a_preset_gives_the_model_and_system_prompt_and_flags_beat_it(home):
 
 def test_a_preset_may_pick_an_adapter(home):
     (home / "config.toml").write_text('threads = 1\n[presets.p]\nmodel = "t/plain+sql"')
-    assert "t/plain has no adapter named 'sql'" in chat("p", "hi").stderr
+    assert "t/plain has no adapter of that name" in chat("p", "hi").stderr
     assert json.loads(fireside("show", "p", "--json").stdout)["name"] == "t/plain"
 
 

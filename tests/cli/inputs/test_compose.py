@@ -2,8 +2,8 @@
 
 import random
 
+from fireside.cli.fences import first_code_block
 from fireside.cli.inputs.compose import quote_file
-from fireside.cli.terminal.answer import first_code_block
 
 
 def test_any_quoted_file_is_one_code_block(tmp_path):

@@ -9,7 +9,6 @@ from fireside.cli import client
 from fireside.runtime.core import logfile
 from fireside.runtime.core.errors import NotFound
 from fireside.runtime.core.requests import Target
-from fireside.runtime.core.settings import LoadOptions
 from fireside.runtime.ipc import discovery
 from tests.conftest import fireside
 from tests.runtime.server.conftest import HI, PLAIN, store
@@ -30,7 +29,7 @@ def said(endpoint, model):
 def test_the_background_server_stays_while_an_agent_runs(home, tmp_path, monkeypatch):
     monkeypatch.setenv("FIRESIDE_KEEP_ALIVE", "0")
     file = scripted_model(tmp_path / "local.gguf", ["Mine"])
-    with client.endpoint(Target(str(file), LoadOptions(parallel=3))) as endpoint:
+    with client.endpoint(Target(str(file), ctx=512)) as endpoint:
         assert (endpoint.model, said(endpoint, "local")) == ("local", "Mine")
         assert ask(endpoint, "local", "another key").status_code == 401
         assert fireside("stop").stderr == f"unloaded {file}\n"
@@ -38,7 +37,7 @@ def test_the_background_server_stays_while_an_agent_runs(home, tmp_path, monkeyp
             assert "another server" in server.log
         time.sleep(2)
         assert said(endpoint, "claude-haiku-4-5") == "Mine"
-        assert [status.parallel for status in client.ps()] == [3]
+        assert [status.name for status in client.ps()] == [str(file)]
     wait_for(lambda: not discovery.read_records())
 
 

@@ -9,17 +9,19 @@ import pytest
 from aiohttp.test_utils import TestClient, TestServer
 
 from fireside.runtime.core.callers import home_secret
-from fireside.runtime.server.app import network_app, socket_app
+from fireside.runtime.ipc.discovery import ServerRecord
+from fireside.runtime.server.app import network_app
 from fireside.runtime.server.http.directory import ServeOptions
 from fireside.runtime.server.http.guards import Access
 from fireside.runtime.server.http.service import Service
+from fireside.runtime.server.local import local_app
 from fireside.runtime.store import library, others
 from tests.runtime.server.conftest import HI, PLAIN, store
 
 ASK = {"model": "t/m3", "messages": HI, "input": "Hi", "prompt": "Hi", "content": "Hi"}
 ASK |= {"tokens": [5], "target": {"name": "t/m3"}, "name": "t/m3", "inputs": ["Hi"]}
 # It gives the socket up, and looks up no name.
-SKIPPED = ["/fireside/leave"]
+SKIPPED = ["/fireside/agent", "/fireside/exit-if-idle"]
 
 
 def test_no_route_reads_the_disk_on_the_loop_or_scans_a_store_twice(home, tmp_path, monkeypatch):
@@ -45,11 +47,11 @@ def test_no_route_reads_the_disk_on_the_loop_or_scans_a_store_twice(home, tmp_pa
 
     for owner, name in [(io, "open"), (os, "stat"), (os, "scandir"), (os, "listdir")]:
         watch(owner, name, note_access)
-    watch(library, "own_models", scans.append)
-    watch(others, "other_models", scans.append)
+    watch(library, "pulled_models", scans.append)
+    watch(others, "external_models", scans.append)
 
     async def visit(app):
-        async with TestClient(TestServer(app)) as http:
+        async with TestClient(TestServer(app), headers={"x-api-key": "token"}) as http:
             for route in app.router.routes():
                 path = route.resource.canonical.replace("{name}", "t/m3")
                 for body in [] if path in SKIPPED else [ASK, ASK | {"model": "absent"}]:
@@ -64,7 +66,7 @@ def test_no_route_reads_the_disk_on_the_loop_or_scans_a_store_twice(home, tmp_pa
     async def visit_all():
         try:
             await visit(network_app(service, Access("127.0.0.1", 0)))
-            await visit(socket_app(service))
+            await visit(local_app(service, ServerRecord(0, 0, "token", "proof")))
         finally:
             await service.registry.unload()
 

@@ -114,7 +114,7 @@ async def chat(request: web.Request) -> web.StreamResponse:
 async def generate(request: web.Request) -> web.StreamResponse:
     body, chat = await decode_body(request, _decode_generate, UNSUPPORTED)
     if chat and body.may_be_at_end_of_file:
-        resolved = await request.app[SERVICE].directory.for_client(body.model)
+        resolved = await request[SERVICE].directory.for_client(body.model)
         if await has_fim_tokens(resolved):
             chat = structs.replace(chat, input=[], infill=Infill(body.prompt, ""))
     return await _answer(request, body, chat, generate_fields)

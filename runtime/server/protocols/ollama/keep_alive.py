@@ -28,7 +28,7 @@ def seconds_of(keep_alive: float | str | None) -> float | None:
 async def load_or_unload(
     request: web.Request, name: str, keep_alive_s: float | None
 ) -> Literal["load", "unload"]:
-    service = request.app[SERVICE]
+    service = request[SERVICE]
     resolved = await service.directory.for_client(name, keep_alive_s)
     if keep_alive_s == 0:
         await service.registry.unload_when_idle(resolved)

@@ -47,7 +47,7 @@ async def version(request: web.Request) -> web.Response:
 @routes.get("/api/tags")
 async def tags(request: web.Request) -> web.Response:
     entries = []
-    for name, listed in (await offers(request.app[SERVICE])).items():
+    for name, listed in (await offers(request[SERVICE])).items():
         # A damaged file, or a preset whose model is not pulled, must not hide the rest.
         if listed and listed.facts:
             model = listed.resolved.stored
@@ -58,13 +58,13 @@ async def tags(request: web.Request) -> web.Response:
 
 @routes.get("/api/ps")
 async def ps(request: web.Request) -> web.Response:
-    models = request.app[SERVICE].registry.status()
+    models = request[SERVICE].registry.status()
     return json_response({"models": [_ps_entry(model) for model in models]})
 
 
 @routes.post("/api/show")
 async def show(request: web.Request) -> web.Response:
-    service, body = request.app[SERVICE], await read(request, ShowBody)
+    service, body = request[SERVICE], await read(request, ShowBody)
     resolved = await service.directory.for_client(body.model or body.name)
     header, model_details = await _header_thread.run(lambda: _read(resolved))
     ctx = context(service, resolved, FileFacts.of(header))
@@ -103,7 +103,7 @@ def _show(
         "tools": model_details.tools,
         "insert": has_fim,
         "thinking": model_details.thinks,
-        "vision": model_details.vision or resolved.served.mmproj,
+        "vision": model_details.vision or resolved.spec.projector,
     }
     model_info = {
         key: value for key, value in header.metadata.items() if "chat_template" not in key

@@ -12,14 +12,14 @@ routes = web.RouteTableDef()
 
 @routes.get("/v1/models")
 async def models(request: web.Request) -> web.Response:
-    entries = [_entry(name, each) for name, each in (await offers(request.app[SERVICE])).items()]
+    entries = [_entry(name, each) for name, each in (await offers(request[SERVICE])).items()]
     return json_response({"object": "list", "data": entries, "has_more": False})
 
 
 @routes.get("/v1/models/{name:.+}")
 async def model(request: web.Request) -> web.Response:
     name = request.match_info["name"]
-    return json_response(_entry(name, await offer(request.app[SERVICE], name)))
+    return json_response(_entry(name, await offer(request[SERVICE], name)))
 
 
 def _entry(name: str, listed: Listed | None) -> Json:

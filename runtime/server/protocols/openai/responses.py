@@ -123,7 +123,7 @@ class DecodedRequest(NamedTuple):
 
 @routes.post("/v1/responses")
 async def responses(request: web.Request) -> web.StreamResponse:
-    service, (body, chat, items, origins) = request.app[SERVICE], await _read(request)
+    service, (body, chat, items, origins) = request[SERVICE], await _read(request)
     echoed = {name: getattr(body, name) for name in ECHOED}
     echoed |= {"temperature": chat.sampling.temperature, "top_p": chat.sampling.top_p}
     echoed["model"] = reply_model_name(request, body.model)
@@ -159,7 +159,7 @@ async def input_tokens(request: web.Request) -> web.Response:
 async def retrieve(request: web.Request) -> web.Response:
     reject_unsupported(dict(request.query), {"stream": "false"})
     id = request.match_info["id"]
-    if not (body := request.app[SERVICE].responses.body(request[CALLER], id)):
+    if not (body := request[SERVICE].responses.body(request[CALLER], id)):
         raise NotStoredError(404, "Response", id)
     return web.Response(body=body, content_type="application/json")
 
@@ -167,7 +167,7 @@ async def retrieve(request: web.Request) -> web.Response:
 @routes.delete(r"/v1/responses/{id:resp_\w+}")
 async def delete(request: web.Request) -> web.Response:
     id = request.match_info["id"]
-    if not request.app[SERVICE].responses.remove(request[CALLER], id):
+    if not request[SERVICE].responses.remove(request[CALLER], id):
         raise NotStoredError(404, "Response", id)
     return json_response({"id": id, "object": "response", "deleted": True})
 
@@ -193,7 +193,7 @@ async def _answer(
 
 
 async def _read(request: web.Request) -> DecodedRequest:
-    store, caller = request.app[SERVICE].responses, request[CALLER]
+    store, caller = request[SERVICE].responses, request[CALLER]
 
     def resolve(fields: Json) -> tuple[Json, ResponsesBody, list[bytes]]:
         body = convert(fields, ResponsesBody)

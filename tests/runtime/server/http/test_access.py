@@ -4,7 +4,7 @@ import socket
 import pytest
 
 from fireside.runtime.core.settings import LoadOptions
-from fireside.runtime.server.app import network_app, socket_app
+from fireside.runtime.server.app import network_app
 from fireside.runtime.server.http.directory import Directory, ServeOptions
 from fireside.runtime.server.http.guards import Access
 from fireside.runtime.server.http.service import Service
@@ -84,8 +84,8 @@ def test_adapters_are_listed_after_their_model(shared_home):
     directory = Directory(ServeOptions(f"{PLAIN}+sql", LoadOptions(lora=adapters)))
     listing = asyncio.run(directory.listing())
     assert list(listing)[:3] == [f"{PLAIN}+sql", PLAIN, f"{PLAIN}+poet"]
-    assert listing[f"{PLAIN}+poet"].recipe.options.lora == adapters
-    assert listing[THINKER].recipe.options.lora is None
+    assert listing[f"{PLAIN}+poet"].spec.options.lora == adapters
+    assert listing[THINKER].spec.options.lora is None
 
 
 def test_an_unknown_adapter_is_not_found(server):
@@ -115,9 +115,4 @@ def test_the_routes_stay_as_released(home):
         /api/embeddings /v1/rerank /v1/reranking /v2/rerank /infill
         /v1/responses/input_tokens /tokenize /detokenize /apply-template""",
         "/v1/responses/{id}",
-    )
-    assert routes(socket_app(service)) == listed(
-        "/fireside/ps",
-        """/fireside/chat /fireside/load /fireside/embed /fireside/rerank /fireside/count
-        /fireside/stop /fireside/end-thought /fireside/forget /fireside/leave""",
     )

@@ -7,7 +7,7 @@ import io
 import pytest
 from PIL import Image
 
-from fireside.runtime.core.callers import holder_of
+from fireside.runtime.core.callers import caller_for_key
 from fireside.runtime.core.errors import InvalidRequest
 from fireside.runtime.core.requests import ChatRequest, Target
 from fireside.runtime.documents.extract import Extract
@@ -113,7 +113,7 @@ def test_the_name_of_an_unreadable_file_is_private():
     conversation = Conversation([Message("user", [documents.Document(b"\0", "lease.pdf")])])
     chat = ChatRequest(Target(""), input=conversation)
     with pytest.raises(InvalidRequest, match=r"lease\.pdf is damaged") as caught:
-        asyncio.run(documents.read_documents(chat, holder_of(b"a")))
+        asyncio.run(documents.read_documents(chat, caller_for_key(b"a")))
     assert "lease" not in caught.value.cause
 
 
@@ -128,7 +128,7 @@ def test_a_document_is_read_once_for_each_caller(monkeypatch):
     for key, count in (b"a", 1), (b"a", 1), (b"b", 2):
         conversation = Conversation([Message("user", [documents.Document(PDF, "")])])
         chat = ChatRequest(Target(""), input=conversation)
-        asyncio.run(documents.read_documents(chat, holder_of(key)))
+        asyncio.run(documents.read_documents(chat, caller_for_key(key)))
         assert len(reads) == count
 
 
