@@ -30,7 +30,10 @@ _NO_WAY_BACK = EngineError("the model's cache could not be rolled back", "please
 
 
 class Batch:
-    """The library's batch, with NumPy views so that a step fills it in a few calls."""
+    """A `llama_batch`, with NumPy views so that a step fills it in a few calls.
+
+    llama.h deprecates it for `llama_batch_ext`, but that takes several ctypes calls per token.
+    """
 
     def __init__(self, size: int) -> None:
         self.native = llama_cpp.llama_batch_init(size, 0, 1)

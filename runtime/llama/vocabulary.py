@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 import llama_cpp
 import llguidance
-from llguidance.llamacpp import lltokenizer_from_vocab
 
 from fireside.runtime.core.errors import InvalidRequest
 from fireside.templates.prompt import Rendered, Specials, Verbatim
@@ -23,6 +22,8 @@ STACK_BYTES = 256 * 2**20
 MAX_RUN = 200_000
 _LONG_RUN = re.compile(rf"(?<!\S)\S{{{MAX_RUN + 1}}}|(?<!\s)\s{{{MAX_RUN + 1}}}")
 _USUAL_PIECE = ctypes.c_char * 32
+# llguidance takes a token that starts with this byte as special: no grammar text matches it.
+_LLGUIDANCE_SPECIAL = b"\xff"
 
 
 class FimTokens(NamedTuple):
@@ -75,12 +76,7 @@ class Vocabulary:
 
     def piece(self, token: int) -> bytes:
         if (piece := self._pieces.get(token)) is None:
-            buffer = _USUAL_PIECE()
-            to_piece = llama_cpp.llama_token_to_piece
-            # A negative size is the room that it needs.
-            while (size := to_piece(self._pointer, token, buffer, len(buffer), 0, True)) < 0:
-                buffer = ctypes.create_string_buffer(-size)
-            piece = self._pieces[token] = buffer.raw[:size]
+            piece = self._pieces[token] = _token_to_piece(self._pointer, token)
         return piece
 
     def decode(self, tokens: list[int]) -> str:
@@ -198,7 +194,7 @@ class Vocabulary:
         with self._grammar_lock:
             if self._grammar_tokenizer is None:
                 ends = sorted(self.ends, key=lambda token: token != self._eos)
-                self._grammar_tokenizer = lltokenizer_from_vocab(self._pointer, eos_token=ends)
+                self._grammar_tokenizer = llguidance_tokenizer(self._pointer, ends)
             return self._grammar_tokenizer
 
     @cached_property
@@ -231,3 +227,38 @@ class Vocabulary:
             return tokens
         # Let a newline, which SentencePiece never merges, take the space, and then drop both.
         return self.tokenize("\n" + text, special=False)[len(self.tokenize("\n", special=False)) :]
+
+
+def llguidance_tokenizer(
+    vocab: Any, eos_tokens: list[int], slices: list[str] | None = None
+) -> llguidance.LLTokenizer:
+    """Describe a llama.cpp vocabulary to llguidance, which compiles grammars against it.
+
+    llguidance has a helper for this, but it calls a deprecated binding, with a warning per token.
+    """
+
+    def spelling(token: int) -> bytes:
+        piece = _token_to_piece(vocab, token)
+        attributes = llama_cpp.llama_vocab_get_attr(vocab, token)
+        is_control = attributes & llama_cpp.LLAMA_TOKEN_ATTR_CONTROL
+        is_added = attributes & llama_cpp.LLAMA_TOKEN_ATTR_USER_DEFINED
+        is_tag = piece[:1] + piece[-1:] == b"<>"
+        return _LLGUIDANCE_SPECIAL + piece if is_control or (is_added and is_tag) else piece
+
+    # This constructor is missing from llguidance's type stubs.
+    tokenizer: llguidance.LLTokenizer = llguidance.LLTokenizer.from_llamacpp(  # type: ignore[attr-defined]
+        tokens=[spelling(token) for token in range(llama_cpp.llama_vocab_n_tokens(vocab))],
+        vocab_ptr=vocab,
+        tokenize_fptr=ctypes.cast(llama_cpp.llama_cpp._lib.llama_tokenize, ctypes.c_void_p).value,
+        eos_token=eos_tokens,
+        slices=slices,
+    )
+    return tokenizer
+
+
+def _token_to_piece(vocab: Any, token: int) -> bytes:
+    buffer = _USUAL_PIECE()
+    # A negative result is the size of buffer that the piece needs.
+    while (size := llama_cpp.llama_token_to_piece(vocab, token, buffer, len(buffer), 0, True)) < 0:
+        buffer = ctypes.create_string_buffer(-size)
+    return buffer.raw[:size]

@@ -63,3 +63,14 @@ def test_the_longest_word_fits_the_stack_of_a_tokeniser_that_recurses(name):
         tokens = thread.submit(words.tokenize, text, special=False).result()
     threading.stack_size(usual)
     assert words.decode(tokens) == text
+
+
+def test_grammars_see_control_tokens_and_added_tags_as_special():
+    words = vocabulary("gemma-4")
+    tokenizer = words.grammar_tokenizer()
+    assert tokenizer.vocab_size == words.size
+    for text, special in [("<bos>", True), ("<|tool_call>", True), ("\n\n", False), ("a", False)]:
+        [token] = words.tokenize(text, special=True)
+        assert tokenizer.is_special_token(token) == special
+    text = "Grüße, world"
+    assert tokenizer.tokenize_str(text) == words.tokenize(text, special=False)
