@@ -57,10 +57,13 @@ def worker(
     ensure_engine()
     # A broken engine is named here, where importing it would crash.
     probe.probe()
-    from fireside.runtime.llama.worker import Worker
+    from fireside.runtime.llama.rpc_server import RpcServer
+    from fireside.runtime.workers.server import Worker
+    from fireside.runtime.workers.weight_cache import WeightCache
 
-    limit = None if memory is None else int(memory * 1e9)
-    server = Worker(cache_dir() / "worker" / str(port), threads or hardware.cores(), limit, key)
+    max_device_bytes = None if memory is None else int(memory * 1e9)
+    cache = WeightCache(cache_dir() / "worker" / str(port))
+    server = RpcServer(cache.folder, threads or hardware.cores(), max_device_bytes)
     offered = ", ".join(f"{size(device.room)} on {device.name}" for device in server.devices())
     if given is None:
         note(f"the workers' key: {key_for_stderr(key, 'worker')}")
@@ -69,7 +72,7 @@ def worker(
         )
     note(f"listening on {host}:{port}, offering {offered}")
     try:
-        server.serve(listener)
+        Worker(server, cache, key).serve(listener)
     except KeyboardInterrupt:
         # ggml's server cannot be stopped, and may crash if Python is torn down around it.
         os._exit(130)

@@ -17,6 +17,7 @@ from fireside.runtime.kernels import build
 from fireside.runtime.llama import kernels, rpc
 from fireside.runtime.llama.library import ggml
 from fireside.runtime.placement.sizes import Device, Kind, room_of
+from fireside.runtime.workers.protocol import Offer
 
 GPU, INTEGRATED_GPU = 1, 2
 
@@ -68,7 +69,7 @@ def require_rpc() -> None:
         )
 
 
-def connect(worker: str, offer: rpc.Offer, key: str | None) -> list[str]:
+def connect(worker: str, offer: Offer, key: str | None) -> list[str]:
     """Add a worker's devices to the engine's, and return the names that ggml gives them."""
     require_rpc()
     # ggml takes a worker to support every operation, and these lack attention over rows.

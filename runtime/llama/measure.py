@@ -26,6 +26,7 @@ from fireside.runtime.placement.fit import Placement
 from fireside.runtime.placement.layout import in_ram
 from fireside.runtime.placement.sizes import Device, Ram
 from fireside.runtime.store.header import read_header
+from fireside.runtime.workers.protocol import Offer
 from fireside.templates.events import Notice
 
 
@@ -121,7 +122,7 @@ def measured(
         yield placement, warnings
 
 
-def _remote_devices(offers: dict[str, rpc.Offer]) -> dict[Device, tuple[str, int]]:
+def _remote_devices(offers: dict[str, Offer]) -> dict[Device, tuple[str, int]]:
     """Each worker's devices under the names that users see, with their worker and place in it."""
     found = {}
     for worker, offer in offers.items():
@@ -132,7 +133,7 @@ def _remote_devices(offers: dict[str, rpc.Offer]) -> dict[Device, tuple[str, int
 
 
 def _connected(
-    plan: Plan, remote: dict[Device, tuple[str, int]], offers: dict[str, rpc.Offer], key: str | None
+    plan: Plan, remote: dict[Device, tuple[str, int]], offers: dict[str, Offer], key: str | None
 ) -> Plan:
     """Connect to the workers in `plan`, and call their devices as ggml does."""
     used = {device.name: place for device, place in remote.items() if device.name in plan.devices}

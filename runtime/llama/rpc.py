@@ -16,29 +16,15 @@ import msgspec
 from fireside.runtime import VERSION
 from fireside.runtime.core import keys
 from fireside.runtime.core.errors import EngineError, InvalidRequest, NoRoom
-from fireside.runtime.llama.channel import Frames, Unauthenticated, greet
-from fireside.runtime.llama.loopback import LOOPBACK, is_from_this_process
-from fireside.runtime.placement.sizes import Device
+from fireside.runtime.workers.channel import Frames, Unauthenticated, greet
+from fireside.runtime.workers.loopback import LOOPBACK, is_from_this_process
+from fireside.runtime.workers.protocol import OFFER, RELAY, TIMEOUT_S, Offer
 
 Result = TypeVar("Result")
 
 PORT = 50052
-# What a connection's first frame may ask for.
-OFFER, RELAY = b"offer", b"relay"
-# Seconds: between questions to a worker, for its answer, and for a step in which no data moves.
-INTERVAL, PATIENCE, STALL = 1.0, 10.0, 300.0
-
-
-class Offer(msgspec.Struct, frozen=True):
-    """A worker's answer to `OFFER`, which it gives even while it computes."""
-
-    version: str
-    # Differs each time that the worker starts, and a restart loses the layers.
-    run: str
-    devices: list[Device]
-    busy: bool
-    # Seconds since data last passed between the worker and its engine.
-    quiet: float
+# Seconds: between questions to a worker, and for a step in which no data moves.
+INTERVAL, STALL = 1.0, 300.0
 
 
 # The run and the key of each worker that holds layers of this process's model.
@@ -108,7 +94,7 @@ def offers(workers: Collection[str], given_key: str | None) -> dict[str, Offer]:
                 "run `fireside stop` on the machine that uses it",
             )
     # A worker under two names would be counted twice, and then wait for itself.
-    return dict({offer.run: (worker, offer) for worker, offer in found.items()}.values())
+    return dict({offer.run_id: (worker, offer) for worker, offer in found.items()}.values())
 
 
 def gone(workers: list[str]) -> EngineError:
@@ -119,7 +105,7 @@ def gone(workers: list[str]) -> EngineError:
 
 
 def depend_on(worker: str, offer: Offer, key: str) -> None:
-    _in_use[worker] = offer.run, key
+    _in_use[worker] = offer.run_id, key
 
 
 def start_relay(worker: str, key: str) -> str:
@@ -171,13 +157,13 @@ def _check(worker: str, busy_since: Callable[[], float | None]) -> None:
     offer = ask(worker, key)
     if offer is None:
         raise gone([worker])
-    if offer.run != run:
+    if offer.run_id != run:
         raise EngineError(f"worker {worker} was restarted and lost its layers", "try again")
     began = busy_since()
-    if began is not None and min(time.monotonic() - began, offer.quiet) > STALL:
+    if began is not None and min(time.monotonic() - began, offer.idle_s) > STALL:
         # Workers wait their turn: the one that last had data is at work, or is the one stuck.
         others = _ask_all(_in_use.keys() - {worker}, key).values()
-        if all(other and other.quiet >= offer.quiet for other in others):
+        if all(other and other.idle_s >= offer.idle_s for other in others):
             raise EngineError(
                 f"worker {worker} has not finished a step in {STALL:.0f} seconds",
                 "restart it, then try again",
@@ -187,7 +173,7 @@ def _check(worker: str, busy_since: Callable[[], float | None]) -> None:
 def _connect(worker: str) -> socket.socket:
     host, _, port = endpoint(worker).partition(":")
     # A worker listens on IPv4 alone.
-    return socket.create_connection((socket.gethostbyname(host), int(port)), PATIENCE)
+    return socket.create_connection((socket.gethostbyname(host), int(port)), TIMEOUT_S)
 
 
 def _ask_all(workers: Iterable[str], key: str) -> dict[str, Offer | None]:

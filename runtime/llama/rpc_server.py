@@ -16,9 +16,14 @@ from ctypes import POINTER, c_char_p, c_size_t, c_void_p
 from pathlib import Path
 from typing import NoReturn
 
+from msgspec import structs
+
+from fireside.runtime.core import hardware
 from fireside.runtime.core.errors import EngineError
+from fireside.runtime.llama import devices
 from fireside.runtime.llama.library import device_named, ggml, log_listeners
-from fireside.runtime.llama.loopback import LOOPBACK, own_descriptor
+from fireside.runtime.placement.sizes import Device
+from fireside.runtime.workers.loopback import LOOPBACK, own_descriptor
 
 ACCEPTED = "Accepted client connection"
 START_TIMEOUT_S = 10.0
@@ -26,7 +31,10 @@ POLL_S = 0.01
 
 
 class RpcServer:
-    def __init__(self, devices: list[str], cache: Path, threads: int) -> None:
+    def __init__(self, cache: Path, threads: int, max_device_bytes: int | None) -> None:
+        devices.require_rpc()
+        self._max_device_bytes = max_device_bytes
+        names = [device.name for device in self.devices()]
         # RDMA would take the data past the relay.
         os.environ["GGML_RPC_NO_RDMA"] = "1"
         with socket.create_server((LOOPBACK, 0)) as unused:
@@ -35,10 +43,10 @@ class RpcServer:
         self._waiting = queue.SimpleQueue[socket.socket]()
         self._swapped = threading.Event()
         log_listeners.append(self._on_log)
-        handles = (c_void_p * len(devices))(*(device_named(name.encode()) for name in devices))
+        handles = (c_void_p * len(names))(*(device_named(name.encode()) for name in names))
         types = (c_char_p, c_char_p, c_size_t, c_size_t, POINTER(c_void_p))
         endpoint = f"{LOOPBACK}:{self._address[1]}".encode()
-        arguments = (endpoint, os.fsencode(cache), threads, len(devices), handles)
+        arguments = (endpoint, os.fsencode(cache), threads, len(names), handles)
         start = ggml("ggml_backend_rpc_start_server", None, *types)
         thread = threading.Thread(target=start, args=arguments, daemon=True)
         thread.start()
@@ -47,6 +55,20 @@ class RpcServer:
         # An engine that does not log that line would serve anyone, and so must not run.
         if not (thread.is_alive() and self._swapped.wait(START_TIMEOUT_S)):
             raise EngineError("the worker's devices could not be started", "run: fireside doctor")
+
+    def devices(self) -> list[Device]:
+        """The discrete GPUs, else the integrated one, else the CPU, each capped at the limit."""
+        gpus = devices.gpus()
+        free_ram = hardware.free_memory()
+        usable_ram = max(free_ram - hardware.total_memory() // 4, free_ram // 2)
+        offered = (
+            [gpu for gpu in gpus if gpu.kind == "discrete"]
+            or [_cap_memory(gpu, usable_ram) for gpu in gpus]
+            or [Device("CPU", "CPU", "integrated", usable_ram)]
+        )
+        if self._max_device_bytes is None:
+            return offered
+        return [_cap_memory(device, self._max_device_bytes) for device in offered]
 
     def connect(self) -> socket.socket:
         ours, servers = socket.socketpair()
@@ -88,6 +110,10 @@ class RpcServer:
         return own.getsockname() == self._address and bool(
             own.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)
         )
+
+
+def _cap_memory(device: Device, max_bytes: int) -> Device:
+    return structs.replace(device, room=min(device.room, max_bytes))
 
 
 def _fail(reason: str) -> NoReturn:

@@ -11,10 +11,10 @@ import llama_cpp
 from llama_cpp import mtmd_cpp as mtmd
 
 from fireside.runtime.core.errors import EngineError, InvalidRequest, NoRoom
+from fireside.runtime.documents.images import pixels
 from fireside.runtime.ipc.plan import Plan
 from fireside.runtime.llama.library import address, captured_log, device_named, log_callback
 from fireside.runtime.llama.model import Model, cause, is_out_of_memory
-from fireside.runtime.llama.pictures import pixels
 
 OWN_FILE = "pull the model again, or pass --mmproj the file that was published with it"
 

@@ -8,12 +8,13 @@ import pytest
 from fireside.runtime import VERSION
 from fireside.runtime.core.errors import EngineError, InvalidRequest, NoRoom
 from fireside.runtime.llama import rpc
+from fireside.runtime.workers.protocol import Offer
 
 KEY = "a key of some length"
 
 
 def offer(version=VERSION, run="first", busy=False, quiet=0.0):
-    return rpc.Offer(version, run, [], busy, quiet)
+    return Offer(version, run, [], busy, quiet)
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from fireside.runtime.llama.channel import HEADER, Frames, Unauthenticated
+from fireside.runtime.workers.channel import HEADER, Frames, Unauthenticated
 
 
 @pytest.fixture
