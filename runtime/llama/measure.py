@@ -153,7 +153,8 @@ def _chosen(options: LoadOptions, available: list[Device]) -> list[Device]:
     if unknown := [name for name in names if name not in known and name != "cpu"]:
         choices = ", ".join(["cpu", *(device.name for device in available)])
         raise InvalidRequest(
-            f"there is no device {unknown[0]!r}; the choices are {choices}",
-            "if a GPU is missing, run: fireside doctor",
+            "there is no such device",
+            f"the choices are {choices}. If a GPU is missing, run: fireside doctor",
+            private=repr(unknown[0]),
         )
     return [device for name, device in known.items() if name in names]

@@ -77,8 +77,9 @@ class Model:
             adapter = llama_cpp.llama_adapter_lora_init(self.pointer, os.fsencode(path))
         if not adapter:
             raise EngineError(
-                f"{path} is no adapter for {self.name}: {cause(log)}",
+                f"{Path(path).name} is no adapter for {self.name}",
                 "pass a LoRA adapter in GGUF form that was trained on this model",
+                private=cause(log),
             )
         return adapter
 
@@ -101,14 +102,16 @@ def load_error(name: str, log: list[str]) -> FiresideError:
         )
     if is_out_of_memory(log):
         return NoRoom(
-            f"there is not enough memory for {name}: {cause(log)}",
+            f"there is not enough memory for {name}",
             "pass a smaller --ctx, close other programs, or choose a smaller quant",
+            private=cause(log),
         )
     if "V cache" in text or "K cache type" in text:
-        return EngineError(f"{name} cannot be loaded so: {cause(log)}", "leave out --kv-type")
+        return EngineError(f"{name} cannot be loaded so", "leave out --kv-type", private=cause(log))
     return EngineError(
-        f"{name} could not be loaded: {cause(log)}",
+        f"{name} could not be loaded",
         "the file may be damaged or too new for this engine: pull it again, or update fireside",
+        private=cause(log),
     )
 
 
@@ -117,6 +120,6 @@ def is_out_of_memory(log: list[str]) -> bool:
 
 
 def cause(log: list[str]) -> str:
-    """The first complaint in a log, without the name of the function that made it."""
+    """The first error in llama.cpp's log, without its function's name. It may hold a path."""
     complaints = (line for line in log if re.search(r"error|failed|unable", line, re.IGNORECASE))
     return re.sub(r"^\w+: ", "", next(complaints, "no reason given").strip())

@@ -36,8 +36,9 @@ def endpoint(worker: str) -> str:
     host, colon, port = worker.strip().partition(":")
     if not host or (colon and not (port.isdecimal() and 0 < int(port[:6]) < 65536)):
         raise InvalidRequest(
-            f"{worker!r} is not a worker's address",
+            "this is not a worker's address",
             f"give a host name or IPv4 address and a port, as in 192.168.1.20:{PORT}",
+            private=repr(worker),
         )
     return f"{host.lower()}:{int(port or PORT)}"
 

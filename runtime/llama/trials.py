@@ -38,9 +38,10 @@ class Trials:
             if not path.name.startswith("sha256-"):
                 raise
             raise EngineError(
-                error.message.replace(path.name, "this model of Ollama's"),
+                error.cause.replace(path.name, "this model of Ollama's"),
                 "Ollama keeps many models in a form that only it can load. "
                 "Get one from the hub: fireside pull OWNER/REPO, or a short name",
+                private=error.private,
             ) from None
         self._head, self._head_header = self._model, header
 

@@ -5,6 +5,7 @@ import hashlib
 import os
 import threading
 import weakref
+from pathlib import Path
 from typing import Any
 
 import llama_cpp
@@ -51,8 +52,9 @@ class ImageTile:
         with captured_log() as log:
             if mtmd.mtmd_encode_chunk(self._projector, self._chunk):
                 raise NoRoom(
-                    f"an image could not be encoded: {cause(log)}",
+                    "an image could not be encoded",
                     "if memory is short, scale it down or pass a smaller --ctx",
+                    private=cause(log),
                 )
         vectors = (ctypes.c_float * (self.cells * self._width))()
         output: Any = mtmd.mtmd_get_output_embd(self._projector)
@@ -132,9 +134,14 @@ def _open(path: str, model: Model, params: Any) -> Any:
         pointer = mtmd.mtmd_init_from_file(os.fsencode(path), model.pointer, params)
     if not pointer and is_out_of_memory(log):
         raise NoRoom(
-            f"there is not enough memory for the image projector: {cause(log)}",
+            "there is not enough memory for the image projector",
             "close other programs, or pass a smaller --ctx",
+            private=cause(log),
         )
     if not pointer or not mtmd.mtmd_support_vision(pointer):
-        raise EngineError(f"{path} is no image projector for {model.name}: {cause(log)}", OWN_FILE)
+        raise EngineError(
+            f"{Path(path).name} is no image projector for {model.name}",
+            OWN_FILE,
+            private=cause(log),
+        )
     return pointer

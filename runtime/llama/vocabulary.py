@@ -96,8 +96,9 @@ class Vocabulary:
         for token in tokens:
             if not 0 <= token < self.size:
                 raise InvalidRequest(
-                    f"{token} is not one of this model's tokens",
+                    "an id is not one of this model's tokens",
                     f"use ids from 0 to {self.size - 1}",
+                    private=str(token),
                 )
 
     def tokenize(self, text: str, *, special: bool, wrap: bool = False) -> list[int]:

@@ -71,6 +71,15 @@ def test_an_unknown_architecture_is_named(model, tmp_path, name, words):
         fit(tmp_path / name, LoadOptions())
 
 
+def test_the_native_log_is_private_since_it_may_name_a_folder(model, tmp_path):
+    loaded = Model(model, fit(model, LoadOptions(device="cpu"))[0])
+    with pytest.raises(EngineError, match=r"missing\.gguf is no adapter") as failure:
+        loaded.load_adapter(str(tmp_path / "missing.gguf"))
+    loaded.close()
+    assert str(tmp_path) in failure.value.private
+    assert str(tmp_path) not in failure.value.cause + failure.value.hint
+
+
 def simulate_gpu(monkeypatch, name, description, reported, size):
     def memory(_, *figures):
         for figure in figures:
@@ -173,7 +182,7 @@ def test_a_gpu_that_the_build_cannot_use_is_never_passed_over_silently(model, no
 
 
 def test_an_unknown_device_lists_the_choices(model, no_gpu):
-    with pytest.raises(InvalidRequest, match="no device 'cuda7'; the choices are cpu"):
+    with pytest.raises(InvalidRequest, match="no such device: 'cuda7'; the choices are cpu"):
         fit(model, LoadOptions(device="CUDA7"))
 
 
