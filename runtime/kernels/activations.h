@@ -22,29 +22,29 @@ struct Activations {
     INLINE int32_t start(int k) const { return Quant::MINS ? 0 : sums[k / GROUP]; }
 
     // A block can be as short as two AVX-512 vectors, so this uses AVX2 everywhere.
-    void quantise(const float *from) {
-        const float top = largest(from);
-        d = top / ACTIVATION_TOP;
-        const __m256 inverse = _mm256_set1_ps(d >= FLT_MIN ? ACTIVATION_TOP / top : 0);
+    void quantize(const float *from) {
+        const float amax = max_abs(from);
+        d = amax / ACTIVATION_MAX;
+        const __m256 inverse = _mm256_set1_ps(d >= FLT_MIN ? ACTIVATION_MAX / amax : 0);
         for (int k = 0; k < SIZE; k += 32) {
-            const __m256i bytes = rounded(from + k, inverse);
+            const __m256i bytes = round_to_bytes(from + k, inverse);
             store(q + k, bytes);
-            note_sums(k, bytes);
+            store_sums(k, bytes);
         }
     }
 
   private:
-    static INLINE float largest(const float *from) {
-        __m256 top = {};
+    static INLINE float max_abs(const float *from) {
+        __m256 amax = {};
         for (int k = 0; k < SIZE; k += 8)
-            top =
-                _mm256_max_ps(top, _mm256_andnot_ps(_mm256_set1_ps(-0.0f), load<__m256>(from + k)));
-        top = _mm256_max_ps(top, _mm256_permute2f128_ps(top, top, 1));
-        top = _mm256_max_ps(top, _mm256_permute_ps(top, 0b01001110));
-        return std::max(top[0], top[1]);
+            amax = _mm256_max_ps(amax,
+                                 _mm256_andnot_ps(_mm256_set1_ps(-0.0f), load<__m256>(from + k)));
+        amax = _mm256_max_ps(amax, _mm256_permute2f128_ps(amax, amax, 1));
+        amax = _mm256_max_ps(amax, _mm256_permute_ps(amax, 0b01001110));
+        return std::max(amax[0], amax[1]);
     }
 
-    static INLINE __m256i rounded(const float *from, __m256 inverse) {
+    static INLINE __m256i round_to_bytes(const float *from, __m256 inverse) {
         const auto eight = [&](int i) {
             return _mm256_cvtps_epi32(load<__m256>(from + 8 * i) * inverse);
         };
@@ -54,7 +54,7 @@ struct Activations {
         return _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
     }
 
-    INLINE void note_sums(int k, __m256i bytes) {
+    INLINE void store_sums(int k, __m256i bytes) {
         __m256i pairs = _mm256_maddubs_epi16(_mm256_set1_epi8(1), bytes);
         pairs = _mm256_add_epi16(pairs, _mm256_shuffle_epi32(pairs, 0b01001110));
         pairs = _mm256_add_epi16(pairs, _mm256_shuffle_epi32(pairs, 0b10110001));
@@ -74,9 +74,9 @@ struct Activations {
 
 // Rounds `blocks` blocks of one token, and stores them `stride` blocks apart.
 template <class Quant>
-void quantise_blocks(void *to, const float *from, int64_t blocks, int64_t stride) {
+void quantize_blocks(void *to, const float *from, int64_t blocks, int64_t stride) {
     for (int64_t b = 0; b < blocks; b++)
-        static_cast<Activations<Quant> *>(to)[b * stride].quantise(from + b * Quant::SIZE);
+        static_cast<Activations<Quant> *>(to)[b * stride].quantize(from + b * Quant::SIZE);
 }
 
 } // namespace fireside

@@ -1,8 +1,8 @@
 // Flash attention over a 16-bit KV cache (FLASH_ATTN_EXT), for steps of any number of tokens.
 //
-// Below 64 tokens, ggml walks the whole cache once for each query of each head, taking a sliver
-// from every cell. Here a block of cells is read once, in the order in which it lies in memory, and
-// serves every query that needs it: all the step's tokens, and all heads that share a KV head.
+// Below 64 tokens, ggml walks the whole cache once for each query of each head, reading a small
+// slice of every cell. Here a block of cells is read once, in the order in which it lies in memory,
+// and serves every query that needs it: all the step's tokens, and all heads that share a KV head.
 #pragma once
 
 #include <cmath>
@@ -32,30 +32,32 @@ class Attention {
         const ggml_tensor *mask = op->src[MASK], *lists = op->src[CELL_LISTS];
         return q->type == GGML_TYPE_F32 && k->type == GGML_TYPE_F16 && v->type == GGML_TYPE_F16 &&
                k->ne[0] % LANES == 0 && v->ne[0] % GEMM_COLUMNS == 0 &&
-               std::max(k->ne[0], v->ne[0]) <= LARGEST_HEAD && k->ne[2] == v->ne[2] &&
+               std::max(k->ne[0], v->ne[0]) <= MAX_HEAD_DIM && k->ne[2] == v->ne[2] &&
                k->ne[3] == v->ne[3] && mask && mask->type == GGML_TYPE_F16 && mask->ne[2] == 1 &&
                mask->ne[0] == (lists ? lists->ne[0] : k->ne[1]) && mask->ne[0] % CELLS == 0 &&
                parameter(op, ALIBI) == 0 && parameter(op, SOFT_CAP) == 0 && !ggml_is_empty(op);
     }
 
-    Attention(const ggml_tensor *op, int threads, WorkSpace &space)
+    Attention(const ggml_tensor *op, int threads, Workspace &space)
         : op(op), q(op->src[QUERIES]), k(op->src[KEYS]), v(op->src[VALUES]), mask(op->src[MASK]),
-          key_size(k->ne[0]), value_size(v->ne[0]), tokens(q->ne[1]), kv_heads(k->ne[2]),
-          sharing(q->ne[2] / kv_heads), sequences(q->ne[3]), queries(ggml_nrows(q)) {
+          key_dim(k->ne[0]), value_dim(v->ne[0]), tokens(q->ne[1]), kv_heads(k->ne[2]),
+          gqa_ratio(q->ne[2] / kv_heads), sequences(q->ne[3]), queries(ggml_nrows(q)) {
         // A task takes as many tokens as fit, and then as many heads. If that leaves threads idle,
         // the cells are split among tasks, and failing that the heads.
-        const int64_t most = std::max(sharing, TASK_FLOATS / (key_size + value_size));
-        task_tokens = std::clamp<int64_t>(most / sharing, 1, tokens);
-        task_heads = std::clamp<int64_t>(most / (task_tokens * sharing), 1, kv_heads);
-        const int64_t wanted = threads > 1 ? threads * TASKS_PER_THREAD : 1;
-        const int64_t runs = sequences * divide_up(tokens, task_tokens);
-        splits = std::clamp<int64_t>(wanted / (runs * divide_up(kv_heads, task_heads)), 1,
-                                     divide_up(mask->ne[0], SPLIT_CELLS));
-        task_heads = std::clamp<int64_t>(kv_heads * runs * splits / wanted, 1, task_heads);
+        const int64_t max_queries = std::max(gqa_ratio, TASK_FLOATS / (key_dim + value_dim));
+        task_tokens = std::clamp<int64_t>(max_queries / gqa_ratio, 1, tokens);
+        task_heads = std::clamp<int64_t>(max_queries / (task_tokens * gqa_ratio), 1, kv_heads);
+        const int64_t target_tasks = threads > 1 ? threads * TASKS_PER_THREAD : 1;
+        const int64_t token_groups = sequences * divide_up(tokens, task_tokens);
+        splits =
+            std::clamp<int64_t>(target_tasks / (token_groups * divide_up(kv_heads, task_heads)), 1,
+                                divide_up(mask->ne[0], SPLIT_CELLS));
+        task_heads =
+            std::clamp<int64_t>(kv_heads * token_groups * splits / target_tasks, 1, task_heads);
 
         softmaxes = space.take<Softmax>(splits * queries);
-        sums = space.take<float>(splits * queries * value_size);
-        scratch_size = (most + CELLS) * key_size + CELLS * value_size;
+        sums = space.take<float>(splits * queries * value_dim);
+        scratch_size = (max_queries + CELLS) * key_dim + CELLS * value_dim;
         scratch = space.take<float>(threads * scratch_size);
     }
 
@@ -73,8 +75,8 @@ class Attention {
             task.split = number % splits;
             task.sequence = number / splits;
             task.keys = scratch + thread.ith * scratch_size;
-            task.values = task.keys + CELLS * key_size;
-            task.queries = task.values + CELLS * value_size;
+            task.values = task.keys + CELLS * key_dim;
+            task.queries = task.values + CELLS * value_dim;
             run(task);
         });
         ggml_barrier(thread.threadpool);
@@ -85,8 +87,8 @@ class Attention {
 
   private:
     const ggml_tensor *op, *q, *k, *v, *mask;
-    // `sharing` query heads use each KV head.
-    int64_t key_size, value_size, tokens, kv_heads, sharing, sequences, queries;
+    // `gqa_ratio` query heads use each KV head.
+    int64_t key_dim, value_dim, tokens, kv_heads, gqa_ratio, sequences, queries;
     int64_t task_tokens, task_heads, splits, scratch_size;
     // For each split and query, in the order of `query_index`: its weights, and its weighted
     // values.
@@ -112,7 +114,7 @@ class Attention {
 
     // The first of a token's queries for a KV head.
     int64_t query_index(int64_t sequence, int64_t head, int64_t token) const {
-        return ((sequence * kv_heads + head) * tokens + token) * sharing;
+        return ((sequence * kv_heads + head) * tokens + token) * gqa_ratio;
     }
 
     int64_t first_result(const Task &task, int64_t head) const {
@@ -124,17 +126,17 @@ class Attention {
     }
 
     void run(const Task &task) const {
-        const int64_t rows = task.tokens * sharing;
+        const int64_t rows = task.tokens * gqa_ratio;
         const float scale = parameter(op, SCALE) * LOG2_E;
         for (int64_t h = 0; h < task.heads; h++) {
             const int64_t head = task.head + h;
             std::fill_n(softmaxes + first_result(task, head), rows, Softmax{});
-            std::fill_n(sums + first_result(task, head) * value_size, rows * value_size, 0.0f);
+            std::fill_n(sums + first_result(task, head) * value_dim, rows * value_dim, 0.0f);
             for (int64_t r = 0; r < rows; r++) {
-                const float *query = row_of<float>(q, task.token + r / sharing,
-                                                   head * sharing + r % sharing, task.sequence);
-                for (int64_t i = 0; i < key_size; i += LANES)
-                    store(task.queries + (h * rows + r) * key_size + i,
+                const float *query = row_of<float>(q, task.token + r / gqa_ratio,
+                                                   head * gqa_ratio + r % gqa_ratio, task.sequence);
+                for (int64_t i = 0; i < key_dim; i += LANES)
+                    store(task.queries + (h * rows + r) * key_dim + i,
                           load<Floats>(query + i) * scale);
             }
         }
@@ -151,7 +153,7 @@ class Attention {
             for (int64_t h = 0; h < task.heads; h++) {
                 keys.read_transposed(task.keys, h);
                 values.read(task.values, h);
-                for_each_tile(rows, [&](int64_t first, auto height) {
+                for_each_row_block(rows, [&](int64_t first, auto height) {
                     attend<height>(task, block, h, first);
                 });
             }
@@ -166,15 +168,15 @@ class Attention {
         Block block;
         block.cells.fill(-1);
         for (block.column = column; block.column < end; block.column += CELLS) {
-            Mask seen = {}, row;
+            Mask visible = {}, row;
             for (int64_t t = 0; t < task.tokens; t++) {
                 std::memcpy(&row, mask_row(task, t) + block.column, sizeof row);
-                seen |= row ^ int16_t(MASKED);
+                visible |= row ^ int16_t(MASKED);
             }
-            if (const Mask none = {}; std::memcmp(&seen, &none, sizeof seen) == 0)
+            if (const Mask none = {}; std::memcmp(&visible, &none, sizeof visible) == 0)
                 continue;
             for (int64_t i = 0, at = block.column; i < CELLS; i++, at++)
-                if (seen[i])
+                if (visible[i])
                     block.cells[i] = lists ? row_of<int32_t>(lists, task.sequence)[at] : at;
             break;
         }
@@ -189,7 +191,7 @@ class Attention {
         Floats highest = broadcast(-INFINITY);
         for (int r = 0; r < ROWS; r++) {
             const uint16_t *row =
-                mask_row(task, uint32_t(first + r) / uint32_t(sharing)) + block.column;
+                mask_row(task, uint32_t(first + r) / uint32_t(gqa_ratio)) + block.column;
             for (int i = 0; i < CELLS; i += LANES) {
                 const Floats bias = to_floats(load<Halves>(row + i)) * LOG2_E;
                 store(scores[r] + i, bias);
@@ -198,37 +200,37 @@ class Attention {
         }
         if (!any_above(highest, -INFINITY))
             return;
-        const float *own = task.queries + (h * task.tokens * sharing + first) * key_size;
+        const float *query_rows = task.queries + (h * task.tokens * gqa_ratio + first) * key_dim;
         const int64_t result = first_result(task, task.head + h) + first;
-        gemm<ROWS>(scores[0], own, task.keys, key_size, CELLS);
+        gemm<ROWS>(scores[0], query_rows, task.keys, key_dim, CELLS);
         for (int r = 0; r < ROWS; r++)
-            softmaxes[result + r].weigh<CELLS>(scores[r], sums + (result + r) * value_size,
-                                               value_size);
-        gemm<ROWS>(sums + result * value_size, scores[0], task.values, CELLS, value_size);
+            softmaxes[result + r].update<CELLS>(scores[r], sums + (result + r) * value_dim,
+                                                value_dim);
+        gemm<ROWS>(sums + result * value_dim, scores[0], task.values, CELLS, value_dim);
     }
 
     // Joins a query's splits, and divides by the sum of all its weights.
     void finish(int64_t query) const {
-        const int64_t token = query / sharing % tokens, kv_head = query / sharing / tokens;
-        const int64_t head = kv_head % kv_heads * sharing + query % sharing;
+        const int64_t token = query / gqa_ratio % tokens, kv_head = query / gqa_ratio / tokens;
+        const int64_t head = kv_head % kv_heads * gqa_ratio + query % gqa_ratio;
         // A sink is a score that has no value: it only takes weight from the others.
         const ggml_tensor *sinks = op->src[SINKS];
         const float sink = sinks ? row_of<float>(sinks, 0)[head] * LOG2_E : -INFINITY;
-        float top = sink;
+        float max_score = sink;
         for (int64_t i = query; i < splits * queries; i += queries)
-            top = std::max(top, softmaxes[i].top);
-        const auto weight = [&](float score) { return exp2(broadcast(score - top))[0]; };
+            max_score = std::max(max_score, softmaxes[i].max_score);
+        const auto weight = [&](float score) { return exp2(broadcast(score - max_score))[0]; };
         float total = weight(sink);
         for (int64_t i = query; i < splits * queries; i += queries)
-            total += softmaxes[i].total() * weight(softmaxes[i].top);
+            total += softmaxes[i].total() * weight(softmaxes[i].max_score);
 
         float *out = row_of<float>(op, head, token, kv_head / kv_heads);
-        std::fill_n(out, value_size, 0.0f);
+        std::fill_n(out, value_dim, 0.0f);
         for (int64_t i = query; total != 0 && i < splits * queries; i += queries) {
-            const Floats share = broadcast(weight(softmaxes[i].top) / total);
-            for (int64_t j = 0; j < value_size; j += LANES)
-                store(out + j,
-                      fma(load<Floats>(sums + i * value_size + j), share, load<Floats>(out + j)));
+            const Floats split_weight = broadcast(weight(softmaxes[i].max_score) / total);
+            for (int64_t j = 0; j < value_dim; j += LANES)
+                store(out + j, fma(load<Floats>(sums + i * value_dim + j), split_weight,
+                                   load<Floats>(out + j)));
         }
     }
 };

@@ -9,23 +9,23 @@
 namespace fireside {
 
 constexpr int CELLS = 32;
-constexpr int64_t LARGEST_HEAD = 1024;
+constexpr int64_t MAX_HEAD_DIM = 1024;
 
 // The cells of a block, with -1 for each that no query may look at.
 using Cells = std::array<int32_t, CELLS>;
 
-// Turns the keys or the values of some heads into floats, and meanwhile asks memory for the next
-// block. One head is a sliver of each cell, and memory is slow to serve slivers. So the requests do
-// not follow the reading: they run through the next block in the order of its addresses.
+// Turns the keys or the values of some heads into floats, and meanwhile prefetches the next
+// block. One head is a small slice of each cell, and strided reads from memory are slow. So the
+// prefetches do not follow the reads: they run through the next block in address order.
 class CellReader {
   public:
     CellReader(const ggml_tensor *cache, int64_t stream, int64_t first_head, int64_t heads)
         : first(uintptr_t(row_of<char>(cache, 0, first_head, stream))), size(cache->ne[0]),
-          cell_bytes(cache->nb[1]), head_bytes(cache->nb[2]), wanted_bytes(heads * size * 2) {}
+          cell_bytes(cache->nb[1]), head_bytes(cache->nb[2]), bytes_per_cell(heads * size * 2) {}
 
     void begin(const Cells &block, const Cells &next) {
         cells = block, next_cells = next;
-        asked_cells = asked_bytes = 0;
+        prefetched_cells = prefetched_bytes = 0;
     }
 
     // to[cell][i], for the head with this number among ours.
@@ -34,7 +34,7 @@ class CellReader {
         for (int cell = 0; cell < CELLS; cell++) {
             for (int64_t i = 0; i < size; i += LANES)
                 store(to + cell * size + i, to_floats(load<Halves>(from[cell] + i)));
-            ask_ahead(2 * size);
+            prefetch_ahead(2 * size);
         }
     }
 
@@ -48,7 +48,7 @@ class CellReader {
                 unrolled<8>([&](int j) ALWAYS_INLINE {
                     store(to + (i + j) * CELLS + cell, to_floats(columns[j]));
                 });
-                ask_ahead(sizeof columns);
+                prefetch_ahead(sizeof columns);
             }
     }
 
@@ -56,14 +56,14 @@ class CellReader {
     using Rows = std::array<const uint16_t *, CELLS>;
 
     uintptr_t first;
-    int64_t size, cell_bytes, head_bytes, wanted_bytes;
+    int64_t size, cell_bytes, head_bytes, bytes_per_cell;
     Cells cells, next_cells;
-    // How far into the next block the requests have come.
-    int64_t asked_cells, asked_bytes;
+    // How far into the next block the prefetches have come.
+    int64_t prefetched_cells, prefetched_bytes;
 
     // A cell that is not ours may hold anything, infinities too, so zeros stand in for it.
     INLINE Rows rows(int64_t head) const {
-        static constexpr uint16_t ZEROS[LARGEST_HEAD] = {};
+        static constexpr uint16_t ZEROS[MAX_HEAD_DIM] = {};
         Rows rows;
         for (int i = 0; i < CELLS; i++) {
             const uintptr_t row = first + cells[i] * cell_bytes + head * head_bytes;
@@ -72,14 +72,14 @@ class CellReader {
         return rows;
     }
 
-    // As much as was just read. A larger burst would stall until its first lines had come.
-    INLINE void ask_ahead(int64_t bytes) {
-        for (; bytes > 0 && asked_cells < CELLS; bytes -= CACHE_LINE) {
-            if (const int32_t cell = next_cells[asked_cells]; cell >= 0)
-                prefetch<Cache::L2>(first + cell * cell_bytes + asked_bytes);
-            asked_bytes += CACHE_LINE;
-            if (asked_bytes >= wanted_bytes)
-                asked_cells++, asked_bytes = 0;
+    // Prefetches as many bytes as were just read. A larger burst would stall on its first lines.
+    INLINE void prefetch_ahead(int64_t bytes) {
+        for (; bytes > 0 && prefetched_cells < CELLS; bytes -= CACHE_LINE) {
+            if (const int32_t cell = next_cells[prefetched_cells]; cell >= 0)
+                prefetch<Cache::L2>(first + cell * cell_bytes + prefetched_bytes);
+            prefetched_bytes += CACHE_LINE;
+            if (prefetched_bytes >= bytes_per_cell)
+                prefetched_cells++, prefetched_bytes = 0;
         }
     }
 };

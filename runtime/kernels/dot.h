@@ -1,12 +1,12 @@
 // The dot product of a group of weights with a token's activations: all that VNNI changes.
 //
 // x86 multiplies unsigned bytes by signed ones. The weights are the unsigned side, stored as
-// q = weight + ZERO, so the sum starts from -ZERO * (the activations' sum) and not from nothing.
-// Each way below has:
+// q = weight + ZERO_POINT, so the sum starts from -ZERO_POINT * (the activations' sum) and not from
+// 0. Each variant below has:
 //
 //   start(even, odd)   that first value, from the sums of the activations' even and odd pairs
-//   factor(scale)      a group's integer scale, in the form that `scaled` wants
-//   scaled(q, x, start, factor)   scale * the sum of (q - ZERO) * x, for each row
+//   factor(scale)      a group's integer scale, in the form that `scaled` takes
+//   scaled(q, x, start, factor)   scale * the sum of (q - ZERO_POINT) * x, for each row
 #pragma once
 
 #include <algorithm>
@@ -16,13 +16,13 @@
 namespace fireside {
 
 // Activations are rounded to whole numbers of at most this size.
-constexpr int ACTIVATION_TOP = 127;
+constexpr int ACTIVATION_MAX = 127;
 
 // With VNNI, one instruction multiplies four pairs in each lane and adds them to a 32-bit sum.
 template <class Quant>
 struct VnniDot {
     using Sum = Floats;
-    static int32_t start(int even, int odd) { return -Quant::ZERO * (even + odd); }
+    static int32_t start(int even, int odd) { return -Quant::ZERO_POINT * (even + odd); }
     static INLINE Floats factor(Ints scale) { return to_floats(scale); }
     static INLINE Sum scaled(const Words *q, const int8_t *x, int32_t start, Floats factor) {
         Ints sum = Ints{} + start;
@@ -34,16 +34,16 @@ struct VnniDot {
 
 // Without it, products come out as two 16-bit sums in each lane, and widening them costs as much
 // again. So a whole group is summed in 16 bits, and the one multiplication that widens it applies
-// the scale too. The sums may wrap around on the way: only the result has to fit, and taking ZERO
-// off halves it.
+// the scale too. The sums may wrap around on the way: only the result has to fit, and taking
+// ZERO_POINT off halves it.
 template <class Quant>
 struct ShortDot {
-    static constexpr int LARGEST = std::max(Quant::ZERO, Quant::TOP - Quant::ZERO);
-    static_assert(Quant::GROUP / 2 * LARGEST * ACTIVATION_TOP <= INT16_MAX);
+    static constexpr int MAX_WEIGHT = std::max(Quant::ZERO_POINT, Quant::Q_MAX - Quant::ZERO_POINT);
+    static_assert(Quant::GROUP / 2 * MAX_WEIGHT * ACTIVATION_MAX <= INT16_MAX);
 
     using Sum = Ints;
     static int32_t start(int even, int odd) {
-        return uint16_t(-Quant::ZERO * even) | uint32_t(-Quant::ZERO * odd) << 16;
+        return uint16_t(-Quant::ZERO_POINT * even) | uint32_t(-Quant::ZERO_POINT * odd) << 16;
     }
     static INLINE Words factor(Ints scale) { return pick_bytes(Words(scale), 0x01000100); }
     static INLINE Sum scaled(const Words *q, const int8_t *x, int32_t start, Words factor) {
@@ -56,10 +56,10 @@ struct ShortDot {
 };
 
 // With weights of eight bits, even two products can overflow 16 bits. They cannot if the unsigned
-// side is the weight's size alone, so its sign moves to the activation, and each pair is widened.
+// side is the weight's magnitude, so its sign moves to the activation, and each pair is widened.
 template <class Quant>
 struct SignedDot {
-    static_assert(Quant::ZERO == 128);
+    static_assert(Quant::ZERO_POINT == 128);
 
     using Sum = Floats;
     static int32_t start(int, int) { return 0; }
@@ -79,6 +79,6 @@ struct SignedDot {
 template <class Quant>
 using Dot =
     std::conditional_t<VNNI, VnniDot<Quant>,
-                       std::conditional_t<(Quant::TOP < 128), ShortDot<Quant>, SignedDot<Quant>>>;
+                       std::conditional_t<(Quant::Q_MAX < 128), ShortDot<Quant>, SignedDot<Quant>>>;
 
 } // namespace fireside

@@ -10,13 +10,13 @@ struct Format {
     ggml_type type;
     int block_size, activation_bytes;
     decltype(&pack_panel<Q4_0>) pack, unpack;
-    decltype(&quantise_blocks<Q4_0>) quantise;
+    decltype(&quantize_blocks<Q4_0>) quantize;
     decltype(&multiply_panel<Q4_0>) multiply;
 };
 
 template <class... Quant>
 constexpr Format FORMATS_OF[] = {{Quant::TYPE, Quant::SIZE, sizeof(Activations<Quant>),
-                                  pack_panel<Quant>, unpack_panel<Quant>, quantise_blocks<Quant>,
+                                  pack_panel<Quant>, unpack_panel<Quant>, quantize_blocks<Quant>,
                                   multiply_panel<Quant>}...};
 
 // Null if the tensor cannot be packed.

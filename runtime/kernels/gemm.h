@@ -5,7 +5,7 @@
 
 namespace fireside {
 
-// The tile of results that stays in registers is this many rows of two vectors.
+// The block of results that stays in registers is this many rows of two vectors.
 constexpr int GEMM_ROWS = LANES == 16 ? 8 : 6;
 constexpr int GEMM_COLUMNS = 2 * LANES;
 
@@ -37,13 +37,13 @@ void gemm(float *c, const float *a, const float *b, int64_t inner, int64_t colum
     }
 }
 
-// Covers `rows` with tiles, calling visit(first row, the tile's height as a constant).
+// Covers `rows` with register blocks, calling visit(first row, the block's height as a constant).
 template <int ROWS = GEMM_ROWS, class Visit>
-INLINE void for_each_tile(int64_t rows, Visit visit, int64_t first = 0) {
+INLINE void for_each_row_block(int64_t rows, Visit visit, int64_t first = 0) {
     for (; first + ROWS <= rows; first += ROWS)
         visit(first, std::integral_constant<int, ROWS>{});
     if constexpr (ROWS > 1)
-        for_each_tile<(ROWS > 4 ? 4 : ROWS / 2)>(rows, visit, first);
+        for_each_row_block<(ROWS > 4 ? 4 : ROWS / 2)>(rows, visit, first);
 }
 
 } // namespace fireside

@@ -1,5 +1,5 @@
-// The parts of ggml's private interface that we plug into. The engine's package has no header for
-// them, so they are declared again here, and a test compares them with the engine's source.
+// The parts of ggml's private interface that we plug into. The bindings ship no header for
+// them, so they are declared again here, and a test compares them with ggml's source.
 #pragma once
 
 #include <vector>
@@ -53,7 +53,7 @@ ggml_backend_buffer_t ggml_backend_buffer_init(ggml_backend_buffer_type_t, ggml_
 // From ggml-cpu-impl.h. Every thread runs every operation: this is number `ith` of `nth`.
 struct ggml_compute_params {
     int ith, nth;
-    // The work space, which all threads share.
+    // The workspace, which all threads share.
     size_t wsize;
     void *wdata;
     ggml_threadpool *threadpool;

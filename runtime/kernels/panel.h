@@ -17,9 +17,9 @@ constexpr int SPAN = 32;
 constexpr int PREFETCH_BYTES = 4096;
 constexpr Cache PREFETCH_INTO = Cache::L1;
 
-// Asks for the part of a later tile that matches this span of this one.
+// Prefetches the part of a later tile that matches this span of this one.
 template <class Quant>
-INLINE void ask_ahead(const Quant &tile, int span) {
+INLINE void prefetch_ahead(const Quant &tile, int span) {
     constexpr int spans = Quant::SIZE / SPAN;
     constexpr int lines = (sizeof(Quant) + spans * CACHE_LINE - 1) / (spans * CACHE_LINE);
     // Counted from the tile's end, since a tile is not read in order: its scales come first.
@@ -38,7 +38,7 @@ struct Span {
     decltype(Dot<Quant>::factor(Ints{})) factors[GROUPS];
 
     INLINE explicit Span(const Quant &tile) {
-        ask_ahead(tile, k / SPAN);
+        prefetch_ahead(tile, k / SPAN);
         unrolled<SPAN / 4>([&](int i) ALWAYS_INLINE { q[i] = tile.q(k + 4 * i); });
         unrolled<GROUPS>([&](int g) ALWAYS_INLINE {
             if constexpr (Quant::SIZE > SPAN)
@@ -60,7 +60,7 @@ struct Span {
     }
 };
 
-// Adds one tile's share to each token's totals.
+// Adds one tile's contribution to each token's totals.
 template <class Quant>
 INLINE void add_tile(const Quant &tile, const Activations<Quant> *x, int tokens, Floats *totals) {
     const Floats d = tile.d();

@@ -26,13 +26,13 @@ void *const PACKED = &buffer_type;
 template <class Operation>
 struct Traits : ggml::cpu::tensor_traits {
     bool work_size(int threads, const ggml_tensor *op, size_t &size) override {
-        WorkSpace space;
+        Workspace space;
         Operation(op, threads, space);
         size = space.size();
         return true;
     }
     bool compute_forward(ggml_compute_params *thread, ggml_tensor *op) override {
-        WorkSpace space(thread->wdata);
+        Workspace space(thread->wdata);
         Operation(op, thread->nth, space).compute(*thread);
         return true;
     }
@@ -77,12 +77,12 @@ void pack(ggml_tensor *tensor, const Format &format, const uint8_t *source) {
                 std::memcpy(panel, source + at, rows * tensor->nb[1]);
         });
     };
-    std::vector<std::thread> helpers;
+    std::vector<std::thread> threads;
     for (int64_t part = 1; part < parts; part++)
-        helpers.emplace_back(pack_part, part);
+        threads.emplace_back(pack_part, part);
     pack_part(0);
-    for (std::thread &helper : helpers)
-        helper.join();
+    for (std::thread &thread : threads)
+        thread.join();
     tensor->extra = PACKED;
 }
 
@@ -112,8 +112,8 @@ void advise(const void *start, size_t size, int advice) {
         madvise(reinterpret_cast<void *>(first), end - first, advice);
 }
 
-// llama.cpp marks a model's buffers so before it fills them.
-bool holds_a_model(ggml_backend_buffer_t buffer) {
+// llama.cpp marks a model's buffers as weights before it fills them.
+bool holds_weights(ggml_backend_buffer_t buffer) {
     return buffer->usage == GGML_BACKEND_BUFFER_USAGE_WEIGHTS;
 }
 
@@ -122,8 +122,8 @@ void set_tensor(ggml_backend_buffer_t buffer, ggml_tensor *tensor, const void *d
     const Format *format = format_of(tensor);
     if (format && size == ggml_nbytes(tensor)) {
         pack(tensor, *format, static_cast<const uint8_t *>(data));
-        // The loader has done with its source. Pages of a mapped file come back if they are read.
-        if (holds_a_model(buffer))
+        // The loader no longer needs its source. A mapped file's pages come back if they are read.
+        if (holds_weights(buffer))
             advise(data, size, MADV_DONTNEED);
     } else {
         unpack(tensor);
@@ -167,7 +167,7 @@ struct Hooks : ggml::cpu::extra_buffer_type {
         // Either the loader is asking where to put a weight, or a graph has another use for one.
         bool loaded = false;
         for (const ggml_tensor *source : op->src)
-            if (is_ours(source) && holds_a_model(source->buffer)) {
+            if (is_ours(source) && holds_weights(source->buffer)) {
                 unpack(source);
                 loaded = true;
             }

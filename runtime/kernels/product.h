@@ -26,7 +26,7 @@ class Product {
     static constexpr int64_t CACHED_BYTES = 256 * 1024;
 
   public:
-    Product(const ggml_tensor *op, int threads, WorkSpace &space)
+    Product(const ggml_tensor *op, int threads, Workspace &space)
         : op(op), weights(op->src[0]), input(op->src[1]), format(*format_of(weights)),
           blocks(weights->ne[0] / format.block_size), panel_bytes(LANES * weights->nb[1]),
           rows(ggml_nrows(op)) {
@@ -34,7 +34,7 @@ class Product {
         batches = space.take<Batch>(weights->ne[2]);
         batch_count = space.take<int64_t>(1);
         activations = space.take<uint8_t>(rows * blocks * format.activation_bytes);
-        spares = space.take<uint8_t>(threads * panel_bytes);
+        tail_panels = space.take<uint8_t>(threads * panel_bytes);
     }
 
     void compute(const ggml_compute_params &thread) const {
@@ -59,7 +59,7 @@ class Product {
     int64_t *batch_count;
     uint8_t *activations;
     // A panel for each thread, in which to pack the rows that a matrix has left over.
-    uint8_t *spares;
+    uint8_t *tail_panels;
 
     Route route(int64_t row) const {
         if (op->op == GGML_OP_MUL_MAT_ID)
@@ -106,7 +106,7 @@ class Product {
 
     void run(const ggml_compute_params &thread, const Batch *batches, int64_t count) const {
         const int64_t routed = batches[count - 1].first + batches[count - 1].count;
-        quantise(routed * blocks * thread.ith / thread.nth,
+        quantize(routed * blocks * thread.ith / thread.nth,
                  routed * blocks * (thread.ith + 1) / thread.nth);
 
         // A task is a run of one matrix's panels.
@@ -118,29 +118,28 @@ class Product {
         share_tasks(thread, count * parts, [&](int64_t task) {
             const int64_t part = task % parts;
             multiply(batches[task / parts], panels * part / parts, panels * (part + 1) / parts,
-                     spares + thread.ith * panel_bytes);
+                     tail_panels + thread.ith * panel_bytes);
         });
     }
 
     // Rounds the input's blocks from `begin` to `end`, counted row by row.
-    void quantise(int64_t begin, int64_t end) const {
+    void quantize(int64_t begin, int64_t end) const {
         for (int64_t row = begin / blocks; row * blocks < end; row++) {
             const int64_t first = std::max<int64_t>(0, begin - row * blocks);
-            format.quantise(activations_at(row, first), route(row).in + first * format.block_size,
+            format.quantize(activations_at(row, first), route(row).in + first * format.block_size,
                             std::min(blocks, end - row * blocks) - first, rows);
         }
     }
 
     void multiply(const Batch &batch, int64_t first_panel, int64_t end_panel,
-                  uint8_t *spare) const {
+                  uint8_t *tail_panel) const {
         const uint8_t *matrix = row_of<uint8_t>(weights, 0, batch.matrix);
-        const int64_t whole = weights->ne[1] / LANES, left_over = weights->ne[1] % LANES;
-        if (end_panel > whole) {
-            std::memset(spare, 0, panel_bytes);
-            format.pack(spare, matrix + whole * panel_bytes, blocks, left_over);
+        const int64_t full_panels = weights->ne[1] / LANES, tail_rows = weights->ne[1] % LANES;
+        if (end_panel > full_panels) {
+            std::memset(tail_panel, 0, panel_bytes);
+            format.pack(tail_panel, matrix + full_panels * panel_bytes, blocks, tail_rows);
         }
-        // Passes of equal size, since a last one of a few tokens would unpack as much as a full
-        // one.
+        // The passes are of equal size, since a short one unpacks as many weights as a full one.
         const int64_t passes = divide_up(batch.count, PASS_TOKENS);
         for (int64_t pass = 0; pass < passes; pass++) {
             const int64_t first = batch.first + batch.count * pass / passes;
@@ -150,13 +149,13 @@ class Product {
                 out[t] = route(first + t).out;
             for (int64_t p = first_panel; p < end_panel; p++) {
                 Floats totals[PASS_TOKENS];
-                format.multiply(totals, p < whole ? matrix + p * panel_bytes : spare, blocks,
-                                activations_at(first, 0), rows, tokens);
+                format.multiply(totals, p < full_panels ? matrix + p * panel_bytes : tail_panel,
+                                blocks, activations_at(first, 0), rows, tokens);
                 for (int t = 0; t < tokens; t++)
-                    if (p < whole)
+                    if (p < full_panels)
                         store(out[t] + p * LANES, totals[t]);
                     else
-                        std::memcpy(out[t] + p * LANES, totals + t, left_over * sizeof(float));
+                        std::memcpy(out[t] + p * LANES, totals + t, tail_rows * sizeof(float));
             }
         }
     }

@@ -1,10 +1,10 @@
 // How to read each of ggml's quants from a tile. ggml-common.h gives the blocks' layouts.
 //
-// Every quant has the form    weight = d * scale * (q - ZERO) - dmin * min.
+// Every quant has the form    weight = d * scale * (q - ZERO_POINT) - dmin * min.
 // A block of SIZE weights shares the floats d and dmin, and a group of GROUP weights shares the
 // small integers scale and min. A quant gives each as a vector, with a lane for each row:
 //
-//   q(k)       the unsigned bytes, at most TOP, of weights k to k + 3
+//   q(k)       the unsigned bytes, at most Q_MAX, of weights k to k + 3
 //   scale(k)   that of weight k's group, if a block has several groups
 //   d()
 //   dmin(), mins(i)   if it has MINS; the latter holds those of groups 2i and 2i + 1, in 16 bits
@@ -44,13 +44,13 @@ struct SmallBlock : Tile<BYTES> {
 
 struct Q4_0 : SmallBlock<18> {
     static constexpr ggml_type TYPE = GGML_TYPE_Q4_0;
-    static constexpr int ZERO = 8, TOP = 15;
+    static constexpr int ZERO_POINT = 8, Q_MAX = 15;
     INLINE Words q(int k) const { return nibbles(*this, 0, k); }
 };
 
 struct Q5_0 : SmallBlock<22> {
     static constexpr ggml_type TYPE = GGML_TYPE_Q5_0;
-    static constexpr int ZERO = 16, TOP = 31;
+    static constexpr int ZERO_POINT = 16, Q_MAX = 31;
     INLINE Words q(int k) const {
         // Bit k of word 0 is weight k's fifth. Give each byte its own bit, and carry that to bit 4.
         const Words own = pick_bytes(word(0), k / 8 * 0x01010101) >> k % 8 & 0x08040201;
@@ -60,21 +60,21 @@ struct Q5_0 : SmallBlock<22> {
 
 struct Q8_0 : SmallBlock<34> {
     static constexpr ggml_type TYPE = GGML_TYPE_Q8_0;
-    static constexpr int ZERO = 128, TOP = 255;
+    static constexpr int ZERO_POINT = 128, Q_MAX = 255;
     INLINE Words q(int k) const { return word(k / 4) ^ 0x80808080; }
 };
 
 struct IQ4_NL : SmallBlock<18> {
     static constexpr ggml_type TYPE = GGML_TYPE_IQ4_NL;
-    static constexpr int ZERO = 128, TOP = 241;
+    static constexpr int ZERO_POINT = 128, Q_MAX = 241;
     INLINE Words q(int k) const { return look_up(IQ4_LEVELS, nibbles(*this, 0, k)); }
 };
 
 struct MXFP4 : Tile<17> {
     static constexpr ggml_type TYPE = GGML_TYPE_MXFP4;
-    static constexpr int SIZE = 32, GROUP = 32, ZERO = 12, TOP = 24;
+    static constexpr int SIZE = 32, GROUP = 32, ZERO_POINT = 12, Q_MAX = 24;
     static constexpr bool MINS = false;
-    // The 4-bit floats, doubled to make them whole, plus ZERO.
+    // The 4-bit floats, doubled to make them whole, plus ZERO_POINT.
     static constexpr uint8_t LEVELS[16] = {12, 13, 14, 15, 16, 18, 20, 24,
                                            12, 11, 10, 9,  8,  6,  4,  0};
     INLINE Words q(int k) const { return look_up(LEVELS, nibbles(*this, 0, k)); }
@@ -91,10 +91,10 @@ struct MXFP4 : Tile<17> {
 
 // Q4_K and Q5_K begin alike: d and dmin in word 0, then eight scales and eight mins of six bits.
 // The first four of each lie low in the bytes of words 1 and 2. The others have four bits in word 3
-// and two in the room that is left.
+// and two in the top bits of words 1 and 2.
 template <int BYTES>
 struct BlockWithMins : Tile<BYTES> {
-    static constexpr int SIZE = 256, ZERO = 0;
+    static constexpr int SIZE = 256, ZERO_POINT = 0;
     static constexpr bool MINS = true;
     using Tile<BYTES>::word;
 
@@ -119,14 +119,14 @@ struct BlockWithMins : Tile<BYTES> {
 
 struct Q4_K : BlockWithMins<144> {
     static constexpr ggml_type TYPE = GGML_TYPE_Q4_K;
-    static constexpr int GROUP = 32, TOP = 15;
+    static constexpr int GROUP = 32, Q_MAX = 15;
     INLINE Words q(int k) const { return low_bits(4, k); }
 };
 
 struct Q5_K : BlockWithMins<176> {
     static constexpr ggml_type TYPE = GGML_TYPE_Q5_K;
     // 32 weights share a scale, but their products would overflow a 16-bit sum.
-    static constexpr int GROUP = VNNI ? 32 : 16, TOP = 31;
+    static constexpr int GROUP = VNNI ? 32 : 16, Q_MAX = 31;
     INLINE Words q(int k) const {
         return low_bits(12, k) | bits<1>(word(4 + k % 32 / 4), k / 32, 4);
     }
@@ -135,7 +135,7 @@ struct Q5_K : BlockWithMins<176> {
 // 32 words of low nibbles, 16 words of two more bits, 16 signed scales, and d.
 struct Q6_K : Tile<210, 208> {
     static constexpr ggml_type TYPE = GGML_TYPE_Q6_K;
-    static constexpr int SIZE = 256, GROUP = 16, ZERO = 32, TOP = 63;
+    static constexpr int SIZE = 256, GROUP = 16, ZERO_POINT = 32, Q_MAX = 63;
     static constexpr bool MINS = false;
     INLINE Words q(int k) const {
         const Words low = word(k / 128 * 16 + k % 64 / 4),
@@ -151,7 +151,7 @@ struct Q6_K : Tile<210, 208> {
 // d, the scales' two high bits, their four low bits, and then the weights.
 struct IQ4_XS : Tile<136> {
     static constexpr ggml_type TYPE = GGML_TYPE_IQ4_XS;
-    static constexpr int SIZE = 256, GROUP = 32, ZERO = 128, TOP = 241;
+    static constexpr int SIZE = 256, GROUP = 32, ZERO_POINT = 128, Q_MAX = 241;
     static constexpr bool MINS = false;
     INLINE Words q(int k) const { return look_up(IQ4_LEVELS, nibbles(*this, 2 + k / 32 * 4, k)); }
     INLINE Ints scale(int k) const {

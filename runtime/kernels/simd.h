@@ -71,7 +71,7 @@ INLINE void store(void *to, T value) {
 
 enum class Cache { L1 = 3, L2 = 2 };
 
-// Asks for a line of memory. The address is an integer, since it need not be a valid one.
+// Prefetches a cache line. The address is an integer, since it need not be a valid one.
 template <Cache INTO>
 INLINE void prefetch(uintptr_t address) {
     __builtin_prefetch(reinterpret_cast<const void *>(address), 0, int(INTO));

@@ -1,4 +1,4 @@
-// Softmax over scores that arrive a block at a time, as flash attention needs it.
+// Online softmax, over scores that arrive a block at a time, as flash attention needs it.
 #pragma once
 
 #include <algorithm>
@@ -23,30 +23,30 @@ INLINE Floats exp2(Floats x) {
     return x < -60.0f ? Floats{} : power * Floats((Words(shifted) + 127) << 23);
 }
 
-// One query's sum of weights so far. A key's weight is 2^(score - top).
+// One query's running maximum and sum of weights. A key's weight is 2^(score - max_score).
 struct Softmax {
     // A sum in each lane, which spares adding across lanes until the end.
     Floats totals = {};
-    float top = -FLT_MAX;
+    float max_score = -FLT_MAX;
 
-    // Turns COUNT scores into weights, in place. If one is a new top, all that was summed before
-    // must shrink to match: the totals, and the `size` weighted values at `values`.
+    // Turns COUNT scores into weights, in place. If one is a new maximum, all earlier sums
+    // are rescaled to match: the totals, and the `size` weighted values at `values`.
     template <int COUNT>
-    INLINE void weigh(float *scores, float *values, int64_t size) {
+    INLINE void update(float *scores, float *values, int64_t size) {
         Floats highest = load<Floats>(scores);
         for (int i = LANES; i < COUNT; i += LANES)
             highest = max(highest, load<Floats>(scores + i));
-        if (any_above(highest, top)) {
-            const float before = top;
+        if (any_above(highest, max_score)) {
+            const float previous_max = max_score;
             for (int lane = 0; lane < LANES; lane++)
-                top = std::max(top, +highest[lane]);
-            const Floats shrink = exp2(broadcast(before - top));
-            totals *= shrink;
+                max_score = std::max(max_score, +highest[lane]);
+            const Floats rescale = exp2(broadcast(previous_max - max_score));
+            totals *= rescale;
             for (int64_t i = 0; i < size; i += LANES)
-                store(values + i, load<Floats>(values + i) * shrink);
+                store(values + i, load<Floats>(values + i) * rescale);
         }
         for (int i = 0; i < COUNT; i += LANES) {
-            const Floats weights = exp2(load<Floats>(scores + i) - top);
+            const Floats weights = exp2(load<Floats>(scores + i) - max_score);
             store(scores + i, weights);
             totals += weights;
         }

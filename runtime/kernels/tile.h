@@ -1,10 +1,11 @@
-// The packed layout: one quantised block from each of LANES rows, interleaved word by word.
+// The packed layout. A tile is one quantized block from each of LANES rows, interleaved word by
+// word, and a panel is all the tiles of those rows.
 //
 // In ggml's layout a vector holds many weights of one row, so every dot product ends with a sum
 // across lanes, and every scale applies to a whole vector. Here lane r always belongs to row r. One
 // instruction then serves LANES outputs, nothing is summed across lanes, and a vector of scales
-// costs what one did. Packing only moves ggml's own bytes, so it takes no room and can be undone.
-// Rows that are left over at the end of a matrix stay as they were.
+// costs what one did. Packing only moves ggml's own bytes, so it takes no more memory and can be
+// undone. Rows that are left over at the end of a matrix stay as they were.
 #pragma once
 
 #include "simd.h"

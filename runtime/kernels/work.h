@@ -1,4 +1,4 @@
-// How an operation's threads share its work space and its tasks.
+// How an operation's threads share its workspace and its tasks.
 #pragma once
 
 #include "ggml_private.h"
@@ -6,10 +6,10 @@
 
 namespace fireside {
 
-// Hands out arrays from ggml's work space. Given none, it only adds up their sizes.
-class WorkSpace {
+// Hands out arrays from ggml's workspace. Without memory, it only adds up their sizes.
+class Workspace {
   public:
-    explicit WorkSpace(void *memory = nullptr) : start(uintptr_t(memory)), next(start) {}
+    explicit Workspace(void *memory = nullptr) : start(uintptr_t(memory)), next(start) {}
 
     template <class T>
     T *take(size_t count) {
@@ -18,7 +18,7 @@ class WorkSpace {
         return reinterpret_cast<T *>(array);
     }
 
-    // With room to align the first array.
+    // With padding to align the first array.
     size_t size() const { return next - start + CACHE_LINE; }
 
   private:
