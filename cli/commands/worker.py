@@ -36,8 +36,10 @@ def worker(
     from fireside.runtime.core.paths import cache_dir
     from fireside.runtime.install import probe
 
-    given = keys.from_environment(keys.WORKER_VARIABLE) or config.read().defaults.load.worker_key
-    key = keys.for_workers(given)
+    configured_key = (
+        keys.from_environment(keys.WORKER_VARIABLE) or config.read().defaults.load.worker_key
+    )
+    key = keys.for_workers(configured_key)
     if print_key:
         print(key)
         return
@@ -55,7 +57,7 @@ def worker(
             "recover prompts. An SSH tunnel to a worker on 127.0.0.1 prevents that"
         )
     ensure_engine()
-    # A broken engine is named here, where importing it would crash.
+    # Broken bindings would crash the imports below, so try them in a child process first.
     probe.probe()
     from fireside.runtime.llama.rpc_server import RpcServer
     from fireside.runtime.workers.server import Worker
@@ -65,7 +67,7 @@ def worker(
     cache = WeightCache(cache_dir() / "worker" / str(port))
     server = RpcServer(cache.folder, threads or hardware.cores(), max_device_bytes)
     offered = ", ".join(f"{size(device.room)} on {device.name}" for device in server.devices())
-    if given is None:
+    if configured_key is None:
         note(f"the workers' key: {key_for_stderr(key, 'worker')}")
         note(
             f"on another machine, give it as {keys.WORKER_VARIABLE}, or `worker_key` in config.toml"

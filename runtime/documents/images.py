@@ -1,4 +1,4 @@
-"""Image files as people have them, turned into upright RGB pixels."""
+"""Decode an image file into upright RGB pixels, as a viewer would show it."""
 
 import io
 
@@ -19,20 +19,20 @@ Image.MAX_IMAGE_PIXELS = None
 register_heif_opener()
 
 
-def pixels(data: bytes) -> Image.Image:
+def decode_image(data: bytes) -> Image.Image:
     try:
-        picture: Image.Image = Image.open(io.BytesIO(data), formats=FORMATS)
-        if picture.width * picture.height > MAX_PIXELS:
+        image: Image.Image = Image.open(io.BytesIO(data), formats=FORMATS)
+        if image.width * image.height > MAX_PIXELS:
             raise InvalidRequest(
-                f"an image has {picture.width:,} × {picture.height:,} pixels, "
+                f"an image has {image.width:,} × {image.height:,} pixels, "
                 f"and the limit is {MAX_PIXELS // 10**6} million",
                 "scale it down",
             )
-        picture = ImageOps.exif_transpose(picture)
-        if picture.mode == "I;16":
+        image = ImageOps.exif_transpose(image)
+        if image.mode == "I;16":
             # Conversion would clip such values, not scale them.
-            picture = picture.point(lambda value: value / 256)
-        picture = picture.convert("RGBA" if picture.has_transparency_data else "RGB")
+            image = image.point(lambda value: value / 256)
+        image = image.convert("RGBA" if image.has_transparency_data else "RGB")
     except InvalidRequest:
         raise
     # Pillow's decoders raise all kinds of errors at a damaged file.
@@ -41,8 +41,8 @@ def pixels(data: bytes) -> Image.Image:
             "an image is damaged, or in a format that cannot be read",
             "send a whole JPEG, PNG, WebP, GIF, BMP, AVIF or HEIC file",
         ) from None
-    picture.thumbnail((MAX_SIDE, MAX_SIDE))
-    if picture.mode == "RGBA":
+    image.thumbnail((MAX_SIDE, MAX_SIDE))
+    if image.mode == "RGBA":
         # What is transparent is seen on white, as on a page.
-        picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture)
-    return picture.convert("RGB")
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
+    return image.convert("RGB")

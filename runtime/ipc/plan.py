@@ -6,14 +6,18 @@ from fireside.runtime.core.status import Share
 
 # Rows of logits that a step may use to check drafted tokens, beyond one for each request.
 DRAFT_ROWS = 32
-# The context that a model gets unless memory is short. It gets more only from what is to spare.
+# The context that a model gets unless memory is short. Only spare GPU memory gives a longer one.
 USUAL_CTX = 32768
 
 
 class Plan(Struct, frozen=True):
-    # The most tokens in one request, and in all requests together.
+    """How to load a model, as `runtime/placement/` has decided."""
+
+    # The most tokens in one request.
     ctx: int
+    # The size of the KV cache, which all requests share. A token takes one cell.
     pool: int
+    # The number of slots, each of which runs one request.
     parallel: int
     threads: int
     kv_type: str = "f16"
@@ -30,7 +34,9 @@ class Plan(Struct, frozen=True):
     expert_cache: int = 0
     # Whether the model's draft head is loaded.
     head: bool = False
-    # How many draft tokens a recurrent state can take back. Each costs a copy of it for each slot.
+    # How many draft tokens a recurrent state can roll back. Each costs a copy of it for each slot.
     undo: int = 0
+    # The layers and bytes on each of `devices`, and lastly on the CPU.
     shares: tuple[Share, ...] = ()
-    paged: bool = False  # The weights outgrow free memory, and must stay mapped from their file.
+    # Whether the weights outgrow free memory, and must stay mapped from their file.
+    paged: bool = False

@@ -17,11 +17,11 @@ from fireside.templates.events import Notice
 
 SOURCES = Path(__file__).parent
 BINDINGS = "llama-cpp-python"
-# The engine that ggml_private.h was copied from: the versions of the bindings and of their ggml.
-WRITTEN_FOR = ("0.3.38", "1.0.0")
+# The versions of the bindings, and of their ggml, that ggml_private.h describes.
+BINDINGS_VERSION, GGML_VERSION = "0.3.38", "1.0.0"
 FLAGS = ["-std=c++17", "-O2", "-ffp-contract=fast", "-pthread"]
-LIBRARY = ["-shared", "-fPIC", "-fvisibility=hidden"]
-SETTING = "FIRESIDE_KERNELS"
+SHARED_LIBRARY_FLAGS = ["-shared", "-fPIC", "-fvisibility=hidden"]
+ENV_VARIABLE = "FIRESIDE_KERNELS"
 
 _AVX2 = ["avx2", "fma", "f16c"]
 _AVX512 = [*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl"]
@@ -35,7 +35,7 @@ INSTRUCTION_SETS = {
 
 
 class KernelsUnused(Exception):
-    """Why ggml's kernels run in place of ours, and what mends that if something is wrong."""
+    """Why ggml's kernels run in place of ours, with a hint if that is a fault."""
 
     def __init__(self, reason: str, hint: str = "") -> None:
         super().__init__(reason)
@@ -48,10 +48,12 @@ class KernelBuild(NamedTuple):
 
 
 class KernelsInUse(NamedTuple):
+    """Whose CPU kernels run, and why."""
+
     # The instruction set of our kernels, or nothing if ggml's run.
     instructions: str
     reason: str = ""
-    # What mends it, if something is wrong.
+    # Set only if ggml's run because of a fault.
     hint: str = ""
 
     def __str__(self) -> str:
@@ -68,29 +70,29 @@ def runnable() -> list[str]:
     if (sys.platform, platform.machine()) != ("linux", "x86_64"):
         return []
     features = set(processor_features())
-    return [name for name, needed in INSTRUCTION_SETS.items() if features.issuperset(needed)]
+    return [name for name, required in INSTRUCTION_SETS.items() if features.issuperset(required)]
 
 
 def ready(*, retry: bool = False) -> KernelBuild:
-    """The best build for this machine, compiled if need be. Raises KernelsUnused.
+    """Return the best build for this machine, compiling it if need be. Raises KernelsUnused.
 
     A compilation that has failed is tried again only with `retry`.
     """
-    asked, choices = os.environ.get(SETTING, "").strip().lower(), runnable()
-    named = asked not in ("", "on")
-    if asked == "off":
-        raise KernelsUnused(f"{SETTING} is off")
-    if named and asked not in choices:
+    setting, choices = os.environ.get(ENV_VARIABLE, "").strip().lower(), runnable()
+    is_named = setting not in ("", "on")
+    if setting == "off":
+        raise KernelsUnused(f"{ENV_VARIABLE} is off")
+    if is_named and setting not in choices:
         raise KernelsUnused(
-            f"{SETTING} is {asked!r}, which is no instruction set of this machine's",
+            f"{ENV_VARIABLE} is {setting!r}, which is no instruction set of this machine's",
             f"unset it, or set it to one of: {', '.join(['off', *choices])}",
         )
     if not choices:
         raise KernelsUnused("fireside's are for Linux on x86-64 processors with AVX2")
-    check_version(importlib.metadata.version(BINDINGS), WRITTEN_FOR[0])
+    check_version(importlib.metadata.version(BINDINGS), BINDINGS_VERSION)
     # An older compiler may not know the newest instructions.
-    for name in [asked] if named else choices:
-        path = _built(name, retry)
+    for name in [setting] if is_named else choices:
+        path = _find_or_compile(name, retry)
         if path.exists():
             return KernelBuild(name, path)
     raise KernelsUnused(
@@ -106,31 +108,45 @@ def check_version(found: str, expected: str) -> None:
         )
 
 
-def command(instructions: str, extra: Sequence[str] = (), source: str = "plugin.cpp") -> list[str]:
+def command(
+    instructions: str, extra_flags: Sequence[str] = (), source: str = "plugin.cpp"
+) -> list[str]:
     """The compiler's command line, but for its output.
 
-    Nothing is linked: ggml's symbols are found as the kernels load, in the engine that is running.
+    Nothing is linked: ggml's symbols are found as the kernels load, in the running process.
     """
     features = [f"-m{feature.replace('_', '')}" for feature in INSTRUCTION_SETS[instructions]]
     headers = importlib.metadata.distribution(BINDINGS).locate_file("include")
-    kind = LIBRARY if source == "plugin.cpp" else []
-    return ["c++", *FLAGS, *kind, *features, *extra, f"-isystem{headers}", str(SOURCES / source)]
+    link_flags = SHARED_LIBRARY_FLAGS if source == "plugin.cpp" else []
+    return [
+        "c++",
+        *FLAGS,
+        *link_flags,
+        *features,
+        *extra_flags,
+        f"-isystem{headers}",
+        str(SOURCES / source),
+    ]
 
 
-def file_name(instructions: str, extra: Sequence[str] = ()) -> str:
-    """A name that changes with whatever changes the build."""
-    digest = hashlib.sha256(repr([WRITTEN_FOR, FLAGS, extra, platform.libc_ver()]).encode())
+def file_name(instructions: str, extra_flags: Sequence[str] = ()) -> str:
+    """Name a build by a hash of everything that affects it."""
+    inputs = [(BINDINGS_VERSION, GGML_VERSION), FLAGS, extra_flags, platform.libc_ver()]
+    digest = hashlib.sha256(repr(inputs).encode())
     for source in sorted([*SOURCES.glob("*.h"), SOURCES / "plugin.cpp"]):
         digest.update(source.read_bytes())
     return f"{instructions}-{digest.hexdigest()[:12]}.so"
 
 
-def _built(instructions: str, retry: bool) -> Path:
-    """The path of the library, which is missing if it did not compile."""
-    # A checkout's own environment has a folder for them, which all of its homes share.
+def _find_or_compile(instructions: str, retry: bool) -> Path:
+    """Return the path of the library, which does not exist if it failed to compile."""
+    # A checkout's own environment has a folder for builds, which all of its homes share.
     name = file_name(instructions)
-    shared, own = Path(sys.prefix, "lib/fireside", name), cache_dir() / "engine/kernels" / name
-    for path in (shared, own):
+    in_environment, in_cache = (
+        Path(sys.prefix, "lib/fireside", name),
+        cache_dir() / "engine/kernels" / name,
+    )
+    for path in (in_environment, in_cache):
         if path.exists():
             return path
     if not shutil.which("c++"):
@@ -138,11 +154,12 @@ def _built(instructions: str, retry: bool) -> Path:
 
     from filelock import FileLock
 
-    path = shared if os.access(shared.parent, os.W_OK) else own
+    path = in_environment if os.access(in_environment.parent, os.W_OK) else in_cache
     log, partial = path.with_suffix(".log"), path.with_suffix(".part")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(path.parent / "lock"):
+            # A log marks an earlier failure.
             if not path.exists() and (retry or not log.exists()):
                 run = subprocess.run([*command(instructions), "-o", partial], capture_output=True)
                 if run.returncode:

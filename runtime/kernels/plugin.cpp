@@ -191,7 +191,7 @@ struct Hooks : ggml::cpu::extra_buffer_type {
 extern "C" {
 
 // Puts our buffer type first among the CPU's, and returns it. llama.cpp copies that list when it
-// loads its first model.
+// loads its first model. Ours comes ahead of ggml's AMX kernels too, which are slower on Q4_K_M.
 ggml_backend_buffer_type_t fireside_plug_in(int threads) {
     using namespace fireside;
     packing_threads = threads;

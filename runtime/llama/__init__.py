@@ -1,4 +1,4 @@
-"""The only code that touches llama.cpp."""
+"""The only code that calls llama.cpp, ggml and libmtmd, through the bindings and ctypes."""
 
 from fireside.runtime.core import bindings
 

@@ -1,4 +1,4 @@
-"""A model's KV pool, and the step that feeds it tokens and returns logits."""
+"""A model's KV cache, and the step that feeds it tokens and returns logits."""
 
 import ctypes
 import functools
@@ -12,21 +12,21 @@ import numpy as np
 from fireside.runtime.core.errors import EngineError
 from fireside.runtime.ipc.plan import DRAFT_ROWS, Plan
 from fireside.runtime.llama.backend import Feed, Rows, Wanted
-from fireside.runtime.llama.head import Head
-from fireside.runtime.llama.library import view
-from fireside.runtime.llama.model import Model
-from fireside.runtime.llama.native import (
+from fireside.runtime.llama.context_ops import (
+    check_decode_status,
     load_state,
     open_context,
     save_state,
     state_size,
-    succeeded,
 )
-from fireside.runtime.llama.shortlist import Outputs
+from fireside.runtime.llama.head import Head
+from fireside.runtime.llama.library import view
+from fireside.runtime.llama.model import Model
+from fireside.runtime.llama.shortlist import LogitsReader
 
 # A saved state ends with its draft head's, if any, and then that part's size in this many bytes.
-SIZE_BYTES = 8
-_NO_WAY_BACK = EngineError("the model's cache could not be rolled back", "please report this")
+HEAD_SIZE_FIELD_BYTES = 8
+_ROLLBACK_FAILED = EngineError("the model's cache could not be rolled back", "please report this")
 
 
 class Batch:
@@ -52,11 +52,11 @@ class Batch:
         slots: list[int] = []
         outputs: list[int] = []
         for feed in feeds:
-            count = len(feed.tokens)
+            num_tokens = len(feed.tokens)
             tokens += feed.tokens
-            positions += range(feed.position, feed.position + count)
-            slots += [feed.slot] * count
-            outputs += [0] * (count - feed.outputs) + [1] * feed.outputs
+            positions += range(feed.position, feed.position + num_tokens)
+            slots += [feed.slot] * num_tokens
+            outputs += [0] * (num_tokens - feed.outputs) + [1] * feed.outputs
         size = self.native.n_tokens = len(tokens)
         self._tokens[:size] = tokens
         self._positions[:size] = positions
@@ -79,12 +79,13 @@ class Context:
         self.needs_checkpoints = model.recurrent or model.window > 0
         self._window = model.window
         self._memory: Any = llama_cpp.llama_get_memory(self.pointer)
-        self._outputs = Outputs(self.pointer, self.max_outputs)
+        self._logits = LogitsReader(self.pointer, self.max_outputs)
         self._batch = Batch(self.max_tokens)
         self._adapters = adapters or {}
         self._adapter = ""
-        # Where the last step's feed began, and the state there, for drafts too long to undo.
-        self._fallbacks: dict[int, tuple[int, memoryview]] = {}
+        # By slot, the position and recurrent state from before the last step, if its draft was
+        # longer than llama.cpp can roll back.
+        self._snapshots: dict[int, tuple[int, memoryview]] = {}
 
     def warm_up(self) -> None:
         """Bring the weights into memory, so that the first step is not mistaken for a slow one."""
@@ -94,16 +95,16 @@ class Context:
         self.cut(0, 0)
 
     def use_adapter(self, name: str) -> None:
-        # A change rebuilds the library's graph, so make none that is not needed.
+        # A change rebuilds llama.cpp's graph, so make none that is not needed.
         if name != self._adapter:
-            chosen = [self._adapters[name]] if name else []
-            adapters = (llama_cpp.llama_adapter_lora_p_ctypes * len(chosen))(*chosen)
+            selected = [self._adapters[name]] if name else []
+            adapters = (llama_cpp.llama_adapter_lora_p_ctypes * len(selected))(*selected)
             scales: Any = (ctypes.c_float * 1)(1.0)
-            llama_cpp.llama_set_adapters_lora(self.pointer, adapters, len(chosen), scales)
+            llama_cpp.llama_set_adapters_lora(self.pointer, adapters, len(selected), scales)
             self._adapter = name
 
-    def decode(self, feeds: Sequence[Feed], wanted: Wanted | None = None) -> Rows | None:
-        self._fallbacks = {
+    def decode(self, feeds: Sequence[Feed], request: Wanted | None = None) -> Rows | None:
+        self._snapshots = {
             feed.slot: (feed.position, save_state(self.pointer, feed.slot, partial=True))
             for feed in feeds
             if self.recurrent and feed.draft and len(feed.tokens) > self.undo + 1
@@ -111,10 +112,10 @@ class Context:
         if self.head:
             self.head.before_step(feeds)
         self._batch.fill(feeds)
-        count = sum(feed.outputs for feed in feeds)
+        num_rows = sum(feed.outputs for feed in feeds)
         step = functools.partial(llama_cpp.llama_decode, self.pointer, self._batch.native)
-        rows = self._outputs.of(step, count, wanted)
-        if not count:
+        rows = self._logits.run(step, num_rows, request)
+        if not num_rows:
             # A GPU works on after the call returns, and the scheduler is timing this step.
             llama_cpp.llama_synchronize(self.pointer)
         if self.head and rows is not None:
@@ -122,23 +123,23 @@ class Context:
         return rows
 
     def decode_image(self, slot: int, position: int, image: Any) -> bool:
-        # An image of several batches can fill the pool half-way, and must then be taken out.
-        partial = image.cells > self.max_tokens
-        before = self.save(slot, checkpoint=True) if partial and self.needs_checkpoints else None
-        if succeeded(image.decode(self.pointer, slot, position, self.max_tokens)):
+        # An image of several batches can run out of KV cells midway, and must then be removed.
+        is_split = image.cells > self.max_tokens
+        before = self.save(slot, checkpoint=True) if is_split and self.needs_checkpoints else None
+        if check_decode_status(image.decode(self.pointer, slot, position, self.max_tokens)):
             if self.head:
-                self.head.pass_over(slot, position + image.length)
+                self.head.skip_image(slot, position + image.length)
             return True
-        if partial and not self.resume(slot, slot, position, before):
-            raise _NO_WAY_BACK
+        if is_split and not self.resume(slot, slot, position, before):
+            raise _ROLLBACK_FAILED
         return False
 
     def cut(self, slot: int, length: int) -> int:
-        if (fallback := self._fallbacks.pop(slot, None)) and length:
-            length, state = fallback
+        if (snapshot := self._snapshots.pop(slot, None)) and length:
+            length, state = snapshot
             if not load_state(self.pointer, slot, state, partial=True):
-                raise _NO_WAY_BACK
-        self._remove(slot, length)
+                raise _ROLLBACK_FAILED
+        self._remove_from(slot, length)
         if self.head:
             self.head.cut(slot, length)
         return length
@@ -154,21 +155,21 @@ class Context:
         return length if self.recurrent or 0 < self._window < length else 0
 
     def resume(self, source: int, target: int, length: int, checkpoint: memoryview | None) -> bool:
-        state, heads = (None, None) if checkpoint is None else self._parts(checkpoint)
-        forks = source != target
-        if forks and state is None and self.undo:
-            # The library cannot undo a draft in a recurrent state that two slots share, and it
-            # forgets an undo that is pending in one that it copies. So give each slot its own.
+        state, head_state = (None, None) if checkpoint is None else self._split_state(checkpoint)
+        is_fork = source != target
+        if is_fork and state is None and self.undo:
+            # llama.cpp cannot roll back a recurrent state that two slots share, and when it copies
+            # one it forgets a pending rollback. So give each slot a state of its own.
             state = save_state(self.pointer, source, partial=True)
-        if forks:
+        if is_fork:
             llama_cpp.llama_memory_seq_cp(self._memory, source, target, -1, -1)
         if state is not None and not load_state(self.pointer, target, state, partial=True):
             return False
-        self._remove(target, length)
+        self._remove_from(target, length)
         if self.head:
-            self.head.resume(source, target, length, heads)
-        if self._window and forks and state is None:
-            # The library never recycles a window's cell that two slots share: give each its own.
+            self.head.resume(source, target, length, head_state)
+        if self._window and is_fork and state is None:
+            # llama.cpp never recycles a window's cell that two slots share: give each its own.
             state = save_state(self.pointer, target, partial=True)
             return load_state(self.pointer, target, state, partial=True)
         return True
@@ -180,30 +181,30 @@ class Context:
         tail = b""
         if self.head:
             tail = self.head.save(slot, checkpoint=checkpoint)
-            tail += len(tail).to_bytes(SIZE_BYTES)
+            tail += len(tail).to_bytes(HEAD_SIZE_FIELD_BYTES)
         return save_state(self.pointer, slot, partial=checkpoint, tail=tail)
 
     def restore(self, slot: int, state: memoryview) -> bool:
-        state, heads = self._parts(state)
+        state, head_state = self._split_state(state)
         if not load_state(self.pointer, slot, state):
             return False
-        if self.head and heads is not None:
-            self.head.restore(slot, heads)
+        if self.head and head_state is not None:
+            self.head.restore(slot, head_state)
         return True
 
     def close(self) -> None:
         if self.head:
             self.head.close()
-        self._outputs.close()
+        self._logits.close()
         llama_cpp.llama_free(self.pointer)
 
-    def _remove(self, slot: int, length: int) -> None:
+    def _remove_from(self, slot: int, length: int) -> None:
         if not llama_cpp.llama_memory_seq_rm(self._memory, slot, length, -1):
-            raise _NO_WAY_BACK
+            raise _ROLLBACK_FAILED
 
-    def _parts(self, state: memoryview) -> tuple[memoryview, memoryview | None]:
-        """The model's part of a saved state, and the head's."""
+    def _split_state(self, state: memoryview) -> tuple[memoryview, memoryview | None]:
+        """Split a saved state into the model's part and the draft head's."""
         if not self.head:
             return state, None
-        start = len(state) - SIZE_BYTES - int.from_bytes(state[-SIZE_BYTES:])
-        return state[:start], state[start:-SIZE_BYTES]
+        start = len(state) - HEAD_SIZE_FIELD_BYTES - int.from_bytes(state[-HEAD_SIZE_FIELD_BYTES:])
+        return state[:start], state[start:-HEAD_SIZE_FIELD_BYTES]

@@ -1,4 +1,7 @@
-"""The devices that the engine can use. Run as a program, it lists this machine's as JSON."""
+"""List ggml's devices, and add workers' devices to them.
+
+Run as a program, this prints the JSON that `runtime/install/probe.py` reads.
+"""
 
 import contextlib
 import ctypes
@@ -16,50 +19,55 @@ from fireside.runtime.core.status import Share, held
 from fireside.runtime.kernels import build
 from fireside.runtime.llama import kernels, rpc
 from fireside.runtime.llama.library import ggml
-from fireside.runtime.placement.sizes import Device, Kind, room_of
+from fireside.runtime.placement.sizes import Device, DeviceKind, usable_gpu_bytes
 from fireside.runtime.workers.protocol import Offer
 
+# From `enum ggml_backend_dev_type`.
 GPU, INTEGRATED_GPU = 1, 2
 
-_count = ggml("ggml_backend_dev_count", c_size_t)
-_get = ggml("ggml_backend_dev_get", c_void_p, c_size_t)
-_type = ggml("ggml_backend_dev_type", c_int, c_void_p)
-_name = ggml("ggml_backend_dev_name", c_char_p, c_void_p)
-_description = ggml("ggml_backend_dev_description", c_char_p, c_void_p)
-_memory = ggml("ggml_backend_dev_memory", None, c_void_p, POINTER(c_size_t), POINTER(c_size_t))
-_backend_named = ggml("ggml_backend_reg_by_name", c_void_p, c_char_p)
-_backend_count = ggml("ggml_backend_reg_dev_count", c_size_t, c_void_p)
-_backend_get = ggml("ggml_backend_reg_dev_get", c_void_p, c_void_p, c_size_t)
-_register = ggml("ggml_backend_register", None, c_void_p)
+_device_count = ggml("ggml_backend_dev_count", c_size_t)
+_device_at = ggml("ggml_backend_dev_get", c_void_p, c_size_t)
+_device_type = ggml("ggml_backend_dev_type", c_int, c_void_p)
+_device_name = ggml("ggml_backend_dev_name", c_char_p, c_void_p)
+_device_description = ggml("ggml_backend_dev_description", c_char_p, c_void_p)
+_device_memory = ggml(
+    "ggml_backend_dev_memory", None, c_void_p, POINTER(c_size_t), POINTER(c_size_t)
+)
+_backend_by_name = ggml("ggml_backend_reg_by_name", c_void_p, c_char_p)
+_backend_device_count = ggml("ggml_backend_reg_dev_count", c_size_t, c_void_p)
+_backend_device_at = ggml("ggml_backend_reg_dev_get", c_void_p, c_void_p, c_size_t)
+_register_backend = ggml("ggml_backend_register", None, c_void_p)
 
 
 def gpus(others: tuple[Share, ...] = ()) -> list[Device]:
-    """This machine's GPUs, with the memory that is free beside the `others` of loaded models."""
+    """List this machine's GPUs. `others` is the memory that other loaded models hold."""
     found = []
-    for handle in map(_get, range(_count())):
-        name, description = _name(handle).decode(), _description(handle).decode().strip()
-        if _type(handle) not in (GPU, INTEGRATED_GPU) or name.startswith("RPC"):
+    for handle in map(_device_at, range(_device_count())):
+        name = _device_name(handle).decode()
+        description = _device_description(handle).decode().strip()
+        if _device_type(handle) not in (GPU, INTEGRATED_GPU) or name.startswith("RPC"):
             continue
         # The bindings force Metal on for every Mac, but its kernels are written for Apple's GPUs.
-        metal = name.startswith("MTL")
-        if metal and not description.startswith("Apple"):
+        is_metal = name.startswith("MTL")
+        if is_metal and not description.startswith("Apple"):
             continue
         free, total = c_size_t(), c_size_t()
-        _memory(handle, ctypes.byref(free), ctypes.byref(total))
+        _device_memory(handle, ctypes.byref(free), ctypes.byref(total))
         # Metal calls its GPU discrete, though it shares the CPU's memory.
-        shared = _type(handle) == INTEGRATED_GPU or metal
+        shares_ram = _device_type(handle) == INTEGRATED_GPU or is_metal
         # Firmware can set most of the memory aside for such a GPU, and the system never sees it.
-        shared = shared and total.value <= 1.1 * psutil.virtual_memory().total
-        kind: Kind = "integrated" if shared else "discrete"
+        if total.value > 1.1 * psutil.virtual_memory().total:
+            shares_ram = False
+        kind: DeviceKind = "integrated" if shares_ram else "discrete"
         # Metal counts only what this process has taken.
-        unseen = held(others, name) if metal else 0
-        room = room_of(free.value - unseen, total.value)
-        found.append(Device(name, description, kind, room, total.value))
+        unreported_bytes = held(others, name) if is_metal else 0
+        usable = usable_gpu_bytes(free.value - unreported_bytes, total.value)
+        found.append(Device(name, description, kind, usable, total.value))
     return found
 
 
 def has_rpc() -> bool:
-    return bool(_backend_named(b"RPC"))
+    return bool(_backend_by_name(b"RPC"))
 
 
 def require_rpc() -> None:
@@ -69,26 +77,27 @@ def require_rpc() -> None:
         )
 
 
-def connect(worker: str, offer: Offer, key: str | None) -> list[str]:
-    """Add a worker's devices to the engine's, and return the names that ggml gives them."""
+def connect_worker(worker: str, offer: Offer, key: str | None) -> list[str]:
+    """Register a worker's devices with ggml, and return the names that ggml gives them."""
     require_rpc()
-    # ggml takes a worker to support every operation, and these lack attention over rows.
+    # ggml assumes that a worker supports every operation, but these backends lack flash attention
+    # over a list of KV rows.
     if any(device.name.startswith(("Vulkan", "ROCm")) for device in offer.devices):
         os.environ["LLAMA_KV_ROWS_DISABLE"] = "1"
     shared_key = keys.for_workers(key)
-    rpc.depend_on(worker, offer, shared_key)
+    rpc.mark_in_use(worker, offer, shared_key)
     relay = rpc.start_relay(worker, shared_key)
     backend = ggml("ggml_backend_rpc_add_server", c_void_p, c_char_p)(relay.encode())
     if not backend:
         raise rpc.gone([worker])
-    _register(backend)
-    handles = [_backend_get(backend, index) for index in range(_backend_count(backend))]
-    return [_name(handle).decode() for handle in handles]
+    _register_backend(backend)
+    indexes = range(_backend_device_count(backend))
+    return [_device_name(_backend_device_at(backend, index)).decode() for index in indexes]
 
 
 if __name__ == "__main__":
     if "--retry" in sys.argv:
-        # If they still cannot be had, the report says why.
+        # If the kernels still do not compile, the report says why.
         with contextlib.suppress(build.KernelsUnused):
             build.ready(retry=True)
     features = llama_cpp.llama_print_system_info().decode()

@@ -1,15 +1,15 @@
 """A draft head: a layer or a few that predict from the model's own hidden state.
 
-For each token the head takes the model's hidden row of the token before. To draft further, it takes
-its own token and its own row. Three kinds differ from there:
+For each token the head takes the model's hidden state of the token before. To draft further, it
+takes its own token and its own hidden state. Three kinds differ from there:
 
-| Kind | Rows | Cache |
+| Kind | Hidden states | KV cache |
 |---|---|---|
 | mtp (Qwen) | The last layer's | Its own |
 | assistant (Gemma 4) | The last layer's, of the newest token only | None: it reads the model's |
 | eagle3 | Three layers', which its encoder fuses | Its own, one position behind |
 
-The rows wait in a backlog until a draft is wanted, so that an unused head costs next to nothing.
+The hidden states wait in a backlog until a draft is needed, so an unused head costs little.
 """
 
 import ctypes
@@ -27,24 +27,24 @@ from numpy.typing import NDArray
 from fireside.runtime.core.errors import EngineError
 from fireside.runtime.ipc.plan import Plan
 from fireside.runtime.llama.backend import BEST_TWO, Feed, Rows
-from fireside.runtime.llama.library import view
-from fireside.runtime.llama.model import Model, vocabulary_size
-from fireside.runtime.llama.native import (
+from fireside.runtime.llama.context_ops import (
+    check_decode_status,
     load_state,
     open_context,
     save_state,
     state_size,
-    succeeded,
 )
-from fireside.runtime.llama.shortlist import Outputs
+from fireside.runtime.llama.library import view
+from fireside.runtime.llama.model import Model, vocabulary_size
+from fireside.runtime.llama.shortlist import LogitsReader
 from fireside.runtime.store.header import HeadKind
 
-Row = NDArray[np.float32]
+Hidden = NDArray[np.float32]
 
 # A backlog this long is fed to the head, since a batch of this size is efficient.
-FLUSH = 128
-# A head that is not in use keeps only this many rows, for its next trial.
-IDLE_BACKLOG = 8
+FLUSH_TOKENS = 128
+# A head that is not in use keeps a backlog of only this many tokens, for when it is next tried.
+IDLE_BACKLOG_TOKENS = 8
 
 
 @dataclass
@@ -53,8 +53,8 @@ class _Backlog:
 
     start: int
     tokens: list[int]
-    # One more than the tokens: the row before each, and then the last one's own.
-    rows: list[Row]
+    # One more than the tokens: the hidden state before each, and then the last one's own.
+    hiddens: list[Hidden]
 
     @property
     def end(self) -> int:
@@ -62,13 +62,13 @@ class _Backlog:
 
     def skip(self, count: int) -> None:
         self.start += count
-        del self.tokens[:count], self.rows[:count]
+        del self.tokens[:count], self.hiddens[:count]
 
 
-class _Saved(msgspec.Struct, array_like=True):
+class _SavedState(msgspec.Struct, array_like=True):
     start: int
     tokens: list[int]
-    rows: bytes
+    hiddens: bytes
     cache: bytes
 
 
@@ -76,12 +76,12 @@ class _Input(NamedTuple):
     slot: int
     position: int
     token: int
-    row: Row
+    hidden: Hidden
     output: bool
 
 
 class Head:
-    """A `Predictor`. Its slots mirror the model's, whose `Context` tells it of every change."""
+    """A `DraftModel`. Its slots mirror the model's, whose `Context` tells it of every change."""
 
     def __init__(self, kind: HeadKind, weights: Model, target: Any, plan: Plan) -> None:
         """`target` is the model's native context. `weights` may be that model's own."""
@@ -93,94 +93,100 @@ class Head:
             )
         self._kind, self._target = kind, target
         self.pointer = open_context(weights, plan, head=kind, target=target)
-        self._outputs = Outputs(self.pointer, plan.parallel)
+        self._logits = LogitsReader(self.pointer, plan.parallel)
         self._memory: Any = llama_cpp.llama_get_memory(self.pointer)
         self._batch: Any = llama_cpp.llama_batch_ext_init(self.pointer)
-        self._size: int = llama_cpp.llama_n_batch(self.pointer)
-        self._has_cache = kind != "assistant"
-        self._shift = int(kind == "eagle3")
-        # Under M-RoPE the library lets positions jump, as they do over an image.
+        self._batch_size: int = llama_cpp.llama_n_batch(self.pointer)
+        self._has_kv_cache = kind != "assistant"
+        self._position_offset = 1 if kind == "eagle3" else 0
+        # Under M-RoPE llama.cpp lets positions jump, as they do over an image.
         mrope = (llama_cpp.LLAMA_ROPE_TYPE_MROPE, llama_cpp.LLAMA_ROPE_TYPE_IMROPE)
         self._allows_gaps = llama_cpp.llama_model_rope_type(weights.pointer) in mrope
-        self._width: int = llama_cpp.llama_model_n_embd_out(weights.pointer)
+        self._hidden_size: int = llama_cpp.llama_model_n_embd_out(weights.pointer)
 
-        self._target_width: int = llama_cpp.llama_model_n_embd_out(model)
+        self._target_hidden_size: int = llama_cpp.llama_model_n_embd_out(model)
         # The layers whose input is read. One past the last stands for the last one's output.
-        self._last: int = llama_cpp.llama_model_n_layer(model)
-        self._taps = [self._last]
+        self._num_layers: int = llama_cpp.llama_model_n_layer(model)
+        self._input_layers = [self._num_layers]
         if kind == "eagle3":
             layers: Any = llama_cpp.llama_model_target_layer_ids(weights.pointer)
-            self._taps = layers[:3]
-        for layer in self._taps:
-            if layer == self._last:
-                llama_cpp.llama_set_embeddings_nextn(target, True, not self._has_cache)
+            self._input_layers = layers[:3]
+        for layer in self._input_layers:
+            if layer == self._num_layers:
+                llama_cpp.llama_set_embeddings_nextn(target, True, not self._has_kv_cache)
             else:
                 llama_cpp.llama_set_embeddings_layer_inp(target, layer, True)
         llama_cpp.llama_set_embeddings_nextn(self.pointer, True, kind != "mtp")
 
-        # Stands for a row that is not known: the first token's, or one in a resumed prefix.
-        self._blank = np.zeros(len(self._taps) * self._target_width, np.float32)
-        self._backlogs = [_Backlog(0, [], [self._blank]) for _ in range(plan.parallel)]
-        self._keeps_up = True
-        # The last input of each slot that is being drafted for, with the head's own row for it.
-        self._drafting: dict[int, _Input] = {}
+        # Stands for an unknown hidden state: the first token's, or one in a resumed prefix.
+        self._zero_hidden = np.zeros(len(self._input_layers) * self._target_hidden_size, np.float32)
+        self._backlogs = [_Backlog(0, [], [self._zero_hidden]) for _ in range(plan.parallel)]
+        self._follows_prefill = True
+        # By slot, the last input of the current draft, with the head's hidden state for it.
+        self._last_drafted: dict[int, _Input] = {}
 
     def forget(self, slot: int) -> None:
-        """It holds only what the model's slot does."""
+        """Do nothing, since the head holds only what the model's slot does."""
 
-    def keep_up(self, wanted: bool) -> None:
-        self._keeps_up = wanted
+    def keep_up(self, enabled: bool) -> None:
+        self._follows_prefill = enabled
 
-    def lags(self, streams: dict[int, "array[int]"]) -> dict[int, int]:
-        """A stream that has more than its newest token to feed has no rows for the others."""
+    def lags(self, tokens_by_slot: dict[int, "array[int]"]) -> dict[int, int]:
+        """Draft only for sequences that the model has run up to their newest token.
+
+        The others lack some of the hidden states that the head needs.
+        """
         return {
             slot: len(self._backlogs[slot].tokens) + 1
-            for slot, tokens in streams.items()
+            for slot, tokens in tokens_by_slot.items()
             if self._backlogs[slot].end == len(tokens) - 1
         }
 
-    def predict(self, streams: dict[int, "array[int]"]) -> Rows | None:
-        return self._catch_up({slot: [tokens[-1]] for slot, tokens in streams.items()})
+    def predict(self, tokens_by_slot: dict[int, "array[int]"]) -> Rows | None:
+        return self._catch_up({slot: [tokens[-1]] for slot, tokens in tokens_by_slot.items()})
 
     def extend(self, tokens: dict[int, int]) -> Rows | None:
         # A head with no cache of its own drafts every token at one position.
+        advance = 1 if self._has_kv_cache else 0
         inputs = [
-            last._replace(position=last.position + self._has_cache, token=tokens[slot])
-            for slot, last in self._drafting.items()
+            last._replace(position=last.position + advance, token=tokens[slot])
+            for slot, last in self._last_drafted.items()
         ]
         return self._run(inputs)
 
     def before_step(self, feeds: Sequence[Feed]) -> None:
         """Work off long backlogs now, and not after the step, which a first token waits for."""
-        self._flush(feed.slot for feed in feeds if len(self._backlogs[feed.slot].tokens) >= FLUSH)
+        self._flush(
+            feed.slot for feed in feeds if len(self._backlogs[feed.slot].tokens) >= FLUSH_TOKENS
+        )
 
     def after_step(self, feeds: Sequence[Feed]) -> None:
-        """Take the rows of the step that the model has just run."""
-        counts = [len(feed.tokens) if self._has_cache else feed.outputs for feed in feeds]
-        rows = self._hidden_rows(sum(counts))
+        """Take the hidden states of the step that the model has just run."""
+        counts = [len(feed.tokens) if self._has_kv_cache else feed.outputs for feed in feeds]
+        hiddens = self._target_hidden_states(sum(counts))
         for feed, count in zip(feeds, counts, strict=True):
-            # Copied apart, so that one slot's last row does not keep the whole step's alive.
-            own, rows = [row.copy() for row in rows[:count]], rows[count:]
+            # Copied apart, so that one slot's last state does not keep the whole step's alive.
+            own, hiddens = [hidden.copy() for hidden in hiddens[:count]], hiddens[count:]
             backlog = self._backlogs[feed.slot]
-            if self._has_cache:
+            if self._has_kv_cache:
                 backlog.tokens += feed.tokens
-                backlog.rows += own
+                backlog.hiddens += own
             else:
                 start = feed.position + len(feed.tokens) - len(feed.draft)
-                self._backlogs[feed.slot] = _Backlog(start, feed.draft, own or [self._blank])
+                self._backlogs[feed.slot] = _Backlog(start, feed.draft, own or [self._zero_hidden])
 
-    def pass_over(self, slot: int, length: int) -> None:
-        """The model has taken an image, and now holds `length` positions."""
+    def skip_image(self, slot: int, length: int) -> None:
+        """Follow the model past an image, which the head does not see, to `length` positions."""
         self._flush([slot])
-        self._backlogs[slot] = _Backlog(length, [], [self._blank])
+        self._backlogs[slot] = _Backlog(length, [], [self._zero_hidden])
 
     def cut(self, slot: int, length: int) -> None:
         backlog = self._backlogs[slot]
         if length and length >= backlog.start:
             kept = length - backlog.start
-            del backlog.tokens[kept:], backlog.rows[kept + 1 :]
+            del backlog.tokens[kept:], backlog.hiddens[kept + 1 :]
         else:
-            self._backlogs[slot] = _Backlog(length, [], [self._blank])
+            self._backlogs[slot] = _Backlog(length, [], [self._zero_hidden])
             self._trim(slot)
 
     def resume(self, source: int, target: int, length: int, checkpoint: memoryview | None) -> None:
@@ -188,137 +194,149 @@ class Head:
             # First, so that the two slots share these cells as the model's do.
             self._flush([source])
             backlog = self._backlogs[source]
-            self._backlogs[target] = _Backlog(backlog.start, backlog.tokens[:], backlog.rows[:])
+            self._backlogs[target] = _Backlog(backlog.start, backlog.tokens[:], backlog.hiddens[:])
             self._trim(source)
             llama_cpp.llama_memory_seq_cp(self._memory, source, target, -1, -1)
         self.cut(target, length)
         if checkpoint is not None:
-            self._backlogs[target].rows[-1] = np.frombuffer(checkpoint, np.float32).copy()
+            self._backlogs[target].hiddens[-1] = np.frombuffer(checkpoint, np.float32).copy()
 
     def state_size(self, slot: int) -> int:
-        return state_size(self.pointer, slot) + len(self._backlogs[slot].rows) * self._blank.nbytes
+        backlog_bytes = len(self._backlogs[slot].hiddens) * self._zero_hidden.nbytes
+        return state_size(self.pointer, slot) + backlog_bytes
 
     def save(self, slot: int, *, checkpoint: bool) -> bytes:
         backlog = self._backlogs[slot]
         if checkpoint:
-            return backlog.rows[-1].tobytes()
+            return backlog.hiddens[-1].tobytes()
         self._trim(slot)
-        cache = bytes(save_state(self.pointer, slot)) if self._has_cache else b""
-        rows = np.array(backlog.rows).tobytes()
-        return msgspec.msgpack.encode(_Saved(backlog.start, backlog.tokens, rows, cache))
+        cache = bytes(save_state(self.pointer, slot)) if self._has_kv_cache else b""
+        hiddens = np.array(backlog.hiddens).tobytes()
+        return msgspec.msgpack.encode(_SavedState(backlog.start, backlog.tokens, hiddens, cache))
 
     def restore(self, slot: int, state: memoryview) -> None:
-        saved = msgspec.msgpack.decode(state, type=_Saved)
-        rows = np.frombuffer(saved.rows, np.float32).reshape(-1, len(self._blank))
-        self._backlogs[slot] = _Backlog(saved.start, saved.tokens, list(rows))
-        # If its cache has no room, the head only drafts less well.
+        saved = msgspec.msgpack.decode(state, type=_SavedState)
+        hiddens = np.frombuffer(saved.hiddens, np.float32).reshape(-1, len(self._zero_hidden))
+        self._backlogs[slot] = _Backlog(saved.start, saved.tokens, list(hiddens))
+        # If its KV cache is full, the head only drafts less well.
         if saved.cache:
             load_state(self.pointer, slot, memoryview(saved.cache))
 
     def close(self) -> None:
         llama_cpp.llama_batch_ext_free(self._batch)
-        self._outputs.close()
+        self._logits.close()
         llama_cpp.llama_free(self.pointer)
 
-    def _hidden_rows(self, count: int) -> Row:
+    def _target_hidden_states(self, count: int) -> Hidden:
         if not count:
-            return np.empty((0, len(self._blank)), np.float32)
+            return np.empty((0, len(self._zero_hidden)), np.float32)
         layers = [
             llama_cpp.llama_get_embeddings_nextn(self._target)
-            if layer == self._last
+            if layer == self._num_layers
             else llama_cpp.llama_get_embeddings_layer_inp(self._target, layer)
-            for layer in self._taps
+            for layer in self._input_layers
         ]
-        return np.hstack([view(layer, count, self._target_width) for layer in layers])
+        return np.hstack([view(layer, count, self._target_hidden_size) for layer in layers])
 
     def _flush(self, slots: Iterable[int]) -> None:
         for slot in slots:
-            if self._keeps_up:
+            if self._follows_prefill:
                 self._catch_up({slot: []})
             else:
                 backlog = self._backlogs[slot]
-                backlog.skip(max(0, len(backlog.tokens) - IDLE_BACKLOG))
+                backlog.skip(max(0, len(backlog.tokens) - IDLE_BACKLOG_TOKENS))
 
     def _catch_up(self, newest: dict[int, list[int]]) -> Rows | None:
         """Feed each slot's backlog, and then its newest token, if given, for a row of logits."""
-        backlogs: list[_Input] = []
+        prefill: list[_Input] = []
         outputs: list[_Input] = []
-        for slot, token in newest.items():
+        for slot, newest_token in newest.items():
             backlog = self._backlogs[slot]
-            self._trim(slot, gap=not self._allows_gaps)
-            inputs = [
-                _Input(slot, at - self._shift, *pair, output=at == backlog.end)
-                for at, pair in enumerate(
-                    zip(backlog.tokens + token, backlog.rows, strict=False), backlog.start
-                )
-                if at >= self._shift and (self._has_cache or at == backlog.end)
-            ]
-            outputs += inputs[len(inputs) - len(token) :]
-            backlogs += inputs[: len(inputs) - len(token)]
+            self._trim(slot, clear_if_gap=not self._allows_gaps)
+            pairs = zip(backlog.tokens + newest_token, backlog.hiddens, strict=False)
+            end = backlog.end
+            for index, (token, hidden) in enumerate(pairs, backlog.start):
+                position = index - self._position_offset
+                if position < 0:
+                    continue
+                if index == end:
+                    outputs.append(_Input(slot, position, token, hidden, output=True))
+                elif self._has_kv_cache:
+                    prefill.append(_Input(slot, position, token, hidden, output=False))
             backlog.skip(len(backlog.tokens))
         # Only an mtp head picks its outputs out of a batch, and so saves a pass over its weights.
-        runs = [backlogs + outputs] if self._kind == "mtp" else [backlogs, outputs]
-        # Cut from the end, so that the outputs are all in the last batch.
-        size, logits = self._size, None
-        batches = [
-            r[max(0, end - size) : end] for r in runs for end in range(len(r), 0, -size)[::-1]
-        ]
+        groups = [prefill + outputs] if self._kind == "mtp" else [prefill, outputs]
+        batches = [batch for group in groups for batch in _split_from_end(group, self._batch_size)]
+        logits = None
         for batch in batches:
-            logits = self._run(self._encoded(batch))
+            logits = self._run(self._fuse_layers(batch))
             if logits is None:
                 for slot in newest:
                     llama_cpp.llama_memory_seq_rm(self._memory, slot, -1, -1)
                 break
         return logits
 
-    def _trim(self, slot: int, gap: bool = False) -> None:
-        """Remove the cells of earlier drafts. With `gap`, remove all if some are missing."""
-        keep = max(0, self._backlogs[slot].start - self._shift)
-        if gap and llama_cpp.llama_memory_seq_pos_max(self._memory, slot) + 1 < keep:
+    def _trim(self, slot: int, clear_if_gap: bool = False) -> None:
+        """Remove the KV cells of earlier drafts, or optionally all if some cells are missing."""
+        keep = max(0, self._backlogs[slot].start - self._position_offset)
+        if clear_if_gap and llama_cpp.llama_memory_seq_pos_max(self._memory, slot) + 1 < keep:
             keep = 0
         llama_cpp.llama_memory_seq_rm(self._memory, slot, keep, -1)
 
-    def _encoded(self, inputs: list[_Input]) -> list[_Input]:
+    def _fuse_layers(self, inputs: list[_Input]) -> list[_Input]:
+        """Run EAGLE-3's encoder, which fuses three layers' hidden states into one."""
         if self._kind != "eagle3":
             return inputs
         llama_cpp.llama_batch_ext_clear(self._batch)
-        # The encoder takes each row alone, but the library wants positions that follow a slot's.
+        # The encoder takes each state alone, but llama.cpp wants positions that follow a slot's.
         first = llama_cpp.llama_memory_seq_pos_max(self._memory, 0) + 1
         for index, entry in enumerate(inputs):
-            llama_cpp.llama_batch_ext_add_embd(self._batch, 0, _embedding(entry.row))
-            self._place(index, first + index, True)
+            llama_cpp.llama_batch_ext_add_embd(self._batch, 0, _as_llama_embd(entry.hidden))
+            self._set_position(index, first + index, True)
         encode = llama_cpp.LLAMA_PROCESS_TYPE_ENCODE
-        succeeded(llama_cpp.llama_process(self.pointer, encode, self._batch))
-        rows = self._own_rows(len(inputs))
-        return [entry._replace(row=row) for entry, row in zip(inputs, rows, strict=True)]
+        check_decode_status(llama_cpp.llama_process(self.pointer, encode, self._batch))
+        hiddens = self._head_hidden_states(len(inputs))
+        return [
+            entry._replace(hidden=hidden) for entry, hidden in zip(inputs, hiddens, strict=True)
+        ]
 
     def _run(self, inputs: list[_Input]) -> Rows | None:
-        set_row = llama_cpp.llama_batch_ext_set_embd_state
+        set_hidden = llama_cpp.llama_batch_ext_set_embd_state
         if self._kind == "eagle3":
-            set_row = llama_cpp.llama_batch_ext_set_embd_token
+            set_hidden = llama_cpp.llama_batch_ext_set_embd_token
         llama_cpp.llama_batch_ext_clear(self._batch)
         for index, entry in enumerate(inputs):
             llama_cpp.llama_batch_ext_add_token(self._batch, entry.slot, entry.token)
-            set_row(self._batch, index, _embedding(entry.row))
-            self._place(index, entry.position, entry.output)
+            set_hidden(self._batch, index, _as_llama_embd(entry.hidden))
+            self._set_position(index, entry.position, entry.output)
         decode = llama_cpp.LLAMA_PROCESS_TYPE_DECODE
         step = functools.partial(llama_cpp.llama_process, self.pointer, decode, self._batch)
         outputs = [entry for entry in inputs if entry.output]
-        logits = self._outputs.of(step, len(outputs), BEST_TWO)
+        logits = self._logits.run(step, len(outputs), BEST_TWO)
         if outputs and logits is not None:
-            rows = zip(outputs, self._own_rows(len(inputs))[-len(outputs) :], strict=True)
-            self._drafting = {entry.slot: entry._replace(row=row) for entry, row in rows}
+            hiddens = self._head_hidden_states(len(inputs))[-len(outputs) :]
+            self._last_drafted = {
+                entry.slot: entry._replace(hidden=hidden)
+                for entry, hidden in zip(outputs, hiddens, strict=True)
+            }
         return logits
 
-    def _place(self, index: int, position: int, output: bool) -> None:
+    def _set_position(self, index: int, position: int, output: bool) -> None:
         pointer: Any = ctypes.byref(llama_cpp.llama_pos(position))
         llama_cpp.llama_batch_ext_set_pos(self._batch, index, pointer)
         if output:
             llama_cpp.llama_batch_ext_set_output_logits(self._batch, index, True)
 
-    def _own_rows(self, count: int) -> Row:
-        return view(llama_cpp.llama_get_embeddings_nextn(self.pointer), count, self._width).copy()
+    def _head_hidden_states(self, count: int) -> Hidden:
+        pointer = llama_cpp.llama_get_embeddings_nextn(self.pointer)
+        return view(pointer, count, self._hidden_size).copy()
 
 
-def _embedding(row: Row) -> Any:
-    return llama_cpp.llama_embd(row.ctypes.data_as(ctypes.POINTER(ctypes.c_float)), 1, len(row))
+def _split_from_end(inputs: list[_Input], size: int) -> list[list[_Input]]:
+    """Split into batches of which only the first is short, so the outputs are all in the last."""
+    return [inputs[max(0, end - size) : end] for end in reversed(range(len(inputs), 0, -size))]
+
+
+def _as_llama_embd(hidden: Hidden) -> Any:
+    pointer = hidden.ctypes.data_as(ctypes.POINTER(ctypes.c_float))
+    return llama_cpp.llama_embd(pointer, 1, len(hidden))

@@ -1,4 +1,4 @@
-"""Plug our CPU kernels into ggml, if they can be built and are seen to agree with its own."""
+"""Plug our CPU kernels into ggml, if they can be built and pass a self-test against its own."""
 
 import ctypes
 import functools
@@ -21,7 +21,7 @@ from fireside.runtime.llama.graph import Graph, call, quantised
 # ggml's numbers for the quants that we pack.
 QUANTS = {"Q4_0": 2, "Q5_0": 6, "Q8_0": 8, "Q4_K": 12, "Q5_K": 13, "Q6_K": 14}
 QUANTS |= {"IQ4_NL": 20, "IQ4_XS": 23, "MXFP4": 39}
-# As a share of the results' size. Both sides round activations to bytes, but not quite alike.
+# The relative error allowed. Both sides round activations to bytes, but not quite alike.
 TOLERANCE = 0.005
 
 
@@ -35,7 +35,7 @@ class Plugin:
         self._library.fireside_plug_in.restype = ctypes.c_void_p
 
     def plug_in(self) -> int:
-        """Returns the type of buffer that packs weights."""
+        """Register the kernels with ggml, and return the buffer type that packs weights."""
         return int(self._library.fireside_plug_in(hardware.cores()))
 
     def unplug(self) -> None:
@@ -44,22 +44,22 @@ class Plugin:
 
 @functools.cache
 def plug_in() -> KernelsInUse:
-    """Must come before the first model is loaded, trials included."""
+    """Use our kernels if possible. This must precede the first model load, even a dry run."""
     try:
         built = build.ready()
-        build.check_version(call("version", result=ctypes.c_char_p).decode(), build.WRITTEN_FOR[1])
-        _plug_in_checked(built)
+        build.check_version(call("version", result=ctypes.c_char_p).decode(), build.GGML_VERSION)
+        _plug_in_with_self_test(built)
     except KernelsUnused as error:
         return KernelsInUse("", error.reason, error.hint)
     return KernelsInUse(built.instructions)
 
 
-def packs(kind: int | None) -> bool:
+def is_packed(ggml_type: int | None) -> bool:
     """Whether a matrix of this type is copied into our layout, when its model is on the CPU."""
-    return kind in QUANTS.values() and bool(plug_in().instructions)
+    return ggml_type in QUANTS.values() and bool(plug_in().instructions)
 
 
-def _plug_in_checked(built: build.KernelBuild) -> None:
+def _plug_in_with_self_test(built: build.KernelBuild) -> None:
     try:
         plugin = Plugin(built.path)
     except OSError as error:
@@ -67,25 +67,25 @@ def _plug_in_checked(built: build.KernelBuild) -> None:
             f"fireside's cannot be loaded ({error})",
             f"delete {built.path}, then run: fireside setup",
         ) from None
-    expected = dict(_samples())
-    for name, found in _samples(plugin.plug_in()):
-        gap = np.linalg.norm(found - expected[name]) / np.linalg.norm(expected[name])
-        if np.isnan(gap) or gap > TOLERANCE:
+    expected = dict(_self_test_results())
+    for name, actual in _self_test_results(plugin.plug_in()):
+        relative_error = np.linalg.norm(actual - expected[name]) / np.linalg.norm(expected[name])
+        if np.isnan(relative_error) or relative_error > TOLERANCE:
             plugin.unplug()
             raise KernelsUnused(
                 f"fireside's for {built.instructions} disagree with them on {name}",
-                f"please report this; {build.SETTING}=off ends this warning",
+                f"please report this; {build.ENV_VARIABLE}=off ends this warning",
             )
 
 
-def _samples(buffer_type: int = 0) -> Iterator[tuple[str, NDArray[np.float32]]]:
-    """The results of a few small operations, from the kernels that ggml now has."""
+def _self_test_results(buffer_type: int = 0) -> Iterator[tuple[str, NDArray[np.float32]]]:
+    """Run a few small operations with whichever kernels are plugged in now."""
     with Graph() as graph:
-        tokens, choices = graph.tensor(_noise(3, 1, 512)), np.array([[1], [0], [0]], np.int32)
+        tokens, expert_ids = graph.tensor(_noise(3, 1, 512)), np.array([[1], [0], [0]], np.int32)
         # Two experts, each with one row more than its tiles hold.
-        for name, kind in QUANTS.items():
-            experts = graph.tensor(_weights(kind), kind, buffer_type)
-            product = graph.op("mul_mat_id", experts, tokens, graph.tensor(choices))
+        for name, ggml_type in QUANTS.items():
+            experts = graph.tensor(_test_weights(ggml_type), ggml_type, buffer_type)
+            product = graph.op("mul_mat_id", experts, tokens, graph.tensor(expert_ids))
             yield name, graph.run(product, (3, 17))
         keys, values = map(graph.tensor, _noise(2, 2, 64, 64).astype(np.float16))
         mask = graph.tensor(np.triu(np.full((5, 64), -np.inf, np.float16), 40))
@@ -95,13 +95,13 @@ def _samples(buffer_type: int = 0) -> Iterator[tuple[str, NDArray[np.float32]]]:
 
 
 @functools.cache
-def _weights(kind: int) -> NDArray[np.uint8]:
-    # Quantising is slow, so a few blocks are repeated, in a different order in each row.
-    blocks = quantised(_noise(7, 256), kind)
+def _test_weights(ggml_type: int) -> NDArray[np.uint8]:
+    # Quantizing is slow, so a few blocks are repeated, in a different order in each row.
+    blocks = quantised(_noise(7, 256), ggml_type)
     return np.resize(blocks, (2, 17, 2 * blocks.shape[1]))
 
 
 def _noise(*shape: int) -> NDArray[Any]:
-    """The same numbers for the same shape, without the cost of importing NumPy's generators."""
+    """Random numbers fixed by the shape, without the cost of importing NumPy's generators."""
     data = random.Random(repr(shape)).randbytes(2 * math.prod(shape))
     return np.frombuffer(data, np.int16).astype(np.float32).reshape(shape) / 2**15

@@ -1,4 +1,4 @@
-"""The native library's start-up, its log, and the ggml calls that the bindings leave out."""
+"""Initialize llama.cpp, route its log, and declare the ggml calls that the bindings leave out."""
 
 import contextlib
 import ctypes
@@ -11,24 +11,25 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 ENGINE_VERSION: str = llama_cpp.__version__
-ERROR, CONTINUATION = 4, 5
+LOG_LEVEL_ERROR, LOG_LEVEL_CONTINUATION = 4, 5
 
 # One type for a span of any length, since ctypes is slow to make a new one.
 _Memory = ctypes.c_char * 2**40
 
 # Each is called with every line, on the thread that logs it.
 log_listeners: list[Callable[[str], None]] = []
-_level = 0
+_last_level = 0
 
 
 def _log(level: int, text: bytes, _: object) -> None:
-    global _level
-    _level = _level if level == CONTINUATION else level
+    global _last_level
+    if level != LOG_LEVEL_CONTINUATION:
+        _last_level = level
     line = text.decode(errors="replace")
     for listener in log_listeners:
         listener(line)
-    if _level == ERROR:
-        # If the library goes on to abort, this is all that the server can report.
+    if _last_level == LOG_LEVEL_ERROR:
+        # If llama.cpp goes on to abort, this is all that the server can report.
         sys.stderr.write(line)
 
 
@@ -38,8 +39,8 @@ llama_cpp.llama_backend_init()
 
 
 @contextlib.contextmanager
-def captured_log() -> Iterator[list[str]]:
-    """Collect what the library logs, at every level."""
+def capture_log() -> Iterator[list[str]]:
+    """Collect what llama.cpp logs, at every level."""
     lines: list[str] = []
     log_listeners.append(lines.append)
     try:
@@ -54,17 +55,17 @@ def address(data: memoryview) -> Any:
 
 
 def view(pointer: Any, *shape: int) -> NDArray[Any]:
-    """The library's memory as an array, without copying it."""
+    """View native memory as an array, without copying it."""
     return array_at(ctypes.addressof(pointer.contents), pointer._type_._type_, *shape)
 
 
-def array_at(start: int, kind: DTypeLike, *shape: int) -> NDArray[Any]:
+def array_at(start: int, dtype: DTypeLike, *shape: int) -> NDArray[Any]:
     memory: Any = _Memory.from_address(start)
-    return np.ndarray(shape, kind, memory)
+    return np.ndarray(shape, dtype, memory)
 
 
 def ggml(name: str, result: Any, *arguments: Any) -> Any:
-    """Declare a ggml function on the bindings' own handle; a second would have its own devices."""
+    """Declare a ggml function on the bindings' handle. A second handle has its own devices."""
     # Indexing makes a new object, so that one module's declaration does not change another's.
     function: Any = llama_cpp.llama_cpp._lib[name]
     function.restype = result
@@ -72,4 +73,4 @@ def ggml(name: str, result: Any, *arguments: Any) -> Any:
     return function
 
 
-device_named = ggml("ggml_backend_dev_by_name", ctypes.c_void_p, ctypes.c_char_p)
+device_by_name = ggml("ggml_backend_dev_by_name", ctypes.c_void_p, ctypes.c_char_p)

@@ -1,4 +1,4 @@
-"""Measure a model and the devices, fit the one to the other, and say what was chosen."""
+"""Measure a model and the devices, and have `runtime/placement/` fit the one to the other."""
 
 import contextlib
 from collections.abc import Iterator
@@ -13,17 +13,17 @@ from fireside.runtime.core.settings import LoadOptions
 from fireside.runtime.core.status import Share
 from fireside.runtime.ipc.plan import USUAL_CTX, Plan
 from fireside.runtime.llama import devices, kernels, rpc
-from fireside.runtime.llama.trials import Trials, weights_of
+from fireside.runtime.llama.dry_run import DryRunModel, weights_of
 from fireside.runtime.placement.explain import (
-    crowded_out,
-    explain,
-    no_room,
-    unused_gpu,
+    explain_full_gpu,
+    explain_missing_gpu,
+    explain_plan,
+    explain_unused_workers,
+    out_of_memory_error,
     unused_head,
-    unused_workers,
 )
-from fireside.runtime.placement.fit import Placement
-from fireside.runtime.placement.layout import in_ram
+from fireside.runtime.placement.fit import PlacementProblem
+from fireside.runtime.placement.layout import bytes_in_ram
 from fireside.runtime.placement.sizes import Device, Ram
 from fireside.runtime.store.header import read_header
 from fireside.runtime.workers.protocol import Offer
@@ -31,15 +31,23 @@ from fireside.templates.events import Notice
 
 
 class Extras(NamedTuple):
-    """What is loaded with a model."""
+    """What is loaded beside a model, and needs memory too."""
 
-    # Bytes for adapters and a draft model.
-    reserved: int = 0
+    # For adapters and a draft model.
+    reserved_bytes: int = 0
     # The file that holds its draft head, which may be its own.
     head: Path | None = None
 
 
 NO_EXTRAS = Extras()
+
+
+class _RemoteDevice(NamedTuple):
+    # Under the name that users see.
+    device: Device
+    worker: str
+    # Its place among the worker's devices.
+    position: int
 
 
 def fit(
@@ -51,99 +59,105 @@ def fit(
     others: tuple[Share, ...] = (),
     idle: tuple[Share, ...] = (),
 ) -> tuple[Plan, list[Notice]]:
-    """Raises NoRoom if the model does not fit, or gives up what the `idle` memory would hold.
+    """Plan how to load a model, and explain the plan. The keywords are as in `Load`.
 
-    The keywords are as in `Load`.
+    Raises NoRoom if the model does not fit, or would fit better with the `idle` models unloaded.
     """
     gpus = devices.gpus(others)
     offers = rpc.offers(options.workers or (), options.worker_key)
     remote = _remote_devices(offers)
-    chosen = _chosen(options, [*gpus, *remote])
-    ram = Ram(hardware.free_memory(in_ram(gpus, others)), hardware.total_memory())
-    with measured(path, options, extras, chosen, ram) as (whole, notices):
-        placement = whole.holding(least_ctx).narrowed()
-        plan = placement.decide()
-        if plan is None or whole.gains_by(idle, least_ctx):
-            raise no_room(placement)
-        notices += crowded_out(whole, placement) if gpus else unused_gpu(options)
-        notices += explain(plan, placement)
-    notices += unused_workers(plan, chosen)
-    if (in_use := kernels.plug_in()).hint and plan.shares[-1].layers:
-        notices.append(in_use.notice())
-    return _connected(plan, remote, offers, options.worker_key), notices
+    allowed = _allowed_devices(options, [*gpus, *(each.device for each in remote)])
+    ram = Ram(hardware.free_memory(bytes_in_ram(gpus, others)), hardware.total_memory())
+    with measure_problem(path, options, extras, allowed, ram) as (problem, notices):
+        selected = problem.with_min_ctx(least_ctx).select_devices()
+        plan = selected.solve()
+        if plan is None or problem.gains_from_unloading(idle, least_ctx):
+            raise out_of_memory_error(selected)
+        if gpus:
+            notices += explain_full_gpu(problem.devices, selected.devices)
+        else:
+            notices += explain_missing_gpu(options)
+        notices += explain_plan(plan, selected)
+    notices += explain_unused_workers(plan, allowed)
+    # A fault in our CPU kernels matters only if some layers run on the CPU.
+    if (kernel_status := kernels.plug_in()).hint and plan.shares[-1].layers:
+        notices.append(kernel_status.notice())
+    return _connect_workers(plan, remote, offers, options.worker_key), notices
 
 
-def check_fit(path: Path, options: LoadOptions, extras: Extras, least_ctx: int) -> None:
+def check_fit(path: Path, options: LoadOptions, extras: Extras, min_ctx: int) -> None:
     """Raise what `fit` would raise even if all memory were free."""
     try:
         remote = _remote_devices(rpc.offers(options.workers or (), options.worker_key))
     except NoRoom:
-        # A worker is taken, perhaps by the very engine that is to be replaced.
+        # A worker is busy, perhaps with the very engine that is to be replaced.
         return
-    chosen = _chosen(options, [*devices.gpus(), *remote])
-    empty = [structs.replace(device, room=max(device.room, device.total)) for device in chosen]
+    allowed = _allowed_devices(options, [*devices.gpus(), *(each.device for each in remote)])
+    empty = [structs.replace(device, room=max(device.room, device.total)) for device in allowed]
     ram = Ram(hardware.total_memory(), hardware.total_memory())
-    with measured(path, options, extras, empty, ram) as (whole, _):
-        placement = whole.holding(least_ctx).narrowed()
-        if placement.decide() is None:
-            raise no_room(placement)
+    with measure_problem(path, options, extras, empty, ram) as (problem, _):
+        selected = problem.with_min_ctx(min_ctx).select_devices()
+        if selected.solve() is None:
+            raise out_of_memory_error(selected)
 
 
 @contextlib.contextmanager
-def measured(
-    path: Path, options: LoadOptions, extras: Extras, chosen: list[Device], ram: Ram
-) -> Iterator[tuple[Placement, list[Notice]]]:
-    """The model's needs beside this memory, and a warning if its draft head is of no use."""
+def measure_problem(
+    path: Path, options: LoadOptions, extras: Extras, allowed: list[Device], ram: Ram
+) -> Iterator[tuple[PlacementProblem, list[Notice]]]:
+    """Yield the problem of placing a model, and a warning if its draft head cannot be used."""
     header = read_header(path)
-    # Work space depends on the kernels, so try the GPU. Workers are taken to need as much.
-    gpu = tuple(device.name for device in chosen if device.kind != "worker")[:1]
-    with contextlib.closing(Trials(path, header, options.kv_type or "f16", gpu)) as trials:
+    # The compute buffer depends on the backend, so measure on the GPU. A worker is assumed to
+    # need as much.
+    gpu = tuple(device.name for device in allowed if device.kind != "worker")[:1]
+    with contextlib.closing(DryRunModel(path, header, options.kv_type or "f16", gpu)) as dry_run:
         warnings = []
         try:
             if extras.head:
-                trials.add_head(extras.head)
+                dry_run.add_head(extras.head)
         except FiresideError as error:
             if options.draft:
                 raise
             warnings.append(unused_head(error))
-        placement = Placement(
+        problem = PlacementProblem(
             weights=weights_of(header),
             trained_ctx=header.context or USUAL_CTX,
-            cost=trials.cost,
-            devices=chosen,
+            context_cost=dry_run.context_cost,
+            devices=allowed,
             ram=ram,
             options=options,
             threads=options.threads or hardware.cores(),
-            reserved=extras.reserved,
-            embeds=header.embeds,
-            slot=trials.slot_cost(),
-            head=bool(extras.head) and not warnings,
+            reserved_bytes=extras.reserved_bytes,
+            is_embedding_model=header.embeds,
+            slot_cost=dry_run.slot_cost(),
+            has_head=bool(extras.head) and not warnings,
         )
-        yield placement, warnings
+        yield problem, warnings
 
 
-def _remote_devices(offers: dict[str, Offer]) -> dict[Device, tuple[str, int]]:
-    """Each worker's devices under the names that users see, with their worker and place in it."""
-    found = {}
+def _remote_devices(offers: dict[str, Offer]) -> list[_RemoteDevice]:
+    remote = []
     for worker, offer in offers.items():
-        for index, device in enumerate(offer.devices):
-            name = worker if len(offer.devices) == 1 else f"{worker}/{device.name}"
-            found[structs.replace(device, name=name, kind="worker")] = (worker, index)
-    return found
+        for position, offered in enumerate(offer.devices):
+            name = worker if len(offer.devices) == 1 else f"{worker}/{offered.name}"
+            device = structs.replace(offered, name=name, kind="worker")
+            remote.append(_RemoteDevice(device, worker, position))
+    return remote
 
 
-def _connected(
-    plan: Plan, remote: dict[Device, tuple[str, int]], offers: dict[str, Offer], key: str | None
+def _connect_workers(
+    plan: Plan, remote: list[_RemoteDevice], offers: dict[str, Offer], key: str | None
 ) -> Plan:
-    """Connect to the workers in `plan`, and call their devices as ggml does."""
-    used = {device.name: place for device, place in remote.items() if device.name in plan.devices}
-    workers = {worker for worker, _ in used.values()}
-    native = {worker: devices.connect(worker, offers[worker], key) for worker in workers}
-    names = {name: native[worker][index] for name, (worker, index) in used.items()}
-    return structs.replace(plan, devices=tuple(names.get(name, name) for name in plan.devices))
+    """Connect to the workers in `plan`, and return it with ggml's names for their devices."""
+    used = [each for each in remote if each.device.name in plan.devices]
+    workers = {each.worker for each in used}
+    connected = {worker: devices.connect_worker(worker, offers[worker], key) for worker in workers}
+    ggml_names = {each.device.name: connected[each.worker][each.position] for each in used}
+    return structs.replace(plan, devices=tuple(ggml_names.get(name, name) for name in plan.devices))
 
 
-def _chosen(options: LoadOptions, available: list[Device]) -> list[Device]:
+def _allowed_devices(options: LoadOptions, available: list[Device]) -> list[Device]:
+    """Apply --device and --gpu-layers 0."""
     if options.gpu_layers == 0:
         return []
     if not options.device:

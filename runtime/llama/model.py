@@ -12,25 +12,27 @@ import llama_cpp
 from fireside.runtime.core.errors import EngineError, FiresideError, NoRoom
 from fireside.runtime.ipc.plan import Plan
 from fireside.runtime.llama import kernels
-from fireside.runtime.llama.library import captured_log, device_named, ggml
-from fireside.runtime.placement.weights import EXPERTS
+from fireside.runtime.llama.library import capture_log, device_by_name, ggml
+from fireside.runtime.placement.weights import EXPERT_TENSORS
 
 _cpu_buffer = ggml("ggml_backend_cpu_buffer_type", ctypes.c_void_p)
 
 
-class _Placement(ctypes.Structure):
+class _TensorOverride(ctypes.Structure):
+    """`llama_model_tensor_buft_override`: where the tensors that match a pattern go."""
+
     _fields_ = (("pattern", ctypes.c_char_p), ("buffer", ctypes.c_void_p))
 
 
 class Model:
-    """With `trial`, nothing is read or allocated, so a context's log tells what it would need."""
+    """A llama.cpp model. With `dry_run`, no weights are read and no buffers are allocated."""
 
     def __init__(
         self,
         path: Path,
         plan: Plan,
         *,
-        trial: bool = False,
+        dry_run: bool = False,
         progress: Callable[[float], None] = lambda _: None,
     ) -> None:
         def report(fraction: float, _: object) -> bool:
@@ -38,48 +40,51 @@ class Model:
             return True
 
         kernels.plug_in()
-        # The library keeps pointers to these arrays, each of which ends with a null entry.
+        # llama.cpp keeps pointers to these arrays, each of which ends with a null entry.
         self._devices = (ctypes.c_void_p * (len(plan.devices) + 1))(
-            *(device_named(name.encode()) for name in plan.devices)
+            *(device_by_name(name.encode()) for name in plan.devices)
         )
         self._split = (ctypes.c_float * llama_cpp.llama_max_devices())(*plan.split)
-        self._placements = (_Placement * 2)()
-        self._report = llama_cpp.llama_progress_callback(report)
+        self._overrides = (_TensorOverride * 2)()
+        self._progress_callback = llama_cpp.llama_progress_callback(report)
 
         params = llama_cpp.llama_model_default_params()
         params.devices = ctypes.addressof(self._devices)
         params.tensor_split = self._split
         params.n_gpu_layers = plan.gpu_layers
-        params.use_extra_bufts = not plan.paged  # Packed weights are copies, and cannot page.
+        # Packed weights are copies, and cannot be paged. Nor does llama.cpp pack any beside a GPU,
+        # which borrows the CPU's weights to prefill long prompts.
+        params.use_extra_bufts = not plan.paged
         params.load_mtp = plan.head
-        params.progress_callback = self._report
+        params.progress_callback = self._progress_callback
         if plan.cpu_experts:
             layers = "|".join(map(str, range(plan.cpu_experts)))
-            pattern = rf"blk\.({layers}){EXPERTS}"
-            self._placements[0] = _Placement(pattern.encode(), _cpu_buffer())
-            params.tensor_buft_overrides = ctypes.addressof(self._placements)
-        if trial:
+            pattern = rf"blk\.({layers}){EXPERT_TENSORS}"
+            self._overrides[0] = _TensorOverride(pattern.encode(), _cpu_buffer())
+            params.tensor_buft_overrides = ctypes.addressof(self._overrides)
+        if dry_run:
             params.no_alloc = True
             params.load_mode = llama_cpp.LLAMA_LOAD_MODE_NONE
 
-        with captured_log() as log:
+        with capture_log() as log:
             self.pointer: Any = llama_cpp.llama_model_load_from_file(os.fsencode(path), params)
         if not self.pointer:
             raise load_error(path.name, log)
         self.path, self.name = path, path.name
+        # The size of its sliding window in tokens, or 0.
         self.window: int = llama_cpp.llama_model_n_swa(self.pointer)
         self.recurrent: bool = llama_cpp.llama_model_is_recurrent(
             self.pointer
         ) or llama_cpp.llama_model_is_hybrid(self.pointer)
 
     def load_adapter(self, path: str) -> Any:
-        with captured_log() as log:
+        with capture_log() as log:
             adapter = llama_cpp.llama_adapter_lora_init(self.pointer, os.fsencode(path))
         if not adapter:
             raise EngineError(
                 f"{Path(path).name} is no adapter for {self.name}",
                 "pass a LoRA adapter in GGUF form that was trained on this model",
-                private=cause(log),
+                private=first_error(log),
             )
         return adapter
 
@@ -93,7 +98,7 @@ def vocabulary_size(model: Any) -> int:
 
 
 def load_error(name: str, log: list[str]) -> FiresideError:
-    """Explain a failed load from the library's log."""
+    """Explain a failed load from llama.cpp's log."""
     text = "".join(log)
     if architecture := re.search(r"unknown model architecture: '(.*?)'", text):
         return EngineError(
@@ -104,14 +109,16 @@ def load_error(name: str, log: list[str]) -> FiresideError:
         return NoRoom(
             f"there is not enough memory for {name}",
             "pass a smaller --ctx, close other programs, or choose a smaller quant",
-            private=cause(log),
+            private=first_error(log),
         )
     if "V cache" in text or "K cache type" in text:
-        return EngineError(f"{name} cannot be loaded so", "leave out --kv-type", private=cause(log))
+        return EngineError(
+            f"{name} cannot be loaded so", "leave out --kv-type", private=first_error(log)
+        )
     return EngineError(
         f"{name} could not be loaded",
         "the file may be damaged or too new for this engine: pull it again, or update fireside",
-        private=cause(log),
+        private=first_error(log),
     )
 
 
@@ -119,7 +126,7 @@ def is_out_of_memory(log: list[str]) -> bool:
     return bool(re.search(r"out of memory|(failed|unable) to allocate", "".join(log)))
 
 
-def cause(log: list[str]) -> str:
+def first_error(log: list[str]) -> str:
     """The first error in llama.cpp's log, without its function's name. It may hold a path."""
-    complaints = (line for line in log if re.search(r"error|failed|unable", line, re.IGNORECASE))
-    return re.sub(r"^\w+: ", "", next(complaints, "no reason given").strip())
+    errors = (line for line in log if re.search(r"error|failed|unable", line, re.IGNORECASE))
+    return re.sub(r"^\w+: ", "", next(errors, "no reason given").strip())

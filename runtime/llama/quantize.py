@@ -9,24 +9,24 @@ import sys
 import llama_cpp
 
 from fireside.runtime.core import hardware
-from fireside.runtime.llama.library import ERROR
+from fireside.runtime.llama.library import LOG_LEVEL_ERROR
 
-_TENSOR_BEGUN = re.compile(rb"\[ *\d+/ *\d+\] (\S+)")
+_TENSOR_LOG_LINE = re.compile(rb"\[ *\d+/ *\d+\] (\S+)")
 
 
 def _log(level: int, text: bytes, _: object) -> None:
-    if level == ERROR:
+    if level == LOG_LEVEL_ERROR:
         sys.stderr.write(text.decode(errors="replace"))
-    elif begun := _TENSOR_BEGUN.match(text):
+    elif match := _TENSOR_LOG_LINE.match(text):
         try:
-            print(begun[1].decode(), flush=True)
+            print(match[1].decode(), flush=True)
         except OSError:
             # The command was killed, and a later pull may write the same file.
             os._exit(1)
 
 
 def main(source: str, target: str, quant: str) -> int:
-    # Python would hold Ctrl-C back until the library returns.
+    # Python would hold Ctrl-C back until llama.cpp returns.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     callback = llama_cpp.llama_log_callback(_log)
     llama_cpp.llama_log_set(callback, ctypes.c_void_p())
@@ -37,5 +37,5 @@ def main(source: str, target: str, quant: str) -> int:
 
 
 if __name__ == "__main__":
-    # The library may log as the process ends, when the callback is gone.
+    # llama.cpp may log as the process ends, when the callback is gone.
     os._exit(main(*sys.argv[1:]))

@@ -1,7 +1,4 @@
-"""The engine's side of workers: their offers, the relay to each, and noticing when one is gone.
-
-It needs no native library.
-"""
+"""The engine's side: fetch workers' offers, relay to each, and notice when one is lost."""
 
 import contextlib
 import socket
@@ -16,40 +13,42 @@ import msgspec
 from fireside.runtime import VERSION
 from fireside.runtime.core import keys
 from fireside.runtime.core.errors import EngineError, InvalidRequest, NoRoom
-from fireside.runtime.workers.channel import Frames, Unauthenticated, greet
+from fireside.runtime.workers.channel import Channel, Unauthenticated, greet
 from fireside.runtime.workers.loopback import LOOPBACK, is_from_this_process
 from fireside.runtime.workers.protocol import OFFER, RELAY, TIMEOUT_S, Offer
 
 Result = TypeVar("Result")
 
-PORT = 50052
-# Seconds: between questions to a worker, and for a step in which no data moves.
-INTERVAL, STALL = 1.0, 300.0
+DEFAULT_PORT = 50052
+# Between checks of a worker's health.
+POLL_INTERVAL_S = 1.0
+# A step in which no data moves for this long is taken to be stuck.
+STALL_TIMEOUT_S = 300.0
 
 
-# The run and the key of each worker that holds layers of this process's model.
+# The run id and the key of each worker that holds layers of this process's model.
 _in_use: dict[str, tuple[str, str]] = {}
 
 
-def endpoint(worker: str) -> str:
-    """HOST:PORT, from what the user typed."""
+def parse_address(worker: str) -> str:
+    """Normalize what the user typed to HOST:PORT."""
     host, colon, port = worker.strip().partition(":")
     if not host or (colon and not (port.isdecimal() and 0 < int(port[:6]) < 65536)):
         raise InvalidRequest(
             "this is not a worker's address",
-            f"give a host name or IPv4 address and a port, as in 192.168.1.20:{PORT}",
+            f"give a host name or IPv4 address and a port, as in 192.168.1.20:{DEFAULT_PORT}",
             private=repr(worker),
         )
-    return f"{host.lower()}:{int(port or PORT)}"
+    return f"{host.lower()}:{int(port or DEFAULT_PORT)}"
 
 
 def ask(worker: str, key: str) -> Offer | None:
-    """None if no worker answers there."""
+    """Fetch a worker's offer, or None if no worker answers there."""
     try:
         with _connect(worker) as connection:
-            frames = Frames(connection, key, "engine")
-            frames.send(OFFER)
-            return msgspec.json.decode(frames.receive(), type=Offer)
+            channel = Channel(connection, key, "engine")
+            channel.send(OFFER)
+            return msgspec.json.decode(channel.receive(), type=Offer)
     except Unauthenticated:
         raise EngineError(
             f"worker {worker} does not have the same key as this machine",
@@ -61,29 +60,31 @@ def ask(worker: str, key: str) -> Offer | None:
 
 
 def unreachable(workers: Iterable[str]) -> list[str]:
+    """List the workers that do not return a greeting, which takes no key."""
+
     def greets(worker: str) -> bool:
         with contextlib.suppress(OSError, UnicodeError), _connect(worker) as connection:
             greet(connection)
             return True
         return False
 
-    return [worker for worker, answered in _for_each(workers, greets).items() if not answered]
+    return [worker for worker, answered in _in_parallel(workers, greets).items() if not answered]
 
 
-def offers(workers: Collection[str], given_key: str | None) -> dict[str, Offer]:
-    """What each worker offers, or an error that names those that cannot serve."""
+def offers(workers: Collection[str], configured_key: str | None) -> dict[str, Offer]:
+    """Fetch each worker's offer, or raise an error that names those that cannot serve."""
     if not workers:
         return {}
-    key = keys.for_workers(given_key)
-    answers = _ask_all(workers, key)
-    if any(offer and offer.busy for offer in answers.values()):
-        # An engine that has just ended may not have been missed yet.
-        time.sleep(INTERVAL)
-        answers = _ask_all(answers, key)
-    if missing := [worker for worker, offer in answers.items() if offer is None]:
+    key = keys.for_workers(configured_key)
+    replies = _fetch_all(workers, key)
+    if any(offer and offer.busy for offer in replies.values()):
+        # A worker may not yet have noticed that its last engine has ended.
+        time.sleep(POLL_INTERVAL_S)
+        replies = _fetch_all(replies, key)
+    if missing := [worker for worker, offer in replies.items() if offer is None]:
         raise gone(missing)
-    found = {worker: offer for worker, offer in answers.items() if offer}
-    for worker, offer in found.items():
+    by_worker = {worker: offer for worker, offer in replies.items() if offer}
+    for worker, offer in by_worker.items():
         if offer.version != VERSION:
             raise EngineError(
                 f"worker {worker} runs fireside {offer.version}, and this machine {VERSION}",
@@ -95,7 +96,8 @@ def offers(workers: Collection[str], given_key: str | None) -> dict[str, Offer]:
                 "run `fireside stop` on the machine that uses it",
             )
     # A worker under two names would be counted twice, and then wait for itself.
-    return dict({offer.run_id: (worker, offer) for worker, offer in found.items()}.values())
+    by_run_id = {offer.run_id: worker for worker, offer in by_worker.items()}
+    return {worker: by_worker[worker] for worker in by_run_id.values()}
 
 
 def gone(workers: list[str]) -> EngineError:
@@ -105,28 +107,29 @@ def gone(workers: list[str]) -> EngineError:
     )
 
 
-def depend_on(worker: str, offer: Offer, key: str) -> None:
+def mark_in_use(worker: str, offer: Offer, key: str) -> None:
+    """Note that a worker holds layers, so that `watch` checks it."""
     _in_use[worker] = offer.run_id, key
 
 
 def start_relay(worker: str, key: str) -> str:
-    """A loopback address that takes ggml's plain connections to a worker, and nobody else's."""
+    """Relay this process's plain ggml connections to a worker. Returns the loopback address."""
     listener = socket.create_server((LOOPBACK, 0))
 
-    def carry(local: socket.socket) -> None:
+    def relay(local: socket.socket) -> None:
         with local, contextlib.suppress(OSError), _connect(worker) as remote:
             local.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            frames = Frames(remote, key, "engine")
-            frames.send(RELAY)
+            channel = Channel(remote, key, "engine")
+            channel.send(RELAY)
             # Nothing of the model is sent until the worker has proved the key too.
-            frames.receive()
-            frames.relay(local)
+            channel.receive()
+            channel.relay(local)
 
     def serve() -> None:
         while True:
             with contextlib.suppress(OSError), listener.accept()[0] as local:
                 if is_from_this_process(local):
-                    threading.Thread(target=carry, args=[local.dup()], daemon=True).start()
+                    threading.Thread(target=relay, args=[local.dup()], daemon=True).start()
 
     threading.Thread(target=serve, daemon=True).start()
     return f"{LOOPBACK}:{listener.getsockname()[1]}"
@@ -139,49 +142,50 @@ def watch(
 ) -> None:
     """Call `fail` once a worker that holds layers is lost, since ggml would wait for ever."""
 
-    def keep_watch(worker: str) -> None:
+    def poll(worker: str) -> None:
         try:
             while True:
-                _check(worker, busy_since)
-                time.sleep(INTERVAL)
+                _check_health(worker, busy_since)
+                time.sleep(POLL_INTERVAL_S)
         except EngineError as error:
             fail(error)
 
-    for worker in set(map(endpoint, workers)):
-        threading.Thread(target=keep_watch, args=[worker], daemon=True).start()
+    for worker in set(map(parse_address, workers)):
+        threading.Thread(target=poll, args=[worker], daemon=True).start()
 
 
-def _check(worker: str, busy_since: Callable[[], float | None]) -> None:
+def _check_health(worker: str, busy_since: Callable[[], float | None]) -> None:
     if worker not in _in_use:
         return
-    run, key = _in_use[worker]
+    run_id, key = _in_use[worker]
     offer = ask(worker, key)
     if offer is None:
         raise gone([worker])
-    if offer.run_id != run:
+    if offer.run_id != run_id:
         raise EngineError(f"worker {worker} was restarted and lost its layers", "try again")
-    began = busy_since()
-    if began is not None and min(time.monotonic() - began, offer.idle_s) > STALL:
-        # Workers wait their turn: the one that last had data is at work, or is the one stuck.
-        others = _ask_all(_in_use.keys() - {worker}, key).values()
+    step_began = busy_since()
+    step_s = 0 if step_began is None else time.monotonic() - step_began
+    if min(step_s, offer.idle_s) > STALL_TIMEOUT_S:
+        # Workers compute in turn, so the stuck one is the one that last had data.
+        others = _fetch_all(_in_use.keys() - {worker}, key).values()
         if all(other and other.idle_s >= offer.idle_s for other in others):
             raise EngineError(
-                f"worker {worker} has not finished a step in {STALL:.0f} seconds",
+                f"worker {worker} has not finished a step in {STALL_TIMEOUT_S:.0f} seconds",
                 "restart it, then try again",
             )
 
 
 def _connect(worker: str) -> socket.socket:
-    host, _, port = endpoint(worker).partition(":")
+    host, _, port = parse_address(worker).partition(":")
     # A worker listens on IPv4 alone.
     return socket.create_connection((socket.gethostbyname(host), int(port)), TIMEOUT_S)
 
 
-def _ask_all(workers: Iterable[str], key: str) -> dict[str, Offer | None]:
-    return _for_each(workers, lambda worker: ask(worker, key))
+def _fetch_all(workers: Iterable[str], key: str) -> dict[str, Offer | None]:
+    return _in_parallel(workers, lambda worker: ask(worker, key))
 
 
-def _for_each(workers: Iterable[str], work: Callable[[str], Result]) -> dict[str, Result]:
-    endpoints = list(dict.fromkeys(map(endpoint, workers)))
-    with ThreadPoolExecutor(len(endpoints) or 1) as threads:
-        return dict(zip(endpoints, threads.map(work, endpoints), strict=True))
+def _in_parallel(workers: Iterable[str], work: Callable[[str], Result]) -> dict[str, Result]:
+    addresses = list(dict.fromkeys(map(parse_address, workers)))
+    with ThreadPoolExecutor(len(addresses) or 1) as threads:
+        return dict(zip(addresses, threads.map(work, addresses), strict=True))

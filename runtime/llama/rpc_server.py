@@ -21,11 +21,11 @@ from msgspec import structs
 from fireside.runtime.core import hardware
 from fireside.runtime.core.errors import EngineError
 from fireside.runtime.llama import devices
-from fireside.runtime.llama.library import device_named, ggml, log_listeners
+from fireside.runtime.llama.library import device_by_name, ggml, log_listeners
 from fireside.runtime.placement.sizes import Device
-from fireside.runtime.workers.loopback import LOOPBACK, own_descriptor
+from fireside.runtime.workers.loopback import LOOPBACK, find_own_socket
 
-ACCEPTED = "Accepted client connection"
+ACCEPT_LOG_LINE = "Accepted client connection"
 START_TIMEOUT_S = 10.0
 POLL_S = 0.01
 
@@ -40,10 +40,10 @@ class RpcServer:
         with socket.create_server((LOOPBACK, 0)) as unused:
             self._address = unused.getsockname()
         # The server's ends of the socket pairs that it has yet to take.
-        self._waiting = queue.SimpleQueue[socket.socket]()
+        self._pending_sockets = queue.SimpleQueue[socket.socket]()
         self._swapped = threading.Event()
         log_listeners.append(self._on_log)
-        handles = (c_void_p * len(names))(*(device_named(name.encode()) for name in names))
+        handles = (c_void_p * len(names))(*(device_by_name(name.encode()) for name in names))
         types = (c_char_p, c_char_p, c_size_t, c_size_t, POINTER(c_void_p))
         endpoint = f"{LOOPBACK}:{self._address[1]}".encode()
         arguments = (endpoint, os.fsencode(cache), threads, len(names), handles)
@@ -52,7 +52,7 @@ class RpcServer:
         thread.start()
         while thread.is_alive() and not self._wake():
             time.sleep(POLL_S)
-        # An engine that does not log that line would serve anyone, and so must not run.
+        # A build of ggml that does not log the accept line would serve anyone, so must not run.
         if not (thread.is_alive() and self._swapped.wait(START_TIMEOUT_S)):
             raise EngineError("the worker's devices could not be started", "run: fireside doctor")
 
@@ -71,32 +71,33 @@ class RpcServer:
         return [_cap_memory(device, self._max_device_bytes) for device in offered]
 
     def connect(self) -> socket.socket:
-        ours, servers = socket.socketpair()
-        self._waiting.put(servers)
+        our_end, server_end = socket.socketpair()
+        self._pending_sockets.put(server_end)
         if not self._wake():
-            _fail("ggml's server has stopped")
-        return ours
+            _abort("ggml's server has stopped")
+        return our_end
 
     def _wake(self) -> bool:
+        """Make the server accept a connection. False if it is not listening."""
         with contextlib.suppress(ConnectionRefusedError), socket.create_connection(self._address):
             return True
         return False
 
     def _on_log(self, line: str) -> None:
-        if not line.startswith(ACCEPTED):
+        if not line.startswith(ACCEPT_LOG_LINE):
             return
         try:
-            self._swap()
+            self._swap_socket()
         except Exception as error:
             # ctypes would drop the exception, and ggml would serve the connection.
-            _fail(f"a connection to ggml's server could not be checked ({error})")
+            _abort(f"a connection to ggml's server could not be checked ({error})")
 
-    def _swap(self) -> None:
-        descriptor = own_descriptor(self._is_accepted)
+    def _swap_socket(self) -> None:
+        descriptor = find_own_socket(self._is_accepted)
         if descriptor is None:
             raise LookupError("its socket was not found")
         try:
-            replacement = self._waiting.get_nowait()
+            replacement = self._pending_sockets.get_nowait()
         except queue.Empty:
             # The server then reads the end of a stream, and accepts the next connection.
             replacement, closed = socket.socketpair()
@@ -105,10 +106,10 @@ class RpcServer:
             os.dup2(replacement.fileno(), descriptor)
         self._swapped.set()
 
-    def _is_accepted(self, own: socket.socket) -> bool:
+    def _is_accepted(self, candidate: socket.socket) -> bool:
         # The listening socket has the same address, but ggml sets this option only on the other.
-        return own.getsockname() == self._address and bool(
-            own.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)
+        return candidate.getsockname() == self._address and bool(
+            candidate.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)
         )
 
 
@@ -116,6 +117,6 @@ def _cap_memory(device: Device, max_bytes: int) -> Device:
     return structs.replace(device, room=min(device.room, max_bytes))
 
 
-def _fail(reason: str) -> NoReturn:
+def _abort(reason: str) -> NoReturn:
     print(f"error: {reason}\nhint: start the worker again", file=sys.stderr, flush=True)
     os._exit(1)

@@ -9,37 +9,37 @@ from numpy.typing import NDArray
 
 from fireside.runtime.store.header import Header
 
-WORDS, SEGMENTS = "token_embd.weight", "token_types.weight"
-COUNT = "tokenizer.ggml.token_type_count"
+TOKEN_TABLE, SEGMENT_TABLE = "token_embd.weight", "token_types.weight"
+NUM_SEGMENTS_KEY = "tokenizer.ggml.token_type_count"
 
 
-class Segments:
+class SegmentEmbeddings:
     def __init__(self, header: Header) -> None:
         self._header = header
-        self._tables = {name: _mapped(header, name) for name in (WORDS, SEGMENTS)}
-        first, second = self._look_up(SEGMENTS, [0, 1])
+        self._tables = {name: _map_tensor(header, name) for name in (TOKEN_TABLE, SEGMENT_TABLE)}
+        first, second = self._look_up(SEGMENT_TABLE, [0, 1])
         self._difference = second - first
 
     @classmethod
-    def of(cls, header: Header) -> "Segments | None":
+    def from_header(cls, header: Header) -> "SegmentEmbeddings | None":
         """None for a model that reads single texts, or was trained with one segment."""
-        has_two = header.number(COUNT) > 1 and SEGMENTS in header.tensors
+        has_two = header.number(NUM_SEGMENTS_KEY) > 1 and SEGMENT_TABLE in header.tensors
         return cls(header) if header.reranks and has_two else None
 
-    def rows(self, tokens: list[int], second: int) -> NDArray[np.float32]:
-        """The input for `tokens`, of which the last `second` are in the second segment."""
-        rows = self._look_up(WORDS, tokens)
-        rows[len(tokens) - second :] += self._difference
+    def embed(self, tokens: list[int], num_second: int) -> NDArray[np.float32]:
+        """Embed `tokens`, of which the last `num_second` are in the second segment."""
+        rows = self._look_up(TOKEN_TABLE, tokens)
+        rows[len(tokens) - num_second :] += self._difference
         return rows
 
     def _look_up(self, name: str, indexes: list[int]) -> NDArray[np.float32]:
         from gguf import GGMLQuantizationType, dequantize, quant_shape_to_byte_shape
 
-        kind = GGMLQuantizationType(self._header.types[name])
-        [row_bytes] = quant_shape_to_byte_shape([self._header.width], kind)
-        return np.array(dequantize(self._tables[name].reshape(-1, row_bytes)[indexes], kind))
+        ggml_type = GGMLQuantizationType(self._header.types[name])
+        [row_bytes] = quant_shape_to_byte_shape([self._header.width], ggml_type)
+        return np.array(dequantize(self._tables[name].reshape(-1, row_bytes)[indexes], ggml_type))
 
 
-def _mapped(header: Header, name: str) -> NDArray[np.uint8]:
+def _map_tensor(header: Header, name: str) -> NDArray[np.uint8]:
     path, start = header.places[name]
     return np.memmap(path, np.uint8, "r", start, header.tensors[name])

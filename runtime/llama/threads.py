@@ -10,12 +10,12 @@ from typing import Any
 
 from fireside.runtime.llama.library import ggml
 
-# After a graph, threads spin for 131,072 rounds times this before they sleep. One, a few
-# milliseconds, spans the gap between two steps. ggml's default would spin fifty times as long.
-POLL = 1
+# After a graph, threads spin for 131,072 rounds times this before they sleep. Level 1 is a few
+# milliseconds, which spans the gap between two steps. ggml's default is 50.
+POLL_LEVEL = 1
 
 
-class _Params(ctypes.Structure):
+class _ThreadPoolParams(ctypes.Structure):
     _fields_ = (
         ("cpu_mask", c_bool * 512),
         ("threads", c_int),
@@ -27,18 +27,22 @@ class _Params(ctypes.Structure):
 
 
 def attach_threads(context: Any, threads: int) -> None:
-    pool = _pool(threads)
-    ggml("llama_attach_threadpool", None, c_void_p, c_void_p, c_void_p)(context, pool, pool)
+    thread_pool = _thread_pool(threads)
+    ggml("llama_attach_threadpool", None, c_void_p, c_void_p, c_void_p)(
+        context, thread_pool, thread_pool
+    )
 
 
 @functools.cache
-def _pool(threads: int) -> int:
-    """One for the process, whose model, head and draft model take turns on one Python thread.
+def _thread_pool(threads: int) -> int:
+    """Create the process's one pool. Its model, head and draft model take turns in using it.
 
     With a pool each, one's spinning threads would hold the cores that the next one needs.
     """
     cpu = ggml("ggml_backend_reg_by_name", c_void_p, c_char_p)(b"CPU")
-    # Asked for by name, since the CPU back end may be a library that was loaded at run time.
+    # Asked for by name, since the CPU backend may be a library that was loaded at run time.
     find = ggml("ggml_backend_reg_get_proc_address", c_void_p, c_void_p, c_char_p)
-    create = ctypes.CFUNCTYPE(c_void_p, POINTER(_Params))(find(cpu, b"ggml_threadpool_new"))
-    return int(create(_Params(threads=threads, poll=POLL)))
+    create = ctypes.CFUNCTYPE(c_void_p, POINTER(_ThreadPoolParams))(
+        find(cpu, b"ggml_threadpool_new")
+    )
+    return int(create(_ThreadPoolParams(threads=threads, poll=POLL_LEVEL)))

@@ -1,6 +1,7 @@
-"""A program that runs steps of a tiny model on the CPU and on each GPU, and fails if they differ.
+"""The self-test that a new build of the bindings must pass, as a program.
 
-It is the test that a new engine must pass. Only ggml's own kernels take part.
+It runs a tiny model on the CPU and on each GPU, and fails if the results differ.
+Only ggml's own kernels take part.
 """
 
 import ctypes
@@ -17,10 +18,11 @@ from numpy.typing import NDArray
 
 from fireside.runtime.llama import devices
 from fireside.runtime.llama.graph import quantised
-from fireside.runtime.llama.library import device_named, view
+from fireside.runtime.llama.library import device_by_name, view
 
-WIDTH, HEADS, PROMPT = 256, 4, 32
-# As a share of the logits' size. Each device rounds activations in its own way.
+# DIM is the hidden size, the feed-forward size and the size of the vocabulary.
+DIM, NUM_HEADS, PROMPT_TOKENS = 256, 4, 32
+# The relative error allowed. Each device rounds activations in its own way.
 TOLERANCE = 0.1
 Quant = gguf.GGMLQuantizationType
 # The usual quants, since each has kernels of its own.
@@ -40,57 +42,58 @@ MATRICES = {
 def write_model(path: Path) -> None:
     writer = gguf.GGUFWriter(path, "llama")
     writer.add_tokenizer_model("none")
-    writer.add_vocab_size(WIDTH)
+    writer.add_vocab_size(DIM)
     writer.add_context_length(256)
     writer.add_block_count(1)
-    writer.add_embedding_length(WIDTH)
-    writer.add_feed_forward_length(WIDTH)
-    writer.add_head_count(HEADS)
+    writer.add_embedding_length(DIM)
+    writer.add_feed_forward_length(DIM)
+    writer.add_head_count(NUM_HEADS)
     writer.add_layer_norm_rms_eps(1e-6)
-    random = np.random.default_rng(0)
+    rng = np.random.default_rng(0)
     for name, quant in MATRICES.items():
-        weights = random.standard_normal((WIDTH, WIDTH), np.float32) / np.float32(WIDTH**0.5)
+        weights = rng.standard_normal((DIM, DIM), np.float32) / np.float32(DIM**0.5)
         writer.add_tensor(f"{name}.weight", quantised(weights, int(quant)), raw_dtype=quant)
     for name in ("output_norm", "blk.0.attn_norm", "blk.0.ffn_norm"):
-        writer.add_tensor(f"{name}.weight", np.ones(WIDTH, np.float32))
+        writer.add_tensor(f"{name}.weight", np.ones(DIM, np.float32))
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
 
 
-def logits(path: Path, gpu: str = "") -> NDArray[np.float32]:
+def compute_logits(path: Path, gpu: str = "") -> NDArray[np.float32]:
     """The logits after a prefill and one decode step, on `gpu` or else on the CPU."""
-    handles = (ctypes.c_void_p * 2)(device_named(gpu.encode()) if gpu else None)
-    params = llama_cpp.llama_model_default_params()
-    params.devices, params.n_gpu_layers = ctypes.addressof(handles), 2 if gpu else 0
-    options = llama_cpp.llama_context_default_params()
-    options.n_ctx, options.n_threads, options.n_threads_batch = 256, 1, 1
-    model = llama_cpp.llama_model_load_from_file(os.fsencode(path), params)
-    context: Any = model and llama_cpp.llama_init_from_model(model, options)
+    handles = (ctypes.c_void_p * 2)(device_by_name(gpu.encode()) if gpu else None)
+    model_params = llama_cpp.llama_model_default_params()
+    model_params.devices, model_params.n_gpu_layers = ctypes.addressof(handles), 2 if gpu else 0
+    context_params = llama_cpp.llama_context_default_params()
+    context_params.n_ctx, context_params.n_threads, context_params.n_threads_batch = 256, 1, 1
+    model = llama_cpp.llama_model_load_from_file(os.fsencode(path), model_params)
+    context: Any = model and llama_cpp.llama_init_from_model(model, context_params)
     if not context:
         sys.exit(f"a tiny model did not load on {gpu or 'the CPU'}")
-    for count in (PROMPT, 1):
+    for count in (PROMPT_TOKENS, 1):
         tokens = (llama_cpp.llama_token * count)(*range(count))
         if llama_cpp.llama_decode(context, llama_cpp.llama_batch_get_one(tokens, count)):
             sys.exit(f"a step failed on {gpu or 'the CPU'}")
-    return view(llama_cpp.llama_get_logits_ith(context, -1), WIDTH).copy()
+    return view(llama_cpp.llama_get_logits_ith(context, -1), DIM).copy()
 
 
 def main(needs_gpu: bool) -> None:
-    found = devices.gpus() if needs_gpu else []
-    if needs_gpu and not found:
+    gpus = devices.gpus() if needs_gpu else []
+    if needs_gpu and not gpus:
         sys.exit("it finds no GPU")
     with TemporaryDirectory() as folder:
         path = Path(folder, "tiny.gguf")
         write_model(path)
-        expected = logits(path)
+        expected = compute_logits(path)
         if not (np.isfinite(expected).all() and expected.any()):
             sys.exit("its results on the CPU are not numbers")
         # Beside a discrete GPU, an integrated one is given no layers.
-        for gpu in [gpu for gpu in found if gpu.kind == "discrete"] or found:
-            gap = np.linalg.norm(logits(path, gpu.name) - expected) / np.linalg.norm(expected)
-            if np.isnan(gap) or gap > TOLERANCE:
+        for gpu in [gpu for gpu in gpus if gpu.kind == "discrete"] or gpus:
+            actual = compute_logits(path, gpu.name)
+            relative_error = np.linalg.norm(actual - expected) / np.linalg.norm(expected)
+            if np.isnan(relative_error) or relative_error > TOLERANCE:
                 sys.exit(f"its results on {gpu.name} differ from those on the CPU")
     # Metal aborts as the process ends if a model is still loaded.
     os._exit(0)

@@ -1,4 +1,4 @@
-"""A model's tokens: text to tokens and back."""
+"""Tokenize and detokenize with a model's vocabulary."""
 
 import ctypes
 import re
@@ -17,11 +17,12 @@ from fireside.templates.prompt import Rendered, Specials, Verbatim
 # Some vocabularies make user-defined tokens of spaces and HTML tags, which are ordinary text.
 # One is a marker if the chat template uses it, or if it looks like this.
 MARKER = re.compile(r"[<\[].*(think|tool|call|arg_|[|｜]).*", re.IGNORECASE)
-# Some tokenisers recurse once for each character of a word, and overflow an ordinary stack.
+# Some tokenizers recurse once for each character of a word, and overflow an ordinary stack.
 STACK_BYTES = 256 * 2**20
+# In characters: the longest word, or run of white space, for which that stack is enough.
 MAX_RUN = 200_000
 _LONG_RUN = re.compile(rf"(?<!\S)\S{{{MAX_RUN + 1}}}|(?<!\s)\s{{{MAX_RUN + 1}}}")
-_USUAL_PIECE = ctypes.c_char * 32
+_PieceBuffer = ctypes.c_char * 32
 # llguidance takes a token that starts with this byte as special: no grammar text matches it.
 _LLGUIDANCE_SPECIAL = b"\xff"
 
@@ -39,18 +40,18 @@ class FimTokens(NamedTuple):
 
 class Vocabulary:
     def __init__(self, model: Any, template: str = "") -> None:
-        """`model` is the library's pointer to a model, which may hold a vocabulary alone."""
+        """`model` is llama.cpp's pointer to a model, which may hold a vocabulary alone."""
         self._pointer: Any = llama_cpp.llama_model_get_vocab(model)
         self.size: int = llama_cpp.llama_vocab_n_tokens(self._pointer)
         self._pieces: dict[int, bytes] = {}
         self._grammar_tokenizer: llguidance.LLTokenizer | None = None
         self._grammar_lock = threading.Lock()
 
-        kinds = [llama_cpp.llama_vocab_get_attr(self._pointer, token) for token in range(self.size)]
+        attrs = [llama_cpp.llama_vocab_get_attr(self._pointer, token) for token in range(self.size)]
         control = llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_UNKNOWN
-        self._controls = self._texts(token for token, kind in enumerate(kinds) if kind & control)
+        self._controls = self._by_text(token for token, attr in enumerate(attrs) if attr & control)
         defined = llama_cpp.LLAMA_TOKEN_ATTR_USER_DEFINED
-        added = self._texts(token for token, kind in enumerate(kinds) if kind & defined)
+        added = self._by_text(token for token, attr in enumerate(attrs) if attr & defined)
         self._special = self._controls | {
             text: token
             for text, token in added.items()
@@ -88,11 +89,11 @@ class Vocabulary:
         def start(token: int) -> bytes:
             return self.piece(token)[: len(text)]
 
-        tokens = self._by_piece
+        tokens = self._sorted_by_piece
         return tokens[bisect_left(tokens, text, key=start) : bisect_right(tokens, text, key=start)]
 
     def check(self, tokens: Iterable[int]) -> None:
-        """Refuse ids from a client that the library would abort on."""
+        """Refuse ids from a client that llama.cpp would abort on."""
         for token in tokens:
             if not 0 <= token < self.size:
                 raise InvalidRequest(
@@ -102,37 +103,38 @@ class Vocabulary:
                 )
 
     def tokenize(self, text: str, *, special: bool, wrap: bool = False) -> list[int]:
-        """`special` parses control tokens; `wrap` adds what the model wants around a whole text."""
+        """Tokenize text. `special` parses control tokens; `wrap` adds the model's BOS and EOS."""
         if len(text) > MAX_RUN and _LONG_RUN.search(text):
             raise InvalidRequest(
                 f"the text has a word, or a blank, of more than {MAX_RUN:,} characters",
                 "remove it, or break it into lines",
             )
         data = text.encode()
-        room = len(data) + 8
+        capacity = len(data) + 8
         while True:
-            tokens = (llama_cpp.llama_token * room)()
+            tokens = (llama_cpp.llama_token * capacity)()
             count = llama_cpp.llama_tokenize(
-                self._pointer, data, len(data), tokens, room, wrap, special
+                self._pointer, data, len(data), tokens, capacity, wrap, special
             )
             if count >= 0:
                 return tokens[:count]
-            room = -count
+            capacity = -count
 
     def encode(self, text: str) -> list[int]:
-        """Tokens for text in the middle of a reply."""
+        """Tokenize text that goes in the middle of a reply."""
         if not text:
             return []
         # SentencePiece puts a space before each run of text, and a reply has none there.
         tokens: list[int] = []
-        for index, run in enumerate(self._pattern.split(text)):
+        for index, run in enumerate(self._special_pattern.split(text)):
             if index % 2:
                 tokens.append(self._special[run])
             elif run:
-                tokens += self._unspaced(run)
+                tokens += self._tokenize_without_space(run)
         return tokens
 
     def prompt(self, parts: list[Rendered | Verbatim]) -> list[int]:
+        """Tokenize a prompt, parsing special tokens only in its `Rendered` parts."""
         if all(isinstance(part, Rendered) for part in parts):
             return self.tokenize("".join(part.text for part in parts), special=True)
         # A cut changes how text merges, so cut only at the template's own special tokens.
@@ -140,30 +142,30 @@ class Vocabulary:
         text = [""]
         for part in parts:
             if isinstance(part, Verbatim):
-                self._append(text, part)
+                self._append_part(text, part)
                 continue
-            for index, run in enumerate(self._pattern.split(part.text)):
+            for index, run in enumerate(self._special_pattern.split(part.text)):
                 if index % 2:
-                    tokens += [*self._plain(text), self._special[run]]
+                    tokens += [*self._tokenize_plain(text), self._special[run]]
                     text = [""]
                 else:
                     text[-1] += run
-        return tokens + self._plain(text)
+        return tokens + self._tokenize_plain(text)
 
     def escaped(self, text: str) -> list[Rendered | Verbatim]:
-        """Parts for `prompt`, in which the text of a special token stays text."""
-        runs = enumerate(self._pattern.split(text))
+        """Split text into prompt parts, in which the text of a special token stays text."""
+        runs = enumerate(self._special_pattern.split(text))
         return [Verbatim(run) if index % 2 else Rendered(run) for index, run in runs]
 
     def literal(self, text: str, *, spaced: bool = True) -> list[int]:
-        """Tokens for a user's text. Unless `spaced`, SentencePiece puts no space before it."""
+        """Tokenize a user's text. Unless `spaced`, SentencePiece puts no space before it."""
         pieces = [""] if spaced else ["", ""]
         for part in self.escaped(text):
-            self._append(pieces, part)
-        return self._plain(pieces)
+            self._append_part(pieces, part)
+        return self._tokenize_plain(pieces)
 
     def around_pair(self) -> tuple[list[int], list[int], list[int]]:
-        """What a cross-encoder wants before, between and after two texts."""
+        """The tokens that a cross-encoder needs before, between and after two texts."""
         pointer, separator = self._pointer, llama_cpp.llama_vocab_sep(self._pointer)
         if llama_cpp.llama_vocab_type(pointer) == llama_cpp.LLAMA_VOCAB_TYPE_WPM:
             return [self._bos], [separator], [separator]
@@ -173,8 +175,8 @@ class Vocabulary:
         return self.with_bos([]), closing + [token for token in between if token >= 0], closing
 
     def fim(self) -> FimTokens | None:
-        kinds = ("pre", "suf", "mid", "rep", "sep")
-        found = [getattr(llama_cpp, f"llama_vocab_fim_{kind}")(self._pointer) for kind in kinds]
+        roles = ("pre", "suf", "mid", "rep", "sep")
+        found = [getattr(llama_cpp, f"llama_vocab_fim_{role}")(self._pointer) for role in roles]
         prefix, suffix, middle, repository, separator = found
         if min(prefix, suffix, middle) < 0:
             return None
@@ -182,12 +184,12 @@ class Vocabulary:
         return FimTokens(prefix, suffix, middle, *optional)
 
     def with_bos(self, tokens: list[int]) -> list[int]:
-        """One BOS, if the model wants it, whether or not the template has written it."""
-        wanted = llama_cpp.llama_vocab_get_add_bos(self._pointer) and tokens[:1] != [self._bos]
-        return [self._bos, *tokens] if wanted else tokens
+        """Add a BOS if the model needs one and the template has not written it."""
+        needs_bos = llama_cpp.llama_vocab_get_add_bos(self._pointer) and tokens[:1] != [self._bos]
+        return [self._bos, *tokens] if needs_bos else tokens
 
     def closing(self) -> list[int]:
-        """What the model wants after a whole text, such as BERT's separator."""
+        """The tokens that the model needs after a whole text, such as BERT's separator."""
         return self.tokenize("", special=False, wrap=True)[len(self.with_bos([])) :]
 
     def grammar_tokenizer(self) -> llguidance.LLTokenizer:
@@ -199,30 +201,34 @@ class Vocabulary:
             return self._grammar_tokenizer
 
     @cached_property
-    def _by_piece(self) -> list[int]:
+    def _sorted_by_piece(self) -> list[int]:
         return sorted(set(range(self.size)) - self.special - self.ends, key=self.piece)
 
     @cached_property
-    def _pattern(self) -> re.Pattern[str]:
+    def _special_pattern(self) -> re.Pattern[str]:
         longest_first = sorted(self._special, key=len, reverse=True)
         return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
 
-    def _texts(self, tokens: Iterable[int]) -> dict[str, int]:
+    def _by_text(self, tokens: Iterable[int]) -> dict[str, int]:
         return {text: token for token in tokens if (text := self.decode([token]))}
 
-    def _append(self, pieces: list[str], part: Rendered | Verbatim) -> None:
-        """The library finds user-defined tokens in any text, unless they are cut in two."""
-        whole = isinstance(part, Rendered) or part.text in self._controls
-        pieces[-1] += part.text if whole else part.text[0]
-        pieces += [] if whole else [part.text[1:]]
+    def _append_part(self, pieces: list[str], part: Rendered | Verbatim) -> None:
+        """Add a part to pieces of text that will be tokenized apart."""
+        if isinstance(part, Rendered) or part.text in self._controls:
+            pieces[-1] += part.text
+        else:
+            # llama.cpp finds a user-defined token in any text, unless it is cut in two.
+            pieces[-1] += part.text[0]
+            pieces.append(part.text[1:])
 
-    def _plain(self, text: list[str]) -> list[int]:
-        """Tokens for a run of plain text that has been cut into pieces."""
+    def _tokenize_plain(self, text: list[str]) -> list[int]:
+        """Tokenize a run of plain text that has been cut into pieces."""
         first, *rest = text
         tokens = self.tokenize(first, special=False)
-        return tokens + [token for piece in rest for token in self._unspaced(piece)]
+        return tokens + [token for piece in rest for token in self._tokenize_without_space(piece)]
 
-    def _unspaced(self, text: str) -> list[int]:
+    def _tokenize_without_space(self, text: str) -> list[int]:
+        """Tokenize without the space that SentencePiece puts before a text."""
         tokens = self.tokenize(text, special=False)
         if self.decode(tokens) == text:
             return tokens
@@ -240,9 +246,9 @@ def llguidance_tokenizer(
 
     def spelling(token: int) -> bytes:
         piece = _token_to_piece(vocab, token)
-        attributes = llama_cpp.llama_vocab_get_attr(vocab, token)
-        is_control = attributes & llama_cpp.LLAMA_TOKEN_ATTR_CONTROL
-        is_added = attributes & llama_cpp.LLAMA_TOKEN_ATTR_USER_DEFINED
+        attrs = llama_cpp.llama_vocab_get_attr(vocab, token)
+        is_control = attrs & llama_cpp.LLAMA_TOKEN_ATTR_CONTROL
+        is_added = attrs & llama_cpp.LLAMA_TOKEN_ATTR_USER_DEFINED
         is_tag = piece[:1] + piece[-1:] == b"<>"
         return _LLGUIDANCE_SPECIAL + piece if is_control or (is_added and is_tag) else piece
 
@@ -258,7 +264,7 @@ def llguidance_tokenizer(
 
 
 def _token_to_piece(vocab: Any, token: int) -> bytes:
-    buffer = _USUAL_PIECE()
+    buffer = _PieceBuffer()
     # A negative result is the size of buffer that the piece needs.
     while (size := llama_cpp.llama_token_to_piece(vocab, token, buffer, len(buffer), 0, True)) < 0:
         buffer = ctypes.create_string_buffer(-size)

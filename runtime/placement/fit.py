@@ -1,4 +1,4 @@
-"""The decision of what a model gets of the memory that is free: arithmetic, with no engine."""
+"""Search for the best plan that fits in free memory. The package's docstring gives the order."""
 
 import math
 from bisect import bisect_left
@@ -10,339 +10,382 @@ from msgspec import structs
 from fireside.runtime.core.settings import LoadOptions
 from fireside.runtime.core.status import Share, held
 from fireside.runtime.ipc.plan import USUAL_CTX, Plan
-from fireside.runtime.placement.layout import Layout, in_ram
-from fireside.runtime.placement.sizes import Cost, Device, Kind, Ram, Shape, SlotCost, Weights
+from fireside.runtime.placement.layout import Layout, bytes_in_ram
+from fireside.runtime.placement.sizes import (
+    Candidate,
+    ContextCost,
+    Device,
+    DeviceKind,
+    Ram,
+    SlotCost,
+    Weights,
+)
+from fireside.runtime.placement.slots import BASE_SLOTS, NEGLIGIBLE_BYTES, SlotPolicy
 
-CONTEXTS = (USUAL_CTX, 24576, 16384, 12288, 8192)
+CTX_STEPS = (USUAL_CTX, 24576, 16384, 12288, 8192)
 # Tried only when the model would otherwise not load at all.
-LAST_CONTEXTS = (4096, 2048)
-# How many usual contexts the pool may hold. More would only take memory from the next model.
-GROWTH = (8, 6, 4, 3, 2, 1.5)
-# What a larger pool leaves free on a discrete GPU, for a projector or a small model.
-ELBOW_ROOM = 2 * 10**9
+LAST_RESORT_CTX_STEPS = (4096, 2048)
+# The multiples of its ideal size to which the KV cache may grow. More would only take memory from
+# the next model.
+KV_GROWTH_FACTORS = (8, 6, 4, 3, 2, 1.5)
+# What a grown KV cache leaves free on a discrete GPU, for a projector or a small model.
+VRAM_RESERVE_BYTES = 2 * 10**9
 
-SLOTS = (32, 24, 16, 12, 8, 6, 4, 3, 2, 1)
-# A CPU gains little from more than eight streams, so it gets the others only if they are cheap.
-CPU_SLOTS, CPU_COSTLY_SLOTS = 16, 8
-# This many slots come before a longer context.
-FEW_SLOTS = 4
-# The slots after the first may take this share of the memory that they lie in, or CHEAP bytes.
-SLOT_SHARE = 0.05
-CHEAP = 200 * 10**6
-# Each draft token costs a CPU more than a GPU, so drafts are shorter there.
-CPU_UNDO, GPU_UNDO = 2, 3
-
-# A model with fewer bytes than this runs well on a CPU.
+# A model smaller than this runs well on a CPU.
 SMALL_MODEL = 10**9
-# The part of the experts that a GPU must have room for, if a cache of them is to pay. With less
-# it mostly misses. With more, few experts are slow, and a cache would stop the GPU at every layer.
-CACHED_EXPERTS = (1 / 8, 3 / 4)
+# An expert cache pays if it holds between these fractions of the experts. With less it mostly
+# misses. With more, few experts would be on the CPU, and a cache stalls the GPU at every layer.
+# These bounds come from reading llama.cpp and from others' reports, not from timing.
+MIN_EXPERT_CACHE_FRACTION, MAX_EXPERT_CACHE_FRACTION = 1 / 8, 3 / 4
 
-PREFERENCE: list[Kind] = ["discrete", "integrated", "worker"]
+DEVICE_PREFERENCE: list[DeviceKind] = ["discrete", "integrated", "worker"]
 
 
 @dataclass
-class Placement:
+class PlacementProblem:
+    """A model, the memory that it may take, and the user's options."""
+
     weights: Weights
     trained_ctx: int
-    # From the pool, the slots, `undo` and whether there is a head. Each new set makes a trial.
-    cost: Callable[[int, int, int, bool], Cost]
+    # Takes a candidate's `kv_cells`, `parallel`, `max_rollback` and `head`. Each new combination
+    # costs a dry run in llama.cpp, so the search asks for few.
+    context_cost: Callable[[int, int, int, bool], ContextCost]
     devices: list[Device]
     ram: Ram
     options: LoadOptions
     threads: int
-    # Bytes for adapters and a draft model.
-    reserved: int = 0
-    # An embedding model keeps nothing between requests, so a larger pool is of no use to it.
-    embeds: bool = False
-    slot: SlotCost = field(default_factory=SlotCost)
+    # For adapters and a draft model.
+    reserved_bytes: int = 0
+    # An embedding model keeps nothing between requests, so a larger KV cache is of no use to it.
+    is_embedding_model: bool = False
+    slot_cost: SlotCost = field(default_factory=SlotCost)
     # Whether there is a draft head to load. It is the one in `options.draft`, if that is set.
-    head: bool = False
+    has_head: bool = False
 
     def __post_init__(self) -> None:
-        self.devices = sorted(self.devices, key=lambda d: (PREFERENCE.index(d.kind), -d.room))
-        self._has_gpu = any(device.kind != "worker" for device in self.devices)
-        options, layers = self.options, len(self.weights.layers)
-        ctx = options.ctx or min(self.trained_ctx, USUAL_CTX)
-        asked = layers if options.gpu_layers is None else options.gpu_layers
-        gpu_layers = min(asked, layers) if self.devices else 0
-        # What the model gets unless memory is short. What is to spare may then add to it.
-        self.ideal = self._choices(Shape(ctx, ctx, 1, gpu_layers), few=self._has_gpu)[0]
+        self.devices = sorted(
+            self.devices, key=lambda device: (DEVICE_PREFERENCE.index(device.kind), -device.room)
+        )
+        has_gpu = any(device.kind != "worker" for device in self.devices)
+        self._slots = SlotPolicy(
+            self.slot_cost, self.options, self.has_head, has_gpu, self._best_memory_bytes()
+        )
+        ctx = self.options.ctx or min(self.trained_ctx, USUAL_CTX)
+        gpu_layers = self.weights.num_layers if self.devices else 0
+        if self.options.gpu_layers is not None:
+            gpu_layers = min(gpu_layers, self.options.gpu_layers)
+        # What the model gets unless memory is short. On a GPU it starts with the base slots, since
+        # spare memory goes to a longer context before it goes to more.
+        self.ideal = self._slots.variants(Candidate(ctx, ctx, 1, gpu_layers), base_only=has_gpu)[0]
 
-    def holding(self, ctx: int) -> "Placement":
-        """With a context of at least `ctx`, which one caller needs.
+    def with_min_ctx(self, min_ctx: int) -> "PlacementProblem":
+        """Require a context of at least `min_ctx` tokens, which one caller needs.
 
-        Other callers share the model, so it keeps its usual context where that is larger, unless
+        Other callers share the model, so it keeps its default context where that is larger, unless
         only the smaller one keeps the weights where they run fastest.
         """
-        if not ctx:
+        if not min_ctx:
             return self
-        exact = replace(self, options=structs.replace(self.options, ctx=ctx))
-        usual = self.narrowed().decide()
-        if usual is None or usual.ctx < ctx:
-            return exact
-        small = exact.narrowed().decide() if ctx < self.ideal.ctx else None
-        return exact if small and _homes(small) != _homes(usual) else self
+        pinned = replace(self, options=structs.replace(self.options, ctx=min_ctx))
+        default_plan = self.select_devices().solve()
+        if default_plan is None or default_plan.ctx < min_ctx:
+            return pinned
+        if min_ctx < self.ideal.ctx:
+            pinned_plan = pinned.select_devices().solve()
+            if pinned_plan and _weight_placement(pinned_plan) != _weight_placement(default_plan):
+                return pinned
+        return self
 
-    def narrowed(self) -> "Placement":
-        """Without the devices that would only slow the model, unless the user named them."""
+    def select_devices(self) -> "PlacementProblem":
+        """Drop the devices that would only slow the model, unless the user named them."""
         if self.options.device:
             return self
         # Beside a discrete GPU, an integrated one has the CPU's memory and is often slower.
-        local = [device for device in self.devices if device.kind == "discrete"]
-        local = local or [device for device in self.devices if device.kind == "integrated"]
-        workers = [device for device in self.devices if device.kind == "worker"]
-        alone = replace(self, devices=local)
-        if local and self.options.gpu_layers is None and self._is_small():
-            # Where other models fill the GPU, this one need neither unload them nor squeeze in.
-            on_cpu = replace(self, devices=[])
-            if not alone._holds_ideal() and on_cpu._holds_ideal():
-                return on_cpu
-        # With no GPU here, --gpu-layers can only mean the workers.
-        if workers and (local or not self.options.gpu_layers):
-            plan = alone.decide()
-            if plan and not plan.paged and plan.ctx >= min(self.ideal.ctx, CONTEXTS[-1]):
-                return alone
-        return replace(self, devices=[*local, *workers])
+        gpus = self._devices_of("discrete") or self._devices_of("integrated")
+        workers = self._devices_of("worker")
+        local_only = replace(self, devices=gpus)
+        if gpus and self.options.gpu_layers is None and self._is_small_model():
+            # Where other models fill the GPU, a small one runs on the CPU and unloads none of them.
+            cpu_only = replace(self, devices=[])
+            if not local_only._fits_ideal() and cpu_only._fits_ideal():
+                return cpu_only
+        # With no local GPU, --gpu-layers can only mean the workers.
+        workers_required = not gpus and bool(self.options.gpu_layers)
+        if workers and not workers_required:
+            plan = local_only.solve()
+            if plan and not plan.paged and plan.ctx >= min(self.ideal.ctx, CTX_STEPS[-1]):
+                return local_only
+        return replace(self, devices=[*gpus, *workers])
 
-    def decide(self) -> Plan | None:
-        """Give up slots first, then a draft head, then context, then experts, then layers."""
-        ideal, spare = self.ideal, self.ram.spare
-        if plan := self._plan(ideal, spare):
-            return self._enlarged(plan)
-        least = self._choices(ideal)[-1]
-        shapes = [_sized(least, ctx) for ctx in [least.ctx, *self._below(least.ctx, CONTEXTS)]]
-        for shape in shapes:
-            if self._plan(shape, spare):
-                return self._first(self._choices(shape), spare)
-        last = [_sized(least, ctx) for ctx in self._below(shapes[-1].ctx, LAST_CONTEXTS)]
-        for shape in self._retreats(shapes, last):
-            if plan := self._plan(shape, self.ram.free):
-                # The last quarter of memory buys only what costs next to nothing.
-                limit = min(max(spare, self.in_ram(plan) + CHEAP), self.ram.free)
-                return self._with_expert_cache(shape) or self._first(self._choices(shape), limit)
-        return self._paged(shapes)
+    def solve(self) -> Plan | None:
+        """Find the best plan that fits, or None if there is none."""
+        spare_ram, free_ram = self.ram.spare_bytes, self.ram.free_bytes
+        if plan := self._try(self.ideal, spare_ram):
+            return self._spend_spare_memory(plan)
 
-    def gains_by(self, idle: tuple[Share, ...], least_ctx: int = 0) -> bool:
-        """Whether the model gives something up that it would keep if this memory were free too."""
+        # Each later step looks for a fit with the fewest slots and no optional draft head, and then
+        # gives back as much of those as the remaining memory allows.
+        minimal = self._slots.variants(self.ideal)[-1]
+        shrinking = [minimal, *self._with_shorter_ctx(minimal, CTX_STEPS)]
+        for candidate in shrinking:
+            if self._try(candidate, spare_ram):
+                return self._first_fit(self._slots.variants(candidate), spare_ram)
+
+        last_resorts = self._with_shorter_ctx(shrinking[-1], LAST_RESORT_CTX_STEPS)
+        for candidate in self._offload_candidates(shrinking, last_resorts):
+            if plan := self._try(candidate, free_ram):
+                if with_cache := self._try_expert_cache(candidate):
+                    return with_cache
+                # Beyond the spare RAM, only slots of negligible cost are given back.
+                max_ram = min(max(spare_ram, self.ram_bytes(plan) + NEGLIGIBLE_BYTES), free_ram)
+                return self._first_fit(self._slots.variants(candidate), max_ram)
+
+        return self._try_paging(shrinking)
+
+    def gains_from_unloading(self, idle: tuple[Share, ...], min_ctx: int = 0) -> bool:
+        """Whether the plan would be better if the memory of the `idle` models were free too."""
         if not idle:
             return False
-        now = (self.holding(least_ctx) if least_ctx > self.ideal.ctx else self).narrowed()
-        plan = now.decide()
-        if plan and now.is_ideal(plan):
+        problem = self.with_min_ctx(min_ctx) if min_ctx > self.ideal.ctx else self
+        problem = problem.select_devices()
+        plan = problem.solve()
+        if plan and problem.is_ideal(plan):
             return False
-        devices = [structs.replace(d, room=d.room + held(idle, d.name)) for d in self.devices]
-        ram = self.ram._replace(free=self.ram.free + in_ram(self.devices, idle))
-        freed = replace(now, devices=devices, ram=ram).narrowed().decide()
-        return bool(freed and (not plan or now._rank(freed) > now._rank(plan)))
+        devices = [
+            structs.replace(device, room=device.room + held(idle, device.name))
+            for device in self.devices
+        ]
+        ram = self.ram._replace(free_bytes=self.ram.free_bytes + bytes_in_ram(self.devices, idle))
+        plan_after = replace(problem, devices=devices, ram=ram).select_devices().solve()
+        if plan_after is None:
+            return False
+        return plan is None or problem._quality(plan_after) > problem._quality(plan)
 
     def is_ideal(self, plan: Plan) -> bool:
         """Whether the plan lacks nothing that would be worth unloading another model for."""
-        ideal = self.ideal
-        whole = (plan.gpu_layers, plan.cpu_experts, plan.paged) == (ideal.gpu_layers, 0, False)
-        return whole and plan.head == ideal.head and not self.is_cramped(plan)
+        return (
+            plan.gpu_layers == self.ideal.gpu_layers
+            and not plan.cpu_experts
+            and not plan.paged
+            and plan.head == self.ideal.head
+            and not self.lacks_ctx_or_slots(plan)
+        )
 
-    def is_cramped(self, plan: Plan) -> bool:
-        return plan.ctx < self.ideal.ctx or plan.parallel < min(self.ideal.parallel, FEW_SLOTS)
+    def lacks_ctx_or_slots(self, plan: Plan) -> bool:
+        return plan.ctx < self.ideal.ctx or plan.parallel < min(self.ideal.parallel, BASE_SLOTS)
 
-    def need(self, ctx: int) -> int:
-        """The fewest bytes that the model takes in all, were it on the CPU."""
-        return self._layout(self._choices(Shape(ctx, ctx, 1, 0))[-1]).host_share([]).memory
+    def min_bytes(self, ctx: int) -> int:
+        """The least memory that the model takes with this context, all on the CPU."""
+        minimal = self._slots.variants(Candidate(ctx, ctx, parallel=1, gpu_layers=0))[-1]
+        return self._layout(minimal).cpu_share([]).memory
 
-    def in_ram(self, plan: Plan) -> int:
-        return in_ram(self.devices, plan.shares)
+    def ram_bytes(self, plan: Plan) -> int:
+        return bytes_in_ram(self.devices, plan.shares)
 
-    def _choices(self, shape: Shape, *, few: bool = False) -> list[Shape]:
-        """`shape` with each set of slots, head and `undo` that it may have, the best first.
+    def _with_shorter_ctx(self, candidate: Candidate, steps: tuple[int, ...]) -> list[Candidate]:
+        if self.options.ctx:
+            return []
+        return [candidate.with_ctx(ctx) for ctx in steps if ctx < candidate.ctx]
 
-        A head that the user did not name never costs the second slot.
-        """
-        choices = []
-        asked = bool(self.options.draft)
-        if self.head or asked:
-            undo = self._undo()
-            slots = [n for n in self._slots(undo, few) if n > 1 or asked] or self._slots(undo, few)
-            drafting = shape._replace(head=self.head, undo=undo)
-            choices += [drafting._replace(parallel=count) for count in slots]
-            lower = reversed(range(0 if asked else 1, undo))
-            choices += [choices[-1]._replace(undo=less) for less in lower]
-        if not asked:
-            plain = shape._replace(head=False, undo=0)
-            choices += [plain._replace(parallel=count) for count in self._slots(0, few)]
-        return choices
+    def _offload_candidates(
+        self, shrinking: list[Candidate], last_resorts: list[Candidate]
+    ) -> Iterator[Candidate]:
+        """Yield candidates with ever more weights on the CPU. Both lists run from long to short."""
+        longest, shortest = shrinking[0], shrinking[-1]
+        # Nothing need be offloaded, if the RAM beyond what is spare is enough.
+        yield shortest
 
-    def _slots(self, undo: int, few: bool = False) -> list[int]:
-        """The numbers of slots that may be had, the most first."""
-        if self.options.parallel:
-            return [self.options.parallel]
-        each = self.slot.state + undo * self.slot.undo
-        most = SLOTS[0] if self._has_gpu else CPU_SLOTS
-        costly = FEW_SLOTS if few else most if self._has_gpu else CPU_COSTLY_SLOTS
-        return [
-            count
-            for count in SLOTS
-            if count <= most and (count - 1) * each <= (self._share() if count <= costly else CHEAP)
-        ]
+        # Once some experts are on the CPU, a few more matter less than context and the base slots.
+        expert_steps = [layer + 1 for layer in self.weights.expert_layers]
+        if not self.ideal.gpu_layers:
+            expert_steps = []
+        base_slots = self._slots.slot_counts(longest.max_rollback, base_only=True)[0]
+        for candidate in [longest._replace(parallel=base_slots), *shrinking]:
+            for count in expert_steps:
+                yield candidate._replace(cpu_expert_layers=count)
 
-    def _undo(self) -> int:
-        """As many as leave a few slots within their share of memory, and at least one."""
-        if not self.slot.undo:
-            return 0
-        others = (self.options.parallel or FEW_SLOTS) - 1
-        undo = GPU_UNDO if self._has_gpu else CPU_UNDO
-        while undo > 1 and others * (self.slot.state + undo * self.slot.undo) > self._share():
-            undo -= 1
-        return undo
-
-    def _share(self) -> float:
-        best = next((device for device in self.devices[:1] if device.kind != "integrated"), None)
-        return max(CHEAP, SLOT_SHARE * (max(best.room, best.total) if best else self.ram.total))
-
-    def _below(self, ctx: int, contexts: tuple[int, ...]) -> list[int]:
-        return [] if self.options.ctx else [shorter for shorter in contexts if shorter < ctx]
-
-    def _retreats(self, shapes: list[Shape], last: list[Shape]) -> Iterator[Shape]:
-        """Ever more weights on the CPU, with the contexts of `shapes` and then of `last`."""
-        # Once some experts are slow, a few more matter less than the context and a few slots.
-        with_experts = [layer for layer, size in enumerate(self.weights.experts) if size]
-        counts = [layer + 1 for layer in with_experts] if self.ideal.gpu_layers else []
-        usual = shapes[0]
-        few = usual._replace(parallel=self._slots(usual.undo, few=True)[0])
-        yield shapes[-1]
-        for shape in [few, *shapes]:
-            yield from (shape._replace(cpu_experts=count) for count in counts)
-        for shape in [shapes[-1], *last]:
-            for count in [0, *counts]:
-                shape = shape._replace(cpu_experts=count)
-                yield shape
+        # Whole layers go only after all the experts, and before each last-resort context.
+        for candidate in [shortest, *last_resorts]:
+            for count in [0, *expert_steps]:
+                yield candidate._replace(cpu_expert_layers=count)
             if self.options.gpu_layers is None:
-                for count in reversed(range(shape.gpu_layers)):
-                    yield shape._replace(gpu_layers=count)
+                all_experts = max(expert_steps, default=0)
+                for count in reversed(range(candidate.gpu_layers)):
+                    yield candidate._replace(cpu_expert_layers=all_experts, gpu_layers=count)
 
-    def _paged(self, shapes: list[Shape]) -> Plan | None:
-        """A plan whose weights outgrow free memory, and so are read from disk again and again."""
-        insists = self.options.gpu_layers is not None
-        for shape in self._retreats(shapes, []):
-            plan = self._plan(shape, math.inf if insists else self.ram.total)
-            # Only weights on the CPU can be paged: not an integrated GPU's, nor the cache.
-            if plan and not in_ram(self.devices, plan.shares[:-1]):
-                cost = self._layout(shape).cost
-                cache = cost.cache * plan.shares[-1].layers // len(self.weights.layers)
-                if cache + cost.host <= self.ram.free // 2:
-                    return structs.replace(plan, paged=True)
+    def _try_paging(self, shrinking: list[Candidate]) -> Plan | None:
+        """Find a plan whose weights outgrow free RAM, and so are read from disk again and again."""
+        # With --gpu-layers, the user accepts weights that outgrow even the whole of RAM.
+        max_ram = self.ram.total_bytes if self.options.gpu_layers is None else math.inf
+        for candidate in self._offload_candidates(shrinking, last_resorts=[]):
+            plan = self._try(candidate, max_ram)
+            # An integrated GPU's weights cannot be paged.
+            if plan is None or bytes_in_ram(self.devices, plan.shares[:-1]):
+                continue
+            # Nor can the KV cache and the buffers, which must leave half of free RAM for weights.
+            cost = self._layout(candidate).cost
+            cpu_kv_bytes = cost.kv_bytes * plan.shares[-1].layers // self.weights.num_layers
+            if cpu_kv_bytes + cost.host_bytes <= self.ram.free_bytes // 2:
+                return structs.replace(plan, paged=True)
         return None
 
-    def _with_expert_cache(self, shape: Shape) -> Plan | None:
-        """All experts in RAM, and those last used on the GPU too, where that should be faster."""
-        # Only CUDA has been reported to gain. An integrated GPU has nothing to copy them to.
-        on_cuda = [(d.kind, d.name[:4]) for d in self.devices] == [("discrete", "CUDA")]
-        layers, experts = len(self.weights.layers), sum(self.weights.experts)
-        if not (on_cuda and shape.cpu_experts and shape.gpu_layers == layers):
+    def _try_expert_cache(self, candidate: Candidate) -> Plan | None:
+        """Put all experts in RAM and cache the last used on the GPU, if that should be faster."""
+        if len(self.devices) != 1:
             return None
-        last = max(layer for layer, size in enumerate(self.weights.experts) if size)
-        plan = self._plan(shape._replace(cpu_experts=last + 1), self.ram.spare)
-        if not plan or self.in_ram(plan) > self.ram.spare:
+        [gpu] = self.devices
+        # Only CUDA has been reported to gain. An integrated GPU has no memory to copy experts to.
+        if gpu.kind != "discrete" or not gpu.name.startswith("CUDA"):
             return None
-        gpu, cpu = plan.shares
-        cache = self.devices[0].room - gpu.memory
-        if not CACHED_EXPERTS[0] <= cache / experts <= CACHED_EXPERTS[1]:
+        if not candidate.cpu_expert_layers or candidate.gpu_layers != self.weights.num_layers:
             return None
-        gpu = structs.replace(gpu, memory=gpu.memory + cache)
-        return structs.replace(plan, expert_cache=cache, shares=(gpu, cpu))
+        # The cache is a copy, so RAM must hold all the experts too.
+        all_on_cpu = candidate._replace(cpu_expert_layers=self.weights.expert_layers[-1] + 1)
+        plan = self._try(all_on_cpu, self.ram.spare_bytes)
+        if plan is None or self.ram_bytes(plan) > self.ram.spare_bytes:
+            return None
+        gpu_share, cpu_share = plan.shares
+        cache_bytes = gpu.room - gpu_share.memory
+        fraction = cache_bytes / sum(self.weights.expert_bytes)
+        if not MIN_EXPERT_CACHE_FRACTION <= fraction <= MAX_EXPERT_CACHE_FRACTION:
+            return None
+        shares = (structs.replace(gpu_share, memory=gpu.room), cpu_share)
+        return structs.replace(plan, expert_cache=cache_bytes, shares=shares)
 
-    def _enlarged(self, plan: Plan) -> Plan:
-        """Spend spare memory on the GPUs already chosen: on context, then slots, then the pool.
+    def _spend_spare_memory(self, plan: Plan) -> Plan:
+        """Grow the ideal plan on the devices that it has: context, then slots, then KV cache.
 
-        On a CPU the whole cache is resident from the start, and a longer prompt takes very long.
+        A step attends only to the cells in use, so a larger KV cache does not slow a short chat.
         """
-        used = [device for device in self.devices if device.name in plan.devices]
-        kinds = {device.kind for device in used}
-        spare = self.ram.spare
-        within = replace(self, devices=used) if used else self
-        pools: list[int] = []
-        if plan.gpu_layers == len(self.weights.layers) and not self.embeds:
-            pools = [int(plan.ctx * factor) for factor in GROWTH]
-        roomy, ram = within, spare
-        if kinds == {"discrete"}:
-            best = structs.replace(used[0], room=used[0].room - ELBOW_ROOM)
-            roomy = replace(self, devices=[best, *used[1:]])
-        elif kinds == {"integrated"}:
-            # This is memory that the user's other programs would miss.
-            total = self.ram.total
-            ram = min(self.ram.free - total // 2, self.in_ram(plan) + total // 10)
-        else:
-            pools = []
+        devices = [device for device in self.devices if device.name in plan.devices]
+        kinds = {device.kind for device in devices}
+        # On a CPU the whole KV cache is resident from the start, and a longer prompt takes very
+        # long. So it grows only if local GPUs of one kind hold every layer.
+        can_grow_kv = (
+            kinds in ({"discrete"}, {"integrated"})
+            and plan.gpu_layers == self.weights.num_layers
+            and not self.is_embedding_model
+        )
+        kv_sizes = [int(plan.ctx * factor) for factor in KV_GROWTH_FACTORS] if can_grow_kv else []
 
-        if not self.options.ctx:
-            contexts = dict.fromkeys(min(pool, self.trained_ctx) for pool in pools)
-            longer = [_sized(self.ideal, ctx) for ctx in contexts if ctx > plan.ctx]
-            plan = roomy._first(longer, ram) or plan
-        shape = _sized(self.ideal, plan.ctx)
-        more = [shape._replace(parallel=n) for n in self._slots(shape.undo) if n > shape.parallel]
-        plan = within._first(more, spare) or plan
+        if kv_sizes and not self.options.ctx:
+            lengths = dict.fromkeys(min(size, self.trained_ctx) for size in kv_sizes)
+            longer = [self.ideal.with_ctx(ctx) for ctx in lengths if ctx > plan.ctx]
+            plan = self._grow_kv(plan, longer, devices)
+
+        current = self.ideal.with_ctx(plan.ctx)
+        counts = self._slots.slot_counts(current.max_rollback)
+        wider = [current._replace(parallel=count) for count in counts if count > current.parallel]
+        on_same_devices = replace(self, devices=devices) if devices else self
+        plan = on_same_devices._first_fit(wider, self.ram.spare_bytes) or plan
+
         if kinds == {"discrete"}:
-            shape = shape._replace(parallel=plan.parallel)
-            usable = [pool for pool in pools if plan.ctx < pool <= plan.ctx * plan.parallel]
-            plan = roomy._first([shape._replace(pool=pool) for pool in usable], ram) or plan
+            current = current._replace(parallel=plan.parallel)
+            usable_sizes = [
+                size for size in kv_sizes if plan.ctx < size <= plan.ctx * plan.parallel
+            ]
+            larger = [current._replace(kv_cells=size) for size in usable_sizes]
+            plan = self._grow_kv(plan, larger, devices)
         return plan
 
-    def _first(self, shapes: list[Shape], ram: float) -> Plan | None:
-        """The first that fits. Those with a head and those without each go from large to small."""
+    def _grow_kv(self, plan: Plan, candidates: list[Candidate], gpus: list[Device]) -> Plan:
+        """Take the first candidate that fits `gpus` and leaves a reserve, or else keep `plan`."""
+        best, *others = gpus
+        if best.kind == "discrete":
+            best = structs.replace(best, room=best.room - VRAM_RESERVE_BYTES)
+            max_ram = self.ram.spare_bytes
+        else:
+            # An integrated GPU takes RAM from the user's other programs. It may take a tenth more
+            # of it, and only while half stays free.
+            total = self.ram.total_bytes
+            max_ram = min(self.ram_bytes(plan) + total // 10, self.ram.free_bytes - total // 2)
+        return replace(self, devices=[best, *others])._first_fit(candidates, max_ram) or plan
+
+    def _first_fit(self, candidates: list[Candidate], max_ram: float) -> Plan | None:
+        """Plan the first candidate that fits, preferring those with a draft head.
+
+        Those with a head, and those without, each run from large to small. So each group can be
+        bisected, which saves dry runs.
+        """
+
+        def fits(candidate: Candidate) -> bool:
+            return self._try(candidate, max_ram) is not None
+
         for head in (True, False):
-            run = [shape for shape in shapes if shape.head == head]
-            if not run:
+            group = [candidate for candidate in candidates if candidate.head == head]
+            if not group:
                 continue
-            if plan := self._plan(run[0], ram):
-                return plan
-            # Each look makes a trial context.
-            at = bisect_left(run, True, lo=1, key=lambda shape: bool(self._plan(shape, ram)))
-            if at < len(run):
-                return self._plan(run[at], ram)
+            # Most often the largest fits.
+            index = 0 if fits(group[0]) else bisect_left(group, True, lo=1, key=fits)
+            if index < len(group):
+                return self._try(group[index], max_ram)
         return None
 
-    def _rank(self, plan: Plan) -> tuple[int, ...]:
-        """What a plan keeps, the most important first, and without what comes from spare memory."""
-        experts = self.weights.experts
-        cached = plan.expert_cache // max(*experts, 1)
-        ctx, slots = min(plan.ctx, self.ideal.ctx), min(plan.parallel, FEW_SLOTS)
-        return not plan.paged, plan.gpu_layers, cached - plan.cpu_experts, ctx, plan.head, slots
-
-    def _is_small(self) -> bool:
-        return sum(self.weights.layers) + self.weights.embeddings - self.weights.tied < SMALL_MODEL
-
-    def _holds_ideal(self) -> bool:
-        plan = self.decide()
-        return plan is not None and self.is_ideal(plan)
-
-    def _layout(self, shape: Shape) -> Layout:
-        cost = self.cost(shape.pool, shape.parallel, shape.undo, shape.head)
-        return Layout(self.weights, shape, cost, self.devices, self.reserved)
-
-    def _plan(self, shape: Shape, ram: float) -> Plan | None:
-        """`shape` on as few devices as hold it and in `ram` bytes of memory, if that can be."""
+    def _try(self, candidate: Candidate, max_ram: float) -> Plan | None:
+        """Lay a candidate over as few devices as hold it. None if they or `max_ram` do not."""
         # Devices that the user named are all used.
-        shares = self._layout(shape).shares(len(self.devices) if self.options.device else 1)
+        min_devices = len(self.devices) if self.options.device else 1
+        shares = self._layout(candidate).shares(min_devices)
         if shares is None:
             return None
-        others = shares[:-1]
-        # With every layer elsewhere, a shorter context would win back next to no memory here.
-        elsewhere = not shares[-1].layers and not in_ram(self.devices, others)
-        if in_ram(self.devices, shares) > (max(ram, self.ram.free) if elsewhere else ram):
+        device_shares, cpu_share = shares[:-1], shares[-1]
+        if not cpu_share.layers and not bytes_in_ram(self.devices, device_shares):
+            # No layer is in RAM, so a shorter context would win back next to none of it.
+            max_ram = max(max_ram, self.ram.free_bytes)
+        if bytes_in_ram(self.devices, shares) > max_ram:
             return None
         return Plan(
-            **shape._replace(cpu_experts=shape.cpu_experts if others else 0)._asdict(),
+            ctx=candidate.ctx,
+            pool=candidate.kv_cells,
+            parallel=candidate.parallel,
             threads=self.threads,
             kv_type=self.options.kv_type or "f16",
-            devices=tuple(share.device for share in others),
-            split=tuple(float(share.layers) for share in others),
+            devices=tuple(share.device for share in device_shares),
+            split=tuple(float(share.layers) for share in device_shares),
+            gpu_layers=candidate.gpu_layers,
+            cpu_experts=candidate.cpu_expert_layers if device_shares else 0,
+            head=candidate.head,
+            undo=candidate.max_rollback,
             shares=shares,
         )
 
+    def _layout(self, candidate: Candidate) -> Layout:
+        cost = self.context_cost(
+            candidate.kv_cells, candidate.parallel, candidate.max_rollback, candidate.head
+        )
+        return Layout(self.weights, candidate, cost, self.devices, self.reserved_bytes)
 
-def _sized(shape: Shape, ctx: int) -> Shape:
-    return shape._replace(ctx=ctx, pool=ctx)
+    def _quality(self, plan: Plan) -> tuple[int, ...]:
+        """A key by which a better plan is greater. It ignores what only spare memory buys."""
+        cached_expert_layers = plan.expert_cache // max(*self.weights.expert_bytes, 1)
+        return (
+            not plan.paged,
+            plan.gpu_layers,
+            cached_expert_layers - plan.cpu_experts,
+            min(plan.ctx, self.ideal.ctx),
+            plan.head,
+            min(plan.parallel, BASE_SLOTS),
+        )
+
+    def _fits_ideal(self) -> bool:
+        plan = self.solve()
+        return plan is not None and self.is_ideal(plan)
+
+    def _is_small_model(self) -> bool:
+        weights = self.weights
+        return sum(weights.layer_bytes) + weights.embedding_bytes - weights.tied_bytes < SMALL_MODEL
+
+    def _devices_of(self, kind: DeviceKind) -> list[Device]:
+        return [device for device in self.devices if device.kind == kind]
+
+    def _best_memory_bytes(self) -> int:
+        """The size of the best device's memory, which for an integrated GPU or the CPU is RAM."""
+        if not self.devices or self.devices[0].kind == "integrated":
+            return self.ram.total_bytes
+        # A worker's CPU reports no total.
+        return max(self.devices[0].room, self.devices[0].total)
 
 
-def _homes(plan: Plan) -> tuple[object, ...]:
+def _weight_placement(plan: Plan) -> tuple[object, ...]:
     """Where a plan keeps the weights. Once some experts are on the CPU, more matter little."""
     return plan.devices, plan.gpu_layers, plan.cpu_experts > 0, plan.paged

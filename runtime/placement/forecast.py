@@ -1,4 +1,4 @@
-"""Where a model would run, before its download: the real fit, given estimates for its trials."""
+"""Predict where a model would run before its download, with estimates in place of dry runs."""
 
 from typing import Literal
 
@@ -6,47 +6,54 @@ from msgspec import structs
 
 from fireside.runtime.core.settings import LoadOptions
 from fireside.runtime.ipc.plan import USUAL_CTX, Plan
-from fireside.runtime.placement.fit import Placement
+from fireside.runtime.placement.fit import PlacementProblem
 from fireside.runtime.placement.machine import Machine
-from fireside.runtime.placement.sizes import Cost, SlotCost, Weights
-from fireside.runtime.placement.weights import layered
+from fireside.runtime.placement.sizes import ContextCost, SlotCost, Weights
+from fireside.runtime.placement.weights import weight_sizes
 from fireside.runtime.store import quants
 from fireside.runtime.store.catalogue import Footprint
 from fireside.runtime.store.header import Header
 
 Fit = Literal["gpu", "partly", "cpu", "no"]
 WORDS: dict[Fit, str] = {"gpu": "on the GPU", "partly": "partly", "cpu": "on the CPU", "no": "no"}
-# The arrays that `footprint_of` reads, after the architecture's name.
+# The key of the one array that `footprint_of` reads, after the architecture's name.
 WINDOW_LAYERS = "attention.sliding_window_pattern"
 
 MB, KB = 10**6, 10**3
-# The work space of a context, which the fit measures. These are usual figures.
-DEVICE_WORK, HOST_WORK = 200 * MB, 60 * MB
+# Estimates of the buffers in a `ContextCost`, which a real load measures.
+TYPICAL_COMPUTE_BYTES, TYPICAL_HOST_BYTES = 200 * MB, 60 * MB
 
 
 def forecast(model: Footprint, machine: Machine) -> Fit:
-    """A draft head and a projector never move weights, so they play no part."""
+    """Predict where a model runs. Draft heads and projectors move no weights, so are ignored."""
 
-    def cost(pool: int, parallel: int, _undo: int, _head: bool) -> Cost:
-        cache = pool * model.token * KB + parallel * model.slot * MB
-        return Cost(int(cache), DEVICE_WORK, HOST_WORK)
+    def context_cost(kv_cells: int, parallel: int, _rollback: int, _head: bool) -> ContextCost:
+        kv_bytes = kv_cells * model.token * KB + parallel * model.slot * MB
+        return ContextCost(int(kv_bytes), TYPICAL_COMPUTE_BYTES, TYPICAL_HOST_BYTES)
 
-    block, experts = (int(size * MB / model.blocks) for size in (model.weights, model.experts))
-    embeddings = int(model.embeddings * MB)
-    output = int(model.output * MB) or embeddings
+    block_bytes = int(model.weights * MB / model.blocks)
+    expert_bytes = int(model.experts * MB / model.blocks)
+    embedding_bytes = int(model.embeddings * MB)
+    output_bytes = int(model.output * MB) or embedding_bytes
     weights = Weights(
-        layers=[block] * model.blocks + [output],
-        experts=[experts] * model.blocks + [0],
-        embeddings=embeddings + int(model.tables * MB),
-        tied=0 if model.output else embeddings,
-        packed=machine.packs,
+        layer_bytes=[block_bytes] * model.blocks + [output_bytes],
+        expert_bytes=[expert_bytes] * model.blocks + [0],
+        embedding_bytes=embedding_bytes + int(model.tables * MB),
+        tied_bytes=0 if model.output else embedding_bytes,
+        packed=machine.packs_weights,
     )
-    # More slots come only from what is to spare.
-    options, slot = LoadOptions(parallel=1), SlotCost(int(model.slot * MB))
-    placement = Placement(
-        weights, USUAL_CTX, cost, machine.gpus, machine.ram, options, 1, slot=slot
+    problem = PlacementProblem(
+        weights=weights,
+        trained_ctx=USUAL_CTX,
+        context_cost=context_cost,
+        devices=machine.gpus,
+        ram=machine.ram,
+        # More slots would never move weights either.
+        options=LoadOptions(parallel=1),
+        threads=1,
+        slot_cost=SlotCost(int(model.slot * MB)),
     )
-    return fit_of(placement.narrowed().decide())
+    return fit_of(problem.select_devices().solve())
 
 
 def fit_of(plan: Plan | None) -> Fit:
@@ -58,63 +65,74 @@ def fit_of(plan: Plan | None) -> Fit:
 
 
 def footprint_of(header: Header) -> Footprint | None:
-    """None for a header whose count of layers cannot be true."""
+    """Summarise a header's memory needs. None if its count of layers cannot be true."""
     if not 0 < header.layers <= len(header.tensors):
         return None
-    weights = layered(header)
-    *blocks, output = weights.layers
-    token, slot = _cache(header)
-    embeddings = weights.tied or weights.embeddings
+    weights = weight_sizes(header)
+    *blocks, output = weights.layer_bytes
+    token_bytes, slot_bytes = _kv_bytes(header)
+    embeddings = weights.tied_bytes or weights.embedding_bytes
     return Footprint(
-        blocks=max(1, sum(size > 0 for size in blocks)),
+        blocks=max(1, len([size for size in blocks if size])),
         weights=sum(blocks) / MB,
-        experts=sum(weights.experts) / MB,
+        experts=sum(weights.expert_bytes) / MB,
         embeddings=embeddings / MB,
-        output=0 if weights.tied else output / MB,
-        tables=(weights.embeddings - embeddings) / MB,
-        token=token / KB,
-        slot=slot / MB,
+        output=0 if weights.tied_bytes else output / MB,
+        tables=(weights.embedding_bytes - embeddings) / MB,
+        token=token_bytes / KB,
+        slot=slot_bytes / MB,
     )
 
 
 def scaled(model: Footprint, factor: float) -> Footprint:
-    """The same model in a quant whose file is `factor` times as large."""
+    """Estimate the same model in a quant whose file is `factor` times as large."""
     parts = ("weights", "experts", "embeddings", "output", "tables")
     return structs.replace(model, **{part: getattr(model, part) * factor for part in parts})
 
 
-def guessed(size: float) -> Footprint:
-    """A dense model of the usual proportions, where only the bytes of its file are known."""
-    megabytes = size / MB
-    return Footprint(32, 0.85 * megabytes, 0.06 * megabytes, 0.09 * megabytes, 1.5 * megabytes**0.5)
+def guessed(file_bytes: float) -> Footprint:
+    """Assume a dense model of typical proportions, where only its file's size is known."""
+    megabytes = file_bytes / MB
+    return Footprint(
+        blocks=32,
+        weights=0.85 * megabytes,
+        embeddings=0.06 * megabytes,
+        output=0.09 * megabytes,
+        token=1.5 * megabytes**0.5,
+    )
 
 
-def _cache(header: Header) -> tuple[int, int]:
-    """The bytes of 16-bit keys and values for each token, and those that one slot always takes."""
+def _kv_bytes(header: Header) -> tuple[int, int]:
+    """The bytes of 16-bit KV cache for each token, and those that a slot takes even when empty."""
 
     def number(key: str) -> int:
         return max(0, header.number(f"{header.architecture}.{key}"))
 
-    heads, window = number("attention.head_count") or 1, number("attention.sliding_window")
-    usual = (number("attention.head_count_kv") or heads) * (
-        number("attention.key_length") or header.width // heads
-    )
-    # Where the file does not say which layers have the window, it is every other one or more.
-    pattern = header.arrays.get(f"{header.architecture}.{WINDOW_LAYERS}") or [True, False]
-    token = slot = 0
+    num_heads, window = number("attention.head_count") or 1, number("attention.sliding_window")
+    num_kv_heads = number("attention.head_count_kv") or num_heads
+    head_dim = number("attention.key_length") or header.width // num_heads
+    # Where the file does not say which layers have the window, at least every other one does.
+    has_window = header.arrays.get(f"{header.architecture}.{WINDOW_LAYERS}") or [True, False]
+    token_bytes = slot_bytes = 0
     for layer in range(header.layers - number("nextn_predict_layers")):
-        keys = f"blk.{layer}.attn_k.weight"
         if f"blk.{layer}.ssm_conv1d.weight" in header.tensors:
-            slot += 4 * number("ssm.inner_size") * number("ssm.state_size")
+            # A recurrent state, in 32-bit floats.
+            slot_bytes += 4 * number("ssm.inner_size") * number("ssm.state_size")
             continue
-        if keys in header.tensors:
-            block, length = quants.BLOCKS.get(header.types[keys], (1, 1))
-            width = header.tensors[keys] // length * block // max(1, header.width)
+        k_proj = f"blk.{layer}.attn_k.weight"
+        if k_proj in header.tensors:
+            block_size, block_bytes = quants.BLOCKS.get(header.types[k_proj], (1, 1))
+            kv_dim = header.tensors[k_proj] // block_bytes * block_size // max(1, header.width)
+        elif number("attention.shared_kv_layers"):
+            # The layer reads another layer's cache.
+            kv_dim = 0
         else:
-            # Either the keys' matrix is fused with others, or another layer's cache is shared.
-            width = 0 if number("attention.shared_kv_layers") else usual
-        if window and pattern[layer % len(pattern)]:
-            slot += 4 * width * window
+            # The keys' matrix is fused with others.
+            kv_dim = num_kv_heads * head_dim
+        # A key and a value, of two bytes for each number.
+        cell_bytes = 4 * kv_dim
+        if window and has_window[layer % len(has_window)]:
+            slot_bytes += cell_bytes * window
         else:
-            token += 4 * width
-    return token, slot
+            token_bytes += cell_bytes
+    return token_bytes, slot_bytes

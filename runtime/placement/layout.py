@@ -1,89 +1,107 @@
-"""Laying one shape of a model over the devices: which holds which layers, and how many bytes."""
+"""Split one candidate's layers over the devices, and count the bytes that each then holds."""
 
 from bisect import bisect_left
 from dataclasses import dataclass
 
 from fireside.runtime.core.status import Share, held
-from fireside.runtime.placement.sizes import Cost, Device, Shape, Weights
+from fireside.runtime.placement.sizes import Candidate, ContextCost, Device, Weights
 
-# How full a device is, in millionths of its room.
-FULL = 10**6
+# A device's fill level is counted in millionths of its usable memory.
+FULL_LEVEL = 10**6
 
 
 @dataclass
 class Layout:
     weights: Weights
-    shape: Shape
-    cost: Cost
+    candidate: Candidate
+    cost: ContextCost
     # The best first.
     devices: list[Device]
-    # Bytes for adapters and a draft model. Like a draft head, they are never sent to a worker.
-    reserved: int
+    # For adapters and a draft model. Like a draft head, they are never sent to a worker.
+    reserved_bytes: int
 
-    def shares(self, fewest: int = 1) -> tuple[Share, ...] | None:
-        """On as few devices as hold their layers, if any do. The CPU's share is the last."""
-        shares = self._device_shares(fewest) if self.shape.gpu_layers else []
-        return None if shares is None else (*shares, self.host_share(shares))
+    def shares(self, min_devices: int = 1) -> tuple[Share, ...] | None:
+        """Each device's share and then the CPU's, or None if the devices are too small."""
+        shares = self._device_shares(min_devices) if self.candidate.gpu_layers else []
+        return None if shares is None else (*shares, self.cpu_share(shares))
 
-    def host_share(self, others: list[Share]) -> Share:
+    def cpu_share(self, device_shares: list[Share]) -> Share:
+        """All that the devices do not hold: the first layers, the embeddings and the buffers."""
         weights, cost, gpu = self.weights, self.cost, self._local_gpu()
-        layers = len(weights.layers) - self.shape.gpu_layers
-        memory = weights.embeddings + cost.host + sum(self._layer_sizes()[:layers])
-        memory += sum(weights.experts[layers : self.shape.cpu_experts])
-        # With no GPU to try, the one figure for work space covers the inputs too.
-        if layers or not gpu:
-            memory += cost.device
+        num_layers = weights.num_layers - self.candidate.gpu_layers
+        memory = weights.embedding_bytes + cost.host_bytes
+        memory += sum(self._layer_bytes_with_kv()[:num_layers])
+        memory += sum(weights.expert_bytes[num_layers : self.candidate.cpu_expert_layers])
+        # A dry run without a GPU reports one compute buffer, which holds the inputs too.
+        if num_layers or not gpu:
+            memory += cost.compute_bytes
+        if self._output_reuses_embeddings(device_shares):
+            memory -= weights.tied_bytes
+        if gpu is None or gpu.name not in [share.device for share in device_shares]:
+            memory += self.reserved_bytes + cost.head_bytes
+        return Share("CPU", num_layers, memory)
+
+    def _output_reuses_embeddings(self, device_shares: list[Share]) -> bool:
+        """Whether a tied output layer is read from the embeddings in RAM, with no copy."""
+        if not device_shares:
+            return not self.weights.packed
         # The output layer is on the last device, and Metal reads it from the CPU's own mapping.
-        if in_ram(self.devices, (others[-1],)) if others else not weights.packed:
-            memory -= weights.tied
-        if not any(gpu and share.device == gpu.name for share in others):
-            memory += self.reserved + cost.head
-        return Share("CPU", layers, memory)
+        return bytes_in_ram(self.devices, (device_shares[-1],)) > 0
 
-    def _device_shares(self, fewest: int) -> list[Share] | None:
-        shape, experts = self.shape, self.weights.experts
-        sizes = [
-            size - (experts[layer] if layer < shape.cpu_experts else 0)
-            for layer, size in enumerate(self._layer_sizes())
-        ][-shape.gpu_layers :]
-        teams = (self.devices[:count] for count in range(fewest, len(self.devices) + 1))
-        team = next((team for team in teams if self._fill(team, sizes, FULL)), None)
-        if team is None:
+    def _device_shares(self, min_devices: int) -> list[Share] | None:
+        """Spread the GPU layers over as few devices as hold them, in proportion to free memory."""
+        layer_bytes = self._layer_bytes_with_kv()
+        for layer in range(self.candidate.cpu_expert_layers):
+            layer_bytes[layer] -= self.weights.expert_bytes[layer]
+        layer_bytes = layer_bytes[-self.candidate.gpu_layers :]
+        subsets = (self.devices[:count] for count in range(min_devices, len(self.devices) + 1))
+        devices = next(
+            (each for each in subsets if self._fill(each, layer_bytes, FULL_LEVEL)), None
+        )
+        if devices is None:
             return None
-        # The lowest level that holds every layer spreads them by free memory.
-        level = bisect_left(range(FULL), True, key=lambda n: bool(self._fill(team, sizes, n)))
-        return self._fill(team, sizes, level)
+        # The lowest level that still holds every layer fills all the devices evenly.
+        lowest = bisect_left(
+            range(FULL_LEVEL), True, key=lambda level: bool(self._fill(devices, layer_bytes, level))
+        )
+        return self._fill(devices, layer_bytes, lowest)
 
-    def _fill(self, team: list[Device], sizes: list[int], level: int) -> list[Share]:
-        """Fill each device to `level`, from the last layer back; [] if any layer is left over.
+    def _fill(self, devices: list[Device], layer_bytes: list[int], level: int) -> list[Share]:
+        """Fill each device up to `level`, from the last layer back; [] if any layer is left over.
 
-        The best device so gets the output layer, whose logits are the most costly to send.
+        That gives the best device the output layer, whose logits are the most costly to send.
         """
-        work = self.cost.device
-        if team[0].kind == "discrete":
-            # A long prompt borrows the GPU for the CPU's experts, which are copied in by the layer.
-            work += max(self.weights.experts[: self.shape.cpu_experts], default=0)
+        compute_bytes = self.cost.compute_bytes
+        if devices[0].kind == "discrete":
+            # To prefill a long prompt, llama.cpp copies the CPU's experts in, a layer at a time.
+            offloaded = self.weights.expert_bytes[: self.candidate.cpu_expert_layers]
+            compute_bytes += max(offloaded, default=0)
         shares: list[Share] = []
-        left = list(sizes)
-        for device in team:
-            fixed = work + (self.reserved + self.cost.head if device is self._local_gpu() else 0)
-            limit = (device.room - fixed) * level // FULL
-            layers, used = 0, 0
-            while left and used + left[-1] <= limit:
-                layers, used = layers + 1, used + left.pop()
-            if layers:
-                shares.insert(0, Share(device.name, layers, fixed + used))
-        return [] if left else shares
+        unplaced = list(layer_bytes)
+        for device in devices:
+            fixed_bytes = compute_bytes
+            if device is self._local_gpu():
+                fixed_bytes += self.reserved_bytes + self.cost.head_bytes
+            max_bytes = (device.room - fixed_bytes) * level // FULL_LEVEL
+            num_layers, used_bytes = 0, 0
+            while unplaced and used_bytes + unplaced[-1] <= max_bytes:
+                num_layers += 1
+                used_bytes += unplaced.pop()
+            if num_layers:
+                shares.insert(0, Share(device.name, num_layers, fixed_bytes + used_bytes))
+        return [] if unplaced else shares
 
-    def _layer_sizes(self) -> list[int]:
-        """Each layer with its part of the cache. A device's margin covers uneven parts."""
-        *blocks, output = self.weights.layers
-        part = self.cost.cache // max(1, sum(size > 0 for size in blocks))
-        return [*(size and size + part for size in blocks), output]
+    def _layer_bytes_with_kv(self) -> list[int]:
+        """Each layer with an equal part of the KV cache. A GPU's margin covers uneven parts."""
+        *blocks, output = self.weights.layer_bytes
+        num_blocks = len([size for size in blocks if size])
+        kv_bytes = self.cost.kv_bytes // max(1, num_blocks)
+        return [*(size + kv_bytes if size else 0 for size in blocks), output]
 
     def _local_gpu(self) -> Device | None:
         return next((device for device in self.devices if device.kind != "worker"), None)
 
 
-def in_ram(devices: list[Device], shares: tuple[Share, ...]) -> int:
+def bytes_in_ram(devices: list[Device], shares: tuple[Share, ...]) -> int:
+    """The bytes of the shares that lie in RAM: the CPU's, and any integrated GPU's."""
     return held(shares, "CPU", *(device.name for device in devices if device.kind == "integrated"))

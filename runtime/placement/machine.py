@@ -1,42 +1,45 @@
-"""This machine's memory as it would be with nothing else running, read without the engine."""
+"""Estimate this machine's memory with nothing else running, without loading llama.cpp."""
 
 import platform
 from typing import NamedTuple
 
 from fireside.runtime.core import hardware
-from fireside.runtime.placement.sizes import Device, Kind, Ram, room_of
+from fireside.runtime.placement.sizes import Device, DeviceKind, Ram, usable_gpu_bytes
 
 GIB = 2**30
-# What the system and a desktop keep of the RAM, and of a discrete GPU.
-RAM_KEPT, GPU_KEPT = 0.1, GIB // 2
+# What the operating system and a desktop take, of RAM and of a discrete GPU.
+SYSTEM_RAM_FRACTION, SYSTEM_VRAM_BYTES = 0.1, GIB // 2
 
 
 class Machine(NamedTuple):
     gpus: list[Device]
     ram: Ram
-    # As in `Weights`: whether our kernels copy the weights that run on its CPU.
-    packs: bool = False
+    # Whether our CPU kernels run here, and so repack weights. See `Weights.packed`.
+    packs_weights: bool = False
 
 
 def this_machine() -> Machine:
-    total, backend = hardware.total_memory(), hardware.gpu_backend()
-    packs = backend != "metal" and (platform.system(), platform.machine()) == ("Linux", "x86_64")
-    return Machine(_gpus(backend, total), Ram(int(total * (1 - RAM_KEPT)), total), packs)
+    ram_bytes, backend = hardware.total_memory(), hardware.gpu_backend()
+    ram = Ram(int(ram_bytes * (1 - SYSTEM_RAM_FRACTION)), ram_bytes)
+    is_x86_linux = (platform.system(), platform.machine()) == ("Linux", "x86_64")
+    return Machine(_gpus(backend, ram_bytes), ram, is_x86_linux and backend != "metal")
 
 
-def _gpus(backend: str, total: int) -> list[Device]:
+def _gpus(backend: str, ram_bytes: int) -> list[Device]:
     if backend == "cpu":
         return []
     if backend == "metal":
         # Metal's recommended working set.
-        offered = total * 2 // 3 if total <= 32 * GIB else total * 3 // 4
-        return [_gpu("MTL0", "integrated", offered, offered)]
-    sizes = hardware.discrete_gpu_sizes()
-    name = "CUDA" if backend == "cuda" else "GPU"
-    gpus = [_gpu(f"{name}{n}", "discrete", size - GPU_KEPT, size) for n, size in enumerate(sizes)]
-    # Linux lets an integrated GPU map half of the memory.
-    return gpus or [_gpu("GPU0", "integrated", total // 2, total // 2)]
+        working_set = ram_bytes * 2 // 3 if ram_bytes <= 32 * GIB else ram_bytes * 3 // 4
+        return [_gpu("MTL0", "integrated", working_set, working_set)]
+    prefix = "CUDA" if backend == "cuda" else "GPU"
+    gpus = [
+        _gpu(f"{prefix}{index}", "discrete", size - SYSTEM_VRAM_BYTES, size)
+        for index, size in enumerate(hardware.discrete_gpu_sizes())
+    ]
+    # Linux lets an integrated GPU map half of RAM.
+    return gpus or [_gpu("GPU0", "integrated", ram_bytes // 2, ram_bytes // 2)]
 
 
-def _gpu(name: str, kind: Kind, free: int, total: int) -> Device:
-    return Device(name, "", kind, room_of(free, total), total)
+def _gpu(name: str, kind: DeviceKind, free_bytes: int, total_bytes: int) -> Device:
+    return Device(name, "", kind, usable_gpu_bytes(free_bytes, total_bytes), total_bytes)

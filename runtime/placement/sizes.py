@@ -1,80 +1,99 @@
-"""The memory that a machine has and that a model needs, as the fit is told them."""
+"""The inputs of a placement: the memory that a machine has, and that a model needs."""
 
 from typing import Literal, NamedTuple
 
-from msgspec import Struct
+from msgspec import Struct, field
 
-Kind = Literal["discrete", "integrated", "worker"]
+DeviceKind = Literal["discrete", "integrated", "worker"]
 # A tenth of a GPU is left free, up to this.
-MARGIN = 2**30
+MAX_GPU_MARGIN_BYTES = 2**30
 
 
 class Device(Struct, frozen=True):
+    """A GPU, or a remote worker's device. Workers send these as JSON, under fixed keys."""
+
     name: str
     description: str
     # An integrated GPU draws on the same memory as the CPU.
-    kind: Kind
-    # The bytes that a model may take.
-    room: int
-    total: int = 0
+    kind: DeviceKind
+    # What a model may take: the free memory, less a margin.
+    room: int = field(name="room")
+    total: int = field(name="total", default=0)
 
 
 class Ram(NamedTuple):
-    free: int
-    total: int
+    free_bytes: int
+    total_bytes: int
 
     @property
-    def spare(self) -> int:
-        """What may go to a longer context or more slots, leaving a quarter of all memory free."""
-        return self.free - self.total // 4
+    def spare_bytes(self) -> int:
+        """What may go to a longer context or more slots, leaving a quarter of all RAM free."""
+        return self.free_bytes - self.total_bytes // 4
 
 
 class Weights(NamedTuple):
-    """Bytes of weights. The output layer is the last of `layers`, which include `experts`.
+    """The sizes of a model's weights."""
 
-    llama.cpp counts a draft head's block as a layer, loaded or not. Here that layer is empty.
-    """
-
-    layers: list[int]
-    experts: list[int]
-    # The embeddings stay on the CPU. An output layer that is tied to them shares these bytes there.
-    embeddings: int
-    tied: int = 0
-    # But our kernels pack such a layer, into a copy of the same size.
+    # For each layer, with the output layer last. llama.cpp counts a draft head's block as a layer,
+    # loaded or not, and here that layer is empty.
+    layer_bytes: list[int]
+    # The part of each layer that is experts.
+    expert_bytes: list[int]
+    # The input embeddings, which always stay on the CPU.
+    embedding_bytes: int
+    # What a tied output layer shares with the embeddings, and so saves if both are in RAM.
+    tied_bytes: int = 0
+    # Whether our CPU kernels repack a tied output layer. That makes a copy, so nothing is saved.
     packed: bool = False
 
+    @property
+    def num_layers(self) -> int:
+        return len(self.layer_bytes)
 
-class Cost(NamedTuple):
-    """Bytes for a context: its cache over all layers, and work space on a device and the CPU."""
+    @property
+    def expert_layers(self) -> list[int]:
+        """The indexes of the layers that have experts."""
+        return [layer for layer, size in enumerate(self.expert_bytes) if size]
 
-    cache: int
-    device: int
-    host: int
-    # A draft head's weights, cache and work space. They lie with the output layer, if that is here.
-    head: int = 0
+
+class ContextCost(NamedTuple):
+    """The memory of a llama.cpp context."""
+
+    # The KV cache and any recurrent state, over all layers.
+    kv_bytes: int
+    # The compute buffer, which each device that runs layers needs.
+    compute_bytes: int
+    # The buffers for inputs and outputs, in RAM.
+    host_bytes: int
+    # A draft head's weights, KV cache and compute buffer. They go on a local GPU, or else in RAM.
+    head_bytes: int = 0
 
 
 class SlotCost(NamedTuple):
-    """The bytes that a slot takes even while it is empty."""
+    """The memory that a slot takes even while it is empty."""
 
     # A sliding window, or a recurrent state.
-    state: int = 0
-    # The copy of a recurrent state that undoes one draft token, if the model can keep such copies.
-    undo: int = 0
+    state_bytes: int = 0
+    # The copy of a recurrent state that lets one draft token be rolled back, if the model has them.
+    rollback_bytes: int = 0
 
 
-class Shape(NamedTuple):
-    """What a model gets, in `Plan`'s terms."""
+class Candidate(NamedTuple):
+    """A configuration to try. The fields mean what they do in `Plan`."""
 
     ctx: int
-    pool: int
+    kv_cells: int
     parallel: int
     gpu_layers: int
-    cpu_experts: int = 0
+    cpu_expert_layers: int = 0
     head: bool = False
-    undo: int = 0
+    max_rollback: int = 0
+
+    def with_ctx(self, ctx: int) -> "Candidate":
+        """Return a copy with this context length, and a KV cache of just that size."""
+        return self._replace(ctx=ctx, kv_cells=ctx)
 
 
-def room_of(free: int, total: int) -> int:
+def usable_gpu_bytes(free_bytes: int, total_bytes: int) -> int:
     """What a model may take of a GPU. Its driver takes more as it runs, and so does a desktop."""
-    return max(0, free - min(MARGIN, total // 10))
+    return max(0, free_bytes - min(MAX_GPU_MARGIN_BYTES, total_bytes // 10))

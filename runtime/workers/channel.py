@@ -25,8 +25,8 @@ class Unauthenticated(ConnectionError):
     """The other end lacks the key, or a frame was changed on its way."""
 
 
-class Frames:
-    """One end of the connection. One thread may send while another receives."""
+class Channel:
+    """One end of an authenticated connection. One thread may send while another receives."""
 
     def __init__(
         self, connection: socket.socket, key: str, role: Literal["engine", "worker"]
@@ -59,7 +59,7 @@ class Frames:
         self.connection.sendall(bytes(HEADER.size))
 
     def relay(self, local: socket.socket, on_data: Callable[[], None] = lambda: None) -> None:
-        """Carry ggml's plain connection, until both directions have ended."""
+        """Relay between this channel and a plain connection of ggml's, until both ways end."""
 
         def read_local() -> bytes:
             return local.recv(MAX_FRAME_BYTES)

@@ -1,4 +1,4 @@
-"""Telling this process's own TCP connections from those of the machine's other users.
+"""Tell this process's own TCP connections from those of the machine's other users.
 
 ggml's RPC speaks only plain TCP, and any local user can connect to a loopback port.
 """
@@ -11,8 +11,8 @@ from pathlib import Path
 LOOPBACK = "127.0.0.1"
 
 
-def own_descriptor(matches: Callable[[socket.socket], object]) -> int | None:
-    """The descriptor of one of this process's sockets that matches, even if ggml opened it."""
+def find_own_socket(matches: Callable[[socket.socket], object]) -> int | None:
+    """Find the descriptor of a matching socket of this process, even if ggml opened it."""
     for entry in Path("/dev/fd").iterdir():
         with contextlib.suppress(OSError):
             borrowed = socket.socket(fileno=int(entry.name))
@@ -26,4 +26,4 @@ def own_descriptor(matches: Callable[[socket.socket], object]) -> int | None:
 
 def is_from_this_process(accepted: socket.socket) -> bool:
     ends = accepted.getpeername(), accepted.getsockname()
-    return own_descriptor(lambda own: (own.getsockname(), own.getpeername()) == ends) is not None
+    return find_own_socket(lambda own: (own.getsockname(), own.getpeername()) == ends) is not None

@@ -1,7 +1,7 @@
-"""A worker: ggml's RPC server, behind a relay that checks the key and answers while it computes.
+"""A worker's port, which checks the key and stands in front of ggml's RPC server.
 
 ggml's server takes one client, says nothing during a step, and calls all of a CPU's memory free.
-So the worker's port either relays to it or answers with an `Offer`.
+So a connection either is relayed to that server, or is answered here with an `Offer`.
 """
 
 import contextlib
@@ -16,7 +16,7 @@ import msgspec
 
 from fireside.runtime import VERSION
 from fireside.runtime.placement.sizes import Device
-from fireside.runtime.workers.channel import Frames, Unauthenticated
+from fireside.runtime.workers.channel import Channel, Unauthenticated
 from fireside.runtime.workers.protocol import OFFER, RELAY, TIMEOUT_S, Offer
 from fireside.runtime.workers.weight_cache import WeightCache
 
@@ -38,9 +38,10 @@ class Worker:
     def __init__(self, server: ComputeServer, cache: WeightCache, key: str) -> None:
         self._server, self._cache, self._key = server, cache, key
         self._handshakes = deque[socket.socket]()
-        self._run = secrets.token_hex(8)
-        self._engine = threading.Lock()
-        self._last_data = time.monotonic()
+        self._run_id = secrets.token_hex(8)
+        # Held while an engine is being served.
+        self._engine_lock = threading.Lock()
+        self._last_data_at = time.monotonic()
 
     def serve(self, listener: socket.socket) -> None:
         while True:
@@ -55,46 +56,49 @@ class Worker:
 
     def _handle(self, client: socket.socket) -> None:
         with client, contextlib.suppress(OSError):
-            frames, request = self._authenticate(client)
+            channel, request = self._authenticate(client)
             if request == OFFER:
-                frames.send(msgspec.json.encode(self._offer()))
+                channel.send(msgspec.json.encode(self._offer()))
             # An engine connects several times in a row, and the last time may still be ending.
-            elif request == RELAY and self._engine.acquire(timeout=TIMEOUT_S):
+            elif request == RELAY and self._engine_lock.acquire(timeout=TIMEOUT_S):
                 try:
-                    self._relay(frames)
+                    self._relay(channel)
                 finally:
-                    self._engine.release()
+                    self._engine_lock.release()
 
-    def _authenticate(self, client: socket.socket) -> tuple[Frames, bytes]:
-        """The connection and its request, once the caller has proved the key."""
+    def _authenticate(self, client: socket.socket) -> tuple[Channel, bytes]:
+        """Return the channel and its request, once the caller has proved the key."""
         client.settimeout(TIMEOUT_S)
         try:
-            frames = Frames(client, self._key, "worker")
-            return frames, frames.receive()
+            channel = Channel(client, self._key, "worker")
+            return channel, channel.receive()
         except Unauthenticated:
-            frames.refuse()
+            channel.refuse()
             raise
         finally:
             with contextlib.suppress(ValueError):
                 self._handshakes.remove(client)
 
     def _offer(self) -> Offer:
-        quiet = time.monotonic() - self._last_data
-        return Offer(VERSION, self._run, self._server.devices(), self._engine.locked(), quiet)
+        idle_s = time.monotonic() - self._last_data_at
+        return Offer(
+            VERSION, self._run_id, self._server.devices(), self._engine_lock.locked(), idle_s
+        )
 
-    def _relay(self, frames: Frames) -> None:
+    def _relay(self, channel: Channel) -> None:
+        # Keep twice the weights that the devices can hold.
         self._cache.trim(2 * sum(device.room for device in self._server.devices()))
-        _keep_alive(frames.connection)
-        frames.send(RELAY)
+        _enable_keepalive(channel.connection)
+        channel.send(RELAY)
         with self._server.connect() as server:
-            # This ends when the server hangs up, which it does once it has freed the layers.
-            frames.relay(server, self._note_data)
+            # This ends when ggml's server hangs up, which it does once it has freed the layers.
+            channel.relay(server, self._record_activity)
 
-    def _note_data(self) -> None:
-        self._last_data = time.monotonic()
+    def _record_activity(self) -> None:
+        self._last_data_at = time.monotonic()
 
 
-def _keep_alive(client: socket.socket) -> None:
+def _enable_keepalive(client: socket.socket) -> None:
     """Notice in about two minutes that the engine's machine has left, to be free for another."""
     client.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     # macOS has its own name for the idle time.

@@ -1,7 +1,7 @@
-"""`scripts/test --gpu`: build the engine for a GPU, and run the tests marked `gpu` on it.
+"""`scripts/test --gpu`: build the bindings for a GPU, and run the tests marked `gpu` on it.
 
 With no GPU at hand that is Vulkan on Mesa's software device, which proves logic and never speed.
-The build is kept beside the engine that is in use, and replaces nothing.
+The build is kept beside the one that is in use, and replaces nothing.
 """
 
 import os

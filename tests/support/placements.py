@@ -18,7 +18,7 @@ def placed(architectures, on_gpu=("whole", "partial")):
     """Parameters that pair each architecture with the CPU, and with each of `on_gpu`."""
     return [
         pytest.param(
-            (kind, place), id=f"{kind}-{place}", marks=[pytest.mark.gpu] * (place != "cpu")
+            (kind, place), id=f"{kind}-{place}", marks=[] if place == "cpu" else [pytest.mark.gpu]
         )
         for kind in architectures
         for place in ["cpu", *on_gpu]

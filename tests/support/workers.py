@@ -35,6 +35,8 @@ class Worker:
 
 
 class Meter(socket.socket):
+    """A proxy in front of a worker, which records the bytes that pass each way."""
+
     def __init__(self, worker):
         super().__init__()
         self.bind(("127.0.0.1", 0))

@@ -19,7 +19,7 @@ EMULATION = Path(__file__).with_name("emulated_vnni.h")
 WITHOUT_VNNI = {"avx512-vnni": "avx512", "avx-vnni": "avx2"}
 
 
-def compiled(instructions, flags=STRICT):
+def compile_kernels(instructions, flags=STRICT):
     path = CACHE / "kernels" / build.file_name(instructions, flags)
     path.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(path.with_suffix(".lock")):
@@ -31,10 +31,10 @@ def compiled(instructions, flags=STRICT):
     return path
 
 
-def for_this_machine(instructions):
+def runnable_build(instructions):
     """A build that runs here, with VNNI emulated if need be; or None."""
     if instructions in build.runnable():
-        return compiled(instructions, SANITISER if SANITISED else STRICT)
+        return compile_kernels(instructions, SANITISER if SANITISED else STRICT)
     if WITHOUT_VNNI.get(instructions) in build.runnable() and not SANITISED:
-        return compiled(WITHOUT_VNNI[instructions], ("-O1", "-include", str(EMULATION)))
+        return compile_kernels(WITHOUT_VNNI[instructions], ("-O1", "-include", str(EMULATION)))
     return None

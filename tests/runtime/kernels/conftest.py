@@ -2,13 +2,13 @@ import pytest
 
 from fireside.runtime.kernels import build
 from fireside.runtime.llama.kernels import Plugin
-from tests.runtime.kernels.builds import for_this_machine
+from tests.runtime.kernels.builds import runnable_build
 
 
 @pytest.fixture(scope="module", params=build.INSTRUCTION_SETS)
-def packing(request):
-    """The type of buffer of one build, which meanwhile has the first choice of every operation."""
-    if not (path := for_this_machine(request.param)):
+def buffer_type(request):
+    """Plug in one build, ahead of ggml's own kernels, and yield its buffer type."""
+    if not (path := runnable_build(request.param)):
         pytest.skip(f"this machine cannot run {request.param}")
     plugin = Plugin(path)
     yield plugin.plug_in()

@@ -17,7 +17,7 @@ SHAPES = [
 ]
 
 
-def exact(q, k, v, mask, scale, sinks=None):
+def reference_attention(q, k, v, mask, scale, sinks=None):
     """q is (sequence, head, token, size); k and v have cells for tokens; the mask has one head."""
     k, v = (x.astype(np.float64).repeat(q.shape[1] // x.shape[1], 1) for x in (k, v))
     scores = q @ k.swapaxes(-1, -2) * scale + mask
@@ -43,43 +43,43 @@ def attend(q, k, v, mask, scale, threads, sinks=None, cell_lists=None):
         return graph.run(op, (len(q), q.shape[2], q.shape[1], v.shape[-1]))
 
 
-def noise(chance, shape):
+def random_inputs(rng, shape):
     sequences, tokens, heads, kv_heads, cells, key, value = shape
-    q = chance.normal(size=(sequences, heads, tokens, key)).astype(np.float32)
-    k, v = (chance.normal(size=(sequences, kv_heads, cells, size)) for size in (key, value))
+    q = rng.normal(size=(sequences, heads, tokens, key)).astype(np.float32)
+    k, v = (rng.normal(size=(sequences, kv_heads, cells, size)) for size in (key, value))
     # Each token sees a window with holes, whose cells have a small bias. A window may be empty.
-    first, end = np.sort(chance.integers(0, cells + 1, (2, sequences, 1, tokens, 1)), axis=0)
+    first, end = np.sort(rng.integers(0, cells + 1, (2, sequences, 1, tokens, 1)), axis=0)
     seen = (first <= np.arange(cells)) & (np.arange(cells) < end)
-    seen &= chance.random(seen.shape) < 0.9
-    mask = np.where(seen, chance.normal(size=seen.shape), -np.inf)
+    seen &= rng.random(seen.shape) < 0.9
+    mask = np.where(seen, rng.normal(size=seen.shape), -np.inf)
     return q, k.astype(np.float16), v.astype(np.float16), mask.astype(np.float16)
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
-def test_any_shape_on_any_number_of_threads(packing, shape):
-    chance = np.random.default_rng(1)
+def test_attention_matches_float64_for_any_shape_on_any_number_of_threads(buffer_type, shape):
+    rng = np.random.default_rng(1)
     for threads, scale in zip((1, 2, 3, 4), (0.1, 1.0, 0.02, 0.3), strict=True):
-        inputs = noise(chance, shape)
-        sinks = chance.normal(0, 3, shape[2]).astype(np.float32) if threads > 2 else None
-        found = attend(*inputs, scale, threads, sinks)
+        inputs = random_inputs(rng, shape)
+        sinks = rng.normal(0, 3, shape[2]).astype(np.float32) if threads > 2 else None
+        actual = attend(*inputs, scale, threads, sinks)
         # ggml's own rounds the queries of a small step to 16 bits, and would fail this.
-        np.testing.assert_allclose(found, exact(*inputs, scale, sinks), atol=1e-4)
+        np.testing.assert_allclose(actual, reference_attention(*inputs, scale, sinks), atol=1e-4)
 
 
 @pytest.mark.parametrize("threads", [1, 4])
-def test_sequences_that_share_a_cache_see_only_their_own_cells(packing, threads):
-    chance = np.random.default_rng(2)
-    q, k, v, mask = noise(chance, (3, 2, 6, 2, 512, 64, 64))
-    lists = chance.permutation(3 * 512).reshape(3, 512).astype(np.int32)
+def test_sequences_that_share_a_cache_see_only_their_own_cells(buffer_type, threads):
+    rng = np.random.default_rng(2)
+    q, k, v, mask = random_inputs(rng, (3, 2, 6, 2, 512, 64, 64))
+    lists = rng.permutation(3 * 512).reshape(3, 512).astype(np.int32)
     unseen = np.isinf(mask).all((1, 2))
     shared_k, shared_v = np.full((2, 1, 2, 3 * 512, 64), np.nan, np.float16)
     for cache, own in [(shared_k, k), (shared_v, v)]:
         cache[0][:, lists[~unseen]] = own.swapaxes(0, 1)[:, ~unseen]
     lists[unseen & (lists % 2 == 0)] = -1
-    found = attend(q, shared_k, shared_v, mask, 0.2, threads, cell_lists=lists)
-    np.testing.assert_allclose(found, exact(q, k, v, mask, 0.2), atol=1e-4)
+    actual = attend(q, shared_k, shared_v, mask, 0.2, threads, cell_lists=lists)
+    np.testing.assert_allclose(actual, reference_attention(q, k, v, mask, 0.2), atol=1e-4)
 
 
-def test_a_token_that_sees_nothing_gets_zeros(packing):
-    q, k, v, mask = noise(np.random.default_rng(3), SHAPES[1])
+def test_a_token_that_sees_nothing_gets_zeros(buffer_type):
+    q, k, v, mask = random_inputs(np.random.default_rng(3), SHAPES[1])
     assert not attend(q, k, v, np.full_like(mask, -np.inf), 1.0, 2).any()

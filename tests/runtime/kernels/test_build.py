@@ -11,7 +11,7 @@ import pytest
 
 from fireside.runtime.kernels import build
 from fireside.runtime.kernels.build import KernelsUnused
-from tests.runtime.kernels.builds import WITHOUT_VNNI, compiled
+from tests.runtime.kernels.builds import WITHOUT_VNNI, compile_kernels
 from tests.support.sources import engine_source
 
 pytestmark = pytest.mark.skipif(not build.runnable(), reason="the kernels are for x86-64 Linux")
@@ -80,12 +80,12 @@ def test_a_failure_names_its_log_and_is_tried_again_only_at_set_up(calls, monkey
     assert build.ready(retry=True).instructions == "avx512-vnni"
 
 
-def test_an_environment_that_is_not_ours_keeps_them_in_the_cache(calls, tmp_path, home):
+def test_builds_go_in_the_cache_if_the_environment_has_no_folder_for_them(calls, tmp_path, home):
     (tmp_path / "lib/fireside").rmdir()
     assert build.ready().path.is_relative_to(home / "cache")
 
 
-def test_no_compiler_is_no_fault(calls, tmp_path):
+def test_a_missing_compiler_gives_no_warning(calls, tmp_path):
     (tmp_path / "c++").unlink()
     with pytest.raises(KernelsUnused, match=r"no C\+\+ compiler") as failure:
         build.ready()
@@ -103,7 +103,7 @@ def test_the_setting_names_an_instruction_set_or_none(calls, monkeypatch):
     assert len(calls()) == 1
 
 
-def test_our_copy_of_the_private_interface_is_that_of_the_pinned_engine(tmp_path):
+def test_our_copy_of_the_private_interface_is_that_of_the_pinned_ggml(tmp_path):
     facts = [f"sizeof({name})" for name in LAYOUTS]
     for name, members in LAYOUTS.items():
         for member in members.split():
@@ -120,18 +120,20 @@ def test_our_copy_of_the_private_interface_is_that_of_the_pinned_engine(tmp_path
     )
     ggml = engine_source() / "ggml"
 
-    def printed(header):
+    def evaluate_facts(header):
         paths = [f"-I{ggml / 'include'}", f"-I{ggml / 'src'}", "-include", header]
         # Optimising drops the headers' unused functions, which would need ggml to link.
         subprocess.run(["c++", "-std=c++17", "-O1", *paths, "facts.cpp"], cwd=tmp_path, check=True)
         return dict(zip(facts, subprocess.check_output(tmp_path / "a.out").split(), strict=True))
 
-    assert printed(build.SOURCES / "ggml_private.h") == printed(ggml / "src/ggml-cpu/traits.h")
+    assert evaluate_facts(build.SOURCES / "ggml_private.h") == evaluate_facts(
+        ggml / "src/ggml-cpu/traits.h"
+    )
 
 
 @pytest.mark.parametrize("instructions", WITHOUT_VNNI)
 def test_a_vnni_build_has_the_instruction_in_its_own_encoding(instructions):
-    code = subprocess.check_output(["objdump", "-d", compiled(instructions)], text=True)
+    code = subprocess.check_output(["objdump", "-d", compile_kernels(instructions)], text=True)
     # An instruction's first byte is 62 if it needs AVX-512, which AVX-VNNI's processors lack.
     first_bytes = set(re.findall(r":\t(\w\w) [^\n]*vpdpbusd", code))
     assert first_bytes == ({"62"} if instructions == "avx512-vnni" else {"c4"})

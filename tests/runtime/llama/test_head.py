@@ -23,12 +23,12 @@ from tests.support.placements import placed, plan
 from tests.support.random_models import WIDTH
 
 NOISE = 0.02
-every_head = pytest.mark.parametrize("right", ["always", "sometimes", "never"])
+every_head = pytest.mark.parametrize("accuracy", ["always", "sometimes", "never"])
 
 
 def text(seed, length):
-    chance = random.Random(seed)
-    return [FIRST_BYTE + chance.randrange(WIDTH) for _ in range(length)]
+    rng = random.Random(seed)
+    return [FIRST_BYTE + rng.randrange(WIDTH) for _ in range(length)]
 
 
 def count_from(prompt, length):
@@ -41,14 +41,14 @@ def rigs(request, tmp_path_factory):
     kind, place = request.param
 
     @functools.cache
-    def load(right):
-        path, head = counting_model(tmp_path_factory.mktemp("heads"), kind, right)
+    def load(accuracy):
+        path, head = counting_model(tmp_path_factory.mktemp("heads"), kind, accuracy)
         model = Model(path, plan(place, head=True))
         model.place = place
         return model, HeadFile(read_header(head).head, head)
 
-    def make(right, slots, ngrams=False, undo=3, **options):
-        model, head = load(right)
+    def make(accuracy, slots, ngrams=False, undo=3, **options):
+        model, head = load(accuracy)
         return Checked(model, slots, head=head, undo=undo, ngrams=ngrams, **options)
 
     with pytest.MonkeyPatch.context() as patch:
@@ -57,17 +57,17 @@ def rigs(request, tmp_path_factory):
 
 
 @every_head
-def test_a_crowd_gets_the_models_own_replies(rigs, right):
-    rig = rigs(right, 3)
+def test_concurrent_requests_get_the_models_own_replies(rigs, accuracy):
+    rig = rigs(accuracy, 3)
     prompts = [text(0, 150) + text(seed, 9) for seed in range(1, 5)]
     jobs = [rig.submit(prompt, 40) for prompt in prompts]
     rig.drain()
     assert [rig.reply(job) for job in jobs] == [count_from(prompt, 40) for prompt in prompts]
     assert max(map(rig.error, jobs)) < NOISE < rig.error(jobs[0], change=155)
     activity = rig.scheduler.activity()
-    least, most = {"always": (1, 1), "sometimes": (0.2, 0.9), "never": (0, 0)}[right]
-    assert least <= activity.accepted / activity.drafted <= most
-    assert right != "always" or activity.accepted > 100
+    min_rate, max_rate = {"always": (1, 1), "sometimes": (0.2, 0.9), "never": (0, 0)}[accuracy]
+    assert min_rate <= activity.accepted / activity.drafted <= max_rate
+    assert accuracy != "always" or activity.accepted > 100
 
 
 def test_sampled_replies_are_the_same_with_a_head_beside_ngrams(rigs):
@@ -87,19 +87,19 @@ def test_sampled_replies_are_the_same_with_a_head_beside_ngrams(rigs):
 
 
 @every_head
-def test_preemption_leaves_no_trace(rigs, right):
-    rig = rigs(right, 2, pool=256)
+def test_preemption_changes_no_reply(rigs, accuracy):
+    rig = rigs(accuracy, 2, pool=256)
     prompts = [text(seed, 90) for seed in range(2)]
     jobs = [rig.submit(prompt, 70) for prompt in prompts]
     rig.drain()
     assert [rig.reply(job) for job in jobs] == [count_from(prompt, 70) for prompt in prompts]
     assert max(map(rig.error, jobs)) < NOISE
-    assert right != "always" or rig.scheduler.activity().accepted > 90
+    assert accuracy != "always" or rig.scheduler.activity().accepted > 90
 
 
 @every_head
-def test_a_grammar_overrules_the_head(rigs, right):
-    rig = rigs(right, 1)
+def test_a_grammar_overrules_the_head(rigs, accuracy):
+    rig = rigs(accuracy, 1)
     grammar = Grammar("grammar", 'start: /[a-z]{12}/ "--0" /[0-9]{6}/')
     job = rig.ask([FIRST_BYTE + ord("a")], 40, grammar=grammar, endless=False)
     assert rig.text[job] == b"bcdefghijklm--0123456"
@@ -107,20 +107,20 @@ def test_a_grammar_overrules_the_head(rigs, right):
 
 
 @every_head
-def test_a_prompt_comes_back_from_disk_and_the_head_goes_on(rigs, right, home):
+def test_a_prompt_comes_back_from_disk_and_the_head_goes_on(rigs, accuracy, home):
     for _ in range(2):
-        rig = rigs(right, 1, disk_tier=DiskTier("key", None))
+        rig = rigs(accuracy, 1, disk_tier=DiskTier("key", None))
         job = rig.ask(text(0, 600), 20)
         rig.cache.close()
     assert rig.cached[job] > 550
     assert rig.reply(job) == count_from(text(0, 600), 20)
     assert rig.error(job) < NOISE
-    assert right != "always" or rig.scheduler.activity().accepted > 12
+    assert accuracy != "always" or rig.scheduler.activity().accepted > 12
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("rigs", [(kind, "whole") for kind in TARGETS], indirect=True, ids=str)
-def test_a_head_on_a_gpu_changes_no_reply_and_its_state_travels(rigs):
+def test_a_head_on_a_gpu_changes_no_reply_and_its_state_is_restored(rigs):
     rig = rigs("sometimes", 2)
     prompts = [text(0, 40) + text(seed, 9) for seed in (1, 2)]
     jobs = [rig.submit(prompt, 16) for prompt in prompts]
@@ -128,10 +128,10 @@ def test_a_head_on_a_gpu_changes_no_reply_and_its_state_travels(rigs):
     assert [rig.reply(job) for job in jobs] == [count_from(prompt, 16) for prompt in prompts]
     assert max(map(rig.error, jobs)) < NOISE
     assert 0 < rig.scheduler.activity().accepted < rig.scheduler.activity().drafted
-    test_a_heads_state_travels_with_a_prefix(rigs)
+    test_a_heads_state_is_saved_and_shared_with_a_prefix(rigs)
 
 
-def test_a_heads_state_travels_with_a_prefix(rigs):
+def test_a_heads_state_is_saved_and_shared_with_a_prefix(rigs):
     context = rigs("always", 4).backend
     tokens = text(0, 201)
 
@@ -153,16 +153,16 @@ def test_a_heads_state_travels_with_a_prefix(rigs):
     feed(3, 150, 200)
     rows = [predicted(slot) for slot in range(4)]
     error = max(np.abs(row - rows[0]).max() for row in rows)
-    # Without the head's cache, or for one with none the hidden row, the logits differ far more.
+    # Without its KV cache (or its hidden state, if it has no cache), the logits differ far more.
     context.head.cut(1, 0)
-    context.head.pass_over(1, 200)
-    if context.head._has_cache:
-        context.head._backlogs[1].rows = context.head._backlogs[0].rows[:]
+    context.head.skip_image(1, 200)
+    if context.head._has_kv_cache:
+        context.head._backlogs[1].hiddens = context.head._backlogs[0].hiddens[:]
     assert 5 * error < np.abs(predicted(1) - rows[0]).max()
 
 
 @pytest.mark.parametrize("kind", TARGETS)
-def test_a_head_needs_no_flag_in_the_models_file_and_else_goes_by_draft(session, tmp_path, kind):
+def test_a_head_loads_from_the_models_file_or_by_the_draft_option(session, tmp_path, kind):
     model, head = counting_model(tmp_path, kind)
     load = {"draft": None if kind == "mtp" else str(head), "ctx": 512}
     assert session.ask(model, max_tokens=60, load=load).message.text.endswith("@ABCDEF")
@@ -170,7 +170,7 @@ def test_a_head_needs_no_flag_in_the_models_file_and_else_goes_by_draft(session,
     assert status.draft_head
 
 
-def test_a_head_is_no_model_and_another_models_head_is_refused(session, tmp_path):
+def test_a_head_is_refused_as_a_model_and_for_another_model(session, tmp_path):
     (tmp_path / "other").mkdir()
     model, _ = counting_model(tmp_path, "mtp")
     _, head = counting_model(tmp_path / "other", "assistant")

@@ -16,7 +16,7 @@ from fireside.runtime.kernels import build
 from fireside.runtime.llama import kernels
 from fireside.runtime.llama.backend import Feed
 from fireside.runtime.llama.context import Context
-from fireside.runtime.llama.library import captured_log
+from fireside.runtime.llama.library import capture_log
 from fireside.runtime.llama.measure import fit
 from fireside.runtime.llama.model import Model
 from fireside.runtime.store.header import read_header
@@ -33,12 +33,13 @@ FAULTY = """
 import pathlib, sys
 from fireside.runtime.core.settings import LoadOptions
 from fireside.runtime.kernels import build
-from fireside.runtime.llama import library, measure, model
+from fireside.runtime.llama import library, model
+from fireside.runtime.llama.measure import fit
 path, copy = map(pathlib.Path, sys.argv[1:])
 built = build.ready()
 {fault}
-plan, notices = measure.fit(path, LoadOptions(device="cpu", ctx=256))
-with library.captured_log() as log:
+plan, notices = fit(path, LoadOptions(device="cpu", ctx=256))
+with library.capture_log() as log:
     model.Model(path, plan)
 print(notices, [line for line in log if "model buffer size" in line])
 """
@@ -48,8 +49,8 @@ FAULTS = {
     "disagree with them on IQ4": "copy.write_bytes(built.path.read_bytes().replace("
     "bytes([129, 141, 153, 166]), bytes([129, 181, 153, 166])))" + USE_COPY,
     "cannot be loaded": "copy.write_text('')" + USE_COPY,
-    "version 0.1 of the engine": "build.WRITTEN_FOR = ('0.1', build.WRITTEN_FOR[1])",
-    "version 0.2 of the engine": "build.ready = lambda: built; build.WRITTEN_FOR = ('', '0.2')",
+    "version 0.1 of the engine": "build.BINDINGS_VERSION = '0.1'",
+    "version 0.2 of the engine": "build.ready = lambda: built; build.GGML_VERSION = '0.2'",
 }
 
 
@@ -60,7 +61,7 @@ def hybrid(tmp_path_factory):
 
 def logits(path, plan, adapter=None):
     """For a prompt and then a step of two streams; and whether any weight was packed."""
-    with captured_log() as log:
+    with capture_log() as log:
         model = Model(path, plan)
     context = Context(model, plan, {"a": model.load_adapter(str(adapter))} if adapter else {})
     context.use_adapter("a" if adapter else "")
@@ -71,12 +72,12 @@ def logits(path, plan, adapter=None):
     return rows, "CPU_FIRESIDE model buffer" in "".join(log)
 
 
-def difference(found, expected):
-    return np.linalg.norm(found - expected) / np.linalg.norm(expected)
+def relative_error(actual, expected):
+    return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
 
 
 @pytest.mark.parametrize("kind", ["trained", "experts", "hybrid"])
-def test_a_model_agrees_with_its_paged_self_which_is_not_packed(kind, hybrid, tmp_path):
+def test_packed_weights_give_the_same_logits_as_paged_unpacked_ones(kind, hybrid, tmp_path):
     if kind == "experts":
         path = shapes.experts(1, 1003).write(tmp_path / "experts.gguf")
     else:
@@ -84,16 +85,16 @@ def test_a_model_agrees_with_its_paged_self_which_is_not_packed(kind, hybrid, tm
     ours, packed = logits(path, PLAN)
     plain, packed_though_paged = logits(path, structs.replace(PLAN, paged=True))
     assert packed and not packed_though_paged
-    assert difference(ours, plain) < 0.05
+    assert relative_error(ours, plain) < 0.05
 
 
 def test_an_adapter_applies_to_packed_weights(hybrid, tmp_path):
-    chance, writer = np.random.default_rng(0), GGUFWriter(tmp_path / "a.gguf", "qwen35")
+    rng, writer = np.random.default_rng(0), GGUFWriter(tmp_path / "a.gguf", "qwen35")
     writer.add_type("adapter")
     writer.add_string("adapter.type", "lora")
     writer.add_float32("adapter.lora.alpha", 4.0)
     for part, shape in {"a": (4, 3584), "b": (1024, 4)}.items():
-        values = chance.normal(0, 0.1, shape).astype(np.float32)
+        values = rng.normal(0, 0.1, shape).astype(np.float32)
         writer.add_tensor(f"blk.1.ffn_down.weight.lora_{part}", values)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
@@ -101,7 +102,12 @@ def test_an_adapter_applies_to_packed_weights(hybrid, tmp_path):
     writer.close()
     adapted, _ = logits(hybrid, PLAN, tmp_path / "a.gguf")
     plain, _ = logits(hybrid, structs.replace(PLAN, paged=True), tmp_path / "a.gguf")
-    assert difference(adapted, plain) < 0.05 < 0.2 < difference(adapted, logits(hybrid, PLAN)[0])
+    assert (
+        relative_error(adapted, plain)
+        < 0.05
+        < 0.2
+        < relative_error(adapted, logits(hybrid, PLAN)[0])
+    )
 
 
 def test_packed_weights_take_the_place_of_their_file_in_memory(hybrid):
@@ -121,7 +127,7 @@ def test_the_fit_counts_the_packed_copy_of_a_tied_output(hybrid, monkeypatch):
 
 
 @pytest.mark.parametrize(("warning", "fault"), FAULTS.items(), ids=FAULTS)
-def test_kernels_that_are_in_doubt_give_way_to_ggmls(home, hybrid, tmp_path, warning, fault):
+def test_faulty_or_mismatched_kernels_fall_back_to_ggmls(home, hybrid, tmp_path, warning, fault):
     command = [sys.executable, "-c", FAULTY.format(fault=fault), hybrid, tmp_path / "copy.so"]
     printed = subprocess.check_output(command, text=True)
     assert warning in printed and "warning=True" in printed

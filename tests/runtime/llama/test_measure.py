@@ -1,4 +1,4 @@
-"""The fit on the real engine."""
+"""Fitting a model to memory, with llama.cpp's real dry runs."""
 
 import re
 
@@ -12,11 +12,11 @@ from fireside.runtime.core.status import Share
 from fireside.runtime.engine.predictors import HeadFile, load_head
 from fireside.runtime.llama import devices
 from fireside.runtime.llama.context import Context
+from fireside.runtime.llama.dry_run import parse_context_cost, weights_of
 from fireside.runtime.llama.embedder import Embedder
-from fireside.runtime.llama.library import captured_log
+from fireside.runtime.llama.library import capture_log
 from fireside.runtime.llama.measure import Extras, fit
 from fireside.runtime.llama.model import Model
-from fireside.runtime.llama.trials import logged_cost, weights_of
 from fireside.runtime.store.header import Header, read_header
 from tests.support.heads import TARGETS, counting_model
 from tests.support.models import real_model
@@ -39,12 +39,12 @@ def test_the_estimate_is_what_a_real_load_takes(model):
     plan, notices = fit(model, LoadOptions(device="CPU"))
     assert (plan.ctx, plan.pool, plan.parallel, notices) == (32768, 32768, 16, [])
     loaded = Model(model, plan)
-    with captured_log() as log:
+    with capture_log() as log:
         Context(loaded, plan).close()
     loaded.close()
-    cost = logged_cost("".join(log))
+    cost = parse_context_cost("".join(log))
     # One layer, with a key and a value of 64 halves for each token.
-    assert cost.cache == 32768 * 2 * 64 * 2
+    assert cost.kv_bytes == 32768 * 2 * 64 * 2
     assert plan.shares[0].memory == pytest.approx(sum(cost) + model.stat().st_size, rel=0.02)
 
 
@@ -52,10 +52,12 @@ def test_an_embedding_model_is_measured_with_its_whole_input_in_one_batch():
     path = real_model("minilm")
     plan, _ = fit(path, LoadOptions(device="cpu", ctx=256, parallel=1))
     loaded = Model(path, plan)
-    with captured_log() as log:
+    with capture_log() as log:
         Embedder(loaded, plan, read_header(path))
     weights = sum(read_header(path).tensors.values())
-    assert plan.shares[0].memory == pytest.approx(sum(logged_cost("".join(log))) + weights, abs=1e5)
+    assert plan.shares[0].memory == pytest.approx(
+        sum(parse_context_cost("".join(log))) + weights, abs=1e5
+    )
 
 
 @pytest.mark.parametrize(
@@ -85,10 +87,10 @@ def simulate_gpu(monkeypatch, name, description, reported, size):
         for figure in figures:
             figure._obj.value = int(size)
 
-    answers = {"_count": 1, "_get": 0, "_type": reported, "_name": name}
-    for call, answer in (answers | {"_description": description}).items():
-        monkeypatch.setattr(devices, call, lambda *_, answer=answer: answer)
-    monkeypatch.setattr(devices, "_memory", memory)
+    answers = {"count": 1, "at": 0, "type": reported, "name": name, "description": description}
+    for call, answer in answers.items():
+        monkeypatch.setattr(devices, f"_device_{call}", lambda *_, answer=answer: answer)
+    monkeypatch.setattr(devices, "_device_memory", memory)
 
 
 @pytest.mark.parametrize(("name", "lost"), [("MTL0", 10**8), ("CUDA0", 0)])
@@ -140,7 +142,7 @@ llama_memory_recurrent: size =  100.00 MiB (    16 cells,  24 layers, 16 seqs  0
 sched_reserve:      CUDA0 compute buffer size =   300.00 MiB
 sched_reserve:  CUDA_Host compute buffer size =    10.00 MiB
 """
-    assert logged_cost(log) == (164 * 2**20, 300 * 2**20, 12 * 2**20, 0)
+    assert parse_context_cost(log) == (164 * 2**20, 300 * 2**20, 12 * 2**20, 0)
 
 
 def test_a_context_too_large_for_memory_names_one_that_fits(model):
@@ -148,7 +150,9 @@ def test_a_context_too_large_for_memory_names_one_that_fits(model):
         fit(model, LoadOptions(ctx=2**30))
 
 
-def test_short_memory_shortens_the_context_unless_the_caller_can_make_room(model, monkeypatch):
+def test_short_memory_shortens_the_context_unless_unloading_idle_models_would_help(
+    model, monkeypatch
+):
     monkeypatch.setattr(hardware, "free_memory", lambda models: 50 * 10**6)
     monkeypatch.setattr(hardware, "total_memory", lambda: 80 * 10**6)
     plan, [notice] = fit(model, LoadOptions(device="cpu"))
@@ -192,11 +196,13 @@ def test_the_estimate_covers_what_a_head_takes(tmp_path, kind, device):
     path, head = counting_model(tmp_path, kind)
     options = LoadOptions(device=device, ctx=8192, parallel=2)
     (without, _), (plan, _) = fit(path, options), fit(path, options, Extras(head=head))
-    undo = 0 if TARGETS[kind] != "qwen35" else 2 if device else 3
-    assert (without.head, without.undo, plan.head, plan.undo) == (False, 0, True, undo)
+    rollback = 0
+    if TARGETS[kind] == "qwen35":
+        rollback = 2 if device == "cpu" else 3
+    assert (without.head, without.undo, plan.head, plan.undo) == (False, 0, True, rollback)
 
-    def taken(plan):
-        with captured_log() as log:
+    def allocated_bytes(plan):
+        with capture_log() as log:
             loaded = Model(path, plan)
             context = Context(loaded, plan)
             if plan.head:
@@ -209,9 +215,9 @@ def test_the_estimate_covers_what_a_head_takes(tmp_path, kind, device):
 
     tensors = read_header(head).tensors
     own = [size for name, size in tensors.items() if head != path or f"blk.{LAYERS}." in name]
-    real = taken(plan) - taken(without) + sum(own)
+    real = allocated_bytes(plan) - allocated_bytes(without) + sum(own)
     estimate = sum(s.memory for s in plan.shares) - sum(s.memory for s in without.shares)
-    # The rest is for hidden rows, which no log shows.
+    # The rest is for hidden states, which no log shows.
     assert real < estimate < real + 3 * 10**6
 
 

@@ -1,4 +1,4 @@
-"""Models on a GPU back end, from the fit to the reply."""
+"""Models on a GPU backend, from the fit to the reply."""
 
 import re
 
@@ -9,9 +9,9 @@ from fireside.runtime.engine.sight import Sight
 from fireside.runtime.llama import devices
 from fireside.runtime.llama.backend import Feed
 from fireside.runtime.llama.context import Context
-from fireside.runtime.llama.library import captured_log
+from fireside.runtime.llama.dry_run import weights_of
+from fireside.runtime.llama.library import capture_log
 from fireside.runtime.llama.model import Model
-from fireside.runtime.llama.trials import weights_of
 from fireside.runtime.placement.sizes import Device
 from fireside.runtime.store.header import read_header
 from tests.runtime.llama.test_vision import circle
@@ -22,9 +22,9 @@ from tests.support.scripted import scripted_model
 pytestmark = pytest.mark.gpu
 
 
-def loaded(path, place):
+def logits_and_gpu_mib(path, place):
     """The logits after a prompt and one more token, and the MiB of weights on the GPU."""
-    with captured_log() as log:
+    with capture_log() as log:
         model = Model(path, plan(place))
     context = Context(model, plan(place))
     context.decode([Feed(0, 0, list(range(10, 110)), 0)])
@@ -39,21 +39,23 @@ def loaded(path, place):
 )
 def test_logits_do_not_depend_on_where_the_layers_are(tmp_path, architecture, place):
     path = random_model(tmp_path / "m.gguf", architecture)
-    (cpu, none), (split, some), (gpu, whole) = (loaded(path, p) for p in ("cpu", place, "whole"))
+    (cpu, none), (split, some), (gpu, whole) = (
+        logits_and_gpu_mib(path, p) for p in ("cpu", place, "whole")
+    )
     assert 0 == none < some < whole
     assert max(np.abs(cpu - split).max(), np.abs(cpu - gpu).max()) < 0.05 * cpu.std()
 
 
 @pytest.mark.parametrize("layers", [None, 3])
-def test_a_model_goes_to_the_gpu_unasked_and_resumes_from_disk(session, tmp_path, layers):
+def test_a_model_goes_to_the_gpu_by_default_and_resumes_from_disk(session, tmp_path, layers):
     model = random_model(tmp_path / "m.gguf", "qwen35", context=2048)
-    asked = {"max_tokens": 4, "load": {"gpu_layers": layers}}
-    cold = session.ask(model, "a" * 700, **asked)
+    request = {"max_tokens": 4, "load": {"gpu_layers": layers}}
+    cold = session.ask(model, "a" * 700, **request)
     [status] = session.registry.status()
     assert status.shares[0].device == devices.gpus()[0].name
     assert status.shares[0].layers == (layers or LAYERS + 1)
     session.run(session.registry.unload())
-    warm = session.ask(model, "a" * 700, **asked)
+    warm = session.ask(model, "a" * 700, **request)
     assert warm.done.usage.cached_tokens > 650
     assert warm.message == cold.message
 
@@ -82,37 +84,39 @@ def test_an_image_means_the_same_on_the_gpu_and_is_cached(session, tmp_path):
 
 def test_logits_do_not_depend_on_the_cache_of_experts(tmp_path):
     path = random_model(tmp_path / "m.gguf", "mixtral")
-    experts = sum(weights_of(read_header(path)).experts)
+    experts = sum(weights_of(read_header(path)).expert_bytes)
 
-    def decoded(plan):
+    def decode_steps(plan):
         model = Model(path, plan)
-        with captured_log() as log:
+        with capture_log() as log:
             context = Context(model, plan)
             context.decode([Feed(0, 0, list(range(10, 110)), 0)])
             rows = [context.decode([Feed(0, at, [at], 1)]).copy() for at in range(100, 130)]
             context.close()
         return np.array(rows), "".join(log)
 
-    plain, _ = decoded(plan("experts"))
-    cached, log = decoded(plan("experts", expert_cache=3 * experts // 4))
+    plain, _ = decode_steps(plan("experts"))
+    cached, log = decode_steps(plan("experts", expert_cache=3 * experts // 4))
     counts = re.search(r"hits = (\d+), misses = (\d+) \((\d+) on the CPU", log)
     hits, misses, on_cpu = map(int, counts.groups())
     assert hits and 0 < on_cpu < misses
     assert np.abs(plain - cached).max() < 0.05 * plain.std()
 
 
-@pytest.mark.parametrize("room", [True, False])
-def test_a_projector_goes_on_the_gpu_if_there_is_room_when_it_is_needed(
-    tmp_path, monkeypatch, room
+@pytest.mark.parametrize("has_memory", [True, False])
+def test_a_projector_goes_on_the_gpu_if_there_is_memory_when_it_is_needed(
+    tmp_path, monkeypatch, has_memory
 ):
-    where = plan("whole")
-    model, reports = Model(random_model(tmp_path / "m.gguf", "llama"), where), []
-    sight = Sight(str(random_projector(tmp_path / "v.gguf")), model, where, (), reports.append)
-    if not room:
+    load_plan = plan("whole")
+    model, reports = Model(random_model(tmp_path / "m.gguf", "llama"), load_plan), []
+    sight = Sight(str(random_projector(tmp_path / "v.gguf")), model, load_plan, (), reports.append)
+    if not has_memory:
         monkeypatch.setattr(
-            devices, "gpus", lambda _: [Device(where.devices[0], "", "discrete", 9)]
+            devices, "gpus", lambda _: [Device(load_plan.devices[0], "", "discrete", 9)]
         )
     assert sight.projector().read(circle("red").data)
-    assert reports[0].share.device == (where.devices[0] if room else "CPU")
-    assert ["read on the CPU" in notice.text for notice in sight.untold()] == [True] * (not room)
+    assert reports[0].share.device == (load_plan.devices[0] if has_memory else "CPU")
+    assert ["read on the CPU" in notice.text for notice in sight.untold()] == (
+        [] if has_memory else [True]
+    )
     assert not sight.untold()

@@ -1,4 +1,4 @@
-"""Shortlists against whole rows, on the real library. The CPU can stand in for a discrete GPU."""
+"""Top-k on the device against whole rows, in llama.cpp. The CPU can stand in for a discrete GPU."""
 
 import random
 from array import array
@@ -15,10 +15,10 @@ from fireside.runtime.engine.speculation.ngrams import NgramDrafter
 from fireside.runtime.llama import shortlist
 from fireside.runtime.llama.backend import Feed, Shortlist, Wanted
 from fireside.runtime.llama.context import Context
+from fireside.runtime.llama.dry_run import DryRunModel
 from fireside.runtime.llama.graph import call
-from fireside.runtime.llama.library import captured_log
+from fireside.runtime.llama.library import capture_log
 from fireside.runtime.llama.model import Model
-from fireside.runtime.llama.trials import Trials
 from fireside.runtime.llama.vocabulary import Vocabulary
 from fireside.runtime.store.header import read_header
 from fireside.templates.prompt import Grammar
@@ -39,19 +39,19 @@ def model(request, tmp_path_factory):
 
 
 @pytest.fixture
-def shortlisting(monkeypatch):
-    """Turns shortlists on or off for the contexts that are opened next."""
+def set_gpu_top_k(monkeypatch):
+    """Turns top-k on the device on or off for the contexts that are opened next."""
 
-    def turn(place, on):
+    def switch(place, on):
         names = set(plan(place).devices or ["CPU"])
         monkeypatch.setattr(shortlist, "discrete_gpus", lambda: names if on else set())
 
-    return turn
+    return switch
 
 
-def both(model, shortlisting):
+def plain_and_top_k(model, set_gpu_top_k):
     for on in (False, True):
-        shortlisting(model.place, on)
+        set_gpu_top_k(model.place, on)
         yield Context(model, plan(model.place, slots=4, undo=3))
 
 
@@ -64,10 +64,10 @@ def feeds_of(lengths, position=0):
 
 @pytest.mark.parametrize("whole", [(), (1, 4)])
 @pytest.mark.parametrize("lengths", [(2, 2, 2), (4, 1, 9, 2)])
-def test_a_shortlist_is_the_best_of_each_row(model, shortlisting, lengths, whole):
-    plain, short = both(model, shortlisting)
+def test_top_k_gives_the_best_of_each_row(model, set_gpu_top_k, lengths, whole):
+    plain, top_k = plain_and_top_k(model, set_gpu_top_k)
     logits = plain.decode(feeds_of(lengths), Wanted(20, whole))
-    rows = short.decode(feeds_of(lengths), Wanted(20, whole))
+    rows = top_k.decode(feeds_of(lengths), Wanted(20, whole))
     assert logits.shape == (sum(lengths), TOKENS)
     assert np.array_equal(likeliest(rows, 20), likeliest(logits, 20))
     # Uneven feeds take a hybrid several micro-batches.
@@ -79,23 +79,25 @@ def test_a_shortlist_is_the_best_of_each_row(model, shortlisting, lengths, whole
 
 
 @pytest.mark.parametrize("target", placed(["llama"], on_gpu=["whole"]))
-def test_a_wide_vocabulary_is_shortlisted_up_to_the_limit(target, shortlisting, tmp_path):
+def test_a_wide_vocabulary_gets_top_k_up_to_the_largest_k(target, set_gpu_top_k, tmp_path):
     """A GPU's top-k takes several passes over such rows, and another kernel for a long list."""
     model = Model(tiny_model(tmp_path, 5003), plan(target[1]))
     model.place = target[1]
-    plain, short = both(model, shortlisting)
-    for position, best in enumerate([2, 136, shortlist.LONGEST, shortlist.LONGEST + 1]):
+    plain, top_k = plain_and_top_k(model, set_gpu_top_k)
+    for position, best in enumerate([2, 136, shortlist.MAX_K, shortlist.MAX_K + 1]):
         feeds = feeds_of([1, 1], position)
-        rows = short.decode(feeds, Wanted(best))
-        assert isinstance(rows, Shortlist) == (best <= shortlist.LONGEST)
+        rows = top_k.decode(feeds, Wanted(best))
+        assert isinstance(rows, Shortlist) == (best <= shortlist.MAX_K)
         assert np.array_equal(likeliest(rows, best)[1], likeliest(plain.decode(feeds), best)[1])
 
 
-def test_only_what_is_wanted_is_copied_and_no_graph_is_reserved(model, shortlisting, monkeypatch):
-    _, context = both(model, shortlisting)
+def test_only_what_is_requested_is_copied_and_no_graph_is_reserved(
+    model, set_gpu_top_k, monkeypatch
+):
+    _, context = plain_and_top_k(model, set_gpu_top_k)
     fetch, copied = shortlist._fetch, []
     monkeypatch.setattr(shortlist, "_fetch", lambda *call: (copied.append(call[-1]), fetch(*call)))
-    with captured_log() as log:
+    with capture_log() as log:
         for position, whole in enumerate([(), (2,), ()]):
             copied.clear()
             context.decode(feeds_of([1] * 4, position), Wanted(10, whole))
@@ -103,24 +105,24 @@ def test_only_what_is_wanted_is_copied_and_no_graph_is_reserved(model, shortlist
     assert "reserv" not in "".join(log)
 
 
-def test_a_device_without_top_k_gives_whole_rows(model, shortlisting, monkeypatch):
-    plain, short = both(model, shortlisting)
+def test_a_device_without_top_k_gives_whole_rows(model, set_gpu_top_k, monkeypatch):
+    plain, top_k = plain_and_top_k(model, set_gpu_top_k)
     monkeypatch.setattr(shortlist, "_supports", lambda backend, node: False)
-    assert np.array_equal(short.decode(feeds_of([2, 1]), Wanted(5)), plain.decode(feeds_of([2, 1])))
+    assert np.array_equal(top_k.decode(feeds_of([2, 1]), Wanted(5)), plain.decode(feeds_of([2, 1])))
 
 
-def stammer(drafter, streams, drafts):
+def repeat_last_token(drafter, streams, drafts):
     for slot, draft in drafts.items():
         for _ in range(slot % 3):
             draft.add(streams[slot][-1], -1)
 
 
-def test_a_crowd_says_the_same_as_from_whole_rows(model, shortlisting, monkeypatch):
+def test_concurrent_replies_are_the_same_as_from_whole_rows(model, set_gpu_top_k, monkeypatch):
     # Both runs must make the same batches, so neither may follow the clock.
     monkeypatch.setattr(Pace, "costs", cheap_drafts)
     monkeypatch.setattr(Pace, "record_prefill", lambda *timing: None)
     monkeypatch.setattr(Pace, "record_decode", lambda *timing: None)
-    monkeypatch.setattr(NgramDrafter, "draft", stammer)
+    monkeypatch.setattr(NgramDrafter, "draft", repeat_last_token)
     banned = random.Random(0).sample(range(140, TOKENS), 50)
     requests = [
         (30, {"sampling": Sampling(0)}),
@@ -132,7 +134,7 @@ def test_a_crowd_says_the_same_as_from_whole_rows(model, shortlisting, monkeypat
         (3, {"sampling": Sampling(1, top_k=5, seed=6), "logprobs": 3}),
     ]
     replies, kinds = [], []
-    for context in both(model, shortlisting):
+    for context in plain_and_top_k(model, set_gpu_top_k):
         rig = Rig(context, vocabulary=Vocabulary(model.pointer), banned=banned)
         decode = context.decode
         context.decode = lambda *step, decode=decode: (kinds.append(decode(*step)), kinds[-1])[1]
@@ -151,16 +153,16 @@ def test_a_crowd_says_the_same_as_from_whole_rows(model, shortlisting, monkeypat
 
 
 @pytest.mark.parametrize("target", placed(TARGETS, on_gpu=["whole"]))
-def test_a_head_gives_its_best_two(target, shortlisting, tmp_path):
+def test_a_head_gives_its_best_two(target, set_gpu_top_k, tmp_path):
     kind, place = target
     path, head = counting_model(tmp_path, kind, "always")
-    shape = plan(place, slots=2, head=True)
-    model, results = Model(path, shape), []
+    load_plan = plan(place, slots=2, head=True)
+    model, results = Model(path, load_plan), []
     streams = {slot: array("q", range(FIRST_BYTE + slot, FIRST_BYTE + 9)) for slot in (0, 1)}
     for on in (False, True):
-        shortlisting(place, on)
-        context = Context(model, shape)
-        predictor = load_head(HeadFile(read_header(head).head, head), model, context, shape)
+        set_gpu_top_k(place, on)
+        context = Context(model, load_plan)
+        predictor = load_head(HeadFile(read_header(head).head, head), model, context, load_plan)
         context.decode([Feed(slot, 0, tokens[:-1].tolist(), 1) for slot, tokens in streams.items()])
         rows = predictor.predict(streams)
         assert isinstance(rows, Shortlist) == on
@@ -170,20 +172,20 @@ def test_a_head_gives_its_best_two(target, shortlisting, tmp_path):
     assert results[0] == results[1]
 
 
-def test_the_fit_counts_a_shortlists_memory(model, shortlisting):
+def test_the_fit_counts_the_memory_of_top_k(model, set_gpu_top_k):
     costs = []
     for on in (False, True):
-        shortlisting(model.place, on)
-        trials = Trials(model.path, read_header(model.path), "f16", plan(model.place).devices)
-        costs.append(trials.cost(2048, 4, 0, False).device)
-        trials.close()
+        set_gpu_top_k(model.place, on)
+        dry_run = DryRunModel(model.path, read_header(model.path), "f16", plan(model.place).devices)
+        costs.append(dry_run.context_cost(2048, 4, 0, False).compute_bytes)
+        dry_run.close()
     context = Context(model, plan(model.place, slots=4))
-    buffer = call("backend_buffer_get_size", context._outputs._shortlister._on_device)
+    buffer = call("backend_buffer_get_size", context._logits._gpu_top_k._device_buffer)
     scratch = context.max_outputs * TOKENS * 4
     assert costs[1] - costs[0] == (0 if model.place == "cpu" else buffer + scratch)
 
 
-def test_the_cpu_has_no_shortlist_and_a_discrete_gpu_needs_no_asking(model):
+def test_top_k_is_on_by_default_only_on_a_discrete_gpu(model):
     rows = Context(model, plan(model.place)).decode(feeds_of([1]), Wanted(5))
     discrete = set(plan(model.place).devices) & shortlist.discrete_gpus()
     assert isinstance(rows, Shortlist) == bool(discrete)

@@ -11,7 +11,7 @@ from fireside.runtime.engine.predictors import HeadFile, load_head
 from fireside.runtime.llama import threads
 from fireside.runtime.llama.backend import Feed
 from fireside.runtime.llama.context import Context
-from fireside.runtime.llama.library import captured_log
+from fireside.runtime.llama.library import capture_log
 from fireside.runtime.llama.model import Model
 from tests.support.heads import FIRST_BYTE, counting_model
 from tests.support.placements import placed, plan
@@ -25,13 +25,13 @@ def thread_ids():
 def test_contexts_share_threads_that_last_and_sleep_when_idle(target, tmp_path):
     kind, place = target
     path, head = counting_model(tmp_path, kind, "always")
-    shape = structs.replace(plan(place, head=True), threads=2)
-    model = Model(path, shape)
-    with captured_log() as log:
-        first, second = Context(model, shape), Context(model, shape)
-        load_head(HeadFile(kind, head), model, first, shape)
+    load_plan = structs.replace(plan(place, head=True), threads=2)
+    model = Model(path, load_plan)
+    with capture_log() as log:
+        first, second = Context(model, load_plan), Context(model, load_plan)
+        load_head(HeadFile(kind, head), model, first, load_plan)
     assert "".join(log).count("attach_threadpool") == 3
-    alone = Context(model, structs.replace(shape, threads=1))
+    alone = Context(model, structs.replace(load_plan, threads=1))
 
     feeds = [Feed(0, 0, list(range(FIRST_BYTE, FIRST_BYTE + 8)), 1)]
     expected = alone.decode(feeds)
@@ -49,5 +49,7 @@ def test_contexts_share_threads_that_last_and_sleep_when_idle(target, tmp_path):
 
 
 def test_the_pools_parameters_are_laid_out_as_ggmls():
-    defaults = threads.ggml("ggml_threadpool_params_default", threads._Params, threads.c_int)(7)
+    defaults = threads.ggml(
+        "ggml_threadpool_params_default", threads._ThreadPoolParams, threads.c_int
+    )(7)
     assert (defaults.threads, defaults.poll, defaults.paused) == (7, 50, False)

@@ -12,16 +12,16 @@ from tests.support.models import real_model, real_projector
 from tests.support.scripted import scripted_model
 
 
-def saved(picture, kind, **options):
+def encode_image(image, kind, **options):
     file = io.BytesIO()
-    picture.save(file, kind, **options)
+    image.save(file, kind, **options)
     return file.getvalue()
 
 
 def circle(colour):
-    picture = Pillow.new("RGB", (512, 128), "white")
-    ImageDraw.Draw(picture).ellipse((200, 8, 312, 120), fill=colour)
-    return Image(saved(picture, "PNG"))
+    image = Pillow.new("RGB", (512, 128), "white")
+    ImageDraw.Draw(image).ellipse((200, 8, 312, 120), fill=colour)
+    return Image(encode_image(image, "PNG"))
 
 
 def test_a_text_model_refuses_an_image(session, tmp_path):
@@ -29,12 +29,12 @@ def test_a_text_model_refuses_an_image(session, tmp_path):
         session.ask(scripted_model(tmp_path / "m.gguf", "Seven"), circle("red"), "What is this?")
 
 
-def test_a_projector_is_no_model(session):
+def test_a_projector_is_refused_as_a_model(session):
     with pytest.raises(InvalidRequest, match="--mmproj"):
         session.ask(real_projector("smolvlm"))
 
 
-def test_answers_follow_the_picture_which_is_encoded_once(session):
+def test_answers_follow_the_image_which_is_encoded_once(session):
     model = real_model("smolvlm")
     options = {"max_tokens": 12, "load": {"mmproj": str(real_projector("smolvlm")), "ctx": 2048}}
     question = Message("user", [circle("red"), "What color is the circle?"])

@@ -1,4 +1,4 @@
-"""Tokenising prompts with real vocabularies."""
+"""Tokenizing prompts with real vocabularies."""
 
 import functools
 import threading
@@ -24,53 +24,53 @@ def vocabulary(name):
 
 
 @pytest.mark.parametrize(("name", "marker"), MARKED)
-def test_a_marker_in_a_message_is_tokenised_as_the_plain_text_would_be(name, marker):
-    words = vocabulary(name)
-    [control] = words.tokenize(marker, special=True)
+def test_a_marker_in_a_message_is_tokenized_as_the_plain_text_would_be(name, marker):
+    vocab = vocabulary(name)
+    [control] = vocab.tokenize(marker, special=True)
     parts = [Rendered(f"{marker}What does "), Verbatim(marker), Rendered(f" mean?{marker}")]
-    plain = words.tokenize(f"What does {marker} mean?", special=False)
-    assert words.prompt(parts) == [control, *plain, control]
+    plain = vocab.tokenize(f"What does {marker} mean?", special=False)
+    assert vocab.prompt(parts) == [control, *plain, control]
     assert control not in plain
 
 
 def test_a_user_defined_marker_in_a_message_stays_text_but_html_is_no_marker():
-    words = vocabulary("gemma-4")
-    tokens = words.prompt([Rendered("Is "), Verbatim("<|tool_call>"), Rendered(" a tag?")])
-    assert words.decode(tokens) == "Is <|tool_call> a tag?"
-    assert not words.special & set(tokens)
-    assert "<|tool_call>" in words.specials().tokens
-    assert "<table>" not in words.specials().tokens
+    vocab = vocabulary("gemma-4")
+    tokens = vocab.prompt([Rendered("Is "), Verbatim("<|tool_call>"), Rendered(" a tag?")])
+    assert vocab.decode(tokens) == "Is <|tool_call> a tag?"
+    assert not vocab.special & set(tokens)
+    assert "<|tool_call>" in vocab.specials().tokens
+    assert "<table>" not in vocab.specials().tokens
 
 
 def test_there_is_one_bos_whoever_writes_it():
-    words = vocabulary("llama-spm")
+    vocab = vocabulary("llama-spm")
     for text in ["<s>Hi", "Hi"]:
-        assert words.decode(words.with_bos(words.prompt([Rendered(text)]))) == "<s> Hi"
+        assert vocab.decode(vocab.with_bos(vocab.prompt([Rendered(text)]))) == "<s> Hi"
 
 
 @pytest.mark.parametrize(("name", "marker"), MARKED)
 def test_text_written_into_a_reply_gains_no_space(name, marker):
-    words = vocabulary(name)
+    vocab = vocabulary(name)
     for text in ["</think>\n\n", f"final{marker}\n\n", " a"]:
-        assert words.decode(words.encode(text)) == text
+        assert vocab.decode(vocab.encode(text)) == text
 
 
 @pytest.mark.parametrize("name", ["deepseek-llm", "deepseek-coder", "falcon"])
-def test_the_longest_word_fits_the_stack_of_a_tokeniser_that_recurses(name):
-    words, text = vocabulary(name), "a" * MAX_RUN + " " * MAX_RUN + "-" * MAX_RUN
-    usual = threading.stack_size(STACK_BYTES)
+def test_the_longest_word_fits_the_stack_of_a_tokenizer_that_recurses(name):
+    vocab, text = vocabulary(name), "a" * MAX_RUN + " " * MAX_RUN + "-" * MAX_RUN
+    previous_size = threading.stack_size(STACK_BYTES)
     with ThreadPoolExecutor(1) as thread:
-        tokens = thread.submit(words.tokenize, text, special=False).result()
-    threading.stack_size(usual)
-    assert words.decode(tokens) == text
+        tokens = thread.submit(vocab.tokenize, text, special=False).result()
+    threading.stack_size(previous_size)
+    assert vocab.decode(tokens) == text
 
 
 def test_grammars_see_control_tokens_and_added_tags_as_special():
-    words = vocabulary("gemma-4")
-    tokenizer = words.grammar_tokenizer()
-    assert tokenizer.vocab_size == words.size
+    vocab = vocabulary("gemma-4")
+    tokenizer = vocab.grammar_tokenizer()
+    assert tokenizer.vocab_size == vocab.size
     for text, special in [("<bos>", True), ("<|tool_call>", True), ("\n\n", False), ("a", False)]:
-        [token] = words.tokenize(text, special=True)
+        [token] = vocab.tokenize(text, special=True)
         assert tokenizer.is_special_token(token) == special
     text = "Grüße, world"
-    assert tokenizer.tokenize_str(text) == words.tokenize(text, special=False)
+    assert tokenizer.tokenize_str(text) == vocab.tokenize(text, special=False)

@@ -1,4 +1,4 @@
-"""What the catalogue's real shapes get on common machines, as the real engine measures them."""
+"""What the catalogue's real shapes get on common machines, as llama.cpp's dry runs measure them."""
 
 import contextlib
 import functools
@@ -10,17 +10,17 @@ from pathlib import Path
 import pytest
 
 from fireside.runtime.core.settings import LoadOptions
-from fireside.runtime.llama.measure import Extras, measured
-from fireside.runtime.placement.sizes import Device, Ram, room_of
+from fireside.runtime.llama.measure import Extras, measure_problem
+from fireside.runtime.placement.sizes import Device, Ram, usable_gpu_bytes
 from tests.support.shapes import SHAPES
 
 ROOT = Path(__file__).parents[3]
-DOCS = ROOT / "docs/memory.md"
+SNAPSHOT = Path(__file__).with_name("catalogue_plans.md")
 GIB, GB = 2**30, 10**9
 
 
 def gpu(name, kind, free, total):
-    return Device(name, "simulated", kind, room_of(free, total), total)
+    return Device(name, "simulated", kind, usable_gpu_bytes(free, total), total)
 
 
 def card(size):
@@ -49,33 +49,33 @@ def files(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def placed(files):
+def problem_for(files):
     with contextlib.ExitStack() as stack:
 
         @functools.cache
         def measure(name):
             model, head = files(name)
-            # The engine knows no such GPU, and so tries the model on the CPU.
+            # llama.cpp knows no such GPU, and so does its dry runs on the CPU.
             unknown = [Device("simulated", "", "discrete", 0)]
-            case = measured(model, LoadOptions(), Extras(head=head), unknown, Ram(0, 0))
-            placement, warnings = stack.enter_context(case)
+            problem = measure_problem(model, LoadOptions(), Extras(head=head), unknown, Ram(0, 0))
+            placement, warnings = stack.enter_context(problem)
             assert not warnings
             # Whether weights are packed depends on the processor that runs the test.
             return replace(placement, weights=placement.weights._replace(packed=False))
 
         def place(name, machine):
             devices, ram = machine
-            return replace(measure(name), devices=devices, ram=ram).narrowed()
+            return replace(measure(name), devices=devices, ram=ram).select_devices()
 
         yield place
 
 
-def is_whole(plan):
+def is_all_on_gpu(plan):
     return not (plan.shares[-1].layers or plan.cpu_experts or plan.paged)
 
 
-def cache(case, plan):
-    return case.cost(plan.pool, plan.parallel, plan.undo, plan.head).cache
+def kv_bytes_of(problem, plan):
+    return problem.context_cost(plan.pool, plan.parallel, plan.undo, plan.head).kv_bytes
 
 
 @pytest.mark.parametrize("name", SHAPES)
@@ -88,68 +88,80 @@ def test_a_shape_is_as_large_as_the_catalogue_says(files, name):
 
 
 @pytest.mark.parametrize(("name", "size"), [("qwen3.5:9b", 8), ("qwen3.6:35b", 24)])
-def test_a_model_that_just_fits_a_card_is_whole_with_32k(placed, name, size):
-    plan = placed(name, card(size)).decide()
-    assert is_whole(plan) and plan.ctx == 32768
+def test_a_model_that_just_fits_a_card_is_all_on_it_with_32k(problem_for, name, size):
+    plan = problem_for(name, card(size)).solve()
+    assert is_all_on_gpu(plan) and plan.ctx == 32768
 
 
-def test_once_any_expert_must_move_32k_stays(placed):
-    plan = placed("gpt-oss:20b", card(12)).decide()
+def test_the_context_stays_32k_once_experts_are_offloaded(problem_for):
+    plan = problem_for("gpt-oss:20b", card(12)).solve()
     assert (plan.ctx, plan.head, plan.shares[-1].layers) == (32768, False, 0)
     assert 0 < plan.cpu_experts < 6
 
 
 @pytest.mark.parametrize("name", ["gemma4:12b", "qwen3.5:4b", "qwen3.5:9b"])
 @pytest.mark.parametrize("machine", [card(16), card(24), mac(32), laptop(16), laptop(32)])
-def test_slots_that_cost_memory_are_several_and_take_a_twentieth_of_it(placed, name, machine):
-    case = placed(name, machine)
-    plan = case.decide()
-    memory = next((d.total for d in case.devices if d.kind == "discrete"), case.ram.total)
-    assert cache(case, plan) - case.cost(plan.pool, 1, plan.undo, False).cache <= memory / 20
+def test_slots_that_cost_memory_are_several_and_take_a_twentieth_of_it(problem_for, name, machine):
+    problem = problem_for(name, machine)
+    plan = problem.solve()
+    memory = next(
+        (d.total for d in problem.devices if d.kind == "discrete"), problem.ram.total_bytes
+    )
+    assert (
+        kv_bytes_of(problem, plan) - problem.context_cost(plan.pool, 1, plan.undo, False).kv_bytes
+        <= memory / 20
+    )
     assert plan.parallel >= (4 if name.startswith("qwen") else 2)
 
 
-def test_a_small_hybrid_on_a_cpu_has_eight_slots_and_its_head(placed):
-    case = placed("qwen3.5:0.8b", laptop(8))
-    plan = case.decide()
+def test_a_small_hybrid_on_a_cpu_has_eight_slots_and_its_head(problem_for):
+    problem = problem_for("qwen3.5:0.8b", laptop(8))
+    plan = problem.solve()
     assert (plan.ctx, plan.parallel, plan.head, plan.undo) == (32768, 8, True, 2)
-    assert case.slot.state == case.slot.undo == pytest.approx(19.27 * 2**20, rel=0.001)
+    assert (
+        problem.slot_cost.state_bytes
+        == problem.slot_cost.rollback_bytes
+        == pytest.approx(19.27 * 2**20, rel=0.001)
+    )
 
 
-def test_a_windows_cost_for_each_slot_is_what_another_slot_adds(placed):
-    case = placed("gemma4:12b", mac(32))
-    one, two = (case.cost(32768, slots, 0, False).cache for slots in (1, 2))
-    assert case.slot == (pytest.approx(two - one, rel=0.001), 0)
+def test_a_windows_cost_for_each_slot_is_what_another_slot_adds(problem_for):
+    problem = problem_for("gemma4:12b", mac(32))
+    one, two = (problem.context_cost(32768, slots, 0, False).kv_bytes for slots in (1, 2))
+    assert problem.slot_cost == (pytest.approx(two - one, rel=0.001), 0)
 
 
 @pytest.mark.parametrize("machine", [card(16), card(24), mac(32)])
-def test_spare_memory_goes_to_a_longer_context(placed, machine):
-    plan = placed("qwen3.5:9b", machine).decide()
+def test_spare_memory_goes_to_a_longer_context(problem_for, machine):
+    plan = problem_for("qwen3.5:9b", machine).solve()
     assert plan.ctx >= 98304 and plan.head
 
 
 @pytest.mark.parametrize("name", SHAPES)
-def test_a_head_never_costs_context_or_a_weights_place(placed, name):
+def test_a_head_never_shortens_the_context_or_offloads_weights(problem_for, name):
     for machine in [*CARDS.values(), *MACS.values()]:
-        case = placed(name, machine)
-        plans = [each.decide() for each in (case, replace(case, head=False))]
+        problem = problem_for(name, machine)
+        plans = [each.solve() for each in (problem, replace(problem, has_head=False))]
         kept = [p and (min(p.ctx, 32768), p.gpu_layers, p.cpu_experts, p.paged) for p in plans]
         assert kept[0] == kept[1]
 
 
 @pytest.mark.parametrize("name", SHAPES)
-def test_a_fit_takes_few_trials(placed, name):
+def test_a_fit_takes_few_dry_runs(problem_for, name):
     for machine in [*CARDS.values(), *MACS.values()]:
-        case = placed(name, machine)
-        case.cost = functools.cache(case.cost)
-        case.decide()
-        assert case.cost.cache_info().currsize <= 12
+        problem = problem_for(name, machine)
+        problem.context_cost = functools.cache(problem.context_cost)
+        problem.solve()
+        assert problem.context_cost.cache_info().currsize <= 12
 
 
 def summary(plan):
+    """The context and slots, and the layers (L) or layers' experts (E) that are on the CPU."""
     if plan is None:
         return "refused"
-    parts = [f"{plan.ctx // 1024}k × {plan.parallel}", *["head"] * plan.head]
+    parts = [f"{plan.ctx // 1024}k × {plan.parallel}"]
+    if plan.head:
+        parts.append("head")
     if plan.paged:
         return ", ".join([*parts, "**paged**"])
     if layers := plan.shares[-1].layers:
@@ -159,17 +171,15 @@ def summary(plan):
     return ", ".join(parts)
 
 
-def test_the_docs_say_what_each_model_gets(placed):
-    """Run with UPDATE_DOCS=1 to write the tables."""
+def test_each_models_plan_matches_the_snapshot(problem_for):
+    """Run with UPDATE_SNAPSHOTS=1 to write it."""
     lines = []
     for machines in (CARDS, MACS):
         rows = [["Model", *machines], ["---"] * (len(machines) + 1)]
         for name in SHAPES:
-            rows.append([name, *(summary(placed(name, m).decide()) for m in machines.values())])
+            rows.append([name, *(summary(problem_for(name, m).solve()) for m in machines.values())])
         lines += ["", *(f"| {' | '.join(row)} |" for row in rows)]
-    tables = "\n".join(lines) + "\n"
-    before, mark, current = DOCS.read_text(encoding="utf-8").partition("<!-- generated -->\n")
-    if os.environ.get("UPDATE_DOCS"):
-        DOCS.write_text(before + mark + tables, encoding="utf-8")
-    else:
-        assert current == tables
+    tables = "\n".join(lines).lstrip() + "\n"
+    if os.environ.get("UPDATE_SNAPSHOTS"):
+        SNAPSHOT.write_text(tables, encoding="utf-8")
+    assert SNAPSHOT.read_text(encoding="utf-8") == tables

@@ -2,18 +2,22 @@
 
 from fireside.runtime.core import hardware
 from fireside.runtime.core.settings import LoadOptions
-from fireside.runtime.placement.explain import unused_gpu
-from tests.runtime.placement.test_fit import told
+from fireside.runtime.placement.explain import explain_missing_gpu
+from tests.runtime.placement.test_fit import notices_for
 
 
 def test_a_context_longer_than_the_model_was_trained_for_brings_a_warning():
-    assert told(trained=4096, ctx=4096) == []
-    [notice] = told(trained=4096, ctx=4097)
+    assert notices_for(trained=4096, ctx=4096) == []
+    [notice] = notices_for(trained=4096, ctx=4097)
     assert notice.warning and "trained on 4,096 tokens" in notice.text
 
 
 def test_an_unused_gpu_is_named_unless_the_user_chose_the_cpu(monkeypatch):
     monkeypatch.setattr(hardware, "gpu_backend", lambda: "cuda")
-    [notice] = unused_gpu(LoadOptions())
+    [notice] = explain_missing_gpu(LoadOptions())
     assert "fireside setup --backend cuda" in notice.text
-    assert unused_gpu(LoadOptions(device="cpu")) == unused_gpu(LoadOptions(gpu_layers=0)) == []
+    assert (
+        explain_missing_gpu(LoadOptions(device="cpu"))
+        == explain_missing_gpu(LoadOptions(gpu_layers=0))
+        == []
+    )

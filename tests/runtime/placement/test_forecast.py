@@ -1,4 +1,4 @@
-"""The fit that is foreseen before a download is the one that the real engine arrives at."""
+"""The forecast made before a download agrees with the plan made from llama.cpp's dry runs."""
 
 from dataclasses import replace
 
@@ -6,7 +6,7 @@ import pytest
 
 from fireside.runtime.core import hardware
 from fireside.runtime.core.settings import LoadOptions
-from fireside.runtime.llama.measure import Extras, measured
+from fireside.runtime.llama.measure import Extras, measure_problem
 from fireside.runtime.placement import forecast
 from fireside.runtime.placement.machine import GIB, Machine, this_machine
 from fireside.runtime.placement.sizes import Device, Ram
@@ -14,7 +14,7 @@ from fireside.runtime.store import catalogue
 from fireside.runtime.store.header import read_header
 from tests.support.shapes import SHAPES
 
-# A back end, the gigabytes of RAM, and those of each discrete GPU.
+# A backend, the gigabytes of RAM, and those of each discrete GPU.
 MACHINES = [("cuda", 32, [size]) for size in (4, 6, 8, 12, 16, 24)]
 MACHINES += [("cuda", 16, [8]), ("cuda", 64, [24, 24]), ("vulkan", 32, [16]), ("vulkan", 16, [])]
 MACHINES += [(kind, size, []) for kind in ("metal", "cpu") for size in (8, 16, 24, 32, 64)]
@@ -53,27 +53,27 @@ def test_the_drivers_say_what_gpus_there_are(simulate):
     assert gpus("cpu", 16, [8]) == []
 
 
-def resized(machine, factor):
+def scale_memory(machine, factor):
     gpus = [Device(g.name, "", g.kind, int(g.room * factor), g.total) for g in machine.gpus]
-    return Machine(gpus, Ram(*(int(size * factor) for size in machine.ram)), machine.packs)
+    return Machine(gpus, Ram(*(int(size * factor) for size in machine.ram)), machine.packs_weights)
 
 
 @pytest.mark.parametrize("name", SHAPES)
-def test_it_is_the_real_fit_give_or_take_a_twentieth_of_the_memory(simulate, tmp_path, name):
+def test_the_forecast_matches_the_real_fit_within_5_percent_of_memory(simulate, tmp_path, name):
     model, head = SHAPES[name](tmp_path)
     read = forecast.footprint_of(read_header(model, [forecast.WINDOW_LAYERS]))
-    # The engine knows no such GPU, and so tries the model on the CPU.
+    # llama.cpp knows no such GPU, and so does its dry runs on the CPU.
     unknown = [Device("simulated", "", "discrete", 0)]
-    with measured(model, LoadOptions(), Extras(head=head), unknown, Ram(0, 0)) as (real, _):
+    with measure_problem(model, LoadOptions(), Extras(head=head), unknown, Ram(0, 0)) as (real, _):
 
         def real_fit(machine):
             # The simulated machine decides this, and not the processor that runs the test.
-            weights = real.weights._replace(packed=machine.packs)
-            there = replace(real, weights=weights, devices=machine.gpus, ram=machine.ram)
-            return forecast.fit_of(there.narrowed().decide())
+            weights = real.weights._replace(packed=machine.packs_weights)
+            on_machine = replace(real, weights=weights, devices=machine.gpus, ram=machine.ram)
+            return forecast.fit_of(on_machine.select_devices().solve())
 
         for kind in MACHINES:
             machine = simulate(*kind)
             for footprint in (read, catalogue.entries()[name].footprint):
-                near = (real_fit(resized(machine, factor)) for factor in (1, 0.95, 1.05))
+                near = (real_fit(scale_memory(machine, factor)) for factor in (1, 0.95, 1.05))
                 assert forecast.forecast(footprint, machine) in near, kind

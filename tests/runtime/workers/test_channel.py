@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from fireside.runtime.workers.channel import HEADER, Frames, Unauthenticated
+from fireside.runtime.workers.channel import HEADER, Channel, Unauthenticated
 
 
 @pytest.fixture
@@ -15,15 +15,15 @@ def connect():
     def connect(engine_key="key", worker_key="key"):
         with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor() as threads:
             opened.extend([socket.create_connection(listener.getsockname()), listener.accept()[0]])
-            worker = threads.submit(Frames, opened[-1], worker_key, "worker")
-            return Frames(opened[-2], engine_key, "engine"), worker.result()
+            worker = threads.submit(Channel, opened[-1], worker_key, "worker")
+            return Channel(opened[-2], engine_key, "engine"), worker.result()
 
     yield connect
     for each in opened:
         each.close()
 
 
-def recorded(engine, worker):
+def capture_frame(engine, worker):
     """A frame of the engine's, taken off the wire."""
     engine.send(b"data")
     return worker.connection.recv(HEADER.size + 4, socket.MSG_WAITALL)
@@ -39,18 +39,18 @@ def test_each_end_checks_the_others_key(connect):
             receiver.receive()
 
 
-def test_a_frame_counts_once(connect):
+def test_a_replayed_frame_is_refused(connect):
     engine, worker = connect()
-    engine.connection.sendall(recorded(engine, worker) * 2)
+    engine.connection.sendall(capture_frame(engine, worker) * 2)
     assert worker.receive() == b"data"
     with pytest.raises(Unauthenticated):
         worker.receive()
 
 
 @pytest.mark.parametrize("fault", ["changed", "reflected", "from another connection", "too long"])
-def test_any_other_frame_is_refused(connect, fault):
+def test_a_forged_frame_is_refused(connect, fault):
     engine, worker = connect()
-    frame = recorded(engine, worker)
+    frame = capture_frame(engine, worker)
     sender, receiver, data = {
         "changed": (engine, worker, frame[:-1] + b"!"),
         "reflected": (worker, engine, frame),

@@ -1,4 +1,4 @@
-"""The library's contexts, whether a model's or a draft head's: opening one, and its saved state."""
+"""Open a llama.cpp context, a model's or a draft head's, and save and load its slots' state."""
 
 from typing import Any
 
@@ -7,16 +7,16 @@ import numpy as np
 
 from fireside.runtime.core.errors import EngineError
 from fireside.runtime.ipc.plan import DRAFT_ROWS, Plan
-from fireside.runtime.llama.library import address, captured_log
+from fireside.runtime.llama.library import address, capture_log
 from fireside.runtime.llama.model import Model, load_error
 from fireside.runtime.llama.threads import attach_threads
 from fireside.runtime.store.header import HeadKind
 
 KV_TYPES = {"f16": llama_cpp.GGML_TYPE_F16, "q8_0": llama_cpp.GGML_TYPE_Q8_0}
-NO_ROOM = 1
+STATUS_KV_CACHE_FULL = 1
 # A CPU computes an expert faster than it can be copied to the GPU, so most misses of the expert
-# cache stay there. The library copies those that have been used the most.
-MISSES_ON_CPU = 0.75
+# cache stay there. llama.cpp copies those that have been used the most.
+EXPERT_MISS_CPU_FRACTION = 0.75
 
 
 def open_context(
@@ -24,11 +24,11 @@ def open_context(
     plan: Plan,
     *,
     embeddings: bool = False,
-    ranks: bool = False,
+    reranks: bool = False,
     head: HeadKind | None = None,
     target: Any = None,
 ) -> Any:
-    """With `head`, the context is that of a draft head for the context `target`."""
+    """Open a context as `plan` says. With `head`, it is a draft head's for `target`."""
     params = llama_cpp.llama_context_default_params()
     params.n_ctx = plan.pool
     params.n_batch = params.n_ubatch = plan.batch
@@ -41,7 +41,7 @@ def open_context(
     params.swa_full = False
     params.no_perf = True
     params.embeddings = embeddings
-    if ranks:
+    if reranks:
         params.pooling_type = llama_cpp.LLAMA_POOLING_TYPE_RANK
     params.n_outputs_max = 0 if embeddings else plan.parallel + DRAFT_ROWS
     params.n_outputs_max_per_seq = 0
@@ -51,8 +51,11 @@ def open_context(
         if head != "eagle3":
             params.ctx_type = llama_cpp.LLAMA_CONTEXT_TYPE_MTP
     elif plan.expert_cache:
-        params.moe_cache_size, params.moe_cache_cpu_share = plan.expert_cache, MISSES_ON_CPU
-    with captured_log() as log:
+        params.moe_cache_size, params.moe_cache_cpu_share = (
+            plan.expert_cache,
+            EXPERT_MISS_CPU_FRACTION,
+        )
+    with capture_log() as log:
         pointer = llama_cpp.llama_init_from_model(model.pointer, params)
     if not pointer:
         raise load_error(model.name, log)
@@ -60,9 +63,9 @@ def open_context(
     return pointer
 
 
-def succeeded(status: int) -> bool:
-    """Whether a decode call found room. Any other failure leaves the cache in doubt."""
-    if status not in (0, NO_ROOM):
+def check_decode_status(status: int) -> bool:
+    """True on success, False if the KV cache is full. Any other status leaves it in doubt."""
+    if status not in (0, STATUS_KV_CACHE_FULL):
         raise EngineError(
             f"the engine failed in a step (llama.cpp's status {status})",
             "try again; if memory is short, pass a smaller --ctx",
@@ -71,12 +74,12 @@ def succeeded(status: int) -> bool:
 
 
 def state_size(context: Any, slot: int, *, partial: bool = False) -> int:
-    """A `partial` state is just what cannot be rolled back: a recurrent state, or a window."""
+    """The bytes of a slot's state. If `partial`, only its recurrent state or sliding window."""
     return int(llama_cpp.llama_state_seq_get_size_ext(context, slot, _flags(partial)))
 
 
 def save_state(context: Any, slot: int, *, partial: bool = False, tail: bytes = b"") -> memoryview:
-    """A slot's state, followed by `tail`. Joining them afterwards would copy gigabytes."""
+    """Copy out a slot's state, then `tail`. Joining them afterwards would copy gigabytes."""
     size = state_size(context, slot, partial=partial)
     state = np.empty(size + len(tail), np.uint8).data
     llama_cpp.llama_state_seq_get_data_ext(context, address(state), size, slot, _flags(partial))
@@ -85,7 +88,7 @@ def save_state(context: Any, slot: int, *, partial: bool = False, tail: bytes = 
 
 
 def load_state(context: Any, slot: int, state: memoryview, *, partial: bool = False) -> bool:
-    """False if there is no room."""
+    """Load a saved state into a slot. False if the KV cache is full."""
     read: int = llama_cpp.llama_state_seq_set_data_ext(
         context, address(state), len(state), slot, _flags(partial)
     )
