@@ -141,7 +141,7 @@ class Context:
                 raise _ROLLBACK_FAILED
         self._remove_from(slot, length)
         if self.head:
-            self.head.cut(slot, length)
+            self.head.truncate(slot, length)
         return length
 
     def shortest_resumable(self, slot: int) -> int:

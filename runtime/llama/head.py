@@ -180,7 +180,7 @@ class Head:
         self._flush([slot])
         self._backlogs[slot] = _Backlog(length, [], [self._zero_hidden])
 
-    def cut(self, slot: int, length: int) -> None:
+    def truncate(self, slot: int, length: int) -> None:
         backlog = self._backlogs[slot]
         if length and length >= backlog.start:
             kept = length - backlog.start
@@ -197,7 +197,7 @@ class Head:
             self._backlogs[target] = _Backlog(backlog.start, backlog.tokens[:], backlog.hiddens[:])
             self._trim(source)
             llama_cpp.llama_memory_seq_cp(self._memory, source, target, -1, -1)
-        self.cut(target, length)
+        self.truncate(target, length)
         if checkpoint is not None:
             self._backlogs[target].hiddens[-1] = np.frombuffer(checkpoint, np.float32).copy()
 

@@ -64,7 +64,7 @@ def fit(
     Raises NoRoom if the model does not fit, or would fit better with the `idle` models unloaded.
     """
     gpus = devices.gpus(others)
-    offers = rpc.offers(options.workers or (), options.worker_key)
+    offers = rpc.fetch_offers(options.workers or (), options.worker_key)
     remote = _remote_devices(offers)
     allowed = _allowed_devices(options, [*gpus, *(each.device for each in remote)])
     ram = Ram(hardware.free_memory(bytes_in_ram(gpus, others)), hardware.total_memory())
@@ -88,7 +88,7 @@ def fit(
 def check_fit(path: Path, options: LoadOptions, extras: Extras, min_ctx: int) -> None:
     """Raise what `fit` would raise even if all memory were free."""
     try:
-        remote = _remote_devices(rpc.offers(options.workers or (), options.worker_key))
+        remote = _remote_devices(rpc.fetch_offers(options.workers or (), options.worker_key))
     except NoRoom:
         # A worker is busy, perhaps with the very engine that is to be replaced.
         return

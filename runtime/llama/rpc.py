@@ -71,7 +71,7 @@ def unreachable(workers: Iterable[str]) -> list[str]:
     return [worker for worker, answered in _in_parallel(workers, greets).items() if not answered]
 
 
-def offers(workers: Collection[str], configured_key: str | None) -> dict[str, Offer]:
+def fetch_offers(workers: Collection[str], configured_key: str | None) -> dict[str, Offer]:
     """Fetch each worker's offer, or raise an error that names those that cannot serve."""
     if not workers:
         return {}

@@ -154,7 +154,7 @@ def test_a_heads_state_is_saved_and_shared_with_a_prefix(rigs):
     rows = [predicted(slot) for slot in range(4)]
     error = max(np.abs(row - rows[0]).max() for row in rows)
     # Without its KV cache (or its hidden state, if it has no cache), the logits differ far more.
-    context.head.cut(1, 0)
+    context.head.truncate(1, 0)
     context.head.skip_image(1, 200)
     if context.head._has_kv_cache:
         context.head._backlogs[1].hiddens = context.head._backlogs[0].hiddens[:]

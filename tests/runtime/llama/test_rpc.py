@@ -41,9 +41,9 @@ def test_a_malformed_address_is_refused(text):
 def test_a_worker_of_another_version_or_with_another_model_is_refused(answers):
     answers |= {"old:1": offer(version="0.0.1"), "busy:1": offer(busy=True)}
     with pytest.raises(EngineError, match=r"old:1 runs fireside 0\.0\.1"):
-        rpc.offers(["old:1"], KEY)
+        rpc.fetch_offers(["old:1"], KEY)
     with pytest.raises(NoRoom, match="busy:1 holds another model"):
-        rpc.offers(["busy:1"], KEY)
+        rpc.fetch_offers(["busy:1"], KEY)
 
 
 def test_a_worker_under_two_names_counts_once(answers):
@@ -52,7 +52,7 @@ def test_a_worker_under_two_names_counts_once(answers):
         "127.0.0.1:1": offer(),
         "127.0.0.1:2": offer(run_id="other"),
     }
-    assert list(rpc.offers(answers, KEY)) == ["127.0.0.1:1", "127.0.0.1:2"]
+    assert list(rpc.fetch_offers(answers, KEY)) == ["127.0.0.1:1", "127.0.0.1:2"]
 
 
 def first_fault(workers, busy_for_s):

@@ -172,7 +172,7 @@ def summary(plan):
 
 
 def test_each_models_plan_matches_the_snapshot(problem_for):
-    """Run with UPDATE_SNAPSHOTS=1 to write it."""
+    """Run with UPDATE_SNAPSHOT=1 to write it."""
     lines = []
     for machines in (CARDS, MACS):
         rows = [["Model", *machines], ["---"] * (len(machines) + 1)]
@@ -180,6 +180,6 @@ def test_each_models_plan_matches_the_snapshot(problem_for):
             rows.append([name, *(summary(problem_for(name, m).solve()) for m in machines.values())])
         lines += ["", *(f"| {' | '.join(row)} |" for row in rows)]
     tables = "\n".join(lines).lstrip() + "\n"
-    if os.environ.get("UPDATE_SNAPSHOTS"):
+    if os.environ.get("UPDATE_SNAPSHOT"):
         SNAPSHOT.write_text(tables, encoding="utf-8")
     assert SNAPSHOT.read_text(encoding="utf-8") == tables
