@@ -1,12 +1,11 @@
 """Read rows from plain lines, JSON Lines and JSON arrays."""
 
-import mmap
 import re
 from collections.abc import Iterator
 from json import JSONDecodeError, JSONDecoder
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TextIO
 
-from msgspec import DecodeError, Raw, json
+from msgspec import Raw, json
 
 from fireside.cli.inputs.row import Row, find_problem
 from fireside.cli.inputs.source import Source
@@ -16,6 +15,7 @@ from fireside.runtime.core.errors import InvalidRequest
 # Rows are encoded again in the results, which must stay under Python's recursion limit.
 MAX_DEPTH = 100
 CHUNK_CHARACTERS = 2**16
+NON_SPACE = re.compile(r"[^\s\ufeff]")
 # This decoder checks only the syntax, so it converts no number, however long.
 SYNTAX_CHECKER = JSONDecoder(parse_int=len, parse_float=len, strict=False)
 
@@ -34,49 +34,83 @@ def line_rows(source: Source, key: str, allow_text: bool, allow_objects: bool) -
 
 def array_rows(source: Source, key: str) -> Iterator[Row]:
     """Yield an array's items, or objects that follow each other. A string goes under `key`."""
-    for number, raw in enumerate(_split_items(source), 1):
-        item = str(raw, "utf-8", "surrogatepass")
-        if problem := find_problem(item, "the item"):
-            yield Row(number, problem=problem)
-        else:
-            text = f'{{"{key}":{item}}}' if item.startswith('"') else item
-            yield _object_row(number, text, "the item")
+    with source.text() as file:
+        for number, item in enumerate(ItemSplitter(file, source.name).items(), 1):
+            if problem := find_problem(item, "the item"):
+                yield Row(number, problem=problem)
+            else:
+                text = f'{{"{key}":{item}}}' if item.startswith('"') else item
+                yield _object_row(number, text, "the item")
 
 
-def _split_items(source: Source) -> list[Raw]:
-    """Split a JSON document into its items, which are unparsed views of a memory-mapped copy."""
-    from tempfile import TemporaryFile
+class ItemSplitter:
+    """Splits a JSON document into its items' text, in a buffer that holds about one item.
 
-    with source.text() as file, TemporaryFile() as copy:
-        # msgspec reads only UTF-8. Bytes that did not decode pass through, to fail their own row.
-        while chunk := file.read(CHUNK_CHARACTERS):
-            chunk = chunk if copy.tell() else chunk.removeprefix("\ufeff")
-            copy.write(chunk.encode(errors="surrogatepass"))
-        if not copy.tell():
-            return []
-        copy.flush()
-        data = mmap.mmap(copy.fileno(), 0, access=mmap.ACCESS_READ)
-    try:
-        if re.match(rb"\s*\[", data):
-            return json.decode(data, type=list[Raw])
-        return json.Decoder(Raw).decode_lines(data)
-    except RecursionError:
-        raise InvalidRequest(f"{source.name} has over {MAX_DEPTH} levels of nesting") from None
-    except DecodeError as error:
-        raise _syntax_error(error, data, source.name) from None
+    The standard decoder finds where each item ends. Streaming parsers such as ijson and msgspec
+    are not used: they fail the whole file for one item's NaN or lone surrogate, or alter it.
+    """
 
+    def __init__(self, file: TextIO, name: str) -> None:
+        self._file, self._name = file, name
+        self._buffer, self._offset = "", 0
+        self._num_lines_before = 0
 
-def _syntax_error(error: DecodeError, data: mmap.mmap, name: str) -> InvalidRequest:
-    """Restate msgspec's error with a line number in place of its byte offset."""
-    reason, _, offset_text = str(error).removeprefix("JSON is malformed: ").partition(" (byte ")
-    offset = int(offset_text.rstrip(")") or len(data))
-    line = 1 + sum(1 for _ in re.compile(b"\n").finditer(data, 0, offset))
-    excerpt = data[offset : offset + 20].partition(b"\n")[0].decode(errors="replace")
-    place = f"line {line:,}, {excerpt!r}" if excerpt else f"line {line:,}"
-    return InvalidRequest(
-        f"{name} is not valid JSON at {place}: {reason.lower()}",
-        "mend it there, or pass --format lines to read each line as text",
-    )
+    def items(self) -> Iterator[str]:
+        is_array = self._accept("[")
+        while self._peek() not in ("", "]"):
+            yield self._read_item()
+            if not self._accept(",") and is_array and self._peek() not in ("", "]"):
+                raise self._error("a comma is missing", self._offset)
+        if is_array and not self._accept("]"):
+            raise self._error("the array is never closed", self._offset)
+        if self._peek():
+            raise self._error("there is more after the array", self._offset)
+
+    def _peek(self) -> str:
+        """Skip whitespace, and return the next character, or "" at the end of the file."""
+        while not (match := NON_SPACE.search(self._buffer, self._offset)):
+            self._offset = len(self._buffer)
+            if not self._refill():
+                return ""
+        self._offset = match.start()
+        return match[0]
+
+    def _accept(self, character: str) -> bool:
+        if found := self._peek() == character:
+            self._offset += 1
+        return found
+
+    def _read_item(self) -> str:
+        while True:
+            try:
+                _, end = SYNTAX_CHECKER.raw_decode(self._buffer, self._offset)
+            except JSONDecodeError as error:
+                # An item that the end of the buffer cuts looks just like a broken one.
+                if len(self._buffer) - self._offset > MAX_CHARACTERS or not self._refill():
+                    raise self._error(error.msg.removesuffix(" at").lower(), error.pos) from None
+            except RecursionError:
+                raise self._error(f"over {MAX_DEPTH} levels of nesting", self._offset) from None
+            else:
+                # A number may go on in the next chunk, even after `1.` or `1e+`.
+                if end + 2 < len(self._buffer) or not self._refill():
+                    start, self._offset = self._offset, end
+                    return self._buffer[start:end]
+
+    def _refill(self) -> bool:
+        # Doubling keeps the repeated scans of a long item linear.
+        if chunk := self._file.read(max(CHUNK_CHARACTERS, len(self._buffer) - self._offset)):
+            self._num_lines_before += self._buffer.count("\n", 0, self._offset)
+            self._buffer, self._offset = self._buffer[self._offset :] + chunk, 0
+        return bool(chunk)
+
+    def _error(self, reason: str, offset: int) -> InvalidRequest:
+        line = self._num_lines_before + self._buffer.count("\n", 0, offset) + 1
+        excerpt = self._buffer[offset : offset + 20].partition("\n")[0]
+        place = f"line {line:,}, {excerpt!r}" if excerpt else f"line {line:,}"
+        return InvalidRequest(
+            f"{self._name} is not valid JSON at {place}: {reason}",
+            "mend it there, or pass --format lines to read each line as text",
+        )
 
 
 def _is_object(line: str) -> bool:

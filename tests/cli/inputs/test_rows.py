@@ -120,10 +120,11 @@ def test_a_stray_byte_in_an_array_fails_only_its_item(tmp_path):
     assert good.fields == {"prompt": "déjà vu"} and "--encoding" in bad.problem
 
 
-def test_an_array_item_may_be_a_string_and_a_bad_one_fails_alone(tmp_path):
-    first, bad, last = read(tmp_path, b'["a", 12345, {"prompt": "b"}]', "a.json")
+@pytest.mark.parametrize("item", [b"12345", b'{"a": NaN}', rb'"\ud83d is half"'])
+def test_an_array_item_may_be_a_string_and_a_bad_one_fails_alone(tmp_path, item):
+    first, bad, last = read(tmp_path, b'["a", %s, {"prompt": "b"},]' % item, "a.json")
     assert (first.fields, last.fields) == ({"prompt": "a"}, {"prompt": "b"})
-    assert "not a whole JSON object" in bad.problem
+    assert "JSON" in bad.problem
 
 
 @pytest.mark.parametrize(
@@ -134,12 +135,9 @@ def test_an_array_item_may_be_a_string_and_a_bad_one_fails_alone(tmp_path):
         (b"a\0b", "a", "is binary"),
         (b"%PDF-1.4\n1 0 obj", "a", "is a PDF"),
         (b"<html><table>", "a.xls", "is a saved web page"),
-        (b'[\n{"a": 1},\n{"a": 2}', "a", "line 3: input data was truncated"),
-        (b'[\n{"a": 1}\n{"a": 2}]', "a", "line 3.*expected ','"),
-        (b'[{"a": 1}]\n[{"a": 2}]', "a", "line 2.*trailing characters"),
-        (b'[\n{"a": 1},\n]', "a", "line 3.*trailing comma"),
-        (b'[{"a": 1},\n{"a": NaN}]', "a", "line 2, 'NaN"),
-        (b'["a",\n"\\ud83d is half"]', "a", "line 2.*hex escape"),
+        (b'[\n{"a": 1},\n{"a": 2}', "a", "line 3: the array is never closed"),
+        (b'[\n{"a": 1}\n{"a": 2}]', "a", "line 3.*a comma is missing"),
+        (b'[{"a": 1}]\n[{"a": 2}]', "a", "line 2.*more after the array"),
         (b'// mine\n[{"a": 1}]', "a.json", "line 1, '// mine'"),
         (b"[" * 10**5, "a.json", "nesting"),
         (b'{"data": [{"a": 1}, {"a": 2}], "next": null}', "a", "one JSON object"),
