@@ -1,7 +1,6 @@
 """`fireside batch`: many prompts through the engine at once, with their results in order."""
 
 import os
-import select
 import stat
 import sys
 from pathlib import Path
@@ -25,6 +24,7 @@ from fireside.cli.options.rows import RowDialect, RowsFile
 from fireside.cli.options.several import SeveralPaths
 from fireside.cli.terminal.output import note, warn
 from fireside.cli.turn.settings import ChatSettings
+from fireside.runtime.core import system
 from fireside.runtime.core.config import CommandOptions
 from fireside.runtime.core.errors import FiresideError, InvalidRequest
 from fireside.runtime.core.paths import config_file
@@ -171,4 +171,4 @@ def _stdin_has_input() -> bool:
     """Whether stdin is a file or a pipe that has not ended. This consumes a byte of it."""
     if sys.stdin is None or stat.S_ISCHR(os.fstat(0).st_mode):
         return False
-    return not select.select([0], [], [], 1)[0] or bool(os.read(0, 1))
+    return not system.wait_for_stdin(1) or bool(os.read(0, 1))

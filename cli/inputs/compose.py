@@ -2,13 +2,13 @@
 
 import os
 import re
-import select
 import stat
 import sys
 from pathlib import Path
 
 from fireside.cli.inputs.files import MAX_BYTES, decode_text, read_bytes
 from fireside.cli.terminal.output import note, warn
+from fireside.runtime.core import system
 from fireside.runtime.core.encoding import EncodingError, detect_codec
 from fireside.runtime.core.errors import InvalidRequest
 from fireside.runtime.core.units import size
@@ -109,7 +109,7 @@ def piped_text(has_prompt: bool, encoding: str | None = None, *, partial: bool =
     """Read all of stdin, however slow its writer is. A terminal or closed stdin gives no text."""
     if sys.stdin is None or stdin_is_terminal():
         return ""
-    if not select.select([0], [], [], STDIN_NOTICE_DELAY_S)[0]:
+    if not system.wait_for_stdin(STDIN_NOTICE_DELAY_S):
         note("waiting for input on stdin; pass --no-stdin to go on without it")
     text = read_document(None, encoding, partial=partial)
     # cron, CI and `< /dev/null` give a device, which was never meant as input.

@@ -4,12 +4,13 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from pathlib import Path
 
 from prompt_toolkit import PromptSession
 from prompt_toolkit.input import Input, create_input
 from prompt_toolkit.input.typeahead import get_typeahead, store_typeahead
 from prompt_toolkit.output import create_output
+
+from fireside.runtime.core import system
 
 
 def choose_answer(question: str, answers: list[str]) -> str | None:
@@ -40,7 +41,7 @@ def _keyboard() -> Iterator[Input | None]:
     with ExitStack() as stack:
         tty = None
         with suppress(OSError):
-            tty = sys.stdin if os.isatty(0) else stack.enter_context(Path("/dev/tty").open())
+            tty = sys.stdin if os.isatty(0) else stack.enter_context(system.TERMINAL_PATH.open())
         if tty is None or not sys.stderr.isatty():
             yield None
             return

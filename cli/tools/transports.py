@@ -15,6 +15,7 @@ from mcp.client.streamable_http import streamable_http_client
 
 from fireside.cli.tools import supervisor
 from fireside.cli.tools.sources import ToolSource
+from fireside.runtime.core import system
 from fireside.runtime.core.config import McpServer
 
 # What our own Python may need in order to start the supervisor.
@@ -36,7 +37,7 @@ def stdio(source: ToolSource, log: TextIO) -> Any:
     env = dict(os.environ) if source.is_functions else get_default_environment() | server.env
     command = [server.command, *server.args]
     # On Windows the SDK uses a job object, which ends the whole tree however fireside exits.
-    if sys.platform != "win32":
+    if not system.IS_WINDOWS:
         command = [sys.executable, "-P", "-m", supervisor.__name__, *command]
         env = {supervisor.SERVER_VARIABLE_PREFIX + name: value for name, value in env.items()}
         env |= {name: os.environ[name] for name in PYTHON_VARIABLES if name in os.environ}

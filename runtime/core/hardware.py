@@ -4,8 +4,9 @@ import contextlib
 import os
 import platform
 import re
-import sys
 from pathlib import Path
+
+from fireside.runtime.core import system
 
 # Tests put a simulated machine's /proc, /sys and /dev here.
 ROOT = Path("/")
@@ -15,7 +16,7 @@ MAX_IGPU_VRAM_BYTES = 2 * 2**30
 
 def cores() -> int:
     """The number of physical performance cores within the CPU quota. More threads are slower."""
-    if sys.platform == "darwin":
+    if system.IS_MACOS:
         return _performance_cores()
     cpus = ROOT / "sys/devices/system/cpu"
     allowed = os.sched_getaffinity(0)
@@ -39,7 +40,7 @@ def free_memory(models_bytes: int = 0) -> int:
     import psutil
 
     memory = psutil.virtual_memory()
-    if sys.platform == "darwin":
+    if system.IS_MACOS:
         # macOS keeps little free, and compresses other programs on demand. It wires GPU memory,
         # but only until that has been idle for three minutes. The system wires about a tenth.
         used_bytes = max(memory.wired, models_bytes + memory.total // 10 if models_bytes else 0)
@@ -53,7 +54,7 @@ def free_memory(models_bytes: int = 0) -> int:
 
 def gpu_backend() -> str:
     """The back end that this machine's GPU driver serves: cuda, rocm, vulkan, metal or cpu."""
-    if platform.system() == "Darwin":
+    if system.IS_MACOS:
         return "metal" if platform.machine() == "arm64" else "cpu"
     nvidia = ["dev/nvidiactl", "usr/lib/wsl/lib/libcuda.so.1"]
     if any((ROOT / path).exists() for path in nvidia):

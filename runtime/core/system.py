@@ -4,6 +4,7 @@ Only POSIX is implemented. Modules that Windows lacks are imported where they ar
 """
 
 import os
+import select
 import signal
 import stat
 import sys
@@ -18,7 +19,13 @@ if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
     from subprocess import Popen
 
+IS_LINUX = sys.platform == "linux"
 IS_MACOS = sys.platform == "darwin"
+IS_WINDOWS = sys.platform == "win32"
+# The exit status of a child that the system killed, as it does when memory runs out.
+KILLED_STATUS = -signal.SIGKILL
+# The user's terminal, even if stdin is a pipe.
+TERMINAL_PATH = Path("/dev/tty")
 # Arguments of `Popen` for a child that the terminal's Ctrl-C and hang-up must not reach.
 DETACHED: dict[str, Any] = {"start_new_session": True}
 # Indices into the list that `termios.tcgetattr` returns.
@@ -51,6 +58,15 @@ def raise_open_files_limit(num_files: int) -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, num_files), hard))
+
+
+def lower_priority() -> None:
+    os.nice(10)
+
+
+def wait_for_stdin(timeout_s: float) -> bool:
+    """Whether stdin has data or has ended, within the timeout."""
+    return bool(select.select([0], [], [], timeout_s)[0])
 
 
 def handle_stop_signals(

@@ -5,11 +5,10 @@ import os
 import platform
 import re
 import shlex
-import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from fireside.runtime.core import bindings, hardware
+from fireside.runtime.core import bindings, hardware, system
 from fireside.runtime.core.errors import EngineError
 from fireside.runtime.install import toolchains
 from fireside.runtime.install.context import BuildContext
@@ -93,6 +92,6 @@ def _gpu_identity(backend: str) -> list[str]:
 
 
 def _cpu_identity() -> str:
-    if sys.platform == "darwin":
+    if system.IS_MACOS:
         return toolchains.program_output("/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string")
     return hardware.processor_line() or platform.machine()

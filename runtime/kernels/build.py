@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from fireside.runtime.core import system
 from fireside.runtime.core.hardware import processor_features
 from fireside.runtime.core.paths import cache_dir
 from fireside.templates.events import Notice
@@ -67,7 +68,7 @@ class KernelsInUse(NamedTuple):
 
 def runnable() -> list[str]:
     """The instruction sets that this machine has."""
-    if (sys.platform, platform.machine()) != ("linux", "x86_64"):
+    if not (system.IS_LINUX and platform.machine() == "x86_64"):
         return []
     features = set(processor_features())
     return [name for name, required in INSTRUCTION_SETS.items() if features.issuperset(required)]

@@ -13,6 +13,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
+from fireside.runtime.core import system
 from fireside.runtime.core.errors import EngineError, Failure, FiresideError, InvalidRequest
 from fireside.runtime.core.status import Activity, Share
 from fireside.runtime.engine.pipe import LAST_SECONDS
@@ -251,7 +252,7 @@ class EngineClient:
                 f"{subject} used an instruction that this processor lacks (SIGILL)",
                 "run `fireside setup --compile` to build it for this machine",
             )
-        if status == -signal.SIGKILL:
+        if status == system.KILLED_STATUS:
             return EngineError(
                 f"{subject} was killed, perhaps because memory ran out",
                 "try again; if it recurs, set a smaller ctx in config.toml or use a smaller model",
@@ -278,7 +279,7 @@ async def _spawn() -> asyncio.subprocess.Process:
             # NumPy's threads would only compete with the model's.
             env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
             # Ctrl-C at the server's terminal must reach only the server.
-            start_new_session=True,
+            **system.DETACHED,
         )
     except OSError as error:
         raise EngineError(f"cannot start an engine: {error.strerror}", "try again") from None

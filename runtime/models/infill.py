@@ -42,7 +42,7 @@ class InfillParser(ReplyParser):
         if self._suffix.found:
             return []
         indent = [Text(self._pending_indent)] if self._pending_indent and self.stop is None else []
-        passed = self._before_suffix([*super().finish(cut), *indent]) + self._suffix.finish()
+        passed = self._before_suffix([*super().finish(truncated), *indent]) + self._suffix.finish()
         return [Text(passed)] if passed else []
 
     def _before_suffix(self, events: list[Event]) -> str:

@@ -3,7 +3,7 @@
 import platform
 from typing import NamedTuple
 
-from fireside.runtime.core import hardware
+from fireside.runtime.core import hardware, system
 from fireside.runtime.placement.sizes import Device, DeviceKind, Ram, usable_gpu_bytes
 
 GIB = 2**30
@@ -21,7 +21,7 @@ class Machine(NamedTuple):
 def this_machine() -> Machine:
     ram_bytes, backend = hardware.total_memory(), hardware.gpu_backend()
     ram = Ram(int(ram_bytes * (1 - SYSTEM_RAM_FRACTION)), ram_bytes)
-    is_x86_linux = (platform.system(), platform.machine()) == ("Linux", "x86_64")
+    is_x86_linux = system.IS_LINUX and platform.machine() == "x86_64"
     return Machine(_gpus(backend, ram_bytes), ram, is_x86_linux and backend != "metal")
 
 

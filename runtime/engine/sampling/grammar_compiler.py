@@ -3,13 +3,12 @@
 This is apart from `grammar.py` so that a child process can import it without NumPy.
 """
 
-import os
 import re
-import sys
 from typing import Any
 
 import llguidance
 
+from fireside.runtime.core import system
 from fireside.runtime.core.errors import InvalidRequest
 from fireside.templates.prompt import Grammar
 
@@ -36,9 +35,8 @@ def translate(grammar: Grammar) -> str:
 
 def translate_and_compile(grammar: Grammar) -> str:
     """Translate a grammar, and compile it only to spend the time. This runs in a child process."""
-    if sys.platform != "win32":
-        # The model's threads come first.
-        os.nice(10)
+    # The model's threads come first.
+    system.lower_priority()
     source = translate(grammar)
     # Errors are found later, with the model's own vocabulary.
     llguidance.LLMatcher.validate_grammar(source, limits=PARSER_LIMITS)

@@ -11,7 +11,6 @@ from fireside.runtime.core.requests import ChatRequest
 from fireside.runtime.documents import formats, reader
 from fireside.runtime.documents.extract import Extract
 from fireside.runtime.documents.limits import read_with_limits
-from fireside.runtime.server.http.body import bytes_from_base64, bytes_from_url
 from fireside.templates.conversation import Conversation, Image
 
 MAX_DOCUMENTS = 100
@@ -29,13 +28,6 @@ class Document(Image, frozen=True):
     """An attached file. It holds an image's place until `read_documents` puts its text there."""
 
     title: str
-
-
-def document_from(encoded: str | None, title: str | None) -> Document:
-    """Decode a file that is given as base64 or as a data: URL."""
-    if encoded and encoded[:5].lower() != "data:":
-        return Document(bytes_from_base64(encoded, "a document"), title or "")
-    return Document(bytes_from_url(encoded or "", "a document", "application/pdf"), title or "")
 
 
 def framed(title: str | None, text: str) -> str:

@@ -17,7 +17,7 @@ from fireside.runtime.server.http.body import (
     image_from_base64,
     image_from_url,
 )
-from fireside.runtime.server.http.documents import document_from, framed
+from fireside.runtime.server.http.documents import framed
 from fireside.runtime.server.http.errors import status_of
 from fireside.runtime.server.http.stream import SSE, Framing, json_response, sse_event
 from fireside.runtime.server.protocols.common import (
@@ -26,6 +26,7 @@ from fireside.runtime.server.protocols.common import (
     Name,
     Stops,
     arguments_object,
+    decode_document,
     json_text,
     new_id,
     reply_model_name,
@@ -92,7 +93,7 @@ class DocumentBlock(Struct, tag="document"):
     def parts(self) -> list[str | Image]:
         title, source = "\n".join(filter(None, [self.title, self.context])), self.source
         if source.type not in ("text", "content"):
-            return [document_from(source.data, title)]
+            return [decode_document(source.data, title)]
         parts = _content(source.data or source.content)
         text = "\n".join(part for part in parts if isinstance(part, str))
         return [framed(title, text), *(part for part in parts if isinstance(part, Image))]

@@ -8,7 +8,8 @@ from msgspec import Meta, Struct
 
 from fireside.runtime.core.errors import InvalidRequest
 from fireside.runtime.core.requests import Token
-from fireside.runtime.server.http.body import EMPTY, Json, parse
+from fireside.runtime.server.http.body import EMPTY, Json, bytes_from_base64, bytes_from_url, parse
+from fireside.runtime.server.http.documents import Document
 from fireside.runtime.server.http.service import SERVICE
 from fireside.runtime.server.http.stream import encode
 from fireside.templates.conversation import Tool
@@ -143,3 +144,10 @@ def new_id(prefix: str) -> str:
 def skipped_tool_warning(tool: Json) -> str:
     """The warning for a tool that is built into a provider. Agents always send some."""
     return f"skipped a tool of type {tool['type']!r:.60}, which only its own provider has"
+
+
+def decode_document(encoded: str | None, title: str | None) -> Document:
+    """Decode a file that is given as base64 or as a data: URL."""
+    if encoded and encoded[:5].lower() != "data:":
+        return Document(bytes_from_base64(encoded, "a document"), title or "")
+    return Document(bytes_from_url(encoded or "", "a document", "application/pdf"), title or "")

@@ -99,5 +99,5 @@ def test_on_a_mac_a_model_is_not_free_memory_once_it_is_no_longer_wired(monkeypa
         monkeypatch.setattr(psutil, "virtual_memory", lambda: memory)
         return hardware.free_memory(models * GB) / GB
 
-    monkeypatch.setattr(hardware.sys, "platform", "darwin")
+    monkeypatch.setattr(hardware.system, "IS_MACOS", True)
     assert [free(3, 0), free(13, 10), free(3, 10)] == [27, 17, 17]

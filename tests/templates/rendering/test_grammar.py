@@ -10,9 +10,9 @@ import llama_cpp
 import numpy as np
 import pytest
 from llguidance import LLMatcher
-from llguidance.llamacpp import lltokenizer_from_vocab
 from msgspec.structs import replace
 
+from fireside.runtime.llama.vocabulary import llguidance_tokenizer
 from fireside.templates.conversation import Tool
 from fireside.templates.parsing.calls import format_calls
 from fireside.templates.prompt import Grammar, Specials
@@ -21,9 +21,6 @@ from tests.support.scripted import CHATML, scripted_model
 from tests.support.sources import real_template, real_vocabulary
 from tests.templates.helpers import CLOCK, GEMMA, WEATHER, ask, parse, template
 from tests.templates.test_real_templates import NAMES
-
-# llguidance calls a deprecated binding once for each token.
-pytestmark = pytest.mark.filterwarnings("ignore:llama_token_get_attr")
 
 SPECIAL = llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_USER_DEFINED
 BOOK = Tool(
@@ -54,7 +51,8 @@ class FakeModel:
     """A template with a vocabulary, standing in for a model."""
 
     def __init__(self, source, vocabulary):
-        self.tokenizer = lltokenizer_from_vocab(vocabulary, slices=[])
+        eos = llama_cpp.llama_vocab_eos(vocabulary)
+        self.tokenizer = llguidance_tokenizer(vocabulary, [eos], slices=[])
         self.vocabulary = vocabulary
         attrs = [
             llama_cpp.llama_vocab_get_attr(vocabulary, id)

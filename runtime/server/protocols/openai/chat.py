@@ -9,9 +9,9 @@ from fireside.runtime.core.errors import InvalidRequest
 from fireside.runtime.core.requests import Alternatives, ChatRequest
 from fireside.runtime.server.http.answer import answer
 from fireside.runtime.server.http.body import Json, convert, decode_body, image_from_url
-from fireside.runtime.server.http.documents import document_from
 from fireside.runtime.server.protocols.common import (
     EmptyList,
+    decode_document,
     json_text,
     logprob_entry,
     reply_model_name,
@@ -155,7 +155,7 @@ def decode_chat(fields: Json) -> tuple[ChatBody, list[ChatRequest]]:
 
 def _part(part: ChatPart) -> str | Image:
     if isinstance(part, FilePart):
-        return document_from(part.file.file_data, part.file.filename)
+        return decode_document(part.file.file_data, part.file.filename)
     if isinstance(part, ImagePart):
         url = part.image_url
         return image_from_url(url if isinstance(url, str) else url.url)

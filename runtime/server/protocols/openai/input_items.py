@@ -7,10 +7,9 @@ from msgspec import Struct
 from fireside.runtime.core.callers import Caller
 from fireside.runtime.core.errors import InvalidRequest
 from fireside.runtime.server.http.body import MAX_BYTES, Json, convert, image_from_url, parse
-from fireside.runtime.server.http.documents import document_from
 from fireside.runtime.server.http.response_store import ResponseStore
 from fireside.runtime.server.http.stream import encode
-from fireside.runtime.server.protocols.common import json_text
+from fireside.runtime.server.protocols.common import decode_document, json_text
 from fireside.runtime.server.protocols.fields import message_key_warnings
 from fireside.runtime.server.protocols.openai.errors import NotStoredError
 from fireside.runtime.server.protocols.openai.output_items import PLAINTEXT_PREFIX
@@ -48,7 +47,7 @@ class ContentPart(Struct):
         if self.type == "input_image":
             return image_from_url(self.image_url or "")
         if self.type == "input_file":
-            return document_from(self.file_data, self.filename)
+            return decode_document(self.file_data, self.filename)
         return self.refusal or self.text
 
 
