@@ -39,8 +39,8 @@ from bench.suites import (
     workers,
 )
 from fireside.runtime.core.errors import FiresideError
-from fireside.runtime.core.hardware import cores, gpu_backend
-from fireside.runtime.kernels.build import runnable
+from fireside.runtime.core.hardware import num_cores, gpu_backend
+from fireside.runtime.kernels.build import supported_instruction_sets
 
 SUITES = {
     suite.__name__.rpartition(".")[2]: suite
@@ -97,7 +97,7 @@ def bench(
     if unknown := set(peer) - {*PEERS, "none"}:
         raise typer.BadParameter(f"no peer is called {min(unknown)}; there are {', '.join(PEERS)}")
     with TemporaryDirectory(prefix="fireside-bench-") as scratch:
-        name, spared = model or SMALL, threads or max(1, cores() - 1)
+        name, spared = model or SMALL, threads or max(1, num_cores() - 1)
         load = Load(Path(name).name, locate(name), spared, ctx, Path(scratch))
         seed = random.randrange(10**4) if seed is None else seed
         flags, machine = shlex.split(tuning), _machine()
@@ -154,10 +154,10 @@ def _machine() -> str:
     named = facts.exists() and re.search(r"model name\s*: (.+)", facts.read_text())
     processor = named[1] if named else platform.machine()
     # Virtual machines give several generations of a processor one name.
-    processor += "".join(f" ({best})" for best in runnable()[:1])
+    processor += "".join(f" ({best})" for best in supported_instruction_sets()[:1])
     describe = ["git", "rev-parse", "--short", "HEAD"]
     commit = subprocess.run(describe, cwd=DOCS, capture_output=True, text=True).stdout.strip()
-    hardware = f"{processor}, {cores()} cores, {platform.system()}, {gpu_backend().upper()} build"
+    hardware = f"{processor}, {num_cores()} cores, {platform.system()}, {gpu_backend().upper()} build"
     return f"{hardware}; llama-cpp-python {peers.ENGINE}; commit {commit}, {date.today()}"
 
 

@@ -17,7 +17,7 @@ import numpy as np
 from bench.processes import environment
 from bench.servers import Load
 from fireside.runtime.core.errors import FiresideError
-from fireside.runtime.ipc.plan import DRAFT_ROWS, Plan
+from fireside.runtime.ipc.plan import MAX_DRAFT_ROWS, Plan
 from fireside.runtime.llama.backend import Feed
 from fireside.runtime.llama.context import Context
 from fireside.runtime.llama.model import Model
@@ -41,7 +41,7 @@ class Bare:
         context = self._context
         feeds = [Feed(slot, self._depth, self._noise(tokens), 1) for slot in range(streams)]
         for slot in range(streams):
-            context.cut(slot, 0)
+            context.truncate(slot, 0)
             if self._depth:
                 context.resume(STREAMS, slot, self._depth, None)
         began = time.perf_counter()
@@ -53,11 +53,11 @@ class Bare:
         context, piece = self._context, 50
         memory = llama_cpp.llama_get_memory(context.pointer)
         for slot in range(STREAMS):
-            context.cut(slot, 0)
+            context.truncate(slot, 0)
         context.decode([Feed(0, 0, self._noise(piece), 0)])
         state = context.save(0)
         while self._depth < depth:
-            context.cut(0, 0)
+            context.truncate(0, 0)
             assert context.restore(0, state)
             llama_cpp.llama_memory_seq_add(memory, 0, -1, -1, self._depth)
             llama_cpp.llama_memory_seq_cp(memory, 0, STREAMS, -1, -1)
@@ -67,8 +67,8 @@ class Bare:
 
     def predict(self, tokens: list[int], file: str) -> None:
         """Save the logits after each token."""
-        self._context.cut(0, 0)
-        pieces = [(at, tokens[at : at + DRAFT_ROWS]) for at in range(0, len(tokens), DRAFT_ROWS)]
+        self._context.truncate(0, 0)
+        pieces = [(at, tokens[at : at + MAX_DRAFT_ROWS]) for at in range(0, len(tokens), MAX_DRAFT_ROWS)]
         rows = [np.array(self._context.decode([Feed(0, *p, len(p[1]))])) for p in pieces]
         np.save(file, np.concatenate(rows))
 

@@ -118,7 +118,7 @@ async def call(command: Sequence[object], variables: dict[str, str], stdin: str 
 def environment(variables: dict[str, str]) -> dict[str, str]:
     kept = {name: value for name, value in os.environ.items() if not name.startswith(SETTINGS)}
     # Each server has a home of its own, and would otherwise set up an engine there.
-    return kept | {bindings.SETTING: str(bindings.require())} | variables
+    return kept | {bindings.ENV_VAR: str(bindings.require())} | variables
 
 
 def free_port() -> int:

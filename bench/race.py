@@ -12,7 +12,7 @@ from bench.processes import IDLE
 from bench.results import LLAMA, TUNED, Result, Row
 from bench.servers import Load, Server
 from bench.texts import Texts
-from fireside.runtime.core.hardware import cores
+from fireside.runtime.core.hardware import num_cores
 
 Workload = Callable[[Server, Texts], Awaitable[float]]
 
@@ -47,7 +47,7 @@ class Run:
 
     def full_size(self, model: str) -> Load:
         """A load as people run it: a model of a real size, on every core."""
-        name, threads = self.model or model, self.threads or cores()
+        name, threads = self.model or model, self.threads or num_cores()
         return replace(self.load, name=Path(name).name, model=locate(name), threads=threads)
 
     def result(self, row: Row, values: dict[str, list[float]], load: Load, *notes: str) -> Result:

@@ -13,7 +13,7 @@ import numpy as np
 from gguf import GGML_QUANT_SIZES, GGUFWriter, TokenType
 from gguf import GGMLQuantizationType as Quant
 
-from fireside.runtime.llama.graph import quantised
+from fireside.runtime.llama.graph import quantize_rows
 
 # A prompt ends with its last word, from which a model that follows words goes on.
 TEMPLATE = "{% for message in messages %}\n {{ message.content }}{% endfor %}"
@@ -222,7 +222,7 @@ def _quantised_rows(values: np.ndarray, quant: Quant) -> np.ndarray:
     """In slices, since a vocabulary's matrix takes gigabytes as floats."""
     slices = np.array_split(values, 1 + values.size // 2**24)
     return np.concatenate(
-        [quantised(np.ascontiguousarray(s, np.float32), int(quant)) for s in slices]
+        [quantize_rows(np.ascontiguousarray(s, np.float32), int(quant)) for s in slices]
     )
 
 
@@ -230,7 +230,7 @@ def _quantised_rows(values: np.ndarray, quant: Quant) -> np.ndarray:
 def _blocks(quant: Quant, spread: float) -> np.ndarray:
     """Quantised noise. Drawing on a few blocks makes gigabytes in seconds."""
     noise = np.random.default_rng(0).normal(0, spread, (1024, GGML_QUANT_SIZES[quant][0]))
-    return quantised(noise.astype(np.float32), int(quant))
+    return quantize_rows(noise.astype(np.float32), int(quant))
 
 
 def words(size: int) -> list[str]:

@@ -8,7 +8,7 @@ from fireside.cli.terminal.reporters import SetupReporter
 from fireside.runtime.core import bindings
 
 
-def ensure_engine() -> None:
+def ensure_bindings() -> None:
     if not bindings.find():
         with setup_in_background():
             pass

@@ -67,7 +67,7 @@ class Conversation(Struct, omit_defaults=True):
     variables: dict[str, Any] = {}
 
     @property
-    def wants_thought(self) -> bool | None:
+    def thinking_enabled(self) -> bool | None:
         """Whether the request turns thinking on or off. None leaves it to the template."""
         if self.think is not None:
             return self.think
@@ -76,7 +76,7 @@ class Conversation(Struct, omit_defaults=True):
         switches = [self.variables.get(name) for name in ("enable_thinking", "thinking")]
         return next((switch for switch in switches if isinstance(switch, bool)), None)
 
-    def is_current(self, index: int) -> bool:
+    def is_in_current_turn(self, index: int) -> bool:
         """Whether a message is part of the user's latest turn, which the user can still change.
 
         Earlier turns and tool results are resent as they are, so refusing one would fail every

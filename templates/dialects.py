@@ -5,10 +5,10 @@ from typing import Any, Literal
 from msgspec import Struct
 
 
-class ThoughtStyle(Struct, frozen=True):
+class ThinkingStyle(Struct, frozen=True):
     """The markers around a model's thinking block and its answer.
 
-    A reply reads: `opener`, the thinking, `closer`, `resume`, `answer_opener`, the answer.
+    A reply reads: `opener`, the thinking, `closer`, `next_message`, `answer_opener`, the answer.
     """
 
     name: str
@@ -16,7 +16,7 @@ class ThoughtStyle(Struct, frozen=True):
     closer: str
     # Starts the next message, in formats such as harmony where the thinking block, the answer and
     # each tool call are separate messages.
-    resume: str = ""
+    next_message: str = ""
     answer_opener: str = ""
     # Other markers around an answer, which the parser strips. The first one closes the answer.
     answer_tags: tuple[str, ...] = ()
@@ -71,11 +71,11 @@ class ToolCallFormat(Struct, frozen=True):
 
 # A template's style is the first row whose markers and signature all occur in it.
 THINKING_STYLES = [
-    ThoughtStyle(
+    ThinkingStyle(
         "harmony",
         "<|channel|>analysis<|message|>",
         "<|end|>",
-        resume="<|start|>assistant",
+        next_message="<|start|>assistant",
         answer_opener="<|channel|>final<|message|>",
         answer_tags=(
             "<|end|>",
@@ -84,40 +84,40 @@ THINKING_STYLES = [
         ),
         off_variables={"reasoning_effort": "low"},
     ),
-    ThoughtStyle(
+    ThinkingStyle(
         "Muse",
         " to=self<|message|>",
         "<|eom|>",
-        resume="<|start|>assistant",
+        next_message="<|start|>assistant",
         answer_opener=" to=user<|message|>",
         answer_tags=("<|eom|>",),
     ),
-    ThoughtStyle(
+    ThinkingStyle(
         "Solar",
         "<|think|>",
         "<|end|>",
-        resume="<|begin|>assistant",
+        next_message="<|begin|>assistant",
         answer_opener="<|content|>",
         answer_tags=("<|end|>",),
         off_variables={"reasoning_effort": "low"},
     ),
-    ThoughtStyle(
+    ThinkingStyle(
         "Inkling",
         "<|content_thinking|>",
         "<|end_message|>",
-        resume="<|message_model|>",
+        next_message="<|message_model|>",
         answer_opener="<|content_text|>",
         answer_tags=("<|end_message|>",),
         off_variables={"reasoning_effort": "none"},
     ),
-    ThoughtStyle(
+    ThinkingStyle(
         "Kimi K3",
         "<|open|>think<|sep|>",
         "<|close|>think<|sep|>",
-        resume="<|open|>response<|sep|>",
+        next_message="<|open|>response<|sep|>",
         answer_tags=("<|close|>response<|sep|>", "<|close|>message<|sep|>"),
     ),
-    ThoughtStyle(
+    ThinkingStyle(
         "Command",
         "<|START_THINKING|>",
         "<|END_THINKING|>",
@@ -125,41 +125,41 @@ THINKING_STYLES = [
         answer_tags=("<|END_TEXT|>",),
         off_variables={"reasoning": False},
     ),
-    ThoughtStyle(
+    ThinkingStyle(
         "Command R",
         "<|START_THINKING|>",
         "<|END_THINKING|>",
         answer_opener="<|START_RESPONSE|>",
         answer_tags=("<|END_RESPONSE|>",),
     ),
-    ThoughtStyle(
+    ThinkingStyle(
         "Apriel",
         "Here are my reasoning steps:",
         "[BEGIN FINAL RESPONSE]",
         answer_tags=("[END FINAL RESPONSE]",),
     ),
-    ThoughtStyle("Gemma 4", "<|channel>thought", "<channel|>"),
-    ThoughtStyle("Mistral", "[THINK]", "[/THINK]"),
-    ThoughtStyle("Apertus", "<|inner_prefix|>", "<|inner_suffix|>"),
-    ThoughtStyle("Seed", "<seed:think>", "</seed:think>"),
-    ThoughtStyle(
+    ThinkingStyle("Gemma 4", "<|channel>thought", "<channel|>"),
+    ThinkingStyle("Mistral", "[THINK]", "[/THINK]"),
+    ThinkingStyle("Apertus", "<|inner_prefix|>", "<|inner_suffix|>"),
+    ThinkingStyle("Seed", "<seed:think>", "</seed:think>"),
+    ThinkingStyle(
         "MiniMax M3",
         "<mm:think>",
         "</mm:think>",
         on_variables={"thinking_mode": "enabled"},
         off_variables={"thinking_mode": "disabled"},
     ),
-    ThoughtStyle(
+    ThinkingStyle(
         "Hunyuan",
         "<think:opensource>",
         "</think:opensource>",
         on_variables={"reasoning_effort": "high"},
         off_variables={"reasoning_effort": "no_think"},
     ),
-    ThoughtStyle("K2", "<ifm|think>", "</ifm|think>"),
-    ThoughtStyle("K2 fast", "<ifm|think_fast>", "</ifm|think_fast>"),
-    ThoughtStyle("K2 faster", "<ifm|think_faster>", "</ifm|think_faster>"),
-    ThoughtStyle(
+    ThinkingStyle("K2", "<ifm|think>", "</ifm|think>"),
+    ThinkingStyle("K2 fast", "<ifm|think_fast>", "</ifm|think_fast>"),
+    ThinkingStyle("K2 faster", "<ifm|think_faster>", "</ifm|think_faster>"),
+    ThinkingStyle(
         "Granite",
         "<think>",
         "</think>",
@@ -167,7 +167,7 @@ THINKING_STYLES = [
         answer_tags=("</response>",),
         signature="<response></response>",
     ),
-    ThoughtStyle("think tags", "<think>", "</think>"),
+    ThinkingStyle("think tags", "<think>", "</think>"),
 ]
 
 _MINIMAX_M3_PREFIX = "]<]minimax[>["

@@ -4,12 +4,12 @@ from typing import Literal
 
 from msgspec import Struct
 
-from fireside.templates.dialects import ThoughtStyle, ToolCallFormat
+from fireside.templates.dialects import ThinkingStyle, ToolCallFormat
 
-MAX_GRAMMAR = 1 << 20
+MAX_GRAMMAR_CHARS = 1 << 20
 
 
-class Specials(Struct, frozen=True):
+class SpecialTokens(Struct, frozen=True):
     """The texts of a vocabulary's special (control and user-defined) tokens."""
 
     bos: str = ""
@@ -30,32 +30,32 @@ class Verbatim(Struct, frozen=True, tag=True):
     text: str
 
 
-class Picture(Struct, frozen=True, tag=True):
+class PromptImage(Struct, frozen=True, tag=True):
     """The bytes of an image file, at its place in the prompt."""
 
     data: bytes
 
 
-Part = Rendered | Verbatim | Picture
+Part = Rendered | Verbatim | PromptImage
 
 
-class Thought(Struct, frozen=True):
+class ThinkingConfig(Struct, frozen=True):
     """What the engine needs to find, limit and close a reply's thinking block."""
 
-    style: ThoughtStyle
+    style: ThinkingStyle
     # The text between the closer and the answer. The engine forces it when it closes the block
     # itself, or when a grammar takes over.
-    bridge: str = ""
+    after_closer: str = ""
     # The whitespace that the model writes before the closer: after thinking, and in an empty block.
     before_closer: str = ""
-    when_empty: str = ""
+    empty_spacing: str = ""
     # Whether the prompt ends inside the thinking block.
     open: bool = False
     # False when thinking is off: a block that the model opens anyway is closed at once.
     allowed: bool = True
     # The format of the reply's tool calls, if it may make any. A thinking block that ends in a call
     # is left unclosed.
-    calls: ToolCallFormat | None = None
+    call_format: ToolCallFormat | None = None
     # The reasoning effort that the engine must enforce, because the template ignores it.
     effort: str | None = None
 
@@ -69,7 +69,7 @@ class Grammar(Struct, frozen=True):
     strict: bool = False
     # The assistant prefill: the start of the answer, written by the client. Matching goes on from
     # it.
-    begun: str = ""
+    prefill: str = ""
     # Decode the answer greedily, however the thinking block is sampled.
     greedy: bool = False
     # The grammar constrains only tool calls, and accepts any text as an answer.
@@ -80,8 +80,8 @@ class Prompt(Struct, frozen=True):
     """A rendered prompt, with what the engine must know about its reply."""
 
     parts: list[Part]
-    thought: Thought | None = None
+    thought: ThinkingConfig | None = None
     # Constrains the answer, the tool calls, or both.
     grammar: Grammar | None = None
     # Tokens that end the reply, besides the vocabulary's end-of-generation tokens.
-    ends: list[int] = []
+    stop_tokens: list[int] = []

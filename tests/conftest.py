@@ -16,7 +16,7 @@ pytest_plugins = ["tests.support.session"]
 
 FIRESIDE = str(Path(sys.executable).with_name("fireside"))
 # Every home shares this engine, and the CPU kernels that are compiled into this folder.
-ENGINE = os.environ[bindings.SETTING] = str(bindings.require())
+ENGINE = os.environ[bindings.ENV_VAR] = str(bindings.require())
 Path(sys.prefix, "lib/fireside").mkdir(exist_ok=True)
 bindings.activate()
 # A shell's background job ignores Ctrl-C, and the commands under test would inherit that.

@@ -12,7 +12,7 @@ from bench.results import LLAMA, OLLAMA, TUNED, Goal, Result, Row
 from bench.servers import Server
 from bench.suites.serving import clients, memory, one_stream, prefill, race_servers
 from bench.texts import Texts
-from fireside.runtime.kernels.build import runnable
+from fireside.runtime.kernels.build import supported_instruction_sets
 
 SPEEDS: dict[tuple[str, str], Workload] = {
     ("stream", "one stream"): partial(one_stream, tokens=48),
@@ -61,7 +61,7 @@ async def measure(run: Run, rows: list[Row]) -> AsyncIterator[Result]:
             continue
         load, field = run.full_size(model), ALL_PEERS
         if workloads is AVX2:
-            if "avx2" not in runnable():
+            if "avx2" not in supported_instruction_sets():
                 print("the AVX2 rows need Linux on such a processor", file=sys.stderr)
                 continue
             variables = {"LD_PRELOAD": str(peers.avx2_ggml()), "FIRESIDE_KERNELS": "avx2"}

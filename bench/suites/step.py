@@ -15,7 +15,7 @@ from bench.race import Run
 from bench.results import FIRESIDE, Goal, Result, Row
 from bench.servers import SAMPLING
 from fireside.runtime.core.settings import LoadOptions, Sampling
-from fireside.runtime.engine.intake import sequence_for
+from fireside.runtime.engine.intake import build_sequence
 from fireside.runtime.engine.loading import LoadedModel
 from fireside.runtime.ipc.jobs import Job
 from fireside.runtime.ipc.messages import Load
@@ -55,19 +55,19 @@ def _overhead(model: LoadedModel, first: int) -> float:
     sampling = msgspec.convert(SAMPLING, Sampling)
     jobs = [Job(first + n, tokens=[1000 + first + n], sampling=sampling) for n in range(STREAMS)]
     for job in jobs:
-        scheduler.add(sequence_for(model, job)[0])
+        scheduler.add(build_sequence(model, job)[0])
 
     def step() -> None:
         scheduler.admit()
         scheduler.step()
-        msgspec.msgpack.encode(scheduler.reports())
+        msgspec.msgpack.encode(scheduler.take_reports())
 
     while scheduler.waiting or not all(sequence.decoding for sequence in scheduler.running):
         step()
     # The decode call calls back into Python, which counts, and that runs the top-k, which does not.
     with (
         _timing(llama_cpp, "llama_decode") as decode,
-        _timing(shortlist.Shortlister, "_copy") as callback,
+        _timing(shortlist.GpuTopK, "_copy") as callback,
         _timing(shortlist, "compute") as top_k,
     ):
         began = time.perf_counter()

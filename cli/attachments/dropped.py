@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from urllib.parse import unquote
 
-from fireside.cli.inputs.compose import is_picture, read_image
+from fireside.cli.inputs.compose import is_image, read_image
 from fireside.cli.terminal.output import note, warn
 from fireside.templates.conversation import Image
 
@@ -31,7 +31,7 @@ def split_paths(typed: str) -> list[Path]:
 def image_paths_in(text: str) -> list[Path]:
     """Find the paths of existing images in a message. A bare file name does not count."""
     paths = [path for found in PATH.findall(text) for path in split_paths(found.rstrip(".,;:?!)"))]
-    return [p for p in dict.fromkeys(paths) if is_picture(p) and os.path.isfile(p)]  # noqa: PTH113
+    return [p for p in dict.fromkeys(paths) if is_image(p) and os.path.isfile(p)]  # noqa: PTH113
 
 
 def attach_images(paths: list[Path], model: str, has_vision: bool) -> list[Image]:

@@ -56,7 +56,7 @@ def attach(
             if folders.is_glob(source) or os.path.isdir(source):  # noqa: PTH112 (Path.is_dir may raise)
                 folder_contents.append(_read_folder(source, as_images, options, exclude))
                 parts |= folder_contents[-1].parts
-            elif as_images or compose.is_picture(source):
+            elif as_images or compose.is_image(source):
                 parts[source] = compose.read_image(source)
             else:
                 parts[source] = compose.quote_file(
@@ -71,10 +71,10 @@ def _read_folder(
     source: Path, as_images: bool, options: CommandOptions, exclude: Path | None
 ) -> FolderContents:
     contents, num_chars = FolderContents(source), 0
-    files = [file for file in folders.files_of(source) if not _is_output(file, exclude)]
+    files = [file for file in folders.list_files(source) if not _is_output(file, exclude)]
     # The icons in a folder of code are not meant for the model, but `-f '*.png'` is.
-    if as_images or (folders.is_glob(source) and compose.is_picture(source)):
-        images = filter(compose.is_picture, files)
+    if as_images or (folders.is_glob(source) and compose.is_image(source)):
+        images = filter(compose.is_image, files)
         contents.parts = {file: compose.read_image(file) for file in images}
         files = []
     for file in files:
@@ -91,7 +91,7 @@ def _read_folder(
                 advice = "pass --truncate to go on without it"
                 error.hint = "; or ".join(filter(None, [error.hint, advice]))
             raise
-        contents.parts[file] = quoted = compose.quoted(file, text)
+        contents.parts[file] = quoted = compose.quote_text(file, text)
         if (num_chars := num_chars + len(quoted)) > MAX_CHARACTERS:
             raise InvalidRequest(
                 f"{source} holds more than {MAX_CHARACTERS:,} characters, which no context does",
@@ -111,7 +111,7 @@ def _is_output(file: Path, exclude: Path | None) -> bool:
 
 
 def _no_files_error(source: Path, as_images: bool) -> InvalidRequest:
-    kind = "picture" if as_images or compose.is_picture(source) else "text file"
+    kind = "picture" if as_images or compose.is_image(source) else "text file"
     return InvalidRequest(
         f"no {kind} matches {source}" if folders.is_glob(source) else f"{source} holds no {kind}",
         "check the path; hidden files, links and what git ignores are taken only by their own name",

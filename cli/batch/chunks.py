@@ -22,7 +22,7 @@ def process_in_chunks(rows: Iterable[TextRow], work: Work) -> Iterator[list[Resu
             # A fault of the model or the options then fails once, and is blamed on no row.
             work(["?"])
         results = _process_or_bisect(chunk, work)
-        yield [row.heading | result for row, result in zip(chunk, results, strict=True)]
+        yield [row.result_fields | result for row, result in zip(chunk, results, strict=True)]
 
 
 def _chunks(rows: Iterable[TextRow]) -> Iterator[list[TextRow]]:
@@ -30,7 +30,7 @@ def _chunks(rows: Iterable[TextRow]) -> Iterator[list[TextRow]]:
     num_chars = 0
     for row in rows:
         chunk.append(row)
-        num_chars += len(str(row.heading))
+        num_chars += len(str(row.result_fields))
         if len(chunk) == MAX_CHUNK_ROWS or num_chars >= MAX_CHUNK_CHARS:
             yield chunk
             chunk, num_chars = [], 0

@@ -111,7 +111,7 @@ class BatchJob:
 
     def _write_remaining(self, out: BinaryIO) -> None:
         for result in self._run_rows(self._remaining_rows):
-            with progress.aside() if out.isatty() else nullcontext():
+            with progress.suspend() if out.isatty() else nullcontext():
                 out.write(result)
                 out.flush()
 

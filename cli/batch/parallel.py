@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from fireside.cli import client
 from fireside.cli.history.chats import Chat
-from fireside.cli.terminal.answer import narrated, wait_for_model
+from fireside.cli.terminal.answer import report_progress, wait_for_model
 from fireside.cli.turn import loading
 from fireside.cli.turn.result import TurnResult
 from fireside.cli.turn.runner import Turn
@@ -34,7 +34,7 @@ def count_tokens(settings: ChatSettings, messages: list[Message]) -> int:
 
 def preflight(settings: ChatSettings, messages: list[Message]) -> ModelStatus:
     """Load the model and have it accept a request, so that a bad schema or template fails once."""
-    list(narrated(loading.apply_flags(settings.model, settings.flags.load)))
+    list(report_progress(loading.apply_flags(settings.model, settings.flags.load)))
     with closing(client.chat(settings.request(_unsaved_chat(settings, messages)))) as events:
         return wait_for_model(events)
 

@@ -44,7 +44,7 @@ class Query(Struct):
     question: str
 
     def message(self, *texts: str) -> Message:
-        return Message("user", compose.content(*self.images, *texts, self.question))
+        return Message("user", compose.build_content(*self.images, *texts, self.question))
 
     def count_tokens(self, *texts: str) -> int:
         return parallel.count_tokens(self.settings, [self.message(*texts)])

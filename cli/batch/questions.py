@@ -6,7 +6,7 @@ from msgspec import Struct, ValidationError, convert
 
 from fireside.cli.inputs import compose
 from fireside.cli.inputs.pattern import RowPattern, cell_text
-from fireside.cli.inputs.row import Row, folded
+from fireside.cli.inputs.row import Row, normalize_name
 from fireside.cli.inputs.rows import Rows
 from fireside.cli.turn.settings import ChatSettings
 from fireside.runtime.core.errors import InvalidRequest
@@ -57,8 +57,8 @@ class Questions:
         self._sends_all_cells = not has_question_key and (rows.is_table or bool(prompt))
 
     def messages(self, row: Row) -> list[Message]:
-        suffix = self._pattern.filled(row)
-        named_columns = set(map(folded, self._pattern.names))
+        suffix = self._pattern.render(row)
+        named_columns = set(map(normalize_name, self._pattern.names))
         if named_columns and self._pattern.is_blank_for(row):
             raise InvalidRequest("the cells that the prompt names are empty")
         if named_columns and (self._is_table or not self._question_fields(row)):
@@ -85,7 +85,7 @@ class Questions:
             raise InvalidRequest("the prompt is empty")
         if messages[-1].role != "user" and (suffix or self.attached):
             messages.append(Message("user", []))
-        messages[-1].content = compose.content(*self.attached, messages[-1].text, suffix)
+        messages[-1].content = compose.build_content(*self.attached, messages[-1].text, suffix)
         return messages
 
     def _question_fields(self, row: Row) -> dict[str, object]:

@@ -13,7 +13,7 @@ from typing import Any, BinaryIO, Literal, Protocol
 from msgspec import DecodeError, Struct, json
 
 from fireside.cli.batch.questions import QUESTION_KEYS
-from fireside.cli.inputs.header import distinct
+from fireside.cli.inputs.header import make_unique
 from fireside.cli.inputs.pattern import cell_text
 from fireside.cli.inputs.row import Row
 from fireside.cli.inputs.rows import Rows
@@ -80,7 +80,7 @@ class JsonResults:
         self._reserved = (*RESULT_KEYS, *_answer_keys(grammar))
 
     def encode(self, row: Row, outcome: Outcome) -> bytes:
-        return to_json(row.heading(QUESTION_KEYS, self._reserved) | outcome).encode() + b"\n"
+        return to_json(row.result_fields(QUESTION_KEYS, self._reserved) | outcome).encode() + b"\n"
 
     def read_stored(self, file: BinaryIO) -> Iterator[StoredResult]:
         for line in file:
@@ -92,7 +92,7 @@ class JsonResults:
             yield StoredResult(file.tell(), content if isinstance(content, dict) else None)
 
     def check_stored(self, content: Any, row: Row, lenient: bool) -> RowStatus | None:
-        heading = row.heading(QUESTION_KEYS, self._reserved)
+        heading = row.result_fields(QUESTION_KEYS, self._reserved)
         # Version 0.1 repeated only the id and the question, and of a bad row only the id.
         question = [key for key in QUESTION_KEYS if key in heading]
         required = ["id"] if "error" in content else ["id", "answer", *(question or heading)]
@@ -118,9 +118,9 @@ class TableResults:
         self._columns = rows.columns
         self._fields = _schema_fields(grammar)
         self._keys = _answer_keys(grammar)
-        names = [*rows.columns, *distinct([*(self._fields or self._keys), "error"], rows.columns)]
+        names = [*rows.columns, *make_unique([*(self._fields or self._keys), "error"], rows.columns)]
         self._num_columns = len(names)
-        bom = codecs.BOM_UTF8 if rows.wants_mark else b""
+        bom = codecs.BOM_UTF8 if rows.needs_bom else b""
         self.header = bom + self._line(names)
 
     def encode(self, row: Row, outcome: Outcome) -> bytes:

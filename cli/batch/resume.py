@@ -12,7 +12,7 @@ from msgspec import DecodeError, Struct, field, json, structs
 from fireside.cli.batch.questions import Questions
 from fireside.cli.batch.results import ResultFormat, RowStatus
 from fireside.cli.inputs.row import Row
-from fireside.cli.options.names import find
+from fireside.cli.options.names import find_model
 from fireside.runtime.core.config import Preset
 from fireside.runtime.core.errors import InvalidRequest
 from fireside.runtime.core.files import atomic_write
@@ -91,7 +91,7 @@ def _settings(questions: Questions, extract: bool) -> dict[str, object]:
     layered = merged(flag_layer, preset)
     return {
         "the model": preset.model,
-        WEIGHTS_KEY: _weight_samples(find(preset.model).path),
+        WEIGHTS_KEY: _weight_samples(find_model(preset.model).path),
         "the prompt (-p)": questions.prompt,
         "the system prompt": layered.system,
         "what is attached": questions.attached,

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from fireside.cli.inputs.files import utf8
+from fireside.cli.inputs.files import require_utf8
 from fireside.cli.terminal.output import note
 from fireside.runtime.core import config
 from fireside.runtime.core.errors import FiresideError, InvalidRequest, NotFound
@@ -27,8 +27,8 @@ def add(
       fireside add mine ~/Downloads/model-Q4_K_M.gguf
     """
     name = added.validate_name(name)
-    absolute = config.absolute(file, Path.cwd())
-    path = library.find(utf8(absolute, absolute)).path
+    absolute = config.absolute_path(file, Path.cwd())
+    path = library.find(require_utf8(absolute, absolute)).path
     header = read_header(path)
     if header.architecture == "clip":
         raise InvalidRequest(f"{path} is not a model", "pass it as --mmproj, beside its model")

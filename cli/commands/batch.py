@@ -15,13 +15,13 @@ from fireside.cli.batch.questions import Questions
 from fireside.cli.batch.results import is_table
 from fireside.cli.batch.resume import record_path
 from fireside.cli.inputs.overlap import check_output, register_input
-from fireside.cli.inputs.pattern import names_in
+from fireside.cli.inputs.pattern import placeholder_names
 from fireside.cli.inputs.rows import Rows
 from fireside.cli.options.chat import ChatFlags, Extract, Files, Images, Stats, Truncate
-from fireside.cli.options.groups import INPUT, OUTPUT, grouped, option
-from fireside.cli.options.names import complete_model, ensure, find, preset_of
+from fireside.cli.options.groups import INPUT, OUTPUT, expand_groups, option
+from fireside.cli.options.names import complete_model, ensure_model, find_model, effective_preset
 from fireside.cli.options.rows import RowDialect, RowsFile
-from fireside.cli.options.several import SeveralPaths
+from fireside.cli.options.several import MultiPathCommand
 from fireside.cli.terminal.output import note, warn
 from fireside.cli.turn.settings import ChatSettings
 from fireside.runtime.core import system
@@ -32,8 +32,8 @@ from fireside.runtime.core.paths import config_file
 commands = typer.Typer()
 
 
-class BatchCommand(SeveralPaths):
-    def is_own(self, word: str, earlier: list[str]) -> bool:
+class BatchCommand(MultiPathCommand):
+    def is_positional(self, word: str, earlier: list[str]) -> bool:
         """Take the last path of `-f notes.md rows.txt` for the rows, unless stdin has input."""
         if len(earlier) > 1:
             return False
@@ -46,7 +46,7 @@ class BatchCommand(SeveralPaths):
 
 
 @commands.command(cls=BatchCommand)
-@grouped
+@expand_groups
 def batch(
     model: Annotated[
         str,
@@ -94,9 +94,9 @@ def batch(
     """
     output = None if output == Path("-") else output
     _check_options(output, overwrite, skip_done)
-    name = ensure(model)
-    settings = ChatSettings.of(name, flags, preset_of(name))
-    if settings.preset.tools.offered:
+    name = ensure_model(model)
+    settings = ChatSettings.of(name, flags, effective_preset(name))
+    if settings.preset.tools.has_tools:
         raise InvalidRequest(
             f"{name} has tools, and batch runs none", "use a preset without `mcp` and `functions`"
         )
@@ -117,7 +117,7 @@ def batch(
     dialect = structs.replace(dialect, encoding=options.encoding)
 
     # Input that cannot be read must fail before the model loads and the output is replaced.
-    rows = Rows(file, dialect, "prompt", names_in(prompt), all_columns=is_table(output))
+    rows = Rows(file, dialect, "prompt", placeholder_names(prompt), all_columns=is_table(output))
     questions = Questions(settings, prompt, rows)
     earlier_output = output if output and record_path(output).exists() else None
     questions.attached = attach(options, settings, exclude=earlier_output)
@@ -160,7 +160,7 @@ def _check_options(output: Path | None, overwrite: bool, skip_done: bool) -> Non
 def _register_server_inputs(settings: ChatSettings) -> None:
     """Register the files that the server opens for this batch, so the output replaces none."""
     preset, load = settings.preset, settings.load
-    model = find(preset.model).path
+    model = find_model(preset.model).path
     adapters = (load.lora or {}).values()
     for file in config_file(), model, preset.template, load.mmproj, load.draft, *adapters:
         if file:

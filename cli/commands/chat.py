@@ -14,13 +14,13 @@ from fireside.cli.history import chats, retention
 from fireside.cli.inputs import compose
 from fireside.cli.options import choose
 from fireside.cli.options.chat import ChatFlags, Extract, Files, Images, Stats, Truncate
-from fireside.cli.options.groups import INPUT, OUTPUT, Encoding, grouped, option
-from fireside.cli.options.names import complete_model, ensure, preset_of
-from fireside.cli.options.several import SeveralPaths
+from fireside.cli.options.groups import INPUT, OUTPUT, Encoding, expand_groups, option
+from fireside.cli.options.names import complete_model, ensure_model, effective_preset
+from fireside.cli.options.several import MultiPathCommand
 from fireside.cli.options.tools import Tools
 from fireside.cli.terminal.answer import wait_for_model
 from fireside.cli.terminal.output import warn
-from fireside.cli.tools.toolbox import Toolbox
+from fireside.cli.tools.toolbox import Toolset
 from fireside.cli.turn import loading
 from fireside.cli.turn.settings import ChatSettings
 from fireside.runtime.core.config import CommandOptions, ToolOptions
@@ -32,7 +32,7 @@ SAVED = "Saved chats"
 commands = typer.Typer()
 
 
-class ChatCommand(SeveralPaths):
+class ChatCommand(MultiPathCommand):
     """Passes an empty id for a bare `--resume`, since typer has no optional option values."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
@@ -45,7 +45,7 @@ class ChatCommand(SeveralPaths):
 
 @commands.command("run", cls=ChatCommand, hidden=True)
 @commands.command(cls=ChatCommand)
-@grouped
+@expand_groups
 def chat(
     model: Annotated[
         str | None,
@@ -115,7 +115,7 @@ def chat(
     resumed = _chat_to_resume(resume, continue_last)
     arguments = [] if model is None else [model, *(words or [])]
     name, prompt_argument = _split_arguments(arguments, model_flag, prompt, resumed)
-    settings = ChatSettings.of(name, flags, preset_of(name))
+    settings = ChatSettings.of(name, flags, effective_preset(name))
     command_flags = CommandOptions(
         prompt=prompt,
         file=list(map(str, files or [])),
@@ -200,11 +200,11 @@ def _ask_once(
     prompt, inputs = options.prompt or "", [*attached]
     if not options.no_stdin:
         has_prompt = bool(prompt or attached)
-        inputs.append(compose.piped_text(has_prompt, options.encoding, partial=options.truncate))
-    question = Message("user", compose.content(*inputs, prompt))
+        inputs.append(compose.read_piped_text(has_prompt, options.encoding, partial=options.truncate))
+    question = Message("user", compose.build_content(*inputs, prompt))
     if not question.content:
         raise _nothing_to_ask("there is nothing to ask: the input is empty")
-    with closing(Toolbox(tools, settings.preset.tools)) as toolbox:
+    with closing(Toolset(tools, settings.preset.tools)) as toolbox:
         toolbox.approve(tools.approve)
         if options.in_parts:
             from fireside.cli.batch.parts import condense
@@ -229,18 +229,18 @@ def _split_arguments(
     The first argument is the model, unless it is a sentence or the model is known already.
     """
     if model_flag is not None:
-        name = ensure(model_flag)
+        name = ensure_model(model_flag)
     elif resumed and not (arguments and choose.is_known_model(arguments[0])):
-        name = ensure(resumed.model)
+        name = ensure_model(resumed.model)
     elif arguments and not choose.is_prompt(arguments[0]):
         try:
-            name, arguments = ensure(arguments[0]), arguments[1:]
+            name, arguments = ensure_model(arguments[0]), arguments[1:]
         except (NotFound, InvalidRequest) as error:
             if prompt is None:
                 _add_hint(error, "if that was the prompt, give it with -p", "; ")
             raise
     else:
-        name = ensure(choose.usual_model())
+        name = ensure_model(choose.default_model())
     if arguments and prompt is not None:
         raise InvalidRequest(
             f"there are two prompts: {prompt[:30]!r} and {arguments[0][:30]!r}",

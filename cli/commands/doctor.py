@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import typer
 
 from fireside.cli import client
-from fireside.cli.terminal.output import explained
+from fireside.cli.terminal.output import from_os_error
 from fireside.runtime import VERSION
 from fireside.runtime.core import bindings, config, hardware, logfile, paths
 from fireside.runtime.core.errors import FiresideError
@@ -40,7 +40,7 @@ def run_checks() -> bool:
                 _print(topic, text)
         except (FiresideError, OSError) as error:
             all_passed = False
-            problem = explained(error) if isinstance(error, OSError) else error
+            problem = from_os_error(error) if isinstance(error, OSError) else error
             _print("PROBLEM", problem.message)
             if problem.hint:
                 _print("", problem.hint)
@@ -54,7 +54,7 @@ def _print(topic: str, text: str) -> None:
 def _system() -> Findings:
     system = f"{platform.system()} {platform.machine()}"
     yield "fireside", f"{VERSION} on Python {platform.python_version()}, {system}"
-    yield "cores", f"{hardware.cores()} to use"
+    yield "cores", f"{hardware.num_cores()} to use"
     yield "memory", f"{size(hardware.free_memory())} free of {size(hardware.total_memory())}"
 
 
@@ -65,9 +65,9 @@ def _engine() -> Findings:
     engine = probe.probe()
     yield "engine", f"{bindings.PACKAGE} {bindings.VERSION}, in {folder}"
     rpc = "with RPC" if engine.rpc else "without RPC, which workers need"
-    yield "build", f"{' '.join(engine.built_with())}, {rpc}"
-    if unused := engine.gain_from_compiling():
-        missing = toolchains.missing(hardware.gpu_backend())
+    yield "build", f"{' '.join(engine.cpu_features())}, {rpc}"
+    if unused := engine.missing_cpu_features():
+        missing = toolchains.missing_package(hardware.gpu_backend())
         advice = f"{f'install {missing}, then ' if missing else ''}run: fireside setup --compile"
         yield "faster", f"the engine does not use this processor's {', '.join(unused)}; {advice}"
     if not engine.kernels.hint:
@@ -77,9 +77,9 @@ def _engine() -> Findings:
         raise FiresideError(str(engine.kernels), engine.kernels.hint)
 
 
-def _gpus(engine: probe.EngineReport) -> Findings:
+def _gpus(engine: probe.BindingsReport) -> Findings:
     for gpu in engine.gpus:
-        yield "GPU", f"{gpu.name}: {gpu.description}, {gpu.kind}, room for {size(gpu.room)}"
+        yield "GPU", f"{gpu.name}: {gpu.description}, {gpu.kind}, room for {size(gpu.usable_bytes)}"
     if engine.gpus:
         return
     backend = hardware.gpu_backend()

@@ -8,10 +8,10 @@ import typer
 from fireside.cli import client
 from fireside.cli.batch.chunks import Result, process_in_chunks
 from fireside.cli.inputs.texts import read_texts
-from fireside.cli.options.groups import Load, grouped
-from fireside.cli.options.names import complete_model, ensure
+from fireside.cli.options.groups import Load, expand_groups
+from fireside.cli.options.names import complete_model, ensure_model
 from fireside.cli.options.rows import Pattern, RowDialect, RowsFile, TruncateRows
-from fireside.cli.terminal.answer import narrated
+from fireside.cli.terminal.answer import report_progress
 from fireside.cli.terminal.output import to_json
 from fireside.cli.turn import loading
 from fireside.runtime.core.errors import FiresideError
@@ -21,7 +21,7 @@ commands = typer.Typer()
 
 
 @commands.command()
-@grouped
+@expand_groups
 def embed(
     model: Annotated[
         str,
@@ -43,12 +43,12 @@ def embed(
       fireside embed minilm sentences.txt > vectors.jsonl
       fireside embed minilm products.csv -p '{name}: {description}' > vectors.jsonl
     """
-    name = ensure(model)
+    name = ensure_model(model)
     target = loading.target(name, load)
 
     def embed_chunk(texts: list[str]) -> list[Result]:
-        list(narrated(loading.apply_flags(name, load)))
-        *_, last = narrated(client.embed(EmbedRequest(target, [*texts], truncate)))
+        list(report_progress(loading.apply_flags(name, load)))
+        *_, last = report_progress(client.embed(EmbedRequest(target, [*texts], truncate)))
         assert isinstance(last, Embeddings)
         return [{"embedding": vector} for vector in last.vectors]
 

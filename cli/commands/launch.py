@@ -13,10 +13,10 @@ from typer.core import TyperCommand
 
 from fireside.cli import client
 from fireside.cli.options.agents import AGENTS, Agent, render
-from fireside.cli.options.choose import usual_model
-from fireside.cli.options.groups import Load, grouped
-from fireside.cli.options.names import complete_model, ensure
-from fireside.cli.terminal.answer import narrated
+from fireside.cli.options.choose import default_model
+from fireside.cli.options.groups import Load, expand_groups
+from fireside.cli.options.names import complete_model, ensure_model
+from fireside.cli.terminal.answer import report_progress
 from fireside.cli.terminal.output import note, warn
 from fireside.cli.turn import loading
 from fireside.runtime.core import system
@@ -39,7 +39,7 @@ class PassthroughCommand(TyperCommand):
 
 
 @commands.command(cls=PassthroughCommand)
-@grouped
+@expand_groups
 def launch(
     context: typer.Context,
     name: Annotated[
@@ -67,9 +67,9 @@ def launch(
       fireside launch codex gpt-oss -- exec 'Make the tests pass'
     """
     agent, program = _find_agent(name)
-    model = ensure(model or usual_model())
+    model = ensure_model(model or default_model())
     target = loading.target(model, load)
-    *_, status = narrated(loading.load(model, load))
+    *_, status = report_progress(loading.load(model, load))
     assert isinstance(status, ModelStatus)
     with client.endpoint(target) as endpoint, tempfile.TemporaryDirectory() as folder:
         note(f"{name} on {endpoint.model}, with a context of {status.ctx:,} tokens")

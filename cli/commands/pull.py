@@ -4,10 +4,10 @@ from typing import Annotated
 
 import typer
 
-from fireside.cli.engine import ensure_engine
+from fireside.cli.engine import ensure_bindings
 from fireside.cli.options.names import complete_model, pull_with_progress
 from fireside.cli.options.remote import inspect_remote, print_quants
-from fireside.cli.terminal.output import each_alone, note
+from fireside.cli.terminal.output import for_each_name, note
 from fireside.cli.terminal.reporters import PullReporter
 from fireside.runtime.core import config
 from fireside.runtime.core.errors import FiresideError, InvalidRequest, NotFound
@@ -47,12 +47,12 @@ def pull(
         if dry_run:
             _dry_run(ref, with_quants=not update_all)
         else:
-            pull_with_progress(ref, ensure_engine)
+            pull_with_progress(ref, ensure_bindings)
 
     if model is not None:
         pull_one(_reference_for(model))
     elif stored := library.update_references():
-        each_alone(list(stored), lambda name: pull_one(stored[name]), "updated")
+        for_each_name(list(stored), lambda name: pull_one(stored[name]), "updated")
     else:
         note("fireside has pulled no model yet")
 

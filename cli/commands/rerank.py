@@ -9,10 +9,10 @@ import typer
 from fireside.cli import client
 from fireside.cli.batch.chunks import Result, process_in_chunks
 from fireside.cli.inputs.texts import read_texts
-from fireside.cli.options.groups import INPUT, OUTPUT, Load, grouped, option
-from fireside.cli.options.names import complete_model, ensure
+from fireside.cli.options.groups import INPUT, OUTPUT, Load, expand_groups, option
+from fireside.cli.options.names import complete_model, ensure_model
 from fireside.cli.options.rows import Pattern, RowDialect, RowsFile, TruncateRows
-from fireside.cli.terminal.answer import narrated
+from fireside.cli.terminal.answer import report_progress
 from fireside.cli.terminal.output import to_json
 from fireside.cli.turn import loading
 from fireside.runtime.core.errors import FiresideError
@@ -22,7 +22,7 @@ commands = typer.Typer()
 
 
 @commands.command()
-@grouped
+@expand_groups
 def rerank(
     model: Annotated[
         str, typer.Argument(metavar="MODEL", help="A reranker.", autocompletion=complete_model)
@@ -47,14 +47,14 @@ def rerank(
       fireside rerank minilm-reranker 'How do I reset it?' passages.txt --top 3
       fireside rerank minilm-reranker 'waterproof' products.csv -p '{name}: {description}'
     """
-    name = ensure(model)
+    name = ensure_model(model)
     target = loading.target(name, load)
     failed: list[Result] = []
 
     def score_chunk(texts: list[str]) -> list[Result]:
         request = RerankRequest(target, query, texts, truncate, instruction=instruction)
-        list(narrated(loading.apply_flags(name, load)))
-        *_, last = narrated(client.rerank(request))
+        list(report_progress(loading.apply_flags(name, load)))
+        *_, last = report_progress(client.rerank(request))
         assert isinstance(last, Scores)
         return [{"score": score} for score in last.scores]
 

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from fireside.cli.options.names import complete_stored
-from fireside.cli.terminal.output import each_alone, note
+from fireside.cli.terminal.output import for_each_name, note
 from fireside.runtime.core.units import size
 from fireside.runtime.store import added
 
@@ -19,7 +19,7 @@ def rm(
     ],
 ) -> None:
     """Delete models that fireside pulled, what an unfinished pull left, or a name from `add`."""
-    each_alone(models, _remove, "removed")
+    for_each_name(models, _remove, "removed")
 
 
 def _remove(name: str) -> None:

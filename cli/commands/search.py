@@ -9,7 +9,7 @@ from fireside.cli.options.groups import AsJson
 from fireside.cli.terminal.output import note, print_json, table, warn
 from fireside.runtime.core.errors import FiresideError, InvalidRequest
 from fireside.runtime.core.units import size
-from fireside.runtime.placement.forecast import WORDS, Fit, forecast, guessed
+from fireside.runtime.placement.forecast import FIT_LABELS, Fit, forecast, guess_footprint
 from fireside.runtime.placement.machine import Machine, this_machine
 from fireside.runtime.store import catalogue
 from fireside.runtime.store.reference import MAX_NAME_LENGTH
@@ -97,7 +97,7 @@ def _search_hub(words: list[str], machine: Machine) -> list[SearchRow]:
     rows = []
     for hit in search.search(words):
         num_bytes = round(hit.parameters * BYTES_PER_WEIGHT) if hit.parameters else None
-        fit = forecast(guessed(num_bytes), machine) if num_bytes else None
+        fit = forecast(guess_footprint(num_bytes), machine) if num_bytes else None
         rows.append(
             SearchRow(hit.repo, "hub", hit.repo, hit.task, num_bytes, fit, downloads=hit.downloads)
         )
@@ -124,4 +124,4 @@ def _hub_table(rows: list[SearchRow]) -> list[str]:
 
 
 def _size_and_fit(row: SearchRow) -> list[str]:
-    return [size(row.size) if row.size else "?", WORDS[row.fit] if row.fit else "?"]
+    return [size(row.size) if row.size else "?", FIT_LABELS[row.fit] if row.fit else "?"]

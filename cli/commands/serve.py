@@ -2,11 +2,11 @@
 
 import typer
 
-from fireside.cli.options.groups import DiskCache, Load, Template, grouped
+from fireside.cli.options.groups import DiskCache, Load, Template, expand_groups
 from fireside.cli.options.keys import PrintKey, key_for_stderr
-from fireside.cli.options.names import ensure
+from fireside.cli.options.names import ensure_model
 from fireside.cli.options.serving import ServedName, ServingFlags, build_access, resolve_serving
-from fireside.cli.terminal.output import explained, note
+from fireside.cli.terminal.output import from_os_error, note
 from fireside.runtime.core import config, keys
 from fireside.runtime.core.errors import FiresideError
 
@@ -14,7 +14,7 @@ commands = typer.Typer()
 
 
 @commands.command()
-@grouped
+@expand_groups
 def serve(
     model: ServedName = None,
     *,
@@ -35,7 +35,7 @@ def serve(
     """
     import asyncio
 
-    from fireside.cli.engine import ensure_engine
+    from fireside.cli.engine import ensure_bindings
     from fireside.runtime.core import logfile
     from fireside.runtime.server import run
     from fireside.runtime.server.http.directory import ServeOptions
@@ -44,16 +44,16 @@ def serve(
         serving = resolve_serving(model, flags, load, template)
         access = build_access(serving)
         if print_key:
-            print(serving.api_key or keys.kept("api"))
+            print(serving.api_key or keys.get_or_create("api"))
             return
         if access.key and not serving.api_key:
             note(f"clients need the API key: {key_for_stderr(access.key, 'serve')}")
         model = model or config.default_model()
-        name, catch_all = ensure(model) if model else None, bool(serving.catch_all)
+        name, catch_all = ensure_model(model) if model else None, bool(serving.catch_all)
         options = ServeOptions(name, load, template, catch_all, disk_cache, serving.keep_alive)
-        ensure_engine()
+        ensure_bindings()
         asyncio.run(run.serve(options, access))
     except (FiresideError, OSError) as error:
         # Under a service manager, nobody sees stderr.
-        logfile.append(f"error: {explained(error) if isinstance(error, OSError) else error}")
+        logfile.append(f"error: {from_os_error(error) if isinstance(error, OSError) else error}")
         raise

@@ -5,8 +5,8 @@ from typing import Annotated
 import typer
 from msgspec import ValidationError, convert, structs
 
-from fireside.cli.options.groups import DiskCache, Load, Template, existing_file, grouped
-from fireside.cli.options.names import ensure
+from fireside.cli.options.groups import DiskCache, Load, Template, existing_file, expand_groups
+from fireside.cli.options.names import ensure_model
 from fireside.cli.options.serving import (
     ServedName,
     ServingFlags,
@@ -21,7 +21,7 @@ from fireside.cli.service.install import install as install_service
 from fireside.cli.terminal.output import note, warn
 from fireside.runtime.core import config
 from fireside.runtime.core.errors import FiresideError, InvalidRequest
-from fireside.runtime.core.settings import Serving, given
+from fireside.runtime.core.settings import Serving, set_fields
 from fireside.runtime.core.text import printable
 from fireside.runtime.ipc import discovery
 
@@ -38,7 +38,7 @@ def overview(context: typer.Context) -> None:
 
 
 @service.command()
-@grouped
+@expand_groups
 def install(
     context: typer.Context,
     model: ServedName = None,
@@ -62,10 +62,10 @@ def install(
       fireside service install qwen3.5:4b --port 11434 --keep-alive 600
       fireside service install --unset keep-alive
     """
-    from fireside.cli.engine import ensure_engine
+    from fireside.cli.engine import ensure_bindings
 
     manager = find_manager()
-    options = given(flags) | given(load)
+    options = set_fields(flags) | set_fields(load)
     if template:
         options["template"] = existing_file(context.params["template"])
     if not disk_cache:
@@ -76,14 +76,14 @@ def install(
     if before:
         environment.require_same_home(before.variables, before.variables | changes.variables)
     # Pulled and set up here, where the user sees the progress.
-    changes = structs.replace(changes, model=model and ensure(model))
+    changes = structs.replace(changes, model=model and ensure_model(model))
     new_definition = (before or Definition()).apply(changes, unset or [])
     if before:
         environment.require_same_home(before.variables, new_definition.variables)
     resolve_serving(new_definition.model, _serving(new_definition), load, template)
     if name := new_definition.model or config.default_model():
-        ensure(name)
-    ensure_engine()
+        ensure_model(name)
+    ensure_bindings()
     note(f"starting the service in {manager.file}")
     print(f"serving on {install_service(manager, new_definition)}", flush=True)
     _describe(new_definition)

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from fireside.cli.terminal.output import note, tell, warn
+from fireside.cli.terminal.output import note, show_notice, warn
 from fireside.runtime.core.errors import InvalidRequest
 
 commands = typer.Typer()
@@ -44,8 +44,8 @@ def setup(
     with SetupReporter() as reporter:
         installer = Installer(BuildContext(reporter))
         report = installer.install(toolchains.choose_backend(backend), preferred)
-    tell(report.kernels.notice())
-    if os.environ.get(bindings.SETTING):
-        warn(f"{bindings.SETTING} names another engine; unset it to use this one")
+    show_notice(report.kernels.notice())
+    if os.environ.get(bindings.ENV_VAR):
+        warn(f"{bindings.ENV_VAR} names another engine; unset it to use this one")
     elif client.ps():
         note("models that are loaded keep the old engine until: fireside stop")

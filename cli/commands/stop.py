@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from fireside.cli import client
-from fireside.cli.options.names import complete_stored, ensure
+from fireside.cli.options.names import complete_stored, ensure_model
 from fireside.cli.terminal.output import note
 
 commands = typer.Typer()
@@ -21,6 +21,6 @@ def stop(
 ) -> None:
     """Unload a model, or all of them and end the background server."""
     if model and Path(model).is_file():
-        model = ensure(model)
+        model = ensure_model(model)
     unloaded = client.stop(model)
     note(f"unloaded {', '.join(unloaded)}" if unloaded else "no model was loaded")

@@ -31,7 +31,7 @@ def worker(
     """
     import socket
 
-    from fireside.cli.engine import ensure_engine
+    from fireside.cli.engine import ensure_bindings
     from fireside.runtime.core import hardware
     from fireside.runtime.core.paths import cache_dir
     from fireside.runtime.install import probe
@@ -56,7 +56,7 @@ def worker(
             f"a worker's traffic is not encrypted: whoever can read what goes to {host}:{port} can "
             "recover prompts. An SSH tunnel to a worker on 127.0.0.1 prevents that"
         )
-    ensure_engine()
+    ensure_bindings()
     # Broken bindings would crash the imports below, so try them in a child process first.
     probe.probe()
     from fireside.runtime.llama.rpc_server import RpcServer
@@ -65,8 +65,8 @@ def worker(
 
     max_device_bytes = None if memory is None else int(memory * 1e9)
     cache = WeightCache(cache_dir() / "worker" / str(port))
-    server = RpcServer(cache.folder, threads or hardware.cores(), max_device_bytes)
-    offered = ", ".join(f"{size(device.room)} on {device.name}" for device in server.devices())
+    server = RpcServer(cache.folder, threads or hardware.num_cores(), max_device_bytes)
+    offered = ", ".join(f"{size(device.usable_bytes)} on {device.name}" for device in server.devices())
     if configured_key is None:
         note(f"the workers' key: {key_for_stderr(key, 'worker')}")
         note(

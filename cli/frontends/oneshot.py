@@ -7,9 +7,9 @@ from fireside.cli.fences import first_code_block
 from fireside.cli.frontends.terminal import TerminalFrontend
 from fireside.cli.history.chats import Chat
 from fireside.cli.options import choose
-from fireside.cli.terminal.answer import format_stats, narrated, print_text
+from fireside.cli.terminal.answer import format_stats, report_progress, print_text
 from fireside.cli.terminal.output import note, print_json, warn
-from fireside.cli.tools.toolbox import Toolbox
+from fireside.cli.tools.toolbox import Toolset
 from fireside.cli.turn.result import TurnResult
 from fireside.cli.turn.runner import Turn
 from fireside.cli.turn.settings import ChatSettings
@@ -33,7 +33,7 @@ class OneShotFrontend(TerminalFrontend):
 
             draw_reply(events, self._options.show_thinking)
             return
-        events = narrated(events, self._options.show_thinking)
+        events = report_progress(events, self._options.show_thinking)
         if self._streams:
             print_text(events)
         else:
@@ -61,7 +61,7 @@ class OneShotFrontend(TerminalFrontend):
 
 
 def run(
-    chat: Chat, question: Message, settings: ChatSettings, options: CommandOptions, toolbox: Toolbox
+    chat: Chat, question: Message, settings: ChatSettings, options: CommandOptions, toolbox: Toolset
 ) -> None:
     """Answer the question. An answer that a script must not use raises an error."""
     frontend = OneShotFrontend(options, bool(toolbox.offered), settings.grammar is not None)
@@ -72,7 +72,7 @@ def run(
     finally:
         # A model becomes the last one used only once it has accepted a request.
         if turn.status:
-            choose.remember(settings.model)
+            choose.remember_model(settings.model)
         if turn.save_error:
             raise turn.save_error
     if failure := result.failure(options.extract):

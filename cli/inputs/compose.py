@@ -22,7 +22,7 @@ IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".avif", ".h
 STDIN_NOTICE_DELAY_S = 3
 
 
-def content(*parts: str | Image) -> list[str | Image]:
+def build_content(*parts: str | Image) -> list[str | Image]:
     """Order a message's parts: the images, then the texts joined by blank lines.
 
     Callers put the question last, so that another question about one document finds it cached.
@@ -36,10 +36,10 @@ def quote_file(path: Path, encoding: str | None = None, *, partial: bool = False
     """Read a file, and quote its text under its name."""
     if not (text := read_document(path, encoding, partial=partial)).strip():
         warn(f"{path} is empty")
-    return quoted(path, text)
+    return quote_text(path, text)
 
 
-def quoted(path: Path, text: str) -> str:
+def quote_text(path: Path, text: str) -> str:
     """Put a file's text under its name, in a code fence that nothing in the text can close."""
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
     return f"{_display_name(path)}:\n{fence}\n{text}\n{fence}"
@@ -76,7 +76,7 @@ def read_document(path: Path | None, encoding: str | None = None, *, partial: bo
 def is_readable(path: Path) -> bool:
     """Whether a file is text or a document. A damaged one counts, so that it is reported."""
     # Office keeps a small binary file with such a name beside each document that is open.
-    if is_picture(path) or path.name.startswith("~$"):
+    if is_image(path) or path.name.startswith("~$"):
         return False
     try:
         with path.open("rb") as file:
@@ -90,7 +90,7 @@ def is_readable(path: Path) -> bool:
         return True
 
 
-def is_picture(path: Path) -> bool:
+def is_image(path: Path) -> bool:
     return path.suffix.lower() in IMAGE_SUFFIXES
 
 
@@ -105,7 +105,7 @@ def stdin_is_terminal() -> bool:
     return os.isatty(0)
 
 
-def piped_text(has_prompt: bool, encoding: str | None = None, *, partial: bool = False) -> str:
+def read_piped_text(has_prompt: bool, encoding: str | None = None, *, partial: bool = False) -> str:
     """Read all of stdin, however slow its writer is. A terminal or closed stdin gives no text."""
     if sys.stdin is None or stdin_is_terminal():
         return ""

@@ -77,7 +77,7 @@ def _binary_error(name: Path | str) -> InvalidRequest:
     )
 
 
-def utf8(text: str, name: str) -> str:
+def require_utf8(text: str, name: str) -> str:
     """Refuse an argument that holds surrogate escapes, which are bytes that did not decode."""
     try:
         text.encode()

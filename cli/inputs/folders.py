@@ -20,7 +20,7 @@ def is_glob(path: Path | str) -> bool:
     return glob.has_magic(str(path)) and not os.path.lexists(path)
 
 
-def files_of(folder_or_glob: Path) -> list[Path]:
+def list_files(folder_or_glob: Path) -> list[Path]:
     """List the files of a folder or a glob, sorted by name.
 
     The path up to the first wildcard is always entered. Below it, files that git ignores are left

@@ -8,7 +8,7 @@ from typing import Any
 
 from msgspec import DecodeError, json
 
-from fireside.cli.inputs.files import read_text, utf8
+from fireside.cli.inputs.files import read_text, require_utf8
 from fireside.cli.inputs.schema import read_schema
 from fireside.runtime.core.errors import InvalidRequest
 from fireside.templates.prompt import Grammar
@@ -36,7 +36,7 @@ def read_choices(choices: str, folder: Path) -> list[str]:
             f"{choices} is a table, which may have a header and several columns",
             "give --choices a .txt file with one answer on each line",
         )
-    text = read_text(file) if is_file else utf8(choices, "--choices")
+    text = read_text(file) if is_file else require_utf8(choices, "--choices")
     with suppress(DecodeError):
         return json.decode(text, type=list[str])
     if is_file:

@@ -11,7 +11,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from fireside.cli.inputs.row import folded
+from fireside.cli.inputs.row import normalize_name
 from fireside.runtime.core.errors import InvalidRequest
 
 # How many filled rows may stand above the header.
@@ -75,7 +75,7 @@ def find_row_with_names(sample: list[Cells], names: Collection[str]) -> Cells | 
 
 def count_names(row: Cells, names: Collection[str]) -> int:
     """Count the names that occur among a row's cells."""
-    return len({*map(folded, names)}.intersection(map(folded, row.values))) if names else 0
+    return len({*map(normalize_name, names)}.intersection(map(normalize_name, row.values))) if names else 0
 
 
 def find_header(sample: list[Cells], names: Collection[str], file: str) -> Cells:
@@ -189,14 +189,14 @@ def _ambiguous_header_error(file: str, first: Cells, second: Cells) -> InvalidRe
     )
 
 
-def distinct(names: Iterable[str], reserved_names: Iterable[str] = ()) -> list[str]:
+def make_unique(names: Iterable[str], reserved_names: Iterable[str] = ()) -> list[str]:
     """Add `_2`, `_3` to each name that repeats, or is in `reserved_names` in any letter case."""
-    reserved = set(map(folded, reserved_names))
+    reserved = set(map(normalize_name, reserved_names))
     taken: dict[str, None] = {}
     repeats: Counter[str] = Counter()
     for name in names:
         candidate = name
-        while candidate in taken or folded(candidate) in reserved:
+        while candidate in taken or normalize_name(candidate) in reserved:
             repeats[name] += 1
             candidate = f"{name}_{repeats[name] + 1}"
         taken[candidate] = None

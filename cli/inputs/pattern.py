@@ -5,7 +5,7 @@ from difflib import get_close_matches
 
 from msgspec import json
 
-from fireside.cli.inputs.row import Row, folded
+from fireside.cli.inputs.row import Row, normalize_name
 from fireside.cli.inputs.rows import Rows
 from fireside.runtime.core.errors import InvalidRequest
 
@@ -17,7 +17,7 @@ PLACEHOLDER = re.compile(
 MAX_NAMES_SHOWN = 40
 
 
-def names_in(prompt: str) -> list[str]:
+def placeholder_names(prompt: str) -> list[str]:
     """List the text of each pair of braces that might name a column."""
     return [match["name"] for match in BRACES.finditer(prompt) if match["name"]]
 
@@ -26,14 +26,14 @@ class RowPattern:
     def __init__(self, prompt: str, rows: Rows) -> None:
         """Bind the prompt's placeholders to columns, and refuse one that `rows` lack."""
         self.prompt = prompt
-        self._columns = list(map(folded, rows.columns))
+        self._columns = list(map(normalize_name, rows.columns))
         # The column for each name, as the input spells it.
-        self._keys = {name: key for name in names_in(prompt) if (key := _find_column(name, rows))}
+        self._keys = {name: key for name in placeholder_names(prompt) if (key := _find_column(name, rows))}
         self.names = set(self._keys)
         others = BRACES.sub(lambda match: " " if match["name"] in self.names else match[0], prompt)
         for name in [
             *PLACEHOLDER.findall(others),
-            *filter(self._resembles_column, names_in(prompt)),
+            *filter(self._resembles_column, placeholder_names(prompt)),
         ]:
             if name not in self.names:
                 raise InvalidRequest(
@@ -47,7 +47,7 @@ class RowPattern:
             if name and (PLACEHOLDER.fullmatch(f"{{{name}}}") or self._resembles_column(name))
         }
 
-    def filled(self, row: Row) -> str:
+    def render(self, row: Row) -> str:
         """Fill in the prompt for one row. Braces inside a cell stay literal."""
 
         def replacement(match: re.Match[str]) -> str:
@@ -63,7 +63,7 @@ class RowPattern:
         """Whether `name` may be a misspelled column. JSON, with quotes or a colon, is not."""
         if re.search(r"""["']\s*$|:.""", name):
             return False
-        return bool(get_close_matches(folded(name), self._columns, cutoff=0.75))
+        return bool(get_close_matches(normalize_name(name), self._columns, cutoff=0.75))
 
     def is_blank_for(self, row: Row) -> bool:
         """Whether the row has all the named cells, and nothing in any of them."""
@@ -77,7 +77,7 @@ def _find_column(name: str, rows: Rows) -> str | None:
     """Find the column of exactly this name, or else the only one that differs just in case."""
     if name in rows.columns:
         return name
-    similar = [column for column in rows.columns if folded(column) == folded(name)]
+    similar = [column for column in rows.columns if normalize_name(column) == normalize_name(name)]
     if len(similar) > 1:
         raise InvalidRequest(
             f"{{{name}}} may be any of {format_columns(similar)}", "spell it as one of them"

@@ -29,13 +29,13 @@ class Row(Struct):
         """Find the row's own spelling of a field's name."""
         if name in self.fields:
             return name
-        return next((key for key in self.fields if folded(key) == folded(name)), None)
+        return next((key for key in self.fields if normalize_name(key) == normalize_name(name)), None)
 
     def get(self, name: str) -> Any:
         key = self.key(name)
         return None if key is None else self.fields[key]
 
-    def heading(self, known: Collection[str], reserved: Collection[str]) -> dict[str, Any]:
+    def result_fields(self, known: Collection[str], reserved: Collection[str]) -> dict[str, Any]:
         """Build the fields with which the row's JSON result begins.
 
         Keys in `known` are put in lower case. Those in `reserved`, which the result needs for
@@ -52,7 +52,7 @@ class Row(Struct):
 
 
 @lru_cache(maxsize=4096)
-def folded(name: str) -> str:
+def normalize_name(name: str) -> str:
     """Normalize a name's case, spacing and Unicode form, for comparison."""
     return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
 

@@ -14,7 +14,7 @@ from msgspec import Struct
 
 from fireside.cli.inputs.header import MAX_TITLE_ROWS
 from fireside.cli.inputs.json_rows import array_rows, line_rows
-from fireside.cli.inputs.row import Row, folded
+from fireside.cli.inputs.row import Row, normalize_name
 from fireside.cli.inputs.source import Source
 from fireside.runtime.core.errors import InvalidRequest
 from fireside.runtime.documents.formats import OLE, ZIP, Unreadable, detect_format
@@ -82,7 +82,7 @@ class Rows:
                 "write the results as JSON Lines",
             )
         # Whether it came from a program that needs a byte-order mark to recognise UTF-8.
-        self.wants_mark = (
+        self.needs_bom = (
             self.format == "xlsx" or source.head.startswith(BOM_UTF8) or source.encoding != "utf-8"
         )
 
@@ -91,7 +91,7 @@ class Rows:
         return self.format in ("csv", "tsv", "xlsx")
 
     def has(self, name: str) -> bool:
-        return folded(name) in map(folded, self.columns)
+        return normalize_name(name) in map(normalize_name, self.columns)
 
     def __iter__(self) -> Iterator[Row]:
         return self._rows
@@ -199,20 +199,20 @@ def _has_header(top: list[str], key: str, names: Collection[str], file: str) -> 
     """Whether text with no telling suffix is a table, and not plain lines."""
 
     def cells(line: str) -> set[str]:
-        return {folded(cell.strip('" ')) for cell in re.split(r"[,;\t|]", line)}
+        return {normalize_name(cell.strip('" ')) for cell in re.split(r"[,;\t|]", line)}
 
     if any(map(MARKDOWN_RULE.fullmatch, top)):
         raise InvalidRequest(
             f"{file} has a Markdown table", "save that as CSV, or pass --format lines"
         )
     # Plain lines have no column but `key`.
-    expected = set(map(folded, names)) - {key}
+    expected = set(map(normalize_name, names)) - {key}
     if any(cells(line) & expected for line in [top[0], *filter(HEADER_LINE.fullmatch, top)]):
         return True
     header = HEADER_LINE.fullmatch(top[0])
     if header and key in cells(top[0]):
         return True
-    if len(top) > 1 and (folded(top[0]) == key or (header and header["separator"] in top[1])):
+    if len(top) > 1 and (normalize_name(top[0]) == key or (header and header["separator"] in top[1])):
         raise InvalidRequest(
             f"{file} begins with {top[0][:50]!r}, which may be a header or a row",
             "say which with --format csv or --format lines",

@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec import DecodeError, Raw, json
 
-from fireside.cli.inputs.files import read_text, utf8
+from fireside.cli.inputs.files import read_text, require_utf8
 from fireside.runtime.core.errors import InvalidRequest
 
 EXAMPLE = 'a schema looks like {"type": "object", "properties": {"name": {"type": "string"}}}'
@@ -30,7 +30,7 @@ def read_schema(argument: str, folder: Path = Path()) -> str:
     # A name such as person.json means a file even if it is missing, so that the error says so.
     if os.path.isfile(file) or FILE_NAME.fullmatch(argument.partition(":")[0]):  # noqa: PTH113
         return _check_source(read_text(file), argument)
-    return json.encode(_parse_fields(utf8(argument, "--schema"))).decode()
+    return json.encode(_parse_fields(require_utf8(argument, "--schema"))).decode()
 
 
 def _check_source(source: str, name: str) -> str:

@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
 from itertools import islice
 
-from fireside.cli.inputs.header import NUMBER, Cells, distinct, find_header
-from fireside.cli.inputs.row import Row, find_problem, folded
+from fireside.cli.inputs.header import NUMBER, Cells, make_unique, find_header
+from fireside.cli.inputs.row import Row, find_problem, normalize_name
 from fireside.cli.terminal.output import note
 from fireside.runtime.core.errors import InvalidRequest
 from fireside.runtime.documents.spreadsheet.grid import MAX_COLUMNS, column_letters
@@ -58,12 +58,12 @@ class Table:
         [(self._common_length, _)] = lengths.most_common(1)
         named, unnamed = sorted(header.filled), sorted(used - header.filled)
         for title, count in Counter(map(header.cell, named)).items():
-            if count > 1 and folded(title) in map(folded, names):
+            if count > 1 and normalize_name(title) in map(normalize_name, names):
                 raise InvalidRequest(
                     f"{name} has {count} columns called {title}", "rename all but the one you mean"
                 )
-        titles = distinct(map(header.cell, named))
-        titles += distinct(map(column_letters, unnamed), reserved_names=titles)
+        titles = make_unique(map(header.cell, named))
+        titles += make_unique(map(column_letters, unnamed), reserved_names=titles)
         self._columns = dict(sorted(zip(named + unnamed, titles, strict=True)))
         self.columns = list(self._columns.values())
 

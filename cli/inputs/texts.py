@@ -6,7 +6,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from fireside.cli.inputs.pattern import RowPattern, format_columns, names_in
+from fireside.cli.inputs.pattern import RowPattern, format_columns, placeholder_names
 from fireside.cli.inputs.row import Row
 from fireside.cli.inputs.rows import Dialect, Rows
 from fireside.runtime.core.errors import InvalidRequest
@@ -16,14 +16,14 @@ RESULT_KEYS = ("embedding", "score", "error")
 
 class TextRow(Struct):
     # How the row's JSON result begins: its id, its text and its other keys.
-    heading: dict[str, Any]
+    result_fields: dict[str, Any]
     text: str = ""
     problem: str = ""
 
 
 def read_texts(path: Path | None, prompt: str | None, dialect: Dialect) -> Iterator[TextRow]:
     """Yield each row's `text`, or a table's only column, or `prompt` filled in from the row."""
-    rows = Rows(path, dialect, "text", names_in(prompt or ""))
+    rows = Rows(path, dialect, "text", placeholder_names(prompt or ""))
     pattern = None if prompt is None else RowPattern(prompt, rows)
     column = rows.columns[0] if rows.is_table and len(rows.columns) == 1 else "text"
     hint = (
@@ -41,11 +41,11 @@ def _text_row(row: Row, pattern: RowPattern | None, column: str) -> TextRow:
     text, problem = row.get(column), row.problem
     if pattern and not problem:
         try:
-            text = "" if pattern.is_blank_for(row) else pattern.filled(row)
+            text = "" if pattern.is_blank_for(row) else pattern.render(row)
         except InvalidRequest as error:
             problem = error.message
     if not problem and not (isinstance(text, str) and text.strip()):
         problem = '"text" must be a string that is not empty'
     reserved = RESULT_KEYS if text == row.get("text") else ("text", *RESULT_KEYS)
-    heading = {"id": row.id, "text": text} | row.heading(["text"], reserved)
+    heading = {"id": row.id, "text": text} | row.result_fields(["text"], reserved)
     return TextRow(heading, "" if problem else text, problem)

@@ -10,7 +10,7 @@ from msgspec import Struct, json
 
 from fireside.cli.inputs.files import report_read_errors
 from fireside.cli.inputs.header import MAX_TITLE_ROWS, Cells, count_names
-from fireside.cli.inputs.row import folded
+from fireside.cli.inputs.row import normalize_name
 from fireside.cli.inputs.source import Source
 from fireside.cli.terminal.output import note
 from fireside.runtime.core.errors import InvalidRequest
@@ -85,7 +85,7 @@ def _require_workbook(data: bytes, file: str) -> None:
 
 def _find_sheet(sheets: list[Worksheet], sheet_name: str, file: str) -> Worksheet:
     found = [sheet for sheet in sheets if sheet.name == sheet_name]
-    found += [sheet for sheet in sheets if folded(sheet.name) == folded(sheet_name)]
+    found += [sheet for sheet in sheets if normalize_name(sheet.name) == normalize_name(sheet_name)]
     if not found:
         sheet_names = ", ".join(sheet.name for sheet in sheets)
         raise InvalidRequest(f"{file} has no sheet {sheet_name!r}", f"its sheets are {sheet_names}")
@@ -126,4 +126,4 @@ def _read_top_rows(sheet: Worksheet) -> list[Cells]:
 def _is_notes(sheet: Worksheet, top: list[Cells]) -> bool:
     """Whether a sheet is one cell, or a few lines of text under a name such as Notes."""
     is_text = len(top) <= MAX_TITLE_ROWS and all(sum(map(bool, row.values)) == 1 for row in top)
-    return is_text and (len(top) == 1 or bool(NOTES_NAME.fullmatch(folded(sheet.name))))
+    return is_text and (len(top) == 1 or bool(NOTES_NAME.fullmatch(normalize_name(sheet.name))))

@@ -73,7 +73,7 @@ def _flags(
     if think is not None and effort is not None and think != (effort in EFFORTS):
         switch = "--think" if think else "--no-think"
         raise InvalidRequest(f"{switch} and --effort {effort} disagree", "give one of them")
-    seconds = None if think_for is None else config.think_seconds(think_for, "--think-for")
+    seconds = None if think_for is None else config.parse_think_time(think_for, "--think-for")
     return Flags(
         system=system,
         think=think,

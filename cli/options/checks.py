@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from fireside.cli.inputs.files import utf8
+from fireside.cli.inputs.files import require_utf8
 from fireside.runtime.core.errors import InvalidRequest
 
 # The largest integer that SQLite and the engine's messages can hold.
@@ -31,7 +31,7 @@ def _check(parameter: Any, value: object) -> None:
     name = max(parameter.opts, key=len) if is_option else placeholder
     # A file that is only opened may have any name. Its reader checks the names that it passes on.
     if isinstance(value, str) and parameter.type.name != "path" and "FILE" not in placeholder:
-        utf8(value, name)
+        require_utf8(value, name)
     elif isinstance(value, int) and not -MAX_NUMBER - 1 <= value <= MAX_NUMBER:
         raise InvalidRequest(f"{name} is out of range", "give a smaller number")
     elif isinstance(value, float) and not math.isfinite(value):

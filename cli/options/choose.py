@@ -5,7 +5,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from fireside.cli.options.names import ensure, find
+from fireside.cli.options.names import ensure_model, find_model
 from fireside.cli.terminal.output import note, report
 from fireside.runtime.core import config
 from fireside.runtime.core.errors import FiresideError, InvalidRequest, NotFound
@@ -16,12 +16,12 @@ from fireside.runtime.store import catalogue, library
 from fireside.runtime.store.header import is_gguf, read_header
 
 
-def usual_model() -> str:
+def default_model() -> str:
     """Take the model in config.toml, else the last one used, else a stored one, else ask."""
     if name := config.default_model():
         return name
     # A model that was removed since must not be pulled again without being named.
-    if (name := _last_used()) and is_at_hand(name):
+    if (name := _last_used()) and is_available(name):
         return name
     for model in library.models():
         with suppress(FiresideError):
@@ -59,12 +59,12 @@ def _ask_for_first_model() -> str:
             note(f"the numbers go from 1 to {len(names)}")
             continue
         try:
-            return ensure(numbered.get(answer, answer))
+            return ensure_model(numbered.get(answer, answer))
         except FiresideError as error:
             report(error)
 
 
-def is_at_hand(name: str) -> bool:
+def is_available(name: str) -> bool:
     """Whether `name` is a preset, a stored model or a model's file."""
     parsed = ModelName.parse(name, Path())
     if parsed.is_path:
@@ -76,7 +76,7 @@ def is_at_hand(name: str) -> bool:
 
 def is_known_model(name: str) -> bool:
     """Whether `name` is available here, or is a short name that can be pulled."""
-    return name.lower() in catalogue.repos() or is_at_hand(name)
+    return name.lower() in catalogue.repos() or is_available(name)
 
 
 def is_prompt(word: str) -> bool:
@@ -84,22 +84,22 @@ def is_prompt(word: str) -> bool:
     looks_like_name = re.fullmatch(
         r"(?a)[\w.:+@-]*|\S*/\S*|\S*\.gguf|[~./].*\.gguf", word, re.IGNORECASE
     )
-    return not looks_like_name and not is_at_hand(word)
+    return not looks_like_name and not is_available(word)
 
 
-def check_chats(name: str) -> None:
+def check_can_chat(name: str) -> None:
     """Refuse a model that cannot answer, before it is loaded in place of one that can."""
-    if read_header(find(config.preset(name).model).path).embeds:
+    if read_header(find_model(config.preset(name).model).path).embeds:
         raise InvalidRequest(
             f"{name} is an embedding model, and cannot chat", "`fireside list` shows the others"
         )
 
 
-def remember(name: str) -> None:
+def remember_model(name: str) -> None:
     """Record `name` as the last model used."""
     preset = config.preset(name)
     # A preset's prompt, schema or tools must not carry over to the next plain `fireside chat`.
-    if config.PRESET_KEYS & preset.settings().keys():
+    if config.PRESET_ONLY_KEYS & preset.settings().keys():
         name = preset.model
     # Stored models still run from a read-only home.
     with suppress(OSError):

@@ -19,12 +19,12 @@ from typing import Annotated, Any, Literal, TypeVar
 import typer
 from msgspec import Struct
 
-from fireside.cli.inputs.files import read_text, utf8
-from fireside.cli.options.names import ensure
+from fireside.cli.inputs.files import read_text, require_utf8
+from fireside.cli.options.names import ensure_model
 from fireside.runtime.core import keys
-from fireside.runtime.core.config import absolute
+from fireside.runtime.core.config import absolute_path
 from fireside.runtime.core.errors import InvalidRequest
-from fireside.runtime.core.settings import LoadOptions, Sampling, checked
+from fireside.runtime.core.settings import LoadOptions, Sampling, validate
 
 Result = TypeVar("Result")
 
@@ -37,14 +37,14 @@ class Group(Struct, frozen=True):
     build: Callable[..., object]
 
 
-def grouped(function: Callable[..., Result]) -> Callable[..., Result]:
+def expand_groups(function: Callable[..., Result]) -> Callable[..., Result]:
     """Show typer each group's options in place of the parameter that receives the group's value."""
     parameters: list[inspect.Parameter] = []
     groups: dict[str, tuple[Callable[..., object], list[str]]] = {}
     for name, parameter in inspect.signature(function).parameters.items():
         group = getattr(parameter.annotation, "__metadata__", [None])[0]
         if isinstance(group, Group):
-            build = grouped(group.build)
+            build = expand_groups(group.build)
             options = inspect.signature(build).parameters
             groups[name] = build, list(options)
             parameters += options.values()
@@ -75,10 +75,10 @@ def option(panel: str, usage: str, help: str, **kwargs: Any) -> Any:
 
 def existing_file(path: Path | str) -> str:
     """Check that a file exists, and return the absolute path by which the server opens it."""
-    file = absolute(path, Path.cwd())
+    file = absolute_path(path, Path.cwd())
     if not Path(file).is_file():
         raise InvalidRequest(f"there is no file {path}", "check the path")
-    return utf8(file, f"the path {file}")
+    return require_utf8(file, f"the path {file}")
 
 
 SAMPLING = "Sampling (unless given: the preset's, else what the model recommends)"
@@ -109,7 +109,7 @@ def _sampling(
     sampling = Sampling(
         temperature, top_p, top_k, min_p, repeat_penalty, seed=seed, dry_multiplier=dry_multiplier
     )
-    return checked(sampling)
+    return validate(sampling)
 
 
 LOADING = "Loading (unless given: what is loaded, else what fits)"
@@ -162,12 +162,12 @@ def _load(
         disk_cache=disk_cache_size,
         mmproj=existing_file(mmproj) if mmproj else None,
         lora=_parse_adapters(lora) if lora else None,
-        draft=ensure(draft) if draft else None,
+        draft=ensure_model(draft) if draft else None,
         workers=tuple(split_list(workers)) if workers else None,
         # Sent with the load call, since the background server has an earlier command's variables.
         worker_key=keys.from_environment(keys.WORKER_VARIABLE),
     )
-    return checked(options)
+    return validate(options)
 
 
 def _parse_adapters(pairs: list[str]) -> dict[str, str]:
@@ -179,7 +179,7 @@ def _parse_adapters(pairs: list[str]) -> dict[str, str]:
                 f"--lora {pair} needs a name of its own, with no `+` in it",
                 "write --lora NAME=FILE, then ask for the model MODEL+NAME",
             )
-        adapters[utf8(name, "--lora")] = existing_file(path)
+        adapters[require_utf8(name, "--lora")] = existing_file(path)
     return adapters
 
 

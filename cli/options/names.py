@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from fireside.cli.inputs.files import utf8
+from fireside.cli.inputs.files import require_utf8
 from fireside.cli.terminal.reporters import PullReporter
 from fireside.runtime.core import config
 from fireside.runtime.core.errors import FiresideError, NotFound
@@ -14,7 +14,7 @@ from fireside.runtime.store.reporter import Reporter
 from fireside.runtime.store.stored import StoredModel
 
 
-def ensure(name: str) -> str:
+def ensure_model(name: str) -> str:
     """Pull the model if it is missing, and return the name to give the server for it."""
     if name in config.preset_names():
         preset = config.preset(name)
@@ -24,7 +24,7 @@ def ensure(name: str) -> str:
         return name
     model, adapter = ModelName.parse(name)
     if adapter:
-        return str(ModelName(ensure(model), adapter))
+        return str(ModelName(ensure_model(model), adapter))
     return _find_or_pull(model).name
 
 
@@ -40,17 +40,17 @@ def complete_stored(incomplete: str) -> list[str]:
     return [model.name for model in library.models() if model.name.startswith(incomplete)]
 
 
-def preset_of(name: str) -> config.Preset:
+def effective_preset(name: str) -> config.Preset:
     """Return the settings that a model's or a preset's name brings, as the server finds them."""
-    model = find(config.preset(name).model)
+    model = find_model(config.preset(name).model)
     return config.read().preset(name, model.modelfile.settings)
 
 
-def find(name: str) -> StoredModel:
+def find_model(name: str) -> StoredModel:
     """Find the stored model or the file that a user's `MODEL` or `MODEL+ADAPTER` means."""
     model = ModelName.parse(name, Path()).model
     try:
-        return library.find(utf8(model, model))
+        return library.find(require_utf8(model, model))
     except NotFound as error:
         # The library leaves the name out for the sake of the server's log. A command has none.
         error.private = error.private or repr(model[: reference.MAX_NAME_LENGTH])
@@ -60,7 +60,7 @@ def find(name: str) -> StoredModel:
 def locate(name: str) -> StoredModel | reference.Reference:
     """Find the stored model, or else return what the name refers to on the hub."""
     try:
-        return find(name)
+        return find_model(name)
     except NotFound:
         parsed = ModelName.parse(name, Path())
         # A prompt given in a model's place may hold a slash, and is not worth a pull.

@@ -44,14 +44,14 @@ def inspect_remote(ref: Reference, with_fit: bool = True) -> RemoteModel:
     header = None
     if not isinstance(found.outcome, FiresideError):
         with suppress(EngineError):
-            header = found.outcome.header([TOKENS, TOKEN_TYPES, forecast.WINDOW_LAYERS])
+            header = found.outcome.header([TOKENS, TOKEN_TYPES, forecast.WINDOW_PATTERN_KEY])
     machine, footprint = this_machine(), header and forecast.footprint_of(header)
     chosen_bytes = next((option.size for option in found.options if option.chosen), 0)
 
     def fit(num_bytes: int) -> forecast.Fit:
         if footprint:
-            return forecast.forecast(forecast.scaled(footprint, num_bytes / chosen_bytes), machine)
-        return forecast.forecast(forecast.guessed(num_bytes), machine)
+            return forecast.forecast(forecast.scale_footprint(footprint, num_bytes / chosen_bytes), machine)
+        return forecast.forecast(forecast.guess_footprint(num_bytes), machine)
 
     rows = [QuantRow(o.name, o.quant, o.size, o.chosen, fit(o.size)) for o in found.options]
     return RemoteModel(rows, found.outcome, header)
@@ -61,5 +61,5 @@ def print_quants(quants: list[QuantRow]) -> None:
     lines = [["QUANT", "SIZE", "FITS", "NAME", ""]]
     for row in quants:
         mark = "<- a pull takes this" if row.chosen else ""
-        lines.append([row.quant or "-", size(row.size), forecast.WORDS[row.fit], row.name, mark])
+        lines.append([row.quant or "-", size(row.size), forecast.FIT_LABELS[row.fit], row.name, mark])
     print(*table(lines), sep="\n", flush=True)

@@ -113,7 +113,7 @@ def build_access(serving: Serving) -> "Access":
         _patterns(serving.allow_host),
     )
     if access.key is None and access.is_exposed() and not serving.no_api_key:
-        return structs.replace(access, key=keys.kept("api"))
+        return structs.replace(access, key=keys.get_or_create("api"))
     return access
 
 

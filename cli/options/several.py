@@ -17,14 +17,14 @@ PATH = re.compile(r"\S*(/\S*|\.[A-Za-z*]\w{0,9})")
 DOCUMENT = re.compile(r"(\S+ +){1,5}(\S+\.(pdf|docx?|xlsx?|ods|csv|txt|md|png|jpe?g))", re.I)
 
 
-class SeveralPaths(TyperCommand):
+class MultiPathCommand(TyperCommand):
     """Reads `-f a b 'question'` as `-f a -f b 'question'`.
 
     Each word up to the next option is a path, even if there is no such file, so that a mistyped
     name is an error. But a model ends the paths, and the last word may be the command's own.
     """
 
-    def is_own(self, word: str, earlier: list[str]) -> bool:
+    def is_positional(self, word: str, earlier: list[str]) -> bool:
         """Whether the last word of some paths is the prompt, given the arguments before it."""
         has_prompt = len(earlier) > 1 or any(map(is_prompt, earlier))
         if has_prompt or os.path.lexists(word) or PATH.fullmatch(word):
@@ -49,7 +49,7 @@ class SeveralPaths(TyperCommand):
         ]
         ends = [index for index in ends if not _is_document_name(args[index], args)]
         argument_index = next(
-            (index for index in reversed(ends) if self.is_own(args[index], earlier)), None
+            (index for index in reversed(ends) if self.is_positional(args[index], earlier)), None
         )
         expanded = []
         for index, word in enumerate(args):

@@ -20,7 +20,7 @@ from prompt_toolkit.layout.processors import TabsProcessor
 from prompt_toolkit.styles import Style
 
 from fireside.cli.inputs.files import read_text
-from fireside.cli.terminal.screen import fitted
+from fireside.cli.terminal.screen import format_status_bar
 from fireside.runtime.core.errors import FiresideError
 
 QUOTES = '"""'
@@ -72,7 +72,7 @@ class Editor:
             reserve_space_for_menu=6,
             key_bindings=keys,
             input_processors=[TabsProcessor(char1=" ", char2=" ")],
-            bottom_toolbar=lambda: fitted(status_bar(), shutil.get_terminal_size().columns),
+            bottom_toolbar=lambda: format_status_bar(status_bar(), shutil.get_terminal_size().columns),
             style=STYLE,
             enable_suspend=True,
             # The prompt can show only a screenful, so the caller prints what was sent.

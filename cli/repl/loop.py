@@ -3,7 +3,7 @@
 from contextlib import suppress
 
 from fireside.cli.history import chats
-from fireside.cli.inputs.files import utf8
+from fireside.cli.inputs.files import require_utf8
 from fireside.cli.options import choose
 from fireside.cli.repl import slash
 from fireside.cli.repl.completion import SlashCompleter
@@ -11,7 +11,7 @@ from fireside.cli.repl.editor import Editor, Entry
 from fireside.cli.repl.session import Session
 from fireside.cli.terminal.display import draw_messages
 from fireside.cli.terminal.output import note, report
-from fireside.cli.terminal.screen import keys_held
+from fireside.cli.terminal.screen import buffer_typeahead
 from fireside.runtime.core.errors import FiresideError
 from fireside.runtime.core.text import printable
 from fireside.templates.conversation import Message
@@ -20,7 +20,7 @@ from fireside.templates.conversation import Message
 def run(session: Session) -> None:
     """Chat until the user leaves."""
     try:
-        with keys_held():
+        with buffer_typeahead():
             _start(session)
         _read_and_handle(session)
     finally:
@@ -30,7 +30,7 @@ def run(session: Session) -> None:
 def _start(session: Session) -> None:
     session.load(session.settings.model, session.settings.flags)
     session.toolbox.approve(session.tool_flags.approve)
-    choose.remember(session.chat.model)
+    choose.remember_model(session.chat.model)
     if session.chat.messages:
         session.resume()
     if session.chat.dropped or not session.chat.messages:
@@ -47,7 +47,7 @@ def _read_and_handle(session: Session) -> None:
             session.retention.restrict(session.chat)
             with suppress(KeyboardInterrupt):
                 entry = editor.read()
-                with keys_held():
+                with buffer_typeahead():
                     _handle(session, entry)
     if session.save_failed:
         session.save()
@@ -57,7 +57,7 @@ def _read_and_handle(session: Session) -> None:
 
 def _handle(session: Session, entry: Entry) -> None:
     try:
-        utf8(entry.text, "what you typed")
+        require_utf8(entry.text, "what you typed")
         if entry.is_command:
             print(f"> {printable(entry.text)}")
             slash.run(session, entry.text)

@@ -12,11 +12,11 @@ from fireside.cli.history import retention
 from fireside.cli.history.chats import Chat
 from fireside.cli.history.retention import Retention
 from fireside.cli.options import choose
-from fireside.cli.options.names import preset_of
-from fireside.cli.terminal.answer import format_stats, narrated
+from fireside.cli.options.names import effective_preset
+from fireside.cli.terminal.answer import format_stats, report_progress
 from fireside.cli.terminal.display import draw_messages, draw_reply
 from fireside.cli.terminal.output import note, warn
-from fireside.cli.tools.toolbox import Toolbox
+from fireside.cli.tools.toolbox import Toolset
 from fireside.cli.turn import context, loading
 from fireside.cli.turn.runner import TooManySteps, Turn
 from fireside.cli.turn.settings import ChatSettings, Flags
@@ -50,7 +50,7 @@ class Session:
         self.save_failed = False
         # These come with the model, in `load`.
         self.retention = Retention()
-        self.toolbox = Toolbox(ToolOptions())
+        self.toolbox = Toolset(ToolOptions())
         self.status: ModelStatus | None = None
         self._seen_notices: set[Notice] = set()
         # The turn that is running, or else the last one.
@@ -58,12 +58,12 @@ class Session:
 
     def load(self, model: str, flags: Flags) -> None:
         """Switch to a model, with its preset's tools. If that fails, nothing changes."""
-        choose.check_chats(model)
-        settings = ChatSettings.of(model, flags, preset_of(model))
+        choose.check_can_chat(model)
+        settings = ChatSettings.of(model, flags, effective_preset(model))
         with ExitStack() as cleanup:
             toolbox = self.toolbox
             if (self.tool_flags, settings.preset.tools) != toolbox.options:
-                toolbox = Toolbox(self.tool_flags, settings.preset.tools, toolbox.flag_approvals)
+                toolbox = Toolset(self.tool_flags, settings.preset.tools, toolbox.flag_approvals)
                 # This closes the new toolbox if the load fails, and the old one after the swap.
                 cleanup.callback(lambda: toolbox.close())
             draw_reply(self._load_events(settings), show_thinking=False)
@@ -84,7 +84,7 @@ class Session:
         self.load(model, flags)
         self.frontend.tokens_per_s = 0
         self.toolbox.forget_approvals()
-        choose.remember(model)
+        choose.remember_model(model)
 
     def switch_chat(self, chat: Chat) -> None:
         """Leave this chat for another, on the present model. No approval carries over."""
@@ -125,7 +125,7 @@ class Session:
         # If the model cannot take these messages, the next question says why.
         with suppress(FiresideError):
             if self.chat.messages:
-                list(narrated(loading.apply_flags(self.settings.model, self.settings.flags.load)))
+                list(report_progress(loading.apply_flags(self.settings.model, self.settings.flags.load)))
                 request = self.settings.request(self.chat, self.toolbox.tools)
                 self.frontend.context_tokens = client.count(request).tokens
 
@@ -249,8 +249,8 @@ class Session:
     def _thinking_mode(self) -> str:
         flags = self.settings.flags
         conversation = Conversation([], think=flags.think, effort=flags.effort)
-        conversation = self.settings.preset.think_in(conversation)
-        if conversation.wants_thought is False:
+        conversation = self.settings.preset.apply_thinking(conversation)
+        if conversation.thinking_enabled is False:
             return "off"
         return conversation.effort or ("on" if conversation.think else "auto")
 

@@ -17,16 +17,16 @@ from fireside.cli.history import retention
 from fireside.cli.history.chats import Chat
 from fireside.cli.history.transcript import transcript
 from fireside.cli.options import choose
-from fireside.cli.options.names import ensure
+from fireside.cli.options.names import ensure_model
 from fireside.cli.repl.editor import edit_in_editor, strip_triple_quotes
 from fireside.cli.repl.picker import pick_chat
 from fireside.cli.repl.session import Session
 from fireside.cli.terminal import clipboard
 from fireside.cli.terminal.display import draw_messages
 from fireside.cli.terminal.output import note, shorten, warn
-from fireside.runtime.core.config import OLLAMA_NAMES, think_seconds
+from fireside.runtime.core.config import OLLAMA_NAMES, parse_think_time
 from fireside.runtime.core.errors import FiresideError, InvalidRequest, NotFound
-from fireside.runtime.core.settings import DRY_DEFAULTS, Sampling, checked
+from fireside.runtime.core.settings import DRY_DEFAULTS, Sampling, validate
 from fireside.runtime.core.text import printable
 from fireside.templates.conversation import EFFORTS, Image, Message
 
@@ -250,13 +250,13 @@ def _set(session: Session, argument: str) -> None:
         parse = _parse_strings if name == "dry_sequence_breakers" else _parse_number
         change = {name: parse(name, value)}
         if name == "ctx":
-            load = checked(replace(flags.load, **change))
+            load = validate(replace(flags.load, **change))
             session.load(session.settings.model, replace(flags, load=load))
             session.refit()
         elif name in LIMITS:
-            session.set_flags(limits=checked(replace(flags.limits, **change)))
+            session.set_flags(limits=validate(replace(flags.limits, **change)))
         else:
-            session.set_flags(sampling=checked(replace(flags.sampling, **change)))
+            session.set_flags(sampling=validate(replace(flags.sampling, **change)))
     for setting in [name] if name else SETTINGS:
         note(f"{setting} = {_describe_value(session, setting)}")
 
@@ -282,7 +282,7 @@ def _describe_value(session: Session, name: str) -> str:
 def _model(session: Session, argument: str) -> None:
     """Go on with another model or preset"""
     if argument:
-        session.switch_model(ensure(argument))
+        session.switch_model(ensure_model(argument))
         session.refit()
         session.save()
     note(f"talking to {session.chat.model}")
@@ -316,7 +316,7 @@ def _chats(session: Session, argument: str) -> None:
     session.switch_chat(chat)
     try:
         # A model that was removed since must not be pulled again without being asked for.
-        if not choose.is_at_hand(model):
+        if not choose.is_available(model):
             raise NotFound(f"{model} is no longer stored")
         session.switch_model(model)
     except FiresideError as error:
@@ -356,7 +356,7 @@ def _exit(session: Session, _: str) -> None:
 
 def _parse_number(name: str, text: str) -> int | float | None:
     if name == "think_for" and text != "default":
-        return think_seconds(text, name)
+        return parse_think_time(text, name)
     try:
         number: int | float | None = convert(
             None if text == "default" else text, int | float | None, strict=False

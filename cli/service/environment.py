@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from fireside.runtime.core import paths
-from fireside.runtime.core.config import absolute
+from fireside.runtime.core.config import absolute_path
 from fireside.runtime.core.errors import InvalidRequest
 
 FOLDERS = ["FIRESIDE_HOME", "FIRESIDE_ENGINE", "OLLAMA_MODELS", "HF_HOME", "HF_HUB_CACHE"]
@@ -16,7 +16,7 @@ SETTINGS += ["HIP_VISIBLE_DEVICES", "HSA_OVERRIDE_GFX_VERSION", "GGML_VK_VISIBLE
 
 def from_shell() -> dict[str, str]:
     shell = os.environ
-    folders = {name: absolute(shell[name], Path.cwd()) for name in FOLDERS if shell.get(name)}
+    folders = {name: absolute_path(shell[name], Path.cwd()) for name in FOLDERS if shell.get(name)}
     return folders | {name: shell[name] for name in SETTINGS if name in shell}
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
 from fireside.cli.terminal import progress
-from fireside.cli.terminal.output import tell
+from fireside.cli.terminal.output import show_notice
 from fireside.runtime.core.status import ModelStatus
 from fireside.runtime.core.text import printable
 from fireside.templates.events import Event, Notice, Progress, Text, Thinking, Usage
@@ -14,14 +14,14 @@ from fireside.templates.events import Event, Notice, Progress, Text, Thinking, U
 Item = TypeVar("Item")
 
 
-def narrated(events: Iterable[Item], show_thinking: bool = False) -> Iterator[Item]:
+def report_progress(events: Iterable[Item], show_thinking: bool = False) -> Iterator[Item]:
     """Pass the events on, with progress, notices and perhaps the thought going to stderr."""
     in_thought, started_at = False, time.monotonic()
     try:
         for event in events:
             if isinstance(event, Progress):
-                if time.monotonic() - started_at > progress.PATIENCE_SECONDS:
-                    progress.show(progress.STAGES[event.stage], event.fraction, 1)
+                if time.monotonic() - started_at > progress.SHOW_DELAY_S:
+                    progress.show(progress.STAGE_LABELS[event.stage], event.fraction, 1)
                 continue
             progress.clear()
             if show_thinking and isinstance(event, Thinking):
@@ -31,7 +31,7 @@ def narrated(events: Iterable[Item], show_thinking: bool = False) -> Iterator[It
                 print(file=sys.stderr)
                 in_thought = False
             if isinstance(event, Notice):
-                tell(event)
+                show_notice(event)
             yield event
     finally:
         progress.clear()
@@ -39,7 +39,7 @@ def narrated(events: Iterable[Item], show_thinking: bool = False) -> Iterator[It
 
 def wait_for_model(events: Iterable[object]) -> ModelStatus:
     """Show a load's progress and notices, and return the model's status once it comes."""
-    return next(event for event in narrated(events) if isinstance(event, ModelStatus))
+    return next(event for event in report_progress(events) if isinstance(event, ModelStatus))
 
 
 def print_text(events: Iterable[Event]) -> None:

@@ -13,7 +13,7 @@ from rich.text import Text as Row
 from fireside.cli.terminal import progress
 from fireside.cli.terminal.calls import call_line, result_lines
 from fireside.cli.terminal.markdown import Markdown
-from fireside.cli.terminal.output import tell
+from fireside.cli.terminal.output import show_notice
 from fireside.cli.terminal.screen import Screen
 from fireside.runtime.core.text import printable
 from fireside.templates.conversation import Call, Message
@@ -102,8 +102,8 @@ class ReplyRenderer:
         self.final_rows: list[Row] = []
         self.started_at = time.monotonic()
         self.progress: Progress | None = None
-        self.spinner = progress.meter(self.screen.console, None)
-        self.meter = progress.meter(self.screen.console, 1)
+        self.spinner = progress.make_bar(self.screen.console, None)
+        self.meter = progress.make_bar(self.screen.console, 1)
         self.thought: Markdown | None = None
         self.thought_rows: deque[Row] = deque(maxlen=MAX_THOUGHT_ROWS)
         self.answer: Markdown | None = None
@@ -114,7 +114,7 @@ class ReplyRenderer:
                 self.progress = event if event.fraction < 1 else None
             case Notice():
                 self.screen.draw(self.final_rows)
-                tell(event)
+                show_notice(event)
                 self.final_rows = [Row()]
             case Thinking():
                 if not self.thought:
@@ -150,11 +150,11 @@ class ReplyRenderer:
                 *_thought_style(rows),
                 self._progress_row(f"Thinking… {seconds:.0f} s{self.hotkey_hint}"),
             ]
-        if seconds < progress.PATIENCE_SECONDS:
+        if seconds < progress.SHOW_DELAY_S:
             return []
         if self.progress is None:
             return [self._progress_row("")]
-        return [self._progress_row(progress.STAGES[self.progress.stage], self.progress.fraction)]
+        return [self._progress_row(progress.STAGE_LABELS[self.progress.stage], self.progress.fraction)]
 
     def _progress_row(self, label: str, fraction: float | None = None) -> Row:
         meter = self.spinner if fraction is None else self.meter

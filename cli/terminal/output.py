@@ -45,7 +45,7 @@ def warn(text: str) -> None:
     print_styled("warning: ", text, YELLOW)
 
 
-def tell(notice: Notice) -> None:
+def show_notice(notice: Notice) -> None:
     (warn if notice.warning else note)(notice.text)
 
 
@@ -55,7 +55,7 @@ def report(error: FiresideError) -> None:
         print_styled("hint: ", error.hint, CYAN)
 
 
-def each_alone(names: list[str], work: Callable[[str], None], done: str) -> None:
+def for_each_name(names: list[str], work: Callable[[str], None], done: str) -> None:
     """Do `work` for every name, even if some fail. A last error lists those not `done`."""
     if len(names) == 1:
         work(names[0])
@@ -67,13 +67,13 @@ def each_alone(names: list[str], work: Callable[[str], None], done: str) -> None
         except BrokenPipeError:
             raise
         except (FiresideError, OSError) as error:
-            report(explained(error) if isinstance(error, OSError) else error)
+            report(from_os_error(error) if isinstance(error, OSError) else error)
             failed.append(name)
     if failed:
         raise FiresideError(f"{len(failed)} of {len(names)} were not {done}: {', '.join(failed)}")
 
 
-def explained(error: OSError) -> FiresideError:
+def from_os_error(error: OSError) -> FiresideError:
     """Convert an OSError to an error for the user, with a hint if permission was denied."""
     where = f"{error.filename}: " if error.filename else ""
     is_denied = error.errno in (errno.EACCES, errno.EROFS)
@@ -88,6 +88,6 @@ def print_styled(label: str, text: str, style: str) -> None:
         text = f"\x1b[{style}m{label}\x1b[0m{text}" if label else f"\x1b[{style}m{text}\x1b[0m"
     else:
         text = label + text
-    with progress.drawing:
+    with progress.draw_lock:
         progress.clear()
         print(text, file=sys.stderr, flush=True)

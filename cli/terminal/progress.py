@@ -16,9 +16,9 @@ if TYPE_CHECKING:
     from rich.live import Live
     from rich.progress import Progress
 
-STAGES = {"load": "Loading the model", "prompt": "Reading the prompt"}
+STAGE_LABELS = {"load": "Loading the model", "prompt": "Reading the prompt"}
 # A bar appears only after this long, since for a shorter wait it would only flicker.
-PATIENCE_SECONDS = 0.25
+SHOW_DELAY_S = 0.25
 
 Unit = Literal["fraction", "rows", "bytes"]
 
@@ -26,10 +26,10 @@ Unit = Literal["fraction", "rows", "bytes"]
 _lines: "dict[str, Progress]" = {}
 _live: "Live | None" = None
 # Held to change the bars, or to write a message while they are drawn.
-drawing = threading.RLock()
+draw_lock = threading.RLock()
 
 
-def meter(console: "Console", total: float | None, unit: Unit = "fraction") -> "Progress":
+def make_bar(console: "Console", total: float | None, unit: Unit = "fraction") -> "Progress":
     """Build a one-task display: a spinner and a label, then a bar if the total is known."""
     from rich import progress
 
@@ -57,14 +57,14 @@ def meter(console: "Console", total: float | None, unit: Unit = "fraction") -> "
 def show(label: str, done: float, total: float | None, unit: Unit = "fraction") -> None:
     """Draw or update the main bar, if stderr is a terminal. `clear` removes it."""
     if is_terminal():
-        with drawing:
+        with draw_lock:
             _update("main", label, done, total, unit)
 
 
 @contextmanager
-def waiting(label: str) -> Iterator[None]:
+def spinner(label: str) -> Iterator[None]:
     """Show a spinner while the block runs, unless it ends quickly."""
-    timer = threading.Timer(PATIENCE_SECONDS, show, [label, 0, None])
+    timer = threading.Timer(SHOW_DELAY_S, show, [label, 0, None])
     timer.start()
     try:
         yield
@@ -76,14 +76,14 @@ def waiting(label: str) -> Iterator[None]:
 
 def show_below(label: str, done: float, total: float | None) -> None:
     """Draw or update the second bar, for a background thread. It lasts until `end_below`."""
-    with drawing:
+    with draw_lock:
         if "below" in _lines and _lines["below"].tasks[0].description != label:
             del _lines["below"]
         _update("below", label, done, total, "fraction")
 
 
 def end_below() -> None:
-    with drawing:
+    with draw_lock:
         _lines.pop("below", None)
         if not _lines:
             _hide()
@@ -91,15 +91,15 @@ def end_below() -> None:
 
 def clear() -> None:
     """Erase the bars and end the main one. Call this before writing to the terminal."""
-    with drawing:
+    with draw_lock:
         _hide()
         _lines.pop("main", None)
 
 
 @contextmanager
-def aside() -> Iterator[None]:
+def suspend() -> Iterator[None]:
     """Hide the bars while the block runs, and keep their estimates of speed."""
-    with drawing:
+    with draw_lock:
         _hide()
         # A message written in the block calls `clear`, which drops the main bar.
         saved_lines = dict(_lines)
@@ -110,7 +110,7 @@ def aside() -> Iterator[None]:
 
 def redraw() -> None:
     global _live
-    with drawing:
+    with draw_lock:
         if _lines and _live is None:
             from rich.console import Group
             from rich.live import Live
@@ -134,7 +134,7 @@ def redraw() -> None:
 
 def _update(line: str, label: str, done: float, total: float | None, unit: Unit) -> None:
     if line not in _lines:
-        bar = meter(_console(), total, unit)
+        bar = make_bar(_console(), total, unit)
         # What was done before the bar appeared must not count towards the speed.
         bar.reset(bar.task_ids[0], completed=int(done), description=label)
         _lines[line] = bar

@@ -37,7 +37,7 @@ class SetupReporter:
         progress.end_below()
 
     def notify(self, text: str, warning: bool = False) -> None:
-        with progress.aside():
+        with progress.suspend():
             (warn if warning else note)(text)
 
     def progress(self, label: str, done: int = 0, total: int = 0) -> None:

@@ -40,7 +40,7 @@ class Screen:
         rows = rows[-max(height - 2, 1) :] or [Text()]
         frame = self._rows(rows, width) + ERASE_BELOW
         if bar:
-            bottom = Text(fitted(bar, width), "dim")
+            bottom = Text(format_status_bar(bar, width), "dim")
             frame += f"{SAVE_CURSOR}\x1b[{height}B{self._to_ansi(bottom)}{RESTORE_CURSOR}"
         frame += f"\x1b[{len(rows)}A"
         if final or frame != self._last_frame:
@@ -97,7 +97,7 @@ class Screen:
                 raise
 
 
-def fitted(bar: Sequence[str], width: int) -> str:
+def format_status_bar(bar: Sequence[str], width: int) -> str:
     """The bottom bar's parts on one row. A narrow window loses the last ones."""
     while len(bar) > 1 and cell_len(" · ".join(bar)) >= width:
         bar = bar[:-1]
@@ -107,7 +107,7 @@ def fitted(bar: Sequence[str], width: int) -> str:
 
 
 @contextmanager
-def keys_held() -> Iterator[None]:
+def buffer_typeahead() -> Iterator[None]:
     """Keep what is typed or pasted during a reply off the screen, and whole for the next prompt."""
     enable, disable = ("", "") if Console().is_dumb_terminal else BRACKETED_PASTE
     with system.cbreak_mode():

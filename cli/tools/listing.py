@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fireside.templates.parsing.metaschema import LISTED, NAMED, ONE, schema_problem
+from fireside.templates.parsing.metaschema import SUBSCHEMA_LIST_KEYWORDS, SUBSCHEMA_MAP_KEYWORDS, SUBSCHEMA_KEYWORDS, find_schema_error
 
 
 def repair_tools(entries: Any) -> list[dict[str, Any]]:
@@ -46,16 +46,16 @@ def _drop_invalid(schema: Any) -> dict[str, Any]:
         return {}
     kept = {}
     for keyword, value in schema.items():
-        if schema_problem({keyword: value}):
+        if find_schema_error({keyword: value}):
             value = _repair_subschemas(keyword, value)
-        if not schema_problem({keyword: value}):
+        if not find_schema_error({keyword: value}):
             kept[keyword] = value
     return kept
 
 
 def _repair_subschemas(keyword: str, value: Any) -> Any:
-    if keyword in LISTED and isinstance(value, list):
+    if keyword in SUBSCHEMA_LIST_KEYWORDS and isinstance(value, list):
         return [_drop_invalid(each) for each in value]
-    if keyword in NAMED and isinstance(value, dict):
+    if keyword in SUBSCHEMA_MAP_KEYWORDS and isinstance(value, dict):
         return {name: _drop_invalid(each) for name, each in value.items()}
-    return _drop_invalid(value) if keyword in ONE else value
+    return _drop_invalid(value) if keyword in SUBSCHEMA_KEYWORDS else value

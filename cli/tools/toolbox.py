@@ -18,12 +18,12 @@ from fireside.templates.conversation import Call, Tool
 if TYPE_CHECKING:
     from fireside.cli.tools.connection import Connection
 
-MAX_STEPS = 10
-TIMEOUT_SECONDS = 120
+DEFAULT_MAX_STEPS = 10
+DEFAULT_TIMEOUT_S = 120
 NO_TOOLS = ToolOptions()
 
 
-class Toolbox:
+class Toolset:
     """A chat's tools, whose servers run until `close`. With none, the SDK is not imported.
 
     The flags add to the preset's sources, and override its limits. `flag_approvals` carries over
@@ -37,8 +37,8 @@ class Toolbox:
         flag_approvals: Sequence[Approval] = (),
     ) -> None:
         self.options = (flags, preset)
-        self.max_steps = flags.max_steps or preset.max_steps or MAX_STEPS
-        self._timeout_s = flags.tool_timeout or preset.tool_timeout or TIMEOUT_SECONDS
+        self.max_steps = flags.max_steps or preset.max_steps or DEFAULT_MAX_STEPS
+        self._timeout_s = flags.tool_timeout or preset.tool_timeout or DEFAULT_TIMEOUT_S
         # Keyed by the name that the model sees.
         self.offered: dict[str, OfferedTool] = {}
         # Keyed by each source's prefix.
@@ -69,7 +69,7 @@ class Toolbox:
     def refresh(self) -> None:
         """Pick up the tools that the servers have added, changed or removed."""
         for connection in self._connections.values():
-            with progress.waiting(f"Asking {connection.source.label} for its tools"):
+            with progress.spinner(f"Asking {connection.source.label} for its tools"):
                 connection.refresh()
         self._update_offered()
 
@@ -98,7 +98,7 @@ class Toolbox:
         approvals = [*self._preset_approvals, *self.flag_approvals, *self._interactive_approvals]
         return any(approval.covers(self.offered[name]) for approval in approvals)
 
-    def arguments(self, call: Call) -> dict[str, Any]:
+    def parse_arguments(self, call: Call) -> dict[str, Any]:
         """Parse and check a call's arguments. The errors are for the model to read."""
         from fireside.cli.tools.arguments import check_arguments
 
@@ -116,11 +116,11 @@ class Toolbox:
     def run(self, name: str, arguments: dict[str, Any]) -> tuple[str, bool]:
         """Call a tool, and return its result and whether it failed."""
         offered = self.offered[name]
-        with progress.waiting(f"Running {name} (Ctrl-C stops it)"):
+        with progress.spinner(f"Running {name} (Ctrl-C stops it)"):
             return self._connections[offered.prefix].call(offered.tool, arguments, self._timeout_s)
 
     def _start(self, sources: list[ToolSource], stack: ExitStack) -> None:
-        with progress.waiting("Starting the tools"):
+        with progress.spinner("Starting the tools"):
             from anyio.from_thread import start_blocking_portal
 
             from fireside.cli.tools.connection import Connection

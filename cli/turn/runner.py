@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from fireside.cli import client
 from fireside.cli.history import retention
 from fireside.cli.history.chats import Chat
-from fireside.cli.tools.toolbox import Toolbox
+from fireside.cli.tools.toolbox import Toolset
 from fireside.cli.turn import context, loading
 from fireside.cli.turn.frontend import Frontend
 from fireside.cli.turn.result import TurnResult
@@ -37,7 +37,7 @@ class Turn(Struct):
     chat: Chat
     settings: ChatSettings
     frontend: Frontend = field(default_factory=Frontend)
-    toolbox: Toolbox | None = None
+    toolbox: Toolset | None = None
     # For a chat that has outgrown the context: leave out its oldest turns, refuse the question, or
     # send the chat uncounted.
     on_overflow: Literal["truncate", "refuse", "send"] = "send"

@@ -3,7 +3,7 @@
 import shlex
 
 from fireside.cli.tools.approvals import name_to_approve
-from fireside.cli.tools.toolbox import Toolbox
+from fireside.cli.tools.toolbox import Toolset
 from fireside.cli.turn.frontend import Frontend
 from fireside.runtime.core.errors import FiresideError
 from fireside.templates.conversation import Call, Message
@@ -14,7 +14,7 @@ STOPPED = "The user stopped this call, or ended the turn before it ran."
 
 
 def run_calls(
-    reply: Message, messages: list[Message], toolbox: Toolbox, frontend: Frontend, free_tokens: int
+    reply: Message, messages: list[Message], toolbox: Toolset, frontend: Frontend, free_tokens: int
 ) -> None:
     """Add the reply and a result for each of its calls to `messages`, however this ends."""
     # The results share three quarters of the free context. At worst, a token is one byte.
@@ -35,10 +35,10 @@ def run_calls(
         ]
 
 
-def _run_call(call: Call, toolbox: Toolbox, frontend: Frontend) -> str:
+def _run_call(call: Call, toolbox: Toolset, frontend: Frontend) -> str:
     """Return the call's result. A failure is a result too, for the model to read."""
     try:
-        arguments = toolbox.arguments(call)
+        arguments = toolbox.parse_arguments(call)
     except FiresideError as error:
         return _as_error(str(error))
     if not _get_approval(call.name, toolbox, frontend):
@@ -56,7 +56,7 @@ def _as_error(text: str) -> str:
     return text if text.lower().startswith("error") else f"Error: {text}"
 
 
-def _get_approval(name: str, toolbox: Toolbox, frontend: Frontend) -> bool:
+def _get_approval(name: str, toolbox: Toolset, frontend: Frontend) -> bool:
     if toolbox.is_approved(name):
         return True
     choice = frontend.ask_approval(name)

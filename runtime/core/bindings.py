@@ -14,18 +14,18 @@ from fireside.runtime.core.paths import cache_dir
 PACKAGE, VERSION = "llama-cpp-python", "0.3.38"
 REQUIREMENT = f"{PACKAGE}=={VERSION}"
 # The prefix of the names of its wheel, its source folder and its .dist-info.
-STEM = f"llama_cpp_python-{VERSION}"
-SETTING = "FIRESIDE_ENGINE"
+DIST_NAME = f"llama_cpp_python-{VERSION}"
+ENV_VAR = "FIRESIDE_ENGINE"
 
 
-def store() -> Path:
+def install_root() -> Path:
     """Return the folder of all the builds that fireside has fetched or compiled."""
     return cache_dir() / "engine"
 
 
 def find() -> Path | None:
     """Return the folder in FIRESIDE_ENGINE, else the one that set-up selected, else None."""
-    if override := os.environ.get(SETTING):
+    if override := os.environ.get(ENV_VAR):
         return Path(override).expanduser().absolute()
     return _selection_link().resolve() if is_installed_in(_selection_link()) else None
 
@@ -36,7 +36,7 @@ def require() -> Path:
         raise EngineError("the engine is not set up yet", "run: fireside setup")
     if not is_installed_in(folder):
         raise EngineError(
-            f"{SETTING} names a folder that does not hold {PACKAGE} {VERSION}",
+            f"{ENV_VAR} names a folder that does not hold {PACKAGE} {VERSION}",
             "unset it, or unpack that wheel there",
             private=str(folder),
         )
@@ -58,7 +58,7 @@ def select(folder: Path) -> None:
 
 
 def is_installed_in(folder: Path) -> bool:
-    return os.access(folder / f"{STEM}.dist-info", os.F_OK)
+    return os.access(folder / f"{DIST_NAME}.dist-info", os.F_OK)
 
 
 def _selection_link() -> Path:
@@ -68,4 +68,4 @@ def _selection_link() -> Path:
     features = sorted(filter(simd_flag.match, hardware.processor_features()))
     machine = [platform.machine(), platform.libc_ver(), features, hardware.gpu_backend()]
     digest = blake2s(ascii(machine).encode(), digest_size=6).hexdigest()
-    return store() / f"chosen-{VERSION}-{digest}"
+    return install_root() / f"chosen-{VERSION}-{digest}"

@@ -24,7 +24,7 @@ def caller_for_key(key: bytes) -> Caller:
 @functools.cache
 def home_secret() -> bytes:
     try:
-        return keys.kept("callers").encode()
+        return keys.get_or_create("callers").encode()
     except (OSError, FiresideError):
         # As in a read-only home. HTTP clients then miss the disk cache after a restart.
         return os.urandom(32)

@@ -24,7 +24,7 @@ from fireside.runtime.core.presets import ReplyLimits as ReplyLimits
 from fireside.runtime.core.presets import ToolOptions as ToolOptions
 from fireside.runtime.core.requests import MAX_SECONDS
 from fireside.runtime.core.settings import Serving
-from fireside.runtime.core.units import duration_seconds
+from fireside.runtime.core.units import parse_duration_s
 
 Table = dict[str, Any]
 
@@ -77,8 +77,8 @@ class Config(Struct, frozen=True):
 SERVING_KEYS = Serving.__struct_fields__
 KEYS = (*UNGROUPED_KEYS, *(key for group in GROUPS.values() for key in group), *SERVING_KEYS)
 # These are refused at the top level, where they would force one task on every chat.
-PRESET_KEYS = {"prompt", "file", "image", "schema", "choices", "in_parts", "extract", "json"}
-PRESET_KEYS |= {"mcp", "functions", "encoding"}
+PRESET_ONLY_KEYS = {"prompt", "file", "image", "schema", "choices", "in_parts", "extract", "json"}
+PRESET_ONLY_KEYS |= {"mcp", "functions", "encoding"}
 # These keys hold lists, but a single string is accepted as a list of one.
 LIST_KEYS = ("stop", "file", "image", "mcp", "functions", "approve")
 OLLAMA_NAMES = {
@@ -111,15 +111,15 @@ def is_valid(key: str, value: object) -> bool:
     return True
 
 
-def think_seconds(text: str, subject: str) -> float:
+def parse_think_time(text: str, subject: str) -> float:
     """Parse a thinking time, as `--think-for`, `/set` and the file all take it."""
-    seconds = duration_seconds(text.lower().replace(" ", ""))
+    seconds = parse_duration_s(text.lower().replace(" ", ""))
     if seconds is None or not 0 <= seconds <= MAX_SECONDS:
         raise InvalidRequest(f"{subject} is not a time to think for", "write it as 10s or 1m30s")
     return seconds
 
 
-def absolute(path: Path | str, folder: Path) -> str:
+def absolute_path(path: Path | str, folder: Path) -> str:
     """Expand `~`, and make a path that is relative to `folder` absolute."""
     return str(folder / os.path.expanduser(path))  # noqa: PTH111 (Path's raises for ~nobody)
 
@@ -201,14 +201,14 @@ def _parse_table(table: Table, folder: Path, where: str, in_preset: bool) -> Tab
                 f"{where}: `{written}` is an option of `fireside serve`, not of a preset",
                 "move it to the top of the file, above every [heading]",
             )
-        if not in_preset and key in PRESET_KEYS:
+        if not in_preset and key in PRESET_ONLY_KEYS:
             raise FiresideError(
                 f"{where}: `{written}` cannot be a default", "put it under [presets.NAME]"
             )
         if key in LIST_KEYS and isinstance(value, str):
             value = [value]
         if key == "think_for" and isinstance(value, str):
-            value = think_seconds(value, f"{where}: `{written}`")
+            value = parse_think_time(value, f"{where}: `{written}`")
         try:
             (_serving if key in SERVING_KEYS else Preset.from_table)({key: value})
         except ValidationError as error:
@@ -245,17 +245,17 @@ def _parse_mcp_server(table: Table, folder: Path, where: str) -> McpServer:
     # Left relative, it would start whatever has that name in the user's working folder.
     if command.startswith(("./", "../")) and not server.cwd:
         command = f"{shlex.quote(str(folder))}/{command}"
-    return structs.replace(server, command=command, cwd=server.cwd and absolute(server.cwd, folder))
+    return structs.replace(server, command=command, cwd=server.cwd and absolute_path(server.cwd, folder))
 
 
 def _with_absolute_paths(key: str, value: Any, folder: Path) -> Any:
     if key == "lora":
-        return {name: absolute(path, folder) for name, path in value.items()}
+        return {name: absolute_path(path, folder) for name, path in value.items()}
     if key in ("file", "image", "functions"):
-        return [absolute(path, folder) for path in value]
+        return [absolute_path(path, folder) for path in value]
     if key in ("model", "draft"):
         return str(ModelName.parse(value, folder))
-    return absolute(value, folder) if key in ("mmproj", "template") else value
+    return absolute_path(value, folder) if key in ("mmproj", "template") else value
 
 
 def _unknown_key_hint(key: str, value: object) -> str:

@@ -27,7 +27,7 @@ class EngineError(FiresideError):
     """The model could not be loaded, or its process failed."""
 
 
-class NoRoom(FiresideError):
+class OutOfMemory(FiresideError):
     """The model does not fit in the memory that is free."""
 
 

@@ -5,6 +5,7 @@ import os
 import platform
 import re
 from pathlib import Path
+from typing import Any
 
 from fireside.runtime.core import system
 
@@ -14,7 +15,7 @@ ROOT = Path("/")
 MAX_IGPU_VRAM_BYTES = 2 * 2**30
 
 
-def cores() -> int:
+def num_cores() -> int:
     """The number of physical performance cores within the CPU quota. More threads are slower."""
     if system.IS_MACOS:
         return _performance_cores()
@@ -39,7 +40,8 @@ def free_memory(models_bytes: int = 0) -> int:
     """
     import psutil
 
-    memory = psutil.virtual_memory()
+    # Its fields differ by system.
+    memory: Any = psutil.virtual_memory()
     if system.IS_MACOS:
         # macOS keeps little free, and compresses other programs on demand. It wires GPU memory,
         # but only until that has been idle for three minutes. The system wires about a tenth.
@@ -49,7 +51,7 @@ def free_memory(models_bytes: int = 0) -> int:
     counts = dict(line.split()[:2] for line in _read(ROOT / "proc/meminfo").splitlines())
     mapped = max(0, int(counts["Mapped:"]) - int(counts["Shmem:"])) * 1024
     headrooms = [limit - used for limit, used in _memory_limits()]
-    return max(0, min([memory.available - mapped, *headrooms]))
+    return max(0, min([int(memory.available) - mapped, *headrooms]))
 
 
 def gpu_backend() -> str:
@@ -73,7 +75,7 @@ def has_vulkan() -> bool:
     return bool(drivers and vendors & amd_intel_nvidia)
 
 
-def nvidia(*arguments: str) -> str:
+def run_nvidia_smi(*arguments: str) -> str:
     """What `nvidia-smi` prints, or nothing if it is missing or its driver hangs."""
     import shutil
     import subprocess
@@ -88,10 +90,10 @@ def nvidia(*arguments: str) -> str:
 
 def nvidia_gpus(field: str) -> list[str]:
     """The driver's value of a field for each NVIDIA GPU."""
-    return nvidia(f"--query-gpu={field}", "--format=csv,noheader,nounits").split()
+    return run_nvidia_smi(f"--query-gpu={field}", "--format=csv,noheader,nounits").split()
 
 
-def discrete_gpu_sizes() -> list[int]:
+def vram_sizes_bytes() -> list[int]:
     """The memory of each NVIDIA or AMD card, by its driver. Intel's does not say."""
     if gpu_backend() == "cuda":
         return [int(size) * 2**20 for size in nvidia_gpus("memory.total") if size.isdecimal()]

@@ -25,7 +25,7 @@ def path() -> Path:
     return data_dir() / "keys.json"
 
 
-def kept(purpose: Purpose) -> str:
+def get_or_create(purpose: Purpose) -> str:
     """Return the home's key for this purpose, and create it if there is none yet."""
     if key := _read().get(purpose):
         return key
@@ -56,7 +56,7 @@ def from_environment(variable: str) -> str | None:
 def for_workers(user_key: str | None) -> str:
     """The key that a worker and its callers share: the user's, or else the home's own."""
     if user_key is None:
-        return kept("worker")
+        return get_or_create("worker")
     if len(user_key.strip()) < MIN_WORKER_KEY_CHARS:
         raise InvalidRequest(
             f"the workers' key has fewer than {MIN_WORKER_KEY_CHARS} characters",

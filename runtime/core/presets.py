@@ -49,7 +49,7 @@ class ToolOptions(Struct, frozen=True):
     tool_timeout: Annotated[float, Meta(gt=0, le=10**6)] | None = None
 
     @property
-    def offered(self) -> bool:
+    def has_tools(self) -> bool:
         return bool(self.mcp or self.functions)
 
 
@@ -94,7 +94,7 @@ class Preset(Struct, frozen=True):
         unset = structs.asdict(CommandOptions())
         return {k: v for k, v in table.items() if v is not None and v != unset.get(k, [])}
 
-    def think_in(self, conversation: Conversation) -> Conversation:
+    def apply_thinking(self, conversation: Conversation) -> Conversation:
         """Apply this preset's `think` and `effort` where the conversation sets none."""
         if conversation.effort or conversation.variables:
             return conversation
@@ -102,7 +102,7 @@ class Preset(Struct, frozen=True):
         effort = None if think and self.effort == "none" else self.effort
         return structs.replace(conversation, think=think, effort=effort)
 
-    def limit(self, request: ChatRequest) -> ChatRequest:
+    def apply_limits(self, request: ChatRequest) -> ChatRequest:
         """Apply this preset's limits where the request sets none."""
         stop = request.stop or None
         own = ReplyLimits(request.max_tokens, request.think_budget, request.think_seconds, stop)

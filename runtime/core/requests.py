@@ -12,7 +12,7 @@ from fireside.templates.prompt import Grammar
 # msgspec checks these ranges as it decodes a request's body.
 Token = Count
 Bias = Annotated[float, Meta(ge=-100, le=100)]
-Alternatives = Annotated[int, Meta(ge=0, le=20)]
+NumLogprobs = Annotated[int, Meta(ge=0, le=20)]
 Length = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 MAX_SECONDS = 10**6
 Seconds = Annotated[float, Meta(ge=0, le=MAX_SECONDS)]
@@ -74,7 +74,7 @@ class ChatRequest(Struct, omit_defaults=True):
     grammar: Grammar | None = None
     logit_bias: dict[Token, Bias] = {}
     # How many alternatives each `Logprob` event carries; None sends no such events.
-    logprobs: Alternatives | None = None
+    logprobs: NumLogprobs | None = None
     # Jinja source to use in place of the model's own.
     template: str | None = None
     # Whether this prompt may be cached on disk. The config can also forbid that.

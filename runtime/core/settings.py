@@ -90,7 +90,7 @@ class Serving(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=Tru
 Layer = TypeVar("Layer", bound=Struct)
 
 
-def given(layer: Struct) -> dict[str, object]:
+def set_fields(layer: Struct) -> dict[str, object]:
     """The fields of `layer` that are set."""
     return {name: value for name, value in structs.asdict(layer).items() if value is not None}
 
@@ -98,17 +98,17 @@ def given(layer: Struct) -> dict[str, object]:
 def merged(first: Layer, *rest: Layer) -> Layer:
     """Layer settings: each field comes from the first layer in which it is not None."""
     for layer in rest:
-        first = structs.replace(layer, **given(first))
+        first = structs.replace(layer, **set_fields(first))
     return first
 
 
 def difference(layer: Layer, other: Layer) -> Layer:
     """`layer` without the fields that have the same value in `other`."""
-    same = [name for name, value in given(layer).items() if getattr(other, name) == value]
+    same = [name for name, value in set_fields(layer).items() if getattr(other, name) == value]
     return structs.replace(layer, **dict.fromkeys(same))
 
 
-def checked(layer: Layer) -> Layer:
+def validate(layer: Layer) -> Layer:
     """Check the ranges of a struct built from flags. Decoding checks them by itself."""
     try:
         return convert(to_builtins(layer), type(layer))

@@ -7,7 +7,7 @@ from msgspec import Struct
 from fireside.runtime.core.settings import Sampling
 
 
-class Share(Struct, frozen=True):
+class DeviceShare(Struct, frozen=True):
     """The part of a model that one device holds."""
 
     device: str
@@ -16,12 +16,12 @@ class Share(Struct, frozen=True):
     memory: int
 
 
-def held(shares: Iterable[Share], *devices: str) -> int:
+def bytes_on(shares: Iterable[DeviceShare], *devices: str) -> int:
     """Sum the bytes of the shares that are on any of `devices`."""
     return sum(share.memory for share in shares if share.device in devices)
 
 
-class Activity(Struct, frozen=True):
+class EngineStats(Struct, frozen=True):
     """The engine's load now, and its totals since it started."""
 
     queued: int = 0
@@ -40,13 +40,13 @@ class ModelStatus(Struct, frozen=True, tag=True):
     name: str
     # "CPU", "CUDA0", "CUDA0+CPU" and the like.
     device: str
-    shares: list[Share]
+    shares: list[DeviceShare]
     ctx: int
     parallel: int
     thinks: bool
     vision: bool
     adapters: list[str]
-    activity: Activity
+    activity: EngineStats
     idle_seconds: float
     draft_head: bool = False
     # The idle seconds after which it is unloaded; None is never.

@@ -9,7 +9,7 @@ TERM = rf"({NUMBER})({'|'.join(UNITS)}|$)"
 DURATION = rf"[-+]?(?:{NUMBER}|(?:{NUMBER}(?:{'|'.join(UNITS)}))+)"
 
 
-def duration_seconds(text: str) -> float | None:
+def parse_duration_s(text: str) -> float | None:
     """Parse a duration such as 90, 5m or 1h30m. None if the text is not one."""
     if not re.fullmatch(DURATION, text):
         return None

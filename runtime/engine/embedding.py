@@ -8,7 +8,7 @@ from fireside.runtime.core.errors import ContextOverflow, InvalidRequest
 from fireside.runtime.core.requests import Embeddings
 from fireside.runtime.engine.loading import LoadedModel
 from fireside.runtime.ipc.messages import Embed
-from fireside.runtime.llama.embedder import Encoded
+from fireside.runtime.llama.embedder import TokenizedInput
 from fireside.runtime.llama.vocabulary import Vocabulary
 
 FOREIGN_IDS_HINT = (
@@ -29,7 +29,7 @@ def embed(model: LoadedModel, task: Embed, cancelled: Event) -> Embeddings:
     ]
     if (task.dimensions or 0) > model.embedder.width:
         raise InvalidRequest(f"`dimensions` is too large: the model has {model.embedder.width}")
-    vectors = model.embedder.pooled(inputs, cancelled)[:, : task.dimensions]
+    vectors = model.embedder.embed(inputs, cancelled)[:, : task.dimensions]
     vectors /= np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
     return Embeddings(
         [vector.astype("<f4").tobytes() for vector in vectors],
@@ -51,7 +51,7 @@ def is_foreign(vocabulary: Vocabulary, tokens: list[int]) -> bool:
     return len(lost) > 4 + len(distinct) // 100
 
 
-def _encode_input(model: LoadedModel, task: Embed, item: str | list[int], name: str) -> Encoded:
+def _encode_input(model: LoadedModel, task: Embed, item: str | list[int], name: str) -> TokenizedInput:
     """Tokenize one input, and truncate it if allowed. `name` identifies it in errors."""
     vocabulary, ctx = model.vocabulary, task.ctx or model.plan.ctx
     if not item:
@@ -61,18 +61,18 @@ def _encode_input(model: LoadedModel, task: Embed, item: str | list[int], name: 
             tokens = vocabulary.tokenize(item, special=False, wrap=True)
         elif is_foreign(vocabulary, tokens := item):
             raise InvalidRequest(f"its token ids are not those of {model.name}", FOREIGN_IDS_HINT)
-        vocabulary.check(tokens)
+        vocabulary.check_ids(tokens)
     except InvalidRequest as error:
         raise refused_input_error(name, error) from None
     if not tokens:
         raise InvalidRequest(f"{name} is empty", "give each input some text")
     if len(tokens) <= ctx:
-        return Encoded(tokens)
+        return TokenizedInput(tokens)
     if not task.truncate:
         raise too_long_error(model, name, len(tokens), ctx)
     # The model was trained with its closing token in place.
     closing = tokens[-1:] if tokens[-1] in vocabulary.special else []
-    return Encoded(tokens[: ctx - len(closing)] + closing, truncated=True)
+    return TokenizedInput(tokens[: ctx - len(closing)] + closing, truncated=True)
 
 
 def refused_input_error(name: str, error: InvalidRequest) -> InvalidRequest:

@@ -17,14 +17,14 @@ from fireside.runtime.ipc.jobs import Accepted, Job
 from fireside.runtime.ipc.messages import (
     Detokenize,
     Embed,
-    Question,
+    OneShotTask,
     Rerank,
     Task,
     Tokenize,
     Tokens,
 )
 from fireside.runtime.llama.backend import ImageChunk
-from fireside.templates.prompt import Part, Picture
+from fireside.templates.prompt import Part, PromptImage
 
 MAX_IMAGES = 64
 # Tokenizing can take quadratic time. So a long text is first counted in slices, and refused once
@@ -42,26 +42,26 @@ class TokenizedPrompt(NamedTuple):
 
     @property
     def num_cells(self) -> int:
-        return len(self.tokens) + sum(chunk.cells - chunk.length for chunk in self.images.values())
+        return len(self.tokens) + sum(chunk.num_cells - chunk.num_positions for chunk in self.images.values())
 
     def tokens_by_cell(self) -> list[int]:
         """Return the tokens with one placeholder for each KV cell of an image."""
         tokens = self.tokens[:]
         for position, chunk in reversed(self.images.items()):
-            tokens[position : position + chunk.length] = [tokens[position]] * chunk.cells
+            tokens[position : position + chunk.num_positions] = [tokens[position]] * chunk.num_cells
         return tokens
 
 
 def pool_name(task: Task) -> str:
     """Name the thread pool for a task, so that slow images and grammars do not hold up others."""
     parts = task.parts if isinstance(task, Job | Tokenize) else []
-    kind = "image" if any(isinstance(part, Picture) for part in parts) else "text"
+    kind = "image" if any(isinstance(part, PromptImage) for part in parts) else "text"
     if isinstance(task, Job) and task.grammar:
         return f"{kind} with a {'large' if is_large(task.grammar) else 'small'} grammar"
     return kind
 
 
-def sequence_for(model: LoadedModel, job: Job) -> tuple[Sequence, Accepted]:
+def build_sequence(model: LoadedModel, job: Job) -> tuple[Sequence, Accepted]:
     """Validate and tokenize a job. Returns its sequence, and the report that accepts it."""
     if model.reranks:
         raise InvalidRequest(
@@ -73,7 +73,7 @@ def sequence_for(model: LoadedModel, job: Job) -> tuple[Sequence, Accepted]:
             f"{model.name} is an embedding model, and cannot write text",
             "use it with `fireside embed` or /v1/embeddings",
         )
-    model.vocabulary.check([*job.tokens, *job.logit_bias, *job.ends])
+    model.vocabulary.check_ids([*job.tokens, *job.logit_bias, *job.stop_tokens])
     tokens, truncated, healer = job.tokens, False, None
     if job.infill:
         tokens, truncated = _tokenize_infill(model, job, job.infill)
@@ -90,12 +90,12 @@ def sequence_for(model: LoadedModel, job: Job) -> tuple[Sequence, Accepted]:
     if num_free_cells < 1:
         raise _overflow_error(model, job.ctx, prompt.num_cells)
     sequence = Sequence(job, prompt.tokens, model.vocabulary, num_free_cells, prompt.images, healer)
-    notices = model.projector.untold() if model.projector and prompt.images else []
+    notices = model.projector.take_notices() if model.projector and prompt.images else []
     return sequence, Accepted(job.id, prompt.num_cells, tuple(notices), truncated)
 
 
 def run_task(
-    model: LoadedModel, task: Question, cancelled: Event
+    model: LoadedModel, task: OneShotTask, cancelled: Event
 ) -> Tokens | Embeddings | Scores | str:
     """Run a task that needs no scheduler, and return its result."""
     match task:
@@ -103,9 +103,9 @@ def run_task(
             tokens = _tokenize(model, task.parts, task.add_special).tokens_by_cell()
             # An embedding's input ends with closing tokens such as [SEP]. A prompt does not.
             is_embedding_input = task.add_special and model.embedder
-            return Tokens(tokens + model.vocabulary.closing() if is_embedding_input else tokens)
+            return Tokens(tokens + model.vocabulary.closing_tokens() if is_embedding_input else tokens)
         case Detokenize():
-            model.vocabulary.check(task.tokens)
+            model.vocabulary.check_ids(task.tokens)
             return model.vocabulary.decode(task.tokens)
         case Embed():
             return embed(model, task, cancelled)
@@ -129,30 +129,30 @@ def _tokenize_infill(model: LoadedModel, job: Job, infill: Infill) -> InfillProm
 def _tokenize(
     model: LoadedModel, parts: list[Part], add_special: bool, ctx: int | None = None
 ) -> TokenizedPrompt:
-    if (num_images := sum(isinstance(part, Picture) for part in parts)) > MAX_IMAGES:
+    if (num_images := sum(isinstance(part, PromptImage) for part in parts)) > MAX_IMAGES:
         raise InvalidRequest(
             f"there are {num_images} images, and the limit is {MAX_IMAGES}", "send fewer"
         )
-    _check_size(model, ctx, "".join(part.text for part in parts if not isinstance(part, Picture)))
+    _check_size(model, ctx, "".join(part.text for part in parts if not isinstance(part, PromptImage)))
     vocabulary = model.vocabulary
     tokens: list[int] = []
     images: dict[int, ImageChunk] = {}
-    for _, group in groupby(parts, key=lambda part: isinstance(part, Picture)):
+    for _, group in groupby(parts, key=lambda part: isinstance(part, PromptImage)):
         run = list(group)
-        text = vocabulary.prompt([part for part in run if not isinstance(part, Picture)])
+        text = vocabulary.tokenize_prompt([part for part in run if not isinstance(part, PromptImage)])
         tokens += vocabulary.with_bos(text) if add_special and not tokens else text
-        for image in (part for part in run if isinstance(part, Picture)):
+        for image in (part for part in run if isinstance(part, PromptImage)):
             if not model.projector:
                 raise InvalidRequest(
                     f"{model.name} cannot see images",
                     "use a vision model such as smolvlm, or name a projector with --mmproj",
                 )
-            for item in model.projector.projector().read(image.data):
+            for item in model.projector.get().read(image.data):
                 if isinstance(item, int):
                     tokens.append(item)
                 else:
                     images[len(tokens)] = item
-                    tokens += [item.token] * item.length
+                    tokens += [item.token] * item.num_positions
             # Each image holds its pixels until it is prefilled.
             if (num_tokens := TokenizedPrompt(tokens, images).num_cells) > 2 * model.plan.ctx:
                 raise _overflow_error(model, ctx, num_tokens, "over ")

@@ -13,19 +13,19 @@ from fireside.runtime.engine import predictors
 from fireside.runtime.engine.cache.disk_tier import DiskTier
 from fireside.runtime.engine.cache.prefix_cache import PrefixCache
 from fireside.runtime.engine.scheduling.scheduler import Scheduler
-from fireside.runtime.engine.sight import Sight, projector_weight_bytes
+from fireside.runtime.engine.sight import LazyProjector, projector_weight_bytes
 from fireside.runtime.engine.speculation.greedy import GreedyDrafter
 from fireside.runtime.engine.speculation.ngrams import NgramDrafter
 from fireside.runtime.engine.speculation.speculator import Speculator
-from fireside.runtime.ipc.messages import Grew, Load
+from fireside.runtime.ipc.messages import MemoryGrew, Load
 from fireside.runtime.llama.backend import DraftModel
 from fireside.runtime.llama.context import Context
 from fireside.runtime.llama.embedder import Embedder
-from fireside.runtime.llama.library import ENGINE_VERSION
+from fireside.runtime.llama.library import BINDINGS_VERSION
 from fireside.runtime.llama.measure import Extras, check_fit, fit
 from fireside.runtime.llama.model import Model
 from fireside.runtime.llama.vocabulary import Vocabulary
-from fireside.runtime.placement.explain import unused_head
+from fireside.runtime.placement.explain import explain_unused_head
 from fireside.runtime.store.header import Header, read_header
 from fireside.templates.events import Notice, Progress
 
@@ -36,7 +36,7 @@ STATE_LAYOUT = "0.1.0"
 class LoadedModel:
     """Either `embedder` or `scheduler` is set, by the kind of model."""
 
-    def __init__(self, load: Load, notify: Callable[[Progress | Notice | Grew], None]) -> None:
+    def __init__(self, load: Load, notify: Callable[[Progress | Notice | MemoryGrew], None]) -> None:
         path, options = Path(load.path), load.options
         header = read_header(path)
         embeds = header.embeds
@@ -46,7 +46,7 @@ class LoadedModel:
             path,
             load.options,
             _extra_memory(options, self._head),
-            least_ctx=load.least_ctx,
+            min_ctx=load.min_ctx,
             others=load.others,
             idle=load.idle,
         )
@@ -54,14 +54,14 @@ class LoadedModel:
             notify(notice)
 
         self.name, self.header, self.reranks = load.public_name, header, header.reranks
-        self.trained_ctx = header.context or self.plan.ctx
+        self.trained_ctx = header.context_length or self.plan.ctx
         self._model = Model(path, self.plan, progress=lambda done: notify(Progress("load", done)))
         self.vocabulary = Vocabulary(self._model.pointer, header.template or "")
         self.embedder = Embedder(self._model, self.plan, header) if embeds else None
         self.projector = None
         if projector_path := options.mmproj or load.projector:
             local_plan = predictors.single_device_plan(self.plan)
-            self.projector = Sight(projector_path, self._model, local_plan, load.others, notify)
+            self.projector = LazyProjector(projector_path, self._model, local_plan, load.others, notify)
             if options.mmproj:
                 self.projector.check()
         self.scheduler = None if embeds else self._build_scheduler(load, notify)
@@ -81,7 +81,7 @@ class LoadedModel:
         disk_tier = None if max_disk_bytes == 0 else DiskTier(self._state_key(load), max_disk_bytes)
         cache = PrefixCache(context, max_ram_bytes, disk_tier)
         speculator = Speculator(NgramDrafter(), GreedyDrafter(draft_model) if draft_model else None)
-        return Scheduler(context, cache, speculator, self.vocabulary.banned)
+        return Scheduler(context, cache, speculator, self.vocabulary.suppressed_tokens)
 
     def _load_draft_model(
         self, load: Load, context: Context, notify: Callable[[Notice], None]
@@ -93,7 +93,7 @@ class LoadedModel:
             except FiresideError as error:
                 if draft:
                     raise
-                notify(unused_head(error))
+                notify(explain_unused_head(error))
                 self.plan = structs.replace(self.plan, head=False)
         elif draft and not self._head:
             model = predictors.load_standalone(Path(draft), self.name, self.vocabulary, self.plan)
@@ -113,10 +113,10 @@ class LoadedModel:
         stats = {role: (file, Path(file).stat()) for role, file in roles.items()}
         files = sorted((role, file, s.st_size, s.st_mtime_ns) for role, (file, s) in stats.items())
         kinds = sorted({name.rstrip("0123456789") for name in self.plan.devices})
-        identity: list[object] = [STATE_LAYOUT, ENGINE_VERSION, files, self.plan.kv_type, kinds]
+        identity: list[object] = [STATE_LAYOUT, BINDINGS_VERSION, files, self.plan.kv_type, kinds]
         # LongRoPE, as in Phi, picks its factors by the pool's size, and keys are saved rotated.
-        if "rope_factors_long.weight" in self.header.tensors:
-            identity.append(self.plan.pool)
+        if "rope_factors_long.weight" in self.header.tensor_bytes:
+            identity.append(self.plan.kv_cells)
         return hashlib.sha256(repr(tuple(identity)).encode()).hexdigest()[:24]
 
 
@@ -126,7 +126,7 @@ def check(load: Load) -> None:
     header = read_header(path)
     load = _validate_model_kind(load, header)
     head, _ = predictors.find_head(load, header)
-    check_fit(path, load.options, _extra_memory(load.options, head), load.least_ctx)
+    check_fit(path, load.options, _extra_memory(load.options, head), load.min_ctx)
 
 
 def _validate_model_kind(load: Load, header: Header) -> Load:
@@ -144,9 +144,9 @@ def _validate_model_kind(load: Load, header: Header) -> Load:
     if not header.embeds:
         return load
     # Past the trained context there are no position embeddings, and llama.cpp aborts.
-    trained_ctx = header.context or 512
+    trained_ctx = header.context_length or 512
     options = structs.replace(load.options, ctx=min(load.options.ctx or EMBEDDING_CTX, trained_ctx))
-    return structs.replace(load, options=options, least_ctx=min(load.least_ctx, trained_ctx))
+    return structs.replace(load, options=options, min_ctx=min(load.min_ctx, trained_ctx))
 
 
 def _extra_memory(options: LoadOptions, head: predictors.HeadFile | None) -> Extras:
@@ -159,9 +159,9 @@ def _extra_memory(options: LoadOptions, head: predictors.HeadFile | None) -> Ext
     standalone_path = None if head else options.draft
     files = [standalone_path, *(options.lora or {}).values()]
     # Twice their weights, to cover compute buffers.
-    num_bytes = 2 * sum(sum(read_header(Path(file)).tensors.values()) for file in files if file)
+    num_bytes = 2 * sum(sum(read_header(Path(file)).tensor_bytes.values()) for file in files if file)
     if standalone_path:
         header = read_header(Path(standalone_path))
         # Its KV cache: a key and a value of 16-bit floats, which are seldom wider than the model.
-        num_bytes += predictors.DRAFT_CTX * header.layers * header.width * 4
+        num_bytes += predictors.DRAFT_CTX * header.num_layers * header.hidden_size * 4
     return Extras(num_bytes, head.path if head else None)

@@ -15,15 +15,15 @@ from fireside.runtime.engine.scheduling.scheduler import Scheduler
 from fireside.runtime.engine.scheduling.sequence import Sequence
 from fireside.runtime.ipc.jobs import Job
 from fireside.runtime.ipc.messages import (
-    Answer,
+    TaskResult,
     Cancel,
     Command,
     EndThought,
-    Forget,
+    DropCachedPrompts,
     Load,
     Loaded,
     Task,
-    Working,
+    ActivityReport,
 )
 from fireside.runtime.llama import rpc
 from fireside.runtime.llama.vocabulary import STACK_BYTES
@@ -39,7 +39,7 @@ class EngineLoop:
     def __init__(self, pipe: Pipe, load: Load) -> None:
         self._pipe = pipe
         # None ends the loop.
-        self._inbox = queue.SimpleQueue[Sequence | Cancel | EndThought | Forget | None]()
+        self._inbox = queue.SimpleQueue[Sequence | Cancel | EndThought | DropCachedPrompts | None]()
         threading.stack_size(STACK_BYTES)
         self._thread_pools: defaultdict[str, ThreadPoolExecutor] = defaultdict(
             lambda: ThreadPoolExecutor(THREADS_PER_POOL)
@@ -90,19 +90,19 @@ class EngineLoop:
                     scheduler.cancel(item.id)
                 case EndThought():
                     scheduler.end_thought(item.id)
-                case Forget():
+                case DropCachedPrompts():
                     scheduler.cache.forget(item.chat_ids)
             wait = False
         return True
 
     def _send_reports(self, scheduler: Scheduler) -> None:
-        reports = scheduler.reports()
+        reports = scheduler.take_reports()
         # Activity is sent when a queue's length changes, and otherwise at intervals.
         tick = int(time.monotonic() / ACTIVITY_INTERVAL_S)
         state = (len(scheduler.waiting), len(scheduler.running), tick)
         if state != self._last_activity_state or scheduler.idle:
             self._last_activity_state = state
-            reports.insert(0, Working(scheduler.activity()))
+            reports.insert(0, ActivityReport(scheduler.activity()))
         if reports:
             self._pipe.send(reports)
 
@@ -114,7 +114,7 @@ class EngineLoop:
             future.cancel()
             # The `Cancel` must reach the scheduler after the job that it cancels.
             future.add_done_callback(lambda _: self._inbox.put(command))
-        elif command is None or isinstance(command, Cancel | EndThought | Forget):
+        elif command is None or isinstance(command, Cancel | EndThought | DropCachedPrompts):
             self._inbox.put(command)
         elif isinstance(command, Task):
             cancelled = threading.Event()
@@ -126,16 +126,16 @@ class EngineLoop:
     def _preprocess(self, task: Task, cancelled: threading.Event) -> None:
         try:
             if isinstance(task, Job):
-                sequence, accepted = intake.sequence_for(self._model, task)
+                sequence, accepted = intake.build_sequence(self._model, task)
                 self._pipe.send([accepted])
                 self._inbox.put(sequence)
             else:
-                self._pipe.send([Answer(task.id, intake.run_task(self._model, task, cancelled))])
+                self._pipe.send([TaskResult(task.id, intake.run_task(self._model, task, cancelled))])
         except FiresideError as error:
-            self._pipe.send([Answer(task.id, Failure.of(error))])
+            self._pipe.send([TaskResult(task.id, Failure.of(error))])
         except Exception as error:
             # The scheduler has not been touched, so the other requests can go on.
-            self._pipe.send([Answer(task.id, Failure.of(internal_error(error)))])
+            self._pipe.send([TaskResult(task.id, Failure.of(internal_error(error)))])
 
 
 def internal_error(error: Exception) -> EngineError:

@@ -11,7 +11,7 @@ from fireside.runtime.ipc import messages
 from fireside.runtime.ipc.messages import Command, Report
 
 # Once the server has hung up, the engine has this long to write its cached prompts.
-LAST_SECONDS = 10.0
+SHUTDOWN_TIMEOUT_S = 10.0
 
 
 class Pipe:
@@ -40,7 +40,7 @@ class Pipe:
                 self.crash(error)
             handle(None)
             # The main thread may be stuck in native code.
-            threading.Event().wait(LAST_SECONDS)
+            threading.Event().wait(SHUTDOWN_TIMEOUT_S)
             os._exit(0)
 
         threading.Thread(target=read, daemon=True).start()

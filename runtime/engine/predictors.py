@@ -13,7 +13,7 @@ from fireside.runtime.llama.context import Context
 from fireside.runtime.llama.head import Head
 from fireside.runtime.llama.model import Model
 from fireside.runtime.llama.vocabulary import Vocabulary
-from fireside.runtime.placement.explain import unused_head
+from fireside.runtime.placement.explain import explain_unused_head
 from fireside.runtime.store.header import Header, HeadKind, read_header
 from fireside.templates.events import Notice
 
@@ -38,14 +38,14 @@ def find_head(load: Load, header: Header) -> tuple[HeadFile | None, list[Notice]
     # With RPC workers, each draft step of a head would cross the network.
     if options.workers or header.embeds:
         return None, []
-    if header.head:
-        return HeadFile(header.head, path), []
+    if header.head_kind:
+        return HeadFile(header.head_kind, path), []
     if not load.head:
         return None, []
     try:
         return _separate_head(Path(load.head), header, load.public_name), []
     except FiresideError as error:
-        return None, [unused_head(error)]
+        return None, [explain_unused_head(error)]
 
 
 def load_head(file: HeadFile, model: Model, context: Context, plan: Plan) -> Head:
@@ -59,7 +59,7 @@ def load_standalone(
 ) -> StandaloneDraftModel | None:
     """Load a standalone draft model. Returns None if it is recurrent, and so cannot roll back."""
     plan = structs.replace(
-        single_device_plan(plan), pool=min(plan.ctx, DRAFT_CTX), undo=0, head=False
+        single_device_plan(plan), kv_cells=min(plan.ctx, DRAFT_CTX), max_rollback=0, head=False
     )
     model = Model(path, plan)
     draft_vocab = Vocabulary(model.pointer)
@@ -88,16 +88,16 @@ def single_device_plan(plan: Plan) -> Plan:
     device = tuple(name for name in plan.devices if not name.startswith("RPC"))[-1:]
     gpu_layers = 999 if device else 0
     return structs.replace(
-        plan, devices=device, split=(), gpu_layers=gpu_layers, cpu_experts=0, expert_cache=0
+        plan, devices=device, split=(), gpu_layers=gpu_layers, cpu_expert_layers=0, expert_cache_bytes=0
     )
 
 
 def _separate_head(path: Path, model: Header, name: str) -> HeadFile:
     """Check a head in a file of its own, since one made for another model could abort llama.cpp."""
     head = read_header(path)
-    if not head.head or not head.drafts_for(model):
+    if not head.head_kind or not head.drafts_for(model):
         raise EngineError(
             f"{path.name} is no draft head for {name}",
             "use the head that was published with this model",
         )
-    return HeadFile(head.head, path)
+    return HeadFile(head.head_kind, path)

@@ -12,7 +12,7 @@ from fireside.runtime.core.requests import RerankRequest, Scores
 from fireside.runtime.engine.embedding import refused_input_error, too_long_error
 from fireside.runtime.engine.loading import LoadedModel
 from fireside.runtime.ipc.messages import Rerank
-from fireside.runtime.llama.embedder import Encoded
+from fireside.runtime.llama.embedder import TokenizedInput
 from fireside.runtime.llama.vocabulary import Vocabulary
 from fireside.templates.prompt import Rendered, Verbatim
 
@@ -62,9 +62,9 @@ def rerank(model: LoadedModel, task: Rerank, cancelled: Event) -> Scores:
         if overhead + len(capped) > ctx and not request.truncate:
             raise too_long_error(model, f"with the query, {name}", overhead + len(capped), ctx)
         kept = capped[: ctx - overhead]
-        inputs.append(Encoded(before + kept + after, len(kept + after), len(kept) < len(tokens)))
+        inputs.append(TokenizedInput(before + kept + after, len(kept + after), len(kept) < len(tokens)))
     # In 32 bits, the sigmoid would round the best documents' scores to a tie.
-    outputs = model.embedder.pooled(inputs, cancelled)[:, 0].astype(np.float64)
+    outputs = model.embedder.embed(inputs, cancelled)[:, 0].astype(np.float64)
     scores = outputs if is_probability else np.exp(-np.logaddexp(0, -outputs))
     return Scores(
         scores.tolist(),
@@ -80,9 +80,9 @@ def _pair_tokenizer(model: LoadedModel, request: RerankRequest) -> Callable[[str
         raise InvalidRequest(f"{model.name} takes no instruction", "leave it out")
     if template:
         return _template_pair_tokenizer(vocabulary, template, request)
-    opening, between, closing = vocabulary.around_pair()
-    before = opening + vocabulary.literal(request.query) + between
-    return lambda document: Pair(before, vocabulary.literal(document), closing)
+    opening, between, closing = vocabulary.pair_separators()
+    before = opening + vocabulary.tokenize_literal(request.query) + between
+    return lambda document: Pair(before, vocabulary.tokenize_literal(document), closing)
 
 
 def _template_pair_tokenizer(
@@ -92,16 +92,16 @@ def _template_pair_tokenizer(
         parts: list[Rendered | Verbatim] = []
         for index, run in enumerate(PLACEHOLDERS.split(source)):
             value = request.query if run == "{query}" else request.instruction or run
-            parts += vocabulary.escaped(value) if index % 2 else [Rendered(run)]
+            parts += vocabulary.escape_specials(value) if index % 2 else [Rendered(run)]
         return parts
 
     start, _, end = template.partition("{document}")
-    leading_parts, after = fill(start), vocabulary.prompt(fill(end))
-    leading_tokens = vocabulary.prompt(leading_parts)
+    leading_parts, after = fill(start), vocabulary.tokenize_prompt(fill(end))
+    leading_tokens = vocabulary.tokenize_prompt(leading_parts)
 
     def tokenize_pair(document: str) -> Pair:
         # Tokenize as one text, since the document's first word takes in the space before it.
-        tokens = vocabulary.prompt(leading_parts + vocabulary.escaped(document))
+        tokens = vocabulary.tokenize_prompt(leading_parts + vocabulary.escape_specials(document))
         num_shared = next(
             (n for n, token in enumerate(leading_tokens) if tokens[n : n + 1] != [token]),
             len(leading_tokens),

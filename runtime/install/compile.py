@@ -15,7 +15,7 @@ from fireside.runtime.install.context import BuildContext
 
 # The RAM to allow for each parallel compiler job.
 BYTES_PER_JOB = 1_500_000_000
-QUICK = Path(__file__).with_name("quick.cmake")
+QUICK_CMAKE = Path(__file__).with_name("quick.cmake")
 
 
 def build_name(backend: str) -> str:
@@ -26,7 +26,7 @@ def build_name(backend: str) -> str:
 
 
 def cached_wheel(backend: str) -> Path | None:
-    return next((bindings.store() / build_name(backend)).glob("*.whl"), None)
+    return next((bindings.install_root() / build_name(backend)).glob("*.whl"), None)
 
 
 def is_preferred(backend: str) -> bool:
@@ -37,19 +37,19 @@ def is_preferred(backend: str) -> bool:
 def build_wheel(context: BuildContext, backend: str) -> Path:
     if found := cached_wheel(backend):
         return found
-    if missing := toolchains.missing(backend):
+    if missing := toolchains.missing_package(backend):
         raise EngineError(f"it needs {missing}", "install that")
     context.notify(f"compiling the {backend} engine, once; this takes some minutes")
     context.progress("Fetching the engine's source")
     wheels, folder = context.scratch / f"{backend}-wheel", context.root / build_name(backend)
     # pip's own cache knows nothing of flags, and would return a build with other flags.
     options = ["--verbose", "--no-deps", "--no-cache-dir", "--no-binary", bindings.PACKAGE]
-    jobs = max(1, min(hardware.cores(), hardware.free_memory() // BYTES_PER_JOB))
+    jobs = max(1, min(hardware.num_cores(), hardware.free_memory() // BYTES_PER_JOB))
     context.pip(
         *["wheel", *options, "--wheel-dir", str(wheels), bindings.REQUIREMENT],
         on_line=_ninja_progress(context),
         # The user's own flags come last, and so may replace ours.
-        CMAKE_ARGS=shlex.join([f"-DCMAKE_PROJECT_INCLUDE={QUICK}", *_cmake_flags(backend)]),
+        CMAKE_ARGS=shlex.join([f"-DCMAKE_PROJECT_INCLUDE={QUICK_CMAKE}", *_cmake_flags(backend)]),
         CMAKE_GENERATOR="Ninja",
         CMAKE_BUILD_PARALLEL_LEVEL=os.environ.get("CMAKE_BUILD_PARALLEL_LEVEL") or str(jobs),
         NINJA_STATUS="[%f/%t] ",

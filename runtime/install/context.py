@@ -35,7 +35,7 @@ class BuildContext:
 
     def __init__(self, reporter: Reporter) -> None:
         self.reporter = reporter
-        self.root = bindings.store()
+        self.root = bindings.install_root()
         self.scratch, self.log = self.root / "scratch", self.root / "setup.log"
         self._cancelled = threading.Event()
         self._pip_process: psutil.Popen | None = None

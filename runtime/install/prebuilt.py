@@ -164,7 +164,7 @@ def _download(context: BuildContext, client: httpx2.Client, url: httpx2.URL, pat
 
 def _cuda_index_name() -> str:
     """Choose the newest CUDA version that the driver and the GPUs can run."""
-    found = re.search(r"CUDA (?:UMD )?Version: *(\d+)\.(\d)", hardware.nvidia())
+    found = re.search(r"CUDA (?:UMD )?Version: *(\d+)\.(\d)", hardware.run_nvidia_smi())
     driver = int(found[1] + found[2]) if found else 0
     capabilities = re.findall(r"\d+\.\d", " ".join(hardware.nvidia_gpus("compute_cap")))
     # CUDA 13 dropped the GPUs before Turing, though their driver offers it.

@@ -11,7 +11,7 @@ import msgspec
 
 from fireside.runtime.core import bindings, hardware
 from fireside.runtime.core.errors import EngineError
-from fireside.runtime.kernels.build import KernelsInUse
+from fireside.runtime.kernels.build import KernelStatus
 from fireside.runtime.placement.sizes import Device
 
 # Long, because a driver may have to JIT-compile the kernels for a newer GPU.
@@ -27,22 +27,22 @@ SIMD_FEATURES = {
 }
 
 
-class EngineReport(msgspec.Struct, frozen=True):
+class BindingsReport(msgspec.Struct, frozen=True):
     """What a build of the bindings supports, as llama/devices.py prints it."""
 
     gpus: list[Device]
     rpc: bool
     features: str
-    kernels: KernelsInUse = KernelsInUse("")
+    kernels: KernelStatus = KernelStatus("")
 
-    def built_with(self) -> list[str]:
+    def cpu_features(self) -> list[str]:
         return re.findall(r"(\w+) = 1\b", self.features)
 
-    def gain_from_compiling(self) -> list[str]:
+    def missing_cpu_features(self) -> list[str]:
         """List the CPU's instruction sets that this build lacks and would be faster with."""
         features = hardware.processor_features()
         missing = [name for flag, name in SIMD_FEATURES.items() if flag in features]
-        missing = [name for name in missing if name not in self.built_with()]
+        missing = [name for name in missing if name not in self.cpu_features()]
         if self.gpus or self.kernels.instructions:
             # Beside a GPU, the CPU's few layers are memory-bound once they have AVX2. Our own
             # kernels are always compiled for this CPU, and beat ggml's AMX kernels too.
@@ -50,7 +50,7 @@ class EngineReport(msgspec.Struct, frozen=True):
         return missing
 
 
-def probe() -> EngineReport:
+def probe() -> BindingsReport:
     """Query the bindings that are in use."""
     folder = bindings.require()
     try:
@@ -61,9 +61,9 @@ def probe() -> EngineReport:
         ) from None
 
 
-def report(folder: Path, *options: str) -> EngineReport:
+def report(folder: Path, *options: str) -> BindingsReport:
     last_line = _run(folder, "devices", *options).splitlines()[-1]
-    return msgspec.json.decode(last_line, type=EngineReport)
+    return msgspec.json.decode(last_line, type=BindingsReport)
 
 
 def self_test(folder: Path, backend: str) -> None:
@@ -76,9 +76,9 @@ def gpu_memory() -> int:
     if hardware.gpu_backend() in ("cpu", "metal"):
         return 0
     if not bindings.find():
-        return sum(hardware.discrete_gpu_sizes())
+        return sum(hardware.vram_sizes_bytes())
     try:
-        return sum(gpu.total for gpu in probe().gpus if gpu.kind == "discrete")
+        return sum(gpu.total_bytes for gpu in probe().gpus if gpu.kind == "discrete")
     except EngineError:
         return 0
 
@@ -91,7 +91,7 @@ def _run(folder: Path, module: str, *arguments: str) -> str:
             capture_output=True,
             text=True,
             errors="replace",
-            env=os.environ | {bindings.SETTING: str(folder)},
+            env=os.environ | {bindings.ENV_VAR: str(folder)},
             timeout=TIMEOUT_S,
         )
     except subprocess.TimeoutExpired:

@@ -14,7 +14,7 @@ from fireside.runtime.store.reporter import Reporter
 
 def quantize(source: Path, target: Path, quant: str, reporter: Reporter) -> None:
     bindings.require()
-    tensor_bytes = read_header(source).tensors
+    tensor_bytes = read_header(source).tensor_bytes
     label, total_bytes = f"quantising to {quant}", sum(tensor_bytes.values())
     reporter.progress(label, 0, total_bytes)
     command = [sys.executable, "-P", "-m", "fireside.runtime.llama.quantize"]

@@ -10,7 +10,7 @@ from fireside.runtime.core import bindings, hardware
 from fireside.runtime.core.errors import EngineError
 from fireside.runtime.install import compile, prebuilt, probe, toolchains
 from fireside.runtime.install.context import BuildContext
-from fireside.runtime.install.probe import EngineReport
+from fireside.runtime.install.probe import BindingsReport
 
 Source = Literal["prebuilt", "compiled"]
 
@@ -26,7 +26,7 @@ class Candidate(NamedTuple):
 
     def folder(self) -> Path:
         build_name = prebuilt.build_name if self.source == "prebuilt" else compile.build_name
-        return bindings.store() / f"{self.source}-{build_name(self.backend)}"
+        return bindings.install_root() / f"{self.source}-{build_name(self.backend)}"
 
     def needs_index(self) -> bool:
         return self.source == "prebuilt" and not self.folder().exists()
@@ -49,7 +49,7 @@ class Installer:
     def __init__(self, context: BuildContext) -> None:
         self.context = context
 
-    def install(self, backend: str, preferred: Source | None = None) -> EngineReport:
+    def install(self, backend: str, preferred: Source | None = None) -> BindingsReport:
         """Select the best build that works. If none does, the previous selection stays."""
         with self.context.lock():
             return self._install(backend, preferred)
@@ -85,7 +85,7 @@ class Installer:
         self.context.progress("Trying the engine on a tiny model")
         probe.self_test(folder, candidate.backend)
 
-    def _install(self, backend: str, preferred: Source | None) -> EngineReport:
+    def _install(self, backend: str, preferred: Source | None) -> BindingsReport:
         self.context.log.write_text("")
         remaining = candidates(backend, preferred)
         while True:

@@ -37,7 +37,7 @@ def choose_backend(requested: str | None) -> str:
     return backend
 
 
-def missing(backend: str) -> str | None:
+def missing_package(backend: str) -> str | None:
     """Name what must be installed before `backend` can be compiled, if anything."""
     for toolchain in (BACKENDS["cpu"], BACKENDS[backend]):
         if not shutil.which(toolchain.compiler, path=search_path()):

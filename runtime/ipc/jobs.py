@@ -9,7 +9,7 @@ from fireside.runtime.core.callers import OWNER, Caller
 from fireside.runtime.core.requests import Infill
 from fireside.runtime.core.settings import Sampling
 from fireside.templates.events import Logprob, Notice, ThinkingCut
-from fireside.templates.prompt import Grammar, Part, Thought
+from fireside.templates.prompt import Grammar, Part, ThinkingConfig
 
 
 class Job(Struct, frozen=True, tag=True):
@@ -22,8 +22,8 @@ class Job(Struct, frozen=True, tag=True):
     # The caller's own limit on prompt and reply together, if it is below the engine's context.
     ctx: int | None = None
     # Stop tokens, in addition to the vocabulary's.
-    ends: list[int] = []
-    thought: Thought | None = None
+    stop_tokens: list[int] = []
+    thought: ThinkingConfig | None = None
     think_budget: int | None = None
     think_seconds: float | None = None
     grammar: Grammar | None = None
@@ -57,7 +57,7 @@ class Started(Struct, tag=True):
     cached_tokens: int
 
 
-class Prefilled(Struct, tag=True):
+class PrefillProgress(Struct, tag=True):
     """How much of a long prompt has been prefilled."""
 
     id: int

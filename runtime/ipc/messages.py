@@ -7,19 +7,19 @@ from msgspec import Struct, msgpack
 from fireside.runtime.core.errors import Failure
 from fireside.runtime.core.requests import Embeddings, RerankRequest, Scores
 from fireside.runtime.core.settings import LoadOptions
-from fireside.runtime.core.status import Activity, Share
+from fireside.runtime.core.status import EngineStats, DeviceShare
 from fireside.runtime.ipc.jobs import (
     Accepted,
     Finished,
     Job,
     Piece,
-    Prefilled,
+    PrefillProgress,
     Started,
     ThoughtCut,
 )
 from fireside.runtime.ipc.plan import Plan
 from fireside.templates.events import Notice, Progress
-from fireside.templates.prompt import Part, Specials
+from fireside.templates.prompt import Part, SpecialTokens
 
 # A frame is its length in this many bytes, then a list of messages in MessagePack.
 LENGTH_BYTES = 4
@@ -32,14 +32,14 @@ class Load(Struct, tag=True):
     path: str
     options: LoadOptions
     # The minimum context. The engine uses its default context if that is larger and fits.
-    least_ctx: int = 0
+    min_ctx: int = 0
     # The file of a draft head that is stored beside the model.
     head: str | None = None
     # A projector stored beside the model. Unlike `options.mmproj`, it is not checked at load.
     projector: str | None = None
     # The memory that all other loaded models hold, and the part of it that idle ones hold.
-    others: tuple[Share, ...] = ()
-    idle: tuple[Share, ...] = ()
+    others: tuple[DeviceShare, ...] = ()
+    idle: tuple[DeviceShare, ...] = ()
 
     @property
     def public_name(self) -> str:
@@ -90,7 +90,7 @@ class EndThought(Struct, tag=True):
     id: int
 
 
-class Forget(Struct, tag=True):
+class DropCachedPrompts(Struct, tag=True):
     """Drop from memory the cached prompts of these chats, or all."""
 
     chat_ids: set[str] | None
@@ -100,13 +100,13 @@ class Loaded(Struct, tag=True):
     """The model is ready."""
 
     plan: Plan
-    specials: Specials
+    specials: SpecialTokens
 
 
-class Grew(Struct, tag=True):
+class MemoryGrew(Struct, tag=True):
     """The engine has taken memory beyond its plan, for a projector."""
 
-    share: Share
+    share: DeviceShare
 
 
 class Checked(Struct, tag=True):
@@ -119,26 +119,26 @@ class Tokens(Struct, tag=True):
     tokens: list[int]
 
 
-class Answer(Struct, tag=True):
+class TaskResult(Struct, tag=True):
     """The result of a command, or the error that ends a command or a job."""
 
     id: int
     value: Tokens | Embeddings | Scores | Failure | str
 
 
-class Working(Struct, tag=True):
+class ActivityReport(Struct, tag=True):
     """The scheduler's current load and totals."""
 
-    activity: Activity
+    activity: EngineStats
 
 
 # The tasks that get one result, and no stream of reports.
-Question = Tokenize | Detokenize | Embed | Rerank
-Task = Job | Question
-Command = Load | Check | Task | Cancel | EndThought | Forget
-TaskReport = Accepted | Started | Prefilled | Piece | ThoughtCut | Finished | Answer
+OneShotTask = Tokenize | Detokenize | Embed | Rerank
+Task = Job | OneShotTask
+Command = Load | Check | Task | Cancel | EndThought | DropCachedPrompts
+TaskReport = Accepted | Started | PrefillProgress | Piece | ThoughtCut | Finished | TaskResult
 # A bare `Failure` is fatal: the engine exits after it.
-Report = TaskReport | Working | Progress | Notice | Loaded | Grew | Checked | Failure
+Report = TaskReport | ActivityReport | Progress | Notice | Loaded | MemoryGrew | Checked | Failure
 
 _encoder = msgpack.Encoder()
 commands = msgpack.Decoder(list[Command])

@@ -2,12 +2,12 @@
 
 from msgspec import Struct
 
-from fireside.runtime.core.status import Share
+from fireside.runtime.core.status import DeviceShare
 
 # Rows of logits that a step may use to check drafted tokens, beyond one for each request.
-DRAFT_ROWS = 32
+MAX_DRAFT_ROWS = 32
 # The context that a model gets unless memory is short. Only spare GPU memory gives a longer one.
-USUAL_CTX = 32768
+DEFAULT_CTX = 32768
 
 
 class Plan(Struct, frozen=True):
@@ -16,7 +16,7 @@ class Plan(Struct, frozen=True):
     # The most tokens in one request.
     ctx: int
     # The size of the KV cache, which all requests share. A token takes one cell.
-    pool: int
+    kv_cells: int
     # The number of slots, each of which runs one request.
     parallel: int
     threads: int
@@ -29,14 +29,14 @@ class Plan(Struct, frozen=True):
     split: tuple[float, ...] = ()
     gpu_layers: int = 0
     # The experts of this many layers, from the first, stay on the CPU.
-    cpu_experts: int = 0
+    cpu_expert_layers: int = 0
     # The bytes of GPU memory in which the most recently used of those experts are kept too.
-    expert_cache: int = 0
+    expert_cache_bytes: int = 0
     # Whether the model's draft head is loaded.
     head: bool = False
     # How many draft tokens a recurrent state can roll back. Each costs a copy of it for each slot.
-    undo: int = 0
+    max_rollback: int = 0
     # The layers and bytes on each of `devices`, and lastly on the CPU.
-    shares: tuple[Share, ...] = ()
+    shares: tuple[DeviceShare, ...] = ()
     # Whether the weights outgrow free memory, and must stay mapped from their file.
     paged: bool = False

@@ -35,7 +35,7 @@ INSTRUCTION_SETS = {
 }
 
 
-class KernelsUnused(Exception):
+class KernelsUnavailable(Exception):
     """Why ggml's kernels run in place of ours, with a hint if that is a fault."""
 
     def __init__(self, reason: str, hint: str = "") -> None:
@@ -48,7 +48,7 @@ class KernelBuild(NamedTuple):
     path: Path
 
 
-class KernelsInUse(NamedTuple):
+class KernelStatus(NamedTuple):
     """Whose CPU kernels run, and why."""
 
     # The instruction set of our kernels, or nothing if ggml's run.
@@ -66,7 +66,7 @@ class KernelsInUse(NamedTuple):
         return Notice(f"{self}; {self.hint}", warning=True) if self.hint else Notice(str(self))
 
 
-def runnable() -> list[str]:
+def supported_instruction_sets() -> list[str]:
     """The instruction sets that this machine has."""
     if not (system.IS_LINUX and platform.machine() == "x86_64"):
         return []
@@ -74,36 +74,36 @@ def runnable() -> list[str]:
     return [name for name, required in INSTRUCTION_SETS.items() if features.issuperset(required)]
 
 
-def ready(*, retry: bool = False) -> KernelBuild:
+def ensure_built(*, retry: bool = False) -> KernelBuild:
     """Return the best build for this machine, compiling it if need be. Raises KernelsUnused.
 
     A compilation that has failed is tried again only with `retry`.
     """
-    setting, choices = os.environ.get(ENV_VARIABLE, "").strip().lower(), runnable()
+    setting, choices = os.environ.get(ENV_VARIABLE, "").strip().lower(), supported_instruction_sets()
     is_named = setting not in ("", "on")
     if setting == "off":
-        raise KernelsUnused(f"{ENV_VARIABLE} is off")
+        raise KernelsUnavailable(f"{ENV_VARIABLE} is off")
     if is_named and setting not in choices:
-        raise KernelsUnused(
+        raise KernelsUnavailable(
             f"{ENV_VARIABLE} is {setting!r}, which is no instruction set of this machine's",
             f"unset it, or set it to one of: {', '.join(['off', *choices])}",
         )
     if not choices:
-        raise KernelsUnused("fireside's are for Linux on x86-64 processors with AVX2")
+        raise KernelsUnavailable("fireside's are for Linux on x86-64 processors with AVX2")
     check_version(importlib.metadata.version(BINDINGS), BINDINGS_VERSION)
     # An older compiler may not know the newest instructions.
     for name in [setting] if is_named else choices:
         path = _find_or_compile(name, retry)
         if path.exists():
             return KernelBuild(name, path)
-    raise KernelsUnused(
+    raise KernelsUnavailable(
         "fireside's did not compile", f"see {path.with_suffix('.log')}, then run: fireside setup"
     )
 
 
 def check_version(found: str, expected: str) -> None:
     if found != expected:
-        raise KernelsUnused(
+        raise KernelsUnavailable(
             f"fireside's are for version {expected} of the engine, and this is {found}",
             "run: fireside setup",
         )
@@ -151,7 +151,7 @@ def _find_or_compile(instructions: str, retry: bool) -> Path:
         if path.exists():
             return path
     if not shutil.which("c++"):
-        raise KernelsUnused("there is no C++ compiler to build fireside's with")
+        raise KernelsUnavailable("there is no C++ compiler to build fireside's with")
 
     from filelock import FileLock
 
@@ -170,7 +170,7 @@ def _find_or_compile(instructions: str, retry: bool) -> Path:
                         outdated.unlink()
                     partial.rename(path)
     except OSError as error:
-        raise KernelsUnused(
+        raise KernelsUnavailable(
             f"fireside's could not be built in {path.parent}: {error.strerror}",
             "make it writable, then run: fireside setup",
         ) from None

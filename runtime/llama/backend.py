@@ -16,11 +16,11 @@ Logits = NDArray[np.float32]
 TokensBySlot = dict[int, "array[int]"]
 
 
-class Wanted(NamedTuple):
+class LogitsRequest(NamedTuple):
     """Which of a batch's logits will be read: every row's top k, and some rows in full."""
 
-    best: int
-    whole: Sequence[int] = ()
+    top_k: int
+    full_rows: Sequence[int] = ()
 
 
 class Shortlist(NamedTuple):
@@ -30,13 +30,13 @@ class Shortlist(NamedTuple):
     tokens: NDArray[np.int32]
     logits: Logits
     # The rows that were requested in full, by index.
-    whole: dict[int, Logits]
+    full_rows: dict[int, Logits]
 
 
 # A batch's logits, with a row for each output.
 Rows = Logits | Shortlist
 # A drafter reads the top token, and its margin over the second.
-BEST_TWO = Wanted(2)
+TOP_TWO = LogitsRequest(2)
 
 
 class Feed(NamedTuple):
@@ -46,12 +46,12 @@ class Feed(NamedTuple):
     position: int
     tokens: list[int]
     # How many of the last tokens output a row: 0 for an unfinished prefill, else 1 plus the draft.
-    outputs: int
+    num_outputs: int
 
     @property
     def draft(self) -> list[int]:
         """The draft tokens at the end. Each is verified by the row of the token before it."""
-        return self.tokens[1 - self.outputs :] if self.outputs > 1 else []
+        return self.tokens[1 - self.num_outputs :] if self.num_outputs > 1 else []
 
 
 class ImageChunk(Protocol):
@@ -61,29 +61,29 @@ class ImageChunk(Protocol):
     """
 
     # The positions that it advances, and the KV cells that it takes, which under M-RoPE are more.
-    length: int
-    cells: int
+    num_positions: int
+    num_cells: int
 
 
 class Backend(Protocol):
     """A model with its KV cache."""
 
-    slots: int
-    cells: int
+    num_slots: int
+    num_cells: int
     # The limits of one batch: its tokens, and its rows of logits.
-    max_tokens: int
+    max_batch_tokens: int
     max_outputs: int
     # A recurrent state can roll back only `max_rollback` draft tokens, and only in a feed of at
     # most one token more than that. An attention cache can roll back any number.
     recurrent: bool
-    undo: int
+    max_rollback: int
     # Whether going further back needs a checkpoint, as for recurrent states and sliding windows.
     needs_checkpoints: bool
 
     def use_adapter(self, name: str) -> None:
         """Apply a LoRA adapter, or none for an empty name, to all later batches."""
 
-    def decode(self, feeds: Sequence[Feed], request: Wanted | None = None, /) -> Rows | None:
+    def decode(self, feeds: Sequence[Feed], request: LogitsRequest | None = None, /) -> Rows | None:
         """Run a batch, and return its rows in the feeds' order, valid until the next call.
 
         Without a `request` they are full rows. Returns None, with no change, if the pool is full.
@@ -96,7 +96,7 @@ class Backend(Protocol):
         Neither changes the slot.
         """
 
-    def cut(self, slot: int, length: int) -> int:
+    def truncate(self, slot: int, length: int) -> int:
         """Keep a slot's first `length` tokens, and return how many are really kept.
 
         `length` is 0, or lies within the draft that was just fed. A recurrent state that cannot
@@ -133,7 +133,7 @@ class DraftModel(Protocol):
     its KV cache is full.
     """
 
-    def lags(self, tokens_by_slot: TokensBySlot, /) -> dict[int, int]:
+    def num_uncomputed_tokens(self, tokens_by_slot: TokensBySlot, /) -> dict[int, int]:
         """For each slot that it can draft for, count the tokens that it has yet to compute."""
 
     def predict(self, tokens_by_slot: TokensBySlot, /) -> Rows | None:
@@ -142,8 +142,8 @@ class DraftModel(Protocol):
     def extend(self, tokens: dict[int, int], /) -> Rows | None:
         """Append one draft token to each sequence of the last `predict`, and return the logits."""
 
-    def forget(self, slot: int) -> None:
+    def clear_slot(self, slot: int) -> None:
         """Drop what it has cached of a slot's earlier sequences, beyond what the target has."""
 
-    def keep_up(self, enabled: bool, /) -> None:
+    def set_eager_prefill(self, enabled: bool, /) -> None:
         """Set whether it prefills along with the target, before it must draft."""

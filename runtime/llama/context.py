@@ -10,8 +10,8 @@ import llama_cpp
 import numpy as np
 
 from fireside.runtime.core.errors import EngineError
-from fireside.runtime.ipc.plan import DRAFT_ROWS, Plan
-from fireside.runtime.llama.backend import Feed, Rows, Wanted
+from fireside.runtime.ipc.plan import MAX_DRAFT_ROWS, Plan
+from fireside.runtime.llama.backend import Feed, Rows, LogitsRequest
 from fireside.runtime.llama.context_ops import (
     check_decode_status,
     load_state,
@@ -56,7 +56,7 @@ class Batch:
             tokens += feed.tokens
             positions += range(feed.position, feed.position + num_tokens)
             slots += [feed.slot] * num_tokens
-            outputs += [0] * (num_tokens - feed.outputs) + [1] * feed.outputs
+            outputs += [0] * (num_tokens - feed.num_outputs) + [1] * feed.num_outputs
         size = self.native.n_tokens = len(tokens)
         self._tokens[:size] = tokens
         self._positions[:size] = positions
@@ -69,18 +69,18 @@ class Context:
 
     def __init__(self, model: Model, plan: Plan, adapters: dict[str, Any] | None = None) -> None:
         self.pointer = open_context(model, plan)
-        self.slots = plan.parallel
-        self.cells = plan.pool
-        self.max_tokens: int = llama_cpp.llama_n_batch(self.pointer)
-        self.max_outputs = plan.parallel + DRAFT_ROWS
+        self.num_slots = plan.parallel
+        self.num_cells = plan.kv_cells
+        self.max_batch_tokens: int = llama_cpp.llama_n_batch(self.pointer)
+        self.max_outputs = plan.parallel + MAX_DRAFT_ROWS
         self.recurrent = model.recurrent
-        self.undo: int = llama_cpp.llama_n_rs_seq(self.pointer)
+        self.max_rollback: int = llama_cpp.llama_n_rs_seq(self.pointer)
         self.head: Head | None = None
         self.needs_checkpoints = model.recurrent or model.window > 0
         self._window = model.window
         self._memory: Any = llama_cpp.llama_get_memory(self.pointer)
         self._logits = LogitsReader(self.pointer, self.max_outputs)
-        self._batch = Batch(self.max_tokens)
+        self._batch = Batch(self.max_batch_tokens)
         self._adapters = adapters or {}
         self._adapter = ""
         # By slot, the position and recurrent state from before the last step, if its draft was
@@ -92,7 +92,7 @@ class Context:
         self.decode([Feed(0, 0, [0], 1)])
         if self.head:
             self.head.predict({0: array("q", [0, 0])})
-        self.cut(0, 0)
+        self.truncate(0, 0)
 
     def use_adapter(self, name: str) -> None:
         # A change rebuilds llama.cpp's graph, so make none that is not needed.
@@ -103,16 +103,16 @@ class Context:
             llama_cpp.llama_set_adapters_lora(self.pointer, adapters, len(selected), scales)
             self._adapter = name
 
-    def decode(self, feeds: Sequence[Feed], request: Wanted | None = None) -> Rows | None:
+    def decode(self, feeds: Sequence[Feed], request: LogitsRequest | None = None) -> Rows | None:
         self._snapshots = {
             feed.slot: (feed.position, save_state(self.pointer, feed.slot, partial=True))
             for feed in feeds
-            if self.recurrent and feed.draft and len(feed.tokens) > self.undo + 1
+            if self.recurrent and feed.draft and len(feed.tokens) > self.max_rollback + 1
         }
         if self.head:
             self.head.before_step(feeds)
         self._batch.fill(feeds)
-        num_rows = sum(feed.outputs for feed in feeds)
+        num_rows = sum(feed.num_outputs for feed in feeds)
         step = functools.partial(llama_cpp.llama_decode, self.pointer, self._batch.native)
         rows = self._logits.run(step, num_rows, request)
         if not num_rows:
@@ -124,9 +124,9 @@ class Context:
 
     def decode_image(self, slot: int, position: int, image: Any) -> bool:
         # An image of several batches can run out of KV cells midway, and must then be removed.
-        is_split = image.cells > self.max_tokens
+        is_split = image.cells > self.max_batch_tokens
         before = self.save(slot, checkpoint=True) if is_split and self.needs_checkpoints else None
-        if check_decode_status(image.decode(self.pointer, slot, position, self.max_tokens)):
+        if check_decode_status(image.decode(self.pointer, slot, position, self.max_batch_tokens)):
             if self.head:
                 self.head.skip_image(slot, position + image.length)
             return True
@@ -134,7 +134,7 @@ class Context:
             raise _ROLLBACK_FAILED
         return False
 
-    def cut(self, slot: int, length: int) -> int:
+    def truncate(self, slot: int, length: int) -> int:
         if (snapshot := self._snapshots.pop(slot, None)) and length:
             length, state = snapshot
             if not load_state(self.pointer, slot, state, partial=True):
@@ -157,7 +157,7 @@ class Context:
     def resume(self, source: int, target: int, length: int, checkpoint: memoryview | None) -> bool:
         state, head_state = (None, None) if checkpoint is None else self._split_state(checkpoint)
         is_fork = source != target
-        if is_fork and state is None and self.undo:
+        if is_fork and state is None and self.max_rollback:
             # llama.cpp cannot roll back a recurrent state that two slots share, and when it copies
             # one it forgets a pending rollback. So give each slot a state of its own.
             state = save_state(self.pointer, source, partial=True)

@@ -6,7 +6,7 @@ import llama_cpp
 import numpy as np
 
 from fireside.runtime.core.errors import EngineError
-from fireside.runtime.ipc.plan import DRAFT_ROWS, Plan
+from fireside.runtime.ipc.plan import MAX_DRAFT_ROWS, Plan
 from fireside.runtime.llama.library import address, capture_log
 from fireside.runtime.llama.model import Model, load_error
 from fireside.runtime.llama.threads import attach_threads
@@ -30,10 +30,10 @@ def open_context(
 ) -> Any:
     """Open a context as `plan` says. With `head`, it is a draft head's for `target`."""
     params = llama_cpp.llama_context_default_params()
-    params.n_ctx = plan.pool
+    params.n_ctx = plan.kv_cells
     params.n_batch = params.n_ubatch = plan.batch
     params.n_seq_max = plan.parallel
-    params.n_rs_seq = plan.undo
+    params.n_rs_seq = plan.max_rollback
     params.n_threads = params.n_threads_batch = plan.threads
     params.type_k = params.type_v = KV_TYPES[plan.kv_type]
     params.kv_unified = True
@@ -43,16 +43,16 @@ def open_context(
     params.embeddings = embeddings
     if reranks:
         params.pooling_type = llama_cpp.LLAMA_POOLING_TYPE_RANK
-    params.n_outputs_max = 0 if embeddings else plan.parallel + DRAFT_ROWS
+    params.n_outputs_max = 0 if embeddings else plan.parallel + MAX_DRAFT_ROWS
     params.n_outputs_max_per_seq = 0
     if head:
         params.ctx_other = target
         params.n_rs_seq, params.n_outputs_max = 0, plan.parallel
         if head != "eagle3":
             params.ctx_type = llama_cpp.LLAMA_CONTEXT_TYPE_MTP
-    elif plan.expert_cache:
+    elif plan.expert_cache_bytes:
         params.moe_cache_size, params.moe_cache_cpu_share = (
-            plan.expert_cache,
+            plan.expert_cache_bytes,
             EXPERT_MISS_CPU_FRACTION,
         )
     with capture_log() as log:

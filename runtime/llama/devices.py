@@ -15,7 +15,7 @@ import psutil
 
 from fireside.runtime.core import keys
 from fireside.runtime.core.errors import EngineError
-from fireside.runtime.core.status import Share, held
+from fireside.runtime.core.status import DeviceShare, bytes_on
 from fireside.runtime.kernels import build
 from fireside.runtime.llama import kernels, rpc
 from fireside.runtime.llama.library import ggml
@@ -39,7 +39,7 @@ _backend_device_at = ggml("ggml_backend_reg_dev_get", c_void_p, c_void_p, c_size
 _register_backend = ggml("ggml_backend_register", None, c_void_p)
 
 
-def gpus(others: tuple[Share, ...] = ()) -> list[Device]:
+def gpus(others: tuple[DeviceShare, ...] = ()) -> list[Device]:
     """List this machine's GPUs. `others` is the memory that other loaded models hold."""
     found = []
     for handle in map(_device_at, range(_device_count())):
@@ -60,7 +60,7 @@ def gpus(others: tuple[Share, ...] = ()) -> list[Device]:
             shares_ram = False
         kind: DeviceKind = "integrated" if shares_ram else "discrete"
         # Metal counts only what this process has taken.
-        unreported_bytes = held(others, name) if is_metal else 0
+        unreported_bytes = bytes_on(others, name) if is_metal else 0
         usable = usable_gpu_bytes(free.value - unreported_bytes, total.value)
         found.append(Device(name, description, kind, usable, total.value))
     return found
@@ -89,7 +89,7 @@ def connect_worker(worker: str, offer: Offer, key: str | None) -> list[str]:
     relay = rpc.start_relay(worker, shared_key)
     backend = ggml("ggml_backend_rpc_add_server", c_void_p, c_char_p)(relay.encode())
     if not backend:
-        raise rpc.gone([worker])
+        raise rpc.unreachable_error([worker])
     _register_backend(backend)
     indexes = range(_backend_device_count(backend))
     return [_device_name(_backend_device_at(backend, index)).decode() for index in indexes]
@@ -98,8 +98,8 @@ def connect_worker(worker: str, offer: Offer, key: str | None) -> list[str]:
 if __name__ == "__main__":
     if "--retry" in sys.argv:
         # If the kernels still do not compile, the report says why.
-        with contextlib.suppress(build.KernelsUnused):
-            build.ready(retry=True)
+        with contextlib.suppress(build.KernelsUnavailable):
+            build.ensure_built(retry=True)
     features = llama_cpp.llama_print_system_info().decode()
     report = {"gpus": gpus(), "rpc": has_rpc(), "features": features}
     report["kernels"] = kernels.plug_in()

@@ -9,7 +9,7 @@ import llama_cpp
 from msgspec import structs
 
 from fireside.runtime.core.errors import EngineError
-from fireside.runtime.ipc.plan import DRAFT_ROWS, Plan
+from fireside.runtime.ipc.plan import MAX_DRAFT_ROWS, Plan
 from fireside.runtime.llama import kernels
 from fireside.runtime.llama.context_ops import open_context
 from fireside.runtime.llama.head import FLUSH_TOKENS
@@ -31,13 +31,13 @@ class DryRunModel:
         self._header = header
         self._base_plan = Plan(
             ctx=0,
-            pool=0,
+            kv_cells=0,
             parallel=0,
             threads=1,
             kv_type=kv_type,
             devices=gpu,
             gpu_layers=999,
-            head=bool(header.head),
+            head=bool(header.head_kind),
         )
         self._costs: dict[Plan, ContextCost] = {}
         try:
@@ -70,9 +70,9 @@ class DryRunModel:
         plan = structs.replace(
             self._base_plan,
             ctx=kv_cells,
-            pool=kv_cells,
+            kv_cells=kv_cells,
             parallel=parallel,
-            undo=max_rollback,
+            max_rollback=max_rollback,
             head=head,
         )
         if self._header.embeds:
@@ -87,7 +87,7 @@ class DryRunModel:
         if self._header.embeds or not (self._model.recurrent or window):
             return SlotCost()
         kv_cells = max(window, self._base_plan.batch)
-        plan = structs.replace(self._base_plan, pool=kv_cells, parallel=1, undo=1)
+        plan = structs.replace(self._base_plan, kv_cells=kv_cells, parallel=1, max_rollback=1)
         with contextlib.ExitStack() as stack:
             context, log = _open_logged(stack, self._model, plan)
             # An architecture that cannot roll back keeps no copy of its state.
@@ -106,7 +106,7 @@ class DryRunModel:
             context, log = _open_logged(stack, self._model, plan, embeddings=self._header.embeds)
             cost = parse_context_cost(log)
             if not self._header.embeds:
-                num_rows = plan.parallel + DRAFT_ROWS + (plan.parallel if plan.head else 0)
+                num_rows = plan.parallel + MAX_DRAFT_ROWS + (plan.parallel if plan.head else 0)
                 compute_bytes = cost.compute_bytes + top_k_bytes(self._model, plan, num_rows)
                 cost = cost._replace(compute_bytes=compute_bytes)
             return self._add_head_cost(stack, context, plan, cost) if plan.head else cost
@@ -115,17 +115,17 @@ class DryRunModel:
         self, stack: contextlib.ExitStack, target: Any, plan: Plan, cost: ContextCost
     ) -> ContextCost:
         header = self._head_header
-        _, log = _open_logged(stack, self._head, plan, head=header.head, target=target)
+        _, log = _open_logged(stack, self._head, plan, head=header.head_kind, target=target)
         logged = parse_context_cost(log)
         head_bytes = logged.compute_bytes
         # Gemma's head logs the model's KV cache, which it only reads.
-        if header.head != "assistant":
+        if header.head_kind != "assistant":
             head_bytes += logged.kv_bytes
         head_bytes += sum(
-            size for name, size in header.tensors.items() if is_head_tensor(header, name)
+            size for name, size in header.tensor_bytes.items() if is_head_tensor(header, name)
         )
         # Hidden states wait for the head in each slot, and in the outputs of both contexts.
-        hidden_size = self._header.width * (3 if header.head == "eagle3" else 1)
+        hidden_size = self._header.hidden_size * (3 if header.head_kind == "eagle3" else 1)
         num_states = plan.parallel * FLUSH_TOKENS + 3 * plan.batch
         host_bytes = logged.host_bytes + 4 * hidden_size * num_states
         if self._head is not self._model:
@@ -139,7 +139,7 @@ class DryRunModel:
 
 def weights_of(header: Header) -> Weights:
     """The sizes of a model's weights, given the CPU kernels that this process runs."""
-    packed = not header.embeds and kernels.is_packed(header.types.get("token_embd.weight"))
+    packed = not header.embeds and kernels.is_packed(header.tensor_types.get("token_embd.weight"))
     return weight_sizes(header)._replace(packed=packed)
 
 

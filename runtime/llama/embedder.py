@@ -21,7 +21,7 @@ from fireside.runtime.llama.segments import SegmentEmbeddings
 from fireside.runtime.store.header import Header
 
 
-class Encoded(NamedTuple):
+class TokenizedInput(NamedTuple):
     """One tokenized input."""
 
     tokens: list[int]
@@ -34,7 +34,7 @@ class Embedder:
     def __init__(self, model: Model, plan: Plan, header: Header) -> None:
         reranks = header.reranks
         # Non-causal attention needs each input whole in one batch.
-        self._plan = structs.replace(plan, pool=plan.ctx, batch=plan.ctx)
+        self._plan = structs.replace(plan, kv_cells=plan.ctx, batch=plan.ctx)
         self._pointer = open_context(model, self._plan, embeddings=True, reranks=reranks)
         width = llama_cpp.llama_model_n_cls_out if reranks else llama_cpp.llama_model_n_embd_out
         self.width: int = width(model.pointer)
@@ -42,13 +42,13 @@ class Embedder:
         self._segments = SegmentEmbeddings.from_header(header)
         self._lock = threading.Lock()
 
-    def pooled(self, inputs: list[Encoded], cancelled: threading.Event) -> NDArray[np.float32]:
+    def embed(self, inputs: list[TokenizedInput], cancelled: threading.Event) -> NDArray[np.float32]:
         """Compute a row of `width` numbers for each input, or fewer rows if cancelled."""
         batches = takewhile(lambda _: not cancelled.is_set(), self._batches(inputs))
         return np.concatenate([np.empty((0, self.width), np.float32), *map(self._run, batches)])
 
-    def _batches(self, inputs: list[Encoded]) -> Iterator[list[Encoded]]:
-        batch: list[Encoded] = []
+    def _batches(self, inputs: list[TokenizedInput]) -> Iterator[list[TokenizedInput]]:
+        batch: list[TokenizedInput] = []
         num_tokens = 0
         for item in inputs:
             has_free_slot = len(batch) < self._plan.parallel
@@ -60,7 +60,7 @@ class Embedder:
         if batch:
             yield batch
 
-    def _run(self, batch: list[Encoded]) -> NDArray[np.float32]:
+    def _run(self, batch: list[TokenizedInput]) -> NDArray[np.float32]:
         feeds = [Feed(slot, 0, item.tokens, len(item.tokens)) for slot, item in enumerate(batch)]
         # Held for one batch at a time, so that a large request does not hold up a small one.
         with self._lock:

@@ -36,7 +36,7 @@ def new_ggml_context() -> int:
     return int(call("init", _InitParams(2**16, None, True)))
 
 
-def quantised(values: NDArray[np.float32], ggml_type: int) -> NDArray[np.uint8]:
+def quantize_rows(values: NDArray[np.float32], ggml_type: int) -> NDArray[np.uint8]:
     """Quantize the rows of a contiguous array to the bytes of one of ggml's types."""
     *rows, width = values.shape
     result = np.empty((*rows, call("row_size", ggml_type, width, result=c_size_t)), np.uint8)

@@ -26,7 +26,7 @@ from numpy.typing import NDArray
 
 from fireside.runtime.core.errors import EngineError
 from fireside.runtime.ipc.plan import Plan
-from fireside.runtime.llama.backend import BEST_TWO, Feed, Rows
+from fireside.runtime.llama.backend import TOP_TWO, Feed, Rows
 from fireside.runtime.llama.context_ops import (
     check_decode_status,
     load_state,
@@ -125,13 +125,13 @@ class Head:
         # By slot, the last input of the current draft, with the head's hidden state for it.
         self._last_drafted: dict[int, _Input] = {}
 
-    def forget(self, slot: int) -> None:
+    def clear_slot(self, slot: int) -> None:
         """Do nothing, since the head holds only what the model's slot does."""
 
-    def keep_up(self, enabled: bool) -> None:
+    def set_eager_prefill(self, enabled: bool) -> None:
         self._follows_prefill = enabled
 
-    def lags(self, tokens_by_slot: dict[int, "array[int]"]) -> dict[int, int]:
+    def num_uncomputed_tokens(self, tokens_by_slot: dict[int, "array[int]"]) -> dict[int, int]:
         """Draft only for sequences that the model has run up to their newest token.
 
         The others lack some of the hidden states that the head needs.
@@ -162,7 +162,7 @@ class Head:
 
     def after_step(self, feeds: Sequence[Feed]) -> None:
         """Take the hidden states of the step that the model has just run."""
-        counts = [len(feed.tokens) if self._has_kv_cache else feed.outputs for feed in feeds]
+        counts = [len(feed.tokens) if self._has_kv_cache else feed.num_outputs for feed in feeds]
         hiddens = self._target_hidden_states(sum(counts))
         for feed, count in zip(feeds, counts, strict=True):
             # Copied apart, so that one slot's last state does not keep the whole step's alive.
@@ -312,7 +312,7 @@ class Head:
         decode = llama_cpp.LLAMA_PROCESS_TYPE_DECODE
         step = functools.partial(llama_cpp.llama_process, self.pointer, decode, self._batch)
         outputs = [entry for entry in inputs if entry.output]
-        logits = self._logits.run(step, len(outputs), BEST_TWO)
+        logits = self._logits.run(step, len(outputs), TOP_TWO)
         if outputs and logits is not None:
             hiddens = self._head_hidden_states(len(inputs))[-len(outputs) :]
             self._last_drafted = {

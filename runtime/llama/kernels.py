@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 
 from fireside.runtime.core import hardware
 from fireside.runtime.kernels import build
-from fireside.runtime.kernels.build import KernelsInUse, KernelsUnused
-from fireside.runtime.llama.graph import Graph, call, quantised
+from fireside.runtime.kernels.build import KernelStatus, KernelsUnavailable
+from fireside.runtime.llama.graph import Graph, call, quantize_rows
 
 # ggml's numbers for the quants that we pack.
 QUANTS = {"Q4_0": 2, "Q5_0": 6, "Q8_0": 8, "Q4_K": 12, "Q5_K": 13, "Q6_K": 14}
@@ -36,22 +36,22 @@ class Plugin:
 
     def plug_in(self) -> int:
         """Register the kernels with ggml, and return the buffer type that packs weights."""
-        return int(self._library.fireside_plug_in(hardware.cores()))
+        return int(self._library.fireside_plug_in(hardware.num_cores()))
 
     def unplug(self) -> None:
         self._library.fireside_unplug()
 
 
 @functools.cache
-def plug_in() -> KernelsInUse:
+def plug_in() -> KernelStatus:
     """Use our kernels if possible. This must precede the first model load, even a dry run."""
     try:
-        built = build.ready()
+        built = build.ensure_built()
         build.check_version(call("version", result=ctypes.c_char_p).decode(), build.GGML_VERSION)
         _plug_in_with_self_test(built)
-    except KernelsUnused as error:
-        return KernelsInUse("", error.reason, error.hint)
-    return KernelsInUse(built.instructions)
+    except KernelsUnavailable as error:
+        return KernelStatus("", error.reason, error.hint)
+    return KernelStatus(built.instructions)
 
 
 def is_packed(ggml_type: int | None) -> bool:
@@ -63,7 +63,7 @@ def _plug_in_with_self_test(built: build.KernelBuild) -> None:
     try:
         plugin = Plugin(built.path)
     except OSError as error:
-        raise KernelsUnused(
+        raise KernelsUnavailable(
             f"fireside's cannot be loaded ({error})",
             f"delete {built.path}, then run: fireside setup",
         ) from None
@@ -72,7 +72,7 @@ def _plug_in_with_self_test(built: build.KernelBuild) -> None:
         relative_error = np.linalg.norm(actual - expected[name]) / np.linalg.norm(expected[name])
         if np.isnan(relative_error) or relative_error > TOLERANCE:
             plugin.unplug()
-            raise KernelsUnused(
+            raise KernelsUnavailable(
                 f"fireside's for {built.instructions} disagree with them on {name}",
                 f"please report this; {build.ENV_VARIABLE}=off ends this warning",
             )
@@ -97,7 +97,7 @@ def _self_test_results(buffer_type: int = 0) -> Iterator[tuple[str, NDArray[np.f
 @functools.cache
 def _test_weights(ggml_type: int) -> NDArray[np.uint8]:
     # Quantizing is slow, so a few blocks are repeated, in a different order in each row.
-    blocks = quantised(_noise(7, 256), ggml_type)
+    blocks = quantize_rows(_noise(7, 256), ggml_type)
     return np.resize(blocks, (2, 17, 2 * blocks.shape[1]))
 
 

@@ -10,7 +10,7 @@ import llama_cpp
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-ENGINE_VERSION: str = llama_cpp.__version__
+BINDINGS_VERSION: str = llama_cpp.__version__
 LOG_LEVEL_ERROR, LOG_LEVEL_CONTINUATION = 4, 5
 
 # One type for a span of any length, since ctypes is slow to make a new one.

@@ -8,10 +8,10 @@ from typing import NamedTuple
 from msgspec import structs
 
 from fireside.runtime.core import hardware
-from fireside.runtime.core.errors import FiresideError, InvalidRequest, NoRoom
+from fireside.runtime.core.errors import FiresideError, InvalidRequest, OutOfMemory
 from fireside.runtime.core.settings import LoadOptions
-from fireside.runtime.core.status import Share
-from fireside.runtime.ipc.plan import USUAL_CTX, Plan
+from fireside.runtime.core.status import DeviceShare
+from fireside.runtime.ipc.plan import DEFAULT_CTX, Plan
 from fireside.runtime.llama import devices, kernels, rpc
 from fireside.runtime.llama.dry_run import DryRunModel, weights_of
 from fireside.runtime.placement.explain import (
@@ -20,7 +20,7 @@ from fireside.runtime.placement.explain import (
     explain_plan,
     explain_unused_workers,
     out_of_memory_error,
-    unused_head,
+    explain_unused_head,
 )
 from fireside.runtime.placement.fit import PlacementProblem
 from fireside.runtime.placement.layout import bytes_in_ram
@@ -55,9 +55,9 @@ def fit(
     options: LoadOptions,
     extras: Extras = NO_EXTRAS,
     *,
-    least_ctx: int = 0,
-    others: tuple[Share, ...] = (),
-    idle: tuple[Share, ...] = (),
+    min_ctx: int = 0,
+    others: tuple[DeviceShare, ...] = (),
+    idle: tuple[DeviceShare, ...] = (),
 ) -> tuple[Plan, list[Notice]]:
     """Plan how to load a model, and explain the plan. The keywords are as in `Load`.
 
@@ -69,9 +69,9 @@ def fit(
     allowed = _allowed_devices(options, [*gpus, *(each.device for each in remote)])
     ram = Ram(hardware.free_memory(bytes_in_ram(gpus, others)), hardware.total_memory())
     with measure_problem(path, options, extras, allowed, ram) as (problem, notices):
-        selected = problem.with_min_ctx(least_ctx).select_devices()
+        selected = problem.with_min_ctx(min_ctx).select_devices()
         plan = selected.solve()
-        if plan is None or problem.gains_from_unloading(idle, least_ctx):
+        if plan is None or problem.gains_from_unloading(idle, min_ctx):
             raise out_of_memory_error(selected)
         if gpus:
             notices += explain_full_gpu(problem.devices, selected.devices)
@@ -89,11 +89,11 @@ def check_fit(path: Path, options: LoadOptions, extras: Extras, min_ctx: int) ->
     """Raise what `fit` would raise even if all memory were free."""
     try:
         remote = _remote_devices(rpc.fetch_offers(options.workers or (), options.worker_key))
-    except NoRoom:
+    except OutOfMemory:
         # A worker is busy, perhaps with the very engine that is to be replaced.
         return
     allowed = _allowed_devices(options, [*devices.gpus(), *(each.device for each in remote)])
-    empty = [structs.replace(device, room=max(device.room, device.total)) for device in allowed]
+    empty = [structs.replace(device, usable_bytes=max(device.usable_bytes, device.total_bytes)) for device in allowed]
     ram = Ram(hardware.total_memory(), hardware.total_memory())
     with measure_problem(path, options, extras, empty, ram) as (problem, _):
         selected = problem.with_min_ctx(min_ctx).select_devices()
@@ -118,15 +118,15 @@ def measure_problem(
         except FiresideError as error:
             if options.draft:
                 raise
-            warnings.append(unused_head(error))
+            warnings.append(explain_unused_head(error))
         problem = PlacementProblem(
             weights=weights_of(header),
-            trained_ctx=header.context or USUAL_CTX,
+            trained_ctx=header.context_length or DEFAULT_CTX,
             context_cost=dry_run.context_cost,
             devices=allowed,
             ram=ram,
             options=options,
-            threads=options.threads or hardware.cores(),
+            threads=options.threads or hardware.num_cores(),
             reserved_bytes=extras.reserved_bytes,
             is_embedding_model=header.embeds,
             slot_cost=dry_run.slot_cost(),

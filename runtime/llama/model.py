@@ -9,7 +9,7 @@ from typing import Any
 
 import llama_cpp
 
-from fireside.runtime.core.errors import EngineError, FiresideError, NoRoom
+from fireside.runtime.core.errors import EngineError, FiresideError, OutOfMemory
 from fireside.runtime.ipc.plan import Plan
 from fireside.runtime.llama import kernels
 from fireside.runtime.llama.library import capture_log, device_by_name, ggml
@@ -57,8 +57,8 @@ class Model:
         params.use_extra_bufts = not plan.paged
         params.load_mtp = plan.head
         params.progress_callback = self._progress_callback
-        if plan.cpu_experts:
-            layers = "|".join(map(str, range(plan.cpu_experts)))
+        if plan.cpu_expert_layers:
+            layers = "|".join(map(str, range(plan.cpu_expert_layers)))
             pattern = rf"blk\.({layers}){EXPERT_TENSORS}"
             self._overrides[0] = _TensorOverride(pattern.encode(), _cpu_buffer())
             params.tensor_buft_overrides = ctypes.addressof(self._overrides)
@@ -106,7 +106,7 @@ def load_error(name: str, log: list[str]) -> FiresideError:
             "update fireside, or choose another model",
         )
     if is_out_of_memory(log):
-        return NoRoom(
+        return OutOfMemory(
             f"there is not enough memory for {name}",
             "pass a smaller --ctx, close other programs, or choose a smaller quant",
             private=first_error(log),

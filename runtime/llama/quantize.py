@@ -31,7 +31,7 @@ def main(source: str, target: str, quant: str) -> int:
     callback = llama_cpp.llama_log_callback(_log)
     llama_cpp.llama_log_set(callback, ctypes.c_void_p())
     params = llama_cpp.llama_model_quantize_default_params()
-    params.nthread = hardware.cores()
+    params.nthread = hardware.num_cores()
     params.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{quant}")
     return int(llama_cpp.llama_model_quantize(os.fsencode(source), os.fsencode(target), params))
 

@@ -12,7 +12,7 @@ import msgspec
 
 from fireside.runtime import VERSION
 from fireside.runtime.core import keys
-from fireside.runtime.core.errors import EngineError, InvalidRequest, NoRoom
+from fireside.runtime.core.errors import EngineError, InvalidRequest, OutOfMemory
 from fireside.runtime.workers.channel import Channel, Unauthenticated, greet
 from fireside.runtime.workers.loopback import LOOPBACK, is_from_this_process
 from fireside.runtime.workers.protocol import OFFER, RELAY, TIMEOUT_S, Offer
@@ -42,7 +42,7 @@ def parse_address(worker: str) -> str:
     return f"{host.lower()}:{int(port or DEFAULT_PORT)}"
 
 
-def ask(worker: str, key: str) -> Offer | None:
+def fetch_offer(worker: str, key: str) -> Offer | None:
     """Fetch a worker's offer, or None if no worker answers there."""
     try:
         with _connect(worker) as connection:
@@ -59,7 +59,7 @@ def ask(worker: str, key: str) -> Offer | None:
         return None
 
 
-def unreachable(workers: Iterable[str]) -> list[str]:
+def find_unreachable(workers: Iterable[str]) -> list[str]:
     """List the workers that do not return a greeting, which takes no key."""
 
     def greets(worker: str) -> bool:
@@ -82,7 +82,7 @@ def fetch_offers(workers: Collection[str], configured_key: str | None) -> dict[s
         time.sleep(POLL_INTERVAL_S)
         replies = _fetch_all(replies, key)
     if missing := [worker for worker, offer in replies.items() if offer is None]:
-        raise gone(missing)
+        raise unreachable_error(missing)
     by_worker = {worker: offer for worker, offer in replies.items() if offer}
     for worker, offer in by_worker.items():
         if offer.version != VERSION:
@@ -91,7 +91,7 @@ def fetch_offers(workers: Collection[str], configured_key: str | None) -> dict[s
                 "install the same version on both",
             )
         if offer.busy:
-            raise NoRoom(
+            raise OutOfMemory(
                 f"worker {worker} holds another model, and serves one at a time",
                 "run `fireside stop` on the machine that uses it",
             )
@@ -100,7 +100,7 @@ def fetch_offers(workers: Collection[str], configured_key: str | None) -> dict[s
     return {worker: by_worker[worker] for worker in by_run_id.values()}
 
 
-def gone(workers: list[str]) -> EngineError:
+def unreachable_error(workers: list[str]) -> EngineError:
     return EngineError(
         f"worker {', '.join(workers)} does not answer",
         f"check that `fireside worker` {VERSION} runs there and that its port can be reached",
@@ -158,9 +158,9 @@ def _check_health(worker: str, busy_since: Callable[[], float | None]) -> None:
     if worker not in _in_use:
         return
     run_id, key = _in_use[worker]
-    offer = ask(worker, key)
+    offer = fetch_offer(worker, key)
     if offer is None:
-        raise gone([worker])
+        raise unreachable_error([worker])
     if offer.run_id != run_id:
         raise EngineError(f"worker {worker} was restarted and lost its layers", "try again")
     step_began = busy_since()
@@ -182,7 +182,7 @@ def _connect(worker: str) -> socket.socket:
 
 
 def _fetch_all(workers: Iterable[str], key: str) -> dict[str, Offer | None]:
-    return _in_parallel(workers, lambda worker: ask(worker, key))
+    return _in_parallel(workers, lambda worker: fetch_offer(worker, key))
 
 
 def _in_parallel(workers: Iterable[str], work: Callable[[str], Result]) -> dict[str, Result]:

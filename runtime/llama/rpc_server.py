@@ -114,7 +114,7 @@ class RpcServer:
 
 
 def _cap_memory(device: Device, max_bytes: int) -> Device:
-    return structs.replace(device, room=min(device.room, max_bytes))
+    return structs.replace(device, usable_bytes=min(device.usable_bytes, max_bytes))
 
 
 def _abort(reason: str) -> NoReturn:

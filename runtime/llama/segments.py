@@ -23,7 +23,7 @@ class SegmentEmbeddings:
     @classmethod
     def from_header(cls, header: Header) -> "SegmentEmbeddings | None":
         """None for a model that reads single texts, or was trained with one segment."""
-        has_two = header.number(NUM_SEGMENTS_KEY) > 1 and SEGMENT_TABLE in header.tensors
+        has_two = header.get_int(NUM_SEGMENTS_KEY) > 1 and SEGMENT_TABLE in header.tensor_bytes
         return cls(header) if header.reranks and has_two else None
 
     def embed(self, tokens: list[int], num_second: int) -> NDArray[np.float32]:
@@ -35,11 +35,11 @@ class SegmentEmbeddings:
     def _look_up(self, name: str, indexes: list[int]) -> NDArray[np.float32]:
         from gguf import GGMLQuantizationType, dequantize, quant_shape_to_byte_shape
 
-        ggml_type = GGMLQuantizationType(self._header.types[name])
-        [row_bytes] = quant_shape_to_byte_shape([self._header.width], ggml_type)
+        ggml_type = GGMLQuantizationType(self._header.tensor_types[name])
+        [row_bytes] = quant_shape_to_byte_shape([self._header.hidden_size], ggml_type)
         return np.array(dequantize(self._tables[name].reshape(-1, row_bytes)[indexes], ggml_type))
 
 
 def _map_tensor(header: Header, name: str) -> NDArray[np.uint8]:
-    path, start = header.places[name]
-    return np.memmap(path, np.uint8, "r", start, header.tensors[name])
+    path, start = header.tensor_offsets[name]
+    return np.memmap(path, np.uint8, "r", start, header.tensor_bytes[name])

@@ -20,7 +20,7 @@ import numpy as np
 from fireside.runtime.core.errors import EngineError
 from fireside.runtime.ipc.plan import Plan
 from fireside.runtime.llama import devices
-from fireside.runtime.llama.backend import Logits, Rows, Shortlist, Wanted
+from fireside.runtime.llama.backend import Logits, Rows, Shortlist, LogitsRequest
 from fireside.runtime.llama.context_ops import check_decode_status
 from fireside.runtime.llama.graph import MAX_NODES, call, new_ggml_context
 from fireside.runtime.llama.library import array_at, ggml, view
@@ -82,12 +82,12 @@ class LogitsReader:
             name = ggml("ggml_backend_name", c_char_p, _P)
             if gpus := [backend for backend in backends if name(backend).decode() in names]:
                 # The output layer is on the last.
-                self._gpu_top_k = Shortlister(gpus[-1], self._vocab_size, max_rows)
+                self._gpu_top_k = GpuTopK(gpus[-1], self._vocab_size, max_rows)
 
-    def run(self, step: Callable[[], int], num_rows: int, request: Wanted | None) -> Rows | None:
+    def run(self, step: Callable[[], int], num_rows: int, request: LogitsRequest | None) -> Rows | None:
         """Make a decode call that outputs this many rows. None if the KV cache is full."""
         gpu_top_k = self._gpu_top_k
-        if gpu_top_k and num_rows and request and request.best <= min(MAX_K, self._vocab_size):
+        if gpu_top_k and num_rows and request and request.top_k <= min(MAX_K, self._vocab_size):
             status = gpu_top_k.intercept_step(step, num_rows, request)
         else:
             status, gpu_top_k = step(), None
@@ -104,7 +104,7 @@ class LogitsReader:
             self._gpu_top_k.close()
 
 
-class Shortlister:
+class GpuTopK:
     """Replaces one backend's copies of logits to the host, for the length of a decode call."""
 
     def __init__(self, backend: int, vocab_size: int, max_rows: int) -> None:
@@ -128,10 +128,10 @@ class Shortlister:
         self._device_address = call("backend_buffer_get_base", self._device_buffer)
         self._ggml_context = new_ggml_context()
         # Of the current call: its rows, what is needed of them, and how many have had their top-k.
-        self._num_rows, self._request, self._num_done = 0, Wanted(0), 0
+        self._num_rows, self._request, self._num_done = 0, LogitsRequest(0), 0
         self._error: BaseException | None = None
 
-    def intercept_step(self, step: Callable[[], int], num_rows: int, request: Wanted) -> int:
+    def intercept_step(self, step: Callable[[], int], num_rows: int, request: LogitsRequest) -> int:
         self._num_rows, self._request, self._num_done, self._error = num_rows, request, 0, None
         self._getter.value = self._patched_getter
         try:
@@ -168,7 +168,7 @@ class Shortlister:
         self._getter.value = self._patched_getter
 
     def _copy(self, tensor: int, data: int, offset: int, size: int) -> None:
-        row_bytes, full_rows = self._vocab_size * ITEM_BYTES, self._request.whole
+        row_bytes, full_rows = self._vocab_size * ITEM_BYTES, self._request.full_rows
         num_rows = size // row_bytes
         # llama.cpp does not say which rows a micro-batch holds, unless it holds them all.
         can_find_full_rows = num_rows == self._num_rows or not full_rows
@@ -185,7 +185,7 @@ class Shortlister:
 
     def _queue_top_k(self, tensor: int, num_rows: int) -> bool:
         """Queue a micro-batch's top-k, and its copy. False if the device has no such kernel."""
-        context, k = self._ggml_context, self._request.best
+        context, k = self._ggml_context, self._request.top_k
         _reset_context(context)
         # An alias has no sources, so the graph ends there and does not take in the model's.
         logits = _alias(context, tensor)

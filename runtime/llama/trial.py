@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fireside.runtime.llama import devices
-from fireside.runtime.llama.graph import quantised
+from fireside.runtime.llama.graph import quantize_rows
 from fireside.runtime.llama.library import device_by_name, view
 
 # DIM is the hidden size, the feed-forward size and the size of the vocabulary.
@@ -52,7 +52,7 @@ def write_model(path: Path) -> None:
     rng = np.random.default_rng(0)
     for name, quant in MATRICES.items():
         weights = rng.standard_normal((DIM, DIM), np.float32) / np.float32(DIM**0.5)
-        writer.add_tensor(f"{name}.weight", quantised(weights, int(quant)), raw_dtype=quant)
+        writer.add_tensor(f"{name}.weight", quantize_rows(weights, int(quant)), raw_dtype=quant)
     for name in ("output_norm", "blk.0.attn_norm", "blk.0.ffn_norm"):
         writer.add_tensor(f"{name}.weight", np.ones(DIM, np.float32))
     writer.write_header_to_file()

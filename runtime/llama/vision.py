@@ -11,7 +11,7 @@ from typing import Any
 import llama_cpp
 from llama_cpp import mtmd_cpp as mtmd
 
-from fireside.runtime.core.errors import EngineError, InvalidRequest, NoRoom
+from fireside.runtime.core.errors import EngineError, InvalidRequest, OutOfMemory
 from fireside.runtime.documents.images import decode_image
 from fireside.runtime.ipc.plan import Plan
 from fireside.runtime.llama.library import address, capture_log, device_by_name, log_callback
@@ -31,8 +31,8 @@ class MtmdImageChunk:
         self._chunk: Any = mtmd.mtmd_input_chunk_copy(chunk)
         weakref.finalize(self, mtmd.mtmd_input_chunk_free, self._chunk)
         # Under M-RoPE a chunk takes more KV cells than positions.
-        self.length: int = mtmd.mtmd_input_chunk_get_n_pos(chunk)
-        self.cells: int = mtmd.mtmd_input_chunk_get_n_tokens(chunk)
+        self.num_positions: int = mtmd.mtmd_input_chunk_get_n_pos(chunk)
+        self.num_cells: int = mtmd.mtmd_input_chunk_get_n_tokens(chunk)
         # It stands in the prompt as a token made from its content, so that the prefix cache finds
         # the same image again and never mistakes another for it.
         self.token = -1 - (int.from_bytes(hashlib.sha256(identity).digest()[:8]) >> 1)
@@ -60,12 +60,12 @@ class MtmdImageChunk:
     def _encode(self) -> Any:
         with capture_log() as log:
             if mtmd.mtmd_encode_chunk(self._projector, self._chunk):
-                raise NoRoom(
+                raise OutOfMemory(
                     "an image could not be encoded",
                     "if memory is short, scale it down or pass a smaller --ctx",
                     private=first_error(log),
                 )
-        embeddings = (ctypes.c_float * (self.cells * self._hidden_size))()
+        embeddings = (ctypes.c_float * (self.num_cells * self._hidden_size))()
         output: Any = mtmd.mtmd_get_output_embd(self._projector)
         ctypes.memmove(embeddings, output, ctypes.sizeof(embeddings))
         return embeddings
@@ -132,10 +132,10 @@ class Projector:
                 self._pointer, chunk, digest + index.to_bytes(4), self._hidden_size
             )
             # llama.cpp aborts on a non-causal chunk that does not fit one batch.
-            is_split = image_chunk.cells > self._batch_size
+            is_split = image_chunk.num_cells > self._batch_size
             if is_split and mtmd.mtmd_decode_use_non_causal(self._pointer, chunk):
                 raise InvalidRequest(
-                    f"an image takes {image_chunk.cells:,} tokens at once, "
+                    f"an image takes {image_chunk.num_cells:,} tokens at once, "
                     f"and a step holds {self._batch_size}",
                     "scale it down",
                 )
@@ -147,7 +147,7 @@ def _open(path: str, model: Model, params: Any) -> Any:
     with capture_log() as log:
         pointer = mtmd.mtmd_init_from_file(os.fsencode(path), model.pointer, params)
     if not pointer and is_out_of_memory(log):
-        raise NoRoom(
+        raise OutOfMemory(
             "there is not enough memory for the image projector",
             "close other programs, or pass a smaller --ctx",
             private=first_error(log),

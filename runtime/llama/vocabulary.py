@@ -12,7 +12,7 @@ import llama_cpp
 import llguidance
 
 from fireside.runtime.core.errors import InvalidRequest
-from fireside.templates.prompt import Rendered, Specials, Verbatim
+from fireside.templates.prompt import Rendered, SpecialTokens, Verbatim
 
 # Some vocabularies make user-defined tokens of spaces and HTML tags, which are ordinary text.
 # One is a marker if the chat template uses it, or if it looks like this.
@@ -20,8 +20,8 @@ MARKER = re.compile(r"[<\[].*(think|tool|call|arg_|[|｜]).*", re.IGNORECASE)
 # Some tokenizers recurse once for each character of a word, and overflow an ordinary stack.
 STACK_BYTES = 256 * 2**20
 # In characters: the longest word, or run of white space, for which that stack is enough.
-MAX_RUN = 200_000
-_LONG_RUN = re.compile(rf"(?<!\S)\S{{{MAX_RUN + 1}}}|(?<!\s)\s{{{MAX_RUN + 1}}}")
+MAX_RUN_CHARS = 200_000
+_LONG_RUN = re.compile(rf"(?<!\S)\S{{{MAX_RUN_CHARS + 1}}}|(?<!\s)\s{{{MAX_RUN_CHARS + 1}}}")
 _PieceBuffer = ctypes.c_char * 32
 # llguidance takes a token that starts with this byte as special: no grammar text matches it.
 _LLGUIDANCE_SPECIAL = b"\xff"
@@ -58,7 +58,7 @@ class Vocabulary:
             if len(text.strip()) > 2 and (text in template or MARKER.match(text))
         }
         self.special = frozenset(self._special.values())
-        self.ends = frozenset(
+        self.stop_tokens = frozenset(
             token
             for token in range(self.size)
             if llama_cpp.llama_vocab_is_eog(self._pointer, token)
@@ -67,13 +67,13 @@ class Vocabulary:
         banned: Any = llama_cpp.llama_vocab_get_suppress_tokens(
             self._pointer, ctypes.pointer(count)
         )
-        self.banned: list[int] = banned[: count.value] if count.value else []
+        self.suppressed_tokens: list[int] = banned[: count.value] if count.value else []
         self._bos: int = llama_cpp.llama_vocab_bos(self._pointer)
         self._eos: int = llama_cpp.llama_vocab_eos(self._pointer)
 
-    def specials(self) -> Specials:
+    def specials(self) -> SpecialTokens:
         bos, eos = (self.decode([token]) if token >= 0 else "" for token in (self._bos, self._eos))
-        return Specials(bos, eos, frozenset(self._special), self._controls)
+        return SpecialTokens(bos, eos, frozenset(self._special), self._controls)
 
     def piece(self, token: int) -> bytes:
         if (piece := self._pieces.get(token)) is None:
@@ -83,7 +83,7 @@ class Vocabulary:
     def decode(self, tokens: list[int]) -> str:
         return b"".join(map(self.piece, tokens)).decode(errors="replace")
 
-    def starting_with(self, text: bytes) -> list[int]:
+    def tokens_with_prefix(self, text: bytes) -> list[int]:
         """The tokens, other than special ones, whose pieces start with `text`."""
 
         def start(token: int) -> bytes:
@@ -92,7 +92,7 @@ class Vocabulary:
         tokens = self._sorted_by_piece
         return tokens[bisect_left(tokens, text, key=start) : bisect_right(tokens, text, key=start)]
 
-    def check(self, tokens: Iterable[int]) -> None:
+    def check_ids(self, tokens: Iterable[int]) -> None:
         """Refuse ids from a client that llama.cpp would abort on."""
         for token in tokens:
             if not 0 <= token < self.size:
@@ -104,9 +104,9 @@ class Vocabulary:
 
     def tokenize(self, text: str, *, special: bool, wrap: bool = False) -> list[int]:
         """Tokenize text. `special` parses control tokens; `wrap` adds the model's BOS and EOS."""
-        if len(text) > MAX_RUN and _LONG_RUN.search(text):
+        if len(text) > MAX_RUN_CHARS and _LONG_RUN.search(text):
             raise InvalidRequest(
-                f"the text has a word, or a blank, of more than {MAX_RUN:,} characters",
+                f"the text has a word, or a blank, of more than {MAX_RUN_CHARS:,} characters",
                 "remove it, or break it into lines",
             )
         data = text.encode()
@@ -133,7 +133,7 @@ class Vocabulary:
                 tokens += self._tokenize_without_space(run)
         return tokens
 
-    def prompt(self, parts: list[Rendered | Verbatim]) -> list[int]:
+    def tokenize_prompt(self, parts: list[Rendered | Verbatim]) -> list[int]:
         """Tokenize a prompt, parsing special tokens only in its `Rendered` parts."""
         if all(isinstance(part, Rendered) for part in parts):
             return self.tokenize("".join(part.text for part in parts), special=True)
@@ -152,19 +152,19 @@ class Vocabulary:
                     text[-1] += run
         return tokens + self._tokenize_plain(text)
 
-    def escaped(self, text: str) -> list[Rendered | Verbatim]:
+    def escape_specials(self, text: str) -> list[Rendered | Verbatim]:
         """Split text into prompt parts, in which the text of a special token stays text."""
         runs = enumerate(self._special_pattern.split(text))
         return [Verbatim(run) if index % 2 else Rendered(run) for index, run in runs]
 
-    def literal(self, text: str, *, spaced: bool = True) -> list[int]:
+    def tokenize_literal(self, text: str, *, spaced: bool = True) -> list[int]:
         """Tokenize a user's text. Unless `spaced`, SentencePiece puts no space before it."""
         pieces = [""] if spaced else ["", ""]
-        for part in self.escaped(text):
+        for part in self.escape_specials(text):
             self._append_part(pieces, part)
         return self._tokenize_plain(pieces)
 
-    def around_pair(self) -> tuple[list[int], list[int], list[int]]:
+    def pair_separators(self) -> tuple[list[int], list[int], list[int]]:
         """The tokens that a cross-encoder needs before, between and after two texts."""
         pointer, separator = self._pointer, llama_cpp.llama_vocab_sep(self._pointer)
         if llama_cpp.llama_vocab_type(pointer) == llama_cpp.LLAMA_VOCAB_TYPE_WPM:
@@ -188,7 +188,7 @@ class Vocabulary:
         needs_bos = llama_cpp.llama_vocab_get_add_bos(self._pointer) and tokens[:1] != [self._bos]
         return [self._bos, *tokens] if needs_bos else tokens
 
-    def closing(self) -> list[int]:
+    def closing_tokens(self) -> list[int]:
         """The tokens that the model needs after a whole text, such as BERT's separator."""
         return self.tokenize("", special=False, wrap=True)[len(self.with_bos([])) :]
 
@@ -196,13 +196,13 @@ class Vocabulary:
         # It takes about a second to build, so only the first grammar does.
         with self._grammar_lock:
             if self._grammar_tokenizer is None:
-                ends = sorted(self.ends, key=lambda token: token != self._eos)
+                ends = sorted(self.stop_tokens, key=lambda token: token != self._eos)
                 self._grammar_tokenizer = llguidance_tokenizer(self._pointer, ends)
             return self._grammar_tokenizer
 
     @cached_property
     def _sorted_by_piece(self) -> list[int]:
-        return sorted(set(range(self.size)) - self.special - self.ends, key=self.piece)
+        return sorted(set(range(self.size)) - self.special - self.stop_tokens, key=self.piece)
 
     @cached_property
     def _special_pattern(self) -> re.Pattern[str]:

@@ -15,19 +15,19 @@ from typing import TypeVar
 
 from fireside.runtime.core import system
 from fireside.runtime.core.errors import EngineError, Failure, FiresideError, InvalidRequest
-from fireside.runtime.core.status import Activity, Share
-from fireside.runtime.engine.pipe import LAST_SECONDS
+from fireside.runtime.core.status import EngineStats, DeviceShare
+from fireside.runtime.engine.pipe import SHUTDOWN_TIMEOUT_S
 from fireside.runtime.ipc import messages
 from fireside.runtime.ipc.jobs import Finished
 from fireside.runtime.ipc.messages import (
-    Answer,
+    TaskResult,
     Cancel,
     Check,
     Checked,
     Command,
     Load,
     Loaded,
-    Question,
+    OneShotTask,
     Task,
     TaskReport,
 )
@@ -59,16 +59,16 @@ class Channel:
     async def get(self) -> tuple[float, TaskReport]:
         """The next report. A failure is raised."""
         now, report = await self._reports.get()
-        if isinstance(report, Answer) and isinstance(report.value, Failure):
+        if isinstance(report, TaskResult) and isinstance(report.value, Failure):
             raise report.value.error()
         return now, report
 
 
 class EngineClient:
     def __init__(self, process: asyncio.subprocess.Process, load: Load, notify: Notify) -> None:
-        self.activity = Activity()
+        self.activity = EngineStats()
         # Memory that the engine allocated after loading, such as for a projector.
-        self.extra_shares: list[Share] = []
+        self.extra_shares: list[DeviceShare] = []
         # The tasks that the engine has not finished, whether or not their reports have been read.
         self.unfinished: dict[int, Channel] = {}
         self.last_used = time.monotonic()
@@ -155,11 +155,11 @@ class EngineClient:
         finally:
             channel.cancel()
 
-    async def ask(self, question: Question, kind: type[Result]) -> Result:
+    async def ask(self, question: OneShotTask, kind: type[Result]) -> Result:
         """Run a task that has a single answer."""
         with self.run(question) as channel:
             _, answer = await channel.get()
-        assert isinstance(answer, Answer) and isinstance(answer.value, kind)
+        assert isinstance(answer, TaskResult) and isinstance(answer.value, kind)
         return answer.value
 
     def stop(self) -> asyncio.Task[None]:
@@ -173,7 +173,7 @@ class EngineClient:
     async def _shut_down(self) -> None:
         if self._process.stdin:
             self._process.stdin.close()
-        await asyncio.wait([self._watcher], timeout=LAST_SECONDS + 2)
+        await asyncio.wait([self._watcher], timeout=SHUTDOWN_TIMEOUT_S + 2)
         await self._kill()
 
     async def _kill(self) -> None:
@@ -201,13 +201,13 @@ class EngineClient:
         if not self.failure:
             # Set before the workers are probed, so that no request is sent here meanwhile.
             self.failure = self._exit_error(status)
-            if lost := await asyncio.to_thread(rpc.unreachable, self._load.options.workers or ()):
-                self.failure = rpc.gone(lost)
+            if lost := await asyncio.to_thread(rpc.find_unreachable, self._load.options.workers or ()):
+                self.failure = rpc.unreachable_error(lost)
             log.error("%s", self.failure)
         if not self._ready.done():
             self._ready.set_exception(self.failure)
         for task_id in list(self.unfinished):
-            self._dispatch(time.monotonic(), Answer(task_id, Failure.of(self.failure)))
+            self._dispatch(time.monotonic(), TaskResult(task_id, Failure.of(self.failure)))
 
     async def _read_reports(self) -> None:
         stdout = self._process.stdout
@@ -223,12 +223,12 @@ class EngineClient:
         if isinstance(report, TaskReport):
             if channel := self.unfinished.get(report.id):
                 channel.put(now, report)
-                if isinstance(report, Finished | Answer):
+                if isinstance(report, Finished | TaskResult):
                     del self.unfinished[report.id]
                     self._mark_used()
-        elif isinstance(report, messages.Working):
+        elif isinstance(report, messages.ActivityReport):
             self.activity = report.activity
-        elif isinstance(report, messages.Grew):
+        elif isinstance(report, messages.MemoryGrew):
             self.extra_shares.append(report.share)
         elif isinstance(report, Failure):
             self.failure = report.error()

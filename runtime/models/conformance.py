@@ -35,16 +35,16 @@ class Schemas(NamedTuple):
     lock: asyncio.Lock
 
     @classmethod
-    def of(cls, request: ChatRequest, prompt: Prompt, lock: asyncio.Lock) -> "Schemas | None":
+    def from_request(cls, request: ChatRequest, prompt: Prompt, lock: asyncio.Lock) -> "Schemas | None":
         grammar, tools = request.grammar, {}
         answer = grammar.source if grammar and grammar.kind == "schema" else None
         if isinstance(conversation := request.input, Conversation):
             required = conversation.tool_choice == "required"
             tools = {tool.name: tool for tool in conversation.tools if tool.strict or required}
-        prefix = prompt.grammar.begun if prompt.grammar else ""
+        prefix = prompt.grammar.prefill if prompt.grammar else ""
         return cls(answer, prefix, tools, lock) if answer or tools else None
 
-    async def violation(self, reply: Message) -> str | None:
+    async def find_violation(self, reply: Message) -> str | None:
         """Describe the first way in which the reply breaks a schema, if it does."""
         if self.answer and not reply.calls:
             return await self._check(self.answer_prefix + reply.text, "the answer", self.answer)

@@ -18,7 +18,7 @@ from fireside.runtime.core.errors import (
     Failure,
     FiresideError,
     InvalidRequest,
-    NoRoom,
+    OutOfMemory,
 )
 from fireside.runtime.core.settings import LoadOptions
 from fireside.runtime.models.client import Notify
@@ -111,7 +111,7 @@ class ModelEntry:
             except FiresideError as error:
                 # Memory may be short only for now, so then just the earlier context is given up.
                 lost, fallback = "options", spec
-                if isinstance(error, NoRoom):
+                if isinstance(error, OutOfMemory):
                     lost, fallback = "context", structs.replace(inherited, min_ctx=spec.min_ctx)
                 if fallback == inherited:
                     raise

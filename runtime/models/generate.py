@@ -20,7 +20,7 @@ from fireside.runtime.ipc.jobs import (
     Finished,
     Job,
     Piece,
-    Prefilled,
+    PrefillProgress,
     Started,
     ThoughtCut,
 )
@@ -30,7 +30,7 @@ from fireside.runtime.models.client import Channel, Notify, ignore, task_ids
 from fireside.runtime.models.conformance import Schemas
 from fireside.runtime.models.registry import Registry
 from fireside.runtime.models.render import Rendering, render
-from fireside.runtime.models.resolve import Resolved
+from fireside.runtime.models.resolve import ResolvedTarget
 from fireside.runtime.models.served import ServedModel
 from fireside.templates.conversation import Conversation
 from fireside.templates.events import (
@@ -43,7 +43,7 @@ from fireside.templates.events import (
     ThinkingCut,
     Usage,
 )
-from fireside.templates.prompt import Picture
+from fireside.templates.prompt import PromptImage
 from fireside.templates.reply import fold
 
 # Requests that may wait for one model, beyond those that it runs at once.
@@ -53,7 +53,7 @@ MAX_MESSAGES = 10_000
 log = logging.getLogger("fireside")
 
 
-class Prepared(NamedTuple):
+class TokenizedPrompt(NamedTuple):
     text: str
     tokens: list[int]
     ctx: int
@@ -114,7 +114,7 @@ class Generation:
                     continue
                 channel.cancel()
                 if schemas and done.finish != "length":
-                    violation = await schemas.violation(fold(all_events).message)
+                    violation = await schemas.find_violation(fold(all_events).message)
                     done = structs.replace(done, schema_violation=violation)
                 events[-1] = structs.replace(done, warnings=tuple(self._warnings))
                 self._backlog.add(events)
@@ -133,7 +133,7 @@ class Generation:
                 return events
             case Started():
                 self._prefill_started_at, self._num_cached_tokens = now, report.cached_tokens
-            case Prefilled():
+            case PrefillProgress():
                 return [Progress("prompt", report.fraction)]
             case ThoughtCut():
                 self._thinking_cut = self._thinking_cut or report.reason
@@ -158,9 +158,9 @@ class Generation:
         finish: Finish = "stop"
         if cut:
             finish = "length"
-        elif parser.called:
+        elif parser.has_calls:
             finish = "tool_calls"
-        if finish == "stop" and parser.silent:
+        if finish == "stop" and parser.is_empty:
             log.warning("%s ended its turn without an answer", self.status.name)
             self._warnings.append("the model ended its turn without an answer")
         first_token_at = self._first_token_at or now
@@ -180,7 +180,7 @@ class Generation:
 @contextlib.asynccontextmanager
 async def generate(
     registry: Registry,
-    resolved: Resolved,
+    resolved: ResolvedTarget,
     requests: list[ChatRequest],
     caller: Caller,
     notify: Notify = ignore,
@@ -190,7 +190,7 @@ async def generate(
         _check_messages(request)
     with contextlib.ExitStack() as running:
         # Once the jobs are sent, they alone keep the model busy, and only until they finish.
-        async with registry.hold(resolved, notify) as model:
+        async with registry.acquire(resolved, notify) as model:
             start = partial(_start, model, resolved, caller, registry.backlogs, running, notify)
             check_lock = asyncio.Lock()
             generations = [await start(request, check_lock) for request in requests]
@@ -199,7 +199,7 @@ async def generate(
 
 async def _start(
     model: ServedModel,
-    resolved: Resolved,
+    resolved: ResolvedTarget,
     caller: Caller,
     backlogs: Backlogs,
     running: contextlib.ExitStack,
@@ -208,7 +208,7 @@ async def _start(
     check_lock: asyncio.Lock,
 ) -> Generation:
     """Render one choice, send its job to the engine, and wait until the engine accepts it."""
-    request = resolved.preset.limit(request)
+    request = resolved.preset.apply_limits(request)
     rendering = await render(model, resolved, request)
     prompt, sampling = rendering.prompt, merged(request.sampling, resolved.preset.sampling)
     grammar = prompt.grammar
@@ -226,7 +226,7 @@ async def _start(
         sampling=merged(sampling, model.sampling),
         max_tokens=request.max_tokens,
         ctx=model.request_ctx(resolved.ctx),
-        ends=[*prompt.ends, *request.stop_tokens],
+        stop_tokens=[*prompt.stop_tokens, *request.stop_tokens],
         thought=prompt.thought,
         think_budget=request.think_budget,
         think_seconds=request.think_seconds,
@@ -256,22 +256,22 @@ async def _start(
     tools = request.input.tools if isinstance(request.input, Conversation) else []
     names = {tool.name for tool in tools}
     generation = Generation(status, rendering, accepted, backlog, end_thought, warnings, names)
-    schemas = Schemas.of(request, prompt, check_lock)
+    schemas = Schemas.from_request(request, prompt, check_lock)
     running.callback(asyncio.create_task(generation.read_reports(channel, schemas)).cancel)
     return generation
 
 
-async def prepare(registry: Registry, resolved: Resolved, request: ChatRequest) -> Prepared:
+async def tokenize_prompt(registry: Registry, resolved: ResolvedTarget, request: ChatRequest) -> TokenizedPrompt:
     """Render and tokenize a request's prompt without running it, whether or not it fits."""
     _check_messages(request)
-    async with registry.hold(resolved) as model:
+    async with registry.acquire(resolved) as model:
         ctx = model.status(resolved.ctx).ctx
         if isinstance(request.input, list):
-            return Prepared(await model.detokenize(request.input), request.input, ctx, [])
-        rendering = await render(model, resolved, resolved.preset.limit(request))
+            return TokenizedPrompt(await model.detokenize(request.input), request.input, ctx, [])
+        rendering = await render(model, resolved, resolved.preset.apply_limits(request))
         prompt, warnings = rendering.prompt, [*request.warnings, *rendering.warnings]
-        text = "".join("[image]" if isinstance(p, Picture) else p.text for p in prompt.parts)
-        return Prepared(text, await model.tokenize(prompt.parts, True), ctx, warnings)
+        text = "".join("[image]" if isinstance(p, PromptImage) else p.text for p in prompt.parts)
+        return TokenizedPrompt(text, await model.tokenize(prompt.parts, True), ctx, warnings)
 
 
 def _check_messages(request: ChatRequest) -> None:

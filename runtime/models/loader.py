@@ -6,13 +6,13 @@ from collections.abc import AsyncIterator, Callable
 
 from msgspec import structs
 
-from fireside.runtime.core.errors import Busy, NoRoom
-from fireside.runtime.core.status import Share
+from fireside.runtime.core.errors import Busy, OutOfMemory
+from fireside.runtime.core.status import DeviceShare
 from fireside.runtime.ipc.messages import Load
 from fireside.runtime.models.client import EngineClient, Notify
 from fireside.runtime.models.served import ServedModel
 from fireside.runtime.models.spec import ModelSpec
-from fireside.runtime.placement.fit import SMALL_MODEL
+from fireside.runtime.placement.fit import SMALL_MODEL_BYTES
 from fireside.runtime.store import library
 from fireside.runtime.store.header import Header, read_header
 from fireside.templates.events import Notice
@@ -63,7 +63,7 @@ class Loader:
             try:
                 engine, loaded = await EngineClient.start(load, notify)
                 break
-            except NoRoom:
+            except OutOfMemory:
                 if not idle:
                     raise
             if not checked:
@@ -105,13 +105,13 @@ class Loader:
                     self.stop(model.engine)
 
 
-def _shares(models: list[ServedModel]) -> tuple[Share, ...]:
+def _shares(models: list[ServedModel]) -> tuple[DeviceShare, ...]:
     return tuple(share for model in models for share in model.shares)
 
 
 def _eviction_order(model: ServedModel) -> tuple[bool, float]:
     """The least recently used goes first, but small models go last, since they free little."""
-    return sum(share.memory for share in model.shares) < SMALL_MODEL, model.engine.last_used
+    return sum(share.memory for share in model.shares) < SMALL_MODEL_BYTES, model.engine.last_used
 
 
 def _prepare(spec: ModelSpec) -> tuple[Header, Load]:

@@ -23,12 +23,12 @@ from msgspec import structs
 from fireside.runtime.core.errors import NotFound
 from fireside.runtime.core.settings import LoadOptions, difference, merged
 from fireside.runtime.core.status import ModelStatus
-from fireside.runtime.ipc.messages import Forget
+from fireside.runtime.ipc.messages import DropCachedPrompts
 from fireside.runtime.models.backlog import Backlogs
 from fireside.runtime.models.client import Notify, ignore
 from fireside.runtime.models.entry import ModelEntry, check_adapter_names
 from fireside.runtime.models.loader import Loader
-from fireside.runtime.models.resolve import NO_FLAGS, Resolved
+from fireside.runtime.models.resolve import NO_FLAGS, ResolvedTarget
 from fireside.runtime.models.served import ServedModel
 from fireside.runtime.models.spec import ModelSpec, for_all_callers, merged_options
 from fireside.templates.events import Notice
@@ -47,7 +47,7 @@ class Registry:
         self._entries: dict[Path, ModelEntry] = defaultdict(lambda: ModelEntry(self._loader))
 
     @contextlib.asynccontextmanager
-    async def hold(self, resolved: Resolved, notify: Notify = ignore) -> AsyncIterator[ServedModel]:
+    async def acquire(self, resolved: ResolvedTarget, notify: Notify = ignore) -> AsyncIterator[ServedModel]:
         """Load the request's model if need be, and keep it busy for the block.
 
         Never wait for a client inside the block: that would hold up reloads and evictions.
@@ -59,7 +59,7 @@ class Registry:
                 self._set_keep_alive(self._entries[model.stored.path], resolved.keep_alive_s)
             yield model
 
-    async def load(self, resolved: Resolved, flags: LoadOptions, notify: Notify) -> ModelStatus:
+    async def load(self, resolved: ResolvedTarget, flags: LoadOptions, notify: Notify) -> ModelStatus:
         """Load or reload a model with a command's flags, which beat its preset and the config."""
         if flags.disk_cache and not resolved.disk_cache:
             text = "the config or the server has turned the disk cache off, so it stays off"
@@ -79,7 +79,7 @@ class Registry:
             return model.status(spec.min_ctx)
 
     async def _ensure_loaded(
-        self, resolved: Resolved, flags: LoadOptions, notify: Notify
+        self, resolved: ResolvedTarget, flags: LoadOptions, notify: Notify
     ) -> ServedModel:
         """Return the running model if it suits the request. Else start a load, or wait for one."""
         while True:
@@ -108,12 +108,12 @@ class Registry:
             if entry.live
         ]
 
-    def find(self, resolved: Resolved) -> ServedModel | None:
+    def find(self, resolved: ResolvedTarget) -> ServedModel | None:
         """The model if it is loaded. Looking does not count as use."""
         entry = self._entries.get(resolved.stored.path)
         return entry.live if entry else None
 
-    def context(self, resolved: Resolved, default_ctx: int) -> int:
+    def context(self, resolved: ResolvedTarget, default_ctx: int) -> int:
         """The context that a request would get. It loads nothing."""
         entry = self._entries[resolved.stored.path]
         # An unloaded model is likely to get what it got the last time.
@@ -136,7 +136,7 @@ class Registry:
     def forget(self, chat_ids: set[str] | None) -> None:
         """Drop these chats' cached prompts, or all, from every engine."""
         for model in self._live():
-            model.engine.send(Forget(chat_ids))
+            model.engine.send(DropCachedPrompts(chat_ids))
 
     async def unload(self, path: Path | None = None) -> list[str]:
         """Stop one model or all, even while loading, and forget its options. Returns the names."""
@@ -159,7 +159,7 @@ class Registry:
             self._loader.stop(model.engine)
         await self._loader.wait_stopped()
 
-    async def unload_when_idle(self, resolved: Resolved) -> None:
+    async def unload_when_idle(self, resolved: ResolvedTarget) -> None:
         """Unload a model without failing anyone: now, or else when its running requests end."""
         self._set_keep_alive(self._entries[resolved.stored.path], 0)
         self._unload_expired()

@@ -8,13 +8,13 @@ from msgspec import structs
 from fireside.runtime.core.config import Preset
 from fireside.runtime.core.requests import ChatRequest
 from fireside.runtime.models.infill import InfillParser
-from fireside.runtime.models.resolve import Resolved
+from fireside.runtime.models.resolve import ResolvedTarget
 from fireside.runtime.models.served import ServedModel
 from fireside.templates.conversation import Conversation, Image, Message
 from fireside.templates.events import ThinkingCut
 from fireside.templates.parsing.parser import ReplyParser
 from fireside.templates.prompt import Prompt, Rendered
-from fireside.templates.rendering.enforceable import loosened
+from fireside.templates.rendering.enforceable import relax_grammar
 
 IMAGE_PLACEHOLDER = "[An image was here, but you cannot see images.]"
 # Below this `max_tokens` thinking is turned off, since it would leave no tokens for the answer.
@@ -29,7 +29,7 @@ class Rendering(NamedTuple):
     thinking_cut: ThinkingCut | None = None
 
 
-async def render(model: ServedModel, resolved: Resolved, request: ChatRequest) -> Rendering:
+async def render(model: ServedModel, resolved: ResolvedTarget, request: ChatRequest) -> Rendering:
     if isinstance(conversation := request.input, Conversation):
         return await model.run_in_thread(
             lambda: _render_chat(model, resolved, request, conversation)
@@ -41,7 +41,7 @@ async def _render_completion(model: ServedModel, request: ChatRequest) -> Render
     text = [Rendered(request.input)] if isinstance(request.input, str) else []
     grammar = None
     if original := request.grammar:
-        grammar = await model.run_in_thread(lambda: loosened(original))
+        grammar = await model.run_in_thread(lambda: relax_grammar(original))
     parser = ReplyParser.plain(request.stop)
     if request.infill:
         parser = InfillParser(request.infill, request.stop)
@@ -49,7 +49,7 @@ async def _render_completion(model: ServedModel, request: ChatRequest) -> Render
 
 
 def _render_chat(
-    model: ServedModel, resolved: Resolved, request: ChatRequest, conversation: Conversation
+    model: ServedModel, resolved: ResolvedTarget, request: ChatRequest, conversation: Conversation
 ) -> Rendering:
     name, modelfile, warnings = model.spec.name, resolved.stored.modelfile, []
     conversation = _with_examples(_with_preset(conversation, resolved.preset), modelfile.messages)
@@ -61,7 +61,7 @@ def _render_chat(
     source = resolved.template if request.template is None else request.template
     template = model.template(source, tools=bool(conversation.tools))
 
-    think, cut = conversation.wants_thought, None
+    think, cut = conversation.thinking_enabled, None
     if think and not template.thinks:
         warnings.append(f"{name} is not a thinking model, so it answers without a thought")
     if (
@@ -91,7 +91,7 @@ def _with_preset(conversation: Conversation, preset: Preset) -> Conversation:
     messages = conversation.messages
     if preset.system and not any(message.role == "system" for message in messages):
         messages = [Message("system", [preset.system]), *messages]
-    return preset.think_in(structs.replace(conversation, messages=messages))
+    return preset.apply_thinking(structs.replace(conversation, messages=messages))
 
 
 def _with_examples(conversation: Conversation, examples: list[Message]) -> Conversation:
@@ -110,7 +110,7 @@ def _without_images(conversation: Conversation) -> Conversation | None:
     with_images = [
         n for n, m in enumerate(messages) if any(isinstance(p, Image) for p in m.content)
     ]
-    if not with_images or conversation.is_current(with_images[-1]):
+    if not with_images or conversation.is_in_current_turn(with_images[-1]):
         return None
     messages = messages[:]
     for n in with_images:

@@ -13,12 +13,12 @@ from fireside.runtime.core.requests import Target
 from fireside.runtime.core.settings import LoadOptions, difference, merged
 from fireside.runtime.models.spec import ModelSpec, for_all_callers
 from fireside.runtime.store.library import Library
-from fireside.runtime.store.stored import Stamp, StoredModel
+from fireside.runtime.store.stored import FileStamp, StoredModel
 
 NO_FLAGS = LoadOptions()
 
 
-class Resolved(Struct, frozen=True):
+class ResolvedTarget(Struct, frozen=True):
     """All that a request needs from the disk, so that nothing after it has to look there."""
 
     # What the request needs of the engine. Its overrides are the preset's load options.
@@ -37,7 +37,7 @@ class Resolved(Struct, frozen=True):
         return self.spec.stored
 
     @property
-    def stamp(self) -> Stamp | None:
+    def stamp(self) -> FileStamp | None:
         return self.spec.stamp
 
     @property
@@ -48,7 +48,7 @@ class Resolved(Struct, frozen=True):
 
 def resolve(
     target: Target, config: Config, library: Library, serve_flags: LoadOptions = NO_FLAGS
-) -> Resolved:
+) -> ResolvedTarget:
     stored, adapter = find_model(target.name, config, library)
     name = target.name.removesuffix(f"+{adapter}") if adapter else target.name
     preset = config.preset(name, stored.modelfile.settings)
@@ -59,7 +59,7 @@ def resolve(
     # Only a preset that bears the model's own name sets the context for everyone.
     if not (name in config.preset_tables and name == preset.model):
         overrides = structs.replace(overrides, ctx=None)
-    return Resolved(
+    return ResolvedTarget(
         ModelSpec(
             stored, stored.stamp(), for_all_callers(configured), for_all_callers(overrides), ctx
         ),

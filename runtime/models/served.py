@@ -10,10 +10,10 @@ from typing import TypeVar
 
 from msgspec import ValidationError, convert, structs
 
-from fireside.runtime.core.settings import LoadOptions, Sampling, difference, given, merged
-from fireside.runtime.core.status import ModelStatus, Share, held
+from fireside.runtime.core.settings import LoadOptions, Sampling, difference, set_fields, merged
+from fireside.runtime.core.status import ModelStatus, DeviceShare, bytes_on
 from fireside.runtime.ipc.messages import Detokenize, Loaded, Tokenize, Tokens
-from fireside.runtime.ipc.plan import USUAL_CTX
+from fireside.runtime.ipc.plan import DEFAULT_CTX
 from fireside.runtime.models.client import EngineClient, task_ids
 from fireside.runtime.models.spec import ModelSpec
 from fireside.runtime.store.header import Header
@@ -75,18 +75,18 @@ class ServedModel:
 
     def unmet_flags(self, spec: ModelSpec) -> list[str]:
         """The flags for which a request that needs `spec` would have the model reloaded."""
-        names = list(given(self.unmet(spec.overrides)))
+        names = list(set_fields(self.unmet(spec.overrides)))
         # An embedding model never gets more than its trained context, however much is asked.
         if spec.min_ctx > max(self.plan.ctx, self.spec.min_ctx):
             names.insert(0, "ctx")
         return [f"--{name.replace('_', '-')}" for name in names]
 
     @property
-    def shares(self) -> list[Share]:
+    def shares(self) -> list[DeviceShare]:
         """What each device holds now: the plan's share, and what was allocated since."""
         return [
             structs.replace(
-                share, memory=share.memory + held(self.engine.extra_shares, share.device)
+                share, memory=share.memory + bytes_on(self.engine.extra_shares, share.device)
             )
             for share in self.plan.shares
         ]
@@ -98,7 +98,7 @@ class ServedModel:
     @property
     def guaranteed_ctx(self) -> int:
         """The context that a reload must keep. Any more came from spare memory."""
-        return min(self.plan.ctx, max(self.spec.min_ctx, self.spec.options.ctx or 0, USUAL_CTX))
+        return min(self.plan.ctx, max(self.spec.min_ctx, self.spec.options.ctx or 0, DEFAULT_CTX))
 
     def request_ctx(self, ctx: int | None) -> int | None:
         """A request's own `ctx`, if that is less than the engine's."""

@@ -5,12 +5,12 @@ from pathlib import Path
 from msgspec import Struct, structs
 
 from fireside.runtime.core.settings import LoadOptions, merged
-from fireside.runtime.store.stored import Stamp, StoredModel
+from fireside.runtime.store.stored import FileStamp, StoredModel
 
 
 class ModelSpec(Struct, frozen=True):
     stored: StoredModel
-    stamp: Stamp | None = None
+    stamp: FileStamp | None = None
     # The flags of `fireside serve` over the top level of config.toml. All callers have the same.
     configured: LoadOptions = LoadOptions()
     # Options from `load` calls and presets. They stay with the model until `fireside stop`.

@@ -5,7 +5,7 @@ import dataclasses
 from msgspec import structs
 
 from fireside.runtime.core import hardware
-from fireside.runtime.core.errors import FiresideError, NoRoom
+from fireside.runtime.core.errors import FiresideError, OutOfMemory
 from fireside.runtime.core.settings import LoadOptions
 from fireside.runtime.core.units import size
 from fireside.runtime.ipc.plan import Plan
@@ -30,14 +30,14 @@ def explain_plan(plan: Plan, problem: PlacementProblem) -> list[Notice]:
     if ideal.head and not plan.head:
         notices.append(Notice("the draft head is not loaded, to leave its memory to the model"))
     offloaded = []
-    if plan.cpu_experts:
-        offloaded.append(f"the experts of {_count(plan.cpu_experts, 'layer')}")
+    if plan.cpu_expert_layers:
+        offloaded.append(f"the experts of {_count(plan.cpu_expert_layers, 'layer')}")
     if plan.gpu_layers < ideal.gpu_layers:
         offloaded.append(f"{ideal.gpu_layers - plan.gpu_layers} of {ideal.gpu_layers} layers")
     if offloaded:
         text = f"{' and '.join(offloaded)} run on the CPU, which is slower: {_free_memory(problem)}"
-        if plan.expert_cache:
-            text += f", and {size(plan.expert_cache)} of the GPU keeps those last used"
+        if plan.expert_cache_bytes:
+            text += f", and {size(plan.expert_cache_bytes)} of the GPU keeps those last used"
         notices.append(Notice(f"{text}. A smaller quant or --ctx may fit whole", warning=True))
     if plan.paged:
         text = (
@@ -52,7 +52,7 @@ def explain_plan(plan: Plan, problem: PlacementProblem) -> list[Notice]:
     return notices
 
 
-def unused_head(error: FiresideError) -> Notice:
+def explain_unused_head(error: FiresideError) -> Notice:
     """Warn that a draft head failed to load. That is no error unless the user named the head."""
     return Notice(f"the draft head is not used: {error}", warning=True)
 
@@ -90,7 +90,7 @@ def explain_missing_gpu(options: LoadOptions) -> list[Notice]:
     return [Notice(f"running on the CPU: {text}", warning=True)]
 
 
-def out_of_memory_error(problem: PlacementProblem) -> NoRoom:
+def out_of_memory_error(problem: PlacementProblem) -> OutOfMemory:
     """Say what the model needs and what is free, and name an option with which it would load."""
     options = problem.options
 
@@ -109,7 +109,7 @@ def out_of_memory_error(problem: PlacementProblem) -> NoRoom:
                 hint += f"; --gpu-layers {layers} runs it from disk, very slowly"
                 break
     ctx = options.ctx or min(problem.ideal.ctx, LAST_RESORT_CTX_STEPS[-1])
-    return NoRoom(
+    return OutOfMemory(
         f"the model needs {size(problem.min_bytes(ctx))} of memory with a context of {ctx:,} "
         f"tokens, but {_free_memory(problem)}",
         hint,
@@ -117,7 +117,7 @@ def out_of_memory_error(problem: PlacementProblem) -> NoRoom:
 
 
 def _free_memory(problem: PlacementProblem) -> str:
-    parts = [f"{size(device.room)} on {device.name}" for device in problem.devices]
+    parts = [f"{size(device.usable_bytes)} on {device.name}" for device in problem.devices]
     parts.append(f"{size(problem.ram.free_bytes)} in RAM")
     return f"there is room for {', '.join(parts)}"
 

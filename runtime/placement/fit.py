@@ -8,8 +8,8 @@ from dataclasses import dataclass, field, replace
 from msgspec import structs
 
 from fireside.runtime.core.settings import LoadOptions
-from fireside.runtime.core.status import Share, held
-from fireside.runtime.ipc.plan import USUAL_CTX, Plan
+from fireside.runtime.core.status import DeviceShare, bytes_on
+from fireside.runtime.ipc.plan import DEFAULT_CTX, Plan
 from fireside.runtime.placement.layout import Layout, bytes_in_ram
 from fireside.runtime.placement.sizes import (
     Candidate,
@@ -22,7 +22,7 @@ from fireside.runtime.placement.sizes import (
 )
 from fireside.runtime.placement.slots import BASE_SLOTS, NEGLIGIBLE_BYTES, SlotPolicy
 
-CTX_STEPS = (USUAL_CTX, 24576, 16384, 12288, 8192)
+CTX_STEPS = (DEFAULT_CTX, 24576, 16384, 12288, 8192)
 # Tried only when the model would otherwise not load at all.
 LAST_RESORT_CTX_STEPS = (4096, 2048)
 # The multiples of its ideal size to which the KV cache may grow. More would only take memory from
@@ -32,7 +32,7 @@ KV_GROWTH_FACTORS = (8, 6, 4, 3, 2, 1.5)
 VRAM_RESERVE_BYTES = 2 * 10**9
 
 # A model smaller than this runs well on a CPU.
-SMALL_MODEL = 10**9
+SMALL_MODEL_BYTES = 10**9
 # An expert cache pays if it holds between these fractions of the experts. With less it mostly
 # misses. With more, few experts would be on the CPU, and a cache stalls the GPU at every layer.
 # These bounds come from reading llama.cpp and from others' reports, not from timing.
@@ -64,13 +64,13 @@ class PlacementProblem:
 
     def __post_init__(self) -> None:
         self.devices = sorted(
-            self.devices, key=lambda device: (DEVICE_PREFERENCE.index(device.kind), -device.room)
+            self.devices, key=lambda device: (DEVICE_PREFERENCE.index(device.kind), -device.usable_bytes)
         )
         has_gpu = any(device.kind != "worker" for device in self.devices)
         self._slots = SlotPolicy(
             self.slot_cost, self.options, self.has_head, has_gpu, self._best_memory_bytes()
         )
-        ctx = self.options.ctx or min(self.trained_ctx, USUAL_CTX)
+        ctx = self.options.ctx or min(self.trained_ctx, DEFAULT_CTX)
         gpu_layers = self.weights.num_layers if self.devices else 0
         if self.options.gpu_layers is not None:
             gpu_layers = min(gpu_layers, self.options.gpu_layers)
@@ -142,7 +142,7 @@ class PlacementProblem:
 
         return self._try_paging(shrinking)
 
-    def gains_from_unloading(self, idle: tuple[Share, ...], min_ctx: int = 0) -> bool:
+    def gains_from_unloading(self, idle: tuple[DeviceShare, ...], min_ctx: int = 0) -> bool:
         """Whether the plan would be better if the memory of the `idle` models were free too."""
         if not idle:
             return False
@@ -152,7 +152,7 @@ class PlacementProblem:
         if plan and problem.is_ideal(plan):
             return False
         devices = [
-            structs.replace(device, room=device.room + held(idle, device.name))
+            structs.replace(device, usable_bytes=device.usable_bytes + bytes_on(idle, device.name))
             for device in self.devices
         ]
         ram = self.ram._replace(free_bytes=self.ram.free_bytes + bytes_in_ram(self.devices, idle))
@@ -165,7 +165,7 @@ class PlacementProblem:
         """Whether the plan lacks nothing that would be worth unloading another model for."""
         return (
             plan.gpu_layers == self.ideal.gpu_layers
-            and not plan.cpu_experts
+            and not plan.cpu_expert_layers
             and not plan.paged
             and plan.head == self.ideal.head
             and not self.lacks_ctx_or_slots(plan)
@@ -245,12 +245,12 @@ class PlacementProblem:
         if plan is None or self.ram_bytes(plan) > self.ram.spare_bytes:
             return None
         gpu_share, cpu_share = plan.shares
-        cache_bytes = gpu.room - gpu_share.memory
+        cache_bytes = gpu.usable_bytes - gpu_share.memory
         fraction = cache_bytes / sum(self.weights.expert_bytes)
         if not MIN_EXPERT_CACHE_FRACTION <= fraction <= MAX_EXPERT_CACHE_FRACTION:
             return None
-        shares = (structs.replace(gpu_share, memory=gpu.room), cpu_share)
-        return structs.replace(plan, expert_cache=cache_bytes, shares=shares)
+        shares = (structs.replace(gpu_share, memory=gpu.usable_bytes), cpu_share)
+        return structs.replace(plan, expert_cache_bytes=cache_bytes, shares=shares)
 
     def _spend_spare_memory(self, plan: Plan) -> Plan:
         """Grow the ideal plan on the devices that it has: context, then slots, then KV cache.
@@ -292,7 +292,7 @@ class PlacementProblem:
         """Take the first candidate that fits `gpus` and leaves a reserve, or else keep `plan`."""
         best, *others = gpus
         if best.kind == "discrete":
-            best = structs.replace(best, room=best.room - VRAM_RESERVE_BYTES)
+            best = structs.replace(best, usable_bytes=best.usable_bytes - VRAM_RESERVE_BYTES)
             max_ram = self.ram.spare_bytes
         else:
             # An integrated GPU takes RAM from the user's other programs. It may take a tenth more
@@ -336,16 +336,16 @@ class PlacementProblem:
             return None
         return Plan(
             ctx=candidate.ctx,
-            pool=candidate.kv_cells,
+            kv_cells=candidate.kv_cells,
             parallel=candidate.parallel,
             threads=self.threads,
             kv_type=self.options.kv_type or "f16",
             devices=tuple(share.device for share in device_shares),
             split=tuple(float(share.layers) for share in device_shares),
             gpu_layers=candidate.gpu_layers,
-            cpu_experts=candidate.cpu_expert_layers if device_shares else 0,
+            cpu_expert_layers=candidate.cpu_expert_layers if device_shares else 0,
             head=candidate.head,
-            undo=candidate.max_rollback,
+            max_rollback=candidate.max_rollback,
             shares=shares,
         )
 
@@ -357,11 +357,11 @@ class PlacementProblem:
 
     def _quality(self, plan: Plan) -> tuple[int, ...]:
         """A key by which a better plan is greater. It ignores what only spare memory buys."""
-        cached_expert_layers = plan.expert_cache // max(*self.weights.expert_bytes, 1)
+        cached_expert_layers = plan.expert_cache_bytes // max(*self.weights.expert_bytes, 1)
         return (
             not plan.paged,
             plan.gpu_layers,
-            cached_expert_layers - plan.cpu_experts,
+            cached_expert_layers - plan.cpu_expert_layers,
             min(plan.ctx, self.ideal.ctx),
             plan.head,
             min(plan.parallel, BASE_SLOTS),
@@ -373,7 +373,7 @@ class PlacementProblem:
 
     def _is_small_model(self) -> bool:
         weights = self.weights
-        return sum(weights.layer_bytes) + weights.embedding_bytes - weights.tied_bytes < SMALL_MODEL
+        return sum(weights.layer_bytes) + weights.embedding_bytes - weights.tied_bytes < SMALL_MODEL_BYTES
 
     def _devices_of(self, kind: DeviceKind) -> list[Device]:
         return [device for device in self.devices if device.kind == kind]
@@ -383,9 +383,9 @@ class PlacementProblem:
         if not self.devices or self.devices[0].kind == "integrated":
             return self.ram.total_bytes
         # A worker's CPU reports no total.
-        return max(self.devices[0].room, self.devices[0].total)
+        return max(self.devices[0].usable_bytes, self.devices[0].total_bytes)
 
 
 def _weight_placement(plan: Plan) -> tuple[object, ...]:
     """Where a plan keeps the weights. Once some experts are on the CPU, more matter little."""
-    return plan.devices, plan.gpu_layers, plan.cpu_experts > 0, plan.paged
+    return plan.devices, plan.gpu_layers, plan.cpu_expert_layers > 0, plan.paged

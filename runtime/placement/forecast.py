@@ -5,7 +5,7 @@ from typing import Literal
 from msgspec import structs
 
 from fireside.runtime.core.settings import LoadOptions
-from fireside.runtime.ipc.plan import USUAL_CTX, Plan
+from fireside.runtime.ipc.plan import DEFAULT_CTX, Plan
 from fireside.runtime.placement.fit import PlacementProblem
 from fireside.runtime.placement.machine import Machine
 from fireside.runtime.placement.sizes import ContextCost, SlotCost, Weights
@@ -15,9 +15,9 @@ from fireside.runtime.store.catalogue import Footprint
 from fireside.runtime.store.header import Header
 
 Fit = Literal["gpu", "partly", "cpu", "no"]
-WORDS: dict[Fit, str] = {"gpu": "on the GPU", "partly": "partly", "cpu": "on the CPU", "no": "no"}
+FIT_LABELS: dict[Fit, str] = {"gpu": "on the GPU", "partly": "partly", "cpu": "on the CPU", "no": "no"}
 # The key of the one array that `footprint_of` reads, after the architecture's name.
-WINDOW_LAYERS = "attention.sliding_window_pattern"
+WINDOW_PATTERN_KEY = "attention.sliding_window_pattern"
 
 MB, KB = 10**6, 10**3
 # Estimates of the buffers in a `ContextCost`, which a real load measures.
@@ -44,7 +44,7 @@ def forecast(model: Footprint, machine: Machine) -> Fit:
     )
     problem = PlacementProblem(
         weights=weights,
-        trained_ctx=USUAL_CTX,
+        trained_ctx=DEFAULT_CTX,
         context_cost=context_cost,
         devices=machine.gpus,
         ram=machine.ram,
@@ -61,12 +61,12 @@ def fit_of(plan: Plan | None) -> Fit:
         return "no"
     if not plan.devices:
         return "cpu"
-    return "partly" if plan.shares[-1].layers or plan.cpu_experts else "gpu"
+    return "partly" if plan.shares[-1].layers or plan.cpu_expert_layers else "gpu"
 
 
 def footprint_of(header: Header) -> Footprint | None:
     """Summarise a header's memory needs. None if its count of layers cannot be true."""
-    if not 0 < header.layers <= len(header.tensors):
+    if not 0 < header.num_layers <= len(header.tensor_bytes):
         return None
     weights = weight_sizes(header)
     *blocks, output = weights.layer_bytes
@@ -84,13 +84,13 @@ def footprint_of(header: Header) -> Footprint | None:
     )
 
 
-def scaled(model: Footprint, factor: float) -> Footprint:
+def scale_footprint(model: Footprint, factor: float) -> Footprint:
     """Estimate the same model in a quant whose file is `factor` times as large."""
     parts = ("weights", "experts", "embeddings", "output", "tables")
     return structs.replace(model, **{part: getattr(model, part) * factor for part in parts})
 
 
-def guessed(file_bytes: float) -> Footprint:
+def guess_footprint(file_bytes: float) -> Footprint:
     """Assume a dense model of typical proportions, where only its file's size is known."""
     megabytes = file_bytes / MB
     return Footprint(
@@ -106,23 +106,23 @@ def _kv_bytes(header: Header) -> tuple[int, int]:
     """The bytes of 16-bit KV cache for each token, and those that a slot takes even when empty."""
 
     def number(key: str) -> int:
-        return max(0, header.number(f"{header.architecture}.{key}"))
+        return max(0, header.get_int(f"{header.architecture}.{key}"))
 
     num_heads, window = number("attention.head_count") or 1, number("attention.sliding_window")
     num_kv_heads = number("attention.head_count_kv") or num_heads
-    head_dim = number("attention.key_length") or header.width // num_heads
+    head_dim = number("attention.key_length") or header.hidden_size // num_heads
     # Where the file does not say which layers have the window, at least every other one does.
-    has_window = header.arrays.get(f"{header.architecture}.{WINDOW_LAYERS}") or [True, False]
+    has_window = header.arrays.get(f"{header.architecture}.{WINDOW_PATTERN_KEY}") or [True, False]
     token_bytes = slot_bytes = 0
-    for layer in range(header.layers - number("nextn_predict_layers")):
-        if f"blk.{layer}.ssm_conv1d.weight" in header.tensors:
+    for layer in range(header.num_layers - number("nextn_predict_layers")):
+        if f"blk.{layer}.ssm_conv1d.weight" in header.tensor_bytes:
             # A recurrent state, in 32-bit floats.
             slot_bytes += 4 * number("ssm.inner_size") * number("ssm.state_size")
             continue
         k_proj = f"blk.{layer}.attn_k.weight"
-        if k_proj in header.tensors:
-            block_size, block_bytes = quants.BLOCKS.get(header.types[k_proj], (1, 1))
-            kv_dim = header.tensors[k_proj] // block_bytes * block_size // max(1, header.width)
+        if k_proj in header.tensor_bytes:
+            block_size, block_bytes = quants.BLOCK_SIZES.get(header.tensor_types[k_proj], (1, 1))
+            kv_dim = header.tensor_bytes[k_proj] // block_bytes * block_size // max(1, header.hidden_size)
         elif number("attention.shared_kv_layers"):
             # The layer reads another layer's cache.
             kv_dim = 0

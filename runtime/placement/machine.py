@@ -35,7 +35,7 @@ def _gpus(backend: str, ram_bytes: int) -> list[Device]:
     prefix = "CUDA" if backend == "cuda" else "GPU"
     gpus = [
         _gpu(f"{prefix}{index}", "discrete", size - SYSTEM_VRAM_BYTES, size)
-        for index, size in enumerate(hardware.discrete_gpu_sizes())
+        for index, size in enumerate(hardware.vram_sizes_bytes())
     ]
     # Linux lets an integrated GPU map half of RAM.
     return gpus or [_gpu("GPU0", "integrated", ram_bytes // 2, ram_bytes // 2)]

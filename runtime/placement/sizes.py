@@ -17,8 +17,8 @@ class Device(Struct, frozen=True):
     # An integrated GPU draws on the same memory as the CPU.
     kind: DeviceKind
     # What a model may take: the free memory, less a margin.
-    room: int = field(name="room")
-    total: int = field(name="total", default=0)
+    usable_bytes: int = field(name="room")
+    total_bytes: int = field(name="total", default=0)
 
 
 class Ram(NamedTuple):

@@ -11,13 +11,13 @@ EXPERT_TENSORS = r"\.ffn_(up|down|gate|gate_up)_(ch)?exps"
 
 
 def weight_sizes(header: Header) -> Weights:
-    layers = [0] * (max(header.layers, 1) + 1)
+    layers = [0] * (max(header.num_layers, 1) + 1)
     experts = list(layers)
     embeddings = 0
-    for name, size in header.tensors.items():
+    for name, size in header.tensor_bytes.items():
         if is_head_tensor(header, name):
             continue
-        if 0 <= (block := _block_index(name)) < header.layers:
+        if 0 <= (block := _block_index(name)) < header.num_layers:
             layers[block] += size
             if re.search(EXPERT_TENSORS, name):
                 experts[block] += size
@@ -25,7 +25,7 @@ def weight_sizes(header: Header) -> Weights:
             layers[-1] += size
         elif name != "per_layer_token_embd.weight" or size <= MAX_RESIDENT_TABLE_BYTES:
             embeddings += size
-    tied = 0 if "output.weight" in header.tensors else header.tensors.get("token_embd.weight", 0)
+    tied = 0 if "output.weight" in header.tensor_bytes else header.tensor_bytes.get("token_embd.weight", 0)
     layers[-1] += tied
     return Weights(layers, experts, embeddings, tied)
 
@@ -38,8 +38,8 @@ def _block_index(name: str) -> int:
 
 def is_head_tensor(header: Header, name: str) -> bool:
     """Whether a tensor is in a draft head's (NextN) block, which is loaded only with the head."""
-    num_head_layers = header.number(f"{header.architecture}.nextn_predict_layers")
+    num_head_layers = header.get_int(f"{header.architecture}.nextn_predict_layers")
     return (
         num_head_layers > 0
-        and header.layers - num_head_layers <= _block_index(name) < header.layers
+        and header.num_layers - num_head_layers <= _block_index(name) < header.num_layers
     )

@@ -9,9 +9,9 @@ from aiohttp.typedefs import Handler, Middleware
 from fireside.runtime.core.errors import Failure, FiresideError
 from fireside.runtime.server.http import guards
 from fireside.runtime.server.http.body import MAX_BYTES
-from fireside.runtime.server.http.errors import cause, explained, status_of, without_paths
-from fireside.runtime.server.http.metrics import RECORD, Record
-from fireside.runtime.server.http.routes import no_route, unversioned, with_aliases
+from fireside.runtime.server.http.errors import log_message, convert_http_exception, status_of, for_api_client
+from fireside.runtime.server.http.metrics import REQUEST_STATS, RequestStats
+from fireside.runtime.server.http.routes import route_not_found, strip_version, with_aliases
 from fireside.runtime.server.http.service import SERVICE, Service, log
 from fireside.runtime.server.http.stream import STREAM, json_response
 from fireside.runtime.server.protocols import (
@@ -87,7 +87,7 @@ def api_app(middlewares: list[Middleware]) -> web.Application:
 async def handle_request(request: web.Request, handler: Handler) -> web.StreamResponse:
     """Turn any exception into a response, and log and count the request."""
     service = request[SERVICE]
-    record = request[RECORD] = Record()
+    record = request[REQUEST_STATS] = RequestStats()
     status, outcome = CLIENT_LEFT, " (the client left)"
     try:
         async with service.admit():
@@ -99,12 +99,12 @@ async def handle_request(request: web.Request, handler: Handler) -> web.StreamRe
             return web.Response(status=CLIENT_LEFT)
         error = _to_error(request, raised)
         status = status_of(error)
-        outcome = f" ({cause(error)})"
+        outcome = f" ({log_message(error)})"
         return await _send_error(request, error)
     finally:
         resource = request.match_info.route.resource
         service.metrics.observe(resource.canonical if resource else "unknown", status, record)
-        if status != 200 or unversioned(request.path) not in UNLOGGED:
+        if status != 200 or strip_version(request.path) not in UNLOGGED:
             path = ascii(request.rel_url.raw_path)[1:-1]
             log.info("%s %s %d%s: %s", request.method, path, status, outcome, record.summary())
 
@@ -113,9 +113,9 @@ def _to_error(request: web.Request, error: Exception) -> FiresideError:
     if isinstance(error, FiresideError):
         return error
     if isinstance(error, web.HTTPNotFound):
-        return no_route(request)
+        return route_not_found(request)
     if isinstance(error, web.HTTPException):
-        return explained(request, error)
+        return convert_http_exception(request, error)
     log.error("a fault in fireside", exc_info=error)
     return FiresideError(
         f"a fault in fireside ({type(error).__name__})", "please report it, with the server's log"
@@ -124,7 +124,7 @@ def _to_error(request: web.Request, error: Exception) -> FiresideError:
 
 async def _send_error(request: web.Request, error: FiresideError) -> web.StreamResponse:
     if not request.path.startswith(OWNER_PREFIX) or guards.ACCESS in request.app:
-        error = without_paths(error)
+        error = for_api_client(error)
     if STREAM in request:
         stream = request[STREAM]
         with suppress(ConnectionError):
@@ -134,7 +134,7 @@ async def _send_error(request: web.Request, error: FiresideError) -> web.StreamR
 
 
 def error_response(request: web.Request, error: FiresideError) -> web.Response:
-    path = unversioned(request.path)
+    path = strip_version(request.path)
     body = next(body for start, body in ERROR_BODIES.items() if path.startswith(start))
     response = json_response(body(error), status_of(error))
     if response.status == 429:

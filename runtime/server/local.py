@@ -14,9 +14,9 @@ from fireside.runtime.core.status import Endpoint
 from fireside.runtime.ipc.discovery import ServerRecord
 from fireside.runtime.server.app import OWNER_PREFIX, api_app, error_response, handle_request
 from fireside.runtime.server.http import guards
-from fireside.runtime.server.http.body import read
+from fireside.runtime.server.http.body import read_body
 from fireside.runtime.server.http.service import SERVICE, Service
-from fireside.runtime.server.http.stream import json_response, line
+from fireside.runtime.server.http.stream import json_response, ndjson_line
 from fireside.runtime.server.protocols import control
 
 SERVER_RECORD = web.AppKey("server_record", ServerRecord)
@@ -64,14 +64,14 @@ async def exit_if_idle(request: web.Request) -> web.Response:
 @routes.post("/fireside/agent")
 async def add_agent(request: web.Request) -> web.StreamResponse:
     """Issue a key whose default model is the target. It is valid until the command disconnects."""
-    service, target = request[SERVICE], await read(request, Target)
+    service, target = request[SERVICE], await read_body(request, Target)
     await service.directory.for_command(target)
     key = secrets.token_hex(16)
     service.agents[key] = agents_service = service.with_default(target)
     endpoint = Endpoint(request.app[SERVER_RECORD].url, key, agents_service.directory.default_name)
     try:
         async with control.open_stream(request) as stream:
-            await stream.send(line(endpoint))
+            await stream.send(ndjson_line(endpoint))
             # A command that ends closes its connection, which cancels this wait.
             await service.closing.wait()
         return stream.response

@@ -180,7 +180,7 @@ async def _listen_locally(
 
 async def _preload(service: Service) -> None:
     try:
-        async with service.admit(), service.registry.hold(await service.directory.for_client("")):
+        async with service.admit(), service.registry.acquire(await service.directory.for_client("")):
             pass
     except FiresideError:
         if not service.closing.is_set():

@@ -8,7 +8,7 @@ from fireside.runtime.core.errors import FiresideError
 from fireside.runtime.store.header import Header, read_header
 from fireside.runtime.store.manifest import Manifest
 from fireside.runtime.store.stored import StoredModel
-from fireside.templates.prompt import Specials
+from fireside.templates.prompt import SpecialTokens
 
 TOKENS, TOKEN_TYPES = "tokenizer.ggml.tokens", "tokenizer.ggml.token_type"
 # GGUF's types of special token.
@@ -69,11 +69,11 @@ def _details(base: Summary, header: Header, head: str) -> Details:
     info = Details(
         **structs.asdict(base),
         architecture=header.architecture,
-        parameters=header.parameters,
-        context=header.context,
+        parameters=header.num_parameters,
+        context=header.context_length,
         embeddings=header.embeds,
-        draft_head=bool(header.head or head),
-        head_path=head if head and not header.head else None,
+        draft_head=bool(header.head_kind or head),
+        head_path=head if head and not header.head_kind else None,
         reranks=header.reranks,
     )
     if info.embeddings:
@@ -88,13 +88,13 @@ def _details(base: Summary, header: Header, head: str) -> Details:
     return structs.replace(info, thinks=templates[header.template].thinks, tools=tools)
 
 
-def _specials(header: Header) -> Specials:
+def _specials(header: Header) -> SpecialTokens:
     texts, token_types = header.arrays.get(TOKENS, []), header.arrays.get(TOKEN_TYPES, [])
 
     def text_of(role: str) -> str:
-        token = header.number(f"tokenizer.ggml.{role}_token_id", -1)
+        token = header.get_int(f"tokenizer.ggml.{role}_token_id", -1)
         return str(texts[token]) if 0 <= token < len(texts) else ""
 
     pairs = zip(texts, token_types, strict=False)
     special = frozenset(str(text) for text, kind in pairs if kind in (CONTROL, USER_DEFINED))
-    return Specials(bos=text_of("bos"), eos=text_of("eos"), tokens=special)
+    return SpecialTokens(bos=text_of("bos"), eos=text_of("eos"), tokens=special)

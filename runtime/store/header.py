@@ -51,55 +51,55 @@ class Header(Struct, frozen=True):
     # Only the arrays that were requested, by their full keys.
     arrays: dict[str, list[Any]]
     # Bytes by tensor name, over all shards.
-    tensors: dict[str, int]
-    parameters: int
+    tensor_bytes: dict[str, int]
+    num_parameters: int
     files: list[Path]
     # ggml's type by tensor name.
-    types: dict[str, int] = {}
+    tensor_types: dict[str, int] = {}
     # The file and the offset of each tensor's data.
-    places: dict[str, tuple[Path, int]] = {}
+    tensor_offsets: dict[str, tuple[Path, int]] = {}
 
     @property
     def architecture(self) -> str:
         return str(self.metadata.get("general.architecture", ""))
 
     @property
-    def context(self) -> int:
-        return self.number(f"{self.architecture}.context_length")
+    def context_length(self) -> int:
+        return self.get_int(f"{self.architecture}.context_length")
 
     @property
-    def layers(self) -> int:
-        return self.number(f"{self.architecture}.block_count")
+    def num_layers(self) -> int:
+        return self.get_int(f"{self.architecture}.block_count")
 
     @property
-    def width(self) -> int:
-        return self.number(f"{self.architecture}.embedding_length")
+    def hidden_size(self) -> int:
+        return self.get_int(f"{self.architecture}.embedding_length")
 
     @property
-    def head(self) -> HeadKind | None:
+    def head_kind(self) -> HeadKind | None:
         """The kind of draft head in this file, whether alone or as a model's last block."""
         kind = HEAD_KINDS.get(self.architecture)
-        if kind == "mtp" and f"blk.{self.layers - 1}.nextn.eh_proj.weight" not in self.tensors:
+        if kind == "mtp" and f"blk.{self.num_layers - 1}.nextn.eh_proj.weight" not in self.tensor_bytes:
             return None
         return kind
 
     @property
     def is_head(self) -> bool:
         """Whether the file holds a draft head and no model."""
-        if self.head == "mtp":
-            return "blk.0.attn_norm.weight" not in self.tensors
-        return self.head is not None or self.architecture in UNSUPPORTED_HEADS
+        if self.head_kind == "mtp":
+            return "blk.0.attn_norm.weight" not in self.tensor_bytes
+        return self.head_kind is not None or self.architecture in UNSUPPORTED_HEADS
 
     def drafts_for(self, model: "Header") -> bool:
         """Whether this file holds a draft head that the engine can run with `model`."""
         families = {"mtp": self.architecture, "assistant": "gemma4", "eagle3": model.architecture}
-        return families.get(self.head or "") == model.architecture and self.reads == model.width
+        return families.get(self.head_kind or "") == model.architecture and self.target_hidden_size == model.hidden_size
 
     @property
-    def reads(self) -> int:
+    def target_hidden_size(self) -> int:
         """For a draft head, the hidden size of the model that it was made for."""
-        target = self.number(f"{self.architecture}.target_hidden_size")
-        return target or self.number(f"{self.architecture}.embedding_length_out") or self.width
+        target = self.get_int(f"{self.architecture}.target_hidden_size")
+        return target or self.get_int(f"{self.architecture}.embedding_length_out") or self.hidden_size
 
     @property
     def template(self) -> str | None:
@@ -118,23 +118,23 @@ class Header(Struct, frozen=True):
     @property
     def embeds(self) -> bool:
         """Whether the model gives vectors or scores, rather than text."""
-        return self.number(f"{self.architecture}.pooling_type") > 0 or self.reranks
+        return self.get_int(f"{self.architecture}.pooling_type") > 0 or self.reranks
 
     @property
     def reranks(self) -> bool:
         # llama.cpp's converter states no pooling for a cross-encoder, so look for its classifier.
-        is_encoder = not self.number(f"{self.architecture}.attention.causal", 1)
-        classifies = is_encoder and any(name.startswith("cls.") for name in self.tensors)
+        is_encoder = not self.get_int(f"{self.architecture}.attention.causal", 1)
+        classifies = is_encoder and any(name.startswith("cls.") for name in self.tensor_bytes)
         default = POOLING_RANK if classifies else 0
-        return self.number(f"{self.architecture}.pooling_type", default) == POOLING_RANK
+        return self.get_int(f"{self.architecture}.pooling_type", default) == POOLING_RANK
 
     @property
     def quant(self) -> str:
         # The name comes first: mixtures such as UD-Q4_K_XL have no file type of their own.
-        declared = quants.FILE_TYPES.get(self.number("general.file_type", -1), "")
+        declared = quants.FILE_TYPES.get(self.get_int("general.file_type", -1), "")
         return quants.label(self.files[0].name) or declared
 
-    def number(self, key: str, default: int = 0) -> int:
+    def get_int(self, key: str, default: int = 0) -> int:
         value = self.metadata.get(key)
         return value if isinstance(value, int) else default
 
@@ -162,7 +162,7 @@ def read_header(path: Path, arrays: Collection[str] = ()) -> Header:
     `arrays` are the keys of the arrays to decode, with or without the architecture's prefix.
     """
     first = _read_file(path, arrays)
-    count = first.number("split.count", 1)
+    count = first.get_int("split.count", 1)
     if count <= 1:
         return first
     files = [path.with_name(name) for name in shard_names(path.name)]
@@ -184,10 +184,10 @@ def read_header(path: Path, arrays: Collection[str] = ()) -> Header:
 def merge_headers(shards: list[Header]) -> Header:
     """Combine the headers of a model's shards."""
     first, files = shards[0], [file for shard in shards for file in shard.files]
-    tensors = {name: length for shard in shards for name, length in shard.tensors.items()}
-    types = {name: kind for shard in shards for name, kind in shard.types.items()}
-    places = {name: place for shard in shards for name, place in shard.places.items()}
-    parameters = sum(shard.parameters for shard in shards)
+    tensors = {name: length for shard in shards for name, length in shard.tensor_bytes.items()}
+    types = {name: kind for shard in shards for name, kind in shard.tensor_types.items()}
+    places = {name: place for shard in shards for name, place in shard.tensor_offsets.items()}
+    parameters = sum(shard.num_parameters for shard in shards)
     return Header(first.metadata, first.arrays, tensors, parameters, files, types, places)
 
 
@@ -345,7 +345,7 @@ class _Reader:
         *shape, kind, offset = self.unpack(f"{rank}QIQ")
         num_elements = math.prod(shape)
         # A type newer than this table is left for llama.cpp to judge.
-        block, block_bytes = quants.BLOCKS.get(kind, (1, 0))
+        block, block_bytes = quants.BLOCK_SIZES.get(kind, (1, 0))
         return _TensorInfo(name, num_elements, offset, num_elements // block * block_bytes, kind)
 
 

@@ -20,7 +20,7 @@ FILE_TYPES = {
 }
 # Weights and bytes in one block, by ggml.h's ggml_type. The gguf package has this table too, but
 # importing it loads NumPy.
-BLOCKS = {
+BLOCK_SIZES = {
     0: (1, 4), 1: (1, 2), 2: (32, 18), 3: (32, 20), 6: (32, 22), 7: (32, 24), 8: (32, 34),
     9: (32, 36), 10: (256, 84), 11: (256, 110), 12: (256, 144), 13: (256, 176), 14: (256, 210),
     15: (256, 292), 16: (256, 66), 17: (256, 74), 18: (256, 98), 19: (256, 50), 20: (32, 18),

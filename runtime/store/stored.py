@@ -10,7 +10,7 @@ from fireside.runtime.store.reference import Reference
 PULLED, ADDED = "fireside", "added"
 
 
-class Stamp(Struct, frozen=True):
+class FileStamp(Struct, frozen=True):
     """A file's size and modification time, which show whether it was replaced."""
 
     size: int
@@ -35,13 +35,13 @@ class StoredModel(Struct, frozen=True):
     head: Path | None = None
     modelfile: Modelfile = Modelfile()
 
-    def stamp(self) -> Stamp | None:
+    def stamp(self) -> FileStamp | None:
         """Stat the model's first file now. None means that the file is gone."""
         try:
             stat = self.path.stat()
         except OSError:
             return None
-        return Stamp(stat.st_size, stat.st_mtime_ns)
+        return FileStamp(stat.st_size, stat.st_mtime_ns)
 
     def is_from(self, repo: str) -> bool:
         return self.origin is not None and self.origin.repo.lower() == repo.lower()

@@ -87,7 +87,7 @@ class Worker:
 
     def _relay(self, channel: Channel) -> None:
         # Keep twice the weights that the devices can hold.
-        self._cache.trim(2 * sum(device.room for device in self._server.devices()))
+        self._cache.trim(2 * sum(device.usable_bytes for device in self._server.devices()))
         _enable_keepalive(channel.connection)
         channel.send(RELAY)
         with self._server.connect() as server:

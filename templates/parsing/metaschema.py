@@ -13,10 +13,10 @@ Names = list[str] | None
 # Draft 3 has "any". Ollama's clients write "" for no type.
 TYPES = {"array", "boolean", "integer", "null", "number", "object", "string", "any", ""}
 # The keywords that hold one subschema, a list of them, or a map from names to them.
-ONE = {"items", "additionalItems", "unevaluatedItems", "contains", "not", "if", "then", "else"}
-ONE |= {"additionalProperties", "unevaluatedProperties", "propertyNames"}
-LISTED = {"items", "prefixItems", "allOf", "anyOf", "oneOf"}
-NAMED = {"properties", "patternProperties", "dependentSchemas", "$defs", "definitions"}
+SUBSCHEMA_KEYWORDS = {"items", "additionalItems", "unevaluatedItems", "contains", "not", "if", "then", "else"}
+SUBSCHEMA_KEYWORDS |= {"additionalProperties", "unevaluatedProperties", "propertyNames"}
+SUBSCHEMA_LIST_KEYWORDS = {"items", "prefixItems", "allOf", "anyOf", "oneOf"}
+SUBSCHEMA_MAP_KEYWORDS = {"properties", "patternProperties", "dependentSchemas", "$defs", "definitions"}
 
 
 class Keywords(Struct, rename="camel"):
@@ -46,7 +46,7 @@ class Keywords(Struct, rename="camel"):
     dependent_required: dict[str, list[str]] | None = None
 
 
-def schema_problem(schema: object, path: str = "$") -> str | None:
+def find_schema_error(schema: object, path: str = "$") -> str | None:
     """Describe the first error in a schema, with its path. The text quotes the schema."""
     # Lua and PHP write an empty object as [].
     if isinstance(schema, bool) or schema == []:
@@ -72,14 +72,14 @@ def schema_problem(schema: object, path: str = "$") -> str | None:
 
 def _find_subschema_error(keyword: str, value: object, path: str) -> str | None:
     path = f"{path}.{keyword}"
-    if keyword in LISTED and isinstance(value, list):
-        inner = (schema_problem(each, f"{path}[{n}]") for n, each in enumerate(value))
-    elif keyword in NAMED and isinstance(value, dict):
-        inner = (schema_problem(each, f"{path}.{name[:40]}") for name, each in value.items())
-    elif keyword in ONE:
-        return schema_problem(value, path)
-    elif keyword in LISTED or keyword in NAMED:
-        return f"`{path}` must be {'a list' if keyword in LISTED else 'an object'}"
+    if keyword in SUBSCHEMA_LIST_KEYWORDS and isinstance(value, list):
+        inner = (find_schema_error(each, f"{path}[{n}]") for n, each in enumerate(value))
+    elif keyword in SUBSCHEMA_MAP_KEYWORDS and isinstance(value, dict):
+        inner = (find_schema_error(each, f"{path}.{name[:40]}") for name, each in value.items())
+    elif keyword in SUBSCHEMA_KEYWORDS:
+        return find_schema_error(value, path)
+    elif keyword in SUBSCHEMA_LIST_KEYWORDS or keyword in SUBSCHEMA_MAP_KEYWORDS:
+        return f"`{path}` must be {'a list' if keyword in SUBSCHEMA_LIST_KEYWORDS else 'an object'}"
     else:
         return None
     return next(filter(None, inner), None)

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from msgspec import Struct
 
 from fireside.templates.conversation import Tool
-from fireside.templates.dialects import ThoughtStyle, ToolCallFormat
+from fireside.templates.dialects import ThinkingStyle, ToolCallFormat
 from fireside.templates.events import CallArguments, Event, Text, Thinking
 from fireside.templates.parsing.calls import ToolCallParser
 from fireside.templates.parsing.scanner import (
@@ -18,7 +18,7 @@ from fireside.templates.parsing.scanner import (
     exact,
     pattern,
 )
-from fireside.templates.prompt import Thought
+from fireside.templates.prompt import ThinkingConfig
 
 # Replaces the closer's token inside a thinking block, to tell it from the same characters written
 # as text. No decoded text holds a lone surrogate.
@@ -29,7 +29,7 @@ _QUOTES = frozenset("`'\"‘“")
 class ReplyFormat(Struct, frozen=True):
     """The markup that a reply may contain, and the state in which the prompt leaves it."""
 
-    style: ThoughtStyle | None = None
+    style: ThinkingStyle | None = None
     # Whether the reply starts inside a thinking block, or in the middle of an answer.
     in_thinking: bool = False
     in_answer: bool = False
@@ -54,7 +54,7 @@ class ReplyParser:
     def __init__(self, format: ReplyFormat, stop: list[str]) -> None:
         self.stop: str | None = None
         self.thinking = False
-        self.thoughts_closed = 0
+        self.num_blocks_closed = 0
         self._has_answer = format.in_answer
         self._format = format
         self._events: list[Event] = []
@@ -87,25 +87,25 @@ class ReplyParser:
         return cls(ReplyFormat(in_answer=True), stop)
 
     @classmethod
-    def of_thought(cls, thought: Thought, closer_is_token: bool) -> "ReplyParser":
+    def for_thinking(cls, thought: ThinkingConfig, closer_is_token: bool) -> "ReplyParser":
         """A parser for the engine, which needs only the bounds of the thinking block."""
         return cls(ReplyFormat(thought.style, thought.open, closer_is_token=closer_is_token), [])
 
     @property
-    def called(self) -> bool:
+    def has_calls(self) -> bool:
         return bool(self._calls and self._calls.count)
 
     @property
-    def silent(self) -> bool:
+    def is_empty(self) -> bool:
         """Whether the reply has no answer and no call, and was not ended by a stop string."""
-        return not (self._has_answer or self.called or self.stop)
+        return not (self._has_answer or self.has_calls or self.stop)
 
     @property
-    def unread(self) -> str:
+    def buffered_text(self) -> str:
         """The text that is buffered because it may be the start of a marker."""
         return self._scanner.text[self._scanner.pos :]
 
-    def thought_ends_in_call(self, call_format: ToolCallFormat) -> bool:
+    def thinking_ends_in_call(self, call_format: ToolCallFormat) -> bool:
         """Whether `finish` would find tool calls at the end of the thinking block."""
         format = ReplyFormat(
             self._format.style,
@@ -115,9 +115,9 @@ class ReplyParser:
             tools=[Tool("")],
         )
         lookahead = ReplyParser(format, [])
-        lookahead.feed("".join(self._last_thinking) + (self.unread if self.thinking else ""), False)
+        lookahead.feed("".join(self._last_thinking) + (self.buffered_text if self.thinking else ""), False)
         lookahead.finish(truncated=False)
-        return lookahead.called
+        return lookahead.has_calls
 
     def feed(self, text: str, special: bool) -> list[Event]:
         """Parse one token's text. `special` says that it is a control or user-defined token."""
@@ -138,7 +138,7 @@ class ReplyParser:
         """Flush the buffered text. `truncated` says that a token limit ended the reply."""
         self._scanner.ended, self._scanner.truncated = True, truncated
         events = self._advance()
-        if self._calls and self.silent and not truncated:
+        if self._calls and self.is_empty and not truncated:
             self._generator = self._read_calls_in_thinking(self._calls)
             events += self._advance()
         return events
@@ -154,7 +154,7 @@ class ReplyParser:
         style, call_format = format.style, format.call_format
         opener = [pattern(style.opener)] if style else []
         stray_closer = [pattern(style.closer)] if style else []
-        texts = [style.resume, style.answer_opener, *style.answer_tags] if style else []
+        texts = [style.next_message, style.answer_opener, *style.answer_tags] if style else []
         answer_tags = [pattern(text) for text in texts if text]
         prefix = call_format.answer_prefix if call_format else ""
         answer_prefix = [ExactMarker(prefix)] if prefix else []
@@ -166,7 +166,7 @@ class ReplyParser:
         )
         at_message_start = MarkerSet([*opener, *start_heads, *answer_tags])
         # A later opener is the answer's text, except where a reply is made of several messages.
-        is_multi_message = bool(style and style.resume)
+        is_multi_message = bool(style and style.next_message)
         after_text = at_message_start if is_multi_message else MarkerSet(start_heads + answer_tags)
         thinking_tags: list[Marker] = []
         if style and not (is_multi_message or format.tags_are_text):
@@ -181,7 +181,7 @@ class ReplyParser:
             yield from self._read_thinking()
             start_markers = at_message_start
         while True:
-            if start_markers is at_message_start and (format.tags_are_text or not self.silent):
+            if start_markers is at_message_start and (format.tags_are_text or not self.is_empty):
                 start_markers = after_text
             found = (yield from self._read_start(start_markers)) if start_markers else None
             found = found or (yield from self._scanner.read_until(in_text, self._on_text))
@@ -231,7 +231,7 @@ class ReplyParser:
         while found := (yield from self._scanner.read_until(markers, self._on_thinking)):
             if found.marker is closer:
                 self.thinking = False
-                self.thoughts_closed += 1
+                self.num_blocks_closed += 1
                 break
             self._last_thinking.append(found.text)
         self._pending.clear()

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 from urllib.parse import unquote
 
-from fireside.templates.parsing.metaschema import LISTED, NAMED, ONE
+from fireside.templates.parsing.metaschema import SUBSCHEMA_LIST_KEYWORDS, SUBSCHEMA_MAP_KEYWORDS, SUBSCHEMA_KEYWORDS
 
 Json = dict[str, Any]
 
@@ -27,9 +27,9 @@ def map_subschemas(schema: Json, transform: Callable[[Json], Json]) -> Json:
 
     copy = dict(schema)
     for key, value in schema.items():
-        if key in ONE or key in LISTED:
+        if key in SUBSCHEMA_KEYWORDS or key in SUBSCHEMA_LIST_KEYWORDS:
             copy[key] = apply(value)
-        elif key in NAMED and isinstance(value, dict):
+        elif key in SUBSCHEMA_MAP_KEYWORDS and isinstance(value, dict):
             copy[key] = {name: apply(inner) for name, inner in value.items()}
     return copy
 

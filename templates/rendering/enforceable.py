@@ -10,7 +10,7 @@ from llguidance import LLMatcher
 from msgspec.structs import replace
 
 from fireside.templates.parsing.schema import Json, extract_subschema, follow_ref, map_subschemas
-from fireside.templates.prompt import MAX_GRAMMAR, Grammar
+from fireside.templates.prompt import MAX_GRAMMAR_CHARS, Grammar
 from fireside.templates.sandbox.limits import BudgetExceededError, budget, enforce_limits
 
 # Compiling can take quadratic time, so nothing longer is compiled here. The engine has its own
@@ -29,9 +29,9 @@ _REF_INTO_UNION = re.compile(r'"\$ref": "#[^"]*/(one|any)Of/')
 _NO_OP_VALUES = {"uniqueItems": False, "propertyNames": {"type": "string"}}
 
 
-def loosened(grammar: Grammar) -> Grammar:
+def relax_grammar(grammar: Grammar) -> Grammar:
     """Apply `relax_schema` to an answer's grammar, unless it is strict or is not a schema."""
-    if grammar.kind != "schema" or grammar.strict or len(grammar.source) > MAX_GRAMMAR:
+    if grammar.kind != "schema" or grammar.strict or len(grammar.source) > MAX_GRAMMAR_CHARS:
         return grammar
     try:
         original = msgspec.json.decode(grammar.source, type=Json)

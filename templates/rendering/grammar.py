@@ -7,7 +7,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from fireside.templates.conversation import Tool
-from fireside.templates.dialects import ThoughtStyle, ToolCallFormat
+from fireside.templates.dialects import ThinkingStyle, ToolCallFormat
 from fireside.templates.parsing.calls import fill_slots, split_call, type_name
 from fireside.templates.parsing.literals import GEMMA_QUOTE, quote
 from fireside.templates.parsing.scanner import SLOT
@@ -19,7 +19,7 @@ from fireside.templates.parsing.schema import (
     properties,
     resolve,
 )
-from fireside.templates.prompt import Grammar, Specials
+from fireside.templates.prompt import Grammar, SpecialTokens
 from fireside.templates.rendering.placeholders import longest_match_pattern
 
 _ANY = "/(?s:.*)/"
@@ -43,8 +43,8 @@ class ToolCallGrammar:
     def __init__(
         self,
         fmt: ToolCallFormat,
-        style: ThoughtStyle | None,
-        specials: Specials,
+        style: ThinkingStyle | None,
+        specials: SpecialTokens,
         marker_tokens: list[str],
     ) -> None:
         self.fmt = fmt
@@ -87,7 +87,7 @@ class ToolCallGrammar:
             lead = f"({' | '.join(self._text_until(text, tag) for tag in tags)})"
         elif fmt.answer_prefix and fmt.separator:
             text = self._text_without(fmt.separator)
-        elif self.style and self.style.resume:
+        elif self.style and self.style.next_message:
             text = _ANY
         else:
             start = quote(head.partition(":")[0])
@@ -102,7 +102,7 @@ class ToolCallGrammar:
         if not style:
             return f"{preface} {body}"
         opening = self._literal(style.answer_opener)
-        if opening and not style.resume:
+        if opening and not style.next_message:
             opening = f"({opening})?"
         closing = "".join(f"({self._literal(frame)})?" for frame in style.answer_tags[:1])
         return f"{preface} {opening} {body} {closing}"

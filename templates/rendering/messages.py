@@ -10,12 +10,12 @@ from typing import Any
 from msgspec.structs import replace
 
 from fireside.templates.conversation import Call, Image, Message, Tool
-from fireside.templates.dialects import ThoughtStyle
+from fireside.templates.dialects import ThinkingStyle
 from fireside.templates.errors import TemplateError
 from fireside.templates.parsing.calls import fill_slots, format_calls
 from fireside.templates.parsing.literals import replace_lone_surrogates
 from fireside.templates.parsing.schema import Json
-from fireside.templates.prompt import Picture
+from fireside.templates.prompt import PromptImage
 from fireside.templates.rendering.capabilities import Capabilities
 from fireside.templates.rendering.pairing import pair_results
 from fireside.templates.rendering.placeholders import Placeholders
@@ -39,7 +39,7 @@ class MessageAdapter:
     """Converts the messages of one prompt to a template's dicts, masking markers in all text."""
 
     def __init__(
-        self, caps: Capabilities, style: ThoughtStyle | None, placeholders: Placeholders
+        self, caps: Capabilities, style: ThinkingStyle | None, placeholders: Placeholders
     ) -> None:
         self.caps = caps
         self.style = style
@@ -102,7 +102,7 @@ class MessageAdapter:
         pieces = []
         for is_text, parts in groupby(message.content, key=lambda part: isinstance(part, str)):
             texts = [
-                self.placeholders.add(Picture(part.data)) if isinstance(part, Image) else part
+                self.placeholders.add(PromptImage(part.data)) if isinstance(part, Image) else part
                 for part in parts
             ]
             pieces.append(self.placeholders.mask("\n".join(texts)) if is_text else "".join(texts))

@@ -15,12 +15,12 @@ from fireside.templates.dialects import (
     HERMES,
     THINKING_STYLES,
     TOOL_CALL_FORMATS,
-    ThoughtStyle,
+    ThinkingStyle,
     ToolCallFormat,
 )
 from fireside.templates.errors import LimitError, TemplateError
 from fireside.templates.parsing.calls import fill_slots, format_arguments
-from fireside.templates.prompt import Specials
+from fireside.templates.prompt import SpecialTokens
 from fireside.templates.rendering.capabilities import Capabilities
 from fireside.templates.rendering.messages import MessageAdapter, tools_as_json
 from fireside.templates.rendering.placeholders import Placeholders, longest_match_pattern
@@ -58,7 +58,7 @@ class Spacing(NamedTuple):
 
 def template_variables(
     caps: Capabilities,
-    specials: Specials,
+    specials: SpecialTokens,
     messages: list[Any],
     tools: list[Any],
     extra: dict[str, Any],
@@ -85,7 +85,7 @@ def template_variables(
 class Probe:
     """Probes a template once, on construction. Its attributes hold the results."""
 
-    def __init__(self, template: Template, source: str, specials: Specials) -> None:
+    def __init__(self, template: Template, source: str, specials: SpecialTokens) -> None:
         self._template = template
         self._specials = specials
         # The source and every probe's output, since some templates compute their markers.
@@ -227,7 +227,7 @@ class Probe:
         }
         return {effort: prompt for effort, prompt in prompts.items() if prompt}
 
-    def _probe_spacing(self, style: ThoughtStyle, prompt: str, answered: str) -> Spacing:
+    def _probe_spacing(self, style: ThinkingStyle, prompt: str, answered: str) -> Spacing:
         """Read the spacing from a turn with thinking, and from a prompt with thinking off."""
         opener, closer = re.escape(style.opener), re.escape(style.closer)
         # A template may show neither. Nearly all models with plain think tags space them so.
@@ -242,13 +242,13 @@ class Probe:
         before_opener = "" if prompt.endswith(empty[1]) else empty[1]
         return Spacing(spacing.before_closer, after_closer, empty[2], before_opener)
 
-    def _has_markers(self, style: ThoughtStyle) -> bool:
+    def _has_markers(self, style: ThinkingStyle) -> bool:
         markers = _markers(style)
         # Only the model writes a marker in plain words, so no template is expected to show it.
         return all(marker in self.seen_text for marker in markers if not marker[0].isalpha())
 
 
-def _markers(style: ThoughtStyle) -> list[str]:
+def _markers(style: ThinkingStyle) -> list[str]:
     markers = (style.opener, style.closer, style.answer_opener, style.signature)
     return [marker for marker in markers if marker]
 

@@ -7,15 +7,15 @@ import msgspec
 from msgspec.structs import astuple, replace
 
 from fireside.templates.conversation import Conversation, Message, Tool
-from fireside.templates.dialects import ThoughtStyle
+from fireside.templates.dialects import ThinkingStyle
 from fireside.templates.errors import LimitError, TemplateError
 from fireside.templates.parsing.literals import GEMMA_QUOTE
 from fireside.templates.parsing.parser import ReplyFormat, ReplyParser
 from fireside.templates.parsing.schema import Json
-from fireside.templates.prompt import Grammar, Prompt, Specials
+from fireside.templates.prompt import Grammar, Prompt, SpecialTokens
 from fireside.templates.rendering.assistant_prefill import align_with_prefill
 from fireside.templates.rendering.capabilities import Capabilities
-from fireside.templates.rendering.enforceable import loosened, relax_schema
+from fireside.templates.rendering.enforceable import relax_grammar, relax_schema
 from fireside.templates.rendering.grammar import ToolCallGrammar
 from fireside.templates.rendering.instructions import AFTER_RESULTS_INSTRUCTION, add_instructions
 from fireside.templates.rendering.messages import MessageAdapter, tools_as_json
@@ -40,7 +40,7 @@ class ChatTemplate:
     With no source it is ChatML.
     """
 
-    def __init__(self, source: str | None, specials: Specials) -> None:
+    def __init__(self, source: str | None, specials: SpecialTokens) -> None:
         source = CHATML if source is None else source
         self._template = compile_template(source)
         self._specials = specials
@@ -125,7 +125,7 @@ class ChatTemplate:
             return run_template(self._template, context)
 
         caps = self.caps
-        if self.thinks and conversation.wants_thought is not False:
+        if self.thinks and conversation.thinking_enabled is not False:
             caps = replace(caps, result_suffix=AFTER_RESULTS_INSTRUCTION)
         try:
             text = run(caps)
@@ -159,7 +159,7 @@ class ChatTemplate:
         if answer and not required:
             answer = _answer_grammar(answer, _assistant_prefill(conversation))
             # Once the answer has begun, it is too late for a call.
-            if not tools or (answer.begun and answer.kind == "schema"):
+            if not tools or (answer.prefill and answer.kind == "schema"):
                 return answer
         if not tools:
             return None
@@ -193,12 +193,12 @@ def _relax_tool(tool: Tool) -> Tool:
 def _answer_grammar(answer: Grammar, message: Message | None) -> Grammar:
     prefill = message.text if message else ""
     if answer.kind != "schema":
-        return replace(answer, begun=prefill)
-    answer = loosened(answer)
+        return replace(answer, prefill=prefill)
+    answer = relax_grammar(answer)
     if not prefill:
         return answer
     schema, prefill = align_with_prefill(_parse_schema(answer), prefill)
-    return replace(answer, source=json.dumps(schema), begun=prefill)
+    return replace(answer, source=json.dumps(schema), prefill=prefill)
 
 
 def _parse_schema(answer: Grammar) -> Json:
@@ -215,7 +215,7 @@ def _callable_tools(conversation: Conversation) -> list[Tool]:
     return [] if conversation.tool_choice == "none" else conversation.tools
 
 
-def _tags_are_text(conversation: Conversation, prompt: Prompt, style: ThoughtStyle) -> bool:
+def _tags_are_text(conversation: Conversation, prompt: Prompt, style: ThinkingStyle) -> bool:
     """Whether thinking tags in the answer are text, not markup.
 
     They are if a grammar constrains the answer, if the prefill has an opener, or if the

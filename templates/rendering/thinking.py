@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from fireside.templates.conversation import EFFORTS, Conversation
-from fireside.templates.prompt import Thought
+from fireside.templates.prompt import ThinkingConfig
 from fireside.templates.rendering.probe import Probe
 
 # Thinking tags are looked for in this many characters at the end of a prompt.
@@ -13,7 +13,7 @@ SUFFIX_CHARS = 256
 
 def thinking_variables(probe: Probe, conversation: Conversation) -> dict[str, Any]:
     """The template variables that set thinking and its effort, in every template's spelling."""
-    think, effort = conversation.wants_thought, conversation.effort
+    think, effort = conversation.thinking_enabled, conversation.effort
     if think is None and not probe.needs_thinking_switch:
         return {}
     think = think is not False
@@ -28,12 +28,12 @@ def thinking_variables(probe: Probe, conversation: Conversation) -> dict[str, An
 
 def apply_thinking(
     probe: Probe, text: str, conversation: Conversation, *, has_prefill: bool, may_call: bool
-) -> tuple[str, Thought]:
+) -> tuple[str, ThinkingConfig]:
     """End the prompt inside a thinking block if thinking is on, or after one if it is off.
 
     Returns the new prompt text, and what the engine must know about the block.
     """
-    think = False if has_prefill else conversation.wants_thought
+    think = False if has_prefill else conversation.thinking_enabled
     allowed = think is not False
     # After a tool result, the turn has already had its thinking block. Forced to think again,
     # Granite answers inside the block, and then repeats its call.
@@ -43,27 +43,27 @@ def apply_thinking(
     open_styles = [style for style in probe.styles if ending.endswith(style.opener)]
     style = (open_styles or probe.styles)[0]
     bridge = probe.spacing.after_closer
-    if style.resume or style.answer_opener:
+    if style.next_message or style.answer_opener:
         # Forcing the answer's opener would rule out a tool call.
-        bridge = style.resume if may_call else style.resume + style.answer_opener
+        bridge = style.next_message if may_call else style.next_message + style.answer_opener
     if open_styles and not allowed:
         text = text.rstrip() + probe.spacing.empty + style.closer + bridge
     elif not open_styles:
         closed = ending.endswith(style.closer)
         if closed:
-            text += style.resume
+            text += style.next_message
         # Where the answer has an opener, writing it is the surest way to turn thinking off.
-        if (closed or style.resume) and not allowed and not may_call:
+        if (closed or style.next_message) and not allowed and not may_call:
             text += style.answer_opener
     trailing_space = text[len(text.rstrip()) :] if open_styles else ""
-    return text, Thought(
+    return text, ThinkingConfig(
         style,
         bridge,
         before_closer=probe.spacing.before_closer,
-        when_empty=probe.spacing.empty.removeprefix(trailing_space),
+        empty_spacing=probe.spacing.empty.removeprefix(trailing_space),
         open=bool(open_styles) and allowed,
         allowed=allowed,
-        calls=probe.caps.call_format if may_call else None,
+        call_format=probe.caps.call_format if may_call else None,
         effort=_effort_to_enforce(probe, conversation),
     )
 
@@ -102,5 +102,5 @@ def _open_block(probe: Probe, text: str) -> str:
             return text
         if ending.rstrip().endswith(style.closer):
             # Where a reply is made of messages, the closer ends the user's message too.
-            return text + style.resume + style.opener if style.resume else text
+            return text + style.next_message + style.opener if style.next_message else text
     return text + probe.spacing.before_opener + probe.styles[0].opener + spacing

@@ -9,7 +9,7 @@ import pytest
 from fireside.runtime.core import bindings, hardware
 from tests.conftest import FIRESIDE, fireside
 from tests.support.hub import Hub
-from tests.support.indexes import WHEEL, Indexes, real_wheel, without_engine
+from tests.support.indexes import WHEEL, Indexes, real_wheel, without_bindings
 from tests.support.models import install
 from tests.support.scripted import scripted_model
 from tests.support.servers import serving, wait_for
@@ -20,7 +20,7 @@ pytestmark = pytest.mark.skipif(hardware.gpu_backend() != "cpu", reason="it woul
 
 @pytest.fixture
 def indexes(home, tmp_path, monkeypatch):
-    without_engine(monkeypatch)
+    without_bindings(monkeypatch)
     monkeypatch.delenv("PYTHONPATH", raising=False)
     monkeypatch.setenv("PATH", str(tmp_path))
     with Indexes() as indexes:
@@ -59,7 +59,7 @@ def test_two_first_chats_set_the_engine_up_once(indexes, model):
     indexes.release.set()
     assert [chat.communicate()[0] for chat in (first, second)] == ["Hello\n"] * 2
     assert len(indexes.downloads()) == 1
-    assert str(bindings.store() / "prebuilt-cpu") in fireside("doctor").stdout
+    assert str(bindings.install_root() / "prebuilt-cpu") in fireside("doctor").stdout
 
 
 def test_the_first_model_downloads_meanwhile_and_both_show_progress(indexes, hub):

@@ -13,7 +13,7 @@ from tests.conftest import fireside
 from tests.support.models import install, real_model
 from tests.support.scripted import scripted_model
 from tests.support.servers import serving
-from tests.support.workers import Meter, Worker
+from tests.support.workers import RecordingProxy, Worker
 
 ASK = ["What is the capital of France?", "-n", 12, "-t", 0, "--ctx", 256, "--no-disk-cache"]
 # Without this, a model that fits on this machine stays here.
@@ -51,7 +51,7 @@ def test_two_workers_hold_layers_and_give_one_machines_text(home):
 def test_a_second_load_does_not_send_cached_weights(home):
     # ggml caches tensors over 10 MiB. This model has one, the 30 MB output layer.
     model, sent = real_model("smollm2:135m"), []
-    with Worker() as worker, Meter(worker) as meter:
+    with Worker() as worker, RecordingProxy(worker) as meter:
         for _ in range(2):
             meter.sent.clear()
             reply = fireside("chat", model, *ASK, "--workers", meter.address, "--gpu-layers", 1)
@@ -105,7 +105,7 @@ def test_a_port_in_use_is_a_clear_error(home):
 
 def test_a_worker_listens_on_loopback_quietly_and_ends_on_ctrl_c(home):
     with Worker() as worker:
-        assert "listening on 127.0.0.1:" in worker.said and "warning" not in worker.said
+        assert "listening on 127.0.0.1:" in worker.stderr_text and "warning" not in worker.stderr_text
         worker.process.send_signal(signal.SIGINT)
         assert (worker.process.wait(), worker.process.stderr.read()) == (130, "")
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from fireside.runtime.engine.predictors import load_head
-from fireside.runtime.ipc.plan import DRAFT_ROWS
+from fireside.runtime.ipc.plan import MAX_DRAFT_ROWS
 from fireside.runtime.llama.backend import Feed
 from fireside.runtime.llama.context import Context
 from fireside.runtime.llama.vocabulary import Vocabulary
@@ -11,7 +11,7 @@ from tests.support.fake_backend import Rig
 from tests.support.placements import plan
 
 
-class Checked(Rig):
+class LogitCheckRig(Rig):
     """Records each row of logits that a token was chosen from."""
 
     def __init__(self, model, slots, pool=2048, undo=0, head=None, **options):
@@ -50,8 +50,8 @@ class Checked(Rig):
         for position in range(0, start, 128):
             cold.decode([Feed(0, position, tokens[position : min(start, position + 128)], 0)])
         rows = []
-        for position in range(start, len(tokens), DRAFT_ROWS):
-            run = tokens[position : position + DRAFT_ROWS]
+        for position in range(start, len(tokens), MAX_DRAFT_ROWS):
+            run = tokens[position : position + MAX_DRAFT_ROWS]
             rows += list(cold.decode([Feed(0, position, run, len(run))]).copy())
         cold.close()
         return np.abs(np.array(rows) - np.array(self.rows[job])).max()

@@ -14,7 +14,7 @@ from fireside.runtime.install.context import BuildContext
 from fireside.runtime.install.setup import Candidate, Installer
 
 
-def compiled(backend):
+def compile_bindings(backend):
     with SetupReporter() as reporter, (context := BuildContext(reporter)).lock():
         return Installer(context).prepare(Candidate("compiled", backend))
 
@@ -23,7 +23,7 @@ def with_rpc():
     if (folder := bindings.find()) and any(folder.glob("llama_cpp/lib/libggml-rpc*")):
         return folder
     backend = toolchains.choose_backend(None)
-    return compiled("cpu" if toolchains.missing(backend) else backend)
+    return compile_bindings("cpu" if toolchains.missing_package(backend) else backend)
 
 
 if __name__ == "__main__":

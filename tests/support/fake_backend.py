@@ -34,7 +34,7 @@ def logits_after(tokens, adapter):
     return row
 
 
-def cheap_drafts(step_times, num_seqs, max_tokens):
+def flat_step_costs(step_times, num_seqs, max_tokens):
     """Replaces `StepTimes.costs` with a step time that barely grows with the batch size."""
     return [1 + 0.01 * size for size in range(max_tokens + 1)]
 
@@ -65,11 +65,11 @@ class FakeBackend:
     def __init__(
         self, num_slots=4, num_cells=4096, max_batch_tokens=512, kind="full", max_rollback=0
     ):
-        self.slots, self.cells = num_slots, num_cells
-        self.max_tokens, self.kind = max_batch_tokens, kind
+        self.num_slots, self.num_cells = num_slots, num_cells
+        self.max_batch_tokens, self.kind = max_batch_tokens, kind
         self.max_outputs = num_slots + 8
         self.recurrent, self.needs_checkpoints = kind == "recurrent", kind != "full"
-        self.undo = max_rollback
+        self.max_rollback = max_rollback
         self.contents = [[] for _ in range(num_slots)]
         # For each slot, the first position whose cell in the window's layers is not yet recycled.
         self.window_start = [0] * num_slots
@@ -94,7 +94,7 @@ class FakeBackend:
 
     def decode(self, feeds, request=None):
         count = sum(len(feed.tokens) for feed in feeds)
-        assert 0 < count <= self.max_tokens
+        assert 0 < count <= self.max_batch_tokens
         assert sum(feed.outputs for feed in feeds) <= self.max_outputs
         if not self._can_allocate(count):
             return None
@@ -107,9 +107,9 @@ class FakeBackend:
             rows += [logits_after(tokens[:end], self.adapter) for end in ends]
         logits = np.array(rows, np.float32).reshape(-1, VOCAB_SIZE)
         # Like a GPU, return only the logits that were requested.
-        if not request or request.best > VOCAB_SIZE:
+        if not request or request.top_k > VOCAB_SIZE:
             return logits
-        tokens = logits.argpartition(-request.best)[:, -request.best :]
+        tokens = logits.argpartition(-request.top_k)[:, -request.top_k :]
         full_rows = {row: logits[row] for row in request.whole}
         return Shortlist(tokens, np.take_along_axis(logits, tokens, 1), full_rows)
 
@@ -121,7 +121,7 @@ class FakeBackend:
         return True
 
     def _can_allocate(self, count):
-        fits = self.num_used_cells + count <= self.cells
+        fits = self.num_used_cells + count <= self.num_cells
         if not fits:
             self.num_refusals += 1
         return fits
@@ -136,11 +136,11 @@ class FakeBackend:
         assert {each.adapter for each in contents} == {self.adapter}
         return [each.token for each in contents]
 
-    def cut(self, slot, length):
+    def truncate(self, slot, length):
         if self.recurrent and length:
             [feed] = [feed for feed in self.steps[-1] if feed.slot == slot]
             assert 0 < len(self.contents[slot]) - length <= len(feed.draft)
-            if len(feed.tokens) > self.undo + 1:
+            if len(feed.tokens) > self.max_rollback + 1:
                 length = feed.position
         del self.contents[slot][length:]
         if not length:
@@ -197,7 +197,7 @@ class NullDrafter(NgramDrafter):
 
 
 class FakeVocabulary:
-    ends = frozenset({EOS})
+    stop_tokens = frozenset({EOS})
     special = frozenset()
 
     def piece(self, token):
@@ -206,7 +206,7 @@ class FakeVocabulary:
     def encode(self, text):
         return list(text.encode())
 
-    def literal(self, text, spaced=True):
+    def tokenize_literal(self, text, spaced=True):
         return self.encode(text)
 
 
@@ -237,7 +237,7 @@ class Rig:
         job = Job(len(self.sequences), max_tokens=max_tokens, **fields)
         vocabulary = self.vocabulary
         if endless:
-            vocabulary.ends = frozenset()
+            vocabulary.stop_tokens = frozenset()
         extra_cells = sum(chunk.cells - chunk.length for chunk in (images or {}).values())
         num_free_cells = self.backend.cells - len(prompt) - extra_cells
         sequence = Sequence(job, prompt, vocabulary, num_free_cells, images)
@@ -249,7 +249,7 @@ class Rig:
     def step(self):
         self.scheduler.admit()
         self.scheduler.step()
-        for report in self.scheduler.reports():
+        for report in self.scheduler.take_reports():
             match report:
                 case Piece():
                     assert report.id not in self.finished

@@ -11,7 +11,7 @@ import sys
 
 from fireside.runtime.core import hardware
 from fireside.runtime.core.errors import FiresideError
-from tests.support.engine import compiled
+from tests.support.engine import compile_bindings
 from tests.support.sources import CACHE
 
 PACKAGES = ["mesa-lavapipe", "libvulkan-headers", "libvulkan-loader", "spirv-headers"]
@@ -42,7 +42,7 @@ def main():
     if backend == "cpu":
         backend = "vulkan"
         os.environ.update(software_device())
-    engine = str(compiled(backend))
+    engine = str(compile_bindings(backend))
     os.environ.update(FIRESIDE_ENGINE=engine, PYTHONPATH=engine)
     sys.exit(
         subprocess.run([sys.executable, "-m", "pytest", "-m", "gpu", *sys.argv[1:]]).returncode

@@ -15,14 +15,14 @@ from fireside.runtime.core import bindings
 from tests.conftest import ENGINE
 
 PLATFORM = next(iter(sys_tags())).platform
-WHEEL = f"{bindings.STEM}-py3-none-{PLATFORM}.whl"
+WHEEL = f"{bindings.DIST_NAME}-py3-none-{PLATFORM}.whl"
 
 
 def make_wheel(files):
     """Return the bytes of a wheel that holds `files`."""
     data = io.BytesIO()
     with zipfile.ZipFile(data, "w") as archive:
-        for name, content in ({f"{bindings.STEM}.dist-info/WHEEL": ""} | files).items():
+        for name, content in ({f"{bindings.DIST_NAME}.dist-info/WHEEL": ""} | files).items():
             archive.writestr(name, content)
     return data.getvalue()
 
@@ -31,14 +31,14 @@ def make_wheel(files):
 def real_wheel(injected_code=""):
     """Pack the bindings that the tests run on, with code to run at the end of their import."""
     root = Path(ENGINE)
-    patterns = ["llama_cpp/*.py", "llama_cpp/lib/*", "include/*", f"{bindings.STEM}.dist-info/M*"]
+    patterns = ["llama_cpp/*.py", "llama_cpp/lib/*", "include/*", f"{bindings.DIST_NAME}.dist-info/M*"]
     paths = [path for pattern in patterns for path in root.glob(pattern)]
     files = {str(path.relative_to(root)): path.read_bytes() for path in paths}
     files["llama_cpp/__init__.py"] += f"\n{injected_code}\n".encode()
     return make_wheel(files)
 
 
-def without_engine(monkeypatch):
+def without_bindings(monkeypatch):
     """Make the current home that of a new user, who has no bindings yet."""
     monkeypatch.delenv("FIRESIDE_ENGINE")
 

@@ -14,7 +14,7 @@ ON_GPU = {
 }
 
 
-def placed(architectures, on_gpu=("whole", "partial")):
+def with_placements(architectures, on_gpu=("whole", "partial")):
     """Parameters that pair each architecture with the CPU, and with each of `on_gpu`."""
     return [
         pytest.param(
@@ -28,4 +28,4 @@ def placed(architectures, on_gpu=("whole", "partial")):
 def plan(place="cpu", slots=1, pool=2048, **fields):
     if place != "cpu":
         fields |= ON_GPU[place] | {"devices": (devices.gpus()[0].name,)}
-    return Plan(ctx=pool, pool=pool, parallel=slots, threads=1, batch=128, **fields)
+    return Plan(ctx=pool, kv_cells=pool, parallel=slots, threads=1, batch=128, **fields)

@@ -21,7 +21,7 @@ HOME = Path.home()
 @cache
 def engine_source():
     """The folder of llama.cpp's source, downloaded and unpacked once for all test runs."""
-    folder = CACHE / bindings.STEM
+    folder = CACHE / bindings.DIST_NAME
     CACHE.mkdir(parents=True, exist_ok=True)
     with FileLock(CACHE / "source.lock"):
         if not folder.exists():

@@ -13,14 +13,14 @@ class Worker:
     def __init__(self, *args, port=0, env=None):
         command = [FIRESIDE, "worker", "--threads", "1", "--port", str(port), *map(str, args)]
         self.process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=env)
-        self.said = ""
+        self.stderr_text = ""
         for line in self.process.stderr:
-            self.said += line
+            self.stderr_text += line
             if found := re.match(r"listening on \S+:(\d+)", line):
                 self.port = int(found[1])
                 self.address = f"127.0.0.1:{self.port}"
                 return
-        raise AssertionError(self.said)
+        raise AssertionError(self.stderr_text)
 
     def __enter__(self):
         return self
@@ -34,7 +34,7 @@ class Worker:
         self.process.stderr.close()
 
 
-class Meter(socket.socket):
+class RecordingProxy(socket.socket):
     """A proxy in front of a worker, which records the bytes that pass each way."""
 
     def __init__(self, worker):

@@ -4,7 +4,7 @@ import re
 from functools import cache
 
 from fireside.templates.conversation import Conversation, Message, Tool
-from fireside.templates.prompt import Picture, Specials
+from fireside.templates.prompt import PromptImage, SpecialTokens
 from fireside.templates.rendering.template import ChatTemplate
 from fireside.templates.reply import fold
 from tests.support.scripted import BOS, CONTROL, EOS, USER_DEFINED
@@ -40,14 +40,14 @@ CLOCK = Tool("clock", "Get the time")
 def specials_of(source):
     controls = dict.fromkeys([BOS, EOS, *CONTROL.findall(source)])
     tokens = frozenset([*controls, *USER_DEFINED.findall(source)])
-    return Specials(BOS, EOS, tokens, {token: id for id, token in enumerate(controls)})
+    return SpecialTokens(BOS, EOS, tokens, {token: id for id, token in enumerate(controls)})
 
 
 @cache
 def template(name, tokens=True):
     """A real template. Without `tokens`, its markers are ordinary text."""
     source = real_template(name)
-    return ChatTemplate(source, specials_of(source) if tokens else Specials(BOS, EOS))
+    return ChatTemplate(source, specials_of(source) if tokens else SpecialTokens(BOS, EOS))
 
 
 def say(role, text, **fields):
@@ -59,7 +59,7 @@ def ask(text="Add three and four", **fields):
 
 
 def text_of(prompt):
-    return "".join("<image>" if isinstance(p, Picture) else p.text for p in prompt.parts)
+    return "".join("<image>" if isinstance(p, PromptImage) else p.text for p in prompt.parts)
 
 
 def render_text(chat, *messages, **fields):

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from fireside.templates.conversation import Call, Conversation, Image, Message, Tool
 from fireside.templates.errors import TemplateError
 from fireside.templates.events import CallStarted, Text
-from fireside.templates.prompt import Picture, Specials
+from fireside.templates.prompt import PromptImage, SpecialTokens
 from fireside.templates.rendering.probe import template_variables
 from fireside.templates.reply import fold
 from fireside.templates.sandbox.environment import compile_template, run_template
@@ -92,7 +92,7 @@ def test_the_prompt_is_what_plain_jinja_renders(name):
         turns = [turn | {"reasoning_content": ""} for turn in turns]
     switch = {"enable_thinking": True} if name in SWITCHED_ON else {}
     expected = plain.from_string(source).render(
-        template_variables(chat.caps, Specials("<s>", "</s>"), turns, [], switch)
+        template_variables(chat.caps, SpecialTokens("<s>", "</s>"), turns, [], switch)
     )
     # This template leaves the start of the reply's first message to the model.
     assert prompt == expected + ("<|message_model|>" if "Inkling-2" in name else "")
@@ -152,7 +152,7 @@ def test_untyped_and_union_parameters_render(name):
 def test_images_keep_their_position(name):
     content = ["Before", Image(b"one"), "between", Image(b"two")]
     prompt = template(name).render(Conversation([Message("user", content)]))
-    assert [p.data for p in prompt.parts if isinstance(p, Picture)] == [b"one", b"two"]
+    assert [p.data for p in prompt.parts if isinstance(p, PromptImage)] == [b"one", b"two"]
     assert "Before<image>between<image>" in text_of(prompt)
 
 
@@ -166,7 +166,7 @@ def test_thinking_is_separated_from_the_answer(name):
         return
     assert thought.open
     style = thought.style
-    replies = [f"add{thought.before_closer}{style.closer}{thought.bridge}Seven"]
+    replies = [f"add{thought.before_closer}{style.closer}{thought.after_closer}Seven"]
     # If the template renders thinking blocks, parse its own rendering too.
     turn = {"role": "assistant", "content": "Seven", "reasoning_content": "add", "thinking": "add"}
     variables = {"messages": [{"role": "user", "content": "?"}, turn], "enable_thinking": True}

@@ -4,11 +4,11 @@ import json
 
 import pytest
 
-from fireside.runtime.engine.sampling.thought import closing
+from fireside.runtime.engine.sampling.thought import closing_text
 from fireside.templates.conversation import Call, Conversation, Message
 from fireside.templates.events import Text, Thinking
 from fireside.templates.parsing.parser import ReplyParser
-from fireside.templates.prompt import Grammar, Specials
+from fireside.templates.prompt import Grammar, SpecialTokens
 from fireside.templates.rendering.instructions import AFTER_RESULTS_INSTRUCTION
 from fireside.templates.rendering.template import ChatTemplate
 from fireside.templates.reply import fold
@@ -87,7 +87,7 @@ def test_a_reply_is_split_into_thinking_and_answer(name, reply, thought, answer)
 
 
 def test_a_multi_token_opener_in_the_prompt_opens_the_block():
-    chat = ChatTemplate("{{ messages[0].content }}<|channel>thought\n{# <channel|> #}", Specials())
+    chat = ChatTemplate("{{ messages[0].content }}<|channel>thought\n{# <channel|> #}", SpecialTokens())
     assert split(parse(chat, "add<channel|>Seven")) == ("add", "Seven")
 
 
@@ -99,7 +99,7 @@ def test_only_the_closing_token_ends_the_block():
 
 
 def test_user_defined_tokens_that_are_text_reach_the_answer():
-    chat = ChatTemplate(None, Specials(tokens=frozenset(["<td>", "<pad>"]), controls={"<pad>": 0}))
+    chat = ChatTemplate(None, SpecialTokens(tokens=frozenset(["<td>", "<pad>"]), controls={"<pad>": 0}))
     assert parse(chat, [("<td>", True), ("<pad>", True), "7"]).text == "<td>7"
 
 
@@ -152,15 +152,15 @@ def test_effort_reaches_the_template_as_a_level_it_knows():
 
 def test_the_text_after_the_closer_still_allows_a_call():
     chat = template(GPT_OSS)
-    assert chat.render(ask()).thought.bridge == "<|start|>assistant<|channel|>final<|message|>"
-    assert chat.render(ask(tools=[WEATHER])).thought.bridge == "<|start|>assistant"
+    assert chat.render(ask()).thought.after_closer == "<|start|>assistant<|channel|>final<|message|>"
+    assert chat.render(ask(tools=[WEATHER])).thought.after_closer == "<|start|>assistant"
 
 
 def test_think_tokens_count_when_the_template_shows_none():
-    chat = ChatTemplate(None, Specials(tokens=frozenset(["<think>", "</think>"])))
+    chat = ChatTemplate(None, SpecialTokens(tokens=frozenset(["<think>", "</think>"])))
     assert not chat.thinks
     assert split(parse(chat, "<think>add</think>Seven")) == ("add", "Seven")
-    assert ChatTemplate(None, Specials()).render(ask()).thought is None
+    assert ChatTemplate(None, SpecialTokens()).render(ask()).thought is None
 
 
 def test_a_last_assistant_message_is_continued():
@@ -198,8 +198,8 @@ def test_thinking_on_opens_the_block_in_the_prompt(name, system, ending):
 )
 def test_a_block_is_closed_with_the_models_own_spacing(name, empty, truncated):
     thought = template(name).render(ask()).thought
-    assert closing(thought, "") == empty
-    assert closing(thought, "the product of").endswith(truncated)
+    assert closing_text(thought, "") == empty
+    assert closing_text(thought, "the product of").endswith(truncated)
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from fireside.runtime.core.files import atomic_write
 from fireside.runtime.core.paths import cache_dir
 
 # An entry is removed once it has not been used for this long.
-MAX_AGE_SECONDS = 7 * 24 * 3600
+MAX_AGE_S = 7 * 24 * 3600
 # The name of the tombstone that covers all chats.
 _ALL = "all"
 
@@ -99,7 +99,7 @@ def remove(path: Path) -> None:
 
 def remove_expired() -> None:
     """Remove old entries and tombstones, and the partial files of engines that were killed."""
-    oldest = time.time() - MAX_AGE_SECONDS
+    oldest = time.time() - MAX_AGE_S
     for path, stat in (files() | _stats(_tombstones().glob("*"))).items():
         if stat.st_mtime < oldest:
             remove(path)
@@ -119,7 +119,7 @@ def _is_abandoned(partial: Path) -> bool:
 def _cutoff(tag: str) -> float:
     """The time up to which a chat's requests have been cleared, or have expired."""
     tombstones = _stats([_tombstones() / tag, _tombstones() / _ALL]).values()
-    return max([time.time() - MAX_AGE_SECONDS, *(stat.st_mtime for stat in tombstones)])
+    return max([time.time() - MAX_AGE_S, *(stat.st_mtime for stat in tombstones)])
 
 
 def _tombstones() -> Path:

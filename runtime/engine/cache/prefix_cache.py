@@ -32,7 +32,7 @@ class PrefixCache:
     def __init__(
         self, backend: Backend, max_ram_bytes: int, disk_tier: DiskTier | None = None
     ) -> None:
-        self.slots = [Slot(id=index) for index in range(backend.slots)]
+        self.slots = [Slot(id=index) for index in range(backend.num_slots)]
         # The least recently used first.
         self.snapshots: list[Snapshot] = []
         self._backend = backend
@@ -83,7 +83,7 @@ class PrefixCache:
 
         A recurrent state may have to go further back, and then `slot.tokens` shrinks too.
         """
-        del slot.tokens[self._backend.cut(slot.id, len(slot.tokens)) :]
+        del slot.tokens[self._backend.truncate(slot.id, len(slot.tokens)) :]
 
     def rewind(self, slot: Slot, query: CacheQuery) -> None:
         """Cut a busy slot back to what is reusable for the query, whose tokens have changed."""
@@ -127,7 +127,7 @@ class PrefixCache:
 
     def evict_until_free(self, num_cells: int) -> None:
         """Evict idle slots until this many cells are free, as `num_used_cells` counts them."""
-        while num_cells + self.num_used_cells() > self._backend.cells and self.evict():
+        while num_cells + self.num_used_cells() > self._backend.num_cells and self.evict():
             pass
 
     def persist(self) -> bool:
@@ -205,7 +205,7 @@ class PrefixCache:
         if not worthwhile:
             return None
         best = max(worthwhile, key=gains.__getitem__)
-        if len(best.tokens) + self.num_used_cells(busy_only=True) > self._backend.cells:
+        if len(best.tokens) + self.num_used_cells(busy_only=True) > self._backend.num_cells:
             return None
         if isinstance(best, Snapshot):
             self.snapshots.remove(snapshot := best)
@@ -255,7 +255,7 @@ class PrefixCache:
         return values
 
     def _clear(self, slot: Slot) -> None:
-        self._backend.cut(slot.id, 0)
+        self._backend.truncate(slot.id, 0)
         slot.fork_from(slot, 0)
 
     def _save(self, slot: Slot, *, to_ram: bool = True) -> None:

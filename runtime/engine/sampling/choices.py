@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fireside.runtime.engine.sampling.lookahead import Lookahead
-from fireside.runtime.engine.sampling.sampler import likeliest, log_softmax
+from fireside.runtime.engine.sampling.sampler import top_tokens, log_softmax
 from fireside.runtime.llama.backend import Logits
 
 # A branch is dropped if it is less likely than this, relative to the best choice so far.
@@ -111,6 +111,6 @@ class ChoiceScorer:
 
 
 def _tokens_by_probability(logprobs: Logits) -> Iterator[int]:
-    best = likeliest(logprobs[None], NUM_TOP_TOKENS)[0][0].tolist()
+    best = top_tokens(logprobs[None], NUM_TOP_TOKENS)[0][0].tolist()
     yield from best
     yield from (-logprobs).argsort(kind="stable")[len(best) :].tolist()

@@ -25,7 +25,7 @@ class Constraints:
 
     def __init__(self, job: Job, vocabulary: SamplingVocabulary, max_tokens: int) -> None:
         """`max_tokens` is the reply's limit, from the job and the context together."""
-        self.stop_tokens = vocabulary.ends.union(job.ends)
+        self.stop_tokens = vocabulary.stop_tokens.union(job.stop_tokens)
         self.thought = ThoughtTracker(job, vocabulary, max_tokens)
         # The chosen answer's probability among the job's choices, once it is chosen.
         self.choice_probability: float | None = None
@@ -68,7 +68,7 @@ class Constraints:
     def complete(self) -> bool:
         """Whether the grammar or the choice allows no more tokens."""
         if self._matcher:
-            return self._in_answer and self._matcher.complete
+            return self._in_answer and self._matcher.is_complete
         return self.choice_probability is not None
 
     def mask_logits(self, row: Logits) -> None:
@@ -81,7 +81,7 @@ class Constraints:
             # since with its opener masked the model would think without markers.
             row[thought.reopening_tokens()] = -np.inf
         if self._matcher:
-            forbidden = self._matcher.forbidden(len(row))
+            forbidden = self._matcher.forbidden_mask(len(row))
             if thought.may_start:
                 forbidden[thought.opener[:1]] = False
             # The reply may not stop before its answer, unless the grammar allows nothing else.
@@ -147,7 +147,7 @@ class Constraints:
         scores = np.array([*logprobs.values()], np.float32)
         choice = [*logprobs][int(scores.argmax()) if self._greedy else sample(scores)]
         self.choice_probability = math.exp(logprobs[choice])
-        return self._vocabulary.literal(choice, spaced=False)
+        return self._vocabulary.tokenize_literal(choice, spaced=False)
 
     def _force_after(self, check: Lookahead[None]) -> Lookahead[list[int]]:
         yield from check
@@ -157,5 +157,5 @@ class Constraints:
 def _remaining_choices(grammar: Grammar) -> list[str]:
     """Strip the client's prefilled text from the choices that start with it, or else return all."""
     choices: list[str] = json.loads(grammar.source)
-    begun = [choice for choice in choices if choice.startswith(grammar.begun)]
-    return [choice.removeprefix(grammar.begun) for choice in begun] or choices
+    begun = [choice for choice in choices if choice.startswith(grammar.prefill)]
+    return [choice.removeprefix(grammar.prefill) for choice in begun] or choices

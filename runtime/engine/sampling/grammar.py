@@ -19,7 +19,7 @@ from fireside.runtime.engine.sampling.grammar_compiler import (
     translate,
     translate_and_compile,
 )
-from fireside.templates.prompt import MAX_GRAMMAR, Grammar
+from fireside.templates.prompt import MAX_GRAMMAR_CHARS, Grammar
 
 # Compiling can take quadratic time and cannot be interrupted. A grammar longer than this is first
 # compiled in a child process, which can be killed.
@@ -45,8 +45,8 @@ class Matcher:
         self._matcher = llguidance.LLMatcher(tokenizer(), source, log_level=0, limits=PARSER_LIMITS)
         if self._matcher.is_error():
             raise invalid_grammar(grammar, self._matcher.get_error())
-        if grammar.begun:
-            self._consume_prefix(tokenizer().greedy_tokenize(grammar.begun))
+        if grammar.prefill:
+            self._consume_prefix(tokenizer().greedy_tokenize(grammar.prefill))
 
     def _consume_prefix(self, tokens: list[int]) -> None:
         """Advance past the start of the answer, which the client has written."""
@@ -60,10 +60,10 @@ class Matcher:
             )
 
     @property
-    def complete(self) -> bool:
+    def is_complete(self) -> bool:
         return self._matcher.is_stopped()
 
-    def forbidden(self, vocabulary_size: int) -> NDArray[np.bool_]:
+    def forbidden_mask(self, vocabulary_size: int) -> NDArray[np.bool_]:
         """Compute a mask that is True for each token that may not come next."""
         bits = np.frombuffer(self._step(self._matcher.compute_bitmask), np.uint8)
         return np.unpackbits(~bits, count=vocabulary_size, bitorder="little").view(bool)
@@ -92,11 +92,11 @@ class Matcher:
 
 
 def check_size(grammar: Grammar) -> None:
-    if len(grammar.source) > MAX_GRAMMAR:
+    if len(grammar.source) > MAX_GRAMMAR_CHARS:
         subject = "list of choices" if grammar.kind == "choices" else grammar.kind
         raise InvalidRequest(
             f"the {subject} has {len(grammar.source):,} characters, "
-            f"and the limit is {MAX_GRAMMAR:,}",
+            f"and the limit is {MAX_GRAMMAR_CHARS:,}",
             "make it smaller",
         )
 

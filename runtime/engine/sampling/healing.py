@@ -48,12 +48,12 @@ def heal(
     vocabulary: SamplingVocabulary, prompt: list[int], line: str
 ) -> tuple[list[int], TokenHealer]:
     """Remove the last tokens of `prompt`, which ends in `line`, if more text could change them."""
-    tokens = vocabulary.literal(line, spaced=False)
+    tokens = vocabulary.tokenize_literal(line, spaced=False)
     # Most tokenizers give the last of several spaces to the word after them.
-    before_word = vocabulary.literal(line + "x", spaced=False) if line[-1:].isspace() else tokens
+    before_word = vocabulary.tokenize_literal(line + "x", spaced=False) if line[-1:].isspace() else tokens
 
     def is_text(token: int) -> bool:
-        return token not in vocabulary.special and token not in vocabulary.banned
+        return token not in vocabulary.special and token not in vocabulary.suppressed_tokens
 
     num_kept, removed, tail = len(tokens), b"", b""
     for count, token in enumerate(takewhile(is_text, tokens[::-1][:MAX_REMOVED_TOKENS]), 1):
@@ -72,7 +72,7 @@ def heal(
             if not rest:
                 break
             if rest not in allowed:
-                allowed[rest] = vocabulary.starting_with(rest)
+                allowed[rest] = vocabulary.tokens_with_prefix(rest)
             if not rest.startswith(piece := vocabulary.piece(token)):
                 break
             allowed[rest].append(token)
@@ -81,4 +81,4 @@ def heal(
 
 
 def _has_longer_token(vocabulary: SamplingVocabulary, text: bytes) -> bool:
-    return any(vocabulary.piece(token) != text for token in vocabulary.starting_with(text))
+    return any(vocabulary.piece(token) != text for token in vocabulary.tokens_with_prefix(text))

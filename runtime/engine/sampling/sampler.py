@@ -87,7 +87,7 @@ def ban_tokens(rows: Rows, tokens: list[int]) -> None:
     """Mask these tokens in every row, in place."""
     if isinstance(rows, Shortlist):
         rows.logits[np.isin(rows.tokens, tokens)] = -np.inf
-        for row in rows.whole.values():
+        for row in rows.full_rows.values():
             row[tokens] = -np.inf
     else:
         rows[:, tokens] = -np.inf
@@ -103,7 +103,7 @@ def sample(rows: Rows, params: list[RowParams]) -> list[int]:
         if len(params) == 1 and max_top_k > max(MAX_BATCHED_TOP_K, rows.shape[1]):
             return [_sample_without_top_k(rows[0], params[0])]
     temperature, top_k, top_p, min_p, uniform = np.array(params).T[:, :, None]
-    tokens, scores = likeliest(rows, max_top_k)
+    tokens, scores = top_tokens(rows, max_top_k)
     scores = scores - scores[:, :1]
     weights = np.exp(scores) * (np.arange(scores.shape[1]) < top_k)
     sums = weights.cumsum(axis=1)
@@ -136,7 +136,7 @@ def _sample_without_top_k(row: Logits, params: RowParams) -> int:
     return int(tokens[sums.searchsorted(uniform * sums[-1], "right")])
 
 
-def likeliest(rows: Rows, count: int) -> tuple[NDArray[np.integer], Logits]:
+def top_tokens(rows: Rows, count: int) -> tuple[NDArray[np.integer], Logits]:
     """Return each row's top `count` tokens and their logits, the highest first."""
     tokens: NDArray[np.integer]
     if isinstance(rows, Shortlist):

@@ -10,10 +10,10 @@ from fireside.runtime.engine.sampling.lookahead import Lookahead
 from fireside.runtime.engine.sampling.thought_limits import ThoughtLimits, reserved_answer_tokens
 from fireside.runtime.engine.sampling.vocabulary import SamplingVocabulary
 from fireside.runtime.ipc.jobs import Job
-from fireside.templates.dialects import ThoughtStyle
+from fireside.templates.dialects import ThinkingStyle
 from fireside.templates.events import Text, ThinkingCut
 from fireside.templates.parsing.parser import ReplyParser
-from fireside.templates.prompt import Thought
+from fireside.templates.prompt import ThinkingConfig
 
 # Ends a thought that is cut. Without it, the model goes on with its last sentence in the answer.
 LAST_SENTENCE = "I have thought enough, and will give my answer now."
@@ -25,20 +25,20 @@ _UNFINISHED_CHARS = frozenset(" 0123456789")
 MAX_BLANK_TOKENS = 8
 
 
-def closing(thought: Thought, tail: str) -> str:
+def closing_text(thought: ThinkingConfig, tail: str) -> str:
     """Return the text that closes a thought ending in `tail`, up to where the answer starts.
 
     It never starts with what a tokenizer would have merged into the token before it.
     """
     if not tail.strip():
-        return thought.when_empty.removeprefix(tail) + thought.style.closer + thought.bridge
+        return thought.empty_spacing.removeprefix(tail) + thought.style.closer + thought.after_closer
     if tail[-1].isalnum():
         separator = "...\n\n"
     elif tail[-1].isspace():
         separator = ""
     else:
         separator = " "
-    return separator + LAST_SENTENCE + thought.before_closer + thought.style.closer + thought.bridge
+    return separator + LAST_SENTENCE + thought.before_closer + thought.style.closer + thought.after_closer
 
 
 class ThoughtTracker:
@@ -50,7 +50,7 @@ class ThoughtTracker:
 
     def __init__(self, job: Job, vocabulary: SamplingVocabulary, max_tokens: int) -> None:
         """`max_tokens` is the reply's limit, from the job and the context together."""
-        self._thought = thought = job.thought or Thought(ThoughtStyle("", "", ""))
+        self._thought = thought = job.thought or ThinkingConfig(ThinkingStyle("", "", ""))
         self._vocabulary = vocabulary
         self.opener = vocabulary.encode(thought.style.opener)
         self._tokens_left = max_tokens
@@ -69,8 +69,8 @@ class ThoughtTracker:
             closer = vocabulary.encode(thought.style.closer)
             if len(closer) == 1 and closer[0] in vocabulary.special:
                 self._closing_token = closer[0]
-            self._parser = ReplyParser.of_thought(thought, self._closing_token is not None)
-            reserved_tokens += len(vocabulary.encode(closing(thought, "word")))
+            self._parser = ReplyParser.for_thinking(thought, self._closing_token is not None)
+            reserved_tokens += len(vocabulary.encode(closing_text(thought, "word")))
         self._limits = ThoughtLimits(job, thought, reserved_tokens)
 
     @property
@@ -80,7 +80,7 @@ class ThoughtTracker:
     @property
     def may_start(self) -> bool:
         """Whether the reply has neither a thought nor an answer yet."""
-        return bool(self._parser and not (self._parser.thinking or self._parser.thoughts_closed))
+        return bool(self._parser and not (self._parser.thinking or self._parser.num_blocks_closed))
 
     @property
     def thinking(self) -> bool:
@@ -97,14 +97,14 @@ class ThoughtTracker:
 
         An opener's first token may start an answer too, so it is masked only after one reopening.
         """
-        has_reopened = self._parser and self._parser.thoughts_closed > 1
-        is_masked = len(self.opener) == 1 or (has_reopened and not self._thought.style.resume)
+        has_reopened = self._parser and self._parser.num_blocks_closed > 1
+        is_masked = len(self.opener) == 1 or (has_reopened and not self._thought.style.next_message)
         return self.opener[:1] if is_masked else []
 
     def ends_in_call(self) -> bool:
         """Whether the thought so far ends in a tool call."""
-        form = self._thought.calls
-        return bool(form and self._parser and self._parser.thought_ends_in_call(form))
+        form = self._thought.call_format
+        return bool(form and self._parser and self._parser.thinking_ends_in_call(form))
 
     def deactivate(self) -> None:
         self._parser = None
@@ -145,30 +145,30 @@ class ThoughtTracker:
             if not reason:
                 return []
             in_character, _ = self._decoder.getstate()
-            is_midway = in_character or self._parser.unread or tail[-1:] in _UNFINISHED_CHARS
+            is_midway = in_character or self._parser.buffered_text or tail[-1:] in _UNFINISHED_CHARS
             if is_midway and self._delay_tokens < MAX_DELAY_TOKENS:
                 self._delay_tokens += 1
                 return []
             self._unreported_cut = reason
-        return self._force_text(closing(self._thought, tail))
+        return self._force_text(closing_text(self._thought, tail))
 
     def close(self) -> list[int]:
         """Close a thought in which the model has sampled a stop token."""
         thought, tail = self._thought, self._limits.tail
-        spacing = thought.before_closer if tail.strip() else thought.when_empty
+        spacing = thought.before_closer if tail.strip() else thought.empty_spacing
         spacing = spacing.removeprefix(tail[len(tail.rstrip()) :])
-        return self._force_text(spacing + thought.style.closer + thought.bridge)
+        return self._force_text(spacing + thought.style.closer + thought.after_closer)
 
     def close_instead_of(self, token: int) -> list[int]:
         """If `token` would complete the closer, return just the closer's rest and the bridge."""
         if not self._parser or self._closing_token not in (None, token):
             return []
-        unread, closer = self._parser.unread, self._thought.style.closer
+        unread, closer = self._parser.buffered_text, self._thought.style.closer
         text = unread + self._vocabulary.piece(token).decode(errors="replace")
         if closer not in text:
             return []
         end = text.index(closer) + len(closer)
-        return self._force_text(text[len(unread) : end] + self._thought.bridge)
+        return self._force_text(text[len(unread) : end] + self._thought.after_closer)
 
     def early_exit_check(self) -> Lookahead[None] | None:
         """Return a lookahead for a trial answer, if due. A confident answer ends the thought."""

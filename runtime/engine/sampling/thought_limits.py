@@ -8,7 +8,7 @@ from fireside.runtime.engine.sampling.early_exit import is_pause
 from fireside.runtime.engine.sampling.loops import LoopDetector
 from fireside.runtime.ipc.jobs import Job
 from fireside.templates.events import ThinkingCut
-from fireside.templates.prompt import Thought
+from fireside.templates.prompt import ThinkingConfig
 
 
 class EffortLimits(NamedTuple):
@@ -34,7 +34,7 @@ def reserved_answer_tokens(max_tokens: int) -> int:
 class ThoughtLimits:
     """Checks one thought against its limits, token by token."""
 
-    def __init__(self, job: Job, thought: Thought, reserved_tokens: int) -> None:
+    def __init__(self, job: Job, thought: ThinkingConfig, reserved_tokens: int) -> None:
         """`reserved_tokens` of the reply are for closing the thought, and for the answer."""
         self._job = job
         self._effort = EFFORT_LIMITS.get(thought.effort or "", EffortLimits())

@@ -7,8 +7,8 @@ import llguidance
 
 class SamplingVocabulary(Protocol):
     # Stop tokens, tokens that the model's metadata suppresses, and special tokens.
-    ends: frozenset[int]
-    banned: list[int]
+    stop_tokens: frozenset[int]
+    suppressed_tokens: list[int]
     special: frozenset[int]
 
     def piece(self, token: int) -> bytes: ...
@@ -16,10 +16,10 @@ class SamplingVocabulary(Protocol):
     def encode(self, text: str) -> list[int]:
         """Tokenize text in the middle of a reply, with special tokens parsed."""
 
-    def literal(self, text: str, *, spaced: bool = True) -> list[int]:
+    def tokenize_literal(self, text: str, *, spaced: bool = True) -> list[int]:
         """Tokenize a user's text, with no special tokens parsed."""
 
-    def starting_with(self, text: bytes) -> list[int]:
+    def tokens_with_prefix(self, text: bytes) -> list[int]:
         """Return the tokens whose bytes start with `text`."""
 
     def grammar_tokenizer(self) -> llguidance.LLTokenizer: ...

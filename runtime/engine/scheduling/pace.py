@@ -20,7 +20,7 @@ DECAY = 0.9995
 STALE_FRACTION = 0.6
 
 
-class Pace:
+class StepTimes:
     """In its methods, `num_seqs` counts the decoding sequences in a batch."""
 
     def __init__(self) -> None:

@@ -2,7 +2,7 @@
 
 import time
 
-from fireside.runtime.engine.scheduling.pace import Pace
+from fireside.runtime.engine.scheduling.pace import StepTimes
 from fireside.runtime.engine.scheduling.sequence import Sequence
 from fireside.runtime.engine.speculation.cost_model import CostModel, RecurrentCosts
 from fireside.runtime.engine.speculation.speculator import MAX_DRAFT_TOKENS
@@ -26,7 +26,7 @@ class Planner:
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
-        self._step_times = Pace()
+        self._step_times = StepTimes()
         self._adapter, self._slice_ends_at = "", 0.0
         self._next_image_at = 0.0
 
@@ -54,13 +54,13 @@ class Planner:
         if not all(map(_is_decode, sequences)):
             return None
         backend, times, num_seqs = self._backend, self._step_times, len(sequences)
-        max_tokens = min(backend.max_outputs, backend.max_tokens)
+        max_tokens = min(backend.max_outputs, backend.max_batch_tokens)
         if _is_seeded_and_alone(sequences):
             step_s, token_s, pass_s = SEEDED_STEP_COSTS[: max_tokens + 1], SEEDED_TOKEN_COST, 0.0
         else:
             step_s = times.costs(num_seqs, max_tokens)
             token_s, pass_s = times.marginal_token_s(num_seqs), times.pass_overhead_s(num_seqs)
-        recurrent = RecurrentCosts(backend.undo, token_s, pass_s) if backend.recurrent else None
+        recurrent = RecurrentCosts(backend.max_rollback, token_s, pass_s) if backend.recurrent else None
         num_uncomputed = {seq.slot.id: seq.num_uncomputed_tokens for seq in sequences}
         costs = CostModel(step_s, num_uncomputed, recurrent)
         return costs if costs.max_draft_tokens > 0 else None
@@ -71,7 +71,7 @@ class Planner:
         prefills: list[Sequence] = []
         for sequence in sequences:
             (decodes if _is_decode(sequence) else prefills).append(sequence)
-        token_budget = self._backend.max_tokens
+        token_budget = self._backend.max_batch_tokens
         batch: Batch = {}
         for sequence in decodes:
             draft = drafts.get(sequence.slot.id, [])

@@ -2,17 +2,17 @@
 
 import time
 
-from fireside.runtime.core.errors import ContextOverflow, Failure, FiresideError, NoRoom
-from fireside.runtime.core.status import Activity
+from fireside.runtime.core.errors import ContextOverflow, Failure, FiresideError, OutOfMemory
+from fireside.runtime.core.status import EngineStats
 from fireside.runtime.engine.cache.prefix_cache import PrefixCache
 from fireside.runtime.engine.sampling.sampler import TIE_MARGIN, RowParams, ban_tokens, sample
 from fireside.runtime.engine.scheduling import admission, checkpoints
 from fireside.runtime.engine.scheduling.planner import Batch, Planner
 from fireside.runtime.engine.scheduling.sequence import Sequence
 from fireside.runtime.engine.speculation.speculator import Speculator
-from fireside.runtime.ipc.jobs import Prefilled, Started
-from fireside.runtime.ipc.messages import Answer, Report
-from fireside.runtime.llama.backend import Backend, Feed, Logits, Rows, Shortlist, Wanted
+from fireside.runtime.ipc.jobs import PrefillProgress, Started
+from fireside.runtime.ipc.messages import TaskResult, Report
+from fireside.runtime.llama.backend import Backend, Feed, Logits, Rows, Shortlist, LogitsRequest
 
 # The parameters of a row that its sequence will sample by itself, so the batch's result is unused.
 _PLACEHOLDER_PARAMS = (1.0, 1, 1.0, 0.0, 0.0)
@@ -40,13 +40,13 @@ class Scheduler:
     def idle(self) -> bool:
         return not self.waiting and not self.running
 
-    def activity(self) -> Activity:
-        return Activity(
+    def activity(self) -> EngineStats:
+        return EngineStats(
             queued=len(self.waiting),
             running=len(self.running),
             kv_used=self.cache.num_used_cells(),
             kv_held=self.cache.num_used_cells(busy_only=True),
-            kv_size=self._backend.cells,
+            kv_size=self._backend.num_cells,
             drafted=self._num_draft_tokens,
             accepted=self._num_accepted_tokens,
         )
@@ -73,14 +73,14 @@ class Scheduler:
     def admit(self) -> None:
         """Give slots to waiting sequences, in order, while the KV cache has cells for them."""
         for sequence in self.waiting[:]:
-            if self._admission_paused or len(self.running) == self._backend.slots:
+            if self._admission_paused or len(self.running) == self._backend.num_slots:
                 break
             if inflight := admission.find_inflight_prefix(sequence, self.running, self.cache):
                 other, length = inflight
                 other.chunk_boundaries.add(length)
                 continue
             num_cells = admission.cells_needed(sequence, self.running, self.cache)
-            if self.running and num_cells > self._backend.cells:
+            if self.running and num_cells > self._backend.num_cells:
                 # The sequences behind it wait too, or smaller ones would starve it.
                 break
             self.waiting.remove(sequence)
@@ -107,7 +107,7 @@ class Scheduler:
             self._planner.record_step_time(batch, time.monotonic() - started_at)
             self._record_outputs(batch, rows, params, request)
 
-    def reports(self) -> list[Report]:
+    def take_reports(self) -> list[Report]:
         """Return the reports since the last call."""
         reports, self._reports = self._reports, []
         return reports
@@ -144,15 +144,15 @@ class Scheduler:
     def _prefill_image(self, sequence: Sequence) -> None:
         position = sequence.num_computed_tokens
         chunk = sequence.images[position]
-        self.cache.evict_until_free(chunk.cells)
+        self.cache.evict_until_free(chunk.num_cells)
         try:
             fitted = self._backend.decode_image(sequence.slot.id, position, chunk)
-        except NoRoom as error:
+        except OutOfMemory as error:
             self._fail(sequence, error)
             return
         if fitted:
-            self.cache.extend(sequence.slot, sequence.tokens[position : position + chunk.length])
-            self._record_prefill(sequence, chunk.length)
+            self.cache.extend(sequence.slot, sequence.tokens[position : position + chunk.num_positions])
+            self._record_prefill(sequence, chunk.num_positions)
         else:
             self._evict_or_preempt()
 
@@ -171,41 +171,41 @@ class Scheduler:
         # Admit nothing until a sequence ends, or this one would be admitted and preempted for ever.
         self._admission_paused = True
 
-    def _plan_sampling(self, batch: Batch) -> tuple[list[RowParams], Wanted | None]:
+    def _plan_sampling(self, batch: Batch) -> tuple[list[RowParams], LogitsRequest | None]:
         """Return each row's sampling parameters, and which logits to fetch: None for all."""
         params: list[RowParams] = []
         full_rows: list[int] = []
         for sequence, feed in batch.items():
             if sequence.batchable:
-                params += sequence.sampler.row_params(sequence.num_output_tokens, feed.outputs)
+                params += sequence.sampler.row_params(sequence.num_output_tokens, feed.num_outputs)
             else:
-                full_rows += range(len(params), len(params) + feed.outputs)
-                params += [_PLACEHOLDER_PARAMS] * feed.outputs
+                full_rows += range(len(params), len(params) + feed.num_outputs)
+                params += [_PLACEHOLDER_PARAMS] * feed.num_outputs
         if len(full_rows) == len(params):
             return params, None
         max_top_k = max(top_k for _, top_k, _, _, _ in params)
-        return params, Wanted(max_top_k + len(self._banned_tokens) + TIE_MARGIN, full_rows)
+        return params, LogitsRequest(max_top_k + len(self._banned_tokens) + TIE_MARGIN, full_rows)
 
     def _record_outputs(
-        self, batch: Batch, rows: Rows, params: list[RowParams], request: Wanted | None
+        self, batch: Batch, rows: Rows, params: list[RowParams], request: LogitsRequest | None
     ) -> None:
         """Sample the batch's logits, and update each sequence and its slot."""
         if self._banned_tokens:
             ban_tokens(rows, self._banned_tokens)
         # None marks a row that its sequence must mask or penalize, and then sample by itself.
         sampled: list[int | None] = [*sample(rows, params)] if request else [None] * len(params)
-        for index in request.whole if request else ():
+        for index in request.full_rows if request else ():
             sampled[index] = None
-        full_rows = rows.whole if isinstance(rows, Shortlist) else dict(enumerate(rows))
+        full_rows = rows.full_rows if isinstance(rows, Shortlist) else dict(enumerate(rows))
         first_row = 0
         for sequence, feed in batch.items():
             committed = feed.tokens[: len(feed.tokens) - len(feed.draft)]
             self.cache.extend(sequence.slot, committed)
             if not sequence.decoding:
                 self._record_prefill(sequence, len(committed))
-            if feed.outputs:
+            if feed.num_outputs:
                 self._advance_and_verify(sequence, feed, first_row, full_rows, sampled)
-                first_row += feed.outputs
+                first_row += feed.num_outputs
 
     def _advance_and_verify(
         self,
@@ -217,7 +217,7 @@ class Scheduler:
     ) -> None:
         """Append a token for each of a feed's rows, until one differs from its draft token."""
         sequence.decoding = True
-        self._num_draft_tokens += feed.outputs - 1
+        self._num_draft_tokens += feed.num_outputs - 1
         was_in_lookahead = sequence.lookahead_start is not None
         error = None
         for row, drafted in enumerate([*feed.draft, None], first_row):
@@ -265,10 +265,10 @@ class Scheduler:
                 self.cache.checkpoint(sequence.slot)
         if sequence.num_uncomputed_tokens:
             fraction = sequence.num_computed_tokens / len(sequence.tokens)
-            self._reports.append(Prefilled(sequence.job.id, fraction))
+            self._reports.append(PrefillProgress(sequence.job.id, fraction))
 
     def _fail(self, sequence: Sequence, error: FiresideError) -> None:
-        self._reports.append(Answer(sequence.job.id, Failure.of(error)))
+        self._reports.append(TaskResult(sequence.job.id, Failure.of(error)))
         self._release(sequence)
 
     def _release(self, sequence: Sequence) -> None:

@@ -8,7 +8,7 @@ from fireside.runtime.engine.cache.slots import Slot
 from fireside.runtime.engine.sampling.constraints import Constraints
 from fireside.runtime.engine.sampling.healing import TokenHealer
 from fireside.runtime.engine.sampling.lookahead import Lookahead
-from fireside.runtime.engine.sampling.sampler import Sampler, likeliest, log_softmax, sample
+from fireside.runtime.engine.sampling.sampler import Sampler, top_tokens, log_softmax, sample
 from fireside.runtime.engine.sampling.vocabulary import SamplingVocabulary
 from fireside.runtime.ipc.jobs import Finished, Job, Piece, ThoughtCut
 from fireside.runtime.llama.backend import ImageChunk, Logits
@@ -100,7 +100,7 @@ class Sequence:
     def extra_image_cells(self, length: int | None = None) -> int:
         """Count the KV cells that images take beyond their positions, up to `length` if given."""
         chunks = (chunk for at, chunk in self.images.items() if length is None or at < length)
-        return sum(chunk.cells - chunk.length for chunk in chunks)
+        return sum(chunk.num_cells - chunk.num_positions for chunk in chunks)
 
     @property
     def batchable(self) -> bool:
@@ -186,6 +186,6 @@ class Sequence:
 
     def _logprob(self, token: int, logprobs: Logits) -> Logprob:
         piece = self.vocabulary.piece
-        top_ids = likeliest(logprobs[None], self.job.logprobs)[0][0] if self.job.logprobs else []
+        top_ids = top_tokens(logprobs[None], self.job.logprobs)[0][0] if self.job.logprobs else []
         top = [(piece(int(top_id)), float(logprobs[top_id])) for top_id in top_ids]
         return Logprob(piece(token), float(logprobs[token]), top)

@@ -3,7 +3,7 @@
 import time
 from bisect import bisect
 
-from fireside.runtime.engine.sampling.sampler import likeliest
+from fireside.runtime.engine.sampling.sampler import top_tokens
 from fireside.runtime.engine.speculation.drafter import CostEstimate, Draft
 from fireside.runtime.engine.timing import update_ema
 from fireside.runtime.llama.backend import DraftModel, TokensBySlot
@@ -32,23 +32,23 @@ class GreedyDrafter:
         return self._acceptance_rates
 
     def clear_slot(self, slot: int) -> None:
-        self._model.forget(slot)
+        self._model.clear_slot(slot)
 
     def set_eager_prefill(self, enabled: bool) -> None:
-        self._model.keep_up(enabled)
+        self._model.set_eager_prefill(enabled)
 
     def estimate_cost(self, tokens_by_slot: TokensBySlot) -> CostEstimate:
-        lags = self._model.lags(tokens_by_slot)
+        lags = self._model.num_uncomputed_tokens(tokens_by_slot)
         prefill_s = self._prefill_token_s * _prefill_backlog(lags)
         return CostEstimate(list(lags), self._draft_step_s(len(lags)), prefill_s)
 
     def draft(self, tokens_by_slot: TokensBySlot, drafts: dict[int, Draft]) -> None:
         tokens_by_slot = {slot: tokens_by_slot[slot] for slot in drafts}
-        num_prefilled = _prefill_backlog(self._model.lags(tokens_by_slot))
+        num_prefilled = _prefill_backlog(self._model.num_uncomputed_tokens(tokens_by_slot))
         started_at = time.monotonic()
         logits = self._model.predict(tokens_by_slot)
         while logits is not None:
-            top_ids, top_logits = likeliest(logits, 2)
+            top_ids, top_logits = top_tokens(logits, 2)
             next_tokens = dict(zip(drafts, top_ids[:, 0].tolist(), strict=True))
             margins = (top_logits[:, 0] - top_logits[:, 1]).tolist()
             wants_more = [

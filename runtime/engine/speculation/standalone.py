@@ -7,7 +7,7 @@ import numpy as np
 
 from fireside.runtime.engine.cache.prefix import common_prefix_length
 from fireside.runtime.engine.speculation.speculator import MAX_DRAFT_STEPS
-from fireside.runtime.llama.backend import BEST_TWO, Backend, Feed, Rows, Shortlist, TokensBySlot
+from fireside.runtime.llama.backend import TOP_TWO, Backend, Feed, Rows, Shortlist, TokensBySlot
 
 
 class StandaloneDraftModel:
@@ -18,17 +18,17 @@ class StandaloneDraftModel:
         self._backend = backend
         self._vocab_size = vocab_size
         # The tokens in each slot of its KV cache, earlier drafts included.
-        self._cached = [array("q") for _ in range(backend.slots)]
+        self._cached = [array("q") for _ in range(backend.num_slots)]
 
-    def forget(self, slot: int) -> None:
+    def clear_slot(self, slot: int) -> None:
         self._truncate(slot, 0)
 
-    def keep_up(self, enabled: bool) -> None:
+    def set_eager_prefill(self, enabled: bool) -> None:
         """Do nothing: it reads no state of the target's, so it prefills only when it drafts."""
 
-    def lags(self, tokens_by_slot: TokensBySlot) -> dict[int, int]:
+    def num_uncomputed_tokens(self, tokens_by_slot: TokensBySlot) -> dict[int, int]:
         # Cells go to slots in a fixed order, or sequences would keep evicting each other.
-        lags, free_cells = {}, self._backend.cells
+        lags, free_cells = {}, self._backend.num_cells
         for slot, tokens in tokens_by_slot.items():
             unseen = np.frombuffer(tokens[self._num_reusable(slot, tokens) :], np.int64)
             num_cells = len(tokens) + MAX_DRAFT_STEPS
@@ -42,7 +42,7 @@ class StandaloneDraftModel:
         for slot, tokens in tokens_by_slot.items():
             self._truncate(slot, self._num_reusable(slot, tokens))
         # Prefill each sequence until its tail fits in one last batch with the others' tails.
-        batch_size = self._backend.max_tokens
+        batch_size = self._backend.max_batch_tokens
         max_tail = batch_size // len(tokens_by_slot)
         for slot, tokens in tokens_by_slot.items():
             while (start := len(self._cached[slot])) < len(tokens) - max_tail:
@@ -67,7 +67,7 @@ class StandaloneDraftModel:
 
     def _decode(self, feeds: list[Feed], active_slots: Container[int]) -> Rows | None:
         """Run a batch, evicting inactive slots while the KV cache is full."""
-        while (logits := self._backend.decode(feeds, BEST_TWO)) is None:
+        while (logits := self._backend.decode(feeds, TOP_TWO)) is None:
             idle = [s for s, cached in enumerate(self._cached) if cached and s not in active_slots]
             if not idle:
                 return None
@@ -80,4 +80,4 @@ class StandaloneDraftModel:
         return logits[:, : self._vocab_size]
 
     def _truncate(self, slot: int, length: int) -> None:
-        del self._cached[slot][self._backend.cut(slot, length) :]
+        del self._cached[slot][self._backend.truncate(slot, length) :]

@@ -11,11 +11,11 @@ from msgspec import structs
 
 from fireside.runtime.core.errors import FiresideError
 from fireside.runtime.core.requests import ChatRequest
-from fireside.runtime.models.generate import Generation, Prepared, generate, prepare
+from fireside.runtime.models.generate import Generation, TokenizedPrompt, generate, tokenize_prompt
 from fireside.runtime.server.http.documents import read_documents
 from fireside.runtime.server.http.guards import CALLER
 from fireside.runtime.server.http.lanes import offload_if
-from fireside.runtime.server.http.metrics import RECORD
+from fireside.runtime.server.http.metrics import REQUEST_STATS
 from fireside.runtime.server.http.service import SERVICE
 from fireside.runtime.server.http.stream import SSE, Stream, json_response
 from fireside.templates.events import Done, Event, Progress
@@ -77,7 +77,7 @@ async def answer(
             await stream.send(encoder.start(generations[0].prompt_tokens))
 
         async def relay(choice: int) -> None:
-            async for events in recorded(request, generations[choice]):
+            async for events in record_batches(request, generations[choice]):
                 if stream:
                     await stream.send(b"".join([encoder.event(choice, e) for e in events]))
                 else:
@@ -96,17 +96,17 @@ async def answer(
         return stream.response
 
 
-async def render_prompt(request: web.Request, chat: ChatRequest) -> Prepared:
+async def render_prompt(request: web.Request, chat: ChatRequest) -> TokenizedPrompt:
     """Render and tokenize a chat as `answer` would, without generating."""
     service = request[SERVICE]
     await read_documents(chat, request[CALLER])
     resolved = await service.directory.for_client(chat.target.name)
-    return await prepare(service.registry, resolved, chat)
+    return await tokenize_prompt(service.registry, resolved, chat)
 
 
-async def recorded(request: web.Request, generation: Generation) -> AsyncIterator[list[Event]]:
+async def record_batches(request: web.Request, generation: Generation) -> AsyncIterator[list[Event]]:
     """Yield a generation's batches of events, recording its figures for the log and metrics."""
-    record = request[RECORD]
+    record = request[REQUEST_STATS]
     record.model = generation.status.name
     async for events in generation.batches():
         if record.first_token is None and not isinstance(events[-1], Progress):

@@ -35,7 +35,7 @@ Json = dict[str, Any]
 Body = TypeVar("Body")
 
 
-async def read(
+async def read_body(
     request: web.Request, struct_type: type[Body], unsupported: Mapping[str, object] = {}
 ) -> Body:
     """Read the body as a `struct_type`. See `reject_unsupported` for `unsupported`."""

@@ -16,7 +16,7 @@ from fireside.runtime.core.errors import FiresideError, InvalidRequest, NotFound
 from fireside.runtime.core.model_name import ModelName
 from fireside.runtime.core.requests import Target
 from fireside.runtime.core.settings import LoadOptions, merged
-from fireside.runtime.models.resolve import Resolved, find_model, resolve
+from fireside.runtime.models.resolve import ResolvedTarget, find_model, resolve
 from fireside.runtime.models.spec import without_folder
 from fireside.runtime.store.library import Library
 
@@ -39,7 +39,7 @@ class ServeOptions(Struct, frozen=True):
     keep_alive: float | None = None
 
 
-class Directory:
+class NameResolver:
     def __init__(self, options: ServeOptions) -> None:
         self.default_name = public_name(options.model or "")
         self._options = options
@@ -58,7 +58,7 @@ class Directory:
             names = [options.model, base, *(f"{base}+{adapter}" for adapter in adapters)]
             self._default_names = {public_name(name): Target(name) for name in names}
 
-    def with_default(self, target: Target) -> "Directory":
+    def with_default(self, target: Target) -> "NameResolver":
         """Copy this for clients whose default is `target`, which also answers unknown names."""
         other = copy.copy(self)
         other.default_name = name = public_name(target.name)
@@ -66,16 +66,16 @@ class Directory:
         other._catch_all = True
         return other
 
-    async def for_client(self, name: str, keep_alive: float | None = None) -> Resolved:
+    async def for_client(self, name: str, keep_alive: float | None = None) -> ResolvedTarget:
         """Resolve a name from an API client, who may not give a path."""
         resolved = await self._run(lambda: self._for_client(name))
         return structs.replace(resolved, keep_alive_s=keep_alive)
 
-    async def for_command(self, target: Target) -> Resolved:
+    async def for_command(self, target: Target) -> ResolvedTarget:
         """Resolve a name from one of fireside's own commands, which may give a path."""
         return await self._run(lambda: self._resolve(target))
 
-    async def listing(self) -> dict[str, Resolved | None]:
+    async def listing(self) -> dict[str, ResolvedTarget | None]:
         """Every name that a client may give, the default first; None if its model is missing."""
         return await self._run(self._listing)
 
@@ -107,14 +107,14 @@ class Directory:
             names += [name, *(f"{name}+{adapter}" for adapter in preset.load.lora or {})]
         return list(dict.fromkeys(names))
 
-    def _listing(self) -> dict[str, Resolved | None]:
-        found: dict[str, Resolved | None] = dict.fromkeys(self._names())
+    def _listing(self) -> dict[str, ResolvedTarget | None]:
+        found: dict[str, ResolvedTarget | None] = dict.fromkeys(self._names())
         for name in found:
             with suppress(FiresideError):
                 found[name] = self._resolve(self._target(name))
         return found
 
-    def _for_client(self, name: str) -> Resolved:
+    def _for_client(self, name: str) -> ResolvedTarget:
         try:
             return self._resolve(self._target(name))
         except (NotFound, InvalidRequest) as error:
@@ -136,7 +136,7 @@ class Directory:
             raise NotFound("a request cannot name a model by its path")
         return Target(name)
 
-    def _resolve(self, target: Target) -> Resolved:
+    def _resolve(self, target: Target) -> ResolvedTarget:
         """Resolve with the server's flags: all for its default model, the machine's for others."""
         flags, template = self._options.load, self._options.template
         if self._options.model and not self._is_same_model(self._options.model, target.name):

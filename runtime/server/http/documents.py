@@ -30,7 +30,7 @@ class Document(Image, frozen=True):
     title: str
 
 
-def framed(title: str | None, text: str) -> str:
+def wrap_document(title: str | None, text: str) -> str:
     """Wrap a document's text in tags that set it apart from the message around it."""
     heading = f"{title}\n\n" if title else ""
     return f"<document>\n{heading}{text}\n</document>"
@@ -56,7 +56,7 @@ async def read_documents(chat: ChatRequest, caller: Caller) -> None:
         if isinstance(result, Extract):
             text = result.text
             chat.warnings += (omission.message for omission in result.omissions)
-        elif conversation.is_current(message_index):
+        elif conversation.is_in_current_turn(message_index):
             # A reader's message quotes the file's name, and may quote its content.
             error = result.error()
             raise InvalidRequest("a document cannot be read", error.hint, private=error.message)
@@ -68,7 +68,7 @@ async def read_documents(chat: ChatRequest, caller: Caller) -> None:
             raise InvalidRequest(
                 f"the documents hold more than {MAX_CHARACTERS:,} characters", "send fewer pages"
             )
-        conversation.messages[message_index].content[part_index] = framed(document.title, text)
+        conversation.messages[message_index].content[part_index] = wrap_document(document.title, text)
 
 
 async def _read_cached(document: Document, caller: Caller) -> Extract | Failure:

@@ -16,7 +16,7 @@ from fireside.runtime.server.http.body import MAX_BYTES
 MAX_LOGGED_CHARS = 500
 
 
-class Refusal(InvalidRequest):
+class HttpError(InvalidRequest):
     """An invalid request that has an HTTP status of its own."""
 
     def __init__(self, status: int, cause: str, hint: str = "", *, private: str = "") -> None:
@@ -26,7 +26,7 @@ class Refusal(InvalidRequest):
 
 def status_of(error: FiresideError) -> int:
     match error:
-        case Refusal():
+        case HttpError():
             return error.status
         case InvalidRequest() | ContextOverflow():
             return 400
@@ -37,27 +37,27 @@ def status_of(error: FiresideError) -> int:
     return 500
 
 
-def explained(request: web.Request, error: web.HTTPException) -> Refusal:
+def convert_http_exception(request: web.Request, error: web.HTTPException) -> HttpError:
     """Convert one of aiohttp's own HTTP errors."""
     if error.status == 413:
         limit = f"{MAX_BYTES // 2**20} MiB"
-        return Refusal(413, f"the body is larger than the limit of {limit}", "send less at once")
+        return HttpError(413, f"the body is larger than the limit of {limit}", "send less at once")
     hint = f"use {error.headers['Allow']}" if error.status == 405 else ""
     return unknown_route(request, error.status, hint)
 
 
-def unknown_route(request: web.Request, status: int, hint: str) -> Refusal:
+def unknown_route(request: web.Request, status: int, hint: str) -> HttpError:
     route = f"{request.method} {request.rel_url.raw_path!a}"
-    return Refusal(status, "there is no such route", hint, private=route)
+    return HttpError(status, "there is no such route", hint, private=route)
 
 
-def cause(error: FiresideError) -> str:
+def log_message(error: FiresideError) -> str:
     """The error as the log holds it: with this machine's details, and without the request's."""
     text = error.cause if isinstance(error, InvalidRequest) else error.message
     return text[:MAX_LOGGED_CHARS]
 
 
-def without_paths(error: FiresideError) -> FiresideError:
+def for_api_client(error: FiresideError) -> FiresideError:
     """The error as an API client gets it: with its request's details, without this machine's."""
     if isinstance(error, InvalidRequest):
         return error

@@ -17,17 +17,17 @@ from msgspec import DecodeError, Struct, json
 from fireside.runtime.core.errors import FiresideError
 from fireside.runtime.core.files import atomic_write
 from fireside.runtime.core.paths import cache_dir
-from fireside.runtime.models.resolve import Resolved
+from fireside.runtime.models.resolve import ResolvedTarget
 from fireside.runtime.store.header import Header, read_header
-from fireside.runtime.store.stored import Stamp
+from fireside.runtime.store.stored import FileStamp
 
 # A listing's wait for headers. Routers and chat front ends give up after 5 or 10 seconds.
-PATIENCE_SECONDS = 2
+READ_TIMEOUT_S = 2
 
 log = logging.getLogger("fireside")
 
 
-class FileFacts(Struct, frozen=True):
+class HeaderSummary(Struct, frozen=True):
     """The defaults stand for a file that has not been read yet."""
 
     architecture: str = ""
@@ -38,31 +38,31 @@ class FileFacts(Struct, frozen=True):
     embeds: bool = False
 
     @classmethod
-    def of(cls, header: Header) -> "FileFacts":
-        fields = header.architecture, header.parameters, header.quant
-        return cls(*fields, header.context, header.embeds)
+    def of(cls, header: Header) -> "HeaderSummary":
+        fields = header.architecture, header.num_parameters, header.quant
+        return cls(*fields, header.context_length, header.embeds)
 
 
 class _CacheFile(Struct):
     version: Literal[1]
-    files: dict[str, tuple[Stamp | None, FileFacts]]
+    files: dict[str, tuple[FileStamp | None, HeaderSummary]]
 
 
-class FactsCache:
+class HeaderCache:
     def __init__(self) -> None:
         self._thread = ThreadPoolExecutor(1)
         self._file = cache_dir() / "model-facts.json"
         # Only that thread changes these.
-        self._entries: dict[str, tuple[Stamp | None, FileFacts]] = {}
-        self._damaged: set[tuple[Path, Stamp | None]] = set()
+        self._entries: dict[str, tuple[FileStamp | None, HeaderSummary]] = {}
+        self._damaged: set[tuple[Path, FileStamp | None]] = set()
         self._is_loaded = False
         self._is_closed = False
 
-    async def learn(self, models: Iterable[Resolved | None]) -> None:
+    async def refresh(self, models: Iterable[ResolvedTarget | None]) -> None:
         """Read the headers that are not cached. After the timeout, reading goes on unawaited."""
         new = [model for model in models if model and not self._is_cached(model)]
         try:
-            async with asyncio.timeout(PATIENCE_SECONDS):
+            async with asyncio.timeout(READ_TIMEOUT_S):
                 if new:
                     await asyncio.wrap_future(self._thread.submit(self._read, new))
         except TimeoutError:
@@ -71,21 +71,21 @@ class FactsCache:
                 "%d new models are listed without details until their files are read", num_unread
             )
 
-    def get(self, model: Resolved) -> FileFacts | None:
+    def get(self, model: ResolvedTarget) -> HeaderSummary | None:
         """Return the cached summary: None for a damaged file, the defaults for an unread one."""
         if self._is_cached(model):
             return self._entries[str(model.stored.path)][1]
-        return None if (model.stored.path, model.stamp) in self._damaged else FileFacts()
+        return None if (model.stored.path, model.stamp) in self._damaged else HeaderSummary()
 
     def close(self) -> None:
         """Stop reading headers, since the process cannot exit before its threads do."""
         self._is_closed = True
 
-    def _is_cached(self, model: Resolved) -> bool:
+    def _is_cached(self, model: ResolvedTarget) -> bool:
         entry = self._entries.get(str(model.stored.path))
         return entry is not None and entry[0] == model.stamp
 
-    def _read(self, models: list[Resolved]) -> None:
+    def _read(self, models: list[ResolvedTarget]) -> None:
         if not self._is_loaded:
             self._is_loaded = True
             with suppress(OSError, DecodeError, UnicodeDecodeError):
@@ -95,7 +95,7 @@ class FactsCache:
             if not self._is_cached(model) and not self._is_closed:
                 path = model.stored.path
                 try:
-                    self._entries[str(path)] = model.stamp, FileFacts.of(read_header(path))
+                    self._entries[str(path)] = model.stamp, HeaderSummary.of(read_header(path))
                     changed = True
                 except FiresideError:
                     self._damaged.add((path, model.stamp))

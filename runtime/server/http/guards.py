@@ -13,7 +13,7 @@ from msgspec import Struct
 
 from fireside.runtime.core.callers import Caller, caller_for_key, home_secret
 from fireside.runtime.core.errors import Busy
-from fireside.runtime.server.http.errors import Refusal
+from fireside.runtime.server.http.errors import HttpError
 from fireside.runtime.server.http.service import SERVICE
 
 OPEN_ROUTES = ("/", "/health")
@@ -69,10 +69,10 @@ async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
     host, origin = request.headers.get("Host"), request.headers.get("Origin")
     if host and not access.allows_host(host):
         hint = f"start the server with --allow-host {_hostname(f'//{host}')!a}"
-        raise Refusal(403, "the host is not allowed", hint, private=ascii(host))
+        raise HttpError(403, "the host is not allowed", hint, private=ascii(host))
     if origin and not access.allows_origin(origin):
         hint = f"start the server with --allow-origin {origin!a}"
-        raise Refusal(403, "the origin is not allowed", hint, private=ascii(origin))
+        raise HttpError(403, "the origin is not allowed", hint, private=ascii(origin))
     if request.method == "OPTIONS":
         return _preflight(request)
     if caller := access.caller(request):
@@ -87,9 +87,9 @@ def has_key(request: web.Request, key: str) -> bool:
     return any(hmac.compare_digest(sent, _bytes(key)) for sent in _sent_keys(request))
 
 
-def missing_key() -> Refusal:
+def missing_key() -> HttpError:
     hint = "send it as `Authorization: Bearer KEY` or `x-api-key: KEY`"
-    return Refusal(401, "the API key is missing or wrong", hint)
+    return HttpError(401, "the API key is missing or wrong", hint)
 
 
 def refuse_if_closing(request: web.Request) -> None:

@@ -8,7 +8,7 @@ from typing import TypeVar
 Result = TypeVar("Result")
 
 
-class Lane:
+class WorkerThread:
     """One thread for one kind of work. More would only compete with the loop for the GIL."""
 
     def __init__(self) -> None:
@@ -18,7 +18,7 @@ class Lane:
         return await asyncio.wrap_future(self._executor.submit(work))
 
 
-_body_thread = Lane()
+_body_thread = WorkerThread()
 
 
 async def offload_if(large: bool, work: Callable[[], Result]) -> Result:

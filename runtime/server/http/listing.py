@@ -3,41 +3,41 @@
 from typing import NamedTuple
 
 from fireside.runtime.core.settings import EMBEDDING_CTX
-from fireside.runtime.ipc.plan import USUAL_CTX
-from fireside.runtime.models.resolve import Resolved
-from fireside.runtime.server.http.file_facts import FileFacts
+from fireside.runtime.ipc.plan import DEFAULT_CTX
+from fireside.runtime.models.resolve import ResolvedTarget
+from fireside.runtime.server.http.file_facts import HeaderSummary
 from fireside.runtime.server.http.service import Service
 
 
-class Listed(NamedTuple):
-    resolved: Resolved
+class ModelDescription(NamedTuple):
+    resolved: ResolvedTarget
     # None for a damaged file.
-    facts: FileFacts | None
+    facts: HeaderSummary | None
     # 0 if it is not known.
     ctx: int
 
 
-async def offers(service: Service) -> dict[str, Listed | None]:
+async def describe_models(service: Service) -> dict[str, ModelDescription | None]:
     """Describe every model by name, the default first; None for one that is not pulled."""
     listing = await service.directory.listing()
-    await service.facts.learn(listing.values())
+    await service.facts.refresh(listing.values())
     return {name: _describe(service, each) if each else None for name, each in listing.items()}
 
 
-async def offer(service: Service, name: str) -> Listed:
+async def describe_model(service: Service, name: str) -> ModelDescription:
     resolved = await service.directory.for_client(name)
-    await service.facts.learn([resolved])
+    await service.facts.refresh([resolved])
     return _describe(service, resolved)
 
 
-def context(service: Service, resolved: Resolved, facts: FileFacts) -> int:
+def expected_ctx(service: Service, resolved: ResolvedTarget, facts: HeaderSummary) -> int:
     """Predict a request's context. For a model never loaded, this assumes that it fits."""
-    default_ctx = min(facts.context, EMBEDDING_CTX if facts.embeds else USUAL_CTX)
+    default_ctx = min(facts.context, EMBEDDING_CTX if facts.embeds else DEFAULT_CTX)
     ctx = service.registry.context(resolved, default_ctx)
     # An embedding model never gets more than its trained context.
     return min(ctx, facts.context or ctx) if facts.embeds else ctx
 
 
-def _describe(service: Service, resolved: Resolved) -> Listed:
+def _describe(service: Service, resolved: ResolvedTarget) -> ModelDescription:
     facts = service.facts.get(resolved)
-    return Listed(resolved, facts, context(service, resolved, facts) if facts else 0)
+    return ModelDescription(resolved, facts, expected_ctx(service, resolved, facts) if facts else 0)

@@ -11,14 +11,14 @@ from prometheus_client import CollectorRegistry, Counter, Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from fireside.runtime.core.status import Activity
+from fireside.runtime.core.status import EngineStats
 from fireside.runtime.models.registry import Registry
 from fireside.runtime.server.http.directory import public_name
 from fireside.templates.events import Done
 
 
 @dataclass
-class Record:
+class RequestStats:
     """The statistics of one request. They never include the text of a prompt or a reply."""
 
     started: float = field(default_factory=time.monotonic)
@@ -41,7 +41,7 @@ class Record:
         return ", ".join([*parts, f"{time.monotonic() - self.started:.2f} s"])
 
 
-RECORD = web.RequestKey("record", Record)
+REQUEST_STATS = web.RequestKey("record", RequestStats)
 
 
 class Metrics(Collector):
@@ -64,7 +64,7 @@ class Metrics(Collector):
             "tokens_per_second", "Each reply's speed", [1, 2, 5, 10, 20, 50, 100, 200, 500]
         )
 
-    def observe(self, route: str, status: int, record: Record) -> None:
+    def observe(self, route: str, status: int, record: RequestStats) -> None:
         self._requests.labels(route, status).inc()
         model = public_name(record.model)
         if record.first_token is not None:
@@ -84,7 +84,7 @@ class Metrics(Collector):
             kind: type[GaugeMetricFamily | CounterMetricFamily],
             name: str,
             description: str,
-            value: Callable[[Activity], int],
+            value: Callable[[EngineStats], int],
         ) -> Metric:
             # Two files may be known by one name, and Prometheus refuses a repeated sample.
             totals: dict[str, int] = defaultdict(int)

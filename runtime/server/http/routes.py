@@ -6,7 +6,7 @@ from difflib import get_close_matches
 
 from aiohttp import web
 
-from fireside.runtime.server.http.errors import Refusal, unknown_route
+from fireside.runtime.server.http.errors import HttpError, unknown_route
 
 VERSION_PREFIX = re.compile(r"^(?:/v1)+(?=/)")
 # Hints for routes that only other servers have, by the path's prefix.
@@ -26,28 +26,28 @@ def with_aliases(routes: Iterable[web.AbstractRouteDef]) -> Iterator[web.Abstrac
     for route in routes:
         yield route
         if isinstance(route, web.RouteDef) and route.path.startswith("/v1/"):
-            for path in (unversioned(route.path), f"/v1{route.path}"):
+            for path in (strip_version(route.path), f"/v1{route.path}"):
                 yield web.route(route.method, path, route.handler)
 
 
-def unversioned(path: str) -> str:
+def strip_version(path: str) -> str:
     return VERSION_PREFIX.sub("", path)
 
 
-def no_route(request: web.Request) -> Refusal:
+def route_not_found(request: web.Request) -> HttpError:
     known = [resource.canonical for resource in request.app.router.resources()]
     return unknown_route(request, 404, _hint(request.path, known))
 
 
 def _hint(path: str, known: list[str]) -> str:
     for start, hint in UNSUPPORTED_ROUTE_HINTS.items():
-        if unversioned(path).startswith(start):
+        if strip_version(path).startswith(start):
             return hint
     versioned = [each for each in known if each.startswith("/v1/v1/")]
-    aliases = {*versioned, *map(unversioned, versioned)}
+    aliases = {*versioned, *map(strip_version, versioned)}
     canonical = [each for each in known if each not in aliases and each != "/" and "{" not in each]
     for route in sorted(canonical, key=len, reverse=True):
-        for end in (route, unversioned(route)):
+        for end in (route, strip_version(route)):
             if path.endswith(end):
                 extra = path.removesuffix(end)
                 return f"the route is {route}, so take {extra!a} off the end of the base URL"

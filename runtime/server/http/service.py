@@ -12,8 +12,8 @@ from aiohttp import web
 from fireside.runtime.core.errors import Busy
 from fireside.runtime.core.requests import Target
 from fireside.runtime.models.registry import Registry
-from fireside.runtime.server.http.directory import Directory, ServeOptions
-from fireside.runtime.server.http.file_facts import FactsCache
+from fireside.runtime.server.http.directory import NameResolver, ServeOptions
+from fireside.runtime.server.http.file_facts import HeaderCache
 from fireside.runtime.server.http.metrics import Metrics
 from fireside.runtime.server.http.response_store import ResponseStore
 
@@ -24,8 +24,8 @@ class Service:
     def __init__(self, options: ServeOptions, *, in_background: bool = False) -> None:
         self.in_background = in_background
         self.registry = Registry(options.keep_alive)
-        self.directory = Directory(options)
-        self.facts = FactsCache()
+        self.directory = NameResolver(options)
+        self.facts = HeaderCache()
         self.metrics = Metrics(self.registry)
         self.responses = ResponseStore()
         self.closing = asyncio.Event()

@@ -29,7 +29,7 @@ def json_response(body: object, status: int = 200) -> web.Response:
     return web.Response(body=encode(body), status=status, content_type="application/json")
 
 
-def line(body: object) -> bytes:
+def ndjson_line(body: object) -> bytes:
     return encode(body) + b"\n"
 
 

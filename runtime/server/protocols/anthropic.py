@@ -17,7 +17,7 @@ from fireside.runtime.server.http.body import (
     image_from_base64,
     image_from_url,
 )
-from fireside.runtime.server.http.documents import framed
+from fireside.runtime.server.http.documents import wrap_document
 from fireside.runtime.server.http.errors import status_of
 from fireside.runtime.server.http.stream import SSE, Framing, json_response, sse_event
 from fireside.runtime.server.protocols.common import (
@@ -96,7 +96,7 @@ class DocumentBlock(Struct, tag="document"):
             return [decode_document(source.data, title)]
         parts = _content(source.data or source.content)
         text = "\n".join(part for part in parts if isinstance(part, str))
-        return [framed(title, text), *(part for part in parts if isinstance(part, Image))]
+        return [wrap_document(title, text), *(part for part in parts if isinstance(part, Image))]
 
 
 class SearchResultBlock(Struct, tag="search_result"):
@@ -106,7 +106,7 @@ class SearchResultBlock(Struct, tag="search_result"):
 
     @property
     def text(self) -> str:
-        return framed(f"{self.title}\n{self.source}", "\n".join(b.text for b in self.content))
+        return wrap_document(f"{self.title}\n{self.source}", "\n".join(b.text for b in self.content))
 
 
 ContentBlock = TextBlock | ImageBlock | DocumentBlock | SearchResultBlock

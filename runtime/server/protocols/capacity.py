@@ -4,7 +4,7 @@ from aiohttp import web
 
 from fireside.runtime import VERSION
 from fireside.runtime.server.http.body import Json
-from fireside.runtime.server.http.listing import Listed, offer, offers
+from fireside.runtime.server.http.listing import ModelDescription, describe_model, describe_models
 from fireside.runtime.server.http.service import SERVICE, Service
 from fireside.runtime.server.http.stream import json_response
 
@@ -16,7 +16,7 @@ async def props(request: web.Request) -> web.Response:
     service = request[SERVICE]
     body: Json = {"build_info": f"fireside {VERSION}"}
     if name := request.query.get("model") or service.directory.default_name:
-        described = await offer(service, name)
+        described = await describe_model(service, name)
         ctx = described.ctx
         body |= {
             "model_alias": name,
@@ -26,7 +26,7 @@ async def props(request: web.Request) -> web.Response:
             body["total_slots"] = model.plan.parallel
     else:
         # The client may go on to name any model that chats.
-        listed = (await offers(service)).values()
+        listed = (await describe_models(service)).values()
         sizes = [each.ctx for each in listed if each and each.facts and not each.facts.embeds]
         ctx = min(filter(None, sizes), default=0)
     return json_response(body | {"default_generation_settings": {"n_ctx": ctx}})
@@ -40,7 +40,7 @@ async def server_info(request: web.Request) -> web.Response:
         body["served_model_name"] = service.directory.default_name
         body["context_length"] = described.ctx
         if model := service.registry.find(described.resolved):
-            body["max_total_tokens"] = model.plan.pool
+            body["max_total_tokens"] = model.plan.kv_cells
             body["max_running_requests"] = model.plan.parallel
     return json_response(body)
 
@@ -79,9 +79,9 @@ async def loads(request: web.Request) -> web.Response:
     return json_response({"dp_rank_count": 1, "loads": [rank]})
 
 
-async def _default_model(service: Service) -> Listed | None:
-    return await offer(service, "") if service.directory.default_name else None
+async def _default_model(service: Service) -> ModelDescription | None:
+    return await describe_model(service, "") if service.directory.default_name else None
 
 
-def _has_vision(described: Listed) -> bool:
+def _has_vision(described: ModelDescription) -> bool:
     return described.resolved.spec.projector is not None

@@ -14,7 +14,7 @@ from fireside.runtime.server.http.service import SERVICE
 from fireside.runtime.server.http.stream import encode
 from fireside.templates.conversation import Tool
 from fireside.templates.events import Done, Logprob
-from fireside.templates.parsing.metaschema import schema_problem
+from fireside.templates.parsing.metaschema import find_schema_error
 from fireside.templates.prompt import Grammar
 
 Stop = Annotated[str, Meta(max_length=1000)]
@@ -98,7 +98,7 @@ def schema_grammar(schema: Json | None, strict: bool = False) -> Grammar:
 
 
 def _schema_problem(schema: object) -> str | None:
-    return schema_problem(schema) if isinstance(schema, dict) else "it must be an object"
+    return find_schema_error(schema) if isinstance(schema, dict) else "it must be an object"
 
 
 def json_text(value: object) -> str:

@@ -16,10 +16,10 @@ from fireside.runtime.core.requests import (
 )
 from fireside.runtime.models import generate, retrieval
 from fireside.runtime.models.spec import without_folder
-from fireside.runtime.server.http.answer import recorded
-from fireside.runtime.server.http.body import read
+from fireside.runtime.server.http.answer import record_batches
+from fireside.runtime.server.http.body import read_body
 from fireside.runtime.server.http.service import SERVICE
-from fireside.runtime.server.http.stream import Framing, Stream, json_response, line
+from fireside.runtime.server.http.stream import Framing, Stream, json_response, ndjson_line
 from fireside.templates.events import Notice, Progress
 
 routes = web.RouteTableDef()
@@ -41,7 +41,7 @@ class ForgetBody(Struct):
 
 @routes.post("/fireside/chat")
 async def chat(request: web.Request) -> web.StreamResponse:
-    service, body = request[SERVICE], await read(request, ChatRequest)
+    service, body = request[SERVICE], await read_body(request, ChatRequest)
     resolved = await service.directory.for_command(body.target)
     async with (
         open_stream(request) as stream,
@@ -52,9 +52,9 @@ async def chat(request: web.Request) -> web.StreamResponse:
         if body.reply_id:
             service.thought_enders[body.reply_id] = generation.end_thought
         try:
-            await stream.send(line(generation.status))
-            async for events in recorded(request, generation):
-                await stream.send(b"".join(map(line, events)))
+            await stream.send(ndjson_line(generation.status))
+            async for events in record_batches(request, generation):
+                await stream.send(b"".join(map(ndjson_line, events)))
         finally:
             service.thought_enders.pop(body.reply_id, None)
     return stream.response
@@ -63,7 +63,7 @@ async def chat(request: web.Request) -> web.StreamResponse:
 @routes.post("/fireside/end-thought")
 async def end_thought(request: web.Request) -> web.Response:
     """Make a model stop thinking and answer. A reply that has ended meanwhile is no error."""
-    body = await read(request, EndThoughtBody)
+    body = await read_body(request, EndThoughtBody)
     if end := request[SERVICE].thought_enders.get(body.reply_id):
         end()
     return json_response({})
@@ -71,39 +71,39 @@ async def end_thought(request: web.Request) -> web.Response:
 
 @routes.post("/fireside/load")
 async def load(request: web.Request) -> web.StreamResponse:
-    service, body = request[SERVICE], await read(request, LoadRequest)
+    service, body = request[SERVICE], await read_body(request, LoadRequest)
     resolved = await service.directory.for_command(body.target)
     async with open_stream(request) as stream:
         status = await service.registry.load(resolved, body.options, _notify(stream))
-        await stream.send(line(status))
+        await stream.send(ndjson_line(status))
     return stream.response
 
 
 @routes.post("/fireside/embed")
 async def embed(request: web.Request) -> web.StreamResponse:
-    service, body = request[SERVICE], await read(request, EmbedRequest)
+    service, body = request[SERVICE], await read_body(request, EmbedRequest)
     resolved = await service.directory.for_command(body.target)
     async with open_stream(request) as stream:
         result = await retrieval.embed(service.registry, resolved, body, _notify(stream))
-        await stream.send(line(result))
+        await stream.send(ndjson_line(result))
     return stream.response
 
 
 @routes.post("/fireside/rerank")
 async def rerank(request: web.Request) -> web.StreamResponse:
-    service, body = request[SERVICE], await read(request, RerankRequest)
+    service, body = request[SERVICE], await read_body(request, RerankRequest)
     resolved = await service.directory.for_command(body.target)
     async with open_stream(request) as stream:
         result = await retrieval.rerank(service.registry, resolved, body, _notify(stream))
-        await stream.send(line(result))
+        await stream.send(ndjson_line(result))
     return stream.response
 
 
 @routes.post("/fireside/count")
 async def count(request: web.Request) -> web.Response:
-    service, body = request[SERVICE], await read(request, ChatRequest)
+    service, body = request[SERVICE], await read_body(request, ChatRequest)
     resolved = await service.directory.for_command(body.target)
-    prepared = await generate.prepare(service.registry, resolved, body)
+    prepared = await generate.tokenize_prompt(service.registry, resolved, body)
     return json_response({"tokens": len(prepared.tokens), "ctx": prepared.ctx})
 
 
@@ -114,7 +114,7 @@ async def ps(request: web.Request) -> web.Response:
 
 @routes.post("/fireside/stop")
 async def stop(request: web.Request) -> web.Response:
-    service, body = request[SERVICE], await read(request, StopBody)
+    service, body = request[SERVICE], await read_body(request, StopBody)
     if body.model is None:
         if service.can_exit:
             service.close()
@@ -132,13 +132,13 @@ async def stop(request: web.Request) -> web.Response:
 
 @routes.post("/fireside/forget")
 async def forget(request: web.Request) -> web.Response:
-    request[SERVICE].registry.forget((await read(request, ForgetBody)).chat_ids)
+    request[SERVICE].registry.forget((await read_body(request, ForgetBody)).chat_ids)
     return json_response({})
 
 
 def open_stream(request: web.Request) -> Stream:
-    return Stream(request, FRAMING, lambda error: line(Failure.of(error)))
+    return Stream(request, FRAMING, lambda error: ndjson_line(Failure.of(error)))
 
 
 def _notify(stream: Stream) -> Callable[[Progress | Notice], None]:
-    return lambda event: stream.post(line(event))
+    return lambda event: stream.post(ndjson_line(event))

@@ -12,7 +12,7 @@ from fireside.runtime.core.requests import Embeddings, EmbedRequest, Target
 from fireside.runtime.models import retrieval
 from fireside.runtime.server.http.body import Json, convert, decode_body
 from fireside.runtime.server.http.lanes import offload_if
-from fireside.runtime.server.http.metrics import RECORD
+from fireside.runtime.server.http.metrics import REQUEST_STATS
 from fireside.runtime.server.http.service import SERVICE
 from fireside.runtime.server.http.stream import encode, json_response
 from fireside.runtime.server.protocols.common import Inputs, Name, split_inputs, warnings_field
@@ -63,7 +63,7 @@ async def embed(
     service, inputs = request[SERVICE], split_inputs(body.input, "input")
     check_input_count(len(inputs), "inputs")
     resolved = await service.directory.for_client(body.model, keep_alive)
-    request[RECORD].model = resolved.stored.name
+    request[REQUEST_STATS].model = resolved.stored.name
     embed_request = EmbedRequest(Target(body.model), inputs, body.truncate, body.dimensions)
     return await retrieval.embed(service.registry, resolved, embed_request)
 

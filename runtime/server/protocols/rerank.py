@@ -11,7 +11,7 @@ from fireside.runtime.core.settings import Positive
 from fireside.runtime.models import retrieval
 from fireside.runtime.server.http.body import Json, convert, decode_body
 from fireside.runtime.server.http.lanes import offload_if
-from fireside.runtime.server.http.metrics import RECORD
+from fireside.runtime.server.http.metrics import REQUEST_STATS
 from fireside.runtime.server.http.service import SERVICE
 from fireside.runtime.server.http.stream import json_response
 from fireside.runtime.server.protocols.common import Name, new_id, reply_model_name, warnings_field
@@ -47,7 +47,7 @@ async def rerank(request: web.Request) -> web.Response:
     service = request[SERVICE]
     body, rerank_request, warnings = await decode_body(request, _decode, UNSUPPORTED)
     resolved = await service.directory.for_client(body.model)
-    request[RECORD].model = resolved.stored.name
+    request[REQUEST_STATS].model = resolved.stored.name
     result = await retrieval.rerank(service.registry, resolved, rerank_request)
     scores = result.scores
     ranking = sorted(range(len(scores)), key=lambda index: -scores[index])[: body.top_n]

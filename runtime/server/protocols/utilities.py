@@ -6,7 +6,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from fireside.runtime.core.requests import Token
 from fireside.runtime.server.http.answer import render_prompt
-from fireside.runtime.server.http.body import decode_body, read
+from fireside.runtime.server.http.body import decode_body, read_body
 from fireside.runtime.server.http.service import SERVICE
 from fireside.runtime.server.http.stream import json_response
 from fireside.runtime.server.protocols.common import Name, warnings_field
@@ -47,16 +47,16 @@ async def metrics(request: web.Request) -> web.Response:
 
 @routes.post("/tokenize")
 async def tokenize(request: web.Request) -> web.Response:
-    service, body = request[SERVICE], await read(request, TokenizeBody, {"with_pieces": False})
+    service, body = request[SERVICE], await read_body(request, TokenizeBody, {"with_pieces": False})
     part = Rendered(body.content) if body.parse_special else Verbatim(body.content)
-    async with service.registry.hold(await service.directory.for_client(body.model)) as model:
+    async with service.registry.acquire(await service.directory.for_client(body.model)) as model:
         return json_response({"tokens": await model.tokenize([part], body.add_special)})
 
 
 @routes.post("/detokenize")
 async def detokenize(request: web.Request) -> web.Response:
-    service, body = request[SERVICE], await read(request, DetokenizeBody)
-    async with service.registry.hold(await service.directory.for_client(body.model)) as model:
+    service, body = request[SERVICE], await read_body(request, DetokenizeBody)
+    async with service.registry.acquire(await service.directory.for_client(body.model)) as model:
         return json_response({"content": await model.detokenize(body.tokens)})
 
 

@@ -112,10 +112,10 @@ def planned_header(output: GgufSpec, quant: str) -> Header:
     return Header(
         metadata={key: value for key, value in values.items() if key not in arrays},
         arrays=arrays,
-        tensors=output.tensor_bytes(quant),
-        parameters=sum(math.prod(tensor.shape) for tensor in output.tensors.values()),
+        tensor_bytes=output.tensor_bytes(quant),
+        num_parameters=sum(math.prod(tensor.shape) for tensor in output.tensors.values()),
         files=[Path(output.name)],
-        types={name: int(ggml_type) for name, ggml_type in output.types(quant).items()},
+        tensor_types={name: int(ggml_type) for name, ggml_type in output.types(quant).items()},
     )
 
 

@@ -124,7 +124,7 @@ def _select_head(
         return file
     try:
         model = repository.header(shards)
-        if model.head:
+        if model.head_kind:
             reason = "the model's file holds one"
         elif (head := repository.header([path])).is_head and head.drafts_for(model):
             return file

@@ -33,7 +33,7 @@ def test_doctor_reports_engine_memory_store_and_server(model, home):
 @pytest.mark.parametrize(("code", "cause"), BROKEN.items(), ids=["library", "SIGILL"])
 def test_a_broken_engine_is_named_with_its_fix(model, tmp_path, monkeypatch, code, cause):
     (tmp_path / "llama_cpp.py").write_text(code)
-    (tmp_path / f"{bindings.STEM}.dist-info").mkdir()
+    (tmp_path / f"{bindings.DIST_NAME}.dist-info").mkdir()
     monkeypatch.setenv("FIRESIDE_ENGINE", str(tmp_path))
     assert fireside("--help").returncode == 0
     assert model in fireside("list").stdout
@@ -48,7 +48,7 @@ def test_a_broken_engine_is_named_with_its_fix(model, tmp_path, monkeypatch, cod
 
 def test_an_unused_gpu_gets_the_command_that_mends_it(home, monkeypatch, capsys):
     monkeypatch.setattr(hardware, "gpu_backend", lambda: "cuda")
-    monkeypatch.setattr(probe, "probe", lambda: probe.EngineReport([], True, ""))
+    monkeypatch.setattr(probe, "probe", lambda: probe.BindingsReport([], True, ""))
     assert not doctor.run_checks()
     assert "run: fireside setup --backend cuda" in capsys.readouterr().out
 
@@ -57,7 +57,7 @@ def test_an_unused_gpu_gets_the_command_that_mends_it(home, monkeypatch, capsys)
 def test_an_engine_short_of_the_processor_gets_the_command_too(home, monkeypatch, capsys, features):
     monkeypatch.setattr(hardware, "gpu_backend", lambda: "cpu")
     monkeypatch.setattr(hardware, "processor_features", lambda: ["avx2", "avx512f"])
-    monkeypatch.setattr(probe, "probe", lambda: probe.EngineReport([], False, features))
+    monkeypatch.setattr(probe, "probe", lambda: probe.BindingsReport([], False, features))
     assert doctor.run_checks()
     assert ("fireside setup --compile" in capsys.readouterr().out) == ("AVX512" not in features)
 

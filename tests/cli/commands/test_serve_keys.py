@@ -26,7 +26,7 @@ PRIVATE = [
 
 def test_a_server_that_strangers_can_reach_has_the_homes_key(home):
     assert [each for each in PRIVATE if build_access(each).key] == []
-    assert [each for each in EXPOSED if build_access(each).key != keys.kept("api")] == []
+    assert [each for each in EXPOSED if build_access(each).key != keys.get_or_create("api")] == []
 
 
 @pytest.mark.parametrize(

@@ -141,7 +141,7 @@ def test_a_released_service_keeps_all_that_a_new_install_leaves_out(file, home, 
 def test_install_and_status_show_a_key_that_was_made(file):
     done = fireside("service", "install", "--port", 0, "--allow-host", "llm.example")
     assert status_without_key(done) == 401
-    shown = f"API key: {keys.kept('api')}"
+    shown = f"API key: {keys.get_or_create('api')}"
     assert shown in done.stderr and shown in fireside("service", "status").stderr
 
 

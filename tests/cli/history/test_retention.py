@@ -9,7 +9,7 @@ import pytest
 
 from fireside.cli import client
 from fireside.cli.history import chats, retention
-from fireside.cli.options.names import preset_of
+from fireside.cli.options.names import effective_preset
 from fireside.cli.turn.settings import ChatSettings, Flags
 from fireside.runtime.engine.cache import disk
 from tests.conftest import FIRESIDE, fireside
@@ -143,7 +143,7 @@ def test_a_deletion_just_before_a_request_is_applied_when_the_turn_is_saved():
 
 
 def test_a_preset_with_an_adapter_keeps_its_limits():
-    settings = ChatSettings.of("secret+x", Flags(), preset_of("secret+x"))
+    settings = ChatSettings.of("secret+x", Flags(), effective_preset("secret+x"))
     assert settings.retention(None) == retention.Retention(False, False)
 
 
@@ -203,7 +203,7 @@ def test_an_old_entry_goes_when_any_server_runs_or_the_cache_is_shown():
     def add_expired_entry():
         (file := disk.folder() / "a removed model" / "old.kv").parent.mkdir(0o700, True, True)
         file.touch()
-        os.utime(file, (0, time.time() - disk.MAX_AGE_SECONDS - 1))
+        os.utime(file, (0, time.time() - disk.MAX_AGE_S - 1))
         return file
 
     add_expired_entry()

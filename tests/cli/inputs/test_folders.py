@@ -25,7 +25,7 @@ def tree(tmp_path, tmp_path_factory, monkeypatch):
 
 
 def expand(folder_or_glob):
-    return sorted(map(str, folders.files_of(Path(folder_or_glob))))
+    return sorted(map(str, folders.list_files(Path(folder_or_glob))))
 
 
 def git(*args):

@@ -13,7 +13,7 @@ def fill(tmp_path):
 
     def filled(prompt):
         rows = Rows(tmp_path / "in", Dialect(), "prompt", [])
-        return RowPattern(prompt, rows).filled(next(iter(rows)))
+        return RowPattern(prompt, rows).render(next(iter(rows)))
 
     return filled
 

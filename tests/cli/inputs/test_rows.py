@@ -179,7 +179,7 @@ def test_a_large_file_is_never_held_whole(tmp_path, name, start, line, end):
 
 def test_input_keys_that_clash_with_result_keys_get_a_prefix():
     fields = {"ID": 7, "Prompt": "a", "answer": "mine", "input_answer": "also", "Note": 1}
-    assert Row(1, fields).heading(["prompt"], ["answer"]) == {
+    assert Row(1, fields).result_fields(["prompt"], ["answer"]) == {
         "id": 7,
         "prompt": "a",
         "input_input_answer": "mine",

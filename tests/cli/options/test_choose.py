@@ -2,7 +2,7 @@
 
 import pytest
 
-from fireside.cli.options.choose import is_at_hand
+from fireside.cli.options.choose import is_available
 from tests.conftest import FIRESIDE, fireside
 from tests.support.hub import Hub
 from tests.support.models import install, real_model
@@ -38,8 +38,8 @@ def test_a_file_counts_as_a_model_only_if_it_is_a_gguf_file(home, tmp_path, monk
     monkeypatch.chdir(tmp_path)
     scripted_model(tmp_path / "blob", "Hi")
     (tmp_path / "notes.txt").write_text("words")
-    assert is_at_hand("./blob") and is_at_hand(f"{tmp_path}/blob+sql")
-    assert not any(map(is_at_hand, ["./notes.txt", f"{tmp_path}/notes.txt", "absent.gguf"]))
+    assert is_available("./blob") and is_available(f"{tmp_path}/blob+sql")
+    assert not any(map(is_available, ["./notes.txt", f"{tmp_path}/notes.txt", "absent.gguf"]))
 
 
 def test_with_none_used_yet_the_newest_model_that_can_chat_answers(home, tmp_path):

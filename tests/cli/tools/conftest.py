@@ -5,7 +5,7 @@ from contextlib import ExitStack, closing
 
 import pytest
 
-from fireside.cli.tools.toolbox import Toolbox
+from fireside.cli.tools.toolbox import Toolset
 from fireside.runtime.core.config import ToolOptions
 from tests.support import mcp_wire
 
@@ -42,7 +42,7 @@ def open_toolbox(home):
 
         def open_one(*mcp, preset=None, **flags):
             options = ToolOptions(list(mcp), **flags)
-            toolbox = stack.enter_context(closing(Toolbox(options, ToolOptions(**preset or {}))))
+            toolbox = stack.enter_context(closing(Toolset(options, ToolOptions(**preset or {}))))
             toolbox.approve(options.approve)
             return toolbox
 

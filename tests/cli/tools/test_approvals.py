@@ -6,7 +6,7 @@ from contextlib import closing
 import pytest
 
 from fireside.cli.tools.approvals import name_to_approve
-from fireside.cli.tools.toolbox import Toolbox
+from fireside.cli.tools.toolbox import Toolset
 from fireside.runtime.core.config import ToolOptions
 from fireside.runtime.core.errors import FiresideError, InvalidRequest
 from tests.support.mcp_wire import tool
@@ -116,5 +116,5 @@ def test_the_flag_does_not_reach_the_next_presets_tools(open_toolbox, wire, name
     )
     assert approved(first) == ["a:search", "flag:kept"]
     preset = ToolOptions([wire("b", "search")])
-    with closing(Toolbox(first.options[0], preset, first.flag_approvals)) as second:
+    with closing(Toolset(first.options[0], preset, first.flag_approvals)) as second:
         assert approved(second) == ["flag:kept"]

@@ -10,7 +10,7 @@ from mcp_types.methods import validate_server_result
 from fireside.cli.tools.arguments import check_arguments
 from fireside.cli.tools.listing import repair_tools
 from fireside.runtime.core.errors import FiresideError
-from fireside.templates.parsing.metaschema import schema_problem
+from fireside.templates.parsing.metaschema import find_schema_error
 from tests.support.mcp_wire import tool
 
 CORPUS = Path(__file__).parents[2] / "templates/schemas/tools.jsonl"
@@ -68,5 +68,5 @@ def test_a_damaged_schema_becomes_valid():
             holder, key = rng.choice(list(places(schema)))
             holder[key] = rng.choice([None, 7, True, "x", "http://[", [], [7], {}, {"type": 7}])
         result = repaired(schema)
-        assert schema_problem(result) is None
+        assert find_schema_error(result) is None
         validate_server_result("tools/list", "2025-11-25", {"tools": [tool("a", schema=result)]})

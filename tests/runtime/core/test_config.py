@@ -130,16 +130,16 @@ def test_a_preset_holds_the_flags_of_a_command_and_the_top_those_of_serve(file):
     preset = read.preset("p")
     assert preset.command == config.CommandOptions(prompt="Why?", schema={"type": "object"})
     assert preset.tools.functions == [str(file.parent / "f.py")]
-    limited = preset.limit(ChatRequest(Target("p"), ""))
+    limited = preset.apply_limits(ChatRequest(Target("p"), ""))
     assert (limited.max_tokens, limited.stop) == (9, ["END"])
     own = ChatRequest(Target("p"), "", max_tokens=0, stop=["mine"])
-    assert preset.limit(own) == own
+    assert preset.apply_limits(own) == own
 
 
 def test_a_preset_s_effort_or_switch_beats_the_other_at_the_top(home):
     def thinking(text):
         (home / "config.toml").write_text(text)
-        conversation = config.preset("p").think_in(Conversation([]))
+        conversation = config.preset("p").apply_thinking(Conversation([]))
         return conversation.think, conversation.effort
 
     assert thinking('think = false\n[presets.p]\neffort = "low"') == (None, "low")

@@ -31,13 +31,13 @@ def simulate(tmp_path, monkeypatch):
 def test_two_threads_of_one_core_count_once(simulate):
     siblings = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
     simulate({siblings.format(n): f"{n % 4},{n % 4 + 4}" for n in range(8)})
-    assert hardware.cores() == 4
+    assert hardware.num_cores() == 4
 
 
 @pytest.mark.parametrize(("efficient", "cores"), [("2-5,7", 3), ("0-15", 8)])
 def test_efficiency_cores_count_only_if_there_are_no_others(simulate, efficient, cores):
     simulate({"sys/devices/cpu_atom/cpus": efficient})
-    assert hardware.cores() == cores
+    assert hardware.num_cores() == cores
 
 
 @pytest.mark.parametrize(
@@ -45,7 +45,7 @@ def test_efficiency_cores_count_only_if_there_are_no_others(simulate, efficient,
 )
 def test_a_quota_on_a_parent_group_limits_the_cores(simulate, quota, cores):
     simulate({"proc/self/cgroup": "0::/a/b", "sys/fs/cgroup/a/cpu.max": quota})
-    assert hardware.cores() == cores
+    assert hardware.num_cores() == cores
 
 
 def test_a_container_limits_memory(simulate):
@@ -69,7 +69,7 @@ def test_the_older_control_groups_limit_too(simulate):
             "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_period_us": 100000,
         }
     )
-    assert (hardware.cores(), hardware.free_memory()) == (3, 750_000_000)
+    assert (hardware.num_cores(), hardware.free_memory()) == (3, 750_000_000)
 
 
 def test_a_mapped_model_is_not_free_memory(simulate):

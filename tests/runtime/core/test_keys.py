@@ -11,16 +11,16 @@ from fireside.runtime.core.errors import FiresideError
 
 def test_each_purpose_has_one_private_key_however_many_ask_at_once(home):
     with ThreadPoolExecutor(8) as threads:
-        made = list(threads.map(keys.kept, ["api", "worker"] * 4))
-    assert made == [keys.kept("api"), keys.kept("worker")] * 4 and made[0] != made[1]
+        made = list(threads.map(keys.get_or_create, ["api", "worker"] * 4))
+    assert made == [keys.get_or_create("api"), keys.get_or_create("worker")] * 4 and made[0] != made[1]
     assert stat.S_IMODE(keys.path().stat().st_mode) == 0o600
 
 
 def test_the_first_version_of_the_file_opens(home):
     keys.path().touch(0o600)
     keys.path().write_text('{"version": 1, "keys": {"api": "stored"}}')
-    keys.kept("worker")
-    assert keys.kept("api") == "stored"
+    keys.get_or_create("worker")
+    assert keys.get_or_create("api") == "stored"
 
 
 @pytest.mark.parametrize(
@@ -36,5 +36,5 @@ def test_a_file_that_cannot_be_trusted_is_refused_and_left(home, content, mode, 
     keys.path().write_bytes(content)
     keys.path().chmod(mode)
     with pytest.raises(FiresideError, match=cause):
-        keys.kept("api")
+        keys.get_or_create("api")
     assert keys.path().read_bytes() == content

@@ -3,7 +3,7 @@
 import pytest
 
 from fireside.runtime.core.errors import ContextOverflow, InvalidRequest
-from fireside.runtime.llama.vocabulary import MAX_RUN
+from fireside.runtime.llama.vocabulary import MAX_RUN_CHARS
 from tests.conftest import fireside
 from tests.support.models import real_model
 from tests.support.scripted import scripted_model
@@ -19,9 +19,9 @@ def test_a_text_far_too_long_is_refused_from_an_estimate(session, tmp_path):
 def test_a_very_long_word_is_counted_or_refused(session):
     model = real_model("smollm2:135m")
     with pytest.raises(InvalidRequest, match="a word"):
-        session.ask(model, "a" * (MAX_RUN + 1))
+        session.ask(model, "a" * (MAX_RUN_CHARS + 1))
     with pytest.raises(ContextOverflow):
-        session.ask(model, "a" * (MAX_RUN // 2))
+        session.ask(model, "a" * (MAX_RUN_CHARS // 2))
 
 
 def test_an_embedding_models_context_is_capped_at_its_trained_length(home):

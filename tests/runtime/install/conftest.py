@@ -9,7 +9,7 @@ from fireside.runtime.core.errors import EngineError
 from fireside.runtime.install import probe, toolchains
 from fireside.runtime.install.context import BuildContext
 from fireside.runtime.install.setup import Installer
-from tests.support.indexes import WHEEL, Indexes, make_wheel, without_engine
+from tests.support.indexes import WHEEL, Indexes, make_wheel, without_bindings
 
 # Records each call, prints OUTPUT, and fails if the call holds the word in FAIL.
 PIP = """
@@ -43,12 +43,12 @@ class Machine:
         variables = {"PYTHONPATH": folder, "FAIL": "nothing at all", "OUTPUT": "", "CMAKE_ARGS": ""}
         for name, value in (variables | {"FIRESIDE_ENGINE_INDEX": indexes.url}).items():
             monkeypatch.setenv(name, str(value))
-        without_engine(monkeypatch)
+        without_bindings(monkeypatch)
         monkeypatch.setattr(toolchains, "search_path", lambda: str(folder))
         monkeypatch.setenv("PATH", str(folder), prepend=":")
         monkeypatch.setattr(hardware, "has_vulkan", lambda: False)
         monkeypatch.setattr(probe, "self_test", self._self_test)
-        monkeypatch.setattr(probe, "report", lambda *_: probe.EngineReport([], True, ""))
+        monkeypatch.setattr(probe, "report", lambda *_: probe.BindingsReport([], True, ""))
 
     def _self_test(self, folder, backend):
         if folder.name.startswith(self.failing):

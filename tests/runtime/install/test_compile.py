@@ -78,7 +78,7 @@ def test_a_failed_build_gives_its_first_error_and_its_log(machine, monkeypatch, 
     monkeypatch.setenv("OUTPUT", output)
     with pytest.raises(EngineError) as failure:
         machine.install("cpu")
-    log = bindings.store() / "setup.log"
+    log = bindings.install_root() / "setup.log"
     assert failure.value.message.endswith(ending) and str(log) in failure.value.hint
     assert output in log.read_text()
     monkeypatch.setenv("FAIL", "nothing at all")
@@ -91,7 +91,7 @@ def compile_commands(tmp_path_factory):
     if not shutil.which("cmake"):
         pytest.skip("needs CMake")
     folder = tmp_path_factory.mktemp("build")
-    flags = [f"-DCMAKE_PROJECT_INCLUDE={compile.QUICK}", "-DCMAKE_BUILD_TYPE=Release"]
+    flags = [f"-DCMAKE_PROJECT_INCLUDE={compile.QUICK_CMAKE}", "-DCMAKE_BUILD_TYPE=Release"]
     flags += ["-DCMAKE_EXPORT_COMPILE_COMMANDS=ON", f"-DSKBUILD_PLATLIB_DIR={folder}"]
     subprocess.run(["cmake", "-S", engine_source().parents[1], "-B", folder, *flags], check=True)
     return json.loads((folder / "compile_commands.json").read_text())

@@ -33,8 +33,8 @@ def test_a_driver_alone_is_enough_for_cuda(machine, banner, capability, index):
 def test_only_the_pinned_version_for_this_system_and_any_python_is_taken(machine):
     others = [
         f"llama_cpp_python-9.9.9-py3-none-{PLATFORM}.whl",
-        f"{bindings.STEM}-py3-none-win_amd64.whl",
-        f"{bindings.STEM}.tar.gz",
+        f"{bindings.DIST_NAME}-py3-none-win_amd64.whl",
+        f"{bindings.DIST_NAME}.tar.gz",
     ]
     machine.indexes.wheels["cpu"] = dict.fromkeys(others, EMPTY_WHEEL)
     with pytest.raises(EngineError):

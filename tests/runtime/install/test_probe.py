@@ -8,7 +8,7 @@ import pytest
 from fireside.runtime.core import bindings, hardware
 from fireside.runtime.core.errors import EngineError
 from fireside.runtime.install import probe
-from fireside.runtime.kernels.build import KernelsInUse
+from fireside.runtime.kernels.build import KernelStatus
 from fireside.runtime.placement.sizes import Device
 from tests.support.indexes import real_wheel
 
@@ -62,8 +62,8 @@ def test_compiling_is_suggested_only_if_it_adds_useful_instructions(
     monkeypatch.setattr(hardware, "processor_features", processor.split)
     features = " | ".join(f"{name} = 1" for name in build.split())
     devices = [Device("GPU0", "", "discrete", 1, 1)] * gpus
-    report = probe.EngineReport(devices, False, features, KernelsInUse(kernels))
-    assert report.gain_from_compiling() == gain
+    report = probe.BindingsReport(devices, False, features, KernelStatus(kernels))
+    assert report.missing_cpu_features() == gain
 
 
 def test_before_setup_vram_is_read_from_the_driver(machine, monkeypatch):

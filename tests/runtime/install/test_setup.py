@@ -78,7 +78,7 @@ def test_a_build_that_fails_its_self_test_is_not_kept_and_replaces_nothing(machi
         EngineError, match="compiled cpu engine cannot be used: it fails its self-test"
     ):
         machine.install("cpu", "compiled")
-    assert in_use() == "prebuilt-cpu" and not list(bindings.store().glob("compiled-*"))
+    assert in_use() == "prebuilt-cpu" and not list(bindings.install_root().glob("compiled-*"))
 
 
 def test_with_no_index_and_no_compiler_both_are_named(machine):

@@ -33,8 +33,8 @@ def compile_kernels(instructions, flags=STRICT):
 
 def runnable_build(instructions):
     """A build that runs here, with VNNI emulated if need be; or None."""
-    if instructions in build.runnable():
+    if instructions in build.supported_instruction_sets():
         return compile_kernels(instructions, SANITISER if SANITISED else STRICT)
-    if WITHOUT_VNNI.get(instructions) in build.runnable() and not SANITISED:
+    if WITHOUT_VNNI.get(instructions) in build.supported_instruction_sets() and not SANITISED:
         return compile_kernels(WITHOUT_VNNI[instructions], ("-O1", "-include", str(EMULATION)))
     return None

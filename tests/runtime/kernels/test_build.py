@@ -10,11 +10,11 @@ from pathlib import Path
 import pytest
 
 from fireside.runtime.kernels import build
-from fireside.runtime.kernels.build import KernelsUnused
+from fireside.runtime.kernels.build import KernelsUnavailable
 from tests.runtime.kernels.builds import WITHOUT_VNNI, compile_kernels
 from tests.support.sources import engine_source
 
-pytestmark = pytest.mark.skipif(not build.runnable(), reason="the kernels are for x86-64 Linux")
+pytestmark = pytest.mark.skipif(not build.supported_instruction_sets(), reason="the kernels are for x86-64 Linux")
 
 # Notes its arguments, and makes its output unless they hold the word in FAIL.
 COMPILER = """#!/bin/sh
@@ -49,7 +49,7 @@ def calls(home, tmp_path, monkeypatch):
     for name, value in {"PATH": tmp_path, "CALLS": tmp_path / "calls", "FAIL": "none"}.items():
         monkeypatch.setenv(name, str(value))
     monkeypatch.setattr(sys, "prefix", str(tmp_path))
-    monkeypatch.setattr(build, "runnable", lambda: list(build.INSTRUCTION_SETS))
+    monkeypatch.setattr(build, "supported_instruction_sets", lambda: list(build.INSTRUCTION_SETS))
     return lambda: (tmp_path / "calls").read_text().splitlines()
 
 
@@ -57,48 +57,48 @@ def test_the_fastest_is_compiled_once_and_again_when_the_source_changes(
     calls, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(build, "SOURCES", shutil.copytree(build.SOURCES, tmp_path / "sources"))
-    first = build.ready()
-    assert build.ready() == first and first.instructions == "avx512-vnni"
+    first = build.ensure_built()
+    assert build.ensure_built() == first and first.instructions == "avx512-vnni"
     assert len(calls()) == 1 and "-mavx512vnni" in calls()[0]
     (build.SOURCES / "dot.h").write_text("")
-    assert build.ready().path.exists() and not first.path.exists()
+    assert build.ensure_built().path.exists() and not first.path.exists()
 
 
 def test_a_compiler_that_lacks_an_instruction_set_builds_the_next(calls, monkeypatch):
     monkeypatch.setenv("FAIL", "vnni ")
-    assert build.ready().instructions == "avx512"
+    assert build.ensure_built().instructions == "avx512"
 
 
 def test_a_failure_names_its_log_and_is_tried_again_only_at_set_up(calls, monkeypatch):
     monkeypatch.setenv("FAIL", "plugin.cpp")
     for _ in range(2):
-        with pytest.raises(KernelsUnused, match="did not compile") as failure:
-            build.ready()
+        with pytest.raises(KernelsUnavailable, match="did not compile") as failure:
+            build.ensure_built()
     assert len(calls()) == len(build.INSTRUCTION_SETS)
     assert Path(re.search(r"see (.*), then", failure.value.hint)[1]).read_text() == "it broke\n"
     monkeypatch.setenv("FAIL", "none")
-    assert build.ready(retry=True).instructions == "avx512-vnni"
+    assert build.ensure_built(retry=True).instructions == "avx512-vnni"
 
 
 def test_builds_go_in_the_cache_if_the_environment_has_no_folder_for_them(calls, tmp_path, home):
     (tmp_path / "lib/fireside").rmdir()
-    assert build.ready().path.is_relative_to(home / "cache")
+    assert build.ensure_built().path.is_relative_to(home / "cache")
 
 
 def test_a_missing_compiler_gives_no_warning(calls, tmp_path):
     (tmp_path / "c++").unlink()
-    with pytest.raises(KernelsUnused, match=r"no C\+\+ compiler") as failure:
-        build.ready()
+    with pytest.raises(KernelsUnavailable, match=r"no C\+\+ compiler") as failure:
+        build.ensure_built()
     assert not failure.value.hint
 
 
 def test_the_setting_names_an_instruction_set_or_none(calls, monkeypatch):
     monkeypatch.setenv("FIRESIDE_KERNELS", "AVX2")
-    assert build.ready().instructions == "avx2"
+    assert build.ensure_built().instructions == "avx2"
     for value, fault in [("off", False), ("neon", True)]:
         monkeypatch.setenv("FIRESIDE_KERNELS", value)
-        with pytest.raises(KernelsUnused, match=value) as failure:
-            build.ready()
+        with pytest.raises(KernelsUnavailable, match=value) as failure:
+            build.ensure_built()
         assert ("off, avx512-vnni" in failure.value.hint) == fault
     assert len(calls()) == 1
 

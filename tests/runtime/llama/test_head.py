@@ -11,15 +11,15 @@ from fireside.runtime.core.errors import EngineError, InvalidRequest
 from fireside.runtime.core.settings import Sampling
 from fireside.runtime.engine.cache.disk_tier import DiskTier
 from fireside.runtime.engine.predictors import HeadFile
-from fireside.runtime.engine.scheduling.pace import Pace
+from fireside.runtime.engine.scheduling.pace import StepTimes
 from fireside.runtime.llama.backend import Feed, Shortlist
 from fireside.runtime.llama.model import Model
 from fireside.runtime.store.header import read_header
 from fireside.templates.prompt import Grammar
-from tests.support.checked import Checked
-from tests.support.fake_backend import cheap_drafts
+from tests.support.checked import LogitCheckRig
+from tests.support.fake_backend import flat_step_costs
 from tests.support.heads import FIRST_BYTE, TARGETS, counting_model
-from tests.support.placements import placed, plan
+from tests.support.placements import with_placements, plan
 from tests.support.random_models import WIDTH
 
 NOISE = 0.02
@@ -35,7 +35,7 @@ def count_from(prompt, length):
     return [FIRST_BYTE + (prompt[-1] - FIRST_BYTE + 1 + n) % WIDTH for n in range(length)]
 
 
-@pytest.fixture(scope="module", params=placed(TARGETS, on_gpu=[]))
+@pytest.fixture(scope="module", params=with_placements(TARGETS, on_gpu=[]))
 def rigs(request, tmp_path_factory):
     """Makes a rig in which the head is the only drafter."""
     kind, place = request.param
@@ -45,14 +45,14 @@ def rigs(request, tmp_path_factory):
         path, head = counting_model(tmp_path_factory.mktemp("heads"), kind, accuracy)
         model = Model(path, plan(place, head=True))
         model.place = place
-        return model, HeadFile(read_header(head).head, head)
+        return model, HeadFile(read_header(head).head_kind, head)
 
     def make(accuracy, slots, ngrams=False, undo=3, **options):
         model, head = load(accuracy)
-        return Checked(model, slots, head=head, undo=undo, ngrams=ngrams, **options)
+        return LogitCheckRig(model, slots, head=head, undo=undo, ngrams=ngrams, **options)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Pace, "costs", cheap_drafts)
+        patch.setattr(StepTimes, "costs", flat_step_costs)
         yield make
 
 

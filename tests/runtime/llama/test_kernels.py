@@ -24,9 +24,9 @@ from tests.conftest import fireside
 from tests.support.models import install, real_model
 from tests.support.scripted import scripted_model
 
-pytestmark = pytest.mark.skipif(not build.runnable(), reason="the kernels are for x86-64 Linux")
+pytestmark = pytest.mark.skipif(not build.supported_instruction_sets(), reason="the kernels are for x86-64 Linux")
 
-PLAN = Plan(ctx=256, pool=256, parallel=2, threads=1)
+PLAN = Plan(ctx=256, kv_cells=256, parallel=2, threads=1)
 TOKENS = list(range(300, 324))
 # Loads a model after `fault` has run, and prints its notices and its buffers.
 FAULTY = """
@@ -122,8 +122,8 @@ def test_the_fit_counts_the_packed_copy_of_a_tied_output(hybrid, monkeypatch):
         return fit(hybrid, LoadOptions(device="cpu", ctx=256, parallel=1))[0].shares[0].memory
 
     packed = memory()
-    monkeypatch.setattr(kernels, "plug_in", lambda: build.KernelsInUse("", "off"))
-    assert packed - memory() == read_header(hybrid).tensors["token_embd.weight"]
+    monkeypatch.setattr(kernels, "plug_in", lambda: build.KernelStatus("", "off"))
+    assert packed - memory() == read_header(hybrid).tensor_bytes["token_embd.weight"]
 
 
 @pytest.mark.parametrize(("warning", "fault"), FAULTS.items(), ids=FAULTS)

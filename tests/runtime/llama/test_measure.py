@@ -6,9 +6,9 @@ import psutil
 import pytest
 
 from fireside.runtime.core import hardware
-from fireside.runtime.core.errors import EngineError, InvalidRequest, NoRoom
+from fireside.runtime.core.errors import EngineError, InvalidRequest, OutOfMemory
 from fireside.runtime.core.settings import LoadOptions
-from fireside.runtime.core.status import Share
+from fireside.runtime.core.status import DeviceShare
 from fireside.runtime.engine.predictors import HeadFile, load_head
 from fireside.runtime.llama import devices
 from fireside.runtime.llama.context import Context
@@ -37,7 +37,7 @@ def no_gpu(monkeypatch):
 
 def test_the_estimate_is_what_a_real_load_takes(model):
     plan, notices = fit(model, LoadOptions(device="CPU"))
-    assert (plan.ctx, plan.pool, plan.parallel, notices) == (32768, 32768, 16, [])
+    assert (plan.ctx, plan.kv_cells, plan.parallel, notices) == (32768, 32768, 16, [])
     loaded = Model(model, plan)
     with capture_log() as log:
         Context(loaded, plan).close()
@@ -54,7 +54,7 @@ def test_an_embedding_model_is_measured_with_its_whole_input_in_one_batch():
     loaded = Model(path, plan)
     with capture_log() as log:
         Embedder(loaded, plan, read_header(path))
-    weights = sum(read_header(path).tensors.values())
+    weights = sum(read_header(path).tensor_bytes.values())
     assert plan.shares[0].memory == pytest.approx(
         sum(parse_context_cost("".join(log))) + weights, abs=1e5
     )
@@ -96,8 +96,8 @@ def simulate_gpu(monkeypatch, name, description, reported, size):
 @pytest.mark.parametrize(("name", "lost"), [("MTL0", 10**8), ("CUDA0", 0)])
 def test_other_models_are_subtracted_where_the_driver_does_not_see_them(monkeypatch, name, lost):
     simulate_gpu(monkeypatch, name.encode(), b"Apple M2", devices.GPU, 10**9)
-    others = (Share(name, 9, 10**8), Share("CPU", 0, 10**7))
-    assert devices.gpus()[0].room - devices.gpus(others)[0].room == lost
+    others = (DeviceShare(name, 9, 10**8), DeviceShare("CPU", 0, 10**7))
+    assert devices.gpus()[0].usable_bytes - devices.gpus(others)[0].usable_bytes == lost
 
 
 @pytest.mark.parametrize(
@@ -146,7 +146,7 @@ sched_reserve:  CUDA_Host compute buffer size =    10.00 MiB
 
 
 def test_a_context_too_large_for_memory_names_one_that_fits(model):
-    with pytest.raises(NoRoom, match=r"1,073,741,824 tokens.*smaller --ctx: 32,768 fits"):
+    with pytest.raises(OutOfMemory, match=r"1,073,741,824 tokens.*smaller --ctx: 32,768 fits"):
         fit(model, LoadOptions(ctx=2**30))
 
 
@@ -157,9 +157,9 @@ def test_short_memory_shortens_the_context_unless_unloading_idle_models_would_he
     monkeypatch.setattr(hardware, "total_memory", lambda: 80 * 10**6)
     plan, [notice] = fit(model, LoadOptions(device="cpu"))
     assert 8192 <= plan.ctx < 32768 and f"{plan.ctx:,}" in notice.text
-    assert fit(model, LoadOptions(device="cpu"), idle=(Share("CPU", 1, 1000),))[0] == plan
-    with pytest.raises(NoRoom):
-        fit(model, LoadOptions(device="cpu"), idle=(Share("CPU", 1, 10**8),))
+    assert fit(model, LoadOptions(device="cpu"), idle=(DeviceShare("CPU", 1, 1000),))[0] == plan
+    with pytest.raises(OutOfMemory):
+        fit(model, LoadOptions(device="cpu"), idle=(DeviceShare("CPU", 1, 10**8),))
 
 
 def test_a_model_larger_than_free_memory_loads_with_a_warning(model, monkeypatch):
@@ -199,21 +199,21 @@ def test_the_estimate_covers_what_a_head_takes(tmp_path, kind, device):
     rollback = 0
     if TARGETS[kind] == "qwen35":
         rollback = 2 if device == "cpu" else 3
-    assert (without.head, without.undo, plan.head, plan.undo) == (False, 0, True, rollback)
+    assert (without.head, without.max_rollback, plan.head, plan.max_rollback) == (False, 0, True, rollback)
 
     def allocated_bytes(plan):
         with capture_log() as log:
             loaded = Model(path, plan)
             context = Context(loaded, plan)
             if plan.head:
-                load_head(HeadFile(read_header(head).head, head), loaded, context, plan)
+                load_head(HeadFile(read_header(head).head_kind, head), loaded, context, plan)
         context.close()
         loaded.close()
         # A mapping spans the whole file, so the weights are counted from the header.
         buffers = re.findall(r"(?:KV|RS|compute|output) buffer size = *([\d.]+) MiB", "".join(log))
         return sum(map(float, buffers)) * 2**20
 
-    tensors = read_header(head).tensors
+    tensors = read_header(head).tensor_bytes
     own = [size for name, size in tensors.items() if head != path or f"blk.{LAYERS}." in name]
     real = allocated_bytes(plan) - allocated_bytes(without) + sum(own)
     estimate = sum(s.memory for s in plan.shares) - sum(s.memory for s in without.shares)

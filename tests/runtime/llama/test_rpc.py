@@ -6,7 +6,7 @@ import time
 import pytest
 
 from fireside.runtime import VERSION
-from fireside.runtime.core.errors import EngineError, InvalidRequest, NoRoom
+from fireside.runtime.core.errors import EngineError, InvalidRequest, OutOfMemory
 from fireside.runtime.llama import rpc
 from fireside.runtime.workers.protocol import Offer
 
@@ -21,7 +21,7 @@ def offer(version=VERSION, run_id="first", busy=False, idle_s=0.0):
 def answers(monkeypatch):
     """What each simulated worker says."""
     answers = {}
-    monkeypatch.setattr(rpc, "ask", lambda worker, key: answers.get(worker))
+    monkeypatch.setattr(rpc, "fetch_offer", lambda worker, key: answers.get(worker))
     monkeypatch.setattr(rpc, "POLL_INTERVAL_S", 0.01)
     monkeypatch.setattr(rpc, "_in_use", {})
     return answers
@@ -42,7 +42,7 @@ def test_a_worker_of_another_version_or_with_another_model_is_refused(answers):
     answers |= {"old:1": offer(version="0.0.1"), "busy:1": offer(busy=True)}
     with pytest.raises(EngineError, match=r"old:1 runs fireside 0\.0\.1"):
         rpc.fetch_offers(["old:1"], KEY)
-    with pytest.raises(NoRoom, match="busy:1 holds another model"):
+    with pytest.raises(OutOfMemory, match="busy:1 holds another model"):
         rpc.fetch_offers(["busy:1"], KEY)
 
 

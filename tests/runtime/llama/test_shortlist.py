@@ -9,11 +9,11 @@ import pytest
 from bench.models import tiny_model
 from fireside.runtime.core.settings import Sampling
 from fireside.runtime.engine.predictors import HeadFile, load_head
-from fireside.runtime.engine.sampling.sampler import likeliest
-from fireside.runtime.engine.scheduling.pace import Pace
+from fireside.runtime.engine.sampling.sampler import top_tokens
+from fireside.runtime.engine.scheduling.pace import StepTimes
 from fireside.runtime.engine.speculation.ngrams import NgramDrafter
 from fireside.runtime.llama import shortlist
-from fireside.runtime.llama.backend import Feed, Shortlist, Wanted
+from fireside.runtime.llama.backend import Feed, Shortlist, LogitsRequest
 from fireside.runtime.llama.context import Context
 from fireside.runtime.llama.dry_run import DryRunModel
 from fireside.runtime.llama.graph import call
@@ -22,15 +22,15 @@ from fireside.runtime.llama.model import Model
 from fireside.runtime.llama.vocabulary import Vocabulary
 from fireside.runtime.store.header import read_header
 from fireside.templates.prompt import Grammar
-from tests.support.fake_backend import Rig, cheap_drafts
+from tests.support.fake_backend import Rig, flat_step_costs
 from tests.support.heads import FIRST_BYTE, TARGETS, counting_model
-from tests.support.placements import placed, plan
+from tests.support.placements import with_placements, plan
 from tests.support.random_models import TOKENS, random_model
 
 LETTERS = Grammar("grammar", "start: /[a-z]{20}/")
 
 
-@pytest.fixture(scope="module", params=placed(["llama", "qwen35"]))
+@pytest.fixture(scope="module", params=with_placements(["llama", "qwen35"]))
 def model(request, tmp_path_factory):
     kind, place = request.param
     model = Model(random_model(tmp_path_factory.mktemp("models") / "m.gguf", kind), plan(place))
@@ -66,10 +66,10 @@ def feeds_of(lengths, position=0):
 @pytest.mark.parametrize("lengths", [(2, 2, 2), (4, 1, 9, 2)])
 def test_top_k_gives_the_best_of_each_row(model, set_gpu_top_k, lengths, whole):
     plain, top_k = plain_and_top_k(model, set_gpu_top_k)
-    logits = plain.decode(feeds_of(lengths), Wanted(20, whole))
-    rows = top_k.decode(feeds_of(lengths), Wanted(20, whole))
+    logits = plain.decode(feeds_of(lengths), LogitsRequest(20, whole))
+    rows = top_k.decode(feeds_of(lengths), LogitsRequest(20, whole))
     assert logits.shape == (sum(lengths), TOKENS)
-    assert np.array_equal(likeliest(rows, 20), likeliest(logits, 20))
+    assert np.array_equal(top_tokens(rows, 20), top_tokens(logits, 20))
     # Uneven feeds take a hybrid several micro-batches.
     if whole and model.recurrent and len(set(lengths)) > 1:
         assert np.array_equal(rows, logits)
@@ -78,7 +78,7 @@ def test_top_k_gives_the_best_of_each_row(model, set_gpu_top_k, lengths, whole):
         assert np.array_equal(list(rows.whole.values()), [logits[row] for row in whole])
 
 
-@pytest.mark.parametrize("target", placed(["llama"], on_gpu=["whole"]))
+@pytest.mark.parametrize("target", with_placements(["llama"], on_gpu=["whole"]))
 def test_a_wide_vocabulary_gets_top_k_up_to_the_largest_k(target, set_gpu_top_k, tmp_path):
     """A GPU's top-k takes several passes over such rows, and another kernel for a long list."""
     model = Model(tiny_model(tmp_path, 5003), plan(target[1]))
@@ -86,9 +86,9 @@ def test_a_wide_vocabulary_gets_top_k_up_to_the_largest_k(target, set_gpu_top_k,
     plain, top_k = plain_and_top_k(model, set_gpu_top_k)
     for position, best in enumerate([2, 136, shortlist.MAX_K, shortlist.MAX_K + 1]):
         feeds = feeds_of([1, 1], position)
-        rows = top_k.decode(feeds, Wanted(best))
+        rows = top_k.decode(feeds, LogitsRequest(best))
         assert isinstance(rows, Shortlist) == (best <= shortlist.MAX_K)
-        assert np.array_equal(likeliest(rows, best)[1], likeliest(plain.decode(feeds), best)[1])
+        assert np.array_equal(top_tokens(rows, best)[1], top_tokens(plain.decode(feeds), best)[1])
 
 
 def test_only_what_is_requested_is_copied_and_no_graph_is_reserved(
@@ -100,7 +100,7 @@ def test_only_what_is_requested_is_copied_and_no_graph_is_reserved(
     with capture_log() as log:
         for position, whole in enumerate([(), (2,), ()]):
             copied.clear()
-            context.decode(feeds_of([1] * 4, position), Wanted(10, whole))
+            context.decode(feeds_of([1] * 4, position), LogitsRequest(10, whole))
             assert sum(copied) == 4 * 10 * 8 + len(whole) * TOKENS * 4
     assert "reserv" not in "".join(log)
 
@@ -108,7 +108,7 @@ def test_only_what_is_requested_is_copied_and_no_graph_is_reserved(
 def test_a_device_without_top_k_gives_whole_rows(model, set_gpu_top_k, monkeypatch):
     plain, top_k = plain_and_top_k(model, set_gpu_top_k)
     monkeypatch.setattr(shortlist, "_supports", lambda backend, node: False)
-    assert np.array_equal(top_k.decode(feeds_of([2, 1]), Wanted(5)), plain.decode(feeds_of([2, 1])))
+    assert np.array_equal(top_k.decode(feeds_of([2, 1]), LogitsRequest(5)), plain.decode(feeds_of([2, 1])))
 
 
 def repeat_last_token(drafter, streams, drafts):
@@ -119,9 +119,9 @@ def repeat_last_token(drafter, streams, drafts):
 
 def test_concurrent_replies_are_the_same_as_from_whole_rows(model, set_gpu_top_k, monkeypatch):
     # Both runs must make the same batches, so neither may follow the clock.
-    monkeypatch.setattr(Pace, "costs", cheap_drafts)
-    monkeypatch.setattr(Pace, "record_prefill", lambda *timing: None)
-    monkeypatch.setattr(Pace, "record_decode", lambda *timing: None)
+    monkeypatch.setattr(StepTimes, "costs", flat_step_costs)
+    monkeypatch.setattr(StepTimes, "record_prefill", lambda *timing: None)
+    monkeypatch.setattr(StepTimes, "record_decode", lambda *timing: None)
     monkeypatch.setattr(NgramDrafter, "draft", repeat_last_token)
     banned = random.Random(0).sample(range(140, TOKENS), 50)
     requests = [
@@ -149,10 +149,10 @@ def test_concurrent_replies_are_the_same_as_from_whole_rows(model, set_gpu_top_k
     assert replies[0] == replies[1]
     assert [len(reply) for reply in replies[1]] == [length for length, _ in requests]
     assert not set(banned) & {token for reply in replies[1] for token in reply}
-    assert {bool(rows.whole) for rows in kinds if isinstance(rows, Shortlist)} == {False, True}
+    assert {bool(rows.full_rows) for rows in kinds if isinstance(rows, Shortlist)} == {False, True}
 
 
-@pytest.mark.parametrize("target", placed(TARGETS, on_gpu=["whole"]))
+@pytest.mark.parametrize("target", with_placements(TARGETS, on_gpu=["whole"]))
 def test_a_head_gives_its_best_two(target, set_gpu_top_k, tmp_path):
     kind, place = target
     path, head = counting_model(tmp_path, kind, "always")
@@ -162,11 +162,11 @@ def test_a_head_gives_its_best_two(target, set_gpu_top_k, tmp_path):
     for on in (False, True):
         set_gpu_top_k(place, on)
         context = Context(model, load_plan)
-        predictor = load_head(HeadFile(read_header(head).head, head), model, context, load_plan)
+        predictor = load_head(HeadFile(read_header(head).head_kind, head), model, context, load_plan)
         context.decode([Feed(slot, 0, tokens[:-1].tolist(), 1) for slot, tokens in streams.items()])
         rows = predictor.predict(streams)
         assert isinstance(rows, Shortlist) == on
-        tokens, logits = likeliest(rows, 2)
+        tokens, logits = top_tokens(rows, 2)
         results.append((tokens[:, 0].tolist(), logits.tolist()))
         context.close()
     assert results[0] == results[1]
@@ -186,6 +186,6 @@ def test_the_fit_counts_the_memory_of_top_k(model, set_gpu_top_k):
 
 
 def test_top_k_is_on_by_default_only_on_a_discrete_gpu(model):
-    rows = Context(model, plan(model.place)).decode(feeds_of([1]), Wanted(5))
+    rows = Context(model, plan(model.place)).decode(feeds_of([1]), LogitsRequest(5))
     discrete = set(plan(model.place).devices) & shortlist.discrete_gpus()
     assert isinstance(rows, Shortlist) == bool(discrete)

@@ -14,14 +14,14 @@ from fireside.runtime.llama.context import Context
 from fireside.runtime.llama.library import capture_log
 from fireside.runtime.llama.model import Model
 from tests.support.heads import FIRST_BYTE, counting_model
-from tests.support.placements import placed, plan
+from tests.support.placements import with_placements, plan
 
 
 def thread_ids():
     return {thread.id for thread in psutil.Process().threads()}
 
 
-@pytest.mark.parametrize("target", placed(["mtp"], on_gpu=["partial"]))
+@pytest.mark.parametrize("target", with_placements(["mtp"], on_gpu=["partial"]))
 def test_contexts_share_threads_that_last_and_sleep_when_idle(target, tmp_path):
     kind, place = target
     path, head = counting_model(tmp_path, kind, "always")

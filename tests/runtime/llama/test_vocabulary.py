@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import llama_cpp
 import pytest
 
-from fireside.runtime.llama.vocabulary import MAX_RUN, STACK_BYTES, Vocabulary
+from fireside.runtime.llama.vocabulary import MAX_RUN_CHARS, STACK_BYTES, Vocabulary
 from fireside.templates.prompt import Rendered, Verbatim
 from tests.support.sources import engine_source
 
@@ -57,7 +57,7 @@ def test_text_written_into_a_reply_gains_no_space(name, marker):
 
 @pytest.mark.parametrize("name", ["deepseek-llm", "deepseek-coder", "falcon"])
 def test_the_longest_word_fits_the_stack_of_a_tokenizer_that_recurses(name):
-    vocab, text = vocabulary(name), "a" * MAX_RUN + " " * MAX_RUN + "-" * MAX_RUN
+    vocab, text = vocabulary(name), "a" * MAX_RUN_CHARS + " " * MAX_RUN_CHARS + "-" * MAX_RUN_CHARS
     previous_size = threading.stack_size(STACK_BYTES)
     with ThreadPoolExecutor(1) as thread:
         tokens = thread.submit(vocab.tokenize, text, special=False).result()

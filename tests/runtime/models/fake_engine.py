@@ -2,12 +2,12 @@
 
 import asyncio
 
-from fireside.runtime.core.errors import EngineError, Failure, NoRoom
+from fireside.runtime.core.errors import EngineError, Failure, OutOfMemory
 from fireside.runtime.ipc import messages
 from fireside.runtime.ipc.jobs import Accepted, Finished, Job, Piece
 from fireside.runtime.ipc.messages import Cancel, Check, Checked, Load, Loaded
 from fireside.runtime.ipc.plan import Plan
-from fireside.templates.prompt import Specials
+from fireside.templates.prompt import SpecialTokens
 
 DEFAULT_CTX = 1024
 # A context that no machine holds, which a check finds.
@@ -88,8 +88,8 @@ class Process:
         first = await self._commands.get()
         await self._machine.pause()
         load = first.load if isinstance(first, Check) else first
-        if load.least_ctx >= TOO_LARGE:
-            return self._fail(NoRoom("too large"))
+        if load.min_ctx >= TOO_LARGE:
+            return self._fail(OutOfMemory("too large"))
         if isinstance(first, Check):
             self._send(Checked())
             return 0
@@ -99,15 +99,15 @@ class Process:
         machine, options = self._machine, load.options
         machine.fitted_too_early += bool(self._stopping_at_start)
         if len(machine.engines()) >= machine.max_engines:
-            return self._fail(NoRoom("no room"))
+            return self._fail(OutOfMemory("no room"))
         self.load = load
         await machine.pause()
         if options.device == FAILS:
             return self._fail(EngineError("a bad option"))
         if options.device == CRASHES:
             return -11
-        ctx = max(options.ctx or DEFAULT_CTX, load.least_ctx)
-        self._send(Loaded(Plan(ctx, ctx, options.parallel or 4, options.threads or 1), Specials()))
+        ctx = max(options.ctx or DEFAULT_CTX, load.min_ctx)
+        self._send(Loaded(Plan(ctx, ctx, options.parallel or 4, options.threads or 1), SpecialTokens()))
         while command := await self._commands.get():
             if isinstance(command, Job):
                 self._jobs[command.id] = asyncio.create_task(self._decode(command))

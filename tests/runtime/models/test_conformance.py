@@ -64,7 +64,7 @@ def test_an_endless_check_times_out_without_blocking_others(monkeypatch):
 
     def check(schema):
         schemas = Schemas(json.dumps(schema), "", {}, asyncio.Lock())
-        return asyncio.create_task(schemas.violation(Message("assistant", ["1"])))
+        return asyncio.create_task(schemas.find_violation(Message("assistant", ["1"])))
 
     async def both():
         slow = check(endless)

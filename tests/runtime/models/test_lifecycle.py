@@ -9,13 +9,13 @@ from itertools import pairwise
 import pytest
 
 from fireside.runtime.core.callers import OWNER
-from fireside.runtime.core.errors import Busy, FiresideError, InvalidRequest, NoRoom
+from fireside.runtime.core.errors import Busy, FiresideError, InvalidRequest, OutOfMemory
 from fireside.runtime.core.requests import ChatRequest, Target
 from fireside.runtime.core.settings import LoadOptions
 from fireside.runtime.models import backlog, client, entry, loader
 from fireside.runtime.models.generate import generate
 from fireside.runtime.models.registry import Registry
-from fireside.runtime.models.resolve import Resolved
+from fireside.runtime.models.resolve import ResolvedTarget
 from fireside.runtime.models.served import ServedModel
 from fireside.runtime.models.spec import ModelSpec
 from fireside.runtime.store import library
@@ -57,7 +57,7 @@ class Harness:
 
     def resolve(self, model, ctx=None, adapter="", preset=None):
         spec = ModelSpec(model, None, self.configured, LoadOptions(**preset or {}), ctx or 0)
-        return Resolved(spec, adapter=adapter)
+        return ResolvedTarget(spec, adapter=adapter)
 
     def start(self, model, max_tokens, choices=1, **target):
         request = ChatRequest(Target(model.name), [1], max_tokens=max_tokens)
@@ -206,7 +206,7 @@ def test_no_caller_fails_or_shrinks_the_request_of_another(monkeypatch, models, 
         for model in models:
             await harness.ask(model, **FIRST_OPTIONS)
         for status in await run_clients(
-            harness, models, actions, () if max_engines == 3 else NoRoom
+            harness, models, actions, () if max_engines == 3 else OutOfMemory
         ):
             assert status.parallel == FIRST_OPTIONS["parallel"]
             assert status.ctx >= (FIRST_OPTIONS["ctx"] if max_engines == 3 else DEFAULT_CTX)
@@ -305,7 +305,7 @@ def test_a_model_that_could_never_fit_unloads_nothing(monkeypatch, models):
     async def work():
         await harness.ask(models[0])
         engines = harness.machine.engines()
-        with pytest.raises(NoRoom):
+        with pytest.raises(OutOfMemory):
             await harness.ask(models[1], ctx=TOO_LARGE)
         assert harness.machine.engines() == engines
 

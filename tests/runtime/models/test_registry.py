@@ -12,7 +12,7 @@ from fireside.runtime.core.errors import (
     EngineError,
     FiresideError,
     InvalidRequest,
-    NoRoom,
+    OutOfMemory,
     NotFound,
 )
 from fireside.runtime.engine.cache import disk
@@ -202,7 +202,7 @@ def test_the_least_recently_used_model_is_evicted(session, tmp_path, monkeypatch
 
     async def start_at_most_two(load, notify):
         if len(session.engines()) == 2:
-            raise NoRoom("no room")
+            raise OutOfMemory("no room")
         return await start(load, notify)
 
     monkeypatch.setattr(EngineClient, "start", start_at_most_two)

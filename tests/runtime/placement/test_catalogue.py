@@ -71,11 +71,11 @@ def problem_for(files):
 
 
 def is_all_on_gpu(plan):
-    return not (plan.shares[-1].layers or plan.cpu_experts or plan.paged)
+    return not (plan.shares[-1].layers or plan.cpu_expert_layers or plan.paged)
 
 
 def kv_bytes_of(problem, plan):
-    return problem.context_cost(plan.pool, plan.parallel, plan.undo, plan.head).kv_bytes
+    return problem.context_cost(plan.kv_cells, plan.parallel, plan.undo, plan.head).kv_bytes
 
 
 @pytest.mark.parametrize("name", SHAPES)
@@ -96,7 +96,7 @@ def test_a_model_that_just_fits_a_card_is_all_on_it_with_32k(problem_for, name, 
 def test_the_context_stays_32k_once_experts_are_offloaded(problem_for):
     plan = problem_for("gpt-oss:20b", card(12)).solve()
     assert (plan.ctx, plan.head, plan.shares[-1].layers) == (32768, False, 0)
-    assert 0 < plan.cpu_experts < 6
+    assert 0 < plan.cpu_expert_layers < 6
 
 
 @pytest.mark.parametrize("name", ["gemma4:12b", "qwen3.5:4b", "qwen3.5:9b"])
@@ -108,7 +108,7 @@ def test_slots_that_cost_memory_are_several_and_take_a_twentieth_of_it(problem_f
         (d.total for d in problem.devices if d.kind == "discrete"), problem.ram.total_bytes
     )
     assert (
-        kv_bytes_of(problem, plan) - problem.context_cost(plan.pool, 1, plan.undo, False).kv_bytes
+        kv_bytes_of(problem, plan) - problem.context_cost(plan.kv_cells, 1, plan.undo, False).kv_bytes
         <= memory / 20
     )
     assert plan.parallel >= (4 if name.startswith("qwen") else 2)
@@ -142,7 +142,7 @@ def test_a_head_never_shortens_the_context_or_offloads_weights(problem_for, name
     for machine in [*CARDS.values(), *MACS.values()]:
         problem = problem_for(name, machine)
         plans = [each.solve() for each in (problem, replace(problem, has_head=False))]
-        kept = [p and (min(p.ctx, 32768), p.gpu_layers, p.cpu_experts, p.paged) for p in plans]
+        kept = [p and (min(p.ctx, 32768), p.gpu_layers, p.cpu_expert_layers, p.paged) for p in plans]
         assert kept[0] == kept[1]
 
 
@@ -166,8 +166,8 @@ def summary(plan):
         return ", ".join([*parts, "**paged**"])
     if layers := plan.shares[-1].layers:
         parts.append(f"**{layers} L**")
-    elif plan.cpu_experts:
-        parts.append("**cached E**" if plan.expert_cache else f"**{plan.cpu_experts} E**")
+    elif plan.cpu_expert_layers:
+        parts.append("**cached E**" if plan.expert_cache_bytes else f"**{plan.cpu_expert_layers} E**")
     return ", ".join(parts)
 
 

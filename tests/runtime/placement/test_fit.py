@@ -7,7 +7,7 @@ import pytest
 from msgspec import structs
 
 from fireside.runtime.core.settings import LoadOptions
-from fireside.runtime.core.status import Share
+from fireside.runtime.core.status import DeviceShare
 from fireside.runtime.placement.explain import (
     explain_full_gpu,
     explain_plan,
@@ -72,7 +72,7 @@ def notices_for(*devices, **arguments):
 
 def test_a_cpu_gets_32k_with_a_kv_cache_of_the_same_size_and_no_notice():
     plan = solve()
-    assert (plan.ctx, plan.pool, plan.parallel, plan.devices) == (32768, 32768, 16, ())
+    assert (plan.ctx, plan.kv_cells, plan.parallel, plan.devices) == (32768, 32768, 16, ())
     assert solve(trained=4096).ctx == 4096
     assert notices_for() == []
 
@@ -120,14 +120,14 @@ def test_weights_that_outgrow_all_memory_are_refused_unless_the_user_insists():
 
 def test_a_gpu_is_used_with_no_flag_and_named():
     plan = solve(gpu(10))
-    assert (layers(plan), plan.ctx, plan.pool, plan.parallel) == ({"CUDA0": 33}, 32768, 32768, 32)
+    assert (layers(plan), plan.ctx, plan.kv_cells, plan.parallel) == ({"CUDA0": 33}, 32768, 32768, 32)
     [notice] = notices_for(gpu(10))
     assert "33 layers on CUDA0" in notice.text and not notice.warning
 
 
 def test_spare_gpu_memory_lengthens_the_context_but_takes_no_second_gpu():
     plan = solve(gpu(23), gpu(22, "CUDA1"))
-    assert (plan.ctx, plan.pool, plan.devices) == (98304, 98304, ("CUDA0",))
+    assert (plan.ctx, plan.kv_cells, plan.devices) == (98304, 98304, ("CUDA0",))
 
 
 def test_a_gpu_is_not_held_back_by_little_ram():
@@ -152,10 +152,10 @@ def test_layers_on_the_cpu_bring_a_warning():
 
 def test_experts_are_offloaded_before_layers_and_only_as_needed():
     plan = solve(gpu(12, "Vulkan0"), weights=EXPERTS)
-    assert (plan.ctx, plan.gpu_layers, plan.cpu_experts) == (32768, 49, 32)
+    assert (plan.ctx, plan.gpu_layers, plan.cpu_expert_layers) == (32768, 49, 32)
     assert 12 * GB - plan.shares[0].memory < 360 * MB
     plan = solve(gpu(1.5), weights=EXPERTS)
-    assert plan.cpu_experts == 48 and 0 < plan.gpu_layers < 49
+    assert plan.cpu_expert_layers == 48 and 0 < plan.gpu_layers < 49
 
 
 def test_several_gpus_share_by_free_memory_and_the_largest_has_the_output():
@@ -228,11 +228,11 @@ def test_no_device_is_overfilled_and_every_byte_is_placed(seed):
     free = rng.uniform(24, 40)
     slot, head = rng.choice([0, 50 * MB]), rng.choice([0, 400 * MB])
     plan = solve(*devices, weights=weights, ram=(free, 48), slot=slot, head=head)
-    limits = {device.name: device.room for device in devices} | {"CPU": free * GB}
+    limits = {device.name: device.usable_bytes for device in devices} | {"CPU": free * GB}
     assert all(share.memory <= limits[share.device] for share in plan.shares)
     assert sum(share.layers for share in plan.shares) == len(weights.layer_bytes)
     assert sum(plan.split) == plan.gpu_layers
-    cache = plan.pool * 131_000 + plan.parallel * slot * (1 + plan.undo)
+    cache = plan.kv_cells * 131_000 + plan.parallel * slot * (1 + plan.undo)
     placed = sum(share.memory for share in plan.shares)
     assert placed >= sum(weights.layer_bytes) + weights.embedding_bytes + cache + (
         head if plan.head else 0
@@ -253,9 +253,9 @@ def test_a_callers_small_context_is_taken_only_where_the_usual_one_costs_speed()
 
 
 def test_the_kv_cache_is_no_larger_than_requests_can_use():
-    assert solve(gpu(80)).pool == 8 * 32768
-    assert solve(gpu(80), parallel=2, ctx=32768).pool == 2 * 32768
-    assert replace(make_problem(gpu(80)), is_embedding_model=True).solve().pool == 32768
+    assert solve(gpu(80)).kv_cells == 8 * 32768
+    assert solve(gpu(80), parallel=2, ctx=32768).kv_cells == 2 * 32768
+    assert replace(make_problem(gpu(80)), is_embedding_model=True).solve().kv_cells == 32768
 
 
 def test_paging_leaves_half_of_free_memory_to_the_weights():
@@ -334,7 +334,7 @@ def test_a_longer_context_comes_before_idle_slots():
     card = Device("CUDA0", "", "discrete", 13_450 * MB, 80 * GB)
     plan = solve(card, slot=100 * MB)
     assert (plan.ctx, plan.parallel) == (32768, 32)
-    plan = solve(structs.replace(card, room=13_650 * MB), slot=100 * MB)
+    plan = solve(structs.replace(card, usable_bytes=13_650 * MB), slot=100 * MB)
     assert (plan.ctx, plan.parallel) == (49152, 24)
 
 
@@ -351,8 +351,8 @@ def test_a_minimum_context_does_not_stop_the_context_from_growing():
 
 def test_experts_are_cached_on_cuda_where_it_holds_a_fair_part_and_ram_holds_all():
     plan = solve(gpu(12), weights=EXPERTS)
-    assert (plan.ctx, plan.cpu_experts, plan.shares[0].memory) == (32768, 48, 12 * GB)
-    assert plan.expert_cache > 5 * GB and plan.shares[1].memory > sum(EXPERTS.expert_bytes)
+    assert (plan.ctx, plan.cpu_expert_layers, plan.shares[0].memory) == (32768, 48, 12 * GB)
+    assert plan.expert_cache_bytes > 5 * GB and plan.shares[1].memory > sum(EXPERTS.expert_bytes)
     for devices, ram in [
         ([gpu(7.5)], 60),
         ([gpu(19.4)], 60),
@@ -362,7 +362,7 @@ def test_experts_are_cached_on_cuda_where_it_holds_a_fair_part_and_ram_holds_all
         ([gpu(6), gpu(6, "CUDA1")], 60),
     ]:
         plan = solve(*devices, weights=EXPERTS, ram=(ram, 64))
-        assert plan.cpu_experts and not plan.expert_cache
+        assert plan.cpu_expert_layers and not plan.expert_cache_bytes
 
 
 def test_a_small_model_takes_the_cpu_rather_than_unload_another():
@@ -372,14 +372,14 @@ def test_a_small_model_takes_the_cpu_rather_than_unload_another():
     problem = offered.select_devices()
     assert layers(problem.solve()) == {"CPU": 7}
     assert "runs on the CPU" in explain_full_gpu(offered.devices, problem.devices)[0].text
-    assert not offered.gains_from_unloading((Share("CUDA0", 33, 7 * GB),))
+    assert not offered.gains_from_unloading((DeviceShare("CUDA0", 33, 7 * GB),))
 
 
 def test_idle_models_are_unloaded_only_for_a_gain():
     problem = make_problem(gpu(7.5))
     assert problem.solve().ctx == 16384
-    assert problem.gains_from_unloading((Share("CUDA0", 33, 2 * GB),))
-    assert not problem.gains_from_unloading((Share("CUDA0", 7, 100 * MB),))
-    assert not problem.gains_from_unloading((Share("CPU", 33, 9 * GB),))
+    assert problem.gains_from_unloading((DeviceShare("CUDA0", 33, 2 * GB),))
+    assert not problem.gains_from_unloading((DeviceShare("CUDA0", 7, 100 * MB),))
+    assert not problem.gains_from_unloading((DeviceShare("CPU", 33, 9 * GB),))
     # A gain that only spare memory would bring is no reason to unload.
-    assert not make_problem(gpu(10)).gains_from_unloading((Share("CUDA0", 33, 12 * GB),))
+    assert not make_problem(gpu(10)).gains_from_unloading((DeviceShare("CUDA0", 33, 12 * GB),))

@@ -54,14 +54,14 @@ def test_the_drivers_say_what_gpus_there_are(simulate):
 
 
 def scale_memory(machine, factor):
-    gpus = [Device(g.name, "", g.kind, int(g.room * factor), g.total) for g in machine.gpus]
+    gpus = [Device(g.name, "", g.kind, int(g.usable_bytes * factor), g.total) for g in machine.gpus]
     return Machine(gpus, Ram(*(int(size * factor) for size in machine.ram)), machine.packs_weights)
 
 
 @pytest.mark.parametrize("name", SHAPES)
 def test_the_forecast_matches_the_real_fit_within_5_percent_of_memory(simulate, tmp_path, name):
     model, head = SHAPES[name](tmp_path)
-    read = forecast.footprint_of(read_header(model, [forecast.WINDOW_LAYERS]))
+    read = forecast.footprint_of(read_header(model, [forecast.WINDOW_PATTERN_KEY]))
     # llama.cpp knows no such GPU, and so does its dry runs on the CPU.
     unknown = [Device("simulated", "", "discrete", 0)]
     with measure_problem(model, LoadOptions(), Extras(head=head), unknown, Ram(0, 0)) as (real, _):

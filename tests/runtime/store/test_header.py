@@ -29,7 +29,7 @@ def test_shards_are_read_as_one_and_a_missing_part_is_named(tmp_path):
     write(tmp_path / "m.gguf", split_max_tensors=1)
     first, second = sorted(tmp_path.iterdir())
     header = read_header(first)
-    assert (header.context, header.quant, header.tensors) == (512, "Q4_K_M", {"x": 256, "y": 256})
+    assert (header.context_length, header.quant, header.tensor_bytes) == (512, "Q4_K_M", {"x": 256, "y": 256})
     second.unlink()
     with pytest.raises(FiresideError, match=second.name):
         read_header(first)
@@ -74,4 +74,4 @@ def test_random_damage_gives_a_header_or_our_error(tmp_path):
 def test_block_sizes_agree_with_the_gguf_package():
     # Q8_1 only ever holds activations, and the package's size for it is out of date.
     theirs = {k: v for k, v in gguf.GGML_QUANT_SIZES.items() if k.name != "Q8_1"}
-    assert theirs.items() <= quants.BLOCKS.items()
+    assert theirs.items() <= quants.BLOCK_SIZES.items()

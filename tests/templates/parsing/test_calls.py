@@ -215,7 +215,7 @@ def test_a_second_call_ends_the_reply_when_parallel_calls_are_off():
     chat, conversation = template(QWEN), ask(tools=TOOLS, parallel_calls=False)
     parser = chat.parser(conversation, chat.render(conversation), [])
     assert len(fold(events_of(parser, tokens_of(f"{CALL}\n{CALL}"))).message.calls) == 1
-    assert parser.called and parser.stop == ""
+    assert parser.has_calls and parser.stop == ""
 
 
 @every_format
@@ -264,7 +264,7 @@ def test_random_markup_parses_the_same_however_it_is_split(fmt):
         fragments = [call, call, "\n", " ", "text", "END", *'<>{}[]"\\,:', fmt.separator or ""]
         fragments += [call[rng.randrange(len(call)) :], call[: rng.randrange(len(call))]] * 3
         fragments += (
-            [style.opener, style.closer, style.resume, *style.answer_tags] * 2 if style else []
+            [style.opener, style.closer, style.next_message, *style.answer_tags] * 2 if style else []
         )
         text = "".join(rng.choices(fragments, k=rng.randint(1, 8)))
         truncated = rng.random() < 0.5

@@ -1,12 +1,12 @@
 import ollama._utils
 import pytest
 
-from fireside.templates.parsing.metaschema import schema_problem
+from fireside.templates.parsing.metaschema import find_schema_error
 from tests.templates.schemas.corpus import EVERY_TOOL
 
 
 def test_real_tools_are_valid():
-    assert {schema_problem(tool.parameters) for tool in EVERY_TOOL} == {None}
+    assert {find_schema_error(tool.parameters) for tool in EVERY_TOOL} == {None}
 
 
 def test_what_ollamas_client_makes_of_a_function_is_valid():
@@ -14,7 +14,7 @@ def test_what_ollamas_client_makes_of_a_function_is_valid():
         """Look a thing up."""
 
     tool = ollama._utils.convert_function_to_tool(find)
-    assert schema_problem(tool.model_dump()["function"]["parameters"]) is None
+    assert find_schema_error(tool.model_dump()["function"]["parameters"]) is None
 
 
 @pytest.mark.parametrize(
@@ -31,7 +31,7 @@ def test_what_ollamas_client_makes_of_a_function_is_valid():
     ],
 )
 def test_other_drafts_and_languages_spellings_are_valid(schema):
-    assert schema_problem({"properties": {"a": schema}}) is None
+    assert find_schema_error({"properties": {"a": schema}}) is None
 
 
 @pytest.mark.parametrize(
@@ -53,4 +53,4 @@ def test_other_drafts_and_languages_spellings_are_valid(schema):
     ],
 )
 def test_an_error_is_reported_with_its_path(schema, path):
-    assert schema_problem({"properties": {"a": schema}}).startswith(f"`$.properties.a{path}`")
+    assert find_schema_error({"properties": {"a": schema}}).startswith(f"`$.properties.a{path}`")

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from fireside.runtime.llama.vocabulary import llguidance_tokenizer
 from fireside.templates.conversation import Tool
 from fireside.templates.parsing.calls import format_calls
-from fireside.templates.prompt import Grammar, Specials
+from fireside.templates.prompt import Grammar, SpecialTokens
 from fireside.templates.rendering.template import ChatTemplate
 from tests.support.scripted import CHATML, scripted_model
 from tests.support.sources import real_template, real_vocabulary
@@ -69,7 +69,7 @@ class FakeModel:
             if attrs[id] & llama_cpp.LLAMA_TOKEN_ATTR_CONTROL
         }
         self.chat = ChatTemplate(
-            source, Specials("", "", frozenset(self.special.values()), controls)
+            source, SpecialTokens("", "", frozenset(self.special.values()), controls)
         )
 
     def matcher(self, conversation, answer=None):

@@ -9,7 +9,7 @@ import pytest
 
 from fireside.templates.conversation import Call, Conversation, Image, Message, Tool
 from fireside.templates.errors import TemplateError
-from fireside.templates.prompt import Picture, Rendered, Specials, Verbatim
+from fireside.templates.prompt import PromptImage, Rendered, SpecialTokens, Verbatim
 from fireside.templates.rendering.capabilities import Capabilities
 from fireside.templates.rendering.instructions import NO_CALLS_INSTRUCTION
 from fireside.templates.rendering.messages import MessageAdapter
@@ -58,7 +58,7 @@ def test_the_jinja_extensions_of_transformers_work():
     {% endfor %}
 {{ strftime_now("%Y") }} {{ {"b": "<é>", "a": none} | tojson }} {{ colour }}"""
     prompt = render_text(
-        ChatTemplate(source, Specials("<s>")), QUESTION, variables={"colour": "red"}
+        ChatTemplate(source, SpecialTokens("<s>")), QUESTION, variables={"colour": "red"}
     )
     assert prompt == f'<s>02{date.today().year} {{"b": "<é>", "a": null}} red'
 
@@ -66,22 +66,22 @@ def test_the_jinja_extensions_of_transformers_work():
 @pytest.mark.parametrize("save", [lambda s: s.replace("\n", "\r\n"), lambda s: "\ufeff" + s])
 def test_a_template_may_have_crlf_or_a_byte_order_mark(save):
     source = "{% for m in messages %}\n{{ m.content }}\n{% endfor %}\nAnswer:\n"
-    assert render_text(ChatTemplate(save(source), Specials()), QUESTION) == "Weather?\nAnswer:"
+    assert render_text(ChatTemplate(save(source), SpecialTokens()), QUESTION) == "Weather?\nAnswer:"
 
 
 def test_blank_lines_after_the_last_statement_stay_out_of_the_prompt():
     source = "{% for m in messages %}{{ m.content }}{% endfor %} \n\n\n"
-    assert render_text(ChatTemplate(source, Specials()), QUESTION) == "Weather?"
+    assert render_text(ChatTemplate(source, SpecialTokens()), QUESTION) == "Weather?"
 
 
 def test_an_empty_template_is_refused():
     with pytest.raises(TemplateError, match="is empty"):
-        ChatTemplate("\n", Specials())
+        ChatTemplate("\n", SpecialTokens())
 
 
 def test_a_syntax_error_names_its_line_and_the_template_flag():
     with pytest.raises(TemplateError, match="line 2") as raised:
-        ChatTemplate("fine\n{% for %}", Specials())
+        ChatTemplate("fine\n{% for %}", SpecialTokens())
     assert "--template" in raised.value.hint
 
 
@@ -105,7 +105,7 @@ def test_special_tokens_in_any_text_stay_text():
 
 
 def test_a_plain_prompt_is_one_part():
-    specials = Specials(tokens=frozenset(["<td>", "\n\n\n"]))
+    specials = SpecialTokens(tokens=frozenset(["<td>", "\n\n\n"]))
     [part] = ChatTemplate(None, specials).render(ask("<td>\n\n\n")).parts
     assert isinstance(part, Rendered)
 
@@ -205,8 +205,8 @@ def test_a_template_that_wants_blocks_sees_images_as_text():
         "{% endif %}{% endfor %}{% endfor %}"
     )
     message = Message("user", [Image(b"cat"), "What?", Image(b"cat")])
-    parts = ChatTemplate(source, Specials()).render(Conversation([message])).parts
-    assert parts == [Rendered("user: "), Picture(b"cat"), Rendered("What?"), Picture(b"cat")]
+    parts = ChatTemplate(source, SpecialTokens()).render(Conversation([message])).parts
+    assert parts == [Rendered("user: "), PromptImage(b"cat"), Rendered("What?"), PromptImage(b"cat")]
 
 
 def test_rendering_is_thread_safe():

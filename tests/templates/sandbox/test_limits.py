@@ -6,7 +6,7 @@ import pytest
 
 from fireside.templates.conversation import Call, Message, Tool
 from fireside.templates.errors import TemplateError
-from fireside.templates.prompt import Specials
+from fireside.templates.prompt import SpecialTokens
 from fireside.templates.rendering.template import ChatTemplate
 from fireside.templates.sandbox import limits
 from tests.templates.helpers import GEMMA, QWEN, WEATHER, ask, render_text, say, template
@@ -16,7 +16,7 @@ LOOP = "{% for i in range(100000) %}"
 
 
 def run(source):
-    return ChatTemplate(source, Specials()).render(ask())
+    return ChatTemplate(source, SpecialTokens()).render(ask())
 
 
 @pytest.mark.parametrize(

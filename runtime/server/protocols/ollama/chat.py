@@ -7,7 +7,7 @@ from aiohttp import web
 from msgspec import Struct, structs
 
 from fireside.runtime.core.errors import InvalidRequest
-from fireside.runtime.core.requests import Alternatives, ChatRequest, Infill, Target
+from fireside.runtime.core.requests import NumLogprobs, ChatRequest, Infill, Target
 from fireside.runtime.server.http.answer import answer
 from fireside.runtime.server.http.body import Json, convert, decode_body, image_from_base64
 from fireside.runtime.server.http.service import SERVICE
@@ -30,7 +30,7 @@ from fireside.runtime.server.protocols.ollama.fim import has_fim_tokens
 from fireside.runtime.server.protocols.ollama.keep_alive import (
     KeepAlive,
     load_or_unload,
-    seconds_of,
+    parse_keep_alive,
 )
 from fireside.runtime.server.protocols.ollama.lines import (
     MessageFields,
@@ -79,7 +79,7 @@ class OllamaBody(Struct, kw_only=True):
     format: Literal["", "json"] | Json = ""
     options: Json = {}
     logprobs: bool = False
-    top_logprobs: Alternatives = 0
+    top_logprobs: NumLogprobs = 0
     keep_alive: KeepAlive = None
 
 
@@ -176,7 +176,7 @@ async def _answer(
     request: web.Request, body: OllamaBody, chat: ChatRequest | None, message_fields: MessageFields
 ) -> web.StreamResponse:
     name = reply_model_name(request, body.model)
-    keep_alive = seconds_of(body.keep_alive)
+    keep_alive = parse_keep_alive(body.keep_alive)
     if chat:
         return await answer(
             request, [chat], OllamaEncoder(name, message_fields), body.stream, keep_alive

@@ -5,14 +5,14 @@ import time
 from aiohttp import web
 from msgspec import Struct
 
-from fireside.runtime.server.http.metrics import RECORD
+from fireside.runtime.server.http.metrics import REQUEST_STATS
 from fireside.runtime.server.http.stream import json_response
 from fireside.runtime.server.protocols import embedding
 from fireside.runtime.server.protocols.common import Inputs, Name, reply_model_name, warnings_field
 from fireside.runtime.server.protocols.ollama.keep_alive import (
     KeepAlive,
     load_or_unload,
-    seconds_of,
+    parse_keep_alive,
 )
 from fireside.runtime.server.protocols.ollama.lines import nanoseconds
 
@@ -36,12 +36,12 @@ async def embed(request: web.Request) -> web.StreamResponse:
     body, warnings = await embedding.read_with_warnings(request, OllamaEmbedBody)
     name = reply_model_name(request, body.model)
     if not body.input:
-        await load_or_unload(request, body.model, seconds_of(body.keep_alive))
+        await load_or_unload(request, body.model, parse_keep_alive(body.keep_alive))
         return json_response({"model": name, "embeddings": []} | warnings_field(warnings))
-    result = await embedding.embed(request, body, seconds_of(body.keep_alive))
+    result = await embedding.embed(request, body, parse_keep_alive(body.keep_alive))
     fields = {
         "model": name,
-        "total_duration": nanoseconds(time.monotonic() - request[RECORD].started),
+        "total_duration": nanoseconds(time.monotonic() - request[REQUEST_STATS].started),
         "prompt_eval_count": result.tokens,
         **embedding.truncation_warnings(warnings, result),
     }
@@ -52,10 +52,10 @@ async def embed(request: web.Request) -> web.StreamResponse:
 async def embed_one(request: web.Request) -> web.Response:
     body, warnings = await embedding.read_with_warnings(request, OnePromptBody)
     if not body.prompt:
-        await load_or_unload(request, body.model, seconds_of(body.keep_alive))
+        await load_or_unload(request, body.model, parse_keep_alive(body.keep_alive))
         return json_response({"embedding": []} | warnings_field(warnings))
     options = embedding.EmbedOptions(model=body.model, input=body.prompt, truncate=True)
-    result = await embedding.embed(request, options, seconds_of(body.keep_alive))
+    result = await embedding.embed(request, options, parse_keep_alive(body.keep_alive))
     return json_response(
         {"embedding": result.vector(0)} | embedding.truncation_warnings(warnings, result)
     )

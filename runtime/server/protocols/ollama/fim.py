@@ -3,11 +3,11 @@
 from functools import lru_cache
 from pathlib import Path
 
-from fireside.runtime.models.resolve import Resolved
-from fireside.runtime.server.http.lanes import Lane
+from fireside.runtime.models.resolve import ResolvedTarget
+from fireside.runtime.server.http.lanes import WorkerThread
 from fireside.runtime.store.details import TOKENS
 from fireside.runtime.store.header import read_header
-from fireside.runtime.store.stored import Stamp
+from fireside.runtime.store.stored import FileStamp
 
 # A file may name the middle token under one of these keys. Otherwise it is known by its text.
 MIDDLE_TOKEN_KEYS = {"tokenizer.ggml.fim_mid_token_id", "tokenizer.ggml.middle_token_id"}
@@ -23,17 +23,17 @@ MIDDLE_TOKENS = {
     "<|plamo:fim_middle|>",
 }
 
-_thread = Lane()
+_thread = WorkerThread()
 
 
-async def has_fim_tokens(resolved: Resolved) -> bool:
+async def has_fim_tokens(resolved: ResolvedTarget) -> bool:
     return await _thread.run(lambda: _has_middle_token(resolved.stored.path, resolved.stamp))
 
 
 # Cached, since an editor asks at every keystroke. `stamp` is in the key so that a replaced file is
 # read again.
 @lru_cache(64)
-def _has_middle_token(path: Path, stamp: Stamp | None) -> bool:
+def _has_middle_token(path: Path, stamp: FileStamp | None) -> bool:
     header = read_header(path, arrays=[TOKENS])
     tokens = header.arrays.get(TOKENS, [])
     return not (MIDDLE_TOKEN_KEYS.isdisjoint(header.metadata) and MIDDLE_TOKENS.isdisjoint(tokens))

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from fireside.runtime.core.errors import FiresideError
 from fireside.runtime.server.http.answer import Encoder
 from fireside.runtime.server.http.body import Json
-from fireside.runtime.server.http.stream import NDJSON, line
+from fireside.runtime.server.http.stream import NDJSON, ndjson_line
 from fireside.runtime.server.protocols.common import (
     arguments_object,
     logprob_entry,
@@ -65,16 +65,16 @@ class OllamaEncoder(Encoder):
     def event(self, choice: int, event: Event) -> bytes:
         match event:
             case Text() | Thinking() | Logprob():
-                return line(self._body([event]))
+                return ndjson_line(self._body([event]))
             case Done():
-                calls = line(self._body(self._call_events)) if self._call_events else b""
-                return calls + line(self._body([event]))
+                calls = ndjson_line(self._body(self._call_events)) if self._call_events else b""
+                return calls + ndjson_line(self._body([event]))
             case CallStarted() | CallArguments():
                 self._call_events.append(event)
         return b""
 
     def failure(self, error: FiresideError) -> bytes:
-        return line(error_body(error))
+        return ndjson_line(error_body(error))
 
     def encode_whole(self, choices: list[list[Event]]) -> Json:
         return self._body(choices[0])

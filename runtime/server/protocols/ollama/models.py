@@ -8,12 +8,12 @@ from msgspec import Struct
 
 from fireside.runtime import VERSION
 from fireside.runtime.core.status import ModelStatus
-from fireside.runtime.models.resolve import Resolved
-from fireside.runtime.server.http.body import Json, read
+from fireside.runtime.models.resolve import ResolvedTarget
+from fireside.runtime.server.http.body import Json, read_body
 from fireside.runtime.server.http.directory import public_name
-from fireside.runtime.server.http.file_facts import FileFacts
-from fireside.runtime.server.http.lanes import Lane
-from fireside.runtime.server.http.listing import context, offers
+from fireside.runtime.server.http.file_facts import HeaderSummary
+from fireside.runtime.server.http.lanes import WorkerThread
+from fireside.runtime.server.http.listing import expected_ctx, describe_models
 from fireside.runtime.server.http.service import SERVICE
 from fireside.runtime.server.http.stream import json_response
 from fireside.runtime.server.protocols.common import Name
@@ -31,7 +31,7 @@ NEVER = datetime(2318, 1, 1, tzinfo=UTC)
 # is a comment.
 SUFFIX_COMMENT = "{# Fills in the middle between .Prompt and .Suffix #}"
 
-_header_thread = Lane()
+_header_thread = WorkerThread()
 
 
 class ShowBody(Struct):
@@ -47,7 +47,7 @@ async def version(request: web.Request) -> web.Response:
 @routes.get("/api/tags")
 async def tags(request: web.Request) -> web.Response:
     entries = []
-    for name, listed in (await offers(request[SERVICE])).items():
+    for name, listed in (await describe_models(request[SERVICE])).items():
         # A damaged file, or a preset whose model is not pulled, must not hide the rest.
         if listed and listed.facts:
             model = listed.resolved.stored
@@ -64,16 +64,16 @@ async def ps(request: web.Request) -> web.Response:
 
 @routes.post("/api/show")
 async def show(request: web.Request) -> web.Response:
-    service, body = request[SERVICE], await read(request, ShowBody)
+    service, body = request[SERVICE], await read_body(request, ShowBody)
     resolved = await service.directory.for_client(body.model or body.name)
     header, model_details = await _header_thread.run(lambda: _read(resolved))
-    ctx = context(service, resolved, FileFacts.of(header))
+    ctx = expected_ctx(service, resolved, HeaderSummary.of(header))
     return json_response(
         _show(resolved, header, model_details, ctx, await has_fim_tokens(resolved))
     )
 
 
-def _read(resolved: Resolved) -> tuple[Header, Details]:
+def _read(resolved: ResolvedTarget) -> tuple[Header, Details]:
     return read_header(resolved.stored.path), details(resolved.stored)
 
 
@@ -95,7 +95,7 @@ def _expiry(model: ModelStatus) -> datetime:
 
 
 def _show(
-    resolved: Resolved, header: Header, model_details: Details, ctx: int, has_fim: bool
+    resolved: ResolvedTarget, header: Header, model_details: Details, ctx: int, has_fim: bool
 ) -> Json:
     capabilities = {
         "embedding": model_details.embeddings,
@@ -110,10 +110,10 @@ def _show(
     }
     # Agents size their prompts by this key, so it holds what is served and not what was trained.
     model_info[f"{header.architecture}.context_length"] = ctx
-    return _details_field(FileFacts.of(header)) | {
+    return _details_field(HeaderSummary.of(header)) | {
         "parameters": f"num_ctx {ctx}",
         "template": (header.template or "") + (SUFFIX_COMMENT if has_fim else ""),
-        "model_info": model_info | {"general.parameter_count": header.parameters},
+        "model_info": model_info | {"general.parameter_count": header.num_parameters},
         "capabilities": [name for name, supported in capabilities.items() if supported],
         "modified_at": datetime.fromtimestamp(resolved.stored.modified, UTC),
     }
@@ -124,7 +124,7 @@ def _name_fields(name: str) -> Json:
     return {"name": name, "model": name, "digest": sha256(name.encode()).hexdigest()}
 
 
-def _details_field(facts: FileFacts) -> Json:
+def _details_field(facts: HeaderSummary) -> Json:
     count = facts.parameters
     size = f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.0f}M"
     fields = {

@@ -6,7 +6,7 @@ from aiohttp import web
 from msgspec import Struct, structs
 
 from fireside.runtime.core.errors import InvalidRequest
-from fireside.runtime.core.requests import Alternatives, ChatRequest
+from fireside.runtime.core.requests import NumLogprobs, ChatRequest
 from fireside.runtime.server.http.answer import answer
 from fireside.runtime.server.http.body import Json, convert, decode_body, image_from_url
 from fireside.runtime.server.protocols.common import (
@@ -124,7 +124,7 @@ class ChatBody(ChoicesBody, kw_only=True):
     tool_choice: ToolChoice | Json = "auto"
     parallel_tool_calls: bool = True
     logprobs: bool = False
-    top_logprobs: Alternatives = 0
+    top_logprobs: NumLogprobs = 0
 
 
 @routes.post("/v1/chat/completions")

@@ -6,7 +6,7 @@ from aiohttp import web
 from msgspec import structs
 
 from fireside.runtime.core.errors import InvalidRequest
-from fireside.runtime.core.requests import Alternatives, ChatRequest, Infill
+from fireside.runtime.core.requests import NumLogprobs, ChatRequest, Infill
 from fireside.runtime.server.http.answer import answer
 from fireside.runtime.server.http.body import Json, convert, decode_body
 from fireside.runtime.server.protocols.common import (
@@ -30,7 +30,7 @@ routes = web.RouteTableDef()
 class CompletionBody(ChoicesBody, kw_only=True):
     prompt: Inputs
     suffix: str = ""
-    logprobs: Alternatives | None = None
+    logprobs: NumLogprobs | None = None
 
 
 @routes.post("/v1/completions")

@@ -2,10 +2,10 @@
 
 from fireside.runtime.core.errors import ContextOverflow, FiresideError, NotFound
 from fireside.runtime.server.http.body import Json
-from fireside.runtime.server.http.errors import Refusal, status_of
+from fireside.runtime.server.http.errors import HttpError, status_of
 
 
-class NotStoredError(Refusal):
+class NotStoredError(HttpError):
     """A request names a response or an item that is not stored for its caller."""
 
     def __init__(

@@ -3,7 +3,7 @@
 from aiohttp import web
 
 from fireside.runtime.server.http.body import Json
-from fireside.runtime.server.http.listing import Listed, offer, offers
+from fireside.runtime.server.http.listing import ModelDescription, describe_model, describe_models
 from fireside.runtime.server.http.service import SERVICE
 from fireside.runtime.server.http.stream import json_response
 
@@ -12,17 +12,17 @@ routes = web.RouteTableDef()
 
 @routes.get("/v1/models")
 async def models(request: web.Request) -> web.Response:
-    entries = [_entry(name, each) for name, each in (await offers(request[SERVICE])).items()]
+    entries = [_entry(name, each) for name, each in (await describe_models(request[SERVICE])).items()]
     return json_response({"object": "list", "data": entries, "has_more": False})
 
 
 @routes.get("/v1/models/{name:.+}")
 async def model(request: web.Request) -> web.Response:
     name = request.match_info["name"]
-    return json_response(_entry(name, await offer(request[SERVICE], name)))
+    return json_response(_entry(name, await describe_model(request[SERVICE], name)))
 
 
-def _entry(name: str, listed: Listed | None) -> Json:
+def _entry(name: str, listed: ModelDescription | None) -> Json:
     stamp = listed.resolved.stamp if listed else None
     created = stamp.modified_ns // 10**9 if stamp else 0
     entry: Json = {"id": name, "object": "model", "created": created, "owned_by": "fireside"}

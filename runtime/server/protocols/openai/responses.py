@@ -7,7 +7,7 @@ from aiohttp import web
 from msgspec import Struct
 
 from fireside.runtime.core.errors import ContextOverflow
-from fireside.runtime.core.requests import Alternatives, ChatRequest, Target
+from fireside.runtime.core.requests import NumLogprobs, ChatRequest, Target
 from fireside.runtime.server.http.answer import answer, render_prompt
 from fireside.runtime.server.http.body import (
     LARGE_BYTES,
@@ -104,7 +104,7 @@ class ResponsesBody(Struct, kw_only=True):
     text: TextOptions | None = None
     reasoning: Json = {}
     include: list[str] = []
-    top_logprobs: Alternatives = 0
+    top_logprobs: NumLogprobs = 0
     metadata: Json = {}
 
     def reply_limit(self) -> int | None:

@@ -7,14 +7,14 @@ import pytest
 from fireside.runtime.engine.cache import disk
 from fireside.runtime.engine.cache.disk_tier import DiskTier
 from fireside.runtime.engine.cache.prefix import common_prefix_length
-from fireside.runtime.engine.scheduling.pace import Pace
+from fireside.runtime.engine.scheduling.pace import StepTimes
 from fireside.runtime.engine.speculation.standalone import StandaloneDraftModel
 from tests.support.fake_backend import (
     CACHE_KINDS,
     VOCAB_SIZE,
     FakeBackend,
     Rig,
-    cheap_drafts,
+    flat_step_costs,
     image_chunk,
     random_tokens,
 )
@@ -70,7 +70,7 @@ def test_scheduling_does_not_reveal_whether_a_prompt_matches_another_callers(kin
 
 @pytest.mark.parametrize(("caller", "prefills_again"), [("a", False), ("b", True)])
 def test_a_draft_model_reuses_a_prefix_only_for_its_own_caller(monkeypatch, caller, prefills_again):
-    monkeypatch.setattr(Pace, "costs", cheap_drafts)
+    monkeypatch.setattr(StepTimes, "costs", flat_step_costs)
     draft_backend = FakeBackend(num_slots=1)
     rig = Rig(
         FakeBackend(num_slots=1),

@@ -166,7 +166,7 @@ def test_entries_of_any_model_expire_after_a_week_unused(home):
 
 def test_a_prefix_requested_over_a_week_ago_is_not_written(home):
     rig = restart()
-    rig.ask(random_tokens(0, 1000), requested_at=time.time() - disk.MAX_AGE_SECONDS)
+    rig.ask(random_tokens(0, 1000), requested_at=time.time() - disk.MAX_AGE_S)
     rig.cache.close()
     assert disk.files() == {}
 

@@ -9,13 +9,13 @@ from fireside.runtime.core.settings import Sampling
 from fireside.runtime.engine.cache.disk_tier import DiskTier
 from fireside.runtime.engine.scheduling.admission import MIN_SHARED_TOKENS
 from fireside.runtime.engine.scheduling.checkpoints import END_MARGIN_TOKENS
-from fireside.runtime.engine.scheduling.pace import Pace
+from fireside.runtime.engine.scheduling.pace import StepTimes
 from fireside.runtime.llama.backend import Feed
 from fireside.runtime.llama.context import Context
 from fireside.runtime.llama.model import Model
-from tests.support.checked import Checked
-from tests.support.fake_backend import cheap_drafts
-from tests.support.placements import placed, plan
+from tests.support.checked import LogitCheckRig
+from tests.support.fake_backend import flat_step_costs
+from tests.support.placements import with_placements, plan
 from tests.support.random_models import random_model
 
 # Attention sums in 16-bit floats, in an order that depends on the batch.
@@ -27,7 +27,7 @@ def random_tokens(seed, length):
     return [rng.randrange(6, 262) for _ in range(length)]
 
 
-@pytest.fixture(scope="module", params=placed(["llama", "gemma3", "qwen35"]))
+@pytest.fixture(scope="module", params=with_placements(["llama", "gemma3", "qwen35"]))
 def model(request, tmp_path_factory):
     architecture, place = request.param
     path = random_model(tmp_path_factory.mktemp("random") / "model.gguf", architecture)
@@ -43,7 +43,7 @@ def long_reply_tokens(model):
 
 @pytest.mark.parametrize("slots", [1, 4], ids=["from RAM", "from the pool"])
 def test_a_follow_up_resumes_near_the_point_of_difference(model, slots):
-    rig = Checked(model, slots)
+    rig = LogitCheckRig(model, slots)
     chat = random_tokens(0, 700)
     rig.ask(chat, long_reply_tokens(model))
     rig.ask(random_tokens(1, 30))
@@ -55,7 +55,7 @@ def test_a_follow_up_resumes_near_the_point_of_difference(model, slots):
 
 
 def test_a_chat_that_is_only_extended_reuses_all_of_itself(model):
-    rig = Checked(model, 2)
+    rig = LogitCheckRig(model, 2)
     first = rig.ask(random_tokens(0, 300), 50)
     job = rig.ask(random_tokens(0, 300) + rig.reply(first) + random_tokens(1, 10))
     assert rig.cached[job] == 349
@@ -63,7 +63,7 @@ def test_a_chat_that_is_only_extended_reuses_all_of_itself(model):
 
 
 def test_requests_that_arrive_together_share_a_prefix(model):
-    rig = Checked(model, 4)
+    rig = LogitCheckRig(model, 4)
     jobs = [
         rig.submit(
             [*random_tokens(0, 400), 10 + n, *random_tokens(n, 60)], long_reply_tokens(model)
@@ -76,7 +76,7 @@ def test_requests_that_arrive_together_share_a_prefix(model):
 
 
 def test_preemption_does_not_change_the_logits(model):
-    rig = Checked(model, 2, pool=512)
+    rig = LogitCheckRig(model, 2, pool=512)
     jobs = [rig.submit(random_tokens(seed, 235), 40) for seed in range(2)]
     rig.drain()
     assert [len(rig.reply(job)) for job in jobs] == [40, 40]
@@ -84,10 +84,10 @@ def test_preemption_does_not_change_the_logits(model):
 
 
 def test_a_prompt_is_restored_from_disk(model, home):
-    rig = Checked(model, 2, disk_tier=DiskTier("key", None))
+    rig = LogitCheckRig(model, 2, disk_tier=DiskTier("key", None))
     rig.ask(random_tokens(0, 700), 40)
     rig.cache.close()
-    rig = Checked(model, 4, disk_tier=DiskTier("key", None))
+    rig = LogitCheckRig(model, 4, disk_tier=DiskTier("key", None))
     job = rig.ask(random_tokens(0, 700))
     assert rig.cached[job] >= 700 - END_MARGIN_TOKENS
     assert rig.error(job) < TOLERANCE
@@ -118,8 +118,8 @@ def test_an_image_that_runs_out_of_cells_half_way_is_rolled_back(model):
 
 @pytest.mark.parametrize("undo", [0, 2])
 def test_rejected_drafts_do_not_change_the_logits(model, undo, monkeypatch):
-    monkeypatch.setattr(Pace, "costs", cheap_drafts)
-    rig = Checked(model, 1, undo=undo)
+    monkeypatch.setattr(StepTimes, "costs", flat_step_costs)
+    rig = LogitCheckRig(model, 1, undo=undo)
     sampling = Sampling(temperature=1, top_k=2)
     job = rig.submit(
         random_tokens(0, 5) * 20,
@@ -127,7 +127,7 @@ def test_rejected_drafts_do_not_change_the_logits(model, undo, monkeypatch):
         sampling=sampling,
         logit_bias=dict.fromkeys(random_tokens(0, 3), 9),
     )
-    # Fixed random numbers, without the seed that would make the planner ignore `cheap_drafts`.
+    # Fixed random numbers, without the seed that would make the planner ignore `flat_step_costs`.
     rig.sequences[job].sampler._random.seed(0)
     rig.drain()
     activity = rig.scheduler.activity()

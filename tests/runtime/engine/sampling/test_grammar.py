@@ -60,4 +60,4 @@ def test_a_grammar_whose_steps_are_slow_ends_its_request(monkeypatch):
     slow = matcher(alternatives(100))
     monkeypatch.setattr(grammar, "MAX_STEP_CPU_S", 0)
     with pytest.raises(InvalidRequest, match="one token takes over"):
-        slow.forbidden(256)
+        slow.forbidden_mask(256)

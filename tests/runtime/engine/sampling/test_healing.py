@@ -14,7 +14,7 @@ BEFORE = [7, 8]
 
 
 def heal_line(vocab, typed):
-    prompt, healer = heal(vocab, BEFORE + vocab.literal(typed, spaced=False), typed)
+    prompt, healer = heal(vocab, BEFORE + vocab.tokenize_literal(typed, spaced=False), typed)
     assert prompt[: len(BEFORE)] == BEFORE
     return prompt[len(BEFORE) :], healer
 
@@ -31,7 +31,7 @@ def allowed(vocab, healer):
 )
 def test_the_lines_canonical_tokens_are_allowed_at_every_cursor_position(name, line):
     vocab = vocabulary(name)
-    whole = vocab.literal(line, spaced=False)
+    whole = vocab.tokenize_literal(line, spaced=False)
     indent = len(line) - len(line.lstrip())
     for cursor in [0, *range(indent, len(line) + 1)]:
         kept, healer = heal_line(vocab, line[:cursor])
@@ -68,7 +68,7 @@ def test_whatever_is_sampled_spells_the_removed_text_again(name):
         while healer.pending:
             tokens.append(rng.choice(allowed(vocab, healer)))
             reply += healer.trim(Piece(0, vocab.piece(tokens[-1]), False)).data
-        sent = b"".join(map(vocab.piece, vocab.literal(typed, spaced=False)))
+        sent = b"".join(map(vocab.piece, vocab.tokenize_literal(typed, spaced=False)))
         assert b"".join(map(vocab.piece, tokens)) == sent + reply
         assert not vocab.special.intersection(tokens)
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from fireside.runtime.core.settings import Sampling
-from fireside.runtime.engine.sampling.sampler import TIE_MARGIN, Sampler, likeliest, sample
+from fireside.runtime.engine.sampling.sampler import TIE_MARGIN, Sampler, top_tokens, sample
 from fireside.runtime.llama.backend import Shortlist
 
 
@@ -13,7 +13,7 @@ from fireside.runtime.llama.backend import Shortlist
 def test_top_tokens_match_a_full_sort(width, count):
     logits = np.random.default_rng(width).permutation(3 * width).reshape(3, -1).astype(np.float32)
     logits[0, -1] = 1e9
-    assert (likeliest(logits, count)[0] == np.argsort(-logits)[:, :count]).all()
+    assert (top_tokens(logits, count)[0] == np.argsort(-logits)[:, :count]).all()
 
 
 @pytest.mark.parametrize("count", [1, 40])
@@ -24,8 +24,8 @@ def test_ties_go_to_the_lowest_token_with_any_top_k_kernel(count):
     # This top-k prefers the highest token.
     tokens = np.argsort(logits, stable=True)[:, -count - TIE_MARGIN :]
     shortlist = Shortlist(tokens, np.take_along_axis(logits, tokens, 1), {})
-    assert (likeliest(logits, count)[0] == expected).all()
-    assert (likeliest(shortlist, count)[0] == expected).all()
+    assert (top_tokens(logits, count)[0] == expected).all()
+    assert (top_tokens(shortlist, count)[0] == expected).all()
 
 
 @pytest.mark.parametrize(

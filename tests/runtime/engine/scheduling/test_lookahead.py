@@ -9,14 +9,14 @@ import pytest
 from fireside.runtime.core.settings import Sampling
 from fireside.runtime.engine.sampling import thought_limits
 from fireside.runtime.engine.sampling.thought_limits import EFFORT_LIMITS, EffortLimits
-from fireside.runtime.engine.scheduling.pace import Pace
+from fireside.runtime.engine.scheduling.pace import StepTimes
 from fireside.runtime.engine.speculation.standalone import StandaloneDraftModel
-from fireside.templates.dialects import ThoughtStyle
-from fireside.templates.prompt import Grammar, Thought
+from fireside.templates.dialects import ThinkingStyle
+from fireside.templates.prompt import Grammar, ThinkingConfig
 from tests.support import fake_backend as fake
 from tests.support.fake_backend import CACHE_KINDS, VOCAB_SIZE, FakeBackend, Rig, random_tokens
 
-STYLE = ThoughtStyle("", "{{", "}}")
+STYLE = ThinkingStyle("", "{{", "}}")
 
 
 @pytest.fixture(autouse=True)
@@ -28,7 +28,7 @@ def frequent_trials(monkeypatch):
 
 @pytest.mark.parametrize("seed", range(18))
 def test_replies_with_trial_answers_and_choices_match_unbatched_ones(seed, monkeypatch):
-    monkeypatch.setattr(Pace, "costs", fake.cheap_drafts)
+    monkeypatch.setattr(StepTimes, "costs", fake.flat_step_costs)
     rng = random.Random(seed)
     backend = FakeBackend(
         num_slots=rng.choice([1, 3]),
@@ -37,7 +37,7 @@ def test_replies_with_trial_answers_and_choices_match_unbatched_ones(seed, monke
         max_rollback=rng.choice([0, 2]),
     )
     draft_model = (
-        StandaloneDraftModel(FakeBackend(backend.slots, num_cells=600), VOCAB_SIZE)
+        StandaloneDraftModel(FakeBackend(backend.num_slots, num_cells=600), VOCAB_SIZE)
         if seed % 2
         else None
     )
@@ -49,10 +49,10 @@ def test_replies_with_trial_answers_and_choices_match_unbatched_ones(seed, monke
         choices = [bytes(random_tokens(rng.random(), 3)).decode() for _ in range(9)]
         grammar = rng.choice([None, Grammar("choices", json.dumps(choices))])
         fields = {"sampling": sampling, "grammar": grammar, "think_budget": 40}
-        rig.submit(prompt, 220, thought=Thought(STYLE, open=True, effort="low"), **fields)
+        rig.submit(prompt, 220, thought=ThinkingConfig(STYLE, open=True, effort="low"), **fields)
         alone = Rig(FakeBackend(), ngrams=False)
         expected.append(
-            alone.text[alone.ask(prompt, 220, thought=Thought(STYLE, open=True), **fields)]
+            alone.text[alone.ask(prompt, 220, thought=ThinkingConfig(STYLE, open=True), **fields)]
         )
         for _ in range(rng.randrange(30)):
             rig.step()
@@ -67,7 +67,7 @@ def test_a_trial_answer_does_not_prefill_again_or_evict_prompt_checkpoints(kind)
     num_fed_tokens, checkpoints = [], []
     for effort in [None, "low"]:
         rig = Rig(FakeBackend(kind=kind), ngrams=False)
-        rig.ask(random_tokens(0, 2500), 400, thought=Thought(STYLE, open=True, effort=effort))
+        rig.ask(random_tokens(0, 2500), 400, thought=ThinkingConfig(STYLE, open=True, effort=effort))
         num_fed_tokens.append(rig.backend.num_fed_tokens)
         checkpoints.append({at for at in rig.sequences[0].slot.checkpoints if at < 2500})
     assert num_fed_tokens[0] < num_fed_tokens[1] < num_fed_tokens[0] + 1000
@@ -87,5 +87,5 @@ def test_choices_that_cannot_be_scored_fail_only_their_own_request(monkeypatch):
 @pytest.mark.parametrize(("begun", "expected"), [("\1", b"\2\3"), ("So: ", b"\1\2\3")])
 def test_a_choice_continues_the_clients_prefilled_text(begun, expected):
     rig = Rig(FakeBackend())
-    grammar = Grammar("choices", json.dumps(["\1\2\3", "no"]), begun=begun)
+    grammar = Grammar("choices", json.dumps(["\1\2\3", "no"]), prefill=begun)
     assert rig.text[rig.ask(random_tokens(0, 9), grammar=grammar)] == expected

@@ -2,11 +2,11 @@
 
 import pytest
 
-from fireside.runtime.engine.scheduling.pace import Pace
+from fireside.runtime.engine.scheduling.pace import StepTimes
 
 
 def test_chunks_follow_the_measured_speed_and_shrink_while_others_decode():
-    slow, fast = Pace(), Pace()
+    slow, fast = StepTimes(), StepTimes()
     slow.record_prefill(1.0, num_tokens=300, num_prefill_tokens=300)
     fast.record_prefill(1.0, num_tokens=10_000, num_prefill_tokens=10_000)
     assert (
@@ -19,7 +19,7 @@ def test_chunks_follow_the_measured_speed_and_shrink_while_others_decode():
 
 def test_chunks_grow_where_each_step_has_a_large_fixed_cost():
     def converged_chunk_size(fixed_s, token_s):
-        times = Pace()
+        times = StepTimes()
         for _ in range(10):
             num_tokens = min(512, times.chunk_size(num_seqs=0))
             times.record_prefill(fixed_s + token_s * num_tokens, num_tokens, num_tokens)
@@ -32,7 +32,7 @@ def test_chunks_grow_where_each_step_has_a_large_fixed_cost():
 
 
 def test_the_cost_of_drafts_in_a_long_context_is_forgotten_in_a_short_one():
-    times = Pace()
+    times = StepTimes()
     times.record_decode(1.0, num_tokens=1, num_seqs=1)
     times.record_decode(1.5, num_tokens=4, num_seqs=1)
     assert times.costs(1, 8)[4] == pytest.approx(1.5)

@@ -10,10 +10,10 @@ from fireside.runtime.core.settings import Sampling
 from fireside.runtime.engine.cache.prefix import common_prefix_length
 from fireside.runtime.engine.sampling.sampler import Sampler, sample
 from fireside.runtime.engine.scheduling import admission, planner, scheduler
-from fireside.runtime.engine.scheduling.pace import Pace
+from fireside.runtime.engine.scheduling.pace import StepTimes
 from fireside.runtime.engine.speculation.standalone import StandaloneDraftModel
-from fireside.templates.dialects import ThoughtStyle
-from fireside.templates.prompt import Thought
+from fireside.templates.dialects import ThinkingStyle
+from fireside.templates.prompt import ThinkingConfig
 from tests.support import fake_backend as fake
 from tests.support.fake_backend import (
     CACHE_KINDS,
@@ -74,7 +74,7 @@ def submit_random_job(rng, rig, prefixes):
 @pytest.mark.parametrize("seed", range(40))
 def test_every_request_gets_the_tokens_it_would_get_alone(seed, monkeypatch):
     if seed % 2:
-        monkeypatch.setattr(Pace, "costs", fake.cheap_drafts)
+        monkeypatch.setattr(StepTimes, "costs", fake.flat_step_costs)
     rng = random.Random(seed)
     backend = FakeBackend(
         num_slots=rng.choice([1, 2, 5]),
@@ -84,7 +84,7 @@ def test_every_request_gets_the_tokens_it_would_get_alone(seed, monkeypatch):
         max_rollback=rng.choice([0, 2]),
     )
     draft_model = (
-        StandaloneDraftModel(FakeBackend(backend.slots, num_cells=300), VOCAB_SIZE)
+        StandaloneDraftModel(FakeBackend(backend.num_slots, num_cells=300), VOCAB_SIZE)
         if seed % 4 == 1
         else None
     )
@@ -140,7 +140,7 @@ def test_a_preempted_request_resumes_without_a_second_prefill(kind):
 def test_many_requests_with_common_prefixes_do_not_livelock_on_a_full_pool(monkeypatch):
     # Replies that loop, so that long drafts fill the pool's last cells.
     monkeypatch.setattr(fake, "logits_after", lambda tokens, adapter: np.eye(VOCAB_SIZE)[3])
-    monkeypatch.setattr(Pace, "costs", fake.cheap_drafts)
+    monkeypatch.setattr(StepTimes, "costs", fake.flat_step_costs)
     for seed in (23, 37, 42):
         rng, rig = (
             random.Random(seed),
@@ -282,7 +282,7 @@ def test_tokens_that_the_model_bans_are_never_chosen(sampling):
 
 def test_a_thought_that_ends_inside_a_draft_does_not_start_again(monkeypatch):
     """The opener is masked from there on, which needs a full row that the step did not request."""
-    monkeypatch.setattr(Pace, "costs", fake.cheap_drafts)
+    monkeypatch.setattr(StepTimes, "costs", fake.flat_step_costs)
     cycle = [1, 2, 3, 4, 5, 6, 7]
 
     def cycling(tokens, adapter):
@@ -293,6 +293,6 @@ def test_a_thought_that_ends_inside_a_draft_does_not_start_again(monkeypatch):
     monkeypatch.setattr(fake, "logits_after", cycling)
     rig = Rig(FakeBackend())
     rig.vocabulary.special = frozenset({5, 6})
-    job = rig.ask(cycle * 9, 200, thought=Thought(ThoughtStyle("", "\x06", "\x05"), open=True))
+    job = rig.ask(cycle * 9, 200, thought=ThinkingConfig(ThinkingStyle("", "\x06", "\x05"), open=True))
     assert any(5 in feed.draft for feeds in rig.backend.steps for feed in feeds)
     assert rig.reply(job)[:6] == [1, 2, 3, 4, 5, VOCAB_SIZE - 1]

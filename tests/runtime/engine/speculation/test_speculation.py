@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from fireside.runtime.engine.cache.prefix import Scope, common_prefix_length
-from fireside.runtime.engine.scheduling.pace import Pace
+from fireside.runtime.engine.scheduling.pace import StepTimes
 from fireside.runtime.engine.speculation.cost_model import CostModel, RecurrentCosts
 from fireside.runtime.engine.speculation.drafter import CostEstimate, Draft
 from fireside.runtime.engine.speculation.ngrams import NgramDrafter
@@ -18,7 +18,7 @@ from tests.support.fake_backend import (
     FakeBackend,
     NullDrafter,
     Rig,
-    cheap_drafts,
+    flat_step_costs,
     logits_after,
 )
 
@@ -173,7 +173,7 @@ def test_ngram_drafts_follow_a_copy_past_an_edit_and_ignore_shorter_matches():
 
 @pytest.mark.parametrize("kind", ["full", "recurrent"])
 def test_a_standalone_model_drafts_in_batches_and_changes_no_reply(monkeypatch, kind):
-    monkeypatch.setattr(Pace, "costs", cheap_drafts)
+    monkeypatch.setattr(StepTimes, "costs", flat_step_costs)
     draft_backend = FakeBackend()
     rig = Rig(
         FakeBackend(kind=kind),
@@ -192,7 +192,7 @@ def test_a_standalone_model_drafts_in_batches_and_changes_no_reply(monkeypatch, 
 
 
 def test_sequences_that_overflow_a_draft_models_cache_do_not_evict_each_other(monkeypatch):
-    monkeypatch.setattr(Pace, "costs", cheap_drafts)
+    monkeypatch.setattr(StepTimes, "costs", flat_step_costs)
     draft_backend = FakeBackend(num_cells=500)
     rig = Rig(
         FakeBackend(), ngrams=False, draft_model=StandaloneDraftModel(draft_backend, VOCAB_SIZE)

@@ -5,7 +5,7 @@ import pytest
 
 from fireside.runtime.core.settings import LoadOptions
 from fireside.runtime.server.app import network_app
-from fireside.runtime.server.http.directory import Directory, ServeOptions
+from fireside.runtime.server.http.directory import NameResolver, ServeOptions
 from fireside.runtime.server.http.guards import Access
 from fireside.runtime.server.http.service import Service
 from tests.runtime.server.conftest import HI, PLAIN, THINKER
@@ -81,7 +81,7 @@ def test_paths_and_the_commands_routes_are_not_for_the_network(server, shared_ho
 
 def test_adapters_are_listed_after_their_model(shared_home):
     adapters = {"sql": "/a", "poet": "/b"}
-    directory = Directory(ServeOptions(f"{PLAIN}+sql", LoadOptions(lora=adapters)))
+    directory = NameResolver(ServeOptions(f"{PLAIN}+sql", LoadOptions(lora=adapters)))
     listing = asyncio.run(directory.listing())
     assert list(listing)[:3] == [f"{PLAIN}+sql", PLAIN, f"{PLAIN}+poet"]
     assert listing[f"{PLAIN}+poet"].spec.options.lora == adapters

@@ -6,7 +6,7 @@ import random
 import pytest
 
 from fireside.runtime.core.errors import ContextOverflow, EngineError, InvalidRequest
-from fireside.runtime.server.http.errors import Refusal, cause, without_paths
+from fireside.runtime.server.http.errors import HttpError, log_message, for_api_client
 from fireside.runtime.store.library import Library
 from tests.conftest import fireside
 from tests.runtime.server.conftest import HI, THINKER, store
@@ -30,21 +30,21 @@ MARKED_VALUES = [
 def test_this_machines_details_are_logged_and_not_sent(kind):
     error = kind("it failed", "try again")
     error.private = "/home/ann/m.gguf"
-    public = without_paths(error)
+    public = for_api_client(error)
     assert (type(public), str(public)) == (kind, "it failed; try again")
-    assert cause(error) == "it failed: /home/ann/m.gguf"
+    assert log_message(error) == "it failed: /home/ann/m.gguf"
 
 
 @pytest.mark.parametrize(
     "error",
     [
         InvalidRequest("it is wrong", "mend it", private=MARKER),
-        Refusal(404, "it is wrong", "mend it", private=MARKER),
+        HttpError(404, "it is wrong", "mend it", private=MARKER),
     ],
 )
 def test_a_requests_details_are_sent_and_not_logged(error):
-    assert str(without_paths(error)) == f"it is wrong: {MARKER}; mend it"
-    assert cause(error) == "it is wrong"
+    assert str(for_api_client(error)) == f"it is wrong: {MARKER}; mend it"
+    assert log_message(error) == "it is wrong"
 
 
 def marked_bodies(body, rng):

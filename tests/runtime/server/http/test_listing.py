@@ -7,7 +7,7 @@ import pytest
 
 from fireside.runtime.server.http import file_facts
 from fireside.runtime.server.http.directory import ServeOptions
-from fireside.runtime.server.http.listing import offers
+from fireside.runtime.server.http.listing import describe_models
 from fireside.runtime.server.http.service import Service
 from fireside.runtime.store import library
 from tests.runtime.server.conftest import PLAIN, store
@@ -55,7 +55,7 @@ def reads(home, tmp_path, monkeypatch):
 
 
 def listed(service):
-    return {name: offer.ctx for name, offer in asyncio.run(offers(service)).items()}
+    return {name: offer.ctx for name, offer in asyncio.run(describe_models(service)).items()}
 
 
 def test_a_header_is_read_once_for_all_servers_and_again_if_it_changes(home, reads):
@@ -76,7 +76,7 @@ def test_a_list_does_not_wait_for_a_slow_disk(reads, monkeypatch):
     monkeypatch.setattr(file_facts, "read_header", lambda path: disk.wait(60) and real(path))
     service = Service(ServeOptions())
     with monkeypatch.context() as patch:
-        patch.setattr(file_facts, "PATIENCE_SECONDS", 0.01)
+        patch.setattr(file_facts, "READ_TIMEOUT_S", 0.01)
         assert listed(service) == {"t/m0": 0, "t/m1": 0, "t/m2": 0}
     disk.set()
     assert set(listed(service).values()) == {4096}

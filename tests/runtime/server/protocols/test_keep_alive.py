@@ -6,7 +6,7 @@ import pytest
 
 from fireside.runtime.core.errors import InvalidRequest
 from fireside.runtime.core.units import UNITS
-from fireside.runtime.server.protocols.ollama.keep_alive import seconds_of
+from fireside.runtime.server.protocols.ollama.keep_alive import parse_keep_alive
 from tests.runtime.server.conftest import store
 from tests.support.servers import wait_for
 
@@ -18,8 +18,8 @@ def test_a_duration_is_the_sum_of_its_terms():
         terms = [(count, chance.choice(list(UNITS))) for count in counts]
         sign = chance.choice(["", "+", "-"])
         seconds = float(f"{sign}1") * sum(float(count) * UNITS[unit] for count, unit in terms)
-        assert seconds_of(sign + "".join(map("".join, terms))) == pytest.approx(seconds)
-    assert [seconds_of(each) for each in ["1h30m", "0", "-1", 7, "", None]] == [
+        assert parse_keep_alive(sign + "".join(map("".join, terms))) == pytest.approx(seconds)
+    assert [parse_keep_alive(each) for each in ["1h30m", "0", "-1", 7, "", None]] == [
         5400,
         0,
         -1,
@@ -32,7 +32,7 @@ def test_a_duration_is_the_sum_of_its_terms():
 @pytest.mark.parametrize("text", ["soon", "5 m", "1d", "m", "-", "1h30", "nan", "1" * 99 + "x"])
 def test_anything_else_is_refused(text):
     with pytest.raises(InvalidRequest, match="not a duration"):
-        seconds_of(text)
+        parse_keep_alive(text)
 
 
 def test_zero_unloads_a_model_at_once_or_after_its_reply(shared_home, ollama_client):

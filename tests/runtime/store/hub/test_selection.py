@@ -31,7 +31,7 @@ def test_only_whole_labels_match():
 @pytest.fixture
 def simulate(monkeypatch):
     def memory(ram, backend="cpu", gpu=0, kind="discrete"):
-        engine = probe.EngineReport([Device("GPU0", "", kind, 0, int(gpu * 1e9))], True, "")
+        engine = probe.BindingsReport([Device("GPU0", "", kind, 0, int(gpu * 1e9))], True, "")
         monkeypatch.setattr(hardware, "total_memory", lambda: ram * 1e9)
         monkeypatch.setattr(hardware, "gpu_backend", lambda: backend)
         monkeypatch.setattr(probe, "probe", lambda: engine)
