@@ -39,7 +39,7 @@ from bench.suites import (
     workers,
 )
 from fireside.runtime.core.errors import FiresideError
-from fireside.runtime.core.hardware import num_cores, gpu_backend
+from fireside.runtime.core.hardware import gpu_backend, num_cores
 from fireside.runtime.kernels.build import supported_instruction_sets
 
 SUITES = {
@@ -157,7 +157,9 @@ def _machine() -> str:
     processor += "".join(f" ({best})" for best in supported_instruction_sets()[:1])
     describe = ["git", "rev-parse", "--short", "HEAD"]
     commit = subprocess.run(describe, cwd=DOCS, capture_output=True, text=True).stdout.strip()
-    hardware = f"{processor}, {num_cores()} cores, {platform.system()}, {gpu_backend().upper()} build"
+    hardware = (
+        f"{processor}, {num_cores()} cores, {platform.system()}, {gpu_backend().upper()} build"
+    )
     return f"{hardware}; llama-cpp-python {peers.ENGINE}; commit {commit}, {date.today()}"
 
 

@@ -68,7 +68,9 @@ class Bare:
     def predict(self, tokens: list[int], file: str) -> None:
         """Save the logits after each token."""
         self._context.truncate(0, 0)
-        pieces = [(at, tokens[at : at + MAX_DRAFT_ROWS]) for at in range(0, len(tokens), MAX_DRAFT_ROWS)]
+        pieces = [
+            (at, tokens[at : at + MAX_DRAFT_ROWS]) for at in range(0, len(tokens), MAX_DRAFT_ROWS)
+        ]
         rows = [np.array(self._context.decode([Feed(0, *p, len(p[1]))])) for p in pieces]
         np.save(file, np.concatenate(rows))
 

@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from bench import bigrams, shapes
-from fireside.cli.options.names import ensure_model
+from fireside.cli.models.names import ensure_model
 from fireside.runtime.core.paths import cache_dir
 from fireside.runtime.store.library import find
 

@@ -115,7 +115,7 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
     if os.environ.get("_FIRESIDE_COMPLETE") == "complete_bash":
-        from fireside.cli.options.bash import complete
+        from fireside.cli.terminal.bash_completion import complete
 
         complete(_run)
     else:

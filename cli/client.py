@@ -99,7 +99,7 @@ def _connect() -> discovery.Connection:
     if connection := discovery.connect():
         return connection
     # Imported late, so that a command that finds a server does not pay for these.
-    from fireside.cli.engine import ensure_bindings
+    from fireside.cli.bindings import ensure_bindings
     from fireside.runtime.ipc import background
 
     ensure_bindings()

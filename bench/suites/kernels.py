@@ -112,8 +112,14 @@ def _least(load: Load, tokens: int, bandwidth: float, products: float) -> float:
     header = read_header(load.model)
     reading = sum(header.tensor_bytes.values()) / bandwidth
     # Only a prompt's last token goes through the output layer, so the layers alone are counted.
-    blocks = {name: BLOCK_SIZES[kind] for name, kind in header.tensor_types.items() if name.startswith("blk.")}
-    weights = sum(header.tensor_bytes[name] // size * count for name, (count, size) in blocks.items())
+    blocks = {
+        name: BLOCK_SIZES[kind]
+        for name, kind in header.tensor_types.items()
+        if name.startswith("blk.")
+    }
+    weights = sum(
+        header.tensor_bytes[name] // size * count for name, (count, size) in blocks.items()
+    )
     return round(1000 * max(reading, tokens * weights / products), 1)
 
 

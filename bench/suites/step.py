@@ -15,11 +15,11 @@ from bench.race import Run
 from bench.results import FIRESIDE, Goal, Result, Row
 from bench.servers import SAMPLING
 from fireside.runtime.core.settings import LoadOptions, Sampling
-from fireside.runtime.engine.intake import build_sequence
 from fireside.runtime.engine.loading import LoadedModel
+from fireside.runtime.engine.preprocess import build_sequence
 from fireside.runtime.ipc.jobs import Job
 from fireside.runtime.ipc.messages import Load
-from fireside.runtime.llama import shortlist
+from fireside.runtime.llama import gpu_top_k
 
 STREAMS, VOCABULARY, STEPS = 32, 150_000, 50
 ROWS = [
@@ -42,7 +42,7 @@ async def measure(run: Run, rows: list[Row]) -> AsyncIterator[Result]:
     )
     for row in rows:
         gpus = {"CPU"} if row.key == "python-gpu" else set()
-        with patch.object(shortlist, "discrete_gpus", return_value=gpus):
+        with patch.object(gpu_top_k, "discrete_gpus", return_value=gpus):
             model = LoadedModel(Load("tiny", str(load.model), options), lambda event: None)
         values = [_overhead(model, number * STREAMS) for number in range(run.rounds or row.rounds)]
         yield run.result(row, {FIRESIDE: values}, load)
@@ -67,8 +67,8 @@ def _overhead(model: LoadedModel, first: int) -> float:
     # The decode call calls back into Python, which counts, and that runs the top-k, which does not.
     with (
         _timing(llama_cpp, "llama_decode") as decode,
-        _timing(shortlist.GpuTopK, "_copy") as callback,
-        _timing(shortlist, "compute") as top_k,
+        _timing(gpu_top_k.GpuTopK, "_copy") as callback,
+        _timing(gpu_top_k, "compute") as top_k,
     ):
         began = time.perf_counter()
         for _ in range(STEPS):

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from fireside.cli import client
 from fireside.cli.history.chats import Chat
-from fireside.cli.terminal.answer import report_progress, wait_for_model
+from fireside.cli.terminal.plain import report_progress, wait_for_model
 from fireside.cli.turn import loading
 from fireside.cli.turn.result import TurnResult
 from fireside.cli.turn.runner import Turn

@@ -118,7 +118,10 @@ class TableResults:
         self._columns = rows.columns
         self._fields = _schema_fields(grammar)
         self._keys = _answer_keys(grammar)
-        names = [*rows.columns, *make_unique([*(self._fields or self._keys), "error"], rows.columns)]
+        names = [
+            *rows.columns,
+            *make_unique([*(self._fields or self._keys), "error"], rows.columns),
+        ]
         self._num_columns = len(names)
         bom = codecs.BOM_UTF8 if rows.needs_bom else b""
         self.header = bom + self._line(names)

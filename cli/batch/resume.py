@@ -12,7 +12,7 @@ from msgspec import DecodeError, Struct, field, json, structs
 from fireside.cli.batch.questions import Questions
 from fireside.cli.batch.results import ResultFormat, RowStatus
 from fireside.cli.inputs.row import Row
-from fireside.cli.options.names import find_model
+from fireside.cli.models.names import find_model
 from fireside.runtime.core.config import Preset
 from fireside.runtime.core.errors import InvalidRequest
 from fireside.runtime.core.files import atomic_write

@@ -17,11 +17,11 @@ from fireside.cli.batch.resume import record_path
 from fireside.cli.inputs.overlap import check_output, register_input
 from fireside.cli.inputs.pattern import placeholder_names
 from fireside.cli.inputs.rows import Rows
+from fireside.cli.models.names import complete_model, effective_preset, ensure_model, find_model
 from fireside.cli.options.chat import ChatFlags, Extract, Files, Images, Stats, Truncate
 from fireside.cli.options.groups import INPUT, OUTPUT, expand_groups, option
-from fireside.cli.options.names import complete_model, ensure_model, find_model, effective_preset
+from fireside.cli.options.multi_path import MultiPathCommand
 from fireside.cli.options.rows import RowDialect, RowsFile
-from fireside.cli.options.several import MultiPathCommand
 from fireside.cli.terminal.output import note, warn
 from fireside.cli.turn.settings import ChatSettings
 from fireside.runtime.core import system

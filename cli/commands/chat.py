@@ -12,15 +12,15 @@ from fireside.cli.attachments.files import attach
 from fireside.cli.frontends import oneshot
 from fireside.cli.history import chats, retention
 from fireside.cli.inputs import compose
-from fireside.cli.options import choose
+from fireside.cli.models import choose
+from fireside.cli.models.names import complete_model, effective_preset, ensure_model
 from fireside.cli.options.chat import ChatFlags, Extract, Files, Images, Stats, Truncate
 from fireside.cli.options.groups import INPUT, OUTPUT, Encoding, expand_groups, option
-from fireside.cli.options.names import complete_model, ensure_model, effective_preset
-from fireside.cli.options.several import MultiPathCommand
+from fireside.cli.options.multi_path import MultiPathCommand
 from fireside.cli.options.tools import Tools
-from fireside.cli.terminal.answer import wait_for_model
 from fireside.cli.terminal.output import warn
-from fireside.cli.tools.toolbox import Toolset
+from fireside.cli.terminal.plain import wait_for_model
+from fireside.cli.tools.toolset import Toolset
 from fireside.cli.turn import loading
 from fireside.cli.turn.settings import ChatSettings
 from fireside.runtime.core.config import CommandOptions, ToolOptions
@@ -200,12 +200,14 @@ def _ask_once(
     prompt, inputs = options.prompt or "", [*attached]
     if not options.no_stdin:
         has_prompt = bool(prompt or attached)
-        inputs.append(compose.read_piped_text(has_prompt, options.encoding, partial=options.truncate))
+        inputs.append(
+            compose.read_piped_text(has_prompt, options.encoding, partial=options.truncate)
+        )
     question = Message("user", compose.build_content(*inputs, prompt))
     if not question.content:
         raise _nothing_to_ask("there is nothing to ask: the input is empty")
-    with closing(Toolset(tools, settings.preset.tools)) as toolbox:
-        toolbox.approve(tools.approve)
+    with closing(Toolset(tools, settings.preset.tools)) as toolset:
+        toolset.approve(tools.approve)
         if options.in_parts:
             from fireside.cli.batch.parts import condense
 
@@ -213,7 +215,7 @@ def _ask_once(
             question = condense(part_settings, inputs, prompt, options.truncate)
         num_messages = len(chat.messages)
         try:
-            oneshot.run(chat, question, settings, options, toolbox)
+            oneshot.run(chat, question, settings, options, toolset)
         except ContextOverflow as error:
             has_text = any(part and isinstance(part, str) for part in inputs)
             if has_text and not options.in_parts and len(chat.messages) == num_messages:

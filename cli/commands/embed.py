@@ -8,11 +8,11 @@ import typer
 from fireside.cli import client
 from fireside.cli.batch.chunks import Result, process_in_chunks
 from fireside.cli.inputs.texts import read_texts
+from fireside.cli.models.names import complete_model, ensure_model
 from fireside.cli.options.groups import Load, expand_groups
-from fireside.cli.options.names import complete_model, ensure_model
 from fireside.cli.options.rows import Pattern, RowDialect, RowsFile, TruncateRows
-from fireside.cli.terminal.answer import report_progress
 from fireside.cli.terminal.output import to_json
+from fireside.cli.terminal.plain import report_progress
 from fireside.cli.turn import loading
 from fireside.runtime.core.errors import FiresideError
 from fireside.runtime.core.requests import Embeddings, EmbedRequest

@@ -12,12 +12,12 @@ import typer
 from typer.core import TyperCommand
 
 from fireside.cli import client
-from fireside.cli.options.agents import AGENTS, Agent, render
-from fireside.cli.options.choose import default_model
+from fireside.cli.agents import AGENTS, Agent, render
+from fireside.cli.models.choose import default_model
+from fireside.cli.models.names import complete_model, ensure_model
 from fireside.cli.options.groups import Load, expand_groups
-from fireside.cli.options.names import complete_model, ensure_model
-from fireside.cli.terminal.answer import report_progress
 from fireside.cli.terminal.output import note, warn
+from fireside.cli.terminal.plain import report_progress
 from fireside.cli.turn import loading
 from fireside.runtime.core import system
 from fireside.runtime.core.errors import InvalidRequest, NotFound

@@ -4,9 +4,9 @@ from typing import Annotated
 
 import typer
 
-from fireside.cli.engine import ensure_bindings
-from fireside.cli.options.names import complete_model, pull_with_progress
-from fireside.cli.options.remote import inspect_remote, print_quants
+from fireside.cli.bindings import ensure_bindings
+from fireside.cli.models.names import complete_model, pull_with_progress
+from fireside.cli.models.remote import inspect_remote, print_quants
 from fireside.cli.terminal.output import for_each_name, note
 from fireside.cli.terminal.reporters import PullReporter
 from fireside.runtime.core import config

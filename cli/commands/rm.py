@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from fireside.cli.options.names import complete_stored
+from fireside.cli.models.names import complete_stored
 from fireside.cli.terminal.output import for_each_name, note
 from fireside.runtime.core.units import size
 from fireside.runtime.store import added

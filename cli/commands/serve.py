@@ -2,9 +2,9 @@
 
 import typer
 
+from fireside.cli.models.names import ensure_model
 from fireside.cli.options.groups import DiskCache, Load, Template, expand_groups
 from fireside.cli.options.keys import PrintKey, key_for_stderr
-from fireside.cli.options.names import ensure_model
 from fireside.cli.options.serving import ServedName, ServingFlags, build_access, resolve_serving
 from fireside.cli.terminal.output import from_os_error, note
 from fireside.runtime.core import config, keys
@@ -35,10 +35,10 @@ def serve(
     """
     import asyncio
 
-    from fireside.cli.engine import ensure_bindings
+    from fireside.cli.bindings import ensure_bindings
     from fireside.runtime.core import logfile
+    from fireside.runtime.models.resolver import ServeOptions
     from fireside.runtime.server import run
-    from fireside.runtime.server.http.directory import ServeOptions
 
     try:
         serving = resolve_serving(model, flags, load, template)

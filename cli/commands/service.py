@@ -5,8 +5,8 @@ from typing import Annotated
 import typer
 from msgspec import ValidationError, convert, structs
 
+from fireside.cli.models.names import ensure_model
 from fireside.cli.options.groups import DiskCache, Load, Template, existing_file, expand_groups
-from fireside.cli.options.names import ensure_model
 from fireside.cli.options.serving import (
     ServedName,
     ServingFlags,
@@ -62,7 +62,7 @@ def install(
       fireside service install qwen3.5:4b --port 11434 --keep-alive 600
       fireside service install --unset keep-alive
     """
-    from fireside.cli.engine import ensure_bindings
+    from fireside.cli.bindings import ensure_bindings
 
     manager = find_manager()
     options = set_fields(flags) | set_fields(load)

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from msgspec import to_builtins
 
+from fireside.cli.models.names import complete_model, locate
 from fireside.cli.options.groups import AsJson
-from fireside.cli.options.names import complete_model, locate
 from fireside.cli.terminal.output import note, print_json, table, to_json, warn
 from fireside.runtime.core import config
 from fireside.runtime.core.errors import FiresideError, NotFound
@@ -58,7 +58,7 @@ def _print_preset(name: str, settings: dict[str, object]) -> None:
 def _show_remote(
     ref: Reference, as_json: bool, print_template: bool, extra: Mapping[str, object]
 ) -> None:
-    from fireside.cli.options.remote import inspect_remote, print_quants
+    from fireside.cli.models.remote import inspect_remote, print_quants
     from fireside.runtime.store.details import planned_details
 
     try:

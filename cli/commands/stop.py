@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from fireside.cli import client
-from fireside.cli.options.names import complete_stored, ensure_model
+from fireside.cli.models.names import complete_stored, ensure_model
 from fireside.cli.terminal.output import note
 
 commands = typer.Typer()

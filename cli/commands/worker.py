@@ -31,7 +31,7 @@ def worker(
     """
     import socket
 
-    from fireside.cli.engine import ensure_bindings
+    from fireside.cli.bindings import ensure_bindings
     from fireside.runtime.core import hardware
     from fireside.runtime.core.paths import cache_dir
     from fireside.runtime.install import probe
@@ -66,7 +66,9 @@ def worker(
     max_device_bytes = None if memory is None else int(memory * 1e9)
     cache = WeightCache(cache_dir() / "worker" / str(port))
     server = RpcServer(cache.folder, threads or hardware.num_cores(), max_device_bytes)
-    offered = ", ".join(f"{size(device.usable_bytes)} on {device.name}" for device in server.devices())
+    offered = ", ".join(
+        f"{size(device.usable_bytes)} on {device.name}" for device in server.devices()
+    )
     if configured_key is None:
         note(f"the workers' key: {key_for_stderr(key, 'worker')}")
         note(

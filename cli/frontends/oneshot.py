@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from fireside.cli.fences import first_code_block
 from fireside.cli.frontends.terminal import TerminalFrontend
 from fireside.cli.history.chats import Chat
-from fireside.cli.options import choose
-from fireside.cli.terminal.answer import format_stats, report_progress, print_text
+from fireside.cli.models import choose
 from fireside.cli.terminal.output import note, print_json, warn
-from fireside.cli.tools.toolbox import Toolset
+from fireside.cli.terminal.plain import format_stats, print_text, report_progress
+from fireside.cli.tools.toolset import Toolset
 from fireside.cli.turn.result import TurnResult
 from fireside.cli.turn.runner import Turn
 from fireside.cli.turn.settings import ChatSettings
@@ -61,11 +61,11 @@ class OneShotFrontend(TerminalFrontend):
 
 
 def run(
-    chat: Chat, question: Message, settings: ChatSettings, options: CommandOptions, toolbox: Toolset
+    chat: Chat, question: Message, settings: ChatSettings, options: CommandOptions, toolset: Toolset
 ) -> None:
     """Answer the question. An answer that a script must not use raises an error."""
-    frontend = OneShotFrontend(options, bool(toolbox.offered), settings.grammar is not None)
-    turn = Turn(chat, settings, frontend, toolbox, "truncate" if options.truncate else "refuse")
+    frontend = OneShotFrontend(options, bool(toolset.offered), settings.grammar is not None)
+    turn = Turn(chat, settings, frontend, toolset, "truncate" if options.truncate else "refuse")
     try:
         result = turn.run(question)
         frontend.finish(result)

@@ -75,7 +75,11 @@ def find_row_with_names(sample: list[Cells], names: Collection[str]) -> Cells | 
 
 def count_names(row: Cells, names: Collection[str]) -> int:
     """Count the names that occur among a row's cells."""
-    return len({*map(normalize_name, names)}.intersection(map(normalize_name, row.values))) if names else 0
+    return (
+        len({*map(normalize_name, names)}.intersection(map(normalize_name, row.values)))
+        if names
+        else 0
+    )
 
 
 def find_header(sample: list[Cells], names: Collection[str], file: str) -> Cells:

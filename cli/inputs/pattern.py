@@ -28,7 +28,9 @@ class RowPattern:
         self.prompt = prompt
         self._columns = list(map(normalize_name, rows.columns))
         # The column for each name, as the input spells it.
-        self._keys = {name: key for name in placeholder_names(prompt) if (key := _find_column(name, rows))}
+        self._keys = {
+            name: key for name in placeholder_names(prompt) if (key := _find_column(name, rows))
+        }
         self.names = set(self._keys)
         others = BRACES.sub(lambda match: " " if match["name"] in self.names else match[0], prompt)
         for name in [

@@ -29,7 +29,9 @@ class Row(Struct):
         """Find the row's own spelling of a field's name."""
         if name in self.fields:
             return name
-        return next((key for key in self.fields if normalize_name(key) == normalize_name(name)), None)
+        return next(
+            (key for key in self.fields if normalize_name(key) == normalize_name(name)), None
+        )
 
     def get(self, name: str) -> Any:
         key = self.key(name)

@@ -212,7 +212,9 @@ def _has_header(top: list[str], key: str, names: Collection[str], file: str) -> 
     header = HEADER_LINE.fullmatch(top[0])
     if header and key in cells(top[0]):
         return True
-    if len(top) > 1 and (normalize_name(top[0]) == key or (header and header["separator"] in top[1])):
+    if len(top) > 1 and (
+        normalize_name(top[0]) == key or (header and header["separator"] in top[1])
+    ):
         raise InvalidRequest(
             f"{file} begins with {top[0][:50]!r}, which may be a header or a row",
             "say which with --format csv or --format lines",

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
 from itertools import islice
 
-from fireside.cli.inputs.header import NUMBER, Cells, make_unique, find_header
+from fireside.cli.inputs.header import NUMBER, Cells, find_header, make_unique
 from fireside.cli.inputs.row import Row, find_problem, normalize_name
 from fireside.cli.terminal.output import note
 from fireside.runtime.core.errors import InvalidRequest

@@ -20,7 +20,7 @@ import typer
 from msgspec import Struct
 
 from fireside.cli.inputs.files import read_text, require_utf8
-from fireside.cli.options.names import ensure_model
+from fireside.cli.models.names import ensure_model
 from fireside.runtime.core import keys
 from fireside.runtime.core.config import absolute_path
 from fireside.runtime.core.errors import InvalidRequest

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from msgspec import structs
 
+from fireside.cli.models.names import complete_model
 from fireside.cli.options.groups import Group, option, split_list
-from fireside.cli.options.names import complete_model
 from fireside.runtime.core import config, keys
 from fireside.runtime.core.errors import InvalidRequest
 from fireside.runtime.core.settings import LoadOptions, Serving, merged

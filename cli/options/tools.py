@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Annotated
 
 from fireside.cli.options.groups import Group, existing_file, option, split_list
-from fireside.cli.tools.toolbox import DEFAULT_MAX_STEPS, DEFAULT_TIMEOUT_S
+from fireside.cli.tools.toolset import DEFAULT_MAX_STEPS, DEFAULT_TIMEOUT_S
 from fireside.runtime.core.config import ToolOptions
 from fireside.runtime.core.settings import validate
 
@@ -27,12 +27,16 @@ def _tools(
     max_steps: Annotated[
         int | None,
         option(
-            TOOLS, "--max-steps N", f"Rounds of calls for one answer; {DEFAULT_MAX_STEPS} if not given."
+            TOOLS,
+            "--max-steps N",
+            f"Rounds of calls for one answer; {DEFAULT_MAX_STEPS} if not given.",
         ),
     ] = None,
     tool_timeout: Annotated[
         float | None,
-        option(TOOLS, "--tool-timeout S", f"Seconds for one call; {DEFAULT_TIMEOUT_S} if not given."),
+        option(
+            TOOLS, "--tool-timeout S", f"Seconds for one call; {DEFAULT_TIMEOUT_S} if not given."
+        ),
     ] = None,
 ) -> ToolOptions:
     files = [existing_file(path) for path in functions or []]

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from prompt_toolkit.completion import CompleteEvent, Completer, Completion, PathCompleter
 from prompt_toolkit.document import Document
 
-from fireside.cli.options.names import complete_model
+from fireside.cli.models.names import complete_model
 from fireside.cli.repl.slash import COMMANDS, SETTINGS
 
 WORDS = {

@@ -72,7 +72,9 @@ class Editor:
             reserve_space_for_menu=6,
             key_bindings=keys,
             input_processors=[TabsProcessor(char1=" ", char2=" ")],
-            bottom_toolbar=lambda: format_status_bar(status_bar(), shutil.get_terminal_size().columns),
+            bottom_toolbar=lambda: format_status_bar(
+                status_bar(), shutil.get_terminal_size().columns
+            ),
             style=STYLE,
             enable_suspend=True,
             # The prompt can show only a screenful, so the caller prints what was sent.

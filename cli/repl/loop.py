@@ -4,7 +4,7 @@ from contextlib import suppress
 
 from fireside.cli.history import chats
 from fireside.cli.inputs.files import require_utf8
-from fireside.cli.options import choose
+from fireside.cli.models import choose
 from fireside.cli.repl import slash
 from fireside.cli.repl.completion import SlashCompleter
 from fireside.cli.repl.editor import Editor, Entry
@@ -24,12 +24,12 @@ def run(session: Session) -> None:
             _start(session)
         _read_and_handle(session)
     finally:
-        session.toolbox.close()
+        session.toolset.close()
 
 
 def _start(session: Session) -> None:
     session.load(session.settings.model, session.settings.flags)
-    session.toolbox.approve(session.tool_flags.approve)
+    session.toolset.approve(session.tool_flags.approve)
     choose.remember_model(session.chat.model)
     if session.chat.messages:
         session.resume()

@@ -11,12 +11,12 @@ from fireside.cli.frontends.interactive import InteractiveFrontend
 from fireside.cli.history import retention
 from fireside.cli.history.chats import Chat
 from fireside.cli.history.retention import Retention
-from fireside.cli.options import choose
-from fireside.cli.options.names import effective_preset
-from fireside.cli.terminal.answer import format_stats, report_progress
+from fireside.cli.models import choose
+from fireside.cli.models.names import effective_preset
 from fireside.cli.terminal.display import draw_messages, draw_reply
 from fireside.cli.terminal.output import note, warn
-from fireside.cli.tools.toolbox import Toolset
+from fireside.cli.terminal.plain import format_stats, report_progress
+from fireside.cli.tools.toolset import Toolset
 from fireside.cli.turn import context, loading
 from fireside.cli.turn.runner import TooManySteps, Turn
 from fireside.cli.turn.settings import ChatSettings, Flags
@@ -50,7 +50,7 @@ class Session:
         self.save_failed = False
         # These come with the model, in `load`.
         self.retention = Retention()
-        self.toolbox = Toolset(ToolOptions())
+        self.toolset = Toolset(ToolOptions())
         self.status: ModelStatus | None = None
         self._seen_notices: set[Notice] = set()
         # The turn that is running, or else the last one.
@@ -61,13 +61,13 @@ class Session:
         choose.check_can_chat(model)
         settings = ChatSettings.of(model, flags, effective_preset(model))
         with ExitStack() as cleanup:
-            toolbox = self.toolbox
-            if (self.tool_flags, settings.preset.tools) != toolbox.options:
-                toolbox = Toolset(self.tool_flags, settings.preset.tools, toolbox.flag_approvals)
-                # This closes the new toolbox if the load fails, and the old one after the swap.
-                cleanup.callback(lambda: toolbox.close())
+            toolset = self.toolset
+            if (self.tool_flags, settings.preset.tools) != toolset.options:
+                toolset = Toolset(self.tool_flags, settings.preset.tools, toolset.flag_approvals)
+                # This closes the new toolset if the load fails, and the old one after the swap.
+                cleanup.callback(lambda: toolset.close())
             draw_reply(self._load_events(settings), show_thinking=False)
-            self.toolbox, toolbox = toolbox, self.toolbox
+            self.toolset, toolset = toolset, self.toolset
         self.settings, self.chat.model = settings, model
         self.retention = settings.retention(self.options.save)
         self.retention.restrict(self.chat)
@@ -83,7 +83,7 @@ class Session:
             flags = replace(flags, load=load, template=None)
         self.load(model, flags)
         self.frontend.tokens_per_s = 0
-        self.toolbox.forget_approvals()
+        self.toolset.forget_approvals()
         choose.remember_model(model)
 
     def switch_chat(self, chat: Chat) -> None:
@@ -93,7 +93,7 @@ class Session:
         self.chat, chat.model = chat, self.chat.model
         self.attached, self.unanswered, self.save_failed = [], None, False
         self.frontend.context_tokens = 0
-        self.toolbox.forget_approvals()
+        self.toolset.forget_approvals()
         self._seen_notices.clear()
 
     def resume(self) -> None:
@@ -104,7 +104,7 @@ class Session:
             note(f"… {num_hidden} earlier; all turns: fireside history show {chat.id}\n")
         show_thinking = self.frontend.thoughts == "show"
         draw_messages(chat.messages[turns[num_hidden] :], show_thinking, max_lines=10)
-        if not self.toolbox.offered and any(message.calls for message in chat.messages):
+        if not self.toolset.offered and any(message.calls for message in chat.messages):
             note("this chat had tools, which come only with --mcp, --functions or a preset\n")
         self.refit()
 
@@ -114,7 +114,7 @@ class Session:
         # If the model cannot take even the last turn, the next question leaves that out too.
         with suppress(FiresideError):
             if self.chat.messages:
-                window = context.fit(self.chat, self.settings, self.toolbox.tools, restore=True)
+                window = context.fit(self.chat, self.settings, self.toolset.tools, restore=True)
                 self.frontend.context_tokens = window.num_tokens
                 if self.chat.dropped:
                     warn(window.warning(interactive=True))
@@ -125,8 +125,12 @@ class Session:
         # If the model cannot take these messages, the next question says why.
         with suppress(FiresideError):
             if self.chat.messages:
-                list(report_progress(loading.apply_flags(self.settings.model, self.settings.flags.load)))
-                request = self.settings.request(self.chat, self.toolbox.tools)
+                list(
+                    report_progress(
+                        loading.apply_flags(self.settings.model, self.settings.flags.load)
+                    )
+                )
+                request = self.settings.request(self.chat, self.toolset.tools)
                 self.frontend.context_tokens = client.count(request).tokens
 
     def last_question(self) -> Message:
@@ -179,7 +183,7 @@ class Session:
         parts = [name, self.status.device, tokens]
         if self.status.thinks:
             parts.append(f"thinking {self._thinking_mode()}")
-        if num_tools := len(self.toolbox.offered):
+        if num_tools := len(self.toolset.offered):
             parts.append("1 tool" if num_tools == 1 else f"{num_tools} tools")
         if self.frontend.tokens_per_s:
             parts.append(f"{self.frontend.tokens_per_s:,.1f} tok/s")
@@ -196,7 +200,7 @@ class Session:
             self.chat,
             self.settings,
             self.frontend,
-            self.toolbox,
+            self.toolset,
             on_overflow="truncate",
             interactive=True,
             replaces_last=replaces_last,

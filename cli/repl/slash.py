@@ -16,8 +16,8 @@ from fireside.cli.fences import code_blocks
 from fireside.cli.history import retention
 from fireside.cli.history.chats import Chat
 from fireside.cli.history.transcript import transcript
-from fireside.cli.options import choose
-from fireside.cli.options.names import ensure_model
+from fireside.cli.models import choose
+from fireside.cli.models.names import ensure_model
 from fireside.cli.repl.editor import edit_in_editor, strip_triple_quotes
 from fireside.cli.repl.picker import pick_chat
 from fireside.cli.repl.session import Session
@@ -170,16 +170,16 @@ def _attach(session: Session, paths: list[Path], parts: list[str | Image]) -> No
 @command("/tools")
 def _tools(session: Session, _: str) -> None:
     """List the tools that the model may call"""
-    toolbox = session.toolbox
-    if not toolbox.offered:
+    toolset = session.toolset
+    if not toolset.offered:
         note("this chat has no tools; start it with --mcp or --functions, or /model a preset")
         return
     table = Table.grid(padding=(0, 2))
     table.add_column(style="cyan", overflow="fold")
     table.add_column(overflow="fold")
-    for name, offered in toolbox.offered.items():
+    for name, offered in toolset.offered.items():
         summary = " ".join(offered.tool.description.partition("\n\n")[0].split())
-        rule = "approved" if toolbox.is_approved(name) else "asks first"
+        rule = "approved" if toolset.is_approved(name) else "asks first"
         about = Text(printable(shorten(summary, 200)))
         about.append(printable(f" ({offered.source.label}; {rule})"), "dim")
         table.add_row(printable(name), about)

@@ -154,7 +154,9 @@ class ReplyRenderer:
             return []
         if self.progress is None:
             return [self._progress_row("")]
-        return [self._progress_row(progress.STAGE_LABELS[self.progress.stage], self.progress.fraction)]
+        return [
+            self._progress_row(progress.STAGE_LABELS[self.progress.stage], self.progress.fraction)
+        ]
 
     def _progress_row(self, label: str, fraction: float | None = None) -> Row:
         meter = self.spinner if fraction is None else self.meter

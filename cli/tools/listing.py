@@ -2,7 +2,12 @@
 
 from typing import Any
 
-from fireside.templates.parsing.metaschema import SUBSCHEMA_LIST_KEYWORDS, SUBSCHEMA_MAP_KEYWORDS, SUBSCHEMA_KEYWORDS, find_schema_error
+from fireside.templates.parsing.metaschema import (
+    SUBSCHEMA_KEYWORDS,
+    SUBSCHEMA_LIST_KEYWORDS,
+    SUBSCHEMA_MAP_KEYWORDS,
+    find_schema_error,
+)
 
 
 def repair_tools(entries: Any) -> list[dict[str, Any]]:

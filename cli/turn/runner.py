@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from fireside.cli import client
 from fireside.cli.history import retention
 from fireside.cli.history.chats import Chat
-from fireside.cli.tools.toolbox import Toolset
+from fireside.cli.tools.toolset import Toolset
 from fireside.cli.turn import context, loading
 from fireside.cli.turn.frontend import Frontend
 from fireside.cli.turn.result import TurnResult
@@ -37,7 +37,7 @@ class Turn(Struct):
     chat: Chat
     settings: ChatSettings
     frontend: Frontend = field(default_factory=Frontend)
-    toolbox: Toolset | None = None
+    toolset: Toolset | None = None
     # For a chat that has outgrown the context: leave out its oldest turns, refuse the question, or
     # send the chat uncounted.
     on_overflow: Literal["truncate", "refuse", "send"] = "send"
@@ -94,19 +94,19 @@ class Turn(Struct):
 
     def _run_steps(self, draft: Chat) -> Reply:
         """Add the model's replies and the tools' results to `draft`, and return the last reply."""
-        toolbox, num_steps = self.toolbox, 0
+        toolset, num_steps = self.toolset, 0
         while True:
             reply = self._step(draft)
             assert reply.done and self.status
             usage = reply.done.usage
             self.usages.append(usage)
             self.last_reply_tokens = usage.completion_tokens
-            if not (toolbox and reply.done.finish == "tool_calls" and reply.message.calls):
+            if not (toolset and reply.done.finish == "tool_calls" and reply.message.calls):
                 # A reply that was cut short may hold half a call.
                 draft.messages.append(replace(reply.message, calls=[]))
                 return reply
             self.frontend.begin_calls(reply.message)
-            if num_steps == toolbox.max_steps:
+            if num_steps == toolset.max_steps:
                 steps = "1 step" if num_steps == 1 else f"{num_steps} steps"
                 raise TooManySteps(
                     f"the model has not answered after {steps} with tools",
@@ -114,14 +114,14 @@ class Turn(Struct):
                 )
             num_steps += 1
             free_tokens = self.status.ctx - usage.prompt_tokens - usage.completion_tokens
-            run_calls(reply.message, draft.messages, toolbox, self.frontend, free_tokens)
+            run_calls(reply.message, draft.messages, toolset, self.frontend, free_tokens)
 
     def _step(self, draft: Chat) -> Reply:
         """Get one reply, which the front end displays as it streams."""
         tools = []
-        if self.toolbox:
-            self.toolbox.refresh()
-            tools = self.toolbox.tools
+        if self.toolset:
+            self.toolset.refresh()
+            tools = self.toolset.tools
         while True:
             received: list[Event] = []
             try:

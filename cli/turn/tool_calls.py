@@ -3,7 +3,7 @@
 import shlex
 
 from fireside.cli.tools.approvals import name_to_approve
-from fireside.cli.tools.toolbox import Toolset
+from fireside.cli.tools.toolset import Toolset
 from fireside.cli.turn.frontend import Frontend
 from fireside.runtime.core.errors import FiresideError
 from fireside.templates.conversation import Call, Message
@@ -14,7 +14,7 @@ STOPPED = "The user stopped this call, or ended the turn before it ran."
 
 
 def run_calls(
-    reply: Message, messages: list[Message], toolbox: Toolset, frontend: Frontend, free_tokens: int
+    reply: Message, messages: list[Message], toolset: Toolset, frontend: Frontend, free_tokens: int
 ) -> None:
     """Add the reply and a result for each of its calls to `messages`, however this ends."""
     # The results share three quarters of the free context. At worst, a token is one byte.
@@ -24,7 +24,7 @@ def run_calls(
     try:
         for call in reply.calls:
             frontend.show_call(call)
-            text = _run_call(call, toolbox, frontend)
+            text = _run_call(call, toolset, frontend)
             results.append(_truncate_and_show(text, max_bytes, frontend))
     finally:
         results += [STOPPED] * (len(reply.calls) - len(results))
@@ -35,16 +35,16 @@ def run_calls(
         ]
 
 
-def _run_call(call: Call, toolbox: Toolset, frontend: Frontend) -> str:
+def _run_call(call: Call, toolset: Toolset, frontend: Frontend) -> str:
     """Return the call's result. A failure is a result too, for the model to read."""
     try:
-        arguments = toolbox.parse_arguments(call)
+        arguments = toolset.parse_arguments(call)
     except FiresideError as error:
         return _as_error(str(error))
-    if not _get_approval(call.name, toolbox, frontend):
+    if not _get_approval(call.name, toolset, frontend):
         return DECLINED
     try:
-        text, failed = toolbox.run(call.name, arguments)
+        text, failed = toolset.run(call.name, arguments)
     except FiresideError as error:
         return _as_error(str(error))
     if failed:
@@ -56,18 +56,18 @@ def _as_error(text: str) -> str:
     return text if text.lower().startswith("error") else f"Error: {text}"
 
 
-def _get_approval(name: str, toolbox: Toolset, frontend: Frontend) -> bool:
-    if toolbox.is_approved(name):
+def _get_approval(name: str, toolset: Toolset, frontend: Frontend) -> bool:
+    if toolset.is_approved(name):
         return True
     choice = frontend.ask_approval(name)
     if choice is None:
-        flag_value = name_to_approve(toolbox.offered[name], list(toolbox.offered.values()))
+        flag_value = name_to_approve(toolset.offered[name], list(toolset.offered.values()))
         raise FiresideError(
             f"the model called {name}, and there is no terminal to ask whether it may run",
             f"allow it with --approve {shlex.quote(flag_value)}, or every tool with --approve all",
         )
     if choice == "always":
-        toolbox.approve_always(name)
+        toolset.approve_always(name)
     return choice in ("yes", "always")
 
 

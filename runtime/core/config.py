@@ -245,7 +245,9 @@ def _parse_mcp_server(table: Table, folder: Path, where: str) -> McpServer:
     # Left relative, it would start whatever has that name in the user's working folder.
     if command.startswith(("./", "../")) and not server.cwd:
         command = f"{shlex.quote(str(folder))}/{command}"
-    return structs.replace(server, command=command, cwd=server.cwd and absolute_path(server.cwd, folder))
+    return structs.replace(
+        server, command=command, cwd=server.cwd and absolute_path(server.cwd, folder)
+    )
 
 
 def _with_absolute_paths(key: str, value: Any, folder: Path) -> Any:

@@ -51,7 +51,9 @@ def is_foreign(vocabulary: Vocabulary, tokens: list[int]) -> bool:
     return len(lost) > 4 + len(distinct) // 100
 
 
-def _encode_input(model: LoadedModel, task: Embed, item: str | list[int], name: str) -> TokenizedInput:
+def _encode_input(
+    model: LoadedModel, task: Embed, item: str | list[int], name: str
+) -> TokenizedInput:
     """Tokenize one input, and truncate it if allowed. `name` identifies it in errors."""
     vocabulary, ctx = model.vocabulary, task.ctx or model.plan.ctx
     if not item:

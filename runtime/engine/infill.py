@@ -36,7 +36,9 @@ def infill_prompt(
     """Build the prompt. `infill.truncate` drops the text farthest from the cursor to fit."""
     line = cursor_line(infill)
     prefix = vocabulary.tokenize_literal(infill.prefix.removesuffix(line))
-    suffix, middle = (vocabulary.tokenize_literal(text, spaced=False) for text in (infill.suffix, line))
+    suffix, middle = (
+        vocabulary.tokenize_literal(text, spaced=False) for text in (infill.suffix, line)
+    )
     snippets = [_snippet_tokens(vocabulary, fim, snippet) for snippet in infill.snippets]
     opening = _heading(vocabulary, fim.repository, REPOSITORY)
     open_file = _heading(vocabulary, fim.separator, OPEN_FILE)
@@ -66,7 +68,9 @@ def infill_prompt(
 
 def _snippet_tokens(vocabulary: Vocabulary, fim: FimTokens, snippet: Snippet) -> list[int]:
     heading = _heading(vocabulary, fim.separator, f"{snippet.filename or 'tmp'}\n")
-    return (heading or vocabulary.tokenize_literal(SNIPPET_HEADING)) + vocabulary.tokenize_literal(snippet.text)
+    return (heading or vocabulary.tokenize_literal(SNIPPET_HEADING)) + vocabulary.tokenize_literal(
+        snippet.text
+    )
 
 
 def _heading(vocabulary: Vocabulary, marker: int | None, name: str) -> list[int]:

@@ -9,20 +9,20 @@ from msgspec import structs
 from fireside.runtime.core import hardware
 from fireside.runtime.core.errors import FiresideError, InvalidRequest
 from fireside.runtime.core.settings import EMBEDDING_CTX, LoadOptions
-from fireside.runtime.engine import predictors
+from fireside.runtime.engine import draft_models
 from fireside.runtime.engine.cache.disk_tier import DiskTier
 from fireside.runtime.engine.cache.prefix_cache import PrefixCache
+from fireside.runtime.engine.fitting import Extras, check_fit, fit
+from fireside.runtime.engine.projector import LazyProjector, projector_weight_bytes
 from fireside.runtime.engine.scheduling.scheduler import Scheduler
-from fireside.runtime.engine.sight import LazyProjector, projector_weight_bytes
 from fireside.runtime.engine.speculation.greedy import GreedyDrafter
 from fireside.runtime.engine.speculation.ngrams import NgramDrafter
 from fireside.runtime.engine.speculation.speculator import Speculator
-from fireside.runtime.ipc.messages import MemoryGrew, Load
+from fireside.runtime.ipc.messages import Load, MemoryGrew
 from fireside.runtime.llama.backend import DraftModel
 from fireside.runtime.llama.context import Context
 from fireside.runtime.llama.embedder import Embedder
 from fireside.runtime.llama.library import BINDINGS_VERSION
-from fireside.runtime.llama.measure import Extras, check_fit, fit
 from fireside.runtime.llama.model import Model
 from fireside.runtime.llama.vocabulary import Vocabulary
 from fireside.runtime.placement.explain import explain_unused_head
@@ -36,12 +36,14 @@ STATE_LAYOUT = "0.1.0"
 class LoadedModel:
     """Either `embedder` or `scheduler` is set, by the kind of model."""
 
-    def __init__(self, load: Load, notify: Callable[[Progress | Notice | MemoryGrew], None]) -> None:
+    def __init__(
+        self, load: Load, notify: Callable[[Progress | Notice | MemoryGrew], None]
+    ) -> None:
         path, options = Path(load.path), load.options
         header = read_header(path)
         embeds = header.embeds
         load = _validate_model_kind(load, header)
-        self._head, warnings = predictors.find_head(load, header)
+        self._head, warnings = draft_models.find_head(load, header)
         self.plan, notices = fit(
             path,
             load.options,
@@ -60,8 +62,10 @@ class LoadedModel:
         self.embedder = Embedder(self._model, self.plan, header) if embeds else None
         self.projector = None
         if projector_path := options.mmproj or load.projector:
-            local_plan = predictors.single_device_plan(self.plan)
-            self.projector = LazyProjector(projector_path, self._model, local_plan, load.others, notify)
+            local_plan = draft_models.single_device_plan(self.plan)
+            self.projector = LazyProjector(
+                projector_path, self._model, local_plan, load.others, notify
+            )
             if options.mmproj:
                 self.projector.check()
         self.scheduler = None if embeds else self._build_scheduler(load, notify)
@@ -89,14 +93,14 @@ class LoadedModel:
         draft = load.options.draft
         if self._head and self.plan.head:
             try:
-                return predictors.load_head(self._head, self._model, context, self.plan)
+                return draft_models.load_head(self._head, self._model, context, self.plan)
             except FiresideError as error:
                 if draft:
                     raise
                 notify(explain_unused_head(error))
                 self.plan = structs.replace(self.plan, head=False)
         elif draft and not self._head:
-            model = predictors.load_standalone(Path(draft), self.name, self.vocabulary, self.plan)
+            model = draft_models.load_standalone(Path(draft), self.name, self.vocabulary, self.plan)
             if model:
                 return model
             notify(Notice("--draft is not used: its recurrent state cannot be rolled back", True))
@@ -125,7 +129,7 @@ def check(load: Load) -> None:
     path = Path(load.path)
     header = read_header(path)
     load = _validate_model_kind(load, header)
-    head, _ = predictors.find_head(load, header)
+    head, _ = draft_models.find_head(load, header)
     check_fit(path, load.options, _extra_memory(load.options, head), load.min_ctx)
 
 
@@ -149,7 +153,7 @@ def _validate_model_kind(load: Load, header: Header) -> Load:
     return structs.replace(load, options=options, min_ctx=min(load.min_ctx, trained_ctx))
 
 
-def _extra_memory(options: LoadOptions, head: predictors.HeadFile | None) -> Extras:
+def _extra_memory(options: LoadOptions, head: draft_models.HeadFile | None) -> Extras:
     """Estimate the memory that adapters and the draft model need beside the model.
 
     A projector is loaded only with the first image, so it is validated here but not counted.
@@ -159,9 +163,11 @@ def _extra_memory(options: LoadOptions, head: predictors.HeadFile | None) -> Ext
     standalone_path = None if head else options.draft
     files = [standalone_path, *(options.lora or {}).values()]
     # Twice their weights, to cover compute buffers.
-    num_bytes = 2 * sum(sum(read_header(Path(file)).tensor_bytes.values()) for file in files if file)
+    num_bytes = 2 * sum(
+        sum(read_header(Path(file)).tensor_bytes.values()) for file in files if file
+    )
     if standalone_path:
         header = read_header(Path(standalone_path))
         # Its KV cache: a key and a value of 16-bit floats, which are seldom wider than the model.
-        num_bytes += predictors.DRAFT_CTX * header.num_layers * header.hidden_size * 4
+        num_bytes += draft_models.DRAFT_CTX * header.num_layers * header.hidden_size * 4
     return Extras(num_bytes, head.path if head else None)

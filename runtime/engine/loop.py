@@ -8,25 +8,25 @@ from collections import defaultdict
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from fireside.runtime.core.errors import EngineError, Failure, FiresideError
-from fireside.runtime.engine import intake
+from fireside.runtime.engine import preprocess
 from fireside.runtime.engine.loading import LoadedModel
 from fireside.runtime.engine.pipe import Pipe
 from fireside.runtime.engine.scheduling.scheduler import Scheduler
 from fireside.runtime.engine.scheduling.sequence import Sequence
 from fireside.runtime.ipc.jobs import Job
 from fireside.runtime.ipc.messages import (
-    TaskResult,
+    ActivityReport,
     Cancel,
     Command,
-    EndThought,
     DropCachedPrompts,
+    EndThought,
     Load,
     Loaded,
     Task,
-    ActivityReport,
+    TaskResult,
 )
-from fireside.runtime.llama import rpc
 from fireside.runtime.llama.vocabulary import STACK_BYTES
+from fireside.runtime.workers import rpc_client
 
 # The threads in each pool that `preprocess.pool_name` names.
 THREADS_PER_POOL = 4
@@ -50,7 +50,7 @@ class EngineLoop:
         self._step_started_at: float | None = time.monotonic()
         self._last_activity_state = (0, 0, 0)
         pipe.listen(self._route)
-        rpc.watch(load.options.workers or (), lambda: self._step_started_at, pipe.fail)
+        rpc_client.watch(load.options.workers or (), lambda: self._step_started_at, pipe.fail)
         self._model = LoadedModel(load, lambda event: pipe.send([event]))
         self._step_started_at = None
 
@@ -118,7 +118,7 @@ class EngineLoop:
             self._inbox.put(command)
         elif isinstance(command, Task):
             cancelled = threading.Event()
-            pool = self._thread_pools[intake.pool_name(command)]
+            pool = self._thread_pools[preprocess.pool_name(command)]
             future = pool.submit(self._preprocess, command, cancelled)
             self._preprocessing[command.id] = future, cancelled
             future.add_done_callback(lambda _: self._preprocessing.pop(command.id))
@@ -126,11 +126,13 @@ class EngineLoop:
     def _preprocess(self, task: Task, cancelled: threading.Event) -> None:
         try:
             if isinstance(task, Job):
-                sequence, accepted = intake.build_sequence(self._model, task)
+                sequence, accepted = preprocess.build_sequence(self._model, task)
                 self._pipe.send([accepted])
                 self._inbox.put(sequence)
             else:
-                self._pipe.send([TaskResult(task.id, intake.run_task(self._model, task, cancelled))])
+                self._pipe.send(
+                    [TaskResult(task.id, preprocess.run_task(self._model, task, cancelled))]
+                )
         except FiresideError as error:
             self._pipe.send([TaskResult(task.id, Failure.of(error))])
         except Exception as error:

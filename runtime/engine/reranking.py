@@ -62,7 +62,9 @@ def rerank(model: LoadedModel, task: Rerank, cancelled: Event) -> Scores:
         if overhead + len(capped) > ctx and not request.truncate:
             raise too_long_error(model, f"with the query, {name}", overhead + len(capped), ctx)
         kept = capped[: ctx - overhead]
-        inputs.append(TokenizedInput(before + kept + after, len(kept + after), len(kept) < len(tokens)))
+        inputs.append(
+            TokenizedInput(before + kept + after, len(kept + after), len(kept) < len(tokens))
+        )
     # In 32 bits, the sigmoid would round the best documents' scores to a tie.
     outputs = model.embedder.embed(inputs, cancelled)[:, 0].astype(np.float64)
     scores = outputs if is_probability else np.exp(-np.logaddexp(0, -outputs))

@@ -68,7 +68,7 @@ def report(folder: Path, *options: str) -> BindingsReport:
 
 def self_test(folder: Path, backend: str) -> None:
     """Run a tiny model on `backend` with the bindings in `folder`, and raise if that fails."""
-    _run(folder, "trial", backend)
+    _run(folder, "self_test", backend)
 
 
 def gpu_memory() -> int:

@@ -7,7 +7,7 @@ from msgspec import Struct, msgpack
 from fireside.runtime.core.errors import Failure
 from fireside.runtime.core.requests import Embeddings, RerankRequest, Scores
 from fireside.runtime.core.settings import LoadOptions
-from fireside.runtime.core.status import EngineStats, DeviceShare
+from fireside.runtime.core.status import DeviceShare, EngineStats
 from fireside.runtime.ipc.jobs import (
     Accepted,
     Finished,

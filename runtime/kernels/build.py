@@ -79,7 +79,10 @@ def ensure_built(*, retry: bool = False) -> KernelBuild:
 
     A compilation that has failed is tried again only with `retry`.
     """
-    setting, choices = os.environ.get(ENV_VARIABLE, "").strip().lower(), supported_instruction_sets()
+    setting, choices = (
+        os.environ.get(ENV_VARIABLE, "").strip().lower(),
+        supported_instruction_sets(),
+    )
     is_named = setting not in ("", "on")
     if setting == "off":
         raise KernelsUnavailable(f"{ENV_VARIABLE} is off")

@@ -11,7 +11,7 @@ import numpy as np
 
 from fireside.runtime.core.errors import EngineError
 from fireside.runtime.ipc.plan import MAX_DRAFT_ROWS, Plan
-from fireside.runtime.llama.backend import Feed, Rows, LogitsRequest
+from fireside.runtime.llama.backend import Feed, LogitsRequest, Rows
 from fireside.runtime.llama.context_ops import (
     check_decode_status,
     load_state,
@@ -19,10 +19,10 @@ from fireside.runtime.llama.context_ops import (
     save_state,
     state_size,
 )
+from fireside.runtime.llama.gpu_top_k import LogitsReader
 from fireside.runtime.llama.head import Head
 from fireside.runtime.llama.library import view
 from fireside.runtime.llama.model import Model
-from fireside.runtime.llama.shortlist import LogitsReader
 
 # A saved state ends with its draft head's, if any, and then that part's size in this many bytes.
 HEAD_SIZE_FIELD_BYTES = 8
@@ -124,11 +124,11 @@ class Context:
 
     def decode_image(self, slot: int, position: int, image: Any) -> bool:
         # An image of several batches can run out of KV cells midway, and must then be removed.
-        is_split = image.cells > self.max_batch_tokens
+        is_split = image.num_cells > self.max_batch_tokens
         before = self.save(slot, checkpoint=True) if is_split and self.needs_checkpoints else None
         if check_decode_status(image.decode(self.pointer, slot, position, self.max_batch_tokens)):
             if self.head:
-                self.head.skip_image(slot, position + image.length)
+                self.head.skip_image(slot, position + image.num_positions)
             return True
         if is_split and not self.resume(slot, slot, position, before):
             raise _ROLLBACK_FAILED

@@ -17,9 +17,10 @@ from fireside.runtime.core import keys
 from fireside.runtime.core.errors import EngineError
 from fireside.runtime.core.status import DeviceShare, bytes_on
 from fireside.runtime.kernels import build
-from fireside.runtime.llama import kernels, rpc
+from fireside.runtime.llama import kernels
 from fireside.runtime.llama.library import ggml
 from fireside.runtime.placement.sizes import Device, DeviceKind, usable_gpu_bytes
+from fireside.runtime.workers import rpc_client
 from fireside.runtime.workers.protocol import Offer
 
 # From `enum ggml_backend_dev_type`.
@@ -85,11 +86,11 @@ def connect_worker(worker: str, offer: Offer, key: str | None) -> list[str]:
     if any(device.name.startswith(("Vulkan", "ROCm")) for device in offer.devices):
         os.environ["LLAMA_KV_ROWS_DISABLE"] = "1"
     shared_key = keys.for_workers(key)
-    rpc.mark_in_use(worker, offer, shared_key)
-    relay = rpc.start_relay(worker, shared_key)
+    rpc_client.mark_in_use(worker, offer, shared_key)
+    relay = rpc_client.start_relay(worker, shared_key)
     backend = ggml("ggml_backend_rpc_add_server", c_void_p, c_char_p)(relay.encode())
     if not backend:
-        raise rpc.unreachable_error([worker])
+        raise rpc_client.unreachable_error([worker])
     _register_backend(backend)
     indexes = range(_backend_device_count(backend))
     return [_device_name(_backend_device_at(backend, index)).decode() for index in indexes]

@@ -12,10 +12,10 @@ from fireside.runtime.core.errors import EngineError
 from fireside.runtime.ipc.plan import MAX_DRAFT_ROWS, Plan
 from fireside.runtime.llama import kernels
 from fireside.runtime.llama.context_ops import open_context
+from fireside.runtime.llama.gpu_top_k import top_k_bytes
 from fireside.runtime.llama.head import FLUSH_TOKENS
 from fireside.runtime.llama.library import capture_log
 from fireside.runtime.llama.model import Model
-from fireside.runtime.llama.shortlist import top_k_bytes
 from fireside.runtime.placement.sizes import ContextCost, SlotCost, Weights
 from fireside.runtime.placement.weights import is_head_tensor, weight_sizes
 from fireside.runtime.store.header import Header, read_header

@@ -42,7 +42,9 @@ class Embedder:
         self._segments = SegmentEmbeddings.from_header(header)
         self._lock = threading.Lock()
 
-    def embed(self, inputs: list[TokenizedInput], cancelled: threading.Event) -> NDArray[np.float32]:
+    def embed(
+        self, inputs: list[TokenizedInput], cancelled: threading.Event
+    ) -> NDArray[np.float32]:
         """Compute a row of `width` numbers for each input, or fewer rows if cancelled."""
         batches = takewhile(lambda _: not cancelled.is_set(), self._batches(inputs))
         return np.concatenate([np.empty((0, self.width), np.float32), *map(self._run, batches)])

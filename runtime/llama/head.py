@@ -34,9 +34,9 @@ from fireside.runtime.llama.context_ops import (
     save_state,
     state_size,
 )
+from fireside.runtime.llama.gpu_top_k import LogitsReader
 from fireside.runtime.llama.library import view
 from fireside.runtime.llama.model import Model, vocabulary_size
-from fireside.runtime.llama.shortlist import LogitsReader
 from fireside.runtime.store.header import HeadKind
 
 Hidden = NDArray[np.float32]

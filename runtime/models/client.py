@@ -15,12 +15,11 @@ from typing import TypeVar
 
 from fireside.runtime.core import system
 from fireside.runtime.core.errors import EngineError, Failure, FiresideError, InvalidRequest
-from fireside.runtime.core.status import EngineStats, DeviceShare
+from fireside.runtime.core.status import DeviceShare, EngineStats
 from fireside.runtime.engine.pipe import SHUTDOWN_TIMEOUT_S
 from fireside.runtime.ipc import messages
 from fireside.runtime.ipc.jobs import Finished
 from fireside.runtime.ipc.messages import (
-    TaskResult,
     Cancel,
     Check,
     Checked,
@@ -30,8 +29,9 @@ from fireside.runtime.ipc.messages import (
     OneShotTask,
     Task,
     TaskReport,
+    TaskResult,
 )
-from fireside.runtime.llama import rpc
+from fireside.runtime.workers import rpc_client
 from fireside.templates.events import Notice, Progress
 
 Notify = Callable[[Progress | Notice], None]
@@ -201,8 +201,10 @@ class EngineClient:
         if not self.failure:
             # Set before the workers are probed, so that no request is sent here meanwhile.
             self.failure = self._exit_error(status)
-            if lost := await asyncio.to_thread(rpc.find_unreachable, self._load.options.workers or ()):
-                self.failure = rpc.unreachable_error(lost)
+            if lost := await asyncio.to_thread(
+                rpc_client.find_unreachable, self._load.options.workers or ()
+            ):
+                self.failure = rpc_client.unreachable_error(lost)
             log.error("%s", self.failure)
         if not self._ready.done():
             self._ready.set_exception(self.failure)

@@ -35,7 +35,9 @@ class Schemas(NamedTuple):
     lock: asyncio.Lock
 
     @classmethod
-    def from_request(cls, request: ChatRequest, prompt: Prompt, lock: asyncio.Lock) -> "Schemas | None":
+    def from_request(
+        cls, request: ChatRequest, prompt: Prompt, lock: asyncio.Lock
+    ) -> "Schemas | None":
         grammar, tools = request.grammar, {}
         answer = grammar.source if grammar and grammar.kind == "schema" else None
         if isinstance(conversation := request.input, Conversation):

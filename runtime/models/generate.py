@@ -261,7 +261,9 @@ async def _start(
     return generation
 
 
-async def tokenize_prompt(registry: Registry, resolved: ResolvedTarget, request: ChatRequest) -> TokenizedPrompt:
+async def tokenize_prompt(
+    registry: Registry, resolved: ResolvedTarget, request: ChatRequest
+) -> TokenizedPrompt:
     """Render and tokenize a request's prompt without running it, whether or not it fits."""
     _check_messages(request)
     async with registry.acquire(resolved) as model:

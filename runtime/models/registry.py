@@ -47,7 +47,9 @@ class Registry:
         self._entries: dict[Path, ModelEntry] = defaultdict(lambda: ModelEntry(self._loader))
 
     @contextlib.asynccontextmanager
-    async def acquire(self, resolved: ResolvedTarget, notify: Notify = ignore) -> AsyncIterator[ServedModel]:
+    async def acquire(
+        self, resolved: ResolvedTarget, notify: Notify = ignore
+    ) -> AsyncIterator[ServedModel]:
         """Load the request's model if need be, and keep it busy for the block.
 
         Never wait for a client inside the block: that would hold up reloads and evictions.
@@ -59,7 +61,9 @@ class Registry:
                 self._set_keep_alive(self._entries[model.stored.path], resolved.keep_alive_s)
             yield model
 
-    async def load(self, resolved: ResolvedTarget, flags: LoadOptions, notify: Notify) -> ModelStatus:
+    async def load(
+        self, resolved: ResolvedTarget, flags: LoadOptions, notify: Notify
+    ) -> ModelStatus:
         """Load or reload a model with a command's flags, which beat its preset and the config."""
         if flags.disk_cache and not resolved.disk_cache:
             text = "the config or the server has turned the disk cache off, so it stays off"

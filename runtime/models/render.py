@@ -14,7 +14,7 @@ from fireside.templates.conversation import Conversation, Image, Message
 from fireside.templates.events import ThinkingCut
 from fireside.templates.parsing.parser import ReplyParser
 from fireside.templates.prompt import Prompt, Rendered
-from fireside.templates.rendering.enforceable import relax_grammar
+from fireside.templates.rendering.relax import relax_grammar
 
 IMAGE_PLACEHOLDER = "[An image was here, but you cannot see images.]"
 # Below this `max_tokens` thinking is turned off, since it would leave no tokens for the answer.

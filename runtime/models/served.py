@@ -10,8 +10,8 @@ from typing import TypeVar
 
 from msgspec import ValidationError, convert, structs
 
-from fireside.runtime.core.settings import LoadOptions, Sampling, difference, set_fields, merged
-from fireside.runtime.core.status import ModelStatus, DeviceShare, bytes_on
+from fireside.runtime.core.settings import LoadOptions, Sampling, difference, merged, set_fields
+from fireside.runtime.core.status import DeviceShare, ModelStatus, bytes_on
 from fireside.runtime.ipc.messages import Detokenize, Loaded, Tokenize, Tokens
 from fireside.runtime.ipc.plan import DEFAULT_CTX
 from fireside.runtime.models.client import EngineClient, task_ids

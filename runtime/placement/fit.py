@@ -64,7 +64,8 @@ class PlacementProblem:
 
     def __post_init__(self) -> None:
         self.devices = sorted(
-            self.devices, key=lambda device: (DEVICE_PREFERENCE.index(device.kind), -device.usable_bytes)
+            self.devices,
+            key=lambda device: (DEVICE_PREFERENCE.index(device.kind), -device.usable_bytes),
         )
         has_gpu = any(device.kind != "worker" for device in self.devices)
         self._slots = SlotPolicy(
@@ -373,7 +374,10 @@ class PlacementProblem:
 
     def _is_small_model(self) -> bool:
         weights = self.weights
-        return sum(weights.layer_bytes) + weights.embedding_bytes - weights.tied_bytes < SMALL_MODEL_BYTES
+        return (
+            sum(weights.layer_bytes) + weights.embedding_bytes - weights.tied_bytes
+            < SMALL_MODEL_BYTES
+        )
 
     def _devices_of(self, kind: DeviceKind) -> list[Device]:
         return [device for device in self.devices if device.kind == kind]

@@ -15,7 +15,12 @@ from fireside.runtime.store.catalogue import Footprint
 from fireside.runtime.store.header import Header
 
 Fit = Literal["gpu", "partly", "cpu", "no"]
-FIT_LABELS: dict[Fit, str] = {"gpu": "on the GPU", "partly": "partly", "cpu": "on the CPU", "no": "no"}
+FIT_LABELS: dict[Fit, str] = {
+    "gpu": "on the GPU",
+    "partly": "partly",
+    "cpu": "on the CPU",
+    "no": "no",
+}
 # The key of the one array that `footprint_of` reads, after the architecture's name.
 WINDOW_PATTERN_KEY = "attention.sliding_window_pattern"
 
@@ -122,7 +127,12 @@ def _kv_bytes(header: Header) -> tuple[int, int]:
         k_proj = f"blk.{layer}.attn_k.weight"
         if k_proj in header.tensor_bytes:
             block_size, block_bytes = quants.BLOCK_SIZES.get(header.tensor_types[k_proj], (1, 1))
-            kv_dim = header.tensor_bytes[k_proj] // block_bytes * block_size // max(1, header.hidden_size)
+            kv_dim = (
+                header.tensor_bytes[k_proj]
+                // block_bytes
+                * block_size
+                // max(1, header.hidden_size)
+            )
         elif number("attention.shared_kv_layers"):
             # The layer reads another layer's cache.
             kv_dim = 0

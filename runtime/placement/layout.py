@@ -104,4 +104,6 @@ class Layout:
 
 def bytes_in_ram(devices: list[Device], shares: tuple[DeviceShare, ...]) -> int:
     """The bytes of the shares that lie in RAM: the CPU's, and any integrated GPU's."""
-    return bytes_on(shares, "CPU", *(device.name for device in devices if device.kind == "integrated"))
+    return bytes_on(
+        shares, "CPU", *(device.name for device in devices if device.kind == "integrated")
+    )

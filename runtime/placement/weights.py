@@ -25,7 +25,11 @@ def weight_sizes(header: Header) -> Weights:
             layers[-1] += size
         elif name != "per_layer_token_embd.weight" or size <= MAX_RESIDENT_TABLE_BYTES:
             embeddings += size
-    tied = 0 if "output.weight" in header.tensor_bytes else header.tensor_bytes.get("token_embd.weight", 0)
+    tied = (
+        0
+        if "output.weight" in header.tensor_bytes
+        else header.tensor_bytes.get("token_embd.weight", 0)
+    )
     layers[-1] += tied
     return Weights(layers, experts, embeddings, tied)
 

@@ -9,7 +9,12 @@ from aiohttp.typedefs import Handler, Middleware
 from fireside.runtime.core.errors import Failure, FiresideError
 from fireside.runtime.server.http import guards
 from fireside.runtime.server.http.body import MAX_BYTES
-from fireside.runtime.server.http.errors import log_message, convert_http_exception, status_of, for_api_client
+from fireside.runtime.server.http.errors import (
+    convert_http_exception,
+    for_api_client,
+    log_message,
+    status_of,
+)
 from fireside.runtime.server.http.metrics import REQUEST_STATS, RequestStats
 from fireside.runtime.server.http.routes import route_not_found, strip_version, with_aliases
 from fireside.runtime.server.http.service import SERVICE, Service, log
@@ -23,7 +28,7 @@ from fireside.runtime.server.protocols import (
 )
 from fireside.runtime.server.protocols.ollama import chat as ollama_chat
 from fireside.runtime.server.protocols.ollama import embed as ollama_embed
-from fireside.runtime.server.protocols.ollama import lines
+from fireside.runtime.server.protocols.ollama import encoder
 from fireside.runtime.server.protocols.ollama import models as ollama_models
 from fireside.runtime.server.protocols.openai import (
     chat,
@@ -44,7 +49,7 @@ OWNER_PREFIX = "/fireside/"
 ERROR_BODIES: dict[str, Callable[[FiresideError], object]] = {
     OWNER_PREFIX: Failure.of,
     "/messages": anthropic.error_body,
-    "/api/": lines.error_body,
+    "/api/": encoder.error_body,
     "": errors.error_body,
 }
 

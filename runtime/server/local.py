@@ -65,10 +65,10 @@ async def exit_if_idle(request: web.Request) -> web.Response:
 async def add_agent(request: web.Request) -> web.StreamResponse:
     """Issue a key whose default model is the target. It is valid until the command disconnects."""
     service, target = request[SERVICE], await read_body(request, Target)
-    await service.directory.for_command(target)
+    await service.resolver.for_command(target)
     key = secrets.token_hex(16)
     service.agents[key] = agents_service = service.with_default(target)
-    endpoint = Endpoint(request.app[SERVER_RECORD].url, key, agents_service.directory.default_name)
+    endpoint = Endpoint(request.app[SERVER_RECORD].url, key, agents_service.resolver.default_name)
     try:
         async with control.open_stream(request) as stream:
             await stream.send(ndjson_line(endpoint))

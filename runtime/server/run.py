@@ -22,8 +22,8 @@ from fireside.runtime.core.errors import FiresideError
 from fireside.runtime.core.logfile import LogFile, PlainFormatter
 from fireside.runtime.engine.cache import disk
 from fireside.runtime.ipc import background, discovery
+from fireside.runtime.models.resolver import ServeOptions
 from fireside.runtime.server.app import network_app
-from fireside.runtime.server.http.directory import ServeOptions
 from fireside.runtime.server.http.guards import Access
 from fireside.runtime.server.http.service import Service, log
 from fireside.runtime.server.local import local_app
@@ -180,7 +180,7 @@ async def _listen_locally(
 
 async def _preload(service: Service) -> None:
     try:
-        async with service.admit(), service.registry.acquire(await service.directory.for_client("")):
+        async with service.admit(), service.registry.acquire(await service.resolver.for_client("")):
             pass
     except FiresideError:
         if not service.closing.is_set():

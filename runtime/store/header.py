@@ -79,7 +79,10 @@ class Header(Struct, frozen=True):
     def head_kind(self) -> HeadKind | None:
         """The kind of draft head in this file, whether alone or as a model's last block."""
         kind = HEAD_KINDS.get(self.architecture)
-        if kind == "mtp" and f"blk.{self.num_layers - 1}.nextn.eh_proj.weight" not in self.tensor_bytes:
+        if (
+            kind == "mtp"
+            and f"blk.{self.num_layers - 1}.nextn.eh_proj.weight" not in self.tensor_bytes
+        ):
             return None
         return kind
 
@@ -93,13 +96,18 @@ class Header(Struct, frozen=True):
     def drafts_for(self, model: "Header") -> bool:
         """Whether this file holds a draft head that the engine can run with `model`."""
         families = {"mtp": self.architecture, "assistant": "gemma4", "eagle3": model.architecture}
-        return families.get(self.head_kind or "") == model.architecture and self.target_hidden_size == model.hidden_size
+        return (
+            families.get(self.head_kind or "") == model.architecture
+            and self.target_hidden_size == model.hidden_size
+        )
 
     @property
     def target_hidden_size(self) -> int:
         """For a draft head, the hidden size of the model that it was made for."""
         target = self.get_int(f"{self.architecture}.target_hidden_size")
-        return target or self.get_int(f"{self.architecture}.embedding_length_out") or self.hidden_size
+        return (
+            target or self.get_int(f"{self.architecture}.embedding_length_out") or self.hidden_size
+        )
 
     @property
     def template(self) -> str | None:

@@ -39,7 +39,7 @@ class Library:
     @cached_property
     def models(self) -> list[StoredModel]:
         """Our models and then other tools'. A name that is taken gets its source as a prefix."""
-        from fireside.runtime.store.others import external_models
+        from fireside.runtime.store.external import external_models
 
         named: dict[str, StoredModel] = {}
         for model in [*self._own.models, *external_models()]:

@@ -13,10 +13,25 @@ Names = list[str] | None
 # Draft 3 has "any". Ollama's clients write "" for no type.
 TYPES = {"array", "boolean", "integer", "null", "number", "object", "string", "any", ""}
 # The keywords that hold one subschema, a list of them, or a map from names to them.
-SUBSCHEMA_KEYWORDS = {"items", "additionalItems", "unevaluatedItems", "contains", "not", "if", "then", "else"}
+SUBSCHEMA_KEYWORDS = {
+    "items",
+    "additionalItems",
+    "unevaluatedItems",
+    "contains",
+    "not",
+    "if",
+    "then",
+    "else",
+}
 SUBSCHEMA_KEYWORDS |= {"additionalProperties", "unevaluatedProperties", "propertyNames"}
 SUBSCHEMA_LIST_KEYWORDS = {"items", "prefixItems", "allOf", "anyOf", "oneOf"}
-SUBSCHEMA_MAP_KEYWORDS = {"properties", "patternProperties", "dependentSchemas", "$defs", "definitions"}
+SUBSCHEMA_MAP_KEYWORDS = {
+    "properties",
+    "patternProperties",
+    "dependentSchemas",
+    "$defs",
+    "definitions",
+}
 
 
 class Keywords(Struct, rename="camel"):

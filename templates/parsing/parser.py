@@ -115,7 +115,9 @@ class ReplyParser:
             tools=[Tool("")],
         )
         lookahead = ReplyParser(format, [])
-        lookahead.feed("".join(self._last_thinking) + (self.buffered_text if self.thinking else ""), False)
+        lookahead.feed(
+            "".join(self._last_thinking) + (self.buffered_text if self.thinking else ""), False
+        )
         lookahead.finish(truncated=False)
         return lookahead.has_calls
 

@@ -4,7 +4,11 @@ from collections.abc import Callable
 from typing import Any
 from urllib.parse import unquote
 
-from fireside.templates.parsing.metaschema import SUBSCHEMA_LIST_KEYWORDS, SUBSCHEMA_MAP_KEYWORDS, SUBSCHEMA_KEYWORDS
+from fireside.templates.parsing.metaschema import (
+    SUBSCHEMA_KEYWORDS,
+    SUBSCHEMA_LIST_KEYWORDS,
+    SUBSCHEMA_MAP_KEYWORDS,
+)
 
 Json = dict[str, Any]
 

@@ -15,12 +15,12 @@ from fireside.templates.parsing.schema import Json
 from fireside.templates.prompt import Grammar, Prompt, SpecialTokens
 from fireside.templates.rendering.assistant_prefill import align_with_prefill
 from fireside.templates.rendering.capabilities import Capabilities
-from fireside.templates.rendering.enforceable import relax_grammar, relax_schema
 from fireside.templates.rendering.grammar import ToolCallGrammar
 from fireside.templates.rendering.instructions import AFTER_RESULTS_INSTRUCTION, add_instructions
 from fireside.templates.rendering.messages import MessageAdapter, tools_as_json
 from fireside.templates.rendering.placeholders import Placeholders, longest_match_pattern
 from fireside.templates.rendering.probe import Probe, template_variables
+from fireside.templates.rendering.relax import relax_grammar, relax_schema
 from fireside.templates.rendering.thinking import apply_thinking, thinking_variables
 from fireside.templates.rendering.tool_schemas import ToolSchemaAdapter
 from fireside.templates.sandbox.environment import compile_template, run_template

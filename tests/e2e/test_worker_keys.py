@@ -12,7 +12,7 @@ import pytest
 
 from fireside.runtime.core import keys
 from fireside.runtime.core.errors import EngineError
-from fireside.runtime.llama import rpc
+from fireside.runtime.workers import rpc_client
 from tests.conftest import FIRESIDE, fireside
 from tests.support.models import install
 from tests.support.scripted import scripted_model
@@ -53,7 +53,12 @@ def test_a_caller_of_another_home_needs_the_key(model, home, tmp_path):
         # The background server is running by now, without this variable.
         by_variable = fireside(*chat, env=os.environ | {keys.WORKER_VARIABLE: key})
         assert by_variable.stdout.strip() == "One", by_variable.stderr
-        shown = [worker.stderr_text, refused.stderr, by_variable.stderr, fireside("ps", "--json").stdout]
+        shown = [
+            worker.stderr_text,
+            refused.stderr,
+            by_variable.stderr,
+            fireside("ps", "--json").stdout,
+        ]
         assert not [file for file in home.rglob("*") if holds(file, key)]
         fireside("stop")
         (home / "config.toml").write_text(f'worker_key = "{key}"\n[presets.p]\nmodel = "{model}"')
@@ -80,11 +85,13 @@ def test_ggmls_own_ports_answer_no_other_process(model):
 
 def test_a_relay_carries_its_own_process_and_no_other(home):
     with Worker() as worker:
-        port = int(rpc.start_relay(worker.address, keys.get_or_create("worker")).partition(":")[2])
+        port = int(
+            rpc_client.start_relay(worker.address, keys.get_or_create("worker")).partition(":")[2]
+        )
         other = f"from {__name__} import answer_to_hello; print(answer_to_hello({port}))"
         assert subprocess.check_output([sys.executable, "-c", other], text=True) == "b''\n"
         assert len(answer_to_hello(port)) == 8
-        with_wrong_key = rpc.start_relay(worker.address, KEY)
+        with_wrong_key = rpc_client.start_relay(worker.address, KEY)
         assert answer_to_hello(int(with_wrong_key.partition(":")[2])) == b""
 
 
@@ -92,10 +99,10 @@ def test_idle_connections_do_not_keep_a_caller_out(home):
     with Worker(env=os.environ | {keys.WORKER_VARIABLE: KEY}) as worker, ExitStack() as stack:
         for _ in range(100):
             stack.enter_context(socket.create_connection(("127.0.0.1", worker.port)))
-        assert rpc.fetch_offer(worker.address, KEY).devices
+        assert rpc_client.fetch_offer(worker.address, KEY).devices
         wait_for(lambda: len(psutil.Process(worker.process.pid).net_connections()) < 70, 5)
         with pytest.raises(EngineError, match="same key"):
-            rpc.fetch_offer(worker.address, keys.get_or_create("worker"))
+            rpc_client.fetch_offer(worker.address, keys.get_or_create("worker"))
 
 
 def test_a_terminal_is_shown_the_key_that_is_kept(home):

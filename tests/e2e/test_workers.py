@@ -105,7 +105,9 @@ def test_a_port_in_use_is_a_clear_error(home):
 
 def test_a_worker_listens_on_loopback_quietly_and_ends_on_ctrl_c(home):
     with Worker() as worker:
-        assert "listening on 127.0.0.1:" in worker.stderr_text and "warning" not in worker.stderr_text
+        assert (
+            "listening on 127.0.0.1:" in worker.stderr_text and "warning" not in worker.stderr_text
+        )
         worker.process.send_signal(signal.SIGINT)
         assert (worker.process.wait(), worker.process.stderr.read()) == (130, "")
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fireside.runtime.engine.predictors import load_head
+from fireside.runtime.engine.draft_models import load_head
 from fireside.runtime.ipc.plan import MAX_DRAFT_ROWS
 from fireside.runtime.llama.backend import Feed
 from fireside.runtime.llama.context import Context
@@ -14,16 +14,16 @@ from tests.support.placements import plan
 class LogitCheckRig(Rig):
     """Records each row of logits that a token was chosen from."""
 
-    def __init__(self, model, slots, pool=2048, undo=0, head=None, **options):
-        load_plan = plan(model.place, slots, pool, undo=undo, head=bool(head))
+    def __init__(self, model, slots, kv_cells=2048, max_rollback=0, head=None, **options):
+        load_plan = plan(model.place, slots, kv_cells, max_rollback=max_rollback, head=bool(head))
         context = Context(model, load_plan)
         if head:
             options["draft_model"] = load_head(head, model, context, load_plan)
         decode = context.decode
 
         def decode_with_full_rows(feeds, request=None):
-            all_rows = range(sum(feed.outputs for feed in feeds))
-            return decode(feeds, request and request._replace(whole=all_rows))
+            all_rows = range(sum(feed.num_outputs for feed in feeds))
+            return decode(feeds, request and request._replace(full_rows=all_rows))
 
         context.decode = decode_with_full_rows
         super().__init__(context, vocabulary=Vocabulary(model.pointer), **options)

@@ -45,7 +45,9 @@ def random_tokens(seed, length):
 
 
 def image_chunk(token=-1, num_positions=20, num_cells=None):
-    return SimpleNamespace(token=token, length=num_positions, cells=num_cells or num_positions)
+    return SimpleNamespace(
+        token=token, num_positions=num_positions, num_cells=num_cells or num_positions
+    )
 
 
 class Position:
@@ -95,7 +97,7 @@ class FakeBackend:
     def decode(self, feeds, request=None):
         count = sum(len(feed.tokens) for feed in feeds)
         assert 0 < count <= self.max_batch_tokens
-        assert sum(feed.outputs for feed in feeds) <= self.max_outputs
+        assert sum(feed.num_outputs for feed in feeds) <= self.max_outputs
         if not self._can_allocate(count):
             return None
         self.steps.append(feeds)
@@ -103,21 +105,21 @@ class FakeBackend:
         for feed in feeds:
             assert min(feed.tokens) >= 0
             tokens = self._add(feed.slot, feed.position, feed.tokens)
-            ends = range(len(tokens) - feed.outputs + 1, len(tokens) + 1)
+            ends = range(len(tokens) - feed.num_outputs + 1, len(tokens) + 1)
             rows += [logits_after(tokens[:end], self.adapter) for end in ends]
         logits = np.array(rows, np.float32).reshape(-1, VOCAB_SIZE)
         # Like a GPU, return only the logits that were requested.
         if not request or request.top_k > VOCAB_SIZE:
             return logits
         tokens = logits.argpartition(-request.top_k)[:, -request.top_k :]
-        full_rows = {row: logits[row] for row in request.whole}
+        full_rows = {row: logits[row] for row in request.full_rows}
         return Shortlist(tokens, np.take_along_axis(logits, tokens, 1), full_rows)
 
     def decode_image(self, slot, position, image):
-        if not self._can_allocate(image.cells):
+        if not self._can_allocate(image.num_cells):
             return False
-        self._add(slot, position, [image.token] * image.length)
-        self.contents[slot][position].size += image.cells - image.length
+        self._add(slot, position, [image.token] * image.num_positions)
+        self.contents[slot][position].size += image.num_cells - image.num_positions
         return True
 
     def _can_allocate(self, count):
@@ -238,8 +240,10 @@ class Rig:
         vocabulary = self.vocabulary
         if endless:
             vocabulary.stop_tokens = frozenset()
-        extra_cells = sum(chunk.cells - chunk.length for chunk in (images or {}).values())
-        num_free_cells = self.backend.cells - len(prompt) - extra_cells
+        extra_cells = sum(
+            chunk.num_cells - chunk.num_positions for chunk in (images or {}).values()
+        )
+        num_free_cells = self.backend.num_cells - len(prompt) - extra_cells
         sequence = Sequence(job, prompt, vocabulary, num_free_cells, images)
         self.sequences.append(sequence)
         self.text[job.id] = b""

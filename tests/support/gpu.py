@@ -11,7 +11,7 @@ import sys
 
 from fireside.runtime.core import hardware
 from fireside.runtime.core.errors import FiresideError
-from tests.support.engine import compile_bindings
+from tests.support.bindings import compile_bindings
 from tests.support.sources import CACHE
 
 PACKAGES = ["mesa-lavapipe", "libvulkan-headers", "libvulkan-loader", "spirv-headers"]

@@ -31,7 +31,12 @@ def make_wheel(files):
 def real_wheel(injected_code=""):
     """Pack the bindings that the tests run on, with code to run at the end of their import."""
     root = Path(ENGINE)
-    patterns = ["llama_cpp/*.py", "llama_cpp/lib/*", "include/*", f"{bindings.DIST_NAME}.dist-info/M*"]
+    patterns = [
+        "llama_cpp/*.py",
+        "llama_cpp/lib/*",
+        "include/*",
+        f"{bindings.DIST_NAME}.dist-info/M*",
+    ]
     paths = [path for pattern in patterns for path in root.glob(pattern)]
     files = {str(path.relative_to(root)): path.read_bytes() for path in paths}
     files["llama_cpp/__init__.py"] += f"\n{injected_code}\n".encode()

@@ -10,7 +10,7 @@ from tests.support.random_models import LAYERS
 ON_GPU = {
     "whole": {"gpu_layers": 999},
     "partial": {"gpu_layers": LAYERS // 2 + 1},
-    "experts": {"gpu_layers": 999, "cpu_experts": LAYERS},
+    "experts": {"gpu_layers": 999, "cpu_expert_layers": LAYERS},
 }
 
 
@@ -25,7 +25,7 @@ def with_placements(architectures, on_gpu=("whole", "partial")):
     ]
 
 
-def plan(place="cpu", slots=1, pool=2048, **fields):
+def plan(place="cpu", slots=1, kv_cells=2048, **fields):
     if place != "cpu":
         fields |= ON_GPU[place] | {"devices": (devices.gpus()[0].name,)}
-    return Plan(ctx=pool, kv_cells=pool, parallel=slots, threads=1, batch=128, **fields)
+    return Plan(ctx=kv_cells, kv_cells=kv_cells, parallel=slots, threads=1, batch=128, **fields)

@@ -87,7 +87,9 @@ def test_a_reply_is_split_into_thinking_and_answer(name, reply, thought, answer)
 
 
 def test_a_multi_token_opener_in_the_prompt_opens_the_block():
-    chat = ChatTemplate("{{ messages[0].content }}<|channel>thought\n{# <channel|> #}", SpecialTokens())
+    chat = ChatTemplate(
+        "{{ messages[0].content }}<|channel>thought\n{# <channel|> #}", SpecialTokens()
+    )
     assert split(parse(chat, "add<channel|>Seven")) == ("add", "Seven")
 
 
@@ -99,7 +101,9 @@ def test_only_the_closing_token_ends_the_block():
 
 
 def test_user_defined_tokens_that_are_text_reach_the_answer():
-    chat = ChatTemplate(None, SpecialTokens(tokens=frozenset(["<td>", "<pad>"]), controls={"<pad>": 0}))
+    chat = ChatTemplate(
+        None, SpecialTokens(tokens=frozenset(["<td>", "<pad>"]), controls={"<pad>": 0})
+    )
     assert parse(chat, [("<td>", True), ("<pad>", True), "7"]).text == "<td>7"
 
 
@@ -152,7 +156,9 @@ def test_effort_reaches_the_template_as_a_level_it_knows():
 
 def test_the_text_after_the_closer_still_allows_a_call():
     chat = template(GPT_OSS)
-    assert chat.render(ask()).thought.after_closer == "<|start|>assistant<|channel|>final<|message|>"
+    assert (
+        chat.render(ask()).thought.after_closer == "<|start|>assistant<|channel|>final<|message|>"
+    )
     assert chat.render(ask(tools=[WEATHER])).thought.after_closer == "<|start|>assistant"
 
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fireside.runtime.engine.sampling.lookahead import Lookahead
-from fireside.runtime.engine.sampling.sampler import top_tokens, log_softmax
+from fireside.runtime.engine.sampling.sampler import log_softmax, top_tokens
 from fireside.runtime.llama.backend import Logits
 
 # A branch is dropped if it is less likely than this, relative to the best choice so far.

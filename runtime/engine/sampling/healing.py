@@ -50,7 +50,9 @@ def heal(
     """Remove the last tokens of `prompt`, which ends in `line`, if more text could change them."""
     tokens = vocabulary.tokenize_literal(line, spaced=False)
     # Most tokenizers give the last of several spaces to the word after them.
-    before_word = vocabulary.tokenize_literal(line + "x", spaced=False) if line[-1:].isspace() else tokens
+    before_word = (
+        vocabulary.tokenize_literal(line + "x", spaced=False) if line[-1:].isspace() else tokens
+    )
 
     def is_text(token: int) -> bool:
         return token not in vocabulary.special and token not in vocabulary.suppressed_tokens

@@ -31,14 +31,22 @@ def closing_text(thought: ThinkingConfig, tail: str) -> str:
     It never starts with what a tokenizer would have merged into the token before it.
     """
     if not tail.strip():
-        return thought.empty_spacing.removeprefix(tail) + thought.style.closer + thought.after_closer
+        return (
+            thought.empty_spacing.removeprefix(tail) + thought.style.closer + thought.after_closer
+        )
     if tail[-1].isalnum():
         separator = "...\n\n"
     elif tail[-1].isspace():
         separator = ""
     else:
         separator = " "
-    return separator + LAST_SENTENCE + thought.before_closer + thought.style.closer + thought.after_closer
+    return (
+        separator
+        + LAST_SENTENCE
+        + thought.before_closer
+        + thought.style.closer
+        + thought.after_closer
+    )
 
 
 class ThoughtTracker:

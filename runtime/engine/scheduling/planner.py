@@ -2,8 +2,8 @@
 
 import time
 
-from fireside.runtime.engine.scheduling.pace import StepTimes
 from fireside.runtime.engine.scheduling.sequence import Sequence
+from fireside.runtime.engine.scheduling.step_times import StepTimes
 from fireside.runtime.engine.speculation.cost_model import CostModel, RecurrentCosts
 from fireside.runtime.engine.speculation.speculator import MAX_DRAFT_TOKENS
 from fireside.runtime.llama.backend import Backend, Feed
@@ -60,7 +60,9 @@ class Planner:
         else:
             step_s = times.costs(num_seqs, max_tokens)
             token_s, pass_s = times.marginal_token_s(num_seqs), times.pass_overhead_s(num_seqs)
-        recurrent = RecurrentCosts(backend.max_rollback, token_s, pass_s) if backend.recurrent else None
+        recurrent = (
+            RecurrentCosts(backend.max_rollback, token_s, pass_s) if backend.recurrent else None
+        )
         num_uncomputed = {seq.slot.id: seq.num_uncomputed_tokens for seq in sequences}
         costs = CostModel(step_s, num_uncomputed, recurrent)
         return costs if costs.max_draft_tokens > 0 else None

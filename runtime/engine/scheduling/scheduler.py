@@ -11,8 +11,8 @@ from fireside.runtime.engine.scheduling.planner import Batch, Planner
 from fireside.runtime.engine.scheduling.sequence import Sequence
 from fireside.runtime.engine.speculation.speculator import Speculator
 from fireside.runtime.ipc.jobs import PrefillProgress, Started
-from fireside.runtime.ipc.messages import TaskResult, Report
-from fireside.runtime.llama.backend import Backend, Feed, Logits, Rows, Shortlist, LogitsRequest
+from fireside.runtime.ipc.messages import Report, TaskResult
+from fireside.runtime.llama.backend import Backend, Feed, Logits, LogitsRequest, Rows, Shortlist
 
 # The parameters of a row that its sequence will sample by itself, so the batch's result is unused.
 _PLACEHOLDER_PARAMS = (1.0, 1, 1.0, 0.0, 0.0)
@@ -151,7 +151,9 @@ class Scheduler:
             self._fail(sequence, error)
             return
         if fitted:
-            self.cache.extend(sequence.slot, sequence.tokens[position : position + chunk.num_positions])
+            self.cache.extend(
+                sequence.slot, sequence.tokens[position : position + chunk.num_positions]
+            )
             self._record_prefill(sequence, chunk.num_positions)
         else:
             self._evict_or_preempt()

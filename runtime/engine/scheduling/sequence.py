@@ -8,7 +8,7 @@ from fireside.runtime.engine.cache.slots import Slot
 from fireside.runtime.engine.sampling.constraints import Constraints
 from fireside.runtime.engine.sampling.healing import TokenHealer
 from fireside.runtime.engine.sampling.lookahead import Lookahead
-from fireside.runtime.engine.sampling.sampler import Sampler, top_tokens, log_softmax, sample
+from fireside.runtime.engine.sampling.sampler import Sampler, log_softmax, sample, top_tokens
 from fireside.runtime.engine.sampling.vocabulary import SamplingVocabulary
 from fireside.runtime.ipc.jobs import Finished, Job, Piece, ThoughtCut
 from fireside.runtime.llama.backend import ImageChunk, Logits

@@ -11,13 +11,13 @@ from msgspec import structs
 
 from fireside.runtime.core.errors import FiresideError
 from fireside.runtime.core.requests import ChatRequest
+from fireside.runtime.documents.attachments import read_documents
 from fireside.runtime.models.generate import Generation, TokenizedPrompt, generate, tokenize_prompt
-from fireside.runtime.server.http.documents import read_documents
 from fireside.runtime.server.http.guards import CALLER
-from fireside.runtime.server.http.lanes import offload_if
 from fireside.runtime.server.http.metrics import REQUEST_STATS
 from fireside.runtime.server.http.service import SERVICE
 from fireside.runtime.server.http.stream import SSE, Stream, json_response
+from fireside.runtime.server.http.threads import offload_if
 from fireside.templates.events import Done, Event, Progress
 
 # A non-streamed reply with more events than this is encoded off the event loop.
@@ -62,7 +62,7 @@ async def answer(
     async with AsyncExitStack() as stack:
         # Everything that can reject the request comes before the stream opens, while the error can
         # still be an HTTP status.
-        resolved = await service.directory.for_client(chats[0].target.name, keep_alive)
+        resolved = await service.resolver.for_client(chats[0].target.name, keep_alive)
         # The choices share one conversation, so they share the warnings about its documents too.
         await read_documents(chats[0], request[CALLER])
         chats = [structs.replace(chat, warnings=chats[0].warnings) for chat in chats]
@@ -100,11 +100,13 @@ async def render_prompt(request: web.Request, chat: ChatRequest) -> TokenizedPro
     """Render and tokenize a chat as `answer` would, without generating."""
     service = request[SERVICE]
     await read_documents(chat, request[CALLER])
-    resolved = await service.directory.for_client(chat.target.name)
+    resolved = await service.resolver.for_client(chat.target.name)
     return await tokenize_prompt(service.registry, resolved, chat)
 
 
-async def record_batches(request: web.Request, generation: Generation) -> AsyncIterator[list[Event]]:
+async def record_batches(
+    request: web.Request, generation: Generation
+) -> AsyncIterator[list[Event]]:
     """Yield a generation's batches of events, recording its figures for the log and metrics."""
     record = request[REQUEST_STATS]
     record.model = generation.status.name

@@ -11,7 +11,7 @@ import msgspec
 from aiohttp import web
 
 from fireside.runtime.core.errors import InvalidRequest
-from fireside.runtime.server.http.lanes import offload_if
+from fireside.runtime.server.http.threads import offload_if
 from fireside.templates.conversation import Image
 
 MAX_BYTES = 64 * 2**20

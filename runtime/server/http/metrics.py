@@ -13,7 +13,7 @@ from prometheus_client.registry import Collector
 
 from fireside.runtime.core.status import EngineStats
 from fireside.runtime.models.registry import Registry
-from fireside.runtime.server.http.directory import public_name
+from fireside.runtime.models.resolver import public_name
 from fireside.templates.events import Done
 
 

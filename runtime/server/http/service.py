@@ -11,9 +11,9 @@ from aiohttp import web
 
 from fireside.runtime.core.errors import Busy
 from fireside.runtime.core.requests import Target
+from fireside.runtime.models.header_cache import HeaderCache
 from fireside.runtime.models.registry import Registry
-from fireside.runtime.server.http.directory import NameResolver, ServeOptions
-from fireside.runtime.server.http.file_facts import HeaderCache
+from fireside.runtime.models.resolver import NameResolver, ServeOptions
 from fireside.runtime.server.http.metrics import Metrics
 from fireside.runtime.server.http.response_store import ResponseStore
 
@@ -24,7 +24,7 @@ class Service:
     def __init__(self, options: ServeOptions, *, in_background: bool = False) -> None:
         self.in_background = in_background
         self.registry = Registry(options.keep_alive)
-        self.directory = NameResolver(options)
+        self.resolver = NameResolver(options)
         self.facts = HeaderCache()
         self.metrics = Metrics(self.registry)
         self.responses = ResponseStore()
@@ -44,7 +44,7 @@ class Service:
     def with_default(self, target: Target) -> "Service":
         """The same models and requests, for clients whose default model is `target`."""
         other = copy.copy(self)
-        other.directory = self.directory.with_default(target)
+        other.resolver = self.resolver.with_default(target)
         return other
 
     @asynccontextmanager

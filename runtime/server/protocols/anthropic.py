@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from fireside.runtime.core.errors import ContextOverflow, FiresideError
 from fireside.runtime.core.requests import ChatRequest, Target
+from fireside.runtime.documents.attachments import wrap_document
 from fireside.runtime.server.http.answer import Encoder, answer, render_prompt
 from fireside.runtime.server.http.body import (
     Json,
@@ -17,7 +18,6 @@ from fireside.runtime.server.http.body import (
     image_from_base64,
     image_from_url,
 )
-from fireside.runtime.server.http.documents import wrap_document
 from fireside.runtime.server.http.errors import status_of
 from fireside.runtime.server.http.stream import SSE, Framing, json_response, sse_event
 from fireside.runtime.server.protocols.common import (
@@ -106,7 +106,9 @@ class SearchResultBlock(Struct, tag="search_result"):
 
     @property
     def text(self) -> str:
-        return wrap_document(f"{self.title}\n{self.source}", "\n".join(b.text for b in self.content))
+        return wrap_document(
+            f"{self.title}\n{self.source}", "\n".join(b.text for b in self.content)
+        )
 
 
 ContentBlock = TextBlock | ImageBlock | DocumentBlock | SearchResultBlock

@@ -4,9 +4,13 @@ from aiohttp import web
 
 from fireside.runtime import VERSION
 from fireside.runtime.server.http.body import Json
-from fireside.runtime.server.http.listing import ModelDescription, describe_model, describe_models
 from fireside.runtime.server.http.service import SERVICE, Service
 from fireside.runtime.server.http.stream import json_response
+from fireside.runtime.server.protocols.listing import (
+    ModelDescription,
+    describe_model,
+    describe_models,
+)
 
 routes = web.RouteTableDef()
 
@@ -15,7 +19,7 @@ routes = web.RouteTableDef()
 async def props(request: web.Request) -> web.Response:
     service = request[SERVICE]
     body: Json = {"build_info": f"fireside {VERSION}"}
-    if name := request.query.get("model") or service.directory.default_name:
+    if name := request.query.get("model") or service.resolver.default_name:
         described = await describe_model(service, name)
         ctx = described.ctx
         body |= {
@@ -37,7 +41,7 @@ async def server_info(request: web.Request) -> web.Response:
     service = request[SERVICE]
     body: Json = {"version": VERSION}
     if described := await _default_model(service):
-        body["served_model_name"] = service.directory.default_name
+        body["served_model_name"] = service.resolver.default_name
         body["context_length"] = described.ctx
         if model := service.registry.find(described.resolved):
             body["max_total_tokens"] = model.plan.kv_cells
@@ -80,7 +84,7 @@ async def loads(request: web.Request) -> web.Response:
 
 
 async def _default_model(service: Service) -> ModelDescription | None:
-    return await describe_model(service, "") if service.directory.default_name else None
+    return await describe_model(service, "") if service.resolver.default_name else None
 
 
 def _has_vision(described: ModelDescription) -> bool:

@@ -8,8 +8,8 @@ from msgspec import Meta, Struct
 
 from fireside.runtime.core.errors import InvalidRequest
 from fireside.runtime.core.requests import Token
+from fireside.runtime.documents.attachments import Document
 from fireside.runtime.server.http.body import EMPTY, Json, bytes_from_base64, bytes_from_url, parse
-from fireside.runtime.server.http.documents import Document
 from fireside.runtime.server.http.service import SERVICE
 from fireside.runtime.server.http.stream import encode
 from fireside.templates.conversation import Tool
@@ -58,7 +58,7 @@ class FunctionTool(Struct):
 
 def reply_model_name(request: web.Request, requested: str) -> str:
     """The `model` field of a reply: the client's own name for it, or else the default model's."""
-    return requested or request[SERVICE].directory.default_name
+    return requested or request[SERVICE].resolver.default_name
 
 
 def stop_strings(stop: str | list[str]) -> list[str]:

@@ -42,7 +42,7 @@ class ForgetBody(Struct):
 @routes.post("/fireside/chat")
 async def chat(request: web.Request) -> web.StreamResponse:
     service, body = request[SERVICE], await read_body(request, ChatRequest)
-    resolved = await service.directory.for_command(body.target)
+    resolved = await service.resolver.for_command(body.target)
     async with (
         open_stream(request) as stream,
         generate.generate(service.registry, resolved, [body], OWNER, _notify(stream)) as [
@@ -72,7 +72,7 @@ async def end_thought(request: web.Request) -> web.Response:
 @routes.post("/fireside/load")
 async def load(request: web.Request) -> web.StreamResponse:
     service, body = request[SERVICE], await read_body(request, LoadRequest)
-    resolved = await service.directory.for_command(body.target)
+    resolved = await service.resolver.for_command(body.target)
     async with open_stream(request) as stream:
         status = await service.registry.load(resolved, body.options, _notify(stream))
         await stream.send(ndjson_line(status))
@@ -82,7 +82,7 @@ async def load(request: web.Request) -> web.StreamResponse:
 @routes.post("/fireside/embed")
 async def embed(request: web.Request) -> web.StreamResponse:
     service, body = request[SERVICE], await read_body(request, EmbedRequest)
-    resolved = await service.directory.for_command(body.target)
+    resolved = await service.resolver.for_command(body.target)
     async with open_stream(request) as stream:
         result = await retrieval.embed(service.registry, resolved, body, _notify(stream))
         await stream.send(ndjson_line(result))
@@ -92,7 +92,7 @@ async def embed(request: web.Request) -> web.StreamResponse:
 @routes.post("/fireside/rerank")
 async def rerank(request: web.Request) -> web.StreamResponse:
     service, body = request[SERVICE], await read_body(request, RerankRequest)
-    resolved = await service.directory.for_command(body.target)
+    resolved = await service.resolver.for_command(body.target)
     async with open_stream(request) as stream:
         result = await retrieval.rerank(service.registry, resolved, body, _notify(stream))
         await stream.send(ndjson_line(result))
@@ -102,7 +102,7 @@ async def rerank(request: web.Request) -> web.StreamResponse:
 @routes.post("/fireside/count")
 async def count(request: web.Request) -> web.Response:
     service, body = request[SERVICE], await read_body(request, ChatRequest)
-    resolved = await service.directory.for_command(body.target)
+    resolved = await service.resolver.for_command(body.target)
     prepared = await generate.tokenize_prompt(service.registry, resolved, body)
     return json_response({"tokens": len(prepared.tokens), "ctx": prepared.ctx})
 
@@ -123,7 +123,7 @@ async def stop(request: web.Request) -> web.Response:
     # without its folder.
     loaded = service.registry.loaded().items()
     path = next((path for path, name in loaded if body.model in (name, without_folder(name))), None)
-    path = path or (await service.directory.for_command(Target(body.model))).stored.path
+    path = path or (await service.resolver.for_command(Target(body.model))).stored.path
     if not (names := await service.registry.unload(path)):
         name = without_folder(body.model)
         raise NotFound(f"{name} is not loaded", "`fireside ps` shows what is")

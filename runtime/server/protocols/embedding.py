@@ -11,10 +11,10 @@ from fireside.runtime.core.errors import InvalidRequest
 from fireside.runtime.core.requests import Embeddings, EmbedRequest, Target
 from fireside.runtime.models import retrieval
 from fireside.runtime.server.http.body import Json, convert, decode_body
-from fireside.runtime.server.http.lanes import offload_if
 from fireside.runtime.server.http.metrics import REQUEST_STATS
 from fireside.runtime.server.http.service import SERVICE
 from fireside.runtime.server.http.stream import encode, json_response
+from fireside.runtime.server.http.threads import offload_if
 from fireside.runtime.server.protocols.common import Inputs, Name, split_inputs, warnings_field
 from fireside.runtime.server.protocols.fields import check_other_fields
 
@@ -62,7 +62,7 @@ async def embed(
 ) -> Embeddings:
     service, inputs = request[SERVICE], split_inputs(body.input, "input")
     check_input_count(len(inputs), "inputs")
-    resolved = await service.directory.for_client(body.model, keep_alive)
+    resolved = await service.resolver.for_client(body.model, keep_alive)
     request[REQUEST_STATS].model = resolved.stored.name
     embed_request = EmbedRequest(Target(body.model), inputs, body.truncate, body.dimensions)
     return await retrieval.embed(service.registry, resolved, embed_request)

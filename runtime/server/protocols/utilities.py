@@ -49,14 +49,14 @@ async def metrics(request: web.Request) -> web.Response:
 async def tokenize(request: web.Request) -> web.Response:
     service, body = request[SERVICE], await read_body(request, TokenizeBody, {"with_pieces": False})
     part = Rendered(body.content) if body.parse_special else Verbatim(body.content)
-    async with service.registry.acquire(await service.directory.for_client(body.model)) as model:
+    async with service.registry.acquire(await service.resolver.for_client(body.model)) as model:
         return json_response({"tokens": await model.tokenize([part], body.add_special)})
 
 
 @routes.post("/detokenize")
 async def detokenize(request: web.Request) -> web.Response:
     service, body = request[SERVICE], await read_body(request, DetokenizeBody)
-    async with service.registry.acquire(await service.directory.for_client(body.model)) as model:
+    async with service.registry.acquire(await service.resolver.for_client(body.model)) as model:
         return json_response({"content": await model.detokenize(body.tokens)})
 
 

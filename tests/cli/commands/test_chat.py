@@ -419,7 +419,7 @@ def test_a_quick_pipe_on_a_terminal_imports_neither_rich_nor_another_command():
     script = (
         "import sys; from fireside.cli import app; from fireside.cli.terminal import progress;"
         # However slow the machine is, this call counts as quick.
-        "progress.PATIENCE_SECONDS = 1000; app._run();"
+        "progress.SHOW_DELAY_S = 1000; app._run();"
         "print([name for name in sys.modules if name == 'rich' or '.commands.' in name])"
     )
     pipe = f'yes | head -2000 | "$0" -c "{script}" chat t/plain --no-save | cat'

@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from fireside.cli.options.agents import AGENTS
+from fireside.cli.agents import AGENTS
 from tests.conftest import fireside
 from tests.support.scripted import scripted_model
 from tests.support.servers import serving

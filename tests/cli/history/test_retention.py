@@ -9,7 +9,7 @@ import pytest
 
 from fireside.cli import client
 from fireside.cli.history import chats, retention
-from fireside.cli.options.names import effective_preset
+from fireside.cli.models.names import effective_preset
 from fireside.cli.turn.settings import ChatSettings, Flags
 from fireside.runtime.engine.cache import disk
 from tests.conftest import FIRESIDE, fireside

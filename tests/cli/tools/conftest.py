@@ -5,7 +5,7 @@ from contextlib import ExitStack, closing
 
 import pytest
 
-from fireside.cli.tools.toolbox import Toolset
+from fireside.cli.tools.toolset import Toolset
 from fireside.runtime.core.config import ToolOptions
 from tests.support import mcp_wire
 
@@ -36,14 +36,14 @@ def wire(tmp_path):
 
 
 @pytest.fixture
-def open_toolbox(home):
-    """Opens toolboxes as a chat does, with the values of `--mcp` and the other flags."""
+def open_toolset(home):
+    """Opens toolsetes as a chat does, with the values of `--mcp` and the other flags."""
     with ExitStack() as stack:
 
         def open_one(*mcp, preset=None, **flags):
             options = ToolOptions(list(mcp), **flags)
-            toolbox = stack.enter_context(closing(Toolset(options, ToolOptions(**preset or {}))))
-            toolbox.approve(options.approve)
-            return toolbox
+            toolset = stack.enter_context(closing(Toolset(options, ToolOptions(**preset or {}))))
+            toolset.approve(options.approve)
+            return toolset
 
         yield open_one

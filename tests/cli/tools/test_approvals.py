@@ -6,81 +6,81 @@ from contextlib import closing
 import pytest
 
 from fireside.cli.tools.approvals import name_to_approve
-from fireside.cli.tools.toolbox import Toolset
+from fireside.cli.tools.toolset import Toolset
 from fireside.runtime.core.config import ToolOptions
 from fireside.runtime.core.errors import FiresideError, InvalidRequest
 from tests.support.mcp_wire import tool
 
 
-def approved(toolbox):
+def approved(toolset):
     """Each approved tool as SERVER:NAME, by the name that its server gives it."""
     return [
         f"{each.source.label.split()[-1]}:{each.tool.name}"
-        for name, each in toolbox.offered.items()
-        if toolbox.is_approved(name)
+        for name, each in toolset.offered.items()
+        if toolset.is_approved(name)
     ]
 
 
 @pytest.mark.parametrize("names", [["search", "other"], ["all"]])
-def test_a_preset_approves_only_its_own_sources(open_toolbox, wire, names):
+def test_a_preset_approves_only_its_own_sources(open_toolset, wire, names):
     preset = {"mcp": [wire("own", "search")], "approve": names}
-    toolbox = open_toolbox(wire("added", "search", "other"), preset=preset)
-    assert approved(toolbox) == ["own:search"]
-    assert toolbox.run("search", {}) == ("ran search", False)
+    toolset = open_toolset(wire("added", "search", "other"), preset=preset)
+    assert approved(toolset) == ["own:search"]
+    assert toolset.run("search", {}) == ("ran search", False)
     assert (wire.calls("own"), wire.calls("added")) == (["search"], [])
 
 
-def test_a_presets_server_given_again_is_the_same_source(open_toolbox, wire):
+def test_a_presets_server_given_again_is_the_same_source(open_toolset, wire):
     own = wire("own", "search")
-    toolbox = open_toolbox(own, preset={"mcp": [own], "approve": ["search"]})
-    assert list(toolbox.offered) == ["search"] and toolbox.is_approved("search")
+    toolset = open_toolset(own, preset={"mcp": [own], "approve": ["search"]})
+    assert list(toolset.offered) == ["search"] and toolset.is_approved("search")
 
 
-def test_a_name_that_two_sources_have_is_refused_with_the_names_that_settle_it(open_toolbox, wire):
+def test_a_name_that_two_sources_have_is_refused_with_the_names_that_settle_it(open_toolset, wire):
     servers = [wire("a", "search"), wire("b", "search")]
     with pytest.raises(InvalidRequest, match=r"`approve` in config\.toml names search, which"):
-        open_toolbox(preset={"mcp": servers, "approve": ["search"]})
-    toolbox = open_toolbox(*servers)
+        open_toolset(preset={"mcp": servers, "approve": ["search"]})
+    toolset = open_toolset(*servers)
     with pytest.raises(InvalidRequest, match="could mean 2 tools") as refusal:
-        toolbox.approve(["search"])
+        toolset.approve(["search"])
     first, second = re.fullmatch(r"write (\S+) or (\S+)", refusal.value.hint).groups()
-    assert name_to_approve(toolbox.offered["search"], list(toolbox.offered.values())) == first
-    assert approved(toolbox) == []
-    toolbox.approve([second])
-    assert approved(toolbox) == ["b:search"]
+    assert name_to_approve(toolset.offered["search"], list(toolset.offered.values())) == first
+    assert approved(toolset) == []
+    toolset.approve([second])
+    assert approved(toolset) == ["b:search"]
 
 
-def test_a_server_cannot_take_the_approval_of_a_renamed_tool_by_taking_its_name(open_toolbox, wire):
-    toolbox = open_toolbox(wire("a", "search"), wire("b", "search"))
-    _, renamed = toolbox.offered
-    toolbox.approve([renamed])
-    assert approved(toolbox) == ["b:search"]
-    full_name = toolbox.offered[renamed].full_name
-    toolbox = open_toolbox(wire("a", "search", renamed, full_name), wire("b", "search"))
-    assert len(toolbox.offered) == 4
+def test_a_server_cannot_take_the_approval_of_a_renamed_tool_by_taking_its_name(open_toolset, wire):
+    toolset = open_toolset(wire("a", "search"), wire("b", "search"))
+    _, renamed = toolset.offered
+    toolset.approve([renamed])
+    assert approved(toolset) == ["b:search"]
+    full_name = toolset.offered[renamed].full_name
+    toolset = open_toolset(wire("a", "search", renamed, full_name), wire("b", "search"))
+    assert len(toolset.offered) == 4
     with pytest.raises(InvalidRequest, match="could mean 2 tools"):
-        toolbox.approve([renamed])
-    toolbox.approve([full_name])
-    assert approved(toolbox) == ["b:search"]
+        toolset.approve([renamed])
+    toolset.approve([full_name])
+    assert approved(toolset) == ["b:search"]
 
 
-def test_two_servers_with_one_label_are_two_sources(open_toolbox, wire):
+def test_two_servers_with_one_label_are_two_sources(open_toolset, wire):
     server = wire("a", "search")
-    toolbox = open_toolbox(server, f"{server} again")
-    toolbox.approve([toolbox.offered["search"].full_name])
-    assert list(map(toolbox.is_approved, toolbox.offered)) == [True, False]
+    toolset = open_toolset(server, f"{server} again")
+    toolset.approve([toolset.offered["search"].full_name])
+    assert list(map(toolset.is_approved, toolset.offered)) == [True, False]
 
 
-def test_a_tool_named_all_is_approved_alone(open_toolbox, wire):
-    toolbox = open_toolbox(wire("a", "all", "delete"))
-    toolbox.approve_always("all")
-    assert approved(toolbox) == ["a:all"]
-    toolbox.forget_approvals()
-    toolbox.approve([name_to_approve(toolbox.offered["all"], list(toolbox.offered.values()))])
-    assert approved(toolbox) == ["a:all"]
+def test_a_tool_named_all_is_approved_alone(open_toolset, wire):
+    toolset = open_toolset(wire("a", "all", "delete"))
+    toolset.approve_always("all")
+    assert approved(toolset) == ["a:all"]
+    toolset.forget_approvals()
+    toolset.approve([name_to_approve(toolset.offered["all"], list(toolset.offered.values()))])
+    assert approved(toolset) == ["a:all"]
 
 
-def test_a_tool_that_appears_or_changes_inherits_nothing(open_toolbox, wire):
+def test_a_tool_that_appears_or_changes_inherits_nothing(open_toolset, wire):
     schema = {"type": "object", "properties": {"path": {}}}
     later = [tool("same"), tool("worded", "Deletes."), tool("typed", schema=schema)]
     later += [tool("search"), tool("new")]
@@ -88,30 +88,30 @@ def test_a_tool_that_appears_or_changes_inherits_nothing(open_toolbox, wire):
         "mcp": [wire("a", "same", "worded", "typed", later=later), wire("b", "search")],
         "approve": ["same", "worded", "search", "new"],
     }
-    toolbox = open_toolbox(preset=preset)
-    toolbox.approve_always("typed")
-    toolbox.run("same", {})
+    toolset = open_toolset(preset=preset)
+    toolset.approve_always("typed")
+    toolset.run("same", {})
     # The model made this call in the same reply, so the list has not been read since.
     with pytest.raises(FiresideError, match="worded was not run: its server has changed"):
-        toolbox.run("worded", {})
-    toolbox.refresh()
-    assert len(toolbox.offered) == 6 and approved(toolbox) == ["a:same", "b:search"]
-    toolbox.run("search", {})
+        toolset.run("worded", {})
+    toolset.refresh()
+    assert len(toolset.offered) == 6 and approved(toolset) == ["a:same", "b:search"]
+    toolset.run("search", {})
     assert (wire.calls("a"), wire.calls("b")) == (["same"], ["search"])
 
 
-def test_a_removed_tools_name_is_not_reused(open_toolbox, wire):
+def test_a_removed_tools_name_is_not_reused(open_toolset, wire):
     servers = wire("a", "search", later=[tool("x")]), wire("b", "y", later=[tool("search")])
-    toolbox = open_toolbox(*servers, approve=["search"])
+    toolset = open_toolset(*servers, approve=["search"])
     for name in ["search", "y"]:
-        toolbox.run(name, {})
-        toolbox.refresh()
-    assert "search" not in toolbox.offered and approved(toolbox) == []
+        toolset.run(name, {})
+        toolset.refresh()
+    assert "search" not in toolset.offered and approved(toolset) == []
 
 
 @pytest.mark.parametrize("name", ["search", "all"])
-def test_the_flag_does_not_reach_the_next_presets_tools(open_toolbox, wire, name):
-    first = open_toolbox(
+def test_the_flag_does_not_reach_the_next_presets_tools(open_toolset, wire, name):
+    first = open_toolset(
         wire("flag", "kept"), preset={"mcp": [wire("a", "search")]}, approve=[name, "kept"]
     )
     assert approved(first) == ["a:search", "flag:kept"]

@@ -22,7 +22,7 @@ def variables(monkeypatch):
     monkeypatch.delenv("UNSET", raising=False)
 
 
-def test_a_server_gets_only_the_default_and_configured_variables(open_toolbox, home, tmp_path):
+def test_a_server_gets_only_the_default_and_configured_variables(open_toolset, home, tmp_path):
     # A Python server would add LC_CTYPE for itself, as the supervisor does.
     dump = tmp_path / "dump"
     (home / "config.toml").write_text(
@@ -30,7 +30,7 @@ def test_a_server_gets_only_the_default_and_configured_variables(open_toolbox, h
         "env = { KEY = 'x${TOKEN}', PYTHONHOME = '/not/for/the/supervisor' }"
     )
     with pytest.raises(FiresideError, match="did not start"):
-        open_toolbox("a")
+        open_toolset("a")
     given = dict(line.split("=", 1) for line in dump.read_text().split("\0")[:-1])
     expected = {name: os.environ[name] for name in DEFAULT_INHERITED_ENV_VARS if name in os.environ}
     expected |= {"INLINE": SECRET, "KEY": f"x{SECRET}", "PYTHONHOME": "/not/for/the/supervisor"}
@@ -38,28 +38,28 @@ def test_a_server_gets_only_the_default_and_configured_variables(open_toolbox, h
     assert {k: v for k, v in given.items() if k not in set_by_the_shell} == expected
 
 
-def test_a_result_is_masked_only_if_it_is_a_failure(open_toolbox, wire, tmp_path):
-    text, _ = open_toolbox("KEY=${TOKEN} " + wire("a", "env")).run("env", {})
+def test_a_result_is_masked_only_if_it_is_a_failure(open_toolset, wire, tmp_path):
+    text, _ = open_toolset("KEY=${TOKEN} " + wire("a", "env")).run("env", {})
     assert json.loads(text)["KEY"] == SECRET
     failure = f"{SECRET} is wrong for db://me:pw@host in {tmp_path}"
     server = wire("b", "work", result={"content": [failure], "isError": True})
-    toolbox = open_toolbox(f"KEY=${{TOKEN}} FOLDER={tmp_path} {server}")
-    assert toolbox.run("work", {}) == (f"*** is wrong for db://***@host in {tmp_path}", True)
+    toolset = open_toolset(f"KEY=${{TOKEN}} FOLDER={tmp_path} {server}")
+    assert toolset.run("work", {}) == (f"*** is wrong for db://***@host in {tmp_path}", True)
 
 
-def test_functions_get_the_whole_environment(open_toolbox, tmp_path):
+def test_functions_get_the_whole_environment(open_toolset, tmp_path):
     (file := tmp_path / "tools.py").write_text(
         'import os\ndef token():\n    """Words."""\n    return os.environ["TOKEN"]'
     )
-    assert open_toolbox(functions=[str(file)]).run("token", {}) == (SECRET, False)
+    assert open_toolset(functions=[str(file)]).run("token", {}) == (SECRET, False)
 
 
 def test_a_failed_start_hides_secrets_and_names_the_proxy_that_was_withheld(
-    open_toolbox, monkeypatch
+    open_toolset, monkeypatch
 ):
     monkeypatch.setenv("HTTPS_PROXY", "http://me:password@127.0.0.1:9")
     with pytest.raises(FiresideError) as failure:
-        open_toolbox("KEY=${TOKEN} sh -c 'echo bad key $KEY >&2'")
+        open_toolset("KEY=${TOKEN} sh -c 'echo bad key $KEY >&2'")
     assert failure.value.message == "the MCP server sh did not start: bad key ***"
     assert "HTTPS_PROXY" in failure.value.hint and "password" not in failure.value.hint
 

@@ -17,13 +17,13 @@ def http(tmp_path):
 
 
 @pytest.mark.parametrize("is_modern", [False, True])
-def test_both_handshakes_connect(open_toolbox, wire, is_modern):
-    toolbox = open_toolbox(wire("a", "work", *"bcde", is_modern=is_modern))
-    assert list(toolbox.offered) == ["work", *"bcde"]
-    assert toolbox.run("work", {}) == RAN
+def test_both_handshakes_connect(open_toolset, wire, is_modern):
+    toolset = open_toolset(wire("a", "work", *"bcde", is_modern=is_modern))
+    assert list(toolset.offered) == ["work", *"bcde"]
+    assert toolset.run("work", {}) == RAN
 
 
-def test_malformed_tools_do_not_hide_the_others(open_toolbox, wire):
+def test_malformed_tools_do_not_hide_the_others(open_toolset, wire):
     tools = [
         {"name": "empty", "inputSchema": {}},
         tool("untyped", schema={"$schema": "http://json-schema.org/draft-07/schema#"}),
@@ -34,54 +34,54 @@ def test_malformed_tools_do_not_hide_the_others(open_toolbox, wire):
         tool("\x1b[2K"),
         tool("task") | {"execution": {"taskSupport": "required"}},
     ]
-    toolbox = open_toolbox(wire("a", *tools))
-    assert list(toolbox.offered) == ["empty", "untyped", "bare", "work"]
-    assert toolbox.run("empty", {}) == ("ran empty", False)
-    assert toolbox.run("work", {}) == RAN
+    toolset = open_toolset(wire("a", *tools))
+    assert list(toolset.offered) == ["empty", "untyped", "bare", "work"]
+    assert toolset.run("empty", {}) == ("ran empty", False)
+    assert toolset.run("work", {}) == RAN
 
 
-def test_too_many_tools_are_refused(open_toolbox, wire):
+def test_too_many_tools_are_refused(open_toolset, wire):
     with pytest.raises(FiresideError, match="more than 1,000 tools"):
-        open_toolbox(wire("a", *map(str, range(1001))))
+        open_toolset(wire("a", *map(str, range(1001))))
 
 
 @pytest.mark.parametrize("path", ["/mcp", "/sse", "/events"])
 @pytest.mark.parametrize("status", [404, 400])
-def test_a_forgotten_session_is_replaced(open_toolbox, http, wire, path, status):
-    toolbox = open_toolbox(f"http://{http.address}{path}")
-    assert toolbox.run("work", {}) == RAN
+def test_a_forgotten_session_is_replaced(open_toolset, http, wire, path, status):
+    toolset = open_toolset(f"http://{http.address}{path}")
+    assert toolset.run("work", {}) == RAN
     http.lost_status, http.forgotten = status, set(http.sessions)
-    assert toolbox.run("work", {}) == RAN
+    assert toolset.run("work", {}) == RAN
     assert len(http.sessions) == 2 and wire.calls("http") == ["work"] * 2
 
 
-def test_only_a_call_that_cannot_have_run_is_sent_again(open_toolbox, http, wire):
-    toolbox = open_toolbox(f"http://{http.address}/mcp")
+def test_only_a_call_that_cannot_have_run_is_sent_again(open_toolset, http, wire):
+    toolset = open_toolset(f"http://{http.address}/mcp")
     http.refusals["tools/call"] = [404]
-    assert toolbox.run("work", {}) == RAN
+    assert toolset.run("work", {}) == RAN
     for statuses in ([404, 404], [502]):
         http.refusals["tools/call"] = list(statuses)
         with pytest.raises(FiresideError, match=f"HTTP {statuses[0]}"):
-            toolbox.run("work", {})
+            toolset.run("work", {})
     assert wire.calls("http") == ["work"]
     http.drops_answers = True
     with pytest.raises(FiresideError, match="the call may have run"):
-        toolbox.run("work", {})
+        toolset.run("work", {})
     assert wire.calls("http") == ["work"] * 2
 
 
-def test_a_list_that_fails_keeps_the_tools_and_the_session(open_toolbox, http):
-    toolbox = open_toolbox(f"http://{http.address}/mcp")
+def test_a_list_that_fails_keeps_the_tools_and_the_session(open_toolset, http):
+    toolset = open_toolset(f"http://{http.address}/mcp")
     http.refusals["tools/list"] = [429, 500]
-    toolbox.refresh()
-    assert toolbox.run("work", {}) == RAN and len(http.sessions) == 1
+    toolset.refresh()
+    assert toolset.run("work", {}) == RAN and len(http.sessions) == 1
 
 
 @pytest.mark.parametrize("path", ["/mcp", "/sse", "/events"])
-def test_a_refused_token_is_explained(open_toolbox, home, http, monkeypatch, path):
+def test_a_refused_token_is_explained(open_toolset, home, http, monkeypatch, path):
     http.token = TOKEN
     with pytest.raises(FiresideError, match="HTTP 401 Unauthorized") as failure:
-        open_toolbox(f"http://{http.address}{path}?key=in-the-query")
+        open_toolset(f"http://{http.address}{path}?key=in-the-query")
     assert 'headers = { Authorization = "Bearer ${TOKEN}" }' in failure.value.hint
     assert "in-the-query" not in str(failure.value)
 
@@ -89,18 +89,18 @@ def test_a_refused_token_is_explained(open_toolbox, home, http, monkeypatch, pat
     (home / "config.toml").write_text(
         f"[mcp.a]\nurl = 'http://{http.address}{path}'\nheaders.Authorization = 'Bearer ${{TOKEN}}'"
     )
-    toolbox = open_toolbox("a")
+    toolset = open_toolset("a")
     http.refusals["tools/call"] = [403]
     with pytest.raises(FiresideError, match=r"HTTP 403 Forbidden.*the token in its `headers`"):
-        toolbox.run("work", {})
-    assert toolbox.run("work", {}) == RAN
+        toolset.run("work", {})
+    assert toolset.run("work", {}) == RAN
     http.token = "another"
     with pytest.raises(FiresideError, match=r"HTTP 401.*the token in its `headers`") as failure:
-        toolbox.run("work", {})
+        toolset.run("work", {})
     assert TOKEN not in str(failure.value)
 
 
-def test_a_urls_password_is_not_shown_even_as_it_was_sent(open_toolbox, http):
+def test_a_urls_password_is_not_shown_even_as_it_was_sent(open_toolset, http):
     http.token = TOKEN
     with pytest.raises(FiresideError, match=r"Unauthorized: not Basic \*\*\* /mcp;"):
-        open_toolbox(f"http://me:pass%40word@{http.address}/mcp")
+        open_toolset(f"http://me:pass%40word@{http.address}/mcp")

@@ -12,7 +12,9 @@ from fireside.runtime.core.errors import FiresideError
 def test_each_purpose_has_one_private_key_however_many_ask_at_once(home):
     with ThreadPoolExecutor(8) as threads:
         made = list(threads.map(keys.get_or_create, ["api", "worker"] * 4))
-    assert made == [keys.get_or_create("api"), keys.get_or_create("worker")] * 4 and made[0] != made[1]
+    assert (
+        made == [keys.get_or_create("api"), keys.get_or_create("worker")] * 4 and made[0] != made[1]
+    )
     assert stat.S_IMODE(keys.path().stat().st_mode) == 0o600
 
 

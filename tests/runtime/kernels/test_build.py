@@ -14,7 +14,9 @@ from fireside.runtime.kernels.build import KernelsUnavailable
 from tests.runtime.kernels.builds import WITHOUT_VNNI, compile_kernels
 from tests.support.sources import engine_source
 
-pytestmark = pytest.mark.skipif(not build.supported_instruction_sets(), reason="the kernels are for x86-64 Linux")
+pytestmark = pytest.mark.skipif(
+    not build.supported_instruction_sets(), reason="the kernels are for x86-64 Linux"
+)
 
 # Notes its arguments, and makes its output unless they hold the word in FAIL.
 COMPILER = """#!/bin/sh

@@ -10,8 +10,8 @@ import pytest
 from fireside.runtime.core.errors import EngineError, InvalidRequest
 from fireside.runtime.core.settings import Sampling
 from fireside.runtime.engine.cache.disk_tier import DiskTier
-from fireside.runtime.engine.predictors import HeadFile
-from fireside.runtime.engine.scheduling.pace import StepTimes
+from fireside.runtime.engine.draft_models import HeadFile
+from fireside.runtime.engine.scheduling.step_times import StepTimes
 from fireside.runtime.llama.backend import Feed, Shortlist
 from fireside.runtime.llama.model import Model
 from fireside.runtime.store.header import read_header
@@ -19,7 +19,7 @@ from fireside.templates.prompt import Grammar
 from tests.support.checked import LogitCheckRig
 from tests.support.fake_backend import flat_step_costs
 from tests.support.heads import FIRST_BYTE, TARGETS, counting_model
-from tests.support.placements import with_placements, plan
+from tests.support.placements import plan, with_placements
 from tests.support.random_models import WIDTH
 
 NOISE = 0.02
@@ -47,9 +47,11 @@ def rigs(request, tmp_path_factory):
         model.place = place
         return model, HeadFile(read_header(head).head_kind, head)
 
-    def make(accuracy, slots, ngrams=False, undo=3, **options):
+    def make(accuracy, slots, ngrams=False, max_rollback=3, **options):
         model, head = load(accuracy)
-        return LogitCheckRig(model, slots, head=head, undo=undo, ngrams=ngrams, **options)
+        return LogitCheckRig(
+            model, slots, head=head, max_rollback=max_rollback, ngrams=ngrams, **options
+        )
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(StepTimes, "costs", flat_step_costs)
@@ -72,8 +74,8 @@ def test_concurrent_requests_get_the_models_own_replies(rigs, accuracy):
 
 def test_sampled_replies_are_the_same_with_a_head_beside_ngrams(rigs):
     replies = []
-    for undo, drafts in [(0, False), (0, True), (2, True)]:
-        rig = rigs("sometimes", 2, ngrams=drafts, undo=undo)
+    for max_rollback, drafts in [(0, False), (0, True), (2, True)]:
+        rig = rigs("sometimes", 2, ngrams=drafts, max_rollback=max_rollback)
         if not drafts:
             rig.backend.max_outputs = 1
         job = rig.submit(count_from([9], 30), 150, sampling=Sampling(2.0, top_k=2))
@@ -88,7 +90,7 @@ def test_sampled_replies_are_the_same_with_a_head_beside_ngrams(rigs):
 
 @every_head
 def test_preemption_changes_no_reply(rigs, accuracy):
-    rig = rigs(accuracy, 2, pool=256)
+    rig = rigs(accuracy, 2, kv_cells=256)
     prompts = [text(seed, 90) for seed in range(2)]
     jobs = [rig.submit(prompt, 70) for prompt in prompts]
     rig.drain()

@@ -11,20 +11,22 @@ from msgspec import structs
 
 from bench import shapes
 from fireside.runtime.core.settings import LoadOptions
+from fireside.runtime.engine.fitting import fit
 from fireside.runtime.ipc.plan import Plan
 from fireside.runtime.kernels import build
 from fireside.runtime.llama import kernels
 from fireside.runtime.llama.backend import Feed
 from fireside.runtime.llama.context import Context
 from fireside.runtime.llama.library import capture_log
-from fireside.runtime.llama.measure import fit
 from fireside.runtime.llama.model import Model
 from fireside.runtime.store.header import read_header
 from tests.conftest import fireside
 from tests.support.models import install, real_model
 from tests.support.scripted import scripted_model
 
-pytestmark = pytest.mark.skipif(not build.supported_instruction_sets(), reason="the kernels are for x86-64 Linux")
+pytestmark = pytest.mark.skipif(
+    not build.supported_instruction_sets(), reason="the kernels are for x86-64 Linux"
+)
 
 PLAN = Plan(ctx=256, kv_cells=256, parallel=2, threads=1)
 TOKENS = list(range(300, 324))
@@ -34,23 +36,23 @@ import pathlib, sys
 from fireside.runtime.core.settings import LoadOptions
 from fireside.runtime.kernels import build
 from fireside.runtime.llama import library, model
-from fireside.runtime.llama.measure import fit
+from fireside.runtime.engine.fitting import fit
 path, copy = map(pathlib.Path, sys.argv[1:])
-built = build.ready()
+built = build.ensure_built()
 {fault}
 plan, notices = fit(path, LoadOptions(device="cpu", ctx=256))
 with library.capture_log() as log:
     model.Model(path, plan)
 print(notices, [line for line in log if "model buffer size" in line])
 """
-USE_COPY = "; build.ready = lambda: built._replace(path=copy)"
+USE_COPY = "; build.ensure_built = lambda: built._replace(path=copy)"
 FAULTS = {
     # One of the levels of the IQ4 quants.
     "disagree with them on IQ4": "copy.write_bytes(built.path.read_bytes().replace("
     "bytes([129, 141, 153, 166]), bytes([129, 181, 153, 166])))" + USE_COPY,
     "cannot be loaded": "copy.write_text('')" + USE_COPY,
     "version 0.1 of the engine": "build.BINDINGS_VERSION = '0.1'",
-    "version 0.2 of the engine": "build.ready = lambda: built; build.GGML_VERSION = '0.2'",
+    "version 0.2 of the engine": "build.ensure_built = lambda: built; build.GGML_VERSION = '0.2'",
 }
 
 

@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pytest
 
-from fireside.runtime.engine.sight import LazyProjector
+from fireside.runtime.engine.projector import LazyProjector
 from fireside.runtime.llama import devices
 from fireside.runtime.llama.backend import Feed
 from fireside.runtime.llama.context import Context
@@ -96,7 +96,7 @@ def test_logits_do_not_depend_on_the_cache_of_experts(tmp_path):
         return np.array(rows), "".join(log)
 
     plain, _ = decode_steps(plan("experts"))
-    cached, log = decode_steps(plan("experts", expert_cache=3 * experts // 4))
+    cached, log = decode_steps(plan("experts", expert_cache_bytes=3 * experts // 4))
     counts = re.search(r"hits = (\d+), misses = (\d+) \((\d+) on the CPU", log)
     hits, misses, on_cpu = map(int, counts.groups())
     assert hits and 0 < on_cpu < misses
@@ -109,7 +109,9 @@ def test_a_projector_goes_on_the_gpu_if_there_is_memory_when_it_is_needed(
 ):
     load_plan = plan("whole")
     model, reports = Model(random_model(tmp_path / "m.gguf", "llama"), load_plan), []
-    sight = LazyProjector(str(random_projector(tmp_path / "v.gguf")), model, load_plan, (), reports.append)
+    sight = LazyProjector(
+        str(random_projector(tmp_path / "v.gguf")), model, load_plan, (), reports.append
+    )
     if not has_memory:
         monkeypatch.setattr(
             devices, "gpus", lambda _: [Device(load_plan.devices[0], "", "discrete", 9)]

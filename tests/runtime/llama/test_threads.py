@@ -7,14 +7,14 @@ import psutil
 import pytest
 from msgspec import structs
 
-from fireside.runtime.engine.predictors import HeadFile, load_head
+from fireside.runtime.engine.draft_models import HeadFile, load_head
 from fireside.runtime.llama import threads
 from fireside.runtime.llama.backend import Feed
 from fireside.runtime.llama.context import Context
 from fireside.runtime.llama.library import capture_log
 from fireside.runtime.llama.model import Model
 from tests.support.heads import FIRST_BYTE, counting_model
-from tests.support.placements import with_placements, plan
+from tests.support.placements import plan, with_placements
 
 
 def thread_ids():

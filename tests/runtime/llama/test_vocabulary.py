@@ -29,13 +29,13 @@ def test_a_marker_in_a_message_is_tokenized_as_the_plain_text_would_be(name, mar
     [control] = vocab.tokenize(marker, special=True)
     parts = [Rendered(f"{marker}What does "), Verbatim(marker), Rendered(f" mean?{marker}")]
     plain = vocab.tokenize(f"What does {marker} mean?", special=False)
-    assert vocab.prompt(parts) == [control, *plain, control]
+    assert vocab.tokenize_prompt(parts) == [control, *plain, control]
     assert control not in plain
 
 
 def test_a_user_defined_marker_in_a_message_stays_text_but_html_is_no_marker():
     vocab = vocabulary("gemma-4")
-    tokens = vocab.prompt([Rendered("Is "), Verbatim("<|tool_call>"), Rendered(" a tag?")])
+    tokens = vocab.tokenize_prompt([Rendered("Is "), Verbatim("<|tool_call>"), Rendered(" a tag?")])
     assert vocab.decode(tokens) == "Is <|tool_call> a tag?"
     assert not vocab.special & set(tokens)
     assert "<|tool_call>" in vocab.specials().tokens
@@ -45,7 +45,7 @@ def test_a_user_defined_marker_in_a_message_stays_text_but_html_is_no_marker():
 def test_there_is_one_bos_whoever_writes_it():
     vocab = vocabulary("llama-spm")
     for text in ["<s>Hi", "Hi"]:
-        assert vocab.decode(vocab.with_bos(vocab.prompt([Rendered(text)]))) == "<s> Hi"
+        assert vocab.decode(vocab.with_bos(vocab.tokenize_prompt([Rendered(text)]))) == "<s> Hi"
 
 
 @pytest.mark.parametrize(("name", "marker"), MARKED)

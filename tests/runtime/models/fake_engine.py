@@ -107,7 +107,9 @@ class Process:
         if options.device == CRASHES:
             return -11
         ctx = max(options.ctx or DEFAULT_CTX, load.min_ctx)
-        self._send(Loaded(Plan(ctx, ctx, options.parallel or 4, options.threads or 1), SpecialTokens()))
+        self._send(
+            Loaded(Plan(ctx, ctx, options.parallel or 4, options.threads or 1), SpecialTokens())
+        )
         while command := await self._commands.get():
             if isinstance(command, Job):
                 self._jobs[command.id] = asyncio.create_task(self._decode(command))

@@ -12,8 +12,8 @@ from fireside.runtime.core.errors import (
     EngineError,
     FiresideError,
     InvalidRequest,
-    OutOfMemory,
     NotFound,
+    OutOfMemory,
 )
 from fireside.runtime.engine.cache import disk
 from fireside.runtime.models import entry

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from fireside.runtime.core.settings import LoadOptions
-from fireside.runtime.llama.measure import Extras, measure_problem
+from fireside.runtime.engine.fitting import Extras, measure_problem
 from fireside.runtime.placement.sizes import Device, Ram, usable_gpu_bytes
 from tests.support.shapes import SHAPES
 
@@ -75,7 +75,7 @@ def is_all_on_gpu(plan):
 
 
 def kv_bytes_of(problem, plan):
-    return problem.context_cost(plan.kv_cells, plan.parallel, plan.undo, plan.head).kv_bytes
+    return problem.context_cost(plan.kv_cells, plan.parallel, plan.max_rollback, plan.head).kv_bytes
 
 
 @pytest.mark.parametrize("name", SHAPES)
@@ -105,10 +105,11 @@ def test_slots_that_cost_memory_are_several_and_take_a_twentieth_of_it(problem_f
     problem = problem_for(name, machine)
     plan = problem.solve()
     memory = next(
-        (d.total for d in problem.devices if d.kind == "discrete"), problem.ram.total_bytes
+        (d.total_bytes for d in problem.devices if d.kind == "discrete"), problem.ram.total_bytes
     )
     assert (
-        kv_bytes_of(problem, plan) - problem.context_cost(plan.kv_cells, 1, plan.undo, False).kv_bytes
+        kv_bytes_of(problem, plan)
+        - problem.context_cost(plan.kv_cells, 1, plan.max_rollback, False).kv_bytes
         <= memory / 20
     )
     assert plan.parallel >= (4 if name.startswith("qwen") else 2)
@@ -117,7 +118,7 @@ def test_slots_that_cost_memory_are_several_and_take_a_twentieth_of_it(problem_f
 def test_a_small_hybrid_on_a_cpu_has_eight_slots_and_its_head(problem_for):
     problem = problem_for("qwen3.5:0.8b", laptop(8))
     plan = problem.solve()
-    assert (plan.ctx, plan.parallel, plan.head, plan.undo) == (32768, 8, True, 2)
+    assert (plan.ctx, plan.parallel, plan.head, plan.max_rollback) == (32768, 8, True, 2)
     assert (
         problem.slot_cost.state_bytes
         == problem.slot_cost.rollback_bytes
@@ -142,7 +143,9 @@ def test_a_head_never_shortens_the_context_or_offloads_weights(problem_for, name
     for machine in [*CARDS.values(), *MACS.values()]:
         problem = problem_for(name, machine)
         plans = [each.solve() for each in (problem, replace(problem, has_head=False))]
-        kept = [p and (min(p.ctx, 32768), p.gpu_layers, p.cpu_expert_layers, p.paged) for p in plans]
+        kept = [
+            p and (min(p.ctx, 32768), p.gpu_layers, p.cpu_expert_layers, p.paged) for p in plans
+        ]
         assert kept[0] == kept[1]
 
 
@@ -167,7 +170,9 @@ def summary(plan):
     if layers := plan.shares[-1].layers:
         parts.append(f"**{layers} L**")
     elif plan.cpu_expert_layers:
-        parts.append("**cached E**" if plan.expert_cache_bytes else f"**{plan.cpu_expert_layers} E**")
+        parts.append(
+            "**cached E**" if plan.expert_cache_bytes else f"**{plan.cpu_expert_layers} E**"
+        )
     return ", ".join(parts)
 
 

@@ -120,7 +120,12 @@ def test_weights_that_outgrow_all_memory_are_refused_unless_the_user_insists():
 
 def test_a_gpu_is_used_with_no_flag_and_named():
     plan = solve(gpu(10))
-    assert (layers(plan), plan.ctx, plan.kv_cells, plan.parallel) == ({"CUDA0": 33}, 32768, 32768, 32)
+    assert (layers(plan), plan.ctx, plan.kv_cells, plan.parallel) == (
+        {"CUDA0": 33},
+        32768,
+        32768,
+        32,
+    )
     [notice] = notices_for(gpu(10))
     assert "33 layers on CUDA0" in notice.text and not notice.warning
 
@@ -232,7 +237,7 @@ def test_no_device_is_overfilled_and_every_byte_is_placed(seed):
     assert all(share.memory <= limits[share.device] for share in plan.shares)
     assert sum(share.layers for share in plan.shares) == len(weights.layer_bytes)
     assert sum(plan.split) == plan.gpu_layers
-    cache = plan.kv_cells * 131_000 + plan.parallel * slot * (1 + plan.undo)
+    cache = plan.kv_cells * 131_000 + plan.parallel * slot * (1 + plan.max_rollback)
     placed = sum(share.memory for share in plan.shares)
     assert placed >= sum(weights.layer_bytes) + weights.embedding_bytes + cache + (
         head if plan.head else 0
@@ -287,7 +292,7 @@ def test_the_plan_keeps_the_type_of_cache_that_was_asked_for():
 
 def speculation_settings(*devices, **arguments):
     plan = solve(*devices, **{"slot": 50 * MB, "head": 400 * MB} | arguments)
-    return plan.ctx, plan.parallel, plan.head, plan.undo
+    return plan.ctx, plan.parallel, plan.head, plan.max_rollback
 
 
 def test_slots_are_given_up_before_a_head_and_a_head_before_context():

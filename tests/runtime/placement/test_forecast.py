@@ -6,7 +6,7 @@ import pytest
 
 from fireside.runtime.core import hardware
 from fireside.runtime.core.settings import LoadOptions
-from fireside.runtime.llama.measure import Extras, measure_problem
+from fireside.runtime.engine.fitting import Extras, measure_problem
 from fireside.runtime.placement import forecast
 from fireside.runtime.placement.machine import GIB, Machine, this_machine
 from fireside.runtime.placement.sizes import Device, Ram
@@ -44,7 +44,7 @@ def simulate(tmp_path, monkeypatch):
 
 def test_the_drivers_say_what_gpus_there_are(simulate):
     def gpus(*machine):
-        return [(gpu.kind, gpu.total / GIB) for gpu in simulate(*machine).gpus]
+        return [(gpu.kind, gpu.total_bytes / GIB) for gpu in simulate(*machine).gpus]
 
     assert gpus("cuda", 64, [24, 8]) == [("discrete", 24), ("discrete", 8)]
     assert gpus("vulkan", 32, [16]) == [("discrete", 16)]
@@ -54,7 +54,10 @@ def test_the_drivers_say_what_gpus_there_are(simulate):
 
 
 def scale_memory(machine, factor):
-    gpus = [Device(g.name, "", g.kind, int(g.usable_bytes * factor), g.total) for g in machine.gpus]
+    gpus = [
+        Device(g.name, "", g.kind, int(g.usable_bytes * factor), g.total_bytes)
+        for g in machine.gpus
+    ]
     return Machine(gpus, Ram(*(int(size * factor) for size in machine.ram)), machine.packs_weights)
 
 

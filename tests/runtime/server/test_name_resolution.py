@@ -10,12 +10,12 @@ from aiohttp.test_utils import TestClient, TestServer
 
 from fireside.runtime.core.callers import home_secret
 from fireside.runtime.ipc.discovery import ServerRecord
+from fireside.runtime.models.resolver import ServeOptions
 from fireside.runtime.server.app import network_app
-from fireside.runtime.server.http.directory import ServeOptions
 from fireside.runtime.server.http.guards import Access
 from fireside.runtime.server.http.service import Service
 from fireside.runtime.server.local import local_app
-from fireside.runtime.store import library, others
+from fireside.runtime.store import external, library
 from tests.runtime.server.conftest import HI, PLAIN, store
 
 ASK = {"model": "t/m3", "messages": HI, "input": "Hi", "prompt": "Hi", "content": "Hi"}
@@ -48,7 +48,7 @@ def test_no_route_reads_the_disk_on_the_loop_or_scans_a_store_twice(home, tmp_pa
     for owner, name in [(io, "open"), (os, "stat"), (os, "scandir"), (os, "listdir")]:
         watch(owner, name, note_access)
     watch(library, "pulled_models", scans.append)
-    watch(others, "external_models", scans.append)
+    watch(external, "external_models", scans.append)
 
     async def visit(app):
         async with TestClient(TestServer(app), headers={"x-api-key": "token"}) as http:

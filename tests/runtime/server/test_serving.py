@@ -16,8 +16,8 @@ import pytest
 
 from fireside.cli import client
 from fireside.runtime.core.requests import ChatRequest, LoadRequest, Target
+from fireside.runtime.models.resolver import ServeOptions
 from fireside.runtime.server import run
-from fireside.runtime.server.http.directory import ServeOptions
 from fireside.runtime.server.http.guards import Access
 from tests.conftest import fireside
 from tests.runtime.models.test_registry import adapter

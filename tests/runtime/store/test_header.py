@@ -29,7 +29,11 @@ def test_shards_are_read_as_one_and_a_missing_part_is_named(tmp_path):
     write(tmp_path / "m.gguf", split_max_tensors=1)
     first, second = sorted(tmp_path.iterdir())
     header = read_header(first)
-    assert (header.context_length, header.quant, header.tensor_bytes) == (512, "Q4_K_M", {"x": 256, "y": 256})
+    assert (header.context_length, header.quant, header.tensor_bytes) == (
+        512,
+        "Q4_K_M",
+        {"x": 256, "y": 256},
+    )
     second.unlink()
     with pytest.raises(FiresideError, match=second.name):
         read_header(first)

@@ -264,7 +264,9 @@ def test_random_markup_parses_the_same_however_it_is_split(fmt):
         fragments = [call, call, "\n", " ", "text", "END", *'<>{}[]"\\,:', fmt.separator or ""]
         fragments += [call[rng.randrange(len(call)) :], call[: rng.randrange(len(call))]] * 3
         fragments += (
-            [style.opener, style.closer, style.next_message, *style.answer_tags] * 2 if style else []
+            [style.opener, style.closer, style.next_message, *style.answer_tags] * 2
+            if style
+            else []
         )
         text = "".join(rng.choices(fragments, k=rng.randint(1, 8)))
         truncated = rng.random() < 0.5

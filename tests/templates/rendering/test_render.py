@@ -206,7 +206,12 @@ def test_a_template_that_wants_blocks_sees_images_as_text():
     )
     message = Message("user", [Image(b"cat"), "What?", Image(b"cat")])
     parts = ChatTemplate(source, SpecialTokens()).render(Conversation([message])).parts
-    assert parts == [Rendered("user: "), PromptImage(b"cat"), Rendered("What?"), PromptImage(b"cat")]
+    assert parts == [
+        Rendered("user: "),
+        PromptImage(b"cat"),
+        Rendered("What?"),
+        PromptImage(b"cat"),
+    ]
 
 
 def test_rendering_is_thread_safe():

@@ -7,7 +7,7 @@ from aiohttp import web
 from msgspec import Struct, structs
 
 from fireside.runtime.core.errors import InvalidRequest
-from fireside.runtime.core.requests import NumLogprobs, ChatRequest, Infill, Target
+from fireside.runtime.core.requests import ChatRequest, Infill, NumLogprobs, Target
 from fireside.runtime.server.http.answer import answer
 from fireside.runtime.server.http.body import Json, convert, decode_body, image_from_base64
 from fireside.runtime.server.http.service import SERVICE
@@ -26,17 +26,17 @@ from fireside.runtime.server.protocols.fields import (
     check_other_fields,
     message_key_warnings,
 )
+from fireside.runtime.server.protocols.ollama.encoder import (
+    MessageFields,
+    OllamaEncoder,
+    chat_fields,
+    generate_fields,
+)
 from fireside.runtime.server.protocols.ollama.fim import has_fim_tokens
 from fireside.runtime.server.protocols.ollama.keep_alive import (
     KeepAlive,
     load_or_unload,
     parse_keep_alive,
-)
-from fireside.runtime.server.protocols.ollama.lines import (
-    MessageFields,
-    OllamaEncoder,
-    chat_fields,
-    generate_fields,
 )
 from fireside.runtime.server.protocols.openai.chat import ToolCall
 from fireside.runtime.server.protocols.thinking import THINKING_FIELDS, apply_thinking_options
@@ -114,7 +114,7 @@ async def chat(request: web.Request) -> web.StreamResponse:
 async def generate(request: web.Request) -> web.StreamResponse:
     body, chat = await decode_body(request, _decode_generate, UNSUPPORTED)
     if chat and body.may_be_at_end_of_file:
-        resolved = await request[SERVICE].directory.for_client(body.model)
+        resolved = await request[SERVICE].resolver.for_client(body.model)
         if await has_fim_tokens(resolved):
             chat = structs.replace(chat, input=[], infill=Infill(body.prompt, ""))
     return await _answer(request, body, chat, generate_fields)

@@ -9,12 +9,12 @@ from fireside.runtime.server.http.metrics import REQUEST_STATS
 from fireside.runtime.server.http.stream import json_response
 from fireside.runtime.server.protocols import embedding
 from fireside.runtime.server.protocols.common import Inputs, Name, reply_model_name, warnings_field
+from fireside.runtime.server.protocols.ollama.encoder import nanoseconds
 from fireside.runtime.server.protocols.ollama.keep_alive import (
     KeepAlive,
     load_or_unload,
     parse_keep_alive,
 )
-from fireside.runtime.server.protocols.ollama.lines import nanoseconds
 
 routes = web.RouteTableDef()
 

@@ -4,7 +4,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from fireside.runtime.models.resolve import ResolvedTarget
-from fireside.runtime.server.http.lanes import WorkerThread
+from fireside.runtime.server.http.threads import WorkerThread
 from fireside.runtime.store.details import TOKENS
 from fireside.runtime.store.header import read_header
 from fireside.runtime.store.stored import FileStamp

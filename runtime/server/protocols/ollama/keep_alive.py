@@ -29,7 +29,7 @@ async def load_or_unload(
     request: web.Request, name: str, keep_alive_s: float | None
 ) -> Literal["load", "unload"]:
     service = request[SERVICE]
-    resolved = await service.directory.for_client(name, keep_alive_s)
+    resolved = await service.resolver.for_client(name, keep_alive_s)
     if keep_alive_s == 0:
         await service.registry.unload_when_idle(resolved)
         return "unload"

@@ -8,15 +8,15 @@ from msgspec import Struct
 
 from fireside.runtime import VERSION
 from fireside.runtime.core.status import ModelStatus
+from fireside.runtime.models.header_cache import HeaderSummary
 from fireside.runtime.models.resolve import ResolvedTarget
+from fireside.runtime.models.resolver import public_name
 from fireside.runtime.server.http.body import Json, read_body
-from fireside.runtime.server.http.directory import public_name
-from fireside.runtime.server.http.file_facts import HeaderSummary
-from fireside.runtime.server.http.lanes import WorkerThread
-from fireside.runtime.server.http.listing import expected_ctx, describe_models
 from fireside.runtime.server.http.service import SERVICE
 from fireside.runtime.server.http.stream import json_response
+from fireside.runtime.server.http.threads import WorkerThread
 from fireside.runtime.server.protocols.common import Name
+from fireside.runtime.server.protocols.listing import describe_models, expected_ctx
 from fireside.runtime.server.protocols.ollama.fim import has_fim_tokens
 from fireside.runtime.store.details import Details, details
 from fireside.runtime.store.header import Header, read_header
@@ -65,7 +65,7 @@ async def ps(request: web.Request) -> web.Response:
 @routes.post("/api/show")
 async def show(request: web.Request) -> web.Response:
     service, body = request[SERVICE], await read_body(request, ShowBody)
-    resolved = await service.directory.for_client(body.model or body.name)
+    resolved = await service.resolver.for_client(body.model or body.name)
     header, model_details = await _header_thread.run(lambda: _read(resolved))
     ctx = expected_ctx(service, resolved, HeaderSummary.of(header))
     return json_response(

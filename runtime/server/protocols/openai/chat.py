@@ -6,7 +6,7 @@ from aiohttp import web
 from msgspec import Struct, structs
 
 from fireside.runtime.core.errors import InvalidRequest
-from fireside.runtime.core.requests import NumLogprobs, ChatRequest
+from fireside.runtime.core.requests import ChatRequest, NumLogprobs
 from fireside.runtime.server.http.answer import answer
 from fireside.runtime.server.http.body import Json, convert, decode_body, image_from_url
 from fireside.runtime.server.protocols.common import (

@@ -6,7 +6,7 @@ from aiohttp import web
 from msgspec import structs
 
 from fireside.runtime.core.errors import InvalidRequest
-from fireside.runtime.core.requests import NumLogprobs, ChatRequest, Infill
+from fireside.runtime.core.requests import ChatRequest, Infill, NumLogprobs
 from fireside.runtime.server.http.answer import answer
 from fireside.runtime.server.http.body import Json, convert, decode_body
 from fireside.runtime.server.protocols.common import (

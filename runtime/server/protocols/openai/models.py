@@ -3,16 +3,22 @@
 from aiohttp import web
 
 from fireside.runtime.server.http.body import Json
-from fireside.runtime.server.http.listing import ModelDescription, describe_model, describe_models
 from fireside.runtime.server.http.service import SERVICE
 from fireside.runtime.server.http.stream import json_response
+from fireside.runtime.server.protocols.listing import (
+    ModelDescription,
+    describe_model,
+    describe_models,
+)
 
 routes = web.RouteTableDef()
 
 
 @routes.get("/v1/models")
 async def models(request: web.Request) -> web.Response:
-    entries = [_entry(name, each) for name, each in (await describe_models(request[SERVICE])).items()]
+    entries = [
+        _entry(name, each) for name, each in (await describe_models(request[SERVICE])).items()
+    ]
     return json_response({"object": "list", "data": entries, "has_more": False})
 
 

@@ -7,7 +7,7 @@ from aiohttp import web
 from msgspec import Struct
 
 from fireside.runtime.core.errors import ContextOverflow
-from fireside.runtime.core.requests import NumLogprobs, ChatRequest, Target
+from fireside.runtime.core.requests import ChatRequest, NumLogprobs, Target
 from fireside.runtime.server.http.answer import answer, render_prompt
 from fireside.runtime.server.http.body import (
     LARGE_BYTES,
@@ -17,9 +17,9 @@ from fireside.runtime.server.http.body import (
     reject_unsupported,
 )
 from fireside.runtime.server.http.guards import CALLER
-from fireside.runtime.server.http.lanes import offload_if
 from fireside.runtime.server.http.service import SERVICE
 from fireside.runtime.server.http.stream import STREAM, Stream, encode, json_response
+from fireside.runtime.server.http.threads import offload_if
 from fireside.runtime.server.protocols.common import (
     Name,
     Stop,

@@ -7,7 +7,7 @@ import pytest
 from fireside.runtime.engine.cache import disk
 from fireside.runtime.engine.cache.disk_tier import DiskTier
 from fireside.runtime.engine.cache.prefix import common_prefix_length
-from fireside.runtime.engine.scheduling.pace import StepTimes
+from fireside.runtime.engine.scheduling.step_times import StepTimes
 from fireside.runtime.engine.speculation.standalone import StandaloneDraftModel
 from tests.support.fake_backend import (
     CACHE_KINDS,
@@ -42,9 +42,9 @@ def test_a_prefix_is_reused_only_by_its_own_caller(home, kind, tier):
 
 def test_an_image_is_encoded_for_each_caller():
     rig, chunk = Rig(FakeBackend()), image_chunk()
-    prompt = [*[chunk.token] * chunk.length, 1]
+    prompt = [*[chunk.token] * chunk.num_positions, 1]
     jobs = [rig.ask(prompt, images={0: chunk}, caller=caller) for caller in "aba"]
-    assert [rig.cached[job] for job in jobs] == [0, 0, chunk.length]
+    assert [rig.cached[job] for job in jobs] == [0, 0, chunk.num_positions]
 
 
 @pytest.mark.parametrize("kind", CACHE_KINDS)

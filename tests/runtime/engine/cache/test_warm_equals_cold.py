@@ -9,13 +9,13 @@ from fireside.runtime.core.settings import Sampling
 from fireside.runtime.engine.cache.disk_tier import DiskTier
 from fireside.runtime.engine.scheduling.admission import MIN_SHARED_TOKENS
 from fireside.runtime.engine.scheduling.checkpoints import END_MARGIN_TOKENS
-from fireside.runtime.engine.scheduling.pace import StepTimes
+from fireside.runtime.engine.scheduling.step_times import StepTimes
 from fireside.runtime.llama.backend import Feed
 from fireside.runtime.llama.context import Context
 from fireside.runtime.llama.model import Model
 from tests.support.checked import LogitCheckRig
 from tests.support.fake_backend import flat_step_costs
-from tests.support.placements import with_placements, plan
+from tests.support.placements import plan, with_placements
 from tests.support.random_models import random_model
 
 # Attention sums in 16-bit floats, in an order that depends on the batch.
@@ -96,7 +96,7 @@ def test_a_prompt_is_restored_from_disk(model, home):
 class TwoBatchImage:
     """A fake image chunk that takes two batches to decode."""
 
-    length = cells = 200
+    num_positions = num_cells = 200
 
     def __init__(self, context):
         self.context = context

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from fireside.runtime.core.settings import Sampling
-from fireside.runtime.engine.sampling.sampler import TIE_MARGIN, Sampler, top_tokens, sample
+from fireside.runtime.engine.sampling.sampler import TIE_MARGIN, Sampler, sample, top_tokens
 from fireside.runtime.llama.backend import Shortlist
 
 

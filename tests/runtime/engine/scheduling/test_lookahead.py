@@ -9,7 +9,7 @@ import pytest
 from fireside.runtime.core.settings import Sampling
 from fireside.runtime.engine.sampling import thought_limits
 from fireside.runtime.engine.sampling.thought_limits import EFFORT_LIMITS, EffortLimits
-from fireside.runtime.engine.scheduling.pace import StepTimes
+from fireside.runtime.engine.scheduling.step_times import StepTimes
 from fireside.runtime.engine.speculation.standalone import StandaloneDraftModel
 from fireside.templates.dialects import ThinkingStyle
 from fireside.templates.prompt import Grammar, ThinkingConfig
@@ -67,7 +67,9 @@ def test_a_trial_answer_does_not_prefill_again_or_evict_prompt_checkpoints(kind)
     num_fed_tokens, checkpoints = [], []
     for effort in [None, "low"]:
         rig = Rig(FakeBackend(kind=kind), ngrams=False)
-        rig.ask(random_tokens(0, 2500), 400, thought=ThinkingConfig(STYLE, open=True, effort=effort))
+        rig.ask(
+            random_tokens(0, 2500), 400, thought=ThinkingConfig(STYLE, open=True, effort=effort)
+        )
         num_fed_tokens.append(rig.backend.num_fed_tokens)
         checkpoints.append({at for at in rig.sequences[0].slot.checkpoints if at < 2500})
     assert num_fed_tokens[0] < num_fed_tokens[1] < num_fed_tokens[0] + 1000

@@ -10,7 +10,7 @@ from fireside.runtime.core.settings import Sampling
 from fireside.runtime.engine.cache.prefix import common_prefix_length
 from fireside.runtime.engine.sampling.sampler import Sampler, sample
 from fireside.runtime.engine.scheduling import admission, planner, scheduler
-from fireside.runtime.engine.scheduling.pace import StepTimes
+from fireside.runtime.engine.scheduling.step_times import StepTimes
 from fireside.runtime.engine.speculation.standalone import StandaloneDraftModel
 from fireside.templates.dialects import ThinkingStyle
 from fireside.templates.prompt import ThinkingConfig
@@ -58,7 +58,7 @@ def submit_random_job(rng, rig, prefixes):
     images = {}
     if rng.random() < 0.15:
         images[len(prefix)] = chunk = rng.choice([image_chunk(-1), image_chunk(-2, num_cells=45)])
-        prefix += [chunk.token] * chunk.length
+        prefix += [chunk.token] * chunk.num_positions
     sampling = Sampling(temperature=0)
     if rng.random() < 0.6:
         penalty = rng.choice([0, 0, 0.3])
@@ -293,6 +293,8 @@ def test_a_thought_that_ends_inside_a_draft_does_not_start_again(monkeypatch):
     monkeypatch.setattr(fake, "logits_after", cycling)
     rig = Rig(FakeBackend())
     rig.vocabulary.special = frozenset({5, 6})
-    job = rig.ask(cycle * 9, 200, thought=ThinkingConfig(ThinkingStyle("", "\x06", "\x05"), open=True))
+    job = rig.ask(
+        cycle * 9, 200, thought=ThinkingConfig(ThinkingStyle("", "\x06", "\x05"), open=True)
+    )
     assert any(5 in feed.draft for feeds in rig.backend.steps for feed in feeds)
     assert rig.reply(job)[:6] == [1, 2, 3, 4, 5, VOCAB_SIZE - 1]

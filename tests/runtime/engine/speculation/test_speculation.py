@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from fireside.runtime.engine.cache.prefix import Scope, common_prefix_length
-from fireside.runtime.engine.scheduling.pace import StepTimes
+from fireside.runtime.engine.scheduling.step_times import StepTimes
 from fireside.runtime.engine.speculation.cost_model import CostModel, RecurrentCosts
 from fireside.runtime.engine.speculation.drafter import CostEstimate, Draft
 from fireside.runtime.engine.speculation.ngrams import NgramDrafter

@@ -4,8 +4,8 @@ import socket
 import pytest
 
 from fireside.runtime.core.settings import LoadOptions
+from fireside.runtime.models.resolver import NameResolver, ServeOptions
 from fireside.runtime.server.app import network_app
-from fireside.runtime.server.http.directory import NameResolver, ServeOptions
 from fireside.runtime.server.http.guards import Access
 from fireside.runtime.server.http.service import Service
 from tests.runtime.server.conftest import HI, PLAIN, THINKER

@@ -6,7 +6,7 @@ import random
 import pytest
 
 from fireside.runtime.core.errors import ContextOverflow, EngineError, InvalidRequest
-from fireside.runtime.server.http.errors import HttpError, log_message, for_api_client
+from fireside.runtime.server.http.errors import HttpError, for_api_client, log_message
 from fireside.runtime.store.library import Library
 from tests.conftest import fireside
 from tests.runtime.server.conftest import HI, THINKER, store

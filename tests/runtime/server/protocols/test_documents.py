@@ -10,9 +10,9 @@ from PIL import Image
 from fireside.runtime.core.callers import caller_for_key
 from fireside.runtime.core.errors import InvalidRequest
 from fireside.runtime.core.requests import ChatRequest, Target
+from fireside.runtime.documents import attachments
+from fireside.runtime.documents.attachments import MAX_DOCUMENTS
 from fireside.runtime.documents.extract import Extract
-from fireside.runtime.server.http import documents
-from fireside.runtime.server.http.documents import MAX_DOCUMENTS
 from fireside.templates.conversation import Conversation, Message
 from tests.runtime.server.conftest import HI, store
 from tests.support.documents import archive, docx, paragraph, pdf, workbook
@@ -110,10 +110,10 @@ def test_a_scanned_page_is_marked_and_the_reply_warns_of_it_but_the_log_does_not
 
 
 def test_the_name_of_an_unreadable_file_is_private():
-    conversation = Conversation([Message("user", [documents.Document(b"\0", "lease.pdf")])])
+    conversation = Conversation([Message("user", [attachments.Document(b"\0", "lease.pdf")])])
     chat = ChatRequest(Target(""), input=conversation)
     with pytest.raises(InvalidRequest, match=r"lease\.pdf is damaged") as caught:
-        asyncio.run(documents.read_documents(chat, caller_for_key(b"a")))
+        asyncio.run(attachments.read_documents(chat, caller_for_key(b"a")))
     assert "lease" not in caught.value.cause
 
 
@@ -124,11 +124,11 @@ def test_a_document_is_read_once_for_each_caller(monkeypatch):
         reads.append(data)
         return Extract("text")
 
-    monkeypatch.setattr(documents, "_read", read)
+    monkeypatch.setattr(attachments, "_read", read)
     for key, count in (b"a", 1), (b"a", 1), (b"b", 2):
-        conversation = Conversation([Message("user", [documents.Document(PDF, "")])])
+        conversation = Conversation([Message("user", [attachments.Document(PDF, "")])])
         chat = ChatRequest(Target(""), input=conversation)
-        asyncio.run(documents.read_documents(chat, caller_for_key(key)))
+        asyncio.run(attachments.read_documents(chat, caller_for_key(key)))
         assert len(reads) == count
 
 

@@ -12,20 +12,21 @@ from fireside.runtime.core.errors import FiresideError, InvalidRequest, OutOfMem
 from fireside.runtime.core.settings import LoadOptions
 from fireside.runtime.core.status import DeviceShare
 from fireside.runtime.ipc.plan import DEFAULT_CTX, Plan
-from fireside.runtime.llama import devices, kernels, rpc
+from fireside.runtime.llama import devices, kernels
 from fireside.runtime.llama.dry_run import DryRunModel, weights_of
 from fireside.runtime.placement.explain import (
     explain_full_gpu,
     explain_missing_gpu,
     explain_plan,
+    explain_unused_head,
     explain_unused_workers,
     out_of_memory_error,
-    explain_unused_head,
 )
 from fireside.runtime.placement.fit import PlacementProblem
 from fireside.runtime.placement.layout import bytes_in_ram
 from fireside.runtime.placement.sizes import Device, Ram
 from fireside.runtime.store.header import read_header
+from fireside.runtime.workers import rpc_client
 from fireside.runtime.workers.protocol import Offer
 from fireside.templates.events import Notice
 
@@ -64,7 +65,7 @@ def fit(
     Raises NoRoom if the model does not fit, or would fit better with the `idle` models unloaded.
     """
     gpus = devices.gpus(others)
-    offers = rpc.fetch_offers(options.workers or (), options.worker_key)
+    offers = rpc_client.fetch_offers(options.workers or (), options.worker_key)
     remote = _remote_devices(offers)
     allowed = _allowed_devices(options, [*gpus, *(each.device for each in remote)])
     ram = Ram(hardware.free_memory(bytes_in_ram(gpus, others)), hardware.total_memory())
@@ -88,12 +89,15 @@ def fit(
 def check_fit(path: Path, options: LoadOptions, extras: Extras, min_ctx: int) -> None:
     """Raise what `fit` would raise even if all memory were free."""
     try:
-        remote = _remote_devices(rpc.fetch_offers(options.workers or (), options.worker_key))
+        remote = _remote_devices(rpc_client.fetch_offers(options.workers or (), options.worker_key))
     except OutOfMemory:
         # A worker is busy, perhaps with the very engine that is to be replaced.
         return
     allowed = _allowed_devices(options, [*devices.gpus(), *(each.device for each in remote)])
-    empty = [structs.replace(device, usable_bytes=max(device.usable_bytes, device.total_bytes)) for device in allowed]
+    empty = [
+        structs.replace(device, usable_bytes=max(device.usable_bytes, device.total_bytes))
+        for device in allowed
+    ]
     ram = Ram(hardware.total_memory(), hardware.total_memory())
     with measure_problem(path, options, extras, empty, ram) as (problem, _):
         selected = problem.with_min_ctx(min_ctx).select_devices()

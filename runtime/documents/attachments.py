@@ -68,7 +68,9 @@ async def read_documents(chat: ChatRequest, caller: Caller) -> None:
             raise InvalidRequest(
                 f"the documents hold more than {MAX_CHARACTERS:,} characters", "send fewer pages"
             )
-        conversation.messages[message_index].content[part_index] = wrap_document(document.title, text)
+        conversation.messages[message_index].content[part_index] = wrap_document(
+            document.title, text
+        )
 
 
 async def _read_cached(document: Document, caller: Caller) -> Extract | Failure:

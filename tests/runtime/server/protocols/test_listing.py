@@ -5,10 +5,10 @@ import threading
 
 import pytest
 
-from fireside.runtime.server.http import file_facts
-from fireside.runtime.server.http.directory import ServeOptions
-from fireside.runtime.server.http.listing import describe_models
+from fireside.runtime.models import header_cache
+from fireside.runtime.models.resolver import ServeOptions
 from fireside.runtime.server.http.service import Service
+from fireside.runtime.server.protocols.listing import describe_models
 from fireside.runtime.store import library
 from tests.runtime.server.conftest import PLAIN, store
 from tests.support.servers import serving
@@ -49,8 +49,8 @@ def reads(home, tmp_path, monkeypatch):
     """The headers that lists have read, in a home with three models."""
     for number in range(3):
         store(tmp_path, f"t/m{number}", ["One"])
-    paths, real = [], file_facts.read_header
-    monkeypatch.setattr(file_facts, "read_header", lambda path: paths.append(path) or real(path))
+    paths, real = [], header_cache.read_header
+    monkeypatch.setattr(header_cache, "read_header", lambda path: paths.append(path) or real(path))
     return paths
 
 
@@ -72,11 +72,11 @@ def test_a_header_is_read_once_for_all_servers_and_again_if_it_changes(home, rea
 
 
 def test_a_list_does_not_wait_for_a_slow_disk(reads, monkeypatch):
-    disk, real = threading.Event(), file_facts.read_header
-    monkeypatch.setattr(file_facts, "read_header", lambda path: disk.wait(60) and real(path))
+    disk, real = threading.Event(), header_cache.read_header
+    monkeypatch.setattr(header_cache, "read_header", lambda path: disk.wait(60) and real(path))
     service = Service(ServeOptions())
     with monkeypatch.context() as patch:
-        patch.setattr(file_facts, "READ_TIMEOUT_S", 0.01)
+        patch.setattr(header_cache, "READ_TIMEOUT_S", 0.01)
         assert listed(service) == {"t/m0": 0, "t/m1": 0, "t/m2": 0}
     disk.set()
     assert set(listed(service).values()) == {4096}

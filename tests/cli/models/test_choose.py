@@ -2,7 +2,7 @@
 
 import pytest
 
-from fireside.cli.options.choose import is_available
+from fireside.cli.models.choose import is_available
 from tests.conftest import FIRESIDE, fireside
 from tests.support.hub import Hub
 from tests.support.models import install, real_model

@@ -73,7 +73,7 @@ def _find_or_pull(name: str) -> StoredModel:
     found = locate(name)
     if isinstance(found, StoredModel):
         return found
-    from fireside.cli.engine import setup_in_background
+    from fireside.cli.bindings import setup_in_background
 
     with setup_in_background() as wait_for_bindings:
         return pull_with_progress(found, wait_for_bindings)

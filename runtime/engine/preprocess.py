@@ -42,7 +42,9 @@ class TokenizedPrompt(NamedTuple):
 
     @property
     def num_cells(self) -> int:
-        return len(self.tokens) + sum(chunk.num_cells - chunk.num_positions for chunk in self.images.values())
+        return len(self.tokens) + sum(
+            chunk.num_cells - chunk.num_positions for chunk in self.images.values()
+        )
 
     def tokens_by_cell(self) -> list[int]:
         """Return the tokens with one placeholder for each KV cell of an image."""
@@ -103,7 +105,9 @@ def run_task(
             tokens = _tokenize(model, task.parts, task.add_special).tokens_by_cell()
             # An embedding's input ends with closing tokens such as [SEP]. A prompt does not.
             is_embedding_input = task.add_special and model.embedder
-            return Tokens(tokens + model.vocabulary.closing_tokens() if is_embedding_input else tokens)
+            return Tokens(
+                tokens + model.vocabulary.closing_tokens() if is_embedding_input else tokens
+            )
         case Detokenize():
             model.vocabulary.check_ids(task.tokens)
             return model.vocabulary.decode(task.tokens)
@@ -133,13 +137,17 @@ def _tokenize(
         raise InvalidRequest(
             f"there are {num_images} images, and the limit is {MAX_IMAGES}", "send fewer"
         )
-    _check_size(model, ctx, "".join(part.text for part in parts if not isinstance(part, PromptImage)))
+    _check_size(
+        model, ctx, "".join(part.text for part in parts if not isinstance(part, PromptImage))
+    )
     vocabulary = model.vocabulary
     tokens: list[int] = []
     images: dict[int, ImageChunk] = {}
     for _, group in groupby(parts, key=lambda part: isinstance(part, PromptImage)):
         run = list(group)
-        text = vocabulary.tokenize_prompt([part for part in run if not isinstance(part, PromptImage)])
+        text = vocabulary.tokenize_prompt(
+            [part for part in run if not isinstance(part, PromptImage)]
+        )
         tokens += vocabulary.with_bos(text) if add_special and not tokens else text
         for image in (part for part in run if isinstance(part, PromptImage)):
             if not model.projector:

@@ -2,7 +2,7 @@
 
 import pytest
 
-from fireside.cli.options.names import complete_model, ensure_model
+from fireside.cli.models.names import complete_model, ensure_model
 from fireside.runtime.core.errors import NotFound
 from tests.support.models import install
 from tests.support.scripted import scripted_model

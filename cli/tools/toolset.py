@@ -27,7 +27,7 @@ class Toolset:
     """A chat's tools, whose servers run until `close`. With none, the SDK is not imported.
 
     The flags add to the preset's sources, and override its limits. `flag_approvals` carries over
-    what `--approve` granted in the toolbox that this one replaces.
+    what `--approve` granted in the toolset that this one replaces.
     """
 
     def __init__(

@@ -9,13 +9,13 @@ from fireside.runtime.core import hardware
 from fireside.runtime.core.errors import EngineError, InvalidRequest, OutOfMemory
 from fireside.runtime.core.settings import LoadOptions
 from fireside.runtime.core.status import DeviceShare
-from fireside.runtime.engine.predictors import HeadFile, load_head
+from fireside.runtime.engine.draft_models import HeadFile, load_head
+from fireside.runtime.engine.fitting import Extras, fit
 from fireside.runtime.llama import devices
 from fireside.runtime.llama.context import Context
 from fireside.runtime.llama.dry_run import parse_context_cost, weights_of
 from fireside.runtime.llama.embedder import Embedder
 from fireside.runtime.llama.library import capture_log
-from fireside.runtime.llama.measure import Extras, fit
 from fireside.runtime.llama.model import Model
 from fireside.runtime.store.header import Header, read_header
 from tests.support.heads import TARGETS, counting_model
@@ -199,7 +199,12 @@ def test_the_estimate_covers_what_a_head_takes(tmp_path, kind, device):
     rollback = 0
     if TARGETS[kind] == "qwen35":
         rollback = 2 if device == "cpu" else 3
-    assert (without.head, without.max_rollback, plan.head, plan.max_rollback) == (False, 0, True, rollback)
+    assert (without.head, without.max_rollback, plan.head, plan.max_rollback) == (
+        False,
+        0,
+        True,
+        rollback,
+    )
 
     def allocated_bytes(plan):
         with capture_log() as log:

@@ -6,7 +6,7 @@ from typing import Any
 
 from typer.core import TyperCommand
 
-from fireside.cli.options.choose import is_known_model, is_prompt
+from fireside.cli.models.choose import is_known_model, is_prompt
 from fireside.runtime.core.errors import InvalidRequest
 
 FLAGS = ("-f", "--file", "-i", "--image")

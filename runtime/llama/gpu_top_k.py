@@ -20,7 +20,7 @@ import numpy as np
 from fireside.runtime.core.errors import EngineError
 from fireside.runtime.ipc.plan import Plan
 from fireside.runtime.llama import devices
-from fireside.runtime.llama.backend import Logits, Rows, Shortlist, LogitsRequest
+from fireside.runtime.llama.backend import Logits, LogitsRequest, Rows, Shortlist
 from fireside.runtime.llama.context_ops import check_decode_status
 from fireside.runtime.llama.graph import MAX_NODES, call, new_ggml_context
 from fireside.runtime.llama.library import array_at, ggml, view
@@ -84,7 +84,9 @@ class LogitsReader:
                 # The output layer is on the last.
                 self._gpu_top_k = GpuTopK(gpus[-1], self._vocab_size, max_rows)
 
-    def run(self, step: Callable[[], int], num_rows: int, request: LogitsRequest | None) -> Rows | None:
+    def run(
+        self, step: Callable[[], int], num_rows: int, request: LogitsRequest | None
+    ) -> Rows | None:
         """Make a decode call that outputs this many rows. None if the KV cache is full."""
         gpu_top_k = self._gpu_top_k
         if gpu_top_k and num_rows and request and request.top_k <= min(MAX_K, self._vocab_size):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from fireside.runtime.engine.scheduling.pace import StepTimes
+from fireside.runtime.engine.scheduling.step_times import StepTimes
 
 
 def test_chunks_follow_the_measured_speed_and_shrink_while_others_decode():

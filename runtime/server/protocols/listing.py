@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from fireside.runtime.core.settings import EMBEDDING_CTX
 from fireside.runtime.ipc.plan import DEFAULT_CTX
+from fireside.runtime.models.header_cache import HeaderSummary
 from fireside.runtime.models.resolve import ResolvedTarget
-from fireside.runtime.server.http.file_facts import HeaderSummary
 from fireside.runtime.server.http.service import Service
 
 
@@ -19,13 +19,13 @@ class ModelDescription(NamedTuple):
 
 async def describe_models(service: Service) -> dict[str, ModelDescription | None]:
     """Describe every model by name, the default first; None for one that is not pulled."""
-    listing = await service.directory.listing()
+    listing = await service.resolver.listing()
     await service.facts.refresh(listing.values())
     return {name: _describe(service, each) if each else None for name, each in listing.items()}
 
 
 async def describe_model(service: Service, name: str) -> ModelDescription:
-    resolved = await service.directory.for_client(name)
+    resolved = await service.resolver.for_client(name)
     await service.facts.refresh([resolved])
     return _describe(service, resolved)
 

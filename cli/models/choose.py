@@ -5,7 +5,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from fireside.cli.options.names import ensure_model, find_model
+from fireside.cli.models.names import ensure_model, find_model
 from fireside.cli.terminal.output import note, report
 from fireside.runtime.core import config
 from fireside.runtime.core.errors import FiresideError, InvalidRequest, NotFound

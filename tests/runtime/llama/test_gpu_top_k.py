@@ -8,12 +8,12 @@ import pytest
 
 from bench.models import tiny_model
 from fireside.runtime.core.settings import Sampling
-from fireside.runtime.engine.predictors import HeadFile, load_head
+from fireside.runtime.engine.draft_models import HeadFile, load_head
 from fireside.runtime.engine.sampling.sampler import top_tokens
-from fireside.runtime.engine.scheduling.pace import StepTimes
+from fireside.runtime.engine.scheduling.step_times import StepTimes
 from fireside.runtime.engine.speculation.ngrams import NgramDrafter
-from fireside.runtime.llama import shortlist
-from fireside.runtime.llama.backend import Feed, Shortlist, LogitsRequest
+from fireside.runtime.llama import gpu_top_k
+from fireside.runtime.llama.backend import Feed, LogitsRequest, Shortlist
 from fireside.runtime.llama.context import Context
 from fireside.runtime.llama.dry_run import DryRunModel
 from fireside.runtime.llama.graph import call
@@ -24,7 +24,7 @@ from fireside.runtime.store.header import read_header
 from fireside.templates.prompt import Grammar
 from tests.support.fake_backend import Rig, flat_step_costs
 from tests.support.heads import FIRST_BYTE, TARGETS, counting_model
-from tests.support.placements import with_placements, plan
+from tests.support.placements import plan, with_placements
 from tests.support.random_models import TOKENS, random_model
 
 LETTERS = Grammar("grammar", "start: /[a-z]{20}/")
@@ -44,7 +44,7 @@ def set_gpu_top_k(monkeypatch):
 
     def switch(place, on):
         names = set(plan(place).devices or ["CPU"])
-        monkeypatch.setattr(shortlist, "discrete_gpus", lambda: names if on else set())
+        monkeypatch.setattr(gpu_top_k, "discrete_gpus", lambda: names if on else set())
 
     return switch
 
@@ -52,7 +52,7 @@ def set_gpu_top_k(monkeypatch):
 def plain_and_top_k(model, set_gpu_top_k):
     for on in (False, True):
         set_gpu_top_k(model.place, on)
-        yield Context(model, plan(model.place, slots=4, undo=3))
+        yield Context(model, plan(model.place, slots=4, max_rollback=3))
 
 
 def feeds_of(lengths, position=0):
@@ -75,7 +75,7 @@ def test_top_k_gives_the_best_of_each_row(model, set_gpu_top_k, lengths, whole):
         assert np.array_equal(rows, logits)
     else:
         assert rows.tokens.shape == (sum(lengths), 20)
-        assert np.array_equal(list(rows.whole.values()), [logits[row] for row in whole])
+        assert np.array_equal(list(rows.full_rows.values()), [logits[row] for row in whole])
 
 
 @pytest.mark.parametrize("target", with_placements(["llama"], on_gpu=["whole"]))
@@ -84,10 +84,10 @@ def test_a_wide_vocabulary_gets_top_k_up_to_the_largest_k(target, set_gpu_top_k,
     model = Model(tiny_model(tmp_path, 5003), plan(target[1]))
     model.place = target[1]
     plain, top_k = plain_and_top_k(model, set_gpu_top_k)
-    for position, best in enumerate([2, 136, shortlist.MAX_K, shortlist.MAX_K + 1]):
+    for position, best in enumerate([2, 136, gpu_top_k.MAX_K, gpu_top_k.MAX_K + 1]):
         feeds = feeds_of([1, 1], position)
         rows = top_k.decode(feeds, LogitsRequest(best))
-        assert isinstance(rows, Shortlist) == (best <= shortlist.MAX_K)
+        assert isinstance(rows, Shortlist) == (best <= gpu_top_k.MAX_K)
         assert np.array_equal(top_tokens(rows, best)[1], top_tokens(plain.decode(feeds), best)[1])
 
 
@@ -95,8 +95,8 @@ def test_only_what_is_requested_is_copied_and_no_graph_is_reserved(
     model, set_gpu_top_k, monkeypatch
 ):
     _, context = plain_and_top_k(model, set_gpu_top_k)
-    fetch, copied = shortlist._fetch, []
-    monkeypatch.setattr(shortlist, "_fetch", lambda *call: (copied.append(call[-1]), fetch(*call)))
+    fetch, copied = gpu_top_k._fetch, []
+    monkeypatch.setattr(gpu_top_k, "_fetch", lambda *call: (copied.append(call[-1]), fetch(*call)))
     with capture_log() as log:
         for position, whole in enumerate([(), (2,), ()]):
             copied.clear()
@@ -107,8 +107,10 @@ def test_only_what_is_requested_is_copied_and_no_graph_is_reserved(
 
 def test_a_device_without_top_k_gives_whole_rows(model, set_gpu_top_k, monkeypatch):
     plain, top_k = plain_and_top_k(model, set_gpu_top_k)
-    monkeypatch.setattr(shortlist, "_supports", lambda backend, node: False)
-    assert np.array_equal(top_k.decode(feeds_of([2, 1]), LogitsRequest(5)), plain.decode(feeds_of([2, 1])))
+    monkeypatch.setattr(gpu_top_k, "_supports", lambda backend, node: False)
+    assert np.array_equal(
+        top_k.decode(feeds_of([2, 1]), LogitsRequest(5)), plain.decode(feeds_of([2, 1]))
+    )
 
 
 def repeat_last_token(drafter, streams, drafts):
@@ -162,7 +164,9 @@ def test_a_head_gives_its_best_two(target, set_gpu_top_k, tmp_path):
     for on in (False, True):
         set_gpu_top_k(place, on)
         context = Context(model, load_plan)
-        predictor = load_head(HeadFile(read_header(head).head_kind, head), model, context, load_plan)
+        predictor = load_head(
+            HeadFile(read_header(head).head_kind, head), model, context, load_plan
+        )
         context.decode([Feed(slot, 0, tokens[:-1].tolist(), 1) for slot, tokens in streams.items()])
         rows = predictor.predict(streams)
         assert isinstance(rows, Shortlist) == on
@@ -187,5 +191,5 @@ def test_the_fit_counts_the_memory_of_top_k(model, set_gpu_top_k):
 
 def test_top_k_is_on_by_default_only_on_a_discrete_gpu(model):
     rows = Context(model, plan(model.place)).decode(feeds_of([1]), LogitsRequest(5))
-    discrete = set(plan(model.place).devices) & shortlist.discrete_gpus()
+    discrete = set(plan(model.place).devices) & gpu_top_k.discrete_gpus()
     assert isinstance(rows, Shortlist) == bool(discrete)

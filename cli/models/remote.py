@@ -50,7 +50,9 @@ def inspect_remote(ref: Reference, with_fit: bool = True) -> RemoteModel:
 
     def fit(num_bytes: int) -> forecast.Fit:
         if footprint:
-            return forecast.forecast(forecast.scale_footprint(footprint, num_bytes / chosen_bytes), machine)
+            return forecast.forecast(
+                forecast.scale_footprint(footprint, num_bytes / chosen_bytes), machine
+            )
         return forecast.forecast(forecast.guess_footprint(num_bytes), machine)
 
     rows = [QuantRow(o.name, o.quant, o.size, o.chosen, fit(o.size)) for o in found.options]
@@ -61,5 +63,7 @@ def print_quants(quants: list[QuantRow]) -> None:
     lines = [["QUANT", "SIZE", "FITS", "NAME", ""]]
     for row in quants:
         mark = "<- a pull takes this" if row.chosen else ""
-        lines.append([row.quant or "-", size(row.size), forecast.FIT_LABELS[row.fit], row.name, mark])
+        lines.append(
+            [row.quant or "-", size(row.size), forecast.FIT_LABELS[row.fit], row.name, mark]
+        )
     print(*table(lines), sep="\n", flush=True)

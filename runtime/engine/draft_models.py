@@ -88,7 +88,12 @@ def single_device_plan(plan: Plan) -> Plan:
     device = tuple(name for name in plan.devices if not name.startswith("RPC"))[-1:]
     gpu_layers = 999 if device else 0
     return structs.replace(
-        plan, devices=device, split=(), gpu_layers=gpu_layers, cpu_expert_layers=0, expert_cache_bytes=0
+        plan,
+        devices=device,
+        split=(),
+        gpu_layers=gpu_layers,
+        cpu_expert_layers=0,
+        expert_cache_bytes=0,
     )
 
 

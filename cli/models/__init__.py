@@ -1,0 +1,1 @@
+"""Resolves, pulls and chooses the model that a command uses."""
