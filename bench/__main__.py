@@ -1,4 +1,4 @@
-"""The command line: choose rows, run them, print their tables, and write the docs."""
+"""The command line: choose rows, run them, print their results, and write the docs."""
 
 import asyncio
 import platform
@@ -14,12 +14,9 @@ from tempfile import TemporaryDirectory
 from typing import Annotated
 
 import typer
-from rich.console import Console
-from rich.markdown import Markdown
 from typer import Argument, Option
 
 from bench import peers, report
-from bench.chart import chart
 from bench.models import SMALL, locate
 from bench.race import Run
 from bench.results import LLAMA, LLM, OLLAMA, TUNED, Record, Row
@@ -59,9 +56,10 @@ SUITES = {
         thinking,
     ]
 }
+ROWS = {row.key: row for suite in SUITES.values() for row in suite.ROWS}
 PEERS = [LLAMA, TUNED, OLLAMA, LLM]
 DOCS = Path(__file__).parent.parent / "docs"
-RECORD = DOCS / "performance.json"
+PAGE, RECORD = DOCS / "performance.md", DOCS / "performance.json"
 ROWS_HELP = "\n\n".join(
     f"{name}: {' '.join(row.key for row in suite.ROWS)}" for name, suite in SUITES.items()
 )
@@ -89,7 +87,7 @@ def bench(
     write: Annotated[bool, Option("--write", help="Put the results in the docs.")] = False,
     redraw: Annotated[bool, Option("--redraw", help="Only write the docs again.")] = False,
 ) -> None:
-    """Race fireside against its peers. docs/performance.md gives the method."""
+    """Benchmark fireside against its peers. See bench/README.md."""
     if redraw:
         write_docs(Record.load(RECORD))
         return
@@ -100,27 +98,29 @@ def bench(
         name, spared = model or SMALL, threads or max(1, num_cores() - 1)
         load = Load(Path(name).name, locate(name), spared, ctx, Path(scratch))
         seed = random.randrange(10**4) if seed is None else seed
-        flags, machine = shlex.split(tuning), _machine()
-        run = Run(load, model, threads, drafted, peer, flags, rounds, seed, machine, questions)
+        run = Run(
+            load=load,
+            model=model,
+            threads=threads,
+            drafted=drafted,
+            peers=peer,
+            tuning=shlex.split(tuning),
+            rounds=rounds,
+            seed=seed,
+            machine=_machine(),
+            build=_build(),
+            questions=questions,
+        )
         asyncio.run(_measure(run, rows, write))
 
 
 def write_docs(record: Record) -> None:
-    page = (DOCS / "performance.md").read_text(encoding="utf-8")
-    for name, suite in SUITES.items():
-        results = record.of(suite.ROWS)
-        text = report.table(results)
-        if suite is speed and results:
-            charted = record.of([*speed.CHARTED, *serving.ROWS])
-            (DOCS / "performance.svg").write_text(chart(charted), encoding="utf-8")
-            text = f"![fireside against each peer](performance.svg)\n\n{text}"
-        page = report.fill(page, name, text)
-    (DOCS / "performance.md").write_text(page, encoding="utf-8")
+    page = report.replace_table(PAGE.read_text(encoding="utf-8"), report.table(ROWS, record))
+    PAGE.write_text(page, encoding="utf-8")
 
 
 def _choose(names: list[str]) -> dict[str, list[Row]]:
-    known = [*SUITES, *(row.key for suite in SUITES.values() for row in suite.ROWS)]
-    if unknown := set(names) - set(known):
+    if unknown := set(names) - {*SUITES, *ROWS}:
         raise typer.BadParameter(f"no suite or row is called {min(unknown)}; --help lists them")
     chosen = {
         name: [row for row in suite.ROWS if name in names or row.key in names]
@@ -131,22 +131,15 @@ def _choose(names: list[str]) -> dict[str, list[Row]]:
 
 async def _measure(run: Run, chosen: dict[str, list[Row]], write: bool) -> None:
     for name, rows in chosen.items():
-        results = []
         async with aclosing(SUITES[name].measure(run, rows)) as measured:
             async for result in measured:
-                results.append(result)
+                print(report.details(ROWS[result.key], result), end="\n\n", flush=True)
                 # Row by row, so that an interrupted run keeps what it finished.
                 if write:
                     record = Record.load(RECORD)
-                    record.results[result.row.key] = result
+                    record.results[result.key] = result
                     record.save(RECORD)
                     write_docs(record)
-        table = report.table(results).replace("<br>", ". ")
-        console = Console()
-        if console.is_terminal:
-            console.print(Markdown(table))
-        else:
-            print(table, end="\n\n", flush=True)
 
 
 def _machine() -> str:
@@ -154,13 +147,14 @@ def _machine() -> str:
     named = facts.exists() and re.search(r"model name\s*: (.+)", facts.read_text())
     processor = named[1] if named else platform.machine()
     # Virtual machines give several generations of a processor one name.
-    processor += "".join(f" ({best})" for best in supported_instruction_sets()[:1])
+    processor += "".join(f" ({best})" for best in runnable()[:1])
+    return f"{processor}, {cores()} cores, {platform.system()}, {gpu_backend().upper()} build"
+
+
+def _build() -> str:
     describe = ["git", "rev-parse", "--short", "HEAD"]
     commit = subprocess.run(describe, cwd=DOCS, capture_output=True, text=True).stdout.strip()
-    hardware = (
-        f"{processor}, {num_cores()} cores, {platform.system()}, {gpu_backend().upper()} build"
-    )
-    return f"{hardware}; llama-cpp-python {peers.ENGINE}; commit {commit}, {date.today()}"
+    return f"llama-cpp-python {peers.ENGINE}; commit {commit}, {date.today()}"
 
 
 if __name__ == "__main__":

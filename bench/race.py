@@ -38,6 +38,7 @@ class Run:
     rounds: int | None
     seed: int
     machine: str
+    build: str
     # A file of questions with their answers, for the thinking suite.
     questions: Path | None
 
@@ -51,9 +52,17 @@ class Run:
         return replace(self.load, name=Path(name).name, model=locate(name), threads=threads)
 
     def result(self, row: Row, values: dict[str, list[float]], load: Load, *notes: str) -> Result:
-        threads = f"{load.threads} thread{'s' * (load.threads > 1)}"
-        setup = [f"{load.name}, {threads}, context {load.ctx:,}", *notes, self.machine]
-        return Result(row, values, "; ".join(filter(None, setup)), self.seed)
+        return Result(
+            key=row.key,
+            values=values,
+            model=load.name,
+            threads=load.threads,
+            ctx=load.ctx,
+            notes=[note for note in notes if note],
+            machine=self.machine,
+            build=self.build,
+            seed=self.seed,
+        )
 
     async def race(self, row: Row, entrants: Mapping[str, Entrant | None]) -> Result:
         values: dict[str, list[float]] = {name: [] for name in entrants}

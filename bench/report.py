@@ -1,89 +1,103 @@
-"""Results as Markdown tables, and their places in docs/performance.md."""
+"""Formats results: in full for the terminal, and as the table of docs/performance.md."""
 
-import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import groupby
 from statistics import median
 
-from bench.results import Goal, Result
+from bench.results import FIRESIDE, Comparison, Record, Result, Row, compare
 from fireside.runtime.core.errors import FiresideError
 
-VERDICTS = {"met": "met", "missed": "**missed**", "open": "open"}
+START_MARK, END_MARK = "<!-- bench -->\n", "\n<!-- end bench -->"
+COLUMNS = ["Workload", "Rounds", "Result", "Baseline", "Gain"]
+# The rows of the table, in its order. The others are only in performance.json.
+PUBLISHED = """
+    stream three eight prefill load memory bandwidth products step-1 step-8 step-256 perplexity
+    avx2-stream avx2-three avx2-eight avx2-prefill
+    shared rewrite json pause overtake restart start batch one-20ms draft-prose replicated
+    hybrid-stream hybrid-eight hybrid-prefill hybrid-second hybrid-memory
+    window-stream window-prefill
+    thinking-wrong thinking-thought thinking-time
+    gpu-stream gpu-prefill gpu-clients gpu-shared gpu-head
+""".split()  # noqa: SIM905
 
 
-def table(results: list[Result]) -> str:
-    """A line for each row, then where the figures come from."""
-    if not results:
-        return "Not measured yet."
-    groups = [results[:1]]
-    for result in results[1:]:
-        # A row that shares no entrant with those above it starts a table of its own.
-        if all(result.values.keys().isdisjoint(above.values) for above in groups[-1]):
-            groups.append([])
-        groups[-1].append(result)
-    return "\n\n".join([*map(_grid, groups), _sources(results)])
+def details(row: Row, result: Result) -> str:
+    """Describe one result: its setup, every contender's figures, and the comparisons."""
+    setup = [_setup(result), f"context {result.ctx:,}", *result.notes, result.build]
+    lines = [f"{row.key}: {row.title}, {row.unit}", "; ".join([*setup, f"seed {result.seed}"])]
+    for name, values in result.values.items():
+        figure = f"{_number(median(values))}{_range(values, _number)}" if values else "missing"
+        lines.append(f"{name}: {figure}")
+    for comparison in row.comparisons:
+        if compared := compare(row, result, comparison):
+            baseline, gains = compared
+            lines.append(f"{comparison.subject} against {baseline}: {_gain(comparison, gains)}")
+    return "\n  ".join(lines)
 
 
-def _grid(results: list[Result]) -> str:
-    names = list(dict.fromkeys(name for result in results for name in result.values))
-    lines = [["Workload", "Rounds", *names, "Compared"], ["---"] * (len(names) + 3)]
-    for result in results:
-        row, rounds = result.row, max(map(len, result.values.values()))
-        figures = [_figure(result.values.get(name)) for name in names]
-        goals = "<br>".join(_comparison(result, goal) for goal in row.goals)
-        lines.append([f"{row.title}, {row.unit}", str(rounds), *figures, goals])
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+def table(rows: dict[str, Row], record: Record) -> str:
+    """Return the published rows that have a result as Markdown, under a heading for each setup."""
+    results = [record.results[key] for key in PUBLISHED if key in record.results]
+    lines = [COLUMNS, ["---"] * len(COLUMNS)]
+    for setup, group in groupby(results, _setup):
+        lines.append([f"**{setup}**"])
+        for result in group:
+            lines += _table_lines(rows[result.key], result)
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
 
 
-def fill(page: str, name: str, text: str) -> str:
-    """Replace what lies between the page's two marks of that name."""
-    start, end = f"<!-- bench: {name} -->", f"<!-- end: {name} -->"
-    pattern = re.compile(f"{re.escape(start)}.*?{re.escape(end)}", re.DOTALL)
-    if not pattern.search(page):
-        raise FiresideError(f"the page has no place for {name}", f"add {start} and {end}")
-    return pattern.sub(lambda _: f"{start}\n{text}\n{end}", page)
+def replace_table(page: str, new_table: str) -> str:
+    """Replace the text between the page's two marks."""
+    before, _, rest = page.partition(START_MARK)
+    _, end_mark, after = rest.partition(END_MARK)
+    if not end_mark:
+        raise FiresideError(
+            "the page has no place for the table",
+            f"put it between {START_MARK.strip()} and {END_MARK.strip()}",
+        )
+    return before + START_MARK + new_table + END_MARK + after
 
 
-def number(value: float) -> str:
-    """Three significant digits, or every digit before the point."""
-    return f"{value:,.0f}" if abs(value) >= 99.95 else f"{value:#.3g}"
+def _table_lines(row: Row, result: Result) -> Iterator[list[str]]:
+    """Yield a line for each comparison. Only the first has the row's title."""
+    rounds = max(map(len, result.values.values()))
+    lead = [f"`{row.key}`: {row.title}, {row.unit}", str(rounds)]
+    if not row.comparisons:
+        yield [*lead, ", ".join(_median(result, name) for name in result.values)]
+    for comparison in row.comparisons:
+        cells = [*lead, _median(result, comparison.subject), "missing"]
+        if compared := compare(row, result, comparison):
+            baseline, gains = compared
+            cells[-1:] = [_median(result, baseline), _gain(comparison, gains)]
+        yield cells
+        lead = ["", ""]
 
 
-def times(ratio: float) -> str:
-    return f"{ratio:.2f}×" if ratio < 10 else f"{number(ratio)}×"
+def _setup(result: Result) -> str:
+    threads = "1 thread" if result.threads == 1 else f"{result.threads} threads"
+    return f"{result.model}, {threads}; {result.machine}"
 
 
-def _figure(values: list[float] | None) -> str:
-    if values is None:
-        return ""
-    return _spread(values, number) if values else "missing"
+def _median(result: Result, contender: str) -> str:
+    values = result.values.get(contender)
+    figure = _number(median(values)) if values else "missing"
+    return figure if contender == FIRESIDE else f"{contender}: {figure}"
 
 
-def _spread(values: list[float], show: Callable[[float], str]) -> str:
-    middle = show(median(values))
-    return f"{middle} ({show(min(values))}–{show(max(values))})" if len(values) > 1 else middle
+def _gain(comparison: Comparison, gains: list[float]) -> str:
+    if comparison.as_difference:
+        return f"{_number(median(gains), sign='+')}{_range(gains, _number)}"
+    return f"{_ratio(median(gains))}×{_range(gains, _ratio)}"
 
 
-def _comparison(result: Result, goal: Goal) -> str:
-    scores, unit = result.scores(goal), result.row.unit
-    if not scores:
-        found = f"not compared with {goal.label}"
-    elif goal.margin is None:
-        found = f"{_spread(scores, times)} {goal.label}"
-    elif goal.against:
-        found = f"{_spread(scores, number)} {unit} over {goal.label}"
-    else:
-        found = goal.label
-    if not (verdict := result.verdict(goal)):
-        return found
-    target = f"{goal.ratio:g}×" if goal.margin is None else f"{goal.margin:g} {unit}"
-    return f"{found}; target {target}, {VERDICTS[verdict]}"
+def _range(values: list[float], to_text: Callable[[float], str]) -> str:
+    return f" ({to_text(min(values))}–{to_text(max(values))})" if len(values) > 1 else ""
 
 
-def _sources(results: list[Result]) -> str:
-    keys: dict[tuple[str, int], list[str]] = {}
-    for result in results:
-        keys.setdefault((result.setup, result.seed), []).append(result.row.key)
-    return "\n".join(
-        f"- `scripts/bench {' '.join(rows)} --seed {seed}`: {setup}."
-        for (setup, seed), rows in keys.items()
-    )
+def _ratio(value: float) -> str:
+    return f"{value:.2f}" if value < 10 else _number(value)
+
+
+def _number(value: float, sign: str = "") -> str:
+    """Format with three significant digits, or every digit before the point."""
+    return f"{value:{sign},.0f}" if abs(value) >= 99.95 else f"{value:{sign}#.3g}"

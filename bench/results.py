@@ -1,4 +1,4 @@
-"""What a row measures, what it aims for, and how its figures are judged and kept."""
+"""The benchmark's rows, their results, and the file that stores the results."""
 
 from pathlib import Path
 from statistics import median
@@ -14,89 +14,74 @@ OLLAMA = "ollama"
 LLM = "llm"
 
 
-class Goal(Struct, frozen=True, omit_defaults=True):
-    """A comparison of `who` with the best of `against`; without a ratio or margin, no target."""
+class Comparison(Struct, frozen=True):
+    """Compares `subject` with the best of `baselines`."""
 
-    label: str
-    against: tuple[str, ...] = ()
-    # At least this many times better.
-    ratio: float | None = None
-    # At most this much more, in the row's unit; with nobody against, more than zero.
-    margin: float | None = None
-    who: str = FIRESIDE
+    baselines: tuple[str, ...]
+    subject: str = FIRESIDE
+    # Report the subject minus the baseline, in the row's unit, instead of a ratio.
+    as_difference: bool = False
 
 
 class Row(Struct, frozen=True):
+    """One workload. `key` is its name on the command line."""
+
     key: str
     title: str
-    unit: Literal[
-        "tok/s",
-        "s",
-        "ms",
-        "µs/token",
-        "MB",
-        "GB/s",
-        "G products/s",
-        "perplexity",
-        "millinats",
-        "%",
-        "requests",
-        "tokens",
-        "replies",
-    ]
+    unit: str
     rounds: int
-    goals: tuple[Goal, ...] = ()
+    comparisons: tuple[Comparison, ...] = ()
+
+    @property
+    def higher_is_better(self) -> bool:
+        return self.unit.endswith("/s")
 
 
 class Result(Struct):
-    row: Row
-    # Each entrant's figure in each round; none for an entrant that was missing or left out.
+    """One run of a row, with what it takes to repeat it."""
+
+    key: str
+    # Each contender's figure in each round. The list is empty for one that did not run.
     values: dict[str, list[float]]
-    # The model, machine and settings, in words.
-    setup: str
+    model: str
+    threads: int
+    ctx: int
+    notes: list[str]
+    machine: str
+    # The bindings' version, the commit and the date.
+    build: str
     seed: int
 
-    def scores(self, goal: Goal) -> list[float]:
-        """Round by round, how many times better we were, or for a margin how much more we took."""
-        ours = self.values.get(goal.who, [])
-        if not goal.against:
-            return ours
-        rivals = [self.values[name] for name in goal.against if self.values.get(name)]
-        if not ours or not rivals:
-            return []
-        higher_is_better = self.row.unit.endswith("/s")
-        # Chosen once by its median: the best of each round would be a rival made of lucky runs.
-        best = (max if higher_is_better else min)(rivals, key=median)
-        pairs = zip(ours, best, strict=True)
-        if goal.margin is not None:
-            return [our - their for our, their in pairs]
-        return [our / their if higher_is_better else their / our for our, their in pairs]
 
-    def verdict(self, goal: Goal) -> Literal["met", "missed", "open", ""]:
-        """A target stays open while an entrant that could still beat us has not run."""
-        if goal.ratio is None and goal.margin is None:
-            return ""
-        if not (scores := self.scores(goal)):
-            return "open"
-        if goal.ratio is not None and median(scores) < goal.ratio:
-            return "missed"
-        if goal.margin is not None and median(scores) > goal.margin:
-            return "missed"
-        return "met" if all(self.values.get(name) for name in goal.against) else "open"
+def compare(row: Row, result: Result, comparison: Comparison) -> tuple[str, list[float]] | None:
+    """Return the best baseline and each round's ratio or difference; None if a side did not run.
+
+    A ratio above 1 means that the subject was better.
+    """
+    values = result.values
+    baselines = [name for name in comparison.baselines if values.get(name)]
+    if not baselines or not values.get(comparison.subject):
+        return None
+    # Chosen once, by median: the best of each round would be a baseline made of lucky runs.
+    choose = max if row.higher_is_better else min
+    best = choose(baselines, key=lambda name: median(values[name]))
+    pairs = zip(values[comparison.subject], values[best], strict=True)
+    if comparison.as_difference:
+        return best, [ours - theirs for ours, theirs in pairs]
+    if row.higher_is_better:
+        return best, [ours / theirs for ours, theirs in pairs]
+    return best, [theirs / ours for ours, theirs in pairs]
 
 
 class Record(Struct):
     """The latest result of each row, by its key."""
 
-    version: Literal[1] = 1
+    version: Literal[2] = 2
     results: dict[str, Result] = {}
 
     @classmethod
     def load(cls, path: Path) -> "Record":
         return msgspec.json.decode(path.read_bytes(), type=cls) if path.exists() else cls()
-
-    def of(self, rows: list[Row]) -> list[Result]:
-        return [self.results[row.key] for row in rows if row.key in self.results]
 
     def save(self, path: Path) -> None:
         path.write_bytes(msgspec.json.format(msgspec.json.encode(self), indent=1) + b"\n")

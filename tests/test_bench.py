@@ -2,59 +2,61 @@
 
 import asyncio
 import time
-from xml.etree import ElementTree
 
 import pytest
 
 from bench import report
-from bench.__main__ import DOCS, RECORD, SUITES
-from bench.chart import chart
+from bench.__main__ import PAGE, RECORD, ROWS
 from bench.delay import Link
-from bench.results import FIRESIDE, LLAMA, OLLAMA, Goal, Record, Result, Row
+from bench.results import FIRESIDE, LLAMA, OLLAMA, Comparison, Record, Result, Row, compare
 from bench.suites.thinking import Question
 from fireside.runtime.core.errors import FiresideError
 
+BEST = Comparison((LLAMA, OLLAMA))
 
-def result(unit, goal, ours, llama, ollama):
+
+def measured(unit, comparison, ours, llama, ollama):
+    row = Row("stream", "A row", unit, len(ours), (comparison,))
     values = {FIRESIDE: ours, LLAMA: llama, OLLAMA: ollama}
-    return Result(Row("row", "A <row>", unit, len(ours), (goal,)), values, "a machine", 7)
+    return row, Result(row.key, values, "a model", 1, 8192, [], "a machine", "a build", seed=7)
+
+
+def table(row, result):
+    return report.table({row.key: row}, Record(results={row.key: result}))
 
 
 def test_ratios_are_paired_by_round_with_the_peer_whose_median_is_best():
-    goal = Goal("the best", (LLAMA, OLLAMA), ratio=1.5)
-    speeds = result("tok/s", goal, [20, 40, 60], [10, 20, 30], [100, 5, 5])
-    assert (speeds.scores(goal), speeds.verdict(goal)) == ([2, 2, 2], "met")
-    times = result("s", goal, [20, 40, 50], [10, 20, 30], [100, 5, 5])
-    assert (times.scores(goal), times.verdict(goal)) == ([5, 0.125, 0.1], "missed")
-    assert "0.12× (0.10×–5.00×) the best; target 1.5×, **missed**" in report.table([times])
+    speeds = measured("tok/s", BEST, [20, 40, 60], [10, 20, 30], [100, 5, 5])
+    assert compare(*speeds, BEST) == (LLAMA, [2, 2, 2])
+    times = measured("s", BEST, [20, 40, 50], [10, 20, 30], [100, 5, 5])
+    assert compare(*times, BEST) == (OLLAMA, [5, 0.125, 0.1])
+    assert "| 3 | 40.0 | ollama: 5.00 | 0.12× (0.10–5.00) |" in table(*times)
 
 
-@pytest.mark.parametrize(("ours", "verdict"), [(550, "met"), (551, "missed")])
-def test_a_margin_is_a_difference(ours, verdict):
-    goal = Goal(LLAMA, (LLAMA,), margin=150)
-    assert result("MB", goal, [ours], [400], [1]).verdict(goal) == verdict
+def test_a_difference_is_in_the_rows_unit():
+    difference = Comparison((LLAMA,), as_difference=True)
+    assert "| 550 | llama-server: 400 | +150 |" in table(
+        *measured("MB", difference, [550], [400], [1])
+    )
 
 
-def test_a_target_is_not_met_while_a_peer_is_missing():
-    goal = Goal("the best", (LLAMA, OLLAMA), ratio=1)
-    partial = result("tok/s", goal, [20], [10], [])
-    assert "| 20.0 | 10.0 | missing | 2.00× the best; target 1×, open |" in report.table([partial])
-    words = list(ElementTree.fromstring(chart([partial])).itertext())
-    assert {"A <row>", "2.00×", "missing"} <= set(words)
+def test_a_peer_that_did_not_run_is_missing_and_never_the_baseline():
+    details = report.details(*measured("tok/s", BEST, [20], [10], []))
+    assert "ollama: missing" in details and "against llama-server: 2.00×" in details
+    assert table(*measured("tok/s", BEST, [20], [], [])).endswith("| 20.0 | missing |")
 
 
-def test_filling_a_page_changes_only_the_marked_place():
-    page = "before\n<!-- bench: a -->\nold\n<!-- end: a -->\nafter"
-    assert report.fill(page, "a", r"new \1") == page.replace("old", r"new \1")
-    with pytest.raises(FiresideError, match="no place for b"):
-        report.fill(page, "b", "new")
+def test_replacing_the_table_changes_only_the_marked_place():
+    page = "before\n<!-- bench -->\nold\n<!-- end bench -->\nafter"
+    assert report.replace_table(page, "new") == page.replace("old", "new")
+    with pytest.raises(FiresideError, match="no place for the table"):
+        report.replace_table("no marks", "new")
 
 
 def test_the_page_shows_the_recorded_figures():
-    page = (DOCS / "performance.md").read_text(encoding="utf-8")
-    record = Record.load(RECORD)
-    for name, suite in SUITES.items():
-        assert f"{report.table(record.of(suite.ROWS))}\n<!-- end: {name} -->" in page
+    assert set(report.PUBLISHED) <= set(ROWS)
+    page = PAGE.read_text(encoding="utf-8")
+    assert report.replace_table(page, report.table(ROWS, Record.load(RECORD))) == page
 
 
 def test_the_link_delays_a_round_trip_and_keeps_its_bytes():

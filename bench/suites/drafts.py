@@ -6,12 +6,12 @@ from pathlib import Path
 
 from bench.models import locate
 from bench.race import Entrant, Run, Workload
-from bench.results import Goal, Result, Row
+from bench.results import Comparison, Result, Row
 from bench.servers import Fireside, Server
 from bench.texts import Texts
 
 PLAIN, DRAFTED = "alone", "with --draft"
-GOALS = (Goal(PLAIN, (PLAIN,), ratio=0.95, who=DRAFTED),)
+COMPARISONS = (Comparison((PLAIN,), DRAFTED),)
 
 
 async def prose(server: Server, texts: Texts) -> float:
@@ -25,8 +25,8 @@ async def code(server: Server, texts: Texts) -> float:
 
 
 WORKLOADS: dict[Row, Workload] = {
-    Row("draft-prose", "Fresh prose", "tok/s", 6, GOALS): prose,
-    Row("draft-code", "Fresh code, greedy", "tok/s", 6, GOALS): code,
+    Row("draft-prose", "Fresh prose", "tok/s", 6, COMPARISONS): prose,
+    Row("draft-code", "Fresh code, greedy", "tok/s", 6, COMPARISONS): code,
 }
 ROWS = list(WORKLOADS)
 
@@ -42,5 +42,5 @@ async def measure(run: Run, rows: list[Row]) -> AsyncIterator[Result]:
             workload = WORKLOADS[row]
             entrants = {PLAIN: Entrant(plain, workload), DRAFTED: Entrant(drafted, workload)}
             result = await run.race(row, entrants)
-            result.setup = f"{run.load.name} drafting for {result.setup}"
+            result.model = f"{run.load.name} drafting for {result.model}"
             yield result

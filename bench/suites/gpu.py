@@ -1,4 +1,4 @@
-"""The targets for a GPU, on the shape of Qwen3.5-9B. Only `scripts/bench gpu` runs them."""
+"""Speed on a GPU, on the shape of Qwen3.5-9B. Only `scripts/bench gpu` runs them."""
 
 from collections.abc import AsyncIterator
 from functools import partial
@@ -6,17 +6,17 @@ from functools import partial
 from bench import models
 from bench.race import Run, Workload
 from bench.results import Result, Row
-from bench.suites.hybrids import HEAD_TUNING, best, race_shape
-from bench.suites.serving import clients, one_stream, prefill, shared_prompt
+from bench.suites.hybrids import HEAD_TUNING, race_shape
+from bench.suites.serving import BEST_LLAMA, clients, one_stream, prefill, shared_prompt
 
 PLAIN: dict[Row, Workload] = {
-    Row("gpu-stream", "One stream", "tok/s", 5, best(0.95)): one_stream,
-    Row("gpu-prefill", "Prefill", "tok/s", 5, best(1.2)): partial(prefill, tokens=2000),
-    Row("gpu-clients", "32 clients", "tok/s", 5, best(1.2)): partial(clients, count=32),
-    Row("gpu-shared", "8 clients, one new system prompt", "tok/s", 5, best(2.5)): shared_prompt,
+    Row("gpu-stream", "One stream", "tok/s", 5, BEST_LLAMA): one_stream,
+    Row("gpu-prefill", "Prefill", "tok/s", 5, BEST_LLAMA): partial(prefill, tokens=2000),
+    Row("gpu-clients", "32 clients", "tok/s", 5, BEST_LLAMA): partial(clients, count=32),
+    Row("gpu-shared", "8 clients, one new system prompt", "tok/s", 5, BEST_LLAMA): shared_prompt,
 }
 WITH_HEAD: dict[Row, Workload] = {
-    Row("gpu-head", "One stream, with a draft head", "tok/s", 5, best(1)): one_stream,
+    Row("gpu-head", "One stream, with a draft head", "tok/s", 5, BEST_LLAMA): one_stream,
 }
 ROWS = [*PLAIN, *WITH_HEAD]
 

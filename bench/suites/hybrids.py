@@ -6,9 +6,9 @@ from functools import partial
 
 from bench import bigrams, models
 from bench.race import Run, Workload
-from bench.results import LLAMA, TUNED, Goal, Result, Row
+from bench.results import LLAMA, TUNED, Result, Row
 from bench.servers import Server
-from bench.suites.serving import clients, memory, one_stream, prefill, race_servers
+from bench.suites.serving import BEST_LLAMA, clients, memory, one_stream, prefill, race_servers
 from bench.texts import Texts
 
 # Beside the usual tuning, which drafts from n-grams.
@@ -32,25 +32,19 @@ async def second_question(server: Server, texts: Texts) -> float:
     return (await server.ask(second, 1)).wait
 
 
-def best(ratio: float | None = None) -> tuple[Goal]:
-    return (Goal("the best", (LLAMA, TUNED), ratio),)
-
-
 HYBRID: dict[Row, Workload] = {
-    Row("hybrid-stream", "Hybrid: one stream", "tok/s", 3, best(2)): one_stream,
-    Row("hybrid-rewrite", "Hybrid: rewriting", "tok/s", 3, best(1.3)): rewrite,
-    Row("hybrid-three", "Hybrid: 3 clients", "tok/s", 3, best(1.8)): partial(clients, count=3),
-    Row("hybrid-eight", "Hybrid: 8 clients", "tok/s", 2, best(1.7)): clients,
-    Row("hybrid-prefill", "Hybrid: prefill", "tok/s", 3, best(1.5)): prefill,
-    Row("hybrid-second", "Hybrid: a second question", "s", 1, best(2)): second_question,
-    Row(
-        "hybrid-memory", "Hybrid: peak memory", "MB", 1, (Goal(TUNED, (TUNED,), margin=0),)
-    ): memory,
+    Row("hybrid-stream", "One stream", "tok/s", 3, BEST_LLAMA): one_stream,
+    Row("hybrid-rewrite", "Rewriting", "tok/s", 3, BEST_LLAMA): rewrite,
+    Row("hybrid-three", "3 clients", "tok/s", 3, BEST_LLAMA): partial(clients, count=3),
+    Row("hybrid-eight", "8 clients", "tok/s", 2, BEST_LLAMA): clients,
+    Row("hybrid-prefill", "Prefill", "tok/s", 3, BEST_LLAMA): prefill,
+    Row("hybrid-second", "Second question", "s", 1, BEST_LLAMA): second_question,
+    Row("hybrid-memory", "Peak memory", "MB", 1, BEST_LLAMA): memory,
 }
 WINDOWED: dict[Row, Workload] = {
-    Row("window-stream", "Window: one stream", "tok/s", 2, best()): one_stream,
-    Row("window-prefill", "Window: prefill", "tok/s", 2, best()): prefill,
-    Row("window-second", "Window: a second question", "s", 1, best()): second_question,
+    Row("window-stream", "One stream", "tok/s", 2, BEST_LLAMA): one_stream,
+    Row("window-prefill", "Prefill", "tok/s", 2, BEST_LLAMA): prefill,
+    Row("window-second", "Second question", "s", 1, BEST_LLAMA): second_question,
 }
 ROWS = [*HYBRID, *WINDOWED]
 

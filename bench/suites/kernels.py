@@ -12,7 +12,7 @@ from bench import models
 from bench.bare import bare
 from bench.processes import call
 from bench.race import Run
-from bench.results import FIRESIDE, Goal, Result, Row
+from bench.results import FIRESIDE, Comparison, Result, Row
 from bench.servers import Load
 from bench.texts import Texts
 from fireside.runtime.kernels import build
@@ -30,28 +30,26 @@ class Step(NamedTuple):
     tokens: int
 
 
-def _row(key: str, title: str, *goals: Goal, rounds: int = 5) -> Row:
-    return Row(key, title, "ms", rounds, (Goal(GGML, (GGML,)), *goals))
-
-
-READING, PEAK = Goal("a plain read", (LIMIT,), 0.85), Goal("peak products", (LIMIT,))
+VS_GGML = (Comparison((GGML,)),)
+VS_LIMIT = (*VS_GGML, Comparison((LIMIT,)))
 STEPS = {
-    _row("step-1", "A step of 1 stream", READING): Step(models.HEADLINE, 0, 1, 1),
-    _row("step-3", "3 streams"): Step(models.HEADLINE, 0, 3, 1),
-    _row("step-8", "8 streams"): Step(models.HEADLINE, 0, 8, 1),
-    _row("step-48", "48 tokens of a prompt", PEAK, rounds=3): Step(models.HEADLINE, 0, 1, 48),
-    _row("step-256", "256 tokens of a prompt", PEAK, rounds=3): Step(models.HEADLINE, 0, 1, 256),
-    _row("deep-1", "1 stream after 8,000 tokens", rounds=3): Step(models.HEADLINE, 8000, 1, 1),
-    _row("deep-64", "64 tokens after 8,000", rounds=2): Step(models.HEADLINE, 8000, 1, 64),
-    _row("hybrid-1", "Hybrid, 1 stream"): Step(models.HYBRID, 0, 1, 1),
-    _row("hybrid-8", "Hybrid, 8 streams"): Step(models.HYBRID, 0, 8, 1),
-    _row("hybrid-256", "Hybrid, 256 tokens", rounds=3): Step(models.HYBRID, 0, 1, 256),
+    Row("step-1", "Decode step, 1 stream", "ms", 5, VS_LIMIT): Step(models.HEADLINE, 0, 1, 1),
+    Row("step-3", "Decode step, 3 streams", "ms", 5, VS_GGML): Step(models.HEADLINE, 0, 3, 1),
+    Row("step-8", "Decode step, 8 streams", "ms", 5, VS_GGML): Step(models.HEADLINE, 0, 8, 1),
+    Row("step-48", "Prefill step, 48 tokens", "ms", 3, VS_LIMIT): Step(models.HEADLINE, 0, 1, 48),
+    Row("step-256", "Prefill step, 256 tokens", "ms", 3, VS_LIMIT): Step(
+        models.HEADLINE, 0, 1, 256
+    ),
+    Row("deep-1", "1 token after 8,000", "ms", 3, VS_GGML): Step(models.HEADLINE, 8000, 1, 1),
+    Row("deep-64", "64 tokens after 8,000", "ms", 2, VS_GGML): Step(models.HEADLINE, 8000, 1, 64),
+    Row("hybrid-1", "Decode step, 1 stream", "ms", 5, VS_GGML): Step(models.HYBRID, 0, 1, 1),
+    Row("hybrid-8", "Decode step, 8 streams", "ms", 5, VS_GGML): Step(models.HYBRID, 0, 8, 1),
+    Row("hybrid-256", "Prefill step, 256 tokens", "ms", 3, VS_GGML): Step(models.HYBRID, 0, 1, 256),
 }
 BANDWIDTH = Row("bandwidth", "Reading memory", "GB/s", 3)
 PRODUCTS = Row("products", "Summing 8-bit products", "G products/s", 3)
-# At most 0.5% more, and at most 1.2 times as much.
-PERPLEXITY = Row("perplexity", "Real text", "perplexity", 1, (Goal(PLAIN, (PLAIN,), 0.995),))
-DIVERGENCE = Row("kl", f"KL from {PLAIN}", "millinats", 1, (Goal(GGML, (GGML,), 0.833),))
+PERPLEXITY = Row("perplexity", "Real text", "perplexity", 1, (Comparison((PLAIN,)),))
+DIVERGENCE = Row("kl", f"KL from {PLAIN}", "millinats", 1, VS_GGML)
 ROWS = [BANDWIDTH, PRODUCTS, *STEPS, PERPLEXITY, DIVERGENCE]
 
 
@@ -91,7 +89,7 @@ async def _steps(
     async with bare(load, ours=True) as ours, bare(load, ours=False) as theirs:
         engines = {FIRESIDE: ours, GGML: theirs}
         for row in rows:
-            step, limited = STEPS[row], len(row.goals) > 1
+            step, limited = STEPS[row], row.comparisons == VS_LIMIT
             values: dict[str, list[float]] = {FIRESIDE: [], GGML: []} | (
                 {LIMIT: []} if limited else {}
             )

@@ -17,7 +17,7 @@ import aiohttp
 from bench import peers
 from bench.processes import PATIENCE, POLL, Process, free_port
 from bench.race import Entrant, Run
-from bench.results import Goal, Result, Row
+from bench.results import Comparison, Result, Row
 from bench.servers import Fireside, Reply, Server
 from bench.texts import ASSISTANT, Texts
 from fireside.runtime.core.errors import FiresideError
@@ -31,7 +31,7 @@ Ask = Callable[..., Awaitable[Reply]]
 
 
 class Router(Server):
-    """smg in front of running replicas, started as in docs/server.md."""
+    """smg in front of running replicas, started as in docs/serve.md."""
 
     def __init__(self, program: Path, replicas: list[Fireside]) -> None:
         super().__init__(replicas[0].load)
@@ -129,11 +129,9 @@ async def _conversations(ask: Ask, texts: Texts) -> list[list[Reply]]:
     return await asyncio.gather(*map(converse, scripts))
 
 
-THROUGHPUT = Row("replicated", "16 conversations", "tok/s", 3, (Goal(ONE, (ONE,), 1.7, who=TWO),))
-AFFINITY = Row("affinity", "Follow-ups not cached", "%", 2, (Goal(TWO, margin=10, who=TWO),))
-FAILOVER = Row(
-    "failover", "Lost after one replica is killed", "requests", 1, (Goal(TWO, margin=0, who=TWO),)
-)
+THROUGHPUT = Row("replicated", "16 conversations", "tok/s", 3, (Comparison((ONE,), TWO),))
+AFFINITY = Row("affinity", "Follow-ups not cached", "%", 2)
+FAILOVER = Row("failover", "Lost after one replica is killed", "requests", 1)
 ROWS = [THROUGHPUT, AFFINITY, FAILOVER]
 
 

@@ -6,7 +6,7 @@ from functools import partial
 
 from bench.models import tiny_model
 from bench.race import Entrant, Run
-from bench.results import Goal, Result, Row
+from bench.results import Comparison, Result, Row
 from bench.servers import Fireside, Server
 from bench.suites import serving
 from bench.texts import Texts
@@ -36,14 +36,14 @@ SIZES = {
     prompt: "Prompt of 300 and 3,000 tokens",
     clients: "8 and 80 clients",
 }
-FLAT = Goal(USUAL, (USUAL,), ratio=0.9, who=TENFOLD)
-# Attention grows with length in any server, so only the model that has next to none has a target.
+COMPARISONS = (Comparison((USUAL,), TENFOLD),)
+# The tiny model has next to no attention cost, so its rows show fireside's own overhead.
 TINY = {
-    Row(f"tiny-{work.__name__}", f"{title}, tiny model", "µs/token", 5, (FLAT,)): work
+    Row(f"tiny-{work.__name__}", f"{title}, tiny model", "µs/token", 5, COMPARISONS): work
     for work, title in SIZES.items()
 }
 REAL = {
-    Row(f"real-{work.__name__}", title, "µs/token", 1, (Goal(USUAL, (USUAL,), who=TENFOLD),)): work
+    Row(f"real-{work.__name__}", title, "µs/token", 1, COMPARISONS): work
     for work, title in SIZES.items()
 }
 ROWS = [*TINY, *REAL]

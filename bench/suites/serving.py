@@ -10,7 +10,7 @@ from difflib import SequenceMatcher
 from itertools import pairwise
 
 from bench.race import Entrant, Run, Workload
-from bench.results import FIRESIDE, LLAMA, OLLAMA, TUNED, Goal, Result, Row
+from bench.results import FIRESIDE, LLAMA, OLLAMA, TUNED, Comparison, Result, Row
 from bench.servers import Fireside, LlamaServer, Ollama, Reply, Server
 from bench.texts import ASSISTANT, Texts
 from fireside.runtime.core.errors import FiresideError
@@ -120,25 +120,16 @@ async def _read(server: Server, document: str) -> Reply:
     return await server.ask("Summarise the notes.", 1, system=document)
 
 
-def _best(ratio: float) -> Goal:
-    return Goal("the best", (LLAMA, TUNED, OLLAMA), ratio)
-
-
-def _default(ratio: float) -> Goal:
-    return Goal("the better default", (LLAMA, OLLAMA), ratio)
-
-
-def _llama(ratio: float) -> Goal:
-    return Goal(LLAMA, (LLAMA,), ratio)
-
-
+BEST_PEER = (Comparison((LLAMA, TUNED, OLLAMA)),)
+BEST_LLAMA = (Comparison((LLAMA, TUNED)),)
 WORKLOADS: dict[Row, Workload] = {
-    Row("shared", "8 clients, one new system prompt", "tok/s", 3, (_best(1.5),)): shared_prompt,
-    Row("rewrite", "Rewriting code", "tok/s", 5, (_best(1), _default(1.3))): rewrite,
-    Row("json", "JSON under a six-field schema", "s", 8, (_best(1.8),)): schema,
-    Row("pause", "Longest pause while a long prompt arrives", "s", 2, (_llama(10),)): pause,
-    Row("overtake", "First token just behind a long prompt", "s", 2, (_best(5),)): overtake,
-    Row("restart", "First token on a prompt seen before a restart", "s", 1, (_best(10),)): restart,
+    Row("shared", "8 clients, one new system prompt", "tok/s", 3, BEST_PEER): shared_prompt,
+    Row("rewrite", "Rewriting code", "tok/s", 5, BEST_PEER): rewrite,
+    Row("json", "JSON under a schema", "s", 8, BEST_PEER): schema,
+    # Ollama serves one request at a time, so a long prompt waits instead of stalling the stream.
+    Row("pause", "Longest stall during another prefill", "s", 2, BEST_LLAMA): pause,
+    Row("overtake", "First token behind a long prompt", "s", 2, BEST_PEER): overtake,
+    Row("restart", "First token, prompt seen before a restart", "s", 1, BEST_PEER): restart,
 }
 ROWS = list(WORKLOADS)
 

@@ -9,7 +9,7 @@ from functools import partial
 
 from bench.processes import FIRESIDE_PROGRAM, call
 from bench.race import Entrant, Run
-from bench.results import FIRESIDE, LLM, OLLAMA, Goal, Result, Row
+from bench.results import FIRESIDE, LLM, OLLAMA, Comparison, Result, Row
 from bench.servers import Fireside, Ollama, Server
 from bench.texts import Texts
 
@@ -28,9 +28,9 @@ START = Row(
     "One token from a pipe",
     "ms",
     11,
-    (Goal(f"`{PYTHON}`", (PYTHON,), margin=150), Goal(LLM, (LLM,), ratio=4)),
+    (Comparison((PYTHON,), as_difference=True), Comparison((LLM,))),
 )
-BATCH = Row("batch", f"Classifying {LINES} lines", "s", 2, (Goal(OLLAMA, (OLLAMA,), ratio=3),))
+BATCH = Row("batch", f"Classifying {LINES} lines", "s", 2, (Comparison((OLLAMA,)),))
 ROWS = [START, BATCH]
 
 

@@ -4,21 +4,20 @@ import sys
 from collections.abc import AsyncIterator
 from dataclasses import replace
 from functools import partial
-from itertools import zip_longest
 
 from bench import models, peers
 from bench.race import Run, Workload
-from bench.results import LLAMA, OLLAMA, TUNED, Goal, Result, Row
+from bench.results import LLAMA, OLLAMA, TUNED, Comparison, Result, Row
 from bench.servers import Server
-from bench.suites.serving import clients, memory, one_stream, prefill, race_servers
+from bench.suites.serving import BEST_PEER, clients, memory, one_stream, prefill, race_servers
 from bench.texts import Texts
 from fireside.runtime.kernels.build import supported_instruction_sets
 
 SPEEDS: dict[tuple[str, str], Workload] = {
-    ("stream", "one stream"): partial(one_stream, tokens=48),
-    ("three", "three clients"): partial(clients, count=3),
-    ("eight", "eight clients"): partial(clients, count=8),
-    ("prefill", "prefill"): prefill,
+    ("stream", "One stream"): partial(one_stream, tokens=48),
+    ("three", "3 clients"): partial(clients, count=3),
+    ("eight", "8 clients"): partial(clients, count=8),
+    ("prefill", "Prefill"): prefill,
 }
 # Ollama picks its own kernels, so it cannot be held to AVX2.
 ALL_PEERS, SAME_ENGINE = (LLAMA, TUNED, OLLAMA), (LLAMA, TUNED)
@@ -29,28 +28,23 @@ async def load_time(server: Server, texts: Texts) -> float:
     return server.seconds_to_load
 
 
-def _rows(
-    prefix: str, title: str, against: tuple[str, ...], rounds: int, *targets: float
-) -> dict[Row, Workload]:
-    rows = {}
-    for ((key, what), workload), target in zip_longest(SPEEDS.items(), targets):
-        goal = Goal("the best", against, target)
-        rows[Row(prefix + key, f"{title}, {what}", "tok/s", rounds, (goal,))] = workload
-    return rows
+def _rows(prefix: str, baselines: tuple[str, ...], rounds: int) -> dict[Row, Workload]:
+    return {
+        Row(prefix + key, title, "tok/s", rounds, (Comparison(baselines),)): workload
+        for (key, title), workload in SPEEDS.items()
+    }
 
 
-HEADLINE = _rows("", "Q4_K_M", ALL_PEERS, 3, 1.4, 2, 2.3, 2)
-CHARTED = list(HEADLINE)
-# Within 1.2 times its time.
-LOAD = Row("load", "Q4_K_M, start to first token", "s", 3, (Goal(LLAMA, (LLAMA,), 0.833),))
-MEMORY = Row("memory", "Q4_K_M, peak memory", "MB", 1, (Goal(LLAMA, (LLAMA,), margin=150),))
-HEADLINE |= {LOAD: load_time, MEMORY: partial(memory, count=3, prompt=256)}
-AVX2 = _rows("avx2-", "AVX2", SAME_ENGINE, 2, 1.1, 1.5, 1.5, 1.2)
+HEADLINE = _rows("", ALL_PEERS, 3) | {
+    Row("load", "Start to first token", "s", 3, BEST_PEER): load_time,
+    Row("memory", "Peak memory", "MB", 1, BEST_PEER): partial(memory, count=3, prompt=256),
+}
+AVX2 = _rows("avx2-", SAME_ENGINE, 2)
 RACES = [
     (models.HEADLINE, HEADLINE),
     (models.HEADLINE, AVX2),
-    (models.Q8, _rows("q8-", "Q8_0", ALL_PEERS, 2)),
-    (models.EXPERTS, _rows("experts-", "Experts", ALL_PEERS, 2)),
+    (models.Q8, _rows("q8-", ALL_PEERS, 2)),
+    (models.EXPERTS, _rows("experts-", ALL_PEERS, 2)),
 ]
 ROWS = [row for _, workloads in RACES for row in workloads]
 

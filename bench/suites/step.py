@@ -12,7 +12,7 @@ import msgspec
 
 from bench.models import tiny_model
 from bench.race import Run
-from bench.results import FIRESIDE, Goal, Result, Row
+from bench.results import FIRESIDE, Result, Row
 from bench.servers import SAMPLING
 from fireside.runtime.core.settings import LoadOptions, Sampling
 from fireside.runtime.engine.loading import LoadedModel
@@ -24,13 +24,7 @@ from fireside.runtime.llama import gpu_top_k
 STREAMS, VOCABULARY, STEPS = 32, 150_000, 50
 ROWS = [
     Row("python", f"A step of {STREAMS} streams, less the native decode call", "ms", 9),
-    Row(
-        "python-gpu",
-        "The same with top-k in the native call, as on a discrete GPU",
-        "ms",
-        9,
-        (Goal("the whole figure", margin=1.5),),
-    ),
+    Row("python-gpu", "The same with top-k in the native call, as on a discrete GPU", "ms", 9),
 ]
 
 

@@ -13,7 +13,7 @@ from statistics import mean
 from typing import Any, TypeVar
 
 from bench.race import Run
-from bench.results import FIRESIDE, LLAMA, Goal, Result, Row
+from bench.results import FIRESIDE, LLAMA, Comparison, Result, Row
 from bench.servers import Fireside, LlamaServer, Load, Server
 from bench.texts import vocabulary
 from bench.thoughts import MAX_ANSWER_TOKENS, MAX_THOUGHT_TOKENS, Answer, Memo, Recorder, Recording
@@ -40,27 +40,14 @@ WRONG = Row(
     "%",
     1,
     (
-        Goal("the full thought, at medium", (FULL,), margin=3, who=MEDIUM),
-        Goal("thinking off, at low", (OFF,), margin=0, who=LOW),
-        Goal(f"thinking off, at {BUDGET}", (OFF,), margin=0, who=BUDGET),
-        Goal(f"{LLAMA}, at {BUDGET}", (PEER,), margin=0, who=BUDGET),
+        Comparison((FULL,), MEDIUM, as_difference=True),
+        Comparison((OFF,), LOW, as_difference=True),
+        Comparison((PEER,), BUDGET, as_difference=True),
     ),
 )
-THOUGHT = Row(
-    "thinking-thought",
-    "Mean thought",
-    "tokens",
-    1,
-    (Goal("shorter than the full thought, at medium", (FULL,), ratio=1.67, who=MEDIUM),),
-)
+THOUGHT = Row("thinking-thought", "Mean thought", "tokens", 1, (Comparison((FULL,), MEDIUM),))
 REPLY = Row("thinking-reply", "Mean thought and answer", "tokens", 1)
-TIME = Row(
-    "thinking-time",
-    "Time for each right answer, low effort against the default",
-    "s",
-    6,
-    (Goal(LLAMA, (LLAMA,), ratio=3),),
-)
+TIME = Row("thinking-time", "Time per right answer at low effort", "s", 6, (Comparison((LLAMA,)),))
 CLEAN = Row("thinking-clean", "Empty, or with a tag in the answer, of 200", "replies", 200)
 ROWS = [WRONG, THOUGHT, REPLY, TIME, CLEAN]
 

@@ -10,20 +10,23 @@ from functools import partial
 from bench.delay import Link
 from bench.processes import FIRESIDE_PROGRAM, Process, call, free_port
 from bench.race import Entrant, Run
-from bench.results import Goal, Result, Row
+from bench.results import Comparison, Result, Row
 from bench.servers import Fireside, Load, Server
 from bench.suites import serving
 from fireside.runtime.core import keys
 
 TEAMS = {"no worker": 0, "1 worker": 1, "2 workers": 2}
 LOCAL, *SPREAD = TEAMS
-GOALS = tuple(Goal(f"with {name}", (LOCAL,), who=name) for name in SPREAD)
+COMPARISONS = tuple(Comparison((LOCAL,), name) for name in SPREAD)
 WORKLOADS = {
     "One client": partial(serving.one_stream, tokens=24),
     "Eight clients": partial(serving.clients, tokens=12),
 }
 CASES = {
-    Row(f"{who.split()[0].lower()}-{ms}ms", f"{who}, {ms} ms added", "tok/s", 3, GOALS): (work, ms)
+    Row(f"{who.split()[0].lower()}-{ms}ms", f"{who}, {ms} ms added", "tok/s", 3, COMPARISONS): (
+        work,
+        ms,
+    )
     for who, work in WORKLOADS.items()
     for ms in [0, 1, 20]
 }

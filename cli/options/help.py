@@ -1,4 +1,4 @@
-"""The text of `--help`, with its examples, and the command reference that is made from it."""
+"""The text of `--help`, with its examples."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -32,20 +32,6 @@ def write_help(command: Any, context: Any, formatter: Any) -> None:
             formatter.write_dl(rows, col_max=26)
     if examples:
         formatter.write(f"\nExamples:{examples}\n")
-
-
-def reference(root: TyperGroup) -> str:
-    """The whole of docs/commands.md."""
-    top = root.context_class(root, info_name="fireside", **root.context_settings)
-    pages = [
-        f"## {context.command_path}\n\n```text\n{context.get_help()}\n```\n"
-        for context in every_command(top)
-    ]
-    return (
-        "# Commands\n\n"
-        "Each command's `--help`. To write this page again, run\n"
-        "`.venv/bin/python scripts/reference`.\n\n" + "\n".join(pages)
-    )
 
 
 def every_command(context: Any) -> Iterator[Any]:

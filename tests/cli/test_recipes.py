@@ -1,4 +1,4 @@
-"""Every recipe in docs/shell.md and docs/batch.md runs as it is written."""
+"""Every recipe in docs/scripts.md runs as it is written."""
 
 import os
 import re
@@ -13,9 +13,8 @@ from tests.support.models import install, real_model
 from tests.support.scripted import scripted_model
 from tests.support.shell import shared_home
 
-DOCS = Path(__file__).parents[2] / "docs"
-PAGES = (DOCS / "shell.md").read_text() + (DOCS / "batch.md").read_text()
-RECIPES = re.findall(r"^```sh\n(.*?)^```", PAGES, re.DOTALL | re.MULTILINE)
+PAGE = (Path(__file__).parents[2] / "docs/scripts.md").read_text()
+RECIPES = re.findall(r"^```sh\n(.*?)^```", PAGE, re.DOTALL | re.MULTILINE)
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -1,4 +1,4 @@
-"""The recipe in docs/server.md: two replicas behind smg, on ports that are free here."""
+"""The recipe in docs/serve.md: two replicas behind smg, on ports that are free here."""
 
 import os
 import re
@@ -17,7 +17,7 @@ from tests.support.models import install
 from tests.support.scripted import scripted_model
 from tests.support.servers import wait_for
 
-PAGE = (Path(__file__).parents[2] / "docs/server.md").read_text()
+PAGE = (Path(__file__).parents[2] / "docs/serve.md").read_text()
 [RECIPE] = re.findall(r"^```sh\n([^`]*smg launch[^`]*)^```", PAGE, re.MULTILINE)
 
 

@@ -9,7 +9,7 @@ from fireside.runtime.core.requests import ChatRequest, Target
 from fireside.runtime.core.settings import LoadOptions, Sampling
 from fireside.templates.conversation import Conversation
 
-PAGE = (Path(__file__).parents[3] / "docs/config.md").read_text()
+PAGE = (Path(__file__).parents[3] / "docs/configuration.md").read_text()
 EXAMPLE = re.search(r"```toml\n(.*?)```", PAGE, re.DOTALL)[1]
 
 
