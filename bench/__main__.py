@@ -17,10 +17,10 @@ import typer
 from typer import Argument, Option
 
 from bench import peers, report
-from bench.models import SMALL, locate
-from bench.race import Run
+from bench.models import SMALL, model_path
 from bench.results import LLAMA, LLM, OLLAMA, TUNED, Record, Row
-from bench.servers import Load
+from bench.runner import Run
+from bench.servers import ServerConfig
 from bench.suites import (
     drafts,
     gpu,
@@ -36,8 +36,8 @@ from bench.suites import (
     workers,
 )
 from fireside.runtime.core.errors import FiresideError
-from fireside.runtime.core.hardware import gpu_backend, num_cores
-from fireside.runtime.kernels.build import supported_instruction_sets
+from fireside.runtime.core.hardware import cores, gpu_backend
+from fireside.runtime.kernels.build import runnable
 
 SUITES = {
     suite.__name__.rpartition(".")[2]: suite
@@ -72,12 +72,14 @@ def bench(
     names: Annotated[
         list[str] | None, Argument(help="Suites or rows; all but gpu and thinking if none.")
     ] = None,
-    model: Annotated[str | None, Option(help="A name or file, for each suite's own.")] = None,
+    model: Annotated[
+        str | None, Option(help="A name or file to use instead of each suite's model.")
+    ] = None,
     drafted: Annotated[str, Option(help="The larger model that --model drafts for.")] = "smollm2",
-    threads: Annotated[int | None, Option(min=1, help="For each server.")] = None,
-    ctx: Annotated[int, Option(min=6000, help="For each server.")] = 8192,
-    rounds: Annotated[int | None, Option(min=1, help="In place of each row's own.")] = None,
-    peer: Annotated[list[str], Option(help="Race only these; `none` for none.")] = PEERS,
+    threads: Annotated[int | None, Option(min=1, help="Threads for each server.")] = None,
+    ctx: Annotated[int, Option(min=6000, help="The context of each server.")] = 8192,
+    rounds: Annotated[int | None, Option(min=1, help="Rounds for every row.")] = None,
+    peer: Annotated[list[str], Option(help="Run only these peers, or `none`.")] = PEERS,
     tuning: Annotated[str, Option(help="The tuned llama-server's flags.")] = serving.TUNING,
     seed: Annotated[int | None, Option(help="Repeat an earlier run's prompts.")] = None,
     questions: Annotated[
@@ -85,30 +87,33 @@ def bench(
         Option(exists=True, dir_okay=False, help="For thinking: JSON Lines of questions."),
     ] = None,
     write: Annotated[bool, Option("--write", help="Put the results in the docs.")] = False,
-    redraw: Annotated[bool, Option("--redraw", help="Only write the docs again.")] = False,
+    redraw: Annotated[
+        bool, Option("--redraw", help="Rebuild the table from stored results.")
+    ] = False,
 ) -> None:
     """Benchmark fireside against its peers. See bench/README.md."""
     if redraw:
         write_docs(Record.load(RECORD))
         return
-    rows = _choose(names or [name for name in SUITES if name not in ("gpu", "thinking")])
+    rows = _select_rows(names or [name for name in SUITES if name not in ("gpu", "thinking")])
     if unknown := set(peer) - {*PEERS, "none"}:
         raise typer.BadParameter(f"no peer is called {min(unknown)}; there are {', '.join(PEERS)}")
     with TemporaryDirectory(prefix="fireside-bench-") as scratch:
-        name, spared = model or SMALL, threads or max(1, num_cores() - 1)
-        load = Load(Path(name).name, locate(name), spared, ctx, Path(scratch))
+        # By default one core is left to the client.
+        name, server_threads = model or SMALL, threads or max(1, cores() - 1)
+        config = ServerConfig(Path(name).name, model_path(name), server_threads, ctx, Path(scratch))
         seed = random.randrange(10**4) if seed is None else seed
         run = Run(
-            load=load,
+            config=config,
             model=model,
             threads=threads,
-            drafted=drafted,
+            draft_target=drafted,
             peers=peer,
             tuning=shlex.split(tuning),
             rounds=rounds,
             seed=seed,
-            machine=_machine(),
-            build=_build(),
+            machine=_describe_machine(),
+            build=_describe_build(),
             questions=questions,
         )
         asyncio.run(_measure(run, rows, write))
@@ -119,20 +124,20 @@ def write_docs(record: Record) -> None:
     PAGE.write_text(page, encoding="utf-8")
 
 
-def _choose(names: list[str]) -> dict[str, list[Row]]:
+def _select_rows(names: list[str]) -> dict[str, list[Row]]:
     if unknown := set(names) - {*SUITES, *ROWS}:
         raise typer.BadParameter(f"no suite or row is called {min(unknown)}; --help lists them")
-    chosen = {
+    selected = {
         name: [row for row in suite.ROWS if name in names or row.key in names]
         for name, suite in SUITES.items()
     }
-    return {name: rows for name, rows in chosen.items() if rows}
+    return {name: rows for name, rows in selected.items() if rows}
 
 
-async def _measure(run: Run, chosen: dict[str, list[Row]], write: bool) -> None:
-    for name, rows in chosen.items():
-        async with aclosing(SUITES[name].measure(run, rows)) as measured:
-            async for result in measured:
+async def _measure(run: Run, selected: dict[str, list[Row]], write: bool) -> None:
+    for name, rows in selected.items():
+        async with aclosing(SUITES[name].measure(run, rows)) as results:
+            async for result in results:
                 print(report.details(ROWS[result.key], result), end="\n\n", flush=True)
                 # Row by row, so that an interrupted run keeps what it finished.
                 if write:
@@ -142,19 +147,19 @@ async def _measure(run: Run, chosen: dict[str, list[Row]], write: bool) -> None:
                     write_docs(record)
 
 
-def _machine() -> str:
-    facts = Path("/proc/cpuinfo")
-    named = facts.exists() and re.search(r"model name\s*: (.+)", facts.read_text())
-    processor = named[1] if named else platform.machine()
+def _describe_machine() -> str:
+    cpuinfo = Path("/proc/cpuinfo")
+    model_name = cpuinfo.exists() and re.search(r"model name\s*: (.+)", cpuinfo.read_text())
+    processor = model_name[1] if model_name else platform.machine()
     # Virtual machines give several generations of a processor one name.
     processor += "".join(f" ({best})" for best in runnable()[:1])
     return f"{processor}, {cores()} cores, {platform.system()}, {gpu_backend().upper()} build"
 
 
-def _build() -> str:
-    describe = ["git", "rev-parse", "--short", "HEAD"]
-    commit = subprocess.run(describe, cwd=DOCS, capture_output=True, text=True).stdout.strip()
-    return f"llama-cpp-python {peers.ENGINE}; commit {commit}, {date.today()}"
+def _describe_build() -> str:
+    command = ["git", "rev-parse", "--short", "HEAD"]
+    commit = subprocess.run(command, cwd=DOCS, capture_output=True, text=True).stdout.strip()
+    return f"llama-cpp-python {peers.BINDINGS_VERSION}; commit {commit}, {date.today()}"
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
-"""Made-up weights under which a real shape follows each word with one of two, about 3 to 1.
+"""Synthetic weights that make a bigram model: each word has two successors, at odds of 3 to 1.
 
-Such a model writes text that does not repeat, as prose does not. Its draft head knows the likelier
-word, and so is right about 75% of the time, and always when sampling is greedy.
+Like prose, its text does not repeat. Its draft head predicts the likelier
+successor, and so is right about 75% of the time, and always when sampling is greedy.
 """
 
 import math
@@ -13,52 +13,57 @@ from random import Random
 import numpy as np
 
 from bench.servers import SAMPLING
-from bench.shapes import MARKS, ModelShape, words
+from bench.shapes import RESERVED_TOKENS, ModelShape, words
 
 # The logits of the likelier successor and of the other. All other words' are near zero.
-LOGIT = 24.0
-SECOND = LOGIT - SAMPLING["temperature"] * math.log(3)
-# A successor is never a mark, nor the bare space that follows the marks.
-FIRST = len(MARKS) + 1
+TOP_LOGIT = 24.0
+SECOND_LOGIT = TOP_LOGIT - SAMPLING["temperature"] * math.log(3)
+# Successors start after the reserved tokens and the bare space.
+FIRST_WORD = len(RESERVED_TOKENS) + 1
 
 
 def write(shape: ModelShape, path: Path) -> Path:
-    """The output matrix is no longer tied to the embeddings, but a step reads only one of them."""
-    (size, width), _ = tensor = shape.tensors["token_embd.weight"]
+    """Write `shape` as a bigram model.
+
+    This unties the output matrix from the embeddings, but a step reads only one of the two.
+    """
+    (vocab_size, width), _ = tensor = shape.tensors["token_embd.weight"]
     # Words come in pairs. A pair has a random code, which is the embedding of the words that it
     # follows, and its own two output rows. One code for both keeps their odds exact.
-    pairs = _pairs(size)
-    codes = np.random.default_rng(0).integers(0, 2, (pairs, width), np.int8) * 2 - 1
-    output = np.zeros((size, width), np.float16)
-    output[FIRST : FIRST + pairs] = codes
-    output[FIRST + pairs : FIRST + 2 * pairs] = codes * np.float16(SECOND / LOGIT)
-    values = {"token_embd.weight": codes[_next_pair(size)], "output.weight": output}
-    values["output_norm.weight"] = np.full(width, LOGIT / width)
+    num_pairs = _num_pairs(vocab_size)
+    codes = np.random.default_rng(0).integers(0, 2, (num_pairs, width), np.int8) * 2 - 1
+    output = np.zeros((vocab_size, width), np.float16)
+    output[FIRST_WORD : FIRST_WORD + num_pairs] = codes
+    output[FIRST_WORD + num_pairs : FIRST_WORD + 2 * num_pairs] = codes * np.float16(
+        SECOND_LOGIT / TOP_LOGIT
+    )
+    values = {"token_embd.weight": codes[_next_pair(vocab_size)], "output.weight": output}
+    values["output_norm.weight"] = np.full(width, TOP_LOGIT / width)
     for name in shape.tensors:
         if "eh_proj" in name:
-            # The head reads its token, and ignores the hidden row.
+            # The draft head uses its token's embedding, and ignores the hidden state.
             values[name] = np.eye(width, 2 * width)
     return replace(shape, tensors=shape.tensors | {"output.weight": tensor}).write(path, values)
 
 
-def passage(size: int, random: Random, length: int) -> list[str]:
-    """What the model says greedily after a random word, that word first."""
-    spellings, tokens = _spellings(size), [random.randrange(FIRST, size)]
+def passage(vocab_size: int, random: Random, length: int) -> list[str]:
+    """Return a random word, followed by the model's greedy continuation of it."""
+    spellings, tokens = _spellings(vocab_size), [random.randrange(FIRST_WORD, vocab_size)]
     while len(tokens) < length:
-        tokens.append(FIRST + int(_next_pair(size)[tokens[-1]]))
-    return [spellings[token - len(MARKS)].removeprefix("▁") for token in tokens]
+        tokens.append(FIRST_WORD + int(_next_pair(vocab_size)[tokens[-1]]))
+    return [spellings[token - len(RESERVED_TOKENS)].removeprefix("▁") for token in tokens]
 
 
 _spellings = cache(words)
 
 
-def _pairs(size: int) -> int:
-    return (size - FIRST) // 2
+def _num_pairs(vocab_size: int) -> int:
+    return (vocab_size - FIRST_WORD) // 2
 
 
 @cache
-def _next_pair(size: int) -> np.ndarray:
-    """The pair that follows each token. Marks and raw bytes go on as words do."""
+def _next_pair(vocab_size: int) -> np.ndarray:
+    """Return the pair of successors for each token, reserved tokens included."""
     random = np.random.default_rng(1)
-    after_words = np.concatenate([random.permutation(_pairs(size)) for _ in range(2)])
-    return np.roll(np.resize(after_words, size), FIRST)
+    after_words = np.concatenate([random.permutation(_num_pairs(vocab_size)) for _ in range(2)])
+    return np.roll(np.resize(after_words, vocab_size), FIRST_WORD)

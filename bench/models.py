@@ -1,4 +1,4 @@
-"""The models that are raced: any by name, and a few that the benchmark makes for itself."""
+"""The benchmark's models: any that fireside can pull, and some that are generated here."""
 
 import sys
 from collections.abc import Callable
@@ -6,12 +6,12 @@ from functools import partial
 from pathlib import Path
 
 from bench import bigrams, shapes
-from fireside.cli.models.names import ensure_model
+from fireside.cli.options.names import ensure
 from fireside.runtime.core.paths import cache_dir
 from fireside.runtime.store.library import find
 
 SMALL = "smollm2:135m"
-# Its weights are converted as they are pulled.
+# A safetensors repository, which `pull` converts.
 SMOLLM2 = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 HEADLINE = "SmolLM2-1.7B-Q4_K_M"
 Q8 = "SmolLM2-1.7B-Q8_0"
@@ -21,26 +21,26 @@ HYBRID_WITH_HEAD = "Qwen3.5-0.8B-MTP-shape"
 WINDOWED = "Gemma-3-1B-shape"
 LARGE = "Qwen3.5-9B-shape"
 LARGE_WITH_HEAD = "Qwen3.5-9B-MTP-shape"
-_large = partial(shapes.hybrid, layers=32, width=4096, hidden=12288, heads=16)
+_large = partial(shapes.hybrid, layers=32, width=4096, ffn_width=12288, heads=16)
 
 
-def locate(name: str) -> Path:
-    """The file of a model: one of `MADE`, or any that fireside can pull. Each is made once."""
-    if name not in MADE:
-        return find(ensure_model(name)).path
+def model_path(name: str) -> Path:
+    """Return a model's file, which is generated or pulled on first use."""
+    if name not in GENERATED:
+        return find(ensure(name)).path
     path = cache_dir() / "bench" / f"{name}.gguf"
     if not path.exists():
         print(f"making {name}", file=sys.stderr)
         path.parent.mkdir(parents=True, exist_ok=True)
         path.with_suffix(".part").unlink(missing_ok=True)
-        MADE[name](path.with_suffix(".part"))
+        GENERATED[name](path.with_suffix(".part"))
         path.with_suffix(".part").rename(path)
     return path
 
 
-MADE: dict[str, Callable[[Path], object]] = {
-    HEADLINE: lambda path: path.symlink_to(locate(f"{SMOLLM2}:Q4_K_M")),
-    Q8: lambda path: path.symlink_to(locate(f"{SMOLLM2}:Q8_0")),
+GENERATED: dict[str, Callable[[Path], object]] = {
+    HEADLINE: lambda path: path.symlink_to(model_path(f"{SMOLLM2}:Q4_K_M")),
+    Q8: lambda path: path.symlink_to(model_path(f"{SMOLLM2}:Q8_0")),
     EXPERTS: lambda path: shapes.experts().write(path),
     HYBRID: lambda path: shapes.hybrid().write(path),
     HYBRID_WITH_HEAD: lambda path: bigrams.write(shapes.hybrid(draft_head=True), path),
@@ -50,6 +50,6 @@ MADE: dict[str, Callable[[Path], object]] = {
 }
 
 
-def tiny_model(folder: Path, size: int) -> Path:
-    """One narrow layer of noise, with `size` tokens."""
-    return shapes.tiny(size).write(folder / f"random-{size}-tokens.gguf")
+def tiny_model(folder: Path, vocab_size: int) -> Path:
+    """Write a model of one narrow, random layer."""
+    return shapes.tiny(vocab_size).write(folder / f"random-{vocab_size}-tokens.gguf")

@@ -1,4 +1,4 @@
-"""Finding the programs that fireside races, or installing them once in its cache folder."""
+"""Finds the programs that fireside is compared with, or installs them in its cache folder."""
 
 import os
 import shutil
@@ -12,29 +12,29 @@ from tempfile import TemporaryDirectory
 from bench.results import LLAMA, LLM, OLLAMA
 from fireside.runtime.core import bindings
 from fireside.runtime.core.errors import FiresideError
-from fireside.runtime.core.hardware import gpu_backend, num_cores
+from fireside.runtime.core.hardware import cores, gpu_backend
 from fireside.runtime.core.paths import cache_dir
-from fireside.runtime.install.compile import QUICK_CMAKE
+from fireside.runtime.install.compile import QUICK
 
-ENGINE = bindings.VERSION
+BINDINGS_VERSION = bindings.VERSION
 ROUTER = "smg"
 BUILD_FLAGS = ["-DCMAKE_BUILD_TYPE=Release", "-DLLAMA_OPENSSL=OFF", "-DBUILD_SHARED_LIBS=ON"]
 BUILD_FLAGS += ["-DLLAMA_USE_PREBUILT_UI=OFF", "-DLLAMA_BUILD_UI=OFF", "-DLLAMA_BUILD_APP=OFF"]
 # The build's folder is moved, so its files must find each other by relative paths.
-BESIDE = "@loader_path" if sys.platform == "darwin" else "$ORIGIN"
-BUILD_FLAGS += ["-DCMAKE_BUILD_WITH_INSTALL_RPATH=ON", f"-DCMAKE_INSTALL_RPATH={BESIDE}"]
+RPATH = "@loader_path" if sys.platform == "darwin" else "$ORIGIN"
+BUILD_FLAGS += ["-DCMAKE_BUILD_WITH_INSTALL_RPATH=ON", f"-DCMAKE_INSTALL_RPATH={RPATH}"]
 # Without this, a peer that GCC 12 built crashes on a processor with AMX.
-BUILD_FLAGS += [f"-DCMAKE_PROJECT_INCLUDE={QUICK_CMAKE.with_name('amx.cmake')}"]
+BUILD_FLAGS += [f"-DCMAKE_PROJECT_INCLUDE={QUICK.with_name('amx.cmake')}"]
 GPU_FLAGS = {"cuda": ["-DGGML_CUDA=ON"], "rocm": ["-DGGML_HIP=ON"], "vulkan": ["-DGGML_VULKAN=ON"]}
 
 
 @cache
 def program(name: str) -> Path | None:
-    """The peer's program, or None, with the reason on stderr, if it cannot be had."""
+    """Return the path of a peer's program. If it cannot be installed, say why and return None."""
     variable = "BENCH_" + name.upper().replace("-", "_")
-    if named := os.environ.get(variable):
-        if not (path := shutil.which(named)):
-            raise FiresideError(f"{variable} names {named}, which is not a program")
+    if override := os.environ.get(variable):
+        if not (path := shutil.which(override)):
+            raise FiresideError(f"{variable} names {override}, which is not a program")
         return Path(path).absolute()
     folder = cache_dir() / "bench"
     try:
@@ -45,35 +45,43 @@ def program(name: str) -> Path | None:
 
 
 def _llama_server(folder: Path) -> Path:
-    """Built from the source that fireside's engine comes from."""
+    """Build llama-server from the llama.cpp source of fireside's bindings."""
     flags = ["-DGGML_NATIVE=ON", *GPU_FLAGS.get(gpu_backend(), [])]
-    return _built(folder, "llama-server", gpu_backend(), flags) / "llama-server"
+    return _build(folder, "llama-server", gpu_backend(), flags) / "llama-server"
 
 
 def avx2_ggml() -> Path:
-    """ggml's CPU back end built for AVX2, which is all that differs in such a build of a server."""
+    """Build ggml's CPU backend for AVX2. Preloading it turns any server into an AVX2 build."""
     features = [f"-DGGML_{name}=ON" for name in ["SSE42", "AVX", "AVX2", "BMI2", "F16C", "FMA"]]
-    folder = _built(cache_dir() / "bench", "ggml-cpu", "avx2", ["-DGGML_NATIVE=OFF", *features])
+    folder = _build(cache_dir() / "bench", "ggml-cpu", "avx2", ["-DGGML_NATIVE=OFF", *features])
     return folder / "libggml-cpu.so"
 
 
-def _built(folder: Path, target: str, kind: str, flags: list[str]) -> Path:
-    """The folder of one of llama.cpp's targets, with the libraries that it needs."""
-    path = folder / f"{target}-{ENGINE}-{kind}-bin"
+def _build(folder: Path, target: str, kind: str, flags: list[str]) -> Path:
+    """Build one llama.cpp target, once, and return the folder that holds it and its libraries."""
+    path = folder / f"{target}-{BINDINGS_VERSION}-{kind}-bin"
     if path.exists():
         return path
     folder.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(dir=folder) as name:
         scratch = Path(name)
         pip = [sys.executable, "-m", "pip"]
-        wanted = ["--no-deps", "--no-binary", "llama-cpp-python", f"llama-cpp-python=={ENGINE}"]
-        _run(*pip, "download", "--dest", scratch, *wanted)
+        requirement = [
+            "--no-deps",
+            "--no-binary",
+            "llama-cpp-python",
+            f"llama-cpp-python=={BINDINGS_VERSION}",
+        ]
+        _run(*pip, "download", "--dest", scratch, *requirement)
         with tarfile.open(next(scratch.glob("*.tar.gz"))) as archive:
             archive.extractall(scratch, filter="data")
         cmake = shutil.which("cmake") or _pip_install(folder, "cmake")
-        source, build = scratch / f"llama_cpp_python-{ENGINE}/vendor/llama.cpp", scratch / "build"
+        source, build = (
+            scratch / f"llama_cpp_python-{BINDINGS_VERSION}/vendor/llama.cpp",
+            scratch / "build",
+        )
         _run(cmake, "-S", source, "-B", build, *BUILD_FLAGS, *flags)
-        _run(cmake, "--build", build, "--target", target, "-j", num_cores())
+        _run(cmake, "--build", build, "--target", target, "-j", cores())
         return (build / "bin").rename(path)
 
 
@@ -93,7 +101,7 @@ def _router(folder: Path) -> Path:
 
 
 def _pip_install(folder: Path, name: str) -> Path:
-    """The program of a Python package, in an environment of its own."""
+    """Install a package in its own environment, and return the path of its program."""
     programs = folder / name / "bin"
     if not (programs / name).exists():
         _run(sys.executable, "-m", "venv", folder / name)

@@ -1,4 +1,4 @@
-"""A child process with its descendants: starting, ending, and what they use."""
+"""Starts and stops child processes, and measures their CPU time and memory."""
 
 import asyncio
 import os
@@ -18,25 +18,27 @@ from fireside.runtime.core import bindings
 from fireside.runtime.core.errors import FiresideError
 
 FIRESIDE_PROGRAM = Path(sys.executable).with_name("fireside")
-# The user's own settings would take a program off its defaults.
-SETTINGS = ("FIRESIDE_", "LLAMA_ARG_", "OLLAMA_", "LLM_", "OPENAI_")
-POLL = 0.1
-PATIENCE = 300
+# Variables with these prefixes are removed, so that every program runs on its defaults.
+SETTING_PREFIXES = ("FIRESIDE_", "LLAMA_ARG_", "OLLAMA_", "LLM_", "OPENAI_")
+POLL_INTERVAL_S = 0.1
+TIMEOUT_S = 300
 # Less than this share of a core counts as idle.
-IDLE = 0.15
+IDLE_CPU_SHARE = 0.15
 
 
 class Process:
-    def __init__(self, command: Sequence[object], variables: dict[str, str], log: Path) -> None:
+    """A child process and its descendants."""
+
+    def __init__(self, command: Sequence[object], env: dict[str, str], log: Path) -> None:
         self.command = [str(word) for word in command]
-        self.variables = variables
+        self.env = env
         self.log = log
 
     def start(self) -> None:
         with self.log.open("ab") as log:
             self.child = subprocess.Popen(
                 self.command,
-                env=environment(self.variables),
+                env=environment(self.env),
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -44,26 +46,27 @@ class Process:
             )
 
     def stop(self) -> None:
-        family = self.family()
+        processes = self.process_tree()
         self.child.terminate()
-        psutil.wait_procs(family, timeout=10)
+        psutil.wait_procs(processes, timeout=10)
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self.child.pid, signal.SIGKILL)
         self.child.wait()
 
-    async def listening(self, port: int) -> None:
-        deadline = time.monotonic() + PATIENCE
+    async def wait_listening(self, port: int) -> None:
+        deadline = time.monotonic() + TIMEOUT_S
         while self.child.poll() is None and time.monotonic() < deadline:
             with suppress(OSError), socket.create_connection(("127.0.0.1", port)):
                 return
-            await asyncio.sleep(POLL)
-        raise self.failure("did not start")
+            await asyncio.sleep(POLL_INTERVAL_S)
+        raise self.error("did not start")
 
-    def failure(self, what: str) -> FiresideError:
+    def error(self, what: str) -> FiresideError:
+        """Return an error that quotes the end of the log."""
         tail = "\n".join(self.log.read_text(errors="replace").splitlines()[-15:])
         return FiresideError(f"`{' '.join(self.command)}` {what}; its log ends:\n{tail}")
 
-    def family(self) -> list[psutil.Process]:
+    def process_tree(self) -> list[psutil.Process]:
         if self.child.poll() is not None:
             return []
         parent = psutil.Process(self.child.pid)
@@ -71,54 +74,56 @@ class Process:
 
     def cpu_seconds(self) -> float:
         total = 0.0
-        for process in self.family():
+        for process in self.process_tree():
             with suppress(psutil.NoSuchProcess):
                 total += sum(process.cpu_times()[:4])
         return total
 
-    async def settle(self, quiet: float) -> None:
-        """Wait until the family has been idle for `quiet` seconds on end."""
-        began = busy = time.monotonic()
-        while time.monotonic() - busy < quiet:
+    async def wait_idle(self, idle_s: float) -> None:
+        """Wait until the process tree has been idle for `idle_s` seconds in a row."""
+        start = last_busy = time.monotonic()
+        while time.monotonic() - last_busy < idle_s:
             before = self.cpu_seconds()
-            await asyncio.sleep(POLL)
-            if self.cpu_seconds() - before > IDLE * POLL:
-                busy = time.monotonic()
-            if busy - began > PATIENCE:
-                raise self.failure("never went idle")
+            await asyncio.sleep(POLL_INTERVAL_S)
+            if self.cpu_seconds() - before > IDLE_CPU_SHARE * POLL_INTERVAL_S:
+                last_busy = time.monotonic()
+            if last_busy - start > TIMEOUT_S:
+                raise self.error("never went idle")
 
-    def memory(self) -> int:
-        """Resident bytes, with a file that several of the family map counted once.
+    def resident_bytes(self) -> int:
+        """Return the process tree's resident memory, counting each mapped file once.
 
-        The proportional set size would also divide the model's file between rival servers.
+        The proportional set size is no use here: it splits the model's file among the servers.
         """
         private = 0
         files: Counter[str] = Counter()
-        for process in self.family():
+        for process in self.process_tree():
             with suppress(psutil.NoSuchProcess):
-                for area in process.memory_maps():
-                    private += area.anonymous
-                    files[area.path] = max(files[area.path], area.rss - area.anonymous)
+                for mapping in process.memory_maps():
+                    private += mapping.anonymous
+                    files[mapping.path] = max(files[mapping.path], mapping.rss - mapping.anonymous)
         return private + files.total()
 
 
-async def call(command: Sequence[object], variables: dict[str, str], stdin: str = "") -> str:
+async def run_command(command: Sequence[object], env: dict[str, str], stdin: str = "") -> str:
     """Run a command to its end, and return its output."""
-    words = [str(word) for word in command]
+    arguments = [str(word) for word in command]
     pipe = subprocess.PIPE
     child = await asyncio.create_subprocess_exec(
-        *words, env=environment(variables), stdin=pipe, stdout=pipe, stderr=pipe
+        *arguments, env=environment(env), stdin=pipe, stdout=pipe, stderr=pipe
     )
     output, errors = await child.communicate(stdin.encode())
     if child.returncode:
-        raise FiresideError(f"`{' '.join(words)}` failed:\n{errors.decode()[-2000:]}")
+        raise FiresideError(f"`{' '.join(arguments)}` failed:\n{errors.decode()[-2000:]}")
     return output.decode()
 
 
-def environment(variables: dict[str, str]) -> dict[str, str]:
-    kept = {name: value for name, value in os.environ.items() if not name.startswith(SETTINGS)}
+def environment(env: dict[str, str]) -> dict[str, str]:
+    inherited = {
+        name: value for name, value in os.environ.items() if not name.startswith(SETTING_PREFIXES)
+    }
     # Each server has a home of its own, and would otherwise set up an engine there.
-    return kept | {bindings.ENV_VAR: str(bindings.require())} | variables
+    return inherited | {bindings.SETTING: str(bindings.require())} | env
 
 
 def free_port() -> int:

@@ -1,4 +1,4 @@
-"""Each server on the same file, threads and context, and the one way that all are asked."""
+"""Runs each server on the same file, threads and context, and times requests to it."""
 
 import asyncio
 import json
@@ -13,49 +13,56 @@ from typing import Any, Self
 import aiohttp
 from llama_cpp.llama_chat_format import Jinja2ChatFormatter
 
-from bench.processes import FIRESIDE_PROGRAM, PATIENCE, POLL, Process, call, free_port
-from bench.texts import ASSISTANT, vocabulary
+from bench.processes import (
+    FIRESIDE_PROGRAM,
+    POLL_INTERVAL_S,
+    TIMEOUT_S,
+    Process,
+    free_port,
+    run_command,
+)
+from bench.prompts import DEFAULT_SYSTEM, vocabulary
 
 SAMPLING = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05, "repeat_penalty": 1.0}
 
 
 @dataclass(frozen=True)
-class Load:
-    """What every server in a race is given."""
+class ServerConfig:
+    """The settings that all servers in a comparison share."""
 
-    # For the tables, since a stored model's file need not be named after it.
+    # The model's name in reports. A stored file need not be named after its model.
     name: str
     model: Path
     threads: int
     ctx: int
     scratch: Path
-    # For the environments of fireside and llama-server.
-    variables: dict[str, str] = field(default_factory=dict)
+    # Environment variables for fireside and llama-server.
+    env: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass
 class Reply:
-    sent: float = field(default_factory=time.perf_counter)
-    # When each piece of the reply came, and last its end.
+    sent_at: float = field(default_factory=time.perf_counter)
+    # The arrival time of each chunk of text, and then of the finish reason.
     arrivals: list[float] = field(default_factory=list)
     text: str = ""
     prompt_tokens: int = 0
     cached_tokens: int = 0
-    tokens: int = 0
+    completion_tokens: int = 0
 
     @property
-    def wait(self) -> float:
-        """Seconds to the first token."""
-        return self.arrivals[0] - self.sent
+    def ttft_s(self) -> float:
+        """The time to the first token."""
+        return self.arrivals[0] - self.sent_at
 
     @property
-    def seconds(self) -> float:
-        return self.arrivals[-1] - self.sent
+    def total_s(self) -> float:
+        return self.arrivals[-1] - self.sent_at
 
     @property
-    def speed(self) -> float:
-        """Tokens a second after the first."""
-        return (self.tokens - 1) / (self.arrivals[-1] - self.arrivals[0])
+    def tokens_per_s(self) -> float:
+        """The decode speed, from the first token on."""
+        return (self.completion_tokens - 1) / (self.arrivals[-1] - self.arrivals[0])
 
     def add(self, chunk: dict[str, Any]) -> None:
         for choice in chunk.get("choices") or []:
@@ -65,27 +72,28 @@ class Reply:
                 self.arrivals.append(time.perf_counter())
                 self.text += delta.get("content") or ""
         if usage := chunk.get("usage"):
-            self.prompt_tokens, self.tokens = usage["prompt_tokens"], usage["completion_tokens"]
+            self.prompt_tokens = usage["prompt_tokens"]
+            self.completion_tokens = usage["completion_tokens"]
             self.cached_tokens = usage.get("prompt_tokens_details", {}).get("cached_tokens", 0)
 
 
 class Server:
-    """Runs, with its model loaded, inside `async with`."""
+    """A server process, which runs with its model loaded inside `async with`."""
 
     process: Process
-    # Seconds of idleness after which the server has no work put off.
-    quiet = 0.2
-    # What a reader of the figures must know about this server.
-    about = ""
+    # After this long idle, the server has no deferred work left.
+    idle_s = 0.2
+    # Stored with the results: the server's version or flags.
+    note = ""
 
-    def __init__(self, load: Load) -> None:
-        self.load = load
-        self.home = Path(mkdtemp(dir=load.scratch))
+    def __init__(self, config: ServerConfig) -> None:
+        self.config = config
+        self.home = Path(mkdtemp(dir=config.scratch))
         self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
 
     async def __aenter__(self) -> Self:
-        # Kept connections would outlive a restart, and a limit would queue requests on our side.
+        # Pooled connections would go stale at a restart, and a limit would queue requests here.
         connector = aiohttp.TCPConnector(limit=0, force_close=True)
         self.http = aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout())
         try:
@@ -100,56 +108,56 @@ class Server:
         await self.http.close()
 
     async def start(self) -> None:
-        began = time.perf_counter()
+        start = time.perf_counter()
         self.process.start()
-        await self.process.listening(self.port)
-        self.name = await self.ready()
-        # Long enough for a server that learns its own speed to have seen both kinds of step.
-        self.greeting = await self.ask("Hello! Tell me about the sea.", 16)
-        self.seconds_to_load = self.greeting.arrivals[0] - began
-        await self.settle()
+        await self.process.wait_listening(self.port)
+        self.name = await self.wait_ready()
+        # A warm-up, so that a server which measures its own speed has timed prefill and decode.
+        self.warmup_reply = await self.chat("Hello! Tell me about the sea.", 16)
+        self.startup_s = self.warmup_reply.arrivals[0] - start
+        await self.wait_idle()
 
     async def restart(self) -> None:
-        await self.settle()
+        await self.wait_idle()
         self.process.stop()
         await self.start()
 
-    async def settle(self) -> None:
-        await self.process.settle(self.quiet)
+    async def wait_idle(self) -> None:
+        await self.process.wait_idle(self.idle_s)
 
-    async def ready(self) -> str:
+    async def wait_ready(self) -> str:
         """Wait for the server to offer its model, and return the name that it gives it."""
-        for _ in range(round(PATIENCE / POLL)):
+        for _ in range(round(TIMEOUT_S / POLL_INTERVAL_S)):
             try:
                 async with self.http.get(f"{self.url}/v1/models") as response:
                     if response.ok:
                         return str((await response.json())["data"][0]["id"])
             except aiohttp.ClientError:
                 break
-            await asyncio.sleep(POLL)
-        raise self.process.failure("did not load its model")
+            await asyncio.sleep(POLL_INTERVAL_S)
+        raise self.process.error("did not load its model")
 
     @asynccontextmanager
-    async def _posted(self, route: str, body: object) -> AsyncIterator[aiohttp.ClientResponse]:
+    async def _request(self, route: str, body: object) -> AsyncIterator[aiohttp.ClientResponse]:
         async with self.http.post(self.url + route, json=body) as response:
             if not response.ok:
-                raise self.process.failure(f"answered {response.status}: {await response.text()}")
+                raise self.process.error(f"answered {response.status}: {await response.text()}")
             yield response
 
     async def post(self, route: str, body: dict[str, Any]) -> Any:
-        """One whole reply."""
-        async with self._posted(route, body) as response:
+        """Send a request that is not streamed, and return its JSON."""
+        async with self._request(route, body) as response:
             return await response.json()
 
-    async def ask(
+    async def chat(
         self,
         prompt: str,
-        tokens: int,
-        system: str = ASSISTANT,
+        max_tokens: int,
+        system: str = DEFAULT_SYSTEM,
         reply: Reply | None = None,
         **options: object,
     ) -> Reply:
-        """Stream one reply. Pass `reply` to watch it grow."""
+        """Stream one chat completion. Pass `reply` to observe it while it streams."""
         reply = reply or Reply()
         body = {
             "model": self.name,
@@ -157,70 +165,70 @@ class Server:
                 {"role": "system", "content": system},
                 {"role": "user", "content": prompt},
             ],
-            "max_tokens": tokens,
+            "max_tokens": max_tokens,
             "stream": True,
             "stream_options": {"include_usage": True},
         }
-        async with self._posted("/v1/chat/completions", body | SAMPLING | options) as response:
+        async with self._request("/v1/chat/completions", body | SAMPLING | options) as response:
             async for line in response.content:
                 if line.startswith(b"data: {"):
                     reply.add(json.loads(line.removeprefix(b"data: ")))
-        if not reply.tokens:
-            raise self.process.failure("ended a reply without counting its tokens")
+        if not reply.completion_tokens:
+            raise self.process.error("ended a reply without counting its tokens")
         return reply
 
 
 class Fireside(Server):
-    def __init__(self, load: Load, *flags: object) -> None:
-        super().__init__(load)
-        command = [FIRESIDE_PROGRAM, "serve", load.model, "--port", self.port]
-        command += ["--threads", load.threads, "--ctx", load.ctx, *flags]
-        variables = load.variables | {"FIRESIDE_HOME": str(self.home)}
-        self.process = Process(command, variables, self.home / "log")
+    def __init__(self, config: ServerConfig, *flags: object) -> None:
+        super().__init__(config)
+        command = [FIRESIDE_PROGRAM, "serve", config.model, "--port", self.port]
+        command += ["--threads", config.threads, "--ctx", config.ctx, *flags]
+        env = config.env | {"FIRESIDE_HOME": str(self.home)}
+        self.process = Process(command, env, self.home / "log")
         if "--no-disk-cache" not in flags:
             # Long prompts are written to disk about a second after the last request.
-            self.quiet = 1.4
+            self.idle_s = 1.4
 
 
 class LlamaServer(Server):
-    def __init__(self, load: Load, program: Path, *flags: str) -> None:
-        super().__init__(load)
-        command = [program, "--model", load.model, "--host", "127.0.0.1", "--port", self.port]
-        command += ["--threads", load.threads, "--ctx-size", load.ctx, *flags]
-        self.process = Process(command, load.variables, self.home / "log")
-        self.about = f"tuned with `{' '.join(flags)}`" if flags else ""
+    def __init__(self, config: ServerConfig, program: Path, *flags: str) -> None:
+        super().__init__(config)
+        command = [program, "--model", config.model, "--host", "127.0.0.1", "--port", self.port]
+        command += ["--threads", config.threads, "--ctx-size", config.ctx, *flags]
+        self.process = Process(command, config.env, self.home / "log")
+        self.note = f"tuned with `{' '.join(flags)}`" if flags else ""
 
 
 class Ollama(Server):
-    def __init__(self, load: Load, program: Path, system: str = ASSISTANT) -> None:
-        super().__init__(load)
+    def __init__(self, config: ServerConfig, program: Path, system: str = DEFAULT_SYSTEM) -> None:
+        super().__init__(config)
         self.program = program
         self.system = system
-        variables = {"HOME": str(self.home), "OLLAMA_HOST": self.url, "OLLAMA_NO_CLOUD": "1"}
-        # It would otherwise unload the model while the others take their turns.
-        variables["OLLAMA_KEEP_ALIVE"] = "-1"
-        self.process = Process([program, "serve"], variables, self.home / "log")
+        env = {"HOME": str(self.home), "OLLAMA_HOST": self.url, "OLLAMA_NO_CLOUD": "1"}
+        # Ollama would otherwise unload the model while the others take their turns.
+        env["OLLAMA_KEEP_ALIVE"] = "-1"
+        self.process = Process([program, "serve"], env, self.home / "log")
 
-    async def ready(self) -> str:
+    async def wait_ready(self) -> str:
         modelfile = self.home / "Modelfile"
         if not modelfile.exists():
-            # Its OpenAI route takes no threads, context, top-k, min-p or penalty.
-            settings = SAMPLING | {"num_thread": self.load.threads, "num_ctx": self.load.ctx}
-            lines = [f"FROM {self.load.model}", f'SYSTEM """{self.system}"""']
-            lines += [f'TEMPLATE """{_go_template(self.load.model)}"""']
+            # Ollama's OpenAI route takes no threads, context, top-k, min-p or penalty.
+            settings = SAMPLING | {"num_thread": self.config.threads, "num_ctx": self.config.ctx}
+            lines = [f"FROM {self.config.model}", f'SYSTEM """{self.system}"""']
+            lines += [f'TEMPLATE """{_go_template(self.config.model)}"""']
             lines += [f"PARAMETER {name} {value}" for name, value in settings.items()]
             modelfile.write_text("\n".join(lines))
-            await call([self.program, "create", "bench", "-f", modelfile], self.process.variables)
+            await run_command([self.program, "create", "bench", "-f", modelfile], self.process.env)
         async with self.http.get(f"{self.url}/api/version") as response:
-            self.about = f"Ollama {(await response.json())['version']}"
+            self.note = f"Ollama {(await response.json())['version']}"
         return "bench"
 
 
 def _go_template(model: Path) -> str:
-    """The model's own template for one turn, as Ollama's; left alone, Ollama guesses one."""
-    words = vocabulary(model)
-    end = words.detokenize([words.token_eos()], special=True).decode()
-    render = Jinja2ChatFormatter(words.metadata["tokenizer.chat_template"], end, bos_token="")
+    """Convert one turn of the model's chat template to Ollama's syntax, or Ollama would guess."""
+    tokenizer = vocabulary(model)
+    eos = tokenizer.detokenize([tokenizer.token_eos()], special=True).decode()
+    render = Jinja2ChatFormatter(tokenizer.metadata["tokenizer.chat_template"], eos, bos_token="")
     turn = render(
         messages=[
             {"role": "system", "content": "{{ .System }}"},

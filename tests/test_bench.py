@@ -1,4 +1,4 @@
-"""The benchmark judges its figures fairly, and the docs show what it recorded."""
+"""The benchmark compares its figures fairly, and the docs show what it recorded."""
 
 import asyncio
 import time
@@ -7,7 +7,7 @@ import pytest
 
 from bench import report
 from bench.__main__ import PAGE, RECORD, ROWS
-from bench.delay import Link
+from bench.delay_proxy import DelayProxy
 from bench.results import FIRESIDE, LLAMA, OLLAMA, Comparison, Record, Result, Row, compare
 from bench.suites.thinking import Question
 from fireside.runtime.core.errors import FiresideError
@@ -15,7 +15,7 @@ from fireside.runtime.core.errors import FiresideError
 BEST = Comparison((LLAMA, OLLAMA))
 
 
-def measured(unit, comparison, ours, llama, ollama):
+def row_and_result(unit, comparison, ours, llama, ollama):
     row = Row("stream", "A row", unit, len(ours), (comparison,))
     values = {FIRESIDE: ours, LLAMA: llama, OLLAMA: ollama}
     return row, Result(row.key, values, "a model", 1, 8192, [], "a machine", "a build", seed=7)
@@ -26,9 +26,9 @@ def table(row, result):
 
 
 def test_ratios_are_paired_by_round_with_the_peer_whose_median_is_best():
-    speeds = measured("tok/s", BEST, [20, 40, 60], [10, 20, 30], [100, 5, 5])
+    speeds = row_and_result("tok/s", BEST, [20, 40, 60], [10, 20, 30], [100, 5, 5])
     assert compare(*speeds, BEST) == (LLAMA, [2, 2, 2])
-    times = measured("s", BEST, [20, 40, 50], [10, 20, 30], [100, 5, 5])
+    times = row_and_result("s", BEST, [20, 40, 50], [10, 20, 30], [100, 5, 5])
     assert compare(*times, BEST) == (OLLAMA, [5, 0.125, 0.1])
     assert "| 3 | 40.0 | ollama: 5.00 | 0.12× (0.10–5.00) |" in table(*times)
 
@@ -36,14 +36,14 @@ def test_ratios_are_paired_by_round_with_the_peer_whose_median_is_best():
 def test_a_difference_is_in_the_rows_unit():
     difference = Comparison((LLAMA,), as_difference=True)
     assert "| 550 | llama-server: 400 | +150 |" in table(
-        *measured("MB", difference, [550], [400], [1])
+        *row_and_result("MB", difference, [550], [400], [1])
     )
 
 
 def test_a_peer_that_did_not_run_is_missing_and_never_the_baseline():
-    details = report.details(*measured("tok/s", BEST, [20], [10], []))
+    details = report.details(*row_and_result("tok/s", BEST, [20], [10], []))
     assert "ollama: missing" in details and "against llama-server: 2.00×" in details
-    assert table(*measured("tok/s", BEST, [20], [], [])).endswith("| 20.0 | missing |")
+    assert table(*row_and_result("tok/s", BEST, [20], [], [])).endswith("| 20.0 | missing |")
 
 
 def test_replacing_the_table_changes_only_the_marked_place():
@@ -59,7 +59,7 @@ def test_the_page_shows_the_recorded_figures():
     assert report.replace_table(page, report.table(ROWS, Record.load(RECORD))) == page
 
 
-def test_the_link_delays_a_round_trip_and_keeps_its_bytes():
+def test_the_proxy_delays_a_round_trip_and_keeps_its_bytes():
     sent = bytes(range(256)) * 4096
 
     async def echo(reader, writer):
@@ -67,15 +67,15 @@ def test_the_link_delays_a_round_trip_and_keeps_its_bytes():
         writer.close()
 
     async def round_trip():
-        async with await asyncio.start_server(echo, "127.0.0.1", 0) as far:
-            link = Link(far.sockets[0].getsockname()[1])
-            link.delay = 0.3
-            async with await link.listen() as near:
-                reader, writer = await asyncio.open_connection(*near.sockets[0].getsockname())
-                began = time.monotonic()
+        async with await asyncio.start_server(echo, "127.0.0.1", 0) as upstream:
+            proxy = DelayProxy(upstream.sockets[0].getsockname()[1])
+            proxy.delay_s = 0.3
+            async with await proxy.listen() as listener:
+                reader, writer = await asyncio.open_connection(*listener.sockets[0].getsockname())
+                start = time.monotonic()
                 writer.write(sent)
                 assert await reader.read() == sent
-                assert time.monotonic() - began >= link.delay
+                assert time.monotonic() - start >= proxy.delay_s
                 writer.close()
 
     asyncio.run(round_trip())

@@ -1,1 +1,1 @@
-"""The workloads. Each module has `ROWS`, and `measure`, which yields the chosen rows' results."""
+"""The workloads. Each module has `ROWS`, and `measure`, which yields the selected rows' results."""

@@ -1,27 +1,27 @@
-"""What a draft model gains or costs."""
+"""Decode speed with and without a draft model."""
 
 from collections.abc import AsyncIterator
 from dataclasses import replace
 from pathlib import Path
 
-from bench.models import locate
-from bench.race import Entrant, Run, Workload
+from bench.models import model_path
+from bench.prompts import Prompts
 from bench.results import Comparison, Result, Row
+from bench.runner import Contender, Run, Workload
 from bench.servers import Fireside, Server
-from bench.texts import Texts
 
-PLAIN, DRAFTED = "alone", "with --draft"
-COMPARISONS = (Comparison((PLAIN,), DRAFTED),)
-
-
-async def prose(server: Server, texts: Texts) -> float:
-    return (await server.ask(texts.task(), 64)).speed
+WITHOUT_DRAFT, WITH_DRAFT = "alone", "with --draft"
+COMPARISONS = (Comparison((WITHOUT_DRAFT,), WITH_DRAFT),)
 
 
-async def code(server: Server, texts: Texts) -> float:
-    """Greedy and predictable, which is where drafts are most often right."""
-    prompt = f"Write a Python function called `{texts.function()[0]}`, with a docstring."
-    return (await server.ask(prompt, 64, temperature=0)).speed
+async def prose(server: Server, prompts: Prompts) -> float:
+    return (await server.chat(prompts.task(), 64)).tokens_per_s
+
+
+async def code(server: Server, prompts: Prompts) -> float:
+    """Generate code greedily, which gives a draft model its highest acceptance rate."""
+    prompt = f"Write a Python function called `{prompts.function()[0]}`, with a docstring."
+    return (await server.chat(prompt, 64, temperature=0)).tokens_per_s
 
 
 WORKLOADS: dict[Row, Workload] = {
@@ -32,15 +32,20 @@ ROWS = list(WORKLOADS)
 
 
 async def measure(run: Run, rows: list[Row]) -> AsyncIterator[Result]:
-    draft = run.load.model
-    load = replace(run.load, name=Path(run.drafted).name, model=locate(run.drafted))
+    draft = run.config.model
+    config = replace(
+        run.config, name=Path(run.draft_target).name, model=model_path(run.draft_target)
+    )
     async with (
-        Fireside(load, "--no-disk-cache") as plain,
-        Fireside(load, "--no-disk-cache", "--draft", draft) as drafted,
+        Fireside(config, "--no-disk-cache") as without_draft,
+        Fireside(config, "--no-disk-cache", "--draft", draft) as with_draft,
     ):
         for row in rows:
             workload = WORKLOADS[row]
-            entrants = {PLAIN: Entrant(plain, workload), DRAFTED: Entrant(drafted, workload)}
-            result = await run.race(row, entrants)
-            result.model = f"{run.load.name} drafting for {result.model}"
+            contenders = {
+                WITHOUT_DRAFT: Contender(without_draft, workload),
+                WITH_DRAFT: Contender(with_draft, workload),
+            }
+            result = await run.run_rounds(row, contenders)
+            result.model = f"{run.config.name} drafting for {result.model}"
             yield result

@@ -4,9 +4,9 @@ from collections.abc import AsyncIterator
 from functools import partial
 
 from bench import models
-from bench.race import Run, Workload
 from bench.results import Result, Row
-from bench.suites.hybrids import HEAD_TUNING, race_shape
+from bench.runner import Run, Workload
+from bench.suites.hybrids import HEAD_TUNING, compare_on_shape
 from bench.suites.serving import BEST_LLAMA, clients, one_stream, prefill, shared_prompt
 
 PLAIN: dict[Row, Workload] = {
@@ -26,5 +26,5 @@ async def measure(run: Run, rows: list[Row]) -> AsyncIterator[Result]:
         (models.LARGE, PLAIN, ["--parallel", "32"]),
         (models.LARGE_WITH_HEAD, WITH_HEAD, ["--parallel", "4", *HEAD_TUNING]),
     ]:
-        async for result in race_shape(run, model, workloads, rows, tuning):
+        async for result in compare_on_shape(run, model, workloads, rows, tuning):
             yield result

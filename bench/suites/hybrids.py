@@ -1,35 +1,35 @@
-"""The kinds of model that people are sent to: a hybrid with a draft head, and a sliding window."""
+"""Speed on a hybrid model with a draft head, and on a sliding-window model."""
 
 from collections.abc import AsyncIterator
 from dataclasses import replace
 from functools import partial
 
 from bench import bigrams, models
-from bench.race import Run, Workload
+from bench.prompts import Prompts
 from bench.results import LLAMA, TUNED, Result, Row
+from bench.runner import Run, Workload
 from bench.servers import Server
-from bench.suites.serving import BEST_LLAMA, clients, memory, one_stream, prefill, race_servers
-from bench.texts import Texts
+from bench.suites.serving import BEST_LLAMA, clients, compare_servers, memory, one_stream, prefill
 
-# Beside the usual tuning, which drafts from n-grams.
+# Added to the usual tuning, which drafts from n-grams.
 HEAD_TUNING = ["--spec-type", "draft-mtp"]
 
 
-async def rewrite(server: Server, texts: Texts) -> float:
-    """A made-up model cannot be asked to copy, so it is shown what it will say, with edits."""
-    passage = bigrams.passage(texts.vocabulary.n_vocab(), texts.random, 161)
+async def rewrite(server: Server, prompts: Prompts) -> float:
+    """Simulate a rewrite by prompting with an edited copy of what the bigram model will say."""
+    passage = bigrams.passage(prompts.vocabulary.n_vocab(), prompts.random, 161)
     shown = [word if number % 50 else "edit" for number, word in enumerate(passage, 1)]
-    reply = await server.ask(" ".join([*shown, passage[0]]), 160, temperature=0)
+    reply = await server.chat(" ".join([*shown, passage[0]]), 160, temperature=0)
     if reply.text.split() != passage[1:]:
-        raise server.process.failure("did not say what the made-up model should")
-    return reply.speed
+        raise server.process.error("did not give the bigram model's greedy reply")
+    return reply.tokens_per_s
 
 
-async def second_question(server: Server, texts: Texts) -> float:
-    document = texts.document(1400)
-    first, second = (f"{document}\n\nWhat about this?\n{texts.document(50)}" for _ in range(2))
-    await server.ask(first, 1)
-    return (await server.ask(second, 1)).wait
+async def second_question(server: Server, prompts: Prompts) -> float:
+    document = prompts.document(1400)
+    first, second = (f"{document}\n\nWhat about this?\n{prompts.document(50)}" for _ in range(2))
+    await server.chat(first, 1)
+    return (await server.chat(second, 1)).ttft_s
 
 
 HYBRID: dict[Row, Workload] = {
@@ -54,14 +54,14 @@ async def measure(run: Run, rows: list[Row]) -> AsyncIterator[Result]:
         (models.HYBRID_WITH_HEAD, HYBRID, HEAD_TUNING),
         (models.WINDOWED, WINDOWED, []),
     ]:
-        async for result in race_shape(run, model, workloads, rows, tuning):
+        async for result in compare_on_shape(run, model, workloads, rows, tuning):
             yield result
 
 
-async def race_shape(
+async def compare_on_shape(
     run: Run, model: str, workloads: dict[Row, Workload], rows: list[Row], tuning: list[str]
 ) -> AsyncIterator[Result]:
     if chosen := {row: workload for row, workload in workloads.items() if row in rows}:
-        run = replace(run, load=run.full_size(model), tuning=[*run.tuning, *tuning])
-        async for result in race_servers(run, chosen, (LLAMA, TUNED)):
+        run = replace(run, config=run.all_cores_config(model), tuning=[*run.tuning, *tuning])
+        async for result in compare_servers(run, chosen, (LLAMA, TUNED)):
             yield result

@@ -1,4 +1,4 @@
-"""Our kernels against ggml's in the bare engine, and against what the machine allows."""
+"""Single steps with fireside's kernels, against ggml's and against the machine's limits."""
 
 import sys
 from collections.abc import AsyncIterator
@@ -9,22 +9,23 @@ from typing import NamedTuple
 import numpy as np
 
 from bench import models
-from bench.bare import bare
-from bench.processes import call
-from bench.race import Run
+from bench.backend_process import start_backend
+from bench.processes import run_command
+from bench.prompts import Prompts
 from bench.results import FIRESIDE, Comparison, Result, Row
-from bench.servers import Load
-from bench.texts import Texts
+from bench.runner import Run
+from bench.servers import ServerConfig
 from fireside.runtime.kernels import build
 from fireside.runtime.store.header import read_header
-from fireside.runtime.store.quants import BLOCK_SIZES
+from fireside.runtime.store.quants import BLOCKS
 
-GGML, PLAIN, LIMIT = "ggml", "ggml, not repacked", "limit"
+GGML, UNPACKED, LIMIT = "ggml", "ggml, not repacked", "limit"
 TEXT_TOKENS = 512
 
 
 class Step(NamedTuple):
     model: str
+    # Tokens already in the KV cache.
     depth: int
     streams: int
     tokens: int
@@ -48,92 +49,102 @@ STEPS = {
 }
 BANDWIDTH = Row("bandwidth", "Reading memory", "GB/s", 3)
 PRODUCTS = Row("products", "Summing 8-bit products", "G products/s", 3)
-PERPLEXITY = Row("perplexity", "Real text", "perplexity", 1, (Comparison((PLAIN,)),))
-DIVERGENCE = Row("kl", f"KL from {PLAIN}", "millinats", 1, VS_GGML)
+PERPLEXITY = Row("perplexity", "Real text", "perplexity", 1, (Comparison((UNPACKED,)),))
+DIVERGENCE = Row("kl", f"KL from {UNPACKED}", "millinats", 1, VS_GGML)
 ROWS = [BANDWIDTH, PRODUCTS, *STEPS, PERPLEXITY, DIVERGENCE]
 
 
 async def measure(run: Run, rows: list[Row]) -> AsyncIterator[Result]:
     try:
-        instructions = build.ensure_built().instructions
-    except build.KernelsUnavailable as error:
+        instructions = build.ready().instructions
+    except build.KernelsUnused as error:
         print(f"the kernels are not measured: {error}", file=sys.stderr)
         return
-    note, load = f"kernels for {instructions}", run.full_size(models.HEADLINE)
-    program = load.scratch / "limits"
-    await call([*build.command(instructions, source="limits.cpp"), "-o", program], {})
+    note, config = f"kernels for {instructions}", run.all_cores_config(models.HEADLINE)
+    program = config.scratch / "limits"
+    await run_command([*build.command(instructions, source="limits.cpp"), "-o", program], {})
 
     for column, row in enumerate([BANDWIDTH, PRODUCTS]):
         if row in rows:
             rates = [
-                (await _limits(program, load))[column] for _ in range(run.rounds or row.rounds)
+                (await _limits(program, config))[column] for _ in range(run.rounds or row.rounds)
             ]
-            yield run.result(row, {LIMIT: [round(rate / 1e9, 1) for rate in rates]}, load, note)
+            yield run.result(row, {LIMIT: [round(rate / 1e9, 1) for rate in rates]}, config, note)
     for model in (models.HEADLINE, models.HYBRID):
-        if chosen := [row for row in STEPS if row in rows and STEPS[row].model == model]:
-            async for result in _steps(run, chosen, run.full_size(model), program, note):
+        if selected := [row for row in STEPS if row in rows and STEPS[row].model == model]:
+            async for result in _steps(run, selected, run.all_cores_config(model), program, note):
                 yield result
-    if chosen := [row for row in (PERPLEXITY, DIVERGENCE) if row in rows]:
-        figures = await _accuracy(load, run.seed)
-        for row in chosen:
-            yield run.result(row, figures[row], load, note)
+    if selected := [row for row in (PERPLEXITY, DIVERGENCE) if row in rows]:
+        figures = await _accuracy(config, run.seed)
+        for row in selected:
+            yield run.result(row, figures[row], config, note)
 
 
-async def _limits(program: Path, load: Load) -> list[float]:
-    return [float(word) for word in (await call([program, load.threads], {})).split()]
+async def _limits(program: Path, config: ServerConfig) -> list[float]:
+    """Measure the bytes that the machine can read, and the products it can sum, per second."""
+    return [float(word) for word in (await run_command([program, config.threads], {})).split()]
 
 
 async def _steps(
-    run: Run, rows: list[Row], load: Load, program: Path, note: str
+    run: Run, rows: list[Row], config: ServerConfig, program: Path, note: str
 ) -> AsyncIterator[Result]:
-    async with bare(load, ours=True) as ours, bare(load, ours=False) as theirs:
-        engines = {FIRESIDE: ours, GGML: theirs}
+    async with (
+        start_backend(config, use_kernels=True) as ours,
+        start_backend(config, use_kernels=False) as theirs,
+    ):
+        backends = {FIRESIDE: ours, GGML: theirs}
         for row in rows:
-            step, limited = STEPS[row], row.comparisons == VS_LIMIT
-            values: dict[str, list[float]] = {FIRESIDE: [], GGML: []} | (
-                {LIMIT: []} if limited else {}
-            )
-            for engine in engines.values() if step.depth else ():
-                await engine.call("deepen", step.depth)
+            step, has_limit = STEPS[row], row.comparisons == VS_LIMIT
+            values: dict[str, list[float]] = {FIRESIDE: [], GGML: []}
+            if has_limit:
+                values[LIMIT] = []
+            if step.depth:
+                for backend in backends.values():
+                    await backend.call("fill_context", step.depth)
             for _ in range(run.rounds or row.rounds):
-                for name, engine in engines.items():
+                for name, backend in backends.items():
                     repeats = range(5 if step.tokens == 1 else 1)
-                    times = [await engine.call("step", step.streams, step.tokens) for _ in repeats]
+                    times = [await backend.call("step", step.streams, step.tokens) for _ in repeats]
                     values[name].append(round(median(times), 1))
-                if limited:
-                    values[LIMIT].append(_least(load, step.tokens, *await _limits(program, load)))
-            yield run.result(row, values, load, note)
+                if has_limit:
+                    values[LIMIT].append(
+                        _limit_ms(config, step.tokens, *await _limits(program, config))
+                    )
+            yield run.result(row, values, config, note)
 
 
-def _least(load: Load, tokens: int, bandwidth: float, products: float) -> float:
-    """Milliseconds to read the weights, or to multiply by them, whichever takes longer."""
-    header = read_header(load.model)
-    reading = sum(header.tensor_bytes.values()) / bandwidth
+def _limit_ms(config: ServerConfig, tokens: int, bandwidth: float, products: float) -> float:
+    """Return the time to read the weights or to multiply by them, whichever is longer."""
+    header = read_header(config.model)
+    read_s = sum(header.tensors.values()) / bandwidth
     # Only a prompt's last token goes through the output layer, so the layers alone are counted.
-    blocks = {
-        name: BLOCK_SIZES[kind]
-        for name, kind in header.tensor_types.items()
-        if name.startswith("blk.")
-    }
-    weights = sum(
-        header.tensor_bytes[name] // size * count for name, (count, size) in blocks.items()
-    )
-    return round(1000 * max(reading, tokens * weights / products), 1)
+    blocks = {name: BLOCKS[kind] for name, kind in header.types.items() if name.startswith("blk.")}
+    weights = sum(header.tensors[name] // size * count for name, (count, size) in blocks.items())
+    return round(1000 * max(read_s, tokens * weights / products), 1)
 
 
-async def _accuracy(load: Load, seed: int) -> dict[Row, dict[str, list[float]]]:
-    texts = Texts(load.model, str(seed))
-    tokens = texts.vocabulary.tokenize(texts.document(TEXT_TOKENS).encode())
-    logs, file = {}, load.scratch / "logits.npy"
-    for name in (FIRESIDE, GGML, PLAIN):
-        async with bare(load, ours=name == FIRESIDE, plain=name == PLAIN) as engine:
-            await engine.call("predict", tokens[:-1], str(file))
+async def _accuracy(config: ServerConfig, seed: int) -> dict[Row, dict[str, list[float]]]:
+    prompts = Prompts(config.model, str(seed))
+    tokens = prompts.vocabulary.tokenize(prompts.document(TEXT_TOKENS).encode())
+    logprobs, file = {}, config.scratch / "logits.npy"
+    for name in (FIRESIDE, GGML, UNPACKED):
+        async with start_backend(
+            config, use_kernels=name == FIRESIDE, unpacked=name == UNPACKED
+        ) as backend:
+            await backend.call("save_logits", tokens[:-1], str(file))
         logits = np.load(file).astype(np.float64)
-        logs[name] = logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
-    places, plain = np.arange(len(tokens) - 1), logs[PLAIN]
-    perplexities = {name: np.exp(-log[places, tokens[1:]].mean()) for name, log in logs.items()}
-    gaps = {name: (np.exp(plain) * (plain - logs[name])).sum(1).mean() for name in (FIRESIDE, GGML)}
+        logprobs[name] = logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
+    positions, reference = np.arange(len(tokens) - 1), logprobs[UNPACKED]
+    perplexities = {
+        name: np.exp(-rows[positions, tokens[1:]].mean()) for name, rows in logprobs.items()
+    }
+    divergences = {
+        name: (np.exp(reference) * (reference - logprobs[name])).sum(1).mean()
+        for name in (FIRESIDE, GGML)
+    }
     return {
         PERPLEXITY: {name: [round(float(value), 4)] for name, value in perplexities.items()},
-        DIVERGENCE: {name: [round(1000 * float(gap), 3)] for name, gap in gaps.items()},
+        DIVERGENCE: {
+            name: [round(1000 * float(divergence), 3)] for name, divergence in divergences.items()
+        },
     }

@@ -15,26 +15,26 @@ from typing import Any
 import aiohttp
 
 from bench import peers
-from bench.processes import PATIENCE, POLL, Process, free_port
-from bench.race import Entrant, Run
+from bench.processes import POLL_INTERVAL_S, TIMEOUT_S, Process, free_port
+from bench.prompts import DEFAULT_SYSTEM, Prompts
 from bench.results import Comparison, Result, Row
+from bench.runner import Contender, Run
 from bench.servers import Fireside, Reply, Server
-from bench.texts import ASSISTANT, Texts
 from fireside.runtime.core.errors import FiresideError
 
 ONE, TWO = "1 replica", "2 replicas"
 CONVERSATIONS, TURNS, DOCUMENT_TOKENS, REPLY_TOKENS = 16, 3, 128, 32
 # A prompt's last tokens may merge with the reply that follows them in the next prompt.
-SEAM_TOKENS = 2
+BOUNDARY_TOKENS = 2
 
-Ask = Callable[..., Awaitable[Reply]]
+Chat = Callable[..., Awaitable[Reply]]
 
 
 class Router(Server):
     """smg in front of running replicas, started as in docs/serve.md."""
 
     def __init__(self, program: Path, replicas: list[Fireside]) -> None:
-        super().__init__(replicas[0].load)
+        super().__init__(replicas[0].config)
         self.replicas = replicas
         command = [program, "launch", "--host", "127.0.0.1", "--port", self.port]
         command += ["--prometheus-host", "127.0.0.1", "--prometheus-port", free_port()]
@@ -42,68 +42,71 @@ class Router(Server):
         command += ["--worker-urls", *(replica.url for replica in replicas)]
         self.process = Process(command, {}, self.home / "log")
 
-    async def ready(self) -> str:
-        for _ in range(round(PATIENCE / POLL)):
+    async def wait_ready(self) -> str:
+        for _ in range(round(TIMEOUT_S / POLL_INTERVAL_S)):
             async with self.http.get(f"{self.url}/readiness") as response:
                 if response.ok and (await response.json())["healthy_workers"] == len(self.replicas):
                     break
-            await asyncio.sleep(POLL)
+            await asyncio.sleep(POLL_INTERVAL_S)
         else:
-            raise self.process.failure("did not find every replica")
+            raise self.process.error("did not find every replica")
         async with self.http.get(f"{self.url}/get_loads") as response:
-            self.about = (await response.json())["version"].replace("-", " ", 1)
-        return await super().ready()
+            self.note = (await response.json())["version"].replace("-", " ", 1)
+        return await super().wait_ready()
 
-    async def settle(self) -> None:
-        await asyncio.gather(super().settle(), *(replica.settle() for replica in self.replicas))
-
-
-async def throughput(server: Server, texts: Texts) -> float:
-    began = time.perf_counter()
-    conversations = await _conversations(server.ask, texts)
-    tokens = sum(reply.tokens for replies in conversations for reply in replies)
-    return tokens / (time.perf_counter() - began)
+    async def wait_idle(self) -> None:
+        await asyncio.gather(
+            super().wait_idle(), *(replica.wait_idle() for replica in self.replicas)
+        )
 
 
-async def misses(server: Server, texts: Texts) -> float:
-    """The share of follow-ups that had to read any of their conversation's last prompt again."""
-    pairs = [pair for each in await _conversations(server.ask, texts) for pair in pairwise(each)]
-    missed = sum(now.cached_tokens < last.prompt_tokens - SEAM_TOKENS for last, now in pairs)
-    return 100 * missed / len(pairs)
+async def throughput(server: Server, prompts: Prompts) -> float:
+    start = time.perf_counter()
+    conversations = await _conversations(server.chat, prompts)
+    tokens = sum(reply.completion_tokens for replies in conversations for reply in replies)
+    return tokens / (time.perf_counter() - start)
 
 
-async def lost(router: Router, _: Server, texts: Texts) -> float:
-    """Requests that fail though they were sent after a replica was killed in mid-reply."""
+async def cache_misses(server: Server, prompts: Prompts) -> float:
+    """Return the percentage of follow-ups that prefilled part of the previous prompt again."""
+    pairs = [pair for each in await _conversations(server.chat, prompts) for pair in pairwise(each)]
+    missed = [new for old, new in pairs if new.cached_tokens < old.prompt_tokens - BOUNDARY_TOKENS]
+    return 100 * len(missed) / len(pairs)
+
+
+async def lost_requests(router: Router, _: Server, prompts: Prompts) -> float:
+    """Kill a replica in mid-reply, and count the failures among the requests sent after that."""
     victim = router.replicas[0]
-    if not victim.process.family():
+    if not victim.process.process_tree():
         await victim.start()
         await router.restart()
     answered, failed, is_killed = 0, 0, False
 
-    async def ask(*arguments: Any, **options: Any) -> Reply:
+    async def chat(*arguments: Any, **options: Any) -> Reply:
         nonlocal answered, failed
         # A reply that the kill cuts short is asked for again, as a client would.
         while True:
-            is_new = is_killed
+            sent_after_kill = is_killed
             try:
-                reply = await router.ask(*arguments, **options)
+                reply = await router.chat(*arguments, **options)
             except (FiresideError, aiohttp.ClientError):
-                failed += is_new
+                if sent_after_kill:
+                    failed += 1
                 if not is_killed or failed > CONVERSATIONS * TURNS:
                     raise
             else:
                 answered += 1
                 return reply
 
-    talking = asyncio.create_task(_conversations(ask, texts))
-    while not talking.done() and not is_killed:
-        await asyncio.sleep(POLL)
+    conversations = asyncio.create_task(_conversations(chat, prompts))
+    while not conversations.done() and not is_killed:
+        await asyncio.sleep(POLL_INTERVAL_S)
         if answered >= CONVERSATIONS // 2 and await _is_busy(victim):
             os.killpg(victim.process.child.pid, signal.SIGKILL)
             is_killed = True
-    await talking
+    await conversations
     if not is_killed:
-        raise router.process.failure("gave no work to the replica that was to be killed")
+        raise router.process.error("gave no work to the replica that was to be killed")
     return failed
 
 
@@ -112,20 +115,20 @@ async def _is_busy(replica: Server) -> bool:
         return bool((await response.json())["loads"][0]["num_running_reqs"])
 
 
-async def _conversations(ask: Ask, texts: Texts) -> list[list[Reply]]:
+async def _conversations(chat: Chat, prompts: Prompts) -> list[list[Reply]]:
     """Each client opens with a document of its own, and follows each reply up at once."""
 
-    async def converse(prompts: list[str]) -> list[Reply]:
-        messages, replies = [{"role": "system", "content": ASSISTANT}], []
-        for prompt in prompts:
+    async def converse(script: list[str]) -> list[Reply]:
+        messages, replies = [{"role": "system", "content": DEFAULT_SYSTEM}], []
+        for prompt in script:
             messages.append({"role": "user", "content": prompt})
-            replies.append(await ask(prompt, REPLY_TOKENS, messages=messages))
+            replies.append(await chat(prompt, REPLY_TOKENS, messages=messages))
             messages.append({"role": "assistant", "content": replies[-1].text})
         return replies
 
-    scripts = [[texts.task() for _ in range(TURNS)] for _ in range(CONVERSATIONS)]
+    scripts = [[prompts.task() for _ in range(TURNS)] for _ in range(CONVERSATIONS)]
     for script in scripts:
-        script[0] = f"{texts.document(DOCUMENT_TOKENS)}\n\n{script[0]}"
+        script[0] = f"{prompts.document(DOCUMENT_TOKENS)}\n\n{script[0]}"
     return await asyncio.gather(*map(converse, scripts))
 
 
@@ -136,20 +139,20 @@ ROWS = [THROUGHPUT, AFFINITY, FAILOVER]
 
 
 async def measure(run: Run, rows: list[Row]) -> AsyncIterator[Result]:
-    load = replace(run.load, threads=run.threads or 1)
+    config = replace(run.config, threads=run.threads or 1)
     if not (program := peers.program(peers.ROUTER)):
         for row in rows:
-            yield run.result(row, {TWO: []}, load)
+            yield run.result(row, {TWO: []}, config)
         return
     async with AsyncExitStack() as stack:
-        alone, *replicas = [
-            await stack.enter_async_context(Fireside(load, "--no-disk-cache")) for _ in range(3)
+        single, *replicas = [
+            await stack.enter_async_context(Fireside(config, "--no-disk-cache")) for _ in range(3)
         ]
         router = await stack.enter_async_context(Router(program, replicas))
-        races = {
-            THROUGHPUT: {ONE: Entrant(alone, throughput), TWO: Entrant(router, throughput)},
-            AFFINITY: {TWO: Entrant(router, misses)},
-            FAILOVER: {TWO: Entrant(router, partial(lost, router))},
+        contenders = {
+            THROUGHPUT: {ONE: Contender(single, throughput), TWO: Contender(router, throughput)},
+            AFFINITY: {TWO: Contender(router, cache_misses)},
+            FAILOVER: {TWO: Contender(router, partial(lost_requests, router))},
         }
         for row in rows:
-            yield await run.race(row, races[row])
+            yield await run.run_rounds(row, contenders[row])

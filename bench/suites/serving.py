@@ -9,10 +9,10 @@ from contextlib import AsyncExitStack
 from difflib import SequenceMatcher
 from itertools import pairwise
 
-from bench.race import Entrant, Run, Workload
+from bench.prompts import DEFAULT_SYSTEM, Prompts
 from bench.results import FIRESIDE, LLAMA, OLLAMA, TUNED, Comparison, Result, Row
+from bench.runner import Contender, Run, Workload
 from bench.servers import Fireside, LlamaServer, Ollama, Reply, Server
-from bench.texts import ASSISTANT, Texts
 from fireside.runtime.core.errors import FiresideError
 
 TUNING = "--parallel 16 --kv-unified --spec-default"
@@ -32,92 +32,94 @@ ORDER = {
 }
 
 
-async def one_stream(server: Server, texts: Texts, tokens: int = 128) -> float:
-    return (await server.ask(texts.task(), tokens)).speed
+async def one_stream(server: Server, prompts: Prompts, tokens: int = 128) -> float:
+    return (await server.chat(prompts.task(), tokens)).tokens_per_s
 
 
-async def prefill(server: Server, texts: Texts, tokens: int = 512) -> float:
-    reply = await _read(server, texts.document(tokens))
-    return reply.prompt_tokens / reply.wait
+async def prefill(server: Server, prompts: Prompts, tokens: int = 512) -> float:
+    reply = await _prefill_document(server, prompts.document(tokens))
+    return reply.prompt_tokens / reply.ttft_s
 
 
 async def clients(
-    server: Server, texts: Texts, count: int = 8, tokens: int = 48, system: str = ASSISTANT
+    server: Server, prompts: Prompts, count: int = 8, tokens: int = 48, system: str = DEFAULT_SYSTEM
 ) -> float:
-    """Reply tokens a second over requests sent at once, their prompts' time included."""
-    asks = [server.ask(texts.task(), tokens, system) for _ in range(count)]
-    began = time.perf_counter()
-    replies = await asyncio.gather(*asks)
-    return sum(reply.tokens for reply in replies) / (time.perf_counter() - began)
+    """Return the completion tokens per second of concurrent requests, prefill time included."""
+    requests = [server.chat(prompts.task(), tokens, system) for _ in range(count)]
+    start = time.perf_counter()
+    replies = await asyncio.gather(*requests)
+    return sum(reply.completion_tokens for reply in replies) / (time.perf_counter() - start)
 
 
-async def shared_prompt(server: Server, texts: Texts) -> float:
-    return await clients(server, texts, tokens=32, system=texts.document(600))
+async def shared_prompt(server: Server, prompts: Prompts) -> float:
+    return await clients(server, prompts, tokens=32, system=prompts.document(600))
 
 
-async def rewrite(server: Server, texts: Texts) -> float:
-    name, code = texts.function()
+async def rewrite(server: Server, prompts: Prompts) -> float:
+    name, code = prompts.function()
     prompt = f"```python\n{code}\n```\n\nRepeat the code above, with `{name}` renamed to `run`."
-    reply = await server.ask(prompt, 160, temperature=0)
+    reply = await server.chat(prompt, 160, temperature=0)
     if SequenceMatcher(None, code.split(), reply.text.split()).ratio() < 0.5:
         print("note: this reply is not much like the code that it rewrites", file=sys.stderr)
-    return reply.speed
+    return reply.tokens_per_s
 
 
-async def schema(server: Server, texts: Texts) -> float:
-    """Seconds for an object. Tokens a second would reward a server for padding it."""
-    form = {"type": "json_schema", "json_schema": {"name": "order", "schema": ORDER}}
+async def schema(server: Server, prompts: Prompts) -> float:
+    """Return the seconds for one JSON object. Tokens per second would reward padding."""
+    response_format = {"type": "json_schema", "json_schema": {"name": "order", "schema": ORDER}}
     system = "Write the order as JSON."
-    reply = await server.ask(texts.order(), 512, system, response_format=form)
+    reply = await server.chat(prompts.order(), 512, system, response_format=response_format)
     try:
         json.loads(reply.text)
     except ValueError:
-        raise server.process.failure(f"wrote broken JSON: {reply.text!r}") from None
-    return reply.seconds
+        raise server.process.error(f"wrote broken JSON: {reply.text!r}") from None
+    return reply.total_s
 
 
-async def restart(server: Server, texts: Texts) -> float:
-    document = texts.document(3000)
-    await _read(server, document)
+async def restart(server: Server, prompts: Prompts) -> float:
+    document = prompts.document(3000)
+    await _prefill_document(server, document)
     await server.restart()
-    return (await _read(server, document)).wait
+    return (await _prefill_document(server, document)).ttft_s
 
 
-async def pause(server: Server, texts: Texts) -> float:
-    document, stream = texts.document(2000), Reply()
-    streaming = asyncio.create_task(server.ask(texts.task(), 128, reply=stream))
+async def pause(server: Server, prompts: Prompts) -> float:
+    document, stream = prompts.document(2000), Reply()
+    streaming = asyncio.create_task(server.chat(prompts.task(), 128, reply=stream))
     while len(stream.arrivals) < 4 and not streaming.done():
         await asyncio.sleep(0.005)
-    await asyncio.gather(streaming, _read(server, document))
+    await asyncio.gather(streaming, _prefill_document(server, document))
     return max(later - earlier for earlier, later in pairwise(stream.arrivals))
 
 
-async def overtake(server: Server, texts: Texts) -> float:
-    reading = asyncio.create_task(_read(server, texts.document(2000)))
+async def overtake(server: Server, prompts: Prompts) -> float:
+    long_request = asyncio.create_task(_prefill_document(server, prompts.document(2000)))
     await asyncio.sleep(0.2)
-    short, _ = await asyncio.gather(server.ask(texts.task(), 1), reading)
-    return short.wait
+    short, _ = await asyncio.gather(server.chat(prompts.task(), 1), long_request)
+    return short.ttft_s
 
 
-async def memory(server: Server, texts: Texts, count: int = 8, prompt: int = 1000) -> float:
+async def memory(
+    server: Server, prompts: Prompts, count: int = 8, prompt_tokens: int = 1000
+) -> float:
     async def work() -> None:
-        await clients(server, texts, count, tokens=16)
-        await prefill(server, texts, prompt)
-        await server.settle()
+        await clients(server, prompts, count, tokens=16)
+        await prefill(server, prompts, prompt_tokens)
+        await server.wait_idle()
 
-    # Earlier rows have filled its caches.
+    # Earlier rows have filled the server's caches.
     await server.restart()
     working, peak = asyncio.create_task(work()), 0
     while not working.done():
-        peak = max(peak, server.process.memory())
+        peak = max(peak, server.process.resident_bytes())
         await asyncio.sleep(0.1)
     await working
     return peak / 1e6
 
 
-async def _read(server: Server, document: str) -> Reply:
-    # As the system prompt, so that nothing before it is cached.
-    return await server.ask("Summarise the notes.", 1, system=document)
+async def _prefill_document(server: Server, document: str) -> Reply:
+    # The document is the system prompt, so that no cached prefix precedes it.
+    return await server.chat("Summarise the notes.", 1, system=document)
 
 
 BEST_PEER = (Comparison((LLAMA, TUNED, OLLAMA)),)
@@ -135,18 +137,18 @@ ROWS = list(WORKLOADS)
 
 
 def measure(run: Run, rows: list[Row]) -> AsyncIterator[Result]:
-    return race_servers(run, {row: WORKLOADS[row] for row in rows}, (LLAMA, TUNED, OLLAMA))
+    return compare_servers(run, {row: WORKLOADS[row] for row in rows}, (LLAMA, TUNED, OLLAMA))
 
 
-async def race_servers(
+async def compare_servers(
     run: Run, workloads: dict[Row, Workload], peers: tuple[str, ...]
 ) -> AsyncIterator[Result]:
-    servers: dict[str, Server] = {FIRESIDE: Fireside(run.load)}
+    servers: dict[str, Server] = {FIRESIDE: Fireside(run.config)}
     for peer in peers:
-        if program := run.program(peer):
+        if program := run.peer_program(peer):
             flags = run.tuning if peer == TUNED else []
-            kind = Ollama if peer == OLLAMA else LlamaServer
-            servers[peer] = kind(run.load, program, *flags)
+            server_class = Ollama if peer == OLLAMA else LlamaServer
+            servers[peer] = server_class(run.config, program, *flags)
     async with AsyncExitStack() as stack:
         for server in servers.values():
             await stack.enter_async_context(server)
@@ -155,15 +157,15 @@ async def race_servers(
             if row.unit == "MB" and sys.platform != "linux":
                 print("memory is measured on Linux only", file=sys.stderr)
                 continue
-            entrants: dict[str, Entrant | None] = dict.fromkeys([FIRESIDE, *peers])
-            entrants |= {name: Entrant(server, workload) for name, server in servers.items()}
-            yield await run.race(row, entrants)
+            contenders: dict[str, Contender | None] = dict.fromkeys([FIRESIDE, *peers])
+            contenders |= {name: Contender(server, workload) for name, server in servers.items()}
+            yield await run.run_rounds(row, contenders)
 
 
 def _check_templates(servers: dict[str, Server]) -> None:
-    counts = {name: server.greeting.prompt_tokens for name, server in servers.items()}
+    counts = {name: server.warmup_reply.prompt_tokens for name, server in servers.items()}
     if len(set(counts.values())) > 1:
         raise FiresideError(
-            f"the servers make different prompts of one conversation, in tokens: {counts}",
+            f"the servers count different prompt tokens for one conversation: {counts}",
             "choose the ones that agree with --peer",
         )

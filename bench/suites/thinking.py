@@ -1,4 +1,4 @@
-"""What cutting a thought short costs in right answers, and gains in time."""
+"""The effect of thinking limits on accuracy and time."""
 
 import asyncio
 import json
@@ -12,11 +12,18 @@ from itertools import cycle, product
 from statistics import mean
 from typing import Any, TypeVar
 
-from bench.race import Run
+from bench.prompts import vocabulary
 from bench.results import FIRESIDE, LLAMA, Comparison, Result, Row
-from bench.servers import Fireside, LlamaServer, Load, Server
-from bench.texts import vocabulary
-from bench.thoughts import MAX_ANSWER_TOKENS, MAX_THOUGHT_TOKENS, Answer, Memo, Recorder, Recording
+from bench.runner import Run
+from bench.servers import Fireside, LlamaServer, Server, ServerConfig
+from bench.thoughts import (
+    MAX_ANSWER_TOKENS,
+    MAX_THOUGHT_TOKENS,
+    Answer,
+    Recorder,
+    Recording,
+    ReplyCache,
+)
 from fireside.runtime.core.errors import FiresideError
 from fireside.runtime.core.paths import cache_dir
 
@@ -25,14 +32,14 @@ MODEL, OTHER_MODEL = "smollm3:Q4_K_M", "granite3.3:2b:Q4_K_M"
 SAMPLING = {"temperature": 0.6, "top_p": 0.95, "top_k": 40, "min_p": 0.05}
 INSTRUCTION = "\n\nEnd your reply with the final answer as a number."
 BUDGET_TOKENS = 128
-AT_ONCE = 16
-CHAT = "/v1/chat/completions"
+CONCURRENCY = 16
+CHAT_ROUTE = "/v1/chat/completions"
 
 OFF, BUDGET, FULL = "thinking off", f"budget {BUDGET_TOKENS}", "full thought"
 PEER = f"{LLAMA}, {BUDGET}"
 LOW, MEDIUM = "low", "medium"
 # For each effort, the plain budget that gives thoughts of the same mean length.
-MATCHED = {LOW: "budget as long as low", MEDIUM: "budget as long as medium"}
+MATCHED_BUDGETS = {LOW: "budget as long as low", MEDIUM: "budget as long as medium"}
 
 WRONG = Row(
     "thinking-wrong",
@@ -83,10 +90,12 @@ class Question:
     answer: float
 
     def is_answered_by(self, reply: str) -> bool:
-        """By the number in its last box, or else by one in the last sentence that has any."""
+        """Check the reply's last boxed number, or else its last sentence that has a number."""
         reply = THOUSANDS.sub("", reply)
-        stated = [re.findall(NUMBER, sentence) for sentence in re.split(r"\.\s|\n", reply)]
-        numbers = BOXED.findall(reply)[-1:] or next(filter(None, reversed(stated)), [])
+        numbers_by_sentence = [
+            re.findall(NUMBER, sentence) for sentence in re.split(r"\.\s|\n", reply)
+        ]
+        numbers = BOXED.findall(reply)[-1:] or next(filter(None, reversed(numbers_by_sentence)), [])
         return self.answer in map(float, numbers)
 
     def body(self, **options: Any) -> dict[str, Any]:
@@ -94,10 +103,10 @@ class Question:
 
 
 async def measure(run: Run, rows: list[Row]) -> AsyncIterator[Result]:
-    load = replace(run.full_size(MODEL), ctx=max(run.load.ctx, 32768))
+    config = replace(run.all_cores_config(MODEL), ctx=max(run.config.ctx, 32768))
     if accuracy := [row for row in rows if row in (WRONG, THOUGHT, REPLY)]:
         questions = _questions(run)
-        answers, notes = await _answers(run, load, questions)
+        answers, notes = await _answers(run, config, questions)
         figures: dict[Row, Callable[[Question, Answer], float]] = {
             WRONG: lambda question, answer: 0 if question.is_answered_by(answer.text) else 100,
             THOUGHT: lambda _, answer: answer.thinking_tokens,
@@ -105,16 +114,16 @@ async def measure(run: Run, rows: list[Row]) -> AsyncIterator[Result]:
         }
         for row in accuracy:
             values = {
-                name: [round(mean(map(figures[row], questions, given)), 1)] if given else []
-                for name, given in answers.items()
+                name: [round(mean(map(figures[row], questions, replies)), 1)] if replies else []
+                for name, replies in answers.items()
             }
-            yield run.result(row, values, load, *notes)
+            yield run.result(row, values, config, *notes)
     if TIME in rows:
-        yield await _time(run, load, _questions(run)[: run.rounds or TIME.rounds])
+        yield await _time(run, config, _questions(run)[: run.rounds or TIME.rounds])
     if CLEAN in rows:
-        loads = [load] if run.model else [load, run.full_size(OTHER_MODEL)]
-        values = {each.name: [await _leaks(run, replace(each, ctx=load.ctx))] for each in loads}
-        yield run.result(CLEAN, values, replace(load, name="each model"))
+        configs = [config] if run.model else [config, run.all_cores_config(OTHER_MODEL)]
+        values = {each.name: [await _leaks(run, replace(each, ctx=config.ctx))] for each in configs}
+        yield run.result(CLEAN, values, replace(config, name="each model"))
 
 
 def _questions(run: Run) -> list[Question]:
@@ -132,104 +141,123 @@ def _questions(run: Run) -> list[Question]:
 
 
 async def _answers(
-    run: Run, load: Load, questions: list[Question]
+    run: Run, config: ServerConfig, questions: list[Question]
 ) -> tuple[dict[str, list[Answer]], list[str]]:
-    """Each way of thinking's answer to each question, and notes for the reader."""
-    memo = Memo(cache_dir() / "bench" / f"thinking-{load.name}.jsonl")
+    """Return every question's answer under each thinking limit, and notes on the run."""
+    reply_cache = ReplyCache(cache_dir() / "bench" / f"thinking-{config.name}.jsonl")
     seed = {"seed": run.seed}
-    flags = ["--parallel", 2 * AT_ONCE, "--no-disk-cache", "--ram-cache", 8]
-    async with Fireside(load, *flags) as server:
-        recorder = Recorder(server, memo, SAMPLING | seed)
+    flags = ["--parallel", 2 * CONCURRENCY, "--no-disk-cache", "--ram-cache", 8]
+    async with Fireside(config, *flags) as server:
+        recorder = Recorder(server, reply_cache, SAMPLING | seed)
 
         async def cut(question: Question) -> tuple[Recording, dict[str, Answer]]:
             recording = await recorder.record(question.text)
             full = await recorder.answer(recording, MAX_THOUGHT_TOKENS)
             lengths = {BUDGET: BUDGET_TOKENS}
-            lengths |= {effort: await recorder.length_at(recording, effort) for effort in MATCHED}
-            found = {name: await recorder.answer(recording, at) for name, at in lengths.items()}
+            lengths |= {
+                effort: await recorder.length_at(recording, effort) for effort in MATCHED_BUDGETS
+            }
+            found = {
+                name: await recorder.answer(recording, length) for name, length in lengths.items()
+            }
             return recording, found | {FULL: full}
 
-        recordings, cuts = zip(*await _each(cut, questions), strict=True)
-        off = await _chats(server, memo, questions, enable_thinking=False, **seed)
+        recordings, cuts = zip(*await _map_concurrently(cut, questions), strict=True)
+        off = await _chats(server, reply_cache, questions, enable_thinking=False, **seed)
         answers = {OFF: off} | {name: [each[name] for each in cuts] for name in cuts[0]}
         notes = [f"{len(questions)} questions"]
-        for effort, name in MATCHED.items():
-            spent = sum([await recorder.length_at(each, effort) for each in recordings])
+        for effort, name in MATCHED_BUDGETS.items():
+            total_tokens = sum([await recorder.length_at(each, effort) for each in recordings])
             budget = min(
                 range(MAX_THOUGHT_TOKENS),
-                key=lambda n: abs(sum(min(n, len(each.thought)) for each in recordings) - spent),
+                key=lambda n: abs(
+                    sum(min(n, len(each.thought)) for each in recordings) - total_tokens
+                ),
             )
-            answers[name] = await _each(lambda each, n=budget: recorder.answer(each, n), recordings)
+            answers[name] = await _map_concurrently(
+                lambda each, n=budget: recorder.answer(each, n), recordings
+            )
             notes.append(f"the {name} is {budget}")
     answers[PEER] = []
-    if program := run.program(LLAMA):
-        async with LlamaServer(load, program, "--parallel", str(AT_ONCE), "--kv-unified") as peer:
+    if program := run.peer_program(LLAMA):
+        async with LlamaServer(
+            config, program, "--parallel", str(CONCURRENCY), "--kv-unified"
+        ) as peer:
             budgeted = {"reasoning_budget_tokens": BUDGET_TOKENS} | seed
-            answers[PEER] = await _chats(peer, memo, questions, **budgeted)
+            answers[PEER] = await _chats(peer, reply_cache, questions, **budgeted)
     return answers, notes
 
 
 async def _chats(
-    server: Server, memo: Memo, questions: list[Question], **options: Any
+    server: Server, reply_cache: ReplyCache, questions: list[Question], **options: Any
 ) -> list[Answer]:
     async def ask(question: Question) -> Answer:
         body = question.body(max_tokens=BUDGET_TOKENS + MAX_ANSWER_TOKENS, **options)
-        reply = await memo.post(server, CHAT, **body)
+        reply = await reply_cache.post(server, CHAT_ROUTE, **body)
         message = reply["choices"][0]["message"]
         thought = (message.get("reasoning_content") or "").encode()
-        length = len(vocabulary(server.load.model).tokenize(thought, add_bos=False))
+        length = len(vocabulary(server.config.model).tokenize(thought, add_bos=False))
         return Answer(_text(reply), length, reply["usage"]["completion_tokens"])
 
-    return await _each(ask, questions)
+    return await _map_concurrently(ask, questions)
 
 
-async def _time(run: Run, load: Load, questions: list[Question]) -> Result:
-    """One question at a time, on each server in turn, with no replay."""
+async def _time(run: Run, config: ServerConfig, questions: list[Question]) -> Result:
+    """Time whole requests, one at a time on each server in turn, with no replay."""
     async with AsyncExitStack() as running:
-        servers: dict[str, Server] = {FIRESIDE: await running.enter_async_context(Fireside(load))}
-        if program := run.program(LLAMA):
-            servers[LLAMA] = await running.enter_async_context(LlamaServer(load, program))
-        seconds, right = dict.fromkeys(servers, 0.0), dict.fromkeys(servers, 0)
+        servers: dict[str, Server] = {FIRESIDE: await running.enter_async_context(Fireside(config))}
+        if program := run.peer_program(LLAMA):
+            servers[LLAMA] = await running.enter_async_context(LlamaServer(config, program))
+        seconds, num_correct = dict.fromkeys(servers, 0.0), dict.fromkeys(servers, 0)
         for question, (name, server) in product(questions, servers.items()):
             effort = {"reasoning_effort": LOW} if name == FIRESIDE else {}
-            began = time.perf_counter()
-            text = _text(await server.post(CHAT, question.body(seed=run.seed, **effort)))
-            seconds[name] += time.perf_counter() - began
-            right[name] += question.is_answered_by(text)
-            print(f"{TIME.key}: {name} {right[name]} in {seconds[name]:.0f} s", file=sys.stderr)
-            await server.settle()
-    values = {LLAMA: []} | {n: [round(seconds[n] / right[n], 1)] for n in servers if right[n]}
-    counts = " and ".join(f"{right[name]} right for {name}" for name in servers)
-    return run.result(TIME, values, load, f"{len(questions)} questions, {counts}")
+            start = time.perf_counter()
+            text = _text(await server.post(CHAT_ROUTE, question.body(seed=run.seed, **effort)))
+            seconds[name] += time.perf_counter() - start
+            if question.is_answered_by(text):
+                num_correct[name] += 1
+            print(
+                f"{TIME.key}: {name} {num_correct[name]} in {seconds[name]:.0f} s", file=sys.stderr
+            )
+            await server.wait_idle()
+    values = {LLAMA: []} | {
+        n: [round(seconds[n] / num_correct[n], 1)] for n in servers if num_correct[n]
+    }
+    counts = " and ".join(f"{num_correct[name]} right for {name}" for name in servers)
+    return run.result(TIME, values, config, f"{len(questions)} questions, {counts}")
 
 
-async def _leaks(run: Run, load: Load) -> float:
-    """How many replies, under every kind of limit, are empty or hold a marker."""
+async def _leaks(run: Run, config: ServerConfig) -> float:
+    """Count the replies that are empty or leak a tag, over every kind of limit."""
     cases = cycle(product(SYSTEMS, EVERYDAY, LIMITS))
 
     async def leaks(seed: int) -> bool:
         system, question, limit = next(cases)
         messages = [*system, {"role": "user", "content": question}]
         body = {"messages": messages, "enable_thinking": True, "max_tokens": 256, "seed": seed}
-        text = _text(await server.post(CHAT, body | limit))
+        text = _text(await server.post(CHAT_ROUTE, body | limit))
         if leak := LEAK.search(text):
             print(f"{CLEAN.key}: {body | limit} gave {text!r}", file=sys.stderr)
         return bool(leak)
 
-    async with Fireside(load, "--parallel", AT_ONCE, "--no-disk-cache") as server:
-        return sum(await _each(leaks, range(run.seed, run.seed + (run.rounds or CLEAN.rounds))))
+    async with Fireside(config, "--parallel", CONCURRENCY, "--no-disk-cache") as server:
+        return sum(
+            await _map_concurrently(leaks, range(run.seed, run.seed + (run.rounds or CLEAN.rounds)))
+        )
 
 
 def _text(reply: Any) -> str:
     return reply["choices"][0]["message"]["content"] or ""
 
 
-async def _each(work: Callable[[Item], Awaitable[Outcome]], items: Iterable[Item]) -> list[Outcome]:
-    """A few at a time, so that each question's prompt is still cached for its next request."""
-    turns = asyncio.Semaphore(AT_ONCE)
+async def _map_concurrently(
+    work: Callable[[Item], Awaitable[Outcome]], items: Iterable[Item]
+) -> list[Outcome]:
+    """Map over items a few at a time, so that each prompt is still cached for its next request."""
+    semaphore = asyncio.Semaphore(CONCURRENCY)
 
-    async def in_turn(item: Item) -> Outcome:
-        async with turns:
+    async def run_limited(item: Item) -> Outcome:
+        async with semaphore:
             return await work(item)
 
-    return await asyncio.gather(*map(in_turn, items))
+    return await asyncio.gather(*map(run_limited, items))

@@ -7,22 +7,22 @@ from typer.core import TyperGroup
 
 
 def write_help(command: Any, context: Any, formatter: Any) -> None:
-    """Options and sub-commands under their headings, in plain text that also suits a pipe.
+    """Write a command's help as plain text, with options and subcommands under headings.
 
     A command's docstring may end with "Examples:" and its lines, which come last and unwrapped.
     """
-    about, _, examples = (command.help or "").partition("Examples:")
+    description, _, examples = (command.help or "").partition("Examples:")
     arguments = [p for p in command.params if p.param_type_name == "argument"]
-    pieces = ["COMMAND"] if isinstance(command, TyperGroup) else map(_placeholder, arguments)
-    formatter.write_usage(context.command_path, " ".join(["[OPTIONS]", *pieces]))
+    placeholders = ["COMMAND"] if isinstance(command, TyperGroup) else map(_placeholder, arguments)
+    formatter.write_usage(context.command_path, " ".join(["[OPTIONS]", *placeholders]))
     formatter.write_paragraph()
-    formatter.write_text(about.strip())
+    formatter.write_text(description.strip())
     sections: dict[str, list[tuple[str, str]]] = {}
     for argument in arguments:
         sections.setdefault("Arguments", []).append((_name(argument), argument.help or ""))
-    for name, below in _commands_below(command, context):
-        heading = below.rich_help_panel or "Commands"
-        sections.setdefault(heading, []).append((name, below.get_short_help_str(200)))
+    for name, subcommand in _subcommands(command, context):
+        heading = subcommand.rich_help_panel or "Commands"
+        sections.setdefault(heading, []).append((name, subcommand.get_short_help_str(200)))
     for option in command.get_params(context):
         if option.param_type_name == "option" and not option.hidden:
             heading = option.rich_help_panel or "Options"
@@ -35,16 +35,19 @@ def write_help(command: Any, context: Any, formatter: Any) -> None:
 
 
 def every_command(context: Any) -> Iterator[Any]:
-    """The context of this command, and of each one below it."""
-    context.terminal_width = 96
+    """Yield the context of this command, and of each subcommand."""
     yield context
-    for name, below in _commands_below(context.command, context):
-        yield from every_command(below.context_class(below, info_name=name, parent=context))
+    for name, subcommand in _subcommands(context.command, context):
+        yield from every_command(
+            subcommand.context_class(subcommand, info_name=name, parent=context)
+        )
 
 
-def _commands_below(command: Any, context: Any) -> list[tuple[str, Any]]:
+def _subcommands(command: Any, context: Any) -> list[tuple[str, Any]]:
     names = command.list_commands(context) if isinstance(command, TyperGroup) else []
-    return [(name, below) for name in names if not (below := command.commands[name]).hidden]
+    return [
+        (name, subcommand) for name in names if not (subcommand := command.commands[name]).hidden
+    ]
 
 
 def _name(parameter: Any) -> str:
@@ -53,7 +56,9 @@ def _name(parameter: Any) -> str:
 
 
 def _placeholder(argument: Any) -> str:
-    name = _name(argument) + "..." * (argument.nargs == -1)
+    name = _name(argument)
+    if argument.nargs == -1:
+        name += "..."
     return name if argument.required else f"[{name}]"
 
 

@@ -10,7 +10,7 @@ from random import Random
 
 from llama_cpp import Llama
 
-ASSISTANT = "You are a helpful assistant."
+DEFAULT_SYSTEM = "You are a helpful assistant."
 FORMS = ["story", "magazine article", "letter", "diary entry", "speech", "radio report"]
 PEOPLE = [
     "a lighthouse keeper",
@@ -35,7 +35,7 @@ def vocabulary(model: Path) -> Llama:
     return Llama(str(model), vocab_only=True, verbose=False)
 
 
-class Texts:
+class Prompts:
     """The same seed gives the same prompts, in the same order."""
 
     def __init__(self, model: Path, seed: str) -> None:
@@ -47,12 +47,12 @@ class Texts:
         form, who, what, where = map(self.random.choice, [FORMS, PEOPLE, EVENTS, PLACES])
         return f"Write a long {form} about {who} and {what} in {where}."
 
-    def document(self, tokens: int) -> str:
-        """Distinct paragraphs, under a number so that no two documents start alike."""
-        paragraphs = self.random.sample(_paragraphs(), tokens // 40 + 1)
+    def document(self, num_tokens: int) -> str:
+        """Distinct paragraphs, headed by a random number so that documents share no prefix."""
+        paragraphs = self.random.sample(_paragraphs(), num_tokens // 40 + 1)
         text = "\n\n".join([f"{self.random.randrange(10**6)}. Reference notes", *paragraphs])
         ids = self.vocabulary.tokenize(text.encode(), add_bos=False)
-        return self.vocabulary.detokenize(ids[:tokens]).decode(errors="ignore")
+        return self.vocabulary.detokenize(ids[:num_tokens]).decode(errors="ignore")
 
     def function(self) -> tuple[str, str]:
         """A function of about twenty lines: its name and its source."""
