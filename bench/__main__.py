@@ -36,8 +36,8 @@ from bench.suites import (
     workers,
 )
 from fireside.runtime.core.errors import FiresideError
-from fireside.runtime.core.hardware import cores, gpu_backend
-from fireside.runtime.kernels.build import runnable
+from fireside.runtime.core.hardware import gpu_backend, num_cores
+from fireside.runtime.kernels.build import supported_instruction_sets
 
 SUITES = {
     suite.__name__.rpartition(".")[2]: suite
@@ -100,7 +100,7 @@ def bench(
         raise typer.BadParameter(f"no peer is called {min(unknown)}; there are {', '.join(PEERS)}")
     with TemporaryDirectory(prefix="fireside-bench-") as scratch:
         # By default one core is left to the client.
-        name, server_threads = model or SMALL, threads or max(1, cores() - 1)
+        name, server_threads = model or SMALL, threads or max(1, num_cores() - 1)
         config = ServerConfig(Path(name).name, model_path(name), server_threads, ctx, Path(scratch))
         seed = random.randrange(10**4) if seed is None else seed
         run = Run(
@@ -152,8 +152,8 @@ def _describe_machine() -> str:
     model_name = cpuinfo.exists() and re.search(r"model name\s*: (.+)", cpuinfo.read_text())
     processor = model_name[1] if model_name else platform.machine()
     # Virtual machines give several generations of a processor one name.
-    processor += "".join(f" ({best})" for best in runnable()[:1])
-    return f"{processor}, {cores()} cores, {platform.system()}, {gpu_backend().upper()} build"
+    processor += "".join(f" ({best})" for best in supported_instruction_sets()[:1])
+    return f"{processor}, {num_cores()} cores, {platform.system()}, {gpu_backend().upper()} build"
 
 
 def _describe_build() -> str:

@@ -17,7 +17,7 @@ import numpy as np
 from bench.processes import environment
 from bench.servers import ServerConfig
 from fireside.runtime.core.errors import FiresideError
-from fireside.runtime.ipc.plan import DRAFT_ROWS, Plan
+from fireside.runtime.ipc.plan import MAX_DRAFT_ROWS, Plan
 from fireside.runtime.llama.backend import Feed
 from fireside.runtime.llama.context import Context
 from fireside.runtime.llama.model import Model
@@ -43,7 +43,7 @@ class StepRunner:
         context = self._context
         feeds = [Feed(slot, self._depth, self._random_tokens(tokens), 1) for slot in range(streams)]
         for slot in range(streams):
-            context.cut(slot, 0)
+            context.truncate(slot, 0)
             if self._depth:
                 context.resume(PREFIX_SLOT, slot, self._depth, None)
         start = time.perf_counter()
@@ -55,11 +55,11 @@ class StepRunner:
         context, chunk_tokens = self._context, 50
         memory = llama_cpp.llama_get_memory(context.pointer)
         for slot in range(MAX_STREAMS):
-            context.cut(slot, 0)
+            context.truncate(slot, 0)
         context.decode([Feed(0, 0, self._random_tokens(chunk_tokens), 0)])
         state = context.save(0)
         while self._depth < depth:
-            context.cut(0, 0)
+            context.truncate(0, 0)
             assert context.restore(0, state)
             llama_cpp.llama_memory_seq_add(memory, 0, -1, -1, self._depth)
             llama_cpp.llama_memory_seq_cp(memory, 0, PREFIX_SLOT, -1, -1)
@@ -69,10 +69,10 @@ class StepRunner:
 
     def save_logits(self, tokens: list[int], file: str) -> None:
         """Save the logits after each token."""
-        self._context.cut(0, 0)
+        self._context.truncate(0, 0)
         rows = []
-        for position in range(0, len(tokens), DRAFT_ROWS):
-            chunk = tokens[position : position + DRAFT_ROWS]
+        for position in range(0, len(tokens), MAX_DRAFT_ROWS):
+            chunk = tokens[position : position + MAX_DRAFT_ROWS]
             rows.append(np.array(self._context.decode([Feed(0, position, chunk, len(chunk))])))
         np.save(file, np.concatenate(rows))
 

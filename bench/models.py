@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from bench import bigrams, shapes
-from fireside.cli.options.names import ensure
+from fireside.cli.models.names import ensure_model
 from fireside.runtime.core.paths import cache_dir
 from fireside.runtime.store.library import find
 
@@ -27,7 +27,7 @@ _large = partial(shapes.hybrid, layers=32, width=4096, ffn_width=12288, heads=16
 def model_path(name: str) -> Path:
     """Return a model's file, which is generated or pulled on first use."""
     if name not in GENERATED:
-        return find(ensure(name)).path
+        return find(ensure_model(name)).path
     path = cache_dir() / "bench" / f"{name}.gguf"
     if not path.exists():
         print(f"making {name}", file=sys.stderr)

@@ -12,9 +12,9 @@ from tempfile import TemporaryDirectory
 from bench.results import LLAMA, LLM, OLLAMA
 from fireside.runtime.core import bindings
 from fireside.runtime.core.errors import FiresideError
-from fireside.runtime.core.hardware import cores, gpu_backend
+from fireside.runtime.core.hardware import gpu_backend, num_cores
 from fireside.runtime.core.paths import cache_dir
-from fireside.runtime.install.compile import QUICK
+from fireside.runtime.install.compile import QUICK_CMAKE
 
 BINDINGS_VERSION = bindings.VERSION
 ROUTER = "smg"
@@ -24,7 +24,7 @@ BUILD_FLAGS += ["-DLLAMA_USE_PREBUILT_UI=OFF", "-DLLAMA_BUILD_UI=OFF", "-DLLAMA_
 RPATH = "@loader_path" if sys.platform == "darwin" else "$ORIGIN"
 BUILD_FLAGS += ["-DCMAKE_BUILD_WITH_INSTALL_RPATH=ON", f"-DCMAKE_INSTALL_RPATH={RPATH}"]
 # Without this, a peer that GCC 12 built crashes on a processor with AMX.
-BUILD_FLAGS += [f"-DCMAKE_PROJECT_INCLUDE={QUICK.with_name('amx.cmake')}"]
+BUILD_FLAGS += [f"-DCMAKE_PROJECT_INCLUDE={QUICK_CMAKE.with_name('amx.cmake')}"]
 GPU_FLAGS = {"cuda": ["-DGGML_CUDA=ON"], "rocm": ["-DGGML_HIP=ON"], "vulkan": ["-DGGML_VULKAN=ON"]}
 
 
@@ -81,7 +81,7 @@ def _build(folder: Path, target: str, kind: str, flags: list[str]) -> Path:
             scratch / "build",
         )
         _run(cmake, "-S", source, "-B", build, *BUILD_FLAGS, *flags)
-        _run(cmake, "--build", build, "--target", target, "-j", cores())
+        _run(cmake, "--build", build, "--target", target, "-j", num_cores())
         return (build / "bin").rename(path)
 
 

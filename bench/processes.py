@@ -123,7 +123,7 @@ def environment(env: dict[str, str]) -> dict[str, str]:
         name: value for name, value in os.environ.items() if not name.startswith(SETTING_PREFIXES)
     }
     # Each server has a home of its own, and would otherwise set up an engine there.
-    return inherited | {bindings.SETTING: str(bindings.require())} | env
+    return inherited | {bindings.ENV_VAR: str(bindings.require())} | env
 
 
 def free_port() -> int:

@@ -12,7 +12,7 @@ from bench.processes import IDLE_CPU_SHARE
 from bench.prompts import Prompts
 from bench.results import LLAMA, TUNED, Result, Row
 from bench.servers import Server, ServerConfig
-from fireside.runtime.core.hardware import cores
+from fireside.runtime.core.hardware import num_cores
 
 Workload = Callable[[Server, Prompts], Awaitable[float]]
 
@@ -51,7 +51,7 @@ class Run:
 
     def all_cores_config(self, model: str) -> ServerConfig:
         """Return a config that runs `model` on every core, unless the command line overrides it."""
-        name, threads = self.model or model, self.threads or cores()
+        name, threads = self.model or model, self.threads or num_cores()
         return replace(self.config, name=Path(name).name, model=model_path(name), threads=threads)
 
     def result(

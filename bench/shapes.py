@@ -13,7 +13,7 @@ import numpy as np
 from gguf import GGML_QUANT_SIZES, GGUFWriter, TokenType
 from gguf import GGMLQuantizationType as Quant
 
-from fireside.runtime.llama.graph import quantised
+from fireside.runtime.llama.graph import quantize_rows
 
 # The prompt ends with the user's last word, so that a bigram model continues from that word.
 TEMPLATE = "{% for message in messages %}\n {{ message.content }}{% endfor %}"
@@ -236,7 +236,7 @@ def _quantize_rows(values: np.ndarray, quant: Quant) -> np.ndarray:
     """Quantize in slices, since an embedding matrix takes gigabytes as floats."""
     slices = np.array_split(values, 1 + values.size // 2**24)
     return np.concatenate(
-        [quantised(np.ascontiguousarray(s, np.float32), int(quant)) for s in slices]
+        [quantize_rows(np.ascontiguousarray(s, np.float32), int(quant)) for s in slices]
     )
 
 
@@ -244,7 +244,7 @@ def _quantize_rows(values: np.ndarray, quant: Quant) -> np.ndarray:
 def _random_blocks(quant: Quant, std: float) -> np.ndarray:
     """Return a pool of quantized random blocks. Reusing them writes gigabytes in seconds."""
     noise = np.random.default_rng(0).normal(0, std, (1024, GGML_QUANT_SIZES[quant][0]))
-    return quantised(noise.astype(np.float32), int(quant))
+    return quantize_rows(noise.astype(np.float32), int(quant))
 
 
 def words(size: int) -> list[str]:

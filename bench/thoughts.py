@@ -14,10 +14,10 @@ from fireside.runtime.engine.sampling.early_exit import (
     TrialAnswer,
     is_pause,
 )
-from fireside.runtime.engine.sampling.thought import closing
+from fireside.runtime.engine.sampling.thought import closing_text
 from fireside.runtime.engine.sampling.thought_limits import EFFORT_LIMITS
 from fireside.templates.conversation import Conversation, Message
-from fireside.templates.prompt import Specials
+from fireside.templates.prompt import SpecialTokens
 from fireside.templates.rendering.template import ChatTemplate
 
 # A thought that is longer is closed here, as `max_tokens` would close it.
@@ -67,7 +67,9 @@ class Recorder:
     def __init__(self, server: Server, reply_cache: ReplyCache, sampling: dict[str, Any]) -> None:
         self._server, self._reply_cache, self._sampling = server, reply_cache, sampling
         self._tokenizer = vocabulary(server.config.model)
-        template = ChatTemplate(self._tokenizer.metadata["tokenizer.chat_template"], Specials())
+        template = ChatTemplate(
+            self._tokenizer.metadata["tokenizer.chat_template"], SpecialTokens()
+        )
         self._thought = template.render(Conversation([Message("user", ["?"])], think=True)).thought
 
     def encode(self, text: str) -> list[int]:
@@ -114,7 +116,7 @@ class Recorder:
     async def answer(self, recording: Recording, length: int) -> Answer:
         """Generate the answer after at most `length` tokens of the thought."""
         thought = recording.thought[:length]
-        ending = closing(self._thought, "".join(recording.pieces[:length]))
+        ending = closing_text(self._thought, "".join(recording.pieces[:length]))
         if recording.ended and thought == recording.thought:
             ending = self._thought.style.closer
         closed_thought = thought + self.encode(ending)

@@ -17,7 +17,7 @@ from bench.runner import Run
 from bench.servers import ServerConfig
 from fireside.runtime.kernels import build
 from fireside.runtime.store.header import read_header
-from fireside.runtime.store.quants import BLOCKS
+from fireside.runtime.store.quants import BLOCK_SIZES
 
 GGML, UNPACKED, LIMIT = "ggml", "ggml, not repacked", "limit"
 TEXT_TOKENS = 512
@@ -56,8 +56,8 @@ ROWS = [BANDWIDTH, PRODUCTS, *STEPS, PERPLEXITY, DIVERGENCE]
 
 async def measure(run: Run, rows: list[Row]) -> AsyncIterator[Result]:
     try:
-        instructions = build.ready().instructions
-    except build.KernelsUnused as error:
+        instructions = build.ensure_built().instructions
+    except build.KernelsUnavailable as error:
         print(f"the kernels are not measured: {error}", file=sys.stderr)
         return
     note, config = f"kernels for {instructions}", run.all_cores_config(models.HEADLINE)
@@ -116,10 +116,16 @@ async def _steps(
 def _limit_ms(config: ServerConfig, tokens: int, bandwidth: float, products: float) -> float:
     """Return the time to read the weights or to multiply by them, whichever is longer."""
     header = read_header(config.model)
-    read_s = sum(header.tensors.values()) / bandwidth
+    read_s = sum(header.tensor_bytes.values()) / bandwidth
     # Only a prompt's last token goes through the output layer, so the layers alone are counted.
-    blocks = {name: BLOCKS[kind] for name, kind in header.types.items() if name.startswith("blk.")}
-    weights = sum(header.tensors[name] // size * count for name, (count, size) in blocks.items())
+    blocks = {
+        name: BLOCK_SIZES[kind]
+        for name, kind in header.tensor_types.items()
+        if name.startswith("blk.")
+    }
+    weights = sum(
+        header.tensor_bytes[name] // size * count for name, (count, size) in blocks.items()
+    )
     return round(1000 * max(read_s, tokens * weights / products), 1)
 
 

@@ -11,7 +11,7 @@ from bench.results import LLAMA, OLLAMA, TUNED, Comparison, Result, Row
 from bench.runner import Run, Workload
 from bench.servers import Server
 from bench.suites.serving import BEST_PEER, clients, compare_servers, memory, one_stream, prefill
-from fireside.runtime.kernels.build import runnable
+from fireside.runtime.kernels.build import supported_instruction_sets
 
 SPEEDS: dict[tuple[str, str], Workload] = {
     ("stream", "One stream"): partial(one_stream, tokens=48),
@@ -56,7 +56,7 @@ async def measure(run: Run, rows: list[Row]) -> AsyncIterator[Result]:
             continue
         config, peer_names = run.all_cores_config(model), ALL_PEERS
         if workloads is AVX2:
-            if "avx2" not in runnable():
+            if "avx2" not in supported_instruction_sets():
                 print("the AVX2 rows need Linux on such a processor", file=sys.stderr)
                 continue
             env = {"LD_PRELOAD": str(peers.avx2_ggml()), "FIRESIDE_KERNELS": "avx2"}

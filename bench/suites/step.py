@@ -15,11 +15,11 @@ from bench.results import FIRESIDE, Result, Row
 from bench.runner import Run
 from bench.servers import SAMPLING
 from fireside.runtime.core.settings import LoadOptions, Sampling
-from fireside.runtime.engine.intake import sequence_for
 from fireside.runtime.engine.loading import LoadedModel
+from fireside.runtime.engine.preprocess import build_sequence
 from fireside.runtime.ipc.jobs import Job
 from fireside.runtime.ipc.messages import Load
-from fireside.runtime.llama import shortlist
+from fireside.runtime.llama import gpu_top_k
 
 STREAMS, VOCAB_SIZE, STEPS = 32, 150_000, 50
 ROWS = [
@@ -38,7 +38,7 @@ async def measure(run: Run, rows: list[Row]) -> AsyncIterator[Result]:
     )
     for row in rows:
         gpus = {"CPU"} if row.key == "python-gpu" else set()
-        with patch.object(shortlist, "discrete_gpus", return_value=gpus):
+        with patch.object(gpu_top_k, "discrete_gpus", return_value=gpus):
             model = LoadedModel(Load("tiny", str(config.model), options), lambda event: None)
         values = [
             _overhead_ms(model, number * STREAMS) for number in range(run.rounds or row.rounds)
@@ -55,20 +55,20 @@ def _overhead_ms(model: LoadedModel, first_id: int) -> float:
         Job(first_id + n, tokens=[1000 + first_id + n], sampling=sampling) for n in range(STREAMS)
     ]
     for job in jobs:
-        scheduler.add(sequence_for(model, job)[0])
+        scheduler.add(build_sequence(model, job)[0])
 
     def step() -> None:
         scheduler.admit()
         scheduler.step()
-        msgspec.msgpack.encode(scheduler.reports())
+        msgspec.msgpack.encode(scheduler.take_reports())
 
     while scheduler.waiting or not all(sequence.decoding for sequence in scheduler.running):
         step()
     # `llama_decode` calls back into Python. The callback counts as overhead; its top-k does not.
     with (
         _time_calls(llama_cpp, "llama_decode") as decode,
-        _time_calls(shortlist.Shortlister, "_copy") as callback,
-        _time_calls(shortlist, "compute") as top_k,
+        _time_calls(gpu_top_k.GpuTopK, "_copy") as callback,
+        _time_calls(gpu_top_k, "compute") as top_k,
     ):
         start = time.perf_counter()
         for _ in range(STEPS):

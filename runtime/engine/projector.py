@@ -76,7 +76,8 @@ class LazyProjector:
         if gpu:
             text = (
                 f"images are read on the CPU, which is slower: that needs {size(needed_bytes)} on "
-                f"{gpu.name}, and there is room for {size(gpu.usable_bytes)}. A smaller --ctx leaves more"
+                f"{gpu.name}, and there is room for {size(gpu.usable_bytes)}. "
+                "A smaller --ctx leaves more"
             )
             self._pending_notices = [notice := Notice(text, warning=True)]
             self._report(notice)

@@ -105,7 +105,8 @@ def is_large(grammar: Grammar) -> bool:
     return len(grammar.source) > LARGE_GRAMMAR_CHARACTERS
 
 
-# An agent or a batch sends the same grammar with every request.
+# An agent or a batch sends the same grammar with every request. All callers share this cache, so
+# timing can reveal that another has just sent the very same grammar.
 @functools.lru_cache(8)
 def _translate_with_limit(grammar: Grammar) -> str:
     """Translate a grammar in a child process, and refuse it unless it compiles there in time."""

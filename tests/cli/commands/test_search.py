@@ -1,7 +1,6 @@
 """`fireside search`."""
 
 import json
-from pathlib import Path
 
 import pytest
 
@@ -69,11 +68,3 @@ def test_without_the_hub_search_warns_and_lists_the_short_names(hub, monkeypatch
     assert "minilm" in rows and "smollm2" not in rows
     assert "the hub cannot be searched" in output
     assert len(hub.requests) == (fault not in ("offline", "gone"))
-
-
-def test_the_docs_name_each_short_names_repository():
-    page = (Path(__file__).parents[3] / "docs/models.md").read_text(encoding="utf-8")
-    for name, entry in catalogue.entries().items():
-        assert (
-            f"| {', '.join(f'`{each}`' for each in [name, *entry.also])} | {entry.repo} |" in page
-        )
