@@ -31,6 +31,10 @@ def install_packages():
     # Most modules are never imported, and Python compiles the others as it meets them, if it may.
     options = ["--no-warn-conflicts", "--compile" if sys.dont_write_bytecode else "--no-compile"]
     run([*PIP, "install", *options, "-c", "constraints.txt", "--editable", "."], failure)
+    # pip does not compile an editable package. Where Python may not write bytecode, as in many
+    # containers, every command would compile fireside again, which doubles its start-up time.
+    sources = [ROOT / package for package in ("cli", "runtime", "templates")]
+    run([VENV / "bin/python", "-m", "compileall", "-q", *sources], "the checkout is not writable")
     # This tells fireside that the environment is its own, to keep its CPU kernels in.
     (VENV / "lib/fireside").mkdir(exist_ok=True)
 

@@ -43,7 +43,6 @@ class ChatCommand(MultiPathCommand):
         return super().parse_args(ctx, args)
 
 
-@commands.command("run", cls=ChatCommand, hidden=True)
 @commands.command(cls=ChatCommand)
 @expand_groups
 def chat(

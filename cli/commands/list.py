@@ -17,7 +17,6 @@ from fireside.runtime.store import library
 commands = typer.Typer()
 
 
-@commands.command("ls", hidden=True)
 @commands.command("list")
 def list_models(
     as_json: AsJson = False,

@@ -12,9 +12,9 @@ that reaches an impostor is of no use to it.
 import os
 import socket
 import time
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from hashlib import blake2s
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -113,7 +113,8 @@ def publish(path: Path, server: ServerRecord) -> None:
 
 def record_prefix() -> str:
     """How the names of this home's records begin. Other versions' servers are never used."""
-    return f"{blake2s(os.fsencode(data_dir()), digest_size=8).hexdigest()}-{VERSION}"
+    # A CRC tells one user's homes apart, and `hashlib` takes 4 ms to import.
+    return f"{zlib.crc32(os.fsencode(data_dir())):08x}-{VERSION}"
 
 
 def read_records() -> dict[Path, ServerRecord]:

@@ -114,6 +114,8 @@ def _prepare_process(service: Service) -> None:
     sys.setswitchinterval(SWITCH_INTERVAL_S)
     # A full collection stops every thread. Freezing leaves the imported objects out of it.
     gc.freeze()
+    # `fireside serve` inherits the commands' high threshold, whose collections would pause streams.
+    gc.set_threshold(700)
     stderr = logging.StreamHandler()
     stderr.setFormatter(PlainFormatter("%(asctime)s %(message)s", "%H:%M:%S"))
     logging.basicConfig(handlers=[LogFile()] if service.in_background else [LogFile(), stderr])

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from fireside.cli.app import root
+from fireside.cli.root import build_command
 from tests.conftest import FIRESIDE, fireside
 from tests.support.models import install
 from tests.support.scripted import scripted_model
@@ -27,7 +27,7 @@ VALUES = {"text": ["a b", "c"], "path": ["a.txt", "b.txt"], "int": [17, 18], "fl
 
 def parsed(words, *given):
     """The values that the command is called with, for this command line. Nothing is run."""
-    top = command = root()
+    top = command = build_command()
     for word in words[1:]:
         command = command.get_command(None, word)
     calls = []

@@ -13,6 +13,8 @@ LLAMA3_REGEX = (
 # llama.cpp's name for each pre-tokenizer, with whether a word in the vocabulary skips BPE merges.
 PRE_TOKENIZERS = {
     (("digits", "words"), False): "smollm",
+    # For Granite, llama.cpp's converter names `refact`, which splits whitespace before a digit
+    # differently from tokenizer.json. This follows tokenizer.json.
     (("words",), False): "gpt-2",
     ((LLAMA3_REGEX, "bytes"), True): "llama-bpe",
 }

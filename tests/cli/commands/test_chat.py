@@ -417,9 +417,9 @@ def test_thousands_of_choices_work_from_an_argument_or_a_file(tmp_path):
 def test_a_quick_pipe_on_a_terminal_imports_neither_rich_nor_another_command():
     chat("t/plain", "warm")
     script = (
-        "import sys; from fireside.cli import app; from fireside.cli.terminal import progress;"
+        "import sys; from fireside.cli import root; from fireside.cli.terminal import progress;"
         # However slow the machine is, this call counts as quick.
-        "progress.SHOW_DELAY_S = 1000; app._run();"
+        "progress.SHOW_DELAY_S = 1000; root.run();"
         "print([name for name in sys.modules if name == 'rich' or '.commands.' in name])"
     )
     pipe = f'yes | head -2000 | "$0" -c "{script}" chat t/plain --no-save | cat'

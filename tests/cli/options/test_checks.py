@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from fireside.cli import app
+from fireside.cli import root
 from fireside.cli.history import chats
 from fireside.cli.options.help import every_command
 from fireside.runtime.install import setup
@@ -24,7 +24,7 @@ BAD = {
     "float": ["nan", "inf", "9" * 5000, NOT_UTF8],
     "choice": [NOT_UTF8],
 }
-TOP = app.root()
+TOP = root.build_command()
 COMMANDS = list(every_command(TOP.context_class(TOP, info_name="fireside")))
 
 
@@ -54,14 +54,14 @@ def command_lines(context):
 @pytest.mark.parametrize("context", COMMANDS, ids=lambda context: context.command_path)
 def test_a_bad_value_anywhere_is_refused_in_a_line(context, monkeypatch):
     errors = []
-    monkeypatch.setattr(app, "report", errors.append)
-    monkeypatch.setattr(app, "_drop_output", lambda: None)
+    monkeypatch.setattr(root, "report", errors.append)
+    monkeypatch.setattr(root, "_redirect_stdout_to_null", lambda: None)
     # No bad value may get as far as serving, listening or building.
     for owner, name in [(asyncio, "run"), (socket, "create_server"), (setup.Installer, "install")]:
         monkeypatch.setattr(owner, name, lambda *_: pytest.fail(f"{sys.argv!a} was accepted"))
     for line in command_lines(context):
         monkeypatch.setattr(sys, "argv", ["fireside", *line])
-        assert app._run() in (1, 2), ascii(line)
+        assert root.run() in (1, 2), ascii(line)
         assert "\n" not in str(errors.pop())
 
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from fireside.cli import app
+from fireside.cli import root
 from fireside.runtime.core.errors import InvalidRequest
 
 
@@ -16,7 +16,7 @@ def folder(home, tmp_path, monkeypatch):
 
 
 def parsed(*args):
-    top = app.root()
+    top = root.build_command()
     values = top.get_command(None, "chat").make_context("chat", list(args)).params
     arguments = [values["model"], *(values["words"] or [])]
     return list(map(str, values["files"])), list(filter(None, arguments))
