@@ -101,14 +101,17 @@ def convert(fields: Json, struct_type: type[Body]) -> Body:
     try:
         return msgspec.convert(present, struct_type, strict=False, str_keys=True)
     except msgspec.ValidationError as error:
-        # msgspec's message may quote a value.
-        problem = str(error)[:300]
+        message = str(error)
     # Lua and PHP write an empty object as [].
     non_empty = {name: value for name, value in present.items() if value != []}
     if len(non_empty) < len(present):
         with suppress(msgspec.ValidationError):
             return msgspec.convert(non_empty, struct_type, strict=False, str_keys=True)
-    raise InvalidRequest("the request is invalid", private=problem)
+    # msgspec's message may quote a value, but the path at its end holds only our fields' names.
+    problem, at, path = message.rpartition(" - at ")
+    if not at:
+        raise InvalidRequest("the request is invalid", private=message[:300])
+    raise InvalidRequest(f"the request is invalid at {path}", private=problem[:300])
 
 
 def reject_unsupported(fields: Json, unsupported: Mapping[str, object]) -> None:

@@ -19,7 +19,7 @@ def test_each_error_has_a_date_and_its_cause_and_no_text(home, tmp_path):
     choice = {"type": "function", "function": {"name": SECRET}}
     picture = [{"type": "image_url", "image_url": {"url": f"data:image/png;base64,{SECRET}!"}}]
     mistakes = {
-        r"404 \(.*absent": {"model": "absent"},
+        r"404 \(there is no stored model": {"model": "absent"},
         r"400 \(.*room for 4,096": {"messages": [{"role": "user", "content": SECRET * 999}]},
         r"400 \(.*temperature": {"temperature": SECRET},
         r"400 \(.*role": {"messages": [{"role": SECRET}]},

@@ -13,7 +13,7 @@ import pytest
 
 from fireside.cli import client
 from fireside.cli.history import chats
-from fireside.cli.terminal.screen import LOCAL_FLAGS
+from fireside.runtime.core.system import LOCAL_FLAGS
 from fireside.templates.conversation import Image, Message
 from tests.conftest import FIRESIDE, fireside, isolate
 from tests.support.models import install, real_model, real_projector

@@ -223,7 +223,7 @@ def test_a_port_in_use_gets_a_plain_message(home):
 
 def test_listening_beyond_loopback_without_a_key_warns(home, monkeypatch, caplog):
     # No port is opened, so nothing is exposed.
-    monkeypatch.setattr(run, "_listen", AsyncMock(side_effect=InterruptedError))
+    monkeypatch.setattr(run, "_listen_on_network", AsyncMock(side_effect=InterruptedError))
     for key, warned in [(None, True), ("k", False)]:
         caplog.clear()
         with pytest.raises(InterruptedError):

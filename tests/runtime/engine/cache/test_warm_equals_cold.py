@@ -76,7 +76,7 @@ def test_requests_that_arrive_together_share_a_prefix(model):
 
 
 def test_preemption_does_not_change_the_logits(model):
-    rig = LogitCheckRig(model, 2, pool=512)
+    rig = LogitCheckRig(model, 2, kv_cells=512)
     jobs = [rig.submit(random_tokens(seed, 235), 40) for seed in range(2)]
     rig.drain()
     assert [len(rig.reply(job)) for job in jobs] == [40, 40]
@@ -116,10 +116,10 @@ def test_an_image_that_runs_out_of_cells_half_way_is_rolled_back(model):
     assert np.abs(rows[0] - rows[1]).max() < TOLERANCE
 
 
-@pytest.mark.parametrize("undo", [0, 2])
-def test_rejected_drafts_do_not_change_the_logits(model, undo, monkeypatch):
+@pytest.mark.parametrize("max_rollback", [0, 2])
+def test_rejected_drafts_do_not_change_the_logits(model, max_rollback, monkeypatch):
     monkeypatch.setattr(StepTimes, "costs", flat_step_costs)
-    rig = LogitCheckRig(model, 1, undo=undo)
+    rig = LogitCheckRig(model, 1, max_rollback=max_rollback)
     sampling = Sampling(temperature=1, top_k=2)
     job = rig.submit(
         random_tokens(0, 5) * 20,
