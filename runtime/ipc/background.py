@@ -40,7 +40,8 @@ def start() -> discovery.Connection:
             return connection
     raise EngineError(
         f"the server did not start, or cannot be reached on {discovery.HOST}",
-        "see `fireside logs`, and check that no sandbox or firewall blocks loopback connections",
+        f"see `fireside logs`; check that {system.runtime_dir()} has free space, and that no "
+        "sandbox or firewall blocks loopback connections",
     )
 
 

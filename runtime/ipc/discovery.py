@@ -29,8 +29,8 @@ if TYPE_CHECKING:
     from filelock import BaseFileLock
 
 HOST = "127.0.0.1"
+QUICK_TIMEOUT_S = 0.5
 HANDSHAKE_TIMEOUT_S = 30
-MAX_HANDSHAKE_BYTES = 4096
 
 
 class ServerRecord(Struct, frozen=True):
@@ -72,15 +72,12 @@ def connect() -> Connection | None:
     """Connect to the home's oldest server, if one runs."""
     for path, server in read_records().items():
         try:
-            if connection := _handshake(server):
-                return connection
+            connection = _handshake(server, QUICK_TIMEOUT_S)
         except TimeoutError:
-            if _is_running(path):
-                raise FiresideError(
-                    f"the server, process {server.pid}, has not answered for "
-                    f"{HANDSHAKE_TIMEOUT_S} s",
-                    "if Ctrl-Z has suspended it, resume it; or else end that process",
-                ) from None
+            # The listener is a busy server, or another program on the port of a dead one.
+            connection = _wait_for_busy_server(server) if _is_running(path) else None
+        if connection:
+            return connection
     return None
 
 
@@ -111,6 +108,12 @@ def publish(path: Path, server: ServerRecord) -> None:
         file.write(json.encode(server))
 
 
+def refresh_record() -> None:
+    """Touch this server's files, since cleaners of /tmp delete those that are days old."""
+    for path in runtime_dir().glob(f"{record_prefix()}-*-{os.getpid()}.*"):
+        os.utime(path)
+
+
 def record_prefix() -> str:
     """How the names of this home's records begin. Other versions' servers are never used."""
     # A CRC tells one user's homes apart, and `hashlib` takes 4 ms to import.
@@ -126,28 +129,35 @@ def read_records() -> dict[Path, ServerRecord]:
     return records
 
 
-def _handshake(server: ServerRecord) -> Connection | None:
+def _handshake(server: ServerRecord, timeout_s: float) -> Connection | None:
     """None if the port is closed, or its listener is not that server, or is shutting down."""
-    connection, reply = Connection(server, socket.socket()), b""
+    connection = Connection(server, socket.socket())
     try:
-        connection.socket.settimeout(HANDSHAKE_TIMEOUT_S)
+        connection.socket.settimeout(timeout_s)
         connection.socket.connect((HOST, server.port))
         connection.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         connection.send("handshake", keep_open=True)
-        while b"\r\n\r\n" not in reply and len(reply) < MAX_HANDSHAKE_BYTES:
-            if not (data := connection.socket.recv(MAX_HANDSHAKE_BYTES)):
-                break
-            reply += data
-    except OSError as error:
+        # The reply is one short write, which loopback delivers whole.
+        if f": {server.proof}\r\n".encode() in connection.socket.recv(4096):
+            connection.socket.settimeout(None)
+            return connection
+    except TimeoutError:
         connection.socket.close()
-        if isinstance(error, TimeoutError):
-            raise
-        return None
-    if f": {server.proof}\r\n".encode() not in reply:
-        connection.socket.close()
-        return None
-    connection.socket.settimeout(None)
-    return connection
+        raise
+    except OSError:
+        pass
+    connection.socket.close()
+    return None
+
+
+def _wait_for_busy_server(server: ServerRecord) -> Connection | None:
+    try:
+        return _handshake(server, HANDSHAKE_TIMEOUT_S)
+    except TimeoutError:
+        raise FiresideError(
+            f"the server, process {server.pid}, has not answered for {HANDSHAKE_TIMEOUT_S} s",
+            "if Ctrl-Z has suspended it, resume it; or else end that process",
+        ) from None
 
 
 def _lock(record: Path) -> "BaseFileLock":

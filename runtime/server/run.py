@@ -32,7 +32,7 @@ BACKLOG = 1024
 # How long running requests have to finish when the server is told to stop.
 DRAIN_TIMEOUT_S = 30
 POLL_INTERVAL_S = 0.1
-EXPIRY_INTERVAL_S = 3600
+MAINTENANCE_INTERVAL_S = 3600
 # How long a background server waits for the command that started it, whatever its keep-alive.
 FIRST_REQUEST_TIMEOUT_S = 10
 # How long a thread may keep the GIL from the event loop, which asks for it several times a token.
@@ -96,7 +96,7 @@ async def _run_server(service: Service) -> AsyncIterator[list[web.AppRunner]]:
     """Yield a list for the server's runners. On leaving, drain them and unload the models."""
     _prepare_process(service)
     runners: list[web.AppRunner] = []
-    expiry = asyncio.create_task(_expire_prompts())
+    maintenance = asyncio.create_task(_maintain_files())
     try:
         yield runners
         while service.running:
@@ -104,7 +104,7 @@ async def _run_server(service: Service) -> AsyncIterator[list[web.AppRunner]]:
             await service.registry.unload_idle()
             await asyncio.sleep(POLL_INTERVAL_S)
     finally:
-        expiry.cancel()
+        maintenance.cancel()
         for runner in runners:
             await runner.cleanup()
         await service.registry.unload()
@@ -189,9 +189,11 @@ async def _preload(service: Service) -> None:
             raise
 
 
-async def _expire_prompts() -> None:
-    """Remove old entries from the disk cache, also those of models that are never loaded again."""
+async def _maintain_files() -> None:
+    """Keep the record fresh, and expire cached prompts, also of models that are not loaded."""
     while True:
         with suppress(OSError):
+            await asyncio.to_thread(discovery.refresh_record)
+        with suppress(OSError):
             await asyncio.to_thread(disk.remove_expired)
-        await asyncio.sleep(EXPIRY_INTERVAL_S)
+        await asyncio.sleep(MAINTENANCE_INTERVAL_S)

@@ -83,7 +83,9 @@ def test_a_server_of_another_version_is_not_used(home, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "reply", [b"HTTP/1.0 200 OK\r\nFireside-Proof: guess\r\n\r\n", b"x" * 9000]
+    "reply",
+    ids=["wrong proof", "noise", "silence"],
+    argvalues=[b"HTTP/1.0 200 OK\r\nFireside-Proof: guess\r\n\r\n", b"x" * 9000, b""],
 )
 def test_a_program_on_the_port_of_a_dead_server_gets_no_prompt(model, reply):
     def pose_as_server():
