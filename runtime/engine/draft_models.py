@@ -1,11 +1,10 @@
 """Find and load a draft model: a draft head, or a standalone smaller model."""
 
 from pathlib import Path
-from typing import NamedTuple
 
 from msgspec import structs
 
-from fireside.runtime.core.errors import EngineError, FiresideError, InvalidRequest
+from fireside.runtime.core.errors import InvalidRequest
 from fireside.runtime.engine.speculation.standalone import StandaloneDraftModel
 from fireside.runtime.ipc.messages import Load
 from fireside.runtime.ipc.plan import Plan
@@ -13,44 +12,32 @@ from fireside.runtime.llama.context import Context
 from fireside.runtime.llama.head import Head
 from fireside.runtime.llama.model import Model
 from fireside.runtime.llama.vocabulary import Vocabulary
-from fireside.runtime.placement.explain import explain_unused_head
-from fireside.runtime.store.header import Header, HeadKind, read_header
-from fireside.templates.events import Notice
+from fireside.runtime.store.header import Header, read_header
 
 # A cap on a standalone draft model's KV cache, which can cost as much a token as the target's.
 DRAFT_CTX = 8192
 
 
-class HeadFile(NamedTuple):
-    kind: HeadKind
-    # The model's own file, if the head is in it.
-    path: Path
-
-
-def find_head(load: Load, header: Header) -> tuple[HeadFile | None, list[Notice]]:
-    """Find the head that `--draft` names, or without that flag the model's own, and warnings."""
-    path, options = Path(load.path), load.options
+def find_head(load: Load, header: Header) -> Path | None:
+    """Find the file of the head that `--draft` names, or without that flag of the model's own."""
+    options = load.options
     if options.draft:
-        draft = Path(options.draft)
-        if not read_header(draft).is_head:
-            return None, []
-        return _separate_head(draft, header, load.public_name), []
+        return Path(options.draft) if read_header(Path(options.draft)).is_head else None
     # With RPC workers, each draft step of a head would cross the network.
     if options.workers or header.embeds:
-        return None, []
+        return None
     if header.head_kind:
-        return HeadFile(header.head_kind, path), []
-    if not load.head:
-        return None, []
-    try:
-        return _separate_head(Path(load.head), header, load.public_name), []
-    except FiresideError as error:
-        return None, [explain_unused_head(error)]
+        return Path(load.path)
+    return Path(load.head) if load.head else None
 
 
-def load_head(file: HeadFile, model: Model, context: Context, plan: Plan) -> Head:
-    weights = model if file.path == model.path else Model(file.path, single_device_plan(plan))
-    context.head = Head(file.kind, weights, context.pointer, plan)
+def load_head(path: Path, model: Model, context: Context, plan: Plan) -> Head:
+    """Load a draft head that has passed a dry run. `path` may be the model's own file."""
+    # Only an MTP head shares its model's file, whose header is slow to read again.
+    kind = "mtp" if path == model.path else read_header(path).head_kind
+    assert kind
+    weights = model if path == model.path else Model(path, single_device_plan(plan))
+    context.head = Head(kind, weights, context.pointer, plan)
     return context.head
 
 
@@ -95,14 +82,3 @@ def single_device_plan(plan: Plan) -> Plan:
         cpu_expert_layers=0,
         expert_cache_bytes=0,
     )
-
-
-def _separate_head(path: Path, model: Header, name: str) -> HeadFile:
-    """Check a head in a file of its own, since one made for another model could abort llama.cpp."""
-    head = read_header(path)
-    if not head.head_kind or not head.drafts_for(model):
-        raise EngineError(
-            f"{path.name} is no draft head for {name}",
-            "use the head that was published with this model",
-        )
-    return HeadFile(head.head_kind, path)

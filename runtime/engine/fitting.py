@@ -3,14 +3,14 @@
 import contextlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 from msgspec import structs
 
 from fireside.runtime.core import hardware
 from fireside.runtime.core.errors import FiresideError, InvalidRequest, OutOfMemory
 from fireside.runtime.core.settings import LoadOptions
-from fireside.runtime.core.status import DeviceShare
+from fireside.runtime.engine.draft_models import DRAFT_CTX
+from fireside.runtime.ipc.messages import Load
 from fireside.runtime.ipc.plan import DEFAULT_CTX, Plan
 from fireside.runtime.llama import devices, kernels
 from fireside.runtime.llama.dry_run import DryRunModel, weights_of
@@ -31,48 +31,19 @@ from fireside.runtime.workers.protocol import Offer
 from fireside.templates.events import Notice
 
 
-class Extras(NamedTuple):
-    """What is loaded beside a model, and needs memory too."""
+def fit(load: Load, head: Path | None = None) -> tuple[Plan, list[Notice]]:
+    """Plan how to load a model with the draft head in the file `head`, and explain the plan.
 
-    # For adapters and a draft model.
-    reserved_bytes: int = 0
-    # The file that holds its draft head, which may be its own.
-    head: Path | None = None
-
-
-NO_EXTRAS = Extras()
-
-
-class _RemoteDevice(NamedTuple):
-    # Under the name that users see.
-    device: Device
-    worker: str
-    # Its place among the worker's devices.
-    position: int
-
-
-def fit(
-    path: Path,
-    options: LoadOptions,
-    extras: Extras = NO_EXTRAS,
-    *,
-    min_ctx: int = 0,
-    others: tuple[DeviceShare, ...] = (),
-    idle: tuple[DeviceShare, ...] = (),
-) -> tuple[Plan, list[Notice]]:
-    """Plan how to load a model, and explain the plan. The keywords are as in `Load`.
-
-    Raises NoRoom if the model does not fit, or would fit better with the `idle` models unloaded.
+    Raises OutOfMemory if it does not fit, or would fit better with the idle models unloaded.
     """
-    gpus = devices.gpus(others)
+    options, gpus = load.options, devices.gpus(load.others)
     offers = rpc_client.fetch_offers(options.workers or (), options.worker_key)
-    remote = _remote_devices(offers)
-    allowed = _allowed_devices(options, [*gpus, *(each.device for each in remote)])
-    ram = Ram(hardware.free_memory(bytes_in_ram(gpus, others)), hardware.total_memory())
-    with measure_problem(path, options, extras, allowed, ram) as (problem, notices):
-        selected = problem.with_min_ctx(min_ctx).select_devices()
+    allowed = _allowed_devices(options, gpus, offers)
+    ram = Ram(hardware.free_memory(bytes_in_ram(gpus, load.others)), hardware.total_memory())
+    with measure_problem(load, head, allowed, ram) as (problem, notices):
+        selected = problem.with_min_ctx(load.min_ctx).select_devices()
         plan = selected.solve()
-        if plan is None or problem.gains_from_unloading(idle, min_ctx):
+        if plan is None or problem.gains_from_unloading(load.idle, load.min_ctx):
             raise out_of_memory_error(selected)
         if gpus:
             notices += explain_full_gpu(problem.devices, selected.devices)
@@ -83,42 +54,43 @@ def fit(
     # A fault in our CPU kernels matters only if some layers run on the CPU.
     if (kernel_status := kernels.plug_in()).hint and plan.shares[-1].layers:
         notices.append(kernel_status.notice())
-    return _connect_workers(plan, remote, offers, options.worker_key), notices
+    return _connect_workers(plan, offers, options.worker_key), notices
 
 
-def check_fit(path: Path, options: LoadOptions, extras: Extras, min_ctx: int) -> None:
+def check_fit(load: Load, head: Path | None) -> None:
     """Raise what `fit` would raise even if all memory were free."""
+    options, ram = load.options, Ram(hardware.total_memory(), hardware.total_memory())
     try:
-        remote = _remote_devices(rpc_client.fetch_offers(options.workers or (), options.worker_key))
+        offers = rpc_client.fetch_offers(options.workers or (), options.worker_key)
     except OutOfMemory:
-        # A worker is busy, perhaps with the very engine that is to be replaced.
-        return
-    allowed = _allowed_devices(options, [*devices.gpus(), *(each.device for each in remote)])
+        # A worker is busy, perhaps with the engine that is to be replaced: check just the files.
+        with measure_problem(load, head, [], ram):
+            return
     empty = [
         structs.replace(device, usable_bytes=max(device.usable_bytes, device.total_bytes))
-        for device in allowed
+        for device in _allowed_devices(options, devices.gpus(), offers)
     ]
-    ram = Ram(hardware.total_memory(), hardware.total_memory())
-    with measure_problem(path, options, extras, empty, ram) as (problem, _):
-        selected = problem.with_min_ctx(min_ctx).select_devices()
+    with measure_problem(load, head, empty, ram) as (problem, _):
+        selected = problem.with_min_ctx(load.min_ctx).select_devices()
         if selected.solve() is None:
             raise out_of_memory_error(selected)
 
 
 @contextlib.contextmanager
 def measure_problem(
-    path: Path, options: LoadOptions, extras: Extras, allowed: list[Device], ram: Ram
+    load: Load, head: Path | None, allowed: list[Device], ram: Ram
 ) -> Iterator[tuple[PlacementProblem, list[Notice]]]:
     """Yield the problem of placing a model, and a warning if its draft head cannot be used."""
+    path, options = Path(load.path), load.options
     header = read_header(path)
     # The compute buffer depends on the backend, so measure on the GPU. A worker is assumed to
     # need as much.
     gpu = tuple(device.name for device in allowed if device.kind != "worker")[:1]
-    with contextlib.closing(DryRunModel(path, header, options.kv_type or "f16", gpu)) as dry_run:
+    with DryRunModel(path, header, options.kv_type or "f16", gpu) as dry_run:
         warnings = []
         try:
-            if extras.head:
-                dry_run.add_head(extras.head)
+            if head:
+                dry_run.add_head(head)
         except FiresideError as error:
             if options.draft:
                 raise
@@ -131,39 +103,54 @@ def measure_problem(
             ram=ram,
             options=options,
             threads=options.threads or hardware.num_cores(),
-            reserved_bytes=extras.reserved_bytes,
+            reserved_bytes=_reserved_bytes(options, head),
             is_embedding_model=header.embeds,
             slot_cost=dry_run.slot_cost(),
-            has_head=bool(extras.head) and not warnings,
+            has_head=bool(head) and not warnings,
         )
         yield problem, warnings
 
 
-def _remote_devices(offers: dict[str, Offer]) -> list[_RemoteDevice]:
-    remote = []
-    for worker, offer in offers.items():
-        for position, offered in enumerate(offer.devices):
-            name = worker if len(offer.devices) == 1 else f"{worker}/{offered.name}"
-            device = structs.replace(offered, name=name, kind="worker")
-            remote.append(_RemoteDevice(device, worker, position))
-    return remote
+def _reserved_bytes(options: LoadOptions, head: Path | None) -> int:
+    """Estimate the memory of adapters and a standalone draft model. A projector is loaded later."""
+    headers = [read_header(Path(file)) for file in (options.lora or {}).values()]
+    kv_bytes = 0
+    if options.draft and not head:
+        draft = read_header(Path(options.draft))
+        headers.append(draft)
+        # A key and a value of 16-bit floats, which are seldom wider than the model.
+        kv_bytes = DRAFT_CTX * draft.num_layers * draft.hidden_size * 4
+    # Twice their weights, to cover compute buffers.
+    return kv_bytes + 2 * sum(sum(header.tensor_bytes.values()) for header in headers)
 
 
-def _connect_workers(
-    plan: Plan, remote: list[_RemoteDevice], offers: dict[str, Offer], key: str | None
-) -> Plan:
+def _worker_devices(worker: str, offer: Offer) -> list[Device]:
+    """List a worker's devices, under the names that users see."""
+    is_alone = len(offer.devices) == 1
+    return [
+        structs.replace(each, name=worker if is_alone else f"{worker}/{each.name}", kind="worker")
+        for each in offer.devices
+    ]
+
+
+def _connect_workers(plan: Plan, offers: dict[str, Offer], key: str | None) -> Plan:
     """Connect to the workers in `plan`, and return it with ggml's names for their devices."""
-    used = [each for each in remote if each.device.name in plan.devices]
-    workers = {each.worker for each in used}
-    connected = {worker: devices.connect_worker(worker, offers[worker], key) for worker in workers}
-    ggml_names = {each.device.name: connected[each.worker][each.position] for each in used}
+    ggml_names: dict[str, str] = {}
+    for worker, offer in offers.items():
+        names = [device.name for device in _worker_devices(worker, offer)]
+        if any(name in plan.devices for name in names):
+            ggml_names.update(zip(names, devices.connect_worker(worker, offer, key), strict=True))
     return structs.replace(plan, devices=tuple(ggml_names.get(name, name) for name in plan.devices))
 
 
-def _allowed_devices(options: LoadOptions, available: list[Device]) -> list[Device]:
-    """Apply --device and --gpu-layers 0."""
+def _allowed_devices(
+    options: LoadOptions, gpus: list[Device], offers: dict[str, Offer]
+) -> list[Device]:
+    """List the GPUs and workers' devices that --device and --gpu-layers 0 allow."""
     if options.gpu_layers == 0:
         return []
+    remote = [each for worker, offer in offers.items() for each in _worker_devices(worker, offer)]
+    available = gpus + remote
     if not options.device:
         return available
     names = [name.strip().lower() for name in options.device.split(",")]

@@ -8,11 +8,11 @@ from msgspec import structs
 
 from fireside.runtime.core import hardware
 from fireside.runtime.core.errors import FiresideError, InvalidRequest
-from fireside.runtime.core.settings import EMBEDDING_CTX, LoadOptions
+from fireside.runtime.core.settings import EMBEDDING_CTX
 from fireside.runtime.engine import draft_models
 from fireside.runtime.engine.cache.disk_tier import DiskTier
 from fireside.runtime.engine.cache.prefix_cache import PrefixCache
-from fireside.runtime.engine.fitting import Extras, check_fit, fit
+from fireside.runtime.engine.fitting import check_fit, fit
 from fireside.runtime.engine.projector import LazyProjector, projector_weight_bytes
 from fireside.runtime.engine.scheduling.scheduler import Scheduler
 from fireside.runtime.engine.speculation.greedy import GreedyDrafter
@@ -41,25 +41,17 @@ class LoadedModel:
     ) -> None:
         path, options = Path(load.path), load.options
         header = read_header(path)
-        embeds = header.embeds
-        load = _validate_model_kind(load, header)
-        self._head, warnings = draft_models.find_head(load, header)
-        self.plan, notices = fit(
-            path,
-            load.options,
-            _extra_memory(options, self._head),
-            min_ctx=load.min_ctx,
-            others=load.others,
-            idle=load.idle,
-        )
-        for notice in [*warnings, *notices]:
+        load = _validate(load, header)
+        self._head = draft_models.find_head(load, header)
+        self.plan, notices = fit(load, self._head)
+        for notice in notices:
             notify(notice)
 
         self.name, self.header, self.reranks = load.public_name, header, header.reranks
         self.trained_ctx = header.context_length or self.plan.ctx
         self._model = Model(path, self.plan, progress=lambda done: notify(Progress("load", done)))
         self.vocabulary = Vocabulary(self._model.pointer, header.template or "")
-        self.embedder = Embedder(self._model, self.plan, header) if embeds else None
+        self.embedder = Embedder(self._model, self.plan, header) if header.embeds else None
         self.projector = None
         if projector_path := options.mmproj or load.projector:
             local_plan = draft_models.single_device_plan(self.plan)
@@ -68,7 +60,7 @@ class LoadedModel:
             )
             if options.mmproj:
                 self.projector.check()
-        self.scheduler = None if embeds else self._build_scheduler(load, notify)
+        self.scheduler = None if header.embeds else self._build_scheduler(load, notify)
 
     def _build_scheduler(self, load: Load, notify: Callable[[Notice], None]) -> Scheduler:
         options = load.options
@@ -113,7 +105,7 @@ class LoadedModel:
         if (projector := options.mmproj or load.projector) and Path(projector).exists():
             roles["+"] = projector
         if self._head and self.plan.head:
-            roles["+head"] = str(self._head.path)
+            roles["+head"] = str(self._head)
         stats = {role: (file, Path(file).stat()) for role, file in roles.items()}
         files = sorted((role, file, s.st_size, s.st_mtime_ns) for role, (file, s) in stats.items())
         kinds = sorted({name.rstrip("0123456789") for name in self.plan.devices})
@@ -126,15 +118,13 @@ class LoadedModel:
 
 def check(load: Load) -> None:
     """Raise the errors that a load would meet in files' headers, or even with all memory free."""
-    path = Path(load.path)
-    header = read_header(path)
-    load = _validate_model_kind(load, header)
-    head, _ = draft_models.find_head(load, header)
-    check_fit(path, load.options, _extra_memory(load.options, head), load.min_ctx)
+    header = read_header(Path(load.path))
+    load = _validate(load, header)
+    check_fit(load, draft_models.find_head(load, header))
 
 
-def _validate_model_kind(load: Load, header: Header) -> Load:
-    """Refuse a file that is not a model, and cap an embedding model's context."""
+def _validate(load: Load, header: Header) -> Load:
+    """Refuse files of the wrong kind, and cap an embedding model's context."""
     if header.architecture == "clip":
         raise InvalidRequest(
             f"{Path(load.path).name} is an image projector, not a model",
@@ -145,29 +135,11 @@ def _validate_model_kind(load: Load, header: Header) -> Load:
             f"{Path(load.path).name} is a draft head, not a model",
             "pass it as --draft, beside the model that it belongs to",
         )
+    if load.options.mmproj:
+        projector_weight_bytes(load.options.mmproj)
     if not header.embeds:
         return load
     # Past the trained context there are no position embeddings, and llama.cpp aborts.
     trained_ctx = header.context_length or 512
     options = structs.replace(load.options, ctx=min(load.options.ctx or EMBEDDING_CTX, trained_ctx))
     return structs.replace(load, options=options, min_ctx=min(load.min_ctx, trained_ctx))
-
-
-def _extra_memory(options: LoadOptions, head: draft_models.HeadFile | None) -> Extras:
-    """Estimate the memory that adapters and the draft model need beside the model.
-
-    A projector is loaded only with the first image, so it is validated here but not counted.
-    """
-    if options.mmproj:
-        projector_weight_bytes(options.mmproj)
-    standalone_path = None if head else options.draft
-    files = [standalone_path, *(options.lora or {}).values()]
-    # Twice their weights, to cover compute buffers.
-    num_bytes = 2 * sum(
-        sum(read_header(Path(file)).tensor_bytes.values()) for file in files if file
-    )
-    if standalone_path:
-        header = read_header(Path(standalone_path))
-        # Its KV cache: a key and a value of 16-bit floats, which are seldom wider than the model.
-        num_bytes += draft_models.DRAFT_CTX * header.num_layers * header.hidden_size * 4
-    return Extras(num_bytes, head.path if head else None)

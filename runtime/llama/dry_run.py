@@ -24,10 +24,11 @@ from fireside.runtime.store.header import Header, read_header
 MAX_DRY_RUN_CELLS = 2**20
 
 
-class DryRunModel:
+class DryRunModel(contextlib.ExitStack):
     """A model with no weights loaded, on which contexts are opened to see what they would take."""
 
     def __init__(self, path: Path, header: Header, kv_type: str, gpu: tuple[str, ...]) -> None:
+        super().__init__()
         self._header = header
         self._base_plan = Plan(
             ctx=0,
@@ -52,14 +53,23 @@ class DryRunModel:
                 "Get one from the hub: fireside pull OWNER/REPO, or a short name",
                 private=error.private,
             ) from None
+        self.callback(self._model.close)
         self._head, self._head_header = self._model, header
 
     def add_head(self, path: Path) -> None:
         """Take the draft head from this file. Raises if llama.cpp cannot run it with the model."""
-        if path != self._model.path:
-            self._head_header = read_header(path)
-            self._head = Model(path, structs.replace(self._base_plan, head=True), dry_run=True)
-            self.context_cost(self._base_plan.batch, parallel=1, max_rollback=0, head=True)
+        if path == self._model.path:
+            return
+        self._head_header = read_header(path)
+        # A head that was made for another model could abort llama.cpp.
+        if not self._head_header.drafts_for(self._header):
+            raise EngineError(
+                f"{path.name} is no draft head for {self._model.name}",
+                "use the head that was published with this model",
+            )
+        self._head = Model(path, structs.replace(self._base_plan, head=True), dry_run=True)
+        self.callback(self._head.close)
+        self.context_cost(self._base_plan.batch, parallel=1, max_rollback=0, head=True)
 
     def context_cost(
         self, kv_cells: int, parallel: int, max_rollback: int, head: bool
@@ -96,10 +106,6 @@ class DryRunModel:
         caches = re.findall(r" {2}SWA KV cache.*?: size = *([\d.]+) MiB \( *(\d+) cells", log, re.S)
         window_bytes = sum(int(float(mib) * 2**20 * window / int(cells)) for mib, cells in caches)
         return SlotCost(state_bytes + window_bytes, state_bytes * num_copies)
-
-    def close(self) -> None:
-        for model in {self._head, self._model}:
-            model.close()
 
     def _measure(self, plan: Plan) -> ContextCost:
         with contextlib.ExitStack() as stack:

@@ -9,8 +9,9 @@ from fireside.runtime.core import hardware
 from fireside.runtime.core.errors import EngineError, InvalidRequest, OutOfMemory
 from fireside.runtime.core.settings import LoadOptions
 from fireside.runtime.core.status import DeviceShare
-from fireside.runtime.engine.draft_models import HeadFile, load_head
-from fireside.runtime.engine.fitting import Extras, fit
+from fireside.runtime.engine import fitting
+from fireside.runtime.engine.draft_models import load_head
+from fireside.runtime.ipc.messages import Load
 from fireside.runtime.llama import devices
 from fireside.runtime.llama.context import Context
 from fireside.runtime.llama.dry_run import parse_context_cost, weights_of
@@ -22,6 +23,10 @@ from tests.support.heads import TARGETS, counting_model
 from tests.support.models import real_model
 from tests.support.random_models import LAYERS, random_model
 from tests.support.scripted import scripted_model
+
+
+def fit(path, options, head=None, **fields):
+    return fitting.fit(Load("m", str(path), options, **fields), head)
 
 
 @pytest.fixture(scope="module")
@@ -195,7 +200,7 @@ def test_an_unknown_device_lists_the_choices(model, no_gpu):
 def test_the_estimate_covers_what_a_head_takes(tmp_path, kind, device):
     path, head = counting_model(tmp_path, kind)
     options = LoadOptions(device=device, ctx=8192, parallel=2)
-    (without, _), (plan, _) = fit(path, options), fit(path, options, Extras(head=head))
+    (without, _), (plan, _) = fit(path, options), fit(path, options, head)
     rollback = 0
     if TARGETS[kind] == "qwen35":
         rollback = 2 if device == "cpu" else 3
@@ -211,7 +216,7 @@ def test_the_estimate_covers_what_a_head_takes(tmp_path, kind, device):
             loaded = Model(path, plan)
             context = Context(loaded, plan)
             if plan.head:
-                load_head(HeadFile(read_header(head).head_kind, head), loaded, context, plan)
+                load_head(head, loaded, context, plan)
         context.close()
         loaded.close()
         # A mapping spans the whole file, so the weights are counted from the header.
@@ -229,7 +234,7 @@ def test_the_estimate_covers_what_a_head_takes(tmp_path, kind, device):
 def test_a_head_that_cannot_be_loaded_is_left_out_unless_it_was_named(tmp_path):
     path, head = counting_model(tmp_path, "eagle3")
     head.write_bytes(head.read_bytes().replace(b"attn_norm_2", b"attn_norm_3"))
-    plan, [notice] = fit(path, LoadOptions(device="cpu"), Extras(head=head))
+    plan, [notice] = fit(path, LoadOptions(device="cpu"), head)
     assert not plan.head and "the draft head is not used" in notice.text
     with pytest.raises(EngineError, match="could not be loaded"):
-        fit(path, LoadOptions(device="cpu", draft=str(head)), Extras(head=head))
+        fit(path, LoadOptions(device="cpu", draft=str(head)), head)

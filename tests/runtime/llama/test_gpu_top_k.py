@@ -8,7 +8,7 @@ import pytest
 
 from bench.models import tiny_model
 from fireside.runtime.core.settings import Sampling
-from fireside.runtime.engine.draft_models import HeadFile, load_head
+from fireside.runtime.engine.draft_models import load_head
 from fireside.runtime.engine.sampling.sampler import top_tokens
 from fireside.runtime.engine.scheduling.step_times import StepTimes
 from fireside.runtime.engine.speculation.ngrams import NgramDrafter
@@ -164,9 +164,7 @@ def test_a_head_gives_its_best_two(target, set_gpu_top_k, tmp_path):
     for on in (False, True):
         set_gpu_top_k(place, on)
         context = Context(model, load_plan)
-        predictor = load_head(
-            HeadFile(read_header(head).head_kind, head), model, context, load_plan
-        )
+        predictor = load_head(head, model, context, load_plan)
         context.decode([Feed(slot, 0, tokens[:-1].tolist(), 1) for slot, tokens in streams.items()])
         rows = predictor.predict(streams)
         assert isinstance(rows, Shortlist) == on

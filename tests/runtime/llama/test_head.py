@@ -10,11 +10,9 @@ import pytest
 from fireside.runtime.core.errors import EngineError, InvalidRequest
 from fireside.runtime.core.settings import Sampling
 from fireside.runtime.engine.cache.disk_tier import DiskTier
-from fireside.runtime.engine.draft_models import HeadFile
 from fireside.runtime.engine.scheduling.step_times import StepTimes
 from fireside.runtime.llama.backend import Feed, Shortlist
 from fireside.runtime.llama.model import Model
-from fireside.runtime.store.header import read_header
 from fireside.templates.prompt import Grammar
 from tests.support.checked import LogitCheckRig
 from tests.support.fake_backend import flat_step_costs
@@ -45,7 +43,7 @@ def rigs(request, tmp_path_factory):
         path, head = counting_model(tmp_path_factory.mktemp("heads"), kind, accuracy)
         model = Model(path, plan(place, head=True))
         model.place = place
-        return model, HeadFile(read_header(head).head_kind, head)
+        return model, head
 
     def make(accuracy, slots, ngrams=False, max_rollback=3, **options):
         model, head = load(accuracy)

@@ -12,6 +12,7 @@ from msgspec import structs
 from bench import shapes
 from fireside.runtime.core.settings import LoadOptions
 from fireside.runtime.engine.fitting import fit
+from fireside.runtime.ipc.messages import Load
 from fireside.runtime.ipc.plan import Plan
 from fireside.runtime.kernels import build
 from fireside.runtime.llama import kernels
@@ -37,10 +38,11 @@ from fireside.runtime.core.settings import LoadOptions
 from fireside.runtime.kernels import build
 from fireside.runtime.llama import library, model
 from fireside.runtime.engine.fitting import fit
+from fireside.runtime.ipc.messages import Load
 path, copy = map(pathlib.Path, sys.argv[1:])
 built = build.ensure_built()
 {fault}
-plan, notices = fit(path, LoadOptions(device="cpu", ctx=256))
+plan, notices = fit(Load("m", str(path), LoadOptions(device="cpu", ctx=256)))
 with library.capture_log() as log:
     model.Model(path, plan)
 print(notices, [line for line in log if "model buffer size" in line])
@@ -121,7 +123,8 @@ def test_packed_weights_take_the_place_of_their_file_in_memory(hybrid):
 
 def test_the_fit_counts_the_packed_copy_of_a_tied_output(hybrid, monkeypatch):
     def memory():
-        return fit(hybrid, LoadOptions(device="cpu", ctx=256, parallel=1))[0].shares[0].memory
+        options = LoadOptions(device="cpu", ctx=256, parallel=1)
+        return fit(Load("m", str(hybrid), options))[0].shares[0].memory
 
     packed = memory()
     monkeypatch.setattr(kernels, "plug_in", lambda: build.KernelStatus("", "off"))

@@ -7,7 +7,7 @@ import psutil
 import pytest
 from msgspec import structs
 
-from fireside.runtime.engine.draft_models import HeadFile, load_head
+from fireside.runtime.engine.draft_models import load_head
 from fireside.runtime.llama import threads
 from fireside.runtime.llama.backend import Feed
 from fireside.runtime.llama.context import Context
@@ -29,7 +29,7 @@ def test_contexts_share_threads_that_last_and_sleep_when_idle(target, tmp_path):
     model = Model(path, load_plan)
     with capture_log() as log:
         first, second = Context(model, load_plan), Context(model, load_plan)
-        load_head(HeadFile(kind, head), model, first, load_plan)
+        load_head(head, model, first, load_plan)
     assert "".join(log).count("attach_threadpool") == 3
     alone = Context(model, structs.replace(load_plan, threads=1))
 

@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 
 from fireside.runtime.core.settings import LoadOptions
-from fireside.runtime.engine.fitting import Extras, measure_problem
+from fireside.runtime.engine.fitting import measure_problem
+from fireside.runtime.ipc.messages import Load
 from fireside.runtime.placement.sizes import Device, Ram, usable_gpu_bytes
 from tests.support.shapes import SHAPES
 
@@ -57,7 +58,9 @@ def problem_for(files):
             model, head = files(name)
             # llama.cpp knows no such GPU, and so does its dry runs on the CPU.
             unknown = [Device("simulated", "", "discrete", 0)]
-            problem = measure_problem(model, LoadOptions(), Extras(head=head), unknown, Ram(0, 0))
+            problem = measure_problem(
+                Load(name, str(model), LoadOptions()), head, unknown, Ram(0, 0)
+            )
             placement, warnings = stack.enter_context(problem)
             assert not warnings
             # Whether weights are packed depends on the processor that runs the test.

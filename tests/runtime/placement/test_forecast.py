@@ -6,7 +6,8 @@ import pytest
 
 from fireside.runtime.core import hardware
 from fireside.runtime.core.settings import LoadOptions
-from fireside.runtime.engine.fitting import Extras, measure_problem
+from fireside.runtime.engine.fitting import measure_problem
+from fireside.runtime.ipc.messages import Load
 from fireside.runtime.placement import forecast
 from fireside.runtime.placement.machine import GIB, Machine, this_machine
 from fireside.runtime.placement.sizes import Device, Ram
@@ -67,7 +68,10 @@ def test_the_forecast_matches_the_real_fit_within_5_percent_of_memory(simulate, 
     read = forecast.footprint_of(read_header(model, [forecast.WINDOW_PATTERN_KEY]))
     # llama.cpp knows no such GPU, and so does its dry runs on the CPU.
     unknown = [Device("simulated", "", "discrete", 0)]
-    with measure_problem(model, LoadOptions(), Extras(head=head), unknown, Ram(0, 0)) as (real, _):
+    with measure_problem(Load(name, str(model), LoadOptions()), head, unknown, Ram(0, 0)) as (
+        real,
+        _,
+    ):
 
         def real_fit(machine):
             # The simulated machine decides this, and not the processor that runs the test.
