@@ -77,7 +77,7 @@ def single_device_plan(plan: Plan) -> Plan:
     return structs.replace(
         plan,
         devices=device,
-        split=(),
+        shares=(),
         gpu_layers=gpu_layers,
         cpu_expert_layers=0,
         expert_cache_bytes=0,

@@ -1,6 +1,6 @@
 """Where a model's weights go and how large its context is."""
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from fireside.runtime.core.status import DeviceShare
 
@@ -23,10 +23,8 @@ class Plan(Struct, frozen=True):
     kv_type: str = "f16"
     # The most tokens in one step.
     batch: int = 512
-    # The ggml devices that hold the last `gpu_layers` layers, in the proportions of `split`.
-    # llama.cpp counts the output layer as one more.
+    # The ggml devices that hold the last `gpu_layers` layers, of which the output layer is one.
     devices: tuple[str, ...] = ()
-    split: tuple[float, ...] = ()
     gpu_layers: int = 0
     # The experts of this many layers, from the first, stay on the CPU.
     cpu_expert_layers: int = 0
@@ -40,3 +38,7 @@ class Plan(Struct, frozen=True):
     shares: tuple[DeviceShare, ...] = ()
     # Whether the weights outgrow free memory, and must stay mapped from their file.
     paged: bool = False
+
+    def with_ctx(self, ctx: int) -> "Plan":
+        """Return a copy with this context length, and a KV cache of just that size."""
+        return structs.replace(self, ctx=ctx, kv_cells=ctx)

@@ -44,7 +44,8 @@ class Model:
         self._devices = (ctypes.c_void_p * (len(plan.devices) + 1))(
             *(device_by_name(name.encode()) for name in plan.devices)
         )
-        self._split = (ctypes.c_float * llama_cpp.llama_max_devices())(*plan.split)
+        layer_counts = [share.layers for share in plan.shares[:-1]]
+        self._split = (ctypes.c_float * llama_cpp.llama_max_devices())(*layer_counts)
         self._overrides = (_TensorOverride * 2)()
         self._progress_callback = llama_cpp.llama_progress_callback(report)
 

@@ -2,7 +2,7 @@
 
 This is arithmetic on sizes, with no native code. A `PlacementProblem` (fit.py) holds the bytes of
 the weights (weights.py), the devices' free memory, the user's options, and a function that gives
-the memory of a llama.cpp context. To solve it is to try `Candidate`s, best first, until one fits:
+the memory of a llama.cpp context. To solve it is to try candidate `Plan`s, the best first:
 
 1. The ideal: every layer on the GPU, the default context, several slots and the draft head. If it
    fits, spare GPU memory goes to a longer context, then more slots, then a larger KV cache.
@@ -11,8 +11,8 @@ the memory of a llama.cpp context. To solve it is to try `Candidate`s, best firs
 3. Experts and then whole layers offloaded to the CPU, and as a last resort a very short context.
 4. The CPU's weights paged from disk.
 
-A candidate fits if layout.py can split its layers over the devices. The result is a `Plan`, with
-one `Share` of layers and bytes for each device. A value that the user set is never given up.
+A candidate fits if layout.py can split its layers over the devices. It then gets a `DeviceShare`
+of layers and bytes for each. A value that the user set is never given up.
 
 A *slot* holds one running request. All slots share one KV cache, of one *cell* per token.
 explain.py words the result for the user. forecast.py solves the same problem from estimates,

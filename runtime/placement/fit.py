@@ -11,15 +11,7 @@ from fireside.runtime.core.settings import LoadOptions
 from fireside.runtime.core.status import DeviceShare, bytes_on
 from fireside.runtime.ipc.plan import DEFAULT_CTX, Plan
 from fireside.runtime.placement.layout import Layout, bytes_in_ram
-from fireside.runtime.placement.sizes import (
-    Candidate,
-    ContextCost,
-    Device,
-    DeviceKind,
-    Ram,
-    SlotCost,
-    Weights,
-)
+from fireside.runtime.placement.sizes import ContextCost, Device, DeviceKind, Ram, SlotCost, Weights
 from fireside.runtime.placement.slots import BASE_SLOTS, NEGLIGIBLE_BYTES, SlotPolicy
 
 CTX_STEPS = (DEFAULT_CTX, 24576, 16384, 12288, 8192)
@@ -75,9 +67,10 @@ class PlacementProblem:
         gpu_layers = self.weights.num_layers if self.devices else 0
         if self.options.gpu_layers is not None:
             gpu_layers = min(gpu_layers, self.options.gpu_layers)
+        plan = Plan(ctx, ctx, 1, self.threads, self.options.kv_type or "f16", gpu_layers=gpu_layers)
         # What the model gets unless memory is short. On a GPU it starts with the base slots, since
         # spare memory goes to a longer context before it goes to more.
-        self.ideal = self._slots.variants(Candidate(ctx, ctx, 1, gpu_layers), base_only=has_gpu)[0]
+        self.ideal = self._slots.variants(plan, base_only=has_gpu)[0]
 
     def with_min_ctx(self, min_ctx: int) -> "PlacementProblem":
         """Require a context of at least `min_ctx` tokens, which one caller needs.
@@ -177,20 +170,20 @@ class PlacementProblem:
 
     def min_bytes(self, ctx: int) -> int:
         """The least memory that the model takes with this context, all on the CPU."""
-        minimal = self._slots.variants(Candidate(ctx, ctx, parallel=1, gpu_layers=0))[-1]
+        minimal = self._slots.variants(Plan(ctx, ctx, 1, self.threads))[-1]
         return self._layout(minimal).cpu_share([]).memory
 
     def ram_bytes(self, plan: Plan) -> int:
         return bytes_in_ram(self.devices, plan.shares)
 
-    def _with_shorter_ctx(self, candidate: Candidate, steps: tuple[int, ...]) -> list[Candidate]:
+    def _with_shorter_ctx(self, candidate: Plan, steps: tuple[int, ...]) -> list[Plan]:
         if self.options.ctx:
             return []
         return [candidate.with_ctx(ctx) for ctx in steps if ctx < candidate.ctx]
 
     def _offload_candidates(
-        self, shrinking: list[Candidate], last_resorts: list[Candidate]
-    ) -> Iterator[Candidate]:
+        self, shrinking: list[Plan], last_resorts: list[Plan]
+    ) -> Iterator[Plan]:
         """Yield candidates with ever more weights on the CPU. Both lists run from long to short."""
         longest, shortest = shrinking[0], shrinking[-1]
         # Nothing need be offloaded, if the RAM beyond what is spare is enough.
@@ -201,20 +194,22 @@ class PlacementProblem:
         if not self.ideal.gpu_layers:
             expert_steps = []
         base_slots = self._slots.slot_counts(longest.max_rollback, base_only=True)[0]
-        for candidate in [longest._replace(parallel=base_slots), *shrinking]:
+        for candidate in [structs.replace(longest, parallel=base_slots), *shrinking]:
             for count in expert_steps:
-                yield candidate._replace(cpu_expert_layers=count)
+                yield structs.replace(candidate, cpu_expert_layers=count)
 
         # Whole layers go only after all the experts, and before each last-resort context.
         for candidate in [shortest, *last_resorts]:
             for count in [0, *expert_steps]:
-                yield candidate._replace(cpu_expert_layers=count)
+                yield structs.replace(candidate, cpu_expert_layers=count)
             if self.options.gpu_layers is None:
                 all_experts = max(expert_steps, default=0)
                 for count in reversed(range(candidate.gpu_layers)):
-                    yield candidate._replace(cpu_expert_layers=all_experts, gpu_layers=count)
+                    yield structs.replace(
+                        candidate, cpu_expert_layers=all_experts, gpu_layers=count
+                    )
 
-    def _try_paging(self, shrinking: list[Candidate]) -> Plan | None:
+    def _try_paging(self, shrinking: list[Plan]) -> Plan | None:
         """Find a plan whose weights outgrow free RAM, and so are read from disk again and again."""
         # With --gpu-layers, the user accepts weights that outgrow even the whole of RAM.
         max_ram = self.ram.total_bytes if self.options.gpu_layers is None else math.inf
@@ -230,7 +225,7 @@ class PlacementProblem:
                 return structs.replace(plan, paged=True)
         return None
 
-    def _try_expert_cache(self, candidate: Candidate) -> Plan | None:
+    def _try_expert_cache(self, candidate: Plan) -> Plan | None:
         """Put all experts in RAM and cache the last used on the GPU, if that should be faster."""
         if len(self.devices) != 1:
             return None
@@ -241,7 +236,9 @@ class PlacementProblem:
         if not candidate.cpu_expert_layers or candidate.gpu_layers != self.weights.num_layers:
             return None
         # The cache is a copy, so RAM must hold all the experts too.
-        all_on_cpu = candidate._replace(cpu_expert_layers=self.weights.expert_layers[-1] + 1)
+        all_on_cpu = structs.replace(
+            candidate, cpu_expert_layers=self.weights.expert_layers[-1] + 1
+        )
         plan = self._try(all_on_cpu, self.ram.spare_bytes)
         if plan is None or self.ram_bytes(plan) > self.ram.spare_bytes:
             return None
@@ -274,22 +271,18 @@ class PlacementProblem:
             longer = [self.ideal.with_ctx(ctx) for ctx in lengths if ctx > plan.ctx]
             plan = self._grow_kv(plan, longer, devices)
 
-        current = self.ideal.with_ctx(plan.ctx)
-        counts = self._slots.slot_counts(current.max_rollback)
-        wider = [current._replace(parallel=count) for count in counts if count > current.parallel]
+        counts = self._slots.slot_counts(plan.max_rollback)
+        wider = [structs.replace(plan, parallel=count) for count in counts if count > plan.parallel]
         on_same_devices = replace(self, devices=devices) if devices else self
         plan = on_same_devices._first_fit(wider, self.ram.spare_bytes) or plan
 
         if kinds == {"discrete"}:
-            current = current._replace(parallel=plan.parallel)
-            usable_sizes = [
-                size for size in kv_sizes if plan.ctx < size <= plan.ctx * plan.parallel
-            ]
-            larger = [current._replace(kv_cells=size) for size in usable_sizes]
+            useful = [size for size in kv_sizes if plan.ctx < size <= plan.ctx * plan.parallel]
+            larger = [structs.replace(plan, kv_cells=size) for size in useful]
             plan = self._grow_kv(plan, larger, devices)
         return plan
 
-    def _grow_kv(self, plan: Plan, candidates: list[Candidate], gpus: list[Device]) -> Plan:
+    def _grow_kv(self, plan: Plan, candidates: list[Plan], gpus: list[Device]) -> Plan:
         """Take the first candidate that fits `gpus` and leaves a reserve, or else keep `plan`."""
         best, *others = gpus
         if best.kind == "discrete":
@@ -302,14 +295,14 @@ class PlacementProblem:
             max_ram = min(self.ram_bytes(plan) + total // 10, self.ram.free_bytes - total // 2)
         return replace(self, devices=[best, *others])._first_fit(candidates, max_ram) or plan
 
-    def _first_fit(self, candidates: list[Candidate], max_ram: float) -> Plan | None:
+    def _first_fit(self, candidates: list[Plan], max_ram: float) -> Plan | None:
         """Plan the first candidate that fits, preferring those with a draft head.
 
         Those with a head, and those without, each run from large to small. So each group can be
         bisected, which saves dry runs.
         """
 
-        def fits(candidate: Candidate) -> bool:
+        def fits(candidate: Plan) -> bool:
             return self._try(candidate, max_ram) is not None
 
         for head in (True, False):
@@ -322,7 +315,7 @@ class PlacementProblem:
                 return self._try(group[index], max_ram)
         return None
 
-    def _try(self, candidate: Candidate, max_ram: float) -> Plan | None:
+    def _try(self, candidate: Plan, max_ram: float) -> Plan | None:
         """Lay a candidate over as few devices as hold it. None if they or `max_ram` do not."""
         # Devices that the user named are all used.
         min_devices = len(self.devices) if self.options.device else 1
@@ -335,22 +328,14 @@ class PlacementProblem:
             max_ram = max(max_ram, self.ram.free_bytes)
         if bytes_in_ram(self.devices, shares) > max_ram:
             return None
-        return Plan(
-            ctx=candidate.ctx,
-            kv_cells=candidate.kv_cells,
-            parallel=candidate.parallel,
-            threads=self.threads,
-            kv_type=self.options.kv_type or "f16",
+        return structs.replace(
+            candidate,
             devices=tuple(share.device for share in device_shares),
-            split=tuple(float(share.layers) for share in device_shares),
-            gpu_layers=candidate.gpu_layers,
             cpu_expert_layers=candidate.cpu_expert_layers if device_shares else 0,
-            head=candidate.head,
-            max_rollback=candidate.max_rollback,
             shares=shares,
         )
 
-    def _layout(self, candidate: Candidate) -> Layout:
+    def _layout(self, candidate: Plan) -> Layout:
         cost = self.context_cost(
             candidate.kv_cells, candidate.parallel, candidate.max_rollback, candidate.head
         )

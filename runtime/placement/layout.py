@@ -4,7 +4,8 @@ from bisect import bisect_left
 from dataclasses import dataclass
 
 from fireside.runtime.core.status import DeviceShare, bytes_on
-from fireside.runtime.placement.sizes import Candidate, ContextCost, Device, Weights
+from fireside.runtime.ipc.plan import Plan
+from fireside.runtime.placement.sizes import ContextCost, Device, Weights
 
 # A device's fill level is counted in millionths of its usable memory.
 FULL_LEVEL = 10**6
@@ -13,7 +14,7 @@ FULL_LEVEL = 10**6
 @dataclass
 class Layout:
     weights: Weights
-    candidate: Candidate
+    candidate: Plan
     cost: ContextCost
     # The best first.
     devices: list[Device]

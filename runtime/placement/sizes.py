@@ -78,22 +78,6 @@ class SlotCost(NamedTuple):
     rollback_bytes: int = 0
 
 
-class Candidate(NamedTuple):
-    """A configuration to try. The fields mean what they do in `Plan`."""
-
-    ctx: int
-    kv_cells: int
-    parallel: int
-    gpu_layers: int
-    cpu_expert_layers: int = 0
-    head: bool = False
-    max_rollback: int = 0
-
-    def with_ctx(self, ctx: int) -> "Candidate":
-        """Return a copy with this context length, and a KV cache of just that size."""
-        return self._replace(ctx=ctx, kv_cells=ctx)
-
-
 def usable_gpu_bytes(free_bytes: int, total_bytes: int) -> int:
     """What a model may take of a GPU. Its driver takes more as it runs, and so does a desktop."""
     return max(0, free_bytes - min(MAX_GPU_MARGIN_BYTES, total_bytes // 10))

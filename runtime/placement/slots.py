@@ -6,8 +6,11 @@ even while it is empty, and more for each draft token that it can roll back.
 
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from fireside.runtime.core.settings import LoadOptions
-from fireside.runtime.placement.sizes import Candidate, SlotCost
+from fireside.runtime.ipc.plan import Plan
+from fireside.runtime.placement.sizes import SlotCost
 
 SLOT_COUNTS = (32, 24, 16, 12, 8, 6, 4, 3, 2, 1)
 MAX_GPU_SLOTS, MAX_CPU_SLOTS = 32, 16
@@ -32,7 +35,7 @@ class SlotPolicy:
     # The size of the memory that the slots lie in: the best device's, or RAM.
     memory_bytes: int
 
-    def variants(self, candidate: Candidate, *, base_only: bool = False) -> list[Candidate]:
+    def variants(self, candidate: Plan, *, base_only: bool = False) -> list[Plan]:
         """Vary a candidate's slots, draft head and rollback, from the best to the smallest.
 
         `base_only` is as in `slot_counts`.
@@ -41,8 +44,8 @@ class SlotPolicy:
             # A drafter that the user named is never given up, though its rollback may be.
             rollback = self._max_rollback()
             return self._speculating(candidate, self.slot_counts(rollback, base_only), rollback, 0)
-        plain = candidate._replace(head=False, max_rollback=0)
-        variants = [plain._replace(parallel=count) for count in self.slot_counts(0, base_only)]
+        plain = replace(candidate, head=False, max_rollback=0)
+        variants = [replace(plain, parallel=count) for count in self.slot_counts(0, base_only)]
         if not self.has_head:
             return variants
         # The model's own head is given up before the second slot is.
@@ -72,13 +75,13 @@ class SlotPolicy:
         return [count for count in SLOT_COUNTS if count <= max_slots and is_affordable(count)]
 
     def _speculating(
-        self, candidate: Candidate, counts: list[int], max_rollback: int, min_rollback: int
-    ) -> list[Candidate]:
+        self, candidate: Plan, counts: list[int], max_rollback: int, min_rollback: int
+    ) -> list[Plan]:
         """The variants with a drafter: ever fewer slots, and then ever less rollback."""
-        candidate = candidate._replace(head=self.has_head, max_rollback=max_rollback)
-        fewer_slots = [candidate._replace(parallel=count) for count in counts]
+        candidate = replace(candidate, head=self.has_head, max_rollback=max_rollback)
+        fewer_slots = [replace(candidate, parallel=count) for count in counts]
         rollbacks = reversed(range(min_rollback, max_rollback))
-        return fewer_slots + [fewer_slots[-1]._replace(max_rollback=less) for less in rollbacks]
+        return fewer_slots + [replace(fewer_slots[-1], max_rollback=less) for less in rollbacks]
 
     def _max_rollback(self) -> int:
         """The deepest rollback that keeps the base slots within their budget, and at least one."""

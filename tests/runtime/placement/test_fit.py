@@ -165,7 +165,8 @@ def test_experts_are_offloaded_before_layers_and_only_as_needed():
 
 def test_several_gpus_share_by_free_memory_and_the_largest_has_the_output():
     plan = solve(gpu(4, "CUDA0"), gpu(8, "CUDA1"))
-    assert (plan.devices, plan.split, plan.ctx) == (("CUDA0", "CUDA1"), (11, 22), 32768)
+    assert (plan.devices, plan.ctx) == (("CUDA0", "CUDA1"), 32768)
+    assert layers(plan) == {"CUDA0": 11, "CUDA1": 22}
 
 
 def test_a_discrete_gpu_comes_before_a_larger_integrated_one():
@@ -236,7 +237,7 @@ def test_no_device_is_overfilled_and_every_byte_is_placed(seed):
     limits = {device.name: device.usable_bytes for device in devices} | {"CPU": free * GB}
     assert all(share.memory <= limits[share.device] for share in plan.shares)
     assert sum(share.layers for share in plan.shares) == len(weights.layer_bytes)
-    assert sum(plan.split) == plan.gpu_layers
+    assert sum(share.layers for share in plan.shares[:-1]) == plan.gpu_layers
     cache = plan.kv_cells * 131_000 + plan.parallel * slot * (1 + plan.max_rollback)
     placed = sum(share.memory for share in plan.shares)
     assert placed >= sum(weights.layer_bytes) + weights.embedding_bytes + cache + (
