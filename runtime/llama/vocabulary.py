@@ -3,6 +3,7 @@
 import ctypes
 import re
 import threading
+import warnings
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable
 from functools import cached_property
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple
 
 import llama_cpp
 import llguidance
+from llguidance.llamacpp import lltokenizer_from_vocab
 
 from fireside.runtime.core.errors import InvalidRequest
 from fireside.templates.prompt import Rendered, SpecialTokens, Verbatim
@@ -23,8 +25,6 @@ STACK_BYTES = 256 * 2**20
 MAX_RUN_CHARS = 200_000
 _LONG_RUN = re.compile(rf"(?<!\S)\S{{{MAX_RUN_CHARS + 1}}}|(?<!\s)\s{{{MAX_RUN_CHARS + 1}}}")
 _PieceBuffer = ctypes.c_char * 32
-# llguidance takes a token that starts with this byte as special: no grammar text matches it.
-_LLGUIDANCE_SPECIAL = b"\xff"
 
 
 class FimTokens(NamedTuple):
@@ -239,28 +239,10 @@ class Vocabulary:
 def llguidance_tokenizer(
     vocab: Any, eos_tokens: list[int], slices: list[str] | None = None
 ) -> llguidance.LLTokenizer:
-    """Describe a llama.cpp vocabulary to llguidance, which compiles grammars against it.
-
-    llguidance has a helper for this, but it calls a deprecated binding, with a warning per token.
-    """
-
-    def spelling(token: int) -> bytes:
-        piece = _token_to_piece(vocab, token)
-        attrs = llama_cpp.llama_vocab_get_attr(vocab, token)
-        is_control = attrs & llama_cpp.LLAMA_TOKEN_ATTR_CONTROL
-        is_added = attrs & llama_cpp.LLAMA_TOKEN_ATTR_USER_DEFINED
-        is_tag = piece[:1] + piece[-1:] == b"<>"
-        return _LLGUIDANCE_SPECIAL + piece if is_control or (is_added and is_tag) else piece
-
-    # This constructor is missing from llguidance's type stubs.
-    tokenizer: llguidance.LLTokenizer = llguidance.LLTokenizer.from_llamacpp(  # type: ignore[attr-defined]
-        tokens=[spelling(token) for token in range(llama_cpp.llama_vocab_n_tokens(vocab))],
-        vocab_ptr=vocab,
-        tokenize_fptr=ctypes.cast(llama_cpp.llama_cpp._lib.llama_tokenize, ctypes.c_void_p).value,
-        eos_token=eos_tokens,
-        slices=slices,
-    )
-    return tokenizer
+    """Describe a llama.cpp vocabulary to llguidance, which compiles grammars against it."""
+    # llguidance calls a deprecated binding for each token.
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        return lltokenizer_from_vocab(vocab, eos_token=eos_tokens, slices=slices)
 
 
 def _token_to_piece(vocab: Any, token: int) -> bytes:
