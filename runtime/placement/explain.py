@@ -7,7 +7,7 @@ from msgspec import structs
 from fireside.runtime.core import hardware
 from fireside.runtime.core.errors import FiresideError, OutOfMemory
 from fireside.runtime.core.settings import LoadOptions
-from fireside.runtime.core.units import size
+from fireside.runtime.core.units import plural, size
 from fireside.runtime.ipc.plan import Plan
 from fireside.runtime.placement.fit import LAST_RESORT_CTX_STEPS, PlacementProblem
 from fireside.runtime.placement.sizes import Device
@@ -19,19 +19,19 @@ def explain_plan(plan: Plan, problem: PlacementProblem) -> list[Notice]:
     ideal, notices = problem.ideal, []
     if plan.devices:
         parts = [
-            f"{_count(share.layers, 'layer')} on {share.device} ({size(share.memory)})"
+            f"{plural(share.layers, 'layer')} on {share.device} ({size(share.memory)})"
             for share in plan.shares
             if share.layers
         ]
         notices.append(Notice(f"{', '.join(parts)}; context of {plan.ctx:,} tokens"))
     if problem.lacks_ctx_or_slots(plan):
-        limits = f"a context of {plan.ctx:,} tokens and {_count(plan.parallel, 'request')} at once"
+        limits = f"a context of {plan.ctx:,} tokens and {plural(plan.parallel, 'request')} at once"
         notices.append(Notice(f"free memory allows {limits}; --ctx and --parallel override"))
     if ideal.head and not plan.head:
         notices.append(Notice("the draft head is not loaded, to leave its memory to the model"))
     offloaded = []
     if plan.cpu_expert_layers:
-        offloaded.append(f"the experts of {_count(plan.cpu_expert_layers, 'layer')}")
+        offloaded.append(f"the experts of {plural(plan.cpu_expert_layers, 'layer')}")
     if plan.gpu_layers < ideal.gpu_layers:
         offloaded.append(f"{ideal.gpu_layers - plan.gpu_layers} of {ideal.gpu_layers} layers")
     if offloaded:
@@ -120,7 +120,3 @@ def _free_memory(problem: PlacementProblem) -> str:
     parts = [f"{size(device.usable_bytes)} on {device.name}" for device in problem.devices]
     parts.append(f"{size(problem.ram.free_bytes)} in RAM")
     return f"there is room for {', '.join(parts)}"
-
-
-def _count(number: int, noun: str) -> str:
-    return f"1 {noun}" if number == 1 else f"{number} {noun}s"
