@@ -110,7 +110,7 @@ class LoadedModel:
         files = sorted((role, file, s.st_size, s.st_mtime_ns) for role, (file, s) in stats.items())
         kinds = sorted({name.rstrip("0123456789") for name in self.plan.devices})
         identity: list[object] = [STATE_LAYOUT, BINDINGS_VERSION, files, self.plan.kv_type, kinds]
-        # LongRoPE, as in Phi, picks its factors by the pool's size, and keys are saved rotated.
+        # LongRoPE, as in Phi, picks its factors by `kv_cells`, and keys are saved rotated.
         if "rope_factors_long.weight" in self.header.tensor_bytes:
             identity.append(self.plan.kv_cells)
         return hashlib.sha256(repr(tuple(identity)).encode()).hexdigest()[:24]

@@ -88,10 +88,12 @@ def build_sequence(model: LoadedModel, job: Job) -> tuple[Sequence, Accepted]:
         prompt = TokenizedPrompt(tokens, {})
     if not prompt.tokens or prompt.tokens[-1] < 0:
         raise InvalidRequest("the prompt has no text to go on from", "give it some text")
-    num_free_cells = (job.ctx or model.plan.ctx) - prompt.num_cells
-    if num_free_cells < 1:
+    max_reply_tokens = (job.ctx or model.plan.ctx) - prompt.num_cells
+    if max_reply_tokens < 1:
         raise _overflow_error(model, job.ctx, prompt.num_cells)
-    sequence = Sequence(job, prompt.tokens, model.vocabulary, num_free_cells, prompt.images, healer)
+    sequence = Sequence(
+        job, prompt.tokens, model.vocabulary, max_reply_tokens, prompt.images, healer
+    )
     notices = model.projector.take_notices() if model.projector and prompt.images else []
     return sequence, Accepted(job.id, prompt.num_cells, tuple(notices), truncated)
 
@@ -155,15 +157,15 @@ def _tokenize(
                     f"{model.name} cannot see images",
                     "use a vision model such as smolvlm, or name a projector with --mmproj",
                 )
-            for item in model.projector.get().read(image.data):
+            for item in model.projector.get().tokenize(image.data):
                 if isinstance(item, int):
                     tokens.append(item)
                 else:
                     images[len(tokens)] = item
                     tokens += [item.token] * item.num_positions
             # Each image holds its pixels until it is prefilled.
-            if (num_tokens := TokenizedPrompt(tokens, images).num_cells) > 2 * model.plan.ctx:
-                raise _overflow_error(model, ctx, num_tokens, "over ")
+            if (num_cells := TokenizedPrompt(tokens, images).num_cells) > 2 * model.plan.ctx:
+                raise _overflow_error(model, ctx, num_cells, "over ")
     return TokenizedPrompt(tokens, images)
 
 

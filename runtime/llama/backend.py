@@ -1,7 +1,8 @@
 """The interface through which the scheduler runs a model, so that a fake backend can test it.
 
 As in llama.cpp, a *cell* holds one token's keys and values, and a *slot* holds one sequence. All
-slots draw their cells from one *pool*, the unified KV cache. A *row* is one position's logits.
+slots draw their cells from one unified KV cache, which the prefix cache calls the *pool*. Text
+takes one cell for each position, and an image may take more. A *row* is one position's logits.
 """
 
 from array import array
@@ -23,10 +24,10 @@ class LogitsRequest(NamedTuple):
     full_rows: Sequence[int] = ()
 
 
-class Shortlist(NamedTuple):
-    """Just the requested logits, from a GPU on which top-k is cheaper than copying every row."""
+class TopKLogits(NamedTuple):
+    """Each row's top k, from a GPU on which finding them is cheaper than copying every row."""
 
-    # Each row's top-k tokens, in no order, and their logits.
+    # In no order.
     tokens: NDArray[np.int32]
     logits: Logits
     # The rows that were requested in full, by index.
@@ -34,7 +35,7 @@ class Shortlist(NamedTuple):
 
 
 # A batch's logits, with a row for each output.
-Rows = Logits | Shortlist
+Rows = Logits | TopKLogits
 # A drafter reads the top token, and its margin over the second.
 TOP_TWO = LogitsRequest(2)
 
@@ -68,6 +69,7 @@ class ImageChunk(Protocol):
 class Backend(Protocol):
     """A model with its KV cache."""
 
+    # `Plan.parallel` and `Plan.kv_cells`.
     num_slots: int
     num_cells: int
     # The limits of one batch: its tokens, and its rows of logits.
@@ -86,14 +88,14 @@ class Backend(Protocol):
     def decode(self, feeds: Sequence[Feed], request: LogitsRequest | None = None, /) -> Rows | None:
         """Run a batch, and return its rows in the feeds' order, valid until the next call.
 
-        Without a `request` they are full rows. Returns None, with no change, if the pool is full.
+        Without a `request` they are full rows. A full KV cache gives None, and changes nothing.
         """
 
     def decode_image(self, slot: int, position: int, image: ImageChunk) -> bool:
         """Encode an image chunk and append it to a slot.
 
-        Returns False if the pool is full, and raises NoRoom if there is no memory to encode it.
-        Neither changes the slot.
+        Returns False if the KV cache is full, and raises OutOfMemory if there is no memory to
+        encode the chunk. Neither changes the slot.
         """
 
     def truncate(self, slot: int, length: int) -> int:
@@ -113,7 +115,7 @@ class Backend(Protocol):
         """Make `target`, which is empty or `source` itself, hold a prefix of `source`.
 
         The two share cells. Below `shortest_resumable`, this needs the checkpoint made at
-        `length`. Returns False if the pool is full, and `target` must then be cleared.
+        `length`. Returns False if the KV cache is full, and `target` must then be cleared.
         """
 
     def state_size(self, slot: int) -> int:
@@ -123,7 +125,7 @@ class Backend(Protocol):
         """Copy out a slot's state. A checkpoint is just the part that cannot be rolled back."""
 
     def restore(self, slot: int, state: memoryview) -> bool:
-        """Load a saved state into an empty slot. Returns False if the pool is full."""
+        """Load a saved state into an empty slot. Returns False if the KV cache is full."""
 
 
 class DraftModel(Protocol):

@@ -20,13 +20,13 @@ import numpy as np
 from fireside.runtime.core.errors import EngineError
 from fireside.runtime.ipc.plan import Plan
 from fireside.runtime.llama import devices
-from fireside.runtime.llama.backend import Logits, LogitsRequest, Rows, Shortlist
+from fireside.runtime.llama.backend import Logits, LogitsRequest, Rows, TopKLogits
 from fireside.runtime.llama.context_ops import check_decode_status
 from fireside.runtime.llama.graph import MAX_NODES, call, new_ggml_context
 from fireside.runtime.llama.library import array_at, ggml, view
 from fireside.runtime.llama.model import Model, vocabulary_size
 
-# A step that needs more of each row's best tokens than this gets full rows.
+# A step that needs more of each row's top tokens than this gets full rows.
 MAX_K = 1024
 # In `struct ggml_backend` (ggml-backend-impl.h), this many pointers precede `get_tensor_async`.
 GET_TENSOR_ASYNC = 4
@@ -153,7 +153,7 @@ class GpuTopK:
         shape = self._num_rows, k
         tokens = array_at(self._host_address, np.int32, *shape)
         scores = array_at(self._host_address + self._logits_offset, np.float32, *shape)
-        return Shortlist(tokens[order], scores[order], {row: logits[row] for row in full_rows})
+        return TopKLogits(tokens[order], scores[order], {row: logits[row] for row in full_rows})
 
     def close(self) -> None:
         call("free", self._ggml_context)

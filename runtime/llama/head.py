@@ -14,7 +14,6 @@ The hidden states wait in a backlog until a draft is needed, so an unused head c
 
 import ctypes
 import functools
-from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -26,7 +25,7 @@ from numpy.typing import NDArray
 
 from fireside.runtime.core.errors import EngineError
 from fireside.runtime.ipc.plan import Plan
-from fireside.runtime.llama.backend import TOP_TWO, Feed, Rows
+from fireside.runtime.llama.backend import TOP_TWO, Feed, Rows, TokensBySlot
 from fireside.runtime.llama.context_ops import (
     check_decode_status,
     load_state,
@@ -131,7 +130,7 @@ class Head:
     def set_eager_prefill(self, enabled: bool) -> None:
         self._follows_prefill = enabled
 
-    def num_uncomputed_tokens(self, tokens_by_slot: dict[int, "array[int]"]) -> dict[int, int]:
+    def num_uncomputed_tokens(self, tokens_by_slot: TokensBySlot) -> dict[int, int]:
         """Draft only for sequences that the model has run up to their newest token.
 
         The others lack some of the hidden states that the head needs.
@@ -142,7 +141,7 @@ class Head:
             if self._backlogs[slot].end == len(tokens) - 1
         }
 
-    def predict(self, tokens_by_slot: dict[int, "array[int]"]) -> Rows | None:
+    def predict(self, tokens_by_slot: TokensBySlot) -> Rows | None:
         return self._catch_up({slot: [tokens[-1]] for slot, tokens in tokens_by_slot.items()})
 
     def extend(self, tokens: dict[int, int]) -> Rows | None:

@@ -91,7 +91,7 @@ class Projector:
         # One image at a time, which bounds the memory that decoding takes.
         self._lock = threading.Lock()
 
-    def read(self, data: bytes) -> list[int | MtmdImageChunk]:
+    def tokenize(self, data: bytes) -> list[int | MtmdImageChunk]:
         """Tokenize an image file into its chunks, among the tokens that frame them."""
         with self._lock:
             image = decode_image(data)

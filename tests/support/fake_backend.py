@@ -16,7 +16,7 @@ from fireside.runtime.engine.speculation.greedy import GreedyDrafter
 from fireside.runtime.engine.speculation.ngrams import NgramDrafter
 from fireside.runtime.engine.speculation.speculator import Speculator
 from fireside.runtime.ipc.jobs import Finished, Job, Piece, Started
-from fireside.runtime.llama.backend import Shortlist
+from fireside.runtime.llama.backend import TopKLogits
 
 VOCAB_SIZE = 24
 EOS = 0
@@ -113,7 +113,7 @@ class FakeBackend:
             return logits
         tokens = logits.argpartition(-request.top_k)[:, -request.top_k :]
         full_rows = {row: logits[row] for row in request.full_rows}
-        return Shortlist(tokens, np.take_along_axis(logits, tokens, 1), full_rows)
+        return TopKLogits(tokens, np.take_along_axis(logits, tokens, 1), full_rows)
 
     def decode_image(self, slot, position, image):
         if not self._can_allocate(image.num_cells):

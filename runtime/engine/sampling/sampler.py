@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from fireside.runtime.core.settings import Sampling
 from fireside.runtime.engine.sampling.dry import DryPenalty
-from fireside.runtime.llama.backend import Logits, Rows, Shortlist
+from fireside.runtime.llama.backend import Logits, Rows, TopKLogits
 
 Indices = NDArray[np.intp]
 # How to sample one row: temperature, top-k, top-p, min-p, and a uniform random number in [0, 1).
@@ -85,7 +85,7 @@ class Sampler:
 
 def ban_tokens(rows: Rows, tokens: list[int]) -> None:
     """Mask these tokens in every row, in place."""
-    if isinstance(rows, Shortlist):
+    if isinstance(rows, TopKLogits):
         rows.logits[np.isin(rows.tokens, tokens)] = -np.inf
         for row in rows.full_rows.values():
             row[tokens] = -np.inf
@@ -96,7 +96,7 @@ def ban_tokens(rows: Rows, tokens: list[int]) -> None:
 def sample(rows: Rows, params: list[RowParams]) -> list[int]:
     """Sample each row with top-k, top-p, min-p and then temperature, which is llama.cpp's order."""
     max_top_k = max(top_k for _, top_k, _, _, _ in params)
-    if not isinstance(rows, Shortlist):
+    if not isinstance(rows, TopKLogits):
         if max_top_k == 1:
             best: list[int] = rows.argmax(axis=1).tolist()
             return best
@@ -139,7 +139,7 @@ def _sample_without_top_k(row: Logits, params: RowParams) -> int:
 def top_tokens(rows: Rows, count: int) -> tuple[NDArray[np.integer], Logits]:
     """Return each row's top `count` tokens and their logits, the highest first."""
     tokens: NDArray[np.integer]
-    if isinstance(rows, Shortlist):
+    if isinstance(rows, TopKLogits):
         tokens, logits = rows.tokens, rows.logits
     else:
         tokens = _top_k_columns(rows, min(count + TIE_MARGIN, rows.shape[1]))

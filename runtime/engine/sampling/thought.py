@@ -1,7 +1,4 @@
-"""Track a reply's thought, and close it in the way that the model itself would.
-
-The *bridge* is the text that the chat template puts between the closer and the answer.
-"""
+"""Track a reply's thought, and close it in the way that the model itself would."""
 
 import codecs
 
@@ -168,7 +165,7 @@ class ThoughtTracker:
         return self._force_text(spacing + thought.style.closer + thought.after_closer)
 
     def close_instead_of(self, token: int) -> list[int]:
-        """If `token` would complete the closer, return just the closer's rest and the bridge."""
+        """If `token` would complete the closer, return its rest and the spacing after it."""
         if not self._parser or self._closing_token not in (None, token):
             return []
         unread, closer = self._parser.buffered_text, self._thought.style.closer

@@ -12,7 +12,7 @@ from fireside.runtime.engine.scheduling.sequence import Sequence
 from fireside.runtime.engine.speculation.speculator import Speculator
 from fireside.runtime.ipc.jobs import PrefillProgress, Started
 from fireside.runtime.ipc.messages import Report, TaskResult
-from fireside.runtime.llama.backend import Backend, Feed, Logits, LogitsRequest, Rows, Shortlist
+from fireside.runtime.llama.backend import Backend, Feed, Logits, LogitsRequest, Rows, TopKLogits
 
 # The parameters of a row that its sequence will sample by itself, so the batch's result is unused.
 _PLACEHOLDER_PARAMS = (1.0, 1, 1.0, 0.0, 0.0)
@@ -198,7 +198,7 @@ class Scheduler:
         sampled: list[int | None] = [*sample(rows, params)] if request else [None] * len(params)
         for index in request.full_rows if request else ():
             sampled[index] = None
-        full_rows = rows.full_rows if isinstance(rows, Shortlist) else dict(enumerate(rows))
+        full_rows = rows.full_rows if isinstance(rows, TopKLogits) else dict(enumerate(rows))
         first_row = 0
         for sequence, feed in batch.items():
             committed = feed.tokens[: len(feed.tokens) - len(feed.draft)]

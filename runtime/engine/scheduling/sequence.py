@@ -26,11 +26,11 @@ class Sequence:
         job: Job,
         prompt: list[int],
         vocabulary: SamplingVocabulary,
-        num_free_cells: int,
+        max_reply_tokens: int,
         images: dict[int, ImageChunk] | None = None,
         healer: TokenHealer | None = None,
     ) -> None:
-        """`num_free_cells` is the context left after the prompt. `images` are by position."""
+        """`max_reply_tokens` is the context left after the prompt. `images` are by position."""
         self.job = job
         self.tokens = array("q", prompt)
         self.num_prompt_tokens = len(prompt)
@@ -56,7 +56,7 @@ class Sequence:
         self.slot: Slot
         self._settings_are_batchable = self.sampler.batchable and job.logprobs is None
         self.vocabulary = vocabulary
-        max_tokens = num_free_cells
+        max_tokens = max_reply_tokens
         if job.max_tokens is not None:
             max_tokens = min(max_tokens, job.max_tokens)
         self._max_length = len(prompt) + max_tokens

@@ -7,7 +7,7 @@ import numpy as np
 
 from fireside.runtime.engine.cache.prefix import common_prefix_length
 from fireside.runtime.engine.speculation.speculator import MAX_DRAFT_STEPS
-from fireside.runtime.llama.backend import TOP_TWO, Backend, Feed, Rows, Shortlist, TokensBySlot
+from fireside.runtime.llama.backend import TOP_TWO, Backend, Feed, Rows, TokensBySlot, TopKLogits
 
 
 class StandaloneDraftModel:
@@ -74,7 +74,7 @@ class StandaloneDraftModel:
             self._truncate(idle[0], 0)
         for feed in feeds:
             self._cached[feed.slot].extend(feed.tokens)
-        if isinstance(logits, Shortlist):
+        if isinstance(logits, TopKLogits):
             # A token that the target lacks is replaced by any valid one: it is only a draft.
             return logits._replace(tokens=logits.tokens.clip(max=self._vocab_size - 1))
         return logits[:, : self._vocab_size]

@@ -13,7 +13,7 @@ from fireside.runtime.engine.sampling.sampler import top_tokens
 from fireside.runtime.engine.scheduling.step_times import StepTimes
 from fireside.runtime.engine.speculation.ngrams import NgramDrafter
 from fireside.runtime.llama import gpu_top_k
-from fireside.runtime.llama.backend import Feed, LogitsRequest, Shortlist
+from fireside.runtime.llama.backend import Feed, LogitsRequest, TopKLogits
 from fireside.runtime.llama.context import Context
 from fireside.runtime.llama.dry_run import DryRunModel
 from fireside.runtime.llama.graph import call
@@ -84,11 +84,11 @@ def test_a_wide_vocabulary_gets_top_k_up_to_the_largest_k(target, set_gpu_top_k,
     model = Model(tiny_model(tmp_path, 5003), plan(target[1]))
     model.place = target[1]
     plain, top_k = plain_and_top_k(model, set_gpu_top_k)
-    for position, best in enumerate([2, 136, gpu_top_k.MAX_K, gpu_top_k.MAX_K + 1]):
+    for position, k in enumerate([2, 136, gpu_top_k.MAX_K, gpu_top_k.MAX_K + 1]):
         feeds = feeds_of([1, 1], position)
-        rows = top_k.decode(feeds, LogitsRequest(best))
-        assert isinstance(rows, Shortlist) == (best <= gpu_top_k.MAX_K)
-        assert np.array_equal(top_tokens(rows, best)[1], top_tokens(plain.decode(feeds), best)[1])
+        rows = top_k.decode(feeds, LogitsRequest(k))
+        assert isinstance(rows, TopKLogits) == (k <= gpu_top_k.MAX_K)
+        assert np.array_equal(top_tokens(rows, k)[1], top_tokens(plain.decode(feeds), k)[1])
 
 
 def test_only_what_is_requested_is_copied_and_no_graph_is_reserved(
@@ -151,7 +151,7 @@ def test_concurrent_replies_are_the_same_as_from_whole_rows(model, set_gpu_top_k
     assert replies[0] == replies[1]
     assert [len(reply) for reply in replies[1]] == [length for length, _ in requests]
     assert not set(banned) & {token for reply in replies[1] for token in reply}
-    assert {bool(rows.full_rows) for rows in kinds if isinstance(rows, Shortlist)} == {False, True}
+    assert {bool(rows.full_rows) for rows in kinds if isinstance(rows, TopKLogits)} == {False, True}
 
 
 @pytest.mark.parametrize("target", with_placements(TARGETS, on_gpu=["whole"]))
@@ -164,10 +164,10 @@ def test_a_head_gives_its_best_two(target, set_gpu_top_k, tmp_path):
     for on in (False, True):
         set_gpu_top_k(place, on)
         context = Context(model, load_plan)
-        predictor = load_head(head, model, context, load_plan)
+        draft_model = load_head(head, model, context, load_plan)
         context.decode([Feed(slot, 0, tokens[:-1].tolist(), 1) for slot, tokens in streams.items()])
-        rows = predictor.predict(streams)
-        assert isinstance(rows, Shortlist) == on
+        rows = draft_model.predict(streams)
+        assert isinstance(rows, TopKLogits) == on
         tokens, logits = top_tokens(rows, 2)
         results.append((tokens[:, 0].tolist(), logits.tolist()))
         context.close()
@@ -190,4 +190,4 @@ def test_the_fit_counts_the_memory_of_top_k(model, set_gpu_top_k):
 def test_top_k_is_on_by_default_only_on_a_discrete_gpu(model):
     rows = Context(model, plan(model.place)).decode(feeds_of([1]), LogitsRequest(5))
     discrete = set(plan(model.place).devices) & gpu_top_k.discrete_gpus()
-    assert isinstance(rows, Shortlist) == bool(discrete)
+    assert isinstance(rows, TopKLogits) == bool(discrete)

@@ -11,7 +11,7 @@ from fireside.runtime.core.errors import EngineError, InvalidRequest
 from fireside.runtime.core.settings import Sampling
 from fireside.runtime.engine.cache.disk_tier import DiskTier
 from fireside.runtime.engine.scheduling.step_times import StepTimes
-from fireside.runtime.llama.backend import Feed, Shortlist
+from fireside.runtime.llama.backend import Feed, TopKLogits
 from fireside.runtime.llama.model import Model
 from fireside.templates.prompt import Grammar
 from tests.support.checked import LogitCheckRig
@@ -142,7 +142,7 @@ def test_a_heads_state_is_saved_and_shared_with_a_prefix(rigs):
     def predicted(slot):
         rows = context.head.predict({slot: array("q", tokens)})
         # A GPU gives only the best tokens.
-        return np.sort(rows.logits) if isinstance(rows, Shortlist) else rows.copy()
+        return np.sort(rows.logits) if isinstance(rows, TopKLogits) else rows.copy()
 
     feed(0, 0, 150)
     checkpoint = context.save(0, checkpoint=True)

@@ -109,16 +109,16 @@ def test_a_projector_goes_on_the_gpu_if_there_is_memory_when_it_is_needed(
 ):
     load_plan = plan("whole")
     model, reports = Model(random_model(tmp_path / "m.gguf", "llama"), load_plan), []
-    sight = LazyProjector(
+    projector = LazyProjector(
         str(random_projector(tmp_path / "v.gguf")), model, load_plan, (), reports.append
     )
     if not has_memory:
         monkeypatch.setattr(
             devices, "gpus", lambda _: [Device(load_plan.devices[0], "", "discrete", 9)]
         )
-    assert sight.get().read(circle("red").data)
+    assert projector.get().tokenize(circle("red").data)
     assert reports[0].share.device == (load_plan.devices[0] if has_memory else "CPU")
-    assert ["read on the CPU" in notice.text for notice in sight.take_notices()] == (
+    assert ["read on the CPU" in notice.text for notice in projector.take_notices()] == (
         [] if has_memory else [True]
     )
-    assert not sight.take_notices()
+    assert not projector.take_notices()

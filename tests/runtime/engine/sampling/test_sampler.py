@@ -5,7 +5,7 @@ import pytest
 
 from fireside.runtime.core.settings import Sampling
 from fireside.runtime.engine.sampling.sampler import TIE_MARGIN, Sampler, sample, top_tokens
-from fireside.runtime.llama.backend import Shortlist
+from fireside.runtime.llama.backend import TopKLogits
 
 
 @pytest.mark.parametrize("width", [5, 700, 49_152, 151_937])
@@ -23,9 +23,9 @@ def test_ties_go_to_the_lowest_token_with_any_top_k_kernel(count):
     expected = np.argsort(-logits, stable=True)[:, :count]
     # This top-k prefers the highest token.
     tokens = np.argsort(logits, stable=True)[:, -count - TIE_MARGIN :]
-    shortlist = Shortlist(tokens, np.take_along_axis(logits, tokens, 1), {})
+    top_k_logits = TopKLogits(tokens, np.take_along_axis(logits, tokens, 1), {})
     assert (top_tokens(logits, count)[0] == expected).all()
-    assert (top_tokens(shortlist, count)[0] == expected).all()
+    assert (top_tokens(top_k_logits, count)[0] == expected).all()
 
 
 @pytest.mark.parametrize(
