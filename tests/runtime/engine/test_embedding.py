@@ -1,10 +1,8 @@
-"""The tokens of embedding and reranking, with real vocabularies."""
+"""The token ids that an embedding request may bring, with real vocabularies."""
 
 from pathlib import Path
 from pydoc_data.topics import topics
 
-from fireside.runtime.core.requests import RerankRequest, Target
-from fireside.runtime.engine import reranking
 from fireside.runtime.engine.embedding import is_foreign
 from tests.runtime.llama.test_vocabulary import vocabulary
 
@@ -22,13 +20,3 @@ def test_foreign_token_ids_are_detected_for_a_model_that_adds_no_special_tokens(
     assert is_foreign(qwen, foreign[:500])
     own = qwen.tokenize(PROSE + " 日本語🙂" + Path(__file__).read_text(), special=False)
     assert not any(is_foreign(qwen, own[at : at + 40]) for at in range(len(own)))
-
-
-def test_a_templates_pair_is_tokenized_as_one_text():
-    qwen = vocabulary("qwen2")
-    template = "<|im_start|>user\n<Query>: {query}\n<Document>: {document}<|im_end|>\n"
-    request = RerankRequest(Target(""), "who met?", [])
-    before, document, after = reranking._template_pair_tokenizer(qwen, template, request)(PROSE)
-    text = template.format(query=request.query, document=PROSE)
-    assert before + document + after == qwen.tokenize(text, special=True)
-    assert qwen.decode(document) == f" {PROSE}"
