@@ -27,6 +27,7 @@ T = TypeVar("T")
 # The first run of `npx` or `uvx` downloads the server.
 START_TIMEOUT_S = 120
 LIST_TIMEOUT_S = 5
+STDERR_TAIL_BYTES = 4000
 # The protocol says 404 for a session that has ended, but many servers say 400.
 LOST_SESSION_STATUSES = (400, 404, 410)
 # What the SDK says of an HTTP error that has no JSON-RPC error in its body.
@@ -100,8 +101,10 @@ class Connection:
 
     def stderr_tail(self) -> list[str]:
         """Return the last lines of the server's stderr, with secrets masked."""
-        size = os.fstat(self._log.fileno()).st_size
-        tail = os.pread(self._log.fileno(), 4000, max(size - 4000, 0)).decode(errors="replace")
+        log = self._log.fileno()
+        # This moves the offset that the server shares, and reading puts it back at the end.
+        os.lseek(log, max(os.fstat(log).st_size - STDERR_TAIL_BYTES, 0), os.SEEK_SET)
+        tail = os.read(log, STDERR_TAIL_BYTES).decode(errors="replace")
         lines = mask(tail, self.source.secrets).splitlines()
         return [line.strip() for line in lines if line.strip()]
 
@@ -136,7 +139,9 @@ class Connection:
             future.cancel()
 
     def _start(self) -> None:
-        self._log.truncate(0)
+        # On Windows a child does not inherit append mode, and writes at the offset.
+        self._log.seek(0)
+        self._log.truncate()
         self._ready = Future[Client]()
         self._ended = Future[None]()
         self._task, _ = self._portal.start_task(self._keep_open, self._ready, self._ended)
