@@ -88,9 +88,8 @@ class BatchJob:
                 output_file.splice(output, [(range(earlier.end, size), b"")])
             record.save(output)
             if earlier.failed:
-                retried = self._run_rows(failed.row for failed in earlier.failed)
-                spans = (failed.span for failed in earlier.failed)
-                output_file.splice(output, zip(spans, retried, strict=True))
+                retried = self._run_rows(earlier.failed.values())
+                output_file.splice(output, zip(earlier.failed, retried, strict=True))
             with output.open("ab") as file:
                 if not earlier.end:
                     file.write(self.results.header)

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 from json import loads
 from pathlib import Path
-from typing import Any, BinaryIO, Literal, Protocol
+from typing import Any, BinaryIO, Literal
 
-from msgspec import DecodeError, Struct, json
+from msgspec import DecodeError, json
 
 from fireside.cli.batch.questions import QUESTION_KEYS
 from fireside.cli.inputs.header import make_unique
@@ -47,32 +47,11 @@ def row_status(outcome: Outcome) -> RowStatus:
     return "truncated" if outcome.get("finish_reason") == "length" else "complete"
 
 
-class StoredResult(Struct):
-    """A result in a file: its end offset, and its content, or None if that cannot be parsed."""
-
-    end: int
-    content: Any
-
-
-class ResultFormat(Protocol):
-    header: bytes
-    # Tells the user how to find the rows whose replies were cut short.
-    truncated_hint: str
-
-    def encode(self, row: Row, outcome: Outcome) -> bytes: ...
-
-    def read_stored(self, file: BinaryIO) -> Iterator[StoredResult]:
-        """Yield the results after the header, without a last one that is half written."""
-
-    def check_stored(self, content: Any, row: Row, lenient: bool) -> RowStatus | None:
-        """Return the stored result's status, or None if it is not this row's.
-
-        With `lenient`, a result may lack keys of its row, as those of version 0.1 do.
-        """
-
-
 class JsonResults:
+    """A line of JSON for each row: its id and its own keys, then its outcome."""
+
     header = b""
+    # Tells the user how to find the rows whose replies were cut short.
     truncated_hint = '"finish_reason":"length"'
     START = b'{"id":'
 
@@ -82,16 +61,21 @@ class JsonResults:
     def encode(self, row: Row, outcome: Outcome) -> bytes:
         return to_json(row.result_fields(QUESTION_KEYS, self._reserved) | outcome).encode() + b"\n"
 
-    def read_stored(self, file: BinaryIO) -> Iterator[StoredResult]:
+    def read_stored(self, file: BinaryIO) -> Iterator[dict[str, Any] | None]:
+        """Yield each result, or None for a malformed one. A half-written last one is skipped."""
         for line in file:
             if not line.endswith(b"\n") and self.START.startswith(line[: len(self.START)]):
                 return
             content = None
             with suppress(ValueError, RecursionError):
                 content = loads(line)
-            yield StoredResult(file.tell(), content if isinstance(content, dict) else None)
+            yield content if isinstance(content, dict) else None
 
     def check_stored(self, content: Any, row: Row, lenient: bool) -> RowStatus | None:
+        """Return the stored result's status, or None if it is not this row's.
+
+        With `lenient`, a result may lack keys of its row, as those of version 0.1 do.
+        """
         heading = row.result_fields(QUESTION_KEYS, self._reserved)
         # Version 0.1 repeated only the id and the question, and of a bad row only the id.
         question = [key for key in QUESTION_KEYS if key in heading]
@@ -136,7 +120,7 @@ class TableResults:
         error = outcome.get("error", TRUNCATED_ERROR if row_status(outcome) == "truncated" else "")
         return self._line([*self._cells(row), *answer, error])
 
-    def read_stored(self, file: BinaryIO) -> Iterator[StoredResult]:
+    def read_stored(self, file: BinaryIO) -> Iterator[list[str] | None]:
         csv.field_size_limit(2**31 - 1)
         unfinished = False
 
@@ -146,11 +130,10 @@ class TableResults:
             unfinished = True
 
         try:
-            for cells in csv.reader(lines(), delimiter=self._separator, strict=True):
-                yield StoredResult(file.tell(), cells)
+            yield from csv.reader(lines(), delimiter=self._separator, strict=True)
         except csv.Error:
             if not unfinished:
-                yield StoredResult(file.tell(), None)
+                yield None
 
     def check_stored(self, content: Any, row: Row, lenient: bool) -> RowStatus | None:
         if len(content) != self._num_columns:
@@ -172,6 +155,9 @@ class TableResults:
         writer = csv.writer(line, delimiter=self._separator, lineterminator=QUOTED_CHARACTERS)
         writer.writerow(map(_escape_formula, values))
         return (line.getvalue().removesuffix(QUOTED_CHARACTERS) + "\r\n").encode()
+
+
+ResultFormat = JsonResults | TableResults
 
 
 def format_for(

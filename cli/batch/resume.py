@@ -130,46 +130,36 @@ def record_path(output: Path) -> Path:
     return file.with_name(f".{file.name}.fireside")
 
 
-class FailedRow(Struct):
-    row: Row
-    # The bytes of the output that hold its result.
-    span: range
-
-
 class EarlierResults(Struct):
     """The results that an output holds already."""
 
     # The byte offset at which the last complete result ends.
     end: int = 0
     done: Counter[RowStatus] = field(default_factory=Counter)
-    failed: list[FailedRow] = []
+    # Keyed by the bytes of the output that hold each one's result.
+    failed: dict[range, Row] = {}
 
 
 def read_earlier_results(
     output: Path, results: ResultFormat, rows: Iterator[Row], lenient: bool
 ) -> EarlierResults:
     """Read the results in `output`, consuming from `rows` the row that each one answers."""
+    hint = f"to go on, give the same input as before; else {START_OVER_HINT}"
     with output.open("rb") as file:
         header = file.read(len(results.header))
         if not results.header.startswith(header):
-            raise InvalidRequest(
-                f"{output} has other columns than these results",
-                f"to go on, give the same input as before; else {START_OVER_HINT}",
-            )
+            raise InvalidRequest(f"{output} has other columns than these results", hint)
         earlier = EarlierResults(len(header) if header == results.header else 0)
         for number, stored in enumerate(results.read_stored(file), 1):
             row = next(rows, None)
-            status = None
-            if row and stored.content:
-                status = results.check_stored(stored.content, row, lenient)
+            status = results.check_stored(stored, row, lenient) if row and stored else None
             if not (row and status):
                 raise InvalidRequest(
-                    f"result {number:,} in {output} does not answer that row of the input",
-                    f"to go on, give the same input as before; else {START_OVER_HINT}",
+                    f"result {number:,} in {output} does not answer that row of the input", hint
                 )
             if status == "failed":
-                earlier.failed.append(FailedRow(row, range(earlier.end, stored.end)))
+                earlier.failed[range(earlier.end, file.tell())] = row
             else:
                 earlier.done[status] += 1
-            earlier.end = stored.end
+            earlier.end = file.tell()
     return earlier
