@@ -1,13 +1,11 @@
 """`fireside embed`: a vector for each row of text."""
 
-import sys
 from typing import Annotated
 
 import typer
 
 from fireside.cli import client
-from fireside.cli.batch.chunks import Result, process_in_chunks
-from fireside.cli.inputs.texts import read_texts
+from fireside.cli.batch.texts import Result, process_texts
 from fireside.cli.models.names import complete_model, ensure_model
 from fireside.cli.options.groups import Load, expand_groups
 from fireside.cli.options.rows import Pattern, RowDialect, RowsFile, TruncateRows
@@ -53,12 +51,10 @@ def embed(
         return [{"embedding": vector} for vector in last.vectors]
 
     total = failed = 0
-    for chunk in process_in_chunks(read_texts(file, pattern, dialect), embed_chunk):
-        for result in chunk:
-            print(to_json(result))
-            total += 1
-            if "error" in result:
-                failed += 1
-        sys.stdout.flush()
+    for result in process_texts(file, pattern, dialect, embed_chunk):
+        print(to_json(result), flush=True)
+        total += 1
+        if "error" in result:
+            failed += 1
     if failed:
         raise FiresideError(f"{failed:,} of {total:,} rows failed", 'see their "error"')

@@ -1,14 +1,15 @@
 """`fireside rerank`: rows of text, ordered by how well they answer a query."""
 
 import heapq
+import sys
 from collections.abc import Iterator
+from operator import itemgetter
 from typing import Annotated
 
 import typer
 
 from fireside.cli import client
-from fireside.cli.batch.chunks import Result, process_in_chunks
-from fireside.cli.inputs.texts import read_texts
+from fireside.cli.batch.texts import Result, process_texts
 from fireside.cli.models.names import complete_model, ensure_model
 from fireside.cli.options.groups import INPUT, OUTPUT, Load, expand_groups, option
 from fireside.cli.options.rows import Pattern, RowDialect, RowsFile, TruncateRows
@@ -17,6 +18,7 @@ from fireside.cli.terminal.plain import report_progress
 from fireside.cli.turn import loading
 from fireside.runtime.core.errors import FiresideError
 from fireside.runtime.core.requests import RerankRequest, Scores
+from fireside.runtime.core.units import plural
 
 commands = typer.Typer()
 
@@ -59,17 +61,16 @@ def rerank(
         return [{"score": score} for score in last.scores]
 
     def good_results() -> Iterator[Result]:
-        for chunk in process_in_chunks(read_texts(file, pattern, dialect), score_chunk):
-            failed.extend(result for result in chunk if "error" in result)
-            yield from (result for result in chunk if "error" not in result)
+        for result in process_texts(file, pattern, dialect, score_chunk):
+            if "error" in result:
+                failed.append(result)
+            else:
+                yield result
 
-    def sort_key(result: Result) -> float:
-        return -float(result["score"])
-
-    results = good_results()
-    best = heapq.nsmallest(top, results, sort_key) if top else sorted(results, key=sort_key)
+    best = heapq.nlargest(top or sys.maxsize, good_results(), itemgetter("score"))
     for result in best + failed:
         print(to_json(result))
     if failed:
-        rows = "1 row" if len(failed) == 1 else f"{len(failed):,} rows"
-        raise FiresideError(f"{rows} could not be scored", 'see their "error"')
+        raise FiresideError(
+            f"{plural(len(failed), 'row')} could not be scored", 'see their "error"'
+        )
