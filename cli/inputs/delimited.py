@@ -11,11 +11,12 @@ from itertools import dropwhile
 
 from msgspec import Struct
 
-from fireside.cli.inputs.header import NUMBER, Cells, count_names, find_row_with_names
+from fireside.cli.inputs.header import NUMBER, count_names, find_row_with_names
 from fireside.cli.inputs.row import find_problem
 from fireside.cli.inputs.source import Source
 from fireside.runtime.core.encoding import MAX_CHARACTERS
 from fireside.runtime.core.errors import InvalidRequest
+from fireside.runtime.documents.cells import Cells
 
 SEPARATORS = ",;\t|"
 # ASCII's unit separator stands in for that of a table with one column, whose commas are text.

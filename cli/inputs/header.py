@@ -9,10 +9,9 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from typing import Literal
 
-from msgspec import Struct
-
 from fireside.cli.inputs.row import normalize_name
 from fireside.runtime.core.errors import InvalidRequest
+from fireside.runtime.documents.cells import Cells
 
 # How many filled rows may stand above the header.
 MAX_TITLE_ROWS = 30
@@ -30,36 +29,6 @@ COMMON_COLUMN_NAME = re.compile(
     r"|subject|question|answer|prompt|input|output|word|sentence|product|item|customer|author"
     r"|col(umn)?[ _]?\d):?"
 )
-
-
-class Cells(Struct):
-    """A row of a table."""
-
-    # Its line in the file, or its row in the sheet, from 1.
-    line: int
-    values: list[str]
-    problem: str = ""
-    # In CSV, a quoted cell may go on over several lines.
-    line_count: int = 1
-    after_blank: bool = False
-
-    @property
-    def filled(self) -> set[int]:
-        """The indexes of the columns that are not blank."""
-        return {column for column, value in enumerate(self.values) if value.strip()}
-
-    @property
-    def is_spaced(self) -> bool:
-        """Whether a space follows each separator, as it follows the commas of a sentence."""
-        return len(self.values) > 1 and all(value.startswith(" ") for value in self.values[1:])
-
-    def cell(self, column: int) -> str:
-        return self.values[column].strip() if column < len(self.values) else ""
-
-    def __str__(self) -> str:
-        text = ", ".join(filter(None, map(str.strip, self.values)))
-        excerpt = f"{text[:50]}…" if len(text) > 50 else text
-        return f"row {self.line:,} ({excerpt!r})"
 
 
 def find_row_with_names(sample: list[Cells], names: Collection[str]) -> Cells | None:

@@ -4,11 +4,11 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
 from itertools import islice
 
-from fireside.cli.inputs.header import NUMBER, Cells, find_header, make_unique
+from fireside.cli.inputs.header import NUMBER, find_header, make_unique
 from fireside.cli.inputs.row import Row, find_problem, normalize_name
 from fireside.cli.terminal.output import note
 from fireside.runtime.core.errors import InvalidRequest
-from fireside.runtime.documents.spreadsheet.grid import MAX_COLUMNS, column_letters
+from fireside.runtime.documents.cells import MAX_COLUMNS, Cells, column_letters
 
 SAMPLE_ROWS = 200
 

@@ -3,21 +3,21 @@
 import io
 import re
 from collections.abc import Callable, Collection, Iterator
-from functools import partial
 from itertools import islice
 
-from msgspec import Struct, json
+from msgspec import json
 
 from fireside.cli.inputs.files import report_read_errors
-from fireside.cli.inputs.header import MAX_TITLE_ROWS, Cells, count_names
+from fireside.cli.inputs.header import MAX_TITLE_ROWS, count_names
 from fireside.cli.inputs.row import normalize_name
 from fireside.cli.inputs.source import Source
 from fireside.cli.terminal.output import note
 from fireside.runtime.core.errors import InvalidRequest
 from fireside.runtime.core.units import size
+from fireside.runtime.documents.cells import MAX_ROWS, Cells
 from fireside.runtime.documents.formats import Readable, Unreadable, detect_format
 from fireside.runtime.documents.limits import read_with_limits
-from fireside.runtime.documents.spreadsheet.grid import MAX_ROWS, SheetRow, Worksheet
+from fireside.runtime.documents.spreadsheet.grid import Worksheet
 from fireside.runtime.documents.spreadsheet.workbook import open_sheets
 
 # A million rows of twenty columns make a file of about half this.
@@ -25,14 +25,6 @@ MAX_FILE_BYTES = 250 * 10**6
 NOTES_NAME = re.compile(
     r"read[ _-]?me|notes?|cover( page| sheet)?|title( page)?|about|info|instructions|help|contents"
 )
-
-
-class ChosenSheet(Struct):
-    name: str
-    # The other visible sheets that hold something.
-    others: list[str]
-    # A SheetRow on each line, which takes a fraction of the memory of the rows themselves.
-    json_lines: bytes
 
 
 def sheet_reader(
@@ -47,27 +39,26 @@ def sheet_reader(
                 "save the sheet as CSV, which may have any size",
             )
         data = source.rewind().read()
-    sheet = read_with_limits(_read_sheet, data, source.name, sheet_name, list(names))
-    if sheet.others:
-        others = ", ".join(sheet.others)
-        note(f"{source.name}: the sheet {sheet.name} is read; --sheet picks another ({others})")
-    return partial(_cells, sheet.json_lines)
+    name, others, lines = read_with_limits(_read_sheet, data, source.name, sheet_name, list(names))
+    if others:
+        note(f"{source.name}: the sheet {name} is read; --sheet picks another ({others})")
+    return lambda: map(json.Decoder(Cells).decode, io.BytesIO(lines))
 
 
-def _cells(json_lines: bytes) -> Iterator[Cells]:
-    for row in map(json.Decoder(SheetRow).decode, io.BytesIO(json_lines)):
-        yield Cells(row.number, row.values, row.problem)
+def _read_sheet(
+    data: bytes, file: str, sheet_name: str | None, names: list[str]
+) -> tuple[str, str, bytes]:
+    """Choose and read a sheet, in a child process. Return its name, the others' and its rows.
 
-
-def _read_sheet(data: bytes, file: str, sheet_name: str | None, names: list[str]) -> ChosenSheet:
-    """Choose and read a sheet. This runs in a child process, under limits."""
+    The rows are JSON Lines, which take a fraction of the memory of the objects.
+    """
     _require_workbook(data, file)
     sheets = open_sheets(data, file)
     if sheet_name is None:
         sheet, others = _choose_sheet(sheets, names, file)
     else:
         sheet, others = _find_sheet(sheets, sheet_name, file), []
-    return ChosenSheet(sheet.name, others, json.Encoder().encode_lines(sheet.read(MAX_ROWS).rows()))
+    return sheet.name, ", ".join(others), json.Encoder().encode_lines(sheet.read(MAX_ROWS).rows())
 
 
 def _require_workbook(data: bytes, file: str) -> None:
@@ -119,8 +110,7 @@ def _choose_sheet(
 
 def _read_top_rows(sheet: Worksheet) -> list[Cells]:
     """Read the first rows, among which the header must be."""
-    rows = islice(sheet.read(MAX_TITLE_ROWS + 1).rows(), MAX_TITLE_ROWS + 1)
-    return [Cells(row.number, row.values) for row in rows]
+    return list(islice(sheet.read(MAX_TITLE_ROWS + 1).rows(), MAX_TITLE_ROWS + 1))
 
 
 def _is_notes(sheet: Worksheet, top: list[Cells]) -> bool:

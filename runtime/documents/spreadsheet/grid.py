@@ -8,10 +8,9 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from fireside.runtime.core.errors import InvalidRequest
+from fireside.runtime.documents.cells import MAX_COLUMNS, MAX_ROWS, Cells, column_letters
 from fireside.runtime.documents.extract import merged_cell_filler
 
-# The size of a sheet in Excel. LibreOffice can have sixteen times the rows.
-MAX_COLUMNS, MAX_ROWS = 2**14, 2**24
 # The limit on cells that merges and repeats fill, since those take no space in the file.
 MAX_COPIES = 10**7
 UNCALCULATED = (
@@ -19,15 +18,6 @@ UNCALCULATED = (
     "open the workbook in a spreadsheet program, recalculate it and save it",
 )
 GRAPHIC = "[An image or a chart, which is not shown]"
-
-
-class SheetRow(Struct, array_like=True):
-    # Counted from 1, as the sheet numbers it.
-    number: int
-    # These end at the last cell that is not empty.
-    values: list[str]
-    # Why one of its cells cannot be read.
-    problem: str = ""
 
 
 class Area(NamedTuple):
@@ -92,8 +82,8 @@ class Grid:
         for row in rows:
             self._problems.setdefault(row, {})[column] = problem
 
-    def rows(self, as_document: bool = False) -> Iterator[SheetRow]:
-        """Yield the rows that are not empty, in order.
+    def rows(self, as_document: bool = False) -> Iterator[Cells]:
+        """Yield the rows that are not empty, in order, each up to its last filled cell.
 
         In a document, which is read whole, comments join their cells and no amount is repeated.
         """
@@ -108,7 +98,7 @@ class Grid:
                 values.pop()
             if values:
                 problems = self._problems.get(number, {})
-                yield SheetRow(number, values, next(iter(problems.values()), ""))
+                yield Cells(number, values, next(iter(problems.values()), ""))
 
     def _text(self, row: int, column: int) -> str:
         return "".join(self._rows.get(row, [])[column : column + 1])
@@ -167,11 +157,6 @@ class Worksheet(Struct, frozen=True):
     is_hidden: bool
     # Given a number of rows, it may stop once it has that many.
     read: Callable[[int], Grid]
-
-
-def column_letters(column: int) -> str:
-    """Name a column as a spreadsheet does: A for 0, AA for 26."""
-    return (column_letters(column // 26 - 1) if column >= 26 else "") + chr(ord("A") + column % 26)
 
 
 def password_error(name: str) -> InvalidRequest:

@@ -6,9 +6,9 @@ from functools import partial
 from xml.etree.ElementTree import Element, iterparse
 from zipfile import ZipFile
 
+from fireside.runtime.documents.cells import MAX_COLUMNS
 from fireside.runtime.documents.spreadsheet.grid import (
     GRAPHIC,
-    MAX_COLUMNS,
     UNCALCULATED,
     Area,
     Grid,

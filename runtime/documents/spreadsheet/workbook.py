@@ -6,14 +6,10 @@ import zipfile
 
 from fireside.runtime.core.errors import InvalidRequest
 from fireside.runtime.core.units import size
+from fireside.runtime.documents.cells import MAX_ROWS, Cells
 from fireside.runtime.documents.extract import Extract, Omission
 from fireside.runtime.documents.formats import OLE
-from fireside.runtime.documents.spreadsheet.grid import (
-    GRAPHIC,
-    MAX_ROWS,
-    SheetRow,
-    Worksheet,
-)
+from fireside.runtime.documents.spreadsheet.grid import GRAPHIC, Worksheet
 
 # This is a million rows of some twenty columns.
 MAX_UNPACKED_BYTES = 10**9
@@ -65,13 +61,13 @@ def read_workbook(data: bytes, name: str) -> Extract:
     return Extract("\n\n".join(parts), omissions)
 
 
-def _to_csv(rows: list[SheetRow]) -> str:
+def _to_csv(rows: list[Cells]) -> str:
     """Write rows as CSV, without empty columns, and with one blank line for any gap."""
     used = sorted({column for row in rows for column, text in enumerate(row.values) if text})
     file = io.StringIO()
     writer = csv.writer(file, lineterminator="\n")
     for index, row in enumerate(rows):
-        if index and row.number > rows[index - 1].number + 1:
+        if index and row.line > rows[index - 1].line + 1:
             writer.writerow([])
         writer.writerow(row.values[column] if column < len(row.values) else "" for column in used)
     return file.getvalue().removesuffix("\n")
