@@ -1,6 +1,5 @@
 """Open the input of `batch`, `embed` or `rerank`: detect its format, and read its rows."""
 
-import io
 import os
 import re
 from codecs import BOM_UTF8
@@ -17,7 +16,7 @@ from fireside.cli.inputs.json_rows import array_rows, line_rows
 from fireside.cli.inputs.row import Row, normalize_name
 from fireside.cli.inputs.source import Source
 from fireside.runtime.core.errors import InvalidRequest
-from fireside.runtime.documents.formats import OLE, ZIP, Unreadable, detect_format
+from fireside.runtime.documents.formats import may_be_document
 
 Format = Literal["lines", "jsonl", "json", "csv", "tsv", "xlsx"]
 # Some programs write CSV under Excel's older suffix.
@@ -171,14 +170,9 @@ def _may_hold_rows(row: Row, key: str, names: Collection[str]) -> bool:
 def _detect_format(
     source: Source, dialect: Dialect, key: str, names: Collection[str]
 ) -> Format | None:
-    if source.head.startswith((ZIP, OLE)) or source.suffix in WORKBOOK_SUFFIXES:
+    # The reader of workbooks refuses any other document, and says what it is.
+    if may_be_document(source.head, source.name) or source.suffix in WORKBOOK_SUFFIXES:
         return "xlsx"
-    if document := detect_format(io.BytesIO(source.head), source.name):
-        description = document.description if isinstance(document, Unreadable) else document.value
-        raise InvalidRequest(
-            f"{source.name} is {description}, which has no rows to read",
-            "save its table as .xlsx or .csv, or ask about a document with `fireside chat -f`",
-        )
     top = source.first_lines()[: MAX_TITLE_ROWS + 1] or [""]
     first = top[0]
     if ARRAY_START.match(first):

@@ -69,7 +69,7 @@ def _require_workbook(data: bytes, file: str) -> None:
     if isinstance(found, Unreadable):
         raise InvalidRequest(f"{file} is {found.description}", hint)
     if found:
-        hint = "copy its table into a workbook, or ask about it with `fireside chat -f`"
+        hint = "save its table as .xlsx or .csv, or ask about it with `fireside chat -f`"
         raise InvalidRequest(f"{file} is {found.value}, which has no rows", hint)
     raise InvalidRequest(f"{file} is not an xlsx, xls or ods workbook", hint)
 
