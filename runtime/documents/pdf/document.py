@@ -2,7 +2,6 @@
 
 import re
 from contextlib import closing
-from enum import Enum
 from itertools import groupby
 
 import pypdfium2 as pdfium
@@ -14,19 +13,11 @@ from fireside.runtime.documents.formats import DAMAGED_HINT
 from fireside.runtime.documents.pdf.annotations import Annotations
 from fireside.runtime.documents.pdf.layout import mark_layout
 from fireside.runtime.documents.pdf.page import PageText
-from fireside.runtime.documents.pdf.scans import PageImage, classify_page
+from fireside.runtime.documents.pdf.scans import Unread, find_unread
 
 MAX_PAGES = 10_000
 MAX_RANGES_SHOWN = 10
 OCR_HINT = "add text with OCR (ocrmypdf --force-ocr)"
-
-
-class Unread(Enum):
-    """Why part of a page was not read. Each value is the marker that says so in the text."""
-
-    SCAN = "[This page is a scan, which was not read.]"
-    IMAGE = "[This page has a picture, which was not read.]"
-    GARBLED = "[Text on this page could not be read.]"
 
 
 def read_pdf(data: bytes, name: str, read_embedded: ReadEmbedded) -> Extract:
@@ -106,12 +97,7 @@ def _read_page(
         mark_layout(page, text)
         for note in annotations.page_notes(page, index, text):
             text.insert(note)
-        unread = None
-        if text.is_garbled:
-            unread = Unread.GARBLED
-        elif page_image := classify_page(page, text):
-            unread = Unread.SCAN if page_image is PageImage.WRITING else Unread.IMAGE
-        return str(text), unread
+        return str(text), find_unread(page, text)
 
 
 def _list_omissions(pages: list[Unread | None], name: str) -> list[Omission]:

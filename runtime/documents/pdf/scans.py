@@ -1,6 +1,6 @@
 """Render a page to tell whether it is blank, scanned text or another image."""
 
-from enum import Enum, auto
+from enum import Enum
 from typing import TYPE_CHECKING
 
 import pypdfium2 as pdfium
@@ -34,13 +34,18 @@ MIN_INK_CONTRAST = 50
 MIN_PAPER_LEVEL = 245
 
 
-class PageImage(Enum):
-    WRITING = auto()
-    IMAGE = auto()
+class Unread(Enum):
+    """Why part of a page was not read. Each value is the marker that says so in the text."""
+
+    SCAN = "[This page is a scan, which was not read.]"
+    IMAGE = "[This page has a picture, which was not read.]"
+    GARBLED = "[Text on this page could not be read.]"
 
 
-def classify_page(page: pdfium.PdfPage, text: PageText) -> PageImage | None:
-    """Classify what a page shows in place of text. None if it is blank, or its text suffices."""
+def find_unread(page: pdfium.PdfPage, text: PageText) -> Unread | None:
+    """Find what a page shows that its text lacks. None if it is blank, or its text suffices."""
+    if text.is_garbled:
+        return Unread.GARBLED
     if len(text.visible) > MAX_STAMP_CHARACTERS or 0 in page.get_size():
         return None
     objects = list(page.get_objects())
@@ -60,7 +65,7 @@ def classify_page(page: pdfium.PdfPage, text: PageText) -> PageImage | None:
     paper = np.median(grey)
     ink = np.abs(grey - paper) > MIN_INK_CONTRAST
     if ink.mean() < MAX_INK_SHARE and max(_count_lines(ink), _count_lines(ink.T)) >= MIN_LINES:
-        return PageImage.WRITING if is_filled or not boxes else PageImage.IMAGE
+        return Unread.SCAN if is_filled or not boxes else Unread.IMAGE
     is_titled = any(box.height >= MIN_TITLE_PT for box in boxes)
     if is_captioned or is_titled or (boxes and not is_filled):
         return None
@@ -68,7 +73,7 @@ def classify_page(page: pdfium.PdfPage, text: PageText) -> PageImage | None:
         # Rules and borders leave a page blank.
         ink = ink[np.ix_(ink.mean(axis=1) < 0.5, ink.mean(axis=0) < 0.5)]
     is_blank = ink.sum() < MIN_INK_PIXELS and (paper >= MIN_PAPER_LEVEL or not is_filled)
-    return None if is_blank else PageImage.IMAGE
+    return None if is_blank else Unread.IMAGE
 
 
 def _image_share(page: pdfium.PdfPage, objects: list[pdfium.PdfObject]) -> float:
