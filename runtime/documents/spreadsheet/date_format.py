@@ -3,7 +3,6 @@
 import datetime
 import re
 from collections.abc import Callable
-from functools import partial
 
 from fireside.runtime.documents.spreadsheet.format_code import (
     ISO_DATE,
@@ -28,9 +27,39 @@ def date_formatter(tokens: list[Token], is_1904: bool) -> Callable[[float], str]
     tokens = _mark_minutes(tokens)
     if _is_locale_dependent(tokens):
         tokens = _mark_minutes(sections(_iso_code(_units(tokens)))[0])
-    has_date = not _units(tokens).isdisjoint("ymd")
+    has_date, has_ampm = not _units(tokens).isdisjoint("ymd"), has(tokens, "ampm")
     places = sum(kind == "digit" for kind, _ in tokens)
-    return partial(_format_days, tokens, is_1904, has_date, has(tokens, "ampm"), places)
+
+    def format_days(days: float) -> str:
+        is_negative = days < 0 and not has_date
+        ticks = round((abs(days) if is_negative else days) * 86_400 * 10**places)
+        seconds, fraction = divmod(ticks, 10**places)
+        day = seconds // 86_400
+        moment = (EPOCH_1904 if is_1904 else EPOCH_1900) + datetime.timedelta(seconds=seconds)
+        if not is_1904 and 0 < day < 60:
+            moment += datetime.timedelta(days=1)
+        fields = dict(zip("ymdhns", moment.timetuple(), strict=False))
+        if not is_1904 and day in NONEXISTENT_DAYS:
+            fields |= zip("ymd", NONEXISTENT_DAYS[day], strict=True)
+        if has_ampm:
+            fields["h"] = moment.hour % 12 or 12
+        decimals = iter(f"{fraction:0{places}}")
+        parts = ["-"] if is_negative else []
+        for kind, text in tokens:
+            if kind == "date":
+                parts.append(_format_field(text, fields[text[0]], moment))
+            elif kind == "elapsed":
+                parts.append(f"{seconds // UNIT_SECONDS[text[0]]:0{len(text)}}")
+            elif kind == "ampm":
+                halves = text.upper() if len(text) > len("a/p") else text
+                parts.append(halves.split("/")[moment.hour // 12])
+            elif kind == "digit":
+                parts.append(next(decimals))
+            elif kind in ("literal", "point", "comma"):
+                parts.append(text)
+        return "".join(parts)
+
+    return format_days
 
 
 def _mark_minutes(tokens: list[Token]) -> list[Token]:
@@ -70,38 +99,6 @@ def _is_locale_dependent(tokens: list[Token]) -> bool:
         return True
     has_names = any(kind == "date" and text[:3] in ("mmm", "ddd") for kind, text in tokens)
     return has_names and not is_english
-
-
-def _format_days(
-    tokens: list[Token], is_1904: bool, has_date: bool, has_ampm: bool, places: int, days: float
-) -> str:
-    is_negative = days < 0 and not has_date
-    ticks = round((abs(days) if is_negative else days) * 86_400 * 10**places)
-    seconds, fraction = divmod(ticks, 10**places)
-    day = seconds // 86_400
-    moment = (EPOCH_1904 if is_1904 else EPOCH_1900) + datetime.timedelta(seconds=seconds)
-    if not is_1904 and 0 < day < 60:
-        moment += datetime.timedelta(days=1)
-    fields = dict(zip("ymdhns", moment.timetuple(), strict=False))
-    if not is_1904 and day in NONEXISTENT_DAYS:
-        fields |= zip("ymd", NONEXISTENT_DAYS[day], strict=True)
-    if has_ampm:
-        fields["h"] = moment.hour % 12 or 12
-    decimals = iter(f"{fraction:0{places}}")
-    parts = ["-"] if is_negative else []
-    for kind, text in tokens:
-        if kind == "date":
-            parts.append(_format_field(text, fields[text[0]], moment))
-        elif kind == "elapsed":
-            parts.append(f"{seconds // UNIT_SECONDS[text[0]]:0{len(text)}}")
-        elif kind == "ampm":
-            halves = text.upper() if len(text) > len("a/p") else text
-            parts.append(halves.split("/")[moment.hour // 12])
-        elif kind == "digit":
-            parts.append(next(decimals))
-        elif kind in ("literal", "point", "comma"):
-            parts.append(text)
-    return "".join(parts)
 
 
 def _format_field(code: str, value: int, moment: datetime.datetime) -> str:

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator
-from functools import partial
 from xml.etree.ElementTree import Element, iterparse
 from zipfile import ZipFile
 
@@ -70,7 +69,8 @@ class ContentReader:
             name = element.get(f"{TABLE}name", "")
             if name and (source is None or not name.startswith("'")):
                 is_hidden = element.get(f"{TABLE}style-name") in self._hidden
-                self.sheets.append(Worksheet(name, is_hidden, partial(_whole_grid, self._grid)))
+                grid = self._grid
+                self.sheets.append(Worksheet(name, is_hidden, lambda _: grid))
             self._begin_sheet()
         elif element.tag in (f"{NUMBER}date-style", f"{STYLE}style"):
             self._handle_style(element)
@@ -133,10 +133,6 @@ class ContentReader:
                 return f"-{text.strip()}"
             return text.strip()
         return text
-
-
-def _whole_grid(grid: Grid, max_rows: int) -> Grid:
-    return grid
 
 
 def _count(element: Element, what: str) -> int:

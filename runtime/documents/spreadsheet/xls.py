@@ -38,7 +38,26 @@ def xls_sheets(data: bytes, name: str) -> list[Worksheet]:
     formats = {
         style.xf_index: compiled(_format_code(book, style.format_key)) for style in book.xf_list
     }
-    read = partial(_read_sheet, name, formats, XLWT_AUTHOR in data)
+    general, is_from_xlwt = compiled("General"), XLWT_AUTHOR in data
+
+    def read(sheet: xlrd.sheet.Sheet, max_rows: int) -> Grid:
+        grid = Grid(name)
+        for row in range(sheet.nrows):
+            for column, kind in enumerate(sheet.row_types(row)):
+                if kind == xlrd.XL_CELL_TEXT and is_from_xlwt and not sheet.cell_value(row, column):
+                    grid.put_unreadable(range(row + 1, row + 2), column, "=", UNCALCULATED)
+                elif kind not in (xlrd.XL_CELL_EMPTY, xlrd.XL_CELL_BLANK):
+                    cell = sheet.cell(row, column)
+                    style = formats.get(cell.xf_index, general)
+                    grid.put(row + 1, column, _display_text(cell, style))
+            if grid.height >= max_rows:
+                return grid
+        for top, bottom, left, right in sheet.merged_cells:
+            grid.merged.append(Area(top + 1, left, bottom, right - 1))
+        for (row, column), note in sorted(sheet.cell_note_map.items()):
+            grid.comments[row + 1, column] = note.text
+        return grid
+
     return [
         Worksheet(sheet.name, bool(sheet.visibility), partial(read, sheet))
         for sheet in book.sheets()
@@ -49,30 +68,6 @@ def _format_code(book: xlrd.Book, key: int) -> str:
     code = book.format_map[key].format_str if key in book.format_map else None
     # xlrd fills in the built-in formats as they are in the United States.
     return code if code and code != std_format_strings.get(key) else BUILT_IN.get(key, "")
-
-
-def _read_sheet(
-    name: str,
-    formats: dict[int, NumberFormat],
-    is_from_xlwt: bool,
-    sheet: xlrd.sheet.Sheet,
-    max_rows: int,
-) -> Grid:
-    grid, general = Grid(name), NumberFormat("General", is_1904=False)
-    for row in range(sheet.nrows):
-        for column, kind in enumerate(sheet.row_types(row)):
-            if kind == xlrd.XL_CELL_TEXT and is_from_xlwt and not sheet.cell_value(row, column):
-                grid.put_unreadable(range(row + 1, row + 2), column, "=", UNCALCULATED)
-            elif kind not in (xlrd.XL_CELL_EMPTY, xlrd.XL_CELL_BLANK):
-                cell = sheet.cell(row, column)
-                grid.put(row + 1, column, _display_text(cell, formats.get(cell.xf_index, general)))
-        if grid.height >= max_rows:
-            return grid
-    for top, bottom, left, right in sheet.merged_cells:
-        grid.merged.append(Area(top + 1, left, bottom, right - 1))
-    for (row, column), note in sorted(sheet.cell_note_map.items()):
-        grid.comments[row + 1, column] = note.text
-    return grid
 
 
 def _display_text(cell: xlrd.sheet.Cell, style: NumberFormat) -> str:
