@@ -75,6 +75,11 @@ def is_on(setting: str | None) -> bool:
     return setting not in (None, "0", "false", "off")
 
 
+def drawing_lines(drawing: Element) -> Iterator[str]:
+    """Yield the paragraphs of a text box, a chart or a diagram."""
+    return ("".join(text.text or "" for text in line.iter("t")) for line in drawing.iter("p"))
+
+
 @cache
 def local_name(name: str) -> str:
     return name.rpartition("}")[2]

@@ -12,7 +12,7 @@ from zipfile import ZipFile
 
 from fireside.runtime.core.errors import InvalidRequest
 from fireside.runtime.documents.extract import SCRIPTS, STRUCK, add_marks
-from fireside.runtime.documents.office_package import Package, local_name
+from fireside.runtime.documents.office_package import Package, drawing_lines, local_name
 from fireside.runtime.documents.spreadsheet.date_format import EPOCH_1900, EPOCH_1904
 from fireside.runtime.documents.spreadsheet.format_code import BUILT_IN
 from fireside.runtime.documents.spreadsheet.grid import (
@@ -150,18 +150,11 @@ class SheetReader:
         return style.number((moment.replace(tzinfo=None) - epoch) / datetime.timedelta(days=1))
 
     def _extras(self, path: str) -> Iterator[str]:
-        package = self._package
-        for drawing in map(package.xml, package.related(path, "drawing")):
+        for drawing in map(self._package.xml, self._package.related(path, "drawing")):
             for element in drawing.iter():
-                name = element.tag
-                if name == "txBody":
-                    lines = (
-                        "".join(run.text or "" for run in paragraph.iterfind(".//t"))
-                        for paragraph in element.iterfind("p")
-                    )
-                    if text := "\n".join(lines).strip():
-                        yield f"[Text box: {text}]"
-                elif name in ("pic", "chart"):
+                if element.tag == "txBody" and (text := "\n".join(drawing_lines(element)).strip()):
+                    yield f"[Text box: {text}]"
+                elif element.tag in ("pic", "chart"):
                     yield GRAPHIC
 
 

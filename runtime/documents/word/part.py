@@ -14,7 +14,7 @@ from fireside.runtime.documents.extract import (
     add_marks,
     merged_cell_filler,
 )
-from fireside.runtime.documents.office_package import Package, is_on, value
+from fireside.runtime.documents.office_package import Package, drawing_lines, is_on, value
 from fireside.runtime.documents.word.equations import equation_text
 from fireside.runtime.documents.word.numbering import Numbering, Styles, format_number
 from fireside.runtime.documents.word.symbols import symbol_text
@@ -228,7 +228,7 @@ class WordPart:
                     texts.append(_chart_text(self._file.package.xml(self.target(item))))
                 case "relIds":
                     diagram = self._file.package.xml(self.target(item, "r:dm"))
-                    texts.append(f"[diagram: {'; '.join(_lines(diagram))}]")
+                    texts.append(f"[diagram: {'; '.join(filter(None, drawing_lines(diagram)))}]")
                 case _:
                     texts.append(self._image_marker(drawing))
         self._paragraph_style = style
@@ -281,15 +281,9 @@ def _field_address(instruction: str) -> str:
     return f" <{link[1]}>" if link else ""
 
 
-def _lines(drawing: Element) -> list[str]:
-    """List the paragraphs of a chart or a diagram."""
-    lines = ("".join(text.text or "" for text in line.iter("t")) for line in drawing.iter("p"))
-    return list(filter(None, lines))
-
-
 def _chart_text(chart: Element) -> str:
     """Write a chart's titles, and the values that it stores for each series."""
-    parts = _lines(chart)
+    parts = list(filter(None, drawing_lines(chart)))
     for series in chart.iter("ser"):
         labels, values = (
             {point.get("idx"): point.findtext("v") for point in points}
