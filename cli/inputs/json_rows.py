@@ -132,11 +132,9 @@ def _object_row(number: int, text: str, subject: str) -> Row:
     except UnicodeEncodeError:
         return Row(number, problem=f"{subject} has a JSON escape for half of a character")
     except (ValueError, RecursionError) as error:
-        reason = (
-            f"{error.msg} (character {error.pos + 1})"
-            if isinstance(error, JSONDecodeError)
-            else error
-        )
+        reason = str(error)
+        if isinstance(error, JSONDecodeError):
+            reason = f"{error.msg} (character {error.pos + 1})"
         return Row(number, problem=f"{subject} is not a whole JSON object: {reason}")
     return Row(number, fields)
 

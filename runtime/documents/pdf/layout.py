@@ -85,11 +85,7 @@ def _find_columns(rows: list[list[Phrase]]) -> list[Box]:
     # The fullest rows come first, since a heading in another may span several columns.
     for row in sorted(rows, key=len, reverse=True):
         for phrase in row:
-            overlapping = [
-                column_index
-                for column_index, span in enumerate(spans)
-                if _overlap(span, phrase.box) > 0
-            ]
+            overlapping = [i for i, span in enumerate(spans) if _overlap(span, phrase.box) > 0]
             if not overlapping:
                 spans.append(phrase.box)
             elif len(overlapping) == 1 and len(row) >= MIN_COLUMNS:
@@ -100,19 +96,16 @@ def _find_columns(rows: list[list[Phrase]]) -> list[Box]:
         for phrase in row:
             used_by[_column_of(phrase, spans)].add(number)
     # A heading on the left of its column may not overlap the numbers on its right.
-    for column_index in reversed(range(len(spans) - 1)):
-        if len(used_by[column_index]) == 1 and max(used_by[column_index]) < min(
-            used_by[column_index + 1], default=0
-        ):
-            spans[column_index] = spans[column_index].union(spans.pop(column_index + 1))
-            used_by[column_index] |= used_by.pop(column_index + 1)
+    for left in reversed(range(len(spans) - 1)):
+        right = left + 1
+        if len(used_by[left]) == 1 and max(used_by[left]) < min(used_by[right], default=0):
+            spans[left] = spans[left].union(spans.pop(right))
+            used_by[left] |= used_by.pop(right)
     return spans
 
 
 def _column_of(phrase: Phrase, columns: list[Box]) -> int:
-    return max(
-        range(len(columns)), key=lambda column_index: _overlap(columns[column_index], phrase.box)
-    )
+    return max(range(len(columns)), key=lambda index: _overlap(columns[index], phrase.box))
 
 
 def _overlap(first: Box, second: Box) -> float:
@@ -127,10 +120,8 @@ def _find_superscripts(line: list[int], text: PageText) -> Iterator[list[int]]:
         is_next = run or abs(box.left - base.right) < base.height / 4
         if is_next and box.height < MAX_SUPERSCRIPT_SIZE * base.height:
             base_ink = text.tight_box(base_index)
-            if (
-                text.tight_box(index).bottom
-                > base_ink.bottom + MIN_SUPERSCRIPT_RISE * base_ink.height
-            ):
+            min_bottom = base_ink.bottom + MIN_SUPERSCRIPT_RISE * base_ink.height
+            if text.tight_box(index).bottom > min_bottom:
                 run.append(index)
                 continue
         if run:

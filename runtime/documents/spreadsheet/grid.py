@@ -110,17 +110,12 @@ class Grid:
         further up, so that a title across a table does not come to look like its header.
         """
         row_numbers = sorted(self._rows)
-        areas = [
-            (
-                area,
-                row_numbers[
-                    bisect_left(row_numbers, area.top) : bisect_right(row_numbers, area.bottom)
-                ],
-            )
-            for area in self.merged
-        ]
+        cleared = []
+        for area in self.merged:
+            start = bisect_left(row_numbers, area.top)
+            rows = row_numbers[start : bisect_right(row_numbers, area.bottom)]
+            cleared.append((area, rows, *self._clear_area(area, rows)))
         self.merged = []
-        cleared = [(area, rows, *self._clear_area(area, rows)) for area, rows in areas]
         for area, _, text, _ in cleared:
             self.put(area.top, area.left, text)
         counts = {number: sum(map(bool, self._rows[number])) for number in row_numbers}

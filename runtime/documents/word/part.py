@@ -204,10 +204,8 @@ class WordPart:
             state = value(box, "checked")
             return "☒" if is_on(value(box, "default") if state is None else state) else "☐"
         if entries := boundary.findall("ffData/ddList/listEntry"):
-            chosen = value(boundary, "ffData/ddList/result") or value(
-                boundary, "ffData/ddList/default"
-            )
-            return entries[int(chosen or 0)].get("val", "")
+            menu = boundary.find("ffData/ddList")
+            return entries[int(value(menu, "result") or value(menu, "default") or 0)].get("val", "")
         return ""
 
     def _drawing(self, drawing: Element) -> str:
