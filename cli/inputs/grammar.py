@@ -24,7 +24,14 @@ def read_grammar(
         return Grammar("schema", read_schema(schema, folder), greedy=True)
     if isinstance(choices, str):
         choices = read_choices(choices, folder)
-    return None if choices is None else _choices_grammar(choices)
+    if choices is None:
+        return None
+    if len(choices) < 2:
+        raise InvalidRequest(
+            "--choices needs two or more answers",
+            "write --choices yes,no, or name a file that has one on each line",
+        )
+    return Grammar("choices", json.encode(choices).decode(), greedy=True)
 
 
 def read_choices(choices: str, folder: Path) -> list[str]:
@@ -44,12 +51,3 @@ def read_choices(choices: str, folder: Path) -> list[str]:
     else:
         answers = next(csv.reader([text.replace("\n", " ")], skipinitialspace=True), [])
     return [answer.strip() for answer in answers if answer.strip()]
-
-
-def _choices_grammar(choices: list[str]) -> Grammar:
-    if len(choices) < 2:
-        raise InvalidRequest(
-            "--choices needs two or more answers",
-            "write --choices yes,no, or name a file that has one on each line",
-        )
-    return Grammar("choices", json.encode(choices).decode(), greedy=True)

@@ -44,19 +44,14 @@ def find_row_with_names(sample: list[Cells], names: Collection[str]) -> Cells | 
 
 def count_names(row: Cells, names: Collection[str]) -> int:
     """Count the names that occur among a row's cells."""
-    return (
-        len({*map(normalize_name, names)}.intersection(map(normalize_name, row.values)))
-        if names
-        else 0
-    )
+    return len(set(map(normalize_name, names)) & set(map(normalize_name, row.values)))
 
 
 def find_header(sample: list[Cells], names: Collection[str], file: str) -> Cells:
     """Find the header among the first filled rows. The user expects the columns in `names`."""
     top = sample[: MAX_TITLE_ROWS + 1]
-    if (named := find_row_with_names(top, names)) and _has_only_title_above(
-        sample, index := sample.index(named)
-    ):
+    named = find_row_with_names(top, names)
+    if named and _has_only_title_above(sample, index := sample.index(named)):
         # A name that is merged down a header of two rows stands in both. So may one that is
         # also a label in the title, as in `Description,All open tickets`.
         for later, row in enumerate(top[index + 1 :], index + 1):

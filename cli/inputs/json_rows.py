@@ -20,16 +20,16 @@ NON_SPACE = re.compile(r"[^\s\ufeff]")
 SYNTAX_CHECKER = JSONDecoder(parse_int=len, parse_float=len, strict=False)
 
 
-def line_rows(source: Source, key: str, allow_text: bool, allow_objects: bool) -> Iterator[Row]:
-    """Yield a row for each line: `allow_text` text under `key`, JSON `allow_objects`, or both."""
+def line_rows(source: Source, key: str, row_format: str | None) -> Iterator[Row]:
+    """Yield a row for each line: its text under `key`, or an object. With no format, either."""
     lines = (line if len(line) > MAX_CHARACTERS else line.rstrip("\n") for line in source.lines())
     for number, line in enumerate(filter(str.strip, lines), 1):
         if problem := find_problem(line, "the line"):
             yield Row(number, problem=problem)
-        elif allow_text and not (allow_objects and _is_object(line)):
-            yield Row(number, {key: line})
-        else:
+        elif row_format == "jsonl" or (row_format is None and _is_object(line)):
             yield _object_row(number, line, "the line")
+        else:
+            yield Row(number, {key: line})
 
 
 def array_rows(source: Source, key: str) -> Iterator[Row]:

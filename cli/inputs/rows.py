@@ -107,7 +107,7 @@ class Rows:
         if self.format == "json":
             read = partial(array_rows, source, key)
         else:
-            read = partial(line_rows, source, key, self.format != "jsonl", self.format != "lines")
+            read = partial(line_rows, source, key, self.format)
         rows = read()
         first = list(islice(rows, 1))
         if first and dialect.format is None and _may_hold_rows(first[0], key, names):
