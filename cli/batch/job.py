@@ -26,6 +26,7 @@ from fireside.cli.inputs.rows import Rows
 from fireside.cli.terminal import progress
 from fireside.cli.terminal.output import note
 from fireside.runtime.core.errors import ContextOverflow, InvalidRequest
+from fireside.runtime.core.units import plural
 
 
 class BatchStats:
@@ -50,7 +51,7 @@ class BatchStats:
         self.counts[row_status(outcome)] += 1
         self.completion_tokens += outcome.get("usage", {}).get("completion_tokens", 0)
         done, total = self.num_rows, self.total_rows
-        count = f"{done:,}/{total:,}" if total else f"{done:,} rows"
+        count = f"{done:,}/{total:,}" if total else plural(done, "row")
         progress.show(f"{count}, {self.format_speed()}", done, total, "rows")
 
 

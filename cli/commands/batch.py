@@ -28,6 +28,7 @@ from fireside.runtime.core import system
 from fireside.runtime.core.config import CommandOptions
 from fireside.runtime.core.errors import FiresideError, InvalidRequest
 from fireside.runtime.core.paths import config_file
+from fireside.runtime.core.units import plural
 
 commands = typer.Typer()
 
@@ -138,7 +139,7 @@ def batch(
 def _summarize(job: BatchJob, show_stats: bool) -> None:
     stats, num_rows = job.stats, job.stats.num_rows
     if show_stats:
-        note(f"{num_rows - stats.num_skipped:,} rows, {stats.format_speed()}")
+        note(f"{plural(num_rows - stats.num_skipped, 'row')}, {stats.format_speed()}")
     if truncated := stats.counts["truncated"]:
         warn(f"{truncated:,} of {num_rows:,} replies were cut short ({job.results.truncated_hint})")
     if failed := stats.counts["failed"]:

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from zipfile import ZipFile
 
 from fireside.runtime.core.errors import InvalidRequest
+from fireside.runtime.core.units import plural
 from fireside.runtime.documents.extract import Extract, ReadEmbedded, are_illustrations
 from fireside.runtime.documents.office_package import Package, is_on, value
 from fireside.runtime.documents.word.part import WordFile, WordPart
@@ -29,9 +30,8 @@ def read_word(data: bytes, name: str, read_embedded: ReadEmbedded) -> Extract:
         )
     if count := main.num_page_images:
         pages = len(body) // CHARACTERS_PER_PAGE + count
-        noun = "picture" if count == 1 else "pictures"
         file.omit(
-            f"{count:,} page-sized {noun}, which may be scanned text",
+            f"{plural(count, 'page-sized picture')}, which may be scanned text",
             "save it as PDF and add text with OCR (ocrmypdf --redo-ocr)",
             is_minor=are_illustrations(count, pages, has_cover=body.startswith("[picture")),
         )
