@@ -1,1 +1,1 @@
-"""Many requests as one job: the rows of a table, or the parts of a long document."""
+"""Many requests as one job: the rows of a file, or the parts of a long document."""

@@ -76,15 +76,17 @@ class JsonResults:
 
         With `lenient`, a result may lack keys of its row, as those of version 0.1 do.
         """
-        heading = row.result_fields(QUESTION_KEYS, self._reserved)
+        row_fields = row.result_fields(QUESTION_KEYS, self._reserved)
         # Version 0.1 repeated only the id and the question, and of a bad row only the id.
-        question = [key for key in QUESTION_KEYS if key in heading]
-        required = ["id"] if "error" in content else ["id", "answer", *(question or heading)]
-        has_other_keys = set(content).difference(self._reserved) != set(heading)
+        question = [key for key in QUESTION_KEYS if key in row_fields]
+        required = ["id"] if "error" in content else ["id", "answer", *(question or row_fields)]
+        has_other_keys = set(content).difference(self._reserved) != set(row_fields)
         if has_other_keys and not lenient and "error" not in content:
             return None
         if all(key in content for key in required) and all(
-            content[key] in _stored_forms(value) for key, value in heading.items() if key in content
+            content[key] in _stored_forms(value)
+            for key, value in row_fields.items()
+            if key in content
         ):
             return row_status(content)
         return None

@@ -19,14 +19,15 @@ from fireside.runtime.core.errors import InvalidRequest
 from fireside.runtime.documents.cells import Cells
 
 SEPARATORS = ",;\t|"
-# ASCII's unit separator stands in for that of a table with one column, whose commas are text.
+# A table with one column is split at ASCII's unit separator, so that its commas stay text.
 NO_SEPARATOR = "\x1f"
 # Excel reads the separator from a first line such as `sep=;`.
 SEPARATOR_LINE = re.compile(r'"?sep=(.)"?[,;\t|]*\n')
 # A table that was copied from a chat may keep its Markdown code fence.
 FENCE = re.compile(r"```(csv|tsv)?\n?")
 SAMPLE_CHARACTERS = 20_000
-# In a one-column table, a longer cell that is also most of the file is probably joined rows.
+# In a one-column table, a cell with more lines than this, and most of the file's, is probably
+# rows that stray quotes have joined.
 MAX_LINES_OF_LONE_CELL = 10
 
 

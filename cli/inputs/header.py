@@ -52,8 +52,8 @@ def find_header(sample: list[Cells], names: Collection[str], file: str) -> Cells
     top = sample[: MAX_TITLE_ROWS + 1]
     named = find_row_with_names(top, names)
     if named and _has_only_title_above(sample, index := sample.index(named)):
-        # A name that is merged down a header of two rows stands in both. So may one that is
-        # also a label in the title, as in `Description,All open tickets`.
+        # The names may occur in a later row too: in a header of two rows, or where this row is
+        # a label in the title, as in `Description,All open tickets`.
         for later, row in enumerate(top[index + 1 :], index + 1):
             is_apart = later == index + 1 or row.after_blank or len(row.filled) > len(named.filled)
             has_names = count_names(row, names) == count_names(named, names)

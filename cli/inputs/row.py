@@ -12,7 +12,7 @@ from fireside.runtime.core.encoding import MAX_CHARACTERS
 
 
 class Row(Struct):
-    """A plain line has one field, named by the caller. A table's cells are all text."""
+    """A row's fields. A plain line has one, named by the caller. A table's are all text."""
 
     # Counted from 1. Blank rows are not counted.
     number: int
@@ -44,13 +44,13 @@ class Row(Struct):
         itself, get the prefix `input_`.
         """
         spelling = {self.key(name): name for name in ("id", *known)}
-        heading = {"id": self.id}
+        fields = {"id": self.id}
         for key, value in self.fields.items():
             name = spelling.get(key, key)
             while name in reserved or (name != spelling.get(key, key) and name in self.fields):
                 name = f"input_{name}"
-            heading[name] = value
-        return heading
+            fields[name] = value
+        return fields
 
 
 @lru_cache(maxsize=4096)

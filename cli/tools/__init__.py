@@ -1,1 +1,1 @@
-"""Tools for a chat: MCP servers and Python functions, and the loop that runs a model's calls."""
+"""Tools for a chat: MCP servers and Python functions, with their names and approvals."""

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from msgspec import Struct
 
+# Up to this share of pages may be images, plus the cover of a long enough document.
 MAX_IMAGE_PAGE_SHARE = 0.1
 MIN_PAGES_FOR_COVER = 5
 # The marks put before and after text whose format changes its meaning.

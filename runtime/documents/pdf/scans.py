@@ -19,7 +19,7 @@ MIN_CAPTION_CHARACTERS = 30
 MIN_TITLE_PT = 20
 # The share of the page that a scan covers. One pasted into a document lies within the margins.
 MIN_SCAN_SHARE = 0.55
-# A smaller image under a heading is not searched for writing.
+# A captioned image that covers less of the page is not searched for writing.
 MIN_EXCERPT_SHARE = 0.2
 # The longer side of the rendered page, and sizes on that scale.
 RENDER_PIXELS = 1000
