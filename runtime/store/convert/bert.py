@@ -1,14 +1,11 @@
 """Converts the BERT architecture: a sentence-transformers embedding model, or a cross-encoder."""
 
-from typing import Any
-
 from gguf import PoolingType
 from msgspec import structs
 
-from fireside.runtime.store.convert.source import Checkpoint, expect, require
-from fireside.runtime.store.convert.tensors import TensorPool
+from fireside.runtime.store.convert.source import Checkpoint, Tensor, expect, require
 from fireside.runtime.store.convert.vocabulary import wordpiece_metadata
-from fireside.runtime.store.convert.writer import GgufSpec, OutputTensor
+from fireside.runtime.store.convert.writer import GgufSpec
 
 LAYER_TENSORS = {
     "attn_q": "attention.self.query",
@@ -24,28 +21,30 @@ POOLING = {"mean": PoolingType.MEAN, "mean_tokens": PoolingType.MEAN}
 POOLING |= {"cls": PoolingType.CLS, "cls_token": PoolingType.CLS}
 
 
-def convert(source: Checkpoint, config: dict[str, Any], tensors: TensorPool) -> list[GgufSpec]:
+def convert(source: Checkpoint) -> list[GgufSpec]:
+    config = source.config
     expect(config, hidden_act="gelu", position_embedding_type="absolute", is_decoder=False)
     is_reranker = "BertForSequenceClassification" in config.get("architectures", [])
     pooling = PoolingType.RANK if is_reranker else _pooling(source)
-    tensors.strip_prefix("bert.")
-    token_embeddings = tensors.take("embeddings.word_embeddings.weight")
-    token_types = tensors.take("embeddings.token_type_embeddings.weight", keep_f32=True)
-    positions = tensors.take("embeddings.position_embeddings.weight", keep_f32=True)
+    # A model with a task head keeps its base model under this prefix.
+    source.unused = {name.removeprefix("bert."): tensor for name, tensor in source.unused.items()}
+    token_embeddings = source.take("embeddings.word_embeddings.weight")
+    token_types = source.take("embeddings.token_type_embeddings.weight", keep_f32=True)
+    positions = source.take("embeddings.position_embeddings.weight", keep_f32=True)
     gguf_tensors = {
         "token_embd.weight": token_embeddings,
         "token_types.weight": token_types,
         "position_embd.weight": positions,
-        **tensors.take_with_bias("token_embd_norm", "embeddings.LayerNorm"),
+        **source.take_with_bias("token_embd_norm", "embeddings.LayerNorm"),
     }
     for n in range(config["num_hidden_layers"]):
         for gguf_name, hf_name in LAYER_TENSORS.items():
-            gguf_tensors |= tensors.take_with_bias(
+            gguf_tensors |= source.take_with_bias(
                 f"blk.{n}.{gguf_name}", f"encoder.layer.{n}.{hf_name}"
             )
     if is_reranker:
-        gguf_tensors |= _classifier(tensors)
-    tensors.drop("pooler.", "position_ids")
+        gguf_tensors |= _classifier(source)
+    source.drop("pooler.", "position_ids")
 
     hparams = {
         "context_length": config["max_position_embeddings"],
@@ -62,9 +61,9 @@ def convert(source: Checkpoint, config: dict[str, Any], tensors: TensorPool) -> 
     return [GgufSpec("model.gguf", "bert", metadata, gguf_tensors)]
 
 
-def _classifier(tensors: TensorPool) -> dict[str, OutputTensor]:
-    head = tensors.take_with_bias("cls", "pooler.dense")
-    head |= tensors.take_with_bias("cls.output", "classifier")
+def _classifier(source: Checkpoint) -> dict[str, Tensor]:
+    head = source.take_with_bias("cls", "pooler.dense")
+    head |= source.take_with_bias("cls.output", "classifier")
     labels = head["cls.output.weight"].shape[0]
     require(labels == 1, f"it is a classifier with {labels} labels, and a reranker gives one score")
     return {name: structs.replace(tensor, keep_f32=True) for name, tensor in head.items()}

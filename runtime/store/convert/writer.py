@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 
 from fireside.runtime.core.errors import FiresideError
 from fireside.runtime.store.convert import estimate
-from fireside.runtime.store.convert.source import DTYPE_BYTES, SourceTensor
+from fireside.runtime.store.convert.source import DTYPE_BYTES, Tensor
 from fireside.runtime.store.header import Header
-from fireside.runtime.store.reporter import Reporter
+from fireside.runtime.store.reporter import Quantize, Reporter
 
 # The quants that are written here, without llama.cpp.
 DIRECT_QUANTS = {
@@ -27,34 +27,6 @@ ALIGNMENT = 32
 SLICE_ELEMENTS = 1 << 22
 
 
-class OutputTensor(Struct, frozen=True):
-    # The weights in the repository, or values computed from its settings.
-    data: SourceTensor | list[float]
-    # For Q and K projections: the head dimension. ggml's RoPE needs each head's rows interleaved.
-    rope_head_dim: int = 0
-    # llama.cpp needs float32 for a table that it adds to activations, such as the positions.
-    keep_f32: bool = False
-    # For fused gate and up projections: which half of each expert's rows this is, 0 or 1.
-    half: int | None = None
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        if not isinstance(self.data, SourceTensor):
-            return (len(self.data),)
-        if self.half is None:
-            return self.data.shape
-        experts, rows, columns = self.data.shape
-        return experts, rows // 2, columns
-
-    @property
-    def is_quantizable(self) -> bool:
-        return len(self.shape) in (2, 3) and self.shape[-1] % 32 == 0 and not self.keep_f32
-
-    def num_bytes(self, ggml_type: Type) -> int:
-        block, block_bytes = gguf.GGML_QUANT_SIZES[ggml_type]
-        return math.prod(self.shape) // block * block_bytes
-
-
 class GgufSpec(Struct):
     """The contents of a GGUF file that is yet to be written."""
 
@@ -62,20 +34,19 @@ class GgufSpec(Struct):
     architecture: str
     # Integers are written as uint32 and floats as float32, as llama.cpp reads them.
     metadata: dict[str, Any]
-    tensors: dict[str, OutputTensor]
+    tensors: dict[str, Tensor]
 
     @property
     def lossless_quant(self) -> str:
         """The type that holds the checkpoint's matrices without rounding."""
-        matrices = [tensor.data for tensor in self.tensors.values() if tensor.is_quantizable]
-        dtypes = {data.dtype for data in matrices if isinstance(data, SourceTensor)}
+        dtypes = {tensor.dtype for tensor in self.tensors.values() if tensor.is_quantizable}
         return dtypes.pop() if len(dtypes) == 1 else "F32"
 
     def types(self, quant: str) -> dict[str, Type]:
         """Return each tensor's type: exact for `DIRECT_QUANTS`, and else an estimate."""
         output_layer = "output.weight" if "output.weight" in self.tensors else "token_embd.weight"
 
-        def type_of(name: str, tensor: OutputTensor) -> Type:
+        def type_of(name: str, tensor: Tensor) -> Type:
             if not tensor.is_quantizable:
                 return Type.F32
             if quant in DIRECT_QUANTS:
@@ -89,6 +60,36 @@ class GgufSpec(Struct):
             name: self.tensors[name].num_bytes(ggml_type)
             for name, ggml_type in self.types(quant).items()
         }
+
+
+class FileConversion(Struct, frozen=True):
+    """Writes one file: directly, or as an unquantized copy that llama.cpp quantizes."""
+
+    output: GgufSpec
+    quant: str
+
+    @property
+    def scratch_bytes(self) -> int:
+        """The size of the unquantized copy, which is deleted once the file is complete."""
+        if self.quant in DIRECT_QUANTS:
+            return 0
+        return sum(self.output.tensor_bytes(self.output.lossless_quant).values())
+
+    def run(
+        self, weights: dict[str, Path], target: Path, reporter: Reporter, quantize: Quantize
+    ) -> None:
+        unquantized = target.with_name(f"unquantized-{target.name}")
+        try:
+            if self.quant in DIRECT_QUANTS:
+                _write(self.output, self.quant, weights, target, reporter)
+            else:
+                _write(self.output, self.output.lossless_quant, weights, unquantized, reporter)
+                quantize(unquantized, target, self.quant, reporter)
+        except BaseException:
+            target.unlink(missing_ok=True)
+            raise
+        finally:
+            unquantized.unlink(missing_ok=True)
 
 
 def file_sizes(output: GgufSpec) -> dict[str, int]:
@@ -119,7 +120,7 @@ def planned_header(output: GgufSpec, quant: str) -> Header:
     )
 
 
-def write(
+def _write(
     output: GgufSpec, quant: str, weights: dict[str, Path], target: Path, reporter: Reporter
 ) -> None:
     label, total_bytes = f"converting to {output.name}", sum(output.tensor_bytes(quant).values())
@@ -156,44 +157,40 @@ def _gguf_writer(output: GgufSpec, quant: str) -> gguf.GGUFWriter:
     return writer
 
 
-def _write_tensor(
-    tensor: OutputTensor, ggml_type: Type, weights: dict[str, Path], out: BinaryIO
-) -> None:
-    source = tensor.data
-    if not isinstance(source, SourceTensor):
-        out.write(np.array(source, "<f4").tobytes())
+def _write_tensor(tensor: Tensor, ggml_type: Type, weights: dict[str, Path], out: BinaryIO) -> None:
+    if tensor.values:
+        out.write(np.array(tensor.values, "<f4").tobytes())
         return
-    columns, group = source.shape[-1], tensor.rope_head_dim or 1
+    columns, group = tensor.shape[-1], tensor.rope_head_dim or 1
     # A slice holds whole heads, since rows are permuted within a head.
     slice_rows = max(1, SLICE_ELEMENTS // (columns * group)) * group
-    slice_bytes = slice_rows * columns * DTYPE_BYTES[source.dtype]
-    is_copied = ggml_type.name == source.dtype
-    with weights[source.file].open("rb") as file:
-        for start, num_bytes in _slices(source, tensor.half, slice_bytes):
+    slice_bytes = slice_rows * columns * DTYPE_BYTES[tensor.dtype]
+    is_copied = ggml_type.name == tensor.dtype
+    with weights[tensor.file].open("rb") as file:
+        for start, num_bytes in _slices(tensor, slice_bytes):
             file.seek(start)
             data = file.read(num_bytes)
             if len(data) < num_bytes:
                 raise FiresideError(
-                    f"the repository's {source.file} is cut short", "tell its owner"
+                    f"the repository's {tensor.file} is cut short", "tell its owner"
                 )
-            rows: NDArray[Any] = np.frombuffer(data, f"<u{DTYPE_BYTES[source.dtype]}")
+            rows: NDArray[Any] = np.frombuffer(data, f"<u{DTYPE_BYTES[tensor.dtype]}")
             if tensor.rope_head_dim:
                 rows = rows.reshape(-1, 2, tensor.rope_head_dim // 2, columns).swapaxes(1, 2)
             rows = rows.reshape(-1, columns)
             if not is_copied:
-                rows = gguf.quants.quantize(_to_float32(rows, source.dtype), ggml_type)
+                rows = gguf.quants.quantize(_to_float32(rows, tensor.dtype), ggml_type)
             out.write(rows.tobytes())
 
 
-def _slices(source: SourceTensor, half: int | None, max_bytes: int) -> list[tuple[int, int]]:
+def _slices(tensor: Tensor, max_bytes: int) -> list[tuple[int, int]]:
     """List the offset and size in bytes of each piece to read."""
-    end = source.start + source.num_bytes
-    if half is None:
-        offsets = range(source.start, end, max_bytes)
-        return [(offset, min(max_bytes, end - offset)) for offset in offsets]
-    half_bytes = source.num_bytes // source.shape[0] // 2
-    offsets = range(source.start + half * half_bytes, end, 2 * half_bytes)
-    return [(offset, half_bytes) for offset in offsets]
+    start, num_bytes = tensor.start, tensor.num_bytes(Type[tensor.dtype])
+    if tensor.half is None:
+        return [(start + n, min(max_bytes, num_bytes - n)) for n in range(0, num_bytes, max_bytes)]
+    num_experts = tensor.shape[0]
+    half_bytes = num_bytes // num_experts
+    return [(start + (2 * n + tensor.half) * half_bytes, half_bytes) for n in range(num_experts)]
 
 
 def _to_float32(bits: NDArray[Any], dtype: str) -> NDArray[np.float32]:

@@ -20,7 +20,7 @@ from fireside.runtime.store.stored import StoredModel
 from fireside.runtime.store.variants import RepoContents, Variant
 
 if TYPE_CHECKING:
-    from fireside.runtime.store.convert.job import FileConversion
+    from fireside.runtime.store.convert.writer import FileConversion
 
 # llama.cpp cannot quantize a projector, which is small anyway.
 PROJECTOR_QUANT = "Q8_0"
@@ -140,7 +140,6 @@ def _plan_from_safetensors(
     repository: Repository, ref: Reference, gpu_memory: GpuMemory
 ) -> PullPlan:
     from fireside.runtime.store.convert import writer
-    from fireside.runtime.store.convert.job import FileConversion
     from fireside.runtime.store.convert.plan import plan_conversion
 
     repo = repository.name
@@ -153,19 +152,18 @@ def _plan_from_safetensors(
         raise NotFound(
             f"{repo} has no GGUF files, so no {ref.file}", f"pull {repo} alone, to convert it"
         )
-    conversion = plan_conversion(repository)
-    model, *projectors = conversion.outputs
+    checkpoint, (model, *projectors) = plan_conversion(repo, repository.paths, repository.read)
     sizes = writer.file_sizes(model)
     quant, notes = _conversion_quant(repo, ref, sizes, gpu_memory)
-    sources = [repository.file(path) for path in conversion.weights]
-    source_digest = "".join([conversion.digest, *(file.checksum for file in sources)])
+    sources = [repository.file(path) for path in checkpoint.weight_files]
+    source_digest = "".join([checkpoint.digest.hexdigest(), *(file.checksum for file in sources)])
 
     def output_file(name: str, num_bytes: int) -> File:
         return File(name, num_bytes, hashlib.sha256((source_digest + name).encode()).hexdigest())
 
-    conversions, projector = {model.name: FileConversion(model, quant)}, None
+    conversions, projector = {model.name: writer.FileConversion(model, quant)}, None
     for output in projectors:
-        conversions[output.name] = FileConversion(output, PROJECTOR_QUANT)
+        conversions[output.name] = writer.FileConversion(output, PROJECTOR_QUANT)
         projector = output_file(output.name, writer.file_sizes(output)[PROJECTOR_QUANT])
     folder = manifest.folder_for(repo, quant, ref.revision)
     old = manifest.read(folder)

@@ -47,9 +47,9 @@ def test_a_named_k_quant_is_made_and_then_kept(hub):
 @pytest.mark.parametrize("quant", estimate.QUANT_MIXES)
 def test_each_quants_size_is_close_to_its_estimate(hub, pull_here, quant):
     hub.repos["a/m"] = tiny_repository({"num_hidden_layers": 8})
-    estimate_bytes = writer.file_sizes(
-        plan.plan_conversion(Repository("a/m", "main", PullReporter().notify)).outputs[0]
-    )[quant]
+    repository = Repository("a/m", "main", PullReporter().notify)
+    _, [output] = plan.plan_conversion("a/m", repository.paths, repository.read)
+    estimate_bytes = writer.file_sizes(output)[quant]
     model = pull_here(quant)
     assert read_header(model.path).quant == quant
     assert model.size == pytest.approx(estimate_bytes, rel=0.05)
