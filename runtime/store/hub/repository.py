@@ -2,8 +2,8 @@
 
 import re
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
-from functools import partial
+from contextlib import AbstractContextManager, contextmanager
+from functools import cache, partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -45,7 +45,8 @@ class Repository:
         self.name = info.id if info.id.lower() == name.lower() else name
         self.commit = info.sha or revision
         self._sizes = {file.rfilename: file.size for file in info.siblings or []}
-        self._files: dict[str, File] = {}
+        # Returns a file's size and checksum, asking the hub only once.
+        self.file = cache(self._fetch_metadata)
         self.paths = [path for path in self._sizes if is_safe_path(path)]
         self.unsafe_paths = [path for path in self._sizes if not is_safe_path(path)]
         self.contents = RepoContents(self.paths, self.size)
@@ -53,11 +54,6 @@ class Repository:
     def size(self, path: str) -> int:
         # Mirrors may leave sizes out of the listing.
         return self._sizes[path] or self.file(path).size
-
-    def request(self, send: Callable[[], Result]) -> Result:
-        """Call `send`, retrying transient failures and translating permanent ones."""
-        with translate_errors(self.name):
-            return with_retries(send, self._notify, HUB)
 
     def has_all_shards(self, variant: Variant) -> bool:
         return all(path in self._sizes for path in variant.paths)
@@ -67,18 +63,12 @@ class Repository:
             raise NotFound(f"{self.name} lacks the part {missing[0]}", "pull another quant")
         return sum(map(self.size, variant.paths))
 
-    def file(self, path: str) -> File:
-        """Return a file's size and checksum, asking the hub only once."""
-        if path not in self._files:
-            self._files[path] = self._fetch_metadata(path)
-        return self._files[path]
-
     def _fetch_metadata(self, path: str) -> File:
         # Some mirrors know a checksum only by branch. The bytes still come from the commit, so a
         # push in between fails the check.
         for revision in (self.commit, self._revision):
             url = hf.hf_hub_url(self.name, path, revision=revision)
-            found = self.request(partial(hf.get_hf_file_metadata, url))
+            found = self._request(partial(hf.get_hf_file_metadata, url))
             if found.size is not None and found.etag and CHECKSUM_PATTERN.fullmatch(found.etag):
                 return File(path, found.size, found.etag)
         raise FiresideError(
@@ -89,16 +79,11 @@ class Repository:
         """Fetch the start of a file."""
 
         def read_prefix() -> bytes:
-            data = bytearray()
             headers = {"Accept-Encoding": "identity", "Range": f"bytes=0-{max_bytes - 1}"}
             with self.stream(path, headers) as response:
-                for chunk in response.iter_bytes():
-                    data += chunk
-                    if len(data) >= max_bytes:
-                        break
-            return bytes(data[:max_bytes])
+                return read_at_most(response, max_bytes)
 
-        return self.request(read_prefix)
+        return self._request(read_prefix)
 
     def header(self, shards: list[str], arrays: Collection[str] = ()) -> Header:
         """Fetch a model's header from the start of each of its shards."""
@@ -109,13 +94,29 @@ class Repository:
             ]
         )
 
-    @contextmanager
-    def stream(self, path: str, headers: dict[str, str]) -> Iterator[httpx2.Response]:
-        # The client drops the token when it follows a redirect to another host.
-        headers = build_hf_headers() | headers
+    def stream(self, path: str, headers: dict[str, str]) -> AbstractContextManager[httpx2.Response]:
         url = hf.hf_hub_url(self.name, path, revision=self.commit)
-        with hf.get_session().stream(
-            "GET", url, headers=headers, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT
-        ) as response:
-            hf.hf_raise_for_status(response)
-            yield response
+        return get(url, headers, constants.HF_HUB_DOWNLOAD_TIMEOUT)
+
+    def _request(self, send: Callable[[], Result]) -> Result:
+        """Call `send`, retrying transient failures and translating permanent ones."""
+        with translate_errors(self.name):
+            return with_retries(send, self._notify, HUB)
+
+
+@contextmanager
+def get(url: str, headers: dict[str, str], timeout_s: float) -> Iterator[httpx2.Response]:
+    # The client drops the token when it follows a redirect to another host.
+    headers = build_hf_headers() | headers
+    with hf.get_session().stream("GET", url, headers=headers, timeout=timeout_s) as response:
+        hf.hf_raise_for_status(response)
+        yield response
+
+
+def read_at_most(response: httpx2.Response, max_bytes: int) -> bytes:
+    data = bytearray()
+    for chunk in response.iter_bytes():
+        data += chunk
+        if len(data) >= max_bytes:
+            break
+    return bytes(data[:max_bytes])

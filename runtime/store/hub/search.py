@@ -2,15 +2,15 @@
 
 import re
 from contextlib import suppress
+from urllib.parse import urlencode
 
-import huggingface_hub as hf
 import msgspec
 from huggingface_hub import constants
-from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from fireside.runtime.core.errors import InvalidRequest
 from fireside.runtime.store.header import HEAD_KINDS, UNSUPPORTED_HEADS
 from fireside.runtime.store.hub.errors import check_settings, translate_errors
+from fireside.runtime.store.hub.repository import get, read_at_most
 from fireside.runtime.store.reference import Reference, parse
 
 MAX_RESULTS = 20
@@ -49,29 +49,19 @@ class _ModelInfo(msgspec.Struct):
 def search(words: list[str]) -> list[SearchHit]:
     """Return the matching repositories, the most downloaded first."""
     check_settings()
-    query: dict[str, str | int | list[str]] = {
+    query = {
         "search": " ".join(words),
         "filter": "gguf",
         "sort": "downloads",
         "limit": MAX_RESULTS,
         "expand": ["downloads", "pipeline_tag", "gguf"],
     }
-    body = bytearray()
+    url = f"{constants.ENDPOINT}/api/models?{urlencode(query, doseq=True)}"
     # The library's own `list_models` has no time limit, and retries for half a minute if offline.
-    with translate_errors("the search"):
-        with hf.get_session().stream(
-            "GET",
-            f"{constants.ENDPOINT}/api/models",
-            params=query,
-            headers=build_hf_headers(),
-            timeout=TIMEOUT_S,
-        ) as response:
-            hf.hf_raise_for_status(response)
-            for chunk in response.iter_bytes():
-                body += chunk
-                if len(body) > MAX_RESPONSE_BYTES:
-                    raise ValueError
-        rows = msgspec.json.decode(body, type=list[msgspec.Raw])
+    with translate_errors("the search"), get(url, {}, TIMEOUT_S) as response:
+        rows = msgspec.json.decode(
+            read_at_most(response, MAX_RESPONSE_BYTES), type=list[msgspec.Raw]
+        )
     return [hit for row in rows[:MAX_RESULTS] if (hit := _parse_row(row))]
 
 
