@@ -40,28 +40,19 @@ def download(
     def stored_bytes() -> int:
         return path.stat().st_size
 
-    def is_incomplete() -> bool:
-        return total_bytes is None or stored_bytes() < total_bytes
-
-    def fetch_range() -> None:
-        # The last attempt's connection may have broken after the final byte.
-        if is_incomplete():
+    def fetch_rest() -> None:
+        if total_bytes is None:
+            _append_range(open_stream, path, reporter, label, None)
+            return
+        while (start := stored_bytes()) < total_bytes:
             _append_range(open_stream, path, reporter, label, total_bytes)
+            if stored_bytes() <= start:
+                raise FiresideError(f"{server} sent only a part of the file", "try again")
 
     path.touch()
-    while is_incomplete():
-        before = stored_bytes()
-        with_retries(
-            fetch_range,
-            reporter.notify,
-            server,
-            fail_if_offline=fail_if_offline,
-            progress=stored_bytes,
-        )
-        if total_bytes is None:
-            return
-        if stored_bytes() <= before:
-            raise FiresideError(f"{server} sent only a part of the file", "try again")
+    with_retries(
+        fetch_rest, reporter.notify, server, fail_if_offline=fail_if_offline, progress=stored_bytes
+    )
 
 
 def _append_range(
