@@ -31,13 +31,13 @@ class PullPlan(Struct):
     manifest: Manifest
     # Reads the model's header, with the metadata arrays named, without fetching any weights.
     header: Callable[[Collection[str]], Header]
-    # What to download: the model's files themselves, or the weights that they are converted from.
-    sources: list[File]
-    # Only for a conversion: the job for each output path, and the model's bytes in every quant.
+    # What was decided and why, for the user.
+    notes: list[str]
+    # The rest is only for a conversion: the safetensors files to download, the job for each
+    # output path, and the model's bytes in every quant.
+    weights: list[File] = []
     conversions: "dict[str, FileConversion]" = {}
     quant_sizes: dict[str, int] = {}
-    # What was decided and why, for the user.
-    notes: list[str] = []
 
 
 def plan_pull(repository: Repository, ref: Reference, gpu_memory: GpuMemory) -> PullPlan:
@@ -92,7 +92,7 @@ def _plan_from_gguf(repository: Repository, ref: Reference, gpu_memory: GpuMemor
     )
     new = structs.replace(new, head=_select_head(repository, new, old, notes))
     header = partial(repository.header, variant.paths)
-    return PullPlan(folder, new, header, new.all_files, notes=notes)
+    return PullPlan(folder, new, header, notes)
 
 
 def _stored_copy(repo: str, ref: Reference) -> StoredModel | None:
@@ -155,8 +155,8 @@ def _plan_from_safetensors(
     checkpoint, (model, *projectors) = plan_conversion(repo, repository.paths, repository.read)
     sizes = writer.file_sizes(model)
     quant, notes = _conversion_quant(repo, ref, sizes, gpu_memory)
-    sources = [repository.file(path) for path in checkpoint.weight_files]
-    source_digest = "".join([checkpoint.digest.hexdigest(), *(file.checksum for file in sources)])
+    weights = [repository.file(path) for path in checkpoint.weight_files]
+    source_digest = "".join([checkpoint.digest.hexdigest(), *(file.checksum for file in weights)])
 
     def output_file(name: str, num_bytes: int) -> File:
         return File(name, num_bytes, hashlib.sha256((source_digest + name).encode()).hexdigest())
@@ -176,15 +176,8 @@ def _plan_from_safetensors(
         revision=ref.revision,
         commit=repository.commit,
     )
-    return PullPlan(
-        folder,
-        new,
-        lambda _: writer.planned_header(model, quant),
-        sources,
-        conversions,
-        sizes,
-        notes=notes,
-    )
+    header = partial(writer.planned_header, model, quant)
+    return PullPlan(folder, new, lambda _: header(), notes, weights, conversions, sizes)
 
 
 def _conversion_quant(

@@ -1,10 +1,12 @@
 """Pulls a model into the store. It is listed only once all of its files are complete."""
 
 import errno
+import hashlib
 import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -13,7 +15,8 @@ from msgspec import structs
 from fireside.runtime.core.errors import FiresideError
 from fireside.runtime.core.units import size
 from fireside.runtime.store import library, manifest
-from fireside.runtime.store.hub.files import downloaded_bytes, fetch_file, matches_checksum
+from fireside.runtime.store.download import download
+from fireside.runtime.store.hub.errors import HUB, translate_errors
 from fireside.runtime.store.hub.origin import open_repository
 from fireside.runtime.store.hub.plan import PullPlan, plan_pull
 from fireside.runtime.store.hub.repository import Repository
@@ -22,6 +25,8 @@ from fireside.runtime.store.manifest import File
 from fireside.runtime.store.reference import Reference
 from fireside.runtime.store.reporter import Quantize, Reporter
 from fireside.runtime.store.stored import StoredModel
+
+CHUNK_BYTES = 1 << 20
 
 
 def pull(
@@ -42,7 +47,7 @@ def dry_run_lines(plan: PullPlan, reporter: Reporter) -> Iterator[str]:
     if not (outdated := _outdated_files(plan, reporter)):
         yield f"{plan.manifest.name} is up to date"
         return
-    for file in _downloads(plan, outdated):
+    for file in plan.weights or outdated:
         yield f"would download {file.name} ({size(_remaining_bytes(plan, file))})"
     if plan.conversions:
         for file in outdated:
@@ -66,14 +71,9 @@ def _outdated_files(plan: PullPlan, reporter: Reporter) -> list[File]:
             return False
         # Only a file that was written after its manifest has to be hashed again.
         is_untouched = stat.st_mtime_ns <= manifest_stat.st_mtime_ns
-        return is_untouched or matches_checksum(path, file, reporter)
+        return is_untouched or _matches_checksum(path, file, reporter)
 
     return [file for file in plan.manifest.all_files if not is_stored(file)]
-
-
-def _downloads(plan: PullPlan, outdated: list[File]) -> list[File]:
-    """List the files to download. A conversion needs all of its weights, whatever changed."""
-    return plan.sources if plan.conversions else outdated
 
 
 def _execute(
@@ -85,10 +85,11 @@ def _execute(
         reporter.notify(f"{new.name} is up to date")
         return
 
-    sources = _downloads(plan, outdated)
     _check_space(plan, outdated)
     staging.mkdir(parents=True, exist_ok=True)
-    staged = {file.path: fetch_file(repository, file, staging, reporter) for file in sources}
+    # A conversion needs all of its weights, whichever of its outputs is outdated.
+    sources = plan.weights or outdated
+    staged = {file.path: _fetch_file(repository, file, staging, reporter) for file in sources}
     if plan.conversions:
         weights, staged = staged, {file.path: staging / file.name for file in outdated}
         for file in outdated:
@@ -113,6 +114,35 @@ def _execute(
     reporter.notify(f"pulled {new.name} ({size(sum(file.size for file in new.all_files))}{head})")
 
 
+def _fetch_file(repository: Repository, file: File, folder: Path, reporter: Reporter) -> Path:
+    """Return the verified file in `folder`. It is named by checksum, so versions never mix."""
+    complete, part = folder / file.checksum, folder / f"{file.checksum}.part"
+    if complete.exists():
+        return complete
+    open_stream, label = partial(repository.stream, file.path), f"downloading {file.name}"
+    with translate_errors(repository.name):
+        download(open_stream, part, reporter, label=label, server=HUB, total_bytes=file.size)
+    if not _matches_checksum(part, file, reporter):
+        part.unlink()
+        raise FiresideError(
+            f"{file.name} does not match the hub's checksum, and was thrown away", "pull again"
+        )
+    return part.replace(complete)
+
+
+def _matches_checksum(path: Path, file: File, reporter: Reporter) -> bool:
+    """Compare with the hub's checksum: a SHA-256 for LFS files, else Git's SHA-1 of the blob."""
+    is_lfs = len(file.checksum) == 64
+    digest = hashlib.sha256() if is_lfs else hashlib.sha1(b"blob %d\0" % file.size)
+    label = f"checking {file.name}"
+    reporter.progress(label, 0, file.size)
+    with path.open("rb") as data:
+        while chunk := data.read(CHUNK_BYTES):
+            digest.update(chunk)
+            reporter.progress(label, data.tell(), file.size)
+    return digest.hexdigest() == file.checksum
+
+
 def _move_into_place(staged: Path, target: Path) -> None:
     with staged.open("rb") as file:
         os.fsync(file.fileno())
@@ -120,12 +150,13 @@ def _move_into_place(staged: Path, target: Path) -> None:
 
 
 def _remaining_bytes(plan: PullPlan, file: File) -> int:
-    return file.size - downloaded_bytes(file, plan.folder / manifest.PARTIAL)
+    downloaded = (plan.folder / manifest.PARTIAL).glob(f"{file.checksum}*")
+    return file.size - sum(path.stat().st_size for path in downloaded)
 
 
 def _check_space(plan: PullPlan, outdated: list[File]) -> int:
     """Return the bytes of disk that the `outdated` files need, or raise if too few are free."""
-    needed_bytes = sum(_remaining_bytes(plan, file) for file in _downloads(plan, outdated))
+    needed_bytes = sum(_remaining_bytes(plan, file) for file in plan.weights or outdated)
     if plan.conversions:
         needed_bytes += sum(
             file.size + plan.conversions[file.path].scratch_bytes for file in outdated
