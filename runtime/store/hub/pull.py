@@ -5,7 +5,7 @@ import hashlib
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from pathlib import Path
 
@@ -173,18 +173,13 @@ def _check_space(plan: PullPlan, outdated: list[File]) -> int:
     return needed_bytes
 
 
-@contextmanager
-def _lock_folder(folder: Path, reporter: Reporter) -> Iterator[None]:
+def _lock_folder(folder: Path, reporter: Reporter) -> AbstractContextManager[object]:
     lock = FileLock(manifest.lock_file(folder))
     try:
-        lock.acquire(blocking=False)
+        return lock.acquire(blocking=False)
     except Timeout:
         reporter.notify("waiting for another pull of the same model")
-        lock.acquire()
-    try:
-        yield
-    finally:
-        lock.release()
+        return lock.acquire()
 
 
 @contextmanager
