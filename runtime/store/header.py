@@ -279,29 +279,28 @@ def _parse(path: Path, reader: "_Reader", array_keys: Collection[str], file_byte
         else:
             reader.skip_array()
 
-    infos = [reader.tensor() for _ in range(tensor_count)]
+    tensor_bytes, types, offsets, num_parameters = {}, {}, {}, 0
+    for _ in range(tensor_count):
+        name, (rank,) = reader.string(), reader.unpack("I")
+        if rank > 4:
+            raise ValueError(f"a tensor claims {rank} dimensions")
+        *shape, types[name], offsets[name] = reader.unpack(f"{rank}QIQ")
+        # A type newer than this table is left for llama.cpp to judge.
+        block, block_bytes = quants.BLOCK_SIZES.get(types[name], (1, 0))
+        tensor_bytes[name] = math.prod(shape) // block * block_bytes
+        num_parameters += math.prod(shape)
+
     alignment = metadata.get("general.alignment", 32)
     if not isinstance(alignment, int) or alignment < 1:
         raise ValueError("its alignment is not a positive number")
     start = reader.offset + -reader.offset % alignment
-    needed_bytes = max((start + info.offset + info.num_bytes for info in infos), default=0)
+    needed_bytes = max((start + offsets[name] + tensor_bytes[name] for name in offsets), default=0)
     if needed_bytes > file_bytes:
         raise _file_error(
             path, f"is truncated to {file_bytes:,} bytes of {needed_bytes:,} ({size(needed_bytes)})"
         )
-    tensors = {info.name: info.num_bytes for info in infos}
-    types = {info.name: info.kind for info in infos}
-    places = {info.name: (path, start + info.offset) for info in infos}
-    parameters = sum(info.num_elements for info in infos)
-    return Header(metadata, arrays, tensors, parameters, [path], types, places)
-
-
-class _TensorInfo(Struct):
-    name: str
-    num_elements: int
-    offset: int
-    num_bytes: int
-    kind: int
+    places = {name: (path, start + offset) for name, offset in offsets.items()}
+    return Header(metadata, arrays, tensor_bytes, num_parameters, [path], types, places)
 
 
 class _Reader:
@@ -345,16 +344,6 @@ class _Reader:
         for _ in range(min(count, MAX_HEADER_BYTES // 8)):
             offset += 8 + read_length(data, offset)[0]
         self.skip(offset - self.offset)
-
-    def tensor(self) -> _TensorInfo:
-        name, (rank,) = self.string(), self.unpack("I")
-        if rank > 4:
-            raise ValueError(f"a tensor claims {rank} dimensions")
-        *shape, kind, offset = self.unpack(f"{rank}QIQ")
-        num_elements = math.prod(shape)
-        # A type newer than this table is left for llama.cpp to judge.
-        block, block_bytes = quants.BLOCK_SIZES.get(kind, (1, 0))
-        return _TensorInfo(name, num_elements, offset, num_elements // block * block_bytes, kind)
 
 
 def _struct_format(kind: int) -> str:
