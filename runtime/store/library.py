@@ -85,7 +85,15 @@ class _Index:
             # A model keeps its short name even if the catalogue later points that name elsewhere.
             candidates += self._by_short_name.get(catalogue.short_name(ref.repo) or "", [])
         candidates += self._by_repo.get(catalogue.original_repo(ref.repo).lower(), [])
-        return next((model for model in candidates if model.matches_variant(ref)), None)
+        for model in candidates:
+            origin = model.origin
+            if (
+                origin
+                and origin.revision == ref.revision
+                and ref.accepts(origin.quant, origin.file)
+            ):
+                return model
+        return None
 
 
 def find(name: str) -> StoredModel:

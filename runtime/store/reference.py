@@ -33,6 +33,10 @@ class Reference(Struct, frozen=True):
     file: str = ""
     revision: str = "main"
 
+    def accepts(self, quant: str, file: str) -> bool:
+        """Whether a model of this quant and first file is one that the reference may mean."""
+        return self.quant in ("", quant) and self.file.lower() in ("", file.lower())
+
     def __str__(self) -> str:
         """Return the shortest spelling, which `parse` reads back."""
         if self.revision != "main":

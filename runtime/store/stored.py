@@ -45,13 +45,3 @@ class StoredModel(Struct, frozen=True):
 
     def is_from(self, repo: str) -> bool:
         return self.origin is not None and self.origin.repo.lower() == repo.lower()
-
-    def matches_variant(self, ref: Reference) -> bool:
-        """Whether the model has the revision, quant and file of `ref`, in any repository."""
-        origin = self.origin
-        return (
-            origin is not None
-            and origin.revision == ref.revision
-            and ref.quant in ("", origin.quant)
-            and ref.file.lower() in ("", origin.file.lower())
-        )

@@ -83,11 +83,7 @@ def suggest_models(gpu_memory: GpuMemory) -> dict[str, catalogue.CatalogueEntry]
 
 
 def _find_requested(variants: list[Variant], ref: Reference) -> Variant:
-    matches = [
-        each
-        for each in variants
-        if ref.quant in ("", each.quant) and ref.file.lower() in ("", each.paths[0].lower())
-    ]
+    matches = [each for each in variants if ref.accepts(each.quant, each.paths[0])]
     if len(matches) == 1:
         return matches[0]
     listed = matches or variants
