@@ -149,11 +149,8 @@ def _parse(text: str, path: Path) -> Config:
         raise FiresideError(f"{path} has a key of more than 100 dotted parts")
     try:
         top = tomllib.loads(text)
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
+    except (ValueError, RecursionError) as error:
         raise FiresideError(f"{path} is not valid TOML: {error}") from None
-    except ValueError:
-        # Python refuses to convert thousands of digits.
-        raise FiresideError(f"{path} holds a number that is far too long") from None
     tables, servers = _pop_tables(top, "presets", path), _pop_tables(top, "mcp", path)
     top_level = _parse_table(top, path.parent, str(path), in_preset=False)
     presets = {name: _parse_preset(name, table, path) for name, table in tables.items()}

@@ -20,7 +20,7 @@ from fireside.runtime.store.variants import RepoContents, may_be_head
 # Where Ollama's Linux installer keeps the system service's models.
 OLLAMA_SERVICE = Path("/usr/share/ollama/.ollama/models")
 # These stores belong to other tools, so a model that cannot be read is skipped.
-_READ_ERRORS = (OSError, ValueError, KeyError, msgspec.DecodeError)
+_READ_ERRORS = (OSError, ValueError, KeyError)
 # Reading a header takes about 50 ms, so it is skipped for files larger than any draft head.
 MAX_HEAD_BYTES = 7e9
 

@@ -87,7 +87,7 @@ def read_versioned(path: Path, record_type: type[Record], version: int) -> Recor
                 "a newer fireside wrote this file", "upgrade, or delete it", private=str(path)
             )
         return msgspec.json.decode(text, type=record_type)
-    except (OSError, ValueError, msgspec.DecodeError):
+    except (OSError, ValueError):
         return None
 
 

@@ -10,7 +10,6 @@ from urllib.request import getproxies, proxy_bypass
 import httpx2
 import huggingface_hub as hf
 from huggingface_hub import constants, errors
-from msgspec import DecodeError
 
 from fireside.runtime.core.errors import FiresideError, NotFound
 from fireside.runtime.store.retry import retry_after_s
@@ -40,7 +39,7 @@ def translate_errors(repo: str) -> Iterator[None]:
         raise _status_error(repo, error) from None
     except httpx2.HTTPError as error:
         raise _connection_error(error) from None
-    except (ValueError, KeyError, DecodeError):
+    except (ValueError, KeyError):
         raise FiresideError(
             f"{_host()} does not answer as a model hub does for {repo}",
             "check the name, HF_ENDPOINT and any proxy",

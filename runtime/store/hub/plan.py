@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from msgspec import Struct, structs
 
-from fireside.runtime.core.errors import EngineError, FiresideError, NotFound
+from fireside.runtime.core.errors import EngineError, NotFound
 from fireside.runtime.core.units import size
 from fireside.runtime.store import catalogue, library, manifest
 from fireside.runtime.store.header import Header
@@ -143,11 +143,6 @@ def _plan_from_safetensors(
     from fireside.runtime.store.convert.plan import plan_conversion
 
     repo = repository.name
-    if repository.unsafe_paths:
-        raise FiresideError(
-            f"{repo} lists {repository.unsafe_paths[0]!r}, which is not a safe file name",
-            "pull another repository",
-        )
     if ref.file:
         raise NotFound(
             f"{repo} has no GGUF files, so no {ref.file}", f"pull {repo} alone, to convert it"

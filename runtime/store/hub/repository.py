@@ -48,7 +48,6 @@ class Repository:
         # Returns a file's size and checksum, asking the hub only once.
         self.file = cache(self._fetch_metadata)
         self.paths = [path for path in self._sizes if is_safe_path(path)]
-        self.unsafe_paths = [path for path in self._sizes if not is_safe_path(path)]
         self.contents = RepoContents(self.paths, self.size)
 
     def size(self, path: str) -> int:

@@ -97,7 +97,7 @@ def test_paths_are_relative_to_the_file(file):
         (b"top_p = 1\ntop-p = 1", "`top_p` is set twice"),
         (b"\nmodel = smollm2", "is not valid TOML: Invalid value (at line 2"),
         (b"a = " + b"[" * 5000, "is not valid TOML"),
-        (b"seed = " + b"9" * 5000, "a number that is far too long"),
+        (b"seed = " + b"9" * 5000, "is not valid TOML"),
         (b"temperature = 0x" + b"f" * 5000, "`temperature` is wrong"),
         (b"ctx = 0x" + b"f" * 5000, "`ctx` is wrong"),
         (b"top_p = nan", "`top_p` is wrong"),

@@ -203,7 +203,7 @@ def test_chat_pulls_a_missing_model_and_then_needs_no_hub(hub, tmp_path, monkeyp
 
 def test_names_that_leave_the_store_are_refused(hub, tmp_path):
     hub.repos["a/m"] = {"../x.gguf": DATA}
-    assert "not a safe file name" in pull().stderr
+    assert pull().returncode == 1 and hub.downloads() == []
     assert [fireside(command, "../x").returncode for command in ("pull", "rm")] == [2, 2]
     assert list(tmp_path.rglob("x*")) == []
 
