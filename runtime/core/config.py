@@ -16,8 +16,7 @@ from fireside.runtime.core.encoding import decode
 from fireside.runtime.core.errors import FiresideError, InvalidRequest
 from fireside.runtime.core.model_name import ModelName
 from fireside.runtime.core.paths import config_file
-from fireside.runtime.core.presets import GROUPS as GROUPS
-from fireside.runtime.core.presets import UNGROUPED_KEYS
+from fireside.runtime.core.presets import GROUPS, UNGROUPED_KEYS
 from fireside.runtime.core.presets import CommandOptions as CommandOptions
 from fireside.runtime.core.presets import Preset as Preset
 from fireside.runtime.core.presets import ReplyLimits as ReplyLimits

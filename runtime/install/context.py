@@ -106,16 +106,12 @@ class BuildContext:
             raise Cancelled
 
     def _kill_pip(self) -> None:
-        processes: list[psutil.Process] = []
+        if not (pip := self._pip_process):
+            return
         with contextlib.suppress(psutil.NoSuchProcess):
-            processes = (
-                [self._pip_process, *self._pip_process.children(recursive=True)]
-                if self._pip_process
-                else []
-            )
-        for process in processes:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                process.kill()
+            for process in [pip, *pip.children(recursive=True)]:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.kill()
 
 
 def first_error(output: str) -> str:

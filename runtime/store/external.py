@@ -81,14 +81,13 @@ def _repository_models(source: str, repo: str, folders: list[Path]) -> Iterator[
             is_ambiguous = may_be_head(first) and stat.st_size < MAX_HEAD_BYTES
             if is_ambiguous and _is_head(files[first], stat.st_mtime_ns):
                 continue
-            projector = files.get(contents.projector(first) or "")
             name = f"{repo}:{variant.quant}" if variant.unique else f"{repo}/{first}"
             shards = [files[path] for path in variant.paths]
+            projector = files.get(contents.projector(first) or "")
+            head = files.get(contents.head(first) or "")
+            model = _stored_model(name, source, shards, projector, head)
             origin = Reference(repo, variant.quant, first)
-            model = _stored_model(name, source, shards, projector, origin)
-            if head := files.get(contents.head(first) or ""):
-                model = structs.replace(model, head=head, size=model.size + head.stat().st_size)
-            yield model
+            yield structs.replace(model, quant=variant.quant, origin=origin)
 
 
 @lru_cache(256)
@@ -149,20 +148,18 @@ def _ollama_model(store: Path, name: str, path: Path) -> StoredModel:
     if kinds.count("model") > 1:
         raise ValueError("llama.cpp finds a model's shards by their names, which blobs lack")
     blobs = {kind: layer.blob(store) for kind, layer in zip(kinds, layers, strict=True)}
-    model = _stored_model(name, "ollama", [blobs["model"]], blobs.get("projector"), None)
+    model = _stored_model(name, "ollama", [blobs["model"]], blobs.get("projector"))
     return structs.replace(model, modelfile=read_modelfile(blobs))
 
 
 def _stored_model(
-    name: str, source: str, shards: list[Path], projector: Path | None, origin: Reference | None
+    name: str, source: str, shards: list[Path], projector: Path | None, head: Path | None = None
 ) -> StoredModel:
     # Raises for a name or path that is not UTF-8, which no list or request could spell.
     f"{name}{shards[0]}".encode()
-    size = sum(path.stat().st_size for path in [*shards, projector] if path)
-    quant = origin.quant if origin else ""
-    return StoredModel(
-        name, shards[0], size, source, projector, shards[0].stat().st_mtime, quant, origin
-    )
+    size = sum(path.stat().st_size for path in [*shards, projector, head] if path)
+    modified = shards[0].stat().st_mtime
+    return StoredModel(name, shards[0], size, source, projector, modified, head=head)
 
 
 def _env_path(variable: str, default: Path) -> Path:

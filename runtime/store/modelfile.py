@@ -6,6 +6,7 @@ from typing import Any, Literal
 from msgspec import Struct, json
 
 from fireside.runtime.core import config
+from fireside.runtime.core.settings import Sampling
 from fireside.templates.conversation import Message
 
 # These parameters suit the author's machine, and fireside decides the placement for this one.
@@ -13,7 +14,7 @@ IGNORED = {"num_gpu", "main_gpu", "num_thread", "num_batch", "num_keep", "use_mm
 # The value that turns each of these parameters off.
 OFF = {"mirostat": 0, "tfs_z": 1, "typical_p": 1, "num_predict": -1, "num_ctx": 0, "seed": -1}
 # A downloaded model may set these keys of a preset, and none that names a file or a tool.
-ALLOWED_SETTINGS = {*config.GROUPS["sampling"], "stop", "max_tokens", "ctx"}
+ALLOWED_SETTINGS = {*Sampling.__struct_fields__, "stop", "max_tokens", "ctx"}
 
 
 class Modelfile(Struct, frozen=True):

@@ -24,7 +24,11 @@ def remove(name: str) -> int:
     """Delete the model, or else the unfinished pulls of that name. Returns the bytes freed."""
     pulled = library.pulled_models()
     if model := library.find_among(pulled, name):
-        _check_unambiguous(name, [each.name for each in pulled if library.find_among([each], name)])
+        matches = [each.name for each in pulled if library.find_among([each], name)]
+        if len(matches) > 1 and name.lower() not in map(str.lower, matches):
+            raise FiresideError(
+                f"{name} could be several models", f"name one: {', '.join(matches)}"
+            )
         return _delete_folder(model.path.parent)
     ref = None if ModelName(name).is_path else parse(name)
     if ref and (unfinished := _unfinished_pulls(ref)):
@@ -33,11 +37,6 @@ def remove(name: str) -> int:
     if model.source == PULLED:
         return _delete_folder(model.path.parent)
     raise FiresideError(f"fireside did not pull {name}, so it stays", REMOVAL_HINTS[model.source])
-
-
-def _check_unambiguous(name: str, matches: list[str]) -> None:
-    if len(matches) > 1 and name.lower() not in map(str.lower, matches):
-        raise FiresideError(f"{name} could be several models", f"name one: {', '.join(matches)}")
 
 
 def _unfinished_pulls(ref: Reference) -> list[Path]:

@@ -1,7 +1,5 @@
 """Lists a repository's quants and the one that a pull would take, without fetching weights."""
 
-from collections.abc import Iterator
-
 from msgspec import Struct, structs
 
 from fireside.runtime.core.errors import FiresideError
@@ -36,20 +34,15 @@ def preview(repository: Repository, ref: Reference, gpu_memory: GpuMemory) -> Pr
         if not repository.contents.variants:
             raise
         outcome = error
-    options = sorted(_options(repository, ref, outcome), key=lambda option: option.size)
-    return Preview(options, outcome)
-
-
-def _options(
-    repository: Repository, ref: Reference, outcome: PullPlan | FiresideError
-) -> Iterator[QuantOption]:
     plan = outcome if isinstance(outcome, PullPlan) else None
+    options = []
     if plan and plan.conversions:
         for quant, num_bytes in plan.quant_sizes.items():
             name = str(structs.replace(ref, quant=quant))
-            yield QuantOption(name, quant, num_bytes, chosen=quant == plan.manifest.quant)
-        return
-    chosen_path = plan.manifest.files[0].path if plan else None
-    for variant in filter(repository.has_all_shards, repository.contents.variants):
-        name, num_bytes = str(exact_reference(ref, variant)), repository.variant_bytes(variant)
-        yield QuantOption(name, variant.quant, num_bytes, chosen=variant.paths[0] == chosen_path)
+            options.append(QuantOption(name, quant, num_bytes, quant == plan.manifest.quant))
+    else:
+        chosen = plan.manifest.files[0].path if plan else None
+        for variant in filter(repository.has_all_shards, repository.contents.variants):
+            name, num_bytes = str(exact_reference(ref, variant)), repository.variant_bytes(variant)
+            options.append(QuantOption(name, variant.quant, num_bytes, variant.paths[0] == chosen))
+    return Preview(sorted(options, key=lambda option: option.size), outcome)
