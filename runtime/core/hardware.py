@@ -18,7 +18,9 @@ MAX_IGPU_VRAM_BYTES = 2 * 2**30
 def num_cores() -> int:
     """The number of physical performance cores within the CPU quota. More threads are slower."""
     if system.IS_MACOS:
-        return _performance_cores()
+        # Every step would wait for a thread on an efficiency core. Intel Macs lack the first key.
+        keys = ["hw.perflevel0.physicalcpu", "hw.physicalcpu"]
+        return int(program_output("/usr/sbin/sysctl", "-n", *keys).split()[0])
     cpus = ROOT / "sys/devices/system/cpu"
     allowed = os.sched_getaffinity(0)
     physical = {
@@ -75,17 +77,22 @@ def has_vulkan() -> bool:
     return bool(drivers and vendors & amd_intel_nvidia)
 
 
-def run_nvidia_smi(*arguments: str) -> str:
-    """What `nvidia-smi` prints, or nothing if it is missing or its driver hangs."""
-    import shutil
+def program_output(program: str | Path, *arguments: str) -> str:
+    """What a program prints, or nothing if it is missing or hangs, as on a broken driver."""
     import subprocess
 
-    program = shutil.which("nvidia-smi") or ROOT / "usr/lib/wsl/lib/nvidia-smi"
     try:
         run = subprocess.run([program, *arguments], capture_output=True, text=True, timeout=20)
     except (OSError, subprocess.TimeoutExpired):
         return ""
     return run.stdout
+
+
+def run_nvidia_smi(*arguments: str) -> str:
+    import shutil
+
+    program = shutil.which("nvidia-smi") or ROOT / "usr/lib/wsl/lib/nvidia-smi"
+    return program_output(program, *arguments)
 
 
 def nvidia_gpus(field: str) -> list[str]:
@@ -115,15 +122,6 @@ def processor_line() -> str:
 
 def processor_features() -> list[str]:
     return processor_line().partition(":")[2].split()
-
-
-def _performance_cores() -> int:
-    """A Mac's fast cores. Every step would wait for a thread on an efficiency core."""
-    import subprocess
-
-    names = ["hw.perflevel0.physicalcpu", "hw.physicalcpu"]
-    found = subprocess.run(["/usr/sbin/sysctl", "-n", *names], capture_output=True, text=True)
-    return int(found.stdout.split()[0])
 
 
 def _efficiency_cores() -> set[int]:

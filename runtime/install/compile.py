@@ -85,13 +85,13 @@ def _gpu_identity(backend: str) -> list[str]:
     if backend == "cuda":
         gpus = "\n".join(hardware.nvidia_gpus("compute_cap"))
     elif backend == "rocm":
-        gpus = toolchains.program_output("rocm_agent_enumerator")
+        gpus = toolchains.tool_output("rocm_agent_enumerator")
     else:
         return []
-    return [gpus, toolchains.program_output(toolchains.BACKENDS[backend].compiler, "--version")]
+    return [gpus, toolchains.tool_output(toolchains.BACKENDS[backend].compiler, "--version")]
 
 
 def _cpu_identity() -> str:
     if system.IS_MACOS:
-        return toolchains.program_output("/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string")
+        return hardware.program_output("/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string")
     return hardware.processor_line() or platform.machine()

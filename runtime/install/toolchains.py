@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import subprocess
 from typing import NamedTuple
 
 from fireside.runtime.core import hardware
@@ -51,9 +50,7 @@ def search_path() -> str:
     return os.pathsep.join([*os.get_exec_path(), *toolkits])
 
 
-def program_output(program: str, *arguments: str) -> str:
-    """Run a program and return its stdout, or an empty string if it is not installed."""
+def tool_output(program: str, *arguments: str) -> str:
+    """Run a program of a GPU toolkit and return its stdout, or "" if it is not installed."""
     found = shutil.which(program, path=search_path())
-    if not found:
-        return ""
-    return subprocess.run([found, *arguments], capture_output=True, text=True).stdout
+    return hardware.program_output(found, *arguments) if found else ""
