@@ -1,4 +1,4 @@
-"""The keys that a home makes for itself, each on first use, and keeps in a private file."""
+"""The generated keys in keys.json, a private file. Each is made on first use."""
 
 import os
 from pathlib import Path

@@ -12,7 +12,7 @@ from fireside.runtime.core.errors import FiresideError, InvalidRequest
 from fireside.runtime.core.paths import data_dir
 from fireside.runtime.store import manifest
 
-# Raised by the same rule as `manifest.VERSION`.
+# The format's version. `manifest.VERSION` says which changes need a new one.
 VERSION = 1
 # No slash, plus or .gguf suffix: those mark a repository, an adapter and a path.
 _NAME = re.compile(r"(?!.*\.gguf$)\w[\w.:-]{0,63}", re.ASCII | re.IGNORECASE)

@@ -10,7 +10,7 @@ from fireside.runtime.core.errors import FiresideError
 from fireside.runtime.core.paths import data_dir
 
 # A new field with a default keeps the version, if a release that ignores the field still runs the
-# model correctly, as it does without a draft head. Any other change raises the version.
+# model correctly, as it does without a draft head. Any other change needs a new version.
 VERSION = 1
 MANIFEST = "manifest.json"
 # The subfolder that holds a pull's files until all of them are complete.

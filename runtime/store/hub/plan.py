@@ -171,8 +171,11 @@ def _plan_from_safetensors(
         revision=ref.revision,
         commit=repository.commit,
     )
-    header = partial(writer.planned_header, model, quant)
-    return PullPlan(folder, new, lambda _: header(), notes, weights, conversions, sizes)
+
+    def header(_arrays: Collection[str]) -> Header:
+        return writer.planned_header(model, quant)
+
+    return PullPlan(folder, new, header, notes, weights, conversions, sizes)
 
 
 def _conversion_quant(
