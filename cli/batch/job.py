@@ -3,13 +3,13 @@
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from typing import BinaryIO
 
 from msgspec import DecodeError, json
 
-from fireside.cli.batch import output_file
+from fireside.cli.batch.output_file import OutputFile
 from fireside.cli.batch.parallel import ask, map_in_order, preflight
 from fireside.cli.batch.questions import Questions
 from fireside.cli.batch.results import (
@@ -73,7 +73,8 @@ class BatchJob:
     def to_file(self, output: Path, overwrite: bool, skip_done: bool) -> None:
         """Resume after the results that `output` holds, first retrying those that failed."""
         record = SettingsRecord.of(self._questions, self._extract)
-        with output_file.locked(output):
+        with ExitStack() as locks:
+            output_file = OutputFile(output, locks)
             size = output.stat().st_size
             resumes = size > 0 and not overwrite
             self.results = format_for(output, self._rows, self._grammar, resumes)
@@ -86,11 +87,11 @@ class BatchJob:
                 self._count_earlier(earlier)
             self._load_model()
             if size > earlier.end:
-                output_file.splice(output, [(range(earlier.end, size), b"")])
+                output_file.splice([(range(earlier.end, size), b"")])
             record.save(output)
             if earlier.failed:
                 retried = self._run_rows(earlier.failed.values())
-                output_file.splice(output, zip(earlier.failed, retried, strict=True))
+                output_file.splice(zip(earlier.failed, retried, strict=True))
             with output.open("ab") as file:
                 if not earlier.end:
                     file.write(self.results.header)

@@ -1,12 +1,14 @@
 """The file that `batch -o` writes, which holds whole results however the run ends."""
 
+import os
 import shutil
 import stat
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
+from contextlib import ExitStack
 from pathlib import Path
+from typing import BinaryIO
 
-from filelock import FileLock, Timeout
+from filelock import lock_descriptor
 
 from fireside.runtime.core.errors import InvalidRequest
 from fireside.runtime.core.files import atomic_write
@@ -14,37 +16,38 @@ from fireside.runtime.core.files import atomic_write
 COPY_BYTES = 2**20
 
 
-@contextmanager
-def locked(output: Path) -> Iterator[None]:
-    """Create the output if need be, and keep out other batches, whose rows would interleave."""
-    output.open("ab").close()
-    file = output.resolve()
-    try:
-        lock = FileLock(file.with_name(f".{file.name}.fireside-lock")).acquire(blocking=False)
-    except Timeout:
-        raise InvalidRequest(
-            f"another batch is writing {output}", "wait for it, or write to another file"
-        ) from None
-    with lock:
-        yield
+class OutputFile:
+    """The output, locked until `locks` closes, since two batches would interleave their rows."""
 
+    def __init__(self, path: Path, locks: ExitStack) -> None:
+        self._path, self._locks = path, locks
+        self._lock(path.open("ab"))
 
-def splice(output: Path, changes: Iterable[tuple[range, bytes]]) -> None:
-    """Replace these byte ranges, which come in order. If `changes` raises, those so far are made.
+    def splice(self, changes: Iterable[tuple[range, bytes]]) -> None:
+        """Replace these byte ranges, in order. If `changes` raises, those so far are made.
 
-    The file is replaced whole, so a killed run loses no earlier result, and a program that is
-    reading the file keeps the old one.
-    """
-    ready = []
-    try:
-        for change in changes:
-            ready.append(change)
-    finally:
-        file = output.resolve()
-        with atomic_write(file, stat.S_IMODE(file.stat().st_mode)) as new, file.open("rb") as old:
-            for span, data in ready:
-                while chunk := old.read(min(COPY_BYTES, span.start - old.tell())):
-                    new.write(chunk)
-                new.write(data)
-                old.seek(span.stop)
-            shutil.copyfileobj(old, new)
+        The file is replaced whole, so a killed run loses no earlier result, and a program that is
+        reading the file keeps the old one.
+        """
+        ready = []
+        try:
+            for change in changes:
+                ready.append(change)
+        finally:
+            path = self._path.resolve()
+            mode = stat.S_IMODE(path.stat().st_mode)
+            with atomic_write(path, mode) as new, path.open("rb") as old:
+                # A lock belongs to a file, and not to its name.
+                self._lock(os.fdopen(os.dup(new.fileno()), "ab"))
+                for span, data in ready:
+                    while chunk := old.read(min(COPY_BYTES, span.start - old.tell())):
+                        new.write(chunk)
+                    new.write(data)
+                    old.seek(span.stop)
+                shutil.copyfileobj(old, new)
+
+    def _lock(self, file: BinaryIO) -> None:
+        if not lock_descriptor(self._locks.enter_context(file).fileno(), blocking=False):
+            raise InvalidRequest(
+                f"another batch is writing {self._path}", "wait for it, or write to another file"
+            )

@@ -13,6 +13,7 @@ from fireside.cli.batch.questions import Questions
 from fireside.cli.batch.results import ResultFormat, RowStatus
 from fireside.cli.inputs.row import Row
 from fireside.cli.models.names import find_model
+from fireside.cli.terminal.output import warn
 from fireside.runtime.core.config import Preset
 from fireside.runtime.core.errors import InvalidRequest
 from fireside.runtime.core.files import atomic_write
@@ -42,8 +43,11 @@ class SettingsRecord(Struct):
         return cls(VERSION, digests)
 
     def save(self, output: Path) -> None:
-        with atomic_write(record_path(output), stat.S_IMODE(output.stat().st_mode)) as file:
-            file.write(json.encode(self))
+        try:
+            with atomic_write(record_path(output), stat.S_IMODE(output.stat().st_mode)) as file:
+                file.write(json.encode(self))
+        except OSError as error:
+            warn(f"only --skip-done can resume this batch: {record_path(output)}: {error.strerror}")
 
     def check(self, output: Path, skip_done: bool) -> None:
         """Refuse an output of other settings. One with no record passes only with `skip_done`."""

@@ -11,7 +11,8 @@ from typing import IO
 @contextmanager
 def atomic_write(path: Path, mode: int = 0o600, *, fsync: bool = True) -> Iterator[IO[bytes]]:
     """Open a file that replaces `path` when the block ends, or is deleted if the block raises."""
-    descriptor, name = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.", suffix=".part")
+    # Shortened, since the name of `path` may be as long as the file system allows.
+    descriptor, name = tempfile.mkstemp(".part", f".{path.name[:100]}.", path.parent)
     partial = Path(name)
     try:
         with os.fdopen(descriptor, "wb") as file:

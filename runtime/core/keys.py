@@ -73,13 +73,15 @@ def _read() -> dict[str, str]:
         return {}
     if not is_private(status):
         raise FiresideError(
-            f"other users have access to {path()}",
+            "other users have access to the file of keys",
             "run `chmod 600` on it, or delete it to have new keys made",
+            private=str(path()),
         )
     try:
         return msgspec.json.decode(content, type=KeyFile).keys
     except (msgspec.DecodeError, UnicodeError):
         raise FiresideError(
-            f"{path()} is damaged, or was written by a later fireside",
+            "the file of keys is damaged, or was written by a later fireside",
             "upgrade fireside, or delete the file to have new keys made",
+            private=str(path()),
         ) from None

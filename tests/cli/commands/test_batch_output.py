@@ -6,11 +6,13 @@ import json
 import re
 import signal
 import time
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 
-from fireside.cli.batch.output_file import splice
+from fireside.cli.batch.output_file import OutputFile, splice
+from fireside.runtime.core.errors import InvalidRequest
 from tests.conftest import fireside
 from tests.support.scripted import scripted_model
 from tests.support.shell import shared_home, start
@@ -91,7 +93,7 @@ def test_failed_rows_are_tried_again_in_their_places(tmp_path, name):
     assert "".join(re.findall("Kept|Apple|Berry", out.read_text())) == "KeptBerryKeptAppleBerry"
     assert out.stat().st_mode & 0o777 == 0o600
     hidden = sorted(path.name for path in tmp_path.glob(".*"))
-    assert hidden == [f".{name}.fireside", f".{name}.fireside-lock"]
+    assert hidden == [f".{name}.fireside"]
 
 
 def test_retries_that_are_interrupted_keep_all_that_is_done(tmp_path):
@@ -228,6 +230,16 @@ def test_two_batches_never_write_to_one_file(tmp_path):
         second = batch("-o", out, input="@b")
     assert second.returncode == 2 and "another batch is writing" in second.stderr
     assert json.loads(out.read_text())["answer"] == "Apple"
+
+
+def test_the_lock_survives_a_rewrite_of_the_output(tmp_path):
+    out = tmp_path / "out.jsonl"
+    out.write_text("old\n")
+    with ExitStack() as locks:
+        OutputFile(out, locks).splice([(range(3), b"new")])
+        with pytest.raises(InvalidRequest, match="another batch is writing"):
+            OutputFile(out, locks)
+    assert out.read_text() == "new\n"
 
 
 def test_a_table_of_the_users_own_is_not_taken_for_results(tmp_path):
