@@ -94,7 +94,6 @@ class ToolCallParser:
         self._scanner = scanner
         self._emit = emit
         # A call's head is the text before its arguments, and its tail is the text after them.
-        self._argumentless_heads: set[str] = set()
         later_heads = self._heads(fmt.separator) if fmt.separator else []
         prefixes = (fmt.prefix, *fmt.alt_prefixes)
         # The heads of the calls that may start a message, and of those that may follow text.
@@ -126,10 +125,8 @@ class ToolCallParser:
         heads = []
         for call in self.fmt.calls:
             head, tail = split_call(call)
-            lookahead = "" if tail is None else _ARGUMENT_START_CHARS[self.fmt.notation]
-            heads.append(pattern(lead + head, lookahead))
-            if tail is None:
-                self._argumentless_heads.add(heads[-1].text)
+            argument_starts = "" if tail is None else _ARGUMENT_START_CHARS[self.fmt.notation]
+            heads.append(pattern(lead + head, argument_starts))
         return heads
 
     def _read_call(self, head: MarkerMatch) -> Resumable[None]:
@@ -138,7 +135,7 @@ class ToolCallParser:
         buffered: list[str] = []
         if name:
             self._emit_start(name)
-        if head.marker.text in self._argumentless_heads:
+        if "ARGS" not in head.slots:
             self._emit_arguments("{}")
             return
         emit = self._emit_arguments if name else buffered.append

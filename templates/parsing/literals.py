@@ -3,8 +3,16 @@
 import json
 import re
 from collections.abc import Callable
+from functools import cache
 
-from fireside.templates.parsing.scanner import Resumable, Scanner, exact
+from fireside.templates.parsing.scanner import (
+    ExactMarker,
+    MarkerSet,
+    PatternMarker,
+    Resumable,
+    Scanner,
+    exact,
+)
 
 Sink = Callable[[str], object]
 GEMMA_QUOTE = '<|"|>'
@@ -12,17 +20,24 @@ PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}
 
 _LITERAL_DELIMITERS = exact(GEMMA_QUOTE, *"\"'{}[]():=,<")
 _JSON_DELIMITERS = exact(*"\"'{}[]:,<")
-_STRING_DELIMITERS = {GEMMA_QUOTE: exact(GEMMA_QUOTE), '"': exact("\\", '"'), "'": exact("\\", "'")}
 _NUMBER_OR_CONSTANT = re.compile(r"true|false|null|-?(0|[1-9]\d*)(\.\d+)?([eE][-+]?\d+)?", re.ASCII)
-_HEX = "0123456789abcdefABCDEF"
-# The character classes of a \uXXXX escape, after its backslash.
-_UNICODE_ESCAPE = ["u", _HEX, _HEX, _HEX, _HEX]
-_HIGH_SURROGATE, _LOW_SURROGATE = (
-    re.compile("ud[89ab]", re.IGNORECASE),
-    re.compile("ud[c-f]", re.IGNORECASE),
-)
+
+_HEX = "[0-9a-fA-F]"
+_HIGH_SURROGATE = [r"\\", "u", "[dD]", "[89abAB]", _HEX, _HEX]
+_LOW_SURROGATE = [r"\\", "u", "[dD]", "[c-fC-F]", _HEX, _HEX]
+_JSON_ESCAPES = [
+    PatternMarker(r"\\", r'["\\/bfnrt]'),
+    PatternMarker(*_HIGH_SURROGATE, *_LOW_SURROGATE),
+    PatternMarker(r"\\", "u", "(?![dD][89a-fA-F])", *[_HEX] * 4),
+]
+# Escapes that JSON lacks or that UTF-8 cannot encode. They are decoded, and then escaped again.
+_INVALID_ESCAPES = [PatternMarker(r"\\", "'"), PatternMarker(r"\\", "u", *[_HEX] * 4)]
 # Numeric escapes that only Python has. `\1` is left out, since models mean it for a regex.
-_PYTHON_ESCAPES = [["x", _HEX, _HEX], ["0", *["01234567"] * 2], ["U", *"000", *[_HEX] * 5]]
+_PYTHON_ESCAPES = [
+    PatternMarker(r"\\", "x", _HEX, _HEX),
+    PatternMarker(r"\\", "0", "[0-7]", "[0-7]"),
+    PatternMarker(r"\\", "U", *"000", *[_HEX] * 5),
+]
 
 
 def read_json(scanner: Scanner, emit: Sink) -> Resumable[str]:
@@ -77,7 +92,7 @@ def read_literal(scanner: Scanner, emit: Sink, as_json: bool = False) -> Resumab
             scanner.pos -= 1
             return "".join(reversed(closers))
         after_value = delimiter in "}])"
-        if delimiter in _STRING_DELIMITERS:
+        if delimiter in (GEMMA_QUOTE, '"', "'"):
             after_value = yield from _read_string(scanner, delimiter, emit, as_json)
         elif delimiter in ":=":
             emit(f":{space}")
@@ -96,47 +111,28 @@ def read_literal(scanner: Scanner, emit: Sink, as_json: bool = False) -> Resumab
 
 
 def _read_string(scanner: Scanner, delimiter: str, emit: Sink, as_json: bool) -> Resumable[bool]:
-    """Stream a string as JSON, escaping raw line breaks. Return whether it was closed."""
+    """Stream a string as JSON, and return whether it was closed.
+
+    Raw line breaks are escaped, and so is a backslash that starts no escape, as in a path.
+    """
+    markers, emit_text = _string_markers(delimiter, as_json), escaping_sink(emit)
     emit('"')
-    while found := (
-        yield from scanner.read_until(_STRING_DELIMITERS[delimiter], escaping_sink(emit))
-    ):
+    while found := (yield from scanner.read_until(markers, emit_text)):
         if found.text == delimiter:
             emit('"')
             return True
-        emit((yield from _read_escape(scanner, as_json)))
+        if found.marker in _JSON_ESCAPES:
+            emit(found.text)
+        else:
+            emit_text(replace_lone_surrogates(found.text.encode().decode("unicode_escape")))
     return False
 
 
-def _read_escape(scanner: Scanner, as_json: bool) -> Resumable[str]:
-    """Parse what follows a backslash. If that is no escape, as in a path, keep the backslash."""
-    char = yield from scanner.peek()
-    if char and char in "\"\\/bfnrt'":
-        scanner.pos += 1
-        return char if char == "'" else "\\" + char
-    for classes in [] if as_json else _PYTHON_ESCAPES:
-        if code := (yield from _take_chars(scanner, classes)):
-            return quote(replace_lone_surrogates(f"\\{code}".encode().decode("unicode_escape")))[
-                1:-1
-            ]
-    code = yield from _take_chars(scanner, _UNICODE_ESCAPE)
-    if _HIGH_SURROGATE.match(code):
-        low = yield from _take_chars(scanner, ["\\", "u", "dD", "cdefCDEF", _HEX, _HEX])
-        return f"\\{code}{low}" if low else "\ufffd"
-    return "\ufffd" if _LOW_SURROGATE.match(code) else "\\" + (code or "\\")
-
-
-def _take_chars(scanner: Scanner, classes: list[str]) -> Resumable[str]:
-    """Consume one character of each class in turn, or nothing if any does not match."""
-    taken = ""
-    for allowed in classes:
-        char = yield from scanner.peek()
-        if not char or char not in allowed:
-            scanner.put_back(taken)
-            return ""
-        taken += char
-        scanner.pos += 1
-    return taken
+@cache
+def _string_markers(delimiter: str, as_json: bool) -> MarkerSet:
+    """A string's closing quote, and the escapes that may come before it."""
+    escapes = _JSON_ESCAPES + _INVALID_ESCAPES + ([] if as_json else _PYTHON_ESCAPES)
+    return MarkerSet([ExactMarker(delimiter), *([] if delimiter == GEMMA_QUOTE else escapes)])
 
 
 def _json_scalar(word: str) -> str:

@@ -38,15 +38,15 @@ class ExactMarker:
 
 
 class PatternMarker:
-    """A marker with slots and flexible whitespace, followed by a `lookahead` character."""
+    """A marker that is a sequence of regex atoms. `lookahead` must follow, after any whitespace."""
 
-    def __init__(self, text: str, lookahead: str = "") -> None:
-        self.text = text.strip()
-        full, partial = _atoms(self.text, lookahead)
-        self.first_char = r"\S" if SLOT.match(self.text) else re.escape(self.text[0])
-        self._full = re.compile("".join(full))
+    def __init__(self, *atoms: str, lookahead: str = "") -> None:
+        # An atom in parentheses is a slot, which may start with nearly any character.
+        self.first_char = r"\S" if atoms[0].startswith("(") else atoms[0]
+        gap = GAP if lookahead else ""
+        self._full = re.compile("".join(atoms) + f"(?={gap}{lookahead})")
         # Each atom may match the end of the text instead, so this matches any prefix of the marker.
-        self._partial = re.compile("".join(rf"(?:{atom}|\Z)" for atom in partial) + r"\Z")
+        self._partial = re.compile("".join(rf"(?:{atom}|\Z)" for atom in atoms) + rf"{gap}\Z")
 
     def match(self, text: str, pos: int) -> MarkerMatch | None:
         match = self._full.match(text, pos)
@@ -57,29 +57,26 @@ class PatternMarker:
 
 
 Marker = ExactMarker | PatternMarker
-pattern = lru_cache(maxsize=1024)(PatternMarker)
 
 
-def _atoms(text: str, lookahead: str) -> tuple[list[str], list[str]]:
-    """Split a pattern into regex atoms: one list for a full match, and one for a partial match."""
-    full: list[str] = []
-    partial: list[str] = []
-    pieces = SLOT.split(text)
+@lru_cache(maxsize=1024)
+def pattern(text: str, argument_starts: str = "") -> PatternMarker:
+    """Compile a dialect's marker, which has slots and flexible whitespace.
+
+    If `argument_starts` is given, one of those characters must follow. It fills the ARGS slot.
+    """
+    atoms: list[str] = []
+    pieces = SLOT.split(text.strip())
     for n, piece in enumerate(pieces):
         if n % 2 == 0:
-            atoms = _literal_atoms(piece)
-            full += atoms
-            partial += atoms
+            atoms += _literal_atoms(piece)
             continue
         terminator = re.escape(pieces[n + 1][:1] or "{(")
         char_class = r'(?!/)[^<>"\n' if piece == "KEY" else r'[^<>"\s'
         slot = f"{char_class}{terminator}]{{1,{MAX_SLOT_CHARS}}}+"
-        full.append(slot if piece in pieces[:n] else f"(?P<{piece}>{slot})")
-        partial.append(slot)
-    if lookahead:
-        full.append(f"(?={GAP}[{re.escape(lookahead)}])")
-        partial.append(GAP)
-    return full, partial
+        atoms.append(slot if piece in pieces[:n] else f"(?P<{piece}>{slot})")
+    lookahead = f"(?P<ARGS>[{re.escape(argument_starts)}])" if argument_starts else ""
+    return PatternMarker(*atoms, lookahead=lookahead)
 
 
 def _literal_atoms(text: str) -> list[str]:
