@@ -23,6 +23,8 @@ from fireside.templates.parsing.tags import TagArgumentParser
 
 # The characters that may start the arguments, in each notation.
 _ARGUMENT_START_CHARS = {"json": '{"', "tags": "<]", "gemma": "{", "python": "("}
+# What a literal notation puts around arguments, between them, and after a key.
+LITERAL_PUNCTUATION = {"gemma": ("{", "}", ",", ":"), "python": ("(", ")", ", ", "=")}
 
 
 def fill_slots(text: str, **slots: str) -> str:
@@ -51,20 +53,18 @@ def format_arguments(fmt: ToolCallFormat, arguments: dict[str, Any]) -> str:
             return item if fmt.notation == "tags" else GEMMA_QUOTE + item + GEMMA_QUOTE
         return json.dumps(item, ensure_ascii=False)
 
-    match fmt.notation:
-        case "json":
-            return value(arguments)
-        case "gemma":
-            return "{" + ",".join(f"{key}:{value(item)}" for key, item in arguments.items()) + "}"
-        case "python":
-            return "(" + ", ".join(f"{key}={value(item)}" for key, item in arguments.items()) + ")"
-        case "tags":
-            return "".join(
-                fill_slots(
-                    fmt.argument, KEY=key, TYPE=type_name(fmt, json_type(item)), VALUE=value(item)
-                )
-                for key, item in arguments.items()
+    if fmt.notation == "json":
+        return value(arguments)
+    if fmt.notation == "tags":
+        return "".join(
+            fill_slots(
+                fmt.argument, KEY=key, TYPE=type_name(fmt, json_type(item)), VALUE=value(item)
             )
+            for key, item in arguments.items()
+        )
+    opening, closing, comma, colon = LITERAL_PUNCTUATION[fmt.notation]
+    pairs = (f"{key}{colon}{value(item)}" for key, item in arguments.items())
+    return opening + comma.join(pairs) + closing
 
 
 def format_calls(fmt: ToolCallFormat, calls: list[tuple[str, dict[str, Any]]]) -> str:

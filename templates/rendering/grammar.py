@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from fireside.templates.conversation import Tool
 from fireside.templates.dialects import ThinkingStyle, ToolCallFormat
-from fireside.templates.parsing.calls import fill_slots, split_call, type_name
+from fireside.templates.parsing.calls import LITERAL_PUNCTUATION, fill_slots, split_call, type_name
 from fireside.templates.parsing.literals import GEMMA_QUOTE, quote
 from fireside.templates.parsing.scanner import SLOT
 from fireside.templates.parsing.schema import (
@@ -31,8 +31,6 @@ _SLOT_PATTERNS = {
 }
 _TAG_END = re.compile(r"(?<=\S[>\]\[])")
 _JSON_LEXEME = re.compile(r'(\{|"[^"]*"|: )')
-# What a literal notation puts around arguments, between them, and after a key.
-_LITERAL_PUNCTUATION = {"gemma": ("{", "}", ",", ":"), "python": ("(", ")", ", ", "=")}
 # JSON's spacing is fixed, since a small model may write whitespace for ever if it is allowed to.
 _JSON_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
@@ -174,7 +172,7 @@ class ToolCallGrammar:
                     schema["additionalProperties"] = False
                 schema |= root
             return self._json(schema, tool.parameters)
-        opening, closing, comma, _ = _LITERAL_PUNCTUATION.get(notation, ("", "", "", ""))
+        opening, closing, comma, _ = LITERAL_PUNCTUATION.get(notation, ("", "", "", ""))
         comma = self._literal(comma)
         if constrain:
             body = self._ordered_arguments(tool, comma)
@@ -206,7 +204,7 @@ class ToolCallGrammar:
             end = end.replace("KEY", key) if key else end
             delimiter, closer = "", end.rstrip().partition("KEY")[0]
         else:
-            head, end = "KEY" + _LITERAL_PUNCTUATION[fmt.notation][3], ""
+            head, end = "KEY" + LITERAL_PUNCTUATION[fmt.notation][3], ""
             delimiter = closer = GEMMA_QUOTE
         options = []
         for branch in branches(schema, tool.parameters):
