@@ -39,10 +39,6 @@ _REMOVED_METHODS = {"expandtabs", "format_map", "to_bytes", "translate"}
 _DICT_METHODS = frozenset(dir(dict))
 
 
-class _TemplateRaisedError(Exception):
-    """The template called `raise_exception` to reject the conversation."""
-
-
 def compile_template(source: str) -> Template:
     if len(source) > MAX_SOURCE_CHARS:
         message = (
@@ -71,14 +67,11 @@ def _translate_errors() -> Iterator[None]:
     except TemplateSyntaxError as error:
         cause = f"the chat template is broken at line {error.lineno}"
         raise TemplateError(cause, OVERRIDE_HINT, private=error.message or "") from None
-    except _TemplateRaisedError as error:
-        cause = "the model's chat template refuses this conversation"
-        hint = f"change the request, or {OVERRIDE_HINT}"
-        raise TemplateError(cause, hint, private=str(error)) from None
+    except TemplateError:
+        raise
     except RecursionError:
-        raise TemplateError(
-            "the chat template was stopped: it nests too deeply", OVERRIDE_HINT
-        ) from None
+        cause = "the chat template was stopped: it nests too deeply"
+        raise TemplateError(cause, OVERRIDE_HINT) from None
     except BudgetExceededError as error:
         hint = f"shorten the conversation, or {OVERRIDE_HINT}"
         raise LimitError(f"the chat template was stopped: {error}", hint) from None
@@ -87,7 +80,8 @@ def _translate_errors() -> Iterator[None]:
 
 
 def _raise_exception(message: str) -> NoReturn:
-    raise _TemplateRaisedError(message)
+    cause = "the model's chat template refuses this conversation"
+    raise TemplateError(cause, f"change the request, or {OVERRIDE_HINT}", private=str(message))
 
 
 def _to_json(
@@ -99,7 +93,7 @@ def _to_json(
 ) -> str:
     """Replace Jinja's `tojson`, which escapes HTML and sorts keys, unlike models' training data."""
     return json.dumps(
-        list(value) if isinstance(value, Iterator) else value,
+        value,
         ensure_ascii=ensure_ascii,
         indent=indent,
         separators=separators,
