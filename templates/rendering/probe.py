@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from datetime import date
 from itertools import product
 from typing import Any, NamedTuple
@@ -153,8 +153,8 @@ class Probe:
         self._update(supports_late_system=in_place, needs_alternating_roles=alternates)
 
     def _probe_tools(self, source: str) -> None:
-        self._update(renders_tools=_TOOL.description in self._render([_USER], tools=[_TOOL]))
-        caps = next(self._call_capabilities(), None)
+        self._update(renders_tools=_TOOL.description in self.render_with_tool(_TOOL))
+        caps = self._find_call_capabilities()
         if caps is None:
             by_signature = [
                 fmt for fmt in TOOL_CALL_FORMATS if fmt.signature and fmt.signature in source
@@ -185,17 +185,18 @@ class Probe:
             works_apart = shows(_ANSWER.text, _ANSWER, _CALL_TURN, result, _ANSWER, _LATER_USER)
             self._update(text_in_own_turn=works_apart)
 
-    def _call_capabilities(self) -> Iterator[Capabilities]:
-        """Yield each way of passing a call that renders in a known format, best first."""
+    def _find_call_capabilities(self) -> Capabilities | None:
+        """The first way of passing a call that the template renders in a known format."""
         for as_string, as_null in product([False, True], [False, True]):
             caps = replace(self.caps, needs_string_arguments=as_string, needs_null_content=as_null)
             rendered = self._render([_USER, _CALL_TURN], caps, tools=[_TOOL])
-            stripped = _strip_whitespace(rendered)
-            loose = [
-                fmt for fmt in TOOL_CALL_FORMATS if _contains_call(fmt, stripped, _strip_whitespace)
-            ]
-            exact = [fmt for fmt in loose if _contains_call(fmt, rendered, str)]
-            yield from (replace(caps, call_format=fmt) for fmt in exact + loose)
+            # An exact match wins over one that ignores whitespace.
+            for normalize in str, _strip_whitespace:
+                text = normalize(rendered)
+                for fmt in TOOL_CALL_FORMATS:
+                    if _contains_call(fmt, text, normalize):
+                        return replace(caps, call_format=fmt)
+        return None
 
     def _probe_thinking(self) -> None:
         # Rendered first, so that `seen_text` has the tags that a template writes only in history.
@@ -207,13 +208,12 @@ class Probe:
             tokens = self._specials.tokens
             self.styles = [style for style in THINKING_STYLES if set(_markers(style)) <= tokens]
         # QwQ's template closes the block unless `enable_thinking` is set, and has no default.
-        closed = self.thinks and self._render([_USER]).rstrip().endswith(self.styles[0].closer)
+        default = self._render([_USER])
+        closed = self.thinks and default.rstrip().endswith(self.styles[0].closer)
         unset = StrictUndefined(name="enable_thinking")
         self.needs_thinking_switch = closed and not self._render([_USER], enable_thinking=unset)
         on = self._render([_USER], enable_thinking=True, thinking=True)
-        self.thinks_by_default = self.thinks and (
-            self.needs_thinking_switch or self._render([_USER]) == on
-        )
+        self.thinks_by_default = self.thinks and (self.needs_thinking_switch or default == on)
         self.spacing = Spacing()
         if self.styles:
             self.spacing = self._probe_spacing(self.styles[0], on, answered)
