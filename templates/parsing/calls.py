@@ -105,9 +105,6 @@ class ToolCallParser:
         tails += [tail.removeprefix("}") for tail in tails]
         self._tails = MarkerSet(pattern(tail) for tail in dict.fromkeys(tails) if tail.strip())
         self._suffix = MarkerSet([pattern(fmt.suffix)] if fmt.suffix else [])
-        self._tags = None
-        if fmt.notation == "tags":
-            self._tags = TagArgumentParser(fmt, scanner, self._tails, self._next_heads)
 
     def read(self, head: MarkerMatch, max_calls: int | None) -> Resumable[bool]:
         """Parse the run of calls that starts at `head`. Return False if it exceeds `max_calls`."""
@@ -141,8 +138,9 @@ class ToolCallParser:
         emit = self._emit_arguments if name else buffered.append
         scanner = self._scanner
         yield from scanner.take_whitespace()
-        if self._tags:
-            complete = yield from self._tags.read(self._parameters.get(name or "", {}), emit)
+        if self.fmt.notation == "tags":
+            tags = TagArgumentParser(self.fmt, scanner, self._tails, self._next_heads)
+            complete = yield from tags.read(self._parameters.get(name or "", {}), emit)
             unclosed = "}" if complete else ""
         elif self.fmt.notation == "json":
             unclosed = yield from read_json(scanner, emit)

@@ -4,7 +4,7 @@ import ast
 import json
 import math
 import re
-from functools import partial
+from contextlib import suppress
 from typing import Any
 
 from fireside.templates.dialects import ToolCallFormat
@@ -37,7 +37,7 @@ _NEWLINE = exact("\n")
 
 
 class TagArgumentParser:
-    """Parses tagged arguments. Strings are unquoted, so a value ends only at a tag."""
+    """Parses one call's tagged arguments. Strings are unquoted, so a value ends only at a tag."""
 
     def __init__(
         self, fmt: ToolCallFormat, scanner: Scanner, tails: MarkerSet, next_heads: MarkerSet
@@ -48,8 +48,7 @@ class TagArgumentParser:
         self._tails, self._next_heads = tails.markers, next_heads.markers
         variants = [argument.split("VALUE") for argument in (*fmt.alt_arguments, fmt.argument)]
         self._variants: dict[Marker, list[str]] = {pattern(s[0]): s for s in variants}
-        self._heads = MarkerSet(self._variants)
-        # The current call's parameters that have not appeared yet.
+        # The parameters that have not appeared yet.
         self._missing_keys: set[str] = set()
 
     def read(self, parameters: Json, emit: Sink) -> Resumable[bool]:
@@ -57,8 +56,8 @@ class TagArgumentParser:
         emit("{")
         comma = ""
         self._missing_keys = set(properties(parameters))
-        yield from self._scanner.take_whitespace()
-        while head := (yield from self._scanner.take_or_drop_partial(self._heads)):
+        heads = MarkerSet(self._variants)
+        while head := (yield from self._scanner.take_or_drop_partial(heads)):
             key = head.slots["KEY"].strip()
             self._missing_keys.discard(key)
             emit(f"{comma}{quote(key)}: ")
@@ -176,10 +175,9 @@ def _parse_value(text: str, schema: Json, root: Json, nested_prefix: str) -> Any
 def _loads(text: str) -> Any:
     """Parse JSON or a Python literal. Templates teach the latter by printing `True` or a dict."""
     source = PYTHON_CONSTANTS.get(text.strip(), text.strip())
-    as_json = partial(json.loads, strict=False)
-    for load in (as_json, ast.literal_eval) if source[:1] in "[{" else (as_json,):
-        try:
-            return load(source)
-        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            continue
+    with suppress(ValueError, RecursionError):
+        return json.loads(source, strict=False)
+    if source.startswith(("[", "{")):
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return ast.literal_eval(source)
     return text

@@ -31,22 +31,18 @@ def pair_results(messages: list[Message]) -> list[Message]:
 
 def _group_by_assistant_turn(messages: list[Message]) -> list[list[Message]]:
     """Group each assistant turn with what follows it, joining turns that a client sent split."""
-    groups: list[list[Message]] = []
-    for position, message in enumerate(messages):
-        if groups and message.role != "assistant":
+    groups = [messages[:1]]
+    for position, message in enumerate(messages[1:], start=1):
+        turn = groups[-1][0]
+        if message.role != "assistant":
             groups[-1].append(message)
-        elif (
-            groups and len(groups[-1]) == 1 and groups[-1][0].calls and position < len(messages) - 1
-        ):
-            [turn] = groups[-1]
-            groups[-1] = [
-                replace(
-                    turn,
-                    content=turn.content + message.content,
-                    thinking=turn.thinking + message.thinking,
-                    calls=turn.calls + message.calls,
-                )
-            ]
+        elif turn.calls and len(groups[-1]) == 1 and position < len(messages) - 1:
+            groups[-1][0] = replace(
+                turn,
+                content=turn.content + message.content,
+                thinking=turn.thinking + message.thinking,
+                calls=turn.calls + message.calls,
+            )
         else:
             groups.append([message])
     return groups

@@ -65,13 +65,10 @@ class ChatTemplate:
         # In messages, mask whatever the tokenizer or the template would take for markup.
         used = [token for token in tokens if token in probe.seen_text]
         tags = [tag for style in probe.styles for tag in (style.opener, style.closer)]
-        self._masked = longest_match_pattern(
-            [*specials.controls, *self._marker_tokens, *used, *self._text_only_tags(tags)]
-        )
-
-    def _text_only_tags(self, tags: list[str]) -> list[str]:
-        """The tags that contain no special token. In the others, each token is masked by itself."""
-        return [tag for tag in tags if not any(token in tag for token in self._marker_tokens)]
+        # A tag that holds a special token is masked by that token alone.
+        text_tags = [tag for tag in tags if not any(token in tag for token in self._marker_tokens)]
+        masked = [*specials.controls, *self._marker_tokens, *used, *text_tags]
+        self._masked = longest_match_pattern(masked)
 
     def render(self, conversation: Conversation, answer: Grammar | None = None) -> Prompt:
         """Render a conversation. The prompt's grammar combines `answer` with that of the tools."""
