@@ -32,8 +32,7 @@ class Message(Struct, omit_defaults=True):
     content: list[str | Image] = []
     thinking: str = ""
     calls: list[Call] = []
-    # For the tool role: the id of the call that it answers, and the tool's name if the client gave
-    # it.
+    # For the tool role: the id of the call that it answers, and the tool's name, if known.
     call_id: str = ""
     name: str = ""
 

@@ -67,8 +67,7 @@ class Grammar(Struct, frozen=True):
     source: str
     # If true, a schema keyword that cannot be enforced is an error. Otherwise it is dropped.
     strict: bool = False
-    # The assistant prefill: the start of the answer, written by the client. Matching goes on from
-    # it.
+    # The start of the answer, if the client wrote one. Matching continues from its end.
     prefill: str = ""
     # Decode the answer greedily, however the thinking block is sampled.
     greedy: bool = False

@@ -38,6 +38,5 @@ def align_with_prefill(schema: Json, prefill: str) -> tuple[Json, str]:
         quoted = json.dumps(name, ensure_ascii=False)
         return next((n for n, key in enumerate(keys) if quoted.startswith(key)), len(keys))
 
-    return root | {
-        "properties": {k: properties[k] for k in sorted(properties, key=rank)}
-    }, json_prefix
+    reordered = {name: properties[name] for name in sorted(properties, key=rank)}
+    return root | {"properties": reordered}, json_prefix

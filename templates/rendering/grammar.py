@@ -51,8 +51,7 @@ class ToolCallGrammar:
         # llguidance's lexer takes the longest match and never backtracks. So if the reply may be a
         # JSON answer instead, a call's fixed text is split into the same lexemes as JSON is.
         self.allows_json_answer = False
-        # Markers that are special tokens, in Lark's token syntax, since no string literal matches
-        # one.
+        # No string literal matches a special token, so each needs Lark's token syntax.
         self.tokens = {
             token: f"<[{specials.controls[token]}]>" if token in specials.controls else token
             for token in marker_tokens
@@ -96,14 +95,14 @@ class ToolCallGrammar:
 
     def _answer(self, body: str) -> str:
         """An answer between the markers that this dialect puts around one."""
-        style, preface = self.style, self._literal(self.fmt.answer_prefix)
+        style, prefix = self.style, self._literal(self.fmt.answer_prefix)
         if not style:
-            return f"{preface} {body}"
+            return f"{prefix} {body}"
         opening = self._literal(style.answer_opener)
         if opening and not style.next_message:
             opening = f"({opening})?"
-        closing = "".join(f"({self._literal(frame)})?" for frame in style.answer_tags[:1])
-        return f"{preface} {opening} {body} {closing}"
+        closing = "".join(f"({self._literal(tag)})?" for tag in style.answer_tags[:1])
+        return f"{prefix} {opening} {body} {closing}"
 
     def _grammar(self, start: str, tools: list[Tool]) -> Grammar:
         source = "\n".join([f"start: {start}", *self.rules])

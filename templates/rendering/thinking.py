@@ -42,12 +42,12 @@ def apply_thinking(
     ending = text[-SUFFIX_CHARS:].rstrip()
     open_styles = [style for style in probe.styles if ending.endswith(style.opener)]
     style = (open_styles or probe.styles)[0]
-    bridge = probe.spacing.after_closer
+    after_closer = probe.spacing.after_closer
     if style.next_message or style.answer_opener:
         # Forcing the answer's opener would rule out a tool call.
-        bridge = style.next_message if may_call else style.next_message + style.answer_opener
+        after_closer = style.next_message if may_call else style.next_message + style.answer_opener
     if open_styles and not allowed:
-        text = text.rstrip() + probe.spacing.empty + style.closer + bridge
+        text = text.rstrip() + probe.spacing.empty + style.closer + after_closer
     elif not open_styles:
         closed = ending.endswith(style.closer)
         if closed:
@@ -58,7 +58,7 @@ def apply_thinking(
     trailing_space = text[len(text.rstrip()) :] if open_styles else ""
     return text, ThinkingConfig(
         style,
-        bridge,
+        after_closer,
         before_closer=probe.spacing.before_closer,
         empty_spacing=probe.spacing.empty.removeprefix(trailing_space),
         open=bool(open_styles) and allowed,

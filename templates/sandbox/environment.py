@@ -120,7 +120,7 @@ def _charge_literal(value: Any) -> Any:
 
 def _metered(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
     # Jinja passes some filters its own context first.
-    skip = int(hasattr(function, "jinja_pass_arg"))
+    skip = 1 if hasattr(function, "jinja_pass_arg") else 0
 
     @wraps(function)
     def metered(*args: Any, **options: Any) -> Any:
@@ -170,7 +170,7 @@ class _MeteringTransformer(NodeTransformer):
             case [nodes.If() as branch], nodes.Name(name=item) if not loop.else_:
                 negated = branch.test.node if isinstance(branch.test, nodes.Not) else None
                 match negated or branch.test:
-                    case nodes.Getattr(node=nodes.Name(name=flags)) if flags not in (item, "loop"):
+                    case nodes.Getattr(node=nodes.Name(name=state)) if state not in (item, "loop"):
                         if not branch.body:
                             branch.body = [nodes.Break()]
                         elif not branch.elif_ and not branch.else_:
