@@ -202,6 +202,10 @@ class Probe:
         # Rendered first, so that `seen_text` has the tags that a template writes only in history.
         answered = self._render([_USER, _ANSWER], enable_thinking=True, thinking=True)
         self.styles = [style for style in THINKING_STYLES if self._has_markers(style)]
+        # K2 opens another tag at each effort, and never spells out those tags' closers.
+        for prompt in map(str.rstrip, self.efforts.values()):
+            if not any(prompt.endswith(style.opener) for style in self.styles):
+                self.styles += [s for s in THINKING_STYLES if prompt.endswith(s.opener)][:1]
         self.thinks = bool(self.styles)
         if not self.thinks:
             # A model may write thinking tags that only its vocabulary has.

@@ -154,6 +154,13 @@ def test_effort_reaches_the_template_as_a_level_it_knows():
     assert "reasoning_effort:high" in text_of(template("tencent-Hy3").render(ask(effort="medium")))
 
 
+@pytest.mark.parametrize(("effort", "tag"), [("low", "think_faster"), ("medium", "think_fast")])
+def test_an_effort_with_a_tag_of_its_own_opens_one_block(effort, tag):
+    prompt = template("IFM-K2-Horizon").render(ask(effort=effort))
+    assert text_of(prompt).endswith(f"assistant\n<ifm|{tag}>\n")
+    assert prompt.thought.style.closer == f"</ifm|{tag}>"
+
+
 def test_the_text_after_the_closer_still_allows_a_call():
     chat = template(GPT_OSS)
     assert (

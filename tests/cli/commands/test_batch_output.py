@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from fireside.cli.batch.output_file import OutputFile, splice
+from fireside.cli.batch.output_file import OutputFile
 from fireside.runtime.core.errors import InvalidRequest
 from tests.conftest import fireside
 from tests.support.scripted import scripted_model
@@ -102,8 +102,8 @@ def test_retries_that_are_interrupted_keep_all_that_is_done(tmp_path):
         raise KeyboardInterrupt
 
     (out := tmp_path / "out").write_text("abcde")
-    with pytest.raises(KeyboardInterrupt):
-        splice(out, changes())
+    with pytest.raises(KeyboardInterrupt), ExitStack() as locks:
+        OutputFile(out, locks).splice(changes())
     assert out.read_text() == "aBBcde"
 
 
