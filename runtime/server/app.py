@@ -22,26 +22,19 @@ from fireside.runtime.server.http.stream import STREAM, json_response
 from fireside.runtime.server.protocols import (
     anthropic,
     capacity,
+    embedding,
     infill,
     rerank,
     utilities,
 )
 from fireside.runtime.server.protocols.ollama import chat as ollama_chat
-from fireside.runtime.server.protocols.ollama import embed as ollama_embed
 from fireside.runtime.server.protocols.ollama import encoder
 from fireside.runtime.server.protocols.ollama import models as ollama_models
-from fireside.runtime.server.protocols.openai import (
-    chat,
-    completions,
-    embeddings,
-    errors,
-    models,
-    responses,
-)
+from fireside.runtime.server.protocols.openai import chat, completions, errors, models, responses
 
-OPENAI = [models, embeddings, chat, completions, responses]
-OLLAMA = [ollama_chat, ollama_embed, ollama_models]
-PROTOCOLS = [*OPENAI, anthropic, *OLLAMA, infill, rerank, utilities, capacity]
+OPENAI = [models, chat, completions, responses]
+OLLAMA = [ollama_chat, ollama_models]
+PROTOCOLS = [*OPENAI, anthropic, *OLLAMA, embedding, infill, rerank, utilities, capacity]
 
 # The routes of fireside's own commands, which only the local port has.
 OWNER_PREFIX = "/fireside/"
