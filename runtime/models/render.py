@@ -55,7 +55,7 @@ def _render_chat(
     conversation = _with_examples(_with_preset(conversation, resolved.preset), modelfile.messages)
     if unused := ", ".join(modelfile.unused):
         warnings.append(f"{name} runs without these parameters of its Modelfile: {unused}")
-    if not model.vision and (text_only := _without_images(conversation)):
+    if not model.spec.vision and (text_only := _without_images(conversation)):
         conversation = text_only
         warnings.append(f"{name} cannot see images, so a note stands in for each")
     source = resolved.template if request.template is None else request.template

@@ -92,10 +92,6 @@ class ServedModel:
         ]
 
     @property
-    def vision(self) -> bool:
-        return self.spec.projector is not None
-
-    @property
     def guaranteed_ctx(self) -> int:
         """The context that a reload must keep. Any more came from spare memory."""
         return min(self.plan.ctx, max(self.spec.min_ctx, self.spec.options.ctx or 0, DEFAULT_CTX))
@@ -114,7 +110,7 @@ class ServedModel:
             ctx=self.request_ctx(ctx) or self.plan.ctx,
             parallel=self.plan.parallel,
             thinks=self._thinks,
-            vision=self.vision,
+            vision=self.spec.vision,
             draft_head=self.plan.head,
             adapters=list(self.spec.adapters),
             activity=self.engine.activity,

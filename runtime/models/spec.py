@@ -35,6 +35,10 @@ class ModelSpec(Struct, frozen=True):
     def projector(self) -> Path | None:
         return Path(self.options.mmproj) if self.options.mmproj else self.stored.projector
 
+    @property
+    def vision(self) -> bool:
+        return self.projector is not None
+
     def changes_since(self, old: "ModelSpec") -> list[str]:
         """Describe what has changed on disk since `old` was resolved."""
         changes = [f"`{key}` in config.toml" for key in self._edited_keys(old)]

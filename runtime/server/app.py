@@ -21,20 +21,20 @@ from fireside.runtime.server.http.service import SERVICE, Service, log
 from fireside.runtime.server.http.stream import STREAM, json_response
 from fireside.runtime.server.protocols import (
     anthropic,
-    capacity,
     embedding,
     infill,
+    listing,
     rerank,
     utilities,
 )
 from fireside.runtime.server.protocols.ollama import chat as ollama_chat
 from fireside.runtime.server.protocols.ollama import encoder
 from fireside.runtime.server.protocols.ollama import models as ollama_models
-from fireside.runtime.server.protocols.openai import chat, completions, errors, models, responses
+from fireside.runtime.server.protocols.openai import chat, completions, errors, responses
 
-OPENAI = [models, chat, completions, responses]
+OPENAI = [chat, completions, responses]
 OLLAMA = [ollama_chat, ollama_models]
-PROTOCOLS = [*OPENAI, anthropic, *OLLAMA, embedding, infill, rerank, utilities, capacity]
+PROTOCOLS = [listing, *OPENAI, anthropic, *OLLAMA, embedding, infill, rerank, utilities]
 
 # The routes of fireside's own commands, which only the local port has.
 OWNER_PREFIX = "/fireside/"

@@ -103,7 +103,7 @@ def _show(
         "tools": model_details.tools,
         "insert": has_fim,
         "thinking": model_details.thinks,
-        "vision": model_details.vision or resolved.spec.projector,
+        "vision": model_details.vision or resolved.spec.vision,
     }
     model_info = {
         key: value for key, value in header.metadata.items() if "chat_template" not in key
