@@ -1,7 +1,5 @@
 """The routes that fireside's own commands use. Only the local port serves them."""
 
-from collections.abc import Callable
-
 from aiohttp import web
 from msgspec import Struct
 
@@ -14,17 +12,16 @@ from fireside.runtime.core.requests import (
     RerankRequest,
     Target,
 )
-from fireside.runtime.models import generate, retrieval
+from fireside.runtime.models import retrieval
+from fireside.runtime.models.client import Notify
+from fireside.runtime.models.generate import generate, tokenize_prompt
 from fireside.runtime.models.spec import without_folder
 from fireside.runtime.server.http.answer import record_batches
 from fireside.runtime.server.http.body import read_body
 from fireside.runtime.server.http.service import SERVICE
-from fireside.runtime.server.http.stream import Framing, Stream, json_response, ndjson_line
-from fireside.templates.events import Notice, Progress
+from fireside.runtime.server.http.stream import NDJSON, Stream, json_response, ndjson_line
 
 routes = web.RouteTableDef()
-
-FRAMING = Framing("application/x-ndjson", b"\n")
 
 
 class StopBody(Struct):
@@ -45,9 +42,7 @@ async def chat(request: web.Request) -> web.StreamResponse:
     resolved = await service.resolver.for_command(body.target)
     async with (
         open_stream(request) as stream,
-        generate.generate(service.registry, resolved, [body], OWNER, _notify(stream)) as [
-            generation
-        ],
+        generate(service.registry, resolved, [body], OWNER, _notify(stream)) as [generation],
     ):
         if body.reply_id:
             service.thought_enders[body.reply_id] = generation.end_thought
@@ -103,7 +98,7 @@ async def rerank(request: web.Request) -> web.StreamResponse:
 async def count(request: web.Request) -> web.Response:
     service, body = request[SERVICE], await read_body(request, ChatRequest)
     resolved = await service.resolver.for_command(body.target)
-    prepared = await generate.tokenize_prompt(service.registry, resolved, body)
+    prepared = await tokenize_prompt(service.registry, resolved, body)
     return json_response({"tokens": len(prepared.tokens), "ctx": prepared.ctx})
 
 
@@ -137,8 +132,8 @@ async def forget(request: web.Request) -> web.Response:
 
 
 def open_stream(request: web.Request) -> Stream:
-    return Stream(request, FRAMING, lambda error: ndjson_line(Failure.of(error)))
+    return Stream(request, NDJSON, lambda error: ndjson_line(Failure.of(error)))
 
 
-def _notify(stream: Stream) -> Callable[[Progress | Notice], None]:
+def _notify(stream: Stream) -> Notify:
     return lambda event: stream.post(ndjson_line(event))
