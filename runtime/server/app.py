@@ -8,15 +8,9 @@ from aiohttp.typedefs import Handler, Middleware
 
 from fireside.runtime.core.errors import Failure, FiresideError
 from fireside.runtime.server.http import guards
-from fireside.runtime.server.http.body import MAX_BYTES
-from fireside.runtime.server.http.errors import (
-    convert_http_exception,
-    for_api_client,
-    log_message,
-    status_of,
-)
+from fireside.runtime.server.http.errors import for_api_client, log_message, status_of
 from fireside.runtime.server.http.metrics import REQUEST_STATS, RequestStats
-from fireside.runtime.server.http.routes import route_not_found, strip_version, with_aliases
+from fireside.runtime.server.http.routes import strip_version, unknown_route, with_aliases
 from fireside.runtime.server.http.service import SERVICE, Service, log
 from fireside.runtime.server.http.stream import STREAM, json_response
 from fireside.runtime.server.protocols import (
@@ -75,7 +69,7 @@ def network_app(service: Service, access: guards.Access) -> web.Application:
 
 
 def api_app(middlewares: list[Middleware]) -> web.Application:
-    app = web.Application(middlewares=middlewares, client_max_size=MAX_BYTES)
+    app = web.Application(middlewares=middlewares)
     for protocol in PROTOCOLS:
         app.add_routes(with_aliases(protocol.routes))
     return app
@@ -110,10 +104,8 @@ async def handle_request(request: web.Request, handler: Handler) -> web.StreamRe
 def _to_error(request: web.Request, error: Exception) -> FiresideError:
     if isinstance(error, FiresideError):
         return error
-    if isinstance(error, web.HTTPNotFound):
-        return route_not_found(request)
-    if isinstance(error, web.HTTPException):
-        return convert_http_exception(request, error)
+    if isinstance(error, web.HTTPNotFound | web.HTTPMethodNotAllowed):
+        return unknown_route(request, error)
     log.error("a fault in fireside", exc_info=error)
     return FiresideError(
         f"a fault in fireside ({type(error).__name__})", "please report it, with the server's log"

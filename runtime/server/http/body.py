@@ -11,6 +11,7 @@ import msgspec
 from aiohttp import web
 
 from fireside.runtime.core.errors import InvalidRequest
+from fireside.runtime.server.http.errors import HttpError
 from fireside.runtime.server.http.threads import offload_if
 from fireside.templates.conversation import Image
 
@@ -68,7 +69,8 @@ async def _receive(request: web.Request) -> list[bytes]:
             size += len(chunk)
     except web.RequestPayloadError:
         raise InvalidRequest("the body does not match its Content-Encoding or length") from None
-    raise web.HTTPRequestEntityTooLarge(MAX_BYTES)
+    limit = f"{MAX_BYTES // 2**20} MiB"
+    raise HttpError(413, f"the body is larger than the limit of {limit}", "send less at once")
 
 
 @contextmanager

@@ -2,8 +2,6 @@
 
 import copy
 
-from aiohttp import web
-
 from fireside.runtime.core.errors import (
     Busy,
     ContextOverflow,
@@ -11,7 +9,6 @@ from fireside.runtime.core.errors import (
     InvalidRequest,
     NotFound,
 )
-from fireside.runtime.server.http.body import MAX_BYTES
 
 MAX_LOGGED_CHARS = 500
 
@@ -35,20 +32,6 @@ def status_of(error: FiresideError) -> int:
         case Busy():
             return 429
     return 500
-
-
-def convert_http_exception(request: web.Request, error: web.HTTPException) -> HttpError:
-    """Convert one of aiohttp's own HTTP errors."""
-    if error.status == 413:
-        limit = f"{MAX_BYTES // 2**20} MiB"
-        return HttpError(413, f"the body is larger than the limit of {limit}", "send less at once")
-    hint = f"use {error.headers['Allow']}" if error.status == 405 else ""
-    return unknown_route(request, error.status, hint)
-
-
-def unknown_route(request: web.Request, status: int, hint: str) -> HttpError:
-    route = f"{request.method} {request.rel_url.raw_path!a}"
-    return HttpError(status, "there is no such route", hint, private=route)
 
 
 def log_message(error: FiresideError) -> str:

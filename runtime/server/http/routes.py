@@ -6,7 +6,7 @@ from difflib import get_close_matches
 
 from aiohttp import web
 
-from fireside.runtime.server.http.errors import HttpError, unknown_route
+from fireside.runtime.server.http.errors import HttpError
 
 VERSION_PREFIX = re.compile(r"^(?:/v1)+(?=/)")
 # Hints for routes that only other servers have, by the path's prefix.
@@ -34,12 +34,15 @@ def strip_version(path: str) -> str:
     return VERSION_PREFIX.sub("", path)
 
 
-def route_not_found(request: web.Request) -> HttpError:
-    known = [resource.canonical for resource in request.app.router.resources()]
-    return unknown_route(request, 404, _hint(request.path, known))
+def unknown_route(request: web.Request, error: web.HTTPException) -> HttpError:
+    """Convert the router's error for an unknown path or method."""
+    hint = f"use {error.headers['Allow']}" if error.status == 405 else _hint(request)
+    route = f"{request.method} {request.rel_url.raw_path!a}"
+    return HttpError(error.status, "there is no such route", hint, private=route)
 
 
-def _hint(path: str, known: list[str]) -> str:
+def _hint(request: web.Request) -> str:
+    path, known = request.path, [each.canonical for each in request.app.router.resources()]
     for start, hint in UNSUPPORTED_ROUTE_HINTS.items():
         if strip_version(path).startswith(start):
             return hint
