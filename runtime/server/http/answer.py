@@ -13,11 +13,11 @@ from fireside.runtime.core.errors import FiresideError
 from fireside.runtime.core.requests import ChatRequest
 from fireside.runtime.documents.attachments import read_documents
 from fireside.runtime.models.generate import Generation, TokenizedPrompt, generate, tokenize_prompt
+from fireside.runtime.server.http.body import offload_if
 from fireside.runtime.server.http.guards import CALLER
 from fireside.runtime.server.http.metrics import REQUEST_STATS
 from fireside.runtime.server.http.service import SERVICE
 from fireside.runtime.server.http.stream import SSE, Stream, json_response
-from fireside.runtime.server.http.threads import offload_if
 from fireside.templates.events import Done, Event, Progress
 
 # A non-streamed reply with more events than this is encoded off the event loop.

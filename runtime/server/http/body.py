@@ -1,9 +1,11 @@
 """Reads a request's JSON body into a struct, within limits on its size and depth."""
 
+import asyncio
 import base64
 import gc
 import re
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext, suppress
 from typing import Any, AnyStr, TypeVar
 
@@ -12,7 +14,6 @@ from aiohttp import web
 
 from fireside.runtime.core.errors import InvalidRequest
 from fireside.runtime.server.http.errors import HttpError
-from fireside.runtime.server.http.threads import offload_if
 from fireside.templates.conversation import Image
 
 MAX_BYTES = 64 * 2**20
@@ -34,6 +35,14 @@ EMPTY: tuple[object, ...] = (None, "", [], {})
 
 Json = dict[str, Any]
 Body = TypeVar("Body")
+
+# More threads would only compete with the event loop for the GIL.
+_thread = ThreadPoolExecutor(1)
+
+
+async def offload_if(large: bool, work: Callable[[], Body]) -> Body:
+    """Decode or encode a body: inline if it is small, and on a thread if it is large."""
+    return await asyncio.wrap_future(_thread.submit(work)) if large else work()
 
 
 async def read_body(

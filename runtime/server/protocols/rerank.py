@@ -9,11 +9,10 @@ from fireside.runtime.core.errors import InvalidRequest
 from fireside.runtime.core.requests import RerankRequest, Target
 from fireside.runtime.core.settings import Positive
 from fireside.runtime.models import retrieval
-from fireside.runtime.server.http.body import Json, convert, decode_body
+from fireside.runtime.server.http.body import Json, convert, decode_body, offload_if
 from fireside.runtime.server.http.metrics import REQUEST_STATS
 from fireside.runtime.server.http.service import SERVICE
 from fireside.runtime.server.http.stream import json_response
-from fireside.runtime.server.http.threads import offload_if
 from fireside.runtime.server.protocols.common import Name, new_id, reply_model_name, warnings_field
 from fireside.runtime.server.protocols.embedding import check_input_count
 from fireside.runtime.server.protocols.fields import check_other_fields

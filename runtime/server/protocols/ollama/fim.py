@@ -1,10 +1,11 @@
 """Detects fill-in-the-middle (FIM) support from a model's file, as llama.cpp does."""
 
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from pathlib import Path
 
 from fireside.runtime.models.resolve import ResolvedTarget
-from fireside.runtime.server.http.threads import WorkerThread
 from fireside.runtime.store.details import TOKENS
 from fireside.runtime.store.header import read_header
 from fireside.runtime.store.stored import FileStamp
@@ -23,11 +24,12 @@ MIDDLE_TOKENS = {
     "<|plamo:fim_middle|>",
 }
 
-_thread = WorkerThread()
+_thread = ThreadPoolExecutor(1)
 
 
 async def has_fim_tokens(resolved: ResolvedTarget) -> bool:
-    return await _thread.run(lambda: _has_middle_token(resolved.stored.path, resolved.stamp))
+    path, stamp = resolved.stored.path, resolved.stamp
+    return await asyncio.wrap_future(_thread.submit(_has_middle_token, path, stamp))
 
 
 # Cached, since an editor asks at every keystroke. `stamp` is in the key so that a replaced file is

@@ -1,5 +1,7 @@
 """Ollama's routes that describe models: tags, show, ps and version."""
 
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
 from hashlib import sha256
 
@@ -14,7 +16,6 @@ from fireside.runtime.models.resolver import public_name
 from fireside.runtime.server.http.body import Json, read_body
 from fireside.runtime.server.http.service import SERVICE
 from fireside.runtime.server.http.stream import json_response
-from fireside.runtime.server.http.threads import WorkerThread
 from fireside.runtime.server.protocols.common import Name
 from fireside.runtime.server.protocols.listing import describe_models, expected_ctx
 from fireside.runtime.server.protocols.ollama.fim import has_fim_tokens
@@ -31,7 +32,7 @@ NEVER = datetime(2318, 1, 1, tzinfo=UTC)
 # is a comment.
 SUFFIX_COMMENT = "{# Fills in the middle between .Prompt and .Suffix #}"
 
-_header_thread = WorkerThread()
+_header_thread = ThreadPoolExecutor(1)
 
 
 class ShowBody(Struct):
@@ -66,11 +67,30 @@ async def ps(request: web.Request) -> web.Response:
 async def show(request: web.Request) -> web.Response:
     service, body = request[SERVICE], await read_body(request, ShowBody)
     resolved = await service.resolver.for_client(body.model or body.name)
-    header, model_details = await _header_thread.run(lambda: _read(resolved))
-    ctx = expected_ctx(service, resolved, HeaderSummary.of(header))
-    return json_response(
-        _show(resolved, header, model_details, ctx, await has_fim_tokens(resolved))
-    )
+    header, model_details = await asyncio.wrap_future(_header_thread.submit(_read, resolved))
+    summary, has_fim = HeaderSummary.of(header), await has_fim_tokens(resolved)
+    ctx = expected_ctx(service, resolved, summary)
+    capabilities = {
+        "embedding": model_details.embeddings,
+        "completion": not model_details.embeddings,
+        "tools": model_details.tools,
+        "insert": has_fim,
+        "thinking": model_details.thinks,
+        "vision": model_details.vision or resolved.spec.vision,
+    }
+    model_info = {
+        key: value for key, value in header.metadata.items() if "chat_template" not in key
+    }
+    # Agents size their prompts by this key, so it holds what is served and not what was trained.
+    model_info[f"{header.architecture}.context_length"] = ctx
+    fields = {
+        "parameters": f"num_ctx {ctx}",
+        "template": (header.template or "") + (SUFFIX_COMMENT if has_fim else ""),
+        "model_info": model_info | {"general.parameter_count": header.num_parameters},
+        "capabilities": [name for name, supported in capabilities.items() if supported],
+        "modified_at": datetime.fromtimestamp(resolved.stored.modified, UTC),
+    }
+    return json_response(_details_field(summary) | fields)
 
 
 def _read(resolved: ResolvedTarget) -> tuple[Header, Details]:
@@ -92,31 +112,6 @@ def _expiry(model: ModelStatus) -> datetime:
     if model.keep_alive is None or model.keep_alive >= (NEVER - now).total_seconds():
         return NEVER
     return now + timedelta(seconds=model.keep_alive - model.idle_seconds)
-
-
-def _show(
-    resolved: ResolvedTarget, header: Header, model_details: Details, ctx: int, has_fim: bool
-) -> Json:
-    capabilities = {
-        "embedding": model_details.embeddings,
-        "completion": not model_details.embeddings,
-        "tools": model_details.tools,
-        "insert": has_fim,
-        "thinking": model_details.thinks,
-        "vision": model_details.vision or resolved.spec.vision,
-    }
-    model_info = {
-        key: value for key, value in header.metadata.items() if "chat_template" not in key
-    }
-    # Agents size their prompts by this key, so it holds what is served and not what was trained.
-    model_info[f"{header.architecture}.context_length"] = ctx
-    return _details_field(HeaderSummary.of(header)) | {
-        "parameters": f"num_ctx {ctx}",
-        "template": (header.template or "") + (SUFFIX_COMMENT if has_fim else ""),
-        "model_info": model_info | {"general.parameter_count": header.num_parameters},
-        "capabilities": [name for name, supported in capabilities.items() if supported],
-        "modified_at": datetime.fromtimestamp(resolved.stored.modified, UTC),
-    }
 
 
 def _name_fields(name: str) -> Json:

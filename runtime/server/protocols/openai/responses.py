@@ -14,12 +14,12 @@ from fireside.runtime.server.http.body import (
     Json,
     convert,
     decode_body,
+    offload_if,
     reject_unsupported,
 )
 from fireside.runtime.server.http.guards import CALLER
 from fireside.runtime.server.http.service import SERVICE
 from fireside.runtime.server.http.stream import STREAM, Stream, encode, json_response
-from fireside.runtime.server.http.threads import offload_if
 from fireside.runtime.server.protocols.common import (
     Name,
     Stop,
