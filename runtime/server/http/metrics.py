@@ -2,19 +2,28 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import partial
 
 from aiohttp import web
 from prometheus_client import CollectorRegistry, Counter, Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from fireside.runtime.core.status import EngineStats
 from fireside.runtime.models.registry import Registry
 from fireside.runtime.models.resolver import public_name
 from fireside.templates.events import Done
+
+# Each metric's kind, name and description, and its field of `EngineStats`.
+ENGINE_METRICS: list[tuple[type[GaugeMetricFamily | CounterMetricFamily], str, str, str]] = [
+    (GaugeMetricFamily, "requests_queued", "Requests that wait", "queued"),
+    (GaugeMetricFamily, "requests_running", "Requests in the batch", "running"),
+    (GaugeMetricFamily, "kv_used_tokens", "Cells of the KV pool in use", "kv_used"),
+    (GaugeMetricFamily, "kv_held_tokens", "Cells that running requests hold", "kv_held"),
+    (GaugeMetricFamily, "kv_size_tokens", "Cells in the KV pool", "kv_size"),
+    (CounterMetricFamily, "draft_tokens", "Tokens drafted", "drafted"),
+    (CounterMetricFamily, "draft_accepted_tokens", "Drafted tokens kept", "accepted"),
+]
 
 
 @dataclass
@@ -79,30 +88,15 @@ class Metrics(Collector):
     def collect(self) -> Iterator[Metric]:
         """Yield the gauges and counters that the engines report."""
         models = self._registry.status()
-
-        def family(
-            kind: type[GaugeMetricFamily | CounterMetricFamily],
-            name: str,
-            description: str,
-            value: Callable[[EngineStats], int],
-        ) -> Metric:
+        for kind, name, description, stat in ENGINE_METRICS:
             # Two files may be known by one name, and Prometheus refuses a repeated sample.
             totals: dict[str, int] = defaultdict(int)
             for model in models:
-                totals[public_name(model.name)] += value(model.activity)
+                totals[public_name(model.name)] += getattr(model.activity, stat)
             metric = kind(f"fireside_{name}", description, labels=["model"])
             for label, total in totals.items():
                 metric.add_metric([label], total)
-            return metric
-
-        gauge, counter = partial(family, GaugeMetricFamily), partial(family, CounterMetricFamily)
-        yield gauge("requests_queued", "Requests that wait", lambda a: a.queued)
-        yield gauge("requests_running", "Requests in the batch", lambda a: a.running)
-        yield gauge("kv_used_tokens", "Cells of the KV pool in use", lambda a: a.kv_used)
-        yield gauge("kv_held_tokens", "Cells that running requests hold", lambda a: a.kv_held)
-        yield gauge("kv_size_tokens", "Cells in the KV pool", lambda a: a.kv_size)
-        yield counter("draft_tokens", "Tokens drafted", lambda a: a.drafted)
-        yield counter("draft_accepted_tokens", "Drafted tokens kept", lambda a: a.accepted)
+            yield metric
 
     def _counter(self, name: str, description: str) -> Counter:
         return Counter(f"fireside_{name}", description, ["model"], registry=self.collectors)
