@@ -246,7 +246,9 @@ async def _start(
     if accepted.truncated:
         warnings.append(f"the code around the gap was truncated to fit {model.spec.name}")
     for warning in warnings:
-        _warn(notify, warning)
+        log.warning("%s", warning)
+        # The terminal shows this now, and ignores the copy in `Done`.
+        notify(Notice(warning, warning=True))
     for notice in accepted.notices:
         notify(notice)
     warnings = [*request.warnings, *warnings, *(notice.text for notice in accepted.notices)]
@@ -284,9 +286,3 @@ def _check_messages(request: ChatRequest) -> None:
         raise InvalidRequest(
             f"the request has {count:,} messages", f"send at most {MAX_MESSAGES:,}"
         )
-
-
-def _warn(notify: Notify, text: str) -> None:
-    """Log a warning and send it now. The terminal shows this, and ignores the copy in `Done`."""
-    log.warning("%s", text)
-    notify(Notice(text, warning=True))

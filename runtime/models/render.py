@@ -31,17 +31,9 @@ class Rendering(NamedTuple):
 
 async def render(model: ServedModel, resolved: ResolvedTarget, request: ChatRequest) -> Rendering:
     if isinstance(conversation := request.input, Conversation):
-        return await model.run_in_thread(
-            lambda: _render_chat(model, resolved, request, conversation)
-        )
-    return await _render_completion(model, request)
-
-
-async def _render_completion(model: ServedModel, request: ChatRequest) -> Rendering:
+        return await model.run_in_thread(_render_chat, model, resolved, request, conversation)
     text = [Rendered(request.input)] if isinstance(request.input, str) else []
-    grammar = None
-    if original := request.grammar:
-        grammar = await model.run_in_thread(lambda: relax_grammar(original))
+    grammar = await model.run_in_thread(relax_grammar, request.grammar) if request.grammar else None
     parser = ReplyParser.plain(request.stop)
     if request.infill:
         parser = InfillParser(request.infill, request.stop)
@@ -64,14 +56,11 @@ def _render_chat(
     think, cut = conversation.thinking_enabled, None
     if think and not template.thinks:
         warnings.append(f"{name} is not a thinking model, so it answers without a thought")
-    if (
-        template.thinks
-        and think is not False
-        and (reason := _limit_that_prevents_thinking(request))
-    ):
+    limit = _limit_that_prevents_thinking(request)
+    if limit and template.thinks and think is not False:
         conversation = structs.replace(conversation, think=False)
         if think or template.thinks_by_default:
-            cut = reason
+            cut = limit
     prompt = template.render(conversation, request.grammar)
     return Rendering(prompt, template.parser(conversation, prompt, request.stop), warnings, cut)
 

@@ -52,11 +52,11 @@ class ServedModel:
     async def probe_template(self) -> None:
         """Compile the model's own template. If that is broken, a request may still bring one."""
         with contextlib.suppress(TemplateError):
-            self._thinks = (await self.run_in_thread(lambda: self.template(None))).thinks
+            self._thinks = (await self.run_in_thread(self.template, None)).thinks
 
-    async def run_in_thread(self, work: Callable[[], Result]) -> Result:
+    async def run_in_thread(self, work: Callable[..., Result], *arguments: object) -> Result:
         """Run on this model's own threads, so that a slow template delays no other model."""
-        return await asyncio.wrap_future(self._threads.submit(work))
+        return await asyncio.wrap_future(self._threads.submit(work, *arguments))
 
     def template(self, override: str | None, tools: bool = False) -> ChatTemplate:
         """Compile the template, with a cache. That can be slow, so use `run_in_thread`."""
