@@ -1,5 +1,6 @@
 """OpenAI's chat completions."""
 
+from collections import defaultdict
 from typing import Literal
 
 from aiohttp import web
@@ -34,7 +35,6 @@ from fireside.templates.events import (
     Text,
     Thinking,
 )
-from fireside.templates.reply import Reply
 
 routes = web.RouteTableDef()
 
@@ -71,12 +71,6 @@ class FunctionCall(Struct):
     name: str
     arguments: str | Json | EmptyList | None = None
 
-    def call(self, id: str) -> Call:
-        arguments = self.arguments or {}
-        return Call(
-            id, self.name, arguments if isinstance(arguments, str) else json_text(arguments)
-        )
-
 
 class CustomCall(Struct):
     name: str
@@ -91,9 +85,11 @@ class ToolCall(Struct):
     def call(self) -> Call:
         if self.custom:
             return Call(self.id or "", self.custom.name, custom_arguments(self.custom.input))
-        if self.function:
-            return self.function.call(self.id or "")
-        raise InvalidRequest("a tool call has neither `function` nor `custom`")
+        if not self.function:
+            raise InvalidRequest("a tool call has neither `function` nor `custom`")
+        arguments = self.function.arguments or {}
+        text = arguments if isinstance(arguments, str) else json_text(arguments)
+        return Call(self.id or "", self.function.name, text)
 
 
 class ChatMessage(Struct):
@@ -173,9 +169,7 @@ class ChatEncoder(ChoicesEncoder):
             flatten_tool(t)["name"] for t in body.tools if t.get("type") == "custom"
         }
         # The arguments of custom calls, by choice and index. Their input is known only at the end.
-        self._custom_arguments: dict[int, dict[int, list[str]]] = {
-            choice: {} for choice in range(body.n)
-        }
+        self._custom_arguments: dict[int, dict[int, list[str]]] = defaultdict(dict)
 
     def start(self, prompt_tokens: int) -> bytes:
         role = {"delta": {"role": "assistant", "content": ""}}
@@ -210,15 +204,14 @@ class ChatEncoder(ChoicesEncoder):
                 return {"delta": {}}
         return None
 
-    def choice_fields(self, choice: int, reply: Reply) -> Json:
-        message: Json = {"role": "assistant", "content": reply.message.text}
-        if reply.message.thinking:
-            message["reasoning_content"] = reply.message.thinking
-        if reply.message.calls:
-            message["content"] = reply.message.text or None
-            message["tool_calls"] = [self._call(call) for call in reply.message.calls]
-        logprobs = self._logprobs(choice, reply.logprobs) if reply.logprobs else None
-        return {"message": message, "logprobs": logprobs}
+    def message_fields(self, message: Message) -> Json:
+        fields: Json = {"role": "assistant", "content": message.text}
+        if message.thinking:
+            fields["reasoning_content"] = message.thinking
+        if message.calls:
+            fields["content"] = message.text or None
+            fields["tool_calls"] = [self._call(call) for call in message.calls]
+        return {"message": fields}
 
     def _logprobs(self, choice: int, events: list[Logprob]) -> Json:
         return {"content": [logprob_entry(event) for event in events]}

@@ -24,9 +24,10 @@ from fireside.runtime.server.protocols.common import (
 )
 from fireside.runtime.server.protocols.openai.errors import error_body
 from fireside.runtime.server.protocols.thinking import thinking_cut
+from fireside.templates.conversation import Message
 from fireside.templates.events import Done, Event, Logprob, Usage
 from fireside.templates.prompt import Grammar
-from fireside.templates.reply import Reply, fold
+from fireside.templates.reply import fold
 
 MAX_CHOICES = 128
 
@@ -131,8 +132,8 @@ class ChoicesEncoder(Encoder):
         """A choice's fields in the chunk for this event, or None to send no chunk."""
 
     @abstractmethod
-    def choice_fields(self, choice: int, reply: Reply) -> Json:
-        """A choice's fields in a reply that is not streamed."""
+    def message_fields(self, message: Message) -> Json:
+        """A choice's content in a reply that is not streamed."""
 
     @abstractmethod
     def _logprobs(self, choice: int, events: list[Logprob]) -> Json:
@@ -173,7 +174,10 @@ class ChoicesEncoder(Encoder):
             assert reply.done
             self._usages[index] = reply.done.usage
             done_events.append(reply.done)
-            entries.append(_choice(index, self.choice_fields(index, reply), reply.done))
+            fields = self.message_fields(reply.message)
+            if reply.logprobs:
+                fields["logprobs"] = self._logprobs(index, reply.logprobs)
+            entries.append(_choice(index, fields, reply.done))
         return self._envelope | {
             "object": self.whole_object,
             "choices": entries,

@@ -21,8 +21,8 @@ from fireside.runtime.server.protocols.openai.choices import (
     ChoicesBody,
     ChoicesEncoder,
 )
+from fireside.templates.conversation import Message
 from fireside.templates.events import Done, Event, Logprob, Text
-from fireside.templates.reply import Reply
 
 routes = web.RouteTableDef()
 
@@ -49,19 +49,17 @@ def _decode(fields: Json) -> tuple[CompletionBody, list[ChatRequest]]:
             f"ask for at most {MAX_CHOICES} at once",
         )
     shared = apply_sampling_options(body.request(), fields, body.__struct_fields__)
-    per_prompt = [
-        structs.replace(shared, input=prompt, logprobs=body.logprobs) for prompt in prompts
-    ]
-    chats = [choice for chat in per_prompt for choice in body.choices(chat)]
-    if body.suffix:
-        chats = [_as_infill(chat, body.suffix) for chat in chats]
+    chats = []
+    for prompt in prompts:
+        chat = structs.replace(shared, input=prompt, logprobs=body.logprobs)
+        if body.suffix:
+            if not isinstance(prompt, str):
+                raise InvalidRequest(
+                    "a prompt of tokens takes no `suffix`", "send the prompt as text"
+                )
+            chat = structs.replace(chat, input=[], infill=Infill(prompt, body.suffix))
+        chats += body.choices(chat)
     return body, chats
-
-
-def _as_infill(chat: ChatRequest, suffix: str) -> ChatRequest:
-    if not isinstance(chat.input, str):
-        raise InvalidRequest("a prompt of tokens takes no `suffix`", "send the prompt as text")
-    return structs.replace(chat, input=[], infill=Infill(chat.input, suffix))
 
 
 class CompletionEncoder(ChoicesEncoder):
@@ -80,9 +78,8 @@ class CompletionEncoder(ChoicesEncoder):
                 return {"text": ""}
         return None
 
-    def choice_fields(self, choice: int, reply: Reply) -> Json:
-        logprobs = self._logprobs(choice, reply.logprobs) if reply.logprobs else None
-        return {"text": reply.message.text, "logprobs": logprobs}
+    def message_fields(self, message: Message) -> Json:
+        return {"text": message.text}
 
     def _logprobs(self, choice: int, events: list[Logprob]) -> Json:
         entries = [logprob_entry(event) for event in events]
