@@ -1,10 +1,11 @@
 """OpenAI's Responses API: its routes, and decoding a request."""
 
 import asyncio
+from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from aiohttp import web
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from fireside.runtime.core.errors import ContextOverflow
 from fireside.runtime.core.requests import ChatRequest, NumLogprobs, Target
@@ -35,7 +36,6 @@ from fireside.runtime.server.protocols.openai.errors import NotStoredError
 from fireside.runtime.server.protocols.openai.input_items import items_to_messages, resolve_items
 from fireside.runtime.server.protocols.openai.output_items import ResponsesEncoder
 from fireside.runtime.server.protocols.openai.tools import RequestTools, ToolOrigin
-from fireside.runtime.server.protocols.openai.truncation import truncated_requests
 from fireside.templates.conversation import Conversation, Message, ToolChoice
 
 routes = web.RouteTableDef()
@@ -175,7 +175,7 @@ async def delete(request: web.Request) -> web.Response:
 async def _answer(
     request: web.Request, body: ResponsesBody, chat: ChatRequest, encoder: ResponsesEncoder
 ) -> web.StreamResponse:
-    fallbacks = truncated_requests(chat) if body.truncation == "auto" else iter(())
+    fallbacks = _truncated_requests(chat) if body.truncation == "auto" else iter(())
     while True:
         try:
             return await answer(request, [chat], encoder, body.stream)
@@ -190,6 +190,29 @@ async def _answer(
                 async with Stream(request, encoder.framing, encoder.failure) as stream:
                     await stream.send(encoder.start(0))
             raise
+
+
+def _truncated_requests(chat: ChatRequest) -> Iterator[ChatRequest]:
+    """Yield the request with about half of its turns, then a quarter, down to the last alone.
+
+    A turn starts at a user's message, so no call loses its result. System messages all stay.
+    """
+    assert isinstance(chat.input, Conversation)
+    messages = chat.input.messages
+    starts = [index for index, message in enumerate(messages) if message.role == "user"]
+    kept = len(starts)
+    while kept := kept // 2:
+        # Rounded, so that later requests are cut at the same place and find their prompt cached.
+        step = 2 ** max(kept.bit_length() - 2, 0)
+        dropped = (len(starts) - kept) // step * step
+        cut = starts[dropped]
+        rest = [message for message in messages[:cut] if message.role == "system"] + messages[cut:]
+        warning = f"the first {dropped:,} of {len(starts):,} turns were left out to fit the context"
+        yield structs.replace(
+            chat,
+            input=structs.replace(chat.input, messages=rest),
+            warnings=[*chat.warnings, warning],
+        )
 
 
 async def _read(request: web.Request) -> DecodedRequest:
