@@ -78,6 +78,8 @@ class EngineClient:
         self._idle = asyncio.Event()
         self._stopping: asyncio.Task[None] | None = None
         self._process = process
+        assert process.stdin and process.stdout
+        self._stdin, self._stdout = process.stdin, process.stdout
         self._load = load
         self._notify = notify
         self._ready: asyncio.Future[Loaded | Checked] = asyncio.get_running_loop().create_future()
@@ -86,26 +88,24 @@ class EngineClient:
 
     @classmethod
     async def start(cls, load: Load, notify: Notify) -> tuple["EngineClient", Loaded]:
-        engine, loaded = await cls._open(load, load, notify)
+        engine = cls(await _spawn(), load, notify)
+        loaded = await engine._open(load)
         assert isinstance(loaded, Loaded)
         return engine, loaded
 
     @classmethod
     async def check(cls, load: Load) -> None:
         """Have a short-lived engine check `load`, without loading any weights."""
-        engine, _ = await cls._open(Check(load), load, ignore)
+        engine = cls(await _spawn(), load, ignore)
+        await engine._open(Check(load))
         await asyncio.wait([engine.stop()])
 
-    @classmethod
-    async def _open(
-        cls, command: Load | Check, load: Load, notify: Notify
-    ) -> tuple["EngineClient", Loaded | Checked]:
-        engine = cls(await _spawn(), load, notify)
+    async def _open(self, command: Load | Check) -> Loaded | Checked:
         try:
-            engine.send(command)
-            return engine, await engine._ready
+            self.send(command)
+            return await self._ready
         except BaseException:
-            await engine._kill()
+            await self._kill()
             raise
 
     @property
@@ -133,10 +133,9 @@ class EngineClient:
             self._mark_used()
 
     def send(self, command: Command) -> None:
-        stdin = self._process.stdin
-        if stdin and not stdin.is_closing():
+        if not self._stdin.is_closing():
             try:
-                stdin.write(messages.frame([command]))
+                self._stdin.write(messages.frame([command]))
             except OverflowError:
                 # JSON's integers have no bound, and MessagePack's do.
                 raise InvalidRequest("a number is too large", "keep to 64 bits") from None
@@ -171,8 +170,7 @@ class EngineClient:
         return self._stopping
 
     async def _shut_down(self) -> None:
-        if self._process.stdin:
-            self._process.stdin.close()
+        self._stdin.close()
         await asyncio.wait([self._watcher], timeout=SHUTDOWN_TIMEOUT_S + 2)
         await self._kill()
 
@@ -196,8 +194,7 @@ class EngineClient:
     async def _watch(self) -> None:
         await asyncio.gather(self._read_reports(), self._read_stderr())
         status = await self._process.wait()
-        if self._process.stdin:
-            self._process.stdin.close()
+        self._stdin.close()
         if not self.failure:
             # Set before the workers are probed, so that no request is sent here meanwhile.
             self.failure = self._exit_error(status)
@@ -212,11 +209,10 @@ class EngineClient:
             self._dispatch(time.monotonic(), TaskResult(task_id, Failure.of(self.failure)))
 
     async def _read_reports(self) -> None:
-        stdout = self._process.stdout
         with contextlib.suppress(asyncio.IncompleteReadError):
-            while stdout:
-                size = int.from_bytes(await stdout.readexactly(messages.LENGTH_BYTES))
-                reports = messages.reports.decode(await stdout.readexactly(size))
+            while True:
+                size = int.from_bytes(await self._stdout.readexactly(messages.LENGTH_BYTES))
+                reports = messages.reports.decode(await self._stdout.readexactly(size))
                 now = time.monotonic()
                 for report in reports:
                     self._dispatch(now, report)

@@ -266,12 +266,10 @@ async def _start(
 async def tokenize_prompt(
     registry: Registry, resolved: ResolvedTarget, request: ChatRequest
 ) -> TokenizedPrompt:
-    """Render and tokenize a request's prompt without running it, whether or not it fits."""
+    """Render and tokenize a chat or a text without running it, whether or not it fits."""
     _check_messages(request)
     async with registry.acquire(resolved) as model:
         ctx = model.status(resolved.ctx).ctx
-        if isinstance(request.input, list):
-            return TokenizedPrompt(await model.detokenize(request.input), request.input, ctx, [])
         rendering = await render(model, resolved, resolved.preset.apply_limits(request))
         prompt, warnings = rendering.prompt, [*request.warnings, *rendering.warnings]
         text = "".join("[image]" if isinstance(p, PromptImage) else p.text for p in prompt.parts)
