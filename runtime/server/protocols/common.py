@@ -52,10 +52,6 @@ class Function(Struct):
         return Tool(self.name, description, parameters, bool(self.strict))
 
 
-class FunctionTool(Struct):
-    function: Function
-
-
 def reply_model_name(request: web.Request, requested: str) -> str:
     """The `model` field of a reply: the client's own name for it, or else the default model's."""
     return requested or request[SERVICE].resolver.default_name

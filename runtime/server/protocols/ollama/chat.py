@@ -1,6 +1,5 @@
 """Ollama's /api/chat and /api/generate: decoding a request."""
 
-from datetime import UTC, datetime
 from typing import Literal
 
 from aiohttp import web
@@ -14,7 +13,7 @@ from fireside.runtime.server.http.service import SERVICE
 from fireside.runtime.server.http.stream import json_response
 from fireside.runtime.server.protocols.common import (
     ANY_OBJECT,
-    FunctionTool,
+    Function,
     Name,
     Stops,
     reply_model_name,
@@ -50,6 +49,10 @@ UNSUPPORTED: Json = {"template": "", "context": []}
 class OllamaOptions(Struct, kw_only=True):
     num_predict: int = -1
     stop: Stops = []
+
+
+class FunctionTool(Struct):
+    function: Function
 
 
 class OllamaMessage(Struct):
@@ -175,14 +178,9 @@ def _request(body: OllamaBody, fields: Json, input: Conversation | str | list[in
 async def _answer(
     request: web.Request, body: OllamaBody, chat: ChatRequest | None, message_fields: MessageFields
 ) -> web.StreamResponse:
-    name = reply_model_name(request, body.model)
-    keep_alive = parse_keep_alive(body.keep_alive)
+    encoder = OllamaEncoder(reply_model_name(request, body.model), message_fields)
+    keep_alive_s = parse_keep_alive(body.keep_alive)
     if chat:
-        return await answer(
-            request, [chat], OllamaEncoder(name, message_fields), body.stream, keep_alive
-        )
-    reason = await load_or_unload(request, body.model, keep_alive)
-    head = {"model": name, "created_at": datetime.now(UTC)}
-    return json_response(
-        head | message_fields(Message("assistant")) | {"done": True, "done_reason": reason}
-    )
+        return await answer(request, [chat], encoder, body.stream, keep_alive_s)
+    reason = await load_or_unload(request, body.model, keep_alive_s)
+    return json_response(encoder.encode_whole([[]]) | {"done": True, "done_reason": reason})
