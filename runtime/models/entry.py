@@ -122,7 +122,7 @@ class ModelEntry:
         return self.model
 
     async def _reload(self, old: ServedModel, spec: ModelSpec) -> ServedModel:
-        """Reload for options that `old` lacks, or else for an edit on disk, which fails nobody."""
+        """Reload `old`. If only an edit on disk asked for it, a failure returns the old model."""
         unmet = old.unmet_flags(spec)
         try:
             return await self._replace(old, spec, unmet)

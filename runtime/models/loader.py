@@ -53,7 +53,7 @@ class Loader:
         await EngineClient.check(load)
 
     async def load(self, spec: ModelSpec, notify: Notify, *, checked: bool = False) -> ServedModel:
-        """Start an engine. Idle models are evicted if this one would gain by their memory."""
+        """Start an engine, evicting idle models if need be. `checked` says that `check` passed."""
         header, load = await asyncio.to_thread(_prepare, spec)
         await self._stop_replaced(spec.stored.name)
         while True:

@@ -62,14 +62,15 @@ class NameResolver:
         """Copy this for clients whose default is `target`, which also answers unknown names."""
         other = copy.copy(self)
         other.default_name = name = public_name(target.name)
+        # The new default is listed first, and replaces any other target of its name.
         other._default_names = {name: target} | self._default_names | {name: target}
         other._catch_all = True
         return other
 
-    async def for_client(self, name: str, keep_alive: float | None = None) -> ResolvedTarget:
+    async def for_client(self, name: str, keep_alive_s: float | None = None) -> ResolvedTarget:
         """Resolve a name from an API client, who may not give a path."""
         resolved = await self._run(lambda: self._for_client(name))
-        return structs.replace(resolved, keep_alive_s=keep_alive)
+        return structs.replace(resolved, keep_alive_s=keep_alive_s)
 
     async def for_command(self, target: Target) -> ResolvedTarget:
         """Resolve a name from one of fireside's own commands, which may give a path."""

@@ -79,7 +79,7 @@ def api_app(middlewares: list[Middleware]) -> web.Application:
 async def handle_request(request: web.Request, handler: Handler) -> web.StreamResponse:
     """Turn any exception into a response, and log and count the request."""
     service = request[SERVICE]
-    record = request[REQUEST_STATS] = RequestStats()
+    stats = request[REQUEST_STATS] = RequestStats()
     status, outcome = CLIENT_LEFT, " (the client left)"
     try:
         async with service.admit():
@@ -95,10 +95,10 @@ async def handle_request(request: web.Request, handler: Handler) -> web.StreamRe
         return await _send_error(request, error)
     finally:
         resource = request.match_info.route.resource
-        service.metrics.observe(resource.canonical if resource else "unknown", status, record)
+        service.metrics.observe(resource.canonical if resource else "unknown", status, stats)
         if status != 200 or strip_version(request.path) not in UNLOGGED:
             path = ascii(request.rel_url.raw_path)[1:-1]
-            log.info("%s %s %d%s: %s", request.method, path, status, outcome, record.summary())
+            log.info("%s %s %d%s: %s", request.method, path, status, outcome, stats.summary())
 
 
 def _to_error(request: web.Request, error: Exception) -> FiresideError:

@@ -55,14 +55,14 @@ async def answer(
     chats: list[ChatRequest],
     encoder: Encoder,
     streamed: bool,
-    keep_alive: float | None = None,
+    keep_alive_s: float | None = None,
 ) -> web.StreamResponse:
     """Generate a completion for each of `chats`, and send them through `encoder`."""
     service = request[SERVICE]
     async with AsyncExitStack() as stack:
         # Everything that can reject the request comes before the stream opens, while the error can
         # still be an HTTP status.
-        resolved = await service.resolver.for_client(chats[0].target.name, keep_alive)
+        resolved = await service.resolver.for_client(chats[0].target.name, keep_alive_s)
         # The choices share one conversation, so they share the warnings about its documents too.
         await read_documents(chats[0], request[CALLER])
         chats = [structs.replace(chat, warnings=chats[0].warnings) for chat in chats]
@@ -108,11 +108,11 @@ async def record_batches(
     request: web.Request, generation: Generation
 ) -> AsyncIterator[list[Event]]:
     """Yield a generation's batches of events, recording its figures for the log and metrics."""
-    record = request[REQUEST_STATS]
-    record.model = generation.status.name
+    stats = request[REQUEST_STATS]
+    stats.model = generation.status.name
     async for events in generation.batches():
-        if record.first_token is None and not isinstance(events[-1], Progress):
-            record.first_token = time.monotonic()
+        if stats.first_token_at is None and not isinstance(events[-1], Progress):
+            stats.first_token_at = time.monotonic()
         if isinstance(events[-1], Done):
-            record.replies.append(events[-1])
+            stats.replies.append(events[-1])
         yield events

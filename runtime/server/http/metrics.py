@@ -30,9 +30,9 @@ ENGINE_METRICS: list[tuple[type[GaugeMetricFamily | CounterMetricFamily], str, s
 class RequestStats:
     """The statistics of one request. They never include the text of a prompt or a reply."""
 
-    started: float = field(default_factory=time.monotonic)
+    started_at: float = field(default_factory=time.monotonic)
     model: str = ""
-    first_token: float | None = None
+    first_token_at: float | None = None
     replies: list[Done] = field(default_factory=list)
 
     def summary(self) -> str:
@@ -47,10 +47,10 @@ class RequestStats:
                 f"wrote {completion:,} at {speed:,.1f} tok/s",
                 self.replies[0].finish,
             ]
-        return ", ".join([*parts, f"{time.monotonic() - self.started:.2f} s"])
+        return ", ".join([*parts, f"{time.monotonic() - self.started_at:.2f} s"])
 
 
-REQUEST_STATS = web.RequestKey("record", RequestStats)
+REQUEST_STATS = web.RequestKey("stats", RequestStats)
 
 
 class Metrics(Collector):
@@ -73,12 +73,12 @@ class Metrics(Collector):
             "tokens_per_second", "Each reply's speed", [1, 2, 5, 10, 20, 50, 100, 200, 500]
         )
 
-    def observe(self, route: str, status: int, record: RequestStats) -> None:
+    def observe(self, route: str, status: int, stats: RequestStats) -> None:
         self._requests.labels(route, status).inc()
-        model = public_name(record.model)
-        if record.first_token is not None:
-            self._time_to_first_token.labels(model).observe(record.first_token - record.started)
-        for done in record.replies:
+        model = public_name(stats.model)
+        if stats.first_token_at is not None:
+            self._time_to_first_token.labels(model).observe(stats.first_token_at - stats.started_at)
+        for done in stats.replies:
             self._prompt.labels(model).inc(done.usage.prompt_tokens)
             self._cached.labels(model).inc(done.usage.cached_tokens)
             self._completion.labels(model).inc(done.usage.completion_tokens)

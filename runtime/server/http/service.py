@@ -25,14 +25,14 @@ class Service:
         self.in_background = in_background
         self.registry = Registry(options.keep_alive)
         self.resolver = NameResolver(options)
-        self.facts = HeaderCache()
+        self.header_cache = HeaderCache()
         self.metrics = Metrics(self.registry)
         self.responses = ResponseStore()
         self.closing = asyncio.Event()
         self.running: set[asyncio.Timeout] = set()
         self.last_used = time.monotonic()
-        # What ends the thought of each running reply that has a `reply_id`.
-        self.thought_enders: dict[str, Callable[[], None]] = {}
+        # Each running reply's `Generation.end_thought`, by its `reply_id` if it has one.
+        self.end_thought_callbacks: dict[str, Callable[[], None]] = {}
         # The service that each launched agent sees, by the agent's key.
         self.agents: dict[str, Service] = {}
 
@@ -65,7 +65,7 @@ class Service:
 
     def close(self) -> None:
         """Take no more requests, and exit after the running ones."""
-        self.facts.close()
+        self.header_cache.close()
         self.closing.set()
 
     def abort(self) -> None:

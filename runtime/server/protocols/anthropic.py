@@ -199,8 +199,8 @@ async def messages(request: web.Request) -> web.StreamResponse:
 @routes.post("/v1/messages/count_tokens")
 async def count_tokens(request: web.Request) -> web.Response:
     _, chat = await decode_body(request, _decode)
-    prepared = await render_prompt(request, chat)
-    return json_response({"input_tokens": len(prepared.tokens)} | warnings_field(prepared.warnings))
+    prompt = await render_prompt(request, chat)
+    return json_response({"input_tokens": len(prompt.tokens)} | warnings_field(prompt.warnings))
 
 
 def _decode(fields: Json) -> tuple[MessagesBody, ChatRequest]:

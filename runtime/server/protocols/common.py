@@ -122,7 +122,7 @@ def _token_entry(token: bytes, logprob: float) -> Json:
 
 
 def reply_warnings(*done_events: Done) -> Json:
-    """The `warnings` field of a reply whose choices ended so, or no field if there are none."""
+    """A reply's `warnings` field, gathered from all its choices, or no field if there are none."""
     texts = (
         text for done in done_events for text in (*done.warnings, done.schema_violation) if text
     )

@@ -45,13 +45,13 @@ async def chat(request: web.Request) -> web.StreamResponse:
         generate(service.registry, resolved, [body], OWNER, _notify(stream)) as [generation],
     ):
         if body.reply_id:
-            service.thought_enders[body.reply_id] = generation.end_thought
+            service.end_thought_callbacks[body.reply_id] = generation.end_thought
         try:
             await stream.send(ndjson_line(generation.status))
             async for events in record_batches(request, generation):
                 await stream.send(b"".join(map(ndjson_line, events)))
         finally:
-            service.thought_enders.pop(body.reply_id, None)
+            service.end_thought_callbacks.pop(body.reply_id, None)
     return stream.response
 
 
@@ -59,7 +59,7 @@ async def chat(request: web.Request) -> web.StreamResponse:
 async def end_thought(request: web.Request) -> web.Response:
     """Make a model stop thinking and answer. A reply that has ended meanwhile is no error."""
     body = await read_body(request, EndThoughtBody)
-    if end := request[SERVICE].thought_enders.get(body.reply_id):
+    if end := request[SERVICE].end_thought_callbacks.get(body.reply_id):
         end()
     return json_response({})
 
@@ -98,8 +98,8 @@ async def rerank(request: web.Request) -> web.StreamResponse:
 async def count(request: web.Request) -> web.Response:
     service, body = request[SERVICE], await read_body(request, ChatRequest)
     resolved = await service.resolver.for_command(body.target)
-    prepared = await tokenize_prompt(service.registry, resolved, body)
-    return json_response({"tokens": len(prepared.tokens), "ctx": prepared.ctx})
+    prompt = await tokenize_prompt(service.registry, resolved, body)
+    return json_response({"tokens": len(prompt.tokens), "ctx": prompt.ctx})
 
 
 @routes.get("/fireside/ps")

@@ -19,7 +19,7 @@ routes = web.RouteTableDef()
 class ModelDescription(NamedTuple):
     resolved: ResolvedTarget
     # None for a damaged file.
-    facts: HeaderSummary | None
+    header: HeaderSummary | None
     # The context that a request would get, or 0 if that is not known.
     ctx: int
 
@@ -53,7 +53,7 @@ async def props(request: web.Request) -> web.Response:
     else:
         # The client may go on to name any model that chats.
         listed = (await describe_models(service)).values()
-        sizes = [each.ctx for each in listed if each and each.facts and not each.facts.embeds]
+        sizes = [each.ctx for each in listed if each and each.header and not each.header.embeds]
         ctx = min(filter(None, sizes), default=0)
     return json_response(body | {"default_generation_settings": {"n_ctx": ctx}})
 
@@ -74,10 +74,10 @@ async def server_info(request: web.Request) -> web.Response:
 @routes.get("/model_info")
 async def model_info(request: web.Request) -> web.Response:
     described = await _default_model(request[SERVICE])
-    if not described or not described.facts:
+    if not described or not described.header:
         return json_response({})
     body = {
-        "is_generation": not described.facts.embeds,
+        "is_generation": not described.header.embeds,
         "has_image_understanding": described.resolved.spec.vision,
     }
     return json_response(body)
@@ -112,35 +112,37 @@ async def _default_model(service: Service) -> ModelDescription | None:
 async def describe_models(service: Service) -> dict[str, ModelDescription | None]:
     """Describe every model by name, the default first; None for one that is not pulled."""
     listing = await service.resolver.listing()
-    await service.facts.refresh(listing.values())
+    await service.header_cache.refresh(listing.values())
     return {name: _describe(service, each) if each else None for name, each in listing.items()}
 
 
 async def _describe_model(service: Service, name: str) -> ModelDescription:
     resolved = await service.resolver.for_client(name)
-    await service.facts.refresh([resolved])
+    await service.header_cache.refresh([resolved])
     return _describe(service, resolved)
 
 
-def expected_ctx(service: Service, resolved: ResolvedTarget, facts: HeaderSummary) -> int:
+def expected_ctx(service: Service, resolved: ResolvedTarget, header: HeaderSummary) -> int:
     """Predict a request's context. For a model never loaded, this assumes that it fits."""
-    default_ctx = min(facts.context, EMBEDDING_CTX if facts.embeds else DEFAULT_CTX)
+    default_ctx = min(header.context, EMBEDDING_CTX if header.embeds else DEFAULT_CTX)
     ctx = service.registry.context(resolved, default_ctx)
     # An embedding model never gets more than its trained context.
-    return min(ctx, facts.context or ctx) if facts.embeds else ctx
+    return min(ctx, header.context or ctx) if header.embeds else ctx
 
 
 def _describe(service: Service, resolved: ResolvedTarget) -> ModelDescription:
-    facts = service.facts.get(resolved)
-    return ModelDescription(resolved, facts, expected_ctx(service, resolved, facts) if facts else 0)
+    header = service.header_cache.get(resolved)
+    return ModelDescription(
+        resolved, header, expected_ctx(service, resolved, header) if header else 0
+    )
 
 
 def _openai_entry(name: str, listed: ModelDescription | None) -> Json:
     stamp = listed.resolved.stamp if listed else None
     created = stamp.modified_ns // 10**9 if stamp else 0
     entry: Json = {"id": name, "object": "model", "created": created, "owned_by": "fireside"}
-    if not listed or not listed.facts or not listed.ctx:
+    if not listed or not listed.header or not listed.ctx:
         return entry
     # OpenAI has no field for the context, so clients read vLLM's, OpenRouter's or llama-server's.
-    meta = {"n_ctx": listed.ctx, "n_ctx_train": listed.facts.context}
+    meta = {"n_ctx": listed.ctx, "n_ctx_train": listed.header.context}
     return entry | {"max_model_len": listed.ctx, "context_length": listed.ctx, "meta": meta}

@@ -63,6 +63,6 @@ async def detokenize(request: web.Request) -> web.Response:
 @routes.post("/apply-template")
 async def apply_template(request: web.Request) -> web.Response:
     _, chats = await decode_body(request, decode_chat)
-    prepared = await render_prompt(request, chats[0])
-    fields = {"prompt": prepared.text, "tokens": prepared.tokens}
-    return json_response(fields | warnings_field(prepared.warnings))
+    prompt = await render_prompt(request, chats[0])
+    fields = {"prompt": prompt.text, "tokens": prompt.tokens}
+    return json_response(fields | warnings_field(prompt.warnings))

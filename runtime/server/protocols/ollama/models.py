@@ -50,10 +50,10 @@ async def tags(request: web.Request) -> web.Response:
     entries = []
     for name, listed in (await describe_models(request[SERVICE])).items():
         # A damaged file, or a preset whose model is not pulled, must not hide the rest.
-        if listed and listed.facts:
+        if listed and listed.header:
             model = listed.resolved.stored
             file = {"modified_at": datetime.fromtimestamp(model.modified, UTC), "size": model.size}
-            entries.append(_name_fields(name) | file | _details_field(listed.facts))
+            entries.append(_name_fields(name) | file | _details_field(listed.header))
     return json_response({"models": entries})
 
 
@@ -119,15 +119,15 @@ def _name_fields(name: str) -> Json:
     return {"name": name, "model": name, "digest": sha256(name.encode()).hexdigest()}
 
 
-def _details_field(facts: HeaderSummary) -> Json:
-    count = facts.parameters
+def _details_field(header: HeaderSummary) -> Json:
+    count = header.parameters
     size = f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.0f}M"
     fields = {
         "parent_model": "",
         "format": "gguf",
-        "family": facts.architecture,
-        "families": [facts.architecture],
+        "family": header.architecture,
+        "families": [header.architecture],
         "parameter_size": size if count else "",
-        "quantization_level": facts.quant,
+        "quantization_level": header.quant,
     }
     return {"details": fields}

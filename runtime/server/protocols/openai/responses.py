@@ -150,9 +150,9 @@ async def responses(request: web.Request) -> web.StreamResponse:
 
 @routes.post("/v1/responses/input_tokens")
 async def input_tokens(request: web.Request) -> web.Response:
-    prepared = await render_prompt(request, (await _read(request)).chat)
-    count = {"object": "response.input_tokens", "input_tokens": len(prepared.tokens)}
-    return json_response(count | warnings_field(prepared.warnings))
+    prompt = await render_prompt(request, (await _read(request)).chat)
+    count = {"object": "response.input_tokens", "input_tokens": len(prompt.tokens)}
+    return json_response(count | warnings_field(prompt.warnings))
 
 
 @routes.get(r"/v1/responses/{id:resp_\w+}")

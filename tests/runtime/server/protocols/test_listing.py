@@ -55,7 +55,7 @@ def reads(home, tmp_path, monkeypatch):
 
 
 def listed(service):
-    return {name: offer.ctx for name, offer in asyncio.run(describe_models(service)).items()}
+    return {name: each.ctx for name, each in asyncio.run(describe_models(service)).items()}
 
 
 def test_a_header_is_read_once_for_all_servers_and_again_if_it_changes(home, reads):
