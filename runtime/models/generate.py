@@ -30,7 +30,7 @@ from fireside.runtime.models.client import Channel, Notify, ignore, task_ids
 from fireside.runtime.models.conformance import Schemas
 from fireside.runtime.models.registry import Registry
 from fireside.runtime.models.render import Rendering, render
-from fireside.runtime.models.resolve import ResolvedTarget
+from fireside.runtime.models.resolver import ResolvedTarget
 from fireside.runtime.models.served import ServedModel
 from fireside.templates.conversation import Conversation
 from fireside.templates.events import (

@@ -17,7 +17,7 @@ from msgspec import DecodeError, Struct, json
 from fireside.runtime.core.errors import FiresideError
 from fireside.runtime.core.files import atomic_write
 from fireside.runtime.core.paths import cache_dir
-from fireside.runtime.models.resolve import ResolvedTarget
+from fireside.runtime.models.resolver import ResolvedTarget
 from fireside.runtime.store.header import Header, read_header
 from fireside.runtime.store.stored import FileStamp
 

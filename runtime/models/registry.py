@@ -28,7 +28,7 @@ from fireside.runtime.models.backlog import Backlogs
 from fireside.runtime.models.client import Notify, ignore
 from fireside.runtime.models.entry import ModelEntry, check_adapter_names
 from fireside.runtime.models.loader import Loader
-from fireside.runtime.models.resolve import NO_FLAGS, ResolvedTarget
+from fireside.runtime.models.resolver import NO_FLAGS, ResolvedTarget
 from fireside.runtime.models.served import ServedModel
 from fireside.runtime.models.spec import ModelSpec, for_all_callers, merged_options
 from fireside.templates.events import Notice

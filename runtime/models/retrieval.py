@@ -7,7 +7,7 @@ from fireside.runtime.core.requests import Embeddings, EmbedRequest, RerankReque
 from fireside.runtime.ipc.messages import Embed, Rerank
 from fireside.runtime.models.client import Notify, ignore, task_ids
 from fireside.runtime.models.registry import Registry
-from fireside.runtime.models.resolve import ResolvedTarget
+from fireside.runtime.models.resolver import ResolvedTarget
 
 log = logging.getLogger("fireside")
 

@@ -11,7 +11,7 @@ from fireside.runtime.core.requests import ChatRequest, Target
 from fireside.runtime.core.settings import LoadOptions, Sampling
 from fireside.runtime.models import generate
 from fireside.runtime.models.registry import Registry
-from fireside.runtime.models.resolve import resolve
+from fireside.runtime.models.resolver import resolve
 from fireside.runtime.store.library import Library
 from fireside.templates.conversation import Conversation, Message
 from fireside.templates.events import Notice

@@ -8,7 +8,7 @@ from fireside.runtime import VERSION
 from fireside.runtime.core.settings import EMBEDDING_CTX
 from fireside.runtime.ipc.plan import DEFAULT_CTX
 from fireside.runtime.models.header_cache import HeaderSummary
-from fireside.runtime.models.resolve import ResolvedTarget
+from fireside.runtime.models.resolver import ResolvedTarget
 from fireside.runtime.server.http.body import Json
 from fireside.runtime.server.http.service import SERVICE, Service
 from fireside.runtime.server.http.stream import json_response

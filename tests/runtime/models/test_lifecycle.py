@@ -15,7 +15,7 @@ from fireside.runtime.core.settings import LoadOptions
 from fireside.runtime.models import backlog, client, entry, loader
 from fireside.runtime.models.generate import generate
 from fireside.runtime.models.registry import Registry
-from fireside.runtime.models.resolve import ResolvedTarget
+from fireside.runtime.models.resolver import ResolvedTarget
 from fireside.runtime.models.served import ServedModel
 from fireside.runtime.models.spec import ModelSpec
 from fireside.runtime.store import library

@@ -6,7 +6,7 @@ import pytest
 
 from fireside.runtime.core import config
 from fireside.runtime.core.requests import Target
-from fireside.runtime.models.resolve import resolve
+from fireside.runtime.models.resolver import resolve
 from fireside.runtime.store.library import Library
 from tests.conftest import fireside
 from tests.support.scripted import scripted_model

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from pathlib import Path
 
-from fireside.runtime.models.resolve import ResolvedTarget
+from fireside.runtime.models.resolver import ResolvedTarget
 from fireside.runtime.store.details import TOKENS
 from fireside.runtime.store.header import read_header
 from fireside.runtime.store.stored import FileStamp

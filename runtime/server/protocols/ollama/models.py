@@ -11,8 +11,7 @@ from msgspec import Struct
 from fireside.runtime import VERSION
 from fireside.runtime.core.status import ModelStatus
 from fireside.runtime.models.header_cache import HeaderSummary
-from fireside.runtime.models.resolve import ResolvedTarget
-from fireside.runtime.models.resolver import public_name
+from fireside.runtime.models.resolver import ResolvedTarget, public_name
 from fireside.runtime.server.http.body import Json, read_body
 from fireside.runtime.server.http.service import SERVICE
 from fireside.runtime.server.http.stream import json_response
