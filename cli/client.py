@@ -14,7 +14,6 @@ from fireside.runtime.core.requests import (
     LoadRequest,
     RerankRequest,
     Scores,
-    Target,
 )
 from fireside.runtime.core.status import Endpoint, ModelStatus
 from fireside.runtime.ipc import discovery
@@ -56,9 +55,9 @@ def rerank(request: RerankRequest) -> Generator[Progress | Notice | Scores, None
 
 
 @contextmanager
-def endpoint(target: Target) -> Iterator[Endpoint]:
-    """An address and a key whose default model is `target`, valid while the block lasts."""
-    with closing(_stream("agent", target, Endpoint, last=Endpoint)) as events:
+def endpoint(launch: LoadRequest) -> Iterator[Endpoint]:
+    """An address and a key for an agent and its model, valid while the block lasts."""
+    with closing(_stream("agent", launch, Endpoint, last=Endpoint)) as events:
         yield next(events)
 
 

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from fireside.cli import client
 from fireside.runtime.core.requests import LoadRequest, Target
-from fireside.runtime.core.settings import LoadOptions
+from fireside.runtime.core.settings import LoadOptions, set_fields
 from fireside.runtime.core.status import ModelStatus
 from fireside.templates.events import Notice, Progress
 
@@ -15,7 +15,9 @@ LoadEvent = Progress | Notice | ModelStatus
 
 def target(model: str, flags: LoadOptions) -> Target:
     """Name the model for a request, with that request's limit on its context."""
-    return Target(model, flags.ctx)
+    # A command's adapters are added to its preset's, and replace none.
+    overridden = set_fields(replace(flags, ctx=None, lora=None))
+    return Target(model, flags.ctx, tuple(overridden))
 
 
 def load(model: str, flags: LoadOptions) -> Iterator[LoadEvent]:

@@ -25,6 +25,8 @@ class Target(Struct, frozen=True, omit_defaults=True):
     name: str
     # The request's own limit on its context. A model that has less is reloaded with this much.
     ctx: ContextSize | None = None
+    # The load options that the command has set by a `load` call. Its preset must not undo them.
+    overridden: tuple[str, ...] = ()
 
 
 class LoadRequest(Struct, frozen=True):

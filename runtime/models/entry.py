@@ -20,7 +20,6 @@ from fireside.runtime.core.errors import (
     InvalidRequest,
     OutOfMemory,
 )
-from fireside.runtime.core.settings import LoadOptions
 from fireside.runtime.models.client import Notify
 from fireside.runtime.models.loader import Loader
 from fireside.runtime.models.served import ServedModel
@@ -50,9 +49,6 @@ class ModelEntry:
         self.keep_alive_s: float | None = None
         # The adapter files that `load` calls have named. A preset cannot reuse those names.
         self.pinned_adapters: dict[str, str] = {}
-        # A preset's values that a `load` call's flags replaced. The command's next request names
-        # the same preset, and would otherwise bring them back.
-        self.replaced_preset_options = LoadOptions()
         # An edit on disk that could not be loaded, and is not tried again.
         self._rejected: ModelSpec | None = None
         self._loader = loader
@@ -118,7 +114,7 @@ class ModelEntry:
                 self.model = await self._loader.load(fallback, self._broadcast)
                 self._warn(f"{spec.name} is loaded without its earlier {lost}: {error.message}")
                 if fallback is spec:
-                    self.pinned_adapters, self.replaced_preset_options = {}, LoadOptions()
+                    self.pinned_adapters = {}
         return self.model
 
     async def _reload(self, old: ServedModel, spec: ModelSpec) -> ServedModel:
@@ -139,7 +135,7 @@ class ModelEntry:
                 error.hint = f"{error.hint}; {kept}" if error.hint else kept
                 raise
             self._rejected = spec
-            self._warn(f"{spec.name} stays as it was: {error}")
+            self._warn(f"{spec.name} stays as it was: {error.message}")
             return self.live
 
     async def _replace(self, old: ServedModel, spec: ModelSpec, unmet: list[str]) -> ServedModel:
@@ -175,7 +171,7 @@ class ModelEntry:
         try:
             self.model = await self._loader.load(spec, self._broadcast, checked=True)
         except FiresideError as error:
-            self._warn(f"{spec.name} could not be restored: {error}")
+            self._warn(f"{spec.name} could not be restored: {error.message}")
 
     def _warn(self, text: str) -> None:
         self._broadcast(Notice(text, warning=True))

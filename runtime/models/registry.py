@@ -21,14 +21,14 @@ from pathlib import Path
 from msgspec import structs
 
 from fireside.runtime.core.errors import NotFound
-from fireside.runtime.core.settings import LoadOptions, difference, merged
+from fireside.runtime.core.settings import LoadOptions
 from fireside.runtime.core.status import ModelStatus
 from fireside.runtime.ipc.messages import DropCachedPrompts
 from fireside.runtime.models.backlog import Backlogs
 from fireside.runtime.models.client import Notify, ignore
 from fireside.runtime.models.entry import ModelEntry, check_adapter_names
 from fireside.runtime.models.loader import Loader
-from fireside.runtime.models.resolver import NO_FLAGS, ResolvedTarget
+from fireside.runtime.models.resolver import ResolvedTarget
 from fireside.runtime.models.served import ServedModel
 from fireside.runtime.models.spec import ModelSpec, for_all_callers, merged_options
 from fireside.templates.events import Notice
@@ -54,7 +54,7 @@ class Registry:
 
         Never wait for a client inside the block: that would hold up reloads and evictions.
         """
-        model = await self._ensure_loaded(resolved, NO_FLAGS, notify)
+        model = await self._ensure_loaded(resolved.spec, resolved.adapter, notify)
         with model.engine.in_use():
             _require_adapter(model.spec, resolved.adapter)
             if resolved.keep_alive_s is not None:
@@ -73,30 +73,24 @@ class Registry:
         flags = for_all_callers(structs.replace(flags, ctx=None))
         adapters = self._entries[spec.stored.path].next_spec(spec).adapters
         check_adapter_names(structs.replace(spec, overrides=flags), adapters)
-        model = await self._ensure_loaded(structs.replace(resolved, spec=spec), flags, notify)
-        entry = self._entries[model.stored.path]
-        entry.pinned_adapters |= flags.lora or {}
-        replaced = model.unmet(spec.overrides)
-        entry.replaced_preset_options = merged(replaced, entry.replaced_preset_options)
+        spec = structs.replace(spec, overrides=merged_options(flags, spec.overrides))
+        model = await self._ensure_loaded(spec, resolved.adapter, notify)
+        self._entries[model.stored.path].pinned_adapters |= flags.lora or {}
         with model.engine.in_use():
             _require_adapter(model.spec, resolved.adapter)
             return model.status(spec.min_ctx)
 
-    async def _ensure_loaded(
-        self, resolved: ResolvedTarget, flags: LoadOptions, notify: Notify
-    ) -> ServedModel:
+    async def _ensure_loaded(self, spec: ModelSpec, adapter: str, notify: Notify) -> ServedModel:
         """Return the running model if it suits the request. Else start a load, or wait for one."""
         while True:
-            entry = self._entries[resolved.stored.path]
-            from_preset = difference(resolved.spec.overrides, entry.replaced_preset_options)
-            spec = structs.replace(resolved.spec, overrides=merged_options(flags, from_preset))
+            entry = self._entries[spec.stored.path]
             model = entry.live
             # An edit of the file or of config.toml is taken up only while the model is idle.
             is_due_for_reload = model and not model.engine.busy and entry.is_outdated(spec)
             if model and not model.unmet_flags(spec) and not is_due_for_reload:
                 return model
             if not (load := entry.pending):
-                _require_adapter(entry.next_spec(spec), resolved.adapter)
+                _require_adapter(entry.next_spec(spec), adapter)
                 load = entry.start_load(spec)
                 if not model:
                     self._set_keep_alive(entry, self._default_keep_alive_s)

@@ -19,9 +19,9 @@ from fireside.runtime.core import config
 from fireside.runtime.core.config import Preset
 from fireside.runtime.core.errors import FiresideError, InvalidRequest, NotFound
 from fireside.runtime.core.model_name import ModelName
-from fireside.runtime.core.requests import Target
+from fireside.runtime.core.requests import LoadRequest, Target
 from fireside.runtime.core.settings import LoadOptions, difference, merged
-from fireside.runtime.models.spec import ModelSpec, for_all_callers, without_folder
+from fireside.runtime.models.spec import ModelSpec, for_all_callers, merged_options, without_folder
 from fireside.runtime.store.library import Library
 from fireside.runtime.store.stored import FileStamp, StoredModel
 
@@ -72,7 +72,7 @@ def resolve(
     preset = config.preset(name, stored.modelfile.settings)
     configured = merged(serve_flags, config.defaults.load)
     options = merged(serve_flags, preset.load)
-    overrides = difference(options, configured)
+    overrides = structs.replace(difference(options, configured), **dict.fromkeys(target.overridden))
     ctx = target.ctx or serve_flags.ctx or overrides.ctx or 0
     # Only a preset that bears the model's own name sets the context for everyone.
     if not (name in config.preset_tables and name == preset.model):
@@ -138,6 +138,7 @@ class NameResolver:
         # The default model alone and with each adapter, by the names that clients see.
         self._default_names: dict[str, Target] = {}
         self._catch_all = options.catch_all
+        self._launch: LoadRequest | None = None
         if options.model:
             default = resolve(Target(options.model), self._config, self._library)
             base = options.model.removesuffix(f"+{default.adapter}")
@@ -145,9 +146,10 @@ class NameResolver:
             names = [options.model, base, *(f"{base}+{adapter}" for adapter in adapters)]
             self._default_names = {public_name(name): Target(name) for name in names}
 
-    def with_default(self, target: Target) -> "NameResolver":
-        """Copy this for clients whose default is `target`, which also answers unknown names."""
-        other = copy.copy(self)
+    def for_agent(self, launch: LoadRequest) -> "NameResolver":
+        """Copy this for a launched agent, whose model is the default and answers unknown names."""
+        other, target = copy.copy(self), launch.target
+        other._launch = launch
         other.default_name = name = public_name(target.name)
         # The new default is listed first, and replaces any other target of its name.
         other._default_names = {name: target} | self._default_names | {name: target}
@@ -190,10 +192,10 @@ class NameResolver:
 
     def _names(self) -> list[str]:
         names = list(self._default_names)
-        names += [model.name for model in self._library.models if not ModelName(model.name).is_path]
+        names += [model.name for model in self._library.models]
         for name, preset in self._config.presets.items():
             names += [name, *(f"{name}+{adapter}" for adapter in preset.load.lora or {})]
-        return list(dict.fromkeys(names))
+        return [name for name in dict.fromkeys(names) if not ModelName(name).is_path]
 
     def _listing(self) -> dict[str, ResolvedTarget | None]:
         found: dict[str, ResolvedTarget | None] = dict.fromkeys(self._names())
@@ -232,6 +234,8 @@ class NameResolver:
         if not self._options.disk_cache:
             flags = structs.replace(flags, disk_cache=0.0)
         resolved = resolve(target, self._config, self._library, flags)
+        if self._launch:
+            resolved = _with_launch_flags(resolved, target, self._launch)
         return structs.replace(resolved, template=template or resolved.template)
 
     def _is_same_model(self, *names: str) -> bool:
@@ -240,6 +244,19 @@ class NameResolver:
         except NotFound:
             return False
         return len(paths) == 1
+
+
+def _with_launch_flags(
+    resolved: ResolvedTarget, target: Target, launch: LoadRequest
+) -> ResolvedTarget:
+    """An agent makes no `load` calls, so the flags of its `launch` act as a preset would."""
+    if launch.options.disk_cache == 0:
+        resolved = structs.replace(resolved, disk_cache=False)
+    if target != launch.target:
+        return resolved
+    flags = for_all_callers(structs.replace(launch.options, ctx=None))
+    spec = structs.replace(resolved.spec, overrides=merged_options(flags, resolved.spec.overrides))
+    return structs.replace(resolved, spec=spec)
 
 
 def public_name(name: str) -> str:

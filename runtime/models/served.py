@@ -63,7 +63,7 @@ class ServedModel:
         own = self._tool_template if tools else self._own_template
         return self._compile(own if override is None else override)
 
-    def unmet(self, options: LoadOptions) -> LoadOptions:
+    def _unmet_options(self, options: LoadOptions) -> LoadOptions:
         """Those of `options` that the engine does not run with, ignoring `ctx` and `worker_key`."""
         plan, projector = self.plan, self.spec.projector
         mmproj = str(projector) if projector else None
@@ -75,7 +75,7 @@ class ServedModel:
 
     def unmet_flags(self, spec: ModelSpec) -> list[str]:
         """The flags for which a request that needs `spec` would have the model reloaded."""
-        names = list(set_fields(self.unmet(spec.overrides)))
+        names = list(set_fields(self._unmet_options(spec.overrides)))
         # An embedding model never gets more than its trained context, however much is asked.
         if spec.min_ctx > max(self.plan.ctx, self.spec.min_ctx):
             names.insert(0, "ctx")

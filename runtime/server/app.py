@@ -49,6 +49,7 @@ UNLOGGED = (
     "/server_info",
     "/model_info",
     "/fireside/handshake",
+    "/fireside/load",
 )
 
 # nginx's status for a request whose client disconnected.

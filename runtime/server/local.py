@@ -9,7 +9,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from fireside.runtime.core.callers import OWNER
-from fireside.runtime.core.requests import Target
+from fireside.runtime.core.requests import LoadRequest
 from fireside.runtime.core.status import Endpoint
 from fireside.runtime.ipc.discovery import ServerRecord
 from fireside.runtime.server.app import OWNER_PREFIX, api_app, error_response, handle_request
@@ -63,11 +63,11 @@ async def exit_if_idle(request: web.Request) -> web.Response:
 
 @routes.post("/fireside/agent")
 async def add_agent(request: web.Request) -> web.StreamResponse:
-    """Issue a key whose default model is the target. It is valid until the command disconnects."""
-    service, target = request[SERVICE], await read_body(request, Target)
-    await service.resolver.for_command(target)
+    """Issue a key for an agent and its model. It is valid until the command disconnects."""
+    service, launch = request[SERVICE], await read_body(request, LoadRequest)
+    await service.resolver.for_command(launch.target)
     key = secrets.token_hex(16)
-    service.agents[key] = agents_service = service.with_default(target)
+    service.agents[key] = agents_service = service.for_agent(launch)
     endpoint = Endpoint(request.app[SERVER_RECORD].url, key, agents_service.resolver.default_name)
     try:
         async with control.open_stream(request) as stream:

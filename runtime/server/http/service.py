@@ -10,7 +10,7 @@ from contextlib import asynccontextmanager
 from aiohttp import web
 
 from fireside.runtime.core.errors import Busy
-from fireside.runtime.core.requests import Target
+from fireside.runtime.core.requests import LoadRequest
 from fireside.runtime.models.header_cache import HeaderCache
 from fireside.runtime.models.registry import Registry
 from fireside.runtime.models.resolver import NameResolver, ServeOptions
@@ -41,10 +41,10 @@ class Service:
         """Whether only commands use this server. They would simply start another."""
         return self.in_background and not self.agents
 
-    def with_default(self, target: Target) -> "Service":
-        """The same models and requests, for clients whose default model is `target`."""
+    def for_agent(self, launch: LoadRequest) -> "Service":
+        """The same models and requests, with the default model and flags of a launched agent."""
         other = copy.copy(self)
-        other.resolver = self.resolver.with_default(target)
+        other.resolver = self.resolver.for_agent(launch)
         return other
 
     @asynccontextmanager

@@ -72,6 +72,8 @@ class Harness:
         if flags:
             await self.load(model, preset, **flags)
             await self.machine.pause(200)
+        # The resolver leaves out the preset's values that the request names as overridden.
+        preset = {key: value for key, value in (preset or {}).items() if key not in flags}
         target = {"ctx": flags.get("ctx"), "adapter": adapter, "preset": preset}
         async with self.start(model, 3, **target) as [generation]:
             assert await text_of(generation) == "xxx"

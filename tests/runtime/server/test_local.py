@@ -8,7 +8,9 @@ import pytest
 from fireside.cli import client
 from fireside.runtime.core import logfile
 from fireside.runtime.core.errors import NotFound
-from fireside.runtime.core.requests import Target
+from fireside.runtime.core.requests import LoadRequest, Target
+from fireside.runtime.core.settings import LoadOptions
+from fireside.runtime.engine.cache import disk
 from fireside.runtime.ipc import discovery
 from tests.conftest import fireside
 from tests.runtime.server.conftest import HI, PLAIN, store
@@ -16,8 +18,12 @@ from tests.support.scripted import scripted_model
 from tests.support.servers import serving, wait_for
 
 
-def ask(endpoint, model, key=None):
-    headers, body = {"x-api-key": key or endpoint.key}, {"model": model, "messages": HI}
+def launch(model, **flags):
+    return client.endpoint(LoadRequest(Target(model), LoadOptions(**flags)))
+
+
+def ask(endpoint, model, key=None, messages=HI):
+    headers, body = {"x-api-key": key or endpoint.key}, {"model": model, "messages": messages}
     url = f"{endpoint.url}/v1/chat/completions"
     return httpx.post(url, json=body, headers=headers, timeout=60, trust_env=False)
 
@@ -29,7 +35,7 @@ def said(endpoint, model):
 def test_the_background_server_stays_while_an_agent_runs(home, tmp_path, monkeypatch):
     monkeypatch.setenv("FIRESIDE_KEEP_ALIVE", "0")
     file = scripted_model(tmp_path / "local.gguf", ["Mine"])
-    with client.endpoint(Target(str(file), ctx=512)) as endpoint:
+    with launch(str(file), parallel=3) as endpoint:
         assert (endpoint.model, said(endpoint, "local")) == ("local", "Mine")
         assert ask(endpoint, "local", "another key").status_code == 401
         assert fireside("stop").stderr == f"unloaded {file}\n"
@@ -37,16 +43,16 @@ def test_the_background_server_stays_while_an_agent_runs(home, tmp_path, monkeyp
             assert "another server" in server.log
         time.sleep(2)
         assert said(endpoint, "claude-haiku-4-5") == "Mine"
-        assert [status.name for status in client.ps()] == [str(file)]
+        assert [status.parallel for status in client.ps()] == [3]
     wait_for(lambda: not discovery.read_records())
 
 
 def test_serve_shares_its_models_with_an_agent_but_not_its_key_or_default(home, tmp_path):
     other = store(tmp_path, "test/other", ["Other"])
     with serving(store(tmp_path, PLAIN, ["One"]), "--api-key", "k") as server:
-        with pytest.raises(NotFound), client.endpoint(Target("absent")):
+        with pytest.raises(NotFound), launch("absent"):
             pass
-        with client.endpoint(Target(other)) as endpoint:
+        with launch(other) as endpoint:
             assert [said(endpoint, name) for name in ["", "x", PLAIN]] == ["Other", "Other", "One"]
             server.http.headers["x-api-key"] = "k"
             assert (server.say(), server.chat(model="x").status_code) == ("One", 404)
@@ -62,7 +68,7 @@ def test_only_the_token_opens_the_commands_routes(home, tmp_path):
 
     with serving(store(tmp_path, PLAIN, ["One"]), "--api-key", "api-key") as server:
         [record] = discovery.read_records().values()
-        with client.endpoint(Target(PLAIN)) as agent:
+        with launch(PLAIN) as agent:
             assert status("/v1/models", agent.key) == status("/fireside/ps", record.token) == 200
             log = logfile.path().read_text()
             for key in ["", "api-key", record.proof, agent.key]:
@@ -72,3 +78,23 @@ def test_only_the_token_opens_the_commands_routes(home, tmp_path):
         wait_for(lambda: status("/v1/models", agent.key) == 401)
         server.http.headers["x-api-key"] = "api-key"
         assert server.http.get("/fireside/ps").status_code == 404
+
+
+@pytest.mark.parametrize(("flags", "is_cached"), [({}, True), ({"disk_cache": 0}, False)])
+def test_an_agents_prompts_stay_off_the_disk_if_its_launch_says_so(
+    home, tmp_path, flags, is_cached
+):
+    with launch(store(tmp_path, PLAIN, ["One"], context=8192), **flags) as endpoint:
+        assert ask(endpoint, "", messages=[{"role": "user", "content": "x" * 5000}]).is_success
+    fireside("stop")
+    assert (disk.usage()[0] > 0) == is_cached
+
+
+def test_a_flag_beats_its_preset_for_that_command_alone(home, tmp_path):
+    store(tmp_path, PLAIN, ["One"])
+    (home / "config.toml").write_text(
+        f'threads = 1\n[presets.p]\nmodel = "{PLAIN}"\nparallel = 2\n'
+    )
+    for flags, parallel in [(["--parallel", 5], 5), ([], 2)]:
+        assert fireside("chat", "p", "Hi", *flags).stdout == "One\n"
+        assert [status.parallel for status in client.ps()] == [parallel]
