@@ -1,5 +1,6 @@
 """`fireside service`: have the user's service manager keep `fireside serve` running."""
 
+import shutil
 from typing import Annotated
 
 import typer
@@ -16,8 +17,9 @@ from fireside.cli.options.serving import (
 )
 from fireside.cli.service import environment
 from fireside.cli.service.definition import Definition
-from fireside.cli.service.install import find_manager, read_definition, read_service_file
-from fireside.cli.service.install import install as install_service
+from fireside.cli.service.launchd import Launchd
+from fireside.cli.service.manager import Manager
+from fireside.cli.service.systemd import Systemd
 from fireside.cli.terminal.output import note, warn
 from fireside.runtime.core import config
 from fireside.runtime.core.errors import FiresideError, InvalidRequest
@@ -64,7 +66,7 @@ def install(
     """
     from fireside.cli.bindings import ensure_bindings
 
-    manager = find_manager()
+    manager = _find_manager()
     options = set_fields(flags) | set_fields(load)
     if template:
         options["template"] = existing_file(context.params["template"])
@@ -72,7 +74,7 @@ def install(
         options["no_disk_cache"] = True
     flag_values = {name.replace("_", "-"): _flag_values(value) for name, value in options.items()}
     changes = Definition(None, flag_values, environment.from_shell())
-    before = None if reset else read_definition(manager)
+    before = None if reset else manager.read_definition()
     if before:
         environment.require_same_home(before.variables, before.variables | changes.variables)
     # Pulled and set up here, where the user sees the progress.
@@ -85,12 +87,10 @@ def install(
         ensure_model(name)
     ensure_bindings()
     note(f"starting the service in {manager.file}")
-    print(f"serving on {install_service(manager, new_definition)}", flush=True)
+    print(f"serving on {manager.install(new_definition)}", flush=True)
     _describe(new_definition)
-    if before and before.options.get("api-key") not in (
-        None,
-        new_definition.options.get("api-key"),
-    ):
+    earlier_key = before and before.options.get("api-key")
+    if earlier_key and earlier_key != new_definition.options.get("api-key"):
         note("the key that it was installed with before is no longer in its options")
     note(manager.lifetime)
 
@@ -98,12 +98,12 @@ def install(
 @service.command()
 def status() -> None:
     """Say where the service listens, with which options and key. The status is 1 unless it runs."""
-    manager = find_manager()
-    if not read_service_file(manager):
+    manager = _find_manager()
+    if not manager.read_file():
         raise FiresideError("no service is installed", "run `fireside service install`")
     # The status says whether it runs, which it may do with a file or a config that is now wrong.
     try:
-        definition = read_definition(manager) or Definition()
+        definition = manager.read_definition() or Definition()
         environment.apply_folders(definition.variables)
         _describe(definition)
     except FiresideError as error:
@@ -121,12 +121,23 @@ def status() -> None:
 @service.command()
 def remove() -> None:
     """Stop the service and delete its file. Models and settings stay."""
-    manager = find_manager()
-    if not read_service_file(manager):
+    manager = _find_manager()
+    if not manager.read_file():
         note("no service is installed")
         return
     manager.remove()
     note(f"stopped the service, and removed {manager.file}")
+
+
+def _find_manager() -> Manager:
+    if shutil.which("launchctl"):
+        return Launchd()
+    if shutil.which("systemctl"):
+        return Systemd()
+    raise FiresideError(
+        "this machine has neither systemd nor launchd",
+        "have its own service manager run `fireside serve`",
+    )
 
 
 def _flag_values(value: object) -> list[str]:
@@ -162,6 +173,5 @@ def _describe(definition: Definition) -> None:
         source = "it was installed with" if "api-key" in definition.options else "in config.toml"
         note(f"API key: the one {source}")
     else:
-        note(
-            f"API key: {build_access(serving).key or 'none, so anyone who can reach it may use it'}"
-        )
+        key = build_access(serving).key or "none, so anyone who can reach it may use it"
+        note(f"API key: {key}")

@@ -2,7 +2,6 @@
 
 import re
 import shlex
-from collections.abc import Iterator
 
 from msgspec import Struct
 
@@ -36,7 +35,11 @@ class Definition(Struct, frozen=True):
         return cls(model, options, others)
 
     def arguments(self) -> list[str]:
-        return [*([self.model] if self.model else []), *self._flags()]
+        words = [self.model] if self.model else []
+        for name, values in self.options.items():
+            if name not in SECRETS:
+                words += [f"--{name}={value}" for value in values] or [f"--{name}"]
+        return words
 
     def environment(self) -> dict[str, str]:
         secrets = SECRETS.keys() & self.options.keys()
@@ -80,8 +83,3 @@ class Definition(Struct, frozen=True):
         variables = self.variables | changes.variables
         variables = {name: value for name, value in variables.items() if name not in dropped}
         return Definition(model, kept | changes.options, variables)
-
-    def _flags(self) -> Iterator[str]:
-        for name, values in self.options.items():
-            if name not in SECRETS:
-                yield from [f"--{name}={value}" for value in values] or [f"--{name}"]

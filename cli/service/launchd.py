@@ -9,25 +9,21 @@ from xml.parsers.expat import ExpatError
 
 from msgspec import ValidationError, convert
 
-from fireside.cli.service.manager import MARKER, STOP_TIMEOUT_S, call
+from fireside.cli.service.manager import MARKER, POLL_INTERVAL_S, STOP_TIMEOUT_S, Manager, call
 from fireside.runtime.core.errors import FiresideError
 
 LABEL = "fireside.serve"
-POLL_INTERVAL_S = 0.2
 
 
-class Launchd:
+class Launchd(Manager):
     lifetime = "it starts when you log in"
 
     def __init__(self) -> None:
         self._domain = f"gui/{os.getuid()}"
         self._target = f"{self._domain}/{LABEL}"
+        self.file = Path.home() / f"Library/LaunchAgents/{LABEL}.plist"
 
-    @property
-    def file(self) -> Path:
-        return Path.home() / f"Library/LaunchAgents/{LABEL}.plist"
-
-    def definition(self, command: list[str], variables: dict[str, str]) -> bytes:
+    def render(self, command: list[str], variables: dict[str, str]) -> bytes:
         agent = {
             "Label": LABEL,
             "ProgramArguments": command,

@@ -4,7 +4,7 @@ import os
 import re
 from pathlib import Path
 
-from fireside.cli.service.manager import MARKER, STOP_TIMEOUT_S, call
+from fireside.cli.service.manager import MARKER, STOP_TIMEOUT_S, Manager, call
 
 UNIT = "fireside.service"
 TEMPLATE = """\
@@ -28,14 +28,14 @@ WantedBy=default.target
 """
 
 
-class Systemd:
+class Systemd(Manager):
     lifetime = "it starts when you log in; `loginctl enable-linger` keeps it running from boot"
 
     def __init__(self) -> None:
         folder = os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config"
         self.file = Path(folder, "systemd/user", UNIT)
 
-    def definition(self, command: list[str], variables: dict[str, str]) -> bytes:
+    def render(self, command: list[str], variables: dict[str, str]) -> bytes:
         # systemd expands $NAME in a command's arguments, but not in its program or its variables.
         words = [command[0], *(word.replace("$", "$$") for word in command[1:])]
         lines = [f"Environment={_quote(f'{name}={value}')}" for name, value in variables.items()]

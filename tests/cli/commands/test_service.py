@@ -96,8 +96,8 @@ def test_any_word_comes_through_a_unit_file():
     for _ in range(300):
         words = ["".join(dice.choices(pieces, k=dice.randrange(5))) for _ in range(3)]
         service = ["/a $b/fireside", *words], {"A": words[0], "B": words[1]}
-        assert managers.read_unit(Systemd().definition(*service).decode()) == service
-        assert Systemd().parse(Systemd().definition(*service)) == service
+        assert managers.read_unit(Systemd().render(*service).decode()) == service
+        assert Systemd().parse(Systemd().render(*service)) == service
 
 
 def installed():
