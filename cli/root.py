@@ -50,7 +50,9 @@ class LazyCommands(TyperGroup):
         if module in self.commands:
             return
         group = typer.main.get_group(import_module(f"fireside.cli.commands.{module}").commands)
-        command = _add_help_and_checks(group.commands[module])
+        # The module has one command of its own name, or else is a group of subcommands.
+        command = _add_help_and_checks(group.commands.get(module, group))
+        command.name = module
         command.rich_help_panel = COMMANDS[module]
         self.add_command(command)
 

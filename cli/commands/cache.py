@@ -8,11 +8,9 @@ from fireside.cli.terminal.output import note, print_json
 from fireside.runtime.core.units import plural, size
 
 commands = typer.Typer()
-cache = typer.Typer()
-commands.add_typer(cache, name="cache")
 
 
-@cache.callback(invoke_without_command=True)
+@commands.callback(invoke_without_command=True)
 def show(context: typer.Context, as_json: AsJson = False) -> None:
     """Show or clear the disk cache of prompts.
 
@@ -32,7 +30,7 @@ def show(context: typer.Context, as_json: AsJson = False) -> None:
         print(f"{plural(num_entries, 'cached prompt')}, {size(size_bytes)}, in {disk.folder()}")
 
 
-@cache.command()
+@commands.command()
 def clear() -> None:
     """Forget every cached prompt, on disk and in memory."""
     from fireside.runtime.engine.cache import disk

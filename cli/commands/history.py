@@ -16,8 +16,6 @@ from fireside.runtime.core.errors import InvalidRequest
 from fireside.runtime.core.text import printable
 
 commands = typer.Typer()
-history = typer.Typer()
-commands.add_typer(history, name="history")
 
 Id = Annotated[
     str | None, typer.Argument(help="A chat's id, or its start. Left out, the last chat.")
@@ -25,20 +23,20 @@ Id = Annotated[
 Limit = Annotated[int | None, typer.Option("--limit", "-n", min=1, help="Only the newest N.")]
 
 
-@history.callback(invoke_without_command=True)
+@commands.callback(invoke_without_command=True)
 def list_by_default(context: typer.Context, limit: Limit = None, json: AsJson = False) -> None:
     """List, search, show, export, rename and delete saved chats."""
     if context.invoked_subcommand is None:
         list_chats(limit, json)
 
 
-@history.command("list")
+@commands.command("list")
 def list_chats(limit: Limit = None, json: AsJson = False) -> None:
     """List the saved chats, newest first."""
     _print_summaries(chats.summaries(limit=limit), json, "there is no saved chat yet")
 
 
-@history.command()
+@commands.command()
 def search(
     text: Annotated[list[str], typer.Argument(help="The text to find, in any letter case.")],
     limit: Limit = None,
@@ -49,7 +47,7 @@ def search(
     _print_summaries(chats.summaries(query, limit), json, f"no saved chat holds {query!r}")
 
 
-@history.command()
+@commands.command()
 def show(
     chat_id: Id = None,
     show_thinking: Annotated[bool, typer.Option("--show-thinking", help="With thoughts.")] = False,
@@ -65,7 +63,7 @@ def show(
         print(printable(transcript(chat, thoughts=show_thinking, images=False)), end="")
 
 
-@history.command()
+@commands.command()
 def export(chat_id: Id = None, json: AsJson = False) -> None:
     """Print a whole chat as Markdown, with its thoughts and images."""
     chat = chats.load(chat_id) if chat_id else chats.last()
@@ -77,7 +75,7 @@ def export(chat_id: Id = None, json: AsJson = False) -> None:
         print(printable(text) if sys.stdout.isatty() else text, end="")
 
 
-@history.command()
+@commands.command()
 def rename(
     chat_id: Annotated[str, typer.Argument(help="A chat's id, or its start.")],
     title: Annotated[list[str], typer.Argument(help="Its title. An empty one removes it.")],
@@ -88,8 +86,8 @@ def rename(
     note(f"{chat.id} is now {chat.title or 'untitled'}")
 
 
-@history.command("rm", hidden=True)
-@history.command()
+@commands.command("rm", hidden=True)
+@commands.command()
 def delete(
     chat_ids: Annotated[list[str] | None, typer.Argument(help="The chats' ids.")] = None,
     everything: Annotated[

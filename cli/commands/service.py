@@ -28,18 +28,16 @@ from fireside.runtime.core.text import printable
 from fireside.runtime.ipc import discovery
 
 commands = typer.Typer()
-service = typer.Typer()
-commands.add_typer(service, name="service")
 
 
-@service.callback(invoke_without_command=True)
+@commands.callback(invoke_without_command=True)
 def overview(context: typer.Context) -> None:
     """Keep `fireside serve` running, as a service of systemd or launchd. It needs no root."""
     if context.invoked_subcommand is None:
         status()
 
 
-@service.command()
+@commands.command()
 @expand_groups
 def install(
     context: typer.Context,
@@ -95,7 +93,7 @@ def install(
     note(manager.lifetime)
 
 
-@service.command()
+@commands.command()
 def status() -> None:
     """Say where the service listens, with which options and key. The status is 1 unless it runs."""
     manager = _find_manager()
@@ -118,7 +116,7 @@ def status() -> None:
     print(printable(f"{state}, as process {pid}, from {manager.file}"))
 
 
-@service.command()
+@commands.command()
 def remove() -> None:
     """Stop the service and delete its file. Models and settings stay."""
     manager = _find_manager()

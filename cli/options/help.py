@@ -1,6 +1,5 @@
 """The text of `--help`, with its examples."""
 
-from collections.abc import Iterator
 from typing import Any
 
 from typer.core import TyperGroup
@@ -20,9 +19,10 @@ def write_help(command: Any, context: Any, formatter: Any) -> None:
     sections: dict[str, list[tuple[str, str]]] = {}
     for argument in arguments:
         sections.setdefault("Arguments", []).append((_name(argument), argument.help or ""))
-    for name, subcommand in _subcommands(command, context):
-        heading = subcommand.rich_help_panel or "Commands"
-        sections.setdefault(heading, []).append((name, subcommand.get_short_help_str(200)))
+    for name in command.list_commands(context) if isinstance(command, TyperGroup) else []:
+        if not (subcommand := command.commands[name]).hidden:
+            heading = subcommand.rich_help_panel or "Commands"
+            sections.setdefault(heading, []).append((name, subcommand.get_short_help_str(200)))
     for option in command.get_params(context):
         if option.param_type_name == "option" and not option.hidden:
             heading = option.rich_help_panel or "Options"
@@ -32,22 +32,6 @@ def write_help(command: Any, context: Any, formatter: Any) -> None:
             formatter.write_dl(rows, col_max=26)
     if examples:
         formatter.write(f"\nExamples:{examples}\n")
-
-
-def every_command(context: Any) -> Iterator[Any]:
-    """Yield the context of this command, and of each subcommand."""
-    yield context
-    for name, subcommand in _subcommands(context.command, context):
-        yield from every_command(
-            subcommand.context_class(subcommand, info_name=name, parent=context)
-        )
-
-
-def _subcommands(command: Any, context: Any) -> list[tuple[str, Any]]:
-    names = command.list_commands(context) if isinstance(command, TyperGroup) else []
-    return [
-        (name, subcommand) for name in names if not (subcommand := command.commands[name]).hidden
-    ]
 
 
 def _name(parameter: Any) -> str:

@@ -6,10 +6,10 @@ import socket
 import sys
 
 import pytest
+from typer.core import TyperGroup
 
 from fireside.cli import root
 from fireside.cli.history import chats
-from fireside.cli.options.help import every_command
 from fireside.runtime.install import setup
 from fireside.templates.conversation import Message
 from tests.conftest import FIRESIDE, fireside
@@ -24,6 +24,17 @@ BAD = {
     "float": ["nan", "inf", "9" * 5000, NOT_UTF8],
     "choice": [NOT_UTF8],
 }
+
+
+def every_command(context):
+    """The context of this command, and of each subcommand that `--help` lists."""
+    yield context
+    group = context.command
+    for name in group.list_commands(context) if isinstance(group, TyperGroup) else []:
+        if not (command := group.commands[name]).hidden:
+            yield from every_command(command.context_class(command, info_name=name, parent=context))
+
+
 TOP = root.build_command()
 COMMANDS = list(every_command(TOP.context_class(TOP, info_name="fireside")))
 
