@@ -3,9 +3,15 @@
 import typer
 
 from fireside.cli.models.names import ensure_model
-from fireside.cli.options.groups import DiskCache, Load, Template, expand_groups
-from fireside.cli.options.keys import PrintKey, key_for_stderr
-from fireside.cli.options.serving import ServedName, ServingFlags, build_access, resolve_serving
+from fireside.cli.options.groups import Load, NoDiskCache, Template, expand_groups
+from fireside.cli.options.serving import (
+    PrintKey,
+    ServedName,
+    ServingFlags,
+    build_access,
+    key_for_stderr,
+    resolve_serving,
+)
 from fireside.cli.terminal.output import from_os_error, note
 from fireside.runtime.core import config, keys
 from fireside.runtime.core.errors import FiresideError
@@ -21,7 +27,7 @@ def serve(
     flags: ServingFlags,
     load: Load,
     template: Template,
-    disk_cache: DiskCache,
+    no_disk_cache: NoDiskCache = False,
     print_key: PrintKey = False,
 ) -> None:
     """Serve the OpenAI, Anthropic and Ollama APIs. Any stored model loads on demand.
@@ -50,7 +56,9 @@ def serve(
             note(f"clients need the API key: {key_for_stderr(access.key, 'serve')}")
         model = model or config.default_model()
         name, catch_all = ensure_model(model) if model else None, bool(serving.catch_all)
-        options = ServeOptions(name, load, template, catch_all, disk_cache, serving.keep_alive)
+        options = ServeOptions(
+            name, load, template, catch_all, not no_disk_cache, serving.keep_alive
+        )
         ensure_bindings()
         asyncio.run(run.serve(options, access))
     except (FiresideError, OSError) as error:

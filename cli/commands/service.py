@@ -7,7 +7,7 @@ import typer
 from msgspec import ValidationError, convert, structs
 
 from fireside.cli.models.names import ensure_model
-from fireside.cli.options.groups import DiskCache, Load, Template, existing_file, expand_groups
+from fireside.cli.options.groups import Load, NoDiskCache, Template, existing_file, expand_groups
 from fireside.cli.options.serving import (
     ServedName,
     ServingFlags,
@@ -46,7 +46,7 @@ def install(
     flags: ServingFlags,
     load: Load,
     template: Template,
-    disk_cache: DiskCache,
+    no_disk_cache: NoDiskCache = False,
     unset: Annotated[
         list[str] | None,
         typer.Option(metavar="NAME", help="Drop an installed option, or `model`. Repeatable."),
@@ -68,7 +68,7 @@ def install(
     options = set_fields(flags) | set_fields(load)
     if template:
         options["template"] = existing_file(context.params["template"])
-    if not disk_cache:
+    if no_disk_cache:
         options["no_disk_cache"] = True
     flag_values = {name.replace("_", "-"): _flag_values(value) for name, value in options.items()}
     changes = Definition(None, flag_values, environment.from_shell())

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from fireside.cli.options.keys import PrintKey, key_for_stderr
+from fireside.cli.options.serving import PrintKey, key_for_stderr
 from fireside.cli.terminal.output import note, warn
 from fireside.runtime.core import config, keys
 from fireside.runtime.core.errors import FiresideError

@@ -1,1 +1,1 @@
-"""What commands share: option groups, model names, help and shell completion."""
+"""What commands share: option groups, argument checks and the text of `--help`."""

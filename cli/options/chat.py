@@ -7,9 +7,9 @@ from fireside.cli.inputs.grammar import read_grammar
 from fireside.cli.options.groups import (
     INPUT,
     OUTPUT,
-    DiskCache,
     Group,
     Load,
+    NoDiskCache,
     SamplingFlags,
     Template,
     option,
@@ -66,7 +66,7 @@ def _flags(
     sampling: SamplingFlags,
     load: Load,
     template: Template,
-    disk_cache: DiskCache,
+    no_disk_cache: NoDiskCache = False,
 ) -> Flags:
     if schema is not None and choices is not None:
         raise InvalidRequest("--schema and --choices both shape the answer", "give one of them")
@@ -83,7 +83,7 @@ def _flags(
         load=load,
         grammar=read_grammar(schema, choices, Path()),
         template=template,
-        disk_cache=disk_cache,
+        disk_cache=not no_disk_cache,
     )
 
 

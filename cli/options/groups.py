@@ -5,7 +5,7 @@ annotating a parameter with its alias, under `@expand_groups`:
 
     @commands.command()
     @expand_groups
-    def serve(load: Load, template: Template, disk_cache: DiskCache) -> None: ...
+    def serve(load: Load, template: Template) -> None: ...
 
 Groups have no default, so after a parameter that has one they follow a `*`.
 """
@@ -202,21 +202,14 @@ def _template(
     return source
 
 
-def _disk_cache(
-    no_disk_cache: Annotated[
-        bool, option(LOADING, "--no-disk-cache", "Keep these prompts out of the disk cache.")
-    ] = False,
-) -> bool:
-    return not no_disk_cache
-
-
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Encoding = Annotated[
     str | None, option(INPUT, "--encoding NAME", "That of the input, such as windows-1250.")
+]
+NoDiskCache = Annotated[
+    bool, option(LOADING, "--no-disk-cache", "Keep these prompts out of the disk cache.")
 ]
 SamplingFlags = Annotated[Sampling, Group(_sampling)]
 Load = Annotated[LoadOptions, Group(_load)]
 # The template's source.
 Template = Annotated[str | None, Group(_template)]
-# Whether the disk cache may be used.
-DiskCache = Annotated[bool, Group(_disk_cache)]

@@ -1,5 +1,6 @@
-"""The options of `fireside serve`, which `fireside service install` takes too."""
+"""The options of `serve`, which `service install` takes too, and how a made key is shown."""
 
+import sys
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -72,6 +73,9 @@ ServedName = Annotated[
         autocompletion=complete_model,
     ),
 ]
+PrintKey = Annotated[
+    bool, typer.Option("--print-key", help="Print the key that callers need, and exit.")
+]
 
 
 def resolve_serving(
@@ -115,6 +119,11 @@ def build_access(serving: Serving) -> "Access":
     if access.key is None and access.is_exposed() and not serving.no_api_key:
         return structs.replace(access, key=keys.get_or_create("api"))
     return access
+
+
+def key_for_stderr(key: str, command: str) -> str:
+    """The key on a terminal. Any other stderr may be a log or a journal, which must not hold it."""
+    return key if sys.stderr.isatty() else f"`fireside {command} --print-key` shows it"
 
 
 def _patterns(value: tuple[str, ...] | str | None) -> tuple[str, ...]:
