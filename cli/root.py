@@ -12,7 +12,7 @@ from typer.core import TyperGroup
 from fireside.cli.options.checks import with_checks
 from fireside.cli.options.help import write_help
 from fireside.cli.terminal import progress
-from fireside.cli.terminal.output import from_os_error, report
+from fireside.cli.terminal.output import report, user_error
 from fireside.runtime import VERSION
 from fireside.runtime.core.errors import FiresideError, InvalidRequest
 
@@ -119,7 +119,7 @@ def run() -> int:
         report(FiresideError(error.format_message(), f"see `{command} --help`"))
         return error.exit_code
     except OSError as error:
-        report(from_os_error(error))
+        report(user_error(error))
         _redirect_stdout_to_null()
         return FAILED
 

@@ -8,12 +8,12 @@ from collections.abc import Iterator
 import typer
 
 from fireside.cli import client
-from fireside.cli.terminal.output import from_os_error
+from fireside.cli.terminal.output import user_error
 from fireside.runtime import VERSION
 from fireside.runtime.core import bindings, config, hardware, logfile, paths
 from fireside.runtime.core.errors import FiresideError
 from fireside.runtime.core.text import printable
-from fireside.runtime.core.units import size
+from fireside.runtime.core.units import plural, size
 from fireside.runtime.install import probe, toolchains
 from fireside.runtime.ipc import discovery
 from fireside.runtime.store import library
@@ -27,12 +27,6 @@ commands = typer.Typer()
 @commands.command()
 def doctor() -> None:
     """Check the engine, devices, memory, models and server, and say how to mend what is wrong."""
-    if not run_checks():
-        raise typer.Exit(1)
-
-
-def run_checks() -> bool:
-    """Print every check's findings, and return whether all is well."""
     all_passed = True
     for check in (_system, _engine, _store, _config, _server):
         try:
@@ -40,11 +34,12 @@ def run_checks() -> bool:
                 _print(topic, text)
         except (FiresideError, OSError) as error:
             all_passed = False
-            problem = from_os_error(error) if isinstance(error, OSError) else error
+            problem = user_error(error)
             _print("PROBLEM", problem.message)
             if problem.hint:
                 _print("", problem.hint)
-    return all_passed
+    if not all_passed:
+        raise typer.Exit(1)
 
 
 def _print(topic: str, text: str) -> None:
@@ -105,8 +100,8 @@ def _store() -> Findings:
 
 def _config() -> Findings:
     file = paths.config_file()
-    presets = config.preset_names()
-    yield "config", f"{file}, {f'{len(presets)} presets' if file.exists() else 'not written yet'}"
+    state = plural(len(config.preset_names()), "preset") if file.exists() else "not written yet"
+    yield "config", f"{file}, {state}"
 
 
 def _server() -> Findings:

@@ -12,7 +12,7 @@ from fireside.cli.options.serving import (
     key_for_stderr,
     resolve_serving,
 )
-from fireside.cli.terminal.output import from_os_error, note
+from fireside.cli.terminal.output import note, user_error
 from fireside.runtime.core import config, keys
 from fireside.runtime.core.errors import FiresideError
 
@@ -63,5 +63,5 @@ def serve(
         asyncio.run(run.serve(options, access))
     except (FiresideError, OSError) as error:
         # Under a service manager, nobody sees stderr.
-        logfile.append(f"error: {from_os_error(error) if isinstance(error, OSError) else error}")
+        logfile.append(f"error: {user_error(error)}")
         raise

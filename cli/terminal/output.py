@@ -67,14 +67,16 @@ def for_each_name(names: list[str], work: Callable[[str], None], done: str) -> N
         except BrokenPipeError:
             raise
         except (FiresideError, OSError) as error:
-            report(from_os_error(error) if isinstance(error, OSError) else error)
+            report(user_error(error))
             failed.append(name)
     if failed:
         raise FiresideError(f"{len(failed)} of {len(names)} were not {done}: {', '.join(failed)}")
 
 
-def from_os_error(error: OSError) -> FiresideError:
-    """Convert an OSError to an error for the user, with a hint if permission was denied."""
+def user_error(error: FiresideError | OSError) -> FiresideError:
+    """Word an OSError for the user, with a hint if permission was denied. Ours pass unchanged."""
+    if isinstance(error, FiresideError):
+        return error
     where = f"{error.filename}: " if error.filename else ""
     is_denied = error.errno in (errno.EACCES, errno.EROFS)
     hint = "make it and its folder writable for you, or use another place" if is_denied else ""

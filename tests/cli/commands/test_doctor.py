@@ -1,6 +1,7 @@
 """`fireside doctor`, and the other commands when the engine is broken."""
 
 import pytest
+import typer
 
 from fireside.cli.commands import doctor
 from fireside.runtime.core import bindings, hardware
@@ -49,7 +50,8 @@ def test_a_broken_engine_is_named_with_its_fix(model, tmp_path, monkeypatch, cod
 def test_an_unused_gpu_gets_the_command_that_mends_it(home, monkeypatch, capsys):
     monkeypatch.setattr(hardware, "gpu_backend", lambda: "cuda")
     monkeypatch.setattr(probe, "probe", lambda: probe.BindingsReport([], True, ""))
-    assert not doctor.run_checks()
+    with pytest.raises(typer.Exit):
+        doctor.doctor()
     assert "run: fireside setup --backend cuda" in capsys.readouterr().out
 
 
@@ -58,7 +60,7 @@ def test_an_engine_short_of_the_processor_gets_the_command_too(home, monkeypatch
     monkeypatch.setattr(hardware, "gpu_backend", lambda: "cpu")
     monkeypatch.setattr(hardware, "processor_features", lambda: ["avx2", "avx512f"])
     monkeypatch.setattr(probe, "probe", lambda: probe.BindingsReport([], False, features))
-    assert doctor.run_checks()
+    doctor.doctor()
     assert ("fireside setup --compile" in capsys.readouterr().out) == ("AVX512" not in features)
 
 
