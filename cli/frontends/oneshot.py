@@ -31,7 +31,7 @@ class OneShotFrontend(TerminalFrontend):
         if self._draws_markdown:
             from fireside.cli.terminal.display import draw_reply
 
-            draw_reply(events, self._options.show_thinking)
+            draw_reply(events, "show" if self._options.show_thinking else "fold")
             return
         events = report_progress(events, self._options.show_thinking)
         if self._streams:

@@ -66,7 +66,7 @@ class Session:
                 toolset = Toolset(self.tool_flags, settings.preset.tools, toolset.flag_approvals)
                 # This closes the new toolset if the load fails, and the old one after the swap.
                 cleanup.callback(lambda: toolset.close())
-            draw_reply(self._load_events(settings), show_thinking=False)
+            draw_reply(self._load_events(settings))
             self.toolset, toolset = toolset, self.toolset
         self.settings, self.chat.model = settings, model
         self.retention = settings.retention(self.options.save)

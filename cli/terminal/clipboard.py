@@ -11,7 +11,9 @@ from fireside.runtime.core import system
 def copy(text: str) -> bool:
     """Copy `text`. False means that it went to the terminal, which does not confirm a copy."""
     data = text.encode(errors="replace")
-    if any(_pipe_to(program, data) for program in _local_commands()):
+    # Apple's Terminal and GNOME's ignore OSC 52, so a desktop's own program comes first.
+    over_ssh = os.environ.get("SSH_CONNECTION") or os.environ.get("SSH_TTY")
+    if not over_ssh and any(_pipe_to(program, data) for program in system.clipboard_commands()):
         return True
     # OSC 52 travels with the screen's text, so it works over SSH.
     print(f"\x1b]52;c;{b2a_base64(data, newline=False).decode()}\x07", end="", flush=True)
@@ -19,13 +21,6 @@ def copy(text: str) -> bool:
     if os.environ.get("TMUX"):
         _pipe_to(["tmux", "load-buffer", "-w", "-"], data)
     return False
-
-
-def _local_commands() -> list[list[str]]:
-    """Apple's Terminal and GNOME's ignore OSC 52, so a desktop's own program comes first."""
-    if os.environ.get("SSH_CONNECTION") or os.environ.get("SSH_TTY"):
-        return []
-    return system.clipboard_commands()
 
 
 def _pipe_to(program: list[str], data: bytes) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 from threading import Event as Flag
-from typing import TYPE_CHECKING
+from typing import Literal
 
 from rich.text import Text as Row
 
@@ -19,26 +19,24 @@ from fireside.runtime.core.text import printable
 from fireside.templates.conversation import Call, Message
 from fireside.templates.events import Event, Notice, Progress, Text, Thinking
 
-if TYPE_CHECKING:
-    from fireside.cli.terminal.keys import Hotkey
-
 FRAME_INTERVAL_S = 0.04
 MAX_THOUGHT_ROWS = 4
+
+# A thought stays on the screen, shows its last rows until it ends, or shows only that it goes on.
+ThoughtDisplay = Literal["show", "fold", "hide"]
 
 
 def draw_reply(
     events: Iterable[Event],
-    show_thinking: bool,
-    *,
-    peek: bool = True,
+    thoughts: ThoughtDisplay = "fold",
     status_bar: Callable[[], list[str]] = list,
-    answer_now: "Hotkey | None" = None,
+    poll_tab: Callable[[], None] | None = None,
 ) -> None:
     """Draw a reply. If it breaks off, what came stays on the screen and the error is raised.
 
-    Without `show_thinking` a thought folds to one line, and until then `peek` shows its last rows.
+    `poll_tab` is called for each frame of a thought, which Tab may end.
     """
-    renderer = ReplyRenderer(show_thinking, peek, answer_now)
+    renderer = ReplyRenderer(thoughts, " (Tab: answer now)" if poll_tab else "")
     received: list[Event] = []
     ended = Flag()
 
@@ -53,8 +51,8 @@ def draw_reply(
             if is_last_frame:
                 renderer.finish()
                 return
-            if answer_now and renderer.thought:
-                answer_now.poll()
+            if poll_tab and renderer.thought:
+                poll_tab()
             renderer.draw(status_bar())
 
     with renderer.screen.drawing(), ThreadPoolExecutor(1) as thread:
@@ -94,11 +92,9 @@ def draw_messages(
 class ReplyRenderer:
     """Turns events into rows: those that are final, and those that will still change."""
 
-    def __init__(self, show_thinking: bool, peek: bool, answer_now: "Hotkey | None") -> None:
+    def __init__(self, thoughts: ThoughtDisplay, hotkey_hint: str) -> None:
         self.screen = Screen()
-        self.hotkey_hint = f" ({answer_now.NAME}: answer now)" if answer_now else ""
-        self.show_thinking = show_thinking
-        self.peek = peek
+        self.thoughts, self.hotkey_hint = thoughts, hotkey_hint
         self.final_rows: list[Row] = []
         self.started_at = time.monotonic()
         self.progress: Progress | None = None
@@ -144,12 +140,10 @@ class ReplyRenderer:
         seconds = time.monotonic() - self.started_at
         if self.thought:
             rows = [*self.thought_rows, *self.thought.pending()]
-            if not self.show_thinking:
-                rows = rows[-MAX_THOUGHT_ROWS:] if self.peek else []
-            return [
-                *_thought_style(rows),
-                self._progress_row(f"Thinking… {seconds:.0f} s{self.hotkey_hint}"),
-            ]
+            if self.thoughts != "show":
+                rows = rows[-MAX_THOUGHT_ROWS:] if self.thoughts == "fold" else []
+            label = f"Thinking… {seconds:.0f} s{self.hotkey_hint}"
+            return [*_thought_style(rows), self._progress_row(label)]
         if seconds < progress.SHOW_DELAY_S:
             return []
         if self.progress is None:
@@ -164,7 +158,7 @@ class ReplyRenderer:
         return self.screen.row(meter)
 
     def _keep_thought(self, rows: list[Row]) -> None:
-        if self.show_thinking:
+        if self.thoughts == "show":
             self.final_rows += _thought_style(rows)
         else:
             self.thought_rows += rows

@@ -46,10 +46,7 @@ def make_bar(console: "Console", total: float | None, unit: Unit = "fraction") -
         columns += [progress.DownloadColumn(), progress.TransferSpeedColumn()]
     if total is not None and unit != "fraction":
         columns.append(progress.TimeRemainingColumn())
-    # Left to itself, rich would send what is printed to stdout meanwhile to this console.
-    bar = progress.Progress(
-        *columns, console=console, transient=True, redirect_stdout=False, redirect_stderr=False
-    )
+    bar = progress.Progress(*columns, console=console)
     bar.add_task("", total=total)
     return bar
 
