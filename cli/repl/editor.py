@@ -9,7 +9,6 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from msgspec import Struct
 from prompt_toolkit import PromptSession
 from prompt_toolkit.completion import Completer
 from prompt_toolkit.filters import is_searching
@@ -38,11 +37,6 @@ STYLE = Style.from_dict(
         "completion-menu.meta.completion.current": "bg:default fg:default nodim",
     }
 )
-
-
-class Entry(Struct, frozen=True):
-    text: str
-    is_command: bool
 
 
 class Editor:
@@ -81,8 +75,8 @@ class Editor:
             erase_when_done=True,
         )
 
-    def read(self) -> Entry:
-        """Read a message or a command. Ctrl-C raises KeyboardInterrupt, and Ctrl-D EOFError."""
+    def read(self) -> tuple[str, bool]:
+        """Read a text, and whether it is a command. Ctrl-C and Ctrl-D raise, as in `input`."""
         self._pasted_line = ""
         # Read each time, since another terminal may delete a chat.
         earlier = [text for text in self._read_history() if text not in self._typed]
@@ -91,12 +85,8 @@ class Editor:
         if self._typed[-1:] != [text]:
             self._typed.append(text)
         if self._starts_pasted(text):
-            return Entry(text, False)
-        return (
-            Entry(text, True)
-            if COMMAND.fullmatch(text)
-            else Entry(strip_triple_quotes(text), False)
-        )
+            return text, False
+        return strip_triple_quotes(text), bool(COMMAND.fullmatch(text))
 
     def _starts_pasted(self, text: str) -> bool:
         return bool(self._pasted_line) and text.startswith(self._pasted_line)

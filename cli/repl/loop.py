@@ -7,7 +7,7 @@ from fireside.cli.inputs.files import require_utf8
 from fireside.cli.models import choose
 from fireside.cli.repl import slash
 from fireside.cli.repl.completion import SlashCompleter
-from fireside.cli.repl.editor import Editor, Entry
+from fireside.cli.repl.editor import Editor
 from fireside.cli.repl.session import Session
 from fireside.cli.terminal.display import draw_messages
 from fireside.cli.terminal.output import note, report
@@ -46,24 +46,24 @@ def _read_and_handle(session: Session) -> None:
             # /clear or /chats may have switched to another chat.
             session.retention.restrict(session.chat)
             with suppress(KeyboardInterrupt):
-                entry = editor.read()
+                text, is_command = editor.read()
                 with buffer_typeahead():
-                    _handle(session, entry)
+                    _handle(session, text, is_command)
     if session.save_failed:
         session.save()
     if session.chat.rows and session.chat.save_history and not session.save_failed:
         note(f"to go on with this chat: fireside chat --resume {session.chat.id}")
 
 
-def _handle(session: Session, entry: Entry) -> None:
+def _handle(session: Session, text: str, is_command: bool) -> None:
     try:
-        require_utf8(entry.text, "what you typed")
-        if entry.is_command:
-            print(f"> {printable(entry.text)}")
-            slash.run(session, entry.text)
-        elif entry.text.strip():
-            draw_messages([Message("user", [entry.text])], False)
-            session.send(entry.text)
+        require_utf8(text, "what you typed")
+        if is_command:
+            print(f"> {printable(text)}")
+            slash.run(session, text)
+        elif text.strip():
+            draw_messages([Message("user", [text])], False)
+            session.send(text)
     except FiresideError as error:
         report(error)
     print()

@@ -25,6 +25,7 @@ from fireside.runtime.core.errors import ContextOverflow, EngineError, FiresideE
 from fireside.runtime.core.model_name import ModelName
 from fireside.runtime.core.status import ModelStatus
 from fireside.runtime.core.text import printable
+from fireside.runtime.core.units import plural
 from fireside.templates.conversation import Conversation, Image, Message
 from fireside.templates.events import Event, Notice
 
@@ -51,7 +52,7 @@ class Session:
         # These come with the model, in `load`.
         self.retention = Retention()
         self.toolset = Toolset(ToolOptions())
-        self.status: ModelStatus | None = None
+        self.status: ModelStatus
         self._seen_notices: set[Notice] = set()
         # The turn that is running, or else the last one.
         self._turn: Turn | None = None
@@ -125,11 +126,8 @@ class Session:
         # If the model cannot take these messages, the next question says why.
         with suppress(FiresideError):
             if self.chat.messages:
-                list(
-                    report_progress(
-                        loading.apply_flags(self.settings.model, self.settings.flags.load)
-                    )
-                )
+                load_events = loading.apply_flags(self.settings.model, self.settings.flags.load)
+                list(report_progress(load_events))
                 request = self.settings.request(self.chat, self.toolset.tools)
                 self.frontend.context_tokens = client.count(request).tokens
 
@@ -142,7 +140,6 @@ class Session:
 
     def send(self, text: str) -> None:
         """Ask a new question, with the attachments and the images whose paths it holds."""
-        assert self.status
         images = attach_images(image_paths_in(text), self.chat.model, self.status.vision)
         # A blank line follows each file, as in a one-shot question.
         attached = [part + "\n" if isinstance(part, str) else part for part in self.attached]
@@ -176,15 +173,13 @@ class Session:
             self._note_save(error)
 
     def status_bar(self) -> list[str]:
-        if self.status is None:
-            return []
         name = printable(self.chat.model).rpartition("/")[2]
         tokens = f"{self.frontend.context_tokens:,}/{self.status.ctx:,} tokens"
         parts = [name, self.status.device, tokens]
         if self.status.thinks:
             parts.append(f"thinking {self._thinking_mode()}")
         if num_tools := len(self.toolset.offered):
-            parts.append("1 tool" if num_tools == 1 else f"{num_tools} tools")
+            parts.append(plural(num_tools, "tool"))
         if self.frontend.tokens_per_s:
             parts.append(f"{self.frontend.tokens_per_s:,.1f} tok/s")
         if self.attached:

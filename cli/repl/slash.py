@@ -1,10 +1,11 @@
 """The commands that start with a slash in an interactive chat."""
 
 import difflib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import Literal
 
-from msgspec import DecodeError, Struct, ValidationError, convert, json
+from msgspec import DecodeError, Struct, convert, json
 from msgspec.structs import replace
 from rich.console import Console
 from rich.table import Table
@@ -53,13 +54,10 @@ def run(session: Session, line: str) -> None:
     name, *rest = line.split(maxsplit=1)
     name = ALIASES.get(name.lower(), name.lower())
     if name not in COMMANDS:
-        nearest = difflib.get_close_matches(name, COMMANDS, n=1)
-        raise InvalidRequest(
-            f"there is no command {name}",
-            f"did you mean {nearest[0]}?"
-            if nearest
-            else "/help lists them; to send this as a message, put a space before it",
-        )
+        hint = "/help lists them; to send this as a message, put a space before it"
+        if nearest := difflib.get_close_matches(name, COMMANDS, n=1):
+            hint = f"did you mean {nearest[0]}?"
+        raise InvalidRequest(f"there is no command {name}", hint)
     COMMANDS[name].run(session, "".join(rest).strip())
 
 
@@ -73,15 +71,8 @@ def command(usage: str) -> Callable[[Callable[[Session, str], None]], None]:
 @command("/help")
 def _help(session: Session, _: str) -> None:
     """Show this list"""
-    table = Table.grid(padding=(0, 2))
-    table.add_column(style="cyan", overflow="fold")
-    table.add_column(overflow="fold")
-    for entry in COMMANDS.values():
-        table.add_row(entry.usage, entry.run.__doc__)
-    table.add_row()
-    for key, effect in KEYS.items():
-        table.add_row(key, effect)
-    Console(markup=False).print(table)
+    rows = [(entry.usage, entry.run.__doc__) for entry in COMMANDS.values()]
+    _print_list([*rows, ("", ""), *KEYS.items()])
 
 
 @command("/retry")
@@ -143,21 +134,21 @@ def _copy(session: Session, argument: str) -> None:
 @command("/file PATH...")
 def _file(session: Session, argument: str) -> None:
     """Attach files, globs or folders to the next message"""
-    paths = _parse_paths(argument, "/file")
-    options = replace(session.options, file=list(map(str, paths)), image=[])
-    _attach(session, paths, attach(options, session.settings))
+    _attach(session, "file", argument)
 
 
 @command("/image PATH...")
 def _image(session: Session, argument: str) -> None:
     """Attach pictures to the next message"""
-    paths = _parse_paths(argument, "/image")
-    options = replace(session.options, file=[], image=list(map(str, paths)))
-    _attach(session, paths, attach(options, session.settings))
+    _attach(session, "image", argument)
 
 
-def _attach(session: Session, paths: list[Path], parts: list[str | Image]) -> None:
-    assert session.status
+def _attach(session: Session, option: Literal["file", "image"], typed: str) -> None:
+    if not typed:
+        raise InvalidRequest(f"/{option} needs a path", "Tab completes one")
+    paths = split_paths(typed)
+    sources = {"file": [], "image": [], option: list(map(str, paths))}
+    parts = attach(replace(session.options, **sources), session.settings)
     if not session.status.vision and any(isinstance(part, Image) for part in parts):
         raise InvalidRequest(
             f"{session.chat.model} cannot see images", "switch to one that can: /model smolvlm"
@@ -174,16 +165,14 @@ def _tools(session: Session, _: str) -> None:
     if not toolset.offered:
         note("this chat has no tools; start it with --mcp or --functions, or /model a preset")
         return
-    table = Table.grid(padding=(0, 2))
-    table.add_column(style="cyan", overflow="fold")
-    table.add_column(overflow="fold")
+    rows = []
     for name, offered in toolset.offered.items():
         summary = " ".join(offered.tool.description.partition("\n\n")[0].split())
         rule = "approved" if toolset.is_approved(name) else "asks first"
         about = Text(printable(shorten(summary, 200)))
         about.append(printable(f" ({offered.source.label}; {rule})"), "dim")
-        table.add_row(printable(name), about)
-    Console(markup=False, emoji=False).print(table)
+        rows.append((printable(name), about))
+    _print_list(rows)
 
 
 @command("/think on|off|EFFORT|show|hide|fold")
@@ -209,7 +198,7 @@ def _think(session: Session, argument: str) -> None:
             note("thoughts show as they come, then fold")
         case _:
             raise InvalidRequest("/think takes on, off, show, hide, fold, or an effort such as low")
-    if session.status and not session.status.thinks:
+    if not session.status.thinks:
         warn(f"{session.chat.model} is not a thinking model")
 
 
@@ -247,8 +236,7 @@ def _set(session: Session, argument: str) -> None:
         hint = (f"did you mean {nearest[0]}? " if nearest else "") + "/set lists them"
         raise InvalidRequest(f"there is no setting {name}", hint)
     if value := value.strip():
-        parse = _parse_strings if name == "dry_sequence_breakers" else _parse_number
-        change = {name: parse(name, value)}
+        change = {name: _parse_value(name, value)}
         if name == "ctx":
             load = validate(replace(flags.load, **change))
             session.load(session.settings.model, replace(flags, load=load))
@@ -264,7 +252,6 @@ def _set(session: Session, argument: str) -> None:
 def _describe_value(session: Session, name: str) -> str:
     """Format a setting's value, with the layer that it comes from unless the user set it."""
     flags, preset, status = session.settings.flags, session.settings.preset, session.status
-    assert status
     layers = {
         "": [flags.limits, flags.sampling, flags.load],
         " (config.toml)": [preset.limits, preset.sampling, preset.load],
@@ -299,10 +286,8 @@ def _clear(session: Session, _: str) -> None:
     if old.system:
         new.save_history, new.disk_cache = old.save_history, old.disk_cache
     session.switch_chat(new)
-    note(
-        "new chat"
-        + (f"; the last one is saved as {old.id}" if old.rows and old.save_history else "")
-    )
+    was_saved = old.rows and old.save_history
+    note(f"new chat; the last one is saved as {old.id}" if was_saved else "new chat")
     if session.retention.history and not new.save_history:
         note("it has that one's system prompt, so it is not saved; /system off, then /clear")
 
@@ -354,26 +339,24 @@ def _exit(session: Session, _: str) -> None:
     raise EOFError
 
 
-def _parse_number(name: str, text: str) -> int | float | None:
-    if name == "think_for" and text != "default":
+def _parse_value(name: str, text: str) -> object:
+    if text == "default":
+        return None
+    if name == "think_for":
         return parse_think_time(text, name)
     try:
-        number: int | float | None = convert(
-            None if text == "default" else text, int | float | None, strict=False
-        )
-    except ValidationError:
-        raise InvalidRequest(f"{name} takes a number or `default`, not {text!r}") from None
-    return number
-
-
-def _parse_strings(name: str, text: str) -> list[str] | None:
-    try:
-        return None if text == "default" else json.decode(text, type=list[str])
+        if name == "dry_sequence_breakers":
+            return json.decode(text, type=list[str])
+        return convert(text, int | float | None, strict=False)
     except DecodeError:
-        raise InvalidRequest(f'{name} takes a list such as ["\\n", ":"] or `default`') from None
+        kind = 'a list such as ["\\n", ":"]' if name == "dry_sequence_breakers" else "a number"
+        raise InvalidRequest(f"{name} takes {kind} or `default`, not {text!r}") from None
 
 
-def _parse_paths(typed: str, name: str) -> list[Path]:
-    if not typed:
-        raise InvalidRequest(f"{name} needs a path", "Tab completes one")
-    return split_paths(typed)
+def _print_list(rows: Iterable[tuple[str, Text | str | None]]) -> None:
+    table = Table.grid(padding=(0, 2))
+    table.add_column(style="cyan", overflow="fold")
+    table.add_column(overflow="fold")
+    for row in rows:
+        table.add_row(*row)
+    Console(markup=False, emoji=False).print(table)
