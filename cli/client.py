@@ -110,7 +110,7 @@ def _stream(
 ) -> Generator[Any, None, None]:
     decode = json.Decoder(event_types | Failure).decode
     with _request(_connect(), route, request) as body:
-        for line in _lines(body):
+        for line in filter(bytes.strip, body):
             event = decode(line)
             if isinstance(event, Failure):
                 raise event.error()
@@ -118,10 +118,6 @@ def _stream(
             if isinstance(event, last):
                 return
     raise _server_gone()
-
-
-def _lines(body: BinaryIO) -> Iterator[bytes]:
-    return (line for line in body if not line.isspace())
 
 
 @contextmanager

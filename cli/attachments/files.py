@@ -4,8 +4,6 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from msgspec import Struct
-
 from fireside.cli import client
 from fireside.cli.inputs import compose, folders
 from fireside.cli.inputs.files import MAX_CHARACTERS
@@ -17,29 +15,10 @@ from fireside.cli.turn.settings import ChatSettings
 from fireside.runtime.core.config import CommandOptions
 from fireside.runtime.core.errors import ContextOverflow, InvalidRequest
 from fireside.runtime.core.requests import ChatRequest
+from fireside.runtime.core.units import plural
 from fireside.templates.conversation import Image
 
 MAX_NAMES_SHOWN = 6
-
-
-class FolderContents(Struct):
-    """The files that were read from one folder or glob, and those left out as binary."""
-
-    source: Path
-    parts: dict[Path, str | Image] = {}
-    binary: list[Path] = []
-
-    def summary(self, settings: ChatSettings) -> str:
-        count = "1 file" if len(self.parts) == 1 else f"{len(self.parts):,} files"
-        texts = [part for part in self.parts.values() if isinstance(part, str)]
-        tokens = f", {_describe_size(texts, settings)}" if texts else ""
-        left_out = f"; left out as binary: {self._names(self.binary)}" if self.binary else ""
-        return f"{self.source}: took {count}{tokens} ({self._names(self.parts)}){left_out}"
-
-    def _names(self, files: Iterable[Path]) -> str:
-        names = [str(file).removeprefix(f"{self.source}/") for file in files]
-        more = f" and {len(names) - MAX_NAMES_SHOWN:,} more" if len(names) > MAX_NAMES_SHOWN else ""
-        return ", ".join(names[:MAX_NAMES_SHOWN]) + more
 
 
 def attach(
@@ -54,33 +33,40 @@ def attach(
     for paths, as_images in (options.image, True), (options.file, False):
         for source in (Path(os.path.expanduser(path)) for path in paths):  # noqa: PTH111
             if folders.is_glob(source) or os.path.isdir(source):  # noqa: PTH112 (Path.is_dir may raise)
-                folder_contents.append(_read_folder(source, as_images, options, exclude))
-                parts |= folder_contents[-1].parts
+                taken, binary = _read_folder(source, as_images, options, exclude)
+                folder_contents.append((source, taken, binary))
+                parts |= taken
             elif as_images or compose.is_image(source):
                 parts[source] = compose.read_image(source)
             else:
                 parts[source] = compose.quote_file(
                     source, options.encoding, partial=options.truncate
                 )
-    for contents in folder_contents:
-        note(contents.summary(settings))
+    for source, taken, binary in folder_contents:
+        texts = [part for part in taken.values() if isinstance(part, str)]
+        size = f", {_describe_size(texts, settings)}" if texts else ""
+        left_out = f"; left out as binary: {_names(binary, source)}" if binary else ""
+        count = plural(len(taken), "file")
+        note(f"{source}: took {count}{size} ({_names(taken, source)}){left_out}")
     return list({os.path.realpath(path): part for path, part in parts.items()}.values())
 
 
 def _read_folder(
     source: Path, as_images: bool, options: CommandOptions, exclude: Path | None
-) -> FolderContents:
-    contents, num_chars = FolderContents(source), 0
+) -> tuple[dict[Path, str | Image], list[Path]]:
+    """Read a folder or a glob. Also return the files that were left out as binary."""
+    parts: dict[Path, str | Image] = {}
+    binary, num_chars = [], 0
     files = [file for file in folders.list_files(source) if not _is_output(file, exclude)]
     # The icons in a folder of code are not meant for the model, but `-f '*.png'` is.
     if as_images or (folders.is_glob(source) and compose.is_image(source)):
         images = filter(compose.is_image, files)
-        contents.parts = {file: compose.read_image(file) for file in images}
+        parts = {file: compose.read_image(file) for file in images}
         files = []
     for file in files:
         try:
             if not compose.is_readable(file):
-                contents.binary.append(file)
+                binary.append(file)
                 continue
             text = compose.read_document(file, options.encoding, partial=options.truncate)
         except InvalidRequest as error:
@@ -91,15 +77,15 @@ def _read_folder(
                 advice = "pass --truncate to go on without it"
                 error.hint = "; or ".join(filter(None, [error.hint, advice]))
             raise
-        contents.parts[file] = quoted = compose.quote_text(file, text)
+        parts[file] = quoted = compose.quote_text(file, text)
         if (num_chars := num_chars + len(quoted)) > MAX_CHARACTERS:
             raise InvalidRequest(
                 f"{source} holds more than {MAX_CHARACTERS:,} characters, which no context does",
                 "name the folders or files that matter",
             )
-    if not contents.parts:
+    if not parts:
         raise _no_files_error(source, as_images)
-    return contents
+    return parts, binary
 
 
 def _is_output(file: Path, exclude: Path | None) -> bool:
@@ -116,6 +102,12 @@ def _no_files_error(source: Path, as_images: bool) -> InvalidRequest:
         f"no {kind} matches {source}" if folders.is_glob(source) else f"{source} holds no {kind}",
         "check the path; hidden files, links and what git ignores are taken only by their own name",
     )
+
+
+def _names(files: Iterable[Path], folder: Path) -> str:
+    names = [str(file).removeprefix(f"{folder}/") for file in files]
+    more = f" and {len(names) - MAX_NAMES_SHOWN:,} more" if len(names) > MAX_NAMES_SHOWN else ""
+    return ", ".join(names[:MAX_NAMES_SHOWN]) + more
 
 
 def _describe_size(texts: list[str], settings: ChatSettings) -> str:

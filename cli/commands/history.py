@@ -14,6 +14,7 @@ from fireside.cli.options.groups import AsJson
 from fireside.cli.terminal.output import note, print_json, table
 from fireside.runtime.core.errors import InvalidRequest
 from fireside.runtime.core.text import printable
+from fireside.runtime.core.units import plural
 
 commands = typer.Typer()
 
@@ -99,7 +100,7 @@ def delete(
         raise InvalidRequest("give either chat ids or --all", "list them with: fireside history")
     deleted = chats.delete(None if everything else chat_ids)
     client.forget(None if everything else deleted)
-    count = "1 chat" if len(deleted) == 1 else f"{len(deleted):,} chats"
+    count = plural(len(deleted), "chat")
     note(f"deleted {count}, and emptied the prompt cache" if everything else f"deleted {count}")
 
 

@@ -75,10 +75,10 @@ def _reference_for(model: str) -> Reference:
 def _dry_run(ref: Reference, with_quants: bool) -> None:
     from fireside.runtime.store.hub.pull import dry_run_lines
 
-    remote = inspect_remote(ref, with_fit=with_quants)
+    quants, outcome, _ = inspect_remote(ref, with_fit=with_quants)
     if with_quants:
-        print_quants(remote.quants)
-    if isinstance(remote.outcome, FiresideError):
-        raise remote.outcome
-    for line in dry_run_lines(remote.outcome, PullReporter()):
+        print_quants(quants)
+    if isinstance(outcome, FiresideError):
+        raise outcome
+    for line in dry_run_lines(outcome, PullReporter()):
         print(printable(line), flush=True)

@@ -65,14 +65,18 @@ def search(
         warn(f"only short names are listed, since the hub cannot be searched: {error.message}")
     if as_json:
         print_json([*short_names, *hub_rows])
-    elif not short_names and not hub_rows:
-        note("nothing matches; `fireside search` alone lists every short name")
-    else:
-        if hub_rows:
-            if short_names:
-                print()
-            print(*_hub_table(hub_rows), sep="\n", flush=True)
+        return
+    if hub_rows:
+        if short_names:
+            print()
+        lines = [["ON THE HUB", "SIZE", "FITS", "DOWNLOADS", "FOR"]]
+        for row in hub_rows:
+            lines.append([row.name, *_size_and_fit(row), f"{row.downloads:,}", row.about])
+        print(*table(lines), sep="\n", flush=True)
+    if short_names or hub_rows:
         note("sizes and fits are estimates for the usual quant; `fireside show NAME` lists all")
+    else:
+        note("nothing matches; `fireside search` alone lists every short name")
 
 
 def _catalogue_row(name: str, machine: Machine) -> SearchRow:
@@ -115,12 +119,6 @@ def _print_short_names(rows: list[SearchRow]) -> None:
         lines.append([row.name, *_size_and_fit(row), abilities, about])
     notes = [f"{mark} {caveat}" for caveat, mark in marks.items()]
     print(*table(lines), *notes, sep="\n", flush=True)
-
-
-def _hub_table(rows: list[SearchRow]) -> list[str]:
-    lines = [["ON THE HUB", "SIZE", "FITS", "DOWNLOADS", "FOR"]]
-    lines += [[row.name, *_size_and_fit(row), f"{row.downloads:,}", row.about] for row in rows]
-    return table(lines)
 
 
 def _size_and_fit(row: SearchRow) -> list[str]:

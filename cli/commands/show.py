@@ -40,7 +40,8 @@ def show(
     preset = config.preset(model)
     extra = {"preset": preset.settings()} if model in config.preset_names() else {}
     if extra and not (as_json or print_template):
-        _print_preset(model, extra["preset"])
+        rows = [[key, to_json(value)] for key, value in preset.settings().items()]
+        print(*table([["preset", model], *rows]), "", sep="\n")
     found = locate(preset.model)
     if isinstance(found, Reference):
         _show_remote(found, as_json, print_template, extra)
@@ -48,11 +49,6 @@ def show(
         _print_template(found.name, read_header(found.path))
     else:
         _print_details(details(found), {"stored": True, **extra} if as_json else None)
-
-
-def _print_preset(name: str, settings: dict[str, object]) -> None:
-    print(*table([["preset", name], *([k, to_json(v)] for k, v in settings.items())]), sep="\n")
-    print()
 
 
 def _show_remote(
@@ -71,7 +67,7 @@ def _show_remote(
         if isinstance(outcome, FiresideError):
             problem = outcome
         else:
-            problem = FiresideError(f"the file of {ref} is no sound GGUF", "pull another")
+            problem = FiresideError(f"the file of {ref} is not a valid GGUF", "pull another")
         if print_template or isinstance(problem, NotFound):
             raise problem
         warn(f"{problem.message}; {problem.hint}")

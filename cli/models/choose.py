@@ -15,6 +15,8 @@ from fireside.runtime.core.units import size
 from fireside.runtime.store import catalogue, library
 from fireside.runtime.store.header import is_gguf, read_header
 
+LAST_MODEL_FILE = "last-model"
+
 
 def default_model() -> str:
     """Take the model in config.toml, else the last one used, else a stored one, else ask."""
@@ -105,15 +107,11 @@ def remember_model(name: str) -> None:
     with suppress(OSError):
         if name != _last_used():
             cache_dir().mkdir(parents=True, exist_ok=True)
-            _last_used_file().write_text(name, encoding="utf-8")
+            (cache_dir() / LAST_MODEL_FILE).write_text(name, encoding="utf-8")
 
 
 def _last_used() -> str:
     try:
-        return _last_used_file().read_text(encoding="utf-8", errors="replace")
+        return (cache_dir() / LAST_MODEL_FILE).read_text(encoding="utf-8", errors="replace")
     except OSError:
         return ""
-
-
-def _last_used_file() -> Path:
-    return cache_dir() / "last-model"

@@ -1,7 +1,7 @@
 """Inspects a model on the hub: its quants, and how each would fit this machine."""
 
 from contextlib import suppress
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
@@ -25,14 +25,10 @@ class QuantRow(Struct):
     fit: forecast.Fit
 
 
-class RemoteModel(NamedTuple):
-    quants: list[QuantRow]
-    outcome: "PullPlan | FiresideError"
-    # The header of the quant that a pull would take. None without `with_fit`, or if it is damaged.
-    header: Header | None
-
-
-def inspect_remote(ref: Reference, with_fit: bool = True) -> RemoteModel:
+def inspect_remote(
+    ref: Reference, with_fit: bool = True
+) -> "tuple[list[QuantRow], PullPlan | FiresideError, Header | None]":
+    """Return the quants, what a pull would do, and the header that it would fetch, if sound."""
     from fireside.runtime.install.probe import gpu_memory
     from fireside.runtime.store.details import TOKEN_TYPES, TOKENS
     from fireside.runtime.store.hub.origin import open_repository
@@ -40,7 +36,7 @@ def inspect_remote(ref: Reference, with_fit: bool = True) -> RemoteModel:
 
     found = preview(open_repository(ref, note), ref, gpu_memory)
     if not with_fit:
-        return RemoteModel([], found.outcome, None)
+        return [], found.outcome, None
     header = None
     if not isinstance(found.outcome, FiresideError):
         with suppress(EngineError):
@@ -50,13 +46,13 @@ def inspect_remote(ref: Reference, with_fit: bool = True) -> RemoteModel:
 
     def fit(num_bytes: int) -> forecast.Fit:
         if footprint:
-            return forecast.forecast(
-                forecast.scale_footprint(footprint, num_bytes / chosen_bytes), machine
-            )
-        return forecast.forecast(forecast.guess_footprint(num_bytes), machine)
+            estimate = forecast.scale_footprint(footprint, num_bytes / chosen_bytes)
+        else:
+            estimate = forecast.guess_footprint(num_bytes)
+        return forecast.forecast(estimate, machine)
 
     rows = [QuantRow(o.name, o.quant, o.size, o.chosen, fit(o.size)) for o in found.options]
-    return RemoteModel(rows, found.outcome, header)
+    return rows, found.outcome, header
 
 
 def print_quants(quants: list[QuantRow]) -> None:

@@ -20,6 +20,7 @@ from fireside.cli.turn.settings import ChatSettings
 from fireside.cli.turn.tool_calls import run_calls
 from fireside.runtime.core.errors import Busy, FiresideError
 from fireside.runtime.core.status import ModelStatus
+from fireside.runtime.core.units import plural
 from fireside.templates.conversation import Message, Tool
 from fireside.templates.events import Event, Notice, Usage
 from fireside.templates.reply import Reply, fold
@@ -107,9 +108,8 @@ class Turn(Struct):
                 return reply
             self.frontend.begin_calls(reply.message)
             if num_steps == toolset.max_steps:
-                steps = "1 step" if num_steps == 1 else f"{num_steps} steps"
                 raise TooManySteps(
-                    f"the model has not answered after {steps} with tools",
+                    f"the model has not answered after {plural(num_steps, 'step')} with tools",
                     "raise --max-steps, or ask for less at once",
                 )
             num_steps += 1
