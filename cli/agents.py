@@ -26,7 +26,7 @@ class Agent(Struct, frozen=True, kw_only=True):
 TIMEOUT_S = 24 * 60 * 60
 TIMEOUT_MS = 1000 * TIMEOUT_S
 
-# The user's settings may give each of these a model of its own.
+# opencode's built-in agents. Each is overridden, since the user's settings may give it a model.
 OPENCODE_ROLES = ["build", "plan", "general", "explore", "title", "summary", "compaction"]
 
 AGENTS = {
@@ -48,7 +48,7 @@ AGENTS = {
             "CLAUDE_ASYNC_AGENT_STALL_TIMEOUT_MS": TIMEOUT_MS,
             "CLAUDE_ENABLE_BYTE_WATCHDOG": "0",
             "CLAUDE_ENABLE_STREAM_WATCHDOG": "0",
-            # Or a gateway or cloud in the user's settings or shell would get the prompts.
+            # Without these, a gateway or cloud that the user has configured would get the prompts.
             "CLAUDE_CODE_PROVIDER_MANAGED_BY_HOST": "1",
             "CLAUDE_CODE_USE_BEDROCK": "",
             "CLAUDE_CODE_USE_FOUNDRY": "",
@@ -62,7 +62,7 @@ AGENTS = {
         args=[
             "--config=model=$model",
             "--config=model_context_window=$ctx",
-            # Its own limit is 90%, which in a small context one tool's result can overshoot.
+            # Codex compacts at 90%, which one tool result can overshoot in a small context.
             "--config=model_auto_compact_token_limit=$prompt",
             "--config=model_provider=fireside",
             "--config=model_providers.fireside.name=fireside",
@@ -110,7 +110,7 @@ AGENTS = {
         min_ctx=16384,
         args=[
             "--openai-api-base=$url/v1",
-            # This would win over the line above, if the user's shell or .env had it.
+            # An OPENAI_BASE_URL in the user's shell or .env would override --openai-api-base.
             "--set-env=OPENAI_BASE_URL=$url/v1",
             "--model=openai/$model",
             "--weak-model=openai/$model",

@@ -14,7 +14,7 @@ from fireside.runtime.placement.machine import Machine, this_machine
 from fireside.runtime.store import catalogue
 from fireside.runtime.store.reference import MAX_NAME_LENGTH
 
-# Of Q4_K_M, at which a repository's size is estimated.
+# A repository's size is estimated from its parameter count, as if quantized to Q4_K_M.
 BYTES_PER_WEIGHT = 0.61
 
 commands = typer.Typer()

@@ -99,7 +99,7 @@ def status() -> None:
     manager = _find_manager()
     if not manager.read_file():
         raise FiresideError("no service is installed", "run `fireside service install`")
-    # The status says whether it runs, which it may do with a file or a config that is now wrong.
+    # Only warn: a service may still be running although its file or config.toml is now invalid.
     try:
         definition = manager.read_definition() or Definition()
         environment.apply_folders(definition.variables)

@@ -103,7 +103,7 @@ def _print_details(info: "Details", json_fields: dict[str, object] | None) -> No
         embeddings = "no: a reranker"
     lines = [
         ["name", info.name],
-        # A line break in it would pass for another row.
+        # The file's author chose this text, and a line break in it could fake another row.
         ["architecture", " ".join(info.architecture[:100].split())],
         ["parameters", f"{info.parameters:,}"],
         ["size", size(info.size)],

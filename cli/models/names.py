@@ -52,7 +52,7 @@ def find_model(name: str) -> StoredModel:
     try:
         return library.find(require_utf8(model, model))
     except NotFound as error:
-        # The library leaves the name out for the sake of the server's log. A command has none.
+        # The store's error omits the name, to keep it out of the server's log. Here it is safe.
         error.private = error.private or repr(model[: reference.MAX_NAME_LENGTH])
         raise
 

@@ -34,6 +34,8 @@ OUTPUT = "Output"
 
 
 class Group(Struct, frozen=True):
+    """Marks a parameter whose value `build` makes from its own parameters, the options."""
+
     build: Callable[..., object]
 
 

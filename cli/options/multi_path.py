@@ -99,7 +99,7 @@ def _check_exists(word: str, flag: str) -> None:
 
 
 def _check_spelling(word: str) -> None:
-    """A single word, such as `Makefil`, may as well be a mistyped file as a prompt."""
+    """Refuse a one-word prompt that is close to a file's name, such as `Makefil`."""
     from difflib import get_close_matches
 
     names = {name.lower(): name for name in os.listdir()}  # noqa: PTH208

@@ -1,4 +1,4 @@
-"""The options of `serve`, which `service install` takes too, and how a made key is shown."""
+"""The options of `serve`, which `service install` takes too, and how a generated key is shown."""
 
 import sys
 from typing import TYPE_CHECKING, Annotated
@@ -122,7 +122,7 @@ def build_access(serving: Serving) -> "Access":
 
 
 def key_for_stderr(key: str, command: str) -> str:
-    """The key on a terminal. Any other stderr may be a log or a journal, which must not hold it."""
+    """Return the key if stderr is a terminal, and else how to get it: a log must not hold it."""
     return key if sys.stderr.isatty() else f"`fireside {command} --print-key` shows it"
 
 

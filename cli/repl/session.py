@@ -36,7 +36,7 @@ class Session:
     def __init__(
         self, chat: Chat, settings: ChatSettings, options: CommandOptions, tool_flags: ToolOptions
     ) -> None:
-        """`options.save` is the flag alone, since each preset that /model brings has its own."""
+        """`options.save` must be the flag, not merged with the preset, which /model may change."""
         self.chat = chat
         self.settings = settings
         self.options = options
@@ -168,9 +168,9 @@ class Session:
         try:
             if retention.save(self.chat, warn):
                 self.replacing = False
-            self._note_save(None)
+            self._record_save_result(None)
         except FiresideError as error:
-            self._note_save(error)
+            self._record_save_result(error)
 
     def status_bar(self) -> list[str]:
         name = printable(self.chat.model).rpartition("/")[2]
@@ -224,7 +224,7 @@ class Session:
             self.status = turn.status or self.status
             if turn.answered:
                 self.unanswered = None
-                self._note_save(turn.save_error)
+                self._record_save_result(turn.save_error)
             else:
                 self.unanswered, self.replacing = question, turn.replaces_last
                 self.frontend.context_tokens = tokens_before
@@ -235,7 +235,7 @@ class Session:
         if problem := result.problem(interactive=True):
             warn(str(problem))
 
-    def _note_save(self, error: FiresideError | None) -> None:
+    def _record_save_result(self, error: FiresideError | None) -> None:
         """Warn of a failed save. The chat goes on in memory, and the next save writes it all."""
         self.save_failed = error is not None
         if error:

@@ -1,1 +1,1 @@
-"""Having the user's service manager run `fireside serve`: systemd on Linux, launchd on macOS."""
+"""Runs `fireside serve` as a user's service: under systemd on Linux, and launchd on macOS."""

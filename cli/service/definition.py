@@ -8,9 +8,9 @@ from msgspec import Struct
 from fireside.runtime.core import keys
 from fireside.runtime.core.errors import InvalidRequest
 
-# Other users can read a command line, but not the environment.
+# Options that are passed as variables, since other users can read a command line.
 SECRETS = {"api-key": keys.API_VARIABLE, "worker-key": keys.WORKER_VARIABLE}
-# Either of these, when it is given, replaces both.
+# Opposites: giving either one drops both from the installed options.
 KEY_OPTIONS = {"api-key", "no-api-key"}
 # The options that name a file made for one model.
 MODEL_FILE_OPTIONS = ["template", "mmproj", "lora", "draft"]
@@ -18,7 +18,7 @@ MODEL_FILE_OPTIONS = ["template", "mmproj", "lora", "draft"]
 
 class Definition(Struct, frozen=True):
     model: str | None = None
-    # By each flag's name, with no dashes before it. A switch has no values, and --lora several.
+    # Each flag's values, by its name without the leading dashes. A switch has none; --lora several.
     options: dict[str, list[str]] = {}
     variables: dict[str, str] = {}
 

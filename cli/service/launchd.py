@@ -77,7 +77,7 @@ class Launchd(Manager):
         if self._description() is None:
             return
         call("launchctl", "bootout", self._target)
-        # That returns before the server has ended, and until then the label cannot be loaded again.
+        # `bootout` returns before the server exits, and until then the label cannot be reloaded.
         deadline = time.monotonic() + STOP_TIMEOUT_S + 10
         while self._description() is not None:
             if time.monotonic() > deadline:

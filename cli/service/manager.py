@@ -71,7 +71,7 @@ class Manager(ABC):
             ) from None
 
     def install(self, definition: Definition) -> str:
-        """Install and start the service, and return its address once it listens."""
+        """Start the service and return its address, or roll back if its server does not start."""
         command = [str(Path(sys.argv[0]).absolute()), "serve", *definition.arguments()]
         before = self.read_file()
         content = self.render(command, definition.environment())
@@ -102,7 +102,7 @@ class Manager(ABC):
         self.start()
 
     def _wait_for_url(self) -> str:
-        """Wait for the server's address, with no timeout, since a model may take minutes to load."""
+        """Wait for the server's address. There is no timeout, since a load may take minutes."""
         pid = self.pid()
         while pid and self.pid() == pid:
             if url := discovery.api_urls().get(pid):

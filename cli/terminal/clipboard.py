@@ -1,4 +1,4 @@
-"""Putting text on the clipboard of the machine that the user sits at."""
+"""Copy text to the user's clipboard, also over SSH."""
 
 import os
 import subprocess

@@ -1,11 +1,11 @@
 """A reply drawn on a terminal as it arrives: the wait, the thought, then the answer."""
 
+import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
-from threading import Event as Flag
 from typing import Literal
 
 from rich.text import Text as Row
@@ -38,7 +38,7 @@ def draw_reply(
     """
     renderer = ReplyRenderer(thoughts, " (Tab: answer now)" if poll_tab else "")
     received: list[Event] = []
-    ended = Flag()
+    ended = threading.Event()
 
     # Painting has its own thread, so the spinner turns between events and Ctrl-C cuts no frame.
     def paint() -> None:

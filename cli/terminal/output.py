@@ -55,8 +55,8 @@ def report(error: FiresideError) -> None:
         print_styled("hint: ", error.hint, CYAN)
 
 
-def for_each_name(names: list[str], work: Callable[[str], None], done: str) -> None:
-    """Do `work` for every name, even if some fail. A last error lists those not `done`."""
+def for_each_name(names: list[str], work: Callable[[str], None], past_tense: str) -> None:
+    """Do `work` for every name, even if some fail, and then raise an error that lists those."""
     if len(names) == 1:
         work(names[0])
         return
@@ -70,7 +70,8 @@ def for_each_name(names: list[str], work: Callable[[str], None], done: str) -> N
             report(user_error(error))
             failed.append(name)
     if failed:
-        raise FiresideError(f"{len(failed)} of {len(names)} were not {done}: {', '.join(failed)}")
+        listed = ", ".join(failed)
+        raise FiresideError(f"{len(failed)} of {len(names)} were not {past_tense}: {listed}")
 
 
 def user_error(error: FiresideError | OSError) -> FiresideError:

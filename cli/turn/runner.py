@@ -54,11 +54,11 @@ class Turn(Struct):
     reply_id: str = field(default_factory=lambda: os.urandom(8).hex())
 
     # `run` sets the rest, however it ends.
-    # The model, once it has accepted a request.
+    # The model's status, once it has accepted a request.
     status: ModelStatus | None = None
     # Whether the question was added to the chat.
     answered: bool = False
-    # It is not raised, so that the answer can be displayed first.
+    # A failure to save the chat. It is not raised, so that the answer can be displayed first.
     save_error: FiresideError | None = None
     usages: list[Usage] = []
 

@@ -39,7 +39,7 @@ class ChatSettings(Struct, frozen=True):
     model: str
     flags: Flags = Flags()
     preset: Preset = Preset()
-    # The flags' or else the preset's. It is kept, since reading it may open a file.
+    # The grammar of the flags, or else of the preset. It is stored, since it may come from a file.
     grammar: Grammar | None = None
 
     @classmethod
