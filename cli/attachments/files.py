@@ -6,14 +6,14 @@ from pathlib import Path
 
 from fireside.cli import client
 from fireside.cli.inputs import compose, folders
-from fireside.cli.inputs.files import MAX_CHARACTERS
 from fireside.cli.inputs.overlap import STDOUT, is_same_file
 from fireside.cli.terminal.output import note, warn
 from fireside.cli.terminal.plain import wait_for_model
 from fireside.cli.turn import loading
 from fireside.cli.turn.settings import ChatSettings
-from fireside.runtime.core.config import CommandOptions
+from fireside.runtime.core.encoding import MAX_CHARACTERS
 from fireside.runtime.core.errors import ContextOverflow, InvalidRequest
+from fireside.runtime.core.presets import CommandOptions
 from fireside.runtime.core.requests import ChatRequest
 from fireside.runtime.core.units import plural
 from fireside.templates.conversation import Image

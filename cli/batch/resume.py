@@ -14,9 +14,9 @@ from fireside.cli.batch.results import ResultFormat, RowStatus
 from fireside.cli.inputs.row import Row
 from fireside.cli.models.names import find_model
 from fireside.cli.terminal.output import warn
-from fireside.runtime.core.config import Preset
 from fireside.runtime.core.errors import InvalidRequest
 from fireside.runtime.core.files import atomic_write
+from fireside.runtime.core.presets import Preset
 from fireside.runtime.core.settings import merged
 from fireside.templates.prompt import Grammar
 

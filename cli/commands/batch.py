@@ -25,9 +25,9 @@ from fireside.cli.options.rows import RowDialect, RowsFile
 from fireside.cli.terminal.output import note, warn
 from fireside.cli.turn.settings import ChatSettings
 from fireside.runtime.core import system
-from fireside.runtime.core.config import CommandOptions
 from fireside.runtime.core.errors import FiresideError, InvalidRequest
 from fireside.runtime.core.paths import config_file
+from fireside.runtime.core.presets import CommandOptions
 from fireside.runtime.core.units import plural
 
 commands = typer.Typer()

@@ -23,8 +23,8 @@ from fireside.cli.terminal.plain import wait_for_model
 from fireside.cli.tools.toolset import Toolset
 from fireside.cli.turn import loading
 from fireside.cli.turn.settings import ChatSettings
-from fireside.runtime.core.config import CommandOptions, ToolOptions
 from fireside.runtime.core.errors import ContextOverflow, FiresideError, InvalidRequest, NotFound
+from fireside.runtime.core.presets import CommandOptions, ToolOptions
 from fireside.templates.conversation import Image, Message
 
 SAVED = "Saved chats"

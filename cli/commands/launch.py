@@ -17,10 +17,11 @@ from fireside.cli.models.choose import default_model
 from fireside.cli.models.names import complete_model, ensure_model
 from fireside.cli.options.groups import Load, expand_groups
 from fireside.cli.terminal.output import note, warn
-from fireside.cli.terminal.plain import report_progress
+from fireside.cli.terminal.plain import wait_for_model
 from fireside.cli.turn import loading
 from fireside.runtime.core import system
 from fireside.runtime.core.errors import InvalidRequest, NotFound
+from fireside.runtime.core.requests import LoadRequest
 from fireside.runtime.core.status import ModelStatus
 
 # Agents reserve a quarter of the context for the reply, up to this.
@@ -68,10 +69,9 @@ def launch(
     """
     agent, program = _find_agent(name)
     model = ensure_model(model or default_model())
-    target = loading.target(model, load)
-    *_, status = report_progress(loading.load(model, load))
-    assert isinstance(status, ModelStatus)
-    with client.endpoint(target) as endpoint, tempfile.TemporaryDirectory() as folder:
+    request = LoadRequest(loading.target(model, load), load)
+    status = wait_for_model(client.load(request))
+    with client.endpoint(request) as endpoint, tempfile.TemporaryDirectory() as folder:
         note(f"{name} on {endpoint.model}, with a context of {status.ctx:,} tokens")
         if status.ctx < agent.min_ctx:
             warn(f"{name} needs a context of {agent.min_ctx:,}; pass --ctx {agent.min_ctx}")

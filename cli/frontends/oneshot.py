@@ -13,7 +13,7 @@ from fireside.cli.tools.toolset import Toolset
 from fireside.cli.turn.result import TurnResult
 from fireside.cli.turn.runner import Turn
 from fireside.cli.turn.settings import ChatSettings
-from fireside.runtime.core.config import CommandOptions
+from fireside.runtime.core.presets import CommandOptions
 from fireside.runtime.core.text import printable
 from fireside.templates.conversation import Message
 from fireside.templates.events import Event

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from fireside.cli.inputs.overlap import register_input
 from fireside.cli.terminal.output import note
-from fireside.runtime.core.encoding import MAX_CHARACTERS as MAX_CHARACTERS
 from fireside.runtime.core.encoding import (
+    MAX_CHARACTERS,
     EncodingError,
     check_length,
     decode,

@@ -9,6 +9,7 @@ from fireside.cli.terminal.reporters import PullReporter
 from fireside.runtime.core import config
 from fireside.runtime.core.errors import FiresideError, NotFound
 from fireside.runtime.core.model_name import ModelName
+from fireside.runtime.core.presets import Preset
 from fireside.runtime.store import catalogue, library, reference
 from fireside.runtime.store.reporter import Reporter
 from fireside.runtime.store.stored import StoredModel
@@ -40,7 +41,7 @@ def complete_stored(incomplete: str) -> list[str]:
     return [model.name for model in library.models() if model.name.startswith(incomplete)]
 
 
-def effective_preset(name: str) -> config.Preset:
+def effective_preset(name: str) -> Preset:
     """Return the settings that a model's or a preset's name brings, as the server finds them."""
     model = find_model(config.preset(name).model)
     return config.read().preset(name, model.modelfile.settings)

@@ -17,6 +17,7 @@ from fireside.cli.options.groups import (
 from fireside.cli.turn.settings import Flags
 from fireside.runtime.core import config
 from fireside.runtime.core.errors import InvalidRequest
+from fireside.runtime.core.presets import ReplyLimits
 from fireside.templates.conversation import EFFORTS, Effort
 
 REPLY = "Reply"
@@ -79,7 +80,7 @@ def _flags(
         think=think,
         effort=effort,
         sampling=sampling,
-        limits=config.ReplyLimits(max_tokens, think_budget, seconds, stop or None),
+        limits=ReplyLimits(max_tokens, think_budget, seconds, stop or None),
         load=load,
         grammar=read_grammar(schema, choices, Path()),
         template=template,

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from fireside.cli.options.groups import Group, existing_file, option, split_list
 from fireside.cli.tools.toolset import DEFAULT_MAX_STEPS, DEFAULT_TIMEOUT_S
-from fireside.runtime.core.config import ToolOptions
+from fireside.runtime.core.presets import ToolOptions
 from fireside.runtime.core.settings import validate
 
 TOOLS = "Tools"

@@ -20,9 +20,9 @@ from fireside.cli.tools.toolset import Toolset
 from fireside.cli.turn import context, loading
 from fireside.cli.turn.runner import TooManySteps, Turn
 from fireside.cli.turn.settings import ChatSettings, Flags
-from fireside.runtime.core.config import CommandOptions, ToolOptions
 from fireside.runtime.core.errors import ContextOverflow, EngineError, FiresideError
 from fireside.runtime.core.model_name import ModelName
+from fireside.runtime.core.presets import CommandOptions, ToolOptions
 from fireside.runtime.core.status import ModelStatus
 from fireside.runtime.core.text import printable
 from fireside.runtime.core.units import plural

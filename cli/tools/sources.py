@@ -12,8 +12,9 @@ from msgspec import Struct, structs
 
 from fireside.cli.tools.variables import expand, referenced_values
 from fireside.runtime.core import config
-from fireside.runtime.core.config import McpServer, ToolOptions
+from fireside.runtime.core.config import McpServer
 from fireside.runtime.core.errors import InvalidRequest
+from fireside.runtime.core.presets import ToolOptions
 
 # In `npx -y server-x` or `python x.py`, the first word is a poor label.
 LAUNCHER = re.compile(r"npx|bunx|uvx|node|python[\d.]*")

@@ -11,8 +11,8 @@ from fireside.cli.terminal import progress
 from fireside.cli.terminal.output import warn
 from fireside.cli.tools.approvals import ALL, Approval, OfferedTool, approvals_for
 from fireside.cli.tools.sources import ToolSource, resolve_sources
-from fireside.runtime.core.config import ToolOptions
 from fireside.runtime.core.errors import FiresideError, InvalidRequest
+from fireside.runtime.core.presets import ToolOptions
 from fireside.templates.conversation import Call, Tool
 
 if TYPE_CHECKING:

@@ -9,8 +9,8 @@ from fireside.cli.history.chats import Chat
 from fireside.cli.history.retention import Retention
 from fireside.cli.inputs.grammar import read_grammar
 from fireside.cli.turn import loading
-from fireside.runtime.core.config import CommandOptions, Preset, ReplyLimits
 from fireside.runtime.core.paths import config_file
+from fireside.runtime.core.presets import CommandOptions, Preset, ReplyLimits
 from fireside.runtime.core.requests import ChatRequest
 from fireside.runtime.core.settings import LoadOptions, Sampling, merged
 from fireside.templates.conversation import Conversation, Effort, Tool

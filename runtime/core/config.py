@@ -16,11 +16,11 @@ from fireside.runtime.core.encoding import decode
 from fireside.runtime.core.errors import FiresideError, InvalidRequest
 from fireside.runtime.core.model_name import ModelName
 from fireside.runtime.core.paths import config_file
-from fireside.runtime.core.presets import GROUPS, UNGROUPED_KEYS
-from fireside.runtime.core.presets import CommandOptions as CommandOptions
-from fireside.runtime.core.presets import Preset as Preset
-from fireside.runtime.core.presets import ReplyLimits as ReplyLimits
-from fireside.runtime.core.presets import ToolOptions as ToolOptions
+from fireside.runtime.core.presets import (
+    GROUPS,
+    UNGROUPED_KEYS,
+    Preset,
+)
 from fireside.runtime.core.requests import MAX_SECONDS
 from fireside.runtime.core.settings import Serving
 from fireside.runtime.core.units import parse_duration_s

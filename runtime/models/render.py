@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from msgspec import structs
 
-from fireside.runtime.core.config import Preset
+from fireside.runtime.core.presets import Preset
 from fireside.runtime.core.requests import ChatRequest
 from fireside.runtime.models.infill import InfillParser
 from fireside.runtime.models.resolver import ResolvedTarget

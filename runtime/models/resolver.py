@@ -16,9 +16,9 @@ from typing import TypeVar
 from msgspec import Struct, structs
 
 from fireside.runtime.core import config
-from fireside.runtime.core.config import Preset
 from fireside.runtime.core.errors import FiresideError, InvalidRequest, NotFound
 from fireside.runtime.core.model_name import ModelName
+from fireside.runtime.core.presets import Preset
 from fireside.runtime.core.requests import LoadRequest, Target
 from fireside.runtime.core.settings import LoadOptions, difference, merged
 from fireside.runtime.models.spec import ModelSpec, for_all_callers, merged_options, without_folder

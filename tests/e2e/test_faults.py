@@ -31,16 +31,16 @@ def processes(server):
     return [parent, *parent.children()]
 
 
-async def client(http, chance, manners):
+async def client(http, rng, manners):
     """One request, and what became of it."""
-    letter, length = chance.choice(LETTERS), chance.randint(1, 60)
-    prompt = f"{chance.choice('xyz') * chance.randrange(200)}{chance.random()}(cue {letter})"
+    letter, length = rng.choice(LETTERS), rng.randint(1, 60)
+    prompt = f"{rng.choice('xyz') * rng.randrange(200)}{rng.random()}(cue {letter})"
     body = {"messages": [{"role": "user", "content": prompt}], "max_tokens": length, "stream": True}
-    manner = chance.choice(manners)
+    manner = rng.choice(manners)
     text, finished = "", False
     try:
         async with (
-            asyncio.timeout(chance.random() * 0.3 if manner == "impatient" else 120),
+            asyncio.timeout(rng.random() * 0.3 if manner == "impatient" else 120),
             http.post("/v1/chat/completions", json=body) as response,
         ):
             assert response.status == 200, await response.text()
@@ -64,7 +64,7 @@ def crowd(server, count, seed, manners=("polite", "polite", "slow", "leaves", "i
         connector = aiohttp.TCPConnector(limit=0)
         async with aiohttp.ClientSession(server.url, connector=connector) as http:
             chances = [random.Random(f"{seed} {number}") for number in range(count)]
-            return await asyncio.gather(*(client(http, chance, manners) for chance in chances))
+            return await asyncio.gather(*(client(http, rng, manners) for rng in chances))
 
     finished = asyncio.run(run())
     wait_for(

@@ -40,9 +40,9 @@ def test_a_converted_model_tokenises_exactly_as_its_repository_does(name):
     path = real_file(catalogue.entries()[name].original, "tokenizer.json")
     theirs = Tokenizer.from_file(str(path)).compile()
     ours = llama_cpp.Llama(str(model), vocab_only=True, verbose=False)
-    chance = random.Random(0)
+    rng = random.Random(0)
     for _ in range(2000):
-        text = "".join(chance.choices(PIECES, k=chance.randint(1, 10)))
+        text = "".join(rng.choices(PIECES, k=rng.randint(1, 10)))
         assert ours.tokenize(text.encode(), special=True) == list(theirs.encode(text).ids), text
 
 

@@ -17,7 +17,7 @@ def test_each_error_has_a_date_and_its_cause_and_no_text(home, tmp_path):
     store(tmp_path, PLAIN, ["One"])
     schema = {"type": "json_schema", "json_schema": {"name": "s", "schema": {"type": SECRET}}}
     choice = {"type": "function", "function": {"name": SECRET}}
-    picture = [{"type": "image_url", "image_url": {"url": f"data:image/png;base64,{SECRET}!"}}]
+    image_part = [{"type": "image_url", "image_url": {"url": f"data:image/png;base64,{SECRET}!"}}]
     mistakes = {
         r"404 \(there is no stored model": {"model": "absent"},
         r"400 \(.*room for 4,096": {"messages": [{"role": "user", "content": SECRET * 999}]},
@@ -26,7 +26,7 @@ def test_each_error_has_a_date_and_its_cause_and_no_text(home, tmp_path):
         r"400 \(.*schema": {"response_format": schema},
         r"400 \(.*grammar": {"grammar": f"root ::= {SECRET} ("},
         r"400 \(.*tool": {"tools": TOOLS, "tool_choice": choice},
-        r"400 \(.*base64": {"messages": [{"role": "user", "content": picture}]},
+        r"400 \(.*base64": {"messages": [{"role": "user", "content": image_part}]},
     }
     with serving(PLAIN) as server:
         for body in mistakes.values():

@@ -6,7 +6,7 @@ from contextlib import ExitStack, closing
 import pytest
 
 from fireside.cli.tools.toolset import Toolset
-from fireside.runtime.core.config import ToolOptions
+from fireside.runtime.core.presets import ToolOptions
 from tests.support import mcp_wire
 
 

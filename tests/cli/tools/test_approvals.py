@@ -7,8 +7,8 @@ import pytest
 
 from fireside.cli.tools.approvals import name_to_approve
 from fireside.cli.tools.toolset import Toolset
-from fireside.runtime.core.config import ToolOptions
 from fireside.runtime.core.errors import FiresideError, InvalidRequest
+from fireside.runtime.core.presets import ToolOptions
 from tests.support.mcp_wire import tool
 
 

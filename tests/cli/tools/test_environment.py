@@ -8,8 +8,8 @@ from mcp.client.stdio import DEFAULT_INHERITED_ENV_VARS
 
 from fireside.cli.tools.sources import resolve_sources
 from fireside.cli.tools.variables import expand
-from fireside.runtime.core.config import ToolOptions
 from fireside.runtime.core.errors import FiresideError, InvalidRequest
+from fireside.runtime.core.presets import ToolOptions
 
 SECRET = "s3cr3t-value"
 

@@ -1,7 +1,7 @@
 """How a command's flags are layered over a preset."""
 
 from fireside.cli.turn.settings import ChatSettings
-from fireside.runtime.core.config import CommandOptions, Preset
+from fireside.runtime.core.presets import CommandOptions, Preset
 
 
 def test_a_flag_beats_the_preset_unless_it_was_left_out_and_files_add_up():

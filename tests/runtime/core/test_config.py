@@ -5,6 +5,7 @@ import pytest
 
 from fireside.runtime.core import config
 from fireside.runtime.core.errors import FiresideError
+from fireside.runtime.core.presets import CommandOptions, Preset
 from fireside.runtime.core.requests import ChatRequest, Target
 from fireside.runtime.core.settings import LoadOptions, Sampling
 from fireside.templates.conversation import Conversation
@@ -20,7 +21,7 @@ def file(home):
 
 def test_no_file_means_no_settings(file):
     file.unlink()
-    assert config.preset("m") == config.Preset("m")
+    assert config.preset("m") == Preset("m")
     assert config.preset_names() == []
     assert config.default_model() == ""
 
@@ -33,7 +34,7 @@ def test_no_file_means_no_settings(file):
 def test_the_manuals_example_however_it_is_saved(file, saved):
     file.write_bytes(saved.encode())
     assert config.default_model() == "smollm2"
-    assert config.preset("reviewer") == config.Preset(
+    assert config.preset("reviewer") == Preset(
         "smollm2",
         "You review code. Name the worst problem first.\n",
         sampling=Sampling(temperature=0.2),
@@ -41,7 +42,7 @@ def test_the_manuals_example_however_it_is_saved(file, saved):
     )
     assert config.preset("smollm2:135m").model == "smollm2:135m"
     assert config.preset("smollm2:135m").sampling == Sampling(repeat_penalty=1.1)
-    assert config.preset("other") == config.Preset("other", load=LoadOptions(threads=1))
+    assert config.preset("other") == Preset("other", load=LoadOptions(threads=1))
 
 
 def test_a_file_that_powershell_saved(file):
@@ -128,7 +129,7 @@ def test_a_preset_holds_the_flags_of_a_command_and_the_top_those_of_serve(file):
     assert read.serving.port == 9000
     assert read.mcp == {"m": config.McpServer("run it", cwd=str(file.parent / "here"))}
     preset = read.preset("p")
-    assert preset.command == config.CommandOptions(prompt="Why?", schema={"type": "object"})
+    assert preset.command == CommandOptions(prompt="Why?", schema={"type": "object"})
     assert preset.tools.functions == [str(file.parent / "f.py")]
     limited = preset.apply_limits(ChatRequest(Target("p"), ""))
     assert (limited.max_tokens, limited.stop) == (9, ["END"])

@@ -12,11 +12,11 @@ from tests.support.servers import wait_for
 
 
 def test_a_duration_is_the_sum_of_its_terms():
-    chance = random.Random(0)
+    rng = random.Random(0)
     for _ in range(500):
-        counts = chance.choices(["0", "5", "90", "1.5", ".25", "2."], k=chance.randint(1, 4))
-        terms = [(count, chance.choice(list(UNITS))) for count in counts]
-        sign = chance.choice(["", "+", "-"])
+        counts = rng.choices(["0", "5", "90", "1.5", ".25", "2."], k=rng.randint(1, 4))
+        terms = [(count, rng.choice(list(UNITS))) for count in counts]
+        sign = rng.choice(["", "+", "-"])
         seconds = float(f"{sign}1") * sum(float(count) * UNITS[unit] for count, unit in terms)
         assert parse_keep_alive(sign + "".join(map("".join, terms))) == pytest.approx(seconds)
     assert [parse_keep_alive(each) for each in ["1h30m", "0", "-1", 7, "", None]] == [
