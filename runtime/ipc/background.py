@@ -15,6 +15,7 @@ from fireside.runtime.core.paths import data_dir
 from fireside.runtime.ipc import discovery
 
 POLL_INTERVAL_S = 0.01
+START_TIMEOUT_S = 120
 
 
 def keep_alive_s() -> float:
@@ -34,7 +35,10 @@ def start() -> discovery.Connection:
         if connection := discovery.connect():
             return connection
         stale, process = discovery.read_records().keys(), _spawn()
+        deadline = time.monotonic() + START_TIMEOUT_S
         while process.poll() is None and discovery.read_records().keys() <= stale:
+            if time.monotonic() > deadline:
+                process.kill()
             time.sleep(POLL_INTERVAL_S)
         if connection := discovery.connect():
             return connection

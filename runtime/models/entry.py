@@ -100,6 +100,7 @@ class ModelEntry:
         """Load a model that has no engine, with the options of its last one if they still work."""
         if self.model:
             self._loader.stop(self.model.engine)
+        self._rejected = None
         inherited = self.next_spec(spec)
         async with self._loader.lock:
             try:

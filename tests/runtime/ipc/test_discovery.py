@@ -4,6 +4,8 @@ import contextlib
 import signal
 import socket
 import stat
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -105,6 +107,15 @@ def test_a_program_on_the_port_of_a_dead_server_gets_no_prompt(model, reply):
         assert fireside("chat", model, "My secret").stdout == "One two\n"
     assert received and all(data.startswith(b"GET /fireside/handshake ") for data in received)
     assert record not in discovery.read_records().values()
+
+
+def test_a_server_that_hangs_as_it_starts_is_ended(home, monkeypatch):
+    hung = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(200)"])
+    monkeypatch.setattr(background, "_spawn", lambda: hung)
+    monkeypatch.setattr(background, "START_TIMEOUT_S", 0)
+    with pytest.raises(FiresideError, match="did not start"):
+        background.start()
+    assert hung.returncode == -signal.SIGKILL
 
 
 def test_a_suspended_server_is_named(home, monkeypatch):
