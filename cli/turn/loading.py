@@ -16,8 +16,8 @@ LoadEvent = Progress | Notice | ModelStatus
 def target(model: str, flags: LoadOptions) -> Target:
     """Name the model for a request, with that request's limit on its context."""
     # A command's adapters are added to its preset's, and replace none.
-    overridden = set_fields(replace(flags, ctx=None, lora=None))
-    return Target(model, flags.ctx, tuple(overridden))
+    options_set = set_fields(replace(flags, ctx=None, lora=None))
+    return Target(model, flags.ctx, tuple(options_set))
 
 
 def load(model: str, flags: LoadOptions) -> Iterator[LoadEvent]:

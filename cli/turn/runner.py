@@ -77,14 +77,14 @@ class Turn(Struct):
             retention.clear_cache(chat, self.frontend.warn)
             history = history[: chat.turn_starts()[-1]]
         dropped = min(chat.dropped, len(history))
-        draft = replace(chat, messages=[*history, question], dropped=dropped)
+        pending = replace(chat, messages=[*history, question], dropped=dropped)
         try:
-            reply = self._run_steps(draft)
+            reply = self._run_steps(pending)
         finally:
-            if draft.messages[-1] is not question:
-                self._commit(draft)
+            if pending.messages[-1] is not question:
+                self._commit(pending)
         assert reply.done
-        added = draft.messages[len(history) + 1 :]
+        added = pending.messages[len(history) + 1 :]
         return TurnResult(self.settings, added, reply.done, self.usages)
 
     def end_thought(self) -> None:
@@ -93,18 +93,18 @@ class Turn(Struct):
         with suppress(FiresideError):
             client.end_thought(self.reply_id)
 
-    def _run_steps(self, draft: Chat) -> Reply:
-        """Add the model's replies and the tools' results to `draft`, and return the last reply."""
+    def _run_steps(self, pending: Chat) -> Reply:
+        """Add the model's replies and the tools' results to `pending`. Return the last reply."""
         toolset, num_steps = self.toolset, 0
         while True:
-            reply = self._step(draft)
+            reply = self._step(pending)
             assert reply.done and self.status
             usage = reply.done.usage
             self.usages.append(usage)
             self.last_reply_tokens = usage.completion_tokens
             if not (toolset and reply.done.finish == "tool_calls" and reply.message.calls):
                 # A reply that was cut short may hold half a call.
-                draft.messages.append(replace(reply.message, calls=[]))
+                pending.messages.append(replace(reply.message, calls=[]))
                 return reply
             self.frontend.begin_calls(reply.message)
             if num_steps == toolset.max_steps:
@@ -114,9 +114,9 @@ class Turn(Struct):
                 )
             num_steps += 1
             free_tokens = self.status.ctx - usage.prompt_tokens - usage.completion_tokens
-            run_calls(reply.message, draft.messages, toolset, self.frontend, free_tokens)
+            run_calls(reply.message, pending.messages, toolset, self.frontend, free_tokens)
 
-    def _step(self, draft: Chat) -> Reply:
+    def _step(self, pending: Chat) -> Reply:
         """Get one reply, which the front end displays as it streams."""
         tools = []
         if self.toolset:
@@ -125,7 +125,7 @@ class Turn(Struct):
         while True:
             received: list[Event] = []
             try:
-                with closing(self._stream(draft, tools, received)) as events:
+                with closing(self._stream(pending, tools, received)) as events:
                     self.frontend.show_reply(events)
                 return fold(received)
             except Busy:
@@ -134,23 +134,25 @@ class Turn(Struct):
                 time.sleep(BUSY_RETRY_S)
             except KeyboardInterrupt:
                 if (partial := fold(received).message).text:
-                    draft.messages.append(replace(partial, calls=[]))
+                    pending.messages.append(replace(partial, calls=[]))
                 raise
 
     def _stream(
-        self, draft: Chat, tools: list[Tool], received: list[Event]
+        self, pending: Chat, tools: list[Tool], received: list[Event]
     ) -> Generator[Event, None, None]:
         """Load the model, fit the context and send the request. `received` gets the reply."""
         # A first question has no turn to leave out, so in a pipe it takes a single request.
-        fits_context = self.on_overflow != "send" and (self.interactive or len(draft.messages) > 1)
+        must_fit_context = self.on_overflow != "send" and (
+            self.interactive or len(pending.messages) > 1
+        )
         # Counting tokens would load the model too, but would show no progress.
-        load = loading.load if fits_context else loading.apply_flags
+        load = loading.load if must_fit_context else loading.apply_flags
         for load_event in load(self.settings.model, self.settings.flags.load):
             if not isinstance(load_event, ModelStatus):
                 yield load_event
-        if fits_context:
-            yield from self._fit_context(draft, tools)
-        request = replace(self.settings.request(draft, tools), reply_id=self.reply_id)
+        if must_fit_context:
+            yield from self._fit_context(pending, tools)
+        request = replace(self.settings.request(pending, tools), reply_id=self.reply_id)
         with closing(client.chat(request)) as stream:
             for event in stream:
                 if isinstance(event, ModelStatus):
@@ -163,24 +165,24 @@ class Turn(Struct):
                 received.append(event)
                 yield event
 
-    def _fit_context(self, draft: Chat, tools: list[Tool]) -> Iterator[Notice]:
+    def _fit_context(self, pending: Chat, tools: list[Tool]) -> Iterator[Notice]:
         # A command that resumes a chat may have a larger context than the one that cut it.
         restore = not self.interactive and not self.usages
-        dropped_before = 0 if restore else draft.dropped
-        window = context.fit(draft, self.settings, tools, self.last_reply_tokens, restore)
+        dropped_before = 0 if restore else pending.dropped
+        window = context.fit(pending, self.settings, tools, self.last_reply_tokens, restore)
         self.frontend.show_prompt_size(window.num_tokens)
         # A question that is too long by itself is about to be refused, and the cut is not kept.
-        if draft.dropped > dropped_before and window.num_tokens < window.ctx:
+        if pending.dropped > dropped_before and window.num_tokens < window.ctx:
             if self.on_overflow == "refuse":
                 raise window.error()
             yield Notice(window.warning(self.interactive), warning=True)
 
-    def _commit(self, draft: Chat) -> None:
-        """Make the draft the chat, and save it."""
+    def _commit(self, pending: Chat) -> None:
+        """Make the pending copy the chat, and save it."""
         # Many templates render a turn only if it ends with a message of the model.
-        if draft.messages[-1].role == "tool":
-            draft.messages.append(Message("assistant"))
-        self.chat.messages, self.chat.dropped = list(draft.messages), draft.dropped
+        if pending.messages[-1].role == "tool":
+            pending.messages.append(Message("assistant"))
+        self.chat.messages, self.chat.dropped = list(pending.messages), pending.dropped
         self.answered = True
         try:
             retention.save(self.chat, self.frontend.warn)

@@ -148,8 +148,8 @@ def _memory_limits() -> list[tuple[int, int]]:
         if limit.isdigit():
             stat = dict(line.split() for line in _read(group / "memory.stat").splitlines())
             version1 = ["total_rss", "total_mapped_file"]
-            held = version1 if "total_rss" in stat else ["anon", "file_mapped"]
-            limits.append((int(limit), sum(int(stat.get(name, 0)) for name in held)))
+            used_keys = version1 if "total_rss" in stat else ["anon", "file_mapped"]
+            limits.append((int(limit), sum(int(stat.get(name, 0)) for name in used_keys)))
     return limits
 
 

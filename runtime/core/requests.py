@@ -26,7 +26,7 @@ class Target(Struct, frozen=True, omit_defaults=True):
     # The request's own limit on its context. A model that has less is reloaded with this much.
     ctx: ContextSize | None = None
     # The load options that the command has set by a `load` call. Its preset must not undo them.
-    overridden: tuple[str, ...] = ()
+    options_set_by_command: tuple[str, ...] = ()
 
 
 class LoadRequest(Struct, frozen=True):

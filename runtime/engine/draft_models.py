@@ -46,7 +46,10 @@ def load_standalone(
 ) -> StandaloneDraftModel | None:
     """Load a standalone draft model. Returns None if it is recurrent, and so cannot roll back."""
     plan = structs.replace(
-        single_device_plan(plan), kv_cells=min(plan.ctx, DRAFT_CTX), max_rollback=0, head=False
+        single_device_plan(plan),
+        kv_cells=min(plan.ctx, DRAFT_CTX),
+        max_rollback=0,
+        use_draft_head=False,
     )
     model = Model(path, plan)
     draft_vocab = Vocabulary(model.pointer)

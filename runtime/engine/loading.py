@@ -83,14 +83,14 @@ class LoadedModel:
         self, load: Load, context: Context, notify: Callable[[Notice], None]
     ) -> DraftModel | None:
         draft = load.options.draft
-        if self._head and self.plan.head:
+        if self._head and self.plan.use_draft_head:
             try:
                 return draft_models.load_head(self._head, self._model, context, self.plan)
             except FiresideError as error:
                 if draft:
                     raise
                 notify(explain_unused_head(error))
-                self.plan = structs.replace(self.plan, head=False)
+                self.plan = structs.replace(self.plan, use_draft_head=False)
         elif draft and not self._head:
             model = draft_models.load_standalone(Path(draft), self.name, self.vocabulary, self.plan)
             if model:
@@ -104,7 +104,7 @@ class LoadedModel:
         roles = {"": load.path, **(options.lora or {})}
         if (projector := options.mmproj or load.projector) and Path(projector).exists():
             roles["+"] = projector
-        if self._head and self.plan.head:
+        if self._head and self.plan.use_draft_head:
             roles["+head"] = str(self._head)
         stats = {role: (file, Path(file).stat()) for role, file in roles.items()}
         files = sorted((role, file, s.st_size, s.st_mtime_ns) for role, (file, s) in stats.items())

@@ -1,4 +1,4 @@
-"""Find the server that a home's commands share.
+"""Find the server shared by the commands of one home, which is a data folder (FIRESIDE_HOME).
 
 Every server listens on a loopback port, and publishes a record of it in a folder that only its
 user can read. Commands use the oldest server that answers.

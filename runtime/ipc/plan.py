@@ -18,11 +18,11 @@ class Plan(Struct, frozen=True):
     # The size of the KV cache, which all requests share. A token takes one cell.
     kv_cells: int
     # The number of slots, each of which runs one request.
-    parallel: int
+    num_slots: int
     threads: int
     kv_type: str = "f16"
     # The most tokens in one step.
-    batch: int = 512
+    max_batch_tokens: int = 512
     # The ggml devices that hold the last `gpu_layers` layers, of which the output layer is one.
     devices: tuple[str, ...] = ()
     gpu_layers: int = 0
@@ -31,7 +31,7 @@ class Plan(Struct, frozen=True):
     # The bytes of GPU memory in which the most recently used of those experts are kept too.
     expert_cache_bytes: int = 0
     # Whether the model's draft head is loaded.
-    head: bool = False
+    use_draft_head: bool = False
     # How many draft tokens a recurrent state can roll back. Each costs a copy of it for each slot.
     max_rollback: int = 0
     # The layers and bytes on each of `devices`, and lastly on the CPU.

@@ -101,8 +101,8 @@ class Backend(Protocol):
     def truncate(self, slot: int, length: int) -> int:
         """Keep a slot's first `length` tokens, and return how many are really kept.
 
-        `length` is 0, or lies within the draft that was just fed. A recurrent state that cannot
-        roll that back keeps nothing of the feed.
+        `length` is 0, at least `shortest_resumable(slot)`, or within the draft that was just fed.
+        A recurrent state that cannot roll that draft back keeps nothing of the feed.
         """
 
     def shortest_resumable(self, slot: int) -> int:

@@ -69,10 +69,10 @@ class Context:
 
     def __init__(self, model: Model, plan: Plan, adapters: dict[str, Any] | None = None) -> None:
         self.pointer = open_context(model, plan)
-        self.num_slots = plan.parallel
+        self.num_slots = plan.num_slots
         self.num_cells = plan.kv_cells
         self.max_batch_tokens: int = llama_cpp.llama_n_batch(self.pointer)
-        self.max_outputs = plan.parallel + MAX_DRAFT_ROWS
+        self.max_outputs = plan.num_slots + MAX_DRAFT_ROWS
         self.recurrent = model.recurrent
         self.max_rollback: int = llama_cpp.llama_n_rs_seq(self.pointer)
         self.head: Head | None = None

@@ -31,8 +31,8 @@ def open_context(
     """Open a context as `plan` says. With `head`, it is a draft head's for `target`."""
     params = llama_cpp.llama_context_default_params()
     params.n_ctx = plan.kv_cells
-    params.n_batch = params.n_ubatch = plan.batch
-    params.n_seq_max = plan.parallel
+    params.n_batch = params.n_ubatch = plan.max_batch_tokens
+    params.n_seq_max = plan.num_slots
     params.n_rs_seq = plan.max_rollback
     params.n_threads = params.n_threads_batch = plan.threads
     params.type_k = params.type_v = KV_TYPES[plan.kv_type]
@@ -43,11 +43,11 @@ def open_context(
     params.embeddings = embeddings
     if reranks:
         params.pooling_type = llama_cpp.LLAMA_POOLING_TYPE_RANK
-    params.n_outputs_max = 0 if embeddings else plan.parallel + MAX_DRAFT_ROWS
+    params.n_outputs_max = 0 if embeddings else plan.num_slots + MAX_DRAFT_ROWS
     params.n_outputs_max_per_seq = 0
     if head:
         params.ctx_other = target
-        params.n_rs_seq, params.n_outputs_max = 0, plan.parallel
+        params.n_rs_seq, params.n_outputs_max = 0, plan.num_slots
         if head != "eagle3":
             params.ctx_type = llama_cpp.LLAMA_CONTEXT_TYPE_MTP
     elif plan.expert_cache_bytes:

@@ -33,12 +33,12 @@ class DryRunModel(contextlib.ExitStack):
         self._base_plan = Plan(
             ctx=0,
             kv_cells=0,
-            parallel=0,
+            num_slots=0,
             threads=1,
             kv_type=kv_type,
             devices=gpu,
             gpu_layers=999,
-            head=bool(header.head_kind),
+            use_draft_head=bool(header.head_kind),
         )
         self._costs: dict[Plan, ContextCost] = {}
         try:
@@ -67,9 +67,11 @@ class DryRunModel(contextlib.ExitStack):
                 f"{path.name} is no draft head for {self._model.name}",
                 "use the head that was published with this model",
             )
-        self._head = Model(path, structs.replace(self._base_plan, head=True), dry_run=True)
+        self._head = Model(
+            path, structs.replace(self._base_plan, use_draft_head=True), dry_run=True
+        )
         self.callback(self._head.close)
-        self.context_cost(self._base_plan.batch, parallel=1, max_rollback=0, head=True)
+        self.context_cost(self._base_plan.max_batch_tokens, parallel=1, max_rollback=0, head=True)
 
     def context_cost(
         self, kv_cells: int, parallel: int, max_rollback: int, head: bool
@@ -81,13 +83,13 @@ class DryRunModel(contextlib.ExitStack):
             self._base_plan,
             ctx=kv_cells,
             kv_cells=kv_cells,
-            parallel=parallel,
+            num_slots=parallel,
             max_rollback=max_rollback,
-            head=head,
+            use_draft_head=head,
         )
         if self._header.embeds:
             # As in Embedder, a batch holds a whole input.
-            plan = structs.replace(plan, batch=kv_cells)
+            plan = structs.replace(plan, max_batch_tokens=kv_cells)
         if plan not in self._costs:
             self._costs[plan] = self._measure(plan)
         return self._costs[plan]
@@ -96,8 +98,8 @@ class DryRunModel(contextlib.ExitStack):
         window = self._model.window
         if self._header.embeds or not (self._model.recurrent or window):
             return SlotCost()
-        kv_cells = max(window, self._base_plan.batch)
-        plan = structs.replace(self._base_plan, kv_cells=kv_cells, parallel=1, max_rollback=1)
+        kv_cells = max(window, self._base_plan.max_batch_tokens)
+        plan = structs.replace(self._base_plan, kv_cells=kv_cells, num_slots=1, max_rollback=1)
         with contextlib.ExitStack() as stack:
             context, log = _open_logged(stack, self._model, plan)
             # An architecture that cannot roll back keeps no copy of its state.
@@ -112,10 +114,12 @@ class DryRunModel(contextlib.ExitStack):
             context, log = _open_logged(stack, self._model, plan, embeddings=self._header.embeds)
             cost = parse_context_cost(log)
             if not self._header.embeds:
-                num_rows = plan.parallel + MAX_DRAFT_ROWS + (plan.parallel if plan.head else 0)
+                num_rows = (
+                    plan.num_slots + MAX_DRAFT_ROWS + (plan.num_slots if plan.use_draft_head else 0)
+                )
                 compute_bytes = cost.compute_bytes + top_k_bytes(self._model, plan, num_rows)
                 cost = cost._replace(compute_bytes=compute_bytes)
-            return self._add_head_cost(stack, context, plan, cost) if plan.head else cost
+            return self._add_head_cost(stack, context, plan, cost) if plan.use_draft_head else cost
 
     def _add_head_cost(
         self, stack: contextlib.ExitStack, target: Any, plan: Plan, cost: ContextCost
@@ -132,7 +136,7 @@ class DryRunModel(contextlib.ExitStack):
         )
         # Hidden states wait for the head in each slot, and in the outputs of both contexts.
         hidden_size = self._header.hidden_size * (3 if header.head_kind == "eagle3" else 1)
-        num_states = plan.parallel * FLUSH_TOKENS + 3 * plan.batch
+        num_states = plan.num_slots * FLUSH_TOKENS + 3 * plan.max_batch_tokens
         host_bytes = logged.host_bytes + 4 * hidden_size * num_states
         if self._head is not self._model:
             weights = weights_of(header)

@@ -34,7 +34,7 @@ class Embedder:
     def __init__(self, model: Model, plan: Plan, header: Header) -> None:
         reranks = header.reranks
         # Non-causal attention needs each input whole in one batch.
-        self._plan = structs.replace(plan, kv_cells=plan.ctx, batch=plan.ctx)
+        self._plan = structs.replace(plan, kv_cells=plan.ctx, max_batch_tokens=plan.ctx)
         self._pointer = open_context(model, self._plan, embeddings=True, reranks=reranks)
         width = llama_cpp.llama_model_n_cls_out if reranks else llama_cpp.llama_model_n_embd_out
         self.width: int = width(model.pointer)
@@ -53,8 +53,8 @@ class Embedder:
         batch: list[TokenizedInput] = []
         num_tokens = 0
         for item in inputs:
-            has_free_slot = len(batch) < self._plan.parallel
-            if not has_free_slot or num_tokens + len(item.tokens) > self._plan.batch:
+            has_free_slot = len(batch) < self._plan.num_slots
+            if not has_free_slot or num_tokens + len(item.tokens) > self._plan.max_batch_tokens:
                 yield batch
                 batch, num_tokens = [], 0
             batch.append(item)

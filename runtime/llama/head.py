@@ -92,7 +92,7 @@ class Head:
             )
         self._kind, self._target = kind, target
         self.pointer = open_context(weights, plan, head=kind, target=target)
-        self._logits = LogitsReader(self.pointer, plan.parallel)
+        self._logits = LogitsReader(self.pointer, plan.num_slots)
         self._memory: Any = llama_cpp.llama_get_memory(self.pointer)
         self._batch: Any = llama_cpp.llama_batch_ext_init(self.pointer)
         self._batch_size: int = llama_cpp.llama_n_batch(self.pointer)
@@ -119,7 +119,7 @@ class Head:
 
         # Stands for an unknown hidden state: the first token's, or one in a resumed prefix.
         self._zero_hidden = np.zeros(len(self._input_layers) * self._target_hidden_size, np.float32)
-        self._backlogs = [_Backlog(0, [], [self._zero_hidden]) for _ in range(plan.parallel)]
+        self._backlogs = [_Backlog(0, [], [self._zero_hidden]) for _ in range(plan.num_slots)]
         self._follows_prefill = True
         # By slot, the last input of the current draft, with the head's hidden state for it.
         self._last_drafted: dict[int, _Input] = {}

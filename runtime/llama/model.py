@@ -56,7 +56,7 @@ class Model:
         # Packed weights are copies, and cannot be paged. Nor does llama.cpp pack any beside a GPU,
         # which borrows the CPU's weights to prefill long prompts.
         params.use_extra_bufts = not plan.paged
-        params.load_mtp = plan.head
+        params.load_mtp = plan.use_draft_head
         params.progress_callback = self._progress_callback
         if plan.cpu_expert_layers:
             layers = "|".join(map(str, range(plan.cpu_expert_layers)))

@@ -84,10 +84,10 @@ class Projector:
         if mtmd.mtmd_decode_use_non_causal(self._pointer, None):
             # Non-causal attention needs each image whole in one batch.
             mtmd.mtmd_free(self._pointer)
-            params.image_max_tokens = plan.batch
+            params.image_max_tokens = plan.max_batch_tokens
             self._pointer = _open(path, model, params)
         self._hidden_size: int = llama_cpp.llama_model_n_embd_inp(model.pointer)
-        self._batch_size = plan.batch
+        self._batch_size = plan.max_batch_tokens
         # One image at a time, which bounds the memory that decoding takes.
         self._lock = threading.Lock()
 

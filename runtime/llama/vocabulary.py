@@ -239,7 +239,10 @@ class Vocabulary:
 def llguidance_tokenizer(
     vocab: Any, eos_tokens: list[int], slices: list[str] | None = None
 ) -> llguidance.LLTokenizer:
-    """Describe a llama.cpp vocabulary to llguidance, which compiles grammars against it."""
+    """Describe a llama.cpp vocabulary to llguidance, which compiles grammars against it.
+
+    The first grammar after a load waits for this, which pauses the streams for up to a second.
+    """
     # llguidance calls a deprecated binding for each token.
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
         return lltokenizer_from_vocab(vocab, eos_token=eos_tokens, slices=slices)

@@ -1,1 +1,1 @@
-"""The server's loaded models, and the one path from a request to its events."""
+"""The server's loaded models: resolving a name, and starting, reloading and stopping engines."""

@@ -20,7 +20,7 @@ from fireside.runtime.core.errors import (
     InvalidRequest,
     OutOfMemory,
 )
-from fireside.runtime.models.client import Notify
+from fireside.runtime.models.engine_client import Notify
 from fireside.runtime.models.loader import Loader
 from fireside.runtime.models.served import ServedModel
 from fireside.runtime.models.spec import ModelSpec

@@ -9,7 +9,7 @@ from msgspec import structs
 from fireside.runtime.core.errors import Busy, OutOfMemory
 from fireside.runtime.core.status import DeviceShare
 from fireside.runtime.ipc.messages import Load
-from fireside.runtime.models.client import EngineClient, Notify
+from fireside.runtime.models.engine_client import EngineClient, Notify
 from fireside.runtime.models.served import ServedModel
 from fireside.runtime.models.spec import ModelSpec
 from fireside.runtime.placement.fit import SMALL_MODEL_BYTES
@@ -64,6 +64,7 @@ class Loader:
                 engine, loaded = await EngineClient.start(load, notify)
                 break
             except OutOfMemory:
+                # Also raised if the model fits, but would get a better plan without the idle ones.
                 if not idle:
                     raise
             if not checked:

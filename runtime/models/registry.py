@@ -2,7 +2,7 @@
 
 - A model's load options come from the config, or from an explicit `load` call. A request adds only
   a limit on its context, and the name of a preset or an adapter.
-- Options accumulate: a reload keeps all that it does not replace, until `unload`.
+- Options accumulate. They survive reloads, eviction and keep-alive expiry, until `fireside stop`.
 - A model is busy while a request is being prepared for it or its engine has unfinished work. A
   reply that only waits to be read holds nothing.
 - A model is unloaded once it has been idle for its keep-alive: the last one that a request gave
@@ -25,12 +25,12 @@ from fireside.runtime.core.settings import LoadOptions
 from fireside.runtime.core.status import ModelStatus
 from fireside.runtime.ipc.messages import DropCachedPrompts
 from fireside.runtime.models.backlog import Backlogs
-from fireside.runtime.models.client import Notify, ignore
+from fireside.runtime.models.engine_client import Notify, ignore
 from fireside.runtime.models.entry import ModelEntry, check_adapter_names
 from fireside.runtime.models.loader import Loader
 from fireside.runtime.models.resolver import ResolvedTarget
 from fireside.runtime.models.served import ServedModel
-from fireside.runtime.models.spec import ModelSpec, for_all_callers, merged_options
+from fireside.runtime.models.spec import ModelSpec, merged_options, without_cache_opt_out
 from fireside.templates.events import Notice
 
 EXPIRY_INTERVAL_S = 0.25
@@ -70,7 +70,7 @@ class Registry:
             notify(Notice(f"--disk-cache only sets a size: {text}", warning=True))
         # As in a request, `ctx` is the caller's own limit.
         spec = structs.replace(resolved.spec, min_ctx=flags.ctx or resolved.spec.min_ctx)
-        flags = for_all_callers(structs.replace(flags, ctx=None))
+        flags = without_cache_opt_out(structs.replace(flags, ctx=None))
         adapters = self._entries[spec.stored.path].next_spec(spec).adapters
         check_adapter_names(structs.replace(spec, overrides=flags), adapters)
         spec = structs.replace(spec, overrides=merged_options(flags, spec.overrides))
@@ -136,7 +136,7 @@ class Registry:
         for model in self._live():
             model.engine.send(DropCachedPrompts(chat_ids))
 
-    async def unload(self, path: Path | None = None) -> list[str]:
+    async def unload_and_reset(self, path: Path | None = None) -> list[str]:
         """Stop one model or all, even while loading, and forget its options. Returns the names."""
         paths = [each for each in self._entries if path in (None, each)]
         names = [name for each, name in self.loaded().items() if each in paths]

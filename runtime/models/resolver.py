@@ -21,7 +21,12 @@ from fireside.runtime.core.model_name import ModelName
 from fireside.runtime.core.presets import Preset
 from fireside.runtime.core.requests import LoadRequest, Target
 from fireside.runtime.core.settings import LoadOptions, difference, merged
-from fireside.runtime.models.spec import ModelSpec, for_all_callers, merged_options, without_folder
+from fireside.runtime.models.spec import (
+    ModelSpec,
+    merged_options,
+    without_cache_opt_out,
+    without_folder,
+)
 from fireside.runtime.store.library import Library
 from fireside.runtime.store.stored import FileStamp, StoredModel
 
@@ -60,7 +65,7 @@ class ResolvedTarget(Struct, frozen=True):
 
     @property
     def ctx(self) -> int | None:
-        """The request's own limit on its context. The engine must have at least this much."""
+        """The most tokens that this request may use, and so the least that its engine needs."""
         return self.spec.min_ctx or None
 
 
@@ -72,14 +77,20 @@ def resolve(
     preset = config.preset(name, stored.modelfile.settings)
     configured = merged(serve_flags, config.defaults.load)
     options = merged(serve_flags, preset.load)
-    overrides = structs.replace(difference(options, configured), **dict.fromkeys(target.overridden))
+    # The preset's values that differ from the config, except those that the command has set.
+    overrides = difference(options, configured)
+    overrides = structs.replace(overrides, **dict.fromkeys(target.options_set_by_command))
     ctx = target.ctx or serve_flags.ctx or overrides.ctx or 0
     # Only a preset that bears the model's own name sets the context for everyone.
     if not (name in config.preset_tables and name == preset.model):
         overrides = structs.replace(overrides, ctx=None)
     return ResolvedTarget(
         ModelSpec(
-            stored, stored.stamp(), for_all_callers(configured), for_all_callers(overrides), ctx
+            stored,
+            stored.stamp(),
+            without_cache_opt_out(configured),
+            without_cache_opt_out(overrides),
+            ctx,
         ),
         preset,
         adapter,
@@ -254,7 +265,7 @@ def _with_launch_flags(
         resolved = structs.replace(resolved, disk_cache=False)
     if target != launch.target:
         return resolved
-    flags = for_all_callers(structs.replace(launch.options, ctx=None))
+    flags = without_cache_opt_out(structs.replace(launch.options, ctx=None))
     spec = structs.replace(resolved.spec, overrides=merged_options(flags, resolved.spec.overrides))
     return structs.replace(resolved, spec=spec)
 

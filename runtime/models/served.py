@@ -14,7 +14,7 @@ from fireside.runtime.core.settings import LoadOptions, Sampling, difference, me
 from fireside.runtime.core.status import DeviceShare, ModelStatus, bytes_on
 from fireside.runtime.ipc.messages import Detokenize, Loaded, Tokenize, Tokens
 from fireside.runtime.ipc.plan import DEFAULT_CTX
-from fireside.runtime.models.client import EngineClient, task_ids
+from fireside.runtime.models.engine_client import EngineClient, task_ids
 from fireside.runtime.models.spec import ModelSpec
 from fireside.runtime.store.header import Header
 from fireside.templates.errors import TemplateError
@@ -67,7 +67,7 @@ class ServedModel:
         """Those of `options` that the engine does not run with, ignoring `ctx` and `worker_key`."""
         plan, projector = self.plan, self.spec.projector
         mmproj = str(projector) if projector else None
-        fitted = LoadOptions(threads=plan.threads, parallel=plan.parallel, mmproj=mmproj)
+        fitted = LoadOptions(threads=plan.threads, parallel=plan.num_slots, mmproj=mmproj)
         fitted = structs.replace(fitted, kv_type=plan.kv_type)
         unmet = difference(options, merged(self.spec.options, fitted))
         missing = dict((options.lora or {}).items() - self.spec.adapters.items())
@@ -108,10 +108,10 @@ class ServedModel:
             device="+".join(share.device for share in shares if share.layers) or "CPU",
             shares=shares,
             ctx=self.request_ctx(ctx) or self.plan.ctx,
-            parallel=self.plan.parallel,
+            parallel=self.plan.num_slots,
             thinks=self._thinks,
             vision=self.spec.vision,
-            draft_head=self.plan.head,
+            draft_head=self.plan.use_draft_head,
             adapters=list(self.spec.adapters),
             activity=self.engine.activity,
             idle_seconds=0.0 if self.engine.busy else time.monotonic() - self.engine.last_used,

@@ -15,7 +15,8 @@ class ModelSpec(Struct, frozen=True):
     configured: LoadOptions = LoadOptions()
     # Options from `load` calls and presets. They stay with the model until `fireside stop`.
     overrides: LoadOptions = LoadOptions()
-    # The largest context that a caller has asked for. `options.ctx` is the default for everyone.
+    # The engine needs at least this context: the largest of its callers' own limits. A caller with
+    # no limit gets `options.ctx`.
     min_ctx: int = 0
 
     @property
@@ -74,7 +75,7 @@ def merged_options(first: LoadOptions, second: LoadOptions) -> LoadOptions:
     return merged(LoadOptions(lora=adapters or None), first, second)
 
 
-def for_all_callers(options: LoadOptions) -> LoadOptions:
+def without_cache_opt_out(options: LoadOptions) -> LoadOptions:
     """Drop `disk_cache = 0`, which is applied to each request and never to a shared engine."""
     return structs.replace(options, disk_cache=options.disk_cache or None)
 

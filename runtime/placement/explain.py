@@ -25,17 +25,17 @@ def explain_plan(plan: Plan, problem: PlacementProblem) -> list[Notice]:
         ]
         notices.append(Notice(f"{', '.join(parts)}; context of {plan.ctx:,} tokens"))
     if problem.lacks_ctx_or_slots(plan):
-        limits = f"a context of {plan.ctx:,} tokens and {plural(plan.parallel, 'request')} at once"
+        limits = f"a context of {plan.ctx:,} tokens and {plural(plan.num_slots, 'request')} at once"
         notices.append(Notice(f"free memory allows {limits}; --ctx and --parallel override"))
-    if ideal.head and not plan.head:
+    if ideal.use_draft_head and not plan.use_draft_head:
         notices.append(Notice("the draft head is not loaded, to leave its memory to the model"))
-    offloaded = []
+    on_cpu = []
     if plan.cpu_expert_layers:
-        offloaded.append(f"the experts of {plural(plan.cpu_expert_layers, 'layer')}")
+        on_cpu.append(f"the experts of {plural(plan.cpu_expert_layers, 'layer')}")
     if plan.gpu_layers < ideal.gpu_layers:
-        offloaded.append(f"{ideal.gpu_layers - plan.gpu_layers} of {ideal.gpu_layers} layers")
-    if offloaded:
-        text = f"{' and '.join(offloaded)} run on the CPU, which is slower: {_free_memory(problem)}"
+        on_cpu.append(f"{ideal.gpu_layers - plan.gpu_layers} of {ideal.gpu_layers} layers")
+    if on_cpu:
+        text = f"{' and '.join(on_cpu)} run on the CPU, which is slower: {_free_memory(problem)}"
         if plan.expert_cache_bytes:
             text += f", and {size(plan.expert_cache_bytes)} of the GPU keeps those last used"
         notices.append(Notice(f"{text}. A smaller quant or --ctx may fit whole", warning=True))

@@ -68,8 +68,8 @@ class PlacementProblem:
         if self.options.gpu_layers is not None:
             gpu_layers = min(gpu_layers, self.options.gpu_layers)
         plan = Plan(ctx, ctx, 1, self.threads, self.options.kv_type or "f16", gpu_layers=gpu_layers)
-        # What the model gets unless memory is short. On a GPU it starts with the base slots, since
-        # spare memory goes to a longer context before it goes to more.
+        # What the model gets unless memory is short. On a GPU it starts with up to BASE_SLOTS, or
+        # more if their cost is negligible, since spare memory goes to a longer context first.
         self.ideal = self._slots.variants(plan, base_only=has_gpu)[0]
 
     def with_min_ctx(self, min_ctx: int) -> "PlacementProblem":
@@ -118,15 +118,16 @@ class PlacementProblem:
             return self._spend_spare_memory(plan)
 
         # Each later step looks for a fit with the fewest slots and no optional draft head, and then
-        # gives back as much of those as the remaining memory allows.
+        # gives back as much of those as the remaining memory allows. An expert cache or paging
+        # takes all that memory itself.
         minimal = self._slots.variants(self.ideal)[-1]
-        shrinking = [minimal, *self._with_shorter_ctx(minimal, CTX_STEPS)]
-        for candidate in shrinking:
+        by_decreasing_ctx = [minimal, *self._with_shorter_ctx(minimal, CTX_STEPS)]
+        for candidate in by_decreasing_ctx:
             if self._try(candidate, spare_ram):
                 return self._first_fit(self._slots.variants(candidate), spare_ram)
 
-        last_resorts = self._with_shorter_ctx(shrinking[-1], LAST_RESORT_CTX_STEPS)
-        for candidate in self._offload_candidates(shrinking, last_resorts):
+        last_resorts = self._with_shorter_ctx(by_decreasing_ctx[-1], LAST_RESORT_CTX_STEPS)
+        for candidate in self._candidates_with_cpu_weights(by_decreasing_ctx, last_resorts):
             if plan := self._try(candidate, free_ram):
                 if with_cache := self._try_expert_cache(candidate):
                     return with_cache
@@ -134,7 +135,7 @@ class PlacementProblem:
                 max_ram = min(max(spare_ram, self.ram_bytes(plan) + NEGLIGIBLE_BYTES), free_ram)
                 return self._first_fit(self._slots.variants(candidate), max_ram)
 
-        return self._try_paging(shrinking)
+        return self._try_paging(by_decreasing_ctx)
 
     def gains_from_unloading(self, idle: tuple[DeviceShare, ...], min_ctx: int = 0) -> bool:
         """Whether the plan would be better if the memory of the `idle` models were free too."""
@@ -161,12 +162,12 @@ class PlacementProblem:
             plan.gpu_layers == self.ideal.gpu_layers
             and not plan.cpu_expert_layers
             and not plan.paged
-            and plan.head == self.ideal.head
+            and plan.use_draft_head == self.ideal.use_draft_head
             and not self.lacks_ctx_or_slots(plan)
         )
 
     def lacks_ctx_or_slots(self, plan: Plan) -> bool:
-        return plan.ctx < self.ideal.ctx or plan.parallel < min(self.ideal.parallel, BASE_SLOTS)
+        return plan.ctx < self.ideal.ctx or plan.num_slots < min(self.ideal.num_slots, BASE_SLOTS)
 
     def min_bytes(self, ctx: int) -> int:
         """The least memory that the model takes with this context, all on the CPU."""
@@ -181,12 +182,12 @@ class PlacementProblem:
             return []
         return [candidate.with_ctx(ctx) for ctx in steps if ctx < candidate.ctx]
 
-    def _offload_candidates(
-        self, shrinking: list[Plan], last_resorts: list[Plan]
+    def _candidates_with_cpu_weights(
+        self, by_decreasing_ctx: list[Plan], last_resorts: list[Plan]
     ) -> Iterator[Plan]:
         """Yield candidates with ever more weights on the CPU. Both lists run from long to short."""
-        longest, shortest = shrinking[0], shrinking[-1]
-        # Nothing need be offloaded, if the RAM beyond what is spare is enough.
+        longest, shortest = by_decreasing_ctx[0], by_decreasing_ctx[-1]
+        # No weights need move, if using the RAM that is normally kept free is enough.
         yield shortest
 
         # Once some experts are on the CPU, a few more matter less than context and the base slots.
@@ -194,7 +195,7 @@ class PlacementProblem:
         if not self.ideal.gpu_layers:
             expert_steps = []
         base_slots = self._slots.slot_counts(longest.max_rollback, base_only=True)[0]
-        for candidate in [structs.replace(longest, parallel=base_slots), *shrinking]:
+        for candidate in [structs.replace(longest, num_slots=base_slots), *by_decreasing_ctx]:
             for count in expert_steps:
                 yield structs.replace(candidate, cpu_expert_layers=count)
 
@@ -209,11 +210,11 @@ class PlacementProblem:
                         candidate, cpu_expert_layers=all_experts, gpu_layers=count
                     )
 
-    def _try_paging(self, shrinking: list[Plan]) -> Plan | None:
+    def _try_paging(self, by_decreasing_ctx: list[Plan]) -> Plan | None:
         """Find a plan whose weights outgrow free RAM, and so are read from disk again and again."""
         # With --gpu-layers, the user accepts weights that outgrow even the whole of RAM.
         max_ram = self.ram.total_bytes if self.options.gpu_layers is None else math.inf
-        for candidate in self._offload_candidates(shrinking, last_resorts=[]):
+        for candidate in self._candidates_with_cpu_weights(by_decreasing_ctx, last_resorts=[]):
             plan = self._try(candidate, max_ram)
             # An integrated GPU's weights cannot be paged.
             if plan is None or bytes_in_ram(self.devices, plan.shares[:-1]):
@@ -272,12 +273,14 @@ class PlacementProblem:
             plan = self._grow_kv(plan, longer, devices)
 
         counts = self._slots.slot_counts(plan.max_rollback)
-        wider = [structs.replace(plan, parallel=count) for count in counts if count > plan.parallel]
+        wider = [
+            structs.replace(plan, num_slots=count) for count in counts if count > plan.num_slots
+        ]
         on_same_devices = replace(self, devices=devices) if devices else self
         plan = on_same_devices._first_fit(wider, self.ram.spare_bytes) or plan
 
         if kinds == {"discrete"}:
-            useful = [size for size in kv_sizes if plan.ctx < size <= plan.ctx * plan.parallel]
+            useful = [size for size in kv_sizes if plan.ctx < size <= plan.ctx * plan.num_slots]
             larger = [structs.replace(plan, kv_cells=size) for size in useful]
             plan = self._grow_kv(plan, larger, devices)
         return plan
@@ -306,7 +309,7 @@ class PlacementProblem:
             return self._try(candidate, max_ram) is not None
 
         for head in (True, False):
-            group = [candidate for candidate in candidates if candidate.head == head]
+            group = [candidate for candidate in candidates if candidate.use_draft_head == head]
             if not group:
                 continue
             # Most often the largest fits.
@@ -324,7 +327,8 @@ class PlacementProblem:
             return None
         device_shares, cpu_share = shares[:-1], shares[-1]
         if not cpu_share.layers and not bytes_in_ram(self.devices, device_shares):
-            # No layer is in RAM, so a shorter context would win back next to none of it.
+            # No KV cache is in RAM, though experts may be. A shorter context would free none of it,
+            # so all free RAM is allowed.
             max_ram = max(max_ram, self.ram.free_bytes)
         if bytes_in_ram(self.devices, shares) > max_ram:
             return None
@@ -337,7 +341,10 @@ class PlacementProblem:
 
     def _layout(self, candidate: Plan) -> Layout:
         cost = self.context_cost(
-            candidate.kv_cells, candidate.parallel, candidate.max_rollback, candidate.head
+            candidate.kv_cells,
+            candidate.num_slots,
+            candidate.max_rollback,
+            candidate.use_draft_head,
         )
         return Layout(self.weights, candidate, cost, self.devices, self.reserved_bytes)
 
@@ -349,8 +356,8 @@ class PlacementProblem:
             plan.gpu_layers,
             cached_expert_layers - plan.cpu_expert_layers,
             min(plan.ctx, self.ideal.ctx),
-            plan.head,
-            min(plan.parallel, BASE_SLOTS),
+            plan.use_draft_head,
+            min(plan.num_slots, BASE_SLOTS),
         )
 
     def _fits_ideal(self) -> bool:

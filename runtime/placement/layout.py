@@ -75,8 +75,8 @@ class Layout:
         compute_bytes = self.cost.compute_bytes
         if devices[0].kind == "discrete":
             # To prefill a long prompt, llama.cpp copies the CPU's experts in, a layer at a time.
-            offloaded = self.weights.expert_bytes[: self.candidate.cpu_expert_layers]
-            compute_bytes += max(offloaded, default=0)
+            on_cpu = self.weights.expert_bytes[: self.candidate.cpu_expert_layers]
+            compute_bytes += max(on_cpu, default=0)
         shares: list[DeviceShare] = []
         unplaced = list(layer_bytes)
         for device in devices:

@@ -16,7 +16,7 @@ SLOT_COUNTS = (32, 24, 16, 12, 8, 6, 4, 3, 2, 1)
 MAX_GPU_SLOTS, MAX_CPU_SLOTS = 32, 16
 # A CPU gains little from more streams than this, so it gets more only at a negligible cost.
 USEFUL_CPU_SLOTS = 8
-# This many slots take priority over a longer context.
+# This many slots come before a context beyond the default. They are dropped before it shrinks.
 BASE_SLOTS = 4
 # The slots after the first may take this fraction of the memory that they lie in.
 SLOT_MEMORY_FRACTION = 0.05
@@ -44,8 +44,8 @@ class SlotPolicy:
             # A drafter that the user named is never given up, though its rollback may be.
             rollback = self._max_rollback()
             return self._speculating(candidate, self.slot_counts(rollback, base_only), rollback, 0)
-        plain = replace(candidate, head=False, max_rollback=0)
-        variants = [replace(plain, parallel=count) for count in self.slot_counts(0, base_only)]
+        plain = replace(candidate, use_draft_head=False, max_rollback=0)
+        variants = [replace(plain, num_slots=count) for count in self.slot_counts(0, base_only)]
         if not self.has_head:
             return variants
         # The model's own head is given up before the second slot is.
@@ -78,8 +78,8 @@ class SlotPolicy:
         self, candidate: Plan, counts: list[int], max_rollback: int, min_rollback: int
     ) -> list[Plan]:
         """The variants with a drafter: ever fewer slots, and then ever less rollback."""
-        candidate = replace(candidate, head=self.has_head, max_rollback=max_rollback)
-        fewer_slots = [replace(candidate, parallel=count) for count in counts]
+        candidate = replace(candidate, use_draft_head=self.has_head, max_rollback=max_rollback)
+        fewer_slots = [replace(candidate, num_slots=count) for count in counts]
         rollbacks = reversed(range(min_rollback, max_rollback))
         return fewer_slots + [replace(fewer_slots[-1], max_rollback=less) for less in rollbacks]
 

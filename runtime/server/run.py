@@ -107,7 +107,7 @@ async def _run_server(service: Service) -> AsyncIterator[list[web.AppRunner]]:
         maintenance.cancel()
         for runner in runners:
             await runner.cleanup()
-        await service.registry.unload()
+        await service.registry.unload_and_reset()
 
 
 def _prepare_process(service: Service) -> None:

@@ -15,7 +15,9 @@ class LogitCheckRig(Rig):
     """Records each row of logits that a token was chosen from."""
 
     def __init__(self, model, slots, kv_cells=2048, max_rollback=0, head=None, **options):
-        load_plan = plan(model.place, slots, kv_cells, max_rollback=max_rollback, head=bool(head))
+        load_plan = plan(
+            model.place, slots, kv_cells, max_rollback=max_rollback, use_draft_head=bool(head)
+        )
         context = Context(model, load_plan)
         if head:
             options["draft_model"] = load_head(head, model, context, load_plan)

@@ -28,4 +28,6 @@ def with_placements(architectures, on_gpu=("whole", "partial")):
 def plan(place="cpu", slots=1, kv_cells=2048, **fields):
     if place != "cpu":
         fields |= ON_GPU[place] | {"devices": (devices.gpus()[0].name,)}
-    return Plan(ctx=kv_cells, kv_cells=kv_cells, parallel=slots, threads=1, batch=128, **fields)
+    return Plan(
+        ctx=kv_cells, kv_cells=kv_cells, num_slots=slots, threads=1, max_batch_tokens=128, **fields
+    )

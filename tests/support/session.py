@@ -9,7 +9,7 @@ from fireside.runtime.core import config
 from fireside.runtime.core.callers import OWNER
 from fireside.runtime.core.requests import ChatRequest, Target
 from fireside.runtime.core.settings import LoadOptions, Sampling
-from fireside.runtime.models import generate
+from fireside.runtime.generation import generate
 from fireside.runtime.models.registry import Registry
 from fireside.runtime.models.resolver import resolve
 from fireside.runtime.store.library import Library
@@ -69,4 +69,4 @@ def session(home):
     with asyncio.Runner() as runner:
         session = Session(runner)
         yield session
-        session.run(session.registry.unload())
+        session.run(session.registry.unload_and_reset())

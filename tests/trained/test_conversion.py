@@ -33,7 +33,7 @@ PIECES += ["<think>", "</think>", "<|im_end|>", "<|end_of_role|>", "<|tool_call|
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_a_converted_model_tokenises_exactly_as_its_repository_does(name):
+def test_a_converted_model_tokenizes_exactly_as_its_repository_does(name):
     model = real_model(f"{name}:Q4_K_M")
     if model.name != "model.gguf":
         pytest.skip("the hub served the published file, so nothing was converted")

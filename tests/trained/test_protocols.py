@@ -11,7 +11,7 @@ from tests.trained.conftest import THINKERS
 
 pytestmark = pytest.mark.trained
 
-MESSAGES = {"role": "user", "content": "What is the weather in Oslo?"}
+QUESTION = {"role": "user", "content": "What is the weather in Oslo?"}
 RESULT = '{"celsius": 17, "sky": "rain"}'
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 CITY |= {"additionalProperties": False}
@@ -36,7 +36,7 @@ def test_chat_completions(model, server):
         )
 
     tools = [{"type": "function", "function": WEATHER}]
-    [choice] = create(MESSAGES, tools=tools).choices
+    [choice] = create(QUESTION, tools=tools).choices
     [call] = choice.message.tool_calls
     assert (call.function.name, json.loads(call.function.arguments)) == (
         "weather",
@@ -44,7 +44,7 @@ def test_chat_completions(model, server):
     )
     assert choice.model_extra.get("thinking_cut") == ("budget" if model in THINKERS else None)
     result = {"role": "tool", "tool_call_id": call.id, "content": RESULT}
-    reply = create(MESSAGES, choice.message, result, tools=tools)
+    reply = create(QUESTION, choice.message, result, tools=tools)
     message, usage = reply.choices[0].message, reply.usage
     counts = usage.prompt_tokens_details.cached_tokens, usage.prompt_tokens
     check_answer(message.content, counts)
@@ -60,11 +60,11 @@ def test_responses(model, server):
         return client.responses.create(model=model, input=items, extra_body=BRIEFLY, **options)
 
     tools = [{"type": "function"} | WEATHER]
-    output = create(MESSAGES, tools=tools).output
+    output = create(QUESTION, tools=tools).output
     assert json.loads(output[-1].arguments) == {"city": "Oslo"}
     assert (output[0].type == "reasoning") == (model in THINKERS)
     result = {"type": "function_call_output", "call_id": output[-1].call_id, "output": RESULT}
-    reply = create(MESSAGES, *output, result, tools=tools)
+    reply = create(QUESTION, *output, result, tools=tools)
     counts = reply.usage.input_tokens_details.cached_tokens, reply.usage.input_tokens
     check_answer(reply.output_text, counts)
     shape = {"format": {"type": "json_schema", "name": "city", "schema": CITY}}
@@ -82,12 +82,12 @@ def test_messages(model, server):
             return stream.get_final_message()
 
     tools = [{"name": "weather", "description": WEATHER["description"], "input_schema": CITY}]
-    blocks = create(MESSAGES, tools=tools).content
+    blocks = create(QUESTION, tools=tools).content
     assert blocks[-1].input == {"city": "Oslo"}
     assert (blocks[0].type == "thinking") == (model in THINKERS)
     result = [{"type": "tool_result", "tool_use_id": blocks[-1].id, "content": RESULT}]
     turns = [{"role": "assistant", "content": blocks}, {"role": "user", "content": result}]
-    reply = create(MESSAGES, *turns, tools=tools)
+    reply = create(QUESTION, *turns, tools=tools)
     cached = reply.usage.cache_read_input_tokens
     counts = cached, cached + reply.usage.input_tokens
     check_answer(reply.content[-1].text, counts)
@@ -100,11 +100,11 @@ def test_ollama(model, server):
     # Its SDK has no field for a budget, so a limit on the whole reply closes the thought.
     options = {"think": True, "options": {"num_predict": 128}}
     tools = [{"type": "function", "function": WEATHER}]
-    message = client.chat(model, [MESSAGES], tools=tools, **options).message
+    message = client.chat(model, [QUESTION], tools=tools, **options).message
     assert message.tool_calls[0].function.arguments == {"city": "Oslo"}
     assert bool(message.thinking) == (model in THINKERS)
     result = {"role": "tool", "tool_name": "weather", "content": RESULT}
-    message = client.chat(model, [MESSAGES, message, result], tools=tools, **options).message
+    message = client.chat(model, [QUESTION, message, result], tools=tools, **options).message
     check_answer(message.content)
     message = client.chat(model, [CAPITAL], format=CITY, think=False).message
     assert (json.loads(message.content), message.thinking or "") == ({"city": "Oslo"}, "")

@@ -12,7 +12,7 @@ Its contract with the scheduler, which sees only `PrefixCache`:
 2. `acquire` returns a slot that holds the longest reusable prefix of a prompt, short of its last
    token, whose logits are needed. The slot is busy until `release`, and is never evicted.
 3. The scheduler feeds the backend itself. It records committed tokens with `extend`, removes
-   rejected draft tokens with `drop_rejected`, and removes a lookahead's tokens with `rewind`.
+   rejected draft tokens with `drop_rejected`, and removes a logit probe's tokens with `rewind`.
 4. `match`, `match_anywhere` and `num_used_cells` change nothing.
 5. The cache may lose any idle prefix. That costs time, and never changes a reply.
 6. Acquiring or evicting a slot compares a number of prefixes that is linear in the slots.

@@ -11,6 +11,6 @@ them at once. Any other row is handled alone by its `Sequence`, which:
 
 A *thought* is a reasoning model's thinking block, between an *opener* and a *closer* such as
 <think> and </think>. `thought` tracks it, and `thought_limits`, `loops` and `early_exit` decide
-when to *cut* it short. A `lookahead` reads the logits after tokens that are then discarded, to
+when to *cut* it short. A `logit_probe` reads the logits after tokens that are then discarded, to
 score `choices` or to test for an early exit.
 """

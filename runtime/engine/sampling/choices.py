@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fireside.runtime.engine.sampling.lookahead import Lookahead
+from fireside.runtime.engine.sampling.logit_probe import LogitProbe
 from fireside.runtime.engine.sampling.sampler import log_softmax, top_tokens
 from fireside.runtime.llama.backend import Logits
 
@@ -44,7 +44,7 @@ class ChoiceScorer:
         self._by_spelling = {text.encode(): choice for text, choice in by_spelling.items()}
         self._spellings = sorted(self._by_spelling)
 
-    def logprobs(self, row: Logits, max_tokens: int) -> Lookahead[dict[str, float]]:
+    def logprobs(self, row: Logits, max_tokens: int) -> LogitProbe[dict[str, float]]:
         """Return each likely choice's log probability, normalized over the choices.
 
         `row` has the logits of the answer's first token.

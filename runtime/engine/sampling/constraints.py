@@ -9,7 +9,7 @@ import numpy as np
 from fireside.runtime.core.errors import EngineError
 from fireside.runtime.engine.sampling.choices import ChoiceScorer
 from fireside.runtime.engine.sampling.grammar import Matcher, check_size
-from fireside.runtime.engine.sampling.lookahead import Lookahead
+from fireside.runtime.engine.sampling.logit_probe import LogitProbe
 from fireside.runtime.engine.sampling.thought import ThoughtTracker
 from fireside.runtime.engine.sampling.vocabulary import SamplingVocabulary
 from fireside.runtime.ipc.jobs import Job
@@ -122,8 +122,8 @@ class Constraints:
         thought.feed([token])
         return self.forced_tokens()
 
-    def lookahead(self, sample: Callable[[Logits], int]) -> Lookahead[list[int]] | None:
-        """Return the lookahead that must run next, if any. Its result is the tokens to force."""
+    def logit_probe(self, sample: Callable[[Logits], int]) -> LogitProbe[list[int]] | None:
+        """Return the logit probe that must run next, if any. Its result is the tokens to force."""
         if self._choices and not self.thought.thinking:
             return self._choose(self._choices, sample)
         check = self.thought.early_exit_check()
@@ -136,7 +136,7 @@ class Constraints:
 
     def _choose(
         self, choices: ChoiceScorer, sample: Callable[[Logits], int]
-    ) -> Lookahead[list[int]]:
+    ) -> LogitProbe[list[int]]:
         thought = self.thought
         row = yield []
         if thought.may_start and [row.argmax()] == thought.opener[:1]:
@@ -149,7 +149,7 @@ class Constraints:
         self.choice_probability = math.exp(logprobs[choice])
         return self._vocabulary.tokenize_literal(choice, spaced=False)
 
-    def _force_after(self, check: Lookahead[None]) -> Lookahead[list[int]]:
+    def _force_after(self, check: LogitProbe[None]) -> LogitProbe[list[int]]:
         yield from check
         return self.forced_tokens()
 

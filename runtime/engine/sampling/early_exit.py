@@ -8,7 +8,7 @@ mean, so that most trials can be given up at their first token.
 import math
 from collections.abc import Callable
 
-from fireside.runtime.engine.sampling.lookahead import Lookahead
+from fireside.runtime.engine.sampling.logit_probe import LogitProbe
 from fireside.runtime.engine.sampling.sampler import log_softmax
 
 # Reasoning models end their own thoughts with this. After a plainer cue they begin a sentence.
@@ -41,7 +41,7 @@ class TrialAnswer:
 
 def is_confident(
     min_confidence: float, prompt: list[int], piece: Callable[[int], bytes]
-) -> Lookahead[bool]:
+) -> LogitProbe[bool]:
     """Decode a trial answer greedily after `prompt`, the tokens of `TRIAL_PROMPT`."""
     tokens, trial = prompt[:], TrialAnswer(min_confidence)
     for _ in range(MAX_TRIAL_TOKENS):

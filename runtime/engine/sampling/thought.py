@@ -3,7 +3,7 @@
 import codecs
 
 from fireside.runtime.engine.sampling.early_exit import TRIAL_PROMPT, is_confident
-from fireside.runtime.engine.sampling.lookahead import Lookahead
+from fireside.runtime.engine.sampling.logit_probe import LogitProbe
 from fireside.runtime.engine.sampling.thought_limits import ThoughtLimits, reserved_answer_tokens
 from fireside.runtime.engine.sampling.vocabulary import SamplingVocabulary
 from fireside.runtime.ipc.jobs import Job
@@ -175,12 +175,12 @@ class ThoughtTracker:
         end = text.index(closer) + len(closer)
         return self._force_text(text[len(unread) : end] + self._thought.after_closer)
 
-    def early_exit_check(self) -> Lookahead[None] | None:
-        """Return a lookahead for a trial answer, if due. A confident answer ends the thought."""
+    def early_exit_check(self) -> LogitProbe[None] | None:
+        """Return a logit probe for a trial answer, if due. A confident answer ends the thought."""
         min_confidence = self._limits.trial_due() if self.thinking else None
         return None if min_confidence is None else self._check_confidence(min_confidence)
 
-    def _check_confidence(self, min_confidence: float) -> Lookahead[None]:
+    def _check_confidence(self, min_confidence: float) -> LogitProbe[None]:
         prompt = self._vocabulary.encode(TRIAL_PROMPT)
         if (yield from is_confident(min_confidence, prompt, self._vocabulary.piece)):
             self.request_end("confident")

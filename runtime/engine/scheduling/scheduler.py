@@ -135,8 +135,8 @@ class Scheduler:
     def _propose_drafts(self, sequences: list[Sequence]) -> dict[int, list[int]]:
         if not (costs := self._planner.cost_model(sequences)):
             return {}
-        # Drafters assume that tokens are only appended, but a lookahead removes its own.
-        sequences = [sequence for sequence in sequences if sequence.lookahead_start is None]
+        # Drafters assume that tokens are only appended, but a logit probe removes its own.
+        sequences = [sequence for sequence in sequences if sequence.probe_start is None]
         tokens_by_slot = {sequence.slot.id: sequence.tokens for sequence in sequences}
         max_tokens = {sequence.slot.id: sequence.num_tokens_left - 1 for sequence in sequences}
         return self._speculator.propose(tokens_by_slot, max_tokens, costs)
@@ -220,7 +220,7 @@ class Scheduler:
         """Append a token for each of a feed's rows, until one differs from its draft token."""
         sequence.decoding = True
         self._num_draft_tokens += feed.num_outputs - 1
-        was_in_lookahead = sequence.lookahead_start is not None
+        was_in_probe = sequence.probe_start is not None
         error = None
         for row, drafted in enumerate([*feed.draft, None], first_row):
             try:
@@ -230,7 +230,7 @@ class Scheduler:
                 break
             if drafted is None or sequence.tokens[sequence.num_computed_tokens] != drafted:
                 break
-            if sequence.lookahead_start is not None:
+            if sequence.probe_start is not None:
                 break
             # A thought has ended inside the draft, so the next row needs logits we did not fetch.
             if row + 1 not in full_rows and not sequence.batchable:
@@ -248,15 +248,15 @@ class Scheduler:
         self._reports += sequence.take_reports()
         if sequence.finish_reason:
             self._release(sequence)
-        elif was_in_lookahead or sequence.lookahead_start is not None:
-            self._rewind_lookahead(sequence)
+        elif was_in_probe or sequence.probe_start is not None:
+            self._rewind_probe(sequence)
 
-    def _rewind_lookahead(self, sequence: Sequence) -> None:
-        """Remove a lookahead's discarded tokens from the slot, and checkpoint before its next."""
+    def _rewind_probe(self, sequence: Sequence) -> None:
+        """Remove a logit probe's discarded tokens from the slot, and checkpoint before its next."""
         self.cache.rewind(sequence.slot, sequence.cache_query)
-        start = sequence.lookahead_start
-        before_lookahead = start is not None and sequence.num_computed_tokens <= start
-        if self._backend.needs_checkpoints and before_lookahead:
+        start = sequence.probe_start
+        before_probe = start is not None and sequence.num_computed_tokens <= start
+        if self._backend.needs_checkpoints and before_probe:
             self.cache.checkpoint(sequence.slot, temporary=True)
 
     def _record_prefill(self, sequence: Sequence, num_tokens: int) -> None:

@@ -7,7 +7,7 @@ from fireside.runtime.engine.cache.prefix import CacheQuery, Scope
 from fireside.runtime.engine.cache.slots import Slot
 from fireside.runtime.engine.sampling.constraints import Constraints
 from fireside.runtime.engine.sampling.healing import TokenHealer
-from fireside.runtime.engine.sampling.lookahead import Lookahead
+from fireside.runtime.engine.sampling.logit_probe import LogitProbe
 from fireside.runtime.engine.sampling.sampler import Sampler, log_softmax, sample, top_tokens
 from fireside.runtime.engine.sampling.vocabulary import SamplingVocabulary
 from fireside.runtime.ipc.jobs import Finished, Job, Piece, ThoughtCut
@@ -60,9 +60,9 @@ class Sequence:
         if job.max_tokens is not None:
             max_tokens = min(max_tokens, job.max_tokens)
         self._max_length = len(prompt) + max_tokens
-        self._lookahead: Lookahead[list[int]] | None = None
-        # While a lookahead runs, the tokens from this position on are its own, and will be removed.
-        self.lookahead_start: int | None = None
+        self._probe: LogitProbe[list[int]] | None = None
+        # While a logit probe runs, the tokens from this position on are its own, and temporary.
+        self.probe_start: int | None = None
         self._constraints = Constraints(job, vocabulary, max_tokens)
         self._append_forced(self._constraints.forced_tokens())
 
@@ -105,7 +105,7 @@ class Sequence:
     @property
     def batchable(self) -> bool:
         """Whether the next token can be sampled with the batch, from unmodified top-k logits."""
-        needs_full_row = self._lookahead or self._constraints.masks_logits or self._healer.pending
+        needs_full_row = self._probe or self._constraints.masks_logits or self._healer.pending
         return self._settings_are_batchable and not needs_full_row
 
     def end_thought(self) -> None:
@@ -129,8 +129,8 @@ class Sequence:
         `sampled` is this row's token from sampling the whole batch, if that was done. With it, a
         `batchable` sequence needs no `row`.
         """
-        if self._lookahead:
-            self._step_lookahead(row)
+        if self._probe:
+            self._step_probe(row)
             return
         logprobs = None
         if sampled is None or not self.batchable:
@@ -151,18 +151,18 @@ class Sequence:
     def _sample(self, row: Logits) -> int:
         return sample(row[None], self.sampler.row_params(self.num_output_tokens, 1))[0]
 
-    def _step_lookahead(self, row: Logits | None) -> None:
-        """Send the lookahead its row, or None to start it, and swap in its next tokens."""
-        assert self._lookahead and self.lookahead_start is not None
-        del self.tokens[self.lookahead_start :]
+    def _step_probe(self, row: Logits | None) -> None:
+        """Send the logit probe its row, or None to start it, and swap in its next tokens."""
+        assert self._probe and self.probe_start is not None
+        del self.tokens[self.probe_start :]
         try:
-            self.tokens.extend(next(self._lookahead) if row is None else self._lookahead.send(row))
+            self.tokens.extend(next(self._probe) if row is None else self._probe.send(row))
         except StopIteration as end:
-            self._lookahead = self.lookahead_start = None
+            self._probe = self.probe_start = None
             self._append_forced(end.value)
 
     def _append_forced(self, forced: list[int]) -> None:
-        """Append what fits of these tokens, then finish or start a lookahead if that is due."""
+        """Append what fits of these tokens, then finish or start a logit probe if that is due."""
         fitting = forced[: self.num_tokens_left]
         for token in fitting:
             if token in self._constraints.stop_tokens:
@@ -174,9 +174,9 @@ class Sequence:
             self.finish_reason = "stop"
         elif self.num_tokens_left <= 0:
             self.finish_reason = "length"
-        elif lookahead := self._constraints.lookahead(self._sample):
-            self._lookahead, self.lookahead_start = lookahead, len(self.tokens)
-            self._step_lookahead(None)
+        elif logit_probe := self._constraints.logit_probe(self._sample):
+            self._probe, self.probe_start = logit_probe, len(self.tokens)
+            self._step_probe(None)
 
     def _append(self, token: int, logprob: Logprob | None) -> None:
         vocabulary = self.vocabulary

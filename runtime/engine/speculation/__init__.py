@@ -1,8 +1,8 @@
 """Speculative decoding: guess a sequence's next tokens, and verify them all in one step.
 
 A draft token is accepted only if it is the token that the sampler chooses anyway. So a bad draft
-costs time and never changes a reply, and the one question is how much to draft. Before each decode
-step, `Speculator.propose`:
+costs only time, and the one question is how much to draft. (Logits still round differently with a
+batch's shape, which matters to seeded requests.) Before each decode step, `Speculator.propose`:
 
 1. Compares the last drafts with what the model then generated, to update the acceptance rates.
 2. Runs the lookup drafter (`ngrams`), which takes almost no time.

@@ -44,9 +44,9 @@ class Speculator:
         # never fed to the target are here too, since they measure acceptance just as well.
         self._unscored: dict[int, list[tuple[int, Draft, bool]]] = {}
         self._model_acceptance_rate = PRIOR_ACCEPTANCE_RATE
-        # The time that the model drafter has saved, less that of its prefills. Short replies to
+        # The model drafter's estimated savings, less the time of its prefills. Short replies to
         # long prompts may never make up for those, so while this is negative it starts no prefill.
-        self._net_saved_s = 0.0
+        self._estimated_gain_s = 0.0
         # Grows while the model drafter is not expected to help, until it covers one draft step.
         self._exploration_budget_s = 0.0
 
@@ -104,20 +104,21 @@ class Speculator:
             return {}, 0.0
         num_steps, throughput = self._best_num_draft_steps(estimate, costs, lookup_drafts)
         num_seqs = len(costs.num_uncomputed)
-        # Judge by the drafter's best case: one sequence, and no lookup draft to compete with.
+        # Eager prefill is switched only in the drafter's best case: one sequence, no lookup draft.
         if num_seqs == 1 and not lookup_drafts:
             drafter.set_eager_prefill(num_steps > 0)
 
         plain_step_s = costs.step_s[num_seqs]
-        if self._net_saved_s < 0:
-            # The deficit fades at the exploration rate, so that a prefill is tried again one day.
-            self._net_saved_s += EXPLORATION_FRACTION * plain_step_s
+        if self._estimated_gain_s < 0:
+            # Each step pays off part of the deficit. At zero, the drafter may prefill again.
+            self._estimated_gain_s += EXPLORATION_FRACTION * plain_step_s
             if estimate.prefill_s:
                 return {}, 0.0
         if num_steps:
             saved_s = plain_step_s * (1 - costs.throughput(lookup_drafts) / throughput)
-            self._net_saved_s = min(
-                self._net_saved_s + saved_s - estimate.prefill_s, MAX_SAVED_STEPS * plain_step_s
+            self._estimated_gain_s = min(
+                self._estimated_gain_s + saved_s - estimate.prefill_s,
+                MAX_SAVED_STEPS * plain_step_s,
             )
         elif self._should_explore(estimate, plain_step_s):
             num_steps = 1
@@ -138,7 +139,7 @@ class Speculator:
 
     def _should_explore(self, estimate: CostEstimate, plain_step_s: float) -> bool:
         """Add this step's share to the exploration budget, and spend it if it covers a draft."""
-        if self._net_saved_s >= 0:
+        if self._estimated_gain_s >= 0:
             self._exploration_budget_s += EXPLORATION_FRACTION * plain_step_s
         if self._exploration_budget_s < estimate.draft_step_s + estimate.prefill_s:
             return False

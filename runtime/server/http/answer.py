@@ -12,7 +12,12 @@ from msgspec import structs
 from fireside.runtime.core.errors import FiresideError
 from fireside.runtime.core.requests import ChatRequest
 from fireside.runtime.documents.attachments import read_documents
-from fireside.runtime.models.generate import Generation, TokenizedPrompt, generate, tokenize_prompt
+from fireside.runtime.generation.generate import (
+    Generation,
+    TokenizedPrompt,
+    generate,
+    tokenize_prompt,
+)
 from fireside.runtime.server.http.body import offload_if
 from fireside.runtime.server.http.guards import CALLER
 from fireside.runtime.server.http.metrics import REQUEST_STATS

@@ -12,9 +12,9 @@ from fireside.runtime.core.requests import (
     RerankRequest,
     Target,
 )
-from fireside.runtime.models import retrieval
-from fireside.runtime.models.client import Notify
-from fireside.runtime.models.generate import generate, tokenize_prompt
+from fireside.runtime.generation import retrieval
+from fireside.runtime.generation.generate import generate, tokenize_prompt
+from fireside.runtime.models.engine_client import Notify
 from fireside.runtime.models.spec import without_folder
 from fireside.runtime.server.http.answer import record_batches
 from fireside.runtime.server.http.body import read_body
@@ -113,13 +113,13 @@ async def stop(request: web.Request) -> web.Response:
     if body.model is None:
         if service.can_exit:
             service.close()
-        return json_response(await service.registry.unload())
+        return json_response(await service.registry.unload_and_reset())
     # Loaded names come first, so that a model whose file is gone can be stopped. Hints name a file
     # without its folder.
     loaded = service.registry.loaded().items()
     path = next((path for path, name in loaded if body.model in (name, without_folder(name))), None)
     path = path or (await service.resolver.for_command(Target(body.model))).stored.path
-    if not (names := await service.registry.unload(path)):
+    if not (names := await service.registry.unload_and_reset(path)):
         name = without_folder(body.model)
         raise NotFound(f"{name} is not loaded", "`fireside ps` shows what is")
     return json_response(names)

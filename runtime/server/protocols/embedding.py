@@ -10,7 +10,7 @@ from msgspec import Meta, Struct
 
 from fireside.runtime.core.errors import InvalidRequest
 from fireside.runtime.core.requests import Embeddings, EmbedRequest, Target
-from fireside.runtime.models import retrieval
+from fireside.runtime.generation import retrieval
 from fireside.runtime.server.http.body import Json, convert, decode_body, offload_if
 from fireside.runtime.server.http.metrics import REQUEST_STATS
 from fireside.runtime.server.http.service import SERVICE

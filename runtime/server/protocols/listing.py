@@ -49,7 +49,7 @@ async def props(request: web.Request) -> web.Response:
             "modalities": {"vision": described.resolved.spec.vision, "audio": False},
         }
         if model := service.registry.find(described.resolved):
-            body["total_slots"] = model.plan.parallel
+            body["total_slots"] = model.plan.num_slots
     else:
         # The client may go on to name any model that chats.
         listed = (await describe_models(service)).values()
@@ -67,7 +67,7 @@ async def server_info(request: web.Request) -> web.Response:
         body["context_length"] = described.ctx
         if model := service.registry.find(described.resolved):
             body["max_total_tokens"] = model.plan.kv_cells
-            body["max_running_requests"] = model.plan.parallel
+            body["max_running_requests"] = model.plan.num_slots
     return json_response(body)
 
 

@@ -40,7 +40,7 @@ def no_gpu(monkeypatch):
 
 def test_the_estimate_is_what_a_real_load_takes(model):
     plan, notices = fit(model, LoadOptions(device="CPU"))
-    assert (plan.ctx, plan.kv_cells, plan.parallel, notices) == (32768, 32768, 16, [])
+    assert (plan.ctx, plan.kv_cells, plan.num_slots, notices) == (32768, 32768, 16, [])
     loaded = Model(model, plan)
     with capture_log() as log:
         Context(loaded, plan).close()
@@ -92,7 +92,7 @@ def test_window_and_hybrid_models_give_up_slots_before_context(architecture, tmp
     monkeypatch.setattr(hardware, "free_memory", lambda models: one.shares[0].memory + 200_000)
     monkeypatch.setattr(hardware, "total_memory", lambda: 0)
     plan, _ = fit(tmp_path / "m.gguf", LoadOptions(device="cpu"))
-    assert plan.ctx == 16384 and plan.parallel < 16
+    assert plan.ctx == 16384 and plan.num_slots < 16
 
 
 def test_tensors_are_sorted_into_layers_experts_and_embeddings():
@@ -169,7 +169,12 @@ def test_the_estimate_covers_what_a_head_takes(tmp_path, kind, device):
     rollback = 0
     if TARGETS[kind] == "qwen35":
         rollback = 2 if device == "cpu" else 3
-    assert (without.head, without.max_rollback, plan.head, plan.max_rollback) == (
+    assert (
+        without.use_draft_head,
+        without.max_rollback,
+        plan.use_draft_head,
+        plan.max_rollback,
+    ) == (
         False,
         0,
         True,
@@ -180,7 +185,7 @@ def test_the_estimate_covers_what_a_head_takes(tmp_path, kind, device):
         with capture_log() as log:
             loaded = Model(path, plan)
             context = Context(loaded, plan)
-            if plan.head:
+            if plan.use_draft_head:
                 load_head(head, loaded, context, plan)
         context.close()
         loaded.close()
@@ -200,6 +205,6 @@ def test_a_head_that_cannot_be_loaded_is_left_out_unless_it_was_named(tmp_path):
     path, head = counting_model(tmp_path, "eagle3")
     head.write_bytes(head.read_bytes().replace(b"attn_norm_2", b"attn_norm_3"))
     plan, [notice] = fit(path, LoadOptions(device="cpu"), head)
-    assert not plan.head and "the draft head is not used" in notice.text
+    assert not plan.use_draft_head and "the draft head is not used" in notice.text
     with pytest.raises(EngineError, match="could not be loaded"):
         fit(path, LoadOptions(device="cpu", draft=str(head)), head)

@@ -158,7 +158,7 @@ def test_concurrent_replies_are_the_same_as_from_whole_rows(model, set_gpu_top_k
 def test_a_head_gives_its_best_two(target, set_gpu_top_k, tmp_path):
     kind, place = target
     path, head = counting_model(tmp_path, kind, "always")
-    load_plan = plan(place, slots=2, head=True)
+    load_plan = plan(place, slots=2, use_draft_head=True)
     model, results = Model(path, load_plan), []
     streams = {slot: array("q", range(FIRST_BYTE + slot, FIRST_BYTE + 9)) for slot in (0, 1)}
     for on in (False, True):

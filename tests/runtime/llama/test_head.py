@@ -41,7 +41,7 @@ def rigs(request, tmp_path_factory):
     @functools.cache
     def load(accuracy):
         path, head = counting_model(tmp_path_factory.mktemp("heads"), kind, accuracy)
-        model = Model(path, plan(place, head=True))
+        model = Model(path, plan(place, use_draft_head=True))
         model.place = place
         return model, head
 

@@ -29,7 +29,7 @@ pytestmark = pytest.mark.skipif(
     not build.supported_instruction_sets(), reason="the kernels are for x86-64 Linux"
 )
 
-PLAN = Plan(ctx=256, kv_cells=256, parallel=2, threads=1)
+PLAN = Plan(ctx=256, kv_cells=256, num_slots=2, threads=1)
 TOKENS = list(range(300, 324))
 # Loads a model after `fault` has run, and prints its notices and its buffers.
 FAULTY = """

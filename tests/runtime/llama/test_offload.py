@@ -54,7 +54,7 @@ def test_a_model_goes_to_the_gpu_by_default_and_resumes_from_disk(session, tmp_p
     [status] = session.registry.status()
     assert status.shares[0].device == devices.gpus()[0].name
     assert status.shares[0].layers == (layers or LAYERS + 1)
-    session.run(session.registry.unload())
+    session.run(session.registry.unload_and_reset())
     warm = session.ask(model, "a" * 700, **request)
     assert warm.done.usage.cached_tokens > 650
     assert warm.message == cold.message

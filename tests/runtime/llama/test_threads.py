@@ -25,7 +25,7 @@ def thread_ids():
 def test_contexts_share_threads_that_last_and_sleep_when_idle(target, tmp_path):
     kind, place = target
     path, head = counting_model(tmp_path, kind, "always")
-    load_plan = structs.replace(plan(place, head=True), threads=2)
+    load_plan = structs.replace(plan(place, use_draft_head=True), threads=2)
     model = Model(path, load_plan)
     with capture_log() as log:
         first, second = Context(model, load_plan), Context(model, load_plan)

@@ -12,8 +12,8 @@ from fireside.runtime.core.callers import OWNER
 from fireside.runtime.core.errors import Busy, FiresideError, InvalidRequest, OutOfMemory
 from fireside.runtime.core.requests import ChatRequest, Target
 from fireside.runtime.core.settings import LoadOptions
-from fireside.runtime.models import backlog, client, entry, loader
-from fireside.runtime.models.generate import generate
+from fireside.runtime.generation.generate import generate
+from fireside.runtime.models import backlog, engine_client, entry, loader
 from fireside.runtime.models.registry import Registry
 from fireside.runtime.models.resolver import ResolvedTarget
 from fireside.runtime.models.served import ServedModel
@@ -44,7 +44,7 @@ class Harness:
         self.machine = Machine(self.rng, max_engines)
         self.registry = Registry()
         self.configured = LoadOptions()
-        monkeypatch.setattr(client, "_spawn", self.machine.spawn)
+        monkeypatch.setattr(engine_client, "_spawn", self.machine.spawn)
         monkeypatch.setattr(entry, "RELOAD_TIMEOUT_S", 0.02)
         monkeypatch.setattr(loader, "read_header", cache(read_header))
         # With no threads, a seed gives the same order of events each time.
@@ -65,14 +65,14 @@ class Harness:
 
     async def load(self, model, preset=None, **flags):
         resolved = self.resolve(model, preset=preset)
-        await self.registry.load(resolved, LoadOptions(**flags), client.ignore)
+        await self.registry.load(resolved, LoadOptions(**flags), engine_client.ignore)
 
     async def ask(self, model, adapter="", preset=None, **flags):
         """Chat as a command does: after a `load` call if it has flags, and with a gap between."""
         if flags:
             await self.load(model, preset, **flags)
             await self.machine.pause(200)
-        # The resolver leaves out the preset's values that the request names as overridden.
+        # The resolver leaves out the preset's values that the command has set.
         preset = {key: value for key, value in (preset or {}).items() if key not in flags}
         target = {"ctx": flags.get("ctx"), "adapter": adapter, "preset": preset}
         async with self.start(model, 3, **target) as [generation]:
@@ -91,7 +91,7 @@ class Harness:
         async def watched():
             async with asyncio.timeout(60):
                 await work()
-                await self.registry.unload()
+                await self.registry.unload_and_reset()
                 assert not self.machine.engines()
                 while self.machine.alive():
                     await asyncio.sleep(0)
@@ -166,7 +166,7 @@ async def run_clients(harness, models, actions, allowed_errors):
         await plain(model)
 
     async def stop(model):
-        await harness.registry.unload(rng.choice([model.path, None]))
+        await harness.registry.unload_and_reset(rng.choice([model.path, None]))
 
     async def kill(model):
         for process in harness.machine.alive()[:1]:
@@ -186,7 +186,7 @@ async def run_clients(harness, models, actions, allowed_errors):
     async with unread:
         async with endless, asyncio.TaskGroup() as clients:
             for _ in range(60):
-                clients.create_task(client(rng.choice(chosen), rng.choice(models)))
+                clients.create_task(engine_client(rng.choice(chosen), rng.choice(models)))
                 await harness.machine.pause(50)
         harness.configured = LoadOptions()
         while harness.registry.busy:
@@ -229,7 +229,9 @@ def test_a_load_waits_for_the_memory_of_an_engine_that_is_still_saving(monkeypat
     async def work():
         for previous, following in pairwise(models):
             await harness.ask(previous)
-            await asyncio.gather(harness.registry.unload(previous.path), harness.ask(following))
+            await asyncio.gather(
+                harness.registry.unload_and_reset(previous.path), harness.ask(following)
+            )
 
     harness.run(work)
 
@@ -294,7 +296,7 @@ def test_only_presets_may_give_one_adapter_name_to_two_files(monkeypatch, models
         with pytest.raises(InvalidRequest, match="another adapter"):
             await harness.ask(models[0], "a", two)
         assert harness.adapter_files(models[0]) == one["lora"]
-        await harness.registry.unload()
+        await harness.registry.unload_and_reset()
         await harness.ask(models[0], "a", **two)
         assert harness.adapter_files(models[0]) == two["lora"]
 

@@ -17,7 +17,7 @@ from fireside.runtime.core.errors import (
 )
 from fireside.runtime.engine.cache import disk
 from fireside.runtime.models import entry
-from fireside.runtime.models.client import EngineClient
+from fireside.runtime.models.engine_client import EngineClient
 from fireside.templates.events import Done
 from fireside.templates.reply import fold
 from fireside.templates.sandbox import limits
@@ -144,7 +144,7 @@ def test_edits_of_the_config_reach_a_loaded_model_and_a_bad_one_is_survived(
     (home / "config.toml").write_text('threads = 1\ndevice = "CUDA7"\n')
     assert [session.ask(model, load={"ctx": n}).message.text for n in (99, 98)] == ["Seven"] * 2
     assert sum("stays as it was" in text for text in session.notices) == 1
-    session.run(session.registry.unload())
+    session.run(session.registry.unload_and_reset())
     assert disk.usage()[0] == 0
 
 
@@ -156,7 +156,7 @@ def test_a_stop_during_a_load_ends_it_with_a_plain_error(session, tmp_path, by_n
         client = asyncio.create_task(session.reply(request(model)))
         while not session.engines():
             await asyncio.sleep(0)
-        assert await session.registry.unload(model if by_name else None) == [str(model)]
+        assert await session.registry.unload_and_reset(model if by_name else None) == [str(model)]
         await client
 
     with pytest.raises(EngineError, match="stopped while it was loading"):

@@ -72,7 +72,7 @@ def notices_for(*devices, **arguments):
 
 def test_a_cpu_gets_32k_with_a_kv_cache_of_the_same_size_and_no_notice():
     plan = solve()
-    assert (plan.ctx, plan.kv_cells, plan.parallel, plan.devices) == (32768, 32768, 16, ())
+    assert (plan.ctx, plan.kv_cells, plan.num_slots, plan.devices) == (32768, 32768, 16, ())
     assert solve(trained=4096).ctx == 4096
     assert notices_for() == []
 
@@ -86,14 +86,14 @@ def test_a_model_that_fits_takes_one_dry_run():
 
 def test_the_context_leaves_a_quarter_of_memory_free():
     plan = solve(ram=(12, 16))
-    assert (plan.ctx, plan.parallel) == (16384, 16)
+    assert (plan.ctx, plan.num_slots) == (16384, 16)
     assert plan.shares[0].memory <= 8 * GB
     assert "16,384" in notices_for(ram=(12, 16))[0].text
 
 
 def test_the_last_quarter_of_ram_is_taken_rather_than_refuse_a_model():
     assert solve(ram=(7, 16)).ctx == 8192
-    assert solve(ram=(7, 16), slot=150 * MB).parallel == 2
+    assert solve(ram=(7, 16), slot=150 * MB).num_slots == 2
     assert solve(ram=(5.7, 16)).ctx == 4096
 
 
@@ -120,7 +120,7 @@ def test_weights_that_outgrow_all_memory_are_refused_unless_the_user_insists():
 
 def test_a_gpu_is_used_with_no_flag_and_named():
     plan = solve(gpu(10))
-    assert (layers(plan), plan.ctx, plan.kv_cells, plan.parallel) == (
+    assert (layers(plan), plan.ctx, plan.kv_cells, plan.num_slots) == (
         {"CUDA0": 33},
         32768,
         32768,
@@ -141,7 +141,7 @@ def test_a_gpu_is_not_held_back_by_little_ram():
 
 def test_slots_are_given_up_first_then_context_then_layers():
     plans = [solve(gpu(free_gb), slot=60 * MB) for free_gb in (11, 9.3, 7.1, 5)]
-    assert [(plan.ctx, plan.parallel, plan.gpu_layers) for plan in plans] == [
+    assert [(plan.ctx, plan.num_slots, plan.gpu_layers) for plan in plans] == [
         (32768, 8, 33),
         (32768, 4, 33),
         (16384, 3, 33),
@@ -207,7 +207,7 @@ def test_named_devices_are_all_used():
 
 def test_what_the_user_asks_for_is_never_given_up():
     assert solve(gpu(10), ctx=65536).ctx == 65536
-    assert solve(gpu(7), slot=60 * MB, parallel=12).parallel == 12
+    assert solve(gpu(7), slot=60 * MB, parallel=12).num_slots == 12
     assert layers(solve(gpu(10), gpu_layers=5)) == {"CUDA0": 5, "CPU": 28}
     assert solve(gpu(3), gpu_layers=99) is None
 
@@ -238,10 +238,10 @@ def test_no_device_is_overfilled_and_every_byte_is_placed(seed):
     assert all(share.memory <= limits[share.device] for share in plan.shares)
     assert sum(share.layers for share in plan.shares) == len(weights.layer_bytes)
     assert sum(share.layers for share in plan.shares[:-1]) == plan.gpu_layers
-    cache = plan.kv_cells * 131_000 + plan.parallel * slot * (1 + plan.max_rollback)
+    cache = plan.kv_cells * 131_000 + plan.num_slots * slot * (1 + plan.max_rollback)
     placed = sum(share.memory for share in plan.shares)
     assert placed >= sum(weights.layer_bytes) + weights.embedding_bytes + cache + (
-        head if plan.head else 0
+        head if plan.use_draft_head else 0
     )
 
 
@@ -293,7 +293,7 @@ def test_the_plan_keeps_the_type_of_cache_that_was_asked_for():
 
 def speculation_settings(*devices, **arguments):
     plan = solve(*devices, **{"slot": 50 * MB, "head": 400 * MB} | arguments)
-    return plan.ctx, plan.parallel, plan.head, plan.max_rollback
+    return plan.ctx, plan.num_slots, plan.use_draft_head, plan.max_rollback
 
 
 def test_slots_are_given_up_before_a_head_and_a_head_before_context():
@@ -324,7 +324,7 @@ def test_a_head_moves_no_weights_and_pages_none_unless_it_was_named():
             solve(*devices, **arguments, **head)
             for head in ({}, {"head": GB}, {"head": GB, "draft": "head.gguf"})
         )
-        assert offered == plain and named.head and named.shares != plain.shares
+        assert offered == plain and named.use_draft_head and named.shares != plain.shares
 
 
 def test_rollback_is_for_drafts_on_a_recurrent_model_and_shrinks_to_leave_a_few_slots():
@@ -339,9 +339,9 @@ def test_rollback_is_for_drafts_on_a_recurrent_model_and_shrinks_to_leave_a_few_
 def test_a_longer_context_comes_before_idle_slots():
     card = Device("CUDA0", "", "discrete", 13_450 * MB, 80 * GB)
     plan = solve(card, slot=100 * MB)
-    assert (plan.ctx, plan.parallel) == (32768, 32)
+    assert (plan.ctx, plan.num_slots) == (32768, 32)
     plan = solve(structs.replace(card, usable_bytes=13_650 * MB), slot=100 * MB)
-    assert (plan.ctx, plan.parallel) == (49152, 24)
+    assert (plan.ctx, plan.num_slots) == (49152, 24)
 
 
 def test_a_macs_longer_context_takes_a_tenth_of_memory_and_leaves_half():

@@ -78,7 +78,9 @@ def is_all_on_gpu(plan):
 
 
 def kv_bytes_of(problem, plan):
-    return problem.context_cost(plan.kv_cells, plan.parallel, plan.max_rollback, plan.head).kv_bytes
+    return problem.context_cost(
+        plan.kv_cells, plan.num_slots, plan.max_rollback, plan.use_draft_head
+    ).kv_bytes
 
 
 @pytest.mark.parametrize("name", SHAPES)
@@ -98,7 +100,7 @@ def test_a_model_that_just_fits_a_card_is_all_on_it_with_32k(problem_for, name, 
 
 def test_the_context_stays_32k_once_experts_are_offloaded(problem_for):
     plan = problem_for("gpt-oss:20b", card(12)).solve()
-    assert (plan.ctx, plan.head, plan.shares[-1].layers) == (32768, False, 0)
+    assert (plan.ctx, plan.use_draft_head, plan.shares[-1].layers) == (32768, False, 0)
     assert 0 < plan.cpu_expert_layers < 6
 
 
@@ -115,13 +117,13 @@ def test_slots_that_cost_memory_are_several_and_take_a_twentieth_of_it(problem_f
         - problem.context_cost(plan.kv_cells, 1, plan.max_rollback, False).kv_bytes
         <= memory / 20
     )
-    assert plan.parallel >= (4 if name.startswith("qwen") else 2)
+    assert plan.num_slots >= (4 if name.startswith("qwen") else 2)
 
 
 def test_a_small_hybrid_on_a_cpu_has_eight_slots_and_its_head(problem_for):
     problem = problem_for("qwen3.5:0.8b", laptop(8))
     plan = problem.solve()
-    assert (plan.ctx, plan.parallel, plan.head, plan.max_rollback) == (32768, 8, True, 2)
+    assert (plan.ctx, plan.num_slots, plan.use_draft_head, plan.max_rollback) == (32768, 8, True, 2)
     assert (
         problem.slot_cost.state_bytes
         == problem.slot_cost.rollback_bytes
@@ -138,7 +140,7 @@ def test_a_windows_cost_for_each_slot_is_what_another_slot_adds(problem_for):
 @pytest.mark.parametrize("machine", [card(16), card(24), mac(32)])
 def test_spare_memory_goes_to_a_longer_context(problem_for, machine):
     plan = problem_for("qwen3.5:9b", machine).solve()
-    assert plan.ctx >= 98304 and plan.head
+    assert plan.ctx >= 98304 and plan.use_draft_head
 
 
 @pytest.mark.parametrize("name", SHAPES)
@@ -165,8 +167,8 @@ def summary(plan):
     """The context and slots, and the layers (L) or layers' experts (E) that are on the CPU."""
     if plan is None:
         return "refused"
-    parts = [f"{plan.ctx // 1024}k × {plan.parallel}"]
-    if plan.head:
+    parts = [f"{plan.ctx // 1024}k × {plan.num_slots}"]
+    if plan.use_draft_head:
         parts.append("head")
     if plan.paged:
         return ", ".join([*parts, "**paged**"])

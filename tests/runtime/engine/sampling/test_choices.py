@@ -13,13 +13,13 @@ from fireside.runtime.engine.sampling.sampler import log_softmax
 
 def search(choices, pieces, row_after, max_tokens=99):
     """Return each choice's probability, and how many rows of logits the search read."""
-    lookahead = ChoiceScorer(choices, lambda token: pieces[token].encode()).logprobs(
+    logit_probe = ChoiceScorer(choices, lambda token: pieces[token].encode()).logprobs(
         row_after([]), max_tokens
     )
     row, rows = None, 1
     try:
         while True:
-            row, rows = row_after(lookahead.send(row)), rows + 1
+            row, rows = row_after(logit_probe.send(row)), rows + 1
     except StopIteration as end:
         return {choice: math.exp(logprob) for choice, logprob in end.value.items()}, rows
 

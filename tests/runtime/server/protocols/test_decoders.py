@@ -10,7 +10,7 @@ import socket
 import pytest
 from PIL import Image
 
-from fireside.runtime.models.generate import MAX_MESSAGES
+from fireside.runtime.generation.generate import MAX_MESSAGES
 from fireside.runtime.server.http import body as limits
 from tests.runtime.server.conftest import FUNCTIONS, HI, PLAIN, TOOLS, TOTAL
 from tests.support.models import install, real_model, real_projector

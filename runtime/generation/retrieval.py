@@ -5,7 +5,7 @@ import logging
 from fireside.runtime.core.errors import InvalidRequest
 from fireside.runtime.core.requests import Embeddings, EmbedRequest, RerankRequest, Scores
 from fireside.runtime.ipc.messages import Embed, Rerank
-from fireside.runtime.models.client import Notify, ignore, task_ids
+from fireside.runtime.models.engine_client import Notify, ignore, task_ids
 from fireside.runtime.models.registry import Registry
 from fireside.runtime.models.resolver import ResolvedTarget
 

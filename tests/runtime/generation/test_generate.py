@@ -9,7 +9,7 @@ from fireside.runtime.core.requests import ChatRequest, Target
 from fireside.runtime.core.settings import Sampling
 from fireside.runtime.engine.cache import disk
 from fireside.runtime.engine.sampling.thought import LAST_SENTENCE
-from fireside.runtime.models.render import IMAGE_PLACEHOLDER
+from fireside.runtime.generation.render import IMAGE_PLACEHOLDER
 from fireside.templates.conversation import Call, Conversation, Image, Message, Tool
 from fireside.templates.prompt import Grammar
 from tests.support.models import real_model
@@ -115,7 +115,7 @@ def test_a_long_prompt_resumes_after_a_restart_unless_it_was_private(session, tm
     model = scripted_model(tmp_path / "m.gguf", "Seven")
     session.ask(model, "a" * 1000)
     session.ask(model, "b" * 1000, disk_cache=False)
-    session.run(session.registry.unload())
+    session.run(session.registry.unload_and_reset())
     assert disk.usage()[0] == 1
     assert session.ask(model, "a" * 1000).done.usage.cached_tokens > 1000
     assert session.ask(model, "b" * 1000).done.usage.cached_tokens < 20

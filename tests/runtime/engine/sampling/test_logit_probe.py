@@ -1,4 +1,4 @@
-"""A lookahead's tokens do not affect the reply or the cache, for any kind of cache."""
+"""A logit probe's tokens do not affect the reply or the cache, for any kind of cache."""
 
 import json
 import math

@@ -4,8 +4,8 @@ import socket
 
 import pytest
 
-from fireside.runtime.models import conformance, validation
-from fireside.runtime.models.conformance import Schemas
+from fireside.runtime.generation import conformance, validation
+from fireside.runtime.generation.conformance import Schemas
 from fireside.templates.conversation import Message
 
 

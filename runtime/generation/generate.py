@@ -15,6 +15,8 @@ from fireside.runtime.core.errors import Busy, InvalidRequest
 from fireside.runtime.core.requests import ChatRequest
 from fireside.runtime.core.settings import merged
 from fireside.runtime.core.status import ModelStatus
+from fireside.runtime.generation.conformance import Schemas
+from fireside.runtime.generation.render import Rendering, render
 from fireside.runtime.ipc.jobs import (
     Accepted,
     Finished,
@@ -26,10 +28,8 @@ from fireside.runtime.ipc.jobs import (
 )
 from fireside.runtime.ipc.messages import EndThought, TaskReport
 from fireside.runtime.models.backlog import Backlog, Backlogs
-from fireside.runtime.models.client import Channel, Notify, ignore, task_ids
-from fireside.runtime.models.conformance import Schemas
+from fireside.runtime.models.engine_client import Channel, Notify, ignore, task_ids
 from fireside.runtime.models.registry import Registry
-from fireside.runtime.models.render import Rendering, render
 from fireside.runtime.models.resolver import ResolvedTarget
 from fireside.runtime.models.served import ServedModel
 from fireside.templates.conversation import Conversation
@@ -214,7 +214,7 @@ async def _start(
     grammar = prompt.grammar
     if grammar and sampling.temperature is not None:
         grammar = structs.replace(grammar, greedy=False)
-    if len(model.engine.unfinished) >= model.plan.parallel + MAX_QUEUED:
+    if len(model.engine.unfinished) >= model.plan.num_slots + MAX_QUEUED:
         raise Busy(
             f"{MAX_QUEUED} requests are already waiting for {model.spec.name}",
             "try again in a moment",

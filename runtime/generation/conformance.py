@@ -65,7 +65,7 @@ class Schemas(NamedTuple):
 
 
 def _check_in_child(text: str, subject: str, schema: str) -> str | None:
-    from fireside.runtime.models.validation import first_violation
+    from fireside.runtime.generation.validation import first_violation
 
     try:
         process = _idle_processes.pop()

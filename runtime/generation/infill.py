@@ -4,7 +4,7 @@ import re
 import time
 
 from fireside.runtime.core.requests import Infill
-from fireside.runtime.models.suffix import SuffixFilter
+from fireside.runtime.generation.suffix import SuffixFilter
 from fireside.templates.events import Event, Text
 from fireside.templates.parsing.parser import ReplyFormat, ReplyParser
 

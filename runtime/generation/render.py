@@ -7,7 +7,7 @@ from msgspec import structs
 
 from fireside.runtime.core.presets import Preset
 from fireside.runtime.core.requests import ChatRequest
-from fireside.runtime.models.infill import InfillParser
+from fireside.runtime.generation.infill import InfillParser
 from fireside.runtime.models.resolver import ResolvedTarget
 from fireside.runtime.models.served import ServedModel
 from fireside.templates.conversation import Conversation, Image, Message

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from fireside.runtime.models.suffix import SuffixFilter
+from fireside.runtime.generation.suffix import SuffixFilter
 
 ADD = "def add(a, b):\n    |\n\nprint(add(1, 2))\n"
 LONG = "x = |\nfirst()\nsecond()\nthird()\nfourth()\n"
