@@ -20,7 +20,7 @@ from tests.runtime.server.conftest import HI, PLAIN, store
 
 ASK = {"model": "t/m3", "messages": HI, "input": "Hi", "prompt": "Hi", "content": "Hi"}
 ASK |= {"tokens": [5], "target": {"name": "t/m3"}, "name": "t/m3", "inputs": ["Hi"]}
-# It gives the socket up, and looks up no name.
+# The first never ends, and the second closes the server.
 SKIPPED = ["/fireside/agent", "/fireside/exit-if-idle"]
 
 
