@@ -35,7 +35,7 @@ def local_app(service: Service, record: ServerRecord) -> web.Application:
             if guards.has_key(request, key) and not request.path.startswith(OWNER_PREFIX):
                 request[SERVICE] = agents_service
                 return await handler(request)
-        # A stranger's request is neither logged nor counted as use, which keeps the server alive.
+        # Refused before `handle_request`, so strangers cannot fill the log or keep the server up.
         return error_response(request, guards.missing_key())
 
     app = api_app([authenticate, handle_request])

@@ -186,7 +186,7 @@ async def run_clients(harness, models, actions, allowed_errors):
     async with unread:
         async with endless, asyncio.TaskGroup() as clients:
             for _ in range(60):
-                clients.create_task(engine_client(rng.choice(chosen), rng.choice(models)))
+                clients.create_task(client(rng.choice(chosen), rng.choice(models)))
                 await harness.machine.pause(50)
         harness.configured = LoadOptions()
         while harness.registry.busy:
