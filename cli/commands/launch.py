@@ -21,7 +21,6 @@ from fireside.cli.terminal.plain import wait_for_model
 from fireside.cli.turn import loading
 from fireside.runtime.core import system
 from fireside.runtime.core.errors import InvalidRequest, NotFound
-from fireside.runtime.core.requests import LoadRequest
 from fireside.runtime.core.status import ModelStatus
 
 # Agents reserve a quarter of the context for the reply, up to this.
@@ -69,7 +68,7 @@ def launch(
     """
     agent, program = _find_agent(name)
     model = ensure_model(model or default_model())
-    request = LoadRequest(loading.target(model, load), load)
+    request = loading.load_request(model, load)
     status = wait_for_model(client.load(request))
     with client.endpoint(request) as endpoint, tempfile.TemporaryDirectory() as folder:
         note(f"{name} on {endpoint.model}, with a context of {status.ctx:,} tokens")

@@ -20,9 +20,13 @@ def target(model: str, flags: LoadOptions) -> Target:
     return Target(model, flags.ctx, tuple(options_set))
 
 
+def load_request(model: str, flags: LoadOptions) -> LoadRequest:
+    return LoadRequest(target(model, flags), flags)
+
+
 def load(model: str, flags: LoadOptions) -> Iterator[LoadEvent]:
     """Load the model. The last event is its status."""
-    return client.load(LoadRequest(target(model, flags), flags))
+    return client.load(load_request(model, flags))
 
 
 def apply_flags(model: str, flags: LoadOptions) -> Iterator[LoadEvent]:

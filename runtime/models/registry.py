@@ -30,7 +30,7 @@ from fireside.runtime.models.entry import ModelEntry, check_adapter_names
 from fireside.runtime.models.loader import Loader
 from fireside.runtime.models.resolver import ResolvedTarget
 from fireside.runtime.models.served import ServedModel
-from fireside.runtime.models.spec import ModelSpec, merged_options, without_cache_opt_out
+from fireside.runtime.models.spec import ModelSpec
 from fireside.templates.events import Notice
 
 EXPIRY_INTERVAL_S = 0.25
@@ -70,11 +70,9 @@ class Registry:
             notify(Notice(f"--disk-cache only sets a size: {text}", warning=True))
         # As in a request, `ctx` is the caller's own limit.
         spec = structs.replace(resolved.spec, min_ctx=flags.ctx or resolved.spec.min_ctx)
-        flags = without_cache_opt_out(structs.replace(flags, ctx=None))
         adapters = self._entries[spec.stored.path].next_spec(spec).adapters
         check_adapter_names(structs.replace(spec, overrides=flags), adapters)
-        spec = structs.replace(spec, overrides=merged_options(flags, spec.overrides))
-        model = await self._ensure_loaded(spec, resolved.adapter, notify)
+        model = await self._ensure_loaded(spec.with_flags(flags), resolved.adapter, notify)
         self._entries[model.stored.path].pinned_adapters |= flags.lora or {}
         with model.engine.in_use():
             _require_adapter(model.spec, resolved.adapter)

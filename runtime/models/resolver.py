@@ -21,12 +21,7 @@ from fireside.runtime.core.model_name import ModelName
 from fireside.runtime.core.presets import Preset
 from fireside.runtime.core.requests import LoadRequest, Target
 from fireside.runtime.core.settings import LoadOptions, difference, merged
-from fireside.runtime.models.spec import (
-    ModelSpec,
-    merged_options,
-    without_cache_opt_out,
-    without_folder,
-)
+from fireside.runtime.models.spec import ModelSpec, without_cache_opt_out, without_folder
 from fireside.runtime.store.library import Library
 from fireside.runtime.store.stored import FileStamp, StoredModel
 
@@ -265,9 +260,7 @@ def _with_launch_flags(
         resolved = structs.replace(resolved, disk_cache=False)
     if target != launch.target:
         return resolved
-    flags = without_cache_opt_out(structs.replace(launch.options, ctx=None))
-    spec = structs.replace(resolved.spec, overrides=merged_options(flags, resolved.spec.overrides))
-    return structs.replace(resolved, spec=spec)
+    return structs.replace(resolved, spec=resolved.spec.with_flags(launch.options))
 
 
 def public_name(name: str) -> str:

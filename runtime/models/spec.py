@@ -40,6 +40,11 @@ class ModelSpec(Struct, frozen=True):
     def vision(self) -> bool:
         return self.projector is not None
 
+    def with_flags(self, flags: LoadOptions) -> "ModelSpec":
+        """Put a command's flags over the overrides, except those that bind only its requests."""
+        shared = without_cache_opt_out(structs.replace(flags, ctx=None))
+        return structs.replace(self, overrides=merged_options(shared, self.overrides))
+
     def changes_since(self, old: "ModelSpec") -> list[str]:
         """Describe what has changed on disk since `old` was resolved."""
         changes = [f"`{key}` in config.toml" for key in self._edited_keys(old)]
