@@ -36,7 +36,8 @@ from bench.suites import (
     workers,
 )
 from fireside.runtime.core.errors import FiresideError
-from fireside.runtime.core.hardware import gpu_backend, num_cores
+from fireside.runtime.core.gpu_driver import gpu_backend
+from fireside.runtime.core.hardware import num_cores
 from fireside.runtime.kernels.build import supported_instruction_sets
 
 SUITES = {

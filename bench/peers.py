@@ -12,7 +12,8 @@ from tempfile import TemporaryDirectory
 from bench.results import LLAMA, LLM, OLLAMA
 from fireside.runtime.core import bindings
 from fireside.runtime.core.errors import FiresideError
-from fireside.runtime.core.hardware import gpu_backend, num_cores
+from fireside.runtime.core.gpu_driver import gpu_backend
+from fireside.runtime.core.hardware import num_cores
 from fireside.runtime.core.paths import cache_dir
 from fireside.runtime.install.compile import QUICK_CMAKE
 

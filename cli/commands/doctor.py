@@ -10,7 +10,7 @@ import typer
 from fireside.cli import client
 from fireside.cli.terminal.output import user_error
 from fireside.runtime import VERSION
-from fireside.runtime.core import bindings, config, hardware, logfile, paths
+from fireside.runtime.core import bindings, config, gpu_driver, hardware, logfile, paths
 from fireside.runtime.core.errors import FiresideError
 from fireside.runtime.core.text import printable
 from fireside.runtime.core.units import plural, size
@@ -62,7 +62,7 @@ def _engine() -> Findings:
     rpc = "with RPC" if engine.rpc else "without RPC, which workers need"
     yield "build", f"{' '.join(engine.cpu_features())}, {rpc}"
     if unused := engine.missing_cpu_features():
-        missing = toolchains.missing_package(hardware.gpu_backend())
+        missing = toolchains.missing_package(gpu_driver.gpu_backend())
         advice = f"{f'install {missing}, then ' if missing else ''}run: fireside setup --compile"
         yield "faster", f"the engine does not use this processor's {', '.join(unused)}; {advice}"
     if not engine.kernels.hint:
@@ -77,7 +77,7 @@ def _gpus(engine: probe.BindingsReport) -> Findings:
         yield "GPU", f"{gpu.name}: {gpu.description}, {gpu.kind}, room for {size(gpu.usable_bytes)}"
     if engine.gpus:
         return
-    backend = hardware.gpu_backend()
+    backend = gpu_driver.gpu_backend()
     if backend != "cpu":
         raise FiresideError(
             f"this machine has a GPU with a {backend} driver, but the engine does not use it",

@@ -7,7 +7,7 @@ import sys
 from hashlib import blake2s
 from pathlib import Path
 
-from fireside.runtime.core import hardware
+from fireside.runtime.core import gpu_driver, hardware
 from fireside.runtime.core.errors import EngineError
 from fireside.runtime.core.paths import cache_dir
 
@@ -66,6 +66,6 @@ def _selection_link() -> Path:
     # Only SIMD flags count: the others in /proc/cpuinfo change with the version of Linux.
     simd_flag = re.compile("avx|amx|sse|fma|f16c|bmi|asimd|i8mm|sve|sme[^p]")
     features = sorted(filter(simd_flag.match, hardware.processor_features()))
-    machine = [platform.machine(), platform.libc_ver(), features, hardware.gpu_backend()]
+    machine = [platform.machine(), platform.libc_ver(), features, gpu_driver.gpu_backend()]
     digest = blake2s(ascii(machine).encode(), digest_size=6).hexdigest()
     return install_root() / f"chosen-{VERSION}-{digest}"

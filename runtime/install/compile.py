@@ -8,7 +8,7 @@ import shlex
 from collections.abc import Callable
 from pathlib import Path
 
-from fireside.runtime.core import bindings, hardware, system
+from fireside.runtime.core import bindings, gpu_driver, hardware, system
 from fireside.runtime.core.errors import EngineError
 from fireside.runtime.install import toolchains
 from fireside.runtime.install.context import BuildContext
@@ -83,7 +83,7 @@ def _cmake_flags(backend: str) -> list[str]:
 def _gpu_identity(backend: str) -> list[str]:
     """Identify the GPUs and the toolkit, since a CUDA or ROCm build works with no others."""
     if backend == "cuda":
-        gpus = "\n".join(hardware.nvidia_gpus("compute_cap"))
+        gpus = "\n".join(gpu_driver.nvidia_gpus("compute_cap"))
     elif backend == "rocm":
         gpus = toolchains.tool_output("rocm_agent_enumerator")
     else:

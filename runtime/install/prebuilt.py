@@ -13,7 +13,7 @@ import httpx2
 from packaging.tags import Tag, sys_tags
 from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 
-from fireside.runtime.core import bindings, hardware
+from fireside.runtime.core import bindings, gpu_driver
 from fireside.runtime.core.errors import EngineError
 from fireside.runtime.core.units import size
 from fireside.runtime.install.context import BuildContext
@@ -164,9 +164,9 @@ def _download(context: BuildContext, client: httpx2.Client, url: httpx2.URL, pat
 
 def _cuda_index_name() -> str:
     """Choose the newest CUDA version that the driver and the GPUs can run."""
-    found = re.search(r"CUDA (?:UMD )?Version: *(\d+)\.(\d)", hardware.run_nvidia_smi())
+    found = re.search(r"CUDA (?:UMD )?Version: *(\d+)\.(\d)", gpu_driver.run_nvidia_smi())
     driver = int(found[1] + found[2]) if found else 0
-    capabilities = re.findall(r"\d+\.\d", " ".join(hardware.nvidia_gpus("compute_cap")))
+    capabilities = re.findall(r"\d+\.\d", " ".join(gpu_driver.nvidia_gpus("compute_cap")))
     # CUDA 13 dropped the GPUs before Turing, though their driver offers it.
     if any(float(capability) < 7.5 for capability in capabilities):
         driver = min(driver, 129)

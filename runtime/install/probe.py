@@ -9,7 +9,7 @@ from pathlib import Path
 
 import msgspec
 
-from fireside.runtime.core import bindings, hardware
+from fireside.runtime.core import bindings, gpu_driver, hardware
 from fireside.runtime.core.errors import EngineError
 from fireside.runtime.kernels.build import KernelStatus
 from fireside.runtime.placement.sizes import Device
@@ -73,10 +73,10 @@ def self_test(folder: Path, backend: str) -> None:
 
 def gpu_memory() -> int:
     """Sum the bytes of VRAM on usable discrete GPUs. Before set-up, the driver is asked."""
-    if hardware.gpu_backend() in ("cpu", "metal"):
+    if gpu_driver.gpu_backend() in ("cpu", "metal"):
         return 0
     if not bindings.find():
-        return sum(hardware.vram_sizes_bytes())
+        return sum(gpu_driver.vram_sizes_bytes())
     try:
         return sum(gpu.total_bytes for gpu in probe().gpus if gpu.kind == "discrete")
     except EngineError:

@@ -6,7 +6,7 @@ import zlib
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from fireside.runtime.core import bindings, hardware
+from fireside.runtime.core import bindings, gpu_driver
 from fireside.runtime.core.errors import EngineError
 from fireside.runtime.install import compile, prebuilt, probe, toolchains
 from fireside.runtime.install.context import BuildContext
@@ -34,7 +34,7 @@ class Candidate(NamedTuple):
 
 def candidates(backend: str, preferred: Source | None) -> list[Candidate]:
     """List the builds to try, in order: both sources for each backend, GPUs before the CPU."""
-    fallbacks = ["vulkan"] if backend in ("cuda", "rocm") and hardware.has_vulkan() else []
+    fallbacks = ["vulkan"] if backend in ("cuda", "rocm") and gpu_driver.has_vulkan() else []
     found = []
     for each in dict.fromkeys([backend, *fallbacks, "cpu"]):
         sources: list[Source] = ["prebuilt", "compiled"]

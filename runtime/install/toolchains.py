@@ -4,7 +4,7 @@ import os
 import shutil
 from typing import NamedTuple
 
-from fireside.runtime.core import hardware
+from fireside.runtime.core import gpu_driver, hardware
 from fireside.runtime.core.errors import InvalidRequest
 
 
@@ -26,7 +26,9 @@ BACKENDS = {
 
 def choose_backend(requested: str | None) -> str:
     backend = (
-        (requested or os.environ.get("FIRESIDE_BACKEND") or hardware.gpu_backend()).strip().lower()
+        (requested or os.environ.get("FIRESIDE_BACKEND") or gpu_driver.gpu_backend())
+        .strip()
+        .lower()
     )
     if backend not in BACKENDS:
         raise InvalidRequest(

@@ -4,7 +4,7 @@ import dataclasses
 
 from msgspec import structs
 
-from fireside.runtime.core import hardware
+from fireside.runtime.core import gpu_driver
 from fireside.runtime.core.errors import FiresideError, OutOfMemory
 from fireside.runtime.core.settings import LoadOptions
 from fireside.runtime.core.units import plural, size
@@ -78,7 +78,7 @@ def explain_missing_gpu(options: LoadOptions) -> list[Notice]:
     """Warn that llama.cpp sees no GPU, if the machine has one or the user expects one."""
     if options.device or options.gpu_layers == 0:
         return []
-    backend = hardware.gpu_backend()
+    backend = gpu_driver.gpu_backend()
     if backend != "cpu":
         text = f"the engine cannot use this machine's GPU. Run: fireside setup --backend {backend}"
     elif options.gpu_layers and not options.workers:

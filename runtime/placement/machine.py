@@ -3,7 +3,7 @@
 import platform
 from typing import NamedTuple
 
-from fireside.runtime.core import hardware, system
+from fireside.runtime.core import gpu_driver, hardware, system
 from fireside.runtime.placement.sizes import Device, DeviceKind, Ram, usable_gpu_bytes
 
 GIB = 2**30
@@ -19,7 +19,7 @@ class Machine(NamedTuple):
 
 
 def this_machine() -> Machine:
-    ram_bytes, backend = hardware.total_memory(), hardware.gpu_backend()
+    ram_bytes, backend = hardware.total_memory(), gpu_driver.gpu_backend()
     ram = Ram(int(ram_bytes * (1 - SYSTEM_RAM_FRACTION)), ram_bytes)
     is_x86_linux = system.IS_LINUX and platform.machine() == "x86_64"
     return Machine(_gpus(backend, ram_bytes), ram, is_x86_linux and backend != "metal")
@@ -35,7 +35,7 @@ def _gpus(backend: str, ram_bytes: int) -> list[Device]:
     prefix = "CUDA" if backend == "cuda" else "GPU"
     gpus = [
         _gpu(f"{prefix}{index}", "discrete", size - SYSTEM_VRAM_BYTES, size)
-        for index, size in enumerate(hardware.vram_sizes_bytes())
+        for index, size in enumerate(gpu_driver.vram_sizes_bytes())
     ]
     # Linux lets an integrated GPU map half of RAM.
     return gpus or [_gpu("GPU0", "integrated", ram_bytes // 2, ram_bytes // 2)]

@@ -6,7 +6,7 @@ import subprocess
 import psutil
 import pytest
 
-from fireside.runtime.core import bindings, hardware
+from fireside.runtime.core import bindings, gpu_driver
 from tests.conftest import FIRESIDE, fireside
 from tests.support.hub import Hub
 from tests.support.indexes import WHEEL, Indexes, real_wheel, without_bindings
@@ -15,7 +15,7 @@ from tests.support.scripted import scripted_model
 from tests.support.servers import serving, wait_for
 from tests.support.terminal import Terminal
 
-pytestmark = pytest.mark.skipif(hardware.gpu_backend() != "cpu", reason="it would seek the GPU")
+pytestmark = pytest.mark.skipif(gpu_driver.gpu_backend() != "cpu", reason="it would seek the GPU")
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ import shutil
 import subprocess
 import sys
 
-from fireside.runtime.core import hardware
+from fireside.runtime.core import gpu_driver
 from fireside.runtime.core.errors import FiresideError
 from tests.support.bindings import compile_bindings
 from tests.support.sources import CACHE
@@ -38,7 +38,7 @@ def software_device():
 
 
 def main():
-    backend = hardware.gpu_backend()
+    backend = gpu_driver.gpu_backend()
     if backend == "cpu":
         backend = "vulkan"
         os.environ.update(software_device())

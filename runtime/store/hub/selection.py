@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from fireside.runtime.core import hardware
+from fireside.runtime.core import gpu_driver, hardware
 from fireside.runtime.core.errors import FiresideError, NotFound
 from fireside.runtime.core.units import size
 from fireside.runtime.store import catalogue
@@ -73,7 +73,7 @@ def suggest_models(gpu_memory: GpuMemory) -> dict[str, catalogue.CatalogueEntry]
     """List a few models that fit this machine, the largest first."""
     budget_bytes = hardware.total_memory() * RAM_SHARE
     # Offer large models only where a GPU runs them: Apple's, which uses RAM, or a discrete one.
-    if hardware.gpu_backend() != "metal":
+    if gpu_driver.gpu_backend() != "metal":
         budget_bytes = max(min(budget_bytes, MAX_SUGGESTED_CPU_BYTES), gpu_memory() * GPU_SHARE)
     entries = [item for item in catalogue.entries().items() if item[1].offer]
     entries.sort(key=lambda item: -item[1].gigabytes)

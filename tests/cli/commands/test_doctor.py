@@ -4,7 +4,7 @@ import pytest
 import typer
 
 from fireside.cli.commands import doctor
-from fireside.runtime.core import bindings, hardware
+from fireside.runtime.core import bindings, gpu_driver, hardware
 from fireside.runtime.install import probe
 from tests.conftest import fireside
 from tests.support.models import install
@@ -48,7 +48,7 @@ def test_a_broken_engine_is_named_with_its_fix(model, tmp_path, monkeypatch, cod
 
 
 def test_an_unused_gpu_gets_the_command_that_mends_it(home, monkeypatch, capsys):
-    monkeypatch.setattr(hardware, "gpu_backend", lambda: "cuda")
+    monkeypatch.setattr(gpu_driver, "gpu_backend", lambda: "cuda")
     monkeypatch.setattr(probe, "probe", lambda: probe.BindingsReport([], True, ""))
     with pytest.raises(typer.Exit):
         doctor.doctor()
@@ -57,7 +57,7 @@ def test_an_unused_gpu_gets_the_command_that_mends_it(home, monkeypatch, capsys)
 
 @pytest.mark.parametrize("features", ["AVX2 = 1", "AVX2 = 1 | AVX512 = 1"])
 def test_an_engine_short_of_the_processor_gets_the_command_too(home, monkeypatch, capsys, features):
-    monkeypatch.setattr(hardware, "gpu_backend", lambda: "cpu")
+    monkeypatch.setattr(gpu_driver, "gpu_backend", lambda: "cpu")
     monkeypatch.setattr(hardware, "processor_features", lambda: ["avx2", "avx512f"])
     monkeypatch.setattr(probe, "probe", lambda: probe.BindingsReport([], False, features))
     doctor.doctor()

@@ -1,4 +1,4 @@
-"""Cores, memory and drivers, on simulated Linux machines."""
+"""Cores and memory, on simulated Linux machines."""
 
 import os
 import sys
@@ -11,7 +11,6 @@ from fireside.runtime.core import hardware
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="simulates /proc and /sys")
 GB = 10**9
-VULKAN = {"usr/share/vulkan/icd.d/radeon_icd.json": "{}"}
 
 
 @pytest.fixture
@@ -75,22 +74,6 @@ def test_the_older_control_groups_limit_too(simulate):
 def test_a_mapped_model_is_not_free_memory(simulate):
     simulate({"proc/meminfo": "Mapped: 5000000 kB\nShmem: 0 kB"})
     assert hardware.free_memory() == 20 * GB - 5_120_000_000
-
-
-@pytest.mark.parametrize(
-    ("files", "backend"),
-    [
-        ({"dev/nvidiactl": "", **VULKAN}, "cuda"),
-        ({"usr/lib/wsl/lib/libcuda.so.1": ""}, "cuda"),
-        ({"usr/local/cuda/bin/nvcc": ""}, "cpu"),
-        ({"dev/kfd": "", "opt/rocm/bin/hipcc": ""}, "rocm"),
-        ({"dev/kfd": "", "sys/class/drm/renderD128/device/vendor": "0x1002", **VULKAN}, "vulkan"),
-        ({"sys/class/drm/renderD128/device/vendor": "0x1af4", **VULKAN}, "cpu"),
-    ],
-)
-def test_the_driver_picks_the_back_end(simulate, files, backend):
-    simulate(files)
-    assert hardware.gpu_backend() == backend
 
 
 def test_on_a_mac_a_model_is_not_free_memory_once_it_is_no_longer_wired(monkeypatch):

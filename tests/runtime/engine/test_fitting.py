@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from fireside.runtime.core import hardware
+from fireside.runtime.core import gpu_driver, hardware
 from fireside.runtime.core.errors import EngineError, InvalidRequest, OutOfMemory
 from fireside.runtime.core.settings import LoadOptions
 from fireside.runtime.core.status import DeviceShare
@@ -35,7 +35,7 @@ def model(tmp_path_factory):
 @pytest.fixture
 def no_gpu(monkeypatch):
     monkeypatch.setattr("fireside.runtime.llama.devices.gpus", lambda others: [])
-    monkeypatch.setattr(hardware, "gpu_backend", lambda: "cpu")
+    monkeypatch.setattr(gpu_driver, "gpu_backend", lambda: "cpu")
 
 
 def test_the_estimate_is_what_a_real_load_takes(model):
@@ -149,7 +149,7 @@ def test_gpu_layers_on_a_cpu_build_warn_with_the_command(model, no_gpu):
 
 
 def test_a_gpu_that_the_build_cannot_use_is_never_passed_over_silently(model, no_gpu, monkeypatch):
-    monkeypatch.setattr(hardware, "gpu_backend", lambda: "cuda")
+    monkeypatch.setattr(gpu_driver, "gpu_backend", lambda: "cuda")
     _, [notice] = fit(model, LoadOptions())
     assert notice.warning and "fireside setup --backend cuda" in notice.text
     assert fit(model, LoadOptions(device="cpu"))[1] == []

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from fireside.runtime.core import hardware
+from fireside.runtime.core import gpu_driver
 from fireside.runtime.core.errors import EngineError
 from fireside.runtime.install import probe, toolchains
 from fireside.runtime.install.context import BuildContext
@@ -46,7 +46,7 @@ class Machine:
         without_bindings(monkeypatch)
         monkeypatch.setattr(toolchains, "search_path", lambda: str(folder))
         monkeypatch.setenv("PATH", str(folder), prepend=":")
-        monkeypatch.setattr(hardware, "has_vulkan", lambda: False)
+        monkeypatch.setattr(gpu_driver, "has_vulkan", lambda: False)
         monkeypatch.setattr(probe, "self_test", self._self_test)
         monkeypatch.setattr(probe, "report", lambda *_: probe.BindingsReport([], True, ""))
 

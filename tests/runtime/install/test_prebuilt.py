@@ -4,7 +4,7 @@ import socket
 
 import pytest
 
-from fireside.runtime.core import bindings, hardware
+from fireside.runtime.core import bindings, gpu_driver
 from fireside.runtime.core.errors import EngineError
 from fireside.runtime.install import prebuilt
 from tests.runtime.install.conftest import EMPTY_WHEEL
@@ -88,7 +88,7 @@ def test_an_index_that_cannot_be_reached_is_asked_once(
 ):
     machine.add_compilers("c++")
     monkeypatch.setattr(prebuilt, "INDEX_TIMEOUT_S", 0.2)
-    monkeypatch.setattr(hardware, "has_vulkan", lambda: True)
+    monkeypatch.setattr(gpu_driver, "has_vulkan", lambda: True)
     with socket.socket() as port:
         port.bind(("127.0.0.1", 0))
         if listens:

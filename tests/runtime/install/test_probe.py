@@ -5,7 +5,7 @@ import zipfile
 
 import pytest
 
-from fireside.runtime.core import bindings, hardware
+from fireside.runtime.core import bindings, gpu_driver, hardware
 from fireside.runtime.core.errors import EngineError
 from fireside.runtime.install import probe
 from fireside.runtime.kernels.build import KernelStatus
@@ -67,6 +67,6 @@ def test_compiling_is_suggested_only_if_it_adds_useful_instructions(
 
 
 def test_before_setup_vram_is_read_from_the_driver(machine, monkeypatch):
-    monkeypatch.setattr(hardware, "gpu_backend", lambda: "cuda")
+    monkeypatch.setattr(gpu_driver, "gpu_backend", lambda: "cuda")
     machine.add_program("nvidia-smi", "echo 8192; echo [N/A]; echo 1024")
     assert probe.gpu_memory() == 9 * 2**30

@@ -2,7 +2,7 @@
 
 import pytest
 
-from fireside.runtime.core import bindings, hardware
+from fireside.runtime.core import bindings, gpu_driver
 from fireside.runtime.core.errors import EngineError, InvalidRequest
 from fireside.runtime.install import toolchains
 
@@ -59,7 +59,7 @@ def test_every_gpu_build_is_tried_before_the_cpu(machine, monkeypatch):
     machine.add_compilers("c++", "nvcc", "glslc")
     machine.add_gpu("8.6")
     machine.publish_wheels("cu125", "vulkan", "cpu")
-    monkeypatch.setattr(hardware, "has_vulkan", lambda: True)
+    monkeypatch.setattr(gpu_driver, "has_vulkan", lambda: True)
     order = ["prebuilt-cu125", "compiled-cuda", "prebuilt-vulkan", "compiled-vulkan"]
     for count, expected in enumerate([*order, "prebuilt-cpu"]):
         assert "no engine works on this machine's GPU" not in machine.warnings()
@@ -88,7 +88,7 @@ def test_with_no_index_and_no_compiler_both_are_named(machine):
 
 
 def test_the_backend_comes_from_the_flag_then_the_variable_then_the_driver(monkeypatch):
-    monkeypatch.setattr(hardware, "gpu_backend", lambda: "cuda")
+    monkeypatch.setattr(gpu_driver, "gpu_backend", lambda: "cuda")
     monkeypatch.delenv("FIRESIDE_BACKEND", raising=False)
     assert toolchains.choose_backend(None) == "cuda"
     monkeypatch.setenv("FIRESIDE_BACKEND", "Vulkan")

@@ -1,6 +1,6 @@
 """What the user is told about a placement."""
 
-from fireside.runtime.core import hardware
+from fireside.runtime.core import gpu_driver
 from fireside.runtime.core.settings import LoadOptions
 from fireside.runtime.placement.explain import explain_missing_gpu
 from tests.runtime.placement.test_fit import notices_for
@@ -13,7 +13,7 @@ def test_a_context_longer_than_the_model_was_trained_for_brings_a_warning():
 
 
 def test_an_unused_gpu_is_named_unless_the_user_chose_the_cpu(monkeypatch):
-    monkeypatch.setattr(hardware, "gpu_backend", lambda: "cuda")
+    monkeypatch.setattr(gpu_driver, "gpu_backend", lambda: "cuda")
     [notice] = explain_missing_gpu(LoadOptions())
     assert "fireside setup --backend cuda" in notice.text
     assert (

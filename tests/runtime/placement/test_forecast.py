@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from fireside.runtime.core import hardware
+from fireside.runtime.core import gpu_driver, hardware
 from fireside.runtime.core.settings import LoadOptions
 from fireside.runtime.engine.fitting import measure_problem
 from fireside.runtime.ipc.messages import Load
@@ -36,7 +36,7 @@ def simulate(tmp_path, monkeypatch):
         with monkeypatch.context() as patch:
             patch.setenv("PATH", str(root))
             patch.setattr(hardware, "ROOT", root)
-            patch.setattr(hardware, "gpu_backend", lambda: backend)
+            patch.setattr(gpu_driver, "gpu_backend", lambda: backend)
             patch.setattr(hardware, "total_memory", lambda: ram * GIB)
             return this_machine()
 

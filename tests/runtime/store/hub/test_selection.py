@@ -2,7 +2,7 @@
 
 import pytest
 
-from fireside.runtime.core import hardware
+from fireside.runtime.core import gpu_driver, hardware
 from fireside.runtime.core.errors import FiresideError, NotFound
 from fireside.runtime.install import probe
 from fireside.runtime.placement.sizes import Device
@@ -33,7 +33,7 @@ def simulate(monkeypatch):
     def memory(ram, backend="cpu", gpu=0, kind="discrete"):
         engine = probe.BindingsReport([Device("GPU0", "", kind, 0, int(gpu * 1e9))], True, "")
         monkeypatch.setattr(hardware, "total_memory", lambda: ram * 1e9)
-        monkeypatch.setattr(hardware, "gpu_backend", lambda: backend)
+        monkeypatch.setattr(gpu_driver, "gpu_backend", lambda: backend)
         monkeypatch.setattr(probe, "probe", lambda: engine)
 
     return memory
