@@ -12,9 +12,11 @@ GC_THRESHOLD = 200_000
 def main() -> None:
     gc.set_threshold(GC_THRESHOLD)
     from fireside.cli.root import run
+    from fireside.runtime.core import system
 
     sys.stdout = sys.stdout or open(os.devnull, "w")  # noqa: SIM115, PTH123
     sys.stderr = sys.stderr or open(os.devnull, "w")  # noqa: SIM115, PTH123
+    system.prepare_streams()
     # A model may write any character, whatever the locale.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")

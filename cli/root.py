@@ -1,6 +1,5 @@
 """The root command: load the subcommand, run it, and map errors to exit statuses."""
 
-import os
 import sys
 from functools import partial
 from importlib import import_module
@@ -14,6 +13,7 @@ from fireside.cli.options.help import write_help
 from fireside.cli.terminal import progress
 from fireside.cli.terminal.output import report, user_error
 from fireside.runtime import VERSION
+from fireside.runtime.core import child, system
 from fireside.runtime.core.errors import FiresideError, InvalidRequest
 
 FAILED = 1
@@ -61,7 +61,9 @@ class LazyCommands(TyperGroup):
         try:
             super().invoke(ctx)
             sys.stdout.flush()
-        except BrokenPipeError:
+        except OSError as error:
+            if not system.is_closed_pipe(error):
+                raise
             _redirect_stdout_to_null()
             raise typer.Exit(CLOSED_PIPE) from None
         finally:
@@ -110,7 +112,8 @@ def fireside(
 
 def run() -> int:
     try:
-        return build_command().main(prog_name="fireside", standalone_mode=False) or 0
+        # Left to read the arguments on Windows, typer would expand $NAME and * even in a prompt.
+        return build_command().main(sys.argv[1:], "fireside", standalone_mode=False) or 0
     except FiresideError as error:
         report(error)
         return WRONG_USAGE if isinstance(error, InvalidRequest) else FAILED
@@ -126,4 +129,4 @@ def run() -> int:
 
 def _redirect_stdout_to_null() -> None:
     """Keep Python's flush of stdout at exit from failing a second time."""
-    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    child.redirect_to_null(sys.stdout.fileno())

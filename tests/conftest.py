@@ -14,7 +14,7 @@ from fireside.runtime.ipc import discovery
 
 pytest_plugins = ["tests.support.session"]
 
-FIRESIDE = str(Path(sys.executable).with_name("fireside"))
+FIRESIDE = str(Path(sys.executable).with_name("fireside.exe" if system.IS_WINDOWS else "fireside"))
 # Every home shares this engine, and the CPU kernels that are compiled into this folder.
 ENGINE = os.environ[bindings.ENV_VAR] = str(bindings.require())
 Path(sys.prefix, "lib/fireside").mkdir(exist_ok=True)
@@ -40,6 +40,7 @@ def isolate(folder, monkeypatch):
     monkeypatch.setenv("FIRESIDE_ENGINE_INDEX", NO_INDEX)
     monkeypatch.setenv("FIRESIDE_KEEP_ALIVE", "60")
     monkeypatch.setenv("HOME", str(folder))
+    monkeypatch.setenv("USERPROFILE", str(folder))
     monkeypatch.setenv("HF_HOME", str(folder / "huggingface"))
     # Unset, it would leave Ollama's system-wide store to be read.
     monkeypatch.setenv("OLLAMA_MODELS", str(folder / ".ollama/models"))
@@ -51,7 +52,7 @@ def isolate(folder, monkeypatch):
 def fireside(*args, input="", **options):
     """Run the real command and return its finished process, with text output."""
     command = [FIRESIDE, *map(str, args)]
-    return subprocess.run(command, input=input, capture_output=True, text=True, **options)
+    return subprocess.run(command, input=input, capture_output=True, encoding="utf-8", **options)
 
 
 @pytest.fixture
@@ -74,6 +75,13 @@ def hub(home, monkeypatch):
     with Hub() as server:
         monkeypatch.setenv("HF_ENDPOINT", server.url)
         yield server
+
+
+def pytest_runtest_setup(item):
+    if system.IS_WINDOWS and (marker := item.get_closest_marker("posix")):
+        pytest.skip(*marker.args)
+    if not system.IS_WINDOWS and item.get_closest_marker("windows"):
+        pytest.skip("needs Windows")
 
 
 def pytest_addoption(parser):

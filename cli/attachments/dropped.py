@@ -2,20 +2,23 @@
 
 import os
 import re
-import shlex
 from contextlib import suppress
 from pathlib import Path
-from urllib.parse import unquote
 
 from fireside.cli.inputs.compose import is_image, read_image
 from fireside.cli.terminal.output import note, warn
+from fireside.runtime.core import system
 from fireside.templates.conversation import Image
 
-PATH_START = r"(?:file://|~|\.{1,2})?/"
-# A path in quotes, or bare with a backslash before each space.
+if system.IS_WINDOWS:
+    PATH_START, BARE_CHARACTER = r"(?:file://|[A-Za-z]:|~|\.{1,2}|\\)[/\\]", r"\S"
+else:
+    # A backslash goes before each space.
+    PATH_START, BARE_CHARACTER = r"(?:file://|~|\.{1,2})?/", r"(?:\\.|[^ \t\n\\])"
+# A path in quotes, or bare.
 PATH = re.compile(
     rf"""(?<!\S)(?:'{PATH_START}(?:[^'\n]|'\\''){{1,1000}}'|"{PATH_START}[^"\n]{{1,1000}}"|"""
-    rf"""{PATH_START}(?:\\.|[^ \t\n\\]){{1,1000}})"""
+    rf"""{PATH_START}{BARE_CHARACTER}{{1,1000}})"""
 )
 
 
@@ -24,7 +27,7 @@ def split_paths(typed: str) -> list[Path]:
     words = [typed]
     if not os.path.exists(_parse_path(typed)):  # noqa: PTH110 (Path's raises for long names)
         with suppress(ValueError):
-            words = shlex.split(typed)
+            words = system.split_command(typed)
     return [_parse_path(word) for word in words]
 
 
@@ -46,5 +49,7 @@ def attach_images(paths: list[Path], model: str, has_vision: bool) -> list[Image
 
 def _parse_path(word: str) -> Path:
     if word.startswith("file://"):
-        word = unquote(word.removeprefix("file://"))
+        from urllib.request import url2pathname
+
+        word = url2pathname(word.removeprefix("file://"))
     return Path(os.path.expanduser(word))  # noqa: PTH111 (Path's own raises for ~nobody)

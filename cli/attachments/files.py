@@ -105,7 +105,7 @@ def _no_files_error(source: Path, as_images: bool) -> InvalidRequest:
 
 
 def _names(files: Iterable[Path], folder: Path) -> str:
-    names = [str(file).removeprefix(f"{folder}/") for file in files]
+    names = [str(file).removeprefix(f"{folder}{os.sep}") for file in files]
     more = f" and {len(names) - MAX_NAMES_SHOWN:,} more" if len(names) > MAX_NAMES_SHOWN else ""
     return ", ".join(names[:MAX_NAMES_SHOWN]) + more
 

@@ -8,8 +8,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import BinaryIO
 
-from filelock import lock_descriptor
-
+from fireside.runtime.core import system
 from fireside.runtime.core.errors import InvalidRequest
 from fireside.runtime.core.files import atomic_write
 
@@ -21,7 +20,7 @@ class OutputFile:
 
     def __init__(self, path: Path, locks: ExitStack) -> None:
         self._path, self._locks = path, locks
-        self._lock(path.open("ab"))
+        self._lock(open(path, "ab", opener=system.open_file))  # noqa: SIM115
 
     def splice(self, changes: Iterable[tuple[range, bytes]]) -> None:
         """Replace these byte ranges, in order. If `changes` raises, those so far are made.
@@ -38,6 +37,7 @@ class OutputFile:
             mode = stat.S_IMODE(path.stat().st_mode)
             with atomic_write(path, mode) as new, path.open("rb") as old:
                 # A lock belongs to a file, and not to its name.
+                old_lock = self._locked_file
                 self._lock(os.fdopen(os.dup(new.fileno()), "ab"))
                 for span, data in ready:
                     while chunk := old.read(min(COPY_BYTES, span.start - old.tell())):
@@ -45,9 +45,13 @@ class OutputFile:
                     new.write(data)
                     old.seek(span.stop)
                 shutil.copyfileobj(old, new)
+                if system.IS_WINDOWS:
+                    # It cannot replace a file that is open, so it cannot replace another batch's.
+                    old_lock.close()
 
     def _lock(self, file: BinaryIO) -> None:
-        if not lock_descriptor(self._locks.enter_context(file).fileno(), blocking=False):
+        self._locked_file = self._locks.enter_context(file)
+        if not system.try_lock(file):
             raise InvalidRequest(
                 f"another batch is writing {self._path}", "wait for it, or write to another file"
             )

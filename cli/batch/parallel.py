@@ -14,6 +14,7 @@ from fireside.cli.turn import loading
 from fireside.cli.turn.result import TurnResult
 from fireside.cli.turn.runner import Turn
 from fireside.cli.turn.settings import ChatSettings
+from fireside.runtime.core import waiting
 from fireside.runtime.core.status import ModelStatus
 from fireside.templates.conversation import Message
 
@@ -75,5 +76,5 @@ def map_in_order(
         pending.put(None)
 
     Thread(target=feed, daemon=True).start()
-    while future := pending.get():
-        yield future.result()
+    while future := waiting.get(pending):
+        yield waiting.result(future)

@@ -3,6 +3,7 @@
 import shutil
 import sys
 import time
+from pathlib import PurePath
 from typing import Annotated
 
 import typer
@@ -114,7 +115,7 @@ def _print_summaries(found: list[chats.ChatSummary], json: bool, empty_note: str
     rows = [["ID", "WHEN", "MODEL", "TURNS", "TEXT"]]
     for chat in found:
         when = time.strftime("%Y-%m-%d %H:%M", time.localtime(chat.updated))
-        rows.append([chat.id, when, chat.model.rpartition("/")[2], str(chat.turns), chat.label])
+        rows.append([chat.id, when, PurePath(chat.model).name, str(chat.turns), chat.label])
     for line in table(rows):
         if sys.stdout.isatty():
             from rich.cells import set_cell_size

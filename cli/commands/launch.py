@@ -1,7 +1,6 @@
 """`fireside launch`: a coding agent, started on a local model."""
 
 import os
-import shutil
 import subprocess
 import tempfile
 from functools import partial
@@ -78,20 +77,17 @@ def launch(
         variables = _model_variables(status) | {"file": str(file)}
         variables |= {"url": endpoint.url, "key": endpoint.key, "model": endpoint.model}
         file.write_text(render(agent.file, variables), encoding="utf-8")
-        args = [
-            program,
-            *(render(arg, variables) for arg in agent.args),
-            *context.meta["agent_args"],
-        ]
-        env = {variable: render(value, variables) for variable, value in agent.env.items()}
-        start = partial(subprocess.Popen, args, env=os.environ | _bypass_proxies() | env)
+        args = [render(arg, variables) for arg in agent.args] + context.meta["agent_args"]
+        command, env = system.program_command([program, *args])
+        env |= {variable: render(value, variables) for variable, value in agent.env.items()}
+        start = partial(subprocess.Popen, command, env=os.environ | _bypass_proxies() | env)
         raise typer.Exit(system.run_in_foreground(start))
 
 
 def _find_agent(name: str) -> tuple[Agent, str]:
     if not (agent := AGENTS.get(name)):
         raise InvalidRequest(f"there is no agent named {name!r}", f"choose {', '.join(AGENTS)}")
-    if not (program := shutil.which(name)):
+    if not (program := system.find_program(name)):
         raise NotFound(f"{name} is not installed, or not on the PATH", f"run `{agent.install}`")
     return agent, program
 

@@ -10,6 +10,7 @@ from typing import Annotated, BinaryIO, NoReturn
 import typer
 
 from fireside.cli.terminal.output import note
+from fireside.runtime.core import system
 from fireside.runtime.core.text import printable
 
 commands = typer.Typer()
@@ -73,7 +74,7 @@ def _follow(path: Path, file: BinaryIO | None) -> NoReturn:
 
 def _open(path: Path) -> BinaryIO | None:
     try:
-        return path.open("rb")
+        return open(path, "rb", opener=system.open_file)
     except FileNotFoundError:
         return None
 

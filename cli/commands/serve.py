@@ -39,8 +39,6 @@ def serve(
       fireside serve qwen3.5:4b --port 11434 --ctx 16384 --keep-alive 600
       fireside serve --host 0.0.0.0
     """
-    import asyncio
-
     from fireside.cli.bindings import ensure_bindings
     from fireside.runtime.core import logfile
     from fireside.runtime.models.resolver import ServeOptions
@@ -60,7 +58,7 @@ def serve(
             name, load, template, catch_all, not no_disk_cache, serving.keep_alive
         )
         ensure_bindings()
-        asyncio.run(run.serve(options, access))
+        run.until_done(run.serve(options, access))
     except (FiresideError, OSError) as error:
         # Under a service manager, nobody sees stderr.
         logfile.append(f"error: {user_error(error)}")

@@ -21,7 +21,7 @@ from fireside.cli.service.launchd import Launchd
 from fireside.cli.service.manager import Manager
 from fireside.cli.service.systemd import Systemd
 from fireside.cli.terminal.output import note, warn
-from fireside.runtime.core import config
+from fireside.runtime.core import config, system
 from fireside.runtime.core.errors import FiresideError, InvalidRequest
 from fireside.runtime.core.settings import Serving, set_fields
 from fireside.runtime.core.text import printable
@@ -128,6 +128,8 @@ def remove() -> None:
 
 
 def _find_manager() -> Manager:
+    if system.IS_WINDOWS:
+        raise FiresideError("Windows has no such service: have Task Scheduler run `fireside serve`")
     if shutil.which("launchctl"):
         return Launchd()
     if shutil.which("systemctl"):

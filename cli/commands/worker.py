@@ -7,9 +7,10 @@ import typer
 
 from fireside.cli.options.serving import PrintKey, key_for_stderr
 from fireside.cli.terminal.output import note, warn
-from fireside.runtime.core import config, keys
+from fireside.runtime.core import config, keys, system
 from fireside.runtime.core.errors import FiresideError
 from fireside.runtime.core.units import size
+from fireside.runtime.workers import NO_WORKERS_ON_WINDOWS
 
 commands = typer.Typer()
 
@@ -29,6 +30,8 @@ def worker(
 
     Callers need its key: FIRESIDE_WORKER_KEY, `worker_key` in config.toml, or one that it makes.
     """
+    if system.IS_WINDOWS:
+        raise FiresideError(NO_WORKERS_ON_WINDOWS)
     import socket
 
     from fireside.cli.bindings import ensure_bindings

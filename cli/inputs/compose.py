@@ -102,7 +102,7 @@ def read_image(path: Path) -> Image:
 
 
 def stdin_is_terminal() -> bool:
-    return os.isatty(0)
+    return sys.stdin is not None and sys.stdin.isatty()
 
 
 def read_piped_text(has_prompt: bool, encoding: str | None = None, *, partial: bool = False) -> str:

@@ -8,6 +8,7 @@ from itertools import islice
 from pathlib import Path
 
 from fireside.cli.inputs.files import report_read_errors
+from fireside.runtime.core import system
 from fireside.runtime.core.errors import InvalidRequest
 
 MAX_FILES = 20_000
@@ -24,7 +25,7 @@ def list_files(folder_or_glob: Path) -> list[Path]:
     """List the files of a folder or a glob, sorted by name.
 
     The path up to the first wildcard is always entered. Below it, files that git ignores are left
-    out, and so are symbolic links, which could lead to files that nobody meant to send.
+    out, and so are links, which could lead to files that nobody meant to send.
     """
     top = next(path for path in [folder_or_glob, *folder_or_glob.parents] if not is_glob(path))
     if not os.path.isdir(top):  # noqa: PTH112 (Path.is_dir raises PermissionError)
@@ -60,24 +61,26 @@ def _scan(
     files, subfolders = [], {}
     with report_read_errors(folder), os.scandir(folder) as entries:
         for entry in entries:
-            remainders = {rest for each in patterns for rest in _match_segment(each, entry.name)}
-            if entry.is_file(follow_symlinks=False) and () in remainders:
+            if system.is_link(entry):
+                continue
+            remainders = {rest for each in patterns for rest in _match_segment(each, entry)}
+            if entry.is_file() and () in remainders:
                 files.append(folder / entry.name)
             if has_globstar:
                 # `**/test*` means files of that name, where `test*` takes whole folders too.
                 remainders.discard(())
-            if entry.is_dir(follow_symlinks=False) and remainders and entry.name != ".git":
+            if entry.is_dir() and remainders and entry.name != ".git":
                 subfolders[folder / entry.name] = remainders
     return files, subfolders
 
 
-def _match_segment(pattern: Segments, name: str) -> Iterator[Segments]:
-    """Yield each remainder of the pattern after `name`. Only a dot matches a hidden name."""
-    is_hidden = name.startswith(".")
+def _match_segment(pattern: Segments, entry: os.DirEntry[str]) -> Iterator[Segments]:
+    """Yield each remainder of the pattern after `entry`. `*` matches no hidden one."""
+    is_hidden = system.is_hidden(entry)
     first = pattern[0] if pattern else "*"
     if first == "**":
         if not is_hidden:
             yield pattern
-        yield from _match_segment(pattern[1:], name)
-    elif fnmatch(name, first) and (first.startswith(".") or not is_hidden):
+        yield from _match_segment(pattern[1:], entry)
+    elif fnmatch(entry.name, first) and (not is_hidden or first[0] == "." or first == entry.name):
         yield pattern[1:]

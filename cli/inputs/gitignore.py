@@ -6,6 +6,7 @@ import subprocess
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from fireside.runtime.core import system
 from fireside.runtime.core.errors import InvalidRequest
 
 HINT = "name the files themselves, which are always read"
@@ -53,15 +54,14 @@ def list_unignored(folder: Path, root: Path, recursive: bool) -> set[Path]:
 
 def _run_git(folder: Path, *arguments: str) -> str:
     """Run git. Even a warning is a refusal, since it may be of an ignore file that was not read."""
+    cause = f"cannot tell what git ignores in {folder}"
+    if not (git := system.find_program("git")):
+        raise InvalidRequest(f"{cause}: git is not installed", f"install it, or {HINT}")
     # A repository's own config could name a program as its file system monitor.
-    command = ["git", "-C", str(folder), "-c", "core.fsmonitor=", *arguments]
+    command = [git, "-C", str(folder), "-c", "core.fsmonitor=", *arguments]
     # In a git hook, variables such as GIT_DIR would point at another work tree.
     env = {name: value for name, value in os.environ.items() if not re.match("GIT_(?!CONF)", name)}
-    cause = f"cannot tell what git ignores in {folder}"
-    try:
-        result = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, env=env)
-    except FileNotFoundError:
-        raise InvalidRequest(f"{cause}: git is not installed", f"install it, or {HINT}") from None
+    result = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, env=env)
     if result.returncode or result.stderr:
         raise InvalidRequest(f"{cause}: {os.fsdecode(result.stderr).strip()}", HINT)
     return os.fsdecode(result.stdout)

@@ -41,6 +41,7 @@ def _file_id(file: int | Path | str) -> tuple[int, int] | None:
     """Get a regular file's device and inode. Other files may safely be read and written."""
     with suppress(OSError):
         status = os.stat(file)  # noqa: PTH116 (may be a descriptor)
-        if stat.S_ISREG(status.st_mode):
+        # Some of Windows' network and cloud drives give every file the inode 0.
+        if stat.S_ISREG(status.st_mode) and status.st_ino:
             return status.st_dev, status.st_ino
     return None

@@ -1,6 +1,5 @@
 """Open the input of `batch`, `embed` or `rerank`: detect its format, and read its rows."""
 
-import os
 import re
 from codecs import BOM_UTF8
 from collections.abc import Collection, Iterator
@@ -11,6 +10,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from fireside.cli.inputs.compose import stdin_is_terminal
 from fireside.cli.inputs.header import MAX_TITLE_ROWS
 from fireside.cli.inputs.json_rows import array_rows, line_rows
 from fireside.cli.inputs.row import Row, normalize_name
@@ -62,7 +62,7 @@ class Rows:
         """
         if path == Path("-"):
             path = None
-        if path is None and os.isatty(0):
+        if path is None and stdin_is_terminal():
             raise InvalidRequest("there is no input", f"name a file, or pipe in one {key} a line")
         source = Source(path, dialect.encoding)
         if all_columns:

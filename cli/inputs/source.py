@@ -9,7 +9,7 @@ import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO, TextIO
+from typing import IO, TextIO
 
 from fireside.cli.inputs.files import detect_encoding, report_read_errors
 from fireside.cli.inputs.overlap import register_input
@@ -33,7 +33,7 @@ class Source:
             raw = io.FileIO(path or 0, closefd=bool(path))
             register_input(raw.fileno(), self.name)
             buffered = io.BufferedReader(raw, SAMPLE_BYTES)
-            self._file: BinaryIO = buffered
+            self._file: IO[bytes] = buffered
             # The offset at which each pass starts. It is None for a pipe, which is read once.
             self._start_offset = (
                 raw.tell() if stat.S_ISREG(os.fstat(raw.fileno()).st_mode) else None
@@ -71,7 +71,7 @@ class Source:
             if self._detected_encoding == "utf-8":
                 self._detected_encoding = ""
 
-    def rewind(self) -> BinaryIO:
+    def rewind(self) -> IO[bytes]:
         """Seek back to the start, unless this is a pipe, and return the file."""
         if self._start_offset is not None:
             self._file.seek(self._start_offset)

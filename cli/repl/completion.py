@@ -1,6 +1,7 @@
 """What Tab offers in an interactive chat: commands, and their words, models and paths."""
 
 from collections.abc import Iterable
+from pathlib import PurePath
 
 from prompt_toolkit.completion import CompleteEvent, Completer, Completion, PathCompleter
 from prompt_toolkit.document import Document
@@ -27,8 +28,8 @@ class SlashCompleter(Completer):
                 for known, command in COMMANDS.items()
                 if known.startswith(name)
             ]
-        model_file = name == "/model" and typed.startswith(("/", ".", "~"))
-        if name in ("/file", "/image", "/export") or model_file:
+        is_path = typed.startswith((".", "~")) or bool(PurePath(typed).root)
+        if name in ("/file", "/image", "/export") or (name == "/model" and is_path):
             # The whole text may be one path with spaces in it, or else its last word is one.
             paths = PathCompleter(expanduser=True)
             whole = list(paths.get_completions(Document(typed), event))

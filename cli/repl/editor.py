@@ -2,9 +2,7 @@
 
 import os
 import re
-import shlex
 import shutil
-import subprocess
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -20,6 +18,7 @@ from prompt_toolkit.styles import Style
 
 from fireside.cli.inputs.files import read_text
 from fireside.cli.terminal.screen import format_status_bar
+from fireside.runtime.core import system
 from fireside.runtime.core.errors import FiresideError
 
 QUOTES = '"""'
@@ -81,7 +80,9 @@ class Editor:
         # Read each time, since another terminal may delete a chat.
         earlier = [text for text in self._read_history() if text not in self._typed]
         self.prompt.default_buffer.history = InMemoryHistory(earlier + self._typed)
-        text = self.prompt.prompt()
+        # Windows' console delivers an emoji as two surrogates, which this joins.
+        typed = self.prompt.prompt().encode("utf-16", "surrogatepass")
+        text = typed.decode("utf-16", "surrogatepass")
         if self._typed[-1:] != [text]:
             self._typed.append(text)
         if self._starts_pasted(text):
@@ -114,12 +115,11 @@ def strip_triple_quotes(text: str) -> str:
 
 def edit_in_editor(text: str) -> str:
     """Open `text` in the user's editor, and return what they save."""
-    editor = os.environ.get("VISUAL") or os.environ.get("EDITOR") or "vi"
+    editor = os.environ.get("VISUAL") or os.environ.get("EDITOR") or system.DEFAULT_EDITOR
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "message.md")
         file.write_text(text, encoding="utf-8")
-        # Through the shell, as git does, since the variable may hold arguments.
-        if status := subprocess.call(f"{editor} {shlex.quote(str(file))}", shell=True):
+        if status := system.run_editor(editor, file):
             raise FiresideError(
                 f"{editor} ended with status {status}, so nothing was sent",
                 "set EDITOR to choose another editor",

@@ -3,6 +3,7 @@
 import shutil
 import sys
 import time
+from pathlib import PurePath
 
 from prompt_toolkit import Application
 from prompt_toolkit.buffer import Buffer
@@ -80,7 +81,7 @@ class Picker:
         cells = [
             [
                 time.strftime("%b %d %H:%M", time.localtime(chat.updated)),
-                chat.model.rpartition("/")[2][:20],
+                PurePath(chat.model).name[:20],
                 chat.label,
             ]
             for chat in found[first : first + height]

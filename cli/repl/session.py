@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
+from pathlib import PurePath
 
 from msgspec.structs import replace
 
@@ -173,7 +174,7 @@ class Session:
             self._record_save_result(error)
 
     def status_bar(self) -> list[str]:
-        name = printable(self.chat.model).rpartition("/")[2]
+        name = PurePath(printable(self.chat.model)).name
         tokens = f"{self.frontend.context_tokens:,}/{self.status.ctx:,} tokens"
         parts = [name, self.status.device, tokens]
         if self.status.thinks:

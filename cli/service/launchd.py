@@ -1,6 +1,5 @@
 """The service as a launchd agent, on macOS."""
 
-import os
 import plistlib
 import re
 import time
@@ -10,6 +9,7 @@ from xml.parsers.expat import ExpatError
 from msgspec import ValidationError, convert
 
 from fireside.cli.service.manager import MARKER, POLL_INTERVAL_S, STOP_TIMEOUT_S, Manager, call
+from fireside.runtime.core import system
 from fireside.runtime.core.errors import FiresideError
 
 LABEL = "fireside.serve"
@@ -19,7 +19,7 @@ class Launchd(Manager):
     lifetime = "it starts when you log in"
 
     def __init__(self) -> None:
-        self._domain = f"gui/{os.getuid()}"
+        self._domain = f"gui/{system.user_id()}"
         self._target = f"{self._domain}/{LABEL}"
         self.file = Path.home() / f"Library/LaunchAgents/{LABEL}.plist"
 

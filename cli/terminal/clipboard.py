@@ -10,25 +10,16 @@ from fireside.runtime.core import system
 
 def copy(text: str) -> bool:
     """Copy `text`. False means that it went to the terminal, which does not confirm a copy."""
-    data = text.encode(errors="replace")
-    # Apple's Terminal and GNOME's ignore OSC 52, so a desktop's own program comes first.
+    # Apple's Terminal and GNOME's ignore OSC 52, so a desktop's own clipboard comes first.
     over_ssh = os.environ.get("SSH_CONNECTION") or os.environ.get("SSH_TTY")
-    if not over_ssh and any(_pipe_to(program, data) for program in system.clipboard_commands()):
+    if not over_ssh and system.copy_to_clipboard(text):
         return True
     # OSC 52 travels with the screen's text, so it works over SSH.
+    data = text.encode(errors="replace")
     print(f"\x1b]52;c;{b2a_base64(data, newline=False).decode()}\x07", end="", flush=True)
     # By default tmux drops that sequence from a program, but sends it on for a buffer of its own.
     if os.environ.get("TMUX"):
-        _pipe_to(["tmux", "load-buffer", "-w", "-"], data)
-    return False
-
-
-def _pipe_to(program: list[str], data: bytes) -> bool:
-    # These programs stay on to serve the clipboard: they must hold no pipe, and get no Ctrl-C.
-    with suppress(OSError, subprocess.SubprocessError):
-        quiet = subprocess.DEVNULL
-        done = subprocess.run(
-            program, input=data, stdout=quiet, stderr=quiet, timeout=5, **system.DETACHED
-        )
-        return done.returncode == 0
+        with suppress(OSError, subprocess.SubprocessError):
+            load_buffer = ["tmux", "load-buffer", "-w", "-"]
+            subprocess.run(load_buffer, input=data, capture_output=True, timeout=5)
     return False

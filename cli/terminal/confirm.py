@@ -1,6 +1,5 @@
 """A question to the user in the middle of a command, on the terminal even if stdin is a pipe."""
 
-import os
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -41,7 +40,7 @@ def _keyboard() -> Iterator[Input | None]:
     with ExitStack() as stack:
         tty = None
         with suppress(OSError):
-            tty = sys.stdin if os.isatty(0) else stack.enter_context(system.TERMINAL_PATH.open())
+            tty = stack.enter_context(system.open_terminal())
         if tty is None or not sys.stderr.isatty():
             yield None
             return

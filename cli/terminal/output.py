@@ -9,6 +9,7 @@ from collections.abc import Callable
 from msgspec import json
 
 from fireside.cli.terminal import progress
+from fireside.runtime.core import system
 from fireside.runtime.core.errors import FiresideError
 from fireside.runtime.core.text import printable
 from fireside.templates.events import Notice
@@ -64,9 +65,9 @@ def for_each_name(names: list[str], work: Callable[[str], None], past_tense: str
     for name in names:
         try:
             work(name)
-        except BrokenPipeError:
-            raise
         except (FiresideError, OSError) as error:
+            if isinstance(error, OSError) and system.is_closed_pipe(error):
+                raise
             report(user_error(error))
             failed.append(name)
     if failed:
@@ -80,7 +81,7 @@ def user_error(error: FiresideError | OSError) -> FiresideError:
         return error
     where = f"{error.filename}: " if error.filename else ""
     is_denied = error.errno in (errno.EACCES, errno.EROFS)
-    hint = "make it and its folder writable for you, or use another place" if is_denied else ""
+    hint = system.DENIED_HINT if is_denied else ""
     return FiresideError(f"{where}{error.strerror or error}", hint)
 
 

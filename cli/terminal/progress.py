@@ -150,7 +150,8 @@ def _hide() -> None:
 def _console() -> "Console":
     from rich.console import Console
 
-    return Console(stderr=True)
+    # On Windows rich asks stdout whether escape codes work, though that may be a pipe.
+    return Console(stderr=True, legacy_windows=False)
 
 
 def is_terminal() -> bool:

@@ -3,7 +3,7 @@
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
-from typing import Any, TextIO
+from typing import Any
 from urllib.parse import urlsplit
 
 from mcp import Client, MCPError, types
@@ -24,9 +24,7 @@ UNSUPPORTED_STATUSES = (400, 404, 405, 406)
 
 
 @asynccontextmanager
-async def open_client(
-    source: ToolSource, http: HttpTransports, log: TextIO
-) -> AsyncIterator[Client]:
+async def open_client(source: ToolSource, http: HttpTransports, log: Any) -> AsyncIterator[Client]:
     """Connect, trying the next transport or handshake whenever one is unsupported."""
     refusals: list[tuple[Exception, int | None]] = []
     async with AsyncExitStack() as stack:
@@ -72,7 +70,7 @@ def root_cause(error: BaseException) -> BaseException:
 
 
 def _attempts(
-    source: ToolSource, http: HttpTransports, log: TextIO
+    source: ToolSource, http: HttpTransports, log: Any
 ) -> list[tuple[Callable[[], Any], str]]:
     """List the transports and the SDK's modes, in the order to try them.
 

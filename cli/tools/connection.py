@@ -19,6 +19,7 @@ from fireside.cli.tools.client import call_tool, list_tools, open_client, root_c
 from fireside.cli.tools.sources import ToolSource
 from fireside.cli.tools.transports import HttpTransports, withheld_network_variables
 from fireside.cli.tools.variables import mask
+from fireside.runtime.core import waiting
 from fireside.runtime.core.errors import FiresideError
 from fireside.templates.conversation import Tool
 
@@ -52,7 +53,7 @@ class Connection:
     def wait(self) -> Client:
         """Wait until the server is ready."""
         try:
-            return self._ready.result(START_TIMEOUT_S)
+            return waiting.result(self._ready, START_TIMEOUT_S)
         except Exception as error:
             self.close()
             raise self._start_error(error) from None
@@ -134,7 +135,7 @@ class Connection:
         self._http.error_status = None
         future = self._portal.start_task_soon(request, *args)
         try:
-            return future.result(timeout_s)
+            return waiting.result(future, timeout_s)
         finally:
             future.cancel()
 

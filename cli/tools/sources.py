@@ -2,7 +2,6 @@
 
 import os
 import re
-import shlex
 import sys
 from base64 import b64encode
 from pathlib import Path
@@ -11,7 +10,7 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 from msgspec import Struct, structs
 
 from fireside.cli.tools.variables import expand, referenced_values
-from fireside.runtime.core import config
+from fireside.runtime.core import config, system
 from fireside.runtime.core.config import McpServer
 from fireside.runtime.core.errors import InvalidRequest
 from fireside.runtime.core.presets import ToolOptions
@@ -108,7 +107,7 @@ def _split_command(server: McpServer) -> McpServer:
         return server
     env = dict(server.env)
     try:
-        words = shlex.split(server.command)
+        words = system.split_command(server.command)
         while words and ASSIGNMENT.match(words[0]):
             key, _, env[key] = words.pop(0).partition("=")
         command, *args = map(os.path.expanduser, words)
@@ -122,7 +121,7 @@ def _split_command(server: McpServer) -> McpServer:
 
 
 def _program_name(server: McpServer) -> str:
-    name = Path(server.command).name
+    name = re.sub(r"(?i)\.(exe|cmd)$", "", Path(server.command).name)
     if not LAUNCHER.fullmatch(name):
         return name
     operands = (word for word in server.args if word[:1] != "-" and "://" not in word)

@@ -14,6 +14,8 @@ from contextlib import suppress
 
 import psutil
 
+assert sys.platform != "win32"
+
 # The time for the server to exit by itself, and then to obey SIGTERM. The sum is less than the 2 s
 # after which the SDK would kill this process.
 EXIT_TIMEOUT_S = 0.5

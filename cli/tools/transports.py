@@ -5,7 +5,8 @@ import re
 import sys
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from typing import Any, TextIO
+from pathlib import Path
+from typing import Any
 
 import httpx2
 from mcp import StdioServerParameters, stdio_client
@@ -13,7 +14,6 @@ from mcp.client.sse import sse_client
 from mcp.client.stdio import get_default_environment
 from mcp.client.streamable_http import streamable_http_client
 
-from fireside.cli.tools import supervisor
 from fireside.cli.tools.sources import ToolSource
 from fireside.runtime.core import system
 from fireside.runtime.core.config import McpServer
@@ -30,14 +30,21 @@ NETWORK_VARIABLE = re.compile(
 MAX_EVENT_BYTES = 64 * 2**20
 
 
-def stdio(source: ToolSource, log: TextIO) -> Any:
+def stdio(source: ToolSource, log: Any) -> Any:
     """Start a server with the SDK's short list of variables and its own `env`."""
     server = source.server
     # Functions are the user's own code, so they get the environment that a script would.
     env = dict(os.environ) if source.is_functions else get_default_environment() | server.env
     command = [server.command, *server.args]
-    # On Windows the SDK uses a job object, which ends the whole tree however fireside exits.
-    if not system.IS_WINDOWS:
+    if sys.platform == "win32":
+        # There the SDK uses a job object, which ends the whole tree however fireside exits.
+        if server.cwd and Path(server.command).name != server.command:
+            command[0] = str(Path(server.cwd, server.command))
+        command, variables = system.program_command(command, env.get("PATH"))
+        env |= variables
+    else:
+        from fireside.cli.tools import supervisor
+
         command = [sys.executable, "-P", "-m", supervisor.__name__, *command]
         env = {supervisor.SERVER_VARIABLE_PREFIX + name: value for name, value in env.items()}
         env |= {name: os.environ[name] for name in PYTHON_VARIABLES if name in os.environ}

@@ -1,10 +1,9 @@
 """Run the tool calls of one reply: check each, get it approved, and fit its result in context."""
 
-import shlex
-
 from fireside.cli.tools.approvals import name_to_approve
 from fireside.cli.tools.toolset import Toolset
 from fireside.cli.turn.frontend import Frontend
+from fireside.runtime.core import system
 from fireside.runtime.core.errors import FiresideError
 from fireside.templates.conversation import Call, Message
 
@@ -64,7 +63,7 @@ def _get_approval(name: str, toolset: Toolset, frontend: Frontend) -> bool:
         flag_value = name_to_approve(toolset.offered[name], list(toolset.offered.values()))
         raise FiresideError(
             f"the model called {name}, and there is no terminal to ask whether it may run",
-            f"allow it with --approve {shlex.quote(flag_value)}, or every tool with --approve all",
+            f"allow it with --approve {system.quote(flag_value)}, or every tool with --approve all",
         )
     if choice == "always":
         toolset.approve_always(name)

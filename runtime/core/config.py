@@ -5,16 +5,16 @@ Its errors name the file's path. A server only logs them, and never sends them t
 
 import os
 import re
-import shlex
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from msgspec import Struct, ValidationError, convert, structs
 
+from fireside.runtime.core import system
 from fireside.runtime.core.encoding import decode
 from fireside.runtime.core.errors import FiresideError, InvalidRequest
-from fireside.runtime.core.model_name import ModelName
+from fireside.runtime.core.model_name import RELATIVE_PREFIXES, ModelName
 from fireside.runtime.core.paths import config_file
 from fireside.runtime.core.presets import (
     GROUPS,
@@ -239,8 +239,8 @@ def _parse_mcp_server(table: Table, folder: Path, where: str) -> McpServer:
         raise FiresideError(f"{where} must be either a command or a URL", hint)
     command = server.command
     # Left relative, it would start whatever has that name in the user's working folder.
-    if command.startswith(("./", "../")) and not server.cwd:
-        command = f"{shlex.quote(str(folder))}/{command}"
+    if command.startswith(RELATIVE_PREFIXES) and not server.cwd:
+        command = f"{system.quote(str(folder))}/{command}"
     return structs.replace(
         server, command=command, cwd=server.cwd and absolute_path(server.cwd, folder)
     )

@@ -3,10 +3,14 @@
 import contextlib
 import os
 import re
+import sys
 from pathlib import Path
 from typing import Any
 
 from fireside.runtime.core import system
+
+if sys.platform == "win32":
+    from fireside.runtime.core.system.windows import processor
 
 # Tests put a simulated machine's /proc, /sys and /dev here.
 ROOT = Path("/")
@@ -18,6 +22,10 @@ def num_cores() -> int:
         # Every step would wait for a thread on an efficiency core. Intel Macs lack the first key.
         keys = ["hw.perflevel0.physicalcpu", "hw.physicalcpu"]
         return int(program_output("/usr/sbin/sysctl", "-n", *keys).split()[0])
+    if sys.platform == "win32":
+        import psutil
+
+        return min(processor.num_performance_cores(), len(psutil.Process().cpu_affinity()))
     cpus = ROOT / "sys/devices/system/cpu"
     allowed = os.sched_getaffinity(0)
     physical = {
@@ -28,7 +36,9 @@ def num_cores() -> int:
 
 
 def total_memory() -> int:
-    installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    import psutil
+
+    installed = psutil.virtual_memory().total
     return min([installed, *(limit for limit, _ in _memory_limits())])
 
 
@@ -46,6 +56,8 @@ def free_memory(models_bytes: int = 0) -> int:
         # but only until that has been idle for three minutes. The system wires about a tenth.
         used_bytes = max(memory.wired, models_bytes + memory.total // 10 if models_bytes else 0)
         return max(0, int(memory.total - used_bytes))
+    if system.IS_WINDOWS:
+        return int(memory.available)
     # Linux counts mapped files as available, and a loaded model is one.
     counts = dict(line.split()[:2] for line in read(ROOT / "proc/meminfo").splitlines())
     mapped = max(0, int(counts["Mapped:"]) - int(counts["Shmem:"])) * 1024
@@ -73,6 +85,8 @@ def processor_line() -> str:
 
 
 def processor_features() -> list[str]:
+    if sys.platform == "win32":
+        return processor.features()
     return processor_line().partition(":")[2].split()
 
 

@@ -6,9 +6,9 @@ from typing import Literal
 
 import msgspec
 
+from fireside.runtime.core import system
 from fireside.runtime.core.errors import FiresideError, InvalidRequest
 from fireside.runtime.core.paths import data_dir
-from fireside.runtime.core.system import is_private
 
 Purpose = Literal["api", "worker", "callers"]
 API_VARIABLE, WORKER_VARIABLE = "FIRESIDE_API_KEY", "FIRESIDE_WORKER_KEY"
@@ -68,13 +68,13 @@ def for_workers(user_key: str | None) -> str:
 
 def _read() -> dict[str, str]:
     try:
-        status, content = path().stat(), path().read_bytes()
+        content = path().read_bytes()
     except FileNotFoundError:
         return {}
-    if not is_private(status):
+    if not system.is_private(path()):
         raise FiresideError(
             "other users have access to the file of keys",
-            "run `chmod 600` on it, or delete it to have new keys made",
+            f"{system.PRIVACY_HINT}, or delete it to have new keys made",
             private=str(path()),
         )
     try:

@@ -9,7 +9,6 @@ import os
 import pickle
 import signal
 import subprocess
-import sys
 import threading
 import time
 from collections.abc import Callable
@@ -20,6 +19,7 @@ from typing import IO, Any, NoReturn, TypeVar, cast, get_type_hints
 
 from msgspec import Raw, Struct, msgpack
 
+from fireside.runtime.core.child import python_command, take_pipes
 from fireside.runtime.core.errors import Failure, FiresideError
 
 # A child that holds more than this after a call is not kept for the next.
@@ -97,9 +97,11 @@ class LimitedProcess:
 
 
 def _start() -> subprocess.Popen[bytes]:
+    command, environment = python_command(__name__)
     # stderr is dropped, because libraries quote their input in warnings.
     return subprocess.Popen(
-        [sys.executable, "-P", "-m", __name__],
+        command,
+        env=environment,
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.DEVNULL,
@@ -142,11 +144,9 @@ def _usage(child: subprocess.Popen[bytes]) -> tuple[float, int]:
 def _serve() -> NoReturn:
     """Answer calls, in the child, until the parent exits."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    # Replies get a descriptor of their own, so that nothing a library prints can corrupt one.
-    replies = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)
+    requests, replies = take_pipes()
     calls: SimpleQueue[tuple[Any, ...]] = SimpleQueue()
-    threading.Thread(target=_receive, args=(sys.stdin.buffer, calls), daemon=True).start()
+    threading.Thread(target=_receive, args=(requests, calls), daemon=True).start()
     try:
         while True:
             reply = _answer(*calls.get())
@@ -154,7 +154,7 @@ def _serve() -> NoReturn:
             replies.write(reply)
             replies.flush()
     finally:
-        # Python's own exit would wait for the thread's lock on stdin, and then abort.
+        # Python's own exit would wait for the thread's lock on the pipe, and then abort.
         os._exit(1)
 
 

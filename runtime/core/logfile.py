@@ -1,7 +1,6 @@
 """The log that all of a home's servers write to: two files of a bounded size, with dated lines."""
 
 import logging
-import os
 from contextlib import suppress
 from functools import partial
 from io import FileIO, TextIOWrapper
@@ -10,6 +9,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from fireside.runtime.core import system
 from fireside.runtime.core.paths import cache_dir
 from fireside.runtime.core.text import printable
 
@@ -27,7 +27,7 @@ def backup_path() -> Path:
 
 def open_for_append(file: Path) -> FileIO:
     file.parent.mkdir(parents=True, exist_ok=True)
-    return FileIO(file, "a", opener=partial(os.open, mode=0o600))
+    return FileIO(file, "a", opener=partial(system.open_file, mode=0o600))
 
 
 class PlainFormatter(logging.Formatter):

@@ -2,8 +2,10 @@
 
 import os
 import re
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import NamedTuple
+
+RELATIVE_PREFIXES = ("./", "../", f".{os.sep}", f"..{os.sep}")
 
 
 class ModelName(NamedTuple):
@@ -21,7 +23,7 @@ class ModelName(NamedTuple):
         """Split off the adapter. With `folder`, also resolve a path that was written there."""
         model, _, adapter = text.rpartition("+")
         # A plus may also be a part of a file's or a folder's name.
-        if not model or not adapter or "/" in adapter or _has_gguf_suffix(text):
+        if not model or not adapter or PurePath(adapter).name != adapter or _has_gguf_suffix(text):
             model, adapter = text, ""
         if folder is not None and _is_written_as_path(model, folder):
             expanded = os.path.expanduser(model)  # noqa: PTH111 (Path's raises for ~nobody)
@@ -37,7 +39,7 @@ class ModelName(NamedTuple):
 
 
 def _is_written_as_path(text: str, folder: Path) -> bool:
-    if text.startswith(("/", "./", "../", "~")):
+    if text.startswith(("~", *RELATIVE_PREFIXES)) or PurePath(text).root:
         return True
     if not _has_gguf_suffix(text):
         return False

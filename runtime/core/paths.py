@@ -23,5 +23,6 @@ def _folder(subfolder: str, platformdirs_name: str) -> Path:
         return Path(home).expanduser().resolve() / subfolder
     import platformdirs
 
-    folder: Path = getattr(platformdirs.PlatformDirs("fireside"), platformdirs_name)
+    folders = platformdirs.PlatformDirs("fireside", appauthor=False)
+    folder: Path = getattr(folders, platformdirs_name)
     return folder

@@ -6,6 +6,7 @@ import traceback
 from collections.abc import Callable
 from typing import NoReturn
 
+from fireside.runtime.core.child import take_pipes
 from fireside.runtime.core.errors import Failure, FiresideError
 from fireside.runtime.ipc import messages
 from fireside.runtime.ipc.messages import Command, Report
@@ -16,10 +17,7 @@ SHUTDOWN_TIMEOUT_S = 10.0
 
 class Pipe:
     def __init__(self) -> None:
-        self._input = os.fdopen(0, "rb")
-        # Native code may print to stdout, so frames go to a copy of it, and stdout to stderr.
-        self._output = os.fdopen(os.dup(1), "wb")
-        os.dup2(2, 1)
+        self._input, self._output = take_pipes()
         self._lock = threading.Lock()
 
     def receive(self) -> list[Command]:
@@ -50,7 +48,8 @@ class Pipe:
             try:
                 self._output.write(messages.frame(reports))
                 self._output.flush()
-            except BrokenPipeError:
+            except OSError:
+                # The server has hung up.
                 os._exit(0)
 
     def fail(self, error: FiresideError) -> NoReturn:

@@ -2,7 +2,6 @@
 
 import os
 import subprocess
-import sys
 import time
 from contextlib import suppress
 from io import FileIO
@@ -10,6 +9,7 @@ from io import FileIO
 from filelock import FileLock
 
 from fireside.runtime.core import logfile, system
+from fireside.runtime.core.child import python_command
 from fireside.runtime.core.errors import EngineError, FiresideError
 from fireside.runtime.core.paths import data_dir
 from fireside.runtime.ipc import discovery
@@ -51,12 +51,13 @@ def start() -> discovery.Connection:
 
 def _spawn() -> subprocess.Popen[bytes]:
     """Start the server without the caller's terminal, folder or stdio, or `$(...)` would hang."""
-    environment = dict(os.environ, FIRESIDE_KEEP_ALIVE=str(keep_alive_s()))
+    command, environment = python_command("fireside.runtime.server")
+    environment["FIRESIDE_KEEP_ALIVE"] = str(keep_alive_s())
     if environment.get("FIRESIDE_HOME"):
         environment["FIRESIDE_HOME"] = str(data_dir())
     with _open_output() as output:
         return subprocess.Popen(
-            [sys.executable, "-P", "-m", "fireside.runtime.server"],
+            command,
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,

@@ -16,7 +16,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct, json
 
@@ -24,6 +24,7 @@ from fireside.runtime import VERSION
 from fireside.runtime.core.errors import FiresideError
 from fireside.runtime.core.paths import data_dir
 from fireside.runtime.core.system import runtime_dir
+from fireside.runtime.core.waiting import INTERRUPT_INTERVAL_S
 
 if TYPE_CHECKING:
     from filelock import BaseFileLock
@@ -44,6 +45,16 @@ class ServerRecord(Struct, frozen=True):
     @property
     def url(self) -> str:
         return f"http://{HOST}:{self.port}"
+
+
+class InterruptibleSocket(socket.socket):
+    """A socket whose `makefile` can be read without holding up Ctrl-C."""
+
+    def recv_into(self, *arguments: Any, **options: Any) -> int:
+        self.settimeout(INTERRUPT_INTERVAL_S)
+        while True:
+            with suppress(TimeoutError):
+                return super().recv_into(*arguments, **options)
 
 
 class Connection(Struct, frozen=True):
@@ -124,14 +135,15 @@ def read_records() -> dict[Path, ServerRecord]:
     """The home's records, oldest first. A server that was killed leaves its record behind."""
     records = {}
     for path in sorted(runtime_dir().glob(f"{record_prefix()}-*.json")):
-        with suppress(FileNotFoundError):
+        # Windows denies access to a file while it is being replaced or deleted.
+        with suppress(FileNotFoundError, PermissionError):
             records[path] = json.decode(path.read_bytes(), type=ServerRecord)
     return records
 
 
 def _handshake(server: ServerRecord, timeout_s: float) -> Connection | None:
     """None if the port is closed, or its listener is not that server, or is shutting down."""
-    connection = Connection(server, socket.socket())
+    connection = Connection(server, InterruptibleSocket())
     try:
         connection.socket.settimeout(timeout_s)
         connection.socket.connect((HOST, server.port))
@@ -176,5 +188,7 @@ def _is_running(record: Path) -> bool:
 
 
 def _delete(record: Path) -> None:
-    record.unlink(missing_ok=True)
-    record.with_suffix(".lock").unlink(missing_ok=True)
+    # On Windows a reader can prevent this, and then the next server deletes the record.
+    with suppress(PermissionError):
+        record.unlink(missing_ok=True)
+        record.with_suffix(".lock").unlink(missing_ok=True)

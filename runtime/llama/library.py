@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import sys
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import llama_cpp
@@ -15,6 +16,12 @@ LOG_LEVEL_ERROR, LOG_LEVEL_CONTINUATION = 4, 5
 
 # One type for a span of any length, since ctypes is slow to make a new one.
 _Memory = ctypes.c_char * 2**40
+
+_libraries = [llama_cpp.llama_cpp._lib]
+if sys.platform == "win32":
+    # Windows does not look for a symbol in a DLL's dependencies. These are loaded already.
+    _folder = Path(llama_cpp.llama_cpp._lib._name).parent
+    _libraries += [ctypes.CDLL(str(_folder / f"ggml{part}.dll")) for part in ("", "-base", "-cpu")]
 
 # Each is called with every line, on the thread that logs it.
 log_listeners: list[Callable[[str], None]] = []
@@ -67,7 +74,9 @@ def array_at(start: int, dtype: DTypeLike, *shape: int) -> NDArray[Any]:
 def ggml(name: str, result: Any, *arguments: Any) -> Any:
     """Declare a ggml function on the bindings' handle. A second handle has its own devices."""
     # Indexing makes a new object, so that one module's declaration does not change another's.
-    function: Any = llama_cpp.llama_cpp._lib[name]
+    function: Any = next((each[name] for each in _libraries if hasattr(each, name)), None)
+    if function is None:
+        raise AttributeError(f"llama.cpp does not export {name}")
     function.restype = result
     function.argtypes = arguments
     return function

@@ -7,6 +7,7 @@ add the difference between the segments to the document's, and feed those rows i
 import numpy as np
 from numpy.typing import NDArray
 
+from fireside.runtime.core import system
 from fireside.runtime.store.header import Header
 
 TOKEN_TABLE, SEGMENT_TABLE = "token_embd.weight", "token_types.weight"
@@ -42,4 +43,5 @@ class SegmentEmbeddings:
 
 def _map_tensor(header: Header, name: str) -> NDArray[np.uint8]:
     path, start = header.tensor_offsets[name]
-    return np.memmap(path, np.uint8, "r", start, header.tensor_bytes[name])
+    with open(path, "rb", opener=system.open_file) as file:
+        return np.memmap(file, np.uint8, "r", start, header.tensor_bytes[name])

@@ -13,6 +13,7 @@ import llama_cpp
 import llguidance
 from llguidance.llamacpp import lltokenizer_from_vocab
 
+from fireside.runtime.core import system
 from fireside.runtime.core.errors import InvalidRequest
 from fireside.templates.prompt import Rendered, SpecialTokens, Verbatim
 
@@ -20,9 +21,9 @@ from fireside.templates.prompt import Rendered, SpecialTokens, Verbatim
 # One is a marker if the chat template uses it, or if it looks like this.
 MARKER = re.compile(r"[<\[].*(think|tool|call|arg_|[|｜]).*", re.IGNORECASE)
 # Some tokenizers recurse once for each character of a word, and overflow an ordinary stack.
-STACK_BYTES = 256 * 2**20
+STACK_BYTES = system.MAX_STACK_BYTES
 # In characters: the longest word, or run of white space, for which that stack is enough.
-MAX_RUN_CHARS = 200_000
+MAX_RUN_CHARS = 200_000 * STACK_BYTES // (256 * 2**20)
 _LONG_RUN = re.compile(rf"(?<!\S)\S{{{MAX_RUN_CHARS + 1}}}|(?<!\s)\s{{{MAX_RUN_CHARS + 1}}}")
 _PieceBuffer = ctypes.c_char * 32
 

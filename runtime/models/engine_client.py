@@ -5,15 +5,14 @@ import contextlib
 import functools
 import itertools
 import logging
-import os
 import signal
-import sys
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 from fireside.runtime.core import system
+from fireside.runtime.core.child import python_command
 from fireside.runtime.core.errors import EngineError, Failure, FiresideError, InvalidRequest
 from fireside.runtime.core.status import DeviceShare, EngineStats
 from fireside.runtime.engine.pipe import SHUTDOWN_TIMEOUT_S
@@ -268,14 +267,15 @@ class EngineClient:
 
 async def _spawn() -> asyncio.subprocess.Process:
     pipe = asyncio.subprocess.PIPE
+    # NumPy's threads would only compete with the model's.
+    command, environment = python_command("fireside.runtime.engine.main", OPENBLAS_NUM_THREADS="1")
     try:
         return await asyncio.create_subprocess_exec(
-            *(sys.executable, "-P", "-m", "fireside.runtime.engine.main"),
+            *command,
             stdin=pipe,
             stdout=pipe,
             stderr=pipe,
-            # NumPy's threads would only compete with the model's.
-            env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
+            env=environment,
             # Ctrl-C at the server's terminal must reach only the server.
             **system.DETACHED,
         )

@@ -1,7 +1,14 @@
 """The background server's entry point."""
 
-import asyncio
+import traceback
 
-from fireside.runtime.server.run import serve_in_background
+from fireside.runtime.core import child, logfile
+from fireside.runtime.server import run
 
-asyncio.run(serve_in_background())
+# Both are the log, for a failed import. Windows cannot delete the log while they hold it open.
+child.redirect_to_null(1, 2)
+try:
+    run.until_done(run.serve_in_background())
+except Exception:
+    logfile.append(traceback.format_exc())
+    raise

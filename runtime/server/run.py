@@ -9,7 +9,7 @@ import secrets
 import socket
 import sys
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Coroutine
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -27,6 +27,7 @@ from fireside.runtime.server.app import network_app
 from fireside.runtime.server.http.guards import Access
 from fireside.runtime.server.http.service import Service, log
 from fireside.runtime.server.local import local_app
+from fireside.runtime.store import trash
 
 BACKLOG = 1024
 # How long running requests have to finish when the server is told to stop.
@@ -38,6 +39,11 @@ FIRST_REQUEST_TIMEOUT_S = 10
 # How long a thread may keep the GIL from the event loop, which asks for it several times a token.
 # Python's own 5 ms would add up to a visible pause.
 SWITCH_INTERVAL_S = 0.0005
+
+
+def until_done(server: Coroutine[None, None, None]) -> None:
+    with asyncio.Runner(loop_factory=system.new_event_loop) as runner:
+        runner.run(server)
 
 
 async def serve(options: ServeOptions, access: Access) -> None:
@@ -108,6 +114,7 @@ async def _run_server(service: Service) -> AsyncIterator[list[web.AppRunner]]:
         for runner in runners:
             await runner.cleanup()
         await service.registry.unload_and_reset()
+        trash.empty()
 
 
 def _prepare_process(service: Service) -> None:
@@ -190,10 +197,11 @@ async def _preload(service: Service) -> None:
 
 
 async def _maintain_files() -> None:
-    """Keep the record fresh, and expire cached prompts, also of models that are not loaded."""
+    """Keep the record fresh, expire the cached prompts of all models, and empty the trash."""
     while True:
         with suppress(OSError):
             await asyncio.to_thread(discovery.refresh_record)
         with suppress(OSError):
             await asyncio.to_thread(disk.remove_expired)
+        await asyncio.to_thread(trash.empty)
         await asyncio.sleep(MAINTENANCE_INTERVAL_S)

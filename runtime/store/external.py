@@ -51,7 +51,7 @@ class _LMStudioSettings(msgspec.Struct, rename="camel"):
 def _lm_studio() -> Iterator[StoredModel]:
     homes = [Path.home() / ".lmstudio", Path.home() / ".cache/lm-studio"]
     with suppress(*_READ_ERRORS):
-        pointer = (Path.home() / ".lmstudio-home-pointer").read_text()
+        pointer = (Path.home() / ".lmstudio-home-pointer").read_text("utf-8")
         homes.insert(0, Path(pointer.strip().strip('"')))
     stores = [home / "models" for home in homes]
     for home in homes:
@@ -67,7 +67,7 @@ def _lm_studio() -> Iterator[StoredModel]:
 def _repository_models(source: str, repo: str, folders: list[Path]) -> Iterator[StoredModel]:
     """Yield the complete models among copies of a repository's files. Later folders win."""
     files = {
-        str(path.relative_to(folder)): path
+        path.relative_to(folder).as_posix(): path
         for folder in folders
         for path in folder.rglob("*.gguf")
         if os.path.exists(path)  # noqa: PTH110 (Path's raises where access is denied)

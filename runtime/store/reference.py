@@ -6,6 +6,7 @@ from urllib.parse import parse_qsl, quote, unquote
 
 from msgspec import Struct
 
+from fireside.runtime.core import system
 from fireside.runtime.core.errors import InvalidRequest
 from fireside.runtime.store import catalogue, quants
 from fireside.runtime.store.header import shard_names
@@ -82,7 +83,8 @@ def ollama_name(text: str) -> str:
 
 def is_safe_path(path: str) -> bool:
     """Whether a repository's `path` stays below the folder that it is joined to."""
-    plain = path.isprintable() and "\\" not in path
+    # On Windows a colon names a drive, or a hidden stream of another file.
+    plain = path.isprintable() and "\\" not in path and not (system.IS_WINDOWS and ":" in path)
     return plain and not {"", ".", ".."} & set(path.split("/"))
 
 

@@ -7,7 +7,7 @@ from filelock import FileLock, Timeout
 
 from fireside.runtime.core.errors import FiresideError
 from fireside.runtime.core.model_name import ModelName
-from fireside.runtime.store import catalogue, library, manifest
+from fireside.runtime.store import catalogue, library, manifest, trash
 from fireside.runtime.store.reference import Reference, parse
 from fireside.runtime.store.stored import PULLED
 
@@ -22,6 +22,7 @@ REMOVAL_HINTS = {
 
 def remove(name: str) -> int:
     """Delete the model, or else the unfinished pulls of that name. Returns the bytes freed."""
+    trash.empty()
     pulled = library.pulled_models()
     if model := library.find_among(pulled, name):
         matches = [each.name for each in pulled if library.find_among([each], name)]
@@ -59,6 +60,8 @@ def _delete_folder(folder: Path) -> int:
             freed_bytes = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
             # The manifest goes first, so that a removal that is cut short leaves nothing listed.
             (folder / manifest.MANIFEST).unlink(missing_ok=True)
+            for file in filter(Path.is_file, folder.iterdir()):
+                trash.delete(file)
             shutil.rmtree(folder)
     except Timeout:
         raise FiresideError("that model is being pulled", "stop the pull first") from None

@@ -14,7 +14,7 @@ from platformdirs import user_cache_path
 from fireside.runtime.core import bindings
 
 # Found on import, before any test moves HOME.
-CACHE = user_cache_path("fireside-tests")
+CACHE = Path(os.environ.get("FIRESIDE_TEST_CACHE") or user_cache_path("fireside-tests"))
 HOME = Path.home()
 
 

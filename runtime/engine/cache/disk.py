@@ -11,6 +11,7 @@ import time
 from collections.abc import Iterable
 from pathlib import Path
 
+from fireside.runtime.core import system
 from fireside.runtime.core.files import atomic_write
 from fireside.runtime.core.paths import cache_dir
 
@@ -76,14 +77,12 @@ def trim(max_bytes: int) -> None:
 
 def write(path: Path, parts: Iterable[bytes | memoryview], requested_at: float) -> None:
     """Write an entry that only its owner can read, unless a tombstone forbids it."""
-    from filelock import lock_descriptor
-
     # FileNotFoundError means that another process has removed the file, which is only a miss.
     with contextlib.suppress(_Cleared, FileNotFoundError):
         # Checksums catch a torn entry, and a read may be waiting for this write, so skip fsync.
         with atomic_write(path, fsync=False) as file:
             # The lock ends with this process, so `remove_expired` can tell an abandoned file.
-            lock_descriptor(file.fileno())
+            system.try_lock(file)
             # The partial file exists before this check, so a `clear` that it misses removes it.
             if requested_at <= _cutoff(_tag_of(path)):
                 raise _Cleared
@@ -109,10 +108,8 @@ def remove_expired() -> None:
 
 
 def _is_abandoned(partial: Path) -> bool:
-    from filelock import lock_descriptor
-
-    with contextlib.suppress(OSError), partial.open("r+b") as file:
-        return lock_descriptor(file.fileno(), blocking=False)
+    with contextlib.suppress(OSError), open(partial, "r+b", opener=system.open_file) as file:
+        return system.try_lock(file)
     return False
 
 

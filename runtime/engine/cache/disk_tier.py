@@ -17,7 +17,7 @@ from typing import BinaryIO
 
 import msgspec
 
-from fireside.runtime.core import hardware
+from fireside.runtime.core import hardware, system
 from fireside.runtime.engine.cache import disk
 from fireside.runtime.engine.cache.prefix import Prefix, Scope, Snapshot
 
@@ -94,7 +94,7 @@ class DiskTier:
         try:
             if entry.path.stat().st_size > hardware.free_memory() // 2:
                 return None
-            with entry.path.open("rb") as file:
+            with open(entry.path, "rb", opener=system.open_file) as file:
                 state, *checkpoints = [
                     _read_verified(file, *blob) for blob in _read_header(file).blobs
                 ]
@@ -154,7 +154,7 @@ class DiskTier:
 
 def _read_entry(path: Path) -> DiskEntry | None:
     try:
-        with path.open("rb") as file:
+        with open(path, "rb", opener=system.open_file) as file:
             header = _read_header(file)
     except (OSError, ValueError):
         disk.remove(path)

@@ -12,9 +12,10 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 from msgspec import structs
 
+from fireside.runtime.core import system
 from fireside.runtime.core.errors import FiresideError
 from fireside.runtime.core.units import size
-from fireside.runtime.store import library, manifest
+from fireside.runtime.store import library, manifest, trash
 from fireside.runtime.store.download import download
 from fireside.runtime.store.hub.errors import HUB, translate_errors
 from fireside.runtime.store.hub.origin import open_repository
@@ -85,6 +86,7 @@ def _execute(
         reporter.notify(f"{new.name} is up to date")
         return
 
+    trash.empty()
     _check_space(plan, outdated)
     staging.mkdir(parents=True, exist_ok=True)
     # A conversion needs all of its weights, whichever of its outputs is outdated.
@@ -101,7 +103,7 @@ def _execute(
     new_names = {file.name for file in new.all_files}
     old_names = {file.name for file in old.all_files} if old else set()
     for stale in old_names - new_names:
-        (folder / stale).unlink(missing_ok=True)
+        trash.delete(folder / stale)
     for file in outdated:
         _move_into_place(staged[file.path], folder / file.name)
     if plan.conversions:
@@ -127,7 +129,8 @@ def _fetch_file(repository: Repository, file: File, folder: Path, reporter: Repo
         raise FiresideError(
             f"{file.name} does not match the hub's checksum, and was thrown away", "pull again"
         )
-    return part.replace(complete)
+    system.replace(part, complete)
+    return complete
 
 
 def _matches_checksum(path: Path, file: File, reporter: Reporter) -> bool:
@@ -144,9 +147,10 @@ def _matches_checksum(path: Path, file: File, reporter: Reporter) -> bool:
 
 
 def _move_into_place(staged: Path, target: Path) -> None:
-    with staged.open("rb") as file:
+    with staged.open("r+b") as file:
         os.fsync(file.fileno())
-    staged.replace(target)
+    trash.delete(target)
+    system.replace(staged, target)
 
 
 def _remaining_bytes(plan: PullPlan, file: File) -> int:

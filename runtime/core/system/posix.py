@@ -1,40 +1,80 @@
-"""The calls that differ by operating system: private files, child processes, signals, terminals.
-
-Only POSIX is implemented. Modules that Windows lacks are imported where they are used.
-"""
+"""The system calls of Linux and macOS. Their docstrings hold for Windows' versions too."""
 
 import os
 import select
+import shlex
 import signal
 import stat
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING, Any, TextIO
 
 from fireside.runtime.core.errors import FiresideError
+
+assert sys.platform != "win32"
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
     from subprocess import Popen
 
-IS_LINUX = sys.platform == "linux"
-IS_MACOS = sys.platform == "darwin"
-IS_WINDOWS = sys.platform == "win32"
 # The exit status of a child that the system killed, as it does when memory runs out.
 KILLED_STATUS = -signal.SIGKILL
-# The user's terminal, even if stdin is a pipe.
-TERMINAL_PATH = Path("/dev/tty")
 # Arguments of `Popen` for a child that the terminal's Ctrl-C and hang-up must not reach.
 DETACHED: dict[str, Any] = {"start_new_session": True}
+# The program and the variables that start this Python in a child process.
+PYTHON = sys.executable
+PYTHON_VARIABLES: dict[str, str] = {}
+# The largest stack that a thread can have cheaply. It takes memory only as it is used.
+MAX_STACK_BYTES = 256 * 2**20
+DEFAULT_EDITOR = "vi"
+# How to make a file private, and how to get past a denied permission.
+PRIVACY_HINT = "run `chmod 600` on it"
+DENIED_HINT = "make it and its folder writable for you, or use another place"
 # Indices into the list that `termios.tcgetattr` returns.
 LOCAL_FLAGS, CONTROL_CHARACTERS = 3, 6
 
 
-def is_private(status: os.stat_result) -> bool:
-    """Whether only its owner has access to the file or folder with this status."""
-    return not status.st_mode & 0o077
+def open_file(path: str | Path, flags: int, mode: int = 0o666) -> int:
+    """An opener for a file that others may rename or delete while it is open.
+
+    A new file is private if `mode` gives no access to the group and to others.
+    """
+    return os.open(path, flags, mode)
+
+
+def replace(source: Path, target: Path) -> None:
+    source.replace(target)
+
+
+def try_lock(file: IO[bytes]) -> bool:
+    """Lock a file until it is closed, unless it is locked. It stays open to reads and writes."""
+    from filelock import lock_descriptor
+
+    return lock_descriptor(file.fileno(), blocking=False)
+
+
+def user_id() -> str:
+    return str(os.getuid())
+
+
+def is_private(path: Path) -> bool:
+    """Whether only its owner has access to a file or a folder."""
+    return not path.stat().st_mode & 0o077
+
+
+def is_hidden(entry: os.DirEntry[str]) -> bool:
+    return entry.name.startswith(".")
+
+
+def is_link(entry: os.DirEntry[str]) -> bool:
+    return entry.is_symlink()
+
+
+def is_closed_pipe(error: OSError) -> bool:
+    """Whether a write failed because the reader of its pipe has gone."""
+    return isinstance(error, BrokenPipeError)
 
 
 def runtime_dir() -> Path:
@@ -44,7 +84,7 @@ def runtime_dir() -> Path:
     folder = Path(base if os.access(base, os.W_OK) else "/tmp") / f"fireside-{os.getuid()}"
     folder.mkdir(mode=0o700, exist_ok=True)
     status = folder.lstat()
-    if not (stat.S_ISDIR(status.st_mode) and status.st_uid == os.getuid() and is_private(status)):
+    if not (stat.S_ISDIR(status.st_mode) and status.st_uid == os.getuid() and is_private(folder)):
         raise FiresideError(
             f"{folder} is not a private folder of yours, so the server's secrets cannot go there",
             "remove it, or set XDG_RUNTIME_DIR to a folder of your own",
@@ -60,13 +100,57 @@ def raise_open_files_limit(num_files: int) -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, num_files), hard))
 
 
+def split_command(text: str) -> list[str]:
+    """Split a command into words as a shell would. A quote that is not closed is a ValueError."""
+    return shlex.split(text)
+
+
+def quote(word: str) -> str:
+    """Quote a word for `split_command`, or for the user to type in a shell."""
+    return shlex.quote(word)
+
+
+def find_program(name: str, path: str | None = None) -> str | None:
+    """Find a program on `path`, or else on the PATH. A name with a folder is taken as it is."""
+    import shutil
+
+    return shutil.which(name, path=path)
+
+
+def program_command(words: list[str], path: str | None = None) -> tuple[list[str], dict[str, str]]:
+    """Return the arguments and the extra variables that pass `words` to a program unchanged."""
+    return words, {}
+
+
+def run_editor(editor: str, file: Path) -> int:
+    import subprocess
+
+    # Through the shell, as git does, since `editor` may hold arguments.
+    return subprocess.call(f"{editor} {quote(str(file))}", shell=True)
+
+
 def lower_priority() -> None:
     os.nice(10)
+
+
+def prepare_streams() -> None:
+    """Make stdout and stderr take any character and escape code. Here they do already."""
+
+
+def open_terminal() -> AbstractContextManager[TextIO]:
+    """Open the user's keyboard, even if stdin and stdout are pipes."""
+    return nullcontext(sys.stdin) if os.isatty(0) else Path("/dev/tty").open()
 
 
 def wait_for_stdin(timeout_s: float) -> bool:
     """Whether stdin has data or has ended, within the timeout."""
     return bool(select.select([0], [], [], timeout_s)[0])
+
+
+def new_event_loop() -> "AbstractEventLoop":
+    import asyncio
+
+    return asyncio.new_event_loop()
 
 
 def handle_stop_signals(
@@ -91,13 +175,26 @@ def run_in_foreground(start: Callable[[], "Popen[Any]"]) -> int:
     return child.returncode if child.returncode >= 0 else 128 - child.returncode
 
 
-def clipboard_commands() -> list[list[str]]:
-    """The programs that may put their stdin on this desktop's clipboard, best first."""
-    if IS_MACOS:
-        return [["pbcopy"]]
-    wayland = [["wl-copy"]] if os.environ.get("WAYLAND_DISPLAY") else []
-    x11 = [["xclip", "-selection", "clipboard"], ["xsel", "-ib"]]
-    return wayland + (x11 if os.environ.get("DISPLAY") else [])
+def copy_to_clipboard(text: str) -> bool:
+    """Put text on this desktop's clipboard, and return whether that worked."""
+    import subprocess
+
+    programs = [["pbcopy"]] if sys.platform == "darwin" else []
+    if os.environ.get("WAYLAND_DISPLAY"):
+        programs.append(["wl-copy"])
+    if os.environ.get("DISPLAY"):
+        programs += [["xclip", "-selection", "clipboard"], ["xsel", "-ib"]]
+    # These programs stay on to serve the clipboard: they must hold no pipe, and get no Ctrl-C.
+    options: dict[str, Any] = DETACHED | {
+        "stdout": subprocess.DEVNULL,
+        "stderr": subprocess.DEVNULL,
+    }
+    data = text.encode(errors="replace")
+    for program in programs:
+        with suppress(OSError, subprocess.SubprocessError):
+            subprocess.run(program, input=data, timeout=5, check=True, **options, **DETACHED)
+            return True
+    return False
 
 
 @contextmanager

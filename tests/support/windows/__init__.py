@@ -1,0 +1,1 @@
+"""`scripts/test --windows`: the tests on Windows' own CPython, under Wine."""
