@@ -38,7 +38,7 @@ async def _receive(
     """Queue each chunk with the time at which it is due, and an empty one at the end."""
     with suppress(OSError):
         while data := await reader.read(2**20):
-            queue.put_nowait((time.monotonic() + delay_s(), data))
+            queue.put_nowait((time.perf_counter() + delay_s(), data))
     queue.put_nowait((0, b""))
 
 
@@ -46,6 +46,6 @@ async def _deliver(queue: Queue[tuple[float, bytes]], writer: StreamWriter) -> N
     with suppress(OSError), closing(writer):
         while (item := await queue.get())[1]:
             due, data = item
-            await asyncio.sleep(due - time.monotonic())
+            await asyncio.sleep(due - time.perf_counter())
             writer.write(data)
             await writer.drain()

@@ -54,8 +54,8 @@ class Process:
         self.child.wait()
 
     async def wait_listening(self, port: int) -> None:
-        deadline = time.monotonic() + TIMEOUT_S
-        while self.child.poll() is None and time.monotonic() < deadline:
+        deadline = time.perf_counter() + TIMEOUT_S
+        while self.child.poll() is None and time.perf_counter() < deadline:
             with suppress(OSError), socket.create_connection(("127.0.0.1", port)):
                 return
             await asyncio.sleep(POLL_INTERVAL_S)
@@ -81,12 +81,12 @@ class Process:
 
     async def wait_idle(self, idle_s: float) -> None:
         """Wait until the process tree has been idle for `idle_s` seconds in a row."""
-        start = last_busy = time.monotonic()
-        while time.monotonic() - last_busy < idle_s:
+        start = last_busy = time.perf_counter()
+        while time.perf_counter() - last_busy < idle_s:
             before = self.cpu_seconds()
             await asyncio.sleep(POLL_INTERVAL_S)
             if self.cpu_seconds() - before > IDLE_CPU_SHARE * POLL_INTERVAL_S:
-                last_busy = time.monotonic()
+                last_busy = time.perf_counter()
             if last_busy - start > TIMEOUT_S:
                 raise self.error("never went idle")
 

@@ -39,6 +39,8 @@ def isolate(folder, monkeypatch):
     monkeypatch.setenv("FIRESIDE_ENGINE", ENGINE)
     monkeypatch.setenv("FIRESIDE_ENGINE_INDEX", NO_INDEX)
     monkeypatch.setenv("FIRESIDE_KEEP_ALIVE", "60")
+    # On Windows the tests run in UTF-8 mode, and the command must not need it.
+    monkeypatch.delenv("PYTHONUTF8", raising=False)
     monkeypatch.setenv("HOME", str(folder))
     monkeypatch.setenv("USERPROFILE", str(folder))
     monkeypatch.setenv("HF_HOME", str(folder / "huggingface"))
@@ -52,7 +54,7 @@ def isolate(folder, monkeypatch):
 def fireside(*args, input="", **options):
     """Run the real command and return its finished process, with text output."""
     command = [FIRESIDE, *map(str, args)]
-    return subprocess.run(command, input=input, capture_output=True, encoding="utf-8", **options)
+    return subprocess.run(command, input=input, capture_output=True, text=True, **options)
 
 
 @pytest.fixture

@@ -72,10 +72,10 @@ def test_the_proxy_delays_a_round_trip_and_keeps_its_bytes():
             proxy.delay_s = 0.3
             async with await proxy.listen() as listener:
                 reader, writer = await asyncio.open_connection(*listener.sockets[0].getsockname())
-                start = time.monotonic()
+                start = time.perf_counter()
                 writer.write(sent)
                 assert await reader.read() == sent
-                assert time.monotonic() - start >= proxy.delay_s
+                assert time.perf_counter() - start >= proxy.delay_s
                 writer.close()
 
     asyncio.run(round_trip())

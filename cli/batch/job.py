@@ -36,14 +36,14 @@ class BatchStats:
         # Rows that an earlier run finished.
         self.num_skipped = 0
         self.completion_tokens = 0
-        self.started_at = time.monotonic()
+        self.started_at = time.perf_counter()
 
     @property
     def num_rows(self) -> int:
         return self.counts.total()
 
     def format_speed(self) -> str:
-        seconds = time.monotonic() - self.started_at
+        seconds = time.perf_counter() - self.started_at
         rows = self.num_rows - self.num_skipped
         return f"{rows / seconds:,.1f} rows/s, {self.completion_tokens / seconds:,.0f} tok/s"
 
@@ -108,7 +108,7 @@ class BatchJob:
     def _load_model(self) -> None:
         questions = self._questions
         self._parallel = preflight(questions.settings, questions.sample_messages()).parallel
-        self.stats.started_at = time.monotonic()
+        self.stats.started_at = time.perf_counter()
 
     def _write_remaining(self, out: BinaryIO) -> None:
         for result in self._run_rows(self._remaining_rows):

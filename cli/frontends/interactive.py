@@ -57,9 +57,9 @@ class InteractiveFrontend(TerminalFrontend):
         num_tokens, first_token_at = 0, 0.0
         for event in events:
             if isinstance(event, Thinking | Text):
-                first_token_at = first_token_at or time.monotonic()
+                first_token_at = first_token_at or time.perf_counter()
                 if num_tokens >= MIN_TOKENS_FOR_SPEED:
-                    self.tokens_per_s = num_tokens / (time.monotonic() - first_token_at)
+                    self.tokens_per_s = num_tokens / (time.perf_counter() - first_token_at)
                 num_tokens += 1
                 self.context_tokens += 1
             elif isinstance(event, Done):

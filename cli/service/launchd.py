@@ -78,8 +78,8 @@ class Launchd(Manager):
             return
         call("launchctl", "bootout", self._target)
         # `bootout` returns before the server exits, and until then the label cannot be reloaded.
-        deadline = time.monotonic() + STOP_TIMEOUT_S + 10
+        deadline = time.perf_counter() + STOP_TIMEOUT_S + 10
         while self._description() is not None:
-            if time.monotonic() > deadline:
+            if time.perf_counter() > deadline:
                 raise FiresideError(f"launchd has not unloaded {self._target}", "try again")
             time.sleep(POLL_INTERVAL_S)

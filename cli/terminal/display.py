@@ -96,7 +96,7 @@ class ReplyRenderer:
         self.screen = Screen()
         self.thoughts, self.hotkey_hint = thoughts, hotkey_hint
         self.final_rows: list[Row] = []
-        self.started_at = time.monotonic()
+        self.started_at = time.perf_counter()
         self.progress: Progress | None = None
         self.spinner = progress.make_bar(self.screen.console, None)
         self.meter = progress.make_bar(self.screen.console, 1)
@@ -116,7 +116,7 @@ class ReplyRenderer:
                 if not self.thought:
                     self._end_answer()
                     self.thought = Markdown(self.screen.console, indent=2)
-                    self.started_at = time.monotonic()
+                    self.started_at = time.perf_counter()
                 self._keep_thought(self.thought.feed(event.text))
             case Text():
                 if self.thought:
@@ -137,7 +137,7 @@ class ReplyRenderer:
     def _live_rows(self) -> list[Row]:
         if self.answer:
             return self.answer.pending()
-        seconds = time.monotonic() - self.started_at
+        seconds = time.perf_counter() - self.started_at
         if self.thought:
             rows = [*self.thought_rows, *self.thought.pending()]
             if self.thoughts != "show":
@@ -167,7 +167,7 @@ class ReplyRenderer:
         if self.thought:
             self._keep_thought(self.thought.finish())
             self.final_rows.append(
-                Row(f"▸ Thought for {time.monotonic() - self.started_at:.1f} s", "dim")
+                Row(f"▸ Thought for {time.perf_counter() - self.started_at:.1f} s", "dim")
             )
             self.thought = None
             self.thought_rows.clear()

@@ -16,11 +16,11 @@ Item = TypeVar("Item")
 
 def report_progress(events: Iterable[Item], show_thinking: bool = False) -> Iterator[Item]:
     """Pass the events on, with progress, notices and perhaps the thought going to stderr."""
-    in_thought, started_at = False, time.monotonic()
+    in_thought, started_at = False, time.perf_counter()
     try:
         for event in events:
             if isinstance(event, Progress):
-                if time.monotonic() - started_at > progress.SHOW_DELAY_S:
+                if time.perf_counter() - started_at > progress.SHOW_DELAY_S:
                     progress.show(progress.STAGE_LABELS[event.stage], event.fraction, 1)
                 continue
             progress.clear()

@@ -84,13 +84,13 @@ class LimitedProcess:
         self, limits: Limits, child: subprocess.Popen[bytes], reply: futures.Future[bytes]
     ) -> None:
         """Wait for the reply, and raise if the child passes a limit first."""
-        deadline = time.monotonic() + limits.timeout_s
+        deadline = time.perf_counter() + limits.timeout_s
         start_cpu_s, _ = _usage(child)
         while futures.wait([reply], POLL_INTERVAL_S).not_done:
             if self._closed:
                 raise futures.CancelledError
             cpu_s, memory_bytes = _usage(child)
-            if time.monotonic() > deadline or cpu_s - start_cpu_s > limits.max_cpu_s:
+            if time.perf_counter() > deadline or cpu_s - start_cpu_s > limits.max_cpu_s:
                 raise TimeoutError
             if memory_bytes > limits.max_memory_bytes:
                 raise MemoryError

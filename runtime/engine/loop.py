@@ -47,7 +47,7 @@ class EngineLoop:
         # The tasks that are being preprocessed, by id, each with the event that cancels it.
         self._preprocessing: dict[int, tuple[Future[None], threading.Event]] = {}
         # None while idle. The watchdog of RPC workers reads it, and counts loading as a step.
-        self._step_started_at: float | None = time.monotonic()
+        self._step_started_at: float | None = time.perf_counter()
         self._last_activity_state = (0, 0, 0)
         pipe.listen(self._route)
         rpc_client.watch(load.options.workers or (), lambda: self._step_started_at, pipe.fail)
@@ -61,7 +61,7 @@ class EngineLoop:
                 pass
             return
         while self._drain_inbox(scheduler):
-            self._step_started_at = time.monotonic()
+            self._step_started_at = time.perf_counter()
             scheduler.admit()
             self._send_reports(scheduler)
             scheduler.step()
@@ -98,7 +98,7 @@ class EngineLoop:
     def _send_reports(self, scheduler: Scheduler) -> None:
         reports = scheduler.take_reports()
         # Activity is sent when a queue's length changes, and otherwise at intervals.
-        tick = int(time.monotonic() / ACTIVITY_INTERVAL_S)
+        tick = int(time.perf_counter() / ACTIVITY_INTERVAL_S)
         state = (len(scheduler.waiting), len(scheduler.running), tick)
         if state != self._last_activity_state or scheduler.idle:
             self._last_activity_state = state

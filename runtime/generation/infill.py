@@ -25,7 +25,7 @@ class InfillParser(ReplyParser):
         self._pending_indent: str | None = None
 
     def feed(self, text: str, special: bool) -> list[Event]:
-        self._started_at = self._started_at or time.monotonic()
+        self._started_at = self._started_at or time.perf_counter()
         # No special token belongs in a file: the model has gone on to another gap or file.
         kept, is_over = ("", True) if special else self._within_limits(text, self._started_at)
         events = super().feed(kept, False)
@@ -65,6 +65,6 @@ class InfillParser(ReplyParser):
                 return kept, True
             kept += (self._pending_indent or "") + run
             self._pending_indent = "" if ends_line else None
-            if ends_line and seconds and time.monotonic() - started_at > seconds:
+            if ends_line and seconds and time.perf_counter() - started_at > seconds:
                 return kept, True
         return kept, False

@@ -35,9 +35,9 @@ def start() -> discovery.Connection:
         if connection := discovery.connect():
             return connection
         stale, process = discovery.read_records().keys(), _spawn()
-        deadline = time.monotonic() + START_TIMEOUT_S
+        deadline = time.perf_counter() + START_TIMEOUT_S
         while process.poll() is None and discovery.read_records().keys() <= stale:
-            if time.monotonic() > deadline:
+            if time.perf_counter() > deadline:
                 process.kill()
             time.sleep(POLL_INTERVAL_S)
         if connection := discovery.connect():

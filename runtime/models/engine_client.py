@@ -70,7 +70,7 @@ class EngineClient:
         self.extra_shares: list[DeviceShare] = []
         # The tasks that the engine has not finished, whether or not their reports have been read.
         self.unfinished: dict[int, Channel] = {}
-        self.last_used = time.monotonic()
+        self.last_used = time.perf_counter()
         # Why the engine takes no more work, once that is so.
         self.failure: FiresideError | None = None
         self._num_users = 0
@@ -186,7 +186,7 @@ class EngineClient:
             self._mark_used()
 
     def _mark_used(self) -> None:
-        self.last_used = time.monotonic()
+        self.last_used = time.perf_counter()
         if not self.busy:
             self._idle.set()
 
@@ -205,14 +205,14 @@ class EngineClient:
         if not self._ready.done():
             self._ready.set_exception(self.failure)
         for task_id in list(self.unfinished):
-            self._dispatch(time.monotonic(), TaskResult(task_id, Failure.of(self.failure)))
+            self._dispatch(time.perf_counter(), TaskResult(task_id, Failure.of(self.failure)))
 
     async def _read_reports(self) -> None:
         with contextlib.suppress(asyncio.IncompleteReadError):
             while True:
                 size = int.from_bytes(await self._stdout.readexactly(messages.LENGTH_BYTES))
                 reports = messages.reports.decode(await self._stdout.readexactly(size))
-                now = time.monotonic()
+                now = time.perf_counter()
                 for report in reports:
                     self._dispatch(now, report)
 

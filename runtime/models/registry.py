@@ -183,7 +183,7 @@ class Registry:
     def _unload_expired(self) -> None:
         for model in self._idle():
             seconds = self._entries[model.stored.path].keep_alive_s
-            if seconds is not None and time.monotonic() - model.engine.last_used >= seconds:
+            if seconds is not None and time.perf_counter() - model.engine.last_used >= seconds:
                 log.info("unloading %s after %g idle seconds", model.spec.name, seconds)
                 self._loader.stop(model.engine)
 

@@ -176,7 +176,7 @@ class NameResolver:
         return await self._run(self._listing)
 
     async def _run(self, lookup: Callable[[], Result]) -> Result:
-        called_at = time.monotonic()
+        called_at = time.perf_counter()
 
         def refresh_and_look_up() -> Result:
             # Requests that came together share one reading of the disk, begun after they all came.
@@ -187,7 +187,7 @@ class NameResolver:
         return await asyncio.wrap_future(self._thread.submit(refresh_and_look_up))
 
     def _refresh(self) -> None:
-        self._refreshed_at = time.monotonic()
+        self._refreshed_at = time.perf_counter()
         self._library = Library()
         try:
             self._config, self._config_error = config.read(), ""

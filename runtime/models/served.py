@@ -114,7 +114,7 @@ class ServedModel:
             draft_head=self.plan.use_draft_head,
             adapters=list(self.spec.adapters),
             activity=self.engine.activity,
-            idle_seconds=0.0 if self.engine.busy else time.monotonic() - self.engine.last_used,
+            idle_seconds=0.0 if self.engine.busy else time.perf_counter() - self.engine.last_used,
             sampling=self.sampling,
         )
 

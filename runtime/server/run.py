@@ -92,7 +92,7 @@ async def _close_when_idle(service: Service) -> None:
     # At least a second, so that it does not exit between a command's handshake and its request.
     keep_alive_s = max(background.keep_alive_s(), 1)
     service.last_used += FIRST_REQUEST_TIMEOUT_S
-    while service.running or time.monotonic() - service.last_used < keep_alive_s:
+    while service.running or time.perf_counter() - service.last_used < keep_alive_s:
         await asyncio.sleep(1)
     service.close()
 

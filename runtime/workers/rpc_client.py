@@ -164,7 +164,7 @@ def _check_health(worker: str, busy_since: Callable[[], float | None]) -> None:
     if offer.run_id != run_id:
         raise EngineError(f"worker {worker} was restarted and lost its layers", "try again")
     step_began = busy_since()
-    step_s = 0 if step_began is None else time.monotonic() - step_began
+    step_s = 0 if step_began is None else time.perf_counter() - step_began
     if min(step_s, offer.idle_s) > STALL_TIMEOUT_S:
         # Workers compute in turn, so the stuck one is the one that last had data.
         others = _fetch_all(_in_use.keys() - {worker}, key).values()

@@ -41,7 +41,7 @@ class Worker:
         self._run_id = secrets.token_hex(8)
         # Held while an engine is being served.
         self._engine_lock = threading.Lock()
-        self._last_data_at = time.monotonic()
+        self._last_data_at = time.perf_counter()
 
     def serve(self, listener: socket.socket) -> None:
         while True:
@@ -80,7 +80,7 @@ class Worker:
                 self._handshakes.remove(client)
 
     def _offer(self) -> Offer:
-        idle_s = time.monotonic() - self._last_data_at
+        idle_s = time.perf_counter() - self._last_data_at
         return Offer(
             VERSION, self._run_id, self._server.devices(), self._engine_lock.locked(), idle_s
         )
@@ -95,7 +95,7 @@ class Worker:
             channel.relay(server, self._record_activity)
 
     def _record_activity(self) -> None:
-        self._last_data_at = time.monotonic()
+        self._last_data_at = time.perf_counter()
 
 
 def _enable_keepalive(client: socket.socket) -> None:

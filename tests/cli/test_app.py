@@ -81,6 +81,7 @@ def test_a_mistyped_command_suggests_the_nearest(home):
     assert done.returncode == 2 and "'serve'" in done.stderr
 
 
+@pytest.mark.posix("needs a folder's mode")
 def test_a_read_only_home_still_answers_and_says_what_it_cannot_do(home, tmp_path):
     # Root writes anywhere, until it gives that right up.
     plain_user = ["setpriv", "--bounding-set=-dac_override"] if os.geteuid() == 0 else []

@@ -13,6 +13,8 @@ from tests.support.models import install, real_model
 from tests.support.scripted import scripted_model
 from tests.support.shell import shared_home
 
+pytestmark = pytest.mark.posix("the recipes are for bash")
+
 PAGE = (Path(__file__).parents[2] / "docs/scripts.md").read_text()
 RECIPES = re.findall(r"^```sh\n(.*?)^```", PAGE, re.DOTALL | re.MULTILINE)
 

@@ -3,7 +3,6 @@
 import asyncio
 import json
 import random
-import resource
 
 import aiohttp
 import psutil
@@ -12,6 +11,7 @@ import pytest
 from fireside.runtime.engine.cache import disk
 from tests.conftest import fireside
 from tests.support.models import install
+from tests.support.processes import limit_file_size
 from tests.support.scripted import scripted_model
 from tests.support.servers import serving, wait_for
 
@@ -113,10 +113,7 @@ def test_the_engine_ends_when_its_server_is_killed_mid_reply(model):
 
 
 def test_a_full_disk_under_the_cache_costs_only_the_cache(model):
-    def small_files():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
-
-    with serving(model, "--ctx", 4096, preexec_fn=small_files) as server:
+    with serving(model, "--ctx", 4096, preexec_fn=limit_file_size(100_000)) as server:
         assert server.say("x" * 2000, max_tokens=2) == "onon"
         wait_for(lambda: "not cached on disk" in server.log)
         assert disk.usage() == (0, 0)

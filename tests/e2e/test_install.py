@@ -62,6 +62,7 @@ def run(*command, **options):
     return subprocess.run(command, input="piped", capture_output=True, text=True, **options)
 
 
+@pytest.mark.posix("runs the shell scripts")
 def test_the_script_sets_up_again_only_for_new_pins_or_another_back_end(checkout):
     script = checkout / "scripts/fireside"
     ready = run(script, "chat", "a b")
@@ -72,12 +73,14 @@ def test_the_script_sets_up_again_only_for_new_pins_or_another_back_end(checkout
     assert (stale.stdout, stale.stderr) == ("[chat]piped", "set-up ''\n")
 
 
+@pytest.mark.posix("runs the shell scripts")
 def test_a_checkout_that_was_moved_is_set_up_again(checkout, tmp_path):
     (tmp_path / "link").symlink_to(checkout)
     assert run(tmp_path / "link/scripts/fireside").stderr == ""
     assert "set-up" in run(checkout.rename(tmp_path / "moved") / "scripts/fireside").stderr
 
 
+@pytest.mark.posix("runs the shell scripts")
 def test_install_writes_a_command_but_never_over_another(checkout, tmp_path):
     command = tmp_path / "bin/fireside"
     for _ in range(2):

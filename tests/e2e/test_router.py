@@ -19,6 +19,7 @@ from tests.support.servers import wait_for
 
 PAGE = (Path(__file__).parents[2] / "docs/serve.md").read_text()
 [RECIPE] = re.findall(r"^```sh\n([^`]*smg launch[^`]*)^```", PAGE, re.MULTILINE)
+pytestmark = pytest.mark.posix("the recipe is for sh")
 
 
 @pytest.fixture

@@ -20,6 +20,8 @@ from tests.support.servers import serving, wait_for
 from tests.support.terminal import Terminal
 from tests.support.workers import RecordingProxy, Worker
 
+pytestmark = pytest.mark.posix("Windows has no workers")
+
 KEY = "a-key-that-the-user-chose"
 # What ggml's client opens with: the command, and the size and bytes of its capabilities.
 HELLO = struct.pack("<BQ", 14, 24) + bytes(24)

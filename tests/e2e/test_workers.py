@@ -15,6 +15,8 @@ from tests.support.scripted import scripted_model
 from tests.support.servers import serving
 from tests.support.workers import RecordingProxy, Worker
 
+pytestmark = pytest.mark.posix("Windows has no workers")
+
 ASK = ["What is the capital of France?", "-n", 12, "-t", 0, "--ctx", 256, "--no-disk-cache"]
 # Without this, a model that fits on this machine stays here.
 ALL_LAYERS = ["--gpu-layers", 99]
@@ -81,14 +83,14 @@ def test_an_unreachable_worker_is_named_at_load(endless):
     assert reply.returncode == 1 and f"worker {absent} does not answer" in reply.stderr
 
 
-@pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["dies", "hangs"])
+@pytest.mark.parametrize("fault", ["SIGKILL", "SIGSTOP"], ids=["dies", "hangs"])
 def test_a_worker_lost_mid_reply_fails_the_request_and_may_return(endless, fault):
     with Worker() as worker, serving(endless, "--workers", worker.address, *ALL_LAYERS) as server:
         body = {"messages": [{"role": "user", "content": "hi"}], "stream": True}
         with server.http.stream("POST", "/v1/chat/completions", json=body) as response:
             lines = response.iter_lines()
             next(line for line in lines if " and" in line)
-            worker.process.send_signal(fault)
+            worker.process.send_signal(signal.Signals[fault])
             error = next(line for line in lines if '"error"' in line)
         assert f"worker {worker.address} does not answer" in error
         worker.kill()

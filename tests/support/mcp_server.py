@@ -12,6 +12,7 @@ from pathlib import Path
 from mcp.server.mcpserver import Image, MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
 
+SLEEP = [sys.executable, "-S", "-c", "import time; time.sleep(300)"]
 behaviour, log = sys.argv[1], Path(sys.argv[2])
 server = MCPServer("test")
 
@@ -24,7 +25,7 @@ def work(n: int):
         print(os.getpid(), file=file)
         if behaviour in ("spawn", "hang"):
             for own_session in (False, True):
-                child = subprocess.Popen(["sleep", "300"], start_new_session=own_session)
+                child = subprocess.Popen(SLEEP, start_new_session=own_session)
                 print(child.pid, file=file)
     match behaviour:
         case "hang" if first:

@@ -4,17 +4,18 @@ import os
 import shutil
 from pathlib import Path
 
-import platformdirs
 import pytest
 
+from fireside.runtime.core import system
 from fireside.runtime.store import library, manifest
 from fireside.runtime.store.header import read_header
 from fireside.runtime.store.reference import parse
 from tests.conftest import fireside
+from tests.support.sources import CACHE
 
 # Both are read on import, before any test changes HOME or points HF_ENDPOINT at a mock.
 _ENVIRONMENT = dict(os.environ)
-_CACHE = platformdirs.user_cache_path("fireside-tests") / "home"
+_CACHE = CACHE / "home"
 
 
 def real_model(name):
@@ -58,6 +59,8 @@ def _copy_or_link(path, folder):
     # Tests may damage a small model's copy; real ones are too large to copy each time.
     if path.stat().st_size < 10_000_000:
         shutil.copy(path, target)
+    elif system.IS_WINDOWS:
+        target.hardlink_to(path)
     else:
         target.symlink_to(path.resolve())
     return manifest.File(path.name, path.stat().st_size, "")

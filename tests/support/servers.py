@@ -2,7 +2,6 @@
 
 import json
 import re
-import signal
 import subprocess
 import tempfile
 import time
@@ -14,13 +13,14 @@ import psutil
 
 from fireside.runtime.ipc import discovery
 from tests.conftest import FIRESIDE
+from tests.support.processes import SIGNALLABLE, interrupt
 
 
 def wait_for(condition, seconds=60):
     """Poll until `condition()` is true, and return its value."""
-    deadline = time.monotonic() + seconds
+    deadline = time.perf_counter() + seconds
     while not (value := condition()):
-        assert time.monotonic() < deadline, f"still false after {seconds} s"
+        assert time.perf_counter() < deadline, f"still false after {seconds} s"
         time.sleep(0.02)
     return value
 
@@ -77,10 +77,10 @@ class Server:
 @contextmanager
 def serving(*args, **options):
     """Run `fireside serve ARGS` in the current home. `options` go to Popen."""
-    with tempfile.NamedTemporaryFile() as log:
+    with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("wb") as log:
         command = [FIRESIDE, "serve", "--port", "0", *map(str, args)]
         process = subprocess.Popen(
-            command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, **options
+            command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, **SIGNALLABLE, **options
         )
         try:
             server = Server(process, Path(log.name))
@@ -88,8 +88,9 @@ def serving(*args, **options):
                 yield server
             assert "Traceback" not in server.log, server.log
         finally:
-            process.send_signal(signal.SIGINT)
+            interrupt(process)
             try:
                 process.wait(30)
             finally:
                 process.kill()
+                process.wait()

@@ -7,6 +7,7 @@ import pytest
 
 from tests.conftest import FIRESIDE, fireside, isolate
 from tests.support.models import install
+from tests.support.processes import SIGNALLABLE
 from tests.support.scripted import scripted_model
 
 
@@ -28,4 +29,4 @@ def shared_home(tmp_path_factory, **models):
 def start(*args, **options):
     """The real command, still running, with pipes of text."""
     pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
-    return subprocess.Popen([FIRESIDE, *map(str, args)], text=True, **pipes | options)
+    return subprocess.Popen([FIRESIDE, *map(str, args)], text=True, **SIGNALLABLE | pipes | options)

@@ -1,14 +1,19 @@
 """A command running in a pseudo-terminal, with the screen that a user would see."""
 
-import fcntl
 import os
 import select
+import socket
 import subprocess
-import termios
+import sys
 import time
 from contextlib import suppress
+from pathlib import Path
 
 import pyte
+import pytest
+
+from fireside.runtime.core import system
+from tests.conftest import FIRESIDE
 
 PLACEHOLDER = "> Send a message"
 
@@ -24,29 +29,51 @@ class Screen(pyte.HistoryScreen):
         super().select_graphic_rendition(*codes, **options)
 
 
+def _start_in_pty(command, columns, lines, options):
+    import fcntl
+    import termios
+
+    descriptor, slave = os.openpty()
+    master = os.fdopen(descriptor, "r+b", buffering=0)
+    master.slave_name = os.ttyname(slave)
+    termios.tcsetwinsize(master, (lines, columns))
+    process = subprocess.Popen(
+        command,
+        stdin=slave,
+        stdout=slave,
+        stderr=slave,
+        start_new_session=True,
+        preexec_fn=lambda: fcntl.ioctl(0, termios.TIOCSCTTY, 0),
+        **options,
+    )
+    os.close(slave)
+    return process, master
+
+
+def _start_in_console(command, columns, lines, options):
+    if command[0] != FIRESIDE:
+        pytest.skip("needs a POSIX shell")
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        listener.settimeout(60)
+        console = Path(__file__).parent / "windows/console.py"
+        arguments = map(str, [console, listener.getsockname()[1], columns, lines, *command[1:]])
+        process = subprocess.Popen([sys.executable, "-P", *arguments], **options, **system.DETACHED)
+        with listener.accept()[0] as connection:
+            return process, connection.makefile("rwb", buffering=0)
+
+
 class Terminal:
     def __init__(self, command, columns=80, lines=24, env=None, **options):
         self.screen = Screen(columns, lines, history=100_000)
         self.stream = pyte.ByteStream(self.screen)
         self.received = b""
-        self.master, slave = os.openpty()
-        self.name = os.ttyname(slave)
-        termios.tcsetwinsize(self.master, (lines, columns))
         # pyte answers the command's queries, such as for the cursor's position, through this.
         self.screen.write_process_input = self.type
         unset = ("COLUMNS", "LINES", "NO_COLOR", "VISUAL")
         inherited = {name: value for name, value in os.environ.items() if name not in unset}
-        self.process = subprocess.Popen(
-            [str(word) for word in command],
-            stdin=slave,
-            stdout=slave,
-            stderr=slave,
-            env=inherited | {"TERM": "xterm-256color"} | (env or {}),
-            start_new_session=True,
-            preexec_fn=lambda: fcntl.ioctl(0, termios.TIOCSCTTY, 0),
-            **options,
-        )
-        os.close(slave)
+        options["env"] = inherited | {"TERM": "xterm-256color"} | (env or {})
+        start = _start_in_console if system.IS_WINDOWS else _start_in_pty
+        self.process, self.master = start([str(word) for word in command], columns, lines, options)
 
     def __enter__(self):
         return self
@@ -54,11 +81,11 @@ class Terminal:
     def __exit__(self, *_):
         self.process.kill()
         self.process.wait()
-        os.close(self.master)
+        self.master.close()
 
     def type(self, keys):
         for start in range(0, len(keys), 200):
-            os.write(self.master, keys[start : start + 200].encode())
+            self.master.write(keys[start : start + 200].encode())
             if len(keys) > 200:
                 self._read(0)
 
@@ -81,9 +108,9 @@ class Terminal:
         self.until(lambda: text in "\n".join(self.visible))
 
     def until(self, condition, timeout_s=240):
-        deadline = time.monotonic() + timeout_s
+        deadline = time.perf_counter() + timeout_s
         while not condition():
-            assert time.monotonic() < deadline, f"still waiting, with this screen:\n{self.text}"
+            assert time.perf_counter() < deadline, f"still waiting, with this screen:\n{self.text}"
             assert self._read(0.05) or condition(), f"the command has ended:\n{self.text}"
 
     def wait(self):
@@ -94,7 +121,9 @@ class Terminal:
 
     def fill_output_buffer(self):
         """Fill the unread output with NULs, which draw nothing, and return how many fitted."""
-        slave = os.open(self.name, os.O_WRONLY | os.O_NOCTTY | os.O_NONBLOCK)
+        if system.IS_WINDOWS:
+            pytest.skip("needs a pseudo-terminal")
+        slave = os.open(self.master.slave_name, os.O_WRONLY | os.O_NOCTTY | os.O_NONBLOCK)
         written = 0
         # The command's own writes make the terminal unwritable too, but not for long.
         while select.select([], [slave], [], 0.3)[1]:
@@ -104,6 +133,7 @@ class Terminal:
         return written
 
     def resize(self, columns):
+        termios = pytest.importorskip("termios")
         self.screen.resize(columns=columns)
         termios.tcsetwinsize(self.master, (self.screen.lines, columns))
 
@@ -153,7 +183,7 @@ class Terminal:
             return True
         data = b""
         with suppress(OSError):
-            data = os.read(self.master, 65536)
+            data = self.master.read(65536)
         self.received += data
         self.stream.feed(data)
         return bool(data)

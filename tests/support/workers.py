@@ -6,11 +6,16 @@ import socket
 import subprocess
 import threading
 
+import pytest
+
+from fireside.runtime.core import system
 from tests.conftest import FIRESIDE
 
 
 class Worker:
     def __init__(self, *args, port=0, env=None):
+        if system.IS_WINDOWS:
+            pytest.skip("Windows has no workers")
         command = [FIRESIDE, "worker", "--threads", "1", "--port", str(port), *map(str, args)]
         self.process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=env)
         self.stderr_text = ""

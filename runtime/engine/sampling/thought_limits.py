@@ -49,7 +49,7 @@ class ThoughtLimits:
 
     def add(self, token: int, text: str) -> None:
         if not self._num_tokens and self._job.think_seconds is not None:
-            self._deadline = time.monotonic() + self._job.think_seconds
+            self._deadline = time.perf_counter() + self._job.think_seconds
         self._num_tokens += 1
         self._loop_detector.add(token, text)
         self.tail = (self.tail + text)[-_TAIL_CHARS:]
@@ -74,7 +74,7 @@ class ThoughtLimits:
             return "budget"
         if self._num_tokens >= self._effort.max_tokens:
             return "effort"
-        if time.monotonic() >= self._deadline:
+        if time.perf_counter() >= self._deadline:
             return "time"
         if self._loop_detector.is_looping:
             return "loop"

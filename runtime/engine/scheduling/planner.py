@@ -33,7 +33,7 @@ class Planner:
     def select_by_adapter(self, running: list[Sequence]) -> list[Sequence]:
         """Select the sequences of one adapter, round robin, since it applies to a whole batch."""
         adapters = sorted({sequence.job.adapter for sequence in running})
-        now = time.monotonic()
+        now = time.perf_counter()
         if self._adapter not in adapters or now >= self._slice_ends_at:
             self._adapter = next((name for name in adapters if name > self._adapter), adapters[0])
             self._slice_ends_at = now + ADAPTER_TIME_SLICE_S
@@ -42,7 +42,7 @@ class Planner:
     def select_image_prefill(self, sequences: list[Sequence]) -> Sequence | None:
         """Select a sequence whose image to prefill now, if any. An image takes a whole step."""
         at_image = [seq for seq in sequences if seq.num_computed_tokens in seq.images]
-        if len(at_image) < len(sequences) and time.monotonic() < self._next_image_at:
+        if len(at_image) < len(sequences) and time.perf_counter() < self._next_image_at:
             return None
         return min(at_image, key=lambda sequence: sequence.virtual_finish_time, default=None)
 
@@ -103,7 +103,7 @@ class Planner:
 
     def record_image_time(self, elapsed_s: float) -> None:
         # Other sequences get as much time as this image took, before the next image.
-        self._next_image_at = time.monotonic() + elapsed_s
+        self._next_image_at = time.perf_counter() + elapsed_s
 
 
 def _is_decode(sequence: Sequence) -> bool:

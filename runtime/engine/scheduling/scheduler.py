@@ -93,18 +93,18 @@ class Scheduler:
         sequences = self._planner.select_by_adapter(self.running)
         self._backend.use_adapter(sequences[0].job.adapter)
         if sequence := self._planner.select_image_prefill(sequences):
-            started_at = time.monotonic()
+            started_at = time.perf_counter()
             self._prefill_image(sequence)
-            self._planner.record_image_time(time.monotonic() - started_at)
+            self._planner.record_image_time(time.perf_counter() - started_at)
             return
         batch = self._planner.plan(sequences, self._propose_drafts(sequences))
         params, request = self._plan_sampling(batch)
-        started_at = time.monotonic()
+        started_at = time.perf_counter()
         rows = self._backend.decode(list(batch.values()), request)
         if rows is None:
             self._evict_or_preempt()
         else:
-            self._planner.record_step_time(batch, time.monotonic() - started_at)
+            self._planner.record_step_time(batch, time.perf_counter() - started_at)
             self._record_outputs(batch, rows, params, request)
 
     def take_reports(self) -> list[Report]:

@@ -45,7 +45,7 @@ class GreedyDrafter:
     def draft(self, tokens_by_slot: TokensBySlot, drafts: dict[int, Draft]) -> None:
         tokens_by_slot = {slot: tokens_by_slot[slot] for slot in drafts}
         num_prefilled = _prefill_backlog(self._model.num_uncomputed_tokens(tokens_by_slot))
-        started_at = time.monotonic()
+        started_at = time.perf_counter()
         logits = self._model.predict(tokens_by_slot)
         while logits is not None:
             top_ids, top_logits = top_tokens(logits, 2)
@@ -55,8 +55,8 @@ class GreedyDrafter:
                 drafts[slot].add(token, bisect(LOGIT_MARGIN_BUCKETS, margin))
                 for (slot, token), margin in zip(next_tokens.items(), margins, strict=True)
             ]
-            self._record_step(time.monotonic() - started_at, len(drafts), num_prefilled)
-            started_at, num_prefilled = time.monotonic(), 0
+            self._record_step(time.perf_counter() - started_at, len(drafts), num_prefilled)
+            started_at, num_prefilled = time.perf_counter(), 0
             # A draft step takes about as long for one sequence as for all, so all go on together.
             logits = self._model.extend(next_tokens) if any(wants_more) else None
 

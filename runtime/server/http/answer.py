@@ -117,7 +117,7 @@ async def record_batches(
     stats.model = generation.status.name
     async for events in generation.batches():
         if stats.first_token_at is None and not isinstance(events[-1], Progress):
-            stats.first_token_at = time.monotonic()
+            stats.first_token_at = time.perf_counter()
         if isinstance(events[-1], Done):
             stats.replies.append(events[-1])
         yield events

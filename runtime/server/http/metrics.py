@@ -30,7 +30,7 @@ ENGINE_METRICS: list[tuple[type[GaugeMetricFamily | CounterMetricFamily], str, s
 class RequestStats:
     """The statistics of one request. They never include the text of a prompt or a reply."""
 
-    started_at: float = field(default_factory=time.monotonic)
+    started_at: float = field(default_factory=time.perf_counter)
     model: str = ""
     first_token_at: float | None = None
     replies: list[Done] = field(default_factory=list)
@@ -47,7 +47,7 @@ class RequestStats:
                 f"wrote {completion:,} at {speed:,.1f} tok/s",
                 self.replies[0].finish,
             ]
-        return ", ".join([*parts, f"{time.monotonic() - self.started_at:.2f} s"])
+        return ", ".join([*parts, f"{time.perf_counter() - self.started_at:.2f} s"])
 
 
 REQUEST_STATS = web.RequestKey("stats", RequestStats)

@@ -30,7 +30,7 @@ class Service:
         self.responses = ResponseStore()
         self.closing = asyncio.Event()
         self.running: set[asyncio.Timeout] = set()
-        self.last_used = time.monotonic()
+        self.last_used = time.perf_counter()
         # Each running reply's `Generation.end_thought`, by its `reply_id` if it has one.
         self.end_thought_callbacks: dict[str, Callable[[], None]] = {}
         # The service that each launched agent sees, by the agent's key.
@@ -57,7 +57,7 @@ class Service:
                     yield
                 finally:
                     self.running.discard(deadline)
-                    self.last_used = time.monotonic()
+                    self.last_used = time.perf_counter()
         except TimeoutError:
             if not deadline.expired():
                 raise

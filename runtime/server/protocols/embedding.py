@@ -90,7 +90,7 @@ async def ollama_embed(request: web.Request) -> web.StreamResponse:
     result = await _embed(request, body, warnings, keep_alive_s)
     fields = {
         "model": name,
-        "total_duration": nanoseconds(time.monotonic() - request[REQUEST_STATS].started_at),
+        "total_duration": nanoseconds(time.perf_counter() - request[REQUEST_STATS].started_at),
         "prompt_eval_count": result.tokens,
         **warnings_field(warnings),
     }

@@ -1,11 +1,11 @@
 """`fireside batch`, through the real server and engine."""
 
 import json
-import signal
 
 import pytest
 
 from tests.conftest import FIRESIDE, fireside
+from tests.support.processes import interrupt
 from tests.support.rows import bad_rows
 from tests.support.shell import shared_home, start
 from tests.support.terminal import Terminal
@@ -117,7 +117,7 @@ def test_results_stream_and_an_interrupted_run_resumes(tmp_path):
     process = start("batch", "t/m")
     print("@a", file=process.stdin, flush=True)
     first = process.stdout.readline()
-    process.send_signal(signal.SIGINT)
+    interrupt(process)
     assert (process.wait(), process.stderr.read()) == (130, "")
 
     out = tmp_path / "out.jsonl"

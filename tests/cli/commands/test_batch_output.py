@@ -4,7 +4,6 @@ import csv
 import io
 import json
 import re
-import signal
 import time
 from contextlib import ExitStack
 from pathlib import Path
@@ -113,7 +112,7 @@ def test_a_batch_that_was_killed_resumes_with_the_same_command(tmp_path):
         print("@a", file=first.stdin, flush=True)
         while first.poll() is None and not (out.exists() and out.read_text()):
             time.sleep(0.02)
-        first.send_signal(signal.SIGKILL)
+        first.kill()
     out.write_text(out.read_text().replace("Apple", "Kept") + '{"id":2,"pro')
     assert batch("-o", out, input="@a\n@b").returncode == 0
     assert [json.loads(line)["answer"] for line in out.open()] == ["Kept", "Berry"]

@@ -2,7 +2,6 @@
 
 import json
 import os
-import signal
 import subprocess
 import sys
 
@@ -14,6 +13,7 @@ from fireside.runtime.core import logfile
 from fireside.runtime.engine.cache import disk
 from fireside.templates.conversation import Message
 from tests.conftest import FIRESIDE, fireside
+from tests.support.processes import interrupt
 from tests.support.servers import background_server, wait_for
 from tests.support.shell import shared_home, start
 from tests.support.terminal import Terminal
@@ -152,6 +152,7 @@ def test_a_slow_writer_is_waited_for_with_a_hint():
     assert process.communicate("@seen")[0] == "Seen\n"
 
 
+@pytest.mark.posix("needs a POSIX shell")
 def test_no_stdin_leaves_the_input_to_a_loop():
     loop = f'seq 3 | while read n; do "{FIRESIDE}" chat t/plain --no-stdin "$n"; done'
     assert subprocess.check_output(loop, shell=True, text=True) == "Hello\n" * 3
@@ -276,6 +277,7 @@ def test_a_reply_that_the_context_cuts_fails():
     assert done.returncode == 1 and "the context filled up" in done.stderr
 
 
+@pytest.mark.posix("needs a POSIX shell")
 def test_a_closed_stderr_does_not_reach_stdout():
     command = f'"{FIRESIDE}" chat t/plain hi -n 1 --no-stdin 2>&-'
     assert subprocess.check_output(command, shell=True, text=True) == "Hel\n"
@@ -365,7 +367,7 @@ def test_a_closed_pipe_stops_the_work_quietly():
 
 def test_an_interrupt_ends_with_130_and_no_traceback():
     process = start_endless_reply()
-    process.send_signal(signal.SIGINT)
+    interrupt(process)
     assert (process.communicate()[1], process.returncode) == ("", 130)
     wait_for(lambda: num_running() == 0)
 

@@ -4,7 +4,6 @@ import json
 import os
 import signal
 import socket
-import sys
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -12,6 +11,7 @@ import pytest
 
 from fireside.cli.agents import AGENTS
 from tests.conftest import fireside
+from tests.support.processes import write_program
 from tests.support.scripted import scripted_model
 from tests.support.servers import serving
 from tests.support.shell import shared_home, start
@@ -59,11 +59,10 @@ sys.exit(int(sys.stdin.read() or 0))
 def home(tmp_path_factory):
     folder = tmp_path_factory.mktemp("agents")
     for name in AGENTS:
-        (folder / name).write_text(f"#!{sys.executable}{STAND_IN}")
-        (folder / name).chmod(0o755)
+        write_program(folder / name, STAND_IN)
     models = {"coder": {"script": ["Done"], "context": 65536}}
     with shared_home(tmp_path_factory, **models) as home, pytest.MonkeyPatch.context() as patch:
-        patch.setenv("PATH", f"{folder}:{os.environ['PATH']}")
+        patch.setenv("PATH", f"{folder}{os.pathsep}{os.environ['PATH']}")
         yield home
 
 
@@ -104,6 +103,7 @@ def test_a_models_file_works_under_a_server_with_a_key_and_past_a_proxy(tmp_path
     assert "warning" not in err
 
 
+@pytest.mark.posix("Windows has no SIGTERM")
 def test_ctrl_c_is_left_to_the_agent_and_sigterm_reaches_it():
     with start("launch", "claude", "t/coder") as process:
         assert json.loads(process.stdout.readline())["said"] == "Done"

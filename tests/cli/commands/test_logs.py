@@ -1,12 +1,11 @@
 """The log is bounded and dated, gives each error's cause, and holds none of a request's words."""
 
 import re
-import signal
-import stat
 
-from fireside.runtime.core import logfile
+from fireside.runtime.core import logfile, system
 from tests.conftest import fireside
 from tests.runtime.server.conftest import HI, PLAIN, TOOLS, store
+from tests.support.processes import interrupt
 from tests.support.servers import serving
 from tests.support.shell import start
 
@@ -38,7 +37,7 @@ def test_each_error_has_a_date_and_its_cause_and_no_text(home, tmp_path):
     for line, cause in zip(requests, [*mistakes, r"400 \(.*JSON", "200"], strict=True):
         assert re.match(rf"\d{{4}}-\d\d-\d\d \d\d:\d\d:\d\d \[\d+\] POST \S+ {cause}", line)
     assert "secret" not in log
-    assert stat.S_IMODE(logfile.path().stat().st_mode) == 0o600
+    assert system.is_private(logfile.path())
 
 
 def test_the_log_keeps_its_newest_lines_within_the_bound(home, monkeypatch):
@@ -63,5 +62,5 @@ def test_following_goes_on_through_a_rotation(home, monkeypatch):
                 line = follower.stdout.readline()
                 assert line.endswith(f"line {number}\n") and line[:-1].isprintable()
         finally:
-            follower.send_signal(signal.SIGINT)
+            interrupt(follower)
     assert (follower.returncode, logfile.backup_path().exists()) == (130, True)

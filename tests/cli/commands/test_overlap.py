@@ -1,10 +1,12 @@
 """No output replaces or feeds a file that the same command reads."""
 
+import os
 import subprocess
 from pathlib import Path
 
 import pytest
 
+from fireside.runtime.core import system
 from tests.conftest import FIRESIDE
 from tests.support.shell import shared_home
 
@@ -23,13 +25,20 @@ def files(tmp_path, monkeypatch):
     Path("notes").mkdir()
     for name in "notes/in.txt", "rows.txt":
         Path(name).write_text(CONTENT)
-    Path("soft").symlink_to("notes/in.txt")
+    # Windows lets few users make symbolic links.
+    (os.link if system.IS_WINDOWS else os.symlink)("notes/in.txt", "soft")
     Path("hard").hardlink_to("notes/in.txt")
 
 
 def shell(line):
-    command = ["sh", "-c", line.replace("fireside ", f"{FIRESIDE} ")]
-    return subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+    if system.IS_WINDOWS and "/dev/" in line:
+        pytest.skip("needs /dev")
+    command = line.replace("fireside ", f"{FIRESIDE} ").replace(
+        "cat ", "type " if system.IS_WINDOWS else "cat "
+    )
+    return subprocess.run(
+        command, shell=True, stdin=subprocess.DEVNULL, capture_output=True, text=True
+    )
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,8 @@ from tests.runtime.server.conftest import HI
 from tests.support import service_managers as managers
 from tests.support.scripted import scripted_model
 
+pytestmark = pytest.mark.posix("Windows has neither systemd nor launchd")
+
 FILES = {
     "systemctl": ".config/systemd/user/fireside.service",
     "launchctl": "Library/LaunchAgents/fireside.serve.plist",

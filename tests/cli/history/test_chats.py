@@ -5,7 +5,6 @@ import random
 import re
 import shutil
 import sqlite3
-import stat
 from contextlib import closing
 from pathlib import Path
 
@@ -13,6 +12,7 @@ import pytest
 
 from fireside.cli.history import chats
 from fireside.cli.history.transcript import transcript
+from fireside.runtime.core import system
 from fireside.runtime.core.errors import FiresideError, NotFound
 from fireside.templates.conversation import Call, Image, Message
 from tests.conftest import fireside
@@ -36,7 +36,7 @@ def test_a_chat_comes_back_as_it_was_saved():
     chat = saved(question, Message("assistant", [], "hm"), *turn("b"), system="terse", dropped=2)
     assert chats.load(chat.id) == chat == chats.last()
     assert chat.prompt_messages() == [Message("system", ["terse"]), *turn("b")]
-    assert stat.S_IMODE(chats.path().stat().st_mode) == 0o600
+    assert system.is_private(chats.path())
 
 
 def test_the_first_format_still_opens():

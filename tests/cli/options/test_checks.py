@@ -1,7 +1,6 @@
 """A bad value for any argument or option of any command gets a short error."""
 
 import asyncio
-import os
 import socket
 import sys
 
@@ -104,7 +103,7 @@ def test_bad_bytes_typed_in_a_chat_spoil_only_that_line():
     with Terminal([FIRESIDE, "chat", "t/m"]) as terminal:
         terminal.say("first")
         terminal.type("/system caf")
-        os.write(terminal.master, b"\xe9 ")
+        terminal.master.write(b"\xe9 ")
         terminal.type("\r")
         terminal.expect("is not UTF-8 text")
         assert terminal.say("second").endswith("Hi")

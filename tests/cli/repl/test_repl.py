@@ -1,11 +1,7 @@
 """The interactive chat, driven through a pseudo-terminal against the real engine."""
 
 import io
-import os
 import re
-import resource
-import signal
-import termios
 import time
 
 import PIL.Image
@@ -13,7 +9,7 @@ import pytest
 
 from fireside.cli import client
 from fireside.cli.history import chats
-from fireside.runtime.core.system import LOCAL_FLAGS
+from fireside.runtime.core import system
 from fireside.templates.conversation import Image, Message
 from tests.conftest import FIRESIDE, fireside, isolate
 from tests.support.models import install, real_model, real_projector
@@ -329,8 +325,10 @@ def test_no_save_leaves_nothing_and_a_saved_image_shows_on_resume():
     assert chats.last() == saved
 
 
-@pytest.mark.skipif(not hasattr(resource, "prlimit"), reason="needs Linux")
+@pytest.mark.skipif(not system.IS_LINUX, reason="needs prlimit")
 def test_a_full_disk_warns_and_the_next_save_loses_nothing():
+    import resource
+
     with chat("test/plain") as terminal:
         terminal.say("before")
         limits = resource.prlimit(terminal.process.pid, resource.RLIMIT_FSIZE)
@@ -350,7 +348,7 @@ def test_the_engine_or_the_server_dying_mid_reply_ends_only_that_reply():
             terminal.type("@endless\r")
             terminal.until(lambda: "more more" in terminal.visible[terminal.screen.cursor.y])
             for victim in victims():
-                os.kill(victim.pid, signal.SIGKILL)
+                victim.kill()
             terminal.ready()
             terminal.expect("hint: /retry asks again")
             assert texts() == ["before", "Seven"]
@@ -371,7 +369,8 @@ def test_a_single_reply_on_a_terminal_is_drawn_and_ctrl_c_ends_it_with_130():
 
 
 def has_usual_modes(terminal):
-    flags = termios.tcgetattr(terminal.master)[LOCAL_FLAGS]
+    termios = pytest.importorskip("termios")
+    flags = termios.tcgetattr(terminal.master)[system.LOCAL_FLAGS]
     return flags & (termios.ECHO | termios.NOFLSH) == termios.ECHO
 
 

@@ -1,5 +1,5 @@
 import json
-import shlex
+import shutil
 import sys
 from contextlib import ExitStack, closing
 
@@ -8,6 +8,7 @@ import pytest
 from fireside.cli.tools.toolset import Toolset
 from fireside.runtime.core.presets import ToolOptions
 from tests.support import mcp_wire
+from tests.support.processes import join
 
 
 class StdioServers:
@@ -20,10 +21,10 @@ class StdioServers:
         """The command of a server with these tools, which may be given by name alone."""
         script, settings = self.folder / name, self.folder / f"{name}.json"
         if not script.exists():
-            script.symlink_to(mcp_wire.__file__)
+            shutil.copy(mcp_wire.__file__, script)
         tools = [mcp_wire.tool(each) if isinstance(each, str) else each for each in tools]
         settings.write_text(json.dumps({"tools": tools, "log": f"{script}.log"} | options))
-        return shlex.join([sys.executable, str(script), str(settings)])
+        return join([sys.executable, str(script), str(settings)])
 
     def calls(self, name):
         log = self.folder / f"{name}.log"

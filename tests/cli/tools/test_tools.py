@@ -1,8 +1,6 @@
 """Tools in a chat: a real MCP server and the real engine, through pipes and a pseudo-terminal."""
 
 import json
-import shlex
-import signal
 import socket
 import subprocess
 import sys
@@ -17,6 +15,7 @@ from fireside.cli.terminal.calls import call_line
 from fireside.templates.conversation import Call
 from tests.conftest import FIRESIDE, fireside
 from tests.support.mcp_wire import tool
+from tests.support.processes import interrupt, join, kill
 from tests.support.servers import wait_for
 from tests.support.shell import shared_home, start
 from tests.support.sources import real_template
@@ -43,7 +42,7 @@ def log(tmp_path):
 
 
 def mcp(behaviour, log):
-    return "--mcp", shlex.join([sys.executable, str(SERVER), behaviour, str(log)])
+    return "--mcp", join([sys.executable, str(SERVER), behaviour, str(log)])
 
 
 def ask(*args, model="t/caller"):
@@ -133,11 +132,11 @@ def test_a_server_that_hangs_or_dies_is_started_again_until_the_steps_run_out(
     assert not alive(log)
 
 
-@pytest.mark.parametrize("signal_number", [signal.SIGINT, signal.SIGKILL])
-def test_no_child_outlives_the_command(log, signal_number):
+@pytest.mark.parametrize("end", [interrupt, kill])
+def test_no_child_outlives_the_command(log, end):
     with start("chat", "t/caller", "go", "--no-stdin", *mcp("hang", log), "--approve=all") as chat:
         wait_for(lambda: has_children(log))
-        chat.send_signal(signal_number)
+        end(chat)
         assert "Traceback" not in chat.communicate()[1]
     wait_for(lambda: not alive(log))
 
@@ -272,7 +271,7 @@ def test_keys_typed_early_approve_nothing_and_ctrl_c_stops_the_tool_alone(log):
 
 
 def test_the_terminal_is_asked_though_stdin_is_a_pipe(log):
-    chat = shlex.join([FIRESIDE, "chat", "t/caller", *mcp("double", log)])
+    chat = join([FIRESIDE, "chat", "t/caller", *mcp("double", log)])
     with Terminal(["sh", "-c", f"echo yes | {chat} | tr a-z A-Z"]) as terminal:
         terminal.expect(QUESTION)
         terminal.type("y\r")

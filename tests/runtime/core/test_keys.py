@@ -1,12 +1,12 @@
 """The file in which a home keeps its keys."""
 
-import stat
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from fireside.runtime.core import keys
+from fireside.runtime.core import keys, system
 from fireside.runtime.core.errors import FiresideError
+from fireside.runtime.core.files import atomic_write
 
 
 def test_each_purpose_has_one_private_key_however_many_ask_at_once(home):
@@ -15,7 +15,7 @@ def test_each_purpose_has_one_private_key_however_many_ask_at_once(home):
     assert (
         made == [keys.get_or_create("api"), keys.get_or_create("worker")] * 4 and made[0] != made[1]
     )
-    assert stat.S_IMODE(keys.path().stat().st_mode) == 0o600
+    assert system.is_private(keys.path())
 
 
 def test_the_first_version_of_the_file_opens(home):
@@ -35,8 +35,8 @@ def test_the_first_version_of_the_file_opens(home):
     ],
 )
 def test_a_file_that_cannot_be_trusted_is_refused_and_left(home, content, mode, cause):
-    keys.path().write_bytes(content)
-    keys.path().chmod(mode)
+    with atomic_write(keys.path(), mode) as file:
+        file.write(content)
     with pytest.raises(FiresideError, match=cause):
         keys.get_or_create("api")
     assert keys.path().read_bytes() == content

@@ -15,6 +15,7 @@ from msgspec import Struct
 
 from fireside.runtime.core.errors import InvalidRequest
 from fireside.runtime.core.limited_process import LimitedProcess, Limits
+from tests.support.processes import SIGNALLABLE, interrupt, kill
 
 NO_LIMITS = Limits()
 
@@ -117,14 +118,16 @@ def test_close_cancels_a_running_call(process, tmp_path):
     assert not child.is_running() and isinstance(running.exception(), futures.CancelledError)
 
 
-@pytest.mark.parametrize("signal_number", [signal.SIGINT, signal.SIGKILL])
-def test_the_child_ends_with_its_parent(process, tmp_path, signal_number):
+@pytest.mark.parametrize("end", [interrupt, kill])
+def test_the_child_ends_with_its_parent(process, tmp_path, end):
     script = f"from {__name__} import *; LimitedProcess().run(NO_LIMITS, wait, sys.argv[1])"
-    with subprocess.Popen([sys.executable, "-c", script, tmp_path / "pid"]) as parent:
+    with subprocess.Popen(
+        [sys.executable, "-c", script, tmp_path / "pid"], **SIGNALLABLE
+    ) as parent:
         child = waiting_child(tmp_path / "pid")
-        parent.send_signal(signal_number)
+        end(parent)
     # An orphan stays a zombie where nothing reaps it. One that lives on times the test out.
     with suppress(psutil.NoSuchProcess):
         while child.status() != psutil.STATUS_ZOMBIE:
             time.sleep(0.01)
-    assert parent.returncode == -signal_number
+    assert parent.returncode

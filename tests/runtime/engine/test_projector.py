@@ -74,6 +74,7 @@ def test_markers_that_the_model_lacks_fail_only_the_image_request(session, model
     assert session.registry.status()
 
 
+@pytest.mark.posix("needs a named pipe among files")
 def test_text_is_served_while_the_projector_loads(session, model, stored_projector):
     # Opening a pipe waits for its other end, which holds the load up for as long as we like.
     os.mkfifo(stored_projector)

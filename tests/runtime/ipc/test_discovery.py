@@ -1,9 +1,7 @@
 """Commands find one server for their home, and no other program can pose as it."""
 
 import contextlib
-import signal
 import socket
-import stat
 import subprocess
 import sys
 import threading
@@ -49,7 +47,7 @@ def test_commands_at_once_share_one_server_in_place_of_a_dead_one(model):
     assert replies == ["One two\n"] * 6
     assert logfile.path().read_text().count("/fireside/chat 200") == 6
     [record] = discovery.read_records()
-    assert stat.S_IMODE(record.stat().st_mode) == 0o600
+    assert system.is_private(record)
 
     header, row = fireside("ps").stdout.splitlines()
     assert header.split() == ["NAME", "DEVICE", "MEMORY", "CONTEXT", "REQUESTS", "DRAFT", "HEAD"]
@@ -115,18 +113,18 @@ def test_a_server_that_hangs_as_it_starts_is_ended(home, monkeypatch):
     monkeypatch.setattr(background, "START_TIMEOUT_S", 0)
     with pytest.raises(FiresideError, match="did not start"):
         background.start()
-    assert hung.returncode == -signal.SIGKILL
+    assert hung.returncode
 
 
 def test_a_suspended_server_is_named(home, monkeypatch):
     server = start()
     monkeypatch.setattr(discovery, "HANDSHAKE_TIMEOUT_S", 0.1)
-    server.send_signal(signal.SIGSTOP)
+    server.suspend()
     try:
         with pytest.raises(FiresideError, match=f"process {server.pid}, has not answered"):
             client.ps()
     finally:
-        server.send_signal(signal.SIGCONT)
+        server.resume()
 
 
 def test_serve_replaces_an_idle_server_but_runs_beside_another_serve(model):
@@ -139,6 +137,7 @@ def test_serve_replaces_an_idle_server_but_runs_beside_another_serve(model):
     assert not discovery.read_records()
 
 
+@pytest.mark.posix("on Windows it lies in the user's profile")
 def test_a_runtime_folder_that_others_can_enter_is_refused(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_RUNTIME_DIR", str(tmp_path))
     assert system.runtime_dir().parent == tmp_path

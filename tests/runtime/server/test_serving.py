@@ -195,6 +195,7 @@ def drop_root_file_access():
         assert ctypes.CDLL(None).prctl(pr_capbset_drop, cap_dac_override, 0, 0, 0) == 0
 
 
+@pytest.mark.posix("needs a folder's mode")
 def test_a_read_only_home_costs_only_the_disk_cache(home, tmp_path):
     model = store(tmp_path, PLAIN, ["One"])
     subprocess.run(["chmod", "-R", "a-w", home], check=True)

@@ -57,7 +57,7 @@ def test_a_worker_under_two_names_counts_once(answers):
 
 def first_fault(workers, busy_for_s):
     faults = queue.Queue()
-    rpc_client.watch(workers, lambda: time.monotonic() - busy_for_s, faults.put)
+    rpc_client.watch(workers, lambda: time.perf_counter() - busy_for_s, faults.put)
     return faults.get(timeout=60).message
 
 

@@ -46,7 +46,7 @@ def main():
             with zipfile.ZipFile(wheel) as archive:
                 archive.extractall(BINDINGS)
     folder = str(wine.windows_path(BINDINGS))
-    variables = {"FIRESIDE_ENGINE": folder, "PYTHONPATH": folder}
+    variables = {"FIRESIDE_ENGINE": folder, "PYTHONPATH": folder, "PYTHONUTF8": "1"}
     variables["FIRESIDE_TEST_CACHE"] = str(wine.windows_path(CACHE))
     sys.exit(wine.run(PYTHON, "-m", "pytest", *sys.argv[1:], check=False, **variables))
 

@@ -34,7 +34,11 @@ def prepare_streams() -> None:
             stream.isatty = lambda: False
             continue
         if stream in outputs:
-            console.SetConsoleMode(mode | ENABLE_VIRTUAL_TERMINAL_PROCESSING)
+            try:
+                console.SetConsoleMode(mode | ENABLE_VIRTUAL_TERMINAL_PROCESSING)
+            except pywintypes.error:
+                # The legacy console knows no escape codes.
+                os.environ["TERM"] = "dumb"
 
 
 def wait_for_stdin(timeout_s: float) -> bool:

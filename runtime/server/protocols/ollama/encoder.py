@@ -58,7 +58,7 @@ class OllamaEncoder(Encoder):
     def __init__(self, model: str, message_fields: MessageFields) -> None:
         self._model = model
         self._message_fields = message_fields
-        self._started = time.monotonic()
+        self._started = time.perf_counter()
         # Ollama sends each call in one piece, so their events are buffered until the end.
         self._call_events: list[Event] = []
 
@@ -89,7 +89,7 @@ class OllamaEncoder(Encoder):
         return body | self._totals(reply.done) if reply.done else body
 
     def _totals(self, done: Done) -> Json:
-        usage, total = done.usage, time.monotonic() - self._started
+        usage, total = done.usage, time.perf_counter() - self._started
         load_seconds = max(0, total - usage.prompt_seconds - usage.completion_seconds)
         return {
             "done_reason": "length" if done.finish == "length" else "stop",

@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from fireside.runtime.core import hardware
+from fireside.runtime.core import hardware, system
 from fireside.runtime.engine.cache import disk
 from fireside.runtime.engine.cache.disk_tier import DiskTier
 from tests.support.fake_backend import FakeBackend, Rig, random_tokens
@@ -25,7 +25,8 @@ def test_a_long_prompt_survives_a_restart_under_its_own_key(home):
     rig.ask(random_tokens(1, 100))
     rig = restart(rig)
     [file] = disk.files()
-    assert file.stat().st_mode & 0o077 == file.parent.stat().st_mode & 0o077 == 0
+    assert system.is_private(file)
+    assert system.IS_WINDOWS or system.is_private(file.parent)
     assert rig.cached[rig.ask(random_tokens(0, 1000), adapter="a")] == 0
     assert rig.cached[rig.ask(random_tokens(0, 1000))] == 999
     rig = restart(rig, key="other")

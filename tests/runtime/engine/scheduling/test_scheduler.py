@@ -256,7 +256,7 @@ def test_decoding_gets_as_much_time_as_image_prefill(monkeypatch):
     decode_image = rig.backend.decode_image
     rig.backend.decode_image = lambda *arguments: (encoded.append(1), decode_image(*arguments))[1]
     # An image takes as long as ten steps.
-    clock = SimpleNamespace(monotonic=lambda: 10 * len(encoded) + len(rig.backend.steps))
+    clock = SimpleNamespace(perf_counter=lambda: 10 * len(encoded) + len(rig.backend.steps))
     for module in (scheduler, planner):
         monkeypatch.setattr(module, "time", clock)
     decoding = rig.submit(random_tokens(0, 5), 200)

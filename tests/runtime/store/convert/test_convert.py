@@ -1,7 +1,6 @@
 """Converted models against their repositories' own tokenizers and weights."""
 
 import random
-import resource
 
 import llama_cpp
 import numpy as np
@@ -14,6 +13,7 @@ from tests.conftest import fireside
 from tests.runtime.store.convert.repositories import tiny_repository
 from tests.support.bert import Bert
 from tests.support.models import real_file, real_model
+from tests.support.processes import limit_file_size
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
@@ -73,11 +73,8 @@ def test_what_cannot_be_converted_is_refused_before_the_weights_are_fetched(hub,
 def test_a_conversion_that_is_cut_short_is_redone_without_a_download(hub):
     hub.repos["a/m"] = tiny_repository()
 
-    def small_disk():
-        # Enough for the download, and not for the same weights at twice the width.
-        limit = len(hub.repos["a/m"]["model.safetensors"])
-        resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit))
-
+    # Enough for the download, and not for the same weights at twice the width.
+    small_disk = limit_file_size(len(hub.repos["a/m"]["model.safetensors"]))
     assert "converting" in fireside("pull", "a/m:F32", preexec_fn=small_disk).stderr
     assert library.models() == []
     hub.requests = []

@@ -4,7 +4,6 @@ import hashlib
 import json
 import os
 import random
-import resource
 import subprocess
 import time
 from pathlib import Path
@@ -15,6 +14,7 @@ from fireside.runtime.core.errors import FiresideError
 from fireside.runtime.store import download, library
 from tests.conftest import FIRESIDE, fireside
 from tests.support.hub import COMMIT, Hub
+from tests.support.processes import SIGNALLABLE, limit_file_size
 from tests.support.scripted import scripted_model
 
 DATA = random.Random(1).randbytes(1_000_000)
@@ -34,7 +34,9 @@ def pull(name="a/m", **options):
 
 
 def start_pull():
-    return subprocess.Popen([FIRESIDE, "pull", "a/m"], stderr=subprocess.PIPE, text=True)
+    return subprocess.Popen(
+        [FIRESIDE, "pull", "a/m"], stderr=subprocess.PIPE, text=True, **SIGNALLABLE
+    )
 
 
 def stored():
@@ -113,10 +115,7 @@ def test_a_file_larger_than_the_disk_is_refused_at_the_start(hub):
 
 
 def test_a_write_that_fails_halfway_leaves_a_part_that_rm_removes(hub, home):
-    def small_disk():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (500_000, 500_000))
-
-    assert "fireside rm a/m" in pull(preexec_fn=small_disk).stderr
+    assert "fireside rm a/m" in pull(preexec_fn=limit_file_size(500_000)).stderr
     assert "500 kB" in fireside("rm", "a/m").stderr
     assert list(home.rglob("*.part")) == []
 
