@@ -5,6 +5,7 @@ import signal
 import socket
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -66,7 +67,9 @@ def home(tmp_path, monkeypatch):
     if any(records.glob(f"{prefix}-*.json")):
         fireside("stop")
     for leftover in records.glob(f"{prefix}*"):
-        leftover.unlink(missing_ok=True)
+        # On Windows a server that is still exiting holds its lock, and deletes it itself.
+        with suppress(PermissionError):
+            leftover.unlink(missing_ok=True)
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@
 
 import codecs
 
+from fireside.runtime.core import system
 from fireside.runtime.core.errors import InvalidRequest
 
 # The limit on any one text, which is several times what the longest context holds.
@@ -47,11 +48,12 @@ def detect_codec(data: bytes, name: str) -> str | None:
     # chardet scores only the first 16 kB, and lines of ASCII score alike in every code page.
     lines = (line for line in data.splitlines() if not line.isascii())
     sample = data if is_wide else b"\n".join(lines)
+    candidates = WIDE_ENCODINGS if is_wide else LEGACY_ENCODINGS + system.console_encodings()
     best, *others = chardet.detect_all(
         sample,
         ignore_threshold=True,
         compat_names=False,
-        include_encodings=WIDE_ENCODINGS if is_wide else LEGACY_ENCODINGS,
+        include_encodings=candidates,
         no_match_encoding=None if is_wide else WINDOWS_1252,
     )
     close = [each for each in others if each["confidence"] > AMBIGUITY_RATIO * best["confidence"]]

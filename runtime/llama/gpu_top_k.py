@@ -9,6 +9,7 @@ Two things here are private to llama.cpp, and safe only because its version is p
 that gives a context's backends, and the place of `get_tensor_async` among a backend's functions.
 """
 
+import contextlib
 import ctypes
 from collections.abc import Callable
 from ctypes import c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
@@ -26,6 +27,11 @@ from fireside.runtime.llama.graph import MAX_NODES, call, new_ggml_context
 from fireside.runtime.llama.library import array_at, ggml, view
 from fireside.runtime.llama.model import Model, vocabulary_size
 
+# As GCC and Clang mangle it, and as MSVC does.
+GET_SCHEDULER_SYMBOLS = (
+    "_ZNK13llama_context9get_schedEv",
+    "?get_sched@llama_context@@QEBAPEAUggml_backend_sched@@XZ",
+)
 # A step that needs more of each row's top tokens than this gets full rows.
 MAX_K = 1024
 # In `struct ggml_backend` (ggml-backend-impl.h), this many pointers precede `get_tensor_async`.
@@ -67,6 +73,14 @@ def top_k_bytes(model: Model, plan: Plan, num_rows: int) -> int:
     return num_rows * (2 * MAX_K + vocabulary_size(model.pointer)) * ITEM_BYTES
 
 
+def _scheduler_of(context: Any) -> int | None:
+    """Call llama_context::get_sched(), or return None if this build does not export it."""
+    for name in GET_SCHEDULER_SYMBOLS:
+        with contextlib.suppress(AttributeError):
+            return int(ggml(name, _P, _P)(context))
+    return None
+
+
 class LogitsReader:
     """Runs a context's steps and reads their logits: the top k where that pays, else full rows."""
 
@@ -74,9 +88,7 @@ class LogitsReader:
         self._context = context
         self._vocab_size = vocabulary_size(llama_cpp.llama_get_model(context))
         self._gpu_top_k = None
-        if names := discrete_gpus():
-            # llama_context::get_sched()
-            scheduler = ggml("_ZNK13llama_context9get_schedEv", _P, _P)(context)
+        if (names := discrete_gpus()) and (scheduler := _scheduler_of(context)):
             count = call("backend_sched_get_n_backends", scheduler, result=c_int)
             backends = [call("backend_sched_get_backend", scheduler, n) for n in range(count)]
             name = ggml("ggml_backend_name", c_char_p, _P)

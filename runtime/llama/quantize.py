@@ -5,6 +5,7 @@ import os
 import re
 import signal
 import sys
+from pathlib import Path
 
 import llama_cpp
 
@@ -25,7 +26,7 @@ def _log(level: int, text: bytes, _: object) -> None:
             os._exit(1)
 
 
-def main(source: str, target: str, quant: str) -> int:
+def main(source: Path, target: Path, quant: str) -> int:
     # Python would hold Ctrl-C back until llama.cpp returns.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     callback = llama_cpp.llama_log_callback(_log)
@@ -33,9 +34,13 @@ def main(source: str, target: str, quant: str) -> int:
     params = llama_cpp.llama_model_quantize_default_params()
     params.nthread = hardware.num_cores()
     params.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{quant}")
-    return int(llama_cpp.llama_model_quantize(os.fsencode(source), os.fsencode(target), params))
+    # On Windows llama.cpp reads the target's path as ANSI, and the folder's name may be beyond it.
+    os.chdir(target.parent)
+    paths = os.fsencode(source), os.fsencode(target.name)
+    return int(llama_cpp.llama_model_quantize(*paths, params))
 
 
 if __name__ == "__main__":
     # llama.cpp may log as the process ends, when the callback is gone.
-    os._exit(main(*sys.argv[1:]))
+    source, target, quant = sys.argv[1:]
+    os._exit(main(Path(source).absolute(), Path(target).absolute(), quant))

@@ -7,8 +7,10 @@ widths of Gemma's and gpt-oss's draft heads are estimates.
 
 import math
 import os
+import sys
 
 import numpy as np
+import pytest
 from gguf import GGML_QUANT_SIZES, GGUFWriter
 from gguf import GGMLQuantizationType as Type
 
@@ -18,6 +20,8 @@ ALIGNMENT = 32
 
 def write(path, architecture, vocabulary, settings, tensors):
     """`tensors` gives each name a type and then its dimensions, in ggml's order."""
+    if sys.platform == "win32":
+        pytest.skip("on Windows the file would take its whole size on disk")
     writer = GGUFWriter(path, architecture)
     writer.add_tokenizer_model("none")
     writer.add_vocab_size(vocabulary)

@@ -137,6 +137,11 @@ def prepare_streams() -> None:
     """Make stdout and stderr take any character and escape code. Here they do already."""
 
 
+def console_encodings() -> list[str]:
+    """The legacy encodings that this system's own commands write to a pipe."""
+    return []
+
+
 def open_terminal() -> AbstractContextManager[TextIO]:
     """Open the user's keyboard, even if stdin and stdout are pipes."""
     return nullcontext(sys.stdin) if os.isatty(0) else Path("/dev/tty").open()

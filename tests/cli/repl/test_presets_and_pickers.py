@@ -12,6 +12,7 @@ import pytest
 
 from fireside.cli.attachments.dropped import image_paths_in
 from fireside.cli.history import chats
+from fireside.runtime.core import system
 from fireside.templates.conversation import Image, Message
 from tests.conftest import FIRESIDE, fireside
 from tests.support.models import install, real_model, real_projector
@@ -215,7 +216,12 @@ def test_a_dropped_path_is_found_however_the_terminal_quotes_it(tmp_path):
         (path := tmp_path / name).touch()
         quoted = "'" + str(path).replace("'", "'\\''") + "'"
         escaped = re.sub(r"([ '()&])", r"\\\1", str(path))
-        for typed in [quoted, escaped, f'"{path}"', path.as_uri()]:
+        spellings = [f'"{path}"', path.as_uri()]
+        if not system.IS_WINDOWS:
+            spellings += [quoted, escaped]
+        elif " " not in name and "\u202f" not in name:
+            spellings.append(str(path))
+        for typed in spellings:
             assert image_paths_in(f"What's this: {typed}? It's odd") == [path], typed
     assert image_paths_in(f"{shlex.quote(name)} {tmp_path}/absent.png {tmp_path}") == []
 

@@ -34,6 +34,9 @@ class Output(io.RawIOBase):
     def __init__(self, descriptor):
         self.fileno = lambda: descriptor
 
+    def as_text(self):
+        return io.TextIOWrapper(io.BufferedWriter(self), "utf-8", "replace", line_buffering=True)
+
     def writable(self):
         return True
 
@@ -68,9 +71,9 @@ def press_keys():
 console.SetConsoleWindowInfo(True, api.PySMALL_RECTType(0, 0, 1, 1))
 console.SetConsoleScreenBufferSize(api.PyCOORDType(columns, lines))
 console.SetConsoleWindowInfo(True, api.PySMALL_RECTType(0, 0, columns - 1, lines - 1))
-for name in ("stdout", "stderr"):
-    if (stream := getattr(sys, name)).isatty():
-        output = io.BufferedWriter(Output(stream.fileno()))
-        setattr(sys, name, io.TextIOWrapper(output, "utf-8", stream.errors, line_buffering=True))
+sys.stderr = Output(os.open("CONOUT$", os.O_RDWR)).as_text()
+# A test may have sent stdout elsewhere.
+if sys.stdout.isatty():
+    sys.stdout = Output(1).as_text()
 threading.Thread(target=press_keys, daemon=True).start()
 main()

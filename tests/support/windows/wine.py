@@ -31,6 +31,8 @@ def windows_path(path):
 def environment():
     """This process's variables, without those that would mislead a Windows program."""
     withheld = ("PYTHON", "FIRESIDE_", "VIRTUAL_ENV", "XDG_", "SHELL", "EDITOR", "VISUAL", "TMUX")
+    # Windows' sockets refuse a timeout of years, as some mirrors set.
+    withheld += ("HF_HUB_ETAG_TIMEOUT",)
     return {name: value for name, value in os.environ.items() if not name.startswith(withheld)} | {
         "WINEPREFIX": str(PREFIX),
         "WINEDEBUG": "-all",

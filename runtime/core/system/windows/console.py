@@ -12,6 +12,7 @@ from typing import Any, TextIO
 assert sys.platform == "win32"
 
 ENABLE_VIRTUAL_TERMINAL_INPUT, ENABLE_VIRTUAL_TERMINAL_PROCESSING = 0x200, 0x4
+UTF8_CODE_PAGE = 65001
 POLL_INTERVAL_S = 0.005
 
 
@@ -39,6 +40,14 @@ def prepare_streams() -> None:
             except pywintypes.error:
                 # The legacy console knows no escape codes.
                 os.environ["TERM"] = "dumb"
+
+
+def console_encodings() -> list[str]:
+    import ctypes
+
+    # cmd.exe's `echo` and `dir` write the DOS code page, unless the system is set to UTF-8.
+    code_page = ctypes.windll.kernel32.GetOEMCP()
+    return [] if code_page == UTF8_CODE_PAGE else [f"cp{code_page}"]
 
 
 def wait_for_stdin(timeout_s: float) -> bool:
