@@ -25,17 +25,27 @@ DIM, NUM_HEADS, PROMPT_TOKENS = 256, 4, 32
 # The relative error allowed. Each device rounds activations in its own way.
 TOLERANCE = 0.1
 Quant = gguf.GGMLQuantizationType
-# The usual quants, since each has kernels of its own.
+# The usual quants, since each has kernels of its own. Only the prompt's last token passes through
+# the last block's feed-forward matrices, so it takes two blocks to multiply each by a batch.
+NUM_BLOCKS = 2
 MATRICES = {
     "token_embd": Quant.Q8_0,
     "output": Quant.Q6_K,
-    "blk.0.attn_q": Quant.Q4_K,
-    "blk.0.attn_k": Quant.Q4_0,
-    "blk.0.attn_v": Quant.Q8_0,
-    "blk.0.attn_output": Quant.Q5_K,
-    "blk.0.ffn_gate": Quant.Q4_K,
-    "blk.0.ffn_up": Quant.Q4_K,
-    "blk.0.ffn_down": Quant.Q6_K,
+    **{
+        f"blk.{block}.{name}": quant
+        for block in range(NUM_BLOCKS)
+        for name, quant in {
+            "attn_q": Quant.Q4_K,
+            "attn_k": Quant.Q4_0,
+            "attn_v": Quant.Q8_0,
+            "attn_output": Quant.Q5_K,
+            # A batch of more than 16 tokens goes through cuBLAS or rocBLAS.
+            "ffn_gate": Quant.F16,
+            # nvcc 13.2 miscompiles this quant.
+            "ffn_up": Quant.IQ3_S,
+            "ffn_down": Quant.Q6_K,
+        }.items()
+    },
 }
 
 
@@ -44,7 +54,7 @@ def write_model(path: Path) -> None:
     writer.add_tokenizer_model("none")
     writer.add_vocab_size(DIM)
     writer.add_context_length(256)
-    writer.add_block_count(1)
+    writer.add_block_count(NUM_BLOCKS)
     writer.add_embedding_length(DIM)
     writer.add_feed_forward_length(DIM)
     writer.add_head_count(NUM_HEADS)
@@ -53,7 +63,8 @@ def write_model(path: Path) -> None:
     for name, quant in MATRICES.items():
         weights = rng.standard_normal((DIM, DIM), np.float32) / np.float32(DIM**0.5)
         writer.add_tensor(f"{name}.weight", quantize_rows(weights, int(quant)), raw_dtype=quant)
-    for name in ("output_norm", "blk.0.attn_norm", "blk.0.ffn_norm"):
+    norms = [f"blk.{block}.{name}_norm" for block in range(NUM_BLOCKS) for name in ("attn", "ffn")]
+    for name in ["output_norm", *norms]:
         writer.add_tensor(f"{name}.weight", np.ones(DIM, np.float32))
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
@@ -62,21 +73,32 @@ def write_model(path: Path) -> None:
 
 
 def compute_logits(path: Path, gpu: str = "") -> NDArray[np.float32]:
-    """The logits after a prefill and one decode step, on `gpu` or else on the CPU."""
+    """The logits after a prefill and after one decode step, on `gpu` or else on the CPU."""
     handles = (ctypes.c_void_p * 2)(device_by_name(gpu.encode()) if gpu else None)
     model_params = llama_cpp.llama_model_default_params()
-    model_params.devices, model_params.n_gpu_layers = ctypes.addressof(handles), 2 if gpu else 0
+    model_params.devices = ctypes.addressof(handles)
+    model_params.n_gpu_layers = NUM_BLOCKS + 1 if gpu else 0
     context_params = llama_cpp.llama_context_default_params()
     context_params.n_ctx, context_params.n_threads, context_params.n_threads_batch = 256, 1, 1
     model = llama_cpp.llama_model_load_from_file(os.fsencode(path), model_params)
     context: Any = model and llama_cpp.llama_init_from_model(model, context_params)
     if not context:
         sys.exit(f"a tiny model did not load on {gpu or 'the CPU'}")
+    logits = []
     for count in (PROMPT_TOKENS, 1):
         tokens = (llama_cpp.llama_token * count)(*range(count))
         if llama_cpp.llama_decode(context, llama_cpp.llama_batch_get_one(tokens, count)):
             sys.exit(f"a step failed on {gpu or 'the CPU'}")
-    return view(llama_cpp.llama_get_logits_ith(context, -1), DIM).copy()
+        logits.append(view(llama_cpp.llama_get_logits_ith(context, -1), DIM).copy())
+    # Windows cannot delete a mapped file, and Metal aborts at exit if a model is still loaded.
+    llama_cpp.llama_free(context)
+    llama_cpp.llama_model_free(model)
+    return np.stack(logits)
+
+
+def agree(actual: NDArray[np.float32], expected: NDArray[np.float32]) -> bool:
+    errors = np.linalg.norm(actual - expected, axis=1) / np.linalg.norm(expected, axis=1)
+    return bool((errors <= TOLERANCE).all())
 
 
 def main(needs_gpu: bool) -> None:
@@ -91,12 +113,8 @@ def main(needs_gpu: bool) -> None:
             sys.exit("its results on the CPU are not numbers")
         # Beside a discrete GPU, an integrated one is given no layers.
         for gpu in [gpu for gpu in gpus if gpu.kind == "discrete"] or gpus:
-            actual = compute_logits(path, gpu.name)
-            relative_error = np.linalg.norm(actual - expected) / np.linalg.norm(expected)
-            if np.isnan(relative_error) or relative_error > TOLERANCE:
+            if not agree(compute_logits(path, gpu.name), expected):
                 sys.exit(f"its results on {gpu.name} differ from those on the CPU")
-    # Metal aborts as the process ends if a model is still loaded.
-    os._exit(0)
 
 
 if __name__ == "__main__":
