@@ -10,6 +10,8 @@ from typing import TypeVar
 import httpx2
 from huggingface_hub.errors import HfHubHTTPError
 
+from fireside.runtime.store.certificates import certificate_error
+
 # The wait after each consecutive failure. One more failure is raised.
 BACKOFF_S = (1, 2, 4, 8, 16)
 # The hub's rate limit has a window of five minutes. If it asks for longer, the user decides.
@@ -47,7 +49,9 @@ def with_retries(
                     cause = f"{server} is limiting your requests"
                 else:
                     cause = f"{server} answered with status {status}"
-            elif fail_if_offline and not failures and isinstance(error, _NO_CONNECTION):
+            elif certificate_error(error) or (
+                fail_if_offline and not failures and isinstance(error, _NO_CONNECTION)
+            ):
                 raise
             else:
                 requested_s, cause = 0, f"the connection to {server} failed"

@@ -12,6 +12,7 @@ import huggingface_hub as hf
 from huggingface_hub import constants, errors
 
 from fireside.runtime.core.errors import FiresideError, NotFound
+from fireside.runtime.store.certificates import certificate_error
 from fireside.runtime.store.retry import retry_after_s
 
 HUB = "the hub"
@@ -38,7 +39,7 @@ def translate_errors(repo: str) -> Iterator[None]:
     except errors.HfHubHTTPError as error:
         raise _status_error(repo, error) from None
     except httpx2.HTTPError as error:
-        raise _connection_error(error) from None
+        raise certificate_error(error) or _connection_error(error) from None
     except (ValueError, KeyError):
         raise FiresideError(
             f"{_host()} does not answer as a model hub does for {repo}",
