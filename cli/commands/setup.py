@@ -31,11 +31,16 @@ def setup(
     from fireside.cli.terminal.reporters import SetupReporter
     from fireside.runtime.core import bindings
     from fireside.runtime.install import toolchains
+    from fireside.runtime.install.candidates import Source
     from fireside.runtime.install.context import BuildContext
-    from fireside.runtime.install.setup import Installer, Source
+    from fireside.runtime.install.setup import Installer
 
     if compiled and prebuilt:
         raise InvalidRequest("--compile and --prebuilt are opposites", "pass one of them")
+    if compiled and not toolchains.can_compile():
+        raise InvalidRequest(
+            "fireside does not compile the engine on Windows", "leave out --compile, or use WSL"
+        )
     preferred: Source | None = None
     if compiled:
         preferred = "compiled"

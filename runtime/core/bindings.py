@@ -1,5 +1,6 @@
 """Locates the bindings: a folder that holds the unpacked wheel of llama-cpp-python."""
 
+import contextlib
 import os
 import platform
 import re
@@ -7,7 +8,7 @@ import sys
 from hashlib import blake2s
 from pathlib import Path
 
-from fireside.runtime.core import gpu_driver, hardware
+from fireside.runtime.core import gpu_driver, hardware, system
 from fireside.runtime.core.errors import EngineError
 from fireside.runtime.core.paths import cache_dir
 
@@ -15,6 +16,7 @@ PACKAGE, VERSION = "llama-cpp-python", "0.3.38"
 REQUIREMENT = f"{PACKAGE}=={VERSION}"
 # The prefix of the names of its wheel, its source folder and its .dist-info.
 DIST_NAME = f"llama_cpp_python-{VERSION}"
+SDIST_SHA256 = "0570c9736b5e2a239b651da18687238eeba7fc2369dcdfd8cbb009dc1321e23f"
 ENV_VAR = "FIRESIDE_ENGINE"
 
 
@@ -27,7 +29,11 @@ def find() -> Path | None:
     """Return the folder in FIRESIDE_ENGINE, else the one that set-up selected, else None."""
     if override := os.environ.get(ENV_VAR):
         return Path(override).expanduser().absolute()
-    return _selection_link().resolve() if is_installed_in(_selection_link()) else None
+    with contextlib.suppress(OSError, ValueError):
+        folder = install_root() / _selection_file().read_text(encoding="utf-8")
+        if is_installed_in(folder):
+            return folder
+    return None
 
 
 def require() -> Path:
@@ -51,21 +57,23 @@ def activate() -> None:
 
 def select(folder: Path) -> None:
     """Make one of the installed builds the one that this kind of machine uses."""
-    link = _selection_link().with_name("choosing")
-    link.unlink(missing_ok=True)
-    link.symlink_to(folder.name)
-    link.replace(_selection_link())
+    from fireside.runtime.core.files import atomic_write
+
+    with atomic_write(_selection_file(), 0o644) as file:
+        file.write(folder.name.encode())
 
 
 def is_installed_in(folder: Path) -> bool:
     return os.access(folder / f"{DIST_NAME}.dist-info", os.F_OK)
 
 
-def _selection_link() -> Path:
-    """Return the link to the selected build. Machines that share a home each have their own."""
+def _selection_file() -> Path:
+    """Return the file that names the selected build. Machines that share a home each have one."""
     # Only SIMD flags count: the others in /proc/cpuinfo change with the version of Linux.
     simd_flag = re.compile("avx|amx|sse|fma|f16c|bmi|asimd|i8mm|sve|sme[^p]")
     features = sorted(filter(simd_flag.match, hardware.processor_features()))
-    machine = [platform.machine(), platform.libc_ver(), features, gpu_driver.gpu_backend()]
+    # On Windows, `platform` asks WMI, which is slow.
+    abi = [] if system.IS_WINDOWS else [platform.machine(), platform.libc_ver()]
+    machine = [abi, features, gpu_driver.signature()]
     digest = blake2s(ascii(machine).encode(), digest_size=6).hexdigest()
-    return install_root() / f"chosen-{VERSION}-{digest}"
+    return install_root() / f"selected-{VERSION}-{digest}.txt"

@@ -37,16 +37,15 @@ def is_preferred(backend: str) -> bool:
 def build_wheel(context: BuildContext, backend: str) -> Path:
     if found := cached_wheel(backend):
         return found
-    if missing := toolchains.missing_package(backend):
-        raise EngineError(f"it needs {missing}", "install that")
+    toolchains.check(backend)
     context.notify(f"compiling the {backend} engine, once; this takes some minutes")
     context.progress("Fetching the engine's source")
     wheels, folder = context.scratch / f"{backend}-wheel", context.root / build_name(backend)
     # pip's own cache knows nothing of flags, and would return a build with other flags.
-    options = ["--verbose", "--no-deps", "--no-cache-dir", "--no-binary", bindings.PACKAGE]
+    options = ["--verbose", "--no-cache-dir"]
     jobs = max(1, min(hardware.num_cores(), hardware.free_memory() // BYTES_PER_JOB))
     context.pip(
-        *["wheel", *options, "--wheel-dir", str(wheels), bindings.REQUIREMENT],
+        *["wheel", *options, "--wheel-dir", str(wheels), *pinned_source(context.scratch)],
         on_line=_ninja_progress(context),
         # The user's own flags come last, and so may replace ours.
         CMAKE_ARGS=shlex.join([f"-DCMAKE_PROJECT_INCLUDE={QUICK_CMAKE}", *_cmake_flags(backend)]),
@@ -55,6 +54,14 @@ def build_wheel(context: BuildContext, backend: str) -> Path:
         NINJA_STATUS="[%f/%t] ",
     )
     return next(wheels.rename(folder).glob("*.whl"))
+
+
+def pinned_source(folder: Path) -> list[str]:
+    """Return pip's arguments for the sdist. It takes a hash only from a file, put in `folder`."""
+    requirements = folder / "requirements.txt"
+    line = f"{bindings.REQUIREMENT} --hash=sha256:{bindings.SDIST_SHA256}\n"
+    requirements.write_text(line, encoding="utf-8")
+    return ["--no-deps", "--no-binary", bindings.PACKAGE, "--requirement", str(requirements)]
 
 
 def _ninja_progress(context: BuildContext) -> Callable[[str], None]:
@@ -83,7 +90,7 @@ def _cmake_flags(backend: str) -> list[str]:
 def _gpu_identity(backend: str) -> list[str]:
     """Identify the GPUs and the toolkit, since a CUDA or ROCm build works with no others."""
     if backend == "cuda":
-        gpus = "\n".join(gpu_driver.nvidia_gpus("compute_cap"))
+        gpus = "\n".join("{}.{}".format(*gpu.capability) for gpu in gpu_driver.nvidia().gpus)
     elif backend == "rocm":
         gpus = toolchains.tool_output("rocm_agent_enumerator")
     else:

@@ -77,13 +77,14 @@ class BuildContext:
         # With its default of five retries, pip takes minutes to give up on a silent network.
         environment = {"PIP_RETRIES": "1", "PIP_DISABLE_PIP_VERSION_CHECK": "1"} | os.environ
         environment |= {"PATH": toolchains.search_path(), "TMPDIR": str(self.scratch)} | variables
+        environment["PYTHONIOENCODING"] = "utf-8"
         lines = []
         self._pip_process = psutil.Popen(
             [sys.executable, "-P", "-m", "pip", *arguments],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
-            text=True,
+            encoding="utf-8",
             errors="replace",
             env=environment,
         )
@@ -99,7 +100,14 @@ class BuildContext:
                 raise
         self._raise_if_cancelled()
         if child.wait():
-            raise EngineError(first_error("".join(lines)), f"see {self.log}")
+            output = "".join(lines)
+            # pip's last words would be that the package does not exist.
+            if "SSLCertVerificationError" in output:
+                raise EngineError(
+                    "pip does not trust the package index's certificate",
+                    "set PIP_CERT, like SSL_CERT_FILE, to a PEM file with your network's CA",
+                )
+            raise EngineError(first_error(output), f"see {self.log}")
 
     def _raise_if_cancelled(self) -> None:
         if self._cancelled.is_set():

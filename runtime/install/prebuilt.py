@@ -1,173 +1,111 @@
-"""Fetches a backend's prebuilt wheel from the indexes of the bindings' author, or a mirror."""
+"""Fetches a prebuilt variant of the bindings, with the libraries that its wheel leaves out."""
 
-import contextlib
-import hashlib
-import html
-import os
 import re
-from collections.abc import Iterator
-from pathlib import Path, PurePosixPath
-from urllib.parse import parse_qsl
+import shutil
+from pathlib import Path
 
-import httpx2
-from packaging.tags import Tag, sys_tags
-from packaging.utils import InvalidWheelFilename, parse_wheel_filename
+from packaging.tags import sys_tags
 
-from fireside.runtime.core import bindings, gpu_driver
+from fireside.runtime.core import bindings, system
 from fireside.runtime.core.errors import EngineError
 from fireside.runtime.core.units import size
+from fireside.runtime.install import index
 from fireside.runtime.install.context import BuildContext
-from fireside.runtime.store.download import download
+from fireside.runtime.install.unpack import unpack
+from fireside.runtime.install.variants import Variant
 
-INDEX_ENV_VAR = "FIRESIDE_ENGINE_INDEX"
-DEFAULT_INDEX_URL = "https://abetlen.github.io/llama-cpp-python/whl"
-CUDA_VERSIONS = (132, 130, 125, 124, 123, 122, 121, 118)
-CUDA_LIBRARIES = "cuda-toolkit[cudart,cublas]"
-# PEP 503 allows any of these. SHAKE is left out because its digest has no fixed length.
-HASH_ALGORITHMS = hashlib.algorithms_guaranteed - {"shake_128", "shake_256"}
-INDEX_TIMEOUT_S = 5.0
-# For a stall in the middle of a download.
-READ_TIMEOUT_S = 20.0
+# Microsoft's C++ and OpenMP runtimes. Their DLLs suit any Python, so one wheel serves for all.
+MSVC_RUNTIME = ["msvc-runtime==14.51.36231", "--python-version", "3.12"]
+# NVIDIA's libraries take 0.4 to 0.6 GB as wheels, and half as much again when unpacked.
+CUDA_DOWNLOAD_BYTES, CUDA_DISK_BYTES = 500 * 10**6, 1500 * 10**6
+# Without its copies, a wheel unpacks to less than twice its size, and to less than this.
+MAX_UNPACKED_BYTES = 10**9
 
 
-class IndexUnreachable(EngineError):
-    """The indexes do not answer, so those of the other backends are not tried."""
-
-
-def index_name(backend: str) -> str:
-    if backend == "cuda":
-        return _cuda_index_name()
-    return "rocm72" if backend == "rocm" else backend
-
-
-def build_name(backend: str) -> str:
+def build_name(variant: Variant) -> str:
     # The most specific wheel tag names the CPU architecture and the version of the C library.
-    return f"{index_name(backend)}-{bindings.VERSION}-{next(iter(sys_tags())).platform}"
+    platform = next(iter(sys_tags())).platform
+    # On Windows, the ggml-cpu that a variant gets depends on the processor.
+    suffix = "-avx2" if system.IS_WINDOWS and variant.cpu_index else ""
+    return f"{variant.name}-{bindings.VERSION}-{platform}{suffix}"
 
 
-def fetch_wheel(context: BuildContext, backend: str) -> Path:
-    base = (os.environ.get(INDEX_ENV_VAR) or DEFAULT_INDEX_URL).rstrip("/")
-    page = f"{base}/{index_name(backend)}/{bindings.PACKAGE}/"
-    with _translate_errors(IndexUnreachable, "its index"), _client() as client:
-        listing = client.get(page, timeout=INDEX_TIMEOUT_S)
-        if listing.is_error:
-            raise EngineError(f"its index answers {listing.status_code} {listing.reason_phrase}")
-        url = _best_link(listing)
-        path = context.scratch / f"{backend}.whl"
-        with _translate_errors(EngineError, "its download"):
-            _download(context, client, url, path)
-    _verify(path, url)
-    return path
+def install(context: BuildContext, variant: Variant, downloads: Path, folder: Path) -> None:
+    """Download a variant into `downloads`, resuming what is there, and unpack it in `folder`."""
+    wheel = index.find_wheel(variant.name)
+    cpu_wheel = _find_cpu_wheel(context, variant)
+    _announce(context, variant, [each for each in (wheel, cpu_wheel) if each], downloads)
+    downloads.mkdir(parents=True, exist_ok=True)
+    # The largest download comes last, so that it is never wasted for want of a smaller one.
+    runtime_wheels = _fetch_runtime(context, variant, downloads)
+    cpu_path = None
+    if cpu_wheel:
+        cpu_path = index.fetch_wheel(cpu_wheel, downloads, context, "Fetching its CPU library")
+    path = index.fetch_wheel(wheel, downloads, context, "Fetching the engine")
+    unpack(path, folder, context, cpu_path, runtime_wheels)
 
 
-def _verify(path: Path, url: httpx2.URL) -> None:
-    """Check the hash that a PEP 503 index may put in a link's fragment, as in `#sha256=HEX`."""
-    for algorithm, expected in parse_qsl(url.fragment):
-        if algorithm in HASH_ALGORITHMS:
-            with path.open("rb") as data:
-                if hashlib.file_digest(data, algorithm).hexdigest() != expected.lower():
-                    raise EngineError("its download does not match the index's checksum")
+def _find_cpu_wheel(context: BuildContext, variant: Variant) -> index.Wheel | None:
+    if not variant.cpu_index:
+        return None
+    try:
+        return index.find_wheel(variant.cpu_index)
+    except index.NoWheel:
+        context.notify(
+            f"the {variant.cpu_index} index has no wheel, so the engine keeps its own CPU library, "
+            "which may not suit this processor"
+        )
+        return None
 
 
-def add_cuda_libraries(context: BuildContext, backend: str, folder: Path) -> None:
-    """Add cudart and cuBLAS, which a CUDA wheel omits and a machine with only a driver lacks."""
-    if backend != "cuda":
-        return
-    context.notify("fetching NVIDIA's runtime and cuBLAS")
-    label, target = "Fetching NVIDIA's libraries", context.scratch / "nvidia"
-    context.progress(label)
+def _announce(
+    context: BuildContext, variant: Variant, wheels: list[index.Wheel], downloads: Path
+) -> None:
+    """Say how much there is to fetch, or raise if the disk cannot hold it."""
+    wheel_bytes = sum(wheel.size_bytes or 0 for wheel in wheels)
+    stored_bytes = sum(path.stat().st_size for path in downloads.rglob("*") if path.is_file())
+    needed_bytes = wheel_bytes + min(2 * wheel_bytes, MAX_UNPACKED_BYTES) - stored_bytes
+    amounts = [size(wheel_bytes)] if wheel_bytes else []
+    if variant.cuda_toolkit:
+        needed_bytes += CUDA_DISK_BYTES
+        amounts.append(f"about {size(CUDA_DOWNLOAD_BYTES)} more for NVIDIA's libraries")
+    if stored_bytes:
+        amounts.append(f"resuming at {size(stored_bytes)}")
+    if needed_bytes > (free_bytes := shutil.disk_usage(context.root).free):
+        raise EngineError(
+            f"it needs {size(needed_bytes)} of disk space, "
+            f"and {context.root} has {size(free_bytes)}",
+            "free some, or set FIRESIDE_HOME to a folder on a larger disk",
+        )
+    detail = f" ({', '.join(amounts)})" if amounts else ""
+    context.notify(f"fetching the prebuilt engine, once{detail}")
+
+
+def _fetch_runtime(context: BuildContext, variant: Variant, downloads: Path) -> list[Path]:
+    """Fetch the wheels of the libraries that a machine with only a GPU driver lacks."""
+    wheels = []
+    if variant.cuda_toolkit:
+        requirement = f"cuda-toolkit[cudart,cublas]=={variant.cuda_toolkit}"
+        folder = downloads / f"cuda-{variant.cuda_toolkit}"
+        wheels += _pip_download(context, "Fetching NVIDIA's libraries", folder, requirement)
+    if system.IS_WINDOWS:
+        label = "Fetching the Visual C++ runtime"
+        try:
+            wheels += _pip_download(context, label, downloads / "msvc", *MSVC_RUNTIME)
+        except EngineError as error:
+            # Most machines have it from some other program.
+            context.notify(f"the Visual C++ runtime was not fetched: {error.message}")
+    return wheels
+
+
+def _pip_download(context: BuildContext, label: str, folder: Path, *arguments: str) -> list[Path]:
+    """Download wheels from the user's package index. pip skips those that `folder` has."""
 
     def on_line(line: str) -> None:
         if fetched := re.match(r"Progress (\d+) of ([1-9]\d*)", line):
             context.progress(label, int(fetched[1]), int(fetched[2]))
 
-    requirement = f"{CUDA_LIBRARIES}=={index_name(backend)[2:4]}.*"
-    options = ["--no-user", "--only-binary", ":all:", "--progress-bar", "raw"]
-    context.pip("install", *options, "--target", target, requirement, on_line=on_line)
-    # Each of llama.cpp's shared libraries looks for its dependencies in its own folder.
-    library_dirs = {
-        folder / "llama_cpp/lib",
-        *(path.parent for path in folder.rglob("libggml-cuda*")),
-    }
-    for library in target.glob("nvidia/*/lib/lib*.so.*"):
-        for library_dir in library_dirs:
-            (library_dir / library.name).hardlink_to(library)
-
-
-def _client() -> httpx2.Client:
-    try:
-        return httpx2.Client(follow_redirects=True)
-    except (ImportError, OSError, ValueError) as error:
-        raise IndexUnreachable(
-            f"the proxy or certificate settings cannot be used: {error}"
-        ) from None
-
-
-@contextlib.contextmanager
-def _translate_errors(error_type: type[EngineError], subject: str) -> Iterator[None]:
-    """Reword HTTP errors without the URL, which for a mirror may hold a password."""
-    try:
-        yield
-    except (httpx2.InvalidURL, httpx2.UnsupportedProtocol):
-        raise error_type(
-            f"{subject} has no http:// or https:// address; check {INDEX_ENV_VAR}"
-        ) from None
-    except httpx2.TimeoutException:
-        raise error_type(f"{subject} does not answer") from None
-    except httpx2.RequestError as error:
-        raise error_type(f"{subject} cannot be reached ({error})") from None
-
-
-def _best_link(listing: httpx2.Response) -> httpx2.URL:
-    """Find the pinned version's wheel whose tag suits this machine best."""
-    wheels: dict[Tag, httpx2.URL] = {}
-    for link in re.findall(r"""href=["']([^"']+)""", listing.text):
-        with contextlib.suppress(InvalidWheelFilename, httpx2.InvalidURL):
-            url = listing.url.join(html.unescape(link))
-            package, version, _, tags = parse_wheel_filename(PurePosixPath(url.path).name)
-            if (package, str(version)) == (bindings.PACKAGE, bindings.VERSION):
-                wheels |= dict.fromkeys(tags, url)
-    for tag in sys_tags():
-        # Only py3 wheels will do: every version of Python shares the installed folder.
-        if tag.interpreter == "py3" and tag in wheels:
-            return wheels[tag]
-    others = ", ".join(sorted({tag.platform for tag in wheels}))
-    raise EngineError(
-        f"its index has no wheel of version {bindings.VERSION} for this system"
-        + (f", only for {others}" if others else "")
-    )
-
-
-def _download(context: BuildContext, client: httpx2.Client, url: httpx2.URL, path: Path) -> None:
-    @contextlib.contextmanager
-    def open_stream(headers: dict[str, str]) -> Iterator[httpx2.Response]:
-        timeout = httpx2.Timeout(INDEX_TIMEOUT_S, read=READ_TIMEOUT_S)
-        with client.stream("GET", url, headers=headers, timeout=timeout) as response:
-            if response.is_error:
-                raise EngineError(f"its download is answered with {response.status_code}")
-            if "Range" not in headers:
-                length = response.headers.get("Content-Length")
-                amount = f" ({size(int(length))})" if length else ""
-                context.notify(f"fetching the prebuilt engine, once{amount}")
-            yield response
-
-    # Wheels lie on another host than their index. If that host is blocked, compiling is quicker.
-    download(
-        open_stream,
-        path,
-        context,
-        label="Fetching the engine",
-        server="the engine's index",
-        fail_if_offline=True,
-    )
-
-
-def _cuda_index_name() -> str:
-    """Choose the newest CUDA version that the driver and the GPUs can run."""
-    found = re.search(r"CUDA (?:UMD )?Version: *(\d+)\.(\d)", gpu_driver.run_nvidia_smi())
-    driver = int(found[1] + found[2]) if found else 0
-    capabilities = re.findall(r"\d+\.\d", " ".join(gpu_driver.nvidia_gpus("compute_cap")))
-    # CUDA 13 dropped the GPUs before Turing, though their driver offers it.
-    if any(float(capability) < 7.5 for capability in capabilities):
-        driver = min(driver, 129)
-    return f"cu{next((each for each in CUDA_VERSIONS if each <= driver), CUDA_VERSIONS[-1])}"
+    context.progress(label)
+    options = ["--no-cache-dir", "--only-binary", ":all:", "--progress-bar", "raw"]
+    context.pip("download", *options, "--dest", folder, *arguments, on_line=on_line)
+    return sorted(folder.glob("*.whl"))

@@ -11,6 +11,7 @@ import msgspec
 
 from fireside.runtime.core import bindings, gpu_driver, hardware
 from fireside.runtime.core.errors import EngineError
+from fireside.runtime.install import toolchains
 from fireside.runtime.kernels.build import KernelStatus
 from fireside.runtime.placement.sizes import Device
 
@@ -26,6 +27,20 @@ SIMD_FEATURES = {
     "i8mm": "MATMUL_INT8",
 }
 
+ILLEGAL_INSTRUCTION = "it was built for another processor, and died of an illegal instruction"
+VC_RUNTIME_HINT = "the GPU's driver or Microsoft's Visual C++ Redistributable may be missing or old"
+# On Windows, a process that crashes exits with one of these NTSTATUS codes.
+NTSTATUS_CAUSES = {
+    0xC0000005: "it crashed (access violation)",
+    0xC0000017: "it ran out of memory",
+    0xC000001D: ILLEGAL_INSTRUCTION,
+    0xC00000FD: "it crashed (stack overflow)",
+    0xC0000135: f"it cannot find a DLL; {VC_RUNTIME_HINT}",
+    0xC0000139: f"a DLL lacks a function that it needs; {VC_RUNTIME_HINT}",
+    0xC0000409: "it crashed (aborted)",
+}
+MIN_NTSTATUS_ERROR = 0xC0000000
+
 
 class BindingsReport(msgspec.Struct, frozen=True):
     """What a build of the bindings supports, as llama/devices.py prints it."""
@@ -39,7 +54,9 @@ class BindingsReport(msgspec.Struct, frozen=True):
         return re.findall(r"(\w+) = 1\b", self.features)
 
     def missing_cpu_features(self) -> list[str]:
-        """List the CPU's instruction sets that this build lacks and would be faster with."""
+        """List the CPU's instruction sets that compiling would add, and be faster with."""
+        if not toolchains.can_compile():
+            return []
         features = hardware.processor_features()
         missing = [name for flag, name in SIMD_FEATURES.items() if flag in features]
         missing = [name for name in missing if name not in self.cpu_features()]
@@ -89,9 +106,9 @@ def _run(folder: Path, module: str, *arguments: str) -> str:
             [sys.executable, "-P", "-m", f"fireside.runtime.llama.{module}", *arguments],
             stdin=subprocess.DEVNULL,
             capture_output=True,
-            text=True,
+            encoding="utf-8",
             errors="replace",
-            env=os.environ | {bindings.ENV_VAR: str(folder)},
+            env=os.environ | {bindings.ENV_VAR: str(folder), "PYTHONIOENCODING": "utf-8"},
             timeout=TIMEOUT_S,
         )
     except subprocess.TimeoutExpired:
@@ -104,15 +121,28 @@ def _run(folder: Path, module: str, *arguments: str) -> str:
 def describe_exit(status: int, lines: list[str]) -> str:
     """Explain why a child that loaded llama.cpp failed, from its exit status and its stderr."""
     if status == -signal.SIGILL:
-        return "it was built for another processor, and died of an illegal instruction"
-    last_line = lines[-1] if lines else f"exit status {status}"
+        return ILLEGAL_INSTRUCTION
+    cause = lines[-1] if lines else f"exit status {status}"
+    # On Windows, ctypes turns a crash inside a call into an OSError.
+    if crash := re.match(r"OSError: .*Windows Error (0x[c-f][0-9a-f]{7})", cause):
+        status, lines = int(crash[1], 16), []
+    elif crash := re.match(r"OSError: exception: (.*)", cause):
+        return f"it crashed ({crash[1]})"
     if "Traceback (most recent call last):" in lines:
-        # The bindings put the path of their own library before the loader's reason.
-        reason = re.sub(r"^\w+: (Failed to load shared library '.*?': )?", "", last_line)
-        return f"it cannot load its library: {reason}"
+        return f"it cannot load its library: {_load_failure(cause)}"
+    if status < 0:
+        cause = f"it crashed ({signal.strsignal(-status)})"
+    elif status >= MIN_NTSTATUS_ERROR:
+        cause = NTSTATUS_CAUSES.get(status, f"it crashed (status 0x{status:X})")
     first_error = next(
         (line for line in lines if re.search("error|failed|ASSERT", line)), ""
     ).strip()
-    if status < 0:
-        last_line = f"it crashed ({signal.strsignal(-status)})"
-    return last_line if first_error in ("", last_line) else f"{last_line}: {first_error}"
+    return cause if first_error in ("", cause) else f"{cause}: {first_error}"
+
+
+def _load_failure(exception: str) -> str:
+    # Windows does not say which DLL is missing.
+    if re.search(r"Could not find module|\[WinError 12[67]\]", exception):
+        return f"a DLL that it needs was not found; {VC_RUNTIME_HINT}"
+    # The bindings put the path of their own library before the loader's reason.
+    return re.sub(r"^\w+: (Failed to load shared library '.*?': )?", "", exception)

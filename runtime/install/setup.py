@@ -1,53 +1,26 @@
 """Sets up the bindings: tries each candidate build, best first, until one runs a model."""
 
+import itertools
 import shutil
-import zipfile
-import zlib
 from pathlib import Path
-from typing import Literal, NamedTuple
 
 from fireside.runtime.core import bindings, gpu_driver
-from fireside.runtime.core.errors import EngineError
-from fireside.runtime.install import compile, prebuilt, probe, toolchains
+from fireside.runtime.core.errors import EngineError, FiresideError
+from fireside.runtime.install import compile, index, prebuilt, probe, toolchains
+from fireside.runtime.install.candidates import Candidate, Source, candidates
 from fireside.runtime.install.context import BuildContext
 from fireside.runtime.install.probe import BindingsReport
+from fireside.runtime.install.unpack import DamagedWheel, unpack
 
-Source = Literal["prebuilt", "compiled"]
-
-
-class Candidate(NamedTuple):
-    """A build of the bindings that set-up can try."""
-
-    source: Source
-    backend: str
-
-    def __str__(self) -> str:
-        return f"the {self.source} {self.backend} engine"
-
-    def folder(self) -> Path:
-        build_name = prebuilt.build_name if self.source == "prebuilt" else compile.build_name
-        return bindings.install_root() / f"{self.source}-{build_name(self.backend)}"
-
-    def needs_index(self) -> bool:
-        return self.source == "prebuilt" and not self.folder().exists()
-
-
-def candidates(backend: str, preferred: Source | None) -> list[Candidate]:
-    """List the builds to try, in order: both sources for each backend, GPUs before the CPU."""
-    fallbacks = ["vulkan"] if backend in ("cuda", "rocm") and gpu_driver.has_vulkan() else []
-    found = []
-    for each in dict.fromkeys([backend, *fallbacks, "cpu"]):
-        sources: list[Source] = ["prebuilt", "compiled"]
-        if preferred == "compiled" or (not preferred and compile.is_preferred(each)):
-            sources.reverse()
-        found += [Candidate(source, each) for source in sources]
-    # With --compile, a prebuilt GPU build is a useful fallback, but a prebuilt CPU build is not.
-    return found[:-1] if preferred == "compiled" else found
+# With less than this free, a failed download makes way for a smaller engine and a model.
+MIN_FREE_BYTES = 10**9
 
 
 class Installer:
     def __init__(self, context: BuildContext) -> None:
         self.context = context
+        # Unlike the scratch folder, this outlasts an interrupted set-up.
+        self._downloads = context.root / "downloads"
 
     def install(self, backend: str, preferred: Source | None = None) -> BindingsReport:
         """Select the best build that works. If none does, the previous selection stays."""
@@ -62,49 +35,79 @@ class Installer:
 
     def prepare(self, candidate: Candidate) -> Path:
         """Unpack and test a build, and return its folder. The caller holds the context's lock."""
-        folder = candidate.folder()
-        if folder.exists():
+        if candidate.obstacle:
+            raise candidate.obstacle
+        if cached := self._cached(candidate):
             try:
-                self._test(folder, candidate)
-                return folder
+                self._test(cached, candidate)
+                return cached
             except EngineError as error:
                 self.context.notify(
                     f"{candidate} in the cache fails ({error.message}); getting it afresh"
                 )
-        staging = self.context.scratch / folder.name
-        if candidate.source == "prebuilt":
-            _unpack(prebuilt.fetch_wheel(self.context, candidate.backend), staging)
-            prebuilt.add_cuda_libraries(self.context, candidate.backend, staging)
-        else:
-            _unpack(compile.build_wheel(self.context, candidate.backend), staging)
-        self._test(staging, candidate)
-        shutil.rmtree(folder, ignore_errors=True)
-        return staging.rename(folder)
+        # Windows cannot delete or rename a folder with a loaded DLL, so each try has a new one.
+        self._remove_folders(candidate, but=cached)
+        name = candidate.folder_name()
+        names = (f"{name}.{count}" if count else name for count in itertools.count())
+        folder = next(path for name in names if not (path := self.context.root / name).exists())
+        try:
+            self._build(candidate, folder)
+        except BaseException:
+            _remove(folder)
+            raise
+        self._remove_folders(candidate, but=folder)
+        return folder
+
+    def _build(self, candidate: Candidate, folder: Path) -> None:
+        if not candidate.variant:
+            wheel = compile.build_wheel(self.context, candidate.backend)
+            try:
+                unpack(wheel, folder, self.context)
+            except DamagedWheel:
+                wheel.unlink()
+                raise
+            self._test(folder, candidate)
+            return
+        downloads = self._downloads / candidate.variant.name
+        try:
+            prebuilt.install(self.context, candidate.variant, downloads, folder)
+        except (FiresideError, OSError) as error:
+            is_disk_full = shutil.disk_usage(self.context.root).free < MIN_FREE_BYTES
+            if is_disk_full or isinstance(error, DamagedWheel):
+                shutil.rmtree(downloads, ignore_errors=True)
+            raise
+        shutil.rmtree(downloads, ignore_errors=True)
+        self._test(folder, candidate)
 
     def _test(self, folder: Path, candidate: Candidate) -> None:
         self.context.progress("Trying the engine on a tiny model")
         probe.self_test(folder, candidate.backend)
 
+    def _folders(self, candidate: Candidate) -> list[Path]:
+        name = candidate.folder_name()
+        return [*self.context.root.glob(name), *self.context.root.glob(f"{name}.*")]
+
+    def _cached(self, candidate: Candidate) -> Path | None:
+        return next(filter(bindings.is_installed_in, self._folders(candidate)), None)
+
+    def _remove_folders(self, candidate: Candidate, but: Path | None) -> None:
+        for folder in self._folders(candidate):
+            if folder != but:
+                _remove(folder)
+
     def _install(self, backend: str, preferred: Source | None) -> BindingsReport:
-        self.context.log.write_text("")
-        remaining = candidates(backend, preferred)
-        while True:
-            candidate = remaining.pop(0)
-            try:
-                folder = self.prepare(candidate)
-                self.context.progress("Preparing the CPU kernels")
-                report = probe.report(folder, "--retry")
-                break
-            except EngineError as error:
-                if isinstance(error, prebuilt.IndexUnreachable):
-                    remaining = [each for each in remaining if not each.needs_index()]
-                failure = f"{candidate} cannot be used: {error.message}"
-                if not remaining:
-                    next_step = "run this again"
-                    hint = f"{error.hint}, then {next_step}" if error.hint else next_step
-                    raise EngineError(failure, hint) from None
-                self.context.notify("; ".join(filter(None, [failure, error.hint])), warning=True)
+        self.context.log.write_bytes(b"")
+        if driver_failure := gpu_driver.nvidia().failure:
+            self.context.notify(
+                f"NVIDIA's driver does not answer ({driver_failure}); "
+                "restart the machine or mend the driver, then run: fireside setup",
+                warning=True,
+            )
+        ranked = candidates(backend, preferred)
+        candidate, folder, report = self._first_that_works(ranked)
         bindings.select(folder)
+        if candidate == ranked[0]:
+            shutil.rmtree(self._downloads, ignore_errors=True)
         if candidate.backend == "cpu" and backend != "cpu":
             next_step = f"once that is mended, run: fireside setup --backend {backend}"
             self.context.notify(f"no engine works on this machine's GPU; {next_step}", warning=True)
@@ -112,14 +115,44 @@ class Installer:
         self.context.notify(f"{candidate} is ready, and runs on {devices or 'the CPU'}")
         return report
 
+    def _first_that_works(
+        self, remaining: list[Candidate]
+    ) -> tuple[Candidate, Path, BindingsReport]:
+        # The backends of which a variant has had no wheel. Only the first is worth a warning.
+        lacking_wheel = set()
+        while True:
+            candidate, *remaining = remaining
+            try:
+                folder = self.prepare(candidate)
+                self.context.progress("Preparing the CPU kernels")
+                return candidate, folder, probe.report(folder, "--retry")
+            except FiresideError as error:
+                failure = error
+            except OSError as error:
+                failure = EngineError(error.strerror or str(error), f"check {self.context.root}")
+            remaining = [each for each in remaining if self._may_work(each, candidate, failure)]
+            message = f"{candidate} cannot be used: {failure.message}"
+            if not remaining:
+                hint = ", then ".join(filter(None, [failure.hint, "run this again"]))
+                raise EngineError(message, hint)
+            if isinstance(failure, index.NoWheel):
+                if candidate.backend in lacking_wheel:
+                    continue
+                lacking_wheel.add(candidate.backend)
+            self.context.notify("; ".join(filter(None, [message, failure.hint])), warning=True)
 
-def _unpack(wheel: Path, folder: Path) -> None:
-    try:
-        with zipfile.ZipFile(wheel) as archive:
-            archive.extractall(folder)
-    except (zipfile.BadZipFile, zlib.error) as error:
-        # A damaged wheel must not be taken from the cache of compiled wheels again.
-        wheel.unlink()
-        raise EngineError(f"its wheel is damaged ({error})") from None
-    if not bindings.is_installed_in(folder):
-        raise EngineError(f"its wheel does not hold {bindings.REQUIREMENT}")
+    def _may_work(self, candidate: Candidate, failed: Candidate, failure: FiresideError) -> bool:
+        """Whether a candidate is still worth trying, after another has failed."""
+        if not candidate.variant or self._cached(candidate):
+            return True
+        if isinstance(failure, index.IndexUnreachable):
+            return False
+        # Another CUDA wheel would take gigabytes more, and most likely fail in the same way.
+        if failed.variant and failed.backend == candidate.backend == "cuda":
+            return isinstance(failure, index.NoWheel)
+        return True
+
+
+def _remove(folder: Path) -> None:
+    """Delete a build. What a running engine holds open on Windows is left for a later set-up."""
+    shutil.rmtree(folder, ignore_errors=True)

@@ -1,5 +1,6 @@
 """A new user's first commands, with no engine and no compiler, and the real engine on an index."""
 
+import platform
 import shutil
 import subprocess
 
@@ -7,9 +8,18 @@ import psutil
 import pytest
 
 from fireside.runtime.core import bindings, gpu_driver
+from fireside.runtime.install import toolchains
 from tests.conftest import FIRESIDE, fireside
 from tests.support.hub import Hub
-from tests.support.indexes import WHEEL, Indexes, real_wheel, without_bindings
+from tests.support.indexes import (
+    WHEEL,
+    Indexes,
+    for_another_processor,
+    make_wheel,
+    real_files,
+    real_wheel,
+    without_bindings,
+)
 from tests.support.models import install
 from tests.support.scripted import scripted_model
 from tests.support.servers import serving, wait_for
@@ -58,7 +68,7 @@ def test_two_first_chats_set_the_engine_up_once(indexes, model):
     assert "another command is setting up" in second.stderr.readline()
     indexes.release.set()
     assert [chat.communicate()[0] for chat in (first, second)] == ["Hello\n"] * 2
-    assert len(indexes.downloads()) == 1
+    assert indexes.paths.count("/whl/cpu/llama-cpp-python/") == 1
     assert str(bindings.install_root() / "prebuilt-cpu") in fireside("doctor").stdout
 
 
@@ -101,12 +111,13 @@ def test_a_server_sets_the_engine_up_and_says_so_if_it_is_lost(indexes, model):
         assert "the engine is not set up yet" in server.chat(model=model).text
 
 
+@pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="it patches x86 code")
 def test_a_wheel_for_another_processor_is_named_and_never_used(indexes, model):
-    sabotage = "llama_decode = lambda *_: __import__('signal').raise_signal(4)"
-    indexes.wheels["cpu"] = {WHEEL: real_wheel.__wrapped__(sabotage)}
+    indexes.wheels["cpu"] = {WHEEL: make_wheel(for_another_processor(real_files()))}
     chat = fireside("chat", model, "hi")
     assert chat.returncode == 1 and bindings.find() is None
-    assert "illegal instruction" in chat.stderr and "it needs a C++ compiler" in chat.stderr
+    assert "illegal instruction" in chat.stderr
+    assert ("it needs a C++ compiler" in chat.stderr) == toolchains.can_compile()
 
 
 def test_setup_replaces_an_engine_that_was_damaged(indexes, model):

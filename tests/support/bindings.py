@@ -10,8 +10,9 @@ from fireside.cli.terminal.reporters import SetupReporter
 from fireside.runtime.core import bindings
 from fireside.runtime.core.errors import FiresideError
 from fireside.runtime.install import toolchains
+from fireside.runtime.install.candidates import Candidate
 from fireside.runtime.install.context import BuildContext
-from fireside.runtime.install.setup import Candidate, Installer
+from fireside.runtime.install.setup import Installer
 
 
 def compile_bindings(backend):

@@ -1,5 +1,6 @@
 """Indexes of prebuilt bindings on loopback, laid out as the bindings' author lays out theirs."""
 
+import ctypes
 import hashlib
 import io
 import threading
@@ -11,7 +12,7 @@ from pathlib import Path
 
 from packaging.tags import sys_tags
 
-from fireside.runtime.core import bindings
+from fireside.runtime.core import bindings, system
 from tests.conftest import ENGINE
 
 PLATFORM = next(iter(sys_tags())).platform
@@ -27,9 +28,8 @@ def make_wheel(files):
     return data.getvalue()
 
 
-@cache
-def real_wheel(injected_code=""):
-    """Pack the bindings that the tests run on, with code to run at the end of their import."""
+def real_files(injected_code=""):
+    """The bindings that the tests run on, with code to run at the end of their import."""
     root = Path(ENGINE)
     patterns = [
         "llama_cpp/*.py",
@@ -38,9 +38,49 @@ def real_wheel(injected_code=""):
         f"{bindings.DIST_NAME}.dist-info/M*",
     ]
     paths = [path for pattern in patterns for path in root.glob(pattern)]
-    files = {str(path.relative_to(root)): path.read_bytes() for path in paths}
+    files = {path.relative_to(root).as_posix(): path.read_bytes() for path in paths}
     files["llama_cpp/__init__.py"] += f"\n{injected_code}\n".encode()
-    return make_wheel(files)
+    return files
+
+
+@cache
+def real_wheel(injected_code=""):
+    return make_wheel(real_files(injected_code))
+
+
+def for_another_processor(files):
+    """Make ggml-cpu run an illegal x86 instruction in its first graph, as a native build does."""
+    pattern = "ggml-cpu.dll" if system.IS_WINDOWS else "libggml-cpu.so"
+    import llama_cpp  # noqa: F401 (loads the libraries that ggml-cpu needs)
+
+    function = ctypes.CDLL(str(Path(ENGINE, "llama_cpp/lib", pattern))).ggml_graph_compute
+    code = ctypes.string_at(ctypes.cast(function, ctypes.c_void_p), 64)
+    ud2 = b"\x0f\x0b"
+    return {
+        name: data.replace(code, ud2 + code[len(ud2) :]) if "ggml-cpu" in name else data
+        for name, data in files.items()
+    }
+
+
+def with_own_library_names(files, digit):
+    """Move ggml's libraries aside under names that no other wheel has, as auditwheel does."""
+    files = dict(files)
+    for library in ("libggml-base", "libggml-cpu"):
+        # A name of the same length can be replaced without rewriting the ELF headers.
+        old, new = f"{library}.so.1", f"{library}.so.{digit}"
+        files = {
+            name: data.replace(f"{old}\0".encode(), f"{new}\0".encode())
+            for name, data in files.items()
+        }
+        files[f"llama_cpp_python.libs/{new}"] = files[f"llama_cpp/lib/{old}"]
+    return files
+
+
+def damaged(wheel):
+    """Shorten the size that a wheel records for its last file, as two Metal releases did."""
+    size_at = wheel.rindex(b"PK\x01\x02") + 24
+    size = int.from_bytes(wheel[size_at : size_at + 4], "little")
+    return wheel[:size_at] + (size - 1).to_bytes(4, "little") + wheel[size_at + 4 :]
 
 
 def without_bindings(monkeypatch):
@@ -57,10 +97,13 @@ class Indexes(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}/whl"
         self.wheels, self.paths = {}, []
+        # Each request for a wheel, as its index and name, and the offset that it asks for.
+        self.requests = []
         # The hash that links carry, and a digest to claim in place of the true one.
         self.algorithm, self.checksum = "sha256", None
         # The number of bytes after which each response's connection breaks.
         self.breaks_at = None
+        self.gives_sizes = True
         # Each download gets no answer until `begin` is set, and stops halfway until `release` is.
         self.begin, self.release = threading.Event(), threading.Event()
         self.begin.set()
@@ -77,7 +120,8 @@ class Indexes(ThreadingHTTPServer):
         self.server_close()
 
     def downloads(self):
-        return [path.removeprefix("/releases/") for path in self.paths if path.endswith(".whl")]
+        """List the wheels that were asked for. A set-up asks for a wheel's size, then its bytes."""
+        return [name for name, _ in self.requests]
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -110,9 +154,11 @@ class _Handler(BaseHTTPRequestHandler):
     def _send(self, data):
         start = int(self.headers.get("Range", "0").removeprefix("bytes=").rstrip("-"))
         rest = data[start:]
+        self.server.requests.append((self.path.removeprefix("/releases/"), start))
         self.server.begin.wait()
         self.send_response(206 if start else 200)
-        self.send_header("Content-Length", str(len(rest)))
+        if self.server.gives_sizes:
+            self.send_header("Content-Length", str(len(rest)))
         self.end_headers()
         rest = rest[: self.server.breaks_at]
         self.wfile.write(rest[: len(rest) // 2])

@@ -12,6 +12,7 @@ from filelock import FileLock
 from platformdirs import user_cache_path
 
 from fireside.runtime.core import bindings
+from fireside.runtime.install.compile import pinned_source
 
 # Found on import, before any test moves HOME.
 CACHE = user_cache_path("fireside-tests")
@@ -48,8 +49,8 @@ def real_vocabulary(name):
 
 
 def _download(folder):
-    command = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps", "--dest", folder]
-    command += ["--no-binary", bindings.PACKAGE, bindings.REQUIREMENT]
+    command = [sys.executable, "-m", "pip", "download", "--quiet", "--dest", folder]
+    command += pinned_source(folder)
     # pip's own settings lie in the real home.
     subprocess.run(command, check=True, env=os.environ | {"HOME": str(HOME)})
     return next(folder.glob("*.tar.gz"))

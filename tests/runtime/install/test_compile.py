@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from fireside.runtime.core import bindings
+from fireside.runtime.core import bindings, system
 from fireside.runtime.core.errors import EngineError
 from fireside.runtime.install import compile
 from tests.support.sources import engine_source
@@ -42,7 +42,7 @@ FAILURES = {
 def test_the_pinned_version_is_compiled_for_this_processor_with_rpc(machine):
     machine.add_compilers("c++", "nvcc")
     [build] = machine.install("cuda", "compiled")
-    assert "llama-cpp-python==0.3.38" in build
+    assert build[0] == f"llama-cpp-python==0.3.38 --hash=sha256:{bindings.SDIST_SHA256}\n"
     assert {"-DGGML_CUDA=ON", "-DGGML_RPC=ON", "-DGGML_NATIVE=ON"} < set(shlex.split(build[-1]))
 
 
@@ -56,12 +56,35 @@ def test_a_build_is_cached_by_its_flags(machine, monkeypatch):
 
 def test_a_cuda_build_is_not_reused_for_another_gpu_or_toolkit(machine):
     machine.add_compilers("c++", "nvcc")
-    machine.add_gpu("8.6")
+    machine.add_nvidia((8, 6))
     assert machine.install("cuda") and not machine.install("cuda")
-    machine.add_gpu("12.0")
+    machine.add_nvidia((12, 0))
     assert machine.install("cuda")
     machine.add_program("nvcc", "echo version 2")
     assert machine.install("cuda")
+
+
+@pytest.mark.parametrize(("capability", "compiles"), [((5, 2), 0), ((12, 0), 0), ((8, 6), 1)])
+def test_an_nvcc_that_lacks_the_gpu_is_not_run(machine, capability, compiles):
+    machine.add_compilers("c++")
+    machine.add_program("nvcc", "echo compute_75 compute_86 compute_90")
+    machine.add_nvidia(capability)
+    calls = machine.install("cuda", "compiled")
+    assert sum("GGML_CUDA" in call[-1] for call in calls) == compiles
+    assert ("does not support the GPU" in machine.warnings()) != compiles
+
+
+@pytest.mark.parametrize(
+    ("version", "target", "cause"),
+    [("6.2.4", 110000, "needs ROCm 6.3"), ("7.2.4", 100301, "gfx1031"), ("6.4.1", 110000, None)],
+)
+def test_a_rocm_that_is_too_old_or_lacks_the_gpu_is_not_run(machine, version, target, cause):
+    machine.add_compilers("c++", "hipcc")
+    machine.add_rocm(version, target)
+    machine.add_files({"opt/rocm/lib/rocblas/library/TensileLibrary_lazy_gfx1100.dat": ""})
+    [build] = machine.install("rocm", "compiled")
+    assert ("GGML_HIP" in build[-1]) == (cause is None)
+    assert (cause or "") in machine.warnings()
 
 
 def test_progress_ignores_the_counts_of_a_nested_build(machine, monkeypatch):
@@ -88,8 +111,8 @@ def test_a_failed_build_gives_its_first_error_and_its_log(machine, monkeypatch, 
 @pytest.fixture(scope="module")
 def compile_commands(tmp_path_factory):
     """How CMake would compile each file of llama.cpp."""
-    if not shutil.which("cmake"):
-        pytest.skip("needs CMake")
+    if system.IS_WINDOWS or not shutil.which("cmake"):
+        pytest.skip("needs CMake, and GCC or Clang")
     folder = tmp_path_factory.mktemp("build")
     flags = [f"-DCMAKE_PROJECT_INCLUDE={compile.QUICK_CMAKE}", "-DCMAKE_BUILD_TYPE=Release"]
     flags += ["-DCMAKE_EXPORT_COMPILE_COMMANDS=ON", f"-DSKBUILD_PLATLIB_DIR={folder}"]
