@@ -15,7 +15,7 @@ from fireside.runtime.core import bindings
 from fireside.runtime.install.compile import pinned_source
 
 # Found on import, before any test moves HOME.
-CACHE = user_cache_path("fireside-tests")
+CACHE = Path(os.environ.get("FIRESIDE_TEST_CACHE") or user_cache_path("fireside-tests"))
 HOME = Path.home()
 
 
