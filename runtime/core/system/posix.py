@@ -133,6 +133,10 @@ def lower_priority() -> None:
     os.nice(10)
 
 
+def prepare_to_load_libraries(folder: Path) -> None:
+    """Make the libraries in `folder` find each other, and crash with no dialog. Here they do."""
+
+
 def prepare_streams() -> None:
     """Make stdout and stderr take any character and escape code. Here they do already."""
 

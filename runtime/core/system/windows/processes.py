@@ -100,6 +100,16 @@ def lower_priority() -> None:
     psutil.Process().nice(psutil.BELOW_NORMAL_PRIORITY_CLASS)
 
 
+def prepare_to_load_libraries(folder: Path) -> None:
+    import ctypes
+    import msvcrt
+
+    # The bindings only add the folder to PATH, which comes after System32, where an old C++ runtime
+    # would crash them, and after the working folder, which may be a stranger's.
+    ctypes.windll.kernel32.SetDllDirectoryW(str(folder))
+    msvcrt.SetErrorMode(msvcrt.SEM_FAILCRITICALERRORS | msvcrt.SEM_NOGPFAULTERRORBOX)
+
+
 def new_event_loop() -> "AbstractEventLoop":
     from fireside.runtime.core.system.windows.event_loop import ServerLoop
 
