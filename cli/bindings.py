@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from fireside.cli.terminal import progress
 from fireside.cli.terminal.reporters import SetupReporter
-from fireside.runtime.core import bindings
+from fireside.runtime.core import bindings, waiting
 
 
 def ensure_bindings() -> None:
@@ -37,7 +37,7 @@ def setup_in_background() -> Iterator[Callable[[], None]]:
             # Drop the finished pull's bar, and keep the set-up's.
             progress.clear()
             progress.redraw()
-            future.result()
+            waiting.result(future)
 
         try:
             yield wait

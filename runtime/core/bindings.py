@@ -17,6 +17,7 @@ REQUIREMENT = f"{PACKAGE}=={VERSION}"
 # The prefix of the names of its wheel, its source folder and its .dist-info.
 DIST_NAME = f"llama_cpp_python-{VERSION}"
 SDIST_SHA256 = "0570c9736b5e2a239b651da18687238eeba7fc2369dcdfd8cbb009dc1321e23f"
+LIBRARY_FOLDER = "llama_cpp/lib"
 ENV_VAR = "FIRESIDE_ENGINE"
 
 
@@ -51,7 +52,10 @@ def require() -> Path:
 
 def activate() -> None:
     """Make `import llama_cpp` find the bindings, if they are installed."""
-    if (folder := find()) and str(folder) not in sys.path:
+    if not (folder := find()):
+        return
+    system.prepare_to_load_libraries(folder / LIBRARY_FOLDER)
+    if str(folder) not in sys.path:
         sys.path.insert(0, str(folder))
 
 

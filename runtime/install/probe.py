@@ -1,15 +1,14 @@
 """Queries and tests the bindings in a child process, since a bad build crashes its loader."""
 
-import os
 import re
 import signal
 import subprocess
-import sys
 from pathlib import Path
 
 import msgspec
 
 from fireside.runtime.core import bindings, gpu_driver, hardware
+from fireside.runtime.core.child import python_command
 from fireside.runtime.core.errors import EngineError
 from fireside.runtime.install import toolchains
 from fireside.runtime.kernels.build import KernelStatus
@@ -39,7 +38,7 @@ NTSTATUS_CAUSES = {
     0xC0000139: f"a DLL lacks a function that it needs; {VC_RUNTIME_HINT}",
     0xC0000409: "it crashed (aborted)",
 }
-MIN_NTSTATUS_ERROR = 0xC0000000
+MIN_NTSTATUS_ERROR, STATUS_CONTROL_C_EXIT = 0xC0000000, 0xC000013A
 
 
 class BindingsReport(msgspec.Struct, frozen=True):
@@ -101,18 +100,23 @@ def gpu_memory() -> int:
 
 
 def _run(folder: Path, module: str, *arguments: str) -> str:
+    variables = {bindings.ENV_VAR: str(folder), "PYTHONIOENCODING": "utf-8"}
+    command, environment = python_command(f"fireside.runtime.llama.{module}", **variables)
     try:
         child = subprocess.run(
-            [sys.executable, "-P", "-m", f"fireside.runtime.llama.{module}", *arguments],
+            [*command, *arguments],
             stdin=subprocess.DEVNULL,
             capture_output=True,
             encoding="utf-8",
             errors="replace",
-            env=os.environ | {bindings.ENV_VAR: str(folder), "PYTHONIOENCODING": "utf-8"},
+            env=environment,
             timeout=TIMEOUT_S,
         )
     except subprocess.TimeoutExpired:
         raise EngineError(f"it did not answer in {TIMEOUT_S // 60} minutes") from None
+    # Ctrl-C reaches the child too, and says nothing of the build.
+    if child.returncode in (-signal.SIGINT, STATUS_CONTROL_C_EXIT):
+        raise KeyboardInterrupt
     if child.returncode:
         raise EngineError(describe_exit(child.returncode, child.stderr.strip().splitlines()))
     return child.stdout

@@ -1,11 +1,11 @@
 """Quantizes a GGUF file with llama.cpp, in a child process, since the library aborts on errors."""
 
 import subprocess
-import sys
 from pathlib import Path
 from tempfile import TemporaryFile
 
 from fireside.runtime.core import bindings
+from fireside.runtime.core.child import python_command
 from fireside.runtime.core.errors import EngineError
 from fireside.runtime.install.probe import describe_exit
 from fireside.runtime.store.header import read_header
@@ -17,15 +17,18 @@ def quantize(source: Path, target: Path, quant: str, reporter: Reporter) -> None
     tensor_bytes = read_header(source).tensor_bytes
     label, total_bytes = f"quantising to {quant}", sum(tensor_bytes.values())
     reporter.progress(label, 0, total_bytes)
-    command = [sys.executable, "-P", "-m", "fireside.runtime.llama.quantize"]
+    command, environment = python_command(
+        "fireside.runtime.llama.quantize", PYTHONIOENCODING="utf-8"
+    )
     with (
-        TemporaryFile("w+", errors="replace") as log,
+        TemporaryFile("w+", encoding="utf-8", errors="replace") as log,
         subprocess.Popen(
             [*command, str(source), str(target), quant],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=log,
-            text=True,
+            encoding="utf-8",
+            env=environment,
         ) as child,
     ):
         try:

@@ -52,8 +52,9 @@ class Installer:
         folder = next(path for name in names if not (path := self.context.root / name).exists())
         try:
             self._build(candidate, folder)
-        except BaseException:
-            _remove(folder)
+        except (FiresideError, OSError):
+            # After Ctrl-C it stays, since a complete one need only be tested again.
+            shutil.rmtree(folder, ignore_errors=True)
             raise
         self._remove_folders(candidate, but=folder)
         return folder
@@ -91,9 +92,10 @@ class Installer:
         return next(filter(bindings.is_installed_in, self._folders(candidate)), None)
 
     def _remove_folders(self, candidate: Candidate, but: Path | None) -> None:
+        """What a running engine holds open on Windows is left for a later set-up."""
         for folder in self._folders(candidate):
             if folder != but:
-                _remove(folder)
+                shutil.rmtree(folder, ignore_errors=True)
 
     def _install(self, backend: str, preferred: Source | None) -> BindingsReport:
         self.context.log.write_bytes(b"")
@@ -151,8 +153,3 @@ class Installer:
         if failed.variant and failed.backend == candidate.backend == "cuda":
             return isinstance(failure, index.NoWheel)
         return True
-
-
-def _remove(folder: Path) -> None:
-    """Delete a build. What a running engine holds open on Windows is left for a later set-up."""
-    shutil.rmtree(folder, ignore_errors=True)

@@ -18,7 +18,6 @@ from fireside.runtime.core import bindings
 from fireside.runtime.core.errors import EngineError
 from fireside.runtime.store.reporter import Reporter
 
-LIBRARY_FOLDER = "llama_cpp/lib"
 AUDITWHEEL_FOLDER = "llama_cpp_python.libs"
 LIBRARY_FILE = re.compile(r"\.(dll|dylib|so(\.\d+)*)$")
 # Finds ggml-cpu in ggml-cpu.dll, libggml-cpu.1.dylib and libggml-cpu-0a1b2c3d.so.1.0.0.
@@ -64,7 +63,7 @@ def unpack(
             libraries = _with_cpu_library(libraries, stack.enter_context(ZipFile(cpu_wheel)))
         for path in runtime_wheels:
             libraries += _libraries(stack.enter_context(ZipFile(path)), "")
-        _extract_libraries(libraries, folder / LIBRARY_FOLDER, reporter)
+        _extract_libraries(libraries, folder / bindings.LIBRARY_FOLDER, reporter)
         others = _members(archive, "llama_cpp/") + _members(archive, "include/")
         # The metadata comes last, since it marks the folder as complete.
         archive.extractall(folder, [name for name in others if not LIBRARY_FILE.search(name)])
@@ -83,7 +82,7 @@ def _libraries(archive: ZipFile, prefix: str) -> list[Library]:
 
 def _bindings_libraries(archive: ZipFile) -> list[Library]:
     # auditwheel's copies come first, since they are the ones that an installed wheel loads.
-    return _libraries(archive, AUDITWHEEL_FOLDER) + _libraries(archive, LIBRARY_FOLDER)
+    return _libraries(archive, AUDITWHEEL_FOLDER) + _libraries(archive, bindings.LIBRARY_FOLDER)
 
 
 def _with_cpu_library(libraries: list[Library], cpu_archive: ZipFile) -> list[Library]:

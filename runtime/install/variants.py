@@ -55,7 +55,8 @@ ROCM_TARGETS = [
 def for_backend(backend: str) -> list[Variant]:
     """List the variants that may run here, best first. Raises if none can, saying why."""
     features = hardware.processor_features()
-    if "sse2" in features and "avx2" not in features:
+    # Only an x86 processor whose features are known has the first two.
+    if {"sse2", "sse4_2"} & set(features) and "avx2" not in features:
         raise EngineError("it needs a processor with AVX2")
     if backend == "cuda":
         return _cuda_variants()

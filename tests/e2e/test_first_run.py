@@ -3,6 +3,8 @@
 import platform
 import shutil
 import subprocess
+import sys
+from pathlib import Path
 
 import psutil
 import pytest
@@ -33,6 +35,8 @@ def indexes(home, tmp_path, monkeypatch):
     without_bindings(monkeypatch)
     monkeypatch.delenv("PYTHONPATH", raising=False)
     monkeypatch.setenv("PATH", str(tmp_path))
+    # Set-up does without Windows' C++ runtime, and no test asks a package index.
+    monkeypatch.setenv("PIP_NO_INDEX", "1")
     with Indexes() as indexes:
         indexes.wheels["cpu"] = {WHEEL: real_wheel()}
         monkeypatch.setenv("FIRESIDE_ENGINE_INDEX", indexes.url)
@@ -88,6 +92,7 @@ def test_the_first_model_downloads_meanwhile_and_both_show_progress(indexes, hub
         assert "Hello" in terminal.text and "%" not in terminal.text
 
 
+@pytest.mark.posix("nothing is compiled on Windows")
 def test_a_pull_that_fails_ends_the_compile_beside_it(indexes, hub, tmp_path, monkeypatch):
     indexes.wheels.clear()
     (tmp_path / "c++").touch(0o755)
@@ -126,3 +131,15 @@ def test_setup_replaces_an_engine_that_was_damaged(indexes, model):
     assert "fireside setup" in fireside("chat", model, "hi").stderr
     assert "getting it afresh" in fireside("setup").stderr
     assert fireside("chat", model, "hi").stdout == "Hello\n"
+
+
+@pytest.mark.windows
+def test_windows_refuses_to_compile_in_one_line(indexes):
+    refusal = fireside("setup", "--compile")
+    assert refusal.returncode and "does not compile the engine on Windows" in refusal.stderr
+
+
+@pytest.mark.windows
+def test_a_dll_in_the_working_folder_is_not_loaded(indexes, tmp_path):
+    shutil.copy(Path(sys.base_prefix, "python3.dll"), tmp_path / "ggml-base.dll")
+    assert fireside("setup", cwd=tmp_path).returncode == 0

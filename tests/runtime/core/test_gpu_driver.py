@@ -114,7 +114,7 @@ def test_the_largest_amd_gpu_names_the_target_unless_the_user_does(add_files, mo
     assert gpu_driver.amd_target() == "gfx1030"
 
 
-@pytest.mark.skipif(not system.IS_WINDOWS, reason="it needs Windows' registry")
+@pytest.mark.windows
 def test_windows_lists_its_gpus_in_the_registry(tmp_path, monkeypatch):
     import winreg
 

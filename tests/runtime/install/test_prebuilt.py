@@ -132,6 +132,18 @@ def test_the_size_is_said_first_and_ctrl_c_loses_nothing(machine, stop_download)
     assert "resuming at 1 MB" in str(machine.notices)
 
 
+def test_ctrl_c_during_the_self_test_costs_no_second_download(machine, monkeypatch):
+    machine.indexes.wheels["cpu"] = {
+        WHEEL: indexes.real_wheel.__wrapped__("raise KeyboardInterrupt")
+    }
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(probe, "self_test", self_test)
+        machine.install("cpu")
+    machine.indexes.wheels.clear()
+    machine.install("cpu")
+    assert in_use() == "prebuilt-cpu"
+
+
 def test_a_part_of_a_wheel_that_has_been_replaced_is_not_resumed(machine, stop_download):
     stop_download(KeyboardInterrupt())
     with pytest.raises(KeyboardInterrupt):

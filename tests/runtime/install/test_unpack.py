@@ -2,11 +2,11 @@
 
 import pytest
 
-from fireside.runtime.core import bindings, system
+from fireside.runtime.core import bindings
 from fireside.runtime.install.unpack import DamagedWheel, unpack
 from tests.support.indexes import damaged, make_wheel
 
-needs_symlinks = pytest.mark.skipif(system.IS_WINDOWS, reason="its wheels have one name a library")
+needs_symlinks = pytest.mark.posix("a DLL has only one name")
 
 
 def linux_wheel(text, digest, *libraries):
