@@ -105,7 +105,8 @@ def main(needs_gpu: bool) -> None:
     gpus = devices.gpus() if needs_gpu else []
     if needs_gpu and not gpus:
         sys.exit("it finds no GPU")
-    with TemporaryDirectory() as folder:
+    # After a failure the model is still mapped, and a failed deletion would hide the cause.
+    with TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         path = Path(folder, "tiny.gguf")
         write_model(path)
         expected = compute_logits(path)

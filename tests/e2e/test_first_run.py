@@ -25,7 +25,6 @@ from tests.support.indexes import (
 from tests.support.models import install
 from tests.support.scripted import scripted_model
 from tests.support.servers import serving, wait_for
-from tests.support.terminal import Terminal
 
 pytestmark = pytest.mark.skipif(gpu_driver.gpu_backend() != "cpu", reason="it would seek the GPU")
 
@@ -76,7 +75,10 @@ def test_two_first_chats_set_the_engine_up_once(indexes, model):
     assert str(bindings.install_root() / "prebuilt-cpu") in fireside("doctor").stdout
 
 
+@pytest.mark.posix("it needs a pseudo-terminal")
 def test_the_first_model_downloads_meanwhile_and_both_show_progress(indexes, hub):
+    from tests.support.terminal import Terminal
+
     indexes.begin.clear()
     indexes.release.clear()
     hub.stop_at, hub.drops = len(hub.repos["a/m"]["m-Q8_0.gguf"]) // 2, False

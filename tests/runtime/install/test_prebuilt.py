@@ -90,10 +90,10 @@ def test_the_rocm_wheel_gets_a_cpu_library_with_avx(machine):
 
 
 def test_a_processor_without_avx2_fetches_nothing(machine):
-    machine.add_compilers("c++")
-    machine.features = ["sse2", "avx"]
+    machine.features = ["sse4_2", "avx"]
     machine.publish_wheels("cpu")
-    machine.install("cpu")
+    with pytest.raises(EngineError):
+        machine.install("cpu")
     assert "with AVX2" in machine.warnings() and not machine.indexes.paths
 
 

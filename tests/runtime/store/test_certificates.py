@@ -90,6 +90,7 @@ def test_the_systems_certificates_are_trusted(secure_index, certificate, monkeyp
     assert index.find_wheel("cpu").size_bytes
 
 
+@pytest.mark.posix("Wine cannot check a certificate against pip's own bundle")
 def test_pips_refusal_is_not_taken_for_a_missing_package(secure_index, monkeypatch):
     monkeypatch.setenv("PIP_CONFIG_FILE", os.devnull)
     with (context := BuildContext(SetupReporter())).lock(), pytest.raises(EngineError) as failure:
