@@ -1,6 +1,5 @@
 """Translates failures of the hub, and bad settings for reaching it, into errors for users."""
 
-import shlex
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,6 +10,7 @@ import httpx2
 import huggingface_hub as hf
 from huggingface_hub import constants, errors
 
+from fireside.runtime.core import system
 from fireside.runtime.core.errors import FiresideError, NotFound
 from fireside.runtime.store.certificates import certificate_error
 from fireside.runtime.store.retry import retry_after_s
@@ -60,7 +60,7 @@ def check_settings() -> None:
     except ImportError:
         raise FiresideError(
             "a SOCKS proxy is set, and needs the package socksio",
-            f"run: {shlex.quote(sys.executable)} -m pip install socksio",
+            f"run: {system.quote(sys.executable)} -m pip install socksio",
         ) from None
     except (ValueError, httpx2.InvalidURL):
         raise FiresideError(
