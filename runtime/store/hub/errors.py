@@ -1,6 +1,5 @@
 """Translates failures of the hub, and bad settings for reaching it, into errors for users."""
 
-import shlex
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,7 +10,9 @@ import httpx2
 import huggingface_hub as hf
 from huggingface_hub import constants, errors
 
+from fireside.runtime.core import system
 from fireside.runtime.core.errors import FiresideError, NotFound
+from fireside.runtime.store.certificates import certificate_error
 from fireside.runtime.store.retry import retry_after_s
 
 HUB = "the hub"
@@ -38,7 +39,7 @@ def translate_errors(repo: str) -> Iterator[None]:
     except errors.HfHubHTTPError as error:
         raise _status_error(repo, error) from None
     except httpx2.HTTPError as error:
-        raise _connection_error(error) from None
+        raise certificate_error(error) or _connection_error(error) from None
     except (ValueError, KeyError):
         raise FiresideError(
             f"{_host()} does not answer as a model hub does for {repo}",
@@ -59,7 +60,7 @@ def check_settings() -> None:
     except ImportError:
         raise FiresideError(
             "a SOCKS proxy is set, and needs the package socksio",
-            f"run: {shlex.quote(sys.executable)} -m pip install socksio",
+            f"run: {system.quote(sys.executable)} -m pip install socksio",
         ) from None
     except (ValueError, httpx2.InvalidURL):
         raise FiresideError(
