@@ -81,6 +81,29 @@ def test_a_checkout_that_was_moved_is_set_up_again(checkout, tmp_path):
 
 
 @pytest.mark.posix("runs the shell scripts")
+def test_the_script_runs_through_a_chain_of_links(checkout, tmp_path):
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "first").symlink_to(checkout / "scripts/fireside")
+    (tmp_path / "bin/fs").symlink_to("../first")
+    assert run(tmp_path / "bin/fs", "ps").stdout == "[ps]piped"
+
+
+@pytest.mark.posix("runs the shell scripts")
+def test_packages_go_into_the_venv_wherever_pip_is_set_to_put_them(tmp_path):
+    root = tmp_path / "checkout"
+    shutil.copytree(ROOT / "scripts", root / "scripts")
+    (root / "constraints.txt").touch()
+    (root / "pyproject.toml").write_text(
+        '[project]\nname = "stand-in"\nversion = "1"\nscripts.fireside = "sys:getdefaultencoding"\n'
+        "[tool.setuptools]\npackages = []\n"
+    )
+    env = os.environ | {"PIP_USER": "1", "PIP_TARGET": str(tmp_path / "elsewhere")}
+    env |= {"FIRESIDE_BACKEND": "", "PYTHONUSERBASE": str(tmp_path / "elsewhere")}
+    assert run(root / "scripts/fireside", env=env).stderr.endswith("\nutf-8\n")
+    assert not (tmp_path / "elsewhere").exists()
+
+
+@pytest.mark.posix("runs the shell scripts")
 def test_install_writes_a_command_but_never_over_another(checkout, tmp_path):
     command = tmp_path / "bin/fireside"
     for _ in range(2):
