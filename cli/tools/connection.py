@@ -46,7 +46,7 @@ class Connection:
         self.tools: list[Tool] = []
         self._portal = portal
         # The server's stderr, which is kept off the screen.
-        self._log = tempfile.TemporaryFile("a+", errors="replace")  # noqa: SIM115
+        self._log = tempfile.TemporaryFile("a+", encoding="utf-8", errors="replace")  # noqa: SIM115
         self._http = HttpTransports(source.server)
         self._start()
 

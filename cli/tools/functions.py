@@ -19,6 +19,8 @@ from mcp.server.mcpserver import MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
 from pydantic_core import to_json
 
+from fireside.runtime.core import system
+
 # All of the user's code runs on this one thread, since an SQLite connection that the file opens
 # works on no other. It is not the server's thread, so a function may run its own event loop.
 THREAD = ThreadPoolExecutor(1)
@@ -26,6 +28,7 @@ LOOP = asyncio.new_event_loop()
 
 
 def main(path: Path) -> None:
+    system.prepare_streams()
     # Warnings, which the client reads from stderr and shows to the user.
     skipped: list[str] = []
     module = THREAD.submit(_import_file, path).result()

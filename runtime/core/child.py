@@ -7,9 +7,10 @@ from fireside.runtime.core import system
 
 
 def python_command(module: str, **variables: str) -> tuple[list[str], dict[str, str]]:
-    """Return the arguments and the environment that run a module in this process's Python."""
+    """Return the arguments and the environment that run a module, which then prints UTF-8."""
+    environment = os.environ | system.PYTHON_VARIABLES | {"PYTHONIOENCODING": "utf-8"}
     # -P keeps the working folder's files from standing in for modules.
-    return [system.PYTHON, "-P", "-m", module], os.environ | system.PYTHON_VARIABLES | variables
+    return [system.PYTHON, "-P", "-m", module], environment | variables
 
 
 def take_pipes() -> tuple[BinaryIO, BinaryIO]:

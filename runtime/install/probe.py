@@ -100,7 +100,7 @@ def gpu_memory() -> int:
 
 
 def _run(folder: Path, module: str, *arguments: str) -> str:
-    variables = {bindings.ENV_VAR: str(folder), "PYTHONIOENCODING": "utf-8"}
+    variables = {bindings.ENV_VAR: str(folder)}
     command, environment = python_command(f"fireside.runtime.llama.{module}", **variables)
     try:
         child = subprocess.run(

@@ -17,9 +17,7 @@ def quantize(source: Path, target: Path, quant: str, reporter: Reporter) -> None
     tensor_bytes = read_header(source).tensor_bytes
     label, total_bytes = f"quantising to {quant}", sum(tensor_bytes.values())
     reporter.progress(label, 0, total_bytes)
-    command, environment = python_command(
-        "fireside.runtime.llama.quantize", PYTHONIOENCODING="utf-8"
-    )
+    command, environment = python_command("fireside.runtime.llama.quantize")
     with (
         TemporaryFile("w+", encoding="utf-8", errors="replace") as log,
         subprocess.Popen(
