@@ -5,11 +5,12 @@ from typing import Annotated, Literal
 import typer
 from msgspec import Struct
 
+from fireside.cli.models import forecasts
 from fireside.cli.options.groups import AsJson
-from fireside.cli.terminal.output import note, print_json, table, warn
+from fireside.cli.terminal.output import note, print_json, warn
 from fireside.runtime.core.errors import FiresideError, InvalidRequest
 from fireside.runtime.core.units import size
-from fireside.runtime.placement.forecast import FIT_LABELS, Fit, forecast, guess_footprint
+from fireside.runtime.placement.forecast import Fit, forecast, guess_footprint
 from fireside.runtime.placement.machine import Machine, this_machine
 from fireside.runtime.store import catalogue
 from fireside.runtime.store.reference import MAX_NAME_LENGTH
@@ -28,7 +29,8 @@ class SearchRow(Struct):
     repo: str
     about: str
     size: int | None
-    fit: Fit | None
+    fit: Fit | None = None
+    tokens_per_s: float | None = None
     thinks: bool | None = None
     tools: bool | None = None
     vision: bool | None = None
@@ -43,7 +45,7 @@ def search(
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """List the short names and how each would fit here. WORDS filter them, and search the hub too.
+    """List the short names and how each would run here. WORDS filter them, and search the hub too.
 
     Examples:
       fireside search
@@ -69,25 +71,28 @@ def search(
     if hub_rows:
         if short_names:
             print()
-        lines = [["ON THE HUB", "SIZE", "FITS", "DOWNLOADS", "FOR"]]
+        lines = [["ON THE HUB", "SIZE", *forecasts.HEADINGS, "DOWNLOADS", "FOR"]]
         for row in hub_rows:
-            lines.append([row.name, *_size_and_fit(row), f"{row.downloads:,}", row.about])
-        print(*table(lines), sep="\n", flush=True)
+            lines.append([row.name, *_estimates(row), f"{row.downloads:,}", row.about])
+        forecasts.print_wrapped(lines)
     if short_names or hub_rows:
-        note("sizes and fits are estimates for the usual quant; `fireside show NAME` lists all")
+        note("these are estimates for the usual quant; `fireside show NAME` lists all")
+        forecasts.note_speed_caveats()
     else:
         note("nothing matches; `fireside search` alone lists every short name")
 
 
 def _catalogue_row(name: str, machine: Machine) -> SearchRow:
     entry = catalogue.entries()[name]
+    fit, tokens_per_s = forecast(entry.footprint, machine)
     return SearchRow(
         name,
         "catalogue",
         entry.repo,
         entry.about,
         size=round(entry.gigabytes * 1e9),
-        fit=forecast(entry.footprint, machine),
+        fit=fit,
+        tokens_per_s=tokens_per_s,
         thinks="thinks" in entry.can,
         tools="tools" in entry.can,
         vision="images" in entry.can,
@@ -100,26 +105,28 @@ def _search_hub(words: list[str], machine: Machine) -> list[SearchRow]:
 
     rows = []
     for hit in search.search(words):
-        num_bytes = round(hit.parameters * BYTES_PER_WEIGHT) if hit.parameters else None
-        fit = forecast(guess_footprint(num_bytes), machine) if num_bytes else None
-        rows.append(
-            SearchRow(hit.repo, "hub", hit.repo, hit.task, num_bytes, fit, downloads=hit.downloads)
-        )
+        row = SearchRow(hit.repo, "hub", hit.repo, hit.task, None, downloads=hit.downloads)
+        if hit.parameters:
+            row.size = round(hit.parameters * BYTES_PER_WEIGHT)
+            active = hit.active_parameters / hit.parameters if hit.active_parameters else None
+            row.fit, row.tokens_per_s = forecast(guess_footprint(row.size, active), machine)
+        rows.append(row)
     return rows
 
 
 def _print_short_names(rows: list[SearchRow]) -> None:
-    lines = [["NAME", "SIZE", "FITS", "CAN", "FOR"]]
+    lines = [["NAME", "SIZE", *forecasts.HEADINGS, "CAN", "FOR"]]
     caveats = list(dict.fromkeys(row.caveat for row in rows if row.caveat))
     marks = {caveat: f"[{number}]" for number, caveat in enumerate(caveats, 1)}
     for row in rows:
         can = {"think": row.thinks, "tools": row.tools, "see": row.vision}
         abilities = " ".join(word for word, has in can.items() if has) or "-"
         about = f"{row.about} {marks.get(row.caveat or '', '')}"
-        lines.append([row.name, *_size_and_fit(row), abilities, about])
-    notes = [f"{mark} {caveat}" for caveat, mark in marks.items()]
-    print(*table(lines), *notes, sep="\n", flush=True)
+        lines.append([row.name, *_estimates(row), abilities, about])
+    forecasts.print_wrapped(lines)
+    for caveat, mark in marks.items():
+        print(mark, caveat, flush=True)
 
 
-def _size_and_fit(row: SearchRow) -> list[str]:
-    return [size(row.size) if row.size else "?", FIT_LABELS[row.fit] if row.fit else "?"]
+def _estimates(row: SearchRow) -> list[str]:
+    return [size(row.size) if row.size else "?", *forecasts.cells(row.fit, row.tokens_per_s)]

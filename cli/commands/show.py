@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from msgspec import to_builtins
 
+from fireside.cli.models import forecasts
 from fireside.cli.models.names import complete_model, locate
 from fireside.cli.options.groups import AsJson
 from fireside.cli.terminal.output import note, print_json, table, to_json, warn
@@ -14,6 +15,9 @@ from fireside.runtime.core import config
 from fireside.runtime.core.errors import FiresideError, NotFound
 from fireside.runtime.core.text import printable
 from fireside.runtime.core.units import size
+from fireside.runtime.placement import forecast
+from fireside.runtime.placement.machine import this_machine
+from fireside.runtime.placement.speed import round_speed
 from fireside.runtime.store.header import Header, read_header
 from fireside.runtime.store.reference import Reference
 
@@ -33,9 +37,9 @@ def show(
 ) -> None:
     """Describe a model: its size, quant and context, and what it can do. Or a preset.
 
-    For one that is not stored, it asks the hub, and lists the quants and how each would fit here.
+    For one that is not stored, it asks the hub, and lists the quants and how each would run here.
     """
-    from fireside.runtime.store.details import details
+    from fireside.runtime.store.details import TOKEN_TYPES, TOKENS, details
 
     preset = config.preset(model)
     extra = {"preset": preset.settings()} if model in config.preset_names() else {}
@@ -48,7 +52,11 @@ def show(
     elif print_template:
         _print_template(found.name, read_header(found.path))
     else:
-        _print_details(details(found), {"stored": True, **extra} if as_json else None)
+        header = read_header(found.path, [TOKENS, TOKEN_TYPES, forecast.WINDOW_PATTERN_KEY])
+        info = details(found, header)
+        _print_details(info, header, {"stored": True, **extra} if as_json else None)
+        if not as_json:
+            forecasts.note_speed_caveats()
 
 
 def _show_remote(
@@ -78,7 +86,8 @@ def _show_remote(
     elif print_template:
         _print_template(str(ref), header)
     else:
-        _print_details(planned_details(outcome.manifest, header), json_fields if as_json else None)
+        info = planned_details(outcome.manifest, header)
+        _print_details(info, header, json_fields if as_json else None)
         if not as_json:
             print()
             print_quants(quants)
@@ -92,11 +101,14 @@ def _print_template(name: str, header: Header) -> None:
     print(printable(header.template) if sys.stdout.isatty() else header.template, end="")
 
 
-def _print_details(info: "Details", json_fields: dict[str, object] | None) -> None:
+def _print_details(info: "Details", header: Header, json_fields: dict[str, object] | None) -> None:
     if info.template_error:
         warn(info.template_error)
+    footprint, speed = forecast.footprint_of(header), None
+    if footprint:
+        speed = forecast.forecast(footprint, this_machine()).tokens_per_s
     if json_fields:
-        print_json(to_builtins(info) | json_fields)
+        print_json(to_builtins(info) | {"tokens_per_s": speed} | json_fields)
         return
     embeddings = "yes" if info.embeddings else "no"
     if info.reranks:
@@ -109,6 +121,7 @@ def _print_details(info: "Details", json_fields: dict[str, object] | None) -> No
         ["size", size(info.size)],
         ["quant", info.quant or "-"],
         ["context", f"{info.context:,}"],
+        ["speed", f"about {round_speed(speed):,g} tok/s here" if speed else "-"],
         ["thinks", "yes" if info.thinks else "no"],
         ["tools", info.tools or "no"],
         ["images", "yes" if info.vision else "no"],

@@ -1,10 +1,11 @@
-"""Inspects a model on the hub: its quants, and how each would fit this machine."""
+"""Inspects a model on the hub: its quants, and how each would run on this machine."""
 
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
+from fireside.cli.models import forecasts
 from fireside.cli.terminal.output import note, table
 from fireside.runtime.core.errors import EngineError, FiresideError
 from fireside.runtime.core.units import size
@@ -23,6 +24,7 @@ class QuantRow(Struct):
     size: int
     chosen: bool
     fit: forecast.Fit
+    tokens_per_s: float | None
 
 
 def inspect_remote(
@@ -44,22 +46,22 @@ def inspect_remote(
     machine, footprint = this_machine(), header and forecast.footprint_of(header)
     chosen_bytes = next((option.size for option in found.options if option.chosen), 0)
 
-    def fit(num_bytes: int) -> forecast.Fit:
+    def predict(num_bytes: int) -> forecast.Forecast:
         if footprint:
             estimate = forecast.scale_footprint(footprint, num_bytes / chosen_bytes)
         else:
             estimate = forecast.guess_footprint(num_bytes)
         return forecast.forecast(estimate, machine)
 
-    rows = [QuantRow(o.name, o.quant, o.size, o.chosen, fit(o.size)) for o in found.options]
+    rows = [QuantRow(o.name, o.quant, o.size, o.chosen, *predict(o.size)) for o in found.options]
     return rows, found.outcome, header
 
 
 def print_quants(quants: list[QuantRow]) -> None:
-    lines = [["QUANT", "SIZE", "FITS", "NAME", ""]]
+    lines = [["QUANT", "SIZE", *forecasts.HEADINGS, "NAME", ""]]
     for row in quants:
         mark = "<- a pull takes this" if row.chosen else ""
-        lines.append(
-            [row.quant or "-", size(row.size), forecast.FIT_LABELS[row.fit], row.name, mark]
-        )
+        estimates = forecasts.cells(row.fit, row.tokens_per_s)
+        lines.append([row.quant or "-", size(row.size), *estimates, row.name, mark])
     print(*table(lines), sep="\n", flush=True)
+    forecasts.note_speed_caveats()

@@ -21,6 +21,15 @@ def bytes_on(shares: Iterable[DeviceShare], *devices: str) -> int:
     return sum(share.memory for share in shares if share.device in devices)
 
 
+class Slowdown(Struct, frozen=True):
+    """Why a model runs much slower than the machine allows."""
+
+    # One word, such as "threads".
+    cause: str
+    # The figures, the cause and the command that mends it.
+    text: str
+
+
 class EngineStats(Struct, frozen=True):
     """The engine's load now, and its totals since it started."""
 
@@ -34,6 +43,7 @@ class EngineStats(Struct, frozen=True):
     accepted: int = 0
     # The part of `kv_used` that running requests hold. The rest is cached prompts.
     kv_held: int = 0
+    slowdown: Slowdown | None = None
 
 
 class ModelStatus(Struct, frozen=True, tag=True):

@@ -12,12 +12,13 @@ from fireside.runtime.core.settings import LoadOptions
 from fireside.runtime.engine.draft_models import DRAFT_CTX
 from fireside.runtime.ipc.messages import Load
 from fireside.runtime.ipc.plan import DEFAULT_CTX, Plan
-from fireside.runtime.llama import devices, kernels
+from fireside.runtime.llama import devices, kernels, speed_test
 from fireside.runtime.llama.dry_run import DryRunModel, weights_of
 from fireside.runtime.placement.explain import (
     explain_full_gpu,
     explain_missing_gpu,
     explain_plan,
+    explain_slower_gpus,
     explain_unused_head,
     explain_unused_workers,
     out_of_memory_error,
@@ -25,6 +26,7 @@ from fireside.runtime.placement.explain import (
 from fireside.runtime.placement.fit import PlacementProblem
 from fireside.runtime.placement.layout import bytes_in_ram
 from fireside.runtime.placement.sizes import Device, Ram
+from fireside.runtime.placement.speed import CPU, competes_with_cpu, slower_than_cpu
 from fireside.runtime.store.header import read_header
 from fireside.runtime.workers import rpc_client
 from fireside.runtime.workers.protocol import Offer
@@ -38,7 +40,8 @@ def fit(load: Load, head: Path | None = None) -> tuple[Plan, list[Notice]]:
     """
     options, gpus = load.options, devices.gpus(load.others)
     offers = rpc_client.fetch_offers(options.workers or (), options.worker_key)
-    allowed = _allowed_devices(options, gpus, offers)
+    slower = _slower_gpus(load, gpus)
+    allowed = [each for each in _allowed_devices(options, gpus, offers) if each not in slower]
     ram = Ram(hardware.free_memory(bytes_in_ram(gpus, load.others)), hardware.total_memory())
     with measure_problem(load, head, allowed, ram) as (problem, notices):
         selected = problem.with_min_ctx(load.min_ctx).select_devices()
@@ -46,6 +49,7 @@ def fit(load: Load, head: Path | None = None) -> tuple[Plan, list[Notice]]:
         if plan is None or problem.gains_from_unloading(load.idle, load.min_ctx):
             raise out_of_memory_error(selected)
         if gpus:
+            notices += explain_slower_gpus(slower)
             notices += explain_full_gpu(problem.devices, selected.devices)
         else:
             notices += explain_missing_gpu(options)
@@ -109,6 +113,19 @@ def measure_problem(
             has_head=bool(head) and not warnings,
         )
         yield problem, warnings
+
+
+def _slower_gpus(load: Load, gpus: list[Device]) -> list[Device]:
+    """List the integrated GPUs that the CPU beats in a timing, unless the user has chosen."""
+    if load.options.device or load.options.gpu_layers is not None or not competes_with_cpu(gpus):
+        return []
+    generates = not read_header(Path(load.path)).embeds
+    speeds = {
+        gpu.name if gpu else CPU: speed
+        for gpu in (None, *gpus)
+        if (speed := speed_test.device_speed(gpu, with_prefill=True))
+    }
+    return slower_than_cpu(gpus, speeds, generates)
 
 
 def _reserved_bytes(options: LoadOptions, head: Path | None) -> int:

@@ -12,6 +12,7 @@ from fireside.runtime.core.settings import EMBEDDING_CTX
 from fireside.runtime.engine import draft_models
 from fireside.runtime.engine.cache.disk_tier import DiskTier
 from fireside.runtime.engine.cache.prefix_cache import PrefixCache
+from fireside.runtime.engine.expected_speed import build_monitor
 from fireside.runtime.engine.fitting import check_fit, fit
 from fireside.runtime.engine.projector import LazyProjector, projector_weight_bytes
 from fireside.runtime.engine.scheduling.scheduler import Scheduler
@@ -46,6 +47,7 @@ class LoadedModel:
         self.plan, notices = fit(load, self._head)
         for notice in notices:
             notify(notice)
+        self._monitor = build_monitor(load, header, self.plan)
 
         self.name, self.header, self.reranks = load.public_name, header, header.reranks
         self.trained_ctx = header.context_length or self.plan.ctx
@@ -77,7 +79,8 @@ class LoadedModel:
         disk_tier = None if max_disk_bytes == 0 else DiskTier(self._state_key(load), max_disk_bytes)
         cache = PrefixCache(context, max_ram_bytes, disk_tier)
         speculator = Speculator(NgramDrafter(), GreedyDrafter(draft_model) if draft_model else None)
-        return Scheduler(context, cache, speculator, self.vocabulary.suppressed_tokens)
+        banned_tokens = self.vocabulary.suppressed_tokens
+        return Scheduler(context, cache, speculator, banned_tokens, self._monitor)
 
     def _load_draft_model(
         self, load: Load, context: Context, notify: Callable[[Notice], None]

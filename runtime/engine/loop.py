@@ -27,6 +27,7 @@ from fireside.runtime.ipc.messages import (
 )
 from fireside.runtime.llama.vocabulary import STACK_BYTES
 from fireside.runtime.workers import rpc_client
+from fireside.templates.events import Notice
 
 # The threads in each pool that `preprocess.pool_name` names.
 THREADS_PER_POOL = 4
@@ -49,6 +50,7 @@ class EngineLoop:
         # None while idle. The watchdog of RPC workers reads it, and counts loading as a step.
         self._step_started_at: float | None = time.monotonic()
         self._last_activity_state = (0, 0, 0)
+        self._has_logged_slowdown = False
         pipe.listen(self._route)
         rpc_client.watch(load.options.workers or (), lambda: self._step_started_at, pipe.fail)
         self._model = LoadedModel(load, lambda event: pipe.send([event]))
@@ -102,7 +104,12 @@ class EngineLoop:
         state = (len(scheduler.waiting), len(scheduler.running), tick)
         if state != self._last_activity_state or scheduler.idle:
             self._last_activity_state = state
-            reports.insert(0, ActivityReport(scheduler.activity()))
+            activity = scheduler.activity()
+            reports.insert(0, ActivityReport(activity))
+            if activity.slowdown and not self._has_logged_slowdown:
+                # For the log, which is all that the owner of an API server sees.
+                reports.append(Notice(activity.slowdown.text, warning=True))
+                self._has_logged_slowdown = True
         if reports:
             self._pipe.send(reports)
 

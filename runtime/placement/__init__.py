@@ -20,4 +20,7 @@ of layers and bytes for each. A value that the user set is never given up.
 A *slot* holds one running request. All slots share one KV cache, of one *cell* per token.
 explain.py words the result for the user. forecast.py solves the same problem from estimates,
 before a model is downloaded.
+
+speed.py predicts a plan's decode step from the devices' measured speeds (speed_cache.py), and
+diagnosis.py names the cause when real steps take much longer.
 """

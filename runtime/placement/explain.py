@@ -66,6 +66,16 @@ def explain_unused_workers(plan: Plan, devices: list[Device]) -> list[Notice]:
     return [Notice(f"{text}. To spread it over workers even so, name them in --device too")]
 
 
+def explain_slower_gpus(gpus: list[Device]) -> list[Notice]:
+    return [
+        Notice(
+            f"{gpu.description} is not used, since the CPU was faster in a timing; "
+            f"--device {gpu.name} overrides"
+        )
+        for gpu in gpus
+    ]
+
+
 def explain_full_gpu(available: list[Device], selected: list[Device]) -> list[Notice]:
     """Say so if `select_devices` has put a small model on the CPU because the GPU is full."""
     gpus = [device.name for device in available if device.kind != "worker"]

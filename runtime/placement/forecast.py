@@ -1,6 +1,6 @@
-"""Predict where a model would run before its download, with estimates in place of dry runs."""
+"""Predict where and how fast a model would run, with estimates in place of dry runs."""
 
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from msgspec import structs
 
@@ -9,18 +9,13 @@ from fireside.runtime.ipc.plan import DEFAULT_CTX, Plan
 from fireside.runtime.placement.fit import PlacementProblem
 from fireside.runtime.placement.machine import Machine
 from fireside.runtime.placement.sizes import ContextCost, SlotCost, Weights
+from fireside.runtime.placement.speed import slower_than_cpu, step_seconds
 from fireside.runtime.placement.weights import weight_sizes
 from fireside.runtime.store import quants
 from fireside.runtime.store.catalogue import Footprint
 from fireside.runtime.store.header import Header
 
 Fit = Literal["gpu", "partly", "cpu", "no"]
-FIT_LABELS: dict[Fit, str] = {
-    "gpu": "on the GPU",
-    "partly": "partly",
-    "cpu": "on the CPU",
-    "no": "no",
-}
 # The key of the one array that `footprint_of` reads, after the architecture's name.
 WINDOW_PATTERN_KEY = "attention.sliding_window_pattern"
 
@@ -29,8 +24,15 @@ MB, KB = 10**6, 10**3
 TYPICAL_COMPUTE_BYTES, TYPICAL_HOST_BYTES = 200 * MB, 60 * MB
 
 
-def forecast(model: Footprint, machine: Machine) -> Fit:
-    """Predict where a model runs. Draft heads and projectors move no weights, so are ignored."""
+class Forecast(NamedTuple):
+    fit: Fit
+    # One stream's decode speed without drafts. None if the model does not generate, does not fit in
+    # free memory, or needs a GPU that has not been timed.
+    tokens_per_s: float | None = None
+
+
+def forecast(model: Footprint, machine: Machine, ctx: int | None = None) -> Forecast:
+    """Predict how a model runs. Draft heads and projectors move no weights, so are ignored."""
 
     def context_cost(kv_cells: int, parallel: int, _rollback: int, _head: bool) -> ContextCost:
         kv_bytes = kv_cells * model.token * KB + parallel * model.slot * MB
@@ -46,19 +48,23 @@ def forecast(model: Footprint, machine: Machine) -> Fit:
         embedding_bytes=embedding_bytes + int(model.tables * MB),
         tied_bytes=0 if model.output else embedding_bytes,
         packed=machine.packs_weights,
+        active_fraction=model.active,
     )
+    slower = slower_than_cpu(machine.gpus, machine.speeds, model.generates)
     problem = PlacementProblem(
         weights=weights,
         trained_ctx=DEFAULT_CTX,
         context_cost=context_cost,
-        devices=machine.gpus,
+        devices=[gpu for gpu in machine.gpus if gpu not in slower],
         ram=machine.ram,
         # More slots would never move weights either.
-        options=LoadOptions(parallel=1),
+        options=LoadOptions(ctx=ctx, parallel=1),
         threads=1,
         slot_cost=SlotCost(int(model.slot * MB)),
     )
-    return fit_of(problem.select_devices().solve())
+    plan = problem.select_devices().solve()
+    step_s = step_seconds(weights, plan, machine.speeds) if plan and model.generates else None
+    return Forecast(fit_of(plan), 1 / step_s if step_s else None)
 
 
 def fit_of(plan: Plan | None) -> Fit:
@@ -86,6 +92,8 @@ def footprint_of(header: Header) -> Footprint | None:
         tables=(weights.embedding_bytes - embeddings) / MB,
         token=token_bytes / KB,
         slot=slot_bytes / MB,
+        active=weights.active_fraction,
+        generates=not header.embeds,
     )
 
 
@@ -95,15 +103,23 @@ def scale_footprint(model: Footprint, factor: float) -> Footprint:
     return structs.replace(model, **{part: getattr(model, part) * factor for part in parts})
 
 
-def guess_footprint(file_bytes: float) -> Footprint:
-    """Assume a dense model of typical proportions, where only its file's size is known."""
-    megabytes = file_bytes / MB
+def guess_footprint(file_bytes: float, active_fraction: float | None = None) -> Footprint:
+    """Assume a model of typical proportions, where only its file's size is known.
+
+    It is forecast a speed only with `active_fraction`, the part of its weights that a token uses.
+    """
+    megabytes, active = file_bytes / MB, active_fraction or 1.0
+    used = active * megabytes
     return Footprint(
         blocks=32,
-        weights=0.85 * megabytes,
-        embeddings=0.06 * megabytes,
-        output=0.09 * megabytes,
-        token=1.5 * megabytes**0.5,
+        weights=megabytes - 0.15 * used,
+        embeddings=0.06 * used,
+        output=0.09 * used,
+        token=1.5 * used**0.5,
+        # Half of what a token uses is taken to be experts.
+        experts=megabytes - used / 2 if active < 1 else 0,
+        active=active / (2 - active),
+        generates=active_fraction is not None,
     )
 
 

@@ -1,10 +1,17 @@
-"""Estimate this machine's memory with nothing else running, without loading llama.cpp."""
+"""Estimate this machine's memory and speed when it is idle, without loading llama.cpp."""
 
+import functools
+import math
+import os
 import platform
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from fireside.runtime.core import gpu_driver, hardware, system
+from fireside.runtime.placement import speed_cache
+from fireside.runtime.placement.bandwidth import estimate_cpu_speed
 from fireside.runtime.placement.sizes import Device, DeviceKind, Ram, usable_gpu_bytes
+from fireside.runtime.placement.speed import CPU, DeviceSpeed
 
 GIB = 2**30
 # What the operating system and a desktop take, of RAM and of a discrete GPU.
@@ -16,13 +23,38 @@ class Machine(NamedTuple):
     ram: Ram
     # Whether our CPU kernels run here, and so repack weights. See `Weights.packed`.
     packs_weights: bool = False
+    # By device name. A GPU is missing until an engine has timed it.
+    speeds: Mapping[str, DeviceSpeed] = {}
+    # Whether the CPU's speed could be measured only beside other busy programs.
+    was_busy: bool = False
 
 
+@functools.cache
 def this_machine() -> Machine:
     ram_bytes, backend = hardware.total_memory(), gpu_driver.gpu_backend()
     ram = Ram(int(ram_bytes * (1 - SYSTEM_RAM_FRACTION)), ram_bytes)
     is_x86_linux = system.IS_LINUX and platform.machine() == "x86_64"
-    return Machine(_gpus(backend, ram_bytes), ram, is_x86_linux and backend != "metal")
+    packs_weights = is_x86_linux and os.environ.get("FIRESIDE_KERNELS") != "off"
+    gpus = _gpus(backend, ram_bytes)
+    measured = speed_cache.read()
+    cpu = measured.get(CPU)
+    # An engine's timing is better, but only RAM can be measured again here and now.
+    if cpu is None or cpu.was_busy:
+        cpu = estimate_cpu_speed(has_our_kernels=packs_weights)
+    speeds = {
+        gpu.name: each.speed
+        for gpu in gpus
+        for each in measured.values()
+        if each.gpu and _is_same_gpu(gpu, each.gpu)
+    }
+    return Machine(gpus, ram, packs_weights, speeds | {CPU: cpu.speed}, cpu.was_busy)
+
+
+def _is_same_gpu(estimated: Device, timed: Device) -> bool:
+    """Match by kind and size, since a driver and ggml name and order GPUs differently."""
+    if "integrated" in (estimated.kind, timed.kind):
+        return estimated.kind == timed.kind
+    return math.isclose(estimated.total_bytes, timed.total_bytes, rel_tol=0.1)
 
 
 def _gpus(backend: str, ram_bytes: int) -> list[Device]:

@@ -45,6 +45,13 @@ class Weights(NamedTuple):
     tied_bytes: int = 0
     # Whether our CPU kernels repack a tied output layer. That makes a copy, so nothing is saved.
     packed: bool = False
+    # The part of the experts that one token uses.
+    active_fraction: float = 1.0
+
+    @property
+    def bytes_per_token(self) -> float:
+        """What a decode step reads. Of the input embeddings, that is a negligible single row."""
+        return sum(self.layer_bytes) - (1 - self.active_fraction) * sum(self.expert_bytes)
 
     @property
     def num_layers(self) -> int:

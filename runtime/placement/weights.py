@@ -31,7 +31,10 @@ def weight_sizes(header: Header) -> Weights:
         else header.tensor_bytes.get("token_embd.weight", 0)
     )
     layers[-1] += tied
-    return Weights(layers, experts, embeddings, tied)
+    num_experts = header.get_int(f"{header.architecture}.expert_count")
+    num_active = header.get_int(f"{header.architecture}.expert_used_count")
+    active_fraction = num_active / num_experts if 0 < num_active < num_experts else 1.0
+    return Weights(layers, experts, embeddings, tied, active_fraction=active_fraction)
 
 
 def _block_index(name: str) -> int:

@@ -15,7 +15,7 @@ SYNONYMS = {
 
 
 class Footprint(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """A model's memory use, in MB: enough to estimate its placement before a download."""
+    """A model's memory use, in MB: enough to estimate its placement and speed before a download."""
 
     # The number of transformer blocks.
     blocks: int
@@ -29,8 +29,12 @@ class Footprint(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     # The recurrent state or the sliding-window cache of one slot.
     slot: float = 0
     experts: float = 0
+    # The part of the experts that one token uses.
+    active: float = 1
     # Per-layer embeddings, which stay on the CPU.
     tables: float = 0
+    # False for an embedding model or a reranker.
+    generates: bool = True
 
 
 class CatalogueEntry(msgspec.Struct, frozen=True, forbid_unknown_fields=True):

@@ -50,8 +50,9 @@ def summary(model: StoredModel) -> Summary:
     return Summary(model.name, model.size, quant, model.source, modified, str(model.path), vision)
 
 
-def details(model: StoredModel) -> Details:
-    header = read_header(model.path, arrays=[TOKENS, TOKEN_TYPES])
+def details(model: StoredModel, header: Header | None = None) -> Details:
+    """Describe a stored model. A `header` that was read already must hold its vocabulary."""
+    header = header or read_header(model.path, arrays=[TOKENS, TOKEN_TYPES])
     return _details(summary(model), header, str(model.head or ""))
 
 

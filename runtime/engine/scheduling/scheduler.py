@@ -9,6 +9,7 @@ from fireside.runtime.engine.sampling.sampler import TIE_MARGIN, RowParams, ban_
 from fireside.runtime.engine.scheduling import admission, checkpoints
 from fireside.runtime.engine.scheduling.planner import Batch, Planner
 from fireside.runtime.engine.scheduling.sequence import Sequence
+from fireside.runtime.engine.scheduling.slowdown import SlowdownMonitor
 from fireside.runtime.engine.speculation.speculator import Speculator
 from fireside.runtime.ipc.jobs import PrefillProgress, Started
 from fireside.runtime.ipc.messages import Report, TaskResult
@@ -20,7 +21,12 @@ _PLACEHOLDER_PARAMS = (1.0, 1, 1.0, 0.0, 0.0)
 
 class Scheduler:
     def __init__(
-        self, backend: Backend, cache: PrefixCache, speculator: Speculator, banned_tokens: list[int]
+        self,
+        backend: Backend,
+        cache: PrefixCache,
+        speculator: Speculator,
+        banned_tokens: list[int],
+        monitor: SlowdownMonitor | None = None,
     ) -> None:
         self.waiting: list[Sequence] = []
         # In order of admission.
@@ -29,6 +35,7 @@ class Scheduler:
         self._backend = backend
         self._speculator = speculator
         self._banned_tokens = banned_tokens
+        self._monitor = monitor
         self._planner = Planner(backend)
         self._reports: list[Report] = []
         # The clock of `Sequence.virtual_finish_time`.
@@ -49,6 +56,7 @@ class Scheduler:
             kv_size=self._backend.num_cells,
             drafted=self._num_draft_tokens,
             accepted=self._num_accepted_tokens,
+            slowdown=self._monitor.slowdown if self._monitor else None,
         )
 
     def add(self, sequence: Sequence) -> None:
@@ -104,7 +112,7 @@ class Scheduler:
         if rows is None:
             self._evict_or_preempt()
         else:
-            self._planner.record_step_time(batch, time.monotonic() - started_at)
+            self._record_step_time(batch, time.monotonic() - started_at)
             self._record_outputs(batch, rows, params, request)
 
     def take_reports(self) -> list[Report]:
@@ -132,7 +140,20 @@ class Scheduler:
             num_cached_cells += sequence.extra_image_cells(num_cached)
             self._reports.append(Started(sequence.job.id, num_cached_cells))
 
+    def _record_step_time(self, batch: Batch, elapsed_s: float) -> None:
+        self._planner.record_step_time(batch, elapsed_s)
+        if not self._monitor:
+            return
+        (sequence, feed), *others = batch.items()
+        if others or not sequence.decoding or sequence.job.adapter:
+            self._monitor.interrupt()
+        elif len(feed.tokens) == 1:
+            self._monitor.record(elapsed_s, self.cache.num_used_cells(busy_only=True))
+
     def _propose_drafts(self, sequences: list[Sequence]) -> dict[int, list[int]]:
+        # The monitor needs steps of one token. A seeded reply's batches must not depend on timing.
+        if self._monitor and self._monitor.in_slow_run and not sequences[0].seeded:
+            return {}
         if not (costs := self._planner.cost_model(sequences)):
             return {}
         # Drafters assume that tokens are only appended, but a logit probe removes its own.
@@ -274,6 +295,8 @@ class Scheduler:
         self._release(sequence)
 
     def _release(self, sequence: Sequence) -> None:
+        if self._monitor:
+            self._monitor.interrupt()
         self._admission_paused = False
         self.running.remove(sequence)
         self.cache.release(sequence.slot)

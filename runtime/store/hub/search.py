@@ -24,6 +24,9 @@ _AUXILIARY_ARCHITECTURES = {
     *UNSUPPORTED_HEADS,
     *(name for name, kind in HEAD_KINDS.items() if kind != "mtp"),
 }
+# Architectures whose models have no experts, unless a model's name says so.
+_DENSE_ARCHITECTURES = r"llama|qwen(2|3|35|2vl|3vl)|gemma[234]?|phi3|granite|mistral3|smollm3|lfm2"
+_TEXT_TASKS = ("", "text-generation", "image-text-to-text", "any-to-any")
 
 
 class SearchHit(msgspec.Struct):
@@ -32,6 +35,8 @@ class SearchHit(msgspec.Struct):
     task: str
     downloads: int
     parameters: int | None
+    # Those that a generated token uses. None if that is not known, or the model writes no text.
+    active_parameters: float | None = None
 
 
 class _Gguf(msgspec.Struct):
@@ -77,5 +82,15 @@ def _parse_row(row: msgspec.Raw) -> SearchHit | None:
                 task if re.fullmatch("[a-z0-9-]{1,40}", task) else "",
                 info.downloads,
                 gguf.total if is_known else None,
+                _active_parameters(info.id, gguf) if is_known and task in _TEXT_TASKS else None,
             )
     return None
+
+
+def _active_parameters(repo: str, gguf: _Gguf) -> float | None:
+    """The hub does not count experts, but a name such as 30B-A3B or E4B gives what is active."""
+    name = repo.partition("/")[2].lower()
+    if (match := re.search(r"[-_][ae](\d+(?:\.\d+)?)([bm])(?![a-z])", name)) and float(match[1]):
+        return min(gguf.total, float(match[1]) * (1e9 if match[2] == "b" else 1e6))
+    is_dense = re.fullmatch(_DENSE_ARCHITECTURES, gguf.architecture)
+    return gguf.total if is_dense and not re.search(r"moe|\dx\d|embed|rerank", name) else None

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from fireside.runtime.core import gpu_driver
 from fireside.runtime.store import catalogue
 from tests.conftest import fireside
 
@@ -25,7 +26,37 @@ def test_with_no_words_it_lists_every_short_name_without_the_network(hub, home):
     assert rows["smollm2"]["fit"] in ("cpu", "gpu")
     assert "A base model" in rows["qwen2.5-coder:7b-base"]["caveat"]
     assert "A base model" in fireside("search").stdout
-    assert hub.requests == [] and [path.name for path in home.iterdir()] == ["config.toml"]
+    assert hub.requests == [] and [path.name for path in (home / "cache").iterdir()] == ["speed"]
+
+
+def test_speeds_need_no_engine(home, monkeypatch):
+    monkeypatch.delenv("FIRESIDE_ENGINE")
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+    speeds = {name: row["tokens_per_s"] for name, row in search()[0].items()}
+    if gpu_driver.gpu_backend() == "cpu":
+        assert speeds["granite3.1-moe:1b"] > 2 * speeds["granite3.3:2b"] > 0
+    else:
+        assert speeds["smollm2"] is None
+    assert speeds["minilm"] is None
+
+
+def test_a_hub_row_has_a_speed_only_if_its_active_parameters_are_known(hub):
+    def row(name, architecture, total=4 * 10**8, task="text-generation"):
+        gguf = {"total": total, "architecture": architecture}
+        return {"id": f"a/{name}", "pipeline_tag": task, "gguf": gguf}
+
+    hub.found = [
+        row("m-400M", "llama"),
+        row("m-1B-A400M-GGUF", "granitemoe", 10**9),
+        row("m-4x100M", "llama"),
+        row("m", "qwen3moe"),
+        row("m-A0B", "qwen3moe"),
+        row("e", "qwen3", task="feature-extraction"),
+    ]
+    dense, experts, *unknown = (row["tokens_per_s"] for row in search("zzz")[0].values())
+    assert unknown == [None] * 4
+    if gpu_driver.gpu_backend() == "cpu":
+        assert 0.6 * dense < experts <= dense
 
 
 def test_words_filter_the_short_names_and_reach_the_hub_as_one_query(hub):
@@ -52,7 +83,7 @@ def test_unsafe_or_malformed_hub_rows_are_dropped(hub):
     hub.found = [{"id": name} for name in names]
     hub.found += [None, {"id": "a/fine", "pipeline_tag": "\x1b]0;title\x07\nrow", "gguf": None}]
     _, row = fireside("search", "zzz").stdout.splitlines()
-    assert row.split() == ["a/fine", "?", "?", "0"]
+    assert row.split() == ["a/fine", "?", "?", "-", "0"]
 
 
 @pytest.mark.parametrize("fault", ["offline", "gone", "limited", "web page", "endless"])

@@ -99,7 +99,7 @@ def test_tensors_are_sorted_into_layers_experts_and_embeddings():
     tensors = {"token_embd.weight": 50, "output_norm.weight": 1, "blk.0.attn_q.weight": 7}
     tensors |= {"blk.1.ffn_up_exps.weight": 100, "blk.1.ffn_up_shexp.weight": 9}
     header = Header({"general.architecture": "a", "a.block_count": 2}, {}, tensors, 0, [])
-    assert weights_of(header) == ([7, 109, 51], [0, 100, 0], 50, 50, False)
+    assert weights_of(header) == ([7, 109, 51], [0, 100, 0], 50, 50, False, 1)
 
 
 def test_a_gpus_log_is_split_into_cache_device_and_host():

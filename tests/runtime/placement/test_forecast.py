@@ -8,9 +8,11 @@ from fireside.runtime.core import gpu_driver, hardware
 from fireside.runtime.core.settings import LoadOptions
 from fireside.runtime.engine.fitting import measure_problem
 from fireside.runtime.ipc.messages import Load
-from fireside.runtime.placement import forecast
+from fireside.runtime.placement import bandwidth, forecast
 from fireside.runtime.placement.machine import GIB, Machine, this_machine
 from fireside.runtime.placement.sizes import Device, Ram
+from fireside.runtime.placement.speed import DeviceSpeed
+from fireside.runtime.placement.speed_cache import Measurement
 from fireside.runtime.store import catalogue
 from fireside.runtime.store.header import read_header
 from tests.support.shapes import SHAPES
@@ -22,7 +24,9 @@ MACHINES += [(kind, size, []) for kind in ("metal", "cpu") for size in (8, 16, 2
 
 
 @pytest.fixture
-def simulate(tmp_path, monkeypatch):
+def simulate(home, tmp_path, monkeypatch):
+    monkeypatch.setattr(bandwidth, "_measure_ram", lambda: Measurement(DeviceSpeed(1)))
+
     def machine(backend, ram, gpus):
         root = tmp_path / f"{backend}-{ram}-{gpus}"
         root.mkdir()
@@ -38,7 +42,7 @@ def simulate(tmp_path, monkeypatch):
             patch.setattr(hardware, "ROOT", root)
             patch.setattr(gpu_driver, "gpu_backend", lambda: backend)
             patch.setattr(hardware, "total_memory", lambda: ram * GIB)
-            return this_machine()
+            return this_machine.__wrapped__()
 
     return machine
 
@@ -83,4 +87,4 @@ def test_the_forecast_matches_the_real_fit_within_5_percent_of_memory(simulate, 
             machine = simulate(*kind)
             for footprint in (read, catalogue.entries()[name].footprint):
                 near = (real_fit(scale_memory(machine, factor)) for factor in (1, 0.95, 1.05))
-                assert forecast.forecast(footprint, machine) in near, kind
+                assert forecast.forecast(footprint, machine).fit in near, kind
