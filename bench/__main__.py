@@ -23,6 +23,7 @@ from bench.runner import Run
 from bench.servers import ServerConfig
 from bench.suites import (
     drafts,
+    forecast,
     gpu,
     hybrids,
     kernels,
@@ -45,6 +46,7 @@ SUITES = {
     for suite in [
         speed,
         kernels,
+        forecast,
         serving,
         hybrids,
         gpu,

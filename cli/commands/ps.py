@@ -5,7 +5,7 @@ from msgspec import to_builtins
 
 from fireside.cli import client
 from fireside.cli.options.groups import AsJson
-from fireside.cli.terminal.output import note, print_json, table
+from fireside.cli.terminal.output import note, print_json, table, warn
 from fireside.runtime.core import units
 from fireside.runtime.core.status import ModelStatus
 from fireside.runtime.ipc import discovery
@@ -27,7 +27,10 @@ def ps(as_json: AsJson = False) -> None:
         return
     rows = [["NAME", "DEVICE", "MEMORY", "CONTEXT", "REQUESTS", "DRAFT HEAD"]]
     rows += [row for model in models for row in _rows(model)]
-    print(*table(rows), sep="\n")
+    print(*table(rows), sep="\n", flush=True)
+    for model in models:
+        if slowdown := model.activity.slowdown:
+            warn(slowdown.text)
 
 
 def _to_json(model: ModelStatus) -> dict[str, object]:

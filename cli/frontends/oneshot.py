@@ -7,6 +7,7 @@ from fireside.cli.fences import first_code_block
 from fireside.cli.frontends.terminal import TerminalFrontend
 from fireside.cli.history.chats import Chat
 from fireside.cli.models import choose
+from fireside.cli.models.slowdown import warn_of_slowdown
 from fireside.cli.terminal.output import note, print_json, warn
 from fireside.cli.terminal.plain import format_stats, print_text, report_progress
 from fireside.cli.tools.toolset import Toolset
@@ -70,6 +71,7 @@ def run(
         result = turn.run(question)
         frontend.finish(result)
     finally:
+        warn_of_slowdown(turn.status)
         # A model becomes the last one used only once it has accepted a request.
         if turn.status:
             choose.remember_model(settings.model)

@@ -13,6 +13,7 @@ from fireside.cli.history.chats import Chat
 from fireside.cli.history.retention import Retention
 from fireside.cli.models import choose
 from fireside.cli.models.names import effective_preset
+from fireside.cli.models.slowdown import warn_of_slowdown
 from fireside.cli.terminal.display import draw_messages, draw_reply
 from fireside.cli.terminal.output import note, warn
 from fireside.cli.terminal.plain import format_stats, report_progress
@@ -221,6 +222,7 @@ class Session:
                 error.hint = "/retry asks again"
             raise
         finally:
+            warn_of_slowdown(turn.status)
             self.status = turn.status or self.status
             if turn.answered:
                 self.unanswered = None

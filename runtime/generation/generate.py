@@ -65,7 +65,7 @@ class Generation:
 
     def __init__(
         self,
-        status: ModelStatus,
+        current_status: Callable[[], ModelStatus],
         rendering: Rendering,
         accepted: Accepted,
         backlog: Backlog,
@@ -74,7 +74,8 @@ class Generation:
         tool_names: set[str],
     ) -> None:
         # The model's status when the request began, with the request's own `ctx`.
-        self.status = status
+        self.status = current_status()
+        self.current_status = current_status
         self.prompt_tokens = accepted.prompt_tokens
         self._truncated = accepted.truncated
         self._warnings = warnings
@@ -254,7 +255,7 @@ async def _start(
     warnings = [*request.warnings, *warnings, *(notice.text for notice in accepted.notices)]
     backlog = running.enter_context(backlogs.open())
     end_thought = partial(model.engine.send, EndThought(job.id))
-    status = model.status(resolved.ctx)
+    status = partial(model.status, resolved.ctx)
     tools = request.input.tools if isinstance(request.input, Conversation) else []
     names = {tool.name for tool in tools}
     generation = Generation(status, rendering, accepted, backlog, end_thought, warnings, names)

@@ -47,8 +47,13 @@ async def chat(request: web.Request) -> web.StreamResponse:
         if body.reply_id:
             service.end_thought_callbacks[body.reply_id] = generation.end_thought
         try:
-            await stream.send(ndjson_line(generation.status))
+            await stream.send(ndjson_line(status := generation.status))
             async for events in record_batches(request, generation):
+                # Sent as soon as it is known, since a user may well give up on a slow reply.
+                if not status.activity.slowdown:
+                    status = generation.current_status()
+                    if status.activity.slowdown:
+                        await stream.send(ndjson_line(status))
                 await stream.send(b"".join(map(ndjson_line, events)))
         finally:
             service.end_thought_callbacks.pop(body.reply_id, None)

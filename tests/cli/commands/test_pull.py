@@ -12,12 +12,13 @@ def data(tmp_path):
     return scripted_model(tmp_path / "m.gguf", "hi").read_bytes()
 
 
-def test_a_dry_run_writes_nothing_and_predicts_the_pull(hub, home, data):
+def test_a_dry_run_stores_nothing_and_predicts_the_pull(hub, home, data):
     hub.repos["a/m"] = {"m-Q4_K_M.gguf": data, "m-Q8_0.gguf": data, "mmproj-F16.gguf": b"eyes"}
     output = fireside("pull", "a/m", "--dry-run").stdout
     (marked,) = [line for line in output.splitlines() if "<-" in line]
     assert "a/m:Q4_K_M" in output and "would download mmproj-F16.gguf" in output
-    assert [path.name for path in home.iterdir()] == ["config.toml"]
+    written = [path for path in home.rglob("*") if path.is_file() and path.parent.name != "speed"]
+    assert written == [home / "config.toml"]
     assert all(byte_range for _, byte_range in hub.downloads())
     fireside("pull", "a/m")
     assert library.find("a/m").quant == marked.split()[0]
