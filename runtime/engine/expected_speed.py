@@ -11,7 +11,7 @@ from fireside.runtime.ipc.plan import Plan
 from fireside.runtime.kernels import build
 from fireside.runtime.llama import devices, kernels, speed_test
 from fireside.runtime.placement import forecast
-from fireside.runtime.placement.bandwidth import estimate_cpu_speed
+from fireside.runtime.placement.bandwidth import cpu_speed, estimate_cpu_speed
 from fireside.runtime.placement.diagnosis import SLOW, VERY_SLOW, Cause, Diagnosis
 from fireside.runtime.placement.machine import Machine
 from fireside.runtime.placement.sizes import Device, Ram, Weights
@@ -40,8 +40,8 @@ def build_monitor(load: Load, header: Header, plan: Plan) -> SlowdownMonitor | N
     timed = {gpu.name: speed_test.device_speed(gpu) for gpu in gpus if gpu.name in plan.devices}
     speeds = {name: speed for name, speed in timed.items() if speed}
     uses_cpu = plan.shares[-1].layers or plan.cpu_expert_layers
-    if uses_cpu and (cpu_speed := speed_test.device_speed()):
-        speeds[CPU] = cpu_speed
+    if uses_cpu and speed_test.device_speed():
+        speeds[CPU] = cpu_speed(has_our_kernels=bool(kernels.plug_in().instructions)).speed
     # There is no prediction for workers, nor for paging, of which the load has warned.
     if not (expected_s := step_seconds(weights, plan, speeds)):
         return None
@@ -88,15 +88,19 @@ def _slow_cpu_kernels(
     weights: Weights, plan: Plan, speeds: dict[str, DeviceSpeed]
 ) -> Iterator[Cause]:
     """Suspect kernels that cannot keep up with RAM. The load itself reports a fault in ours."""
-    is_off = os.environ.get(build.ENV_VARIABLE, "").strip().lower() == "off"
-    if is_off and build.supported_instruction_sets() and not plan.devices:
+    status = kernels.plug_in()
+    if status.instructions:
+        return
+    could_run_ours = bool(build.supported_instruction_sets()) and not (plan.devices or status.hint)
+    if could_run_ours and os.environ.get(build.ENV_VARIABLE, "").strip().lower() == "off":
+        name, text = "kernels", f"{build.ENV_VARIABLE} is off. Unset it, and run `fireside stop`"
+    elif could_run_ours:
         name = "kernels"
-        text = f"{build.ENV_VARIABLE} is off. Unset it, and run `fireside stop`"
-    elif speed_test.lacks_avx2() and not kernels.plug_in().instructions:
-        name = "avx2"
-        text = "the engine was built without AVX2. Run `fireside setup --compile`"
+        text = "it loaded before fireside's kernels were built. Run `fireside setup; fireside stop`"
+    elif speed_test.lacks_avx2():
+        name, text = "avx2", "the engine was built without AVX2. Run `fireside setup --compile`"
     else:
         return
-    best = estimate_cpu_speed(has_our_kernels=is_off).speed
+    best = estimate_cpu_speed(has_our_kernels=could_run_ours).speed
     if expected_s := step_seconds(weights, plan, speeds | {CPU: best}):
         yield Cause(name, expected_s, SLOW, text)

@@ -4,7 +4,7 @@ import time
 
 from fireside.runtime.core import hardware
 from fireside.runtime.placement import speed_cache
-from fireside.runtime.placement.speed import DeviceSpeed
+from fireside.runtime.placement.speed import CPU, DeviceSpeed
 from fireside.runtime.placement.speed_cache import RAM, Measurement
 
 # Both are several times a processor's cache.
@@ -14,6 +14,15 @@ DURATION_S = 0.2
 # cost of a layer as the bytes that could be read in its time. They are what llama/speed_test.py
 # finds on an AMD EPYC, and stand in for that timing until an engine has made it here.
 EFFICIENCY, GGML_EFFICIENCY, LAYER_COST_BYTES = 0.9, 0.7, 3 * 10**6
+
+
+def cpu_speed(has_our_kernels: bool) -> Measurement:
+    """An engine's timing of the CPU, or else an estimate.
+
+    A busy machine slows a step's threads, which wait for each other, far more than it slows RAM.
+    """
+    timed = speed_cache.read().get(CPU)
+    return timed if timed and not timed.was_busy else estimate_cpu_speed(has_our_kernels)
 
 
 def estimate_cpu_speed(has_our_kernels: bool) -> Measurement:

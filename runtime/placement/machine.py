@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from fireside.runtime.core import gpu_driver, hardware, system
 from fireside.runtime.placement import speed_cache
-from fireside.runtime.placement.bandwidth import estimate_cpu_speed
+from fireside.runtime.placement.bandwidth import cpu_speed
 from fireside.runtime.placement.sizes import Device, DeviceKind, Ram, usable_gpu_bytes
 from fireside.runtime.placement.speed import CPU, DeviceSpeed
 
@@ -36,11 +36,7 @@ def this_machine() -> Machine:
     is_x86_linux = system.IS_LINUX and platform.machine() == "x86_64"
     packs_weights = is_x86_linux and os.environ.get("FIRESIDE_KERNELS") != "off"
     gpus = _gpus(backend, ram_bytes)
-    measured = speed_cache.read()
-    cpu = measured.get(CPU)
-    # An engine's timing is better, but only RAM can be measured again here and now.
-    if cpu is None or cpu.was_busy:
-        cpu = estimate_cpu_speed(has_our_kernels=packs_weights)
+    cpu, measured = cpu_speed(has_our_kernels=packs_weights), speed_cache.read()
     speeds = {
         gpu.name: each.speed
         for gpu in gpus

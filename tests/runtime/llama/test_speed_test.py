@@ -202,16 +202,22 @@ def test_flags_that_leave_out_a_free_gpu_are_named_once_its_speed_is_known(simul
 
 
 @pytest.mark.parametrize(
-    ("setting", "lacks_avx2", "words"),
-    [("off", False, "FIRESIDE_KERNELS is off"), ("", True, "setup --compile"), ("", False, None)],
+    ("setting", "status", "lacks_avx2", "words"),
+    [
+        ("off", build.KernelStatus(""), False, "FIRESIDE_KERNELS is off"),
+        ("", build.KernelStatus(""), False, "fireside setup; fireside stop"),
+        ("", build.KernelStatus("", hint="the load said this"), False, None),
+        ("", build.KernelStatus("", hint="the load said this"), True, "setup --compile"),
+        ("", build.KernelStatus("avx2"), True, None),
+    ],
 )
-def test_slow_kernels_are_named_if_the_user_can_mend_them(
-    simulate, header, monkeypatch, setting, lacks_avx2, words
+def test_slow_kernels_are_named_unless_the_load_did_so(
+    simulate, header, monkeypatch, setting, status, lacks_avx2, words
 ):
     simulate(None, None)
     monkeypatch.setenv("FIRESIDE_KERNELS", setting)
     monkeypatch.setattr(build, "supported_instruction_sets", lambda: ["avx2"])
-    monkeypatch.setattr(kernels, "plug_in", lambda: build.KernelStatus(""))
+    monkeypatch.setattr(kernels, "plug_in", lambda: status)
     monkeypatch.setattr(speed_test, "lacks_avx2", lambda: lacks_avx2)
     speed_cache.store("RAM", speed_cache.Measurement(DeviceSpeed(40 * GB)), 0)
     text = advice(monitor(header), 0.2)
