@@ -30,7 +30,9 @@ class SearchRow(Struct):
     about: str
     size: int | None
     fit: Fit | None = None
+    # As in `Forecast`.
     tokens_per_s: float | None = None
+    min_tokens_per_s: float | None = None
     thinks: bool | None = None
     tools: bool | None = None
     vision: bool | None = None
@@ -84,15 +86,13 @@ def search(
 
 def _catalogue_row(name: str, machine: Machine) -> SearchRow:
     entry = catalogue.entries()[name]
-    fit, tokens_per_s = forecast(entry.footprint, machine)
     return SearchRow(
         name,
         "catalogue",
         entry.repo,
         entry.about,
         size=round(entry.gigabytes * 1e9),
-        fit=fit,
-        tokens_per_s=tokens_per_s,
+        **forecast(entry.footprint, machine)._asdict(),
         thinks="thinks" in entry.can,
         tools="tools" in entry.can,
         vision="images" in entry.can,
@@ -109,7 +109,8 @@ def _search_hub(words: list[str], machine: Machine) -> list[SearchRow]:
         if hit.parameters:
             row.size = round(hit.parameters * BYTES_PER_WEIGHT)
             active = hit.active_parameters / hit.parameters if hit.active_parameters else None
-            row.fit, row.tokens_per_s = forecast(guess_footprint(row.size, active), machine)
+            predicted = forecast(guess_footprint(row.size, active), machine)
+            row.fit, row.tokens_per_s, row.min_tokens_per_s = predicted
         rows.append(row)
     return rows
 
@@ -129,4 +130,5 @@ def _print_short_names(rows: list[SearchRow]) -> None:
 
 
 def _estimates(row: SearchRow) -> list[str]:
-    return [size(row.size) if row.size else "?", *forecasts.cells(row.fit, row.tokens_per_s)]
+    cells = forecasts.cells(row.fit, row.tokens_per_s, row.min_tokens_per_s)
+    return [size(row.size) if row.size else "?", *cells]

@@ -17,7 +17,6 @@ from fireside.runtime.core.text import printable
 from fireside.runtime.core.units import size
 from fireside.runtime.placement import forecast
 from fireside.runtime.placement.machine import this_machine
-from fireside.runtime.placement.speed import round_speed
 from fireside.runtime.store.header import Header, read_header
 from fireside.runtime.store.reference import Reference
 
@@ -104,15 +103,16 @@ def _print_template(name: str, header: Header) -> None:
 def _print_details(info: "Details", header: Header, json_fields: dict[str, object] | None) -> None:
     if info.template_error:
         warn(info.template_error)
-    footprint, speed = forecast.footprint_of(header), None
-    if footprint:
-        speed = forecast.forecast(footprint, this_machine()).tokens_per_s
+    footprint = forecast.footprint_of(header)
+    _, speed, min_speed = forecast.forecast(footprint, this_machine()) if footprint else [None] * 3
     if json_fields:
-        print_json(to_builtins(info) | {"tokens_per_s": speed} | json_fields)
+        speeds = {"tokens_per_s": speed, "min_tokens_per_s": min_speed}
+        print_json(to_builtins(info) | speeds | json_fields)
         return
     embeddings = "yes" if info.embeddings else "no"
     if info.reranks:
         embeddings = "no: a reranker"
+    speed_text = forecasts.speed_text(speed, min_speed)
     lines = [
         ["name", info.name],
         # The file's author chose this text, and a line break in it could fake another row.
@@ -121,7 +121,7 @@ def _print_details(info: "Details", header: Header, json_fields: dict[str, objec
         ["size", size(info.size)],
         ["quant", info.quant or "-"],
         ["context", f"{info.context:,}"],
-        ["speed", f"about {round_speed(speed):,g} tok/s here" if speed else "-"],
+        ["speed", f"{speed_text} tok/s, estimated for this machine" if speed_text else "-"],
         ["thinks", "yes" if info.thinks else "no"],
         ["tools", info.tools or "no"],
         ["images", "yes" if info.vision else "no"],

@@ -15,16 +15,21 @@ FIT_LABELS: dict[Fit, str] = {"gpu": "GPU", "partly": "partly", "cpu": "CPU", "n
 MIN_COLUMN_WIDTH = 12
 
 
-def cells(fit: Fit | None, tokens_per_s: float | None) -> list[str]:
-    speed = f"{round_speed(tokens_per_s):,g}" if tokens_per_s else "-"
-    return [FIT_LABELS[fit] if fit else "?", speed]
+def cells(fit: Fit | None, tokens_per_s: float | None, min_tokens_per_s: float | None) -> list[str]:
+    return [FIT_LABELS[fit] if fit else "?", speed_text(tokens_per_s, min_tokens_per_s) or "-"]
+
+
+def speed_text(tokens_per_s: float | None, min_tokens_per_s: float | None) -> str:
+    if tokens_per_s:
+        return f"{round_speed(tokens_per_s):,g}"
+    return f">{round_speed(min_tokens_per_s):,g}" if min_tokens_per_s else ""
 
 
 def note_speed_caveats() -> None:
-    """Say why a speed is missing, or may be too low."""
+    """Say why a speed may be too low."""
     machine = this_machine()
     if any(gpu.name not in machine.speeds for gpu in machine.gpus):
-        note("the GPU's speed is not known yet; it is timed when a model first runs on it")
+        note("> marks the CPU's speed: the GPU's is not known until a model has run on it")
     if machine.was_busy:
         note("other programs are busy, so speeds on the CPU may be too low")
 

@@ -25,6 +25,7 @@ class QuantRow(Struct):
     chosen: bool
     fit: forecast.Fit
     tokens_per_s: float | None
+    min_tokens_per_s: float | None
 
 
 def inspect_remote(
@@ -61,7 +62,7 @@ def print_quants(quants: list[QuantRow]) -> None:
     lines = [["QUANT", "SIZE", *forecasts.HEADINGS, "NAME", ""]]
     for row in quants:
         mark = "<- a pull takes this" if row.chosen else ""
-        estimates = forecasts.cells(row.fit, row.tokens_per_s)
+        estimates = forecasts.cells(row.fit, row.tokens_per_s, row.min_tokens_per_s)
         lines.append([row.quant or "-", size(row.size), *estimates, row.name, mark])
     print(*table(lines), sep="\n", flush=True)
     forecasts.note_speed_caveats()

@@ -29,6 +29,8 @@ class Forecast(NamedTuple):
     # One stream's decode speed without drafts. None if the model does not generate, does not fit in
     # free memory, or needs a GPU that has not been timed.
     tokens_per_s: float | None = None
+    # In that last case, the speed on the CPU alone, which the GPU should beat.
+    min_tokens_per_s: float | None = None
 
 
 def forecast(model: Footprint, machine: Machine, ctx: int | None = None) -> Forecast:
@@ -64,6 +66,9 @@ def forecast(model: Footprint, machine: Machine, ctx: int | None = None) -> Fore
     )
     plan = problem.select_devices().solve()
     step_s = step_seconds(weights, plan, machine.speeds) if plan and model.generates else None
+    if plan and plan.devices and not step_s:
+        on_cpu = forecast(model, machine._replace(gpus=[]), ctx)
+        return Forecast(fit_of(plan), None, on_cpu.tokens_per_s)
     return Forecast(fit_of(plan), 1 / step_s if step_s else None)
 
 

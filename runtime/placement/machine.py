@@ -35,8 +35,8 @@ def this_machine() -> Machine:
     ram = Ram(int(ram_bytes * (1 - SYSTEM_RAM_FRACTION)), ram_bytes)
     is_x86_linux = system.IS_LINUX and platform.machine() == "x86_64"
     packs_weights = is_x86_linux and os.environ.get("FIRESIDE_KERNELS") != "off"
-    gpus = _gpus(backend, ram_bytes)
     cpu, measured = cpu_speed(has_our_kernels=packs_weights), speed_cache.read()
+    gpus = _gpus(backend, ram_bytes, [each.gpu for each in measured.values() if each.gpu])
     speeds = {
         gpu.name: each.speed
         for gpu in gpus
@@ -53,7 +53,7 @@ def _is_same_gpu(estimated: Device, timed: Device) -> bool:
     return math.isclose(estimated.total_bytes, timed.total_bytes, rel_tol=0.1)
 
 
-def _gpus(backend: str, ram_bytes: int) -> list[Device]:
+def _gpus(backend: str, ram_bytes: int, timed: list[Device]) -> list[Device]:
     if backend == "cpu":
         return []
     if backend == "metal":
@@ -61,9 +61,11 @@ def _gpus(backend: str, ram_bytes: int) -> list[Device]:
         working_set = ram_bytes * 2 // 3 if ram_bytes <= 32 * GIB else ram_bytes * 3 // 4
         return [_gpu("MTL0", "integrated", working_set, working_set)]
     prefix = "CUDA" if backend == "cuda" else "GPU"
+    # Not every driver gives its cards' sizes, but an engine has seen those that it timed.
+    sizes = gpu_driver.vram_sizes_bytes() or [g.total_bytes for g in timed if g.kind == "discrete"]
     gpus = [
         _gpu(f"{prefix}{index}", "discrete", size - SYSTEM_VRAM_BYTES, size)
-        for index, size in enumerate(gpu_driver.vram_sizes_bytes())
+        for index, size in enumerate(sizes)
     ]
     # Linux lets an integrated GPU map half of RAM.
     return gpus or [_gpu("GPU0", "integrated", ram_bytes // 2, ram_bytes // 2)]

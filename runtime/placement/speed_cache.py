@@ -1,7 +1,6 @@
 """The measured speeds of this machine's devices, kept in the cache folder."""
 
 import os
-import platform
 import time
 from contextlib import suppress
 from hashlib import blake2s
@@ -77,9 +76,11 @@ def store(name: str, new: Measurement, busy_lifetime_s: float) -> Measurement:
 def _path() -> Path:
     """Machines that share a home have a file each, and so has each engine and choice of kernels."""
     identity = [
-        *(platform.machine(), hardware.processor_features(), hardware.num_cores()),
+        hardware.processor_features(),
+        hardware.num_cores(),
         round(hardware.total_memory() / 2**30),
-        *(str(bindings.find()), os.environ.get("FIRESIDE_KERNELS", "")),
+        str(bindings.find()),
+        os.environ.get("FIRESIDE_KERNELS", ""),
     ]
     digest = blake2s(ascii(identity).encode(), digest_size=6).hexdigest()
     return cache_dir() / "speed" / f"{digest}.json"

@@ -3,6 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable
+from contextlib import suppress
 
 import psutil
 
@@ -42,7 +43,7 @@ class SlowdownMonitor:
         return self._meter is not None
 
     def record(self, elapsed_s: float, num_cells: int) -> None:
-        now = time.monotonic()
+        now = time.perf_counter()
         if elapsed_s < self._slow_step_s:
             self.slowdown = self._contended_since = None
             self.interrupt()
@@ -73,6 +74,8 @@ class SlowdownMonitor:
 
 
 def _disk_read_bytes() -> int:
-    # None on a machine without disks.
-    counters = psutil.disk_io_counters()
-    return counters.read_bytes if counters else 0
+    # A sandbox may hide the disks, and that must not end the engine.
+    with suppress(OSError, NotImplementedError):
+        if counters := psutil.disk_io_counters():
+            return counters.read_bytes
+    return 0

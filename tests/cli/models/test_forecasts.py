@@ -10,7 +10,12 @@ from fireside.runtime.placement.sizes import Device, Ram
 
 ROWS = [
     ["NAME", *forecasts.HEADINGS, "CAN", "FOR"],
-    ["model", *forecasts.cells("cpu", 1234.5), "think tools", "chat and reasoning, small [1]"],
+    [
+        "model",
+        *forecasts.cells("cpu", 1234.5, None),
+        "think tools",
+        "chat and reasoning, small [1]",
+    ],
 ]
 
 
@@ -34,4 +39,5 @@ def test_a_gpu_of_unknown_speed_is_explained(monkeypatch, capsys):
     machine = Machine([Device("CUDA0", "", "discrete", 1)], Ram(1, 1))
     monkeypatch.setattr(forecasts, "this_machine", lambda: machine)
     forecasts.note_speed_caveats()
-    assert "not known yet" in capsys.readouterr().err
+    assert forecasts.cells("gpu", None, 14.2) == ["GPU", ">14"]
+    assert "> marks the CPU's speed" in capsys.readouterr().err

@@ -53,7 +53,8 @@ def test_a_gpu_has_a_speed_only_once_it_has_been_timed():
     assert speed(DENSE, gpu(24)) == pytest.approx(10)
     assert 1.5 < speed(DENSE, gpu(6)) < 2.5
     for gigabytes in (24, 6):
-        assert speed(DENSE, gpu(gigabytes), speeds={"CPU": SPEEDS["CPU"]}) is None
+        untimed = Machine([gpu(gigabytes)], RAM, speeds={"CPU": SPEEDS["CPU"]})
+        assert forecast(DENSE, untimed)[1:] == (None, speed(DENSE))
 
 
 # The smallest has its shape in four bits, and its entry in the eight that a pull takes.

@@ -89,3 +89,5 @@ def test_a_timing_is_of_the_gpu_of_that_kind_and_size(next_results, monkeypatch)
         gpu = Device(name, "", kind, 0, int(size * GIB))
         speed_cache.store(name, Measurement(DeviceSpeed(900), gpu=gpu), 600)
     assert machine().speeds.keys() == {"CPU", "GPU1"}
+    monkeypatch.setattr(gpu_driver, "vram_sizes_bytes", list)
+    assert [gpu.kind for gpu in machine().gpus] == ["discrete"] and "GPU0" in machine().speeds

@@ -29,7 +29,8 @@ class TimedRig(Rig):
             return decode(*arguments)
 
         monkeypatch.setattr(self.backend, "decode", timed_decode)
-        monkeypatch.setattr(time, "monotonic", lambda: self.now)
+        for clock in ("monotonic", "perf_counter"):
+            monkeypatch.setattr(time, clock, lambda: self.now)
         monkeypatch.setattr(ContentionMeter, "contended_cpus", lambda _: self.contended_cpus)
 
     def _diagnose(self, run):
