@@ -5,6 +5,7 @@ import signal
 import socket
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -39,6 +40,8 @@ def isolate(folder, monkeypatch):
     monkeypatch.setenv("FIRESIDE_ENGINE", ENGINE)
     monkeypatch.setenv("FIRESIDE_ENGINE_INDEX", NO_INDEX)
     monkeypatch.setenv("FIRESIDE_KEEP_ALIVE", "60")
+    # On Windows the tests run in UTF-8 mode, and the command must not need it.
+    monkeypatch.delenv("PYTHONUTF8", raising=False)
     monkeypatch.setenv("HOME", str(folder))
     monkeypatch.setenv("USERPROFILE", str(folder))
     monkeypatch.setenv("HF_HOME", str(folder / "huggingface"))
@@ -52,7 +55,7 @@ def isolate(folder, monkeypatch):
 def fireside(*args, input="", **options):
     """Run the real command and return its finished process, with text output."""
     command = [FIRESIDE, *map(str, args)]
-    return subprocess.run(command, input=input, capture_output=True, encoding="utf-8", **options)
+    return subprocess.run(command, input=input, capture_output=True, text=True, **options)
 
 
 @pytest.fixture
@@ -64,7 +67,9 @@ def home(tmp_path, monkeypatch):
     if any(records.glob(f"{prefix}-*.json")):
         fireside("stop")
     for leftover in records.glob(f"{prefix}*"):
-        leftover.unlink(missing_ok=True)
+        # On Windows a server that is still exiting holds its lock, and deletes it itself.
+        with suppress(PermissionError):
+            leftover.unlink(missing_ok=True)
 
 
 @pytest.fixture

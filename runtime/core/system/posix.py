@@ -133,8 +133,17 @@ def lower_priority() -> None:
     os.nice(10)
 
 
+def prepare_to_load_libraries(folder: Path) -> None:
+    """Make the libraries in `folder` find each other, and crash with no dialog. Here they do."""
+
+
 def prepare_streams() -> None:
     """Make stdout and stderr take any character and escape code. Here they do already."""
+
+
+def console_encodings() -> list[str]:
+    """The legacy encodings that this system's own commands write to a pipe."""
+    return []
 
 
 def open_terminal() -> AbstractContextManager[TextIO]:

@@ -29,8 +29,7 @@ class TimedRig(Rig):
             return decode(*arguments)
 
         monkeypatch.setattr(self.backend, "decode", timed_decode)
-        for clock in ("monotonic", "perf_counter"):
-            monkeypatch.setattr(time, clock, lambda: self.now)
+        monkeypatch.setattr(time, "perf_counter", lambda: self.now)
         monkeypatch.setattr(ContentionMeter, "contended_cpus", lambda _: self.contended_cpus)
 
     def _diagnose(self, run):
