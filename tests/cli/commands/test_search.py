@@ -1,12 +1,13 @@
 """`fireside search`."""
 
 import json
+import os
 
 import pytest
 
 from fireside.runtime.core import gpu_driver
 from fireside.runtime.store import catalogue
-from tests.conftest import fireside
+from tests.conftest import ENGINE, fireside
 
 
 def search(*words):
@@ -31,7 +32,8 @@ def test_with_no_words_it_lists_every_short_name_without_the_network(hub, home):
 
 def test_speeds_need_no_engine(home, monkeypatch):
     monkeypatch.delenv("FIRESIDE_ENGINE")
-    monkeypatch.delenv("PYTHONPATH", raising=False)
+    paths = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(path for path in paths if path != ENGINE))
     speeds = {name: row["tokens_per_s"] for name, row in search()[0].items()}
     if gpu_driver.gpu_backend() == "cpu":
         assert speeds["granite3.1-moe:1b"] > 2 * speeds["granite3.3:2b"] > 0

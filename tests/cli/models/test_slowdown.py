@@ -22,9 +22,7 @@ if "fireside.runtime.engine.main" in sys.orig_argv:
 
 def test_a_pipe_is_told_once_on_stderr_even_across_engines(home, tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text(PATCH, encoding="utf-8")
-    monkeypatch.setenv(
-        "PYTHONPATH", os.pathsep.join([str(tmp_path), os.environ["FIRESIDE_ENGINE"]])
-    )
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     words = [f" w{number}" for number in range(40)]
     model = install(scripted_model(tmp_path / "m.gguf", words), "a/m")
 
