@@ -69,24 +69,20 @@ def test_long_contexts_batches_adapters_and_short_replies_are_not_judged(rig):
     assert len(rig.scheduler.running) == 2 and rig.runs == []
 
 
-def test_drafts_wait_while_a_run_is_timed_and_their_steps_are_not_judged(rig, monkeypatch):
+def test_steps_with_drafts_are_not_judged_and_drafts_wait_during_a_run(rig, monkeypatch):
     monkeypatch.setattr(StepTimes, "costs", flat_step_costs)
-    rig.verdict = None
-    rig.ask(random_tokens(0, 10), 150)
-    sizes = [len(feed.tokens) for [feed] in rig.backend.steps[1:]]
-    assert rig.runs and max(sizes) > 1
-    start = sizes.index(1)
-    assert sizes[start : start + 9] == [1] * 9
+    rig.scheduler._speculator.propose = lambda slots, *_: {slot: [1, 2] for slot in slots}
+    rig.ask(random_tokens(0, 10), 100)
+    assert rig.runs == []
 
-    rig.runs.clear()
-    rig.now += 1000
-    rig.step_s = lambda: 0.05
-    record = rig.scheduler._monitor.record
-    recorded, rig.backend.steps = [], []
-    rig.scheduler._monitor.record = lambda *step: recorded.append(step) or record(*step)
-    rig.ask(random_tokens(1, 10), 150)
+    # Only the first step has no draft of its own accord.
+    rig.backend.steps.clear()
+    monkeypatch.setattr(
+        StepTimes, "costs", lambda *args: flat_step_costs(*args) if rig.backend.steps[1:] else []
+    )
+    rig.ask(random_tokens(1, 10), 100)
     sizes = [len(feed.tokens) for [feed] in rig.backend.steps[1:]]
-    assert len(recorded) == sizes.count(1) < len(sizes)
+    assert len(rig.runs) == 1 and sizes[:10] == [1] * 9 + [3]
 
 
 def test_runs_of_no_known_cause_grow_rare_and_contention_is_timed_across_them(rig, monkeypatch):
