@@ -22,6 +22,9 @@ Path(sys.prefix, "lib/fireside").mkdir(exist_ok=True)
 bindings.activate()
 # A shell's background job ignores Ctrl-C, and the commands under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+if system.IS_WINDOWS:
+    # Wine refuses these options, and the Anthropic SDK sets each that Python has.
+    del socket.TCP_KEEPCNT, socket.TCP_KEEPIDLE, socket.TCP_KEEPINTVL
 # A port that refuses every connection, so that no test can ask the real indexes.
 _closed = socket.socket()
 _closed.bind(("127.0.0.1", 0))

@@ -194,7 +194,7 @@ def test_input_longer_than_the_context_is_refused_with_both_sizes():
         (["a", "--template", os.devnull], "", f"{os.devnull} is empty"),
         (["a", "--choices", "one"], "", "two or more"),
         (["a", "--lora", "file.gguf"], "", "NAME=FILE"),
-        (["a", "--mmproj", "~absent/v.gguf"], "", "there is no file ~absent/v.gguf"),
+        (["a", "--mmproj", "~absent/v.gguf"], "", f"there is no file ~absent{os.sep}v.gguf"),
         (["a", "--choices", "a,\udcff"], None, "not UTF-8"),
         (["a", "-i", __file__], None, "image"),
     ],

@@ -87,7 +87,7 @@ def test_a_home_folder_of_nobody_is_a_missing_file():
     assert "error: there is no model file at" in fireside("show", "~nobody-here/m.gguf").stderr
 
 
-@pytest.mark.skipif(sys.platform == "darwin", reason="its file names are always UTF-8")
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere file names are always Unicode")
 def test_a_file_may_have_any_name_unless_the_server_must_open_it(tmp_path):
     folder = tmp_path / NOT_UTF8
     folder.mkdir()
@@ -99,6 +99,7 @@ def test_a_file_may_have_any_name_unless_the_server_must_open_it(tmp_path):
         assert done.returncode == 2 and "is not UTF-8 text" in done.stderr
 
 
+@pytest.mark.posix("a console delivers characters, not bytes")
 def test_bad_bytes_typed_in_a_chat_spoil_only_that_line():
     with Terminal([FIRESIDE, "chat", "t/m"]) as terminal:
         terminal.say("first")

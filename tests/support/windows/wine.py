@@ -36,8 +36,9 @@ def environment():
     return {name: value for name, value in os.environ.items() if not name.startswith(withheld)} | {
         "WINEPREFIX": str(PREFIX),
         "WINEDEBUG": "-all",
-        # No Mono, Gecko or debugger, and Microsoft's own C runtime.
-        "WINEDLLOVERRIDES": "mscoree,mshtml=;ucrtbase=n,b;winedbg.exe=d",
+        # Microsoft's own C runtime, and no Mono, Gecko or debugger. Nor the mount manager, which
+        # each `stat` would ask, making imports three times slower.
+        "WINEDLLOVERRIDES": "mscoree,mshtml=;ucrtbase=n,b;winedbg.exe,mountmgr.sys=d",
         "WINEPATH": f"{windows_path(PYTHON)};{windows_path(PYTHON / 'Library/bin')}",
         # Wine takes the encoding of file names from the locale, and its code pages too.
         "LC_ALL": "C.UTF-8",
