@@ -1,5 +1,6 @@
 """Choose the instruction set for this processor, and compile the kernels for it once."""
 
+import functools
 import hashlib
 import importlib.metadata
 import os
@@ -11,9 +12,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from fireside.runtime.core import system
+from fireside.runtime.core import bindings, system
 from fireside.runtime.core.hardware import processor_features
-from fireside.runtime.core.paths import cache_dir
 from fireside.templates.events import Notice
 
 SOURCES = Path(__file__).parent
@@ -47,6 +47,25 @@ class KernelBuild(NamedTuple):
     instructions: str
     path: Path
 
+    @property
+    def log(self) -> Path:
+        """The errors of `c++`. The file exists only after a failure."""
+        return self.path.with_suffix(".log")
+
+    @property
+    def zig_log(self) -> Path:
+        """The same, of fetching and running Zig."""
+        return zig_folder() / self.log.name
+
+    def install(self, library: Path) -> None:
+        """Move a finished library into place, and delete those of other versions."""
+        # The move may be a copy, which no engine must load half of.
+        partial = self.path.with_suffix(".part")
+        shutil.move(library, partial)
+        for outdated in self.path.parent.glob(f"{self.instructions}-{'?' * 12}.so"):
+            outdated.unlink()
+        partial.replace(self.path)
+
 
 class KernelStatus(NamedTuple):
     """Whose CPU kernels run, and why."""
@@ -75,33 +94,58 @@ def supported_instruction_sets() -> list[str]:
 
 
 def ensure_built(*, retry: bool = False) -> KernelBuild:
-    """Return the best build for this machine, compiling it if need be. Raises KernelsUnused.
+    """Return the best build for this machine, compiling it with `c++` if need be.
 
-    A compilation that has failed is tried again only with `retry`.
+    Raises KernelsUnavailable. A compilation that has failed is tried again only with `retry`.
     """
-    setting, choices = (
-        os.environ.get(ENV_VARIABLE, "").strip().lower(),
-        supported_instruction_sets(),
-    )
-    is_named = setting not in ("", "on")
-    if setting == "off":
-        raise KernelsUnavailable(f"{ENV_VARIABLE} is off")
-    if is_named and setting not in choices:
-        raise KernelsUnavailable(
-            f"{ENV_VARIABLE} is {setting!r}, which is no instruction set of this machine's",
-            f"unset it, or set it to one of: {', '.join(['off', *choices])}",
-        )
-    if not choices:
-        raise KernelsUnavailable("fireside's are for Linux on x86-64 processors with AVX2")
+    builds = _candidates()
     check_version(importlib.metadata.version(BINDINGS), BINDINGS_VERSION)
     # An older compiler may not know the newest instructions.
-    for name in [setting] if is_named else choices:
-        path = _find_or_compile(name, retry)
-        if path.exists():
-            return KernelBuild(name, path)
+    for each in builds:
+        if not each.path.exists() and shutil.which("c++"):
+            _compile(each, retry)
+        if each.path.exists():
+            return each
+    if is_zig_running():
+        raise KernelsUnavailable("fireside's are being built in the background, with Zig")
+    log = builds[0].zig_log if builds[0].zig_log.exists() else builds[-1].log
+    if log.exists():
+        raise KernelsUnavailable(
+            "fireside's could not be built", f"see {log}, then run: fireside setup"
+        )
     raise KernelsUnavailable(
-        "fireside's did not compile", f"see {path.with_suffix('.log')}, then run: fireside setup"
+        "there is no C++ compiler, and `fireside setup` has yet to build fireside's with Zig"
     )
+
+
+def missing_build() -> KernelBuild | None:
+    """Return the build that should run here, if there is none and `c++` cannot make one."""
+    try:
+        builds = _candidates()
+    except KernelsUnavailable:
+        return None
+    if any(each.path.exists() for each in builds):
+        return None
+    if shutil.which("c++") and not all(each.log.exists() for each in builds):
+        return None
+    return builds[0]
+
+
+def zig_folder() -> Path:
+    """Where `runtime/install/zig.py` has its lock, its scratch folder and its logs."""
+    return _cache_folder() / "zig"
+
+
+def is_zig_running() -> bool:
+    from filelock import FileLock, Timeout
+
+    if not (zig_folder() / "scratch").exists():
+        return False
+    try:
+        with FileLock(zig_folder() / "lock", blocking=False):
+            return False
+    except Timeout:
+        return True
 
 
 def check_version(found: str, expected: str) -> None:
@@ -119,21 +163,17 @@ def command(
 
     Nothing is linked: ggml's symbols are found as the kernels load, in the running process.
     """
-    features = [f"-m{feature.replace('_', '')}" for feature in INSTRUCTION_SETS[instructions]]
-    headers = importlib.metadata.distribution(BINDINGS).locate_file("include")
     link_flags = SHARED_LIBRARY_FLAGS if source == "plugin.cpp" else []
-    return [
-        "c++",
-        *FLAGS,
-        *link_flags,
-        *features,
-        *extra_flags,
-        f"-isystem{headers}",
-        str(SOURCES / source),
-    ]
+    return ["c++", *compile_flags(instructions), *link_flags, *extra_flags, str(SOURCES / source)]
 
 
-def file_name(instructions: str, extra_flags: Sequence[str] = ()) -> str:
+def compile_flags(instructions: str) -> list[str]:
+    features = [f"-m{feature.replace('_', '')}" for feature in INSTRUCTION_SETS[instructions]]
+    return [*FLAGS, *features, f"-isystem{bindings.require() / 'include'}"]
+
+
+@functools.cache
+def file_name(instructions: str, extra_flags: tuple[str, ...] = ()) -> str:
     """Name a build by a hash of everything that affects it."""
     inputs = [(BINDINGS_VERSION, GGML_VERSION), FLAGS, extra_flags, platform.libc_ver()]
     digest = hashlib.sha256(repr(inputs).encode())
@@ -142,39 +182,56 @@ def file_name(instructions: str, extra_flags: Sequence[str] = ()) -> str:
     return f"{instructions}-{digest.hexdigest()[:12]}.so"
 
 
-def _find_or_compile(instructions: str, retry: bool) -> Path:
-    """Return the path of the library, which does not exist if it failed to compile."""
+def _candidates() -> list[KernelBuild]:
+    """List the builds that may run here, best first, whether or not they exist."""
+    setting = os.environ.get(ENV_VARIABLE, "").strip().lower()
+    if setting == "off":
+        raise KernelsUnavailable(f"{ENV_VARIABLE} is off")
+    if not system.IS_LINUX:
+        raise KernelsUnavailable("fireside's are for Linux only")
+    choices = supported_instruction_sets()
+    if setting not in ("", "on", *choices):
+        raise KernelsUnavailable(
+            f"{ENV_VARIABLE} is {setting!r}, which is no instruction set of this machine's",
+            f"unset it, or set it to one of: {', '.join(['off', *choices])}",
+        )
+    if not choices:
+        raise KernelsUnavailable("fireside's are for x86-64 processors with AVX2")
+    names = [setting] if setting in choices else choices
+    return [KernelBuild(name, _library_path(name)) for name in names]
+
+
+def _library_path(instructions: str) -> Path:
+    """Return where the library is, or else where it is to go."""
     # A checkout's own environment has a folder for builds, which all of its homes share.
     name = file_name(instructions)
-    in_environment, in_cache = (
-        Path(sys.prefix, "lib/fireside", name),
-        cache_dir() / "engine/kernels" / name,
-    )
+    in_environment, in_cache = Path(sys.prefix, "lib/fireside", name), _cache_folder() / name
     for path in (in_environment, in_cache):
         if path.exists():
             return path
-    if not shutil.which("c++"):
-        raise KernelsUnavailable("there is no C++ compiler to build fireside's with")
+    return in_environment if os.access(in_environment.parent, os.W_OK) else in_cache
 
+
+def _cache_folder() -> Path:
+    return bindings.install_root() / "kernels"
+
+
+def _compile(build: KernelBuild, retry: bool) -> None:
     from filelock import FileLock
 
-    path = in_environment if os.access(in_environment.parent, os.W_OK) else in_cache
-    log, partial = path.with_suffix(".log"), path.with_suffix(".part")
+    folder, partial = build.path.parent, build.path.with_suffix(".part")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(path.parent / "lock"):
-            # A log marks an earlier failure.
-            if not path.exists() and (retry or not log.exists()):
-                run = subprocess.run([*command(instructions), "-o", partial], capture_output=True)
-                if run.returncode:
-                    log.write_bytes(run.stderr)
-                else:
-                    for outdated in path.parent.glob(f"{instructions}-{'?' * 12}.so"):
-                        outdated.unlink()
-                    partial.rename(path)
+        folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder / "lock"):
+            if build.path.exists() or (build.log.exists() and not retry):
+                return
+            run = subprocess.run([*command(build.instructions), "-o", partial], capture_output=True)
+            if run.returncode:
+                build.log.write_bytes(run.stderr)
+            else:
+                build.install(partial)
     except OSError as error:
         raise KernelsUnavailable(
-            f"fireside's could not be built in {path.parent}: {error.strerror}",
+            f"fireside's could not be built in {folder}: {error.strerror}",
             "make it writable, then run: fireside setup",
         ) from None
-    return path

@@ -5,6 +5,7 @@ import functools
 import math
 import os
 import random
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -29,8 +30,9 @@ class Plugin:
     """A build of the kernels, loaded into this process."""
 
     def __init__(self, path: Path) -> None:
-        # The kernels look for ggml's symbols, which the bindings loaded for themselves alone.
-        ctypes.CDLL(llama_cpp.llama_cpp._lib._name, os.RTLD_NOLOAD | os.RTLD_GLOBAL)
+        if sys.platform != "win32":
+            # The kernels look for ggml's symbols, which the bindings loaded for themselves alone.
+            ctypes.CDLL(llama_cpp.llama_cpp._lib._name, os.RTLD_NOLOAD | os.RTLD_GLOBAL)
         self._library = ctypes.CDLL(str(path))
         self._library.fireside_plug_in.restype = ctypes.c_void_p
 

@@ -21,6 +21,7 @@ from fireside.runtime.core.model_name import ModelName
 from fireside.runtime.core.presets import Preset
 from fireside.runtime.core.requests import LoadRequest, Target
 from fireside.runtime.core.settings import LoadOptions, difference, merged
+from fireside.runtime.kernels.build import missing_build
 from fireside.runtime.models.spec import ModelSpec, without_cache_opt_out, without_folder
 from fireside.runtime.store.library import Library
 from fireside.runtime.store.stored import FileStamp, StoredModel
@@ -86,6 +87,7 @@ def resolve(
             without_cache_opt_out(configured),
             without_cache_opt_out(overrides),
             ctx,
+            awaits_kernels=bool(missing_build()),
         ),
         preset,
         adapter,

@@ -18,6 +18,8 @@ class ModelSpec(Struct, frozen=True):
     # The engine needs at least this context: the largest of its callers' own limits. A caller with
     # no limit gets `options.ctx`.
     min_ctx: int = 0
+    # Whether our CPU kernels have yet to be built by set-up. Only a new engine can take them up.
+    awaits_kernels: bool = False
 
     @property
     def name(self) -> str:
@@ -52,6 +54,8 @@ class ModelSpec(Struct, frozen=True):
             changes.append("its file")
         if self.stored.head not in (None, old.stored.head):
             changes.append("its draft head")
+        if old.awaits_kernels and not self.awaits_kernels:
+            changes.append("the CPU kernels")
         return changes
 
     def inherit(self, old: "ModelSpec") -> "ModelSpec":

@@ -52,7 +52,8 @@ def calls(home, tmp_path, monkeypatch):
         monkeypatch.setenv(name, str(value))
     monkeypatch.setattr(sys, "prefix", str(tmp_path))
     monkeypatch.setattr(build, "supported_instruction_sets", lambda: list(build.INSTRUCTION_SETS))
-    return lambda: (tmp_path / "calls").read_text().splitlines()
+    yield lambda: (tmp_path / "calls").read_text().splitlines()
+    build.file_name.cache_clear()
 
 
 def test_the_fastest_is_compiled_once_and_again_when_the_source_changes(
@@ -63,6 +64,7 @@ def test_the_fastest_is_compiled_once_and_again_when_the_source_changes(
     assert build.ensure_built() == first and first.instructions == "avx512-vnni"
     assert len(calls()) == 1 and "-mavx512vnni" in calls()[0]
     (build.SOURCES / "dot.h").write_text("")
+    build.file_name.cache_clear()
     assert build.ensure_built().path.exists() and not first.path.exists()
 
 
@@ -74,7 +76,7 @@ def test_a_compiler_that_lacks_an_instruction_set_builds_the_next(calls, monkeyp
 def test_a_failure_names_its_log_and_is_tried_again_only_at_set_up(calls, monkeypatch):
     monkeypatch.setenv("FAIL", "plugin.cpp")
     for _ in range(2):
-        with pytest.raises(KernelsUnavailable, match="did not compile") as failure:
+        with pytest.raises(KernelsUnavailable, match="could not be built") as failure:
             build.ensure_built()
     assert len(calls()) == len(build.INSTRUCTION_SETS)
     assert Path(re.search(r"see (.*), then", failure.value.hint)[1]).read_text() == "it broke\n"
