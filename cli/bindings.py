@@ -13,6 +13,9 @@ def ensure_bindings() -> None:
         with setup_in_background():
             pass
     bindings.require()
+    from fireside.runtime.install import zig
+
+    zig.build_in_background(SetupReporter())
 
 
 @contextmanager

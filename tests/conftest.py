@@ -1,5 +1,6 @@
 """Every test runs in a home of its own."""
 
+import contextlib
 import os
 import signal
 import socket
@@ -11,6 +12,7 @@ import pytest
 
 from fireside.runtime.core import bindings, system
 from fireside.runtime.ipc import discovery
+from fireside.runtime.kernels import build
 
 pytest_plugins = ["tests.support.session"]
 
@@ -19,6 +21,9 @@ FIRESIDE = str(Path(sys.executable).with_name("fireside"))
 ENGINE = os.environ[bindings.ENV_VAR] = str(bindings.require())
 Path(sys.prefix, "lib/fireside").mkdir(exist_ok=True)
 bindings.activate()
+# Now, or a test that hides the compiler would have pip fetch Zig.
+with contextlib.suppress(build.KernelsUnavailable):
+    build.ensure_built()
 # A shell's background job ignores Ctrl-C, and the commands under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 # A port that refuses every connection, so that no test can ask the real indexes.

@@ -30,7 +30,7 @@ def setup(
     from fireside.cli import client
     from fireside.cli.terminal.reporters import SetupReporter
     from fireside.runtime.core import bindings
-    from fireside.runtime.install import toolchains
+    from fireside.runtime.install import probe, toolchains, zig
     from fireside.runtime.install.context import BuildContext
     from fireside.runtime.install.setup import Installer, Source
 
@@ -44,6 +44,8 @@ def setup(
     with SetupReporter() as reporter:
         installer = Installer(BuildContext(reporter))
         report = installer.install(toolchains.choose_backend(backend), preferred)
+        if zig.build_now(reporter):
+            report = probe.probe()
     show_notice(report.kernels.notice())
     if os.environ.get(bindings.ENV_VAR):
         warn(f"{bindings.ENV_VAR} names another engine; unset it to use this one")
