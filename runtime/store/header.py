@@ -17,6 +17,7 @@ from msgspec import Struct
 from fireside.runtime.core.errors import EngineError, NotFound
 from fireside.runtime.core.units import size
 from fireside.runtime.store import quants
+from fireside.runtime.store.architectures import EAGLE3_TARGETS
 
 MAGIC = b"GGUF"
 # The largest vocabularies take about 15 MB.
@@ -95,9 +96,9 @@ class Header(Struct, frozen=True):
 
     def drafts_for(self, model: "Header") -> bool:
         """Whether this file holds a draft head that the engine can run with `model`."""
-        families = {"mtp": self.architecture, "assistant": "gemma4", "eagle3": model.architecture}
+        targets = {"mtp": {self.architecture}, "assistant": {"gemma4"}, "eagle3": EAGLE3_TARGETS}
         return (
-            families.get(self.head_kind or "") == model.architecture
+            model.architecture in targets.get(self.head_kind or "", ())
             and self.target_hidden_size == model.hidden_size
         )
 
