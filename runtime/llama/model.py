@@ -106,6 +106,12 @@ def load_error(name: str, log: list[str]) -> FiresideError:
             f"{name} has the architecture {architecture[1]!r}, which this engine does not know",
             "update fireside, or choose another model",
         )
+    if re.search(r"has invalid ggml type|of type \d+ \(.*REMOVED", text):
+        return EngineError(
+            f"{name} is in a quant that this engine cannot load",
+            "choose another quant of the model, such as Q4_K_M",
+            private=first_error(log),
+        )
     if is_out_of_memory(log):
         return OutOfMemory(
             f"there is not enough memory for {name}",

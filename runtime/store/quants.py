@@ -28,6 +28,8 @@ BLOCK_SIZES = {
     28: (1, 8), 29: (256, 56), 30: (1, 2), 34: (256, 54), 35: (256, 66), 39: (32, 17),
     40: (64, 36), 41: (128, 18), 42: (64, 18), 43: (1, 1),
 }
+# ggml now makes these interleaved layouts as it loads, and reads them from no file.
+REMOVED = {"Q4_0_4_4", "Q4_0_4_8", "Q4_0_8_8", "IQ4_NL_4_4", "IQ4_NL_4_8", "IQ4_NL_8_8"}
 # fmt: on
 
 
@@ -35,6 +37,11 @@ def label(path: str) -> str:
     """Return the last quant label in a file's path, in capitals, or "" if it has none."""
     labels = _LABEL.findall(path.upper())
     return labels[-1] if labels else ""
+
+
+def has_standard_label(path: str) -> bool:
+    """Whether llama.cpp makes the quant in a file's name. Forks add suffixes, as in Q8_0_R8."""
+    return label(path) in FILE_TYPES.values() and f"{label(path)}_" not in path.upper()
 
 
 def bits(path: str) -> int:

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Collection
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -10,7 +10,7 @@ from msgspec import Struct, structs
 
 from fireside.runtime.core.errors import EngineError, NotFound
 from fireside.runtime.core.units import size
-from fireside.runtime.store import catalogue, library, manifest
+from fireside.runtime.store import catalogue, library, manifest, quants
 from fireside.runtime.store.header import Header
 from fireside.runtime.store.hub.repository import Repository
 from fireside.runtime.store.hub.selection import GpuMemory, exact_reference, select_variant
@@ -63,11 +63,11 @@ def plan_pull(repository: Repository, ref: Reference, gpu_memory: GpuMemory) -> 
 def _plan_from_gguf(repository: Repository, ref: Reference, gpu_memory: GpuMemory) -> PullPlan:
     contents = repository.contents
     current = _stored_copy(ref.repo, ref)
-    variant, reason = _stored_variant(current, contents), ""
-    if not variant:
-        variant, reason = select_variant(
-            contents.variants, ref, repository.variant_bytes, gpu_memory
-        )
+    stored = _stored_variant(current, contents)
+    if stored and _is_loadable(repository, stored):
+        variant, reason = stored, ""
+    else:
+        variant, reason = _select_loadable(repository, ref, gpu_memory)
     amount = size(repository.variant_bytes(variant))
     notes = [f"chose {variant.quant or variant.paths[0]} ({amount}): {reason}"] if reason else []
 
@@ -76,9 +76,9 @@ def _plan_from_gguf(repository: Repository, ref: Reference, gpu_memory: GpuMemor
     folder = manifest.folder_for(ref.repo, exact.quant or exact.file, ref.revision)
     old = manifest.read(folder)
     if current and current.origin and current.path.parent != folder:
+        problem = "the engine cannot load" if stored else f"{ref.repo} no longer has"
         notes.append(
-            f"{ref.repo} no longer has {current.path.name}; your copy stays until "
-            f"`fireside rm {current.origin}`"
+            f"{problem} {current.path.name}; your copy stays until `fireside rm {current.origin}`"
         )
     projector = contents.projector(variant.paths[0])
     new = Manifest(
@@ -93,6 +93,41 @@ def _plan_from_gguf(repository: Repository, ref: Reference, gpu_memory: GpuMemor
     new = structs.replace(new, head=_select_head(repository, new, old, notes))
     header = partial(repository.header, variant.paths)
     return PullPlan(folder, new, header, notes)
+
+
+def _select_loadable(
+    repository: Repository, ref: Reference, gpu_memory: GpuMemory
+) -> tuple[Variant, str]:
+    """Like `select_variant`, but pass over those that the engine cannot load."""
+    variants, gpu_memory = list(repository.contents.variants), cache(gpu_memory)
+    while variants:
+        variant, reason = select_variant(variants, ref, repository.variant_bytes, gpu_memory)
+        if _is_loadable(repository, variant):
+            return variant, reason
+        variants.remove(variant)
+        if variants and (ref.quant or ref.file):
+            raise EngineError(
+                f"{ref} is in a quant that llama.cpp has removed, or that only a fork of it has",
+                f"name another quant, or pull {ref.repo} alone for one that loads",
+            )
+    raise EngineError(
+        f"{ref.repo} has only quants that llama.cpp has removed, or that only a fork of it has",
+        "find another repository of the model with `fireside search`",
+    )
+
+
+def _is_loadable(repository: Repository, variant: Variant) -> bool:
+    """Whether ggml has the types of all its tensors. Only an unusual name costs a request."""
+    if variant.quant in quants.REMOVED:
+        return False
+    if quants.has_standard_label(variant.paths[0]):
+        return True
+    try:
+        types = repository.header(variant.paths).tensor_types.values()
+    except EngineError:
+        # A damaged file is reported by the download's checksum, or else by the load.
+        return True
+    return all(each in quants.BLOCK_SIZES for each in types)
 
 
 def _stored_copy(repo: str, ref: Reference) -> StoredModel | None:
