@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import os
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -33,6 +34,8 @@ def _log(level: int, text: bytes, _: object) -> None:
         sys.stderr.write(line)
 
 
+# Or ggml attaches a debugger as it aborts, whose backtrace buries the reason and may hold a prompt.
+os.environ["GGML_NO_BACKTRACE"] = "1"
 log_callback: Any = llama_cpp.llama_log_callback(_log)
 llama_cpp.llama_log_set(log_callback, ctypes.c_void_p())
 llama_cpp.llama_backend_init()

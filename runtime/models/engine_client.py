@@ -1,4 +1,4 @@
-"""The server's end of an engine: starts the child, dispatches its reports, explains its exit."""
+"""The server's end of an engine: starts the child, sends it tasks, dispatches its reports."""
 
 import asyncio
 import contextlib
@@ -6,7 +6,6 @@ import functools
 import itertools
 import logging
 import os
-import signal
 import sys
 import time
 from collections import deque
@@ -31,6 +30,7 @@ from fireside.runtime.ipc.messages import (
     TaskReport,
     TaskResult,
 )
+from fireside.runtime.models.engine_exit import exit_error
 from fireside.runtime.workers import rpc_client
 from fireside.templates.events import Notice, Progress
 
@@ -197,7 +197,9 @@ class EngineClient:
         self._stdin.close()
         if not self.failure:
             # Set before the workers are probed, so that no request is sent here meanwhile.
-            self.failure = self._exit_error(status)
+            self.failure = exit_error(
+                self._load, status, list(self._stderr_tail), is_loading=not self._ready.done()
+            )
             if lost := await asyncio.to_thread(
                 rpc_client.find_unreachable, self._load.options.workers or ()
             ):
@@ -242,28 +244,6 @@ class EngineClient:
                 log.debug("engine: %s", line)
                 if line.startswith("warning: "):
                     log.warning("%s", line.removeprefix("warning: "))
-
-    def _exit_error(self, status: int) -> FiresideError:
-        subject = f"the engine for {self._load.name}"
-        if status == -signal.SIGILL:
-            return EngineError(
-                f"{subject} used an instruction that this processor lacks (SIGILL)",
-                "run `fireside setup --compile` to build it for this machine",
-            )
-        if status == system.KILLED_STATUS:
-            return EngineError(
-                f"{subject} was killed, perhaps because memory ran out",
-                "try again; if it recurs, set a smaller ctx in config.toml or use a smaller model",
-            )
-        ending = signal.strsignal(-status) if status < 0 else f"exit status {status}"
-        error_lines = [
-            line for line in self._stderr_tail if "ASSERT" in line or "error" in line.lower()
-        ]
-        return EngineError(
-            f"{subject} stopped ({ending})",
-            "try again, which starts a new one; if it recurs, run `fireside doctor`",
-            private=error_lines[-1].strip() if error_lines else "",
-        )
 
 
 async def _spawn() -> asyncio.subprocess.Process:

@@ -6,12 +6,14 @@ from collections.abc import AsyncIterator, Callable
 
 from msgspec import structs
 
-from fireside.runtime.core.errors import Busy, OutOfMemory
+from fireside.runtime.core.errors import Busy, EngineError, OutOfMemory
 from fireside.runtime.core.status import DeviceShare
 from fireside.runtime.ipc.messages import Load
 from fireside.runtime.models.engine_client import EngineClient, Notify
+from fireside.runtime.models.engine_exit import LoadCrashed
 from fireside.runtime.models.served import ServedModel
 from fireside.runtime.models.spec import ModelSpec
+from fireside.runtime.placement.explain import explain_unused_head
 from fireside.runtime.placement.fit import SMALL_MODEL_BYTES
 from fireside.runtime.store import library
 from fireside.runtime.store.header import Header, read_header
@@ -50,12 +52,13 @@ class Loader:
     async def check(self, spec: ModelSpec) -> None:
         """Raise the errors that can be found while other engines still hold the memory."""
         _, load = await asyncio.to_thread(_prepare, spec)
-        await EngineClient.check(load)
+        await _check(load)
 
     async def load(self, spec: ModelSpec, notify: Notify, *, checked: bool = False) -> ServedModel:
         """Start an engine, evicting idle models if need be. `checked` says that `check` passed."""
         header, load = await asyncio.to_thread(_prepare, spec)
         await self._stop_replaced(spec.stored.name)
+        head_error = None
         while True:
             await self.wait_stopped()
             idle = self._idle()
@@ -63,24 +66,33 @@ class Loader:
             try:
                 engine, loaded = await EngineClient.start(load, notify)
                 break
+            except LoadCrashed as error:
+                load = _without_head(load, error)
+                head_error = error
+                continue
             except OutOfMemory:
                 # Also raised if the model fits, but would get a better plan without the idle ones.
                 if not idle:
                     raise
             if not checked:
                 # A model that could never fit must not evict the others.
-                await EngineClient.check(load)
+                await _check(load)
                 checked = True
             if idle := self._idle():
                 victim = min(idle, key=_eviction_order)
                 notify(Notice(f"unloading {victim.spec.name} to make room for {spec.name}"))
                 self.stop(victim.engine)
+        if loaded.plan.devices or loaded.plan.paged:
+            # These weights are never packed, so our kernels are not worth a reload.
+            spec = structs.replace(spec, awaits_kernels=False)
         try:
             model = ServedModel(spec, header, engine, loaded)
             await model.probe_template()
         except BaseException:
             self.stop(engine)
             raise
+        if head_error:
+            notify(explain_unused_head(EngineError(head_error.cause, private=head_error.private)))
         if not header.template and not header.embeds:
             text = f"{spec.name} has no chat template, so it gets ChatML; --template gives another"
             notify(Notice(text, warning=True))
@@ -104,6 +116,21 @@ class Loader:
                 is_gone = await asyncio.to_thread(model.stored.stamp) is None
                 if is_gone and model in self._idle():
                     self.stop(model.engine)
+
+
+async def _check(load: Load) -> None:
+    try:
+        await EngineClient.check(load)
+    except LoadCrashed as error:
+        await EngineClient.check(_without_head(load, error))
+
+
+def _without_head(load: Load, error: LoadCrashed) -> Load:
+    """Leave out a draft head that the user did not name. If there is none, raise `error`."""
+    # llama.cpp has no way to ask whether a head fits a model, and aborts on one that does not.
+    if not load.head or load.options.draft:
+        raise error
+    return structs.replace(load, head=None)
 
 
 def _shares(models: list[ServedModel]) -> tuple[DeviceShare, ...]:
