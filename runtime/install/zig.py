@@ -8,10 +8,10 @@ import contextlib
 import os
 import signal
 import subprocess
-import sys
 from pathlib import Path
 
 from fireside.runtime.core import system
+from fireside.runtime.core.child import python_command
 from fireside.runtime.core.errors import EngineError
 from fireside.runtime.install.context import BuildContext
 from fireside.runtime.kernels import build
@@ -74,8 +74,10 @@ def build_in_background(reporter: Reporter) -> None:
             reporter.notify(f"in the background, {NOTICE}; models switch to them when idle")
         # With nothing to build, the child only deletes what a killed build has left.
         if is_due or context.scratch.exists():
+            command, environment = python_command(__name__)
             subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__],
+                command,
+                env=environment,
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
@@ -142,14 +144,21 @@ def _compile(context: BuildContext, zig: Path, instructions: str) -> Path:
     return run("cc", "kernels.so", *LINK_FLAGS, *objects)
 
 
+def _lower_priority() -> None:
+    system.lower_priority()
+    # Linux may share the cores out by session first, so this process's session is lowered too.
+    with contextlib.suppress(OSError):
+        Path("/proc/self/autogroup").write_text("19", encoding="ascii")
+
+
 def main() -> None:
     # By default SIGTERM, as at a logout, would skip the deletion of the scratch folder.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    system.lower_priority()
     context = ZigContext(SilentReporter())
     with context.lock():
         # Asked under the lock, since several commands may each have started this program.
         if due := _due_build():
+            _lower_priority()
             _build_or_log(context, due)
 
 

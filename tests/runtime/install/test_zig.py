@@ -2,6 +2,7 @@
 
 import os
 import signal
+from pathlib import Path
 
 import psutil
 import pytest
@@ -35,6 +36,8 @@ def test_first_answers_do_not_wait_and_the_loaded_model_then_switches(machine):
     assert all("Hello" in each for each in outputs) and "fetching Zig" in "".join(outputs)
     (linker,) = wait_for(machine.links)
     assert psutil.Process(linker).nice() > os.nice(0)
+    if (group := Path(f"/proc/{linker}/autogroup")).exists():
+        assert group.read_text().endswith("nice 19\n")
     assert "being built in the background" in machine.run("doctor")
     assert "reloading" not in machine.chat() and not machine.runs_our_kernels()
     machine.hold.unlink()
