@@ -1,11 +1,11 @@
 """Every test runs in a home of its own."""
 
-import contextlib
 import os
 import signal
 import socket
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -22,7 +22,7 @@ ENGINE = os.environ[bindings.ENV_VAR] = str(bindings.require())
 Path(sys.prefix, "lib/fireside").mkdir(exist_ok=True)
 bindings.activate()
 # Now, or a test that hides the compiler would have pip fetch Zig.
-with contextlib.suppress(build.KernelsUnavailable):
+with suppress(build.KernelsUnavailable):
     build.ensure_built()
 # A shell's background job ignores Ctrl-C, and the commands under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -44,6 +44,8 @@ def isolate(folder, monkeypatch):
     monkeypatch.setenv("FIRESIDE_ENGINE", ENGINE)
     monkeypatch.setenv("FIRESIDE_ENGINE_INDEX", NO_INDEX)
     monkeypatch.setenv("FIRESIDE_KEEP_ALIVE", "60")
+    # On Windows the tests run in UTF-8 mode, and the command must not need it.
+    monkeypatch.delenv("PYTHONUTF8", raising=False)
     monkeypatch.setenv("HOME", str(folder))
     monkeypatch.setenv("USERPROFILE", str(folder))
     monkeypatch.setenv("HF_HOME", str(folder / "huggingface"))
@@ -57,7 +59,7 @@ def isolate(folder, monkeypatch):
 def fireside(*args, input="", **options):
     """Run the real command and return its finished process, with text output."""
     command = [FIRESIDE, *map(str, args)]
-    return subprocess.run(command, input=input, capture_output=True, encoding="utf-8", **options)
+    return subprocess.run(command, input=input, capture_output=True, text=True, **options)
 
 
 @pytest.fixture
@@ -69,7 +71,9 @@ def home(tmp_path, monkeypatch):
     if any(records.glob(f"{prefix}-*.json")):
         fireside("stop")
     for leftover in records.glob(f"{prefix}*"):
-        leftover.unlink(missing_ok=True)
+        # On Windows a server that is still exiting holds its lock, and deletes it itself.
+        with suppress(PermissionError):
+            leftover.unlink(missing_ok=True)
 
 
 @pytest.fixture

@@ -1,19 +1,30 @@
 """A new user's first commands, with no engine and no compiler, and the real engine on an index."""
 
+import platform
 import shutil
 import subprocess
+import sys
+from pathlib import Path
 
 import psutil
 import pytest
 
 from fireside.runtime.core import bindings, gpu_driver
+from fireside.runtime.install import toolchains
 from tests.conftest import FIRESIDE, fireside
 from tests.support.hub import Hub
-from tests.support.indexes import WHEEL, Indexes, real_wheel, without_bindings
+from tests.support.indexes import (
+    WHEEL,
+    Indexes,
+    for_another_processor,
+    make_wheel,
+    real_files,
+    real_wheel,
+    without_bindings,
+)
 from tests.support.models import install
 from tests.support.scripted import scripted_model
 from tests.support.servers import serving, wait_for
-from tests.support.terminal import Terminal
 
 pytestmark = pytest.mark.skipif(gpu_driver.gpu_backend() != "cpu", reason="it would seek the GPU")
 
@@ -23,6 +34,8 @@ def indexes(home, tmp_path, monkeypatch):
     without_bindings(monkeypatch)
     monkeypatch.delenv("PYTHONPATH", raising=False)
     monkeypatch.setenv("PATH", str(tmp_path))
+    # Set-up does without Windows' C++ runtime, and no test asks a package index.
+    monkeypatch.setenv("PIP_NO_INDEX", "1")
     with Indexes() as indexes:
         indexes.wheels["cpu"] = {WHEEL: real_wheel()}
         monkeypatch.setenv("FIRESIDE_ENGINE_INDEX", indexes.url)
@@ -58,11 +71,14 @@ def test_two_first_chats_set_the_engine_up_once(indexes, model):
     assert "another command is setting up" in second.stderr.readline()
     indexes.release.set()
     assert [chat.communicate()[0] for chat in (first, second)] == ["Hello\n"] * 2
-    assert len(indexes.downloads()) == 1
+    assert indexes.paths.count("/whl/cpu/llama-cpp-python/") == 1
     assert str(bindings.install_root() / "prebuilt-cpu") in fireside("doctor").stdout
 
 
+@pytest.mark.posix("it needs a pseudo-terminal")
 def test_the_first_model_downloads_meanwhile_and_both_show_progress(indexes, hub):
+    from tests.support.terminal import Terminal
+
     indexes.begin.clear()
     indexes.release.clear()
     hub.stop_at, hub.drops = len(hub.repos["a/m"]["m-Q8_0.gguf"]) // 2, False
@@ -78,6 +94,7 @@ def test_the_first_model_downloads_meanwhile_and_both_show_progress(indexes, hub
         assert "Hello" in terminal.text and "%" not in terminal.text
 
 
+@pytest.mark.posix("nothing is compiled on Windows")
 def test_a_pull_that_fails_ends_the_compile_beside_it(indexes, hub, tmp_path, monkeypatch):
     indexes.wheels.clear()
     (tmp_path / "c++").touch(0o755)
@@ -101,12 +118,13 @@ def test_a_server_sets_the_engine_up_and_says_so_if_it_is_lost(indexes, model):
         assert "the engine is not set up yet" in server.chat(model=model).text
 
 
+@pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="it patches x86 code")
 def test_a_wheel_for_another_processor_is_named_and_never_used(indexes, model):
-    sabotage = "llama_decode = lambda *_: __import__('signal').raise_signal(4)"
-    indexes.wheels["cpu"] = {WHEEL: real_wheel.__wrapped__(sabotage)}
+    indexes.wheels["cpu"] = {WHEEL: make_wheel(for_another_processor(real_files()))}
     chat = fireside("chat", model, "hi")
     assert chat.returncode == 1 and bindings.find() is None
-    assert "illegal instruction" in chat.stderr and "it needs a C++ compiler" in chat.stderr
+    assert "illegal instruction" in chat.stderr
+    assert ("it needs a C++ compiler" in chat.stderr) == toolchains.can_compile()
 
 
 def test_setup_replaces_an_engine_that_was_damaged(indexes, model):
@@ -115,3 +133,15 @@ def test_setup_replaces_an_engine_that_was_damaged(indexes, model):
     assert "fireside setup" in fireside("chat", model, "hi").stderr
     assert "getting it afresh" in fireside("setup").stderr
     assert fireside("chat", model, "hi").stdout == "Hello\n"
+
+
+@pytest.mark.windows
+def test_windows_refuses_to_compile_in_one_line(indexes):
+    refusal = fireside("setup", "--compile")
+    assert refusal.returncode and "does not compile the engine on Windows" in refusal.stderr
+
+
+@pytest.mark.windows
+def test_a_dll_in_the_working_folder_is_not_loaded(indexes, tmp_path):
+    shutil.copy(Path(sys.base_prefix, "python3.dll"), tmp_path / "ggml-base.dll")
+    assert fireside("setup", cwd=tmp_path).returncode == 0
