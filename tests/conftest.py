@@ -12,6 +12,7 @@ import pytest
 
 from fireside.runtime.core import bindings, system
 from fireside.runtime.ipc import discovery
+from fireside.runtime.kernels import build
 
 pytest_plugins = ["tests.support.session"]
 
@@ -20,6 +21,9 @@ FIRESIDE = str(Path(sys.executable).with_name("fireside.exe" if system.IS_WINDOW
 ENGINE = os.environ[bindings.ENV_VAR] = str(bindings.require())
 Path(sys.prefix, "lib/fireside").mkdir(exist_ok=True)
 bindings.activate()
+# Now, or a test that hides the compiler would have pip fetch Zig.
+with suppress(build.KernelsUnavailable):
+    build.ensure_built()
 # A shell's background job ignores Ctrl-C, and the commands under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 if system.IS_WINDOWS:
