@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import stat
 from collections.abc import Iterable
 from contextlib import ExitStack
 from pathlib import Path
@@ -34,8 +33,7 @@ class OutputFile:
                 ready.append(change)
         finally:
             path = self._path.resolve()
-            mode = stat.S_IMODE(path.stat().st_mode)
-            with atomic_write(path, mode) as new, path.open("rb") as old:
+            with atomic_write(path, system.file_mode(path)) as new, path.open("rb") as old:
                 # A lock belongs to a file, and not to its name.
                 old_lock = self._locked_file
                 self._lock(os.fdopen(os.dup(new.fileno()), "ab"))

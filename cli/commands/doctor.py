@@ -109,7 +109,7 @@ def _server() -> Findings:
     for pid, url in addresses.items():
         yield "HTTP", f"{url}, served by process {pid}"
     if not addresses:
-        yield "HTTP", "not served; `fireside serve` or `fireside service install` does that"
+        yield "HTTP", "not served; `fireside serve` does that"
     yield "log", f"{logfile.path()}; `fireside logs` shows it"
     connection = discovery.connect()
     if connection is None:

@@ -89,14 +89,15 @@ def _slow_cpu_kernels(
 ) -> Iterator[Cause]:
     """Suspect kernels that cannot keep up with RAM. The load itself reports a fault in ours."""
     status = kernels.plug_in()
-    if status.instructions:
+    # A model switches to our kernels by itself once they are built.
+    if status.instructions or build.is_zig_running():
         return
     could_run_ours = bool(build.supported_instruction_sets()) and not (plan.devices or status.hint)
     if could_run_ours and os.environ.get(build.ENV_VARIABLE, "").strip().lower() == "off":
         name, text = "kernels", f"{build.ENV_VARIABLE} is off. Unset it, and run `fireside stop`"
     elif could_run_ours:
         name = "kernels"
-        text = "it loaded before fireside's kernels were built. Run `fireside setup; fireside stop`"
+        text = "it loaded before fireside's kernels were built. Run `fireside setup`"
     elif speed_test.lacks_avx2():
         name, text = "avx2", "the engine was built without AVX2. Run `fireside setup --compile`"
     else:

@@ -13,14 +13,14 @@ import llama_cpp
 import msgspec
 import psutil
 
-from fireside.runtime.core import keys
+from fireside.runtime.core import keys, system
 from fireside.runtime.core.errors import EngineError
 from fireside.runtime.core.status import DeviceShare, bytes_on
 from fireside.runtime.kernels import build
 from fireside.runtime.llama import kernels
 from fireside.runtime.llama.library import ggml
 from fireside.runtime.placement.sizes import Device, DeviceKind, usable_gpu_bytes
-from fireside.runtime.workers import rpc_client
+from fireside.runtime.workers import NO_WORKERS_ON_WINDOWS, rpc_client
 from fireside.runtime.workers.protocol import Offer
 
 # From `enum ggml_backend_dev_type`.
@@ -72,6 +72,8 @@ def has_rpc() -> bool:
 
 
 def require_rpc() -> None:
+    if system.IS_WINDOWS:
+        raise EngineError(NO_WORKERS_ON_WINDOWS)
     if not has_rpc():
         raise EngineError(
             "this engine was built without RPC, which workers need", "run: fireside setup --compile"

@@ -5,7 +5,7 @@ import re
 from fireside.runtime.core import system
 from fireside.runtime.core.errors import EngineError
 from fireside.runtime.core.settings import set_fields
-from fireside.runtime.install import probe
+from fireside.runtime.install import probe, toolchains
 from fireside.runtime.ipc.messages import Load
 
 # What ggml prints as it aborts. The folder is that of the machine which compiled it.
@@ -22,10 +22,12 @@ class LoadCrashed(EngineError):
 
 def exit_error(load: Load, status: int, stderr: list[str], *, is_loading: bool) -> EngineError:
     subject, ending = f"the engine for {load.name}", probe.describe_exit(status, [])
-    if "illegal instruction" in ending:
+    # On Windows such a crash may be an exception, which is then the last line.
+    if probe.describe_exit(status, stderr[-1:]).startswith(probe.ILLEGAL_INSTRUCTION):
+        flag = " --compile" if toolchains.can_compile() else ""
         return EngineError(
             f"{subject} used an instruction that this processor lacks",
-            "run `fireside setup --compile` to build it for this machine",
+            f"run `fireside setup{flag}` to get one for this machine",
         )
     if status == system.KILLED_STATUS:
         return EngineError(

@@ -27,7 +27,7 @@ def model(home, tmp_path):
 
 
 def processes(server):
-    parent = psutil.Process(server.process.pid)
+    parent = psutil.Process(server.pid)
     return [parent, *parent.children()]
 
 

@@ -17,7 +17,7 @@ from tests.support import mcp_wire
 from tests.support.models import install
 from tests.support.processes import write_program
 from tests.support.scripted import scripted_model
-from tests.support.servers import background_server, wait_for
+from tests.support.servers import background_server, engines, wait_for
 from tests.support.sources import real_template
 from tests.support.terminal import Terminal
 
@@ -90,7 +90,7 @@ def test_a_loaded_model_is_replaced_and_removed(hub, tmp_path):
 def test_the_server_has_no_window_and_no_engine_outlives_it(model):
     fireside("chat", model, "Hi")
     server = background_server()
-    [engine] = [child for child in server.children() if child.name() == "python.exe"]
+    [engine] = engines(server.pid)
     # Both are the real Python, and not a venv's launcher of it.
     assert engine.exe() == server.exe() == system.PYTHON != sys.executable
     server.kill()

@@ -19,6 +19,7 @@ kernel = ctypes.windll.kernel32
 kernel.FreeConsole()
 kernel.AttachConsole(int(sys.argv[1])) and kernel.GenerateConsoleCtrlEvent(int(sys.argv[2]), 0)
 """
+needs_git = pytest.mark.skipif(not system.find_program("git"), reason="needs git")
 
 
 def interrupt(process):

@@ -2,10 +2,12 @@
 
 import json
 
+from fireside.runtime.llama.vocabulary import MAX_RUN_CHARS
+
 
 def bad_rows(key):
     """Lines of JSON with their text under `key`, each with words that its error must hold."""
-    yield json.dumps({key: "x" * 200_001}), "200,000 characters"
+    yield json.dumps({key: "x" * (MAX_RUN_CHARS + 1)}), f"{MAX_RUN_CHARS:,} characters"
     yield json.dumps({key: "," * 2_000_001}), "commas"
     yield json.dumps({key: "word " * 3000}), "room for"
     yield f'{{"{key}": "\\ud800"}}', "JSON"

@@ -34,6 +34,12 @@ def background_server():
     return process
 
 
+def engines(server_pid):
+    """A server's engine processes. On Windows its console is a child too."""
+    children = psutil.Process(server_pid).children()
+    return [child for child in children if "engine.main" in " ".join(child.cmdline())]
+
+
 def payloads(response):
     """The decoded `data:` fields of a response of server-sent events; `[DONE]` stays a string."""
     fields = [line[6:] for line in response.text.split("\n") if line.startswith("data: ")]
@@ -49,6 +55,17 @@ class Server:
         self.port = int(re.search(r"listening on http://\S+:(\d+)", self.log)[1])
         self.url = f"http://127.0.0.1:{self.port}"
         self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False)
+
+    @property
+    def pid(self):
+        """The server's own id. On Windows, `process` is only its launcher."""
+        return next(
+            pid for pid, url in discovery.api_urls().items() if url.endswith(f":{self.port}")
+        )
+
+    def kill(self):
+        psutil.Process(self.pid).kill()
+        self.process.wait()
 
     @property
     def log(self):

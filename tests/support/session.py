@@ -1,8 +1,8 @@
 """The request path and real engines, driven from a test without a server."""
 
 import asyncio
+import os
 
-import psutil
 import pytest
 
 from fireside.runtime.core import config
@@ -16,6 +16,7 @@ from fireside.runtime.store.library import Library
 from fireside.templates.conversation import Conversation, Message
 from fireside.templates.events import Notice
 from fireside.templates.reply import fold
+from tests.support.servers import engines
 
 
 def request(model, *content, ctx=None, think=None, messages=None, **fields):
@@ -60,8 +61,7 @@ class Session:
         return self.run(gather())
 
     def engines(self):
-        children = psutil.Process().children()
-        return [child for child in children if "engine.main" in " ".join(child.cmdline())]
+        return engines(os.getpid())
 
 
 @pytest.fixture

@@ -64,6 +64,11 @@ def is_private(path: Path) -> bool:
     return not path.stat().st_mode & 0o077
 
 
+def file_mode(path: Path) -> int:
+    """The mode for a new file that is to replace this one."""
+    return stat.S_IMODE(path.stat().st_mode)
+
+
 def is_hidden(entry: os.DirEntry[str]) -> bool:
     return entry.name.startswith(".")
 
@@ -194,14 +199,11 @@ def copy_to_clipboard(text: str) -> bool:
     if os.environ.get("DISPLAY"):
         programs += [["xclip", "-selection", "clipboard"], ["xsel", "-ib"]]
     # These programs stay on to serve the clipboard: they must hold no pipe, and get no Ctrl-C.
-    options: dict[str, Any] = DETACHED | {
-        "stdout": subprocess.DEVNULL,
-        "stderr": subprocess.DEVNULL,
-    }
+    quiet: dict[str, Any] = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
     data = text.encode(errors="replace")
     for program in programs:
         with suppress(OSError, subprocess.SubprocessError):
-            subprocess.run(program, input=data, timeout=5, check=True, **options, **DETACHED)
+            subprocess.run(program, input=data, timeout=5, check=True, **quiet, **DETACHED)
             return True
     return False
 

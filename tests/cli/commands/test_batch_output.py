@@ -11,7 +11,9 @@ from pathlib import Path
 import pytest
 
 from fireside.cli.batch.output_file import OutputFile
+from fireside.runtime.core import system
 from fireside.runtime.core.errors import InvalidRequest
+from fireside.runtime.core.files import atomic_write
 from tests.conftest import fireside
 from tests.support.scripted import scripted_model
 from tests.support.shell import shared_home, start
@@ -85,12 +87,12 @@ def test_every_key_of_every_row_gets_a_column_of_its_own(tmp_path):
 def test_failed_rows_are_tried_again_in_their_places(tmp_path, name):
     rows, out = f"@a\n{'x' * 120}@b\n@a\n{'x' * 120}@a\n", tmp_path / name
     assert "2 of 4 rows failed" in batch("-o", name, "--ctx", 100, input=rows).stderr
-    out.write_bytes(out.read_bytes().replace(b"Apple", b"Kept"))
-    out.chmod(0o600)
+    with atomic_write(out, 0o600) as file:
+        file.write(out.read_bytes().replace(b"Apple", b"Kept"))
     done = batch("-o", name, "--ctx", 256, input=rows + "@b")
     assert done.returncode == 0 and "2 that failed are tried again" in done.stderr
     assert "".join(re.findall("Kept|Apple|Berry", out.read_text())) == "KeptBerryKeptAppleBerry"
-    assert out.stat().st_mode & 0o777 == 0o600
+    assert system.is_private(out)
     hidden = sorted(path.name for path in tmp_path.glob(".*"))
     assert hidden == [f".{name}.fireside"]
 
@@ -207,6 +209,8 @@ def test_a_column_that_was_added_or_removed_prevents_resuming(table):
 
 def test_a_model_that_was_replaced_prevents_resuming(tmp_path):
     for word, status in ("Apple", 0), ("Apple", 0), ("Berry", 2):
+        # Windows cannot overwrite a model that is loaded.
+        fireside("stop", tmp_path / "m.gguf")
         model = scripted_model(tmp_path / "m.gguf", [word])
         done = fireside("batch", model, "-o", "out.jsonl", input="Hi")
         assert done.returncode == status

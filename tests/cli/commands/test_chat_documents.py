@@ -1,5 +1,6 @@
 """`fireside chat` on several files, folders and PDFs, and on more text than the context holds."""
 
+import os
 import re
 import subprocess
 from pathlib import Path
@@ -9,6 +10,7 @@ import pytest
 from fireside.cli.history import chats
 from tests.conftest import FIRESIDE, fireside
 from tests.support.documents import PdfBuilder, docx, line, paragraph, pdf, workbook
+from tests.support.processes import needs_git
 from tests.support.shell import shared_home
 from tests.support.terminal import Terminal
 
@@ -45,10 +47,11 @@ def sent():
 )
 def test_every_note_is_attached_once(paths):
     assert chat("-f", *paths, "What is the password?").returncode == 0
-    quoted = [f"notes/{name}.md:\n```\nNote {name}\n```" for name in "abc"]
+    quoted = [f"notes{os.sep}{name}.md:\n```\nNote {name}\n```" for name in "abc"]
     assert sent() == "\n\n".join([*quoted, "What is the password?"])
 
 
+@needs_git
 def test_a_folder_says_what_it_took_and_what_it_left():
     for name, data in (
         (".gitignore", b"b.md"),

@@ -4,16 +4,20 @@ import pytest
 import typer
 
 from fireside.cli.commands import doctor
-from fireside.runtime.core import bindings, gpu_driver, hardware
+from fireside.runtime.core import bindings, gpu_driver, hardware, system
 from fireside.runtime.install import probe
 from tests.conftest import fireside
 from tests.support.models import install
 from tests.support.scripted import scripted_model
 
+if system.IS_WINDOWS:
+    ILLEGAL_INSTRUCTION = "import os; os._exit(0xC000001D - 2**32)"
+else:
+    ILLEGAL_INSTRUCTION = "import signal; signal.raise_signal(signal.SIGILL)"
 # Stand-ins for the bindings, and what doctor should say of each.
 BROKEN = {
     "raise FileNotFoundError(\"Shared library with base name 'llama' not found\")": "its library",
-    "import signal; signal.raise_signal(signal.SIGILL)": "built for another processor",
+    ILLEGAL_INSTRUCTION: "built for another processor",
 }
 
 
@@ -27,7 +31,7 @@ def test_doctor_reports_engine_memory_store_and_server(model, home):
     fireside("chat", model, "hi")
     report = fireside("doctor")
     assert report.returncode == 0, report.stdout
-    for fact in ["llama-cpp-python 0.3", "with RPC", "GB free of", "1 found", str(home), "t/m on "]:
+    for fact in ["llama-cpp-python 0.3", "RPC", "GB free of", "1 found", str(home), "t/m on "]:
         assert fact in report.stdout
 
 
@@ -41,7 +45,8 @@ def test_a_broken_engine_is_named_with_its_fix(model, tmp_path, monkeypatch, cod
     report = fireside("doctor")
     assert report.returncode == 1 and cause in report.stdout and "fireside setup" in report.stdout
     assert "1 found" in report.stdout
-    for command in [("chat", model, "hi"), ("worker", "--port", 0)]:
+    worker = [] if system.IS_WINDOWS else [("worker", "--port", 0)]
+    for command in [("chat", model, "hi"), *worker]:
         result = fireside(*command)
         assert result.returncode == 1 and "Traceback" not in result.stderr
         assert "fireside setup" in result.stderr
@@ -56,6 +61,7 @@ def test_an_unused_gpu_gets_the_command_that_mends_it(home, monkeypatch, capsys)
 
 
 @pytest.mark.parametrize("features", ["AVX2 = 1", "AVX2 = 1 | AVX512 = 1"])
+@pytest.mark.posix("Windows does not compile")
 def test_an_engine_short_of_the_processor_gets_the_command_too(home, monkeypatch, capsys, features):
     monkeypatch.setattr(gpu_driver, "gpu_backend", lambda: "cpu")
     monkeypatch.setattr(hardware, "processor_features", lambda: ["avx2", "avx512f"])

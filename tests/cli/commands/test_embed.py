@@ -49,7 +49,7 @@ def test_each_kind_of_bad_row_fails_alone():
 
 
 def test_rows_that_pass_a_limit_only_together_all_get_their_vectors():
-    texts = ["," * 32_000] * 64 + ["a " + "," * 100_000] * 4 + [",,, " * 600_000]
+    texts = ["," * 32_000] * 64 + ["a " + " ".join(["," * 50_000] * 2)] * 4 + [",,, " * 600_000]
     done = fireside("embed", "minilm", "--truncate", "--ctx", 16, input="\n".join(texts))
     assert [len(row["embedding"]) for row in rows(done.stdout)] == [384] * len(texts)
     fireside("stop", "minilm")

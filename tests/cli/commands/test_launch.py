@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 import pytest
 
 from fireside.cli.agents import AGENTS
+from fireside.runtime.core import system
 from tests.conftest import fireside
 from tests.support.processes import write_program
 from tests.support.scripted import scripted_model
@@ -91,14 +92,15 @@ def test_what_follows_the_dashes_is_the_agents_even_without_a_model():
 
 
 def test_a_models_file_works_under_a_server_with_a_key_and_past_a_proxy(tmp_path, monkeypatch):
-    path = scripted_model(tmp_path / 'my "$key".gguf', ["Mine"], context=32768)
+    name = "my %OS% $key" if system.IS_WINDOWS else 'my "$key"'
+    path = scripted_model(tmp_path / f"{name}.gguf", ["Mine"], context=32768)
     with serving("--api-key", "secret"), socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{closed.getsockname()[1]}")
         for variable in ("no_proxy", "NO_PROXY"):
             monkeypatch.delenv(variable, raising=False)
         seen, err = launch("opencode", path)
-    assert (seen["said"], seen["model"], seen["ctx"]) == ("Mine", 'my "$key"', 32768)
+    assert (seen["said"], seen["model"], seen["ctx"]) == ("Mine", name, 32768)
     assert urlsplit(seen["url"]).hostname == "127.0.0.1"
     assert "warning" not in err
 

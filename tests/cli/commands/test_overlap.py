@@ -53,7 +53,9 @@ def shell(line):
         "fireside batch t/m rows.txt --template soft -o hard --overwrite",
         "cat soft | fireside batch t/m -o hard",
         "fireside batch t/m soft >> hard",
-        "fireside embed t/m < soft >> hard",
+        pytest.param(
+            "fireside embed t/m < soft >> hard", marks=pytest.mark.posix("cmd refuses it")
+        ),
         "fireside chat t/m -f notes -p Q >> hard",
     ],
 )

@@ -7,6 +7,7 @@ import pytest
 from fireside.runtime.ipc import discovery
 from tests.conftest import fireside
 from tests.runtime.server.conftest import HI, PLAIN, store
+from tests.support.processes import request_stop
 from tests.support.servers import serving, wait_for
 
 
@@ -36,18 +37,17 @@ def test_options_come_from_the_config_and_flags_beat_them(home, tmp_path, taken)
 def test_ps_and_doctor_show_the_address_for_as_long_as_it_is_served(home):
     with serving() as server:
         assert f"serving on {server.url}\n" in fireside("ps").stderr
-        assert f"{server.url}, served by process {server.process.pid}" in fireside("doctor").stdout
-        server.process.kill()
-        server.process.wait()
+        assert f"{server.url}, served by process {server.pid}" in fireside("doctor").stdout
+        server.kill()
         assert discovery.api_urls() == {}
     with serving() as server:
-        assert discovery.api_urls() == {server.process.pid: server.url}
+        assert discovery.api_urls() == {server.pid: server.url}
     assert not discovery.read_records()
 
 
 def test_commands_go_to_the_second_server_when_the_first_ends(home):
     with serving() as first, serving() as second:
-        first.process.terminate()
+        request_stop(first.process)
         first.process.wait(20)
         assert fireside("ps").stderr == f"serving on {second.url}\nno model is loaded\n"
-        assert f"[{second.process.pid}] GET /fireside/ps 200" in fireside("logs").stdout
+        assert f"[{second.pid}] GET /fireside/ps 200" in fireside("logs").stdout

@@ -8,6 +8,7 @@ import pytest
 
 from fireside.cli.inputs import folders
 from fireside.runtime.core.errors import InvalidRequest
+from tests.support.processes import needs_git
 
 FILES = ["a.md", "b.log", "src/a.md", "src/keep.log", "src/out/c.py", "out/d.py", "src/x y.py"]
 PATTERNS = ["*.log", "!keep.log", "out/", "/out", "/a.md", "**/*.py", "!c.py", "# a.md", "x y.py"]
@@ -25,7 +26,7 @@ def tree(tmp_path, tmp_path_factory, monkeypatch):
 
 
 def expand(folder_or_glob):
-    return sorted(map(str, folders.list_files(Path(folder_or_glob))))
+    return sorted(path.as_posix() for path in folders.list_files(Path(folder_or_glob)))
 
 
 def git(*args):
@@ -33,6 +34,7 @@ def git(*args):
     subprocess.run(["git", *identity, *args], check=True, capture_output=True)
 
 
+@needs_git
 def test_a_folder_lists_the_files_that_git_would_add():
     git("init")
     listing = ["git", "ls-files", "-oz", "--exclude-standard"]
@@ -57,6 +59,7 @@ def test_hidden_files_and_links_are_left_out():
 
 
 @pytest.mark.parametrize("in_repository", [True, False])
+@needs_git
 def test_an_ignored_folder_that_is_named_still_keeps_its_ignored_files_out(in_repository):
     if in_repository:
         git("init")
@@ -67,6 +70,7 @@ def test_an_ignored_folder_that_is_named_still_keeps_its_ignored_files_out(in_re
     assert expand("*/key.pem") == []
 
 
+@needs_git
 def test_the_ignore_file_that_git_s_config_names_is_obeyed():
     git("init")
     (Path.home() / "mine").write_text("*.LOG\n")
@@ -75,6 +79,7 @@ def test_the_ignore_file_that_git_s_config_names_is_obeyed():
     assert expand("src") == ["src/a.md", "src/out/c.py", "src/x y.py"]
 
 
+@needs_git
 def test_a_worktree_and_a_nested_repository_obey_their_excludes():
     git("init", "src")
     git("-C", "src", "commit", "--allow-empty", "-m", "first")
@@ -86,6 +91,7 @@ def test_a_worktree_and_a_nested_repository_obey_their_excludes():
     assert expand("**/*.log") == ["b.log"]
 
 
+@pytest.mark.posix("needs symbolic links")
 def test_a_glob_follows_only_the_symlinks_that_it_names(tmp_path_factory):
     (outside := tmp_path_factory.mktemp("outside")).joinpath("key.py").write_text("secret")
     for name, target in ("away", outside), ("key.py", outside / "key.py"), ("a", "."), ("b", ".."):
@@ -119,6 +125,7 @@ def test_too_many_files_are_refused(monkeypatch):
         expand(".")
 
 
+@needs_git
 def test_a_tracked_file_is_listed_though_an_ignore_pattern_matches_it():
     git("init")
     git("add", "src/out/c.py", "b.log")
@@ -129,6 +136,7 @@ def test_a_tracked_file_is_listed_though_an_ignore_pattern_matches_it():
 
 
 @pytest.mark.parametrize("name", ["out", "a [b]*", "!x "])
+@needs_git
 def test_anchored_rules_apply_inside_an_ignored_folder_that_is_named(name):
     git("init")
     (folder := Path(name, "deep")).mkdir(parents=True)
@@ -138,11 +146,13 @@ def test_anchored_rules_apply_inside_an_ignored_folder_that_is_named(name):
     assert expand(folder) == expand(folder / "*") == [f"{name}/deep/a.md"]
 
 
+@needs_git
 def test_outside_a_repository_a_subfolder_obeys_its_own_ignore_file():
     Path("src/.gitignore").write_text("*.log\nout/\n")
     assert expand(".") == ["a.md", "b.log", "out/d.py", "src/a.md", "src/x y.py"]
 
 
+@needs_git
 def test_a_submodule_obeys_its_own_rules():
     git("init", "src")
     git("-C", "src", "commit", "--allow-empty", "-m", "first")
@@ -152,6 +162,7 @@ def test_a_submodule_obeys_its_own_rules():
     assert expand(".") == ["a.md", "b.log", "out/d.py", "src/a.md"]
 
 
+@needs_git
 def test_the_variables_of_a_git_hook_do_not_hide_the_rules(monkeypatch):
     git("init")
     Path(".gitignore").write_text("*.log\n*.py\n")
@@ -167,6 +178,7 @@ def test_without_git_only_a_folder_with_ignore_rules_is_refused(monkeypatch):
         expand(".")
 
 
+@needs_git
 def test_a_repository_that_git_cannot_read_is_refused():
     Path(".git").write_text("gitdir: absent")
     with pytest.raises(InvalidRequest, match=r"what git ignores in \.: fatal"):

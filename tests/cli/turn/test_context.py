@@ -10,6 +10,7 @@ from fireside.cli.history import chats
 from fireside.cli.turn import context
 from fireside.cli.turn.settings import ChatSettings
 from fireside.runtime.core.errors import ContextOverflow, InvalidRequest
+from fireside.runtime.llama.vocabulary import MAX_RUN_CHARS
 from fireside.templates.conversation import Message
 from tests.conftest import FIRESIDE, fireside
 from tests.support.shell import shared_home
@@ -35,7 +36,7 @@ def turns(*questions):
         (["x " * 3750] * 40, 0, "outgrown its 16,384 tokens"),
         (["x " * 3750] * 40, 78, "outgrown its 16,384 tokens"),
         (["x"] * 5001, 0, "outgrown its 16,384 tokens"),
-        (["x" * 200_001], 0, "more than 200,000 characters"),
+        (["x" * (MAX_RUN_CHARS + 1)], 0, f"more than {MAX_RUN_CHARS:,} characters"),
         (["\x01" * 12_000_000], 0, "larger than the limit"),
     ],
     ids=["tokens", "tokens that had left", "messages", "one word", "bytes"],

@@ -14,6 +14,7 @@ from fireside.runtime.engine.cache import disk
 from fireside.runtime.ipc import discovery
 from tests.conftest import fireside
 from tests.runtime.server.conftest import HI, PLAIN, store
+from tests.support.processes import request_stop
 from tests.support.scripted import scripted_model
 from tests.support.servers import serving, wait_for
 
@@ -57,7 +58,7 @@ def test_serve_shares_its_models_with_an_agent_but_not_its_key_or_default(home, 
             server.http.headers["x-api-key"] = "k"
             assert (server.say(), server.chat(model="x").status_code) == ("One", 404)
             assert len(server.http.get("/api/ps").json()["models"]) == 2
-            server.process.terminate()
+            request_stop(server.process)
             assert server.process.wait(20) == 0
 
 

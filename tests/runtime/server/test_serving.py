@@ -11,7 +11,6 @@ from contextlib import ExitStack, contextmanager
 from unittest.mock import AsyncMock
 
 import openai
-import psutil
 import pytest
 
 from fireside.cli import client
@@ -22,8 +21,9 @@ from fireside.runtime.server.http.guards import Access
 from tests.conftest import fireside
 from tests.runtime.models.test_registry import adapter
 from tests.runtime.server.conftest import ENDLESS, HI, PLAIN, store, store_endless
+from tests.support.processes import request_stop
 from tests.support.scripted import scripted_model
-from tests.support.servers import payloads, serving, wait_for
+from tests.support.servers import engines, payloads, serving, wait_for
 
 # Filling this takes minutes, so a reply that ends within a test was stopped.
 LARGE_CTX = ["--ctx", 2**18]
@@ -59,7 +59,7 @@ def running_and_queued(server):
 
 
 def engine_of(server):
-    [engine] = psutil.Process(server.process.pid).children()
+    [engine] = engines(server.pid)
     return engine
 
 
@@ -143,14 +143,14 @@ def test_sigterm_lets_requests_finish_and_a_second_one_fails_them(home, tmp_path
                 with streaming(server) as endless:
                     # This leaves a connection open, on which to ask once the port is closed.
                     server.http.get("/health")
-                    server.process.terminate()
+                    request_stop(server.process)
                     wait_for(lambda: "stopping" in server.log)
                     assert server.chat().status_code == 429
                     blocker.close()
                     assert b"lalala" in short.makefile("rb").read()
                     with pytest.raises(ConnectionRefusedError):
                         send(server)
-                    server.process.terminate()
+                    request_stop(server.process)
                     endless.read()
         assert "stopped" in payloads(endless)[-1]["error"]["message"]
         assert server.process.wait(60) == 0

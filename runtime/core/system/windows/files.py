@@ -86,6 +86,10 @@ def is_private(path: Path) -> bool:
     return {api.ConvertSidToStringSid(sid) for sid in allowed} <= {user_id(), *PRIVILEGED_SIDS}
 
 
+def file_mode(path: Path) -> int:
+    return 0o600 if is_private(path) else 0o666
+
+
 def runtime_dir() -> Path:
     import platformdirs
 
