@@ -94,7 +94,9 @@ class Server:
 @contextmanager
 def serving(*args, **options):
     """Run `fireside serve ARGS` in the current home. `options` go to Popen."""
-    with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("wb") as log:
+    # On Windows the server may outlast its launcher by a moment, with the log open.
+    temporary = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+    with temporary as folder, Path(folder, "log").open("wb") as log:
         command = [FIRESIDE, "serve", "--port", "0", *map(str, args)]
         process = subprocess.Popen(
             command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, **SIGNALLABLE, **options

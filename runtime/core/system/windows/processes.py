@@ -26,6 +26,8 @@ PYTHON: str = vars(sys)["_base_executable"]
 PYTHON_VARIABLES = {"__PYVENV_LAUNCHER__": sys.executable}
 # CPython commits a thread's whole stack as the thread starts.
 MAX_STACK_BYTES = 64 * 2**20
+# What cmd.exe exits with if there is no such program.
+NOT_FOUND_STATUS = 9009
 DEFAULT_EDITOR = "notepad"
 PROGRAM_SUFFIXES, BATCH_SUFFIXES = (".com", ".exe", ".bat", ".cmd"), (".bat", ".cmd")
 # A word in single quotes, a word with parts in double quotes, or a quote that is not closed.
@@ -79,9 +81,12 @@ def _quote_for_batch_file(word: str) -> str:
 def run_editor(editor: str, file: Path) -> int:
     import subprocess
 
-    words = [editor] if os.path.isfile(editor) else split_command(editor)  # noqa: PTH113
-    command, variables = program_command([*words, str(file)])
-    return subprocess.call(command, env=os.environ | variables)
+    try:
+        words = [editor] if os.path.isfile(editor) else split_command(editor)  # noqa: PTH113
+        command, variables = program_command([*words, str(file)])
+        return subprocess.call(command, env=os.environ | variables)
+    except (OSError, ValueError):
+        return NOT_FOUND_STATUS
 
 
 def run_in_foreground(start: Callable[[], "Popen[Any]"]) -> int:
