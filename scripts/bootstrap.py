@@ -1,6 +1,6 @@
 """Make the checkout's .venv for scripts/fireside, whose sub-command is the only argument."""
 
-import contextlib
+import errno
 import os
 import subprocess
 import sys
@@ -57,10 +57,13 @@ def lock():
     descriptor = os.open(__file__, os.O_RDONLY)
     os.lseek(descriptor, 2**30, os.SEEK_SET)
     while True:
-        # Each try gives up after ten seconds.
-        with contextlib.suppress(OSError):
+        try:
             msvcrt.locking(descriptor, msvcrt.LK_LOCK, 1)
             return
+        except OSError as error:
+            # Each try gives up so after ten seconds. Any other error is a drive without locks.
+            if error.errno != errno.EDEADLOCK:
+                return
 
 
 def install_packages():

@@ -11,7 +11,8 @@ from fireside.runtime.core import system
 from fireside.templates.conversation import Image
 
 if system.IS_WINDOWS:
-    PATH_START, BARE_CHARACTER = r"(?:file://|[A-Za-z]:|~|\.{1,2}|\\)[/\\]", r"\S"
+    # Not \\host\share: merely looking for such a file would log in to that host.
+    PATH_START, BARE_CHARACTER = r"(?:(?:file:///)?[A-Za-z]:|~|\.{1,2})[/\\]", r"\S"
 else:
     # A backslash goes before each space.
     PATH_START, BARE_CHARACTER = r"(?:file://|~|\.{1,2})?/", r"(?:\\.|[^ \t\n\\])"
@@ -51,5 +52,7 @@ def _parse_path(word: str) -> Path:
     if word.startswith("file://"):
         from urllib.request import url2pathname
 
-        word = url2pathname(word.removeprefix("file://"))
+        # Windows' version refuses a second colon, as in a stack trace's file:///C:/a.js:10.
+        with suppress(OSError, ValueError):
+            word = url2pathname(word.removeprefix("file://"))
     return Path(os.path.expanduser(word))  # noqa: PTH111 (Path's own raises for ~nobody)

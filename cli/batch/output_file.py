@@ -1,17 +1,21 @@
 """The file that `batch -o` writes, which holds whole results however the run ends."""
 
+import itertools
 import os
 import shutil
+import time
 from collections.abc import Iterable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import BinaryIO
 
+from fireside.cli.terminal.output import warn
 from fireside.runtime.core import system
 from fireside.runtime.core.errors import InvalidRequest
 from fireside.runtime.core.files import atomic_write
 
 COPY_BYTES = 2**20
+CLOSE_TIMEOUT_S = 600
 
 
 class OutputFile:
@@ -32,20 +36,36 @@ class OutputFile:
             for change in changes:
                 ready.append(change)
         finally:
-            path = self._path.resolve()
-            with atomic_write(path, system.file_mode(path)) as new, path.open("rb") as old:
-                # A lock belongs to a file, and not to its name.
-                old_lock = self._locked_file
-                self._lock(os.fdopen(os.dup(new.fileno()), "ab"))
-                for span, data in ready:
-                    while chunk := old.read(min(COPY_BYTES, span.start - old.tell())):
-                        new.write(chunk)
-                    new.write(data)
-                    old.seek(span.stop)
-                shutil.copyfileobj(old, new)
-                if system.IS_WINDOWS:
-                    # It cannot replace a file that is open, so it cannot replace another batch's.
-                    old_lock.close()
+            self._rewrite_when_closed(ready)
+
+    def _rewrite_when_closed(self, changes: list[tuple[range, bytes]]) -> None:
+        """Windows cannot replace a file that is open, and `changes` may be hours of work."""
+        deadline = time.perf_counter() + CLOSE_TIMEOUT_S
+        for attempt in itertools.count():
+            try:
+                self._rewrite(changes)
+                return
+            except PermissionError:
+                if not system.IS_WINDOWS or time.perf_counter() > deadline:
+                    raise
+            if not attempt:
+                warn(f"{self._path} is open in another program; close it to have it updated")
+            time.sleep(1)
+
+    def _rewrite(self, changes: list[tuple[range, bytes]]) -> None:
+        path, old_lock = self._path.resolve(), self._locked_file
+        with atomic_write(path, system.file_mode(path)) as new, path.open("rb") as old:
+            # A lock belongs to a file, and not to its name.
+            self._lock(os.fdopen(os.dup(new.fileno()), "ab"))
+            for span, data in changes:
+                while chunk := old.read(min(COPY_BYTES, span.start - old.tell())):
+                    new.write(chunk)
+                new.write(data)
+                old.seek(span.stop)
+            shutil.copyfileobj(old, new)
+            if system.IS_WINDOWS:
+                # This lets no other batch in, since its open file would prevent the replacement.
+                old_lock.close()
 
     def _lock(self, file: BinaryIO) -> None:
         self._locked_file = self._locks.enter_context(file)

@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import tempfile
+import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -22,6 +23,7 @@ from fireside.runtime.core import system
 from fireside.runtime.core.errors import FiresideError
 
 QUOTES = '"""'
+HANDOVER_TIMEOUT_S = 3
 # A command is one line, except for /system. "/etc/hosts is odd" is a message.
 COMMAND = re.compile(r"/(?:set +)?system\s(?s:.*)|/(?:\?|[a-z]+)(?: .*)?\s*", re.IGNORECASE)
 OPENING_QUOTES = re.compile(r'(?:/(?:set +)?system +)?"""')
@@ -119,9 +121,14 @@ def edit_in_editor(text: str) -> str:
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "message.md")
         file.write_text(text, encoding="utf-8")
+        started_at = time.perf_counter()
         if status := system.run_editor(editor, file):
             raise FiresideError(
                 f"{editor} ended with status {status}, so nothing was sent",
                 "set EDITOR to choose another editor",
             )
+        # Windows 11's Notepad may hand the file to a window that is already open, and exit.
+        is_early = system.IS_WINDOWS and time.perf_counter() - started_at < HANDOVER_TIMEOUT_S
+        if is_early and read_text(file) == text:
+            input("Save the file in the editor, then press Enter. ")
         return read_text(file).rstrip()

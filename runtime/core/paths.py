@@ -3,6 +3,8 @@
 import os
 from pathlib import Path
 
+from fireside.runtime.core import system
+
 
 def data_dir() -> Path:
     """Models and saved chats."""
@@ -19,7 +21,7 @@ def config_file() -> Path:
 
 
 def _folder(subfolder: str, platformdirs_name: str) -> Path:
-    if home := os.environ.get("FIRESIDE_HOME"):
+    if home := os.environ.get("FIRESIDE_HOME") or system.default_home():
         return Path(home).expanduser().resolve() / subfolder
     import platformdirs
 

@@ -98,6 +98,10 @@ def resolve(
 
 def _find_model(name: str, config: config.Config, library: Library) -> tuple[StoredModel, str]:
     """Find the model and the adapter's name for `MODEL`, `PRESET`, or either with `+ADAPTER`."""
+    preset, _, adapter = name.partition("+")
+    # It would be appended to the preset's path, where Windows resolves `..` without looking.
+    if preset in config.preset_tables and {"/", "\\"} & set(adapter):
+        raise NotFound("an adapter's name has no slash", "write PRESET+ADAPTER")
     model = config.preset(name).model
     try:
         return library.find(model), ""

@@ -58,6 +58,7 @@ def _delete_folder(folder: Path) -> int:
     try:
         with FileLock(manifest.lock_file(folder), blocking=False):
             freed_bytes = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+            trash.require_deletable(folder)
             # The manifest goes first, so that a removal that is cut short leaves nothing listed.
             (folder / manifest.MANIFEST).unlink(missing_ok=True)
             for file in filter(Path.is_file, folder.iterdir()):

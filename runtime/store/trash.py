@@ -9,7 +9,22 @@ from contextlib import suppress
 from pathlib import Path
 
 from fireside.runtime.core import system
+from fireside.runtime.core.errors import FiresideError
 from fireside.runtime.store import manifest
+
+
+def require_deletable(folder: Path) -> None:
+    """Raise if a program holds one of the folder's files, before a model is left half deleted."""
+    if not system.IS_WINDOWS:
+        return
+    for file in filter(Path.is_file, folder.iterdir()):
+        try:
+            system.replace(file, file)
+        except PermissionError:
+            raise FiresideError(
+                f"{file.name} is open in another program, or is being loaded",
+                "close that program or wait for the load, and run this again",
+            ) from None
 
 
 def delete(file: Path) -> None:
@@ -19,7 +34,7 @@ def delete(file: Path) -> None:
         if not system.IS_WINDOWS:
             raise
         _folder().mkdir(exist_ok=True)
-        file.rename(_folder() / os.urandom(8).hex())
+        system.replace(file, _folder() / os.urandom(8).hex())
 
 
 def empty() -> None:

@@ -18,6 +18,7 @@ from tests.support.models import install
 from tests.support.processes import write_program
 from tests.support.scripted import scripted_model
 from tests.support.servers import background_server, engines, wait_for
+from tests.support.shell import start
 from tests.support.sources import real_template
 from tests.support.terminal import Terminal
 
@@ -79,6 +80,9 @@ def test_a_loaded_model_is_replaced_and_removed(hub, tmp_path):
         hub.repos["a/m"] = {"m-F32.gguf": scripted_model(tmp_path / "m.gguf", [reply]).read_bytes()}
         assert fireside("pull", "a/m").returncode == 0
         assert fireside("chat", "a/m", "Hi").stdout == f"{reply}\n"
+    with library.find("a/m").path.open("rb"):
+        assert "is open in another program" in fireside("rm", "a/m").stderr
+    assert library.find("a/m")
     assert fireside("rm", "a/m").returncode == 0
     assert library.models() == []
     fireside("stop")
@@ -87,7 +91,34 @@ def test_a_loaded_model_is_replaced_and_removed(hub, tmp_path):
     )
 
 
-def test_the_server_has_no_window_and_no_engine_outlives_it(model):
+def test_retried_rows_wait_until_the_results_are_closed(model):
+    rows = f"{'x ' * 200}\nHi\n"
+    assert fireside("batch", model, "-o", "out.jsonl", "--ctx", 100, input=rows).returncode == 1
+    Path("rows.txt").write_text(rows)
+    with Path("out.jsonl").open() as viewer:
+        with start("batch", model, "rows.txt", "-o", "out.jsonl", "--ctx", 1000) as batch:
+            assert any("open in another program" in line for line in batch.stderr)
+            viewer.close()
+            assert batch.wait() == 0
+    assert "error" not in Path("out.jsonl").read_text()
+
+
+def test_a_toolkit_that_was_uninstalled_does_not_break_the_engine(model, monkeypatch):
+    monkeypatch.setenv("CUDA_PATH", r"C:\Program Files\NVIDIA GPU Computing Toolkit\gone")
+    assert fireside("chat", model, "Hi").stdout == f"{REPLY}\n"
+
+
+def test_an_editor_that_exits_at_once_is_waited_for_and_a_missing_one_is_named(model, tmp_path):
+    (tmp_path / "quick.cmd").write_text("@exit /b 0")
+    with Terminal([FIRESIDE, "chat", model], env={"EDITOR": r".\quick"}) as terminal:
+        terminal.ready()
+        terminal.type("/edit\r")
+        terminal.expect("then press Enter")
+    with Terminal([FIRESIDE, "chat", model], env={"EDITOR": "absent"}) as terminal:
+        assert "set EDITOR" in terminal.say("/edit")
+
+
+def test_no_engine_outlives_the_server(model):
     fireside("chat", model, "Hi")
     server = background_server()
     [engine] = engines(server.pid)

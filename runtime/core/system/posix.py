@@ -29,6 +29,7 @@ PYTHON_VARIABLES: dict[str, str] = {}
 # The largest stack that a thread can have cheaply. It takes memory only as it is used.
 MAX_STACK_BYTES = 256 * 2**20
 DEFAULT_EDITOR = "vi"
+PRIVATE_FOLDER_MODE = 0o700
 # How to make a file private, and how to get past a denied permission.
 PRIVACY_HINT = "run `chmod 600` on it"
 DENIED_HINT = "make it and its folder writable for you, or use another place"
@@ -80,6 +81,11 @@ def is_link(entry: os.DirEntry[str]) -> bool:
 def is_closed_pipe(error: OSError) -> bool:
     """Whether a write failed because the reader of its pipe has gone."""
     return isinstance(error, BrokenPipeError)
+
+
+def default_home() -> Path | None:
+    """The folder to use as FIRESIDE_HOME, if the platform's usual folders will not do."""
+    return None
 
 
 def runtime_dir() -> Path:

@@ -51,7 +51,7 @@ def clear(chat_ids: Iterable[str] | None = None) -> None:
     tags = {_ALL} if chat_ids is None else set(map(_tag, chat_ids))
     now = time.time()
     try:
-        _tombstones().mkdir(0o700, parents=True, exist_ok=True)
+        _tombstones().mkdir(system.PRIVATE_FOLDER_MODE, parents=True, exist_ok=True)
         for tag in tags:
             (_tombstones() / tag).touch()
             os.utime(_tombstones() / tag, (now, now))

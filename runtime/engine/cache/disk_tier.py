@@ -140,7 +140,7 @@ class DiskTier:
         ]
         try:
             for folder in (self._folder.parent, self._folder):
-                folder.mkdir(0o700, parents=True, exist_ok=True)
+                folder.mkdir(system.PRIVATE_FOLDER_MODE, parents=True, exist_ok=True)
             for old in replaces:
                 disk.remove(old.path)
             max_other_bytes = self.max_bytes() - sum(map(len, parts))

@@ -97,6 +97,7 @@ def _execute(
         for file in outdated:
             plan.conversions[file.path].run(weights, staged[file.path], reporter, quantize)
 
+    trash.require_deletable(folder)
     # An update that is cut short here must not leave a listed mix of old and new shards.
     (folder / manifest.MANIFEST).unlink(missing_ok=True)
     # Old files go first: on a Mac, a name that changed only in letter case is the new file's too.

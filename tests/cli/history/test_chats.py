@@ -145,7 +145,9 @@ def test_no_copy_of_deleted_text_stays_in_the_file():
         chats.delete([every.pop().id])
         kept = {message.text[:8].encode() for chat in every for message in chat.messages}
         assert set(re.findall(rb"<\d{6}>", chats.path().read_bytes())) == kept
-    assert [path.name for path in chats.path().parent.glob("history*")] == ["history.db"]
+    # Windows keeps an empty journal.
+    files = [path for path in chats.path().parent.glob("history*") if path.stat().st_size]
+    assert files == [chats.path()]
 
 
 def test_deleting_takes_work_in_proportion_to_the_chats(monkeypatch):

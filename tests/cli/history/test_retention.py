@@ -14,6 +14,7 @@ from fireside.cli.turn.settings import ChatSettings, Flags
 from fireside.runtime.engine.cache import disk
 from tests.conftest import FIRESIDE, fireside
 from tests.support.models import install
+from tests.support.processes import write_program
 from tests.support.scripted import scripted_model
 from tests.support.servers import serving, wait_for
 from tests.support.terminal import Terminal
@@ -173,8 +174,9 @@ def test_an_undone_turn_is_removed_from_the_disk_and_from_other_terminals():
     assert chats.recent_questions(9) == [OTHER, "more"]
 
 
-def test_a_message_that_is_edited_is_removed_from_the_disk(monkeypatch):
-    monkeypatch.setenv("EDITOR", "echo harmless >")
+def test_a_message_that_is_edited_is_removed_from_the_disk(monkeypatch, tmp_path):
+    write_program(tmp_path / "editor", "import sys; open(sys.argv[1], 'w').write('harmless')")
+    monkeypatch.setenv("EDITOR", str(tmp_path / "editor"))
     with terminal("t/plain") as chat:
         chat.say(SECRET)
         wait_for(disk.files)

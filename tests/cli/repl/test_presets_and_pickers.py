@@ -139,6 +139,9 @@ def test_copy_is_exact_through_the_terminal_or_the_desktop(tmp_path):
         assert copied() == "".join(CODE)
         terminal.say("/copy code")
         assert copied() == "\tx = '東京'  "
+    if system.IS_WINDOWS:
+        # Its clipboard is tested in e2e/test_windows.py.
+        return
     for name in ["wl-copy", "pbcopy"]:
         (tmp_path / name).write_text(f"#!/bin/sh\n/bin/cat > {tmp_path}/board")
         (tmp_path / name).chmod(0o755)
@@ -223,6 +226,7 @@ def test_a_dropped_path_is_found_however_the_terminal_quotes_it(tmp_path):
             spellings.append(str(path))
         for typed in spellings:
             assert image_paths_in(f"What's this: {typed}? It's odd") == [path], typed
+    assert image_paths_in("at f (file:///C:/app/a.png:10:5) file:///C:/app/index.js:10:5") == []
     assert image_paths_in(f"{shlex.quote(name)} {tmp_path}/absent.png {tmp_path}") == []
 
 

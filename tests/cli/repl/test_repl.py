@@ -13,8 +13,9 @@ from fireside.runtime.core import system
 from fireside.templates.conversation import Image, Message
 from tests.conftest import FIRESIDE, fireside, isolate
 from tests.support.models import install, real_model, real_projector
+from tests.support.processes import join, write_program
 from tests.support.scripted import scripted_model
-from tests.support.servers import background_server
+from tests.support.servers import background_server, engines
 from tests.support.sources import real_template
 from tests.support.terminal import Terminal
 
@@ -196,8 +197,9 @@ def test_ctrl_c_stops_only_the_reply_and_keys_typed_meanwhile_are_kept():
         terminal.until(lambda: texts()[::2] == ["first", "second", "third"])
 
 
-def test_slash_commands_retry_undo_edit_and_change_settings():
-    editor = 'f() { printf "%s, edited\\n" "$(cat "$1")" >"$1"; }; f'
+def test_slash_commands_retry_undo_edit_and_change_settings(tmp_path):
+    write_program(tmp_path / "editor", "import sys; open(sys.argv[2], 'a').write(sys.argv[1])")
+    editor = join([tmp_path / "editor", ", edited"])
     with chat("test/plain", env={"EDITOR": editor}) as terminal:
         assert "no message yet" in terminal.say("/undo")
         terminal.say("one")
@@ -304,7 +306,7 @@ def test_an_image_is_seen_and_saved_with_the_chat(tmp_path):
     PIL.Image.new("RGB", (512, 64), "red").save(tmp_path / "a photo.png")
     eyes = install(real_model("smolvlm"), "test/eyes", real_projector("smolvlm"))
     with chat(eyes, "-t", 0, "-n", 12, "--ctx", 2048, cwd=tmp_path) as terminal:
-        terminal.say(r"/image a\ photo.png")
+        terminal.say('/image "a photo.png"' if system.IS_WINDOWS else r"/image a\ photo.png")
         assert "red" in terminal.say("What color is this?").lower()
     photo = Image((tmp_path / "a photo.png").read_bytes())
     assert chats.last().messages[0].content == [photo, "What color is this?"]
@@ -344,7 +346,7 @@ def test_a_full_disk_warns_and_the_next_save_loses_nothing():
 def test_the_engine_or_the_server_dying_mid_reply_ends_only_that_reply():
     with chat("test/plain") as terminal:
         terminal.say("before")
-        for victims in [background_server().children, lambda: [background_server()]]:
+        for victims in [lambda: engines(background_server().pid), lambda: [background_server()]]:
             terminal.type("@endless\r")
             terminal.until(lambda: "more more" in terminal.visible[terminal.screen.cursor.y])
             for victim in victims():

@@ -22,6 +22,7 @@ def variables(monkeypatch):
     monkeypatch.delenv("UNSET", raising=False)
 
 
+@pytest.mark.posix("needs a POSIX shell")
 def test_a_server_gets_only_the_default_and_configured_variables(open_toolset, home, tmp_path):
     # A Python server would add LC_CTYPE for itself, as the supervisor does.
     dump = tmp_path / "dump"
@@ -54,6 +55,7 @@ def test_functions_get_the_whole_environment(open_toolset, tmp_path):
     assert open_toolset(functions=[str(file)]).run("token", {}) == (SECRET, False)
 
 
+@pytest.mark.posix("needs a POSIX shell")
 def test_a_failed_start_hides_secrets_and_names_the_proxy_that_was_withheld(
     open_toolset, monkeypatch
 ):

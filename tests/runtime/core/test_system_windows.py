@@ -66,6 +66,8 @@ def test_a_program_in_the_working_folder_is_found_only_by_its_path(tmp_path, mon
     monkeypatch.chdir(tmp_path)
     (tmp_path / "git.exe").touch()
     assert system.find_program("git", "C:\\absent;") is None
+    with pytest.raises(FileNotFoundError):
+        system.program_command(["git"], "C:\\absent")
     assert system.find_program(".\\git") == str(tmp_path / "git.exe")
 
 

@@ -11,12 +11,16 @@ from typing import IO, Any
 
 assert sys.platform == "win32"
 
+# Each file has its own permissions. With 0o700, a folder that an administrator's terminal made
+# would be closed to the same user's other terminals.
+PRIVATE_FOLDER_MODE = 0o777
 PRIVACY_HINT = "remove their access under Properties, Security"
 DENIED_HINT = "close any program that has it open, or use another place"
 # A file that is open cannot be replaced, and readers and virus scanners hold one briefly.
 REPLACE_TIMEOUT_S, REPLACE_INTERVAL_S = 2.0, 0.01
 # Locks are mandatory, so the locked byte lies where no file has data.
 LOCK_OFFSET = 2**62
+ERROR_LOCK_VIOLATION = 33
 # The system and the administrators can read any file, whatever its permissions.
 PRIVILEGED_SIDS = ("S-1-5-18", "S-1-5-32-544")
 
@@ -69,8 +73,9 @@ def try_lock(file: IO[bytes]) -> bool:
     flags = win32con.LOCKFILE_EXCLUSIVE_LOCK | win32con.LOCKFILE_FAIL_IMMEDIATELY
     try:
         win32file.LockFileEx(msvcrt.get_osfhandle(file.fileno()), flags, 1, 0, position)
-    except pywintypes.error:
-        return False
+    except pywintypes.error as error:
+        # Any other error is a drive without locks, such as WSL's.
+        return bool(error.winerror != ERROR_LOCK_VIOLATION)
     return True
 
 
@@ -88,6 +93,11 @@ def is_private(path: Path) -> bool:
 
 def file_mode(path: Path) -> int:
     return 0o600 if is_private(path) else 0o666
+
+
+def default_home() -> Path | None:
+    # What the Store's Python writes in AppData is hidden from other programs, and deleted with it.
+    return Path.home() / ".fireside" if "WindowsApps" in Path(sys.base_prefix).parts else None
 
 
 def runtime_dir() -> Path:
@@ -112,7 +122,7 @@ def is_link(entry: os.DirEntry[str]) -> bool:
 
 def is_closed_pipe(error: OSError) -> bool:
     # The C runtime has no errno for "the pipe is being closed", and reports an invalid argument.
-    is_invalid_write = error.errno == errno.EINVAL and not error.filename
+    is_invalid_write = error.errno == errno.EINVAL and not (error.filename or error.winerror)
     return isinstance(error, BrokenPipeError) or is_invalid_write
 
 

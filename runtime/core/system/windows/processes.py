@@ -58,7 +58,9 @@ def find_program(name: str, path: str | None = None) -> str | None:
 
 
 def program_command(words: list[str], path: str | None = None) -> tuple[list[str], dict[str, str]]:
-    words = [find_program(words[0], path) or words[0], *words[1:]]
+    if not (program := find_program(words[0], path)):
+        raise FileNotFoundError(f"cannot run {words[0]}: there is no such program")
+    words = [program, *words[1:]]
     if not words[0].lower().endswith(BATCH_SUFFIXES):
         return words, {}
     if any("\n" in word or "\r" in word for word in words):
@@ -112,6 +114,10 @@ def prepare_to_load_libraries(folder: Path) -> None:
     # The bindings only add the folder to PATH, which comes after System32, where an old C++ runtime
     # would crash them, and after the working folder, which may be a stranger's.
     ctypes.windll.kernel32.SetDllDirectoryW(str(folder))
+    # The bindings fail to import if either names a toolkit that has been uninstalled.
+    for name in {"CUDA_PATH", "HIP_PATH"} & os.environ.keys():
+        if not all(Path(os.environ[name], each).is_dir() for each in ("bin", "lib")):
+            del os.environ[name]
     msvcrt.SetErrorMode(msvcrt.SEM_FAILCRITICALERRORS | msvcrt.SEM_NOGPFAULTERRORBOX)
 
 
