@@ -17,7 +17,7 @@ from tests.support import mcp_wire
 from tests.support.models import install
 from tests.support.processes import write_program
 from tests.support.scripted import scripted_model
-from tests.support.servers import background_server, engines, wait_for
+from tests.support.servers import background_server, engines, serving, wait_for
 from tests.support.shell import start
 from tests.support.sources import real_template
 from tests.support.terminal import Terminal
@@ -91,15 +91,23 @@ def test_a_loaded_model_is_replaced_and_removed(hub, tmp_path):
     )
 
 
+def test_an_adapters_name_cannot_lead_from_a_preset_to_another_file(model, home, tmp_path):
+    (home / "config.toml").write_text(f"[presets.work]\nmodel = '{tmp_path / 'm.gguf'}'")
+    scripted_model(tmp_path / "secret.gguf", ["Secret"])
+    with serving() as server:
+        assert server.say(model="work") == REPLY
+        assert server.chat(model="work+x/../secret.gguf").status_code == 404
+
+
 def test_retried_rows_wait_until_the_results_are_closed(model):
     rows = f"{'x ' * 200}\nHi\n"
     assert fireside("batch", model, "-o", "out.jsonl", "--ctx", 100, input=rows).returncode == 1
     Path("rows.txt").write_text(rows)
-    with Path("out.jsonl").open() as viewer:
-        with start("batch", model, "rows.txt", "-o", "out.jsonl", "--ctx", 1000) as batch:
-            assert any("open in another program" in line for line in batch.stderr)
-            viewer.close()
-            assert batch.wait() == 0
+    retry = ["batch", model, "rows.txt", "-o", "out.jsonl", "--ctx", 1000]
+    with Path("out.jsonl").open() as viewer, start(*retry) as batch:
+        assert any("open in another program" in line for line in batch.stderr)
+        viewer.close()
+        assert batch.wait() == 0
     assert "error" not in Path("out.jsonl").read_text()
 
 
