@@ -8,6 +8,7 @@ import aiohttp
 import psutil
 import pytest
 
+from fireside.runtime.core import system
 from fireside.runtime.engine.cache import disk
 from tests.conftest import fireside
 from tests.support.models import install
@@ -29,6 +30,11 @@ def model(home, tmp_path):
 def processes(server):
     parent = psutil.Process(server.pid)
     return [parent, *parent.children()]
+
+
+def num_connections(process):
+    """Open descriptors. Windows' handles would count each thread and lock too."""
+    return len(process.net_connections()) if system.IS_WINDOWS else process.num_fds()
 
 
 async def client(http, rng, manners):
@@ -79,9 +85,9 @@ def test_two_hundred_clients_on_a_small_pool_get_their_own_answers_and_leave_not
     with serving(model, "--ctx", 1024) as server:
         crowd(server, 4, "warm up")
         before = processes(server)
-        handles = sum(process.num_fds() for process in before)
+        handles = sum(num_connections(process) for process in before)
         assert 100 < crowd(server, 200, 0) < 200
-        wait_for(lambda: sum(process.num_fds() for process in before) <= handles)
+        wait_for(lambda: sum(num_connections(process) for process in before) <= handles)
         assert processes(server) == before
         # Cached prompts are all that may still hold cells.
         assert server.metric("fireside_kv_used_tokens") > 0
@@ -120,6 +126,7 @@ def test_a_full_disk_under_the_cache_costs_only_the_cache(model):
         assert server.say("x" * 2000, max_tokens=2) == "onon"
 
 
+@pytest.mark.posix("Windows keeps a mapped file")
 def test_a_file_removed_while_loaded_is_named_and_can_be_unloaded(home, tmp_path):
     path = scripted_model(tmp_path / "m.gguf", "Seven")
     assert fireside("chat", path, "Hi").stdout == "Seven\n"

@@ -7,7 +7,7 @@ import pytest
 from fireside.runtime.ipc import discovery
 from tests.conftest import fireside
 from tests.runtime.server.conftest import HI, PLAIN, store
-from tests.support.processes import request_stop
+from tests.support.processes import interrupt
 from tests.support.servers import serving, wait_for
 
 
@@ -47,7 +47,7 @@ def test_ps_and_doctor_show_the_address_for_as_long_as_it_is_served(home):
 
 def test_commands_go_to_the_second_server_when_the_first_ends(home):
     with serving() as first, serving() as second:
-        request_stop(first.process)
+        interrupt(first.process)
         first.process.wait(20)
         assert fireside("ps").stderr == f"serving on {second.url}\nno model is loaded\n"
         assert f"[{second.pid}] GET /fireside/ps 200" in fireside("logs").stdout

@@ -178,8 +178,8 @@ def test_a_preset_names_a_server_and_approves_its_tool(home, log):
     ("command", "message"),
     [
         ("no-such-program --key secret", "cannot run no-such-program: No such file"),
-        ("sh -c 'echo set TOKEN first >&2'", "set TOKEN first"),
-        ("'open", "quote that is not closed"),
+        (join([sys.executable, "-c", "exit('set TOKEN first')"]), "set TOKEN first"),
+        ('"open', "quote that is not closed"),
     ],
 )
 def test_a_server_that_does_not_start_is_explained(command, message):

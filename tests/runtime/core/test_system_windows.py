@@ -5,6 +5,7 @@ import ctypes
 import json
 import os
 import random
+import signal
 import socket
 import struct
 import subprocess
@@ -149,3 +150,19 @@ def test_a_client_that_leaves_before_it_is_accepted_does_not_close_the_port(monk
     with asyncio.Runner(loop_factory=system.new_event_loop) as runner:
         runner.run(connect())
     assert not errors
+
+
+def test_ctrl_break_drains_a_server_and_ctrl_c_aborts_it():
+    async def main():
+        calls = asyncio.Queue()
+        handlers = {name: lambda name=name: calls.put_nowait(name) for name in ("drain", "abort")}
+        system.handle_stop_signals(asyncio.get_running_loop(), **handlers)
+        for number in (signal.SIGBREAK, signal.SIGINT):
+            signal.raise_signal(number)
+        return [await calls.get(), await calls.get()]
+
+    try:
+        assert asyncio.run(main()) == ["drain", "abort"]
+    finally:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        signal.signal(signal.SIGBREAK, signal.SIG_DFL)

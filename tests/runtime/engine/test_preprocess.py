@@ -21,7 +21,7 @@ def test_a_very_long_word_is_counted_or_refused(session):
     with pytest.raises(InvalidRequest, match="a word"):
         session.ask(model, "a" * (MAX_RUN_CHARS + 1))
     with pytest.raises(ContextOverflow):
-        session.ask(model, "a" * (MAX_RUN_CHARS // 2))
+        session.ask(model, "a" * (MAX_RUN_CHARS // 2), ctx=256)
 
 
 def test_an_embedding_models_context_is_capped_at_its_trained_length(home):

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from gguf import GGUFReader, GGUFWriter
 
+from fireside.runtime.core import system
 from fireside.runtime.core.errors import (
     Busy,
     ContextOverflow,
@@ -175,7 +176,7 @@ def test_a_killed_engine_fails_its_stream_and_the_next_request_starts_another(se
             async for event in generation:
                 assert not isinstance(event, Done)
 
-    with pytest.raises(EngineError, match="killed"):
+    with pytest.raises(EngineError, match="stopped" if system.IS_WINDOWS else "killed"):
         session.run(kill_mid_reply())
     assert session.ask(model, max_tokens=2).message.text == "onon"
     assert session.registry.status()[0].ctx == 90_000

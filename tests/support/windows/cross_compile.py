@@ -1,6 +1,6 @@
 """Cross-compiles a wheel of the bindings that stands in for the author's CPU wheel for Windows.
 
-Like his, it has no RPC, and its DLLs export only what llama.cpp's headers mark for export.
+Like his, it has no RPC, and ggml's DLLs export only what its headers mark for export.
 """
 
 import os
@@ -31,6 +31,12 @@ CMAKE_OPTIONS = {
     "GGML_OPENMP": "OFF",
     **dict.fromkeys(["GGML_SSE42", "GGML_AVX", "GGML_AVX2", "GGML_FMA", "GGML_F16C"], "ON"),
 }
+# The author's llama.dll also exports every C++ function. This is the one that fireside calls.
+EXPORT_GET_SCHED = r"""
+asm(".section .drectve; .ascii \" -export:"
+    "\\\"?get_sched@llama_context@@QEBAPEAUggml_backend_sched@@XZ\\\""
+    "=_ZNK13llama_context9get_schedEv\"; .text");
+"""
 MINGW_RUNTIME = ["libstdc++-6.dll", "libgcc_s_seh-1.dll", "libwinpthread-1.dll"]
 
 
@@ -61,6 +67,8 @@ def _copy_source(destination):
     )
     for header in destination.rglob("*.h"):
         header.write_bytes(header.read_bytes().replace(b" && !defined(__MINGW32__)", b""))
+    with (destination / "vendor/llama.cpp/src/llama-context.cpp").open("a") as file:
+        file.write(EXPORT_GET_SCHED)
 
 
 def _lay_out_wheel(source, build, contents):

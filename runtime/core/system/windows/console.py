@@ -70,17 +70,14 @@ def wait_for_stdin(timeout_s: float) -> bool:
 def open_terminal() -> Iterator[TextIO]:
     import win32api
 
+    devices = {win32api.STD_INPUT_HANDLE: "CONIN$", win32api.STD_OUTPUT_HANDLE: "CONOUT$"}
+    # prompt_toolkit takes the console from the standard handles, whichever file it is given.
     with ExitStack() as stack:
-        keyboard, screen = (
-            stack.enter_context(open(os.open(name, os.O_RDWR), encoding="utf-8"))  # noqa: PTH123
-            for name in ("CONIN$", "CONOUT$")
-        )
-        # prompt_toolkit takes the console from the standard handles, whichever files it is given.
-        slots = {win32api.STD_INPUT_HANDLE: keyboard, win32api.STD_OUTPUT_HANDLE: screen}
-        for slot, file in slots.items():
+        for slot, name in devices.items():
+            stack.callback(os.close, descriptor := os.open(name, os.O_RDWR))
             stack.callback(win32api.SetStdHandle, slot, win32api.GetStdHandle(slot))
-            win32api.SetStdHandle(slot, msvcrt.get_osfhandle(file.fileno()))
-        yield keyboard
+            win32api.SetStdHandle(slot, msvcrt.get_osfhandle(descriptor))
+        yield sys.stdin
 
 
 @contextmanager

@@ -59,7 +59,7 @@ def find_program(name: str, path: str | None = None) -> str | None:
 
 def program_command(words: list[str], path: str | None = None) -> tuple[list[str], dict[str, str]]:
     if not (program := find_program(words[0], path)):
-        raise FileNotFoundError(f"cannot run {words[0]}: there is no such program")
+        raise FileNotFoundError(f"cannot run {words[0]}: No such file or directory")
     words = [program, *words[1:]]
     if not words[0].lower().endswith(BATCH_SUFFIXES):
         return words, {}

@@ -58,6 +58,6 @@ def test_a_large_grammar_that_is_cheap_works_and_a_broken_one_says_why():
 
 def test_a_grammar_whose_steps_are_slow_ends_its_request(monkeypatch):
     slow = matcher(alternatives(100))
-    monkeypatch.setattr(grammar, "MAX_STEP_CPU_S", 0)
+    monkeypatch.setattr(grammar, "MAX_STEP_CPU_S", -1)
     with pytest.raises(InvalidRequest, match="one token takes over"):
         slow.forbidden_mask(256)
