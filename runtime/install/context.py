@@ -30,6 +30,10 @@ class Cancelled(Exception):
     """The set-up was cancelled from another thread."""
 
 
+class WouldRecur(EngineError):
+    """A failure that another wheel of the same backend would most likely meet too."""
+
+
 class BuildContext:
     """One set-up. As a `Reporter`, it raises `Cancelled` from any report after `cancel`."""
 

@@ -17,6 +17,7 @@ from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 
 from fireside.runtime.core import bindings
 from fireside.runtime.core.errors import EngineError
+from fireside.runtime.install.context import WouldRecur
 from fireside.runtime.store.certificates import certificate_error
 from fireside.runtime.store.download import download
 from fireside.runtime.store.reporter import Reporter
@@ -54,11 +55,12 @@ def find_wheel(index: str) -> Wheel:
     with _translate_errors(IndexUnreachable, "its index"), _client() as client:
         listing = client.get(f"{base}/{index}/{bindings.PACKAGE}/", timeout=INDEX_TIMEOUT_S)
     if listing.is_error:
-        raise NoWheel(f"its index answers {listing.status_code} {listing.reason_phrase}")
+        error_type = NoWheel if listing.status_code == httpx2.codes.NOT_FOUND else EngineError
+        raise error_type(f"its index answers {listing.status_code} {listing.reason_phrase}")
     url = _best_link(listing)
     # The body is left unread. Not every mirror answers HEAD.
     with (
-        _translate_errors(EngineError, "its download"),
+        _translate_errors(WouldRecur, "its download"),
         _get(url, {"Accept-Encoding": "identity"}) as response,
     ):
         return Wheel(url, int(response.headers.get("Content-Length", 0)) or None)
@@ -70,7 +72,7 @@ def fetch_wheel(wheel: Wheel, folder: Path, reporter: Reporter, label: str) -> P
     if wheel.size_bytes is None:
         # Without the size, a part cannot be told from the whole.
         path.unlink(missing_ok=True)
-    with _translate_errors(EngineError, "its download"):
+    with _translate_errors(WouldRecur, "its download"):
         # Wheels lie on another host than their index. If that is blocked, compiling is quicker.
         download(
             partial(_get, wheel.url),

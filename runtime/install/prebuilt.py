@@ -10,7 +10,7 @@ from fireside.runtime.core import bindings, system
 from fireside.runtime.core.errors import EngineError
 from fireside.runtime.core.units import size
 from fireside.runtime.install import index
-from fireside.runtime.install.context import BuildContext
+from fireside.runtime.install.context import BuildContext, WouldRecur
 from fireside.runtime.install.unpack import unpack
 from fireside.runtime.install.variants import Variant
 
@@ -20,6 +20,8 @@ MSVC_RUNTIME = ["msvc-runtime==14.51.36231", "--python-version", "3.12"]
 CUDA_DOWNLOAD_BYTES, CUDA_DISK_BYTES = 500 * 10**6, 1500 * 10**6
 # Without its copies, a wheel unpacks to less than twice its size, and to less than this.
 MAX_UNPACKED_BYTES = 10**9
+# An empty file in the folder of a build whose ggml-cpu is that of another wheel.
+CPU_LIBRARY_MARKER = "cpu-library-replaced"
 
 
 def build_name(variant: Variant) -> str:
@@ -43,6 +45,19 @@ def install(context: BuildContext, variant: Variant, downloads: Path, folder: Pa
         cpu_path = index.fetch_wheel(cpu_wheel, downloads, context, "Fetching its CPU library")
     path = index.fetch_wheel(wheel, downloads, context, "Fetching the engine")
     unpack(path, folder, context, cpu_path, runtime_wheels)
+    if cpu_path:
+        (folder / CPU_LIBRARY_MARKER).touch()
+
+
+def can_improve(variant: Variant, folder: Path) -> bool:
+    """Whether a build in the cache lacks a better CPU library, which can be fetched now."""
+    if not variant.cpu_index or (folder / CPU_LIBRARY_MARKER).exists():
+        return False
+    try:
+        index.find_wheel(variant.cpu_index)
+    except EngineError:
+        return False
+    return True
 
 
 def _find_cpu_wheel(context: BuildContext, variant: Variant) -> index.Wheel | None:
@@ -72,7 +87,7 @@ def _announce(
     if stored_bytes:
         amounts.append(f"resuming at {size(stored_bytes)}")
     if needed_bytes > (free_bytes := shutil.disk_usage(context.root).free):
-        raise EngineError(
+        raise WouldRecur(
             f"it needs {size(needed_bytes)} of disk space, "
             f"and {context.root} has {size(free_bytes)}",
             "free some, or set FIRESIDE_HOME to a folder on a larger disk",

@@ -1,5 +1,6 @@
 """Sets up the bindings: tries each candidate build, best first, until one runs a model."""
 
+import errno
 import itertools
 import shutil
 from pathlib import Path
@@ -8,12 +9,14 @@ from fireside.runtime.core import bindings, gpu_driver
 from fireside.runtime.core.errors import EngineError, FiresideError
 from fireside.runtime.install import compile, index, prebuilt, probe, toolchains
 from fireside.runtime.install.candidates import Candidate, Source, candidates
-from fireside.runtime.install.context import BuildContext
+from fireside.runtime.install.context import BuildContext, WouldRecur
 from fireside.runtime.install.probe import BindingsReport
 from fireside.runtime.install.unpack import DamagedWheel, unpack
 
 # With less than this free, a failed download makes way for a smaller engine and a model.
 MIN_FREE_BYTES = 10**9
+# The backends that fall back to Vulkan, and how a GPU's description names their maker.
+VENDORS = {"cuda": "NVIDIA", "rocm": "AMD"}
 
 
 class Installer:
@@ -37,7 +40,8 @@ class Installer:
         """Unpack and test a build, and return its folder. The caller holds the context's lock."""
         if candidate.obstacle:
             raise candidate.obstacle
-        if cached := self._cached(candidate):
+        cached, variant = self._cached(candidate), candidate.variant
+        if cached and not (variant and prebuilt.can_improve(variant, cached)):
             try:
                 self._test(cached, candidate)
                 return cached
@@ -82,7 +86,10 @@ class Installer:
 
     def _test(self, folder: Path, candidate: Candidate) -> None:
         self.context.progress("Trying the engine on a tiny model")
-        probe.self_test(folder, candidate.backend)
+        try:
+            probe.self_test(folder, candidate.backend)
+        except EngineError as error:
+            raise WouldRecur(error.message, error.hint) from None
 
     def _folders(self, candidate: Candidate) -> list[Path]:
         name = candidate.folder_name()
@@ -106,19 +113,23 @@ class Installer:
                 warning=True,
             )
         ranked = candidates(backend, preferred)
-        candidate, folder, report = self._first_that_works(ranked)
+        candidate, folder, report = self._first_that_works(ranked, backend)
         bindings.select(folder)
         if candidate == ranked[0]:
             shutil.rmtree(self._downloads, ignore_errors=True)
-        if candidate.backend == "cpu" and backend != "cpu":
+        if candidate.backend != backend and (
+            candidate.backend == "cpu" or _misses_card(backend, report)
+        ):
+            unused = "GPU" if candidate.backend == "cpu" else f"{VENDORS[backend]} card"
             next_step = f"once that is mended, run: fireside setup --backend {backend}"
-            self.context.notify(f"no engine works on this machine's GPU; {next_step}", warning=True)
+            text = f"no engine works on this machine's {unused}, so it is unused; {next_step}"
+            self.context.notify(text, warning=True)
         devices = ", ".join(f"{gpu.name} ({gpu.description})" for gpu in report.gpus)
         self.context.notify(f"{candidate} is ready, and runs on {devices or 'the CPU'}")
         return report
 
     def _first_that_works(
-        self, remaining: list[Candidate]
+        self, remaining: list[Candidate], backend: str
     ) -> tuple[Candidate, Path, BindingsReport]:
         # The backends of which a variant has had no wheel. Only the first is worth a warning.
         lacking_wheel = set()
@@ -127,11 +138,20 @@ class Installer:
             try:
                 folder = self.prepare(candidate)
                 self.context.progress("Preparing the CPU kernels")
-                return candidate, folder, probe.report(folder, "--retry")
+                report = probe.report(folder, "--retry")
+                native = Candidate("compiled", backend)
+                is_fallback = candidate.backend != backend and native in remaining
+                if not (is_fallback and _misses_card(backend, report)):
+                    return candidate, folder, report
+                self.context.notify(f"{candidate} finds only an integrated GPU; trying {native}")
+                remaining.remove(native)
+                remaining = [native, candidate, *remaining]
+                continue
             except FiresideError as error:
                 failure = error
             except OSError as error:
-                failure = EngineError(error.strerror or str(error), f"check {self.context.root}")
+                error_type = WouldRecur if error.errno == errno.ENOSPC else EngineError
+                failure = error_type(error.strerror or str(error), f"check {self.context.root}")
             remaining = [each for each in remaining if self._may_work(each, candidate, failure)]
             message = f"{candidate} cannot be used: {failure.message}"
             if not remaining:
@@ -149,7 +169,14 @@ class Installer:
             return True
         if isinstance(failure, index.IndexUnreachable):
             return False
-        # Another CUDA wheel would take gigabytes more, and most likely fail in the same way.
+        # Another CUDA wheel would take gigabytes more.
         if failed.variant and failed.backend == candidate.backend == "cuda":
-            return isinstance(failure, index.NoWheel)
+            return not isinstance(failure, WouldRecur)
         return True
+
+
+def _misses_card(backend: str, report: BindingsReport) -> bool:
+    """Whether a fallback for `backend` has found only another maker's integrated GPU."""
+    return bool(report.gpus) and all(
+        gpu.kind == "integrated" and VENDORS[backend] not in gpu.description for gpu in report.gpus
+    )

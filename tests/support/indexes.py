@@ -104,6 +104,8 @@ class Indexes(ThreadingHTTPServer):
         # The number of bytes after which each response's connection breaks.
         self.breaks_at = None
         self.gives_sizes = True
+        # The status with which an index that is not in `wheels` answers.
+        self.missing_status = 404
         # Each download gets no answer until `begin` is set, and stops halfway until `release` is.
         self.begin, self.release = threading.Event(), threading.Event()
         self.begin.set()
@@ -133,7 +135,7 @@ class _Handler(BaseHTTPRequestHandler):
         server.paths.append(self.path)
         _, place, index, name = self.path.split("/")[:4]
         if index not in server.wheels:
-            self.send_error(404)
+            self.send_error(server.missing_status)
         elif place == "whl":
             self._list(index)
         else:

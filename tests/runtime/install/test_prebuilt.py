@@ -89,6 +89,30 @@ def test_the_rocm_wheel_gets_a_cpu_library_with_avx(machine):
     assert (libraries()["llama.dll"], libraries()["ggml-cpu.dll"]) == ("rocm72", "cpu")
 
 
+def test_an_index_that_is_overloaded_is_not_taken_to_have_no_cpu_library(machine):
+    machine.add_rocm()
+    machine.publish_wheels("rocm72")
+    machine.indexes.missing_status = 503
+    with pytest.raises(EngineError):
+        machine.install("rocm")
+    assert "answers 503" in machine.warnings() and not bindings.find()
+
+
+def test_a_cached_engine_gets_its_cpu_library_once_there_is_one(machine):
+    machine.add_rocm()
+    machine.publish_wheels("rocm72")
+    machine.install("rocm")
+    machine.indexes.wheels.clear()
+    machine.install("rocm")
+    assert libraries()["ggml-cpu.dll"] == "rocm72"
+    machine.publish_wheels("rocm72", "cpu")
+    machine.install("rocm")
+    assert libraries()["ggml-cpu.dll"] == "cpu"
+    machine.indexes.paths.clear()
+    machine.install("rocm")
+    assert not machine.indexes.paths
+
+
 def test_a_processor_without_avx2_fetches_nothing(machine):
     machine.features = ["sse4_2", "avx"]
     machine.publish_wheels("cpu")

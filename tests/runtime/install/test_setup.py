@@ -7,6 +7,7 @@ import pytest
 from fireside.runtime.core import bindings, gpu_driver
 from fireside.runtime.core.errors import EngineError, InvalidRequest
 from fireside.runtime.install import probe, toolchains
+from fireside.runtime.placement.sizes import Device
 from tests.runtime.install.conftest import in_use, small_wheel
 from tests.support.indexes import WHEEL, damaged
 
@@ -94,6 +95,41 @@ def test_no_second_cuda_wheel_is_fetched_after_one_has_failed(machine):
     machine.has_vulkan, machine.failing = True, ("prebuilt-cu",)
     machine.install("cuda")
     assert in_use() == "prebuilt-vulkan" and "cu125" not in machine.fetched_indexes()
+
+
+@pytest.mark.parametrize("fault", ["toolkit", "damaged"])
+def test_a_fault_of_one_cuda_wheel_leaves_the_next(machine, monkeypatch, fault):
+    machine.add_nvidia((8, 9), cuda=(13, 0))
+    machine.publish_wheels("cu130", "cu125", "cpu")
+    if fault == "toolkit":
+        monkeypatch.setenv("FAIL", "==13.0.2")
+    else:
+        machine.indexes.wheels["cu130"] = {WHEEL: b"<html>"}
+    machine.install("cuda")
+    assert in_use() == "prebuilt-cu125"
+
+
+@pytest.mark.parametrize(
+    ("description", "kind", "compilers", "expected"),
+    [
+        ("Intel UHD", "integrated", ["c++", "nvcc"], "compiled-cuda"),
+        ("Intel UHD", "integrated", [], "prebuilt-vulkan"),
+        ("NVIDIA GB10", "integrated", ["c++", "nvcc"], "prebuilt-vulkan"),
+        ("A card", "discrete", ["c++", "nvcc"], "prebuilt-vulkan"),
+    ],
+)
+def test_vulkan_without_the_card_comes_after_a_compile_and_with_a_warning(
+    machine, monkeypatch, description, kind, compilers, expected
+):
+    machine.add_compilers(*compilers)
+    machine.add_nvidia((5, 2))
+    machine.has_vulkan = True
+    machine.publish_wheels("vulkan")
+    report = probe.BindingsReport([Device("GPU0", description, kind, 0)], True, "")
+    monkeypatch.setattr(probe, "report", lambda *_: report)
+    machine.install("cuda")
+    assert in_use() == expected
+    assert ("NVIDIA card, so it is unused" in machine.warnings()) == (not compilers)
 
 
 def test_a_c_library_too_old_for_the_cuda_wheels_gets_vulkan_and_no_compile(machine):
