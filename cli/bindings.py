@@ -1,11 +1,12 @@
 """Sets up the bindings when a command first needs them, alone or beside a model's download."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from fireside.cli.terminal import progress
 from fireside.cli.terminal.reporters import SetupReporter
 from fireside.runtime.core import bindings, waiting
+from fireside.runtime.kernels import build
 
 
 def ensure_bindings() -> None:
@@ -13,9 +14,12 @@ def ensure_bindings() -> None:
         with setup_in_background():
             pass
     bindings.require()
-    from fireside.runtime.install import zig
+    # Models run without our kernels, so a cache that cannot be used must not stop the command.
+    with suppress(OSError):
+        if build.due_build() or build.has_zig_scratch():
+            from fireside.runtime.install import zig
 
-    zig.build_in_background(SetupReporter())
+            zig.build_in_background(SetupReporter())
 
 
 @contextmanager

@@ -64,25 +64,23 @@ class SilentReporter:
 
 def build_in_background(reporter: Reporter) -> None:
     """Start a build that outlives this command, unless none is needed or one has failed."""
-    # Models run without our kernels, so a cache that cannot be written must not stop the command.
-    with contextlib.suppress(OSError):
-        if build.is_zig_running():
-            return
-        context, is_due = ZigContext(reporter), bool(_due_build())
-        if is_due:
-            context.root.mkdir(parents=True, exist_ok=True)
-            reporter.notify(f"in the background, {NOTICE}; models switch to them when idle")
-        # With nothing to build, the child only deletes what a killed build has left.
-        if is_due or context.scratch.exists():
-            command, environment = python_command(__name__)
-            subprocess.Popen(
-                command,
-                env=environment,
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-                **system.DETACHED,
-            )
+    if build.is_zig_running():
+        return
+    context, is_due = ZigContext(reporter), bool(build.due_build())
+    if is_due:
+        context.root.mkdir(parents=True, exist_ok=True)
+        reporter.notify(f"in the background, {NOTICE}; models switch to them when idle")
+    # With nothing to build, the child only deletes what a killed build has left.
+    if is_due or context.scratch.exists():
+        command, environment = python_command(__name__)
+        subprocess.Popen(
+            command,
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            **system.DETACHED,
+        )
 
 
 def build_now(reporter: Reporter) -> bool:
@@ -95,11 +93,6 @@ def build_now(reporter: Reporter) -> bool:
             context.notify(NOTICE)
             _build_or_log(context, missing)
     return True
-
-
-def _due_build() -> KernelBuild | None:
-    missing = build.missing_build()
-    return missing if missing and not missing.zig_log.exists() else None
 
 
 def _build_or_log(context: BuildContext, kernels: KernelBuild) -> None:
@@ -157,7 +150,7 @@ def main() -> None:
     context = ZigContext(SilentReporter())
     with context.lock():
         # Asked under the lock, since several commands may each have started this program.
-        if due := _due_build():
+        if due := build.due_build():
             _lower_priority()
             _build_or_log(context, due)
 

@@ -2,7 +2,6 @@
 
 import functools
 import hashlib
-import importlib.metadata
 import os
 import platform
 import shutil
@@ -12,7 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from fireside.runtime.core import bindings, system
+from fireside.runtime.core import bindings, gpu_driver, system
 from fireside.runtime.core.hardware import processor_features
 from fireside.templates.events import Notice
 
@@ -23,6 +22,8 @@ BINDINGS_VERSION, GGML_VERSION = "0.3.38", "1.0.0"
 FLAGS = ["-std=c++17", "-O2", "-ffp-contract=fast", "-pthread"]
 SHARED_LIBRARY_FLAGS = ["-shared", "-fPIC", "-fvisibility=hidden"]
 ENV_VARIABLE = "FIRESIDE_KERNELS"
+# As in the names of ggml's libraries.
+GPU_BACKENDS = ["cuda", "hip", "vulkan"]
 
 _AVX2 = ["avx2", "fma", "f16c"]
 _AVX512 = [*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl"]
@@ -98,6 +99,8 @@ def ensure_built(*, retry: bool = False) -> KernelBuild:
 
     Raises KernelsUnavailable. A compilation that has failed is tried again only with `retry`.
     """
+    import importlib.metadata
+
     builds = _candidates()
     check_version(importlib.metadata.version(BINDINGS), BINDINGS_VERSION)
     # An older compiler may not know the newest instructions.
@@ -131,6 +134,22 @@ def missing_build() -> KernelBuild | None:
     return builds[0]
 
 
+def due_build() -> KernelBuild | None:
+    """Return the missing build, if Zig is to make it unasked. `fireside setup` makes any."""
+    missing = missing_build()
+    if not missing or missing.zig_log.exists():
+        return None
+    # The kernels pack no weights of a model that is on a card.
+    libraries = bindings.require() / bindings.LIBRARY_FOLDER
+    has_gpu_backend = any(any(libraries.glob(f"*ggml-{name}*")) for name in GPU_BACKENDS)
+    return None if has_gpu_backend and gpu_driver.vram_sizes_bytes() else missing
+
+
+def has_zig_scratch() -> bool:
+    """Whether a build with Zig is running, or was killed."""
+    return (zig_folder() / "scratch").exists()
+
+
 def zig_folder() -> Path:
     """Where `runtime/install/zig.py` has its lock, its scratch folder and its logs."""
     return _cache_folder() / "zig"
@@ -139,7 +158,7 @@ def zig_folder() -> Path:
 def is_zig_running() -> bool:
     from filelock import FileLock, Timeout
 
-    if not (zig_folder() / "scratch").exists():
+    if not has_zig_scratch():
         return False
     try:
         with FileLock(zig_folder() / "lock", blocking=False):
