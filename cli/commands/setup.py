@@ -1,12 +1,13 @@
 """`fireside setup`: fetch or compile the bindings for this machine."""
 
 import os
+from contextlib import suppress
 from typing import Annotated
 
 import typer
 
 from fireside.cli.terminal.output import note, show_notice, warn
-from fireside.runtime.core.errors import InvalidRequest
+from fireside.runtime.core.errors import EngineError, InvalidRequest
 
 commands = typer.Typer()
 
@@ -51,6 +52,11 @@ def setup(
         report = installer.install(toolchains.choose_backend(backend), preferred)
         if zig.build_now(reporter):
             report = probe.probe()
+        if report.gpus:
+            reporter.progress("Timing the devices")
+            # Without a timing, only the forecasts of speed are poorer.
+            with suppress(EngineError):
+                probe.time_devices()
     show_notice(report.kernels.notice())
     if os.environ.get(bindings.ENV_VAR):
         warn(f"{bindings.ENV_VAR} names another engine; unset it to use this one")

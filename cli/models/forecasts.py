@@ -29,7 +29,7 @@ def note_speed_caveats() -> None:
     """Say why a speed may be too low."""
     machine = this_machine()
     if any(gpu.name not in machine.speeds for gpu in machine.gpus):
-        note("> marks the CPU's speed: the GPU's is not known until a model has run on it")
+        note("> marks the CPU's speed: the GPU's is not known until `fireside setup` times it")
     if machine.was_busy:
         note("other programs are busy, so speeds on the CPU may be too low")
 

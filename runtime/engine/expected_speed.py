@@ -11,7 +11,7 @@ from fireside.runtime.ipc.plan import Plan
 from fireside.runtime.kernels import build
 from fireside.runtime.llama import devices, kernels, speed_test
 from fireside.runtime.placement import forecast
-from fireside.runtime.placement.bandwidth import cpu_speed, estimate_cpu_speed
+from fireside.runtime.placement.bandwidth import estimate_cpu_speed
 from fireside.runtime.placement.diagnosis import SLOW, VERY_SLOW, Cause, Diagnosis
 from fireside.runtime.placement.machine import Machine
 from fireside.runtime.placement.sizes import Device, Ram, Weights
@@ -37,12 +37,13 @@ def build_monitor(load: Load, header: Header, plan: Plan) -> SlowdownMonitor | N
     if header.embeds or not footprint or weights.bytes_per_token < MIN_BYTES_PER_TOKEN:
         return None
     gpus = devices.gpus(load.others)
-    timed = {gpu.name: speed_test.device_speed(gpu) for gpu in gpus if gpu.name in plan.devices}
-    speeds = {name: speed for name, speed in timed.items() if speed}
-    uses_cpu = plan.shares[-1].layers or plan.cpu_expert_layers
-    if uses_cpu and speed_test.device_speed():
-        speeds[CPU] = cpu_speed(has_our_kernels=bool(kernels.plug_in().instructions)).speed
+    used: dict[str, Device | None] = {gpu.name: gpu for gpu in gpus if gpu.name in plan.devices}
     # There is no prediction for workers, nor for paging, of which the load has warned.
+    if plan.paged or len(used) < len(plan.devices):
+        return None
+    if uses_cpu := plan.shares[-1].layers or plan.cpu_expert_layers:
+        used[CPU] = None
+    speeds = {name: speed for name, gpu in used.items() if (speed := device_speed(load, gpu))}
     if not (expected_s := step_seconds(weights, plan, speeds)):
         return None
 
@@ -58,6 +59,12 @@ def build_monitor(load: Load, header: Header, plan: Plan) -> SlowdownMonitor | N
     max_cells = min(MAX_CELLS, int(MAX_KV_FRACTION * weights.bytes_per_token / kv_bytes_per_cell))
     slow_step_s = max(MIN_SLOW_STEP_S, diagnosis.slow_step_s)
     return SlowdownMonitor(slow_step_s, max_cells, plan.threads, diagnosis)
+
+
+def device_speed(load: Load, gpu: Device | None, with_prefill: bool = False) -> DeviceSpeed | None:
+    """The speed of a GPU, or else of the CPU. Neither is timed beside a model that is in use."""
+    others_are_idle = len(load.others) == len(load.idle)
+    return speed_test.device_speed(gpu, with_prefill=with_prefill, may_time=others_are_idle)
 
 
 def _unused_gpu(

@@ -10,9 +10,11 @@ from fireside.runtime.core import hardware
 from fireside.runtime.core.errors import FiresideError, InvalidRequest, OutOfMemory
 from fireside.runtime.core.settings import LoadOptions
 from fireside.runtime.engine.draft_models import DRAFT_CTX
+from fireside.runtime.engine.expected_speed import device_speed
 from fireside.runtime.ipc.messages import Load
 from fireside.runtime.ipc.plan import DEFAULT_CTX, Plan
-from fireside.runtime.llama import devices, kernels, speed_test
+from fireside.runtime.kernels import build
+from fireside.runtime.llama import devices, kernels
 from fireside.runtime.llama.dry_run import DryRunModel, weights_of
 from fireside.runtime.placement.explain import (
     explain_full_gpu,
@@ -116,16 +118,20 @@ def measure_problem(
 
 
 def _slower_gpus(load: Load, gpus: list[Device]) -> list[Device]:
-    """List the integrated GPUs that the CPU beats in a timing, unless the user has chosen."""
+    """List the integrated GPUs not known to beat the CPU, unless the user has chosen."""
     if load.options.device or load.options.gpu_layers is not None or not competes_with_cpu(gpus):
         return []
+    # The CPU is about to get faster kernels, and the model is then placed again.
+    if build.is_zig_running():
+        return gpus
     generates = not read_header(Path(load.path)).embeds
     speeds = {
         gpu.name if gpu else CPU: speed
         for gpu in (None, *gpus)
-        if (speed := speed_test.device_speed(gpu, with_prefill=True))
+        if (speed := device_speed(load, gpu, with_prefill=True))
     }
-    return slower_than_cpu(gpus, speeds, generates)
+    slower = slower_than_cpu(gpus, speeds, generates)
+    return [gpu for gpu in gpus if gpu in slower or not {CPU, gpu.name} <= speeds.keys()]
 
 
 def _reserved_bytes(options: LoadOptions, head: Path | None) -> int:

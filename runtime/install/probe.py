@@ -150,3 +150,8 @@ def _load_failure(exception: str) -> str:
         return f"a DLL that it needs was not found; {VC_RUNTIME_HINT}"
     # The bindings put the path of their own library before the loader's reason.
     return re.sub(r"^\w+: (Failed to load shared library '.*?': )?", "", exception)
+
+
+def time_devices() -> None:
+    """Time each device that has no fresh result, for forecasts of speed."""
+    _run(bindings.require(), "speed_test")

@@ -3,24 +3,30 @@
 A deep, narrow model gives the fixed cost of a layer, and a shallow, wide one the bandwidth. Both
 are loaded as a real model is, so the kernels that would run it are the ones that are timed.
 
-Run as a program, this times every device that has no fresh result.
+Each timing runs in a child process, since a GPU's driver or a full temporary folder may crash it.
+
+Run as a program, this times every device that has no fresh result. With a device's name, it is
+that child.
 """
 
 import math
 import os
 import statistics
+import subprocess
+import sys
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 import llama_cpp
+import msgspec
 import numpy as np
 
 from fireside.runtime.core import hardware
-from fireside.runtime.core.errors import FiresideError
+from fireside.runtime.core.child import python_command
 from fireside.runtime.ipc.plan import Plan
 from fireside.runtime.llama import devices, kernels
 from fireside.runtime.llama.backend import Feed
@@ -47,8 +53,10 @@ VOCAB_SIZE, PREFILL_TOKENS = 256, 64
 # The two models, and their copies in the layout of the CPU's kernels.
 NEEDED_BYTES = 800 * 10**6
 DURATION_S = 0.4
-# A timing takes seconds, so even on a busy machine it is not repeated at every load.
-BUSY_LIFETIME_S = 600
+# A load waits for its timing, in which a GPU may have to compile its kernels.
+TIMEOUT_S = 60
+# How long the machine is watched for other programs, and how long a failure is remembered.
+IDLE_CHECK_S, FAILURE_LIFETIME_S = 0.2, 24 * 3600
 
 
 def cached(gpu: Device | None) -> Measurement | None:
@@ -57,23 +65,65 @@ def cached(gpu: Device | None) -> Measurement | None:
     return found if found and found.subject == _subject(gpu) else None
 
 
-def device_speed(gpu: Device | None = None, *, with_prefill: bool = False) -> DeviceSpeed | None:
-    """The speed of a GPU, or else of the CPU. It is timed now unless a fresh result is cached.
+def device_speed(
+    gpu: Device | None = None, *, with_prefill: bool = False, may_time: bool = True
+) -> DeviceSpeed | None:
+    """The speed of a GPU, or else of the CPU. It is timed now if that is due, and would be fair.
 
-    None if the device has never been timed, and there is no memory or disk space to do so.
+    None if no timing of it has succeeded yet.
     """
-    last = cached(gpu)
+    name, last = gpu.name if gpu else CPU, cached(gpu)
     if last and with_prefill and not last.speed.prefill_bytes_per_s:
         last = None
-    if last and not last.is_stale:
-        return last.speed
-    if hardware.free_memory() > NEEDED_BYTES and (not gpu or gpu.usable_bytes > NEEDED_BYTES):
-        with suppress(FiresideError, OSError):
-            meter = ContentionMeter(1 if gpu else hardware.num_cores())
-            speed = time_device(gpu.name if gpu else "", with_prefill)
-            timed = Measurement(speed, meter.contended_cpus() > 0, _subject(gpu), gpu)
-            last = speed_cache.store(gpu.name if gpu else CPU, timed, BUSY_LIFETIME_S)
+    is_due = not last or last.is_stale
+    if is_due and may_time and not speed_cache.is_postponed(name) and _is_free(gpu):
+        timed = _time_in_child(name, with_prefill)
+        if not timed:
+            speed_cache.postpone(name, FAILURE_LIFETIME_S)
+        elif timed.was_busy:
+            speed_cache.postpone(name, speed_cache.BUSY_LIFETIME_S)
+        else:
+            last = speed_cache.store(name, msgspec.structs.replace(timed, gpu=gpu))
     return last.speed if last else None
+
+
+def _is_free(gpu: Device | None) -> bool:
+    """Whether a device has the memory for a timing, and no other program seems to be using it."""
+    if hardware.free_memory() < NEEDED_BYTES or (gpu and gpu.usable_bytes < NEEDED_BYTES):
+        return False
+    if gpu and gpu.kind == "discrete" and gpu.usable_bytes < gpu.total_bytes / 2:
+        return False
+    meter = _meter(gpu)
+    time.sleep(IDLE_CHECK_S)
+    return not meter.contended_cpus()
+
+
+def _meter(gpu: Device | None) -> ContentionMeter:
+    return ContentionMeter(1 if gpu else hardware.num_cores())
+
+
+def _time_in_child(name: str, with_prefill: bool) -> Measurement | None:
+    """Return None if the child fails. Its errors go to this process's log."""
+    try:
+        # The folder is ours, since a child that crashes deletes nothing.
+        with TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+            command, environment = python_command(__spec__.name, TMPDIR=folder)
+            command += [name, "--prefill"] if with_prefill else [name]
+            output = subprocess.check_output(
+                command, stdin=subprocess.DEVNULL, env=environment, timeout=TIMEOUT_S
+            )
+        # Native libraries print too.
+        return msgspec.json.decode(output.strip().rpartition(b"\n")[2], type=Measurement)
+    except (OSError, subprocess.SubprocessError, msgspec.DecodeError) as error:
+        print(f"{name} could not be timed: {error}", file=sys.stderr)
+        return None
+
+
+def _measure(name: str, with_prefill: bool) -> Measurement:
+    gpu = None if name == CPU else {each.name: each for each in devices.gpus()}[name]
+    subject, meter = _subject(gpu), _meter(gpu)
+    speed = time_device(gpu.name if gpu else "", with_prefill)
+    return Measurement(speed, meter.contended_cpus() > 0, subject)
 
 
 def _subject(gpu: Device | None) -> str:
@@ -186,7 +236,16 @@ def _write_model(path: Path, shape: Shape) -> int:
     return total_bytes
 
 
+def main(arguments: list[str]) -> None:
+    if arguments:
+        print(msgspec.json.encode(_measure(arguments[0], "--prefill" in arguments)).decode())
+        return
+    gpus = devices.gpus()
+    for gpu in [None, *gpus]:
+        # Set-up runs this, perhaps after the cause of a failure has been mended.
+        speed_cache.postpone(gpu.name if gpu else CPU, 0)
+        device_speed(gpu, with_prefill=competes_with_cpu(gpus))
+
+
 if __name__ == "__main__":
-    found = devices.gpus()
-    for each in [None, *found]:
-        device_speed(each, with_prefill=competes_with_cpu(found))
+    main(sys.argv[1:])

@@ -9,12 +9,15 @@ from msgspec import structs
 from fireside.runtime.core.errors import Busy, EngineError, OutOfMemory
 from fireside.runtime.core.status import DeviceShare
 from fireside.runtime.ipc.messages import Load
+from fireside.runtime.ipc.plan import Plan
 from fireside.runtime.models.engine_client import EngineClient, Notify
 from fireside.runtime.models.engine_exit import LoadCrashed
 from fireside.runtime.models.served import ServedModel
 from fireside.runtime.models.spec import ModelSpec
+from fireside.runtime.placement import speed_cache
 from fireside.runtime.placement.explain import explain_unused_head
 from fireside.runtime.placement.fit import SMALL_MODEL_BYTES
+from fireside.runtime.placement.speed import competes_with_cpu
 from fireside.runtime.store import library
 from fireside.runtime.store.header import Header, read_header
 from fireside.templates.events import Notice
@@ -82,8 +85,7 @@ class Loader:
                 victim = min(idle, key=_eviction_order)
                 notify(Notice(f"unloading {victim.spec.name} to make room for {spec.name}"))
                 self.stop(victim.engine)
-        if loaded.plan.devices or loaded.plan.paged:
-            # These weights are never packed, so our kernels are not worth a reload.
+        if spec.awaits_kernels and not _gains_from_kernels(loaded.plan):
             spec = structs.replace(spec, awaits_kernels=False)
         try:
             model = ServedModel(spec, header, engine, loaded)
@@ -131,6 +133,16 @@ def _without_head(load: Load, error: LoadCrashed) -> Load:
     if not load.head or load.options.draft:
         raise error
     return structs.replace(load, head=None)
+
+
+def _gains_from_kernels(plan: Plan) -> bool:
+    """Whether our CPU kernels are worth a reload. They pack no weights that are paged or on a GPU.
+
+    With them, though, the CPU may beat an integrated GPU that has won a timing.
+    """
+    timed = [each.gpu for each in speed_cache.read().values() if each.gpu]
+    won_timing = competes_with_cpu([gpu for gpu in timed if gpu.name in plan.devices])
+    return not plan.paged and (not plan.devices or won_timing)
 
 
 def _shares(models: list[ServedModel]) -> tuple[DeviceShare, ...]:

@@ -17,19 +17,15 @@ EFFICIENCY, GGML_EFFICIENCY, LAYER_COST_BYTES = 0.9, 0.7, 3 * 10**6
 
 
 def cpu_speed(has_our_kernels: bool) -> Measurement:
-    """An engine's timing of the CPU, or else an estimate.
-
-    A busy machine slows a step's threads, which wait for each other, far more than it slows RAM.
-    """
-    timed = speed_cache.read().get(CPU)
-    return timed if timed and not timed.was_busy else estimate_cpu_speed(has_our_kernels)
+    """An engine's timing of the CPU, or else an estimate."""
+    return speed_cache.read().get(CPU) or estimate_cpu_speed(has_our_kernels)
 
 
 def estimate_cpu_speed(has_our_kernels: bool) -> Measurement:
     """Estimate the CPU's speed from the bandwidth of RAM, which is measured unless it is cached."""
     ram = speed_cache.read().get(RAM)
     if ram is None or ram.is_stale:
-        ram = speed_cache.store(RAM, _measure_ram(), busy_lifetime_s=0)
+        ram = speed_cache.store(RAM, _measure_ram())
     bytes_per_s = ram.speed.bytes_per_s * (EFFICIENCY if has_our_kernels else GGML_EFFICIENCY)
     return Measurement(DeviceSpeed(bytes_per_s, LAYER_COST_BYTES / bytes_per_s), ram.was_busy)
 
@@ -43,8 +39,9 @@ def _measure_ram() -> Measurement:
     from fireside.runtime.placement.contention import ContentionMeter
 
     threads = hardware.num_cores()
-    num_bytes = max(MIN_BUFFER_BYTES, threads * BUFFER_BYTES_PER_THREAD)
-    num_bytes = min(num_bytes, hardware.total_memory() // 8)
+    wanted_bytes = max(MIN_BUFFER_BYTES, threads * BUFFER_BYTES_PER_THREAD)
+    wanted_bytes = min(wanted_bytes, hardware.total_memory() // 8)
+    num_bytes = min(wanted_bytes, max(hardware.free_memory() // 2, BUFFER_BYTES_PER_THREAD))
     # NumPy releases the GIL while it fills or reduces an array.
     with ThreadPoolExecutor(threads) as pool:
         parts = list(pool.map(lambda _: np.ones(num_bytes // threads, np.uint8), range(threads)))
@@ -54,4 +51,5 @@ def _measure_ram() -> Measurement:
             started_at = time.perf_counter()
             list(pool.map(np.max, parts))
             times_s.append(time.perf_counter() - started_at)
-    return Measurement(DeviceSpeed(num_bytes / min(times_s)), was_busy=meter.contended_cpus() > 0)
+    was_busy = num_bytes < wanted_bytes or meter.contended_cpus() > 0
+    return Measurement(DeviceSpeed(num_bytes / min(times_s)), was_busy)

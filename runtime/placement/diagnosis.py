@@ -86,7 +86,7 @@ class Diagnosis:
             yield Cause("paging", self.expected_s, VERY_SLOW, text)
         if run.contended_cpus:
             # The times then say nothing of any other cause.
-            free_cores = max(1, cores - math.ceil(run.contended_cpus))
+            free_cores = max(1, min(cores, threads) - math.ceil(run.contended_cpus))
             if uses_cpu and run.contended_s > MIN_CONTENTION_S and free_cores < threads:
                 text = (
                     "other programs keep the processor busy, and its threads wait for each other. "

@@ -69,7 +69,7 @@ def explain_unused_workers(plan: Plan, devices: list[Device]) -> list[Notice]:
 def explain_slower_gpus(gpus: list[Device]) -> list[Notice]:
     return [
         Notice(
-            f"{gpu.description} is not used, since the CPU was faster in a timing; "
+            f"{gpu.description} is not used, since no timing shows that it beats the CPU; "
             f"--device {gpu.name} overrides"
         )
         for gpu in gpus

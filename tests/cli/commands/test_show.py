@@ -26,7 +26,7 @@ def test_show_gives_the_same_details_before_and_after_a_pull(hub, tmp_path):
     data = scripted_model(tmp_path / "m.gguf", ["<think>", "a", "</think>"], template).read_bytes()
     hub.repos["a/m"] = {"m-Q8_0.gguf": data, "m-BF16.gguf": data, "mmproj-F16.gguf": b"eyes"}
     hub.sizes["m-BF16.gguf"] = 10**14
-    speed_cache.store("CPU", speed_cache.Measurement(DeviceSpeed(10**9)), 0)
+    speed_cache.store("CPU", speed_cache.Measurement(DeviceSpeed(10**9)))
     before = json.loads(fireside("show", "a/m", "--json").stdout)
     assert [row["tokens_per_s"] for row in before["quants"]] == [before["tokens_per_s"], None]
     quants = [(row["name"], row["chosen"], row["fit"] == "no") for row in before.pop("quants")]

@@ -1,5 +1,6 @@
 """Timing devices, and what a load makes of it. No test depends on a time that it measures."""
 
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -18,6 +19,7 @@ from fireside.runtime.ipc.plan import Plan
 from fireside.runtime.kernels import build
 from fireside.runtime.llama import devices, kernels, speed_test
 from fireside.runtime.llama.library import capture_log
+from fireside.runtime.models import loader
 from fireside.runtime.placement import speed_cache
 from fireside.runtime.placement.contention import ContentionMeter
 from fireside.runtime.placement.diagnosis import SlowRun
@@ -35,9 +37,19 @@ CPU_SPEED = DeviceSpeed(10 * GB, 0, 50 * GB)
 
 
 @pytest.fixture
-def simulate(home, monkeypatch):
-    """Give the machine one GPU of some speed. Returns the list of devices that get timed."""
+def quiet(home, monkeypatch):
     monkeypatch.setattr(ContentionMeter, "contended_cpus", lambda _: 0)
+    monkeypatch.setattr(speed_test, "IDLE_CHECK_S", 0)
+
+
+@pytest.fixture
+def in_process(quiet, monkeypatch):
+    monkeypatch.setattr(speed_test, "_time_in_child", speed_test._measure)
+
+
+@pytest.fixture
+def simulate(in_process, monkeypatch):
+    """Give the machine one GPU of some speed. Returns the list of devices that get timed."""
     monkeypatch.setattr(hardware, "free_memory", lambda *_: 64 * GB)
     timed = []
 
@@ -60,7 +72,7 @@ def tiny(tmp_path_factory):
 
 
 @pytest.mark.parametrize("on_gpu", [False, pytest.param(True, marks=pytest.mark.gpu)])
-def test_a_device_is_timed_on_its_own_memory_and_only_once(home, monkeypatch, on_gpu):
+def test_a_device_is_timed_on_its_own_memory_and_only_once(in_process, monkeypatch, on_gpu):
     gpu = devices.gpus()[0] if on_gpu else None
     monkeypatch.setattr(speed_test, "WIDE", speed_test.Shape(2, 1024, 1024, 8, 2))
     monkeypatch.setattr(speed_test, "NARROW", speed_test.Shape(8, 256, 256, 8, 2))
@@ -70,6 +82,53 @@ def test_a_device_is_timed_on_its_own_memory_and_only_once(home, monkeypatch, on
     assert f"layer   0 assigned to device {gpu.name if gpu else 'CPU'}" in "".join(log)
     monkeypatch.delattr(speed_test, "time_device")
     assert speed_test.device_speed(gpu) == speed
+
+
+def start_children_with(code, folder, monkeypatch):
+    (folder / "sitecustomize.py").write_text(code)
+    monkeypatch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
+
+
+# Keeps the made-up models from running, and the machine's load from counting.
+QUICK_CHILD = """
+from fireside.runtime.llama.context import Context
+from fireside.runtime.llama.model import Model
+from fireside.runtime.placement.contention import ContentionMeter
+import time
+Model.__init__ = Model.close = Context.__init__ = Context.close = lambda *_: None
+Context.truncate = ContentionMeter.contended_cpus = lambda *_: 0
+Context.decode = lambda *_: time.sleep(0.1)
+"""
+
+
+def test_a_child_does_the_timing(quiet, tmp_path, monkeypatch):
+    start_children_with(QUICK_CHILD, tmp_path, monkeypatch)
+    monkeypatch.delattr(speed_test, "time_device")
+    speed = speed_test.device_speed(with_prefill=True)
+    assert speed.prefill_bytes_per_s > 0 and speed_test.cached(None).speed == speed
+
+
+@pytest.mark.parametrize("fault", ["os._exit(134)", "time.sleep(60)"])
+def test_a_timing_that_dies_or_hangs_is_remembered_and_leaves_no_file(
+    quiet, tiny, tmp_path, monkeypatch, fault
+):
+    calls = tmp_path / "calls"
+    note = f"print(tempfile.mkdtemp(), file=open({str(calls)!r}, 'a'), flush=True)"
+    start_children_with(f"import os, tempfile, time; {note}; {fault}", tmp_path, monkeypatch)
+    monkeypatch.setattr(speed_test, "TIMEOUT_S", 3)
+    monkeypatch.setattr(devices, "gpus", lambda others=(): [IGPU])
+    speed_cache.store("CPU", speed_cache.Measurement(CPU_SPEED, False, speed_test._subject(None)))
+    for _ in range(2):
+        assert fit(Load("m", tiny, LoadOptions()))[0].devices == ()
+    [folder] = calls.read_text().splitlines()
+    assert not Path(folder).exists()
+
+
+def test_set_up_times_even_a_device_that_has_failed(simulate):
+    timed = simulate(CARD, DeviceSpeed(GB))
+    speed_cache.postpone("CUDA0", 600)
+    speed_test.main([])
+    assert timed == ["CPU", "CUDA0"]
 
 
 def test_the_two_models_give_the_bandwidth_and_the_cost_of_a_layer(monkeypatch, tmp_path):
@@ -115,6 +174,8 @@ def lose(device, with_prefill):
     print([line for line in log if "model buffer size" in line])
     return DeviceSpeed(1, 0, 1) if device else speed
 speed_test.time_device = lose
+speed_test._time_in_child = speed_test._measure
+speed_test.ContentionMeter.contended_cpus = lambda _: 0
 plan, _ = fit(Load("m", path, LoadOptions(ctx=256)))
 with library.capture_log() as log:
     model.Model(pathlib.Path(path), plan)
@@ -156,9 +217,35 @@ def test_a_named_or_apple_or_discrete_gpu_is_used_without_a_timing(simulate, tin
     assert fit(Load("m", tiny, options))[0].devices == (gpu.name,) and timed == []
 
 
-def test_a_full_gpu_is_not_timed(simulate):
+@pytest.mark.parametrize("cause", ["busy before", "busy meanwhile", "zig"])
+def test_an_integrated_gpu_wins_only_a_fair_timing(simulate, tiny, monkeypatch, cause):
+    timed = simulate(IGPU, DeviceSpeed(10 * GB, 0, 200 * GB))
+    contended = {"busy before": lambda _: 1, "busy meanwhile": lambda _: len(timed)}
+    monkeypatch.setattr(ContentionMeter, "contended_cpus", contended.get(cause, lambda _: 0))
+    monkeypatch.setattr(build, "is_zig_running", lambda: cause == "zig")
+    assert fit(Load("m", tiny, LoadOptions()))[0].devices == ()
+    assert timed == (["CPU"] if cause == "busy meanwhile" else []) and not speed_cache.read()
+
+
+@pytest.mark.parametrize("gpu", [IGPU, CARD])
+def test_new_kernels_are_worth_a_reload_on_a_gpu_that_competes(simulate, tiny, gpu):
+    simulate(gpu, DeviceSpeed(10 * GB, 0, 200 * GB))
+    speed_test.device_speed(gpu)
+    plan, _ = fit(Load("m", tiny, LoadOptions()))
+    assert plan.devices and loader._gains_from_kernels(plan) == (gpu == IGPU)
+
+
+def test_nothing_is_timed_beside_a_model_that_is_in_use(simulate, header):
+    timed, shares = simulate(None, None), (DeviceShare("CPU", 1, 1),)
+    assert monitor(header, others=shares) is None and timed == []
+    assert monitor(header, others=shares, idle=shares)
+
+
+@pytest.mark.parametrize("usable_bytes", [0, 8 * GB])
+def test_a_gpu_that_others_have_filled_is_not_timed(simulate, usable_bytes):
     timed = simulate(CARD, DeviceSpeed(1))
-    assert speed_test.device_speed(structs.replace(CARD, usable_bytes=0)) is None and timed == []
+    assert speed_test.device_speed(structs.replace(CARD, usable_bytes=usable_bytes)) is None
+    assert timed == []
 
 
 @pytest.fixture(scope="module")
@@ -167,13 +254,14 @@ def header(tmp_path_factory):
     return read_header(SHAPES["llama3.2:3b"](tmp_path_factory.mktemp("shape"))[0])
 
 
-def monitor(header, place="CPU", paged=False, **options):
+def monitor(header, place="CPU", paged=False, others=(), idle=(), **options):
     shares = (DeviceShare("CPU", header.num_layers + 1, 0),)
     if place != "CPU":
         shares = (DeviceShare(place, header.num_layers + 1, 0), DeviceShare("CPU", 0, 0))
     plan = Plan(1, 1, 1, hardware.num_cores(), shares=shares, paged=paged)
     plan = structs.replace(plan, devices=tuple(share.device for share in shares[:-1]))
-    return build_monitor(Load("m", "m.gguf", LoadOptions(**options)), header, plan)
+    load = Load("m", "m.gguf", LoadOptions(**options), others=others, idle=idle)
+    return build_monitor(load, header, plan)
 
 
 def advice(monitor, step_s):
@@ -184,8 +272,8 @@ def advice(monitor, step_s):
 def test_tiny_models_workers_and_paged_models_are_not_watched(simulate, header, tiny):
     timed = simulate(None, None)
     assert monitor(read_header(Path(tiny))) is None
-    assert monitor(header, "127.0.0.1:1") is None and timed == []
-    assert monitor(header, paged=True) is None
+    assert monitor(header, "127.0.0.1:1") is None
+    assert monitor(header, paged=True) is None and timed == []
     assert monitor(header)
 
 
@@ -205,7 +293,7 @@ def test_flags_that_leave_out_a_free_gpu_are_named_once_its_speed_is_known(simul
     ("setting", "status", "lacks_avx2", "words"),
     [
         ("off", build.KernelStatus(""), False, "FIRESIDE_KERNELS is off"),
-        ("", build.KernelStatus(""), False, "fireside setup; fireside stop"),
+        ("", build.KernelStatus(""), False, "Run `fireside setup`"),
         ("", build.KernelStatus("", hint="the load said this"), False, None),
         ("", build.KernelStatus("", hint="the load said this"), True, "setup --compile"),
         ("", build.KernelStatus("avx2"), True, None),
@@ -219,7 +307,7 @@ def test_slow_kernels_are_named_unless_the_load_did_so(
     monkeypatch.setattr(build, "supported_instruction_sets", lambda: ["avx2"])
     monkeypatch.setattr(kernels, "plug_in", lambda: status)
     monkeypatch.setattr(speed_test, "lacks_avx2", lambda: lacks_avx2)
-    speed_cache.store("RAM", speed_cache.Measurement(DeviceSpeed(40 * GB)), 0)
+    speed_cache.store("RAM", speed_cache.Measurement(DeviceSpeed(40 * GB)))
     text = advice(monitor(header), 0.2)
     assert words in text if words else text is None
     assert advice(monitor(header), 0.07) is None

@@ -1,5 +1,7 @@
 """The cause that is named for slow steps, and when none is."""
 
+from types import SimpleNamespace
+
 import psutil
 import pytest
 
@@ -47,7 +49,8 @@ def test_a_suspect_is_judged_against_the_speed_without_it():
 def test_other_programs_hide_every_other_cause_and_are_named_only_if_they_last():
     assert advice(SlowRun(1, 2.5, contended_s=30), threads=32, suspects=[KERNELS]) is None
     assert advice(SlowRun(1, 2.5, contended_s=90)).endswith("pass --threads 5")
-    assert advice(SlowRun(1, 2.5, contended_s=90), threads=4) is None
+    assert "--threads 1" in advice(SlowRun(1, 2.5, contended_s=90), threads=4)
+    assert advice(SlowRun(1, 1, contended_s=90), threads=1) is None
 
 
 def test_paging_needs_both_a_busy_disk_and_full_ram(monkeypatch):
@@ -66,13 +69,28 @@ def test_a_full_gpu_is_blamed_for_very_slow_steps():
 
 
 @pytest.mark.parametrize(
-    ("cpus", "threads", "others", "counts"),
-    [(2, 2, 0.2, False), (2, 2, 1, True), (8, 8, 1, True), (16, 8, 1, False), (16, 8, 6, True)],
+    ("cpus", "cores", "allowed", "threads", "others", "taken"),
+    [
+        (2, 2, 2, 2, 0.2, 0),
+        (2, 2, 2, 2, 1, 1),
+        (16, 8, 16, 8, 1, 0),
+        (16, 8, 16, 8, 6, 6),
+        # Pinned to eight cores, and then with a quota of eight.
+        (32, 32, 8, 8, 20, 0),
+        (32, 32, 8, 8, 26, 2),
+        (64, 64, 64, 8, 20, 0),
+        (64, 64, 64, 8, 59, 3),
+    ],
 )
 def test_other_programs_count_once_they_can_slow_our_threads(
-    monkeypatch, cpus, threads, others, counts
+    monkeypatch, cpus, cores, allowed, threads, others, taken
 ):
-    monkeypatch.setattr(contention.os, "cpu_count", lambda: cpus)
+    # The others fill the CPUs from the first, and ours are the last.
+    percents = [100 * min(1, max(0, others - cpu)) for cpu in range(cpus)]
+    ours = list(range(cpus - allowed, cpus))
+    monkeypatch.setattr(contention, "sys", SimpleNamespace(platform="linux"))
     monkeypatch.setattr(contention.time, "process_time", lambda: 0)
-    monkeypatch.setattr(psutil, "cpu_percent", lambda: 100 * others / cpus)
-    assert contention.ContentionMeter(threads).contended_cpus() == (others if counts else 0)
+    monkeypatch.setattr(psutil, "cpu_percent", lambda percpu: percents)
+    monkeypatch.setattr(psutil, "cpu_count", lambda logical: cores)
+    monkeypatch.setattr(psutil.Process, "cpu_affinity", lambda _: ours, raising=False)
+    assert contention.ContentionMeter(threads).contended_cpus() == taken

@@ -2,6 +2,7 @@
 
 import time
 
+import numpy as np
 import pytest
 
 from fireside.runtime.core import gpu_driver, hardware
@@ -33,9 +34,30 @@ def ram_bandwidth():
     return round(bandwidth.estimate_cpu_speed(True).speed.bytes_per_s / bandwidth.EFFICIENCY)
 
 
-def test_a_busy_machine_is_measured_again_until_it_is_quiet(next_results):
+def test_a_busy_machine_is_measured_again_after_a_while(next_results, monkeypatch):
     next_results += [(20, True), (10, True), (30, False)]
-    assert [ram_bandwidth() for _ in range(4)] == [20, 20, 30, 30]
+    start = time.time()
+    for minutes, expected, left in [(0, 20, 2), (1, 20, 2), (11, 20, 1), (22, 30, 0), (99, 30, 0)]:
+        monkeypatch.setattr(time, "time", lambda minutes=minutes: start + minutes * 60)
+        assert (ram_bandwidth(), len(next_results)) == (expected, left)
+
+
+def test_the_buffer_leaves_half_of_the_free_memory(monkeypatch):
+    sizes = []
+    monkeypatch.setattr(hardware, "free_memory", lambda: 2**27)
+    monkeypatch.setattr(bandwidth, "DURATION_S", 1e-9)
+    monkeypatch.setattr(np, "ones", lambda size, _: sizes.append(size) or np.zeros(1))
+    assert bandwidth._measure_ram().was_busy and 0 < sum(sizes) <= 2**26
+
+
+def test_a_gpus_slower_timing_replaces_only_that_of_another_gpu(home):
+    def store(speed, subject):
+        gpu = Device("CUDA0", subject, "discrete", 0)
+        return speed_cache.store("CUDA0", Measurement(speed, False, subject, gpu)).speed
+
+    store(DeviceSpeed(900), "A")
+    assert store(DeviceSpeed(200, 0, 5), "A") == DeviceSpeed(900, 0, 5)
+    assert store(DeviceSpeed(200), "B") == DeviceSpeed(200)
 
 
 @pytest.mark.parametrize("days", [8, -1])
@@ -73,11 +95,10 @@ def test_a_cache_that_cannot_be_written_is_no_error(next_results, home):
     assert ram_bandwidth() == 30
 
 
-def test_an_engines_timing_beats_rams_unless_the_machine_was_busy(next_results):
+def test_an_engines_timing_beats_rams(next_results):
     next_results += [(30, False)]
-    speed_cache.store("CPU", Measurement(DeviceSpeed(5), was_busy=True), 600)
     assert machine().speeds["CPU"].bytes_per_s > 20
-    speed_cache.store("CPU", Measurement(DeviceSpeed(7)), 600)
+    speed_cache.store("CPU", Measurement(DeviceSpeed(7)))
     assert machine().speeds["CPU"].bytes_per_s == 7
 
 
@@ -87,7 +108,7 @@ def test_a_timing_is_of_the_gpu_of_that_kind_and_size(next_results, monkeypatch)
     monkeypatch.setattr(gpu_driver, "vram_sizes_bytes", lambda: [8 * GIB, 24 * GIB])
     for name, kind, size in [("Vulkan0", "discrete", 23.6), ("Vulkan1", "integrated", 8)]:
         gpu = Device(name, "", kind, 0, int(size * GIB))
-        speed_cache.store(name, Measurement(DeviceSpeed(900), gpu=gpu), 600)
+        speed_cache.store(name, Measurement(DeviceSpeed(900), gpu=gpu))
     assert machine().speeds.keys() == {"CPU", "GPU1"}
     monkeypatch.setattr(gpu_driver, "vram_sizes_bytes", list)
     assert [gpu.kind for gpu in machine().gpus] == ["discrete"] and "GPU0" in machine().speeds
