@@ -71,26 +71,25 @@ def test_a_full_gpu_is_blamed_for_very_slow_steps():
 @pytest.mark.parametrize(
     ("cpus", "cores", "allowed", "threads", "others", "taken"),
     [
-        (2, 2, 2, 2, 0.2, 0),
-        (2, 2, 2, 2, 1, 1),
-        (16, 8, 16, 8, 1, 0),
-        (16, 8, 16, 8, 6, 6),
+        (2, 2, range(2), 2, 0.2, 0),
+        (2, 2, range(2), 2, 1, 1),
+        (16, 8, range(16), 8, 1, 0),
+        (16, 8, range(16), 8, 6, 6),
         # Pinned to eight cores, and then with a quota of eight.
-        (32, 32, 8, 8, 20, 0),
-        (32, 32, 8, 8, 26, 2),
-        (64, 64, 64, 8, 20, 0),
-        (64, 64, 64, 8, 59, 3),
+        (32, 32, range(24, 32), 8, 20, 0),
+        (32, 32, range(8), 8, 2, 2),
+        (64, 64, range(64), 8, 20, 0),
+        (64, 64, range(64), 8, 59, 3),
     ],
 )
 def test_other_programs_count_once_they_can_slow_our_threads(
     monkeypatch, cpus, cores, allowed, threads, others, taken
 ):
-    # The others fill the CPUs from the first, and ours are the last.
+    # The others fill the CPUs from the first.
     percents = [100 * min(1, max(0, others - cpu)) for cpu in range(cpus)]
-    ours = list(range(cpus - allowed, cpus))
     monkeypatch.setattr(contention, "sys", SimpleNamespace(platform="linux"))
     monkeypatch.setattr(contention.time, "process_time", lambda: 0)
     monkeypatch.setattr(psutil, "cpu_percent", lambda percpu: percents)
     monkeypatch.setattr(psutil, "cpu_count", lambda logical: cores)
-    monkeypatch.setattr(psutil.Process, "cpu_affinity", lambda _: ours, raising=False)
+    monkeypatch.setattr(psutil.Process, "cpu_affinity", lambda _: allowed, raising=False)
     assert contention.ContentionMeter(threads).contended_cpus() == taken
