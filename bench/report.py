@@ -16,6 +16,7 @@ PUBLISHED = """
     shared rewrite json pause overtake restart start batch one-20ms draft-prose replicated
     hybrid-stream hybrid-eight hybrid-prefill hybrid-second hybrid-memory
     window-stream window-prefill
+    forecast-3b forecast-2b forecast-experts forecast-135m
     thinking-wrong thinking-thought thinking-time
     gpu-stream gpu-prefill gpu-clients gpu-shared gpu-head
 """.split()  # noqa: SIM905

@@ -273,6 +273,7 @@ def test_a_mistake_in_the_config_is_logged_once_and_the_last_good_one_stays(home
         assert server.chat(model="p").status_code == 404
 
 
+@pytest.mark.posix("Windows refuses such a name")
 def test_control_codes_in_a_files_name_do_not_reach_the_log(home, tmp_path):
     file = scripted_model(tmp_path / "a\x1b]0;title\x07\x1b[2J\x9b\nb.gguf", "One", None)
     with serving(file) as server:
