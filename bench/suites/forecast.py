@@ -11,7 +11,7 @@ from bench.processes import FIRESIDE_PROGRAM, run_command
 from bench.results import FIRESIDE, Comparison, Result, Row
 from bench.runner import Run
 
-FROM_RAM, FROM_ENGINE = "forecast before set-up", "forecast after a load"
+FROM_RAM, FROM_ENGINE = "forecast from bandwidth", "forecast after a timing"
 ACCURACY = tuple(Comparison((FIRESIDE,), subject) for subject in (FROM_RAM, FROM_ENGINE))
 MODELS = {
     "3b": "smollm3:Q4_K_M",

@@ -1,7 +1,6 @@
 """Tell the user, once, that a model runs much slower than the machine allows."""
 
 from contextlib import suppress
-from hashlib import blake2s
 
 from fireside.cli.terminal.output import warn
 from fireside.runtime.core.paths import cache_dir
@@ -12,6 +11,9 @@ def warn_of_slowdown(status: ModelStatus | None) -> None:
     """Warn once for each model and cause, however many commands and engines come after."""
     if not (status and (slowdown := status.activity.slowdown)):
         return
+    # Imported here, since it would slow every piped call.
+    from hashlib import blake2s
+
     digest = blake2s(ascii((status.name, slowdown.cause)).encode(), digest_size=8).hexdigest()
     marker = cache_dir() / "speed" / f"warned-{digest}"
     # Of commands that run side by side, only one can create the marker.

@@ -11,7 +11,7 @@ from fireside.runtime.ipc.plan import Plan
 from fireside.runtime.kernels import build
 from fireside.runtime.llama import devices, kernels, speed_test
 from fireside.runtime.placement import forecast
-from fireside.runtime.placement.bandwidth import estimate_cpu_speed
+from fireside.runtime.placement.bandwidth import cpu_speed, estimate_cpu_speed
 from fireside.runtime.placement.diagnosis import SLOW, VERY_SLOW, Cause, Diagnosis
 from fireside.runtime.placement.machine import Machine
 from fireside.runtime.placement.sizes import Device, Ram, Weights
@@ -31,19 +31,20 @@ MAX_KV_FRACTION, MAX_CELLS = 0.1, 4096
 def build_monitor(load: Load, header: Header, plan: Plan) -> SlowdownMonitor | None:
     """Return a monitor of the model's steps, or None if their time cannot be predicted.
 
-    This may time the plan's devices, which takes memory, so it must come before the weights load.
+    This may time the plan's GPUs, which takes memory, so it must come before the weights load.
     """
     weights, footprint = weight_sizes(header), forecast.footprint_of(header)
     if header.embeds or not footprint or weights.bytes_per_token < MIN_BYTES_PER_TOKEN:
         return None
     gpus = devices.gpus(load.others)
-    used: dict[str, Device | None] = {gpu.name: gpu for gpu in gpus if gpu.name in plan.devices}
+    used = [gpu for gpu in gpus if gpu.name in plan.devices]
     # There is no prediction for workers, nor for paging, of which the load has warned.
     if plan.paged or len(used) < len(plan.devices):
         return None
+    speeds = {gpu.name: speed for gpu in used if (speed := device_speed(load, gpu))}
     if uses_cpu := plan.shares[-1].layers or plan.cpu_expert_layers:
-        used[CPU] = None
-    speeds = {name: speed for name, gpu in used.items() if (speed := device_speed(load, gpu))}
+        # Timing the CPU would add seconds to the load, and RAM's bandwidth predicts it as well.
+        speeds[CPU] = cpu_speed(has_our_kernels=bool(kernels.plug_in().instructions)).speed
     if not (expected_s := step_seconds(weights, plan, speeds)):
         return None
 

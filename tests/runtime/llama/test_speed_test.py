@@ -128,7 +128,7 @@ def test_set_up_times_even_a_device_that_has_failed(simulate):
     timed = simulate(CARD, DeviceSpeed(GB))
     speed_cache.postpone("CUDA0", 600)
     speed_test.main([])
-    assert timed == ["CPU", "CUDA0"]
+    assert timed == ["CUDA0"]
 
 
 def test_the_two_models_give_the_bandwidth_and_the_cost_of_a_layer(monkeypatch, tmp_path):
@@ -236,9 +236,9 @@ def test_new_kernels_are_worth_a_reload_on_a_gpu_that_competes(simulate, tiny, g
 
 
 def test_nothing_is_timed_beside_a_model_that_is_in_use(simulate, header):
-    timed, shares = simulate(None, None), (DeviceShare("CPU", 1, 1),)
-    assert monitor(header, others=shares) is None and timed == []
-    assert monitor(header, others=shares, idle=shares)
+    timed, shares = simulate(CARD, DeviceSpeed(200 * GB)), (DeviceShare("CPU", 1, 1),)
+    assert monitor(header, "CUDA0", others=shares) is None and timed == []
+    assert monitor(header, "CUDA0", others=shares, idle=shares)
 
 
 @pytest.mark.parametrize("usable_bytes", [0, 8 * GB])
@@ -279,8 +279,9 @@ def test_tiny_models_workers_and_paged_models_are_not_watched(simulate, header, 
 
 def test_flags_that_leave_out_a_free_gpu_are_named_once_its_speed_is_known(simulate, header):
     timed = simulate(CARD, DeviceSpeed(200 * GB))
-    assert advice(monitor(header, gpu_layers=0), 0.2) is None and timed == ["CPU"]
-    assert advice(monitor(header, "CUDA0"), 0.2) is None and timed == ["CPU", "CUDA0"]
+    speed_cache.store("RAM", speed_cache.Measurement(CPU_SPEED))
+    assert advice(monitor(header, gpu_layers=0), 0.2) is None and timed == []
+    assert advice(monitor(header, "CUDA0"), 0.2) is None and timed == ["CUDA0"]
     text = advice(monitor(header, gpu_layers=0), 0.2)
     assert "allows about 100" in text and "leave out --gpu-layers," in text
     assert "leave out --device," in advice(monitor(header, device="cpu"), 0.2)
