@@ -17,7 +17,8 @@ GB = 10**9
 def simulate(tmp_path, monkeypatch):
     monkeypatch.setattr(hardware, "ROOT", tmp_path)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)))
-    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=20 * GB))
+    memory = SimpleNamespace(available=20 * GB, total=32 * GB)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: memory)
 
     def write(files):
         for name, text in ({"proc/meminfo": "Mapped: 0 kB\nShmem: 0 kB"} | files).items():

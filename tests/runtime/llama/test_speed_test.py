@@ -128,7 +128,7 @@ def test_set_up_times_even_a_device_that_has_failed(simulate):
     timed = simulate(CARD, DeviceSpeed(GB))
     speed_cache.postpone("CUDA0", 600)
     speed_test.main([])
-    assert timed == ["CUDA0"]
+    assert timed == ["CPU", "CUDA0"]
 
 
 def test_the_two_models_give_the_bandwidth_and_the_cost_of_a_layer(monkeypatch, tmp_path):
