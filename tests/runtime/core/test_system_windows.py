@@ -53,10 +53,10 @@ def test_quoted_words_are_split_back_and_an_open_quote_is_refused():
 def test_a_batch_file_gets_its_arguments_as_text(tmp_path):
     (folder := tmp_path / "node é").mkdir()
     write_program(folder / "npx", "import json, sys; print(json.dumps(sys.argv[1:]))")
-    words = ["-y", "db?a=1&b=2", "a | b > c", '{"k": "a & b"}', "^!", "", "C:\\a b\\", "50%"]
+    words = ["-y", "db?a=1&b=2", "a | b > c", '{"k": "a & b"}', "^!", "", "C:\\a b\\"]
     # Unlike Windows', Wine's cmd.exe expands what a variable has expanded to.
     if not hasattr(ctypes.windll.ntdll, "wine_get_version"):
-        words.append("%OS%")
+        words += ["%OS%", "50%"]
     command, variables = system.program_command(["npx", *words], str(folder))
     assert json.loads(subprocess.check_output(command, env=os.environ | variables)) == words
     with pytest.raises(InvalidRequest, match="line break"):
