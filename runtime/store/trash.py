@@ -28,13 +28,13 @@ def require_deletable(folder: Path) -> None:
 
 
 def delete(file: Path) -> None:
-    try:
+    if not system.IS_WINDOWS:
         file.unlink(missing_ok=True)
-    except PermissionError:
-        if not system.IS_WINDOWS:
-            raise
+    elif file.exists():
+        # Moved first, since even a deletion that succeeds may keep the name taken for a while.
         _folder().mkdir(exist_ok=True)
         system.replace(file, _folder() / os.urandom(8).hex())
+        empty()
 
 
 def empty() -> None:

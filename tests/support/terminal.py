@@ -4,7 +4,6 @@ import os
 import select
 import socket
 import subprocess
-import sys
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -57,7 +56,8 @@ def _start_in_console(command, columns, lines, options):
         listener.settimeout(60)
         console = Path(__file__).parent / "windows/console.py"
         arguments = map(str, [console, listener.getsockname()[1], columns, lines, *command[1:]])
-        process = subprocess.Popen([sys.executable, "-P", *arguments], **options, **system.DETACHED)
+        options["env"] |= system.PYTHON_VARIABLES
+        process = subprocess.Popen([system.PYTHON, "-P", *arguments], **options, **system.DETACHED)
         with listener.accept()[0] as connection:
             return process, connection.makefile("rwb", buffering=0)
 

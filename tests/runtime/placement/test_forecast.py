@@ -47,6 +47,7 @@ def simulate(home, tmp_path, monkeypatch):
     return machine
 
 
+@pytest.mark.posix("simulates Linux's /sys")
 def test_the_drivers_say_what_gpus_there_are(simulate):
     def gpus(*machine):
         return [(gpu.kind, gpu.total_bytes / GIB) for gpu in simulate(*machine).gpus]
