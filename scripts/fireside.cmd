@@ -8,5 +8,5 @@ rem Stdin and stdout belong to the command. Under pyenv, python is a batch file,
 call %python% "%~dp0bootstrap.py" "%~1" <nul >&2
 if %errorlevel%==9009 echo error: fireside needs Python 3.11 or newer, and none is on the PATH>&2
 if not %errorlevel%==0 exit /b 1
-rem The failed jump ends this file first, or Ctrl-C would bring "Terminate batch job (Y/N)?".
-endlocal & goto :no-such-label 2>nul || "%~dp0..\.venv\Scripts\fireside.exe" %*
+endlocal
+"%~dp0..\.venv\Scripts\fireside.exe" %*

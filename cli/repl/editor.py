@@ -18,6 +18,7 @@ from prompt_toolkit.layout.processors import TabsProcessor
 from prompt_toolkit.styles import Style
 
 from fireside.cli.inputs.files import read_text
+from fireside.cli.terminal.output import note
 from fireside.cli.terminal.screen import format_status_bar
 from fireside.runtime.core import system
 from fireside.runtime.core.errors import FiresideError
@@ -130,5 +131,6 @@ def edit_in_editor(text: str) -> str:
         # Windows 11's Notepad may hand the file to a window that is already open, and exit.
         is_early = system.IS_WINDOWS and time.perf_counter() - started_at < HANDOVER_TIMEOUT_S
         if is_early and read_text(file) == text:
-            input("Save the file in the editor, then press Enter. ")
+            note("save the file in the editor, then press Enter")
+            input()
         return read_text(file).rstrip()

@@ -186,3 +186,5 @@ def test_the_checkouts_script_passes_on_its_arguments_input_and_status(home, tmp
     done = subprocess.run(line, shell=True, input="piped", capture_output=True, text=True)
     assert done.stderr.startswith("set-up ''\nerror: ") and "a b & c.gguf" in done.stderr
     assert (done.returncode, done.stdout) == (1, "")
+    version = subprocess.check_output(r"scripts\fireside --version", shell=True, text=True)
+    assert version.startswith("fireside ")

@@ -30,15 +30,11 @@ def simulate(home, tmp_path, monkeypatch):
     def machine(backend, ram, gpus):
         root = tmp_path / f"{backend}-{ram}-{gpus}"
         root.mkdir()
-        program = root / "nvidia-smi"
-        program.write_text("#!/bin/sh\n" + "".join(f"echo {size * 1024}\n" for size in gpus))
-        program.chmod(0o755)
         for number, size in enumerate([*gpus, 0.5]):
             folder = root / f"sys/class/drm/renderD{number}/device"
             folder.mkdir(parents=True)
             (folder / "mem_info_vram_total").write_text(f"{int(size * GIB)}\n")
         with monkeypatch.context() as patch:
-            patch.setenv("PATH", str(root))
             patch.setattr(hardware, "ROOT", root)
             patch.setattr(gpu_driver, "gpu_backend", lambda: backend)
             patch.setattr(hardware, "total_memory", lambda: ram * GIB)
