@@ -3,6 +3,7 @@
 import pytest
 
 from fireside.cli.models.choose import is_available
+from fireside.runtime.core import system
 from tests.conftest import FIRESIDE, fireside
 from tests.support.hub import Hub
 from tests.support.models import install, real_model
@@ -26,7 +27,7 @@ def test_a_first_chat_asks_until_it_gets_a_model_and_shows_the_pull(home, tmp_pa
             assert "━" not in terminal.text
 
 
-@pytest.mark.parametrize("key", ["\x03", "\x04"])
+@pytest.mark.parametrize("key", ["\x03", "\x1a\r" if system.IS_WINDOWS else "\x04"])
 def test_ctrl_c_or_eof_at_the_question_exits_with_130(home, key):
     with Terminal([FIRESIDE, "chat"]) as terminal:
         terminal.expect("Pull which")

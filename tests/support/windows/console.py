@@ -19,6 +19,8 @@ import win32console as api
 
 from fireside.cli.app import main
 
+VK_RETURN = 0x0D
+
 port, columns, lines = map(int, sys.argv[1:4])
 del sys.argv[1:4]
 connection = socket.create_connection(("127.0.0.1", port))
@@ -56,6 +58,8 @@ class Output(io.RawIOBase):
 def key_event(code_unit):
     event = api.PyINPUT_RECORDType(api.KEY_EVENT)
     event.KeyDown, event.RepeatCount, event.Char = True, 1, chr(code_unit)
+    # A read of a whole line ends at the key, and not at its character.
+    event.VirtualKeyCode = VK_RETURN if event.Char == "\r" else 0
     return event
 
 
