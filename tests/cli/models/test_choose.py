@@ -27,7 +27,8 @@ def test_a_first_chat_asks_until_it_gets_a_model_and_shows_the_pull(home, tmp_pa
             assert "━" not in terminal.text
 
 
-@pytest.mark.parametrize("key", ["\x03", "\x1a\r" if system.IS_WINDOWS else "\x04"])
+# On Windows only a real key's Ctrl-C ends the read of a line.
+@pytest.mark.parametrize("key", ["\x1a\r"] if system.IS_WINDOWS else ["\x03", "\x04"])
 def test_ctrl_c_or_eof_at_the_question_exits_with_130(home, key):
     with Terminal([FIRESIDE, "chat"]) as terminal:
         terminal.expect("Pull which")

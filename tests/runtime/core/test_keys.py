@@ -19,8 +19,8 @@ def test_each_purpose_has_one_private_key_however_many_ask_at_once(home):
 
 
 def test_the_first_version_of_the_file_opens(home):
-    keys.path().touch(0o600)
-    keys.path().write_text('{"version": 1, "keys": {"api": "stored"}}')
+    with atomic_write(keys.path()) as file:
+        file.write(b'{"version": 1, "keys": {"api": "stored"}}')
     keys.get_or_create("worker")
     assert keys.get_or_create("api") == "stored"
 
