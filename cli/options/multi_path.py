@@ -11,7 +11,7 @@ from fireside.runtime.core.errors import InvalidRequest
 
 FLAGS = ("-f", "--file", "-i", "--image")
 # One word with a slash or an extension.
-PATH = re.compile(r"\S*([/\\]\S*|\.[A-Za-z*]\w{0,9})")
+PATH = re.compile(rf"\S*([/{re.escape(os.sep)}]\S*|\.[A-Za-z*]\w{{0,9}})")
 
 # A file name with spaces. A prompt can match too, but then it ends in one of the attached files.
 DOCUMENT = re.compile(r"(\S+ +){1,5}(\S+\.(pdf|docx?|xlsx?|ods|csv|txt|md|png|jpe?g))", re.I)

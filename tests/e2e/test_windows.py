@@ -131,7 +131,7 @@ def test_no_engine_outlives_the_server(model):
     server = background_server()
     [engine] = engines(server.pid)
     # Both are the real Python, and not a venv's launcher of it.
-    assert engine.exe() == server.exe() == system.PYTHON != sys.executable
+    assert engine.cmdline()[0] == server.cmdline()[0] == system.PYTHON != sys.executable
     server.kill()
     engine.wait(60)
 
@@ -182,7 +182,7 @@ def test_the_checkouts_script_passes_on_its_arguments_input_and_status(home, tmp
     (scripts / "bootstrap.py").write_text("import sys; print('set-up', repr(sys.stdin.read()))")
     (tmp_path / ".venv/Scripts").mkdir(parents=True)
     shutil.copy(FIRESIDE, tmp_path / ".venv/Scripts")
-    line = r'scripts\fireside chat "a b & c.gguf" Hi'
+    line = r'scripts\fireside show "a b & c.gguf"'
     done = subprocess.run(line, shell=True, input="piped", capture_output=True, text=True)
     assert done.stderr.startswith("set-up ''\nerror: ") and "a b & c.gguf" in done.stderr
     assert (done.returncode, done.stdout) == (1, "")
