@@ -7,7 +7,7 @@ from pathlib import Path
 
 from fireside.cli.models.names import ensure_model, find_model
 from fireside.cli.terminal.output import note, report
-from fireside.runtime.core import config
+from fireside.runtime.core import config, waiting
 from fireside.runtime.core.errors import FiresideError, InvalidRequest, NotFound
 from fireside.runtime.core.model_name import ModelName
 from fireside.runtime.core.paths import cache_dir
@@ -53,7 +53,7 @@ def _ask_for_first_model() -> str:
         # typer's prompt would turn Ctrl-C into a failure.
         try:
             print("\nPull which (a number or any name) [1]: ", end="", file=sys.stderr, flush=True)
-            answer = input().strip() or "1"
+            answer = waiting.read_line().strip() or "1"
         except (EOFError, KeyboardInterrupt):
             print(file=sys.stderr)
             raise KeyboardInterrupt from None

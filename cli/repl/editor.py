@@ -20,7 +20,7 @@ from prompt_toolkit.styles import Style
 from fireside.cli.inputs.files import read_text
 from fireside.cli.terminal.output import note
 from fireside.cli.terminal.screen import format_status_bar
-from fireside.runtime.core import system
+from fireside.runtime.core import system, waiting
 from fireside.runtime.core.errors import FiresideError
 
 QUOTES = '"""'
@@ -132,5 +132,5 @@ def edit_in_editor(text: str) -> str:
         is_early = system.IS_WINDOWS and time.perf_counter() - started_at < HANDOVER_TIMEOUT_S
         if is_early and read_text(file) == text:
             note("save the file in the editor, then press Enter")
-            input()
+            waiting.read_line()
         return read_text(file).rstrip()

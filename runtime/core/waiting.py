@@ -1,8 +1,14 @@
-"""Waits that Ctrl-C can end. On Windows it interrupts no wait on a lock or a socket."""
+"""Waits that Ctrl-C can end.
+
+On Windows it interrupts no wait on a lock or a socket. On any system, one that arrives just before
+a blocking call is handled only after that call.
+"""
 
 import math
 import time
 from typing import TYPE_CHECKING, TypeVar
+
+from fireside.runtime.core import system
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
@@ -32,3 +38,10 @@ def get(queue: "Queue[T]") -> T:
             return queue.get(timeout=INTERRUPT_INTERVAL_S)
         except Empty:
             pass
+
+
+def read_line() -> str:
+    """Return the next line that is typed at the terminal, or raise EOFError."""
+    while not system.wait_for_stdin(INTERRUPT_INTERVAL_S):
+        pass
+    return input()

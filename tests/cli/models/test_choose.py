@@ -1,5 +1,8 @@
 """Which model a chat uses when the command line names none."""
 
+import os
+import sys
+
 import pytest
 
 from fireside.cli.models.choose import is_available
@@ -34,6 +37,28 @@ def test_ctrl_c_or_eof_at_the_question_exits_with_130(home, key):
         terminal.expect("Pull which")
         terminal.type(key)
         assert (terminal.wait(), terminal.screen.cursor.x) == (130, 0)
+
+
+# Marks a Ctrl-C as pending but interrupts no system call, like one that arrives just before a read.
+CHAT_WITH_PENDING_INTERRUPT = """
+import _thread, os, threading
+from fireside.cli.app import main
+def interrupt():
+    open(os.environ["TRIGGER"]).close()
+    _thread.interrupt_main()
+threading.Thread(target=interrupt, daemon=True).start()
+main()
+"""
+
+
+@pytest.mark.posix("needs a named pipe, and Windows reads a line in one call")
+def test_ctrl_c_just_before_the_question_is_read_does_not_wait_for_enter(home, tmp_path):
+    os.mkfifo(trigger := tmp_path / "trigger")
+    command = [sys.executable, "-c", CHAT_WITH_PENDING_INTERRUPT, "chat"]
+    with Terminal(command, env={"TRIGGER": str(trigger)}) as terminal:
+        terminal.expect("Pull which")
+        trigger.write_text("")
+        assert terminal.process.wait(60) == 130
 
 
 def test_a_file_counts_as_a_model_only_if_it_is_a_gguf_file(home, tmp_path, monkeypatch):
