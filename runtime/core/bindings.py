@@ -18,7 +18,12 @@ REQUIREMENT = f"{PACKAGE}=={VERSION}"
 DIST_NAME = f"llama_cpp_python-{VERSION}"
 SDIST_SHA256 = "0570c9736b5e2a239b651da18687238eeba7fc2369dcdfd8cbb009dc1321e23f"
 LIBRARY_FOLDER = "llama_cpp/lib"
-ENV_VAR = "FIRESIDE_ENGINE"
+ENV_VAR, KERNELS_ENV_VAR = "FIRESIDE_ENGINE", "FIRESIDE_KERNELS"
+
+
+def kernels_setting() -> str:
+    """Return the user's choice of CPU kernels: "on", "off", or an instruction set."""
+    return os.environ.get(KERNELS_ENV_VAR, "").strip().lower() or "on"
 
 
 def install_root() -> Path:

@@ -1,9 +1,8 @@
 """Work out at load how fast a model should run, and what in its set-up could hold it back."""
 
-import os
 from collections.abc import Iterator
 
-from fireside.runtime.core import hardware
+from fireside.runtime.core import bindings, hardware
 from fireside.runtime.core.settings import LoadOptions
 from fireside.runtime.engine.scheduling.slowdown import SlowdownMonitor
 from fireside.runtime.ipc.messages import Load
@@ -101,8 +100,9 @@ def _slow_cpu_kernels(
     if status.instructions or build.is_zig_running():
         return
     could_run_ours = bool(build.supported_instruction_sets()) and not (plan.devices or status.hint)
-    if could_run_ours and os.environ.get(build.ENV_VARIABLE, "").strip().lower() == "off":
-        name, text = "kernels", f"{build.ENV_VARIABLE} is off. Unset it, and run `fireside stop`"
+    if could_run_ours and bindings.kernels_setting() == "off":
+        name = "kernels"
+        text = f"{bindings.KERNELS_ENV_VAR} is off. Unset it, and run `fireside stop`"
     elif could_run_ours:
         name = "kernels"
         text = "it loaded before fireside's kernels were built. Run `fireside setup`"

@@ -21,7 +21,6 @@ BINDINGS = "llama-cpp-python"
 BINDINGS_VERSION, GGML_VERSION = "0.3.38", "1.0.0"
 FLAGS = ["-std=c++17", "-O2", "-ffp-contract=fast", "-pthread"]
 SHARED_LIBRARY_FLAGS = ["-shared", "-fPIC", "-fvisibility=hidden"]
-ENV_VARIABLE = "FIRESIDE_KERNELS"
 # As in the names of ggml's libraries.
 GPU_BACKENDS = ["cuda", "hip", "vulkan"]
 
@@ -203,15 +202,15 @@ def file_name(instructions: str, extra_flags: tuple[str, ...] = ()) -> str:
 
 def _candidates() -> list[KernelBuild]:
     """List the builds that may run here, best first, whether or not they exist."""
-    setting = os.environ.get(ENV_VARIABLE, "").strip().lower()
+    setting = bindings.kernels_setting()
     if setting == "off":
-        raise KernelsUnavailable(f"{ENV_VARIABLE} is off")
+        raise KernelsUnavailable(f"{bindings.KERNELS_ENV_VAR} is off")
     if not system.IS_LINUX:
         raise KernelsUnavailable("fireside's are for Linux only")
     choices = supported_instruction_sets()
-    if setting not in ("", "on", *choices):
+    if setting not in ("on", *choices):
         raise KernelsUnavailable(
-            f"{ENV_VARIABLE} is {setting!r}, which is no instruction set of this machine's",
+            f"{bindings.KERNELS_ENV_VAR} is {setting!r}, no instruction set of this machine's",
             f"unset it, or set it to one of: {', '.join(['off', *choices])}",
         )
     if not choices:

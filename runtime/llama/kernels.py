@@ -14,7 +14,7 @@ import llama_cpp
 import numpy as np
 from numpy.typing import NDArray
 
-from fireside.runtime.core import hardware
+from fireside.runtime.core import bindings, hardware
 from fireside.runtime.kernels import build
 from fireside.runtime.kernels.build import KernelStatus, KernelsUnavailable
 from fireside.runtime.llama.graph import Graph, call, quantize_rows
@@ -76,7 +76,7 @@ def _plug_in_with_self_test(built: build.KernelBuild) -> None:
             plugin.unplug()
             raise KernelsUnavailable(
                 f"fireside's for {built.instructions} disagree with them on {name}",
-                f"please report this; {build.ENV_VARIABLE}=off ends this warning",
+                f"please report this; {bindings.KERNELS_ENV_VAR}=off ends this warning",
             )
 
 

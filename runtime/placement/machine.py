@@ -2,12 +2,11 @@
 
 import functools
 import math
-import os
 import platform
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from fireside.runtime.core import gpu_driver, hardware, system
+from fireside.runtime.core import bindings, gpu_driver, hardware, system
 from fireside.runtime.placement import speed_cache
 from fireside.runtime.placement.bandwidth import cpu_speed
 from fireside.runtime.placement.sizes import Device, DeviceKind, Ram, usable_gpu_bytes
@@ -34,7 +33,7 @@ def this_machine() -> Machine:
     ram_bytes, backend = hardware.total_memory(), gpu_driver.gpu_backend()
     ram = Ram(int(ram_bytes * (1 - SYSTEM_RAM_FRACTION)), ram_bytes)
     is_x86_linux = system.IS_LINUX and platform.machine() == "x86_64"
-    packs_weights = is_x86_linux and os.environ.get("FIRESIDE_KERNELS") != "off"
+    packs_weights = is_x86_linux and bindings.kernels_setting() != "off"
     cpu, measured = cpu_speed(has_our_kernels=packs_weights), speed_cache.read()
     gpus = _gpus(backend, ram_bytes, [each.gpu for each in measured.values() if each.gpu])
     speeds = {

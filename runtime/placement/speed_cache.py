@@ -1,6 +1,5 @@
 """The measured speeds of this machine's devices, kept in the cache folder."""
 
-import os
 import time
 from contextlib import suppress
 from hashlib import blake2s
@@ -106,7 +105,7 @@ def _path() -> Path:
         hardware.num_cores(),
         round(hardware.total_memory() / 2**30),
         str(bindings.find()),
-        os.environ.get("FIRESIDE_KERNELS", ""),
+        bindings.kernels_setting(),
     ]
     digest = blake2s(ascii(identity).encode(), digest_size=6).hexdigest()
     return cache_dir() / "speed" / f"{digest}.json"

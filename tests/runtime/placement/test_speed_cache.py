@@ -112,3 +112,10 @@ def test_a_timing_is_of_the_gpu_of_that_kind_and_size(next_results, monkeypatch)
     assert machine().speeds.keys() == {"CPU", "GPU1"}
     monkeypatch.setattr(gpu_driver, "vram_sizes_bytes", list)
     assert [gpu.kind for gpu in machine().gpus] == ["discrete"] and "GPU0" in machine().speeds
+
+
+@pytest.mark.parametrize("setting", ["off", "OFF", " Off "])
+def test_kernels_that_are_off_in_any_case_pack_no_weights(next_results, monkeypatch, setting):
+    next_results.append((20, False))
+    monkeypatch.setenv("FIRESIDE_KERNELS", setting)
+    assert not machine().packs_weights
