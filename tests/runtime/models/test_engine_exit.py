@@ -79,7 +79,8 @@ def test_a_head_that_its_model_cannot_serve_is_left_out_with_a_warning(hub, tmp_
         random_model(stored.path, "gemma3")
     else:
         with_layers(stored.head, [1, 2, 30])
-    chat = fireside("chat", "a/m", "hi", "--max-tokens", 20)
+    # Greedy, since a random model that samples may end its turn at once.
+    chat = fireside("chat", "a/m", "hello", "--max-tokens", 20, "--temperature", 0)
     assert chat.returncode == 0 and "warning: the draft head is not used" in chat.stderr
     assert ("is no draft head for" in chat.stderr) == (misfit == "architecture")
 
