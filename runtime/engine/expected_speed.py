@@ -41,7 +41,7 @@ def build_monitor(load: Load, header: Header, plan: Plan) -> SlowdownMonitor | N
     if plan.paged or len(used) < len(plan.devices):
         return None
     speeds = {gpu.name: speed for gpu in used if (speed := device_speed(load, gpu))}
-    if uses_cpu := plan.shares[-1].layers or plan.cpu_expert_layers:
+    if plan.uses_cpu:
         # Timing the CPU would add seconds to the load, and RAM's bandwidth predicts it as well.
         speeds[CPU] = cpu_speed(has_our_kernels=bool(kernels.plug_in().instructions)).speed
     if not (expected_s := step_seconds(weights, plan, speeds)):
@@ -52,7 +52,7 @@ def build_monitor(load: Load, header: Header, plan: Plan) -> SlowdownMonitor | N
         return next((g.name for g in in_use if g.kind == "discrete" and not g.usable_bytes), None)
 
     suspects = [*_unused_gpu(load.options, footprint, gpus, speeds, expected_s)]
-    if uses_cpu:
+    if plan.uses_cpu:
         suspects += _slow_cpu_kernels(weights, plan, speeds)
     diagnosis = Diagnosis(load.public_name, plan, expected_s, suspects, find_full_gpu)
     kv_bytes_per_cell = max(1.0, footprint.token * forecast.KB)

@@ -39,6 +39,11 @@ class Plan(Struct, frozen=True):
     # Whether the weights outgrow free memory, and must stay mapped from their file.
     paged: bool = False
 
+    @property
+    def uses_cpu(self) -> bool:
+        """Whether the CPU runs any layer, or any layer's experts."""
+        return bool(self.shares[-1].layers or self.cpu_expert_layers)
+
     def with_ctx(self, ctx: int) -> "Plan":
         """Return a copy with this context length, and a KV cache of just that size."""
         return structs.replace(self, ctx=ctx, kv_cells=ctx)

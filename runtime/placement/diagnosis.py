@@ -77,7 +77,7 @@ class Diagnosis:
     def _causes(self, run: SlowRun) -> Iterator[Cause]:
         """Yield what may explain the run, the likeliest first."""
         threads, cores = self.plan.threads, hardware.num_cores()
-        uses_cpu = bool(self.plan.shares[-1].layers or self.plan.cpu_expert_layers)
+        uses_cpu = self.plan.uses_cpu
         if uses_cpu and _is_paging(run):
             text = (
                 "RAM is full, so its weights are read from disk. Close other programs, "

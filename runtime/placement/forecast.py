@@ -77,7 +77,7 @@ def fit_of(plan: Plan | None) -> Fit:
         return "no"
     if not plan.devices:
         return "cpu"
-    return "partly" if plan.shares[-1].layers or plan.cpu_expert_layers else "gpu"
+    return "partly" if plan.uses_cpu else "gpu"
 
 
 def footprint_of(header: Header) -> Footprint | None:
