@@ -19,9 +19,10 @@ from numpy.typing import NDArray
 from fireside.runtime.llama import devices
 from fireside.runtime.llama.graph import quantize_rows
 from fireside.runtime.llama.library import device_by_name, view
+from fireside.runtime.llama.synthetic import VOCAB_SIZE, Shape, open_writer
 
 # DIM is the hidden size, the feed-forward size and the size of the vocabulary.
-DIM, NUM_HEADS, PROMPT_TOKENS = 256, 4, 32
+DIM, NUM_HEADS, PROMPT_TOKENS = VOCAB_SIZE, 4, 32
 # The relative error allowed. Each device rounds activations in its own way.
 TOLERANCE = 0.1
 Quant = gguf.GGMLQuantizationType
@@ -50,15 +51,7 @@ MATRICES = {
 
 
 def write_model(path: Path) -> None:
-    writer = gguf.GGUFWriter(path, "llama")
-    writer.add_tokenizer_model("none")
-    writer.add_vocab_size(DIM)
-    writer.add_context_length(256)
-    writer.add_block_count(NUM_BLOCKS)
-    writer.add_embedding_length(DIM)
-    writer.add_feed_forward_length(DIM)
-    writer.add_head_count(NUM_HEADS)
-    writer.add_layer_norm_rms_eps(1e-6)
+    writer = open_writer(path, Shape(NUM_BLOCKS, DIM, DIM, NUM_HEADS, NUM_HEADS))
     rng = np.random.default_rng(0)
     for name, quant in MATRICES.items():
         weights = rng.standard_normal((DIM, DIM), np.float32) / np.float32(DIM**0.5)

@@ -19,7 +19,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import NamedTuple
 
 import llama_cpp
 import msgspec
@@ -32,24 +31,16 @@ from fireside.runtime.llama import devices, kernels
 from fireside.runtime.llama.backend import Feed
 from fireside.runtime.llama.context import Context
 from fireside.runtime.llama.model import Model
+from fireside.runtime.llama.synthetic import VOCAB_SIZE, Shape, open_writer
 from fireside.runtime.placement import speed_cache
 from fireside.runtime.placement.contention import ContentionMeter
 from fireside.runtime.placement.sizes import Device
 from fireside.runtime.placement.speed import CPU, DeviceSpeed, competes_with_cpu
 from fireside.runtime.placement.speed_cache import Measurement
 
-
-class Shape(NamedTuple):
-    num_layers: int
-    hidden_size: int
-    ffn_size: int
-    num_heads: int
-    num_kv_heads: int
-
-
 # The wide one takes 326 MB, which outgrows the cache of a GPU or of a desktop's processor.
 NARROW, WIDE = Shape(32, 512, 1536, 8, 2), Shape(3, 4096, 12288, 32, 8)
-VOCAB_SIZE, PREFILL_TOKENS = 256, 64
+PREFILL_TOKENS = 64
 # The two models, and their copies in the layout of the CPU's kernels.
 NEEDED_BYTES = 800 * 10**6
 DURATION_S = 0.4
@@ -212,16 +203,7 @@ def _write_model(path: Path, shape: Shape) -> int:
     for layer in range(shape.num_layers):
         tensors |= {f"blk.{layer}.{name}": dimensions for name, dimensions in block.items()}
 
-    writer = gguf.GGUFWriter(path, "llama")
-    writer.add_tokenizer_model("none")
-    writer.add_vocab_size(VOCAB_SIZE)
-    writer.add_context_length(256)
-    writer.add_block_count(shape.num_layers)
-    writer.add_embedding_length(hidden)
-    writer.add_feed_forward_length(ffn)
-    writer.add_head_count(shape.num_heads)
-    writer.add_head_count_kv(shape.num_kv_heads)
-    writer.add_layer_norm_rms_eps(1e-6)
+    writer = open_writer(path, shape)
     total_bytes = 0
     for name, dimensions in tensors.items():
         kind = gguf.GGMLQuantizationType["Q4_K" if len(dimensions) > 1 else "F32"]
