@@ -133,35 +133,39 @@ class Installer:
     ) -> tuple[Candidate, Path, BindingsReport]:
         # The backends of which a variant has had no wheel. Only the first is worth a warning.
         lacking_wheel = set()
+        native = Candidate("compiled", backend)
         while True:
             candidate, *remaining = remaining
             try:
-                folder = self.prepare(candidate)
-                self.context.progress("Preparing the CPU kernels")
-                report = probe.report(folder, "--retry")
-                native = Candidate("compiled", backend)
-                is_fallback = candidate.backend != backend and native in remaining
-                if not (is_fallback and _misses_card(backend, report)):
-                    return candidate, folder, report
-                self.context.notify(f"{candidate} finds only an integrated GPU; trying {native}")
-                remaining.remove(native)
-                remaining = [native, candidate, *remaining]
+                folder, report = self._prepare_and_probe(candidate)
+            except FiresideError as failure:
+                remaining = [each for each in remaining if self._may_work(each, candidate, failure)]
+                message = f"{candidate} cannot be used: {failure.message}"
+                if not remaining:
+                    hint = ", then ".join(filter(None, [failure.hint, "run this again"]))
+                    raise EngineError(message, hint) from None
+                if isinstance(failure, index.NoWheel):
+                    if candidate.backend in lacking_wheel:
+                        continue
+                    lacking_wheel.add(candidate.backend)
+                self.context.notify("; ".join(filter(None, [message, failure.hint])), warning=True)
                 continue
-            except FiresideError as error:
-                failure = error
-            except OSError as error:
-                error_type = WouldRecur if error.errno == errno.ENOSPC else EngineError
-                failure = error_type(error.strerror or str(error), f"check {self.context.root}")
-            remaining = [each for each in remaining if self._may_work(each, candidate, failure)]
-            message = f"{candidate} cannot be used: {failure.message}"
-            if not remaining:
-                hint = ", then ".join(filter(None, [failure.hint, "run this again"]))
-                raise EngineError(message, hint)
-            if isinstance(failure, index.NoWheel):
-                if candidate.backend in lacking_wheel:
-                    continue
-                lacking_wheel.add(candidate.backend)
-            self.context.notify("; ".join(filter(None, [message, failure.hint])), warning=True)
+            is_fallback = candidate.backend != backend and native in remaining
+            if not (is_fallback and _misses_card(backend, report)):
+                return candidate, folder, report
+            self.context.notify(f"{candidate} finds only an integrated GPU; trying {native}")
+            remaining.remove(native)
+            remaining = [native, candidate, *remaining]
+
+    def _prepare_and_probe(self, candidate: Candidate) -> tuple[Path, BindingsReport]:
+        """Return a working build's folder and what it supports. Any failure is a FiresideError."""
+        try:
+            folder = self.prepare(candidate)
+            self.context.progress("Preparing the CPU kernels")
+            return folder, probe.report(folder, "--retry")
+        except OSError as error:
+            error_type = WouldRecur if error.errno == errno.ENOSPC else EngineError
+            raise error_type(error.strerror or str(error), f"check {self.context.root}") from None
 
     def _may_work(self, candidate: Candidate, failed: Candidate, failure: FiresideError) -> bool:
         """Whether a candidate is still worth trying, after another has failed."""
