@@ -5,6 +5,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+from fireside.cli.inputs.compose import stdin_is_terminal
 from fireside.cli.models.names import ensure_model, find_model
 from fireside.cli.terminal.output import note, report
 from fireside.runtime.core import config, waiting
@@ -39,7 +40,7 @@ def _ask_for_first_model() -> str:
 
     suggested = suggest_models(gpu_memory)
     names = list(suggested)
-    if not (sys.stdin.isatty() and sys.stderr.isatty()):
+    if not (stdin_is_terminal() and sys.stderr.isatty()):
         raise NotFound(
             "no model is stored yet",
             f"run `fireside pull {names[0]}`; these fit this machine: {', '.join(names)}",

@@ -15,6 +15,7 @@ from prompt_toolkit.layout.processors import BeforeInput
 from prompt_toolkit.output import create_output
 
 from fireside.cli.history import chats
+from fireside.cli.inputs.compose import stdin_is_terminal
 from fireside.cli.terminal.output import table
 from fireside.runtime.core.errors import InvalidRequest
 
@@ -23,7 +24,7 @@ MAX_ROWS = 12
 
 def pick_chat(search: str = "") -> chats.Chat | None:
     """Let the user choose a chat. Return None if they leave the list."""
-    if not (sys.stdin and sys.stdin.isatty() and sys.stderr.isatty()):
+    if not (stdin_is_terminal() and sys.stderr.isatty()):
         raise InvalidRequest(
             "--resume needs a chat's id when there is no terminal to choose on",
             "list them with `fireside history`, or take the last with -c",
