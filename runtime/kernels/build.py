@@ -16,7 +16,6 @@ from fireside.runtime.core.hardware import processor_features
 from fireside.templates.events import Notice
 
 SOURCES = Path(__file__).parent
-BINDINGS = "llama-cpp-python"
 # The versions of the bindings, and of their ggml, that ggml_private.h describes.
 BINDINGS_VERSION, GGML_VERSION = "0.3.38", "1.0.0"
 FLAGS = ["-std=c++17", "-O2", "-ffp-contract=fast", "-pthread"]
@@ -101,7 +100,7 @@ def ensure_built(*, retry: bool = False) -> KernelBuild:
     import importlib.metadata
 
     builds = _candidates()
-    check_version(importlib.metadata.version(BINDINGS), BINDINGS_VERSION)
+    check_version(importlib.metadata.version(bindings.PACKAGE), BINDINGS_VERSION)
     # An older compiler may not know the newest instructions.
     for each in builds:
         if not each.path.exists() and shutil.which("c++"):
@@ -210,7 +209,8 @@ def _candidates() -> list[KernelBuild]:
     choices = supported_instruction_sets()
     if setting not in ("on", *choices):
         raise KernelsUnavailable(
-            f"{bindings.KERNELS_ENV_VAR} is {setting!r}, no instruction set of this machine's",
+            f"{bindings.KERNELS_ENV_VAR} is {setting!r}, "
+            "which is no instruction set of this machine's",
             f"unset it, or set it to one of: {', '.join(['off', *choices])}",
         )
     if not choices:
