@@ -9,8 +9,7 @@
 #include <cstdlib>
 #include <thread>
 
-#include "attention.h"
-#include "product.h"
+#include "operations.h"
 
 namespace fireside {
 namespace {
@@ -21,22 +20,6 @@ ggml_backend_buffer_type buffer_type;
 int packing_threads = 1;
 // A tensor's `extra` is this while it is packed, and otherwise null.
 void *const PACKED = &buffer_type;
-
-// Presents one of our operations to ggml.
-template <class Operation>
-struct Traits : ggml::cpu::tensor_traits {
-    bool work_size(int threads, const ggml_tensor *op, size_t &size) override {
-        Workspace space;
-        Operation(op, threads, space);
-        size = space.size();
-        return true;
-    }
-    bool compute_forward(ggml_compute_params *thread, ggml_tensor *op) override {
-        Workspace space(thread->wdata);
-        Operation(op, thread->nth, space).compute(*thread);
-        return true;
-    }
-};
 
 bool is_ours(const ggml_tensor *tensor) {
     return tensor && tensor->buffer && tensor->buffer->buft == &buffer_type;
@@ -175,13 +158,8 @@ struct Hooks : ggml::cpu::extra_buffer_type {
     }
 
     ggml::cpu::tensor_traits *get_tensor_traits(const ggml_tensor *op) override {
-        if (is_our_product(op) && op->src[0]->extra)
-            return &product;
-        return Attention::supports(op) ? &attention : nullptr;
+        return is_our_product(op) && op->src[0]->extra ? &traits<Product> : traits_of(op);
     }
-
-    Traits<Product> product;
-    Traits<Attention> attention;
 } hooks;
 
 } // namespace
