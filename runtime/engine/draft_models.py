@@ -31,13 +31,15 @@ def find_head(load: Load, header: Header) -> Path | None:
     return Path(load.head) if load.head else None
 
 
-def load_head(path: Path, model: Model, context: Context, plan: Plan) -> Head:
-    """Load a draft head that has passed a dry run. `path` may be the model's own file."""
-    # Only an MTP head shares its model's file, whose header is slow to read again.
-    kind = "mtp" if path == model.path else read_header(path).head_kind
-    assert kind
+def load_head(
+    path: Path, model: Model, context: Context, plan: Plan, header: Header | None = None
+) -> Head:
+    """Load a draft head that has passed a dry run. `path` may be the model's own file.
+
+    `header` is that file's, if it is at hand: a large vocabulary makes it slow to read again.
+    """
     weights = model if path == model.path else Model(path, single_device_plan(plan))
-    context.head = Head(kind, weights, context.pointer, plan)
+    context.head = Head(header or read_header(path), weights, context.pointer, plan)
     return context.head
 
 

@@ -87,8 +87,9 @@ class LoadedModel:
     ) -> DraftModel | None:
         draft = load.options.draft
         if self._head and self.plan.use_draft_head:
+            header = self.header if self._head == self._model.path else None
             try:
-                return draft_models.load_head(self._head, self._model, context, self.plan)
+                return draft_models.load_head(self._head, self._model, context, self.plan, header)
             except FiresideError as error:
                 if draft:
                     raise

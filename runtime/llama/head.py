@@ -10,6 +10,7 @@ takes its own token and its own hidden state. Three kinds differ from there:
 | eagle3 | Three layers', which its encoder fuses | Its own, one position behind |
 
 The hidden states wait in a backlog until a draft is needed, so an unused head costs little.
+On a CPU, an mtp head's output layer is replaced by a `Shortlist`.
 """
 
 import ctypes
@@ -36,7 +37,8 @@ from fireside.runtime.llama.context_ops import (
 from fireside.runtime.llama.gpu_top_k import LogitsReader
 from fireside.runtime.llama.library import view
 from fireside.runtime.llama.model import Model, vocabulary_size
-from fireside.runtime.store.header import HeadKind
+from fireside.runtime.llama.shortlist import Shortlist, uses_shortlist
+from fireside.runtime.store.header import Header
 
 Hidden = NDArray[np.float32]
 
@@ -82,15 +84,16 @@ class _Input(NamedTuple):
 class Head:
     """A `DraftModel`. Its slots mirror the model's, whose `Context` tells it of every change."""
 
-    def __init__(self, kind: HeadKind, weights: Model, target: Any, plan: Plan) -> None:
-        """`target` is the model's native context. `weights` may be that model's own."""
+    def __init__(self, header: Header, weights: Model, target: Any, plan: Plan) -> None:
+        """`target` is the model's native context. `header` and `weights` may be the model's own."""
         model: Any = llama_cpp.llama_get_model(target)
         if vocabulary_size(weights.pointer) != vocabulary_size(model):
             raise EngineError(
                 f"{weights.name} has another vocabulary than the model",
                 "use the head that was published with this model",
             )
-        self._kind, self._target = kind, target
+        self._kind = kind = header.head_kind
+        self._target = target
         self.pointer = open_context(weights, plan, head=kind, target=target)
         self._logits = LogitsReader(self.pointer, plan.num_slots)
         self._memory: Any = llama_cpp.llama_get_memory(self.pointer)
@@ -124,6 +127,11 @@ class Head:
         # By slot, the last input of the current draft, with the head's hidden state for it.
         self._last_drafted: dict[int, _Input] = {}
 
+        self._shortlist = Shortlist(header, plan) if uses_shortlist(header, plan) else None
+        # For each of the model's rows in the last step, its slot and the position that it predicts.
+        self._target_rows: list[tuple[int, int]] = []
+        self._vocab_size = vocabulary_size(model)
+
     def clear_slot(self, slot: int) -> None:
         """Do nothing, since the head holds only what the model's slot does."""
 
@@ -142,6 +150,8 @@ class Head:
         }
 
     def predict(self, tokens_by_slot: TokensBySlot) -> Rows | None:
+        if self._shortlist:
+            self._update_shortlist(self._shortlist, tokens_by_slot)
         return self._catch_up({slot: [tokens[-1]] for slot, tokens in tokens_by_slot.items()})
 
     def extend(self, tokens: dict[int, int]) -> Rows | None:
@@ -155,12 +165,18 @@ class Head:
 
     def before_step(self, feeds: Sequence[Feed]) -> None:
         """Work off long backlogs now, and not after the step, which a first token waits for."""
+        self._target_rows = []
         self._flush(
             feed.slot for feed in feeds if len(self._backlogs[feed.slot].tokens) >= FLUSH_TOKENS
         )
 
     def after_step(self, feeds: Sequence[Feed]) -> None:
         """Take the hidden states of the step that the model has just run."""
+        self._target_rows = [
+            (feed.slot, feed.position + len(feed.tokens) - back)
+            for feed in feeds
+            for back in reversed(range(feed.num_outputs))
+        ]
         counts = [len(feed.tokens) if self._has_kv_cache else feed.num_outputs for feed in feeds]
         hiddens = self._target_hidden_states(sum(counts))
         for feed, count in zip(feeds, counts, strict=True):
@@ -176,10 +192,13 @@ class Head:
 
     def skip_image(self, slot: int, length: int) -> None:
         """Follow the model past an image, which the head does not see, to `length` positions."""
+        self._target_rows = []
         self._flush([slot])
         self._backlogs[slot] = _Backlog(length, [], [self._zero_hidden])
 
     def truncate(self, slot: int, length: int) -> None:
+        if self._shortlist:
+            self._shortlist.truncate(slot, length)
         backlog = self._backlogs[slot]
         if length and length >= backlog.start:
             kept = length - backlog.start
@@ -224,7 +243,18 @@ class Head:
     def close(self) -> None:
         llama_cpp.llama_batch_ext_free(self._batch)
         self._logits.close()
+        if self._shortlist:
+            self._shortlist.close()
         llama_cpp.llama_free(self.pointer)
+
+    def _update_shortlist(self, shortlist: Shortlist, tokens_by_slot: TokensBySlot) -> None:
+        """Add each sequence's new tokens, and the candidates from which its newest was sampled."""
+        for slot, tokens in tokens_by_slot.items():
+            shortlist.add_sequence(slot, tokens)
+            if (newest := (slot, len(tokens) - 1)) in self._target_rows:
+                shape = len(self._target_rows), self._vocab_size
+                rows = view(llama_cpp.llama_get_logits(self._target), *shape)
+                shortlist.add_candidates(slot, rows[self._target_rows.index(newest)])
 
     def _target_hidden_states(self, count: int) -> Hidden:
         if not count:
@@ -307,17 +337,20 @@ class Head:
         for index, entry in enumerate(inputs):
             llama_cpp.llama_batch_ext_add_token(self._batch, entry.slot, entry.token)
             set_hidden(self._batch, index, _as_llama_embd(entry.hidden))
-            self._set_position(index, entry.position, entry.output)
+            self._set_position(index, entry.position, entry.output and not self._shortlist)
         decode = llama_cpp.LLAMA_PROCESS_TYPE_DECODE
         step = functools.partial(llama_cpp.llama_process, self.pointer, decode, self._batch)
         outputs = [entry for entry in inputs if entry.output]
-        logits = self._logits.run(step, len(outputs), TOP_TWO)
-        if outputs and logits is not None:
-            hiddens = self._head_hidden_states(len(inputs))[-len(outputs) :]
-            self._last_drafted = {
-                entry.slot: entry._replace(hidden=hidden)
-                for entry, hidden in zip(outputs, hiddens, strict=True)
-            }
+        logits = self._logits.run(step, 0 if self._shortlist else len(outputs), TOP_TWO)
+        if not outputs or logits is None:
+            return logits
+        hiddens = self._head_hidden_states(len(inputs))[-len(outputs) :]
+        self._last_drafted = {
+            entry.slot: entry._replace(hidden=hidden)
+            for entry, hidden in zip(outputs, hiddens, strict=True)
+        }
+        if self._shortlist:
+            return self._shortlist.top_two(dict(zip(self._last_drafted, hiddens, strict=True)))
         return logits
 
     def _set_position(self, index: int, position: int, output: bool) -> None:
