@@ -16,6 +16,7 @@ from fireside.runtime.llama.gpu_top_k import top_k_bytes
 from fireside.runtime.llama.head import FLUSH_TOKENS
 from fireside.runtime.llama.library import capture_log
 from fireside.runtime.llama.model import Model
+from fireside.runtime.llama.shortlist import shortlist_bytes
 from fireside.runtime.placement.sizes import ContextCost, SlotCost, Weights
 from fireside.runtime.placement.weights import is_head_tensor, weight_sizes
 from fireside.runtime.store.header import Header, read_header
@@ -127,7 +128,7 @@ class DryRunModel(contextlib.ExitStack):
         header = self._head_header
         _, log = _open_logged(stack, self._head, plan, head=header.head_kind, target=target)
         logged = parse_context_cost(log)
-        head_bytes = logged.compute_bytes
+        head_bytes = logged.compute_bytes + shortlist_bytes(header, plan)
         # Gemma's head logs the model's KV cache, which it only reads.
         if header.head_kind != "assistant":
             head_bytes += logged.kv_bytes
