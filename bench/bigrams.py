@@ -2,6 +2,10 @@
 
 Like prose, its text does not repeat. Its draft head predicts the likelier
 successor, and so is right about 75% of the time, and always when sampling is greedy.
+
+Like a trained model, it mostly says words from the start of its vocabulary. One word in 14 is a
+rare one, which a head's shortlist is unlikely to hold. That is the rate at which a shortlist lacks
+the next token of SmolLM3's Russian. In its English and its code, the rate is under one in 60.
 """
 
 import math
@@ -20,6 +24,9 @@ TOP_LOGIT = 24.0
 SECOND_LOGIT = TOP_LOGIT - SAMPLING["temperature"] * math.log(3)
 # Successors start after the reserved tokens and the bare space.
 FIRST_WORD = len(RESERVED_TOKENS) + 1
+# It uses every word before this token, and of the others just enough for `RARE_FRACTION` of its text.
+FIRST_RARE_WORD = 16384
+RARE_FRACTION = 1 / 14
 
 
 def write(shape: ModelShape, path: Path) -> Path:
@@ -33,10 +40,9 @@ def write(shape: ModelShape, path: Path) -> Path:
     num_pairs = _num_pairs(vocab_size)
     codes = np.random.default_rng(0).integers(0, 2, (num_pairs, width), np.int8) * 2 - 1
     output = np.zeros((vocab_size, width), np.float16)
-    output[FIRST_WORD : FIRST_WORD + num_pairs] = codes
-    output[FIRST_WORD + num_pairs : FIRST_WORD + 2 * num_pairs] = codes * np.float16(
-        SECOND_LOGIT / TOP_LOGIT
-    )
+    paired = output[FIRST_WORD : FIRST_WORD + 2 * num_pairs]
+    paired[0::2] = codes
+    paired[1::2] = codes * np.float16(SECOND_LOGIT / TOP_LOGIT)
     values = {"token_embd.weight": codes[_next_pair(vocab_size)], "output.weight": output}
     values["output_norm.weight"] = np.full(width, TOP_LOGIT / width)
     for name in shape.tensors:
@@ -50,7 +56,7 @@ def passage(vocab_size: int, random: Random, length: int) -> list[str]:
     """Return a random word, followed by the model's greedy continuation of it."""
     spellings, tokens = _spellings(vocab_size), [random.randrange(FIRST_WORD, vocab_size)]
     while len(tokens) < length:
-        tokens.append(FIRST_WORD + int(_next_pair(vocab_size)[tokens[-1]]))
+        tokens.append(FIRST_WORD + 2 * int(_next_pair(vocab_size)[tokens[-1]]))
     return [spellings[token - len(RESERVED_TOKENS)].removeprefix("▁") for token in tokens]
 
 
@@ -65,5 +71,12 @@ def _num_pairs(vocab_size: int) -> int:
 def _next_pair(vocab_size: int) -> np.ndarray:
     """Return the pair of successors for each token, reserved tokens included."""
     random = np.random.default_rng(1)
-    after_words = np.concatenate([random.permutation(_num_pairs(vocab_size)) for _ in range(2)])
-    return np.roll(np.resize(after_words, vocab_size), FIRST_WORD)
+    num_common = _num_pairs(FIRST_RARE_WORD)
+    num_rare = round(num_common * RARE_FRACTION / (1 - RARE_FRACTION))
+    rare = random.choice(np.arange(num_common, _num_pairs(vocab_size)), num_rare, replace=False)
+    used = random.permutation(np.concatenate([np.arange(num_common), rare]))
+    next_pair = random.choice(used, vocab_size)
+    # The likelier words form one cycle, so that a greedy reply does not repeat.
+    next_pair[FIRST_WORD + 2 * used] = np.roll(used, -1)
+    next_pair[FIRST_WORD + 2 * used + 1] = random.permutation(used)
+    return next_pair
