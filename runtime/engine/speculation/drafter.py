@@ -2,6 +2,7 @@
 
 from typing import NamedTuple, Protocol
 
+from fireside.runtime.engine.cache.prefix import Scope
 from fireside.runtime.llama.backend import TokensBySlot
 
 
@@ -52,10 +53,16 @@ class Drafter(Protocol):
 
 
 class LookupDrafter(Drafter, Protocol):
-    """A drafter that takes negligible time, and whose drafts depend only on the tokens."""
+    """A drafter that takes negligible time, and whose drafts depend only on tokens."""
 
-    def start_sequence(self, slot: int) -> None:
-        """Begin a new sequence in this slot. From now on its tokens are only appended to."""
+    def start_sequence(self, slot: int, scope: Scope | None) -> None:
+        """Begin a new sequence in this slot. From now on its tokens are only appended to.
+
+        Its drafts may draw on the other replies in its scope. With None, they draw on no others.
+        """
+
+    def forget(self) -> None:
+        """Drop what it has learned from earlier replies."""
 
 
 class ModelDrafter(Drafter, Protocol):

@@ -56,14 +56,19 @@ class Speculator:
             # prompt this one shares.
             self._model_drafter.clear_slot(slot)
         self._scopes[slot] = scope
-        self._lookup_drafter.start_sequence(slot)
         self._unscored[slot] = []
         # Whether the model drafter runs depends on timing, and a batch's shape changes its
-        # rounding. So a seeded sequence, which must be reproducible, gets lookup drafts only.
+        # rounding. So a seeded sequence, which must be reproducible, gets lookup drafts only,
+        # and those from its own tokens.
+        self._lookup_drafter.start_sequence(slot, None if seeded else scope)
         if seeded:
             self._seeded_slots.add(slot)
         else:
             self._seeded_slots.discard(slot)
+
+    def forget(self) -> None:
+        """Drop all that is kept of earlier replies' text."""
+        self._lookup_drafter.forget()
 
     def propose(
         self, tokens_by_slot: TokensBySlot, max_tokens: dict[int, int], costs: CostModel
@@ -104,9 +109,10 @@ class Speculator:
             return {}, 0.0
         num_steps, throughput = self._best_num_draft_steps(estimate, costs, lookup_drafts)
         num_seqs = len(costs.num_uncomputed)
-        # Eager prefill is switched only in the drafter's best case: one sequence, no lookup draft.
-        if num_seqs == 1 and not lookup_drafts:
-            drafter.set_eager_prefill(num_steps > 0)
+        # Eager prefill is switched by the drafter's best case: one sequence, no lookup draft.
+        if num_seqs == 1:
+            best_case_steps = num_steps or self._best_num_draft_steps(estimate, costs, {})[0]
+            drafter.set_eager_prefill(best_case_steps > 0)
 
         plain_step_s = costs.step_s[num_seqs]
         if self._estimated_gain_s < 0:

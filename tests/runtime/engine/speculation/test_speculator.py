@@ -34,7 +34,7 @@ class CountingDrafter:
         self.rates, self.step_s, self.prefill_s = [0.9], step_s, prefill_s
         self.spent_s, self.pending_prefill_s, self.eager_prefill = 0.0, prefill_s, True
 
-    def start_sequence(self, slot):
+    def start_sequence(self, slot, scope=None):
         self.pending_prefill_s = self.prefill_s
 
     def acceptance_rates(self, slot):
@@ -162,7 +162,7 @@ def test_recurrent_drafts_have_equal_lengths_and_exceed_the_rollback_only_if_lik
 def test_ngram_drafts_follow_a_copy_past_an_edit_and_ignore_shorter_matches():
     original = [*range(100, 130), 1, 2, *range(130, 160), 1, 2, 3]
     drafter, tokens = NgramDrafter(), array("q", original)
-    drafter.start_sequence(0)
+    drafter.start_sequence(0, None)
     hits = []
     for token in [*original[:25], 7, *original[26:]]:
         drafter.draft({0: tokens}, {0: (draft := Draft(drafter.acceptance_rates(0), 1, 0))})
