@@ -93,7 +93,7 @@ class EngineLoop:
                 case EndThought():
                     scheduler.end_thought(item.id)
                 case DropCachedPrompts():
-                    scheduler.cache.forget(item.chat_ids)
+                    scheduler.forget(item.chat_ids)
             wait = False
         return True
 

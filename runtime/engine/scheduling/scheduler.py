@@ -1,6 +1,7 @@
 """The scheduler: each step plans a batch, runs it and records the results."""
 
 import time
+from collections.abc import Container
 
 from fireside.runtime.core.errors import ContextOverflow, Failure, FiresideError, OutOfMemory
 from fireside.runtime.core.status import EngineStats
@@ -77,6 +78,11 @@ class Scheduler:
         for sequence in [*self.waiting, *self.running]:
             if sequence.job.id == job_id:
                 sequence.end_thought()
+
+    def forget(self, chat_ids: Container[str] | None) -> None:
+        """Drop these chats' cached prefixes, or all, and whatever drafting keeps of any reply."""
+        self.cache.forget(chat_ids)
+        self._speculator.forget()
 
     def admit(self) -> None:
         """Give slots to waiting sequences, in order, while the KV cache has cells for them."""
