@@ -24,7 +24,7 @@ TOP_LOGIT = 24.0
 SECOND_LOGIT = TOP_LOGIT - SAMPLING["temperature"] * math.log(3)
 # Successors start after the reserved tokens and the bare space.
 FIRST_WORD = len(RESERVED_TOKENS) + 1
-# It uses every word before this token, and of the others just enough for `RARE_FRACTION` of its text.
+# It uses every word before this token, and enough later ones to be this fraction of its text.
 FIRST_RARE_WORD = 16384
 RARE_FRACTION = 1 / 14
 
