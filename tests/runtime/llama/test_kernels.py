@@ -6,6 +6,7 @@ import sys
 import numpy as np
 import psutil
 import pytest
+from gguf import GGMLQuantizationType as Quant
 from gguf import GGUFWriter
 from msgspec import structs
 
@@ -80,10 +81,20 @@ def relative_error(actual, expected):
     return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
 
 
+def experts_shape(count=40, width=512):
+    dense = shapes.tiny(1003, width)
+    tensors = {name: t for name, t in dense.tensors.items() if "ffn" not in name or "norm" in name}
+    tensors["blk.0.ffn_gate_inp.weight"] = ((count, width), Quant.F32)
+    for name, quant in {"gate": Quant.Q4_K, "up": Quant.Q4_K, "down": Quant.Q6_K}.items():
+        tensors[f"blk.0.ffn_{name}_exps.weight"] = ((count, width, width), quant)
+    metadata = dense.metadata | {"expert_count": count, "expert_used_count": 8}
+    return shapes.ModelShape("llama", metadata, tensors)
+
+
 @pytest.mark.parametrize("kind", ["trained", "experts", "hybrid"])
 def test_packed_weights_give_the_same_logits_as_paged_unpacked_ones(kind, hybrid, tmp_path):
     if kind == "experts":
-        path = shapes.experts(1, 1003).write(tmp_path / "experts.gguf")
+        path = experts_shape().write(tmp_path / "experts.gguf")
     else:
         path = hybrid if kind == "hybrid" else real_model("smollm2:135m")
     ours, packed = logits(path, PLAN)
