@@ -11,11 +11,9 @@ from fireside.runtime.core.paths import cache_dir
 from fireside.runtime.store.library import find
 
 SMALL = "smollm2:135m"
-# A safetensors repository, which `pull` converts.
-SMOLLM2 = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
-HEADLINE = "SmolLM2-1.7B-Q4_K_M"
-Q8 = "SmolLM2-1.7B-Q8_0"
-EXPERTS = "Granite-3B-A800M-shape"
+HEADLINE = "smollm3:Q4_K_M"
+Q8 = "smollm3:Q8_0"
+EXPERTS = "granite3.1-moe:1b:Q4_K_M"
 HYBRID = "Qwen3.5-0.8B-shape"
 HYBRID_WITH_HEAD = "Qwen3.5-0.8B-MTP-shape"
 WINDOWED = "Gemma-3-1B-shape"
@@ -39,9 +37,6 @@ def model_path(name: str) -> Path:
 
 
 GENERATED: dict[str, Callable[[Path], object]] = {
-    HEADLINE: lambda path: path.symlink_to(model_path(f"{SMOLLM2}:Q4_K_M")),
-    Q8: lambda path: path.symlink_to(model_path(f"{SMOLLM2}:Q8_0")),
-    EXPERTS: lambda path: shapes.experts().write(path),
     HYBRID: lambda path: shapes.hybrid().write(path),
     HYBRID_WITH_HEAD: lambda path: bigrams.write(shapes.hybrid(draft_head=True), path),
     WINDOWED: lambda path: shapes.windowed().write(path),

@@ -7,10 +7,15 @@ from functools import cache
 from pathlib import Path
 from pydoc_data.topics import topics
 from random import Random
+from typing import Any
 
 from llama_cpp import Llama
+from llama_cpp.llama_chat_format import Jinja2ChatFormatter
 
 DEFAULT_SYSTEM = "You are a helpful assistant."
+# With thinking on, servers would differ: under a small `max_tokens` fireside ends a thought early,
+# with tokens that it does not sample, or skips it by changing the prompt.
+TEMPLATE_VARIABLES: dict[str, Any] = {"enable_thinking": False}
 FORMS = ["story", "magazine article", "letter", "diary entry", "speech", "radio report"]
 PEOPLE = [
     "a lighthouse keeper",
@@ -33,6 +38,29 @@ MODULES = ["calendar", "configparser", "ftplib", "gzip", "mailbox", "shutil", "s
 @cache
 def vocabulary(model: Path) -> Llama:
     return Llama(str(model), vocab_only=True, verbose=False)
+
+
+def conversation(system: str, prompt: str) -> list[Any]:
+    return [{"role": "system", "content": system}, {"role": "user", "content": prompt}]
+
+
+def render(model: Path, system: str, prompt: str) -> str:
+    """Render one turn with the model's chat template, independently of any server."""
+    tokenizer = vocabulary(model)
+    eos = tokenizer.detokenize([tokenizer.token_eos()], special=True).decode()
+    formatter = Jinja2ChatFormatter(tokenizer.metadata["tokenizer.chat_template"], eos, "")
+    return formatter(messages=conversation(system, prompt), **TEMPLATE_VARIABLES).prompt
+
+
+def tokenize(model: Path, rendered: str) -> list[int]:
+    return vocabulary(model).tokenize(rendered.encode(), special=True)
+
+
+@cache
+def num_header_tokens(model: Path) -> int:
+    """Count the tokens that the template writes before the system prompt, such as the date."""
+    header, _, _ = render(model, DEFAULT_SYSTEM, "Hi").partition(DEFAULT_SYSTEM)
+    return len(tokenize(model, header))
 
 
 class Prompts:

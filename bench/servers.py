@@ -11,7 +11,6 @@ from tempfile import mkdtemp
 from typing import Any, Self
 
 import aiohttp
-from llama_cpp.llama_chat_format import Jinja2ChatFormatter
 
 from bench.processes import (
     FIRESIDE_PROGRAM,
@@ -21,7 +20,7 @@ from bench.processes import (
     free_port,
     run_command,
 )
-from bench.prompts import DEFAULT_SYSTEM, vocabulary
+from bench.prompts import DEFAULT_SYSTEM, TEMPLATE_VARIABLES, conversation, render
 
 SAMPLING = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05, "repeat_penalty": 1.0}
 
@@ -161,10 +160,8 @@ class Server:
         reply = reply or Reply()
         body = {
             "model": self.name,
-            "messages": [
-                {"role": "system", "content": system},
-                {"role": "user", "content": prompt},
-            ],
+            "messages": conversation(system, prompt),
+            "chat_template_kwargs": TEMPLATE_VARIABLES,
             "max_tokens": max_tokens,
             "stream": True,
             "stream_options": {"include_usage": True},
@@ -215,24 +212,12 @@ class Ollama(Server):
             # Ollama's OpenAI route takes no threads, context, top-k, min-p or penalty.
             settings = SAMPLING | {"num_thread": self.config.threads, "num_ctx": self.config.ctx}
             lines = [f"FROM {self.config.model}", f'SYSTEM """{self.system}"""']
-            lines += [f'TEMPLATE """{_go_template(self.config.model)}"""']
+            # One turn of the model's own template, in Ollama's syntax, or Ollama would guess.
+            turn = render(self.config.model, "{{ .System }}", "{{ .Prompt }}")
+            lines += ['TEMPLATE """' + turn + '{{ .Response }}"""']
             lines += [f"PARAMETER {name} {value}" for name, value in settings.items()]
             modelfile.write_text("\n".join(lines))
             await run_command([self.program, "create", "bench", "-f", modelfile], self.process.env)
         async with self.http.get(f"{self.url}/api/version") as response:
             self.note = f"Ollama {(await response.json())['version']}"
         return "bench"
-
-
-def _go_template(model: Path) -> str:
-    """Convert one turn of the model's chat template to Ollama's syntax, or Ollama would guess."""
-    tokenizer = vocabulary(model)
-    eos = tokenizer.detokenize([tokenizer.token_eos()], special=True).decode()
-    render = Jinja2ChatFormatter(tokenizer.metadata["tokenizer.chat_template"], eos, bos_token="")
-    turn = render(
-        messages=[
-            {"role": "system", "content": "{{ .System }}"},
-            {"role": "user", "content": "{{ .Prompt }}"},
-        ]
-    )
-    return turn.prompt + "{{ .Response }}"

@@ -64,30 +64,6 @@ def tiny(vocab_size: int, width: int = 32) -> ModelShape:
     return ModelShape("llama", _metadata(1, width, width, heads=1, kv_heads=1), tensors)
 
 
-def experts(layers: int = 32, vocab_size: int = 49155) -> ModelShape:
-    """Granite 3.1 3B-A800M as Q4_K_M: each token uses 8 of a layer's 40 experts."""
-    width, ffn_width, num_experts = 1536, 512, 40
-    metadata = _metadata(layers, width, ffn_width, heads=24, kv_heads=8)
-    metadata |= {"expert_count": num_experts, "expert_used_count": 8, "logit_scale": 1.0}
-    blocks = [
-        _norms(width, "attn", "ffn")
-        | {
-            "attn_q": ((width, width), Quant.Q4_K),
-            "attn_k": ((512, width), Quant.Q4_K),
-            "attn_v": ((512, width), mixed_quant),
-            "attn_output": ((width, width), Quant.Q4_K),
-            "ffn_gate_inp": ((num_experts, width), Quant.F32),
-            "ffn_gate_exps": ((num_experts, ffn_width, width), Quant.Q4_K),
-            "ffn_up_exps": ((num_experts, ffn_width, width), Quant.Q4_K),
-            "ffn_down_exps": ((num_experts, width, ffn_width), mixed_quant),
-        }
-        for mixed_quant in _mixed_quants(layers)
-    ]
-    return ModelShape(
-        "granitemoe", metadata, _model_tensors(_tied_embeddings(vocab_size, width), blocks)
-    )
-
-
 def hybrid(
     layers: int = 24,
     vocab_size: int = 248320,
@@ -220,7 +196,7 @@ def _random_tensor(name: str, dimensions: tuple[int, ...], quant: Quant) -> np.n
     if "norm" in name or name.endswith("ssm_a"):
         # A small `ssm_a` makes the recurrent state decay slowly.
         return np.full(width, 1 if "norm" in name else -0.01, np.float32).view(np.uint8)
-    # Output projections are kept small. Large ones would route all tokens to the same experts.
+    # Output projections are kept small, so that the hidden state stays near its embedding.
     if not name.startswith("blk."):
         std = 1.0
     elif any(part in name for part in ("attn_output", "ssm_out", "ffn_down")):

@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator
 from statistics import median
 from tempfile import TemporaryDirectory
 
+from bench import models
 from bench.backend_process import start_backend
 from bench.processes import FIRESIDE_PROGRAM, run_command
 from bench.results import FIRESIDE, Comparison, Result, Row
@@ -14,10 +15,10 @@ from bench.runner import Run
 FROM_RAM, FROM_ENGINE = "forecast from bandwidth", "forecast after a timing"
 ACCURACY = tuple(Comparison((FIRESIDE,), subject) for subject in (FROM_RAM, FROM_ENGINE))
 MODELS = {
-    "3b": "smollm3:Q4_K_M",
+    "3b": models.HEADLINE,
     "2b": "granite3.3:2b:Q4_K_M",
-    "experts": "granite3.1-moe:1b:Q4_K_M",
-    "135m": "smollm2:135m",
+    "experts": models.EXPERTS,
+    "135m": models.SMALL,
 }
 # Each row's model, and whether our kernels run.
 CASES = {

@@ -9,7 +9,7 @@ from contextlib import AsyncExitStack
 from difflib import SequenceMatcher
 from itertools import pairwise
 
-from bench.prompts import DEFAULT_SYSTEM, Prompts
+from bench.prompts import DEFAULT_SYSTEM, Prompts, num_header_tokens
 from bench.results import FIRESIDE, LLAMA, OLLAMA, TUNED, Comparison, Result, Row
 from bench.runner import Contender, Run, Workload
 from bench.servers import Fireside, LlamaServer, Ollama, Reply, Server
@@ -38,7 +38,8 @@ async def one_stream(server: Server, prompts: Prompts, tokens: int = 128) -> flo
 
 async def prefill(server: Server, prompts: Prompts, tokens: int = 512) -> float:
     reply = await _prefill_document(server, prompts.document(tokens))
-    return reply.prompt_tokens / reply.ttft_s
+    # Every prompt starts with the template's header, which is therefore cached.
+    return (reply.prompt_tokens - num_header_tokens(server.config.model)) / reply.ttft_s
 
 
 async def clients(
@@ -118,7 +119,7 @@ async def memory(
 
 
 async def _prefill_document(server: Server, document: str) -> Reply:
-    # The document is the system prompt, so that no cached prefix precedes it.
+    # The document is the system prompt, so that only the template's header precedes it.
     return await server.chat("Summarise the notes.", 1, system=document)
 
 

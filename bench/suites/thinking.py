@@ -12,6 +12,7 @@ from itertools import cycle, product
 from statistics import mean
 from typing import Any, TypeVar
 
+from bench import models
 from bench.prompts import vocabulary
 from bench.results import FIRESIDE, LLAMA, Comparison, Result, Row
 from bench.runner import Run
@@ -27,7 +28,7 @@ from bench.thoughts import (
 from fireside.runtime.core.errors import FiresideError
 from fireside.runtime.core.paths import cache_dir
 
-MODEL, OTHER_MODEL = "smollm3:Q4_K_M", "granite3.3:2b:Q4_K_M"
+MODEL, OTHER_MODEL = models.HEADLINE, "granite3.3:2b:Q4_K_M"
 # SmolLM3's makers recommend this temperature.
 SAMPLING = {"temperature": 0.6, "top_p": 0.95, "top_k": 40, "min_p": 0.05}
 INSTRUCTION = "\n\nEnd your reply with the final answer as a number."
