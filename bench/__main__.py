@@ -18,7 +18,8 @@ from typer import Argument, Option
 
 from bench import peers, report
 from bench.models import SMALL, model_path
-from bench.results import LLAMA, LLM, OLLAMA, TUNED, Record, Row
+from bench.other_servers import ServerCommand
+from bench.results import FIRESIDE, LLAMA, LLM, OLLAMA, TUNED, Record, Row
 from bench.runner import Run
 from bench.servers import ServerConfig
 from bench.suites import (
@@ -84,6 +85,14 @@ def bench(
     rounds: Annotated[int | None, Option(min=1, help="Rounds for every row.")] = None,
     peer: Annotated[list[str], Option(help="Run only these peers, or `none`.")] = PEERS,
     tuning: Annotated[str, Option(help="The tuned llama-server's flags.")] = serving.TUNING,
+    server: Annotated[
+        list[str] | None,
+        Option(
+            metavar="NAME=COMMAND",
+            help="Also run this OpenAI-compatible server. The command has {model} and {port}, "
+            "and may have {threads}, {ctx} and {parallel}.",
+        ),
+    ] = None,
     seed: Annotated[int | None, Option(help="Repeat an earlier run's prompts.")] = None,
     questions: Annotated[
         Path | None,
@@ -101,6 +110,10 @@ def bench(
     rows = _select_rows(names or [name for name in SUITES if name not in ("gpu", "thinking")])
     if unknown := set(peer) - {*PEERS, "none"}:
         raise typer.BadParameter(f"no peer is called {min(unknown)}; there are {', '.join(PEERS)}")
+    other_servers = [ServerCommand.parse(option) for option in server or []]
+    contenders = [FIRESIDE, *PEERS, *(command.name for command in other_servers)]
+    if repeated := [name for name in contenders if contenders.count(name) > 1]:
+        raise typer.BadParameter(f"two contenders are called {repeated[0]}; rename a --server")
     with TemporaryDirectory(prefix="fireside-bench-") as scratch:
         # By default one core is left to the client.
         name, server_threads = model or SMALL, threads or max(1, num_cores() - 1)
@@ -113,6 +126,7 @@ def bench(
             draft_target=drafted,
             peers=peer,
             tuning=shlex.split(tuning),
+            other_servers=other_servers,
             rounds=rounds,
             seed=seed,
             machine=_describe_machine(),

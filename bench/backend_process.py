@@ -30,9 +30,10 @@ PREFIX_SLOT = MAX_STREAMS
 class StepRunner:
     """Runs in the child. The parent calls its methods by name, through `StepClient`."""
 
-    def __init__(self, path: str, threads: int, ctx: int, unpacked: bool) -> None:
+    def __init__(self, path: str, threads: int, ctx: int, unpacked: bool, kv_type: str) -> None:
         # A paged model's weights are not repacked, so they use ggml's reference kernels.
-        plan = Plan(ctx, ctx + 2 * MAX_STEP_TOKENS, MAX_STREAMS + 1, threads, paged=unpacked)
+        cells = ctx + 2 * MAX_STEP_TOKENS
+        plan = Plan(ctx, cells, MAX_STREAMS + 1, threads, kv_type, paged=unpacked)
         self._context = Context(Model(Path(path), plan), plan)
         self._context.warm_up()
         self._random = Random(0)
@@ -76,6 +77,12 @@ class StepRunner:
             rows.append(np.array(self._context.decode([Feed(0, position, chunk, len(chunk))])))
         np.save(file, np.concatenate(rows))
 
+    def logit_gaps(self, prompt: list[int], reply: list[int]) -> list[float]:
+        """Return how far each token of the reply lies below the likeliest one, in nats."""
+        self._context.truncate(0, 0)
+        rows = np.array(self._context.decode([Feed(0, 0, prompt + reply[:-1], len(reply))]))
+        return [float(row.max() - row[token]) for row, token in zip(rows, reply, strict=True)]
+
     def _random_tokens(self, count: int) -> list[int]:
         return [self._random.randrange(300, 1000) for _ in range(count)]
 
@@ -94,7 +101,7 @@ class StepClient:
 
 @asynccontextmanager
 async def start_backend(
-    config: ServerConfig, *, use_kernels: bool, unpacked: bool = False
+    config: ServerConfig, *, use_kernels: bool, unpacked: bool = False, kv_type: str = "f16"
 ) -> AsyncIterator[StepClient]:
     env = environment({} if use_kernels else {"FIRESIDE_KERNELS": "off"})
     process = await asyncio.create_subprocess_exec(
@@ -102,7 +109,7 @@ async def start_backend(
     )
     try:
         client = StepClient(process)
-        await client.call(str(config.model), config.threads, config.ctx, unpacked)
+        await client.call(str(config.model), config.threads, config.ctx, unpacked, kv_type)
         yield client
     finally:
         with suppress(ProcessLookupError):

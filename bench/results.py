@@ -31,13 +31,15 @@ class Row(Struct, frozen=True):
     unit: str
     rounds: int
     comparisons: tuple[Comparison, ...] = ()
+    # The most requests at once, which is a --server's {parallel}.
+    clients: int = 1
 
     @property
     def higher_is_better(self) -> bool:
         return self.unit.endswith("/s")
 
 
-class Result(Struct):
+class Result(Struct, omit_defaults=True):
     """One run of a row, with what it takes to repeat it."""
 
     key: str
@@ -51,6 +53,8 @@ class Result(Struct):
     # The bindings' version, the commit and the date.
     build: str
     seed: int
+    # The contenders that --server added. They are baselines too.
+    other_servers: list[str] = []
 
 
 def compare(row: Row, result: Result, comparison: Comparison) -> tuple[str, list[float]] | None:
@@ -59,7 +63,7 @@ def compare(row: Row, result: Result, comparison: Comparison) -> tuple[str, list
     A ratio above 1 means that the subject was better.
     """
     values = result.values
-    baselines = [name for name in comparison.baselines if values.get(name)]
+    baselines = [n for n in [*comparison.baselines, *result.other_servers] if values.get(n)]
     if not baselines or not values.get(comparison.subject):
         return None
     # Chosen once, by median: the best of each round would be a baseline made of lucky runs.

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from bench import peers
 from bench.models import model_path
+from bench.other_servers import ServerCommand
 from bench.processes import IDLE_CPU_SHARE
 from bench.prompts import Prompts
 from bench.results import LLAMA, TUNED, Result, Row
@@ -36,6 +37,7 @@ class Run:
     draft_target: str
     peers: list[str]
     tuning: list[str]
+    other_servers: list[ServerCommand]
     rounds: int | None
     seed: int
     machine: str

@@ -33,6 +33,7 @@ class ServerConfig:
     name: str
     model: Path
     threads: int
+    # With 0, fireside chooses.
     ctx: int
     scratch: Path
     # Environment variables for fireside and llama-server.
@@ -73,7 +74,7 @@ class Reply:
         if usage := chunk.get("usage"):
             self.prompt_tokens = usage["prompt_tokens"]
             self.completion_tokens = usage["completion_tokens"]
-            self.cached_tokens = usage.get("prompt_tokens_details", {}).get("cached_tokens", 0)
+            self.cached_tokens = (usage.get("prompt_tokens_details") or {}).get("cached_tokens", 0)
 
 
 class Server:
@@ -179,7 +180,9 @@ class Fireside(Server):
     def __init__(self, config: ServerConfig, *flags: object) -> None:
         super().__init__(config)
         command = [FIRESIDE_PROGRAM, "serve", config.model, "--port", self.port]
-        command += ["--threads", config.threads, "--ctx", config.ctx, *flags]
+        command += ["--threads", config.threads, *flags]
+        if config.ctx:
+            command += ["--ctx", config.ctx]
         env = config.env | {"FIRESIDE_HOME": str(self.home)}
         self.process = Process(command, env, self.home / "log")
         if "--no-disk-cache" not in flags:

@@ -1,16 +1,23 @@
 """The benchmark compares its figures fairly, and the docs show what it recorded."""
 
 import asyncio
+import subprocess
+import sys
 import time
+from pathlib import Path
 
 import pytest
 
 from bench import report
 from bench.__main__ import PAGE, RECORD, ROWS
 from bench.delay_proxy import DelayProxy
+from bench.other_servers import ServerCommand
+from bench.prompts import num_header_tokens, render
 from bench.results import FIRESIDE, LLAMA, OLLAMA, Comparison, Record, Result, Row, compare
 from bench.suites.thinking import Question
 from fireside.runtime.core.errors import FiresideError
+from tests.conftest import FIRESIDE as PROGRAM
+from tests.support.scripted import scripted_model
 
 BEST = Comparison((LLAMA, OLLAMA))
 
@@ -44,6 +51,81 @@ def test_a_peer_that_did_not_run_is_missing_and_never_the_baseline():
     details = report.details(*row_and_result("tok/s", BEST, [20], [10], []))
     assert "ollama: missing" in details and "against llama-server: 2.00×" in details
     assert table(*row_and_result("tok/s", BEST, [20], [], [])).endswith("| 20.0 | missing |")
+
+
+def test_a_server_from_the_command_line_can_be_the_baseline():
+    row, result = row_and_result("tok/s", BEST, [30], [10], [5])
+    result.values["other"], result.other_servers = [20], ["other"]
+    assert compare(row, result, BEST) == ("other", [1.5])
+
+
+@pytest.mark.posix("the benchmark stops servers by their process group")
+def test_a_server_with_wrong_text_is_reported_and_not_timed(home, tmp_path):
+    right = scripted_model(tmp_path / "right.gguf", list("QRSTUVXYZ"), context=8192)
+    wrong = scripted_model(tmp_path / "wrong.gguf", list("ZYXVUTSRQ"), context=8192)
+
+    def server(name, model):
+        script = tmp_path / f"{name}.sh"
+        script.write_text(
+            '#!/bin/sh\n[ "$1" = --version ] && echo "loaded /a/library\n1.2.3" && exit\nshift\n'
+            f'FIRESIDE_HOME={tmp_path / name} exec {PROGRAM} serve {model} --no-disk-cache "$@"\n'
+        )
+        script.chmod(0o755)
+        flags = "--threads {threads} --parallel {parallel}"
+        return ["--server", f"{name}={script} {{model}} --port {{port}} {flags}"]
+
+    command = [sys.executable, "-m", "bench", "stream", "three", "--model", right, "--threads", "1"]
+    command += ["--rounds", "1", "--peer", "none", *server("good", right), *server("bad", wrong)]
+    done = subprocess.run(command, cwd=PAGE.parent.parent, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("fireside against good: ") == done.stdout.count("bad: missing") == 2
+    # It is restarted for three clients, and checked again.
+    assert done.stderr.count("text: good 0.00") == 2
+    assert "bad writes wrong text" in done.stdout and "'ZYXVUTSRQ'" in done.stdout
+    assert (
+        "good (1.2.3) as `good.sh {model} --port" in done.stdout
+        and str(tmp_path) not in done.stdout
+    )
+
+
+def test_a_command_is_filled_in_word_by_word_and_recorded_without_folders():
+    option = "--json '{\"a\": 1}' --lora='/my files/a.gguf' -m {model} --port={port}"
+    command = ServerCommand.parse(f"other='{sys.executable}' {option}")
+    assert command.fill(model="a b.gguf", port=80)[1:] == [
+        "--json",
+        '{"a": 1}',
+        "--lora=/my files/a.gguf",
+        "-m",
+        "a b.gguf",
+        "--port=80",
+    ]
+    program, _, flags = command.without_folders().partition(" ")
+    assert program == Path(sys.executable).name
+    assert flags == '--json {"a": 1} --lora=a.gguf -m {model} --port={port}'
+
+
+@pytest.mark.parametrize(
+    ("option", "cause"),
+    [
+        ("serve -m {model} --port={port}", "does not start with its name"),
+        ("a=", "lacks {model}"),
+        ("a=serve {model}", "lacks {port}"),
+        ("a=serve {model} {port} {thread}", "unknown {thread}"),
+        ("a=serve '{model} {port}", "cannot be read"),
+        ("a=no-such-server {model} {port}", "is not a program"),
+    ],
+)
+def test_a_bad_command_is_refused(option, cause):
+    with pytest.raises(FiresideError, match=cause):
+        ServerCommand.parse(option)
+
+
+def test_a_turn_is_rendered_without_thinking_and_its_header_is_counted(tmp_path):
+    turns = "{% for m in messages %}{{ m.content }};{% endfor %}"
+    template = "1234567" + turns + "{% if enable_thinking is false %}off{% endif %}"
+    model = scripted_model(tmp_path / "m.gguf", "Hi", template)
+    assert render(model, "system", "user") == "1234567system;user;off"
+    assert num_header_tokens(model) == 7
 
 
 def test_replacing_the_table_changes_only_the_marked_place():

@@ -12,8 +12,8 @@ from bench.suites.serving import BEST_LLAMA, clients, one_stream, prefill, share
 PLAIN: dict[Row, Workload] = {
     Row("gpu-stream", "One stream", "tok/s", 5, BEST_LLAMA): one_stream,
     Row("gpu-prefill", "Prefill", "tok/s", 5, BEST_LLAMA): partial(prefill, tokens=2000),
-    Row("gpu-clients", "32 clients", "tok/s", 5, BEST_LLAMA): partial(clients, count=32),
-    Row("gpu-shared", "8 clients, one new system prompt", "tok/s", 5, BEST_LLAMA): shared_prompt,
+    Row("gpu-clients", "32 clients", "tok/s", 5, BEST_LLAMA, 32): partial(clients, count=32),
+    Row("gpu-shared", "8 clients, one new system prompt", "tok/s", 5, BEST_LLAMA, 8): shared_prompt,
 }
 WITH_HEAD: dict[Row, Workload] = {
     Row("gpu-head", "One stream, with a draft head", "tok/s", 5, BEST_LLAMA): one_stream,

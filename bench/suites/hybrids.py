@@ -35,11 +35,11 @@ async def second_question(server: Server, prompts: Prompts) -> float:
 HYBRID: dict[Row, Workload] = {
     Row("hybrid-stream", "One stream", "tok/s", 3, BEST_LLAMA): one_stream,
     Row("hybrid-rewrite", "Rewriting", "tok/s", 3, BEST_LLAMA): rewrite,
-    Row("hybrid-three", "3 clients", "tok/s", 3, BEST_LLAMA): partial(clients, count=3),
-    Row("hybrid-eight", "8 clients", "tok/s", 2, BEST_LLAMA): clients,
+    Row("hybrid-three", "3 clients", "tok/s", 3, BEST_LLAMA, 3): partial(clients, count=3),
+    Row("hybrid-eight", "8 clients", "tok/s", 2, BEST_LLAMA, 8): clients,
     Row("hybrid-prefill", "Prefill", "tok/s", 3, BEST_LLAMA): prefill,
     Row("hybrid-second", "Second question", "s", 1, BEST_LLAMA): second_question,
-    Row("hybrid-memory", "Peak memory", "MB", 1, BEST_LLAMA): memory,
+    Row("hybrid-memory", "Peak memory", "MB", 1, BEST_LLAMA, 8): memory,
 }
 WINDOWED: dict[Row, Workload] = {
     Row("window-stream", "One stream", "tok/s", 2, BEST_LLAMA): one_stream,

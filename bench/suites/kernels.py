@@ -2,9 +2,12 @@
 
 import sys
 from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack
+from dataclasses import replace
+from itertools import groupby
 from pathlib import Path
 from statistics import median
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,6 +23,15 @@ from fireside.runtime.store.header import read_header
 from fireside.runtime.store.quants import BLOCK_SIZES
 
 GGML, UNPACKED, LIMIT = "ggml", "ggml, not repacked", "limit"
+CACHE_8, CACHE_16 = "q8_0 cache", "f16 cache"
+# The options of each contender's backend.
+BACKENDS: dict[str, dict[str, Any]] = {
+    FIRESIDE: {"use_kernels": True},
+    GGML: {"use_kernels": False},
+    UNPACKED: {"use_kernels": False, "unpacked": True},
+    CACHE_8: {"use_kernels": True, "kv_type": "q8_0"},
+    CACHE_16: {"use_kernels": True, "kv_type": "f16"},
+}
 TEXT_TOKENS = 512
 
 
@@ -31,8 +43,17 @@ class Step(NamedTuple):
     tokens: int
 
 
+class Setup(NamedTuple):
+    """Rows with the same setup run on the same backends."""
+
+    model: str
+    depth: int
+    contenders: tuple[str, ...]
+
+
 VS_GGML = (Comparison((GGML,)),)
 VS_LIMIT = (*VS_GGML, Comparison((LIMIT,)))
+VS_F16 = (Comparison((CACHE_16,), CACHE_8),)
 STEPS = {
     Row("step-1", "Decode step, 1 stream", "ms", 5, VS_LIMIT): Step(models.HEADLINE, 0, 1, 1),
     Row("step-3", "Decode step, 3 streams", "ms", 5, VS_GGML): Step(models.HEADLINE, 0, 3, 1),
@@ -43,6 +64,10 @@ STEPS = {
     ),
     Row("deep-1", "1 token after 8,000", "ms", 3, VS_GGML): Step(models.HEADLINE, 8000, 1, 1),
     Row("deep-64", "64 tokens after 8,000", "ms", 2, VS_GGML): Step(models.HEADLINE, 8000, 1, 64),
+    Row("deep-q8", "1 token after 8,000", "ms", 5, VS_F16): Step(models.HEADLINE, 8000, 1, 1),
+    Row("deep-256", "256 tokens after 20,000", "ms", 2, VS_GGML): Step(
+        models.HEADLINE, 20_000, 1, 256
+    ),
     Row("hybrid-1", "Decode step, 1 stream", "ms", 5, VS_GGML): Step(models.HYBRID, 0, 1, 1),
     Row("hybrid-8", "Decode step, 8 streams", "ms", 5, VS_GGML): Step(models.HYBRID, 0, 8, 1),
     Row("hybrid-256", "Prefill step, 256 tokens", "ms", 3, VS_GGML): Step(models.HYBRID, 0, 1, 256),
@@ -70,10 +95,9 @@ async def measure(run: Run, rows: list[Row]) -> AsyncIterator[Result]:
                 (await _limits(program, config))[column] for _ in range(run.rounds or row.rounds)
             ]
             yield run.result(row, {LIMIT: [round(rate / 1e9, 1) for rate in rates]}, config, note)
-    for model in (models.HEADLINE, models.HYBRID):
-        if selected := [row for row in STEPS if row in rows and STEPS[row].model == model]:
-            async for result in _steps(run, selected, run.all_cores_config(model), program, note):
-                yield result
+    for setup, group in groupby([row for row in rows if row in STEPS], _setup):
+        async for result in _steps(run, list(group), setup, program, note):
+            yield result
     if selected := [row for row in (PERPLEXITY, DIVERGENCE) if row in rows]:
         figures = await _accuracy(config, run.seed)
         for row in selected:
@@ -85,22 +109,28 @@ async def _limits(program: Path, config: ServerConfig) -> list[float]:
     return [float(word) for word in (await run_command([program, config.threads], {})).split()]
 
 
+def _setup(row: Row) -> Setup:
+    comparison = row.comparisons[0]
+    return Setup(STEPS[row].model, STEPS[row].depth, (comparison.subject, *comparison.baselines))
+
+
 async def _steps(
-    run: Run, rows: list[Row], config: ServerConfig, program: Path, note: str
+    run: Run, rows: list[Row], setup: Setup, program: Path, note: str
 ) -> AsyncIterator[Result]:
-    async with (
-        start_backend(config, use_kernels=True) as ours,
-        start_backend(config, use_kernels=False) as theirs,
-    ):
-        backends = {FIRESIDE: ours, GGML: theirs}
+    config = replace(run.all_cores_config(setup.model), ctx=max(run.config.ctx, setup.depth))
+    async with AsyncExitStack() as stack:
+        backends = {
+            name: await stack.enter_async_context(start_backend(config, **BACKENDS[name]))
+            for name in setup.contenders
+        }
+        if setup.depth:
+            for backend in backends.values():
+                await backend.call("fill_context", setup.depth)
         for row in rows:
             step, has_limit = STEPS[row], row.comparisons == VS_LIMIT
-            values: dict[str, list[float]] = {FIRESIDE: [], GGML: []}
+            values: dict[str, list[float]] = {name: [] for name in backends}
             if has_limit:
                 values[LIMIT] = []
-            if step.depth:
-                for backend in backends.values():
-                    await backend.call("fill_context", step.depth)
             for _ in range(run.rounds or row.rounds):
                 for name, backend in backends.items():
                     repeats = range(5 if step.tokens == 1 else 1)
@@ -134,9 +164,7 @@ async def _accuracy(config: ServerConfig, seed: int) -> dict[Row, dict[str, list
     tokens = prompts.vocabulary.tokenize(prompts.document(TEXT_TOKENS).encode())
     logprobs, file = {}, config.scratch / "logits.npy"
     for name in (FIRESIDE, GGML, UNPACKED):
-        async with start_backend(
-            config, use_kernels=name == FIRESIDE, unpacked=name == UNPACKED
-        ) as backend:
+        async with start_backend(config, **BACKENDS[name]) as backend:
             await backend.call("save_logits", tokens[:-1], str(file))
         logits = np.load(file).astype(np.float64)
         logprobs[name] = logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)

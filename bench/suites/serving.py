@@ -9,10 +9,12 @@ from contextlib import AsyncExitStack
 from difflib import SequenceMatcher
 from itertools import pairwise
 
+from bench.other_servers import OtherServer
 from bench.prompts import DEFAULT_SYSTEM, Prompts, num_header_tokens
 from bench.results import FIRESIDE, LLAMA, OLLAMA, TUNED, Comparison, Result, Row
 from bench.runner import Contender, Run, Workload
 from bench.servers import Fireside, LlamaServer, Ollama, Reply, Server
+from bench.text_check import TextCheck
 from fireside.runtime.core.errors import FiresideError
 
 TUNING = "--parallel 16 --kv-unified --spec-default"
@@ -126,12 +128,12 @@ async def _prefill_document(server: Server, document: str) -> Reply:
 BEST_PEER = (Comparison((LLAMA, TUNED, OLLAMA)),)
 BEST_LLAMA = (Comparison((LLAMA, TUNED)),)
 WORKLOADS: dict[Row, Workload] = {
-    Row("shared", "8 clients, one new system prompt", "tok/s", 3, BEST_PEER): shared_prompt,
+    Row("shared", "8 clients, one new system prompt", "tok/s", 3, BEST_PEER, 8): shared_prompt,
     Row("rewrite", "Rewriting code", "tok/s", 5, BEST_PEER): rewrite,
     Row("json", "JSON under a schema", "s", 8, BEST_PEER): schema,
     # Ollama serves one request at a time, so a long prompt waits instead of stalling the stream.
-    Row("pause", "Longest stall during another prefill", "s", 2, BEST_LLAMA): pause,
-    Row("overtake", "First token behind a long prompt", "s", 2, BEST_PEER): overtake,
+    Row("pause", "Longest stall during another prefill", "s", 2, BEST_LLAMA, 2): pause,
+    Row("overtake", "First token behind a long prompt", "s", 2, BEST_PEER, 2): overtake,
     Row("restart", "First token, prompt seen before a restart", "s", 1, BEST_PEER): restart,
 }
 ROWS = list(WORKLOADS)
@@ -150,17 +152,29 @@ async def compare_servers(
             flags = run.tuning if peer == TUNED else []
             server_class = Ollama if peer == OLLAMA else LlamaServer
             servers[peer] = server_class(run.config, program, *flags)
+    first_row = next(iter(workloads))
+    others = {c.name: OtherServer(run.config, c, first_row.clients) for c in run.other_servers}
+    servers |= others
     async with AsyncExitStack() as stack:
         for server in servers.values():
             await stack.enter_async_context(server)
         _check_templates(servers)
+        text_check = TextCheck(run.config)
+        faults = await text_check.faults(servers)
         for row, workload in workloads.items():
             if row.unit == "MB" and sys.platform != "linux":
                 print("memory is measured on Linux only", file=sys.stderr)
                 continue
-            contenders: dict[str, Contender | None] = dict.fromkeys([FIRESIDE, *peers])
-            contenders |= {name: Contender(server, workload) for name, server in servers.items()}
-            yield await run.run_rounds(row, contenders)
+            for name, other in others.items():
+                if name not in faults and await other.set_parallel(row.clients):
+                    faults |= await text_check.faults({name: other})
+            contenders: dict[str, Contender | None] = dict.fromkeys([FIRESIDE, *peers, *others])
+            contenders |= {n: Contender(s, workload) for n, s in servers.items() if n not in faults}
+            result = await run.run_rounds(row, contenders)
+            result.other_servers = list(others)
+            result.notes += filter(None, [servers[name].note for name in faults])
+            result.notes += faults.values()
+            yield result
 
 
 def _check_templates(servers: dict[str, Server]) -> None:
@@ -168,5 +182,5 @@ def _check_templates(servers: dict[str, Server]) -> None:
     if len(set(counts.values())) > 1:
         raise FiresideError(
             f"the servers count different prompt tokens for one conversation: {counts}",
-            "choose the ones that agree with --peer",
+            "leave out those that differ, or make each --server use the model's own template",
         )

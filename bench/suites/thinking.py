@@ -13,6 +13,7 @@ from statistics import mean
 from typing import Any, TypeVar
 
 from bench import models
+from bench.other_servers import OtherServer
 from bench.prompts import vocabulary
 from bench.results import FIRESIDE, LLAMA, Comparison, Result, Row
 from bench.runner import Run
@@ -209,11 +210,15 @@ async def _time(run: Run, config: ServerConfig, questions: list[Question]) -> Re
         servers: dict[str, Server] = {FIRESIDE: await running.enter_async_context(Fireside(config))}
         if program := run.peer_program(LLAMA):
             servers[LLAMA] = await running.enter_async_context(LlamaServer(config, program))
+        for command in run.other_servers:
+            other = OtherServer(config, command, TIME.clients)
+            servers[command.name] = await running.enter_async_context(other)
         seconds, num_correct = dict.fromkeys(servers, 0.0), dict.fromkeys(servers, 0)
         for question, (name, server) in product(questions, servers.items()):
             effort = {"reasoning_effort": LOW} if name == FIRESIDE else {}
+            body = question.body(model=server.name, seed=run.seed, **effort)
             start = time.perf_counter()
-            text = _text(await server.post(CHAT_ROUTE, question.body(seed=run.seed, **effort)))
+            text = _text(await server.post(CHAT_ROUTE, body))
             seconds[name] += time.perf_counter() - start
             if question.is_answered_by(text):
                 num_correct[name] += 1
@@ -225,7 +230,10 @@ async def _time(run: Run, config: ServerConfig, questions: list[Question]) -> Re
         n: [round(seconds[n] / num_correct[n], 1)] for n in servers if num_correct[n]
     }
     counts = " and ".join(f"{num_correct[name]} right for {name}" for name in servers)
-    return run.result(TIME, values, config, f"{len(questions)} questions, {counts}")
+    notes = [f"{len(questions)} questions, {counts}", *(each.note for each in servers.values())]
+    result = run.result(TIME, values, config, *notes)
+    result.other_servers = [command.name for command in run.other_servers]
+    return result
 
 
 async def _leaks(run: Run, config: ServerConfig) -> float:
