@@ -47,6 +47,35 @@ struct ggml_backend_buffer {
     ggml_backend_buffer_usage usage;
 };
 
+struct ggml_backend_i {
+    void *get_name, *free, *set_tensor_async, *get_tensor_async, *set_tensor_2d_async;
+    void *get_tensor_2d_async, *cpy_tensor_async, *synchronize, *graph_plan_create;
+    void *graph_plan_free, *graph_plan_update, *graph_plan_compute;
+    ggml_status (*graph_compute)(ggml_backend_t, ggml_cgraph *);
+    void *event_record, *event_wait, *graph_optimize;
+};
+
+struct ggml_backend {
+    ggml_guid_t guid;
+    ggml_backend_i iface;
+    ggml_backend_dev_t device;
+    void *context;
+};
+
+struct ggml_backend_device_i {
+    void *get_name, *get_description, *get_memory, *get_type, *get_props;
+    ggml_backend_t (*init_backend)(ggml_backend_dev_t, const char *params);
+    ggml_backend_buffer_type_t (*get_buffer_type)(ggml_backend_dev_t);
+    void *get_host_buffer_type, *buffer_from_host_ptr, *supports_op, *supports_buft, *offload_op;
+    void *event_new, *event_free, *event_synchronize;
+};
+
+struct ggml_backend_device {
+    ggml_backend_device_i iface;
+    ggml_backend_reg_t reg;
+    void *context;
+};
+
 ggml_backend_buffer_t ggml_backend_buffer_init(ggml_backend_buffer_type_t, ggml_backend_buffer_i,
                                                void *context, size_t size);
 

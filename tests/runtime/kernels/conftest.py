@@ -6,10 +6,14 @@ from tests.runtime.kernels.builds import runnable_build
 
 
 @pytest.fixture(scope="module", params=build.INSTRUCTION_SETS)
-def buffer_type(request):
-    """Plug in one build, ahead of ggml's own kernels, and yield its buffer type."""
+def plugin(request):
     if not (path := runnable_build(request.param)):
         pytest.skip(f"this machine cannot run {request.param}")
-    plugin = Plugin(path)
+    return Plugin(path)
+
+
+@pytest.fixture(scope="module")
+def buffer_type(plugin):
+    """Plug in one build, ahead of ggml's own kernels, and yield its buffer type."""
     yield plugin.plug_in()
     plugin.unplug()

@@ -31,6 +31,10 @@ LAYOUTS = {
     "ggml_backend_buffer_type": "device context",
     "ggml_backend_buffer_i": "free_buffer get_base init_tensor set_tensor get_tensor clear",
     "ggml_backend_buffer": "buft context size usage",
+    "ggml_backend_i": "graph_compute",
+    "ggml_backend": "iface device",
+    "ggml_backend_device_i": "init_backend get_buffer_type",
+    "ggml_backend_device": "iface",
     "ggml_compute_params": "ith nth wdata threadpool",
 }
 METHODS = {
@@ -151,7 +155,8 @@ def test_the_address_sanitiser_finds_nothing():
     if not Path(library).exists():
         pytest.skip("the compiler has no address sanitiser")
     variables = {"SANITISED_KERNELS": "1", "LD_PRELOAD": library, "ASAN_OPTIONS": "detect_leaks=0"}
-    files = [Path(__file__).with_name(f"test_{name}.py") for name in ("products", "attention")]
+    names = ["products", "attention", "worker_device"]
+    files = [Path(__file__).with_name(f"test_{name}.py") for name in names]
     command = [sys.executable, "-m", "pytest", "-qxs", "-p", "no:cacheprovider", *files]
     run = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout[-2000:] + run.stderr[:4000]
