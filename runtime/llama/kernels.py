@@ -35,25 +35,40 @@ class Plugin:
             ctypes.CDLL(llama_cpp.llama_cpp._lib._name, os.RTLD_NOLOAD | os.RTLD_GLOBAL)
         self._library = ctypes.CDLL(str(path))
         self._library.fireside_plug_in.restype = ctypes.c_void_p
+        self._library.fireside_worker_device.restype = ctypes.c_void_p
 
     def plug_in(self) -> int:
         """Register the kernels with ggml, and return the buffer type that packs weights."""
         return int(self._library.fireside_plug_in(hardware.num_cores()))
 
+    def worker_device(self) -> int:
+        """The CPU as a ggml device on which every quantized weight is packed."""
+        return int(self._library.fireside_worker_device())
+
     def unplug(self) -> None:
         self._library.fireside_unplug()
 
 
-@functools.cache
 def plug_in() -> KernelStatus:
     """Use our kernels if possible. This must precede the first model load, even a dry run."""
+    return _load()[0]
+
+
+def worker_device() -> int | None:
+    """The device that a worker serves in place of ggml's CPU, if our kernels can run."""
+    _, plugin = _load()
+    return plugin.worker_device() if plugin else None
+
+
+@functools.cache
+def _load() -> tuple[KernelStatus, Plugin | None]:
     try:
         built = build.ensure_built()
         build.check_version(call("version", result=ctypes.c_char_p).decode(), build.GGML_VERSION)
-        _plug_in_with_self_test(built)
+        plugin = _plug_in_with_self_test(built)
     except KernelsUnavailable as error:
-        return KernelStatus("", error.reason, error.hint)
-    return KernelStatus(built.instructions)
+        return KernelStatus("", error.reason, error.hint), None
+    return KernelStatus(built.instructions), plugin
 
 
 def is_packed(ggml_type: int | None) -> bool:
@@ -61,7 +76,7 @@ def is_packed(ggml_type: int | None) -> bool:
     return ggml_type in QUANTS.values() and bool(plug_in().instructions)
 
 
-def _plug_in_with_self_test(built: build.KernelBuild) -> None:
+def _plug_in_with_self_test(built: build.KernelBuild) -> Plugin:
     try:
         plugin = Plugin(built.path)
     except OSError as error:
@@ -78,6 +93,7 @@ def _plug_in_with_self_test(built: build.KernelBuild) -> None:
                 f"fireside's for {built.instructions} disagree with them on {name}",
                 f"please report this; {bindings.KERNELS_ENV_VAR}=off ends this warning",
             )
+    return plugin
 
 
 def _self_test_results(buffer_type: int = 0) -> Iterator[tuple[str, NDArray[np.float32]]]:
