@@ -20,9 +20,10 @@ from msgspec import structs
 
 from fireside.runtime.core import hardware
 from fireside.runtime.core.errors import EngineError
-from fireside.runtime.llama import devices
+from fireside.runtime.llama import devices, kernels
 from fireside.runtime.llama.library import device_by_name, ggml, log_listeners
 from fireside.runtime.placement.sizes import Device
+from fireside.runtime.placement.speed import CPU
 from fireside.runtime.workers.loopback import LOOPBACK, find_own_socket
 
 ACCEPT_LOG_LINE = "Accepted client connection"
@@ -35,6 +36,8 @@ class RpcServer:
         devices.require_rpc()
         self._max_device_bytes = max_device_bytes
         names = [device.name for device in self.devices()]
+        # Whose CPU kernels run, or None if the worker computes on GPUs.
+        self.kernel_status = kernels.plug_in() if names == [CPU] else None
         # RDMA would take the data past the relay.
         os.environ["GGML_RPC_NO_RDMA"] = "1"
         with socket.create_server((LOOPBACK, 0)) as unused:
@@ -43,7 +46,7 @@ class RpcServer:
         self._pending_sockets = queue.SimpleQueue[socket.socket]()
         self._swapped = threading.Event()
         log_listeners.append(self._on_log)
-        handles = (c_void_p * len(names))(*(device_by_name(name.encode()) for name in names))
+        handles = (c_void_p * len(names))(*map(_device_handle, names))
         types = (c_char_p, c_char_p, c_size_t, c_size_t, POINTER(c_void_p))
         endpoint = f"{LOOPBACK}:{self._address[1]}".encode()
         arguments = (endpoint, os.fsencode(cache), threads, len(names), handles)
@@ -64,7 +67,7 @@ class RpcServer:
         offered = (
             [gpu for gpu in gpus if gpu.kind == "discrete"]
             or [_cap_memory(gpu, usable_ram) for gpu in gpus]
-            or [Device("CPU", "CPU", "integrated", usable_ram)]
+            or [Device(CPU, CPU, "integrated", usable_ram)]
         )
         if self._max_device_bytes is None:
             return offered
@@ -111,6 +114,11 @@ class RpcServer:
         return candidate.getsockname() == self._address and bool(
             candidate.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)
         )
+
+
+def _device_handle(name: str) -> int:
+    with_our_kernels = kernels.worker_device() if name == CPU else None
+    return with_our_kernels or int(device_by_name(name.encode()))
 
 
 def _cap_memory(device: Device, max_bytes: int) -> Device:

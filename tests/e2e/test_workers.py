@@ -1,6 +1,7 @@
 """A model spread over real workers on loopback."""
 
 import json
+import os
 import signal
 import socket
 from unittest import mock
@@ -9,6 +10,7 @@ import pytest
 
 from fireside.cli.commands import worker as worker_command
 from fireside.runtime.core.errors import EngineError
+from fireside.runtime.kernels import build
 from tests.conftest import fireside
 from tests.support.models import install, real_model
 from tests.support.scripted import scripted_model
@@ -36,7 +38,7 @@ def endless(home, tmp_path):
 
 def test_two_workers_hold_layers_and_give_one_machines_text(home):
     model = real_model("smollm2:135m")
-    # The one machine is a worker too: local weights are packed, and so round otherwise.
+    # The one machine is a worker too: ggml repacks only local weights, which then round otherwise.
     with Worker() as worker:
         alone = fireside("chat", model, *ASK, "--workers", worker.address, *ALL_LAYERS)
         assert alone.stdout.startswith("The capital of France is Paris."), alone.stderr
@@ -48,6 +50,28 @@ def test_two_workers_hold_layers_and_give_one_machines_text(home):
         held = layers()
         assert held[one.address] > 5 and held[two.address] > 5 and held["CPU"] == 0
         assert one.address in fireside("ps").stdout
+
+
+@pytest.mark.skipif(not build.supported_instruction_sets(), reason="the kernels are for x86-64")
+def test_a_worker_and_the_layers_beside_it_run_our_kernels_if_they_can(home):
+    def logprobs(*flags):
+        options = ["--ctx", 256, "--threads", 1, "--kv-type", "q8_0", "--no-disk-cache"]
+        with serving(real_model("smollm2:135m"), *options, *flags) as server:
+            reply = server.chat(ASK[0], max_tokens=1, temperature=0, logprobs=True, top_logprobs=5)
+        [token] = reply.json()["choices"][0]["logprobs"]["content"]
+        assert token["token"] == "The"
+        return token["top_logprobs"]
+
+    # Our kernels give the same bits wherever they run, and ggml's round otherwise.
+    local = logprobs("--device", "cpu")
+    with Worker() as worker:
+        assert "fireside's CPU kernels run" in worker.stderr_text
+        # The second time, the output layer comes from the worker's cache.
+        for gpu_layers in (99, 15):
+            assert logprobs("--workers", worker.address, "--gpu-layers", gpu_layers) == local
+    with Worker(env=os.environ | {"FIRESIDE_KERNELS": "off"}) as worker:
+        assert "ggml's CPU kernels run: FIRESIDE_KERNELS is off" in worker.stderr_text
+        assert logprobs("--workers", worker.address, *ALL_LAYERS) != local
 
 
 def test_a_second_load_does_not_send_cached_weights(home):
