@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from fireside.cli.options.serving import PrintKey, key_for_stderr
-from fireside.cli.terminal.output import note, warn
+from fireside.cli.terminal.output import note, show_notice, warn
 from fireside.runtime.core import config, keys, system
 from fireside.runtime.core.errors import FiresideError
 from fireside.runtime.core.units import size
@@ -77,6 +77,8 @@ def worker(
         note(
             f"on another machine, give it as {keys.WORKER_VARIABLE}, or `worker_key` in config.toml"
         )
+    if server.kernel_status:
+        show_notice(server.kernel_status.notice())
     note(f"listening on {host}:{port}, offering {offered}")
     try:
         Worker(server, cache, key).serve(listener)
