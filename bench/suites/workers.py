@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import partial
 
 from bench.delay_proxy import DelayProxy
+from bench.models import HEADLINE
 from bench.processes import FIRESIDE_PROGRAM, Process, free_port, run_command
 from bench.results import Comparison, Result, Row
 from bench.runner import Contender, Run
@@ -19,8 +20,8 @@ WORKER_COUNTS = {"no worker": 0, "1 worker": 1, "2 workers": 2}
 LOCAL, *DISTRIBUTED = WORKER_COUNTS
 COMPARISONS = tuple(Comparison((LOCAL,), name) for name in DISTRIBUTED)
 WORKLOADS = {
-    ("one", "One client"): partial(serving.one_stream, tokens=24),
-    ("eight", "Eight clients"): partial(serving.clients, tokens=12),
+    ("one", "One client"): partial(serving.one_stream, tokens=48),
+    ("eight", "Eight clients"): serving.clients,
 }
 CASES = {
     Row(f"{key}-{ms}ms", f"{title}, {ms} ms added", "tok/s", 3, COMPARISONS): (workload, ms)
@@ -31,10 +32,12 @@ ROWS = list(CASES)
 
 
 async def measure(run: Run, rows: list[Row]) -> AsyncIterator[Result]:
+    # The server and its workers take turns, so each has every core.
+    config = run.all_cores_config(HEADLINE)
     proxies: list[DelayProxy] = []
     async with AsyncExitStack() as stack:
         servers = {
-            name: await _start_server(run.config, num_workers, proxies, stack)
+            name: await _start_server(config, num_workers, proxies, stack)
             for name, num_workers in WORKER_COUNTS.items()
         }
         for row in rows:
