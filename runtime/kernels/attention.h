@@ -1,4 +1,4 @@
-// Flash attention over a 16-bit KV cache (FLASH_ATTN_EXT), for steps of any number of tokens.
+// Flash attention over an f16 or q8_0 KV cache (FLASH_ATTN_EXT), for steps of any number of tokens.
 //
 // Below 64 tokens, ggml walks the whole cache once for each query of each head, reading a small
 // slice of every cell. Here a block of cells is read once, in the order in which it lies in memory,
@@ -7,19 +7,19 @@
 
 #include <cmath>
 
-#include "cells.h"
-#include "gemm.h"
+#include "mask.h"
 #include "softmax.h"
 
 namespace fireside {
 
 class Attention {
     // The floats of a task's queries and results, which should stay in the L2 cache.
-    static constexpr int64_t TASK_FLOATS = 32 * 1024;
+    static constexpr int64_t TASK_FLOATS = 64 * 1024;
     static constexpr int TASKS_PER_THREAD = 4;
     // Fewer cells than this are not worth sharing among threads.
     static constexpr int64_t SPLIT_CELLS = 256;
-    static constexpr uint16_t MASKED = 0xfc00; // Minus infinity.
+    // Up to this many queries of a head read the cache itself. More share a copy in floats.
+    static constexpr int64_t FEW_QUERIES = 4 * TRANSPOSED_ROWS;
 
     enum Source { QUERIES, KEYS, VALUES, MASK, SINKS, CELL_LISTS };
     enum Parameter { SCALE, ALIBI, SOFT_CAP };
@@ -29,19 +29,24 @@ class Attention {
         if (op->op != GGML_OP_FLASH_ATTN_EXT)
             return false;
         const ggml_tensor *q = op->src[QUERIES], *k = op->src[KEYS], *v = op->src[VALUES];
-        const ggml_tensor *mask = op->src[MASK], *lists = op->src[CELL_LISTS];
-        return q->type == GGML_TYPE_F32 && k->type == GGML_TYPE_F16 && v->type == GGML_TYPE_F16 &&
-               k->ne[0] % LANES == 0 && v->ne[0] % GEMM_COLUMNS == 0 &&
-               std::max(k->ne[0], v->ne[0]) <= MAX_HEAD_DIM && k->ne[2] == v->ne[2] &&
-               k->ne[3] == v->ne[3] && mask && mask->type == GGML_TYPE_F16 && mask->ne[2] == 1 &&
-               mask->ne[0] == (lists ? lists->ne[0] : k->ne[1]) && mask->ne[0] % CELLS == 0 &&
-               parameter(op, ALIBI) == 0 && parameter(op, SOFT_CAP) == 0 && !ggml_is_empty(op);
+        const ggml_tensor *mask = op->src[MASK];
+        const auto is_readable = [](const ggml_tensor *cache) {
+            return (cache->type == GGML_TYPE_F16 || cache->type == GGML_TYPE_Q8_0) &&
+                   cache->ne[0] % GEMM_COLUMNS == 0 && cache->ne[0] <= MAX_HEAD_DIM;
+        };
+        if (mask &&
+            (mask->type != GGML_TYPE_F16 || mask->ne[2] != 1 || mask->ne[0] != columns_of(op)))
+            return false;
+        return q->type == GGML_TYPE_F32 && is_readable(k) && is_readable(v) && k->type == v->type &&
+               k->ne[2] == v->ne[2] && k->ne[3] == v->ne[3] && parameter(op, ALIBI) == 0 &&
+               parameter(op, SOFT_CAP) == 0 && !ggml_is_empty(op) && !ggml_is_empty(k);
     }
 
     Attention(const ggml_tensor *op, int threads, Workspace &space)
-        : op(op), q(op->src[QUERIES]), k(op->src[KEYS]), v(op->src[VALUES]), mask(op->src[MASK]),
-          key_dim(k->ne[0]), value_dim(v->ne[0]), tokens(q->ne[1]), kv_heads(k->ne[2]),
-          gqa_ratio(q->ne[2] / kv_heads), sequences(q->ne[3]), queries(ggml_nrows(q)) {
+        : op(op), q(op->src[QUERIES]), k(op->src[KEYS]), v(op->src[VALUES]),
+          columns(columns_of(op)), key_dim(k->ne[0]), value_dim(v->ne[0]), tokens(q->ne[1]),
+          kv_heads(k->ne[2]), gqa_ratio(q->ne[2] / kv_heads), sequences(q->ne[3]),
+          queries(ggml_nrows(q)) {
         // A task takes as many tokens as fit, and then as many heads. If that leaves threads idle,
         // the cells are split among tasks, and failing that the heads.
         const int64_t max_queries = std::max(gqa_ratio, TASK_FLOATS / (key_dim + value_dim));
@@ -51,13 +56,13 @@ class Attention {
         const int64_t token_groups = sequences * divide_up(tokens, task_tokens);
         splits =
             std::clamp<int64_t>(target_tasks / (token_groups * divide_up(kv_heads, task_heads)), 1,
-                                divide_up(mask->ne[0], SPLIT_CELLS));
+                                divide_up(columns, SPLIT_CELLS));
         task_heads =
             std::clamp<int64_t>(kv_heads * token_groups * splits / target_tasks, 1, task_heads);
 
         softmaxes = space.take<Softmax>(splits * queries);
         sums = space.take<float>(splits * queries * value_dim);
-        scratch_size = (max_queries + CELLS) * key_dim + CELLS * value_dim;
+        scratch_size = (max_queries + CELLS) * key_dim + CELLS * std::max(key_dim, value_dim);
         scratch = space.take<float>(threads * scratch_size);
     }
 
@@ -76,17 +81,18 @@ class Attention {
             task.sequence = number / splits;
             task.keys = scratch + thread.ith * scratch_size;
             task.values = task.keys + CELLS * key_dim;
-            task.queries = task.values + CELLS * value_dim;
-            run(task);
+            task.queries = task.values + CELLS * std::max(key_dim, value_dim);
+            k->type == GGML_TYPE_F16 ? run<F16Cache>(task) : run<Q8Cache>(task);
         });
         ggml_barrier(thread.threadpool);
-        for (int64_t i = queries * thread.ith / thread.nth;
-             i < queries * (thread.ith + 1) / thread.nth; i++)
+        const auto [first, end] = share_of(thread, queries);
+        for (int64_t i = first; i < end; i++)
             finish(i);
     }
 
   private:
-    const ggml_tensor *op, *q, *k, *v, *mask;
+    const ggml_tensor *op, *q, *k, *v;
+    int64_t columns;
     // `gqa_ratio` query heads use each KV head.
     int64_t key_dim, value_dim, tokens, kv_heads, gqa_ratio, sequences, queries;
     int64_t task_tokens, task_heads, splits, scratch_size;
@@ -102,11 +108,17 @@ class Attention {
         float *keys, *values, *queries;
     };
 
-    // The cells that a block of the mask's columns stands for.
-    struct Block {
-        int64_t column;
-        Cells cells;
+    // A task's visit to its head number `h` in a block of cells.
+    struct Visit {
+        const Task &task;
+        const Mask &mask;
+        const MaskBlock &block;
+        int h;
     };
+
+    static int64_t columns_of(const ggml_tensor *op) {
+        return op->src[CELL_LISTS] ? op->src[CELL_LISTS]->ne[0] : op->src[KEYS]->ne[1];
+    }
 
     static float parameter(const ggml_tensor *op, Parameter which) {
         return load<float>(op->op_params + which);
@@ -121,11 +133,8 @@ class Attention {
         return task.split * queries + query_index(task.sequence, head, task.token);
     }
 
-    const uint16_t *mask_row(const Task &task, int64_t token) const {
-        return row_of<uint16_t>(mask, task.token + token, 0, task.sequence % mask->ne[3]);
-    }
-
-    void run(const Task &task) const {
+    // Clears the task's results, and copies its queries.
+    void begin(const Task &task) const {
         const int64_t rows = task.tokens * gqa_ratio;
         const float scale = parameter(op, SCALE) * LOG2_E;
         for (int64_t h = 0; h < task.heads; h++) {
@@ -140,73 +149,108 @@ class Attention {
                           load<Floats>(query + i) * scale);
             }
         }
+    }
 
-        const int64_t blocks = mask->ne[0] / CELLS,
-                      end = blocks * (task.split + 1) / splits * CELLS;
+    template <class Type>
+    void run(const Task &task) const {
+        begin(task);
+        const Mask mask(op->src[MASK], op->src[CELL_LISTS], columns, task.sequence, task.token,
+                        task.tokens);
+        const int64_t blocks = divide_up(columns, CELLS);
+        const int64_t end = blocks * (task.split + 1) / splits * CELLS;
         const int64_t stream = task.sequence / (sequences / k->ne[3]);
-        CellReader keys(k, stream, task.head, task.heads), values(v, stream, task.head, task.heads);
-        Block block = next_block(task, blocks * task.split / splits * CELLS, end);
+        MaskBlock block = mask.next_block(blocks * task.split / splits * CELLS, end);
         while (block.column < end) {
-            const Block next = next_block(task, block.column + CELLS, end);
-            keys.begin(block.cells, next.cells);
-            values.begin(block.cells, next.cells);
-            for (int64_t h = 0; h < task.heads; h++) {
-                keys.read_transposed(task.keys, h);
-                values.read(task.values, h);
-                for_each_row_block(rows, [&](int64_t first, auto height) {
-                    attend<height>(task, block, h, first);
-                });
+            const MaskBlock next = mask.next_block(block.column + CELLS, end);
+            for (int h = 0; h < task.heads; h++) {
+                const auto cells_of = [&](const ggml_tensor *cache) ALWAYS_INLINE {
+                    return HeadCells<Type>(cache, row_of<uint8_t>(cache, 0, task.head, stream), h,
+                                           task.heads, block.cells, next.cells);
+                };
+                const Visit visit = {task, mask, block, h};
+                if (task.tokens * gqa_ratio <= FEW_QUERIES)
+                    attend_directly(visit, cells_of(k), cells_of(v));
+                else
+                    attend_through_copy(visit, cells_of(k), cells_of(v));
             }
             block = next;
         }
     }
 
-    // The first block from `column` on that any of the task's tokens may see; or one at `end`.
-    Block next_block(const Task &task, int64_t column, int64_t end) const {
-        using Mask = int16_t __attribute__((vector_size(2 * CELLS)));
-        const ggml_tensor *lists = op->src[CELL_LISTS];
-        Block block;
-        block.cells.fill(-1);
-        for (block.column = column; block.column < end; block.column += CELLS) {
-            Mask visible = {}, row;
-            for (int64_t t = 0; t < task.tokens; t++) {
-                std::memcpy(&row, mask_row(task, t) + block.column, sizeof row);
-                visible |= row ^ int16_t(MASKED);
-            }
-            if (const Mask none = {}; std::memcmp(&visible, &none, sizeof visible) == 0)
-                continue;
-            for (int64_t i = 0, at = block.column; i < CELLS; i++, at++)
-                if (visible[i])
-                    block.cells[i] = lists ? row_of<int32_t>(lists, task.sequence)[at] : at;
-            break;
-        }
-        return block;
+    // Memory is the limit here, so each read of the first queries is matched by a prefetch.
+    template <class Head>
+    void attend_directly(const Visit &visit, const Head &keys, const Head &values) const {
+        const int64_t rows = visit.task.tokens * gqa_ratio;
+        for_each_row_block<TRANSPOSED_ROWS>(rows, [&](int64_t first, auto height) {
+            const auto reader = [](const Head &head) ALWAYS_INLINE {
+                return [&](int cell, int64_t i) ALWAYS_INLINE {
+                    head.prefetch_ahead(cell, i);
+                    return head.read(cell, i);
+                };
+            };
+            const auto score = [&](float *scores, const float *queries) ALWAYS_INLINE {
+                gemm_transposed<height>(scores, queries, reader(keys), key_dim, CELLS);
+            };
+            attend<height>(visit, first, score, reader(values));
+        });
     }
 
-    // Adds a block's weighted values to ROWS queries of the task's head number h.
+    // Arithmetic is the limit here, so the keys are transposed once for all queries.
+    template <class Head>
+    void attend_through_copy(const Visit &visit, const Head &keys, const Head &values) const {
+        const Task &task = visit.task;
+        keys.copy(task.values);
+        for (int cell = 0; cell < CELLS; cell += LANES)
+            transpose(task.keys + cell, CELLS, task.values + cell * key_dim, key_dim, key_dim);
+        values.copy(task.values);
+
+        const int64_t rows = task.tokens * gqa_ratio;
+        int prefetched = 0;
+        for_each_row_block<GEMM_ROWS>(rows, [&](int64_t first, auto height) {
+            for (; prefetched * rows < (first + height) * CELLS; prefetched++)
+                keys.prefetch_ahead(prefetched), values.prefetch_ahead(prefetched);
+            attend_to_copy<height>(visit, first);
+        });
+    }
+
     template <int ROWS>
-    void attend(const Task &task, const Block &block, int64_t h, int64_t first) const {
-        // The scores start from the mask, which is zero or minus infinity in most models.
+    void attend_to_copy(const Visit &visit, int64_t first) const {
+        const auto reader = [](const float *matrix, int64_t width) ALWAYS_INLINE {
+            return [=](int64_t row, int64_t column) ALWAYS_INLINE {
+                const float *at = matrix + row * width + column;
+                return VectorPair{load<Floats>(at), load<Floats>(at + LANES)};
+            };
+        };
+        const auto score = [&](float *scores, const float *queries) ALWAYS_INLINE {
+            gemm<ROWS>(scores, queries, reader(visit.task.keys, CELLS), key_dim, CELLS);
+        };
+        attend<ROWS>(visit, first, score, reader(visit.task.values, value_dim));
+    }
+
+    // Adds a block's weighted values to the results of ROWS queries, from number `first`.
+    template <int ROWS, class Score, class Read>
+    INLINE void attend(const Visit &visit, int64_t first, Score score, Read read_values) const {
+        const auto &[task, mask, block, h] = visit;
         alignas(CACHE_LINE) float scores[ROWS][CELLS];
         Floats highest = broadcast(-INFINITY);
         for (int r = 0; r < ROWS; r++) {
-            const uint16_t *row =
-                mask_row(task, uint32_t(first + r) / uint32_t(gqa_ratio)) + block.column;
+            Mask::Row row = {};
+            if (!block.all_zero)
+                row = mask.row(uint32_t(first + r) / uint32_t(gqa_ratio), block.column);
             for (int i = 0; i < CELLS; i += LANES) {
-                const Floats bias = to_floats(load<Halves>(row + i)) * LOG2_E;
+                const Floats bias = to_floats(load<Halves>((int16_t *)&row + i)) * LOG2_E;
                 store(scores[r] + i, bias);
                 highest = max(highest, bias);
             }
         }
         if (!any_above(highest, -INFINITY))
             return;
-        const float *query_rows = task.queries + (h * task.tokens * gqa_ratio + first) * key_dim;
+        score(scores[0], task.queries + (h * task.tokens * gqa_ratio + first) * key_dim);
         const int64_t result = first_result(task, task.head + h) + first;
-        gemm<ROWS>(scores[0], query_rows, task.keys, key_dim, CELLS);
         for (int r = 0; r < ROWS; r++)
             softmaxes[result + r].update<CELLS>(scores[r], sums + (result + r) * value_dim,
                                                 value_dim);
-        gemm<ROWS>(sums + result * value_dim, scores[0], task.values, CELLS, value_dim);
+        gemm<ROWS>(sums + result * value_dim, scores[0], read_values, CELLS, value_dim);
     }
 
     // Joins a query's splits, and divides by the sum of all its weights.

@@ -1,9 +1,9 @@
 // Reading the KV cache, a block of cells at a time. A cell holds one token's heads side by side.
 #pragma once
 
-#include <algorithm>
 #include <array>
 
+#include "gemm.h"
 #include "work.h"
 
 namespace fireside {
@@ -14,74 +14,73 @@ constexpr int64_t MAX_HEAD_DIM = 1024;
 // The cells of a block, with -1 for each that no query may look at.
 using Cells = std::array<int32_t, CELLS>;
 
-// Turns the keys or the values of some heads into floats, and meanwhile prefetches the next
-// block. One head is a small slice of each cell, and strided reads from memory are slow. So the
-// prefetches do not follow the reads: they run through the next block in address order.
-class CellReader {
-  public:
-    CellReader(const ggml_tensor *cache, int64_t stream, int64_t first_head, int64_t heads)
-        : first(uintptr_t(row_of<char>(cache, 0, first_head, stream))), size(cache->ne[0]),
-          cell_bytes(cache->nb[1]), head_bytes(cache->nb[2]), bytes_per_cell(heads * size * 2) {}
-
-    void begin(const Cells &block, const Cells &next) {
-        cells = block, next_cells = next;
-        prefetched_cells = prefetched_bytes = 0;
+// A type of cache gives the place of a head's value number i, and the GEMM_COLUMNS values from it.
+struct F16Cache {
+    static INLINE uint32_t offset(uint32_t i) { return 2 * i; }
+    static INLINE VectorPair read(const uint8_t *head, uint32_t i) {
+        return {to_floats(load<Halves>(head + offset(i))),
+                to_floats(load<Halves>(head + offset(i + LANES)))};
     }
+};
 
-    // to[cell][i], for the head with this number among ours.
-    void read(float *to, int64_t head) {
-        const Rows from = rows(head);
-        for (int cell = 0; cell < CELLS; cell++) {
-            for (int64_t i = 0; i < size; i += LANES)
-                store(to + cell * size + i, to_floats(load<Halves>(from[cell] + i)));
-            prefetch_ahead(2 * size);
+// Blocks of a 16-bit float and the 32 bytes that it scales.
+struct Q8Cache {
+    static INLINE uint32_t offset(uint32_t i) { return i / 32 * 34 + 2 + i % 32; }
+    static INLINE VectorPair read(const uint8_t *head, uint32_t i) {
+        const Floats scale = to_floats(Halves{} + load<uint16_t>(head + i / 32 * 34));
+        return {to_floats(widen_bytes(head + offset(i))) * scale,
+                to_floats(widen_bytes(head + offset(i) + LANES)) * scale};
+    }
+};
+
+// One head's keys or values in a block of cells, and as many bytes of the next block to prefetch.
+//
+// A head is a small slice of each cell, and strided reads from memory are slow. So the prefetches
+// do not follow the reads: a task's heads take turns to go through the next block in address order.
+template <class Type>
+class HeadCells {
+  public:
+    // For head number `h` of the `heads` whose first, in cell 0, is at `first`.
+    INLINE HeadCells(const ggml_tensor *cache, const uint8_t *first, int h, int heads,
+                     const Cells &cells, const Cells &next)
+        : size(cache->ne[0]) {
+        // A cell that is not ours may hold anything, infinities too, so zeros stand in for it.
+        static constexpr uint8_t ZEROS[2 * MAX_HEAD_DIM] = {};
+        const auto address = [&](int32_t cell, int head) ALWAYS_INLINE {
+            return cell < 0 ? ZEROS : first + cell * cache->nb[1] + head * cache->nb[2];
+        };
+        for (int i = 0, cell = h * CELLS / heads, head = h * CELLS % heads; i < CELLS; i++) {
+            rows[i] = address(cells[i], h);
+            ahead[i] = uintptr_t(address(next[cell], head));
+            if (++head == heads)
+                cell++, head = 0;
         }
     }
 
-    // to[i][cell]
-    void read_transposed(float *to, int64_t head) {
-        const Rows from = rows(head);
-        for (int64_t i = 0; i < size; i += 8)
-            for (int cell = 0; cell < CELLS; cell += LANES) {
-                Halves columns[8];
-                load_columns(&from[cell], i, columns);
-                unrolled<8>([&](int j) ALWAYS_INLINE {
-                    store(to + (i + j) * CELLS + cell, to_floats(columns[j]));
-                });
-                prefetch_ahead(sizeof columns);
+    INLINE VectorPair read(int cell, int64_t i) const { return Type::read(rows[cell], i); }
+
+    INLINE void prefetch_ahead(int cell, int64_t i) const {
+        prefetch<Cache::L2>(ahead[cell] + Type::offset(i));
+    }
+
+    INLINE void prefetch_ahead(int cell) const {
+        for (int64_t i = 0; i < size; i += 32)
+            prefetch_ahead(cell, i);
+    }
+
+    // As floats: to[cell][i].
+    void copy(float *to) const {
+        for (int cell = 0; cell < CELLS; cell++)
+            for (int64_t i = 0; i < size; i += GEMM_COLUMNS, to += GEMM_COLUMNS) {
+                const auto [left, right] = read(cell, i);
+                store(to, left), store(to + LANES, right);
             }
     }
 
   private:
-    using Rows = std::array<const uint16_t *, CELLS>;
-
-    uintptr_t first;
-    int64_t size, cell_bytes, head_bytes, bytes_per_cell;
-    Cells cells, next_cells;
-    // How far into the next block the prefetches have come.
-    int64_t prefetched_cells, prefetched_bytes;
-
-    // A cell that is not ours may hold anything, infinities too, so zeros stand in for it.
-    INLINE Rows rows(int64_t head) const {
-        static constexpr uint16_t ZEROS[MAX_HEAD_DIM] = {};
-        Rows rows;
-        for (int i = 0; i < CELLS; i++) {
-            const uintptr_t row = first + cells[i] * cell_bytes + head * head_bytes;
-            rows[i] = cells[i] < 0 ? ZEROS : reinterpret_cast<const uint16_t *>(row);
-        }
-        return rows;
-    }
-
-    // Prefetches as many bytes as were just read. A larger burst would stall on its first lines.
-    INLINE void prefetch_ahead(int64_t bytes) {
-        for (; bytes > 0 && prefetched_cells < CELLS; bytes -= CACHE_LINE) {
-            if (const int32_t cell = next_cells[prefetched_cells]; cell >= 0)
-                prefetch<Cache::L2>(first + cell * cell_bytes + prefetched_bytes);
-            prefetched_bytes += CACHE_LINE;
-            if (prefetched_bytes >= bytes_per_cell)
-                prefetched_cells++, prefetched_bytes = 0;
-        }
-    }
+    int64_t size;
+    const uint8_t *rows[CELLS];
+    uintptr_t ahead[CELLS];
 };
 
 } // namespace fireside

@@ -1,17 +1,24 @@
-// A small product of float matrices that are already in the cache, for attention.
+// Small products of float matrices, for attention. The right-hand one is read through a function,
+// read(row, column), which returns the GEMM_COLUMNS values from there on.
 #pragma once
 
-#include "simd.h"
+#include "quads.h"
 
 namespace fireside {
 
 // The block of results that stays in registers is this many rows of two vectors.
 constexpr int GEMM_ROWS = LANES == 16 ? 8 : 6;
 constexpr int GEMM_COLUMNS = 2 * LANES;
+// For `gemm_transposed`, it is this many rows of four.
+constexpr int TRANSPOSED_ROWS = LANES / 4;
 
-// c += a b, for dense matrices: a is ROWS x inner, b is inner x columns.
-template <int ROWS>
-void gemm(float *c, const float *a, const float *b, int64_t inner, int64_t columns) {
+struct VectorPair {
+    Floats left, right;
+};
+
+// c += a b, where a is ROWS x inner and b is inner x columns.
+template <int ROWS, class Read>
+INLINE void gemm(float *c, const float *a, Read read_b, int64_t inner, int64_t columns) {
     // A sum must wait for the one before it, so few rows are split into several chains of sums.
     constexpr int CHAINS = ROWS < 4 ? 4 / ROWS : 1;
     for (int64_t column = 0; column < columns; column += GEMM_COLUMNS) {
@@ -20,12 +27,11 @@ void gemm(float *c, const float *a, const float *b, int64_t inner, int64_t colum
             [&](int i) ALWAYS_INLINE { sums[i / 2 / ROWS][i / 2 % ROWS][i % 2] = Floats{}; });
         for (int64_t k = 0; k < inner; k += CHAINS)
             unrolled<CHAINS>([&](int chain) ALWAYS_INLINE {
-                const float *row = b + (k + chain) * columns + column;
-                const Floats left = load<Floats>(row), right = load<Floats>(row + LANES);
+                const VectorPair b = read_b(k + chain, column);
                 unrolled<ROWS>([&](int r) ALWAYS_INLINE {
                     const Floats factor = broadcast(a[r * inner + k + chain]);
-                    sums[chain][r][0] = fma(factor, left, sums[chain][r][0]);
-                    sums[chain][r][1] = fma(factor, right, sums[chain][r][1]);
+                    sums[chain][r][0] = fma(factor, b.left, sums[chain][r][0]);
+                    sums[chain][r][1] = fma(factor, b.right, sums[chain][r][1]);
                 });
             });
         unrolled<ROWS * 2>([&](int i) ALWAYS_INLINE {
@@ -37,8 +43,35 @@ void gemm(float *c, const float *a, const float *b, int64_t inner, int64_t colum
     }
 }
 
+// The same, for a b that is stored as columns x inner. Each result ends with a sum across lanes,
+// which for a few rows is cheaper than transposing b.
+template <int ROWS, class Read>
+INLINE void gemm_transposed(float *c, const float *a, Read read_b, int64_t inner, int64_t columns) {
+    for (int64_t column = 0; column < columns; column += LANES) {
+        Floats quads[ROWS][LANES / 4];
+        for (int quad = 0; quad < LANES / 4; quad++) {
+            Floats sums[ROWS][4];
+            unrolled<ROWS * 4>([&](int i) ALWAYS_INLINE { sums[i / 4][i % 4] = Floats{}; });
+            for (int64_t k = 0; k < inner; k += GEMM_COLUMNS)
+                unrolled<4>([&](int j) ALWAYS_INLINE {
+                    const VectorPair b = read_b(column + 4 * quad + j, k);
+                    unrolled<ROWS>([&](int r) ALWAYS_INLINE {
+                        const float *row = a + r * inner + k;
+                        sums[r][j] = fma(load<Floats>(row), b.left, sums[r][j]);
+                        sums[r][j] = fma(load<Floats>(row + LANES), b.right, sums[r][j]);
+                    });
+                });
+            unrolled<ROWS>([&](int r) ALWAYS_INLINE { quads[r][quad] = sum_quads(sums[r]); });
+        }
+        for (int r = 0; r < ROWS; r++) {
+            float *to = c + r * columns + column;
+            store(to, load<Floats>(to) + fold_quads(quads[r]));
+        }
+    }
+}
+
 // Covers `rows` with register blocks, calling visit(first row, the block's height as a constant).
-template <int ROWS = GEMM_ROWS, class Visit>
+template <int ROWS, class Visit>
 INLINE void for_each_row_block(int64_t rows, Visit visit, int64_t first = 0) {
     for (; first + ROWS <= rows; first += ROWS)
         visit(first, std::integral_constant<int, ROWS>{});

@@ -2,7 +2,10 @@
 #pragma once
 
 #include "attention.h"
+#include "convolution.h"
+#include "delta_net.h"
 #include "product.h"
+#include "row_scale.h"
 
 namespace fireside {
 
@@ -25,9 +28,21 @@ struct Traits : ggml::cpu::tensor_traits {
 template <class Operation>
 inline Traits<Operation> traits;
 
+template <class... Operations>
+ggml::cpu::tensor_traits *first_to_support(const ggml_tensor *op) {
+    ggml::cpu::tensor_traits *found = nullptr;
+    (void)((Operations::supports(op) && (found = &traits<Operations>)) || ...);
+    return found;
+}
+
+inline StateWriteBack state_write_back;
+
 // Ours for an operation that reads no packed weights, or null to leave it to ggml.
 inline ggml::cpu::tensor_traits *traits_of(const ggml_tensor *op) {
-    return Attention::supports(op) ? &traits<Attention> : nullptr;
+    if (StateWriteBack::supports(op) && DeltaNet::supports(op->src[0]->view_src))
+        return &state_write_back;
+    return first_to_support<Attention, DeltaNet, StateGather, Convolution, WindowStore, RowScale>(
+        op);
 }
 
 } // namespace fireside

@@ -106,8 +106,8 @@ class Product {
 
     void run(const ggml_compute_params &thread, const Batch *batches, int64_t count) const {
         const int64_t routed = batches[count - 1].first + batches[count - 1].count;
-        quantize(routed * blocks * thread.ith / thread.nth,
-                 routed * blocks * (thread.ith + 1) / thread.nth);
+        const auto [begin, end] = share_of(thread, routed * blocks);
+        quantize(begin, end);
 
         // A task is a run of one matrix's panels.
         const int64_t panels = divide_up(weights->ne[1], LANES);

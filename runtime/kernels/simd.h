@@ -23,12 +23,10 @@
 
 #ifdef __AVX512BW__
 #define INTRINSIC(name) _mm512_##name
-#define HALF_INTRINSIC(name) _mm256_##name
 using Register = __m512i;
 using HalfRegister = __m256i;
 #else
 #define INTRINSIC(name) _mm256_##name
-#define HALF_INTRINSIC(name) _mm_##name
 using Register = __m256i;
 using HalfRegister = __m128i;
 #endif
@@ -69,6 +67,13 @@ INLINE void store(void *to, T value) {
     std::memcpy(to, &value, sizeof value);
 }
 
+// Stores past the caches, which spares reading what is replaced. `to` is aligned to 32 bytes, as
+// ggml's tensors are. Other threads may not see the result until _mm_sfence().
+INLINE void stream(float *to, const Floats &value) {
+    for (int i = 0; i < LANES; i += 8)
+        _mm256_stream_ps(to + i, load<__m256>(reinterpret_cast<const float *>(&value) + i));
+}
+
 enum class Cache { L1 = 3, L2 = 2 };
 
 // Prefetches a cache line. The address is an integer, since it need not be a valid one.
@@ -87,6 +92,12 @@ INLINE Words broadcast_word(const void *from) {
 INLINE Floats to_floats(Ints v) { return __builtin_convertvector(v, Floats); }
 INLINE Floats to_floats(Floats v) { return v; }
 INLINE Floats to_floats(Halves v) { return INTRINSIC(cvtph_ps)(HalfRegister(v)); }
+// LANES signed bytes, each in a lane of its own.
+INLINE Ints widen_bytes(const void *from) {
+    __m128i bytes = {};
+    std::memcpy(&bytes, from, LANES);
+    return Ints(INTRINSIC(cvtepi8_epi32)(bytes));
+}
 INLINE Halves low_halves(Words v) { return __builtin_convertvector(v, Halves); }
 
 INLINE Floats max(Floats a, Floats b) { return INTRINSIC(max_ps)(a, b); }
@@ -100,28 +111,6 @@ INLINE bool any_above(Floats v, float limit) {
 #else
     return _mm256_movemask_ps(Floats(v > limit));
 #endif
-}
-
-// Eight numbers from each of LANES rows, starting at `column`, as eight vectors of columns.
-INLINE void load_columns(const uint16_t *const *rows, int64_t column, Halves (&columns)[8]) {
-    HalfRegister v[8], mixed[8];
-    unrolled<8>([&](int i) ALWAYS_INLINE {
-#ifdef __AVX512BW__
-        v[i] =
-            _mm256_set_m128i(load<__m128i>(rows[i + 8] + column), load<__m128i>(rows[i] + column));
-#else
-        v[i] = load<__m128i>(rows[i] + column);
-#endif
-    });
-    // Three perfect shuffles transpose eight by eight.
-    unrolled<3>([&](int) ALWAYS_INLINE {
-        unrolled<4>([&](int i) ALWAYS_INLINE {
-            mixed[2 * i] = HALF_INTRINSIC(unpacklo_epi16)(v[i], v[i + 4]);
-            mixed[2 * i + 1] = HALF_INTRINSIC(unpackhi_epi16)(v[i], v[i + 4]);
-        });
-        unrolled<8>([&](int i) ALWAYS_INLINE { v[i] = mixed[i]; });
-    });
-    unrolled<8>([&](int i) ALWAYS_INLINE { columns[i] = Halves(v[i]); });
 }
 
 // Each byte of `index`, from 0 to 15, picks one of the 16 bytes of `table` that it lies among.

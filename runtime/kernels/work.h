@@ -1,6 +1,8 @@
 // How an operation's threads share its workspace and its tasks.
 #pragma once
 
+#include <algorithm>
+
 #include "ggml_private.h"
 #include "simd.h"
 
@@ -35,6 +37,12 @@ void share_tasks(const ggml_compute_params &thread, int64_t tasks, Run run) {
     for (int task = thread.ith; task < tasks;
          task = ggml_threadpool_chunk_add(thread.threadpool, 1))
         run(task);
+}
+
+// A thread's equal share of `count` things, as the first and the end. For work too short to share
+// as tasks.
+inline std::pair<int64_t, int64_t> share_of(const ggml_compute_params &thread, int64_t count) {
+    return {count * thread.ith / thread.nth, count * (thread.ith + 1) / thread.nth};
 }
 
 inline int64_t divide_up(int64_t count, int64_t size) { return (count + size - 1) / size; }

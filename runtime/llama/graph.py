@@ -90,6 +90,10 @@ class Graph(contextlib.ExitStack):
         call("backend_sched_reset", self._scheduler)
         if call("backend_sched_graph_compute", self._scheduler, graph, result=c_int):
             raise MemoryError("ggml could not compute a graph")
+        return self.read(result, shape)
+
+    def read(self, tensor: int, shape: Sequence[int]) -> NDArray[np.float32]:
+        """Copy out the start of a tensor's memory."""
         values = np.empty(shape, np.float32)
-        call("backend_tensor_get", result, values.ctypes.data, 0, values.nbytes)
+        call("backend_tensor_get", tensor, values.ctypes.data, 0, values.nbytes)
         return values

@@ -105,11 +105,22 @@ def _self_test_results(buffer_type: int = 0) -> Iterator[tuple[str, NDArray[np.f
             experts = graph.tensor(_test_weights(ggml_type), ggml_type, buffer_type)
             product = graph.op("mul_mat_id", experts, tokens, graph.tensor(expert_ids))
             yield name, graph.run(product, (3, 17))
-        keys, values = map(graph.tensor, _noise(2, 2, 64, 64).astype(np.float16))
+        cells, q8_0 = _noise(2, 2, 64, 64), QUANTS["Q8_0"]
+        caches = {
+            "attention": [graph.tensor(each) for each in cells.astype(np.float16)],
+            "8-bit attention": [graph.tensor(each, q8_0) for each in quantize_rows(cells, q8_0)],
+        }
         mask = graph.tensor(np.triu(np.full((5, 64), -np.inf, np.float16), 40))
         queries = graph.tensor(_noise(6, 5, 64))
-        attention = graph.op("flash_attn_ext", queries, keys, values, mask, 0.25, 0.0, 0.0)
-        yield "attention", graph.run(attention, (5, 6, 64))
+        for name, (keys, values) in caches.items():
+            attention = graph.op("flash_attn_ext", queries, keys, values, mask, 0.25, 0.0, 0.0)
+            yield name, graph.run(attention, (5, 6, 64))
+        # Queries, keys and values; gates and betas; and the state. Three tokens and two heads.
+        inputs = [*_noise(3, 3, 2, 32), *_noise(2, 3, 2, 1), _noise(2, 32, 32)]
+        net = graph.op("gated_delta_net", *map(graph.tensor, inputs), 1)
+        yield "the delta net", graph.run(net, (3 + 32, 2, 32))
+        convolution = graph.op("ssm_conv", graph.tensor(_noise(64, 6)), graph.tensor(_noise(64, 4)))
+        yield "the convolution", graph.run(convolution, (3, 64))
 
 
 @functools.cache

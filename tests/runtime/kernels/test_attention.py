@@ -2,24 +2,40 @@
 
 import numpy as np
 import pytest
+from gguf import GGMLQuantizationType, quants
 
 from fireside.runtime.llama.graph import Graph, call
+
+Q8_0 = GGMLQuantizationType.Q8_0
 
 # Sequences, tokens, heads, KV heads, cells, and the sizes of a key and a value.
 SHAPES = [
     (1, 1, 4, 4, 32, 64, 64),
     (1, 1, 8, 2, 1024, 128, 128),
     (3, 2, 9, 3, 768, 64, 64),
-    (1, 7, 5, 5, 96, 80, 96),
+    (1, 7, 5, 5, 91, 160, 96),
     (1, 150, 2, 2, 256, 64, 32),
+    (1, 300, 8, 2, 333, 128, 128),
     (2, 45, 8, 1, 64, 256, 256),
     (1, 2, 130, 1, 64, 576, 512),
 ]
 
 
+@pytest.fixture(params=["f16", "q8_0"])
+def to_cache(request):
+    """Round keys or values as this type of cache stores them."""
+    if request.param == "f16":
+        return lambda x: x.astype(np.float16)
+    return lambda x: quants.quantize(x.astype(np.float32), Q8_0)
+
+
+def values_of(cache):
+    return quants.dequantize(cache, Q8_0) if cache.dtype == np.uint8 else cache
+
+
 def reference_attention(q, k, v, mask, scale, sinks=None):
     """q is (sequence, head, token, size); k and v have cells for tokens; the mask has one head."""
-    k, v = (x.astype(np.float64).repeat(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    k, v = (values_of(x).astype(np.float64).repeat(q.shape[1] // x.shape[1], 1) for x in (k, v))
     scores = q @ k.swapaxes(-1, -2) * scale + mask
     top = np.maximum(scores.max(-1, keepdims=True), -1e4)
     weights = np.exp(scores - top)
@@ -32,18 +48,22 @@ def reference_attention(q, k, v, mask, scale, sinks=None):
 def attend(q, k, v, mask, scale, threads, sinks=None, cell_lists=None):
     with Graph(threads) as graph:
         # As in a model, the heads of a token or a cell lie together.
-        qkv = [graph.op("permute", graph.tensor(x.swapaxes(1, 2)), 0, 2, 1, 3) for x in (q, k, v)]
+        qkv = [
+            graph.tensor(x.swapaxes(1, 2), int(Q8_0) if x.dtype == np.uint8 else None)
+            for x in (q, k, v)
+        ]
+        inputs = [graph.op("permute", tensor, 0, 2, 1, 3) for tensor in qkv]
+        inputs.append(0 if mask is None else graph.tensor(mask))
         if cell_lists is None:
-            op = graph.op("flash_attn_ext", *qkv, graph.tensor(mask), scale, 0.0, 0.0)
+            op = graph.op("flash_attn_ext", *inputs, scale, 0.0, 0.0)
         else:
-            lists = graph.tensor(cell_lists)
-            op = graph.op("flash_attn_ext_rows", *qkv, graph.tensor(mask), lists, scale, 0.0, 0.0)
+            op = graph.op("flash_attn_ext_rows", *inputs, graph.tensor(cell_lists), scale, 0.0, 0.0)
         if sinks is not None:
             call("flash_attn_ext_add_sinks", op, graph.tensor(sinks))
-        return graph.run(op, (len(q), q.shape[2], q.shape[1], v.shape[-1]))
+        return graph.run(op, (len(q), q.shape[2], q.shape[1], values_of(v).shape[-1]))
 
 
-def random_inputs(rng, shape):
+def random_inputs(rng, shape, to_cache):
     sequences, tokens, heads, kv_heads, cells, key, value = shape
     q = rng.normal(size=(sequences, heads, tokens, key)).astype(np.float32)
     k, v = (rng.normal(size=(sequences, kv_heads, cells, size)) for size in (key, value))
@@ -52,14 +72,14 @@ def random_inputs(rng, shape):
     seen = (first <= np.arange(cells)) & (np.arange(cells) < end)
     seen &= rng.random(seen.shape) < 0.9
     mask = np.where(seen, rng.normal(size=seen.shape), -np.inf)
-    return q, k.astype(np.float16), v.astype(np.float16), mask.astype(np.float16)
+    return q, to_cache(k), to_cache(v), mask.astype(np.float16)
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
-def test_attention_matches_float64_for_any_shape_on_any_number_of_threads(buffer_type, shape):
+def test_attention_matches_float64_on_any_number_of_threads(buffer_type, to_cache, shape):
     rng = np.random.default_rng(1)
     for threads, scale in zip((1, 2, 3, 4), (0.1, 1.0, 0.02, 0.3), strict=True):
-        inputs = random_inputs(rng, shape)
+        inputs = random_inputs(rng, shape, to_cache)
         sinks = rng.normal(0, 3, shape[2]).astype(np.float32) if threads > 2 else None
         actual = attend(*inputs, scale, threads, sinks)
         # ggml's own rounds the queries of a small step to 16 bits, and would fail this.
@@ -67,12 +87,13 @@ def test_attention_matches_float64_for_any_shape_on_any_number_of_threads(buffer
 
 
 @pytest.mark.parametrize("threads", [1, 4])
-def test_sequences_that_share_a_cache_see_only_their_own_cells(buffer_type, threads):
+def test_sequences_that_share_a_cache_see_only_their_own_cells(buffer_type, to_cache, threads):
     rng = np.random.default_rng(2)
-    q, k, v, mask = random_inputs(rng, (3, 2, 6, 2, 512, 64, 64))
+    q, k, v, mask = random_inputs(rng, (3, 2, 6, 2, 512, 64, 64), to_cache)
     lists = rng.permutation(3 * 512).reshape(3, 512).astype(np.int32)
     unseen = np.isinf(mask).all((1, 2))
-    shared_k, shared_v = np.full((2, 1, 2, 3 * 512, 64), np.nan, np.float16)
+    # In either type of cache, these bits are NaNs.
+    shared_k, shared_v = np.full((2, 1, 2, 3 * 512, k[0, 0, 0].nbytes), 255, np.uint8).view(k.dtype)
     for cache, own in [(shared_k, k), (shared_v, v)]:
         cache[0][:, lists[~unseen]] = own.swapaxes(0, 1)[:, ~unseen]
     lists[unseen & (lists % 2 == 0)] = -1
@@ -80,6 +101,15 @@ def test_sequences_that_share_a_cache_see_only_their_own_cells(buffer_type, thre
     np.testing.assert_allclose(actual, reference_attention(q, k, v, mask, 0.2), atol=1e-4)
 
 
-def test_a_token_that_sees_nothing_gets_zeros(buffer_type):
-    q, k, v, mask = random_inputs(np.random.default_rng(3), SHAPES[1])
+@pytest.mark.parametrize("tokens", [1, 3, 77])
+def test_a_prompt_sees_its_past_and_an_image_sees_all_of_itself(buffer_type, to_cache, tokens):
+    q, k, v, _ = random_inputs(np.random.default_rng(4), (1, tokens, 4, 2, 205, 64, 64), to_cache)
+    causal = np.triu(np.full((tokens, 205), -np.inf, np.float16), 206 - tokens)
+    for mask, bias in [(causal, causal), (None, 0)]:
+        actual = attend(q, k, v, mask, 0.2, 2)
+        np.testing.assert_allclose(actual, reference_attention(q, k, v, bias, 0.2), atol=1e-4)
+
+
+def test_a_token_that_sees_nothing_gets_zeros(buffer_type, to_cache):
+    q, k, v, mask = random_inputs(np.random.default_rng(3), SHAPES[1], to_cache)
     assert not attend(q, k, v, np.full_like(mask, -np.inf), 1.0, 2).any()

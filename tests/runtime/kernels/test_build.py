@@ -155,7 +155,7 @@ def test_the_address_sanitiser_finds_nothing():
     if not Path(library).exists():
         pytest.skip("the compiler has no address sanitiser")
     variables = {"SANITISED_KERNELS": "1", "LD_PRELOAD": library, "ASAN_OPTIONS": "detect_leaks=0"}
-    names = ["products", "attention", "worker_device"]
+    names = ["products", "attention", "recurrent", "worker_device"]
     files = [Path(__file__).with_name(f"test_{name}.py") for name in names]
     command = [sys.executable, "-m", "pytest", "-qxs", "-p", "no:cacheprovider", *files]
     run = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)

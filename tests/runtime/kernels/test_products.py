@@ -172,3 +172,12 @@ def test_a_packed_weight_can_be_put_to_any_other_use(buffer_type, quant, use):
             assert np.array_equal(actual, expected)
     # ggml's own kernels have run, which round the scales of activations to 16 bits.
     np.testing.assert_allclose(actual, expected, atol=0.02 * np.abs(expected).max())
+
+
+@pytest.mark.parametrize("factors_shape", [(7, 3, 1), (7, 1, 1), (3, 1), (48,)])
+def test_each_experts_output_is_scaled_by_its_own_weight(buffer_type, factors_shape):
+    rng = np.random.default_rng(9)
+    rows, factors = (rng.normal(size=s).astype(np.float32) for s in [(7, 3, 48), factors_shape])
+    with Graph(4) as graph:
+        product = graph.op("mul", graph.tensor(rows), graph.tensor(factors))
+        assert np.array_equal(graph.run(product, rows.shape), rows * factors)
