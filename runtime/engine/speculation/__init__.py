@@ -5,7 +5,7 @@ costs only time, and the one question is how much to draft. (Logits still round 
 batch's shape, which matters to seeded requests.) Before each decode step, `Speculator.propose`:
 
 1. Compares the last drafts with what the model then generated, to update the acceptance rates.
-2. Runs the lookup drafter (`ngrams`), which takes almost no time.
+2. Runs the lookup drafter (`ngrams`, over `ngram_counts`), which takes almost no time.
 3. Runs the model drafter (`greedy`, over a draft head or a `standalone` draft model) if that is
    expected to raise throughput. If not, it is still tried now and then, within an exploration
    budget, in case acceptance has risen.

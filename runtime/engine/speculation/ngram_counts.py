@@ -1,7 +1,7 @@
 """A back-off n-gram model of the target's own replies, for drafting text that copies nothing.
 
-Its guess is right about one time in six. That pays where a step is bound by memory, so that a
-second token in it is nearly free.
+Its guesses are mostly wrong. They pay where a step is bound by memory, so that a second token in
+it is nearly free.
 """
 
 from collections.abc import Sequence

@@ -17,8 +17,10 @@ NGRAM_SIZES = (5, 2)
 MATCH_LENGTH_BUCKETS = (3, 5, 8, 16, 32)
 COPY_PRIOR_RATES = (0.2, 0.4, 0.6, 0.8, 0.92, 0.96)
 # The buckets of guesses follow those of copies. These are by the probability that the counts give.
-GUESS_PROB_BUCKETS = (0.1, 0.2, 0.35)
-GUESS_PRIOR_RATES = (0.05, 0.12, 0.25, 0.5)
+GUESS_PROB_BUCKETS = (0.2, 0.35)
+GUESS_PRIOR_RATES = (0.12, 0.25, 0.5)
+# A weaker guess gains next to nothing, and steps without drafts must go on being timed.
+MIN_GUESS_PROB = 0.1
 # Indexing a long prompt is spread over steps, so that no step is slow.
 MAX_INDEXED_PER_STEP = 2048
 # How many scopes' counts are kept. Each takes up to 6 MB.
@@ -67,11 +69,9 @@ class _NgramIndex:
         self._copy_distance = 0
 
     def fill(self, tokens: "array[int]", draft: Draft) -> None:
-        is_first = not self._num_counted
         self._count(tokens)
         self._copy(tokens, draft)
-        # There is nearly always a guess, but a step without drafts must be timed now and then.
-        if not draft.tokens and not is_first:
+        if not draft.tokens:
             self._guess(tokens, draft)
 
     def _count(self, tokens: "array[int]") -> None:
@@ -84,7 +84,8 @@ class _NgramIndex:
         context = tokens[-MAX_CONTEXT_TOKENS:]
         while guess := self._counts.predict(context):
             prob, token = guess
-            if not draft.add(token, len(COPY_PRIOR_RATES) + bisect(GUESS_PROB_BUCKETS, prob)):
+            bucket = len(COPY_PRIOR_RATES) + bisect(GUESS_PROB_BUCKETS, prob)
+            if prob < MIN_GUESS_PROB or not draft.add(token, bucket):
                 return
             context.append(token)
 

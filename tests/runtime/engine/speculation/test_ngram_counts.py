@@ -1,6 +1,7 @@
 """Drafts from counts of earlier replies: what they guess, and whose text they may draw on."""
 
 import random
+from array import array
 
 import pytest
 
@@ -9,8 +10,9 @@ from fireside.runtime.engine.cache.prefix import Scope
 from fireside.runtime.engine.scheduling import planner
 from fireside.runtime.engine.scheduling.step_times import StepTimes
 from fireside.runtime.engine.speculation import ngram_counts
+from fireside.runtime.engine.speculation.drafter import Draft
 from fireside.runtime.engine.speculation.ngram_counts import NgramCounts
-from fireside.runtime.engine.speculation.ngrams import MAX_SCOPES
+from fireside.runtime.engine.speculation.ngrams import MAX_SCOPES, NgramDrafter
 from tests.support.fake_backend import FakeBackend, Rig, flat_step_costs
 
 # The fake model's cycle is longer than this, so such a reply has next to nothing to copy.
@@ -63,9 +65,14 @@ def test_a_callers_earlier_reply_shortens_its_next():
     assert len(decode_feeds(rig_after_a_long_reply())) < len(decode_feeds(Rig(FakeBackend()))) / 2
 
 
-def test_a_replys_first_step_has_no_guess():
-    first, second, *_ = decode_feeds(rig_after_a_long_reply())
-    assert len(first) == 1 < len(second)
+@pytest.mark.parametrize(("period", "expected"), [(5, [0]), (20, [])])
+def test_after_a_new_token_only_a_frequent_one_is_guessed(period, expected):
+    drafter, tokens = NgramDrafter(), array("q", [1])
+    drafter.start_sequence(0, None)
+    for position in range(2, 203):
+        tokens.append(position if position % period else 0)
+        drafter.draft({0: tokens}, {0: (draft := Draft(drafter.acceptance_rates(0), 1, 0))})
+    assert draft.tokens == expected
 
 
 @pytest.mark.parametrize(
