@@ -3,6 +3,9 @@
 // Below 64 tokens, ggml walks the whole cache once for each query of each head, reading a small
 // slice of every cell. Here a block of cells is read once, in the order in which it lies in memory,
 // and serves every query that needs it: all the step's tokens, and all heads that share a KV head.
+//
+// In a decode step, a token's arithmetic depends neither on the other tokens nor on the threads.
+// Otherwise a draft would change the rounding, and with it a greedy reply at a near tie.
 #pragma once
 
 #include <cmath>
@@ -16,10 +19,8 @@ class Attention {
     // The floats of a task's queries and results, which should stay in the L2 cache.
     static constexpr int64_t TASK_FLOATS = 64 * 1024;
     static constexpr int TASKS_PER_THREAD = 4;
-    // Fewer cells than this are not worth sharing among threads.
-    static constexpr int64_t SPLIT_CELLS = 256;
-    // Up to this many queries of a head read the cache itself. More share a copy in floats.
-    static constexpr int64_t FEW_QUERIES = 4 * TRANSPOSED_ROWS;
+    // The most tokens that a sequence has in a decode step: its own, and the longest draft.
+    static constexpr int64_t DECODE_TOKENS = 33;
 
     enum Source { QUERIES, KEYS, VALUES, MASK, SINKS, CELL_LISTS };
     enum Parameter { SCALE, ALIBI, SOFT_CAP };
@@ -47,18 +48,16 @@ class Attention {
           columns(columns_of(op)), key_dim(k->ne[0]), value_dim(v->ne[0]), tokens(q->ne[1]),
           kv_heads(k->ne[2]), gqa_ratio(q->ne[2] / kv_heads), sequences(q->ne[3]),
           queries(ggml_nrows(q)) {
-        // A task takes as many tokens as fit, and then as many heads. If that leaves threads idle,
-        // the cells are split among tasks, and failing that the heads.
+        // A task takes as many tokens as fit, and then as many heads as leave no thread idle.
         const int64_t max_queries = std::max(gqa_ratio, TASK_FLOATS / (key_dim + value_dim));
         task_tokens = std::clamp<int64_t>(max_queries / gqa_ratio, 1, tokens);
-        task_heads = std::clamp<int64_t>(max_queries / (task_tokens * gqa_ratio), 1, kv_heads);
-        const int64_t target_tasks = threads > 1 ? threads * TASKS_PER_THREAD : 1;
-        const int64_t token_groups = sequences * divide_up(tokens, task_tokens);
-        splits =
-            std::clamp<int64_t>(target_tasks / (token_groups * divide_up(kv_heads, task_heads)), 1,
-                                divide_up(columns, SPLIT_CELLS));
-        task_heads =
-            std::clamp<int64_t>(kv_heads * token_groups * splits / target_tasks, 1, task_heads);
+        const int64_t head_groups = sequences * divide_up(tokens, task_tokens) * kv_heads;
+        const int64_t target_tasks = threads * TASKS_PER_THREAD;
+        if (tokens <= DECODE_TOKENS || head_groups < target_tasks)
+            while (split_start(splits) < columns)
+                splits++;
+        const int64_t max_heads = std::min(kv_heads, max_queries / (task_tokens * gqa_ratio));
+        task_heads = std::clamp<int64_t>(head_groups * splits / target_tasks, 1, max_heads);
 
         softmaxes = space.take<Softmax>(splits * queries);
         sums = space.take<float>(splits * queries * value_dim);
@@ -77,7 +76,8 @@ class Attention {
             task.token = number % token_parts * task_tokens;
             task.tokens = std::min(task_tokens, tokens - task.token);
             number /= token_parts;
-            task.split = number % splits;
+            // The longest first, so that the threads end together.
+            task.split = splits - 1 - number % splits;
             task.sequence = number / splits;
             task.keys = scratch + thread.ith * scratch_size;
             task.values = task.keys + CELLS * key_dim;
@@ -95,7 +95,7 @@ class Attention {
     int64_t columns;
     // `gqa_ratio` query heads use each KV head.
     int64_t key_dim, value_dim, tokens, kv_heads, gqa_ratio, sequences, queries;
-    int64_t task_tokens, task_heads, splits, scratch_size;
+    int64_t task_tokens, task_heads, splits = 1, scratch_size;
     // For each split and query, in the order of `query_index`: its weights, and its weighted
     // values.
     Softmax *softmaxes;
@@ -118,6 +118,11 @@ class Attention {
 
     static int64_t columns_of(const ggml_tensor *op) {
         return op->src[CELL_LISTS] ? op->src[CELL_LISTS]->ne[0] : op->src[KEYS]->ne[1];
+    }
+
+    // Threads share the cells in splits: eight of 512 cells, and then four for each doubling.
+    static int64_t split_start(int64_t split) {
+        return 512 * (split < 4 ? split : (4 + split % 4) << (split / 4 - 1));
     }
 
     static float parameter(const ggml_tensor *op, Parameter which) {
@@ -156,10 +161,9 @@ class Attention {
         begin(task);
         const Mask mask(op->src[MASK], op->src[CELL_LISTS], columns, task.sequence, task.token,
                         task.tokens);
-        const int64_t blocks = divide_up(columns, CELLS);
-        const int64_t end = blocks * (task.split + 1) / splits * CELLS;
+        const int64_t end = task.split + 1 < splits ? split_start(task.split + 1) : columns;
         const int64_t stream = task.sequence / (sequences / k->ne[3]);
-        MaskBlock block = mask.next_block(blocks * task.split / splits * CELLS, end);
+        MaskBlock block = mask.next_block(split_start(task.split), end);
         while (block.column < end) {
             const MaskBlock next = mask.next_block(block.column + CELLS, end);
             for (int h = 0; h < task.heads; h++) {
@@ -168,7 +172,7 @@ class Attention {
                                            task.heads, block.cells, next.cells);
                 };
                 const Visit visit = {task, mask, block, h};
-                if (task.tokens * gqa_ratio <= FEW_QUERIES)
+                if (tokens <= DECODE_TOKENS)
                     attend_directly(visit, cells_of(k), cells_of(v));
                 else
                     attend_through_copy(visit, cells_of(k), cells_of(v));
@@ -177,7 +181,7 @@ class Attention {
         }
     }
 
-    // Memory is the limit here, so each read of the first queries is matched by a prefetch.
+    // Memory is the limit here, so the cache is read in place, and each read has its prefetch.
     template <class Head>
     void attend_directly(const Visit &visit, const Head &keys, const Head &values) const {
         const int64_t rows = visit.task.tokens * gqa_ratio;

@@ -19,26 +19,20 @@ struct VectorPair {
 // c += a b, where a is ROWS x inner and b is inner x columns.
 template <int ROWS, class Read>
 INLINE void gemm(float *c, const float *a, Read read_b, int64_t inner, int64_t columns) {
-    // A sum must wait for the one before it, so few rows are split into several chains of sums.
-    constexpr int CHAINS = ROWS < 4 ? 4 / ROWS : 1;
     for (int64_t column = 0; column < columns; column += GEMM_COLUMNS) {
-        Floats sums[CHAINS][ROWS][2];
-        unrolled<CHAINS * ROWS * 2>(
-            [&](int i) ALWAYS_INLINE { sums[i / 2 / ROWS][i / 2 % ROWS][i % 2] = Floats{}; });
-        for (int64_t k = 0; k < inner; k += CHAINS)
-            unrolled<CHAINS>([&](int chain) ALWAYS_INLINE {
-                const VectorPair b = read_b(k + chain, column);
-                unrolled<ROWS>([&](int r) ALWAYS_INLINE {
-                    const Floats factor = broadcast(a[r * inner + k + chain]);
-                    sums[chain][r][0] = fma(factor, b.left, sums[chain][r][0]);
-                    sums[chain][r][1] = fma(factor, b.right, sums[chain][r][1]);
-                });
+        Floats sums[ROWS][2];
+        unrolled<ROWS * 2>([&](int i) ALWAYS_INLINE { sums[i / 2][i % 2] = Floats{}; });
+        for (int64_t k = 0; k < inner; k++) {
+            const VectorPair b = read_b(k, column);
+            unrolled<ROWS>([&](int r) ALWAYS_INLINE {
+                const Floats factor = broadcast(a[r * inner + k]);
+                sums[r][0] = fma(factor, b.left, sums[r][0]);
+                sums[r][1] = fma(factor, b.right, sums[r][1]);
             });
+        }
         unrolled<ROWS * 2>([&](int i) ALWAYS_INLINE {
             float *to = c + i / 2 * columns + column + i % 2 * LANES;
-            Floats sum = load<Floats>(to);
-            unrolled<CHAINS>([&](int chain) ALWAYS_INLINE { sum += sums[chain][i / 2][i % 2]; });
-            store(to, sum);
+            store(to, load<Floats>(to) + sums[i / 2][i % 2]);
         });
     }
 }

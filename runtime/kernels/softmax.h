@@ -23,13 +23,16 @@ INLINE Floats exp2(Floats x) {
     return x < -60.0f ? Floats{} : power * Floats((Words(shifted) + 127) << 23);
 }
 
-// One query's running maximum and sum of weights. A key's weight is 2^(score - max_score).
+// One query's bound on its scores, and sum of weights. A key's weight is 2^(score - max_score).
 struct Softmax {
+    // The bound is set this far above a score that passes it, so that few later ones do.
+    static constexpr float HEADROOM = 4;
+
     // A sum in each lane, which spares adding across lanes until the end.
     Floats totals = {};
     float max_score = -FLT_MAX;
 
-    // Turns COUNT scores into weights, in place. If one is a new maximum, all earlier sums
+    // Turns COUNT scores into weights, in place. If one passes the bound, all earlier sums
     // are rescaled to match: the totals, and the `size` weighted values at `values`.
     template <int COUNT>
     INLINE void update(float *scores, float *values, int64_t size) {
@@ -39,7 +42,7 @@ struct Softmax {
         if (any_above(highest, max_score)) {
             const float previous_max = max_score;
             for (int lane = 0; lane < LANES; lane++)
-                max_score = std::max(max_score, +highest[lane]);
+                max_score = std::max(max_score, highest[lane] + HEADROOM);
             const Floats rescale = exp2(broadcast(previous_max - max_score));
             totals *= rescale;
             for (int64_t i = 0; i < size; i += LANES)

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from gguf import GGMLQuantizationType, quants
 
+from fireside.runtime.ipc.plan import MAX_DRAFT_ROWS
 from fireside.runtime.llama.graph import Graph, call
 
 Q8_0 = GGMLQuantizationType.Q8_0
@@ -108,6 +109,19 @@ def test_a_prompt_sees_its_past_and_an_image_sees_all_of_itself(buffer_type, to_
     for mask, bias in [(causal, causal), (None, 0)]:
         actual = attend(q, k, v, mask, 0.2, 2)
         np.testing.assert_allclose(actual, reference_attention(q, k, v, bias, 0.2), atol=1e-4)
+
+
+@pytest.mark.parametrize("kv_heads", [1, 6])
+def test_a_draft_changes_no_bit_of_a_tokens_result(buffer_type, to_cache, kv_heads):
+    tokens, cells = 1 + MAX_DRAFT_ROWS, 4608 + 16
+    shape = 1, tokens, 6, kv_heads, cells, 128, 128
+    q, k, v, _ = random_inputs(np.random.default_rng(5), shape, to_cache)
+    mask = np.triu(np.full((tokens, cells), -np.inf, np.float16), cells - tokens + 1)
+    together = attend(q, k, v, mask, 0.2, 2)
+    for token, threads in [(0, 1), (21, 3), (tokens - 1, 2)]:
+        own, seen = slice(token, token + 1), slice(cells - tokens + token + 1)
+        alone = attend(q[:, :, own], k[:, :, seen], v[:, :, seen], mask[own, seen], 0.2, threads)
+        assert np.array_equal(alone, together[:, own])
 
 
 def test_a_token_that_sees_nothing_gets_zeros(buffer_type, to_cache):
