@@ -118,4 +118,4 @@ def _server() -> Findings:
     connection.socket.close()
     yield "server", f"running as process {connection.server.pid}"
     for model in client.ps():
-        yield "loaded", f"{model.name} on {model.device}, {size(model.memory)}"
+        yield "loaded", f"{model.name} on {model.device}, {size(model.memory_used)}"

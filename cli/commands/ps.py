@@ -7,7 +7,7 @@ from fireside.cli import client
 from fireside.cli.options.groups import AsJson
 from fireside.cli.terminal.output import note, print_json, table, warn
 from fireside.runtime.core import units
-from fireside.runtime.core.status import ModelStatus
+from fireside.runtime.core.status import DeviceShare, ModelStatus
 from fireside.runtime.ipc import discovery
 
 commands = typer.Typer()
@@ -36,7 +36,14 @@ def ps(as_json: AsJson = False) -> None:
 def _to_json(model: ModelStatus) -> dict[str, object]:
     fields: dict[str, object] = to_builtins(model)
     del fields["type"]
-    return fields | {"memory": model.memory}
+    return fields | {"memory": model.memory, "memory_used": model.memory_used}
+
+
+def _memory(shares: list[DeviceShare]) -> str:
+    """What is in use now, of what a full cache would take."""
+    full = sum(share.memory for share in shares)
+    used = full - sum(share.unused for share in shares)
+    return " of ".join(dict.fromkeys([units.size(used), units.size(full)]))
 
 
 def _rows(model: ModelStatus) -> list[list[str]]:
@@ -46,11 +53,11 @@ def _rows(model: ModelStatus) -> list[list[str]]:
         requests = f"idle for {model.idle_seconds:.0f} s"
         if model.keep_alive is not None:
             requests += f" of {model.keep_alive:g}"
-    memory, head = units.size(model.memory), "yes" if model.draft_head else "no"
+    memory, head = _memory(model.shares), "yes" if model.draft_head else "no"
     rows = [[model.name, model.device, memory, f"{model.ctx:,}", requests, head]]
     if len(model.shares) > 1:
         rows += [
-            [f"  {share.layers} layers", share.device, units.size(share.memory), "", "", ""]
+            [f"  {share.layers} layers", share.device, _memory([share]), "", "", ""]
             for share in model.shares
         ]
     return rows

@@ -14,6 +14,8 @@ if sys.platform == "win32":
 
 # Tests put a simulated machine's /proc, /sys and /dev here.
 ROOT = Path("/")
+# A cache never grows into the last of the memory, which compute buffers and other programs need.
+MEMORY_RESERVE_FRACTION, MAX_MEMORY_RESERVE_BYTES = 0.05, 300 * 10**6
 
 
 def num_cores() -> int:
@@ -39,7 +41,7 @@ def total_memory() -> int:
     import psutil
 
     installed = psutil.virtual_memory().total
-    return min([installed, *(limit for limit, _ in _memory_limits())])
+    return min([installed, *(limit for limit, _, _ in _memory_limits())])
 
 
 def free_memory(models_bytes: int = 0) -> int:
@@ -59,10 +61,35 @@ def free_memory(models_bytes: int = 0) -> int:
     if system.IS_WINDOWS:
         return int(memory.available)
     # Linux counts mapped files as available, and a loaded model is one.
-    counts = dict(line.split()[:2] for line in read(ROOT / "proc/meminfo").splitlines())
-    mapped = max(0, int(counts["Mapped:"]) - int(counts["Shmem:"])) * 1024
-    headrooms = [limit - used for limit, used in _memory_limits()]
+    counts = _meminfo_bytes()
+    mapped = max(0, counts["Mapped"] - counts["Shmem"])
+    headrooms = [limit - anonymous - files for limit, anonymous, files in _memory_limits()]
     return max(0, min([int(memory.available) - mapped, *headrooms]))
+
+
+def memory_reserve() -> int:
+    return min(int(MEMORY_RESERVE_FRACTION * total_memory()), MAX_MEMORY_RESERVE_BYTES)
+
+
+def memory_headroom(*, swap: bool) -> int:
+    """The bytes that can be taken before only the reserve is left. Negative once it is in use.
+
+    Unlike `free_memory`, this counts all that the system would reclaim before it killed a process:
+    mapped files, and with `swap` the space to swap to.
+    """
+    import psutil
+
+    if system.IS_MACOS:
+        # Its swap grows on demand, and so has no free space to count.
+        return free_memory() - memory_reserve()
+    available = int(psutil.virtual_memory().available)
+    # Windows swaps for all that it has let a process allocate.
+    if swap and system.IS_WINDOWS:
+        return sys.maxsize
+    if swap:
+        available += _meminfo_bytes().get("SwapFree", 0)
+    headrooms = [limit - anonymous for limit, anonymous, _ in _memory_limits()]
+    return min([available, *headrooms]) - memory_reserve()
 
 
 def program_output(program: str | Path, *arguments: str) -> str:
@@ -106,8 +133,13 @@ def _cpu_quotas() -> list[int]:
     return quotas
 
 
-def _memory_limits() -> list[tuple[int, int]]:
-    """Each limit on this process, with the part of it that programs hold or have mapped."""
+def _meminfo_bytes() -> dict[str, int]:
+    fields = re.findall(r"(\S+): +(\d+) kB", read(ROOT / "proc/meminfo"))
+    return {name: int(kib) * 1024 for name, kib in fields}
+
+
+def _memory_limits() -> list[tuple[int, int, int]]:
+    """Each limit on this process, with the parts of it that programs hold and have mapped."""
     limits = []
     for group in _cgroups("memory"):
         limit = read(group / "memory.max") or read(group / "memory.limit_in_bytes")
@@ -115,7 +147,8 @@ def _memory_limits() -> list[tuple[int, int]]:
             stat = dict(line.split() for line in read(group / "memory.stat").splitlines())
             version1 = ["total_rss", "total_mapped_file"]
             used_keys = version1 if "total_rss" in stat else ["anon", "file_mapped"]
-            limits.append((int(limit), sum(int(stat.get(name, 0)) for name in used_keys)))
+            anonymous, files = (int(stat.get(name, 0)) for name in used_keys)
+            limits.append((int(limit), anonymous, files))
     return limits
 
 

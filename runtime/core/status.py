@@ -12,8 +12,10 @@ class DeviceShare(Struct, frozen=True):
 
     device: str
     layers: int
-    # In bytes.
+    # In bytes, with a full cache.
     memory: int
+    # The part of `memory` that a loaded model's cache has yet to take. It is 0 except on the CPU.
+    unused: int = 0
 
 
 def bytes_on(shares: Iterable[DeviceShare], *devices: str) -> int:
@@ -44,6 +46,8 @@ class EngineStats(Struct, frozen=True):
     # The part of `kv_used` that running requests hold. The rest is cached prompts.
     kv_held: int = 0
     slowdown: Slowdown | None = None
+    # The RAM that its caches have yet to take.
+    unused_bytes: int = 0
 
 
 class ModelStatus(Struct, frozen=True, tag=True):
@@ -66,7 +70,12 @@ class ModelStatus(Struct, frozen=True, tag=True):
 
     @property
     def memory(self) -> int:
+        """The bytes that the model takes with a full cache."""
         return sum(share.memory for share in self.shares)
+
+    @property
+    def memory_used(self) -> int:
+        return sum(share.memory - share.unused for share in self.shares)
 
 
 class Endpoint(Struct, frozen=True, tag=True):

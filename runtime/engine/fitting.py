@@ -9,6 +9,7 @@ from msgspec import structs
 from fireside.runtime.core import hardware
 from fireside.runtime.core.errors import FiresideError, InvalidRequest, OutOfMemory
 from fireside.runtime.core.settings import LoadOptions
+from fireside.runtime.core.status import DeviceShare
 from fireside.runtime.engine.draft_models import DRAFT_CTX
 from fireside.runtime.engine.expected_speed import device_speed
 from fireside.runtime.ipc.messages import Load
@@ -44,7 +45,7 @@ def fit(load: Load, head: Path | None = None) -> tuple[Plan, list[Notice]]:
     offers = rpc_client.fetch_offers(options.workers or (), options.worker_key)
     slower = _slower_gpus(load, gpus)
     allowed = [each for each in _allowed_devices(options, gpus, offers) if each not in slower]
-    ram = Ram(hardware.free_memory(bytes_in_ram(gpus, load.others)), hardware.total_memory())
+    ram = Ram(_free_ram_bytes(gpus, load.others), hardware.total_memory())
     with measure_problem(load, head, allowed, ram) as (problem, notices):
         selected = problem.with_min_ctx(load.min_ctx).select_devices()
         plan = selected.solve()
@@ -115,6 +116,12 @@ def measure_problem(
             has_head=bool(head) and not warnings,
         )
         yield problem, warnings
+
+
+def _free_ram_bytes(gpus: list[Device], others: tuple[DeviceShare, ...]) -> int:
+    """The RAM that would be free if the other models' caches were full."""
+    unused_bytes = sum(share.unused for share in others)
+    return max(0, hardware.free_memory(bytes_in_ram(gpus, others) - unused_bytes) - unused_bytes)
 
 
 def _slower_gpus(load: Load, gpus: list[Device]) -> list[Device]:

@@ -7,7 +7,10 @@ import traceback
 from collections import defaultdict
 from concurrent.futures import Future, ThreadPoolExecutor
 
+from msgspec import structs
+
 from fireside.runtime.core.errors import EngineError, Failure, FiresideError
+from fireside.runtime.core.status import EngineStats
 from fireside.runtime.engine import preprocess
 from fireside.runtime.engine.loading import LoadedModel
 from fireside.runtime.engine.pipe import Pipe
@@ -25,6 +28,7 @@ from fireside.runtime.ipc.messages import (
     Task,
     TaskResult,
 )
+from fireside.runtime.llama import cache_memory
 from fireside.runtime.llama.vocabulary import STACK_BYTES
 from fireside.runtime.workers import rpc_client
 from fireside.templates.events import Notice
@@ -34,6 +38,8 @@ THREADS_PER_POOL = 4
 # Prompts go to disk after this long without work, when copying them delays nobody.
 PERSIST_DELAY_S = 1.0
 ACTIVITY_INTERVAL_S = 0.5
+# How often the cache's memory is trimmed. Running sequences would take some of it back at once.
+IDLE_TRIM_INTERVAL_S, BUSY_TRIM_INTERVAL_S = 5.0, 60.0
 
 
 class EngineLoop:
@@ -51,13 +57,15 @@ class EngineLoop:
         self._step_started_at: float | None = time.perf_counter()
         self._last_activity_state = (0, 0, 0)
         self._has_logged_slowdown = False
+        self._trimmed_at = time.perf_counter()
         pipe.listen(self._route)
         rpc_client.watch(load.options.workers or (), lambda: self._step_started_at, pipe.fail)
         self._model = LoadedModel(load, lambda event: pipe.send([event]))
         self._step_started_at = None
 
     def run(self) -> None:
-        self._pipe.send([Loaded(self._model.plan, self._model.vocabulary.specials())])
+        loaded = Loaded(self._model.plan, self._model.vocabulary.specials())
+        self._pipe.send([_activity_report(EngineStats()), loaded])
         if not (scheduler := self._model.scheduler):
             while self._inbox.get() is not None:
                 pass
@@ -69,19 +77,26 @@ class EngineLoop:
             scheduler.step()
             self._send_reports(scheduler)
             self._step_started_at = None
+            if time.perf_counter() > self._trimmed_at + BUSY_TRIM_INTERVAL_S:
+                self._trim_memory(scheduler)
         scheduler.cache.close()
 
     def _drain_inbox(self, scheduler: Scheduler) -> bool:
         """Pass the inbox to the scheduler, and return False once the server has hung up.
 
-        While the scheduler is idle, this waits for a command, and writes cached prompts to disk.
+        While the scheduler is idle, this waits for a command, writes cached prompts to disk, and
+        then gives memory back.
         """
         wait, timeout_s = scheduler.idle, PERSIST_DELAY_S
         while wait or not self._inbox.empty():
             try:
                 item = self._inbox.get(timeout=timeout_s)
             except queue.Empty:
-                timeout_s = PERSIST_DELAY_S / 10 if scheduler.cache.persist() else 3600
+                if scheduler.cache.persist():
+                    timeout_s = PERSIST_DELAY_S / 10
+                else:
+                    timeout_s = IDLE_TRIM_INTERVAL_S
+                    self._trim_memory(scheduler)
                 continue
             match item:
                 case None:
@@ -97,6 +112,11 @@ class EngineLoop:
             wait = False
         return True
 
+    def _trim_memory(self, scheduler: Scheduler) -> None:
+        self._trimmed_at = time.perf_counter()
+        if scheduler.memory.trim():
+            self._send_reports(scheduler)
+
     def _send_reports(self, scheduler: Scheduler) -> None:
         reports = scheduler.take_reports()
         # Activity is sent when a queue's length changes, and otherwise at intervals.
@@ -105,7 +125,7 @@ class EngineLoop:
         if state != self._last_activity_state or scheduler.idle:
             self._last_activity_state = state
             activity = scheduler.activity()
-            reports.insert(0, ActivityReport(activity))
+            reports.insert(0, _activity_report(activity))
             if activity.slowdown and not self._has_logged_slowdown:
                 # For the log, which is all that the owner of an API server sees.
                 reports.append(Notice(activity.slowdown.text, warning=True))
@@ -145,6 +165,10 @@ class EngineLoop:
         except Exception as error:
             # The scheduler has not been touched, so the other requests can go on.
             self._pipe.send([TaskResult(task.id, Failure.of(internal_error(error)))])
+
+
+def _activity_report(activity: EngineStats) -> ActivityReport:
+    return ActivityReport(structs.replace(activity, unused_bytes=cache_memory.unused_bytes()))
 
 
 def internal_error(error: Exception) -> EngineError:

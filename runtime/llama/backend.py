@@ -6,11 +6,13 @@ takes one cell for each position, and an image may take more. A *row* is one pos
 """
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
+
+from fireside.runtime.core.errors import OutOfMemory
 
 Logits = NDArray[np.float32]
 # Each running sequence's tokens so far, by its slot.
@@ -66,6 +68,14 @@ class ImageChunk(Protocol):
     num_cells: int
 
 
+def memory_full_error() -> OutOfMemory:
+    """The error for a request that `reserve_memory` refuses, with nothing left to evict."""
+    return OutOfMemory(
+        "the machine has run out of memory, so the model's cache cannot grow for this request",
+        "close other programs, unload other models with `fireside stop`, or shorten the input",
+    )
+
+
 class Backend(Protocol):
     """A model with its KV cache."""
 
@@ -81,6 +91,17 @@ class Backend(Protocol):
     max_rollback: int
     # Whether going further back needs a checkpoint, as for recurrent states and sliding windows.
     needs_checkpoints: bool
+    # Whether any of the cache is in RAM, which it takes as it fills. A GPU's is allocated whole.
+    cache_in_ram: bool
+
+    def reserve_memory(self, slots: Iterable[int], num_tokens: int) -> bool:
+        """Whether the machine has the RAM for these slots to take this many more tokens in all.
+
+        Call it just before they do. It may `release_memory`.
+        """
+
+    def release_memory(self) -> None:
+        """Give back the RAM of cells that no slot holds. The last batch's drafts become final."""
 
     def use_adapter(self, name: str) -> None:
         """Apply a LoRA adapter, or none for an empty name, to all later batches."""
@@ -125,7 +146,7 @@ class Backend(Protocol):
         """Copy out a slot's state. A checkpoint is just the part that cannot be rolled back."""
 
     def restore(self, slot: int, state: memoryview) -> bool:
-        """Load a saved state into an empty slot. Returns False if the KV cache is full."""
+        """Load a saved state into an empty slot. False if the KV cache or the machine is full."""
 
 
 class DraftModel(Protocol):

@@ -3,7 +3,7 @@
 import ctypes
 import functools
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import llama_cpp
@@ -11,6 +11,7 @@ import numpy as np
 
 from fireside.runtime.core.errors import EngineError
 from fireside.runtime.ipc.plan import MAX_DRAFT_ROWS, Plan
+from fireside.runtime.llama import cache_memory
 from fireside.runtime.llama.backend import Feed, LogitsRequest, Rows
 from fireside.runtime.llama.context_ops import (
     check_decode_status,
@@ -77,6 +78,8 @@ class Context:
         self.max_rollback: int = llama_cpp.llama_n_rs_seq(self.pointer)
         self.head: Head | None = None
         self.needs_checkpoints = model.recurrent or model.window > 0
+        self._cache_memory = cache_memory.of(self.pointer)
+        self.cache_in_ram = bool(self._cache_memory.buffers)
         self._window = model.window
         self._memory: Any = llama_cpp.llama_get_memory(self.pointer)
         self._logits = LogitsReader(self.pointer, self.max_outputs)
@@ -93,6 +96,12 @@ class Context:
         if self.head:
             self.head.predict({0: array("q", [0, 0])})
         self.truncate(0, 0)
+
+    def reserve_memory(self, slots: Iterable[int], num_tokens: int) -> bool:
+        return self._cache_memory.reserve(slots, num_tokens)
+
+    def release_memory(self) -> None:
+        cache_memory.release_unused()
 
     def use_adapter(self, name: str) -> None:
         # A change rebuilds llama.cpp's graph, so make none that is not needed.
@@ -185,6 +194,8 @@ class Context:
         return save_state(self.pointer, slot, partial=checkpoint, tail=tail)
 
     def restore(self, slot: int, state: memoryview) -> bool:
+        if not self._cache_memory.reserve_bytes(len(state)):
+            return False
         state, head_state = self._split_state(state)
         if not load_state(self.pointer, slot, state):
             return False

@@ -7,6 +7,8 @@ import numpy as np
 
 from fireside.runtime.core.errors import EngineError
 from fireside.runtime.ipc.plan import MAX_DRAFT_ROWS, Plan
+from fireside.runtime.llama import cache_memory
+from fireside.runtime.llama.lazy_buffers import allocate_lazily
 from fireside.runtime.llama.library import address, capture_log
 from fireside.runtime.llama.model import Model, load_error
 from fireside.runtime.llama.threads import attach_threads
@@ -55,10 +57,11 @@ def open_context(
             plan.expert_cache_bytes,
             EXPERT_MISS_CPU_FRACTION,
         )
-    with capture_log() as log:
+    with capture_log() as log, allocate_lazily() as buffers:
         pointer = llama_cpp.llama_init_from_model(model.pointer, params)
     if not pointer:
         raise load_error(model.name, log)
+    cache_memory.track(pointer, buffers, cpu_only=not plan.devices)
     attach_threads(pointer, plan.threads)
     return pointer
 

@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 
 from fireside.runtime.core.errors import EngineError
 from fireside.runtime.ipc.plan import Plan
-from fireside.runtime.llama.backend import Feed
+from fireside.runtime.llama import cache_memory
+from fireside.runtime.llama.backend import Feed, memory_full_error
 from fireside.runtime.llama.context import Batch
 from fireside.runtime.llama.context_ops import check_decode_status, open_context
 from fireside.runtime.llama.model import Model
@@ -36,6 +37,7 @@ class Embedder:
         # Non-causal attention needs each input whole in one batch.
         self._plan = structs.replace(plan, kv_cells=plan.ctx, max_batch_tokens=plan.ctx)
         self._pointer = open_context(model, self._plan, embeddings=True, reranks=reranks)
+        self._cache_memory = cache_memory.of(self._pointer)
         width = llama_cpp.llama_model_n_cls_out if reranks else llama_cpp.llama_model_n_embd_out
         self.width: int = width(model.pointer)
         self._batch = Batch(plan.ctx)
@@ -47,7 +49,17 @@ class Embedder:
     ) -> NDArray[np.float32]:
         """Compute a row of `width` numbers for each input, or fewer rows if cancelled."""
         batches = takewhile(lambda _: not cancelled.is_set(), self._batches(inputs))
-        return np.concatenate([np.empty((0, self.width), np.float32), *map(self._run, batches)])
+        try:
+            return np.concatenate([np.empty((0, self.width), np.float32), *map(self._run, batches)])
+        finally:
+            with self._lock:
+                self._clear_cache()
+                self._cache_memory.release()
+
+    def _clear_cache(self) -> None:
+        # Only a decoder has one.
+        if memory := llama_cpp.llama_get_memory(self._pointer):
+            llama_cpp.llama_memory_clear(memory, False)
 
     def _batches(self, inputs: list[TokenizedInput]) -> Iterator[list[TokenizedInput]]:
         batch: list[TokenizedInput] = []
@@ -66,8 +78,10 @@ class Embedder:
         feeds = [Feed(slot, 0, item.tokens, len(item.tokens)) for slot, item in enumerate(batch)]
         # Held for one batch at a time, so that a large request does not hold up a small one.
         with self._lock:
-            if memory := llama_cpp.llama_get_memory(self._pointer):
-                llama_cpp.llama_memory_clear(memory, False)
+            self._clear_cache()
+            num_tokens = sum(len(item.tokens) for item in batch)
+            if not self._cache_memory.reserve(range(len(batch)), num_tokens):
+                raise memory_full_error()
             self._batch.fill(feeds)
             native: Any = llama_cpp.llama_batch.from_buffer_copy(self._batch.native)
             if segments := self._segments:

@@ -83,10 +83,12 @@ class ServedModel:
 
     @property
     def shares(self) -> list[DeviceShare]:
-        """What each device holds now: the plan's share, and what was allocated since."""
+        """The plan's share of each device, with what was allocated since and what is unused."""
         return [
             structs.replace(
-                share, memory=share.memory + bytes_on(self.engine.extra_shares, share.device)
+                share,
+                memory=share.memory + bytes_on(self.engine.extra_shares, share.device),
+                unused=self.engine.activity.unused_bytes if share.device == "CPU" else 0,
             )
             for share in self.plan.shares
         ]

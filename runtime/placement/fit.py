@@ -258,8 +258,8 @@ class PlacementProblem:
         """
         devices = [device for device in self.devices if device.name in plan.devices]
         kinds = {device.kind for device in devices}
-        # On a CPU the whole KV cache is resident from the start, and a longer prompt takes very
-        # long. So it grows only if local GPUs of one kind hold every layer.
+        # On a CPU a longer prompt takes very long, and the next model is fitted beside a full KV
+        # cache. So it grows only if local GPUs of one kind hold every layer.
         can_grow_kv = (
             kinds in ({"discrete"}, {"integrated"})
             and plan.gpu_layers == self.weights.num_layers

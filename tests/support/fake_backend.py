@@ -1,5 +1,6 @@
 """A backend in plain Python that follows llama.cpp's rules, and asserts that its callers do."""
 
+import math
 import pickle
 import random
 import sys
@@ -78,6 +79,8 @@ class FakeBackend:
         self.adapter = ""
         self.steps = []
         self.num_refusals = 0
+        # How many cells the machine has memory for.
+        self.cache_in_ram, self.num_ram_cells = True, math.inf
 
     @property
     def positions(self):
@@ -90,6 +93,12 @@ class FakeBackend:
     @property
     def num_fed_tokens(self):
         return sum(len(feed.tokens) for feeds in self.steps for feed in feeds)
+
+    def reserve_memory(self, slots, num_tokens):
+        return self.num_used_cells + num_tokens <= self.num_ram_cells
+
+    def release_memory(self):
+        pass
 
     def use_adapter(self, name):
         self.adapter = name

@@ -3,9 +3,10 @@
 It has three tiers: idle slots in the KV pool (`slots`), snapshots in RAM, and files (`disk_tier`,
 over the folder in `disk`). A request takes its longest match from any tier. When cells run short,
 the idle slot with the fewest unshared tokens for its age is evicted, and is first saved to the
-lower tiers if enough of it is cached nowhere else.
+lower tiers if enough of it is cached nowhere else. A KV pool in RAM takes memory as it fills, and
+`memory` drops the idle prefixes that are old, or whose memory the machine needs.
 
-Its contract with the scheduler, which sees only `PrefixCache`:
+Its contract with the scheduler, which sees only `PrefixCache` and `MemoryPolicy`:
 
 1. A `Slot` mirrors one of the backend's sequences. Only the cache changes a slot, and between
    steps `slot.tokens` is exactly what the backend holds there.

@@ -37,6 +37,8 @@ class Prefix:
     tokens: "array[int]" = field(default_factory=lambda: array("q"))
     scope: Scope = field(default_factory=Scope)
     chat_id: str = ""
+    # When a request last released it, by `time.perf_counter`.
+    released_at: float = 0
 
     def match_length(self, tokens: "array[int]", scope: Scope) -> int:
         """Count the leading tokens that match this prefix: none if the scope differs."""

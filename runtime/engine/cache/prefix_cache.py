@@ -1,6 +1,7 @@
 """Allocate slots to sequences, and move idle prefixes between the KV pool, RAM and disk."""
 
 import math
+import time
 from array import array
 from collections.abc import Container, Iterable
 
@@ -92,7 +93,7 @@ class PrefixCache:
 
     def release(self, slot: Slot) -> None:
         self._clock += 1
-        slot.busy, slot.last_used = False, self._clock
+        slot.busy, slot.last_used, slot.released_at = False, self._clock, time.perf_counter()
         if self._disk_tier and slot not in self._unpersisted:
             self._unpersisted.append(slot)
 
@@ -129,6 +130,21 @@ class PrefixCache:
         """Evict idle slots until this many cells are free, as `num_used_cells` counts them."""
         while num_cells + self.num_used_cells() > self._backend.num_cells and self.evict():
             pass
+
+    def drop(self, prefix: Slot | Snapshot) -> None:
+        """Remove an idle prefix from memory. Unlike `evict`, this makes no copy of it."""
+        if isinstance(prefix, Slot):
+            self._clear(prefix)
+        else:
+            self.snapshots.remove(prefix)
+
+    def is_on_disk(self, prefix: Prefix) -> bool:
+        """Whether the disk tier holds all of a prefix but a tail that is too short to save."""
+        if not self._disk_tier:
+            return False
+        self._disk_tier.refresh()
+        num_missing = self._num_unique_tokens(prefix, self._disk_tier.entries)
+        return num_missing < min(MIN_DISK_GAIN_TOKENS, len(prefix.tokens) // 2)
 
     def persist(self) -> bool:
         """Start writing a released slot to disk, and return whether more may be waiting."""
@@ -277,6 +293,7 @@ class PrefixCache:
             tokens=slot.tokens[:],
             scope=slot.scope,
             chat_id=slot.chat_id,
+            released_at=slot.released_at,
             state=state,
             shortest_resumable=self._backend.shortest_resumable_saved(len(slot.tokens)),
             checkpoints=dict(slot.checkpoints),

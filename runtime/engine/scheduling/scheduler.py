@@ -4,6 +4,7 @@ import time
 
 from fireside.runtime.core.errors import ContextOverflow, Failure, FiresideError, OutOfMemory
 from fireside.runtime.core.status import EngineStats
+from fireside.runtime.engine.cache.memory import MemoryPolicy
 from fireside.runtime.engine.cache.prefix_cache import PrefixCache
 from fireside.runtime.engine.sampling.sampler import TIE_MARGIN, RowParams, ban_tokens, sample
 from fireside.runtime.engine.scheduling import admission, checkpoints
@@ -13,7 +14,15 @@ from fireside.runtime.engine.scheduling.slowdown import SlowdownMonitor
 from fireside.runtime.engine.speculation.speculator import Speculator
 from fireside.runtime.ipc.jobs import PrefillProgress, Started
 from fireside.runtime.ipc.messages import Report, TaskResult
-from fireside.runtime.llama.backend import Backend, Feed, Logits, LogitsRequest, Rows, TopKLogits
+from fireside.runtime.llama.backend import (
+    Backend,
+    Feed,
+    Logits,
+    LogitsRequest,
+    Rows,
+    TopKLogits,
+    memory_full_error,
+)
 
 # The parameters of a row that its sequence will sample by itself, so the batch's result is unused.
 _PLACEHOLDER_PARAMS = (1.0, 1, 1.0, 0.0, 0.0)
@@ -33,6 +42,7 @@ class Scheduler:
         self.running: list[Sequence] = []
         self.cache = cache
         self._backend = backend
+        self.memory = MemoryPolicy(backend, cache)
         self._speculator = speculator
         self._banned_tokens = banned_tokens
         self._monitor = monitor
@@ -106,6 +116,10 @@ class Scheduler:
             self._planner.record_image_time(time.perf_counter() - started_at)
             return
         batch = self._planner.plan(sequences, self._propose_drafts(sequences))
+        num_tokens = sum(len(feed.tokens) for feed in batch.values())
+        if not self.memory.reserve([feed.slot for feed in batch.values()], num_tokens):
+            self._preempt(memory_full_error())
+            return
         params, request = self._plan_sampling(batch)
         started_at = time.perf_counter()
         rows = self._backend.decode(list(batch.values()), request)
@@ -166,6 +180,9 @@ class Scheduler:
         position = sequence.num_computed_tokens
         chunk = sequence.images[position]
         self.cache.evict_until_free(chunk.num_cells)
+        if not self.memory.reserve([sequence.slot.id], chunk.num_cells):
+            self._preempt(memory_full_error())
+            return
         try:
             fitted = self._backend.decode_image(sequence.slot.id, position, chunk)
         except OutOfMemory as error:
@@ -181,12 +198,16 @@ class Scheduler:
 
     def _evict_or_preempt(self) -> None:
         """Free KV cells: evict an idle slot, or else preempt the newest running sequence."""
-        if self.cache.evict():
-            return
+        if not self.cache.evict():
+            problem = "the request does not fit in the model's cache by itself"
+            self._preempt(ContextOverflow(problem, "load the model with a larger --ctx"))
+
+    def _preempt(self, error: FiresideError) -> None:
+        """Make the newest running sequence wait, or fail it with `error` if it is the only one."""
         sequence = self.running[-1]
         if len(self.running) == 1:
-            problem = "the request does not fit in the model's cache by itself"
-            self._fail(sequence, ContextOverflow(problem, "load the model with a larger --ctx"))
+            self._fail(sequence, error)
+            self.cache.evict()
             return
         self._release(sequence)
         self.cache.evict()

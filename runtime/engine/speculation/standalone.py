@@ -67,6 +67,9 @@ class StandaloneDraftModel:
 
     def _decode(self, feeds: list[Feed], active_slots: Container[int]) -> Rows | None:
         """Run a batch, evicting inactive slots while the KV cache is full."""
+        num_tokens = sum(len(feed.tokens) for feed in feeds)
+        if not self._backend.reserve_memory([feed.slot for feed in feeds], num_tokens):
+            return None
         while (logits := self._backend.decode(feeds, TOP_TWO)) is None:
             idle = [s for s, cached in enumerate(self._cached) if cached and s not in active_slots]
             if not idle:

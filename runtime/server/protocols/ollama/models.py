@@ -98,7 +98,7 @@ def _read(resolved: ResolvedTarget) -> tuple[Header, Details]:
 
 def _ps_entry(model: ModelStatus) -> Json:
     return _name_fields(public_name(model.name)) | {
-        "size": model.memory,
+        "size": model.memory_used,
         "size_vram": sum(share.memory for share in model.shares if share.device != "CPU"),
         "context_length": model.ctx,
         "expires_at": _expiry(model),
