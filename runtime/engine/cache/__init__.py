@@ -11,6 +11,7 @@ Its contract with the scheduler, which sees only `PrefixCache`:
    steps `slot.tokens` is exactly what the backend holds there.
 2. `acquire` returns a slot that holds the longest reusable prefix of a prompt, short of its last
    token, whose logits are needed. The slot is busy until `release`, and is never evicted.
+   `try_acquire` does the same at no loss to other chats, or not at all.
 3. The scheduler feeds the backend itself. It records committed tokens with `extend`, removes
    rejected draft tokens with `drop_rejected`, and removes a logit probe's tokens with `rewind`.
 4. `match`, `match_anywhere` and `num_used_cells` change nothing.

@@ -42,6 +42,9 @@ class PrefixCache:
         self._clock = 0
         # Released slots that have not yet been considered for the disk tier.
         self._unpersisted: list[Slot] = []
+        # From `try_acquire` to `release`: the slot's chat, and the idle slots that must stay.
+        self._only_droppable_chat_id: str | None = None
+        self._pinned: list[Slot] = []
 
     def match(self, query: CacheQuery, *, busy_only: bool = False) -> int:
         """Count the query's leading tokens that could be reused from the KV pool."""
@@ -74,6 +77,31 @@ class PrefixCache:
         slot.busy, slot.temporary_checkpoint = True, 0
         return slot
 
+    def try_acquire(self, query: CacheQuery) -> Slot | None:
+        """Like `acquire`, for a prompt that may never be sent. No other slot may be busy.
+
+        Until `release`, other chats' prefixes may move to RAM but are never dropped. The slot is
+        not written to disk. Returns None if no slot can be spared.
+        """
+        others = [slot for slot in self.slots if slot.chat_id != query.chat_id]
+        free_bytes = min(self._max_ram_bytes, hardware.free_memory() // 2)
+        free_bytes -= sum(s.num_bytes for s in self.snapshots if s.chat_id != query.chat_id)
+        pinned = []
+        for slot in sorted(others, key=lambda slot: len(slot.tokens)):
+            if len(slot.tokens) >= MIN_RAM_GAIN_TOKENS:
+                free_bytes -= self._backend.state_size(slot.id)
+                free_bytes -= sum(map(len, slot.checkpoints.values()))
+                if free_bytes < 0:
+                    pinned.append(slot)
+        if len(pinned) == len(self.slots):
+            return None
+        # The chat's last turn may be in the slot that is about to be kept off the disk.
+        self.persist()
+        self._only_droppable_chat_id, self._pinned = query.chat_id, pinned
+        slot = self.acquire(query)
+        slot.memory_only = True
+        return slot
+
     def extend(self, slot: Slot, tokens: Iterable[int]) -> None:
         """Record tokens that the backend has appended to a busy slot."""
         slot.tokens.extend(tokens)
@@ -91,6 +119,7 @@ class PrefixCache:
             self._resume(slot, slot, length)
 
     def release(self, slot: Slot) -> None:
+        self._only_droppable_chat_id, self._pinned = None, []
         self._clock += 1
         slot.busy, slot.last_used = False, self._clock
         if self._disk_tier and slot not in self._unpersisted:
@@ -113,7 +142,8 @@ class PrefixCache:
         for other in sorted(self.slots, key=lambda s: (s is slot, s.busy, s.last_used)):
             if self._trim_ram():
                 break
-            other.checkpoints = {}
+            if self._may_drop(other):
+                other.checkpoints = {}
 
     def evict(self, keep: Slot | None = None) -> bool:
         """Evict the least valuable idle slot, other than `keep`. Returns False if there is none."""
@@ -205,7 +235,8 @@ class PrefixCache:
         if not worthwhile:
             return None
         best = max(worthwhile, key=gains.__getitem__)
-        if len(best.tokens) + self.num_used_cells(busy_only=True) > self._backend.num_cells:
+        num_held_cells = count_cells(s for s in self.slots if s.busy or s in self._pinned)
+        if len(best.tokens) + num_held_cells > self._backend.num_cells:
             return None
         if isinstance(best, Snapshot):
             self.snapshots.remove(snapshot := best)
@@ -252,7 +283,10 @@ class PrefixCache:
                 neighbours = order[max(0, index - 1) : index] + order[index + 1 : index + 2]
                 age = 1 + self._clock - slot.last_used
                 values[slot] = self._num_unique_tokens(slot, neighbours) / age
-        return values
+        return {slot: value for slot, value in values.items() if slot not in self._pinned}
+
+    def _may_drop(self, prefix: Prefix) -> bool:
+        return self._only_droppable_chat_id in (None, prefix.chat_id)
 
     def _clear(self, slot: Slot) -> None:
         self._backend.truncate(slot.id, 0)
@@ -304,8 +338,10 @@ class PrefixCache:
         sizes = {id(state): len(state) for s in self.slots for state in s.checkpoints.values()}
         used_bytes = sum(sizes.values()) + sum(s.num_bytes for s in self.snapshots)
         excess = used_bytes - self._max_ram_bytes
-        while excess > 0 and self.snapshots:
-            excess -= self.snapshots.pop(0).num_bytes
+        for snapshot in self.snapshots[:]:
+            if excess > 0 and self._may_drop(snapshot):
+                self.snapshots.remove(snapshot)
+                excess -= snapshot.num_bytes
         return excess <= 0
 
     def _num_unique_tokens(self, prefix: Prefix, others: Iterable[CacheEntry]) -> int:
