@@ -86,6 +86,9 @@ def build_sequence(model: LoadedModel, job: Job) -> tuple[Sequence, Accepted]:
         prompt = _tokenize(model, job.parts, add_special=True, ctx=job.ctx)
     else:
         prompt = TokenizedPrompt(tokens, {})
+    if job.prefill_only and prompt.tokens and prompt.tokens[-1] < 0:
+        # The last token is never computed, so any will do after an image.
+        prompt.tokens.append(0)
     if not prompt.tokens or prompt.tokens[-1] < 0:
         raise InvalidRequest("the prompt has no text to go on from", "give it some text")
     max_reply_tokens = (job.ctx or model.plan.ctx) - prompt.num_cells
@@ -94,7 +97,9 @@ def build_sequence(model: LoadedModel, job: Job) -> tuple[Sequence, Accepted]:
     sequence = Sequence(
         job, prompt.tokens, model.vocabulary, max_reply_tokens, prompt.images, healer
     )
-    notices = model.projector.take_notices() if model.projector and prompt.images else []
+    notices = []
+    if model.projector and prompt.images and not job.prefill_only:
+        notices = model.projector.take_notices()
     return sequence, Accepted(job.id, prompt.num_cells, tuple(notices), truncated)
 
 

@@ -38,6 +38,9 @@ class Job(Struct, frozen=True, tag=True):
     # A job's tokens are not written to a disk cache that has been cleared since this time.
     requested_at: float = field(default_factory=time.time)
     infill: Infill | None = None
+    # Cache the prompt up to its last token, at the lowest priority, and generate nothing. The job
+    # may finish before that, and what it caches stays off the disk until another job uses it.
+    prefill_only: bool = False
 
 
 class Accepted(Struct, tag=True):

@@ -12,4 +12,7 @@ the KV cache has cells for its prompt (`admission`). Then each `Scheduler.step`:
 
 Recurrent and sliding-window models cannot resume from an arbitrary token, so their prefill also
 stops at a few positions to save a checkpoint (`checkpoints`).
+
+A prefill-only job fills the cache for a request that is still being typed. It runs alone and in
+short steps, only while no request runs or waits, and any request preempts it.
 """

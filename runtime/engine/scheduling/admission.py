@@ -1,4 +1,4 @@
-"""Checks of whether a waiting sequence should start now. They change no state."""
+"""Checks of whether a sequence should run now. They change no state."""
 
 from fireside.runtime.engine.cache.prefix import common_prefix_length
 from fireside.runtime.engine.cache.prefix_cache import PrefixCache
@@ -8,6 +8,8 @@ from fireside.runtime.engine.scheduling.sequence import Sequence
 MIN_SHARED_TOKENS = 16
 # Cells kept free for each running sequence, so that a new one is not preempted at once.
 HEADROOM_CELLS = 16
+# A prefill-only job must have this many tokens to compute. Fewer add little to a request's step.
+MIN_PREFILL_ONLY_TOKENS = 16
 
 
 def find_inflight_prefix(
@@ -41,3 +43,13 @@ def cells_needed(sequence: Sequence, running: list[Sequence], cache: PrefixCache
     reserved += sum(each.extra_image_cells() for each in [sequence, *running])
     num_shared = cache.match(sequence.cache_query, busy_only=True)
     return reserved + len(sequence.tokens) - num_shared + HEADROOM_CELLS
+
+
+def is_worth_prefilling(sequence: Sequence, cache: PrefixCache) -> bool:
+    """Whether the KV pool lacks enough of a prefill-only job's prompt."""
+    return len(sequence.tokens) - cache.match(sequence.cache_query) > MIN_PREFILL_ONLY_TOKENS
+
+
+def has_other_callers(sequence: Sequence, cache: PrefixCache) -> bool:
+    """Whether another caller has used the model lately, and so may be about to again."""
+    return any(slot.tokens and slot.scope.caller != sequence.scope.caller for slot in cache.slots)

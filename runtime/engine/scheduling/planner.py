@@ -79,7 +79,9 @@ class Planner:
             draft = drafts.get(sequence.slot.id, [])
             token_budget -= _add_feed(batch, sequence, token_budget, draft)
         if prefills:
-            if _is_seeded_and_alone(sequences):
+            if prefills[0].job.prefill_only:
+                chunk_size = self._step_times.low_priority_chunk_size()
+            elif _is_seeded_and_alone(sequences):
                 chunk_size = SEEDED_CHUNK_TOKENS
             else:
                 chunk_size = self._step_times.chunk_size(len(decodes))

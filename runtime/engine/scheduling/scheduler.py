@@ -5,13 +5,14 @@ import time
 from fireside.runtime.core.errors import ContextOverflow, Failure, FiresideError, OutOfMemory
 from fireside.runtime.core.status import EngineStats
 from fireside.runtime.engine.cache.prefix_cache import PrefixCache
+from fireside.runtime.engine.cache.slots import Slot
 from fireside.runtime.engine.sampling.sampler import TIE_MARGIN, RowParams, ban_tokens, sample
 from fireside.runtime.engine.scheduling import admission, checkpoints
 from fireside.runtime.engine.scheduling.planner import Batch, Planner
 from fireside.runtime.engine.scheduling.sequence import Sequence
 from fireside.runtime.engine.scheduling.slowdown import SlowdownMonitor
 from fireside.runtime.engine.speculation.speculator import Speculator
-from fireside.runtime.ipc.jobs import PrefillProgress, Started
+from fireside.runtime.ipc.jobs import Finished, PrefillProgress, Started
 from fireside.runtime.ipc.messages import Report, TaskResult
 from fireside.runtime.llama.backend import Backend, Feed, Logits, LogitsRequest, Rows, TopKLogits
 
@@ -29,6 +30,8 @@ class Scheduler:
         monitor: SlowdownMonitor | None = None,
     ) -> None:
         self.waiting: list[Sequence] = []
+        # The prefill-only jobs that wait.
+        self._low_priority: list[Sequence] = []
         # In order of admission.
         self.running: list[Sequence] = []
         self.cache = cache
@@ -45,14 +48,16 @@ class Scheduler:
 
     @property
     def idle(self) -> bool:
-        return not self.waiting and not self.running
+        return not (self.waiting or self.running or self._low_priority)
 
     def activity(self) -> EngineStats:
+        # A prefill-only job is not a request, and gives its cells up to any.
+        num_running = 0 if self._runs_prefill_only else len(self.running)
         return EngineStats(
             queued=len(self.waiting),
-            running=len(self.running),
+            running=num_running,
             kv_used=self.cache.num_used_cells(),
-            kv_held=self.cache.num_used_cells(busy_only=True),
+            kv_held=self.cache.num_used_cells(busy_only=True) if num_running else 0,
             kv_size=self._backend.num_cells,
             drafted=self._num_draft_tokens,
             accepted=self._num_accepted_tokens,
@@ -63,11 +68,17 @@ class Scheduler:
         # A grammar can force the whole reply before the model runs.
         if sequence.finish_reason:
             self._reports += sequence.take_reports()
+        elif sequence.job.prefill_only:
+            self._low_priority.append(sequence)
         else:
+            if self._runs_prefill_only:
+                self._low_priority.insert(0, self.running[0])
+                self._release(self.running[0])
             self.waiting.append(sequence)
 
     def cancel(self, job_id: int) -> None:
         self.waiting = [sequence for sequence in self.waiting if sequence.job.id != job_id]
+        self._low_priority = [each for each in self._low_priority if each.job.id != job_id]
         for sequence in self.running:
             if sequence.job.id == job_id:
                 self._release(sequence)
@@ -92,7 +103,10 @@ class Scheduler:
                 # The sequences behind it wait too, or smaller ones would starve it.
                 break
             self.waiting.remove(sequence)
-            self._start(sequence)
+            divergence = self.cache.match_anywhere(sequence.cache_query)
+            self._start(sequence, self.cache.acquire(sequence.cache_query), divergence)
+        while self._low_priority and not self.running:
+            self._start_prefill_only(self._low_priority.pop(0))
 
     def step(self) -> None:
         """Run one batch, or prefill one image chunk."""
@@ -120,9 +134,11 @@ class Scheduler:
         reports, self._reports = self._reports, []
         return reports
 
-    def _start(self, sequence: Sequence) -> None:
-        divergence = self.cache.match_anywhere(sequence.cache_query)
-        slot = self.cache.acquire(sequence.cache_query)
+    @property
+    def _runs_prefill_only(self) -> bool:
+        return bool(self.running) and self.running[0].job.prefill_only
+
+    def _start(self, sequence: Sequence, slot: Slot, divergence: int) -> None:
         length, num_cached = len(sequence.tokens), len(slot.tokens)
         boundaries = set()
         if self._backend.needs_checkpoints:
@@ -139,6 +155,23 @@ class Scheduler:
             num_cached_cells = min(num_cached, sequence.num_prompt_tokens)
             num_cached_cells += sequence.extra_image_cells(num_cached)
             self._reports.append(Started(sequence.job.id, num_cached_cells))
+
+    def _start_prefill_only(self, sequence: Sequence) -> None:
+        if admission.is_worth_prefilling(sequence, self.cache):
+            divergence = self.cache.match_anywhere(sequence.cache_query)
+            if slot := self.cache.try_acquire(sequence.cache_query):
+                self._start(sequence, slot, divergence)
+                # It ends here, with a checkpoint. A short question would get none of its own.
+                sequence.chunk_boundaries.add(len(sequence.tokens) - 1)
+                # A saved state may have held all of it.
+                if sequence.num_uncomputed_tokens > 1:
+                    return
+        self._finish_prefill_only(sequence)
+
+    def _finish_prefill_only(self, sequence: Sequence) -> None:
+        self._reports.append(Finished(sequence.job.id, "length", 0))
+        if sequence in self.running:
+            self._release(sequence)
 
     def _record_step_time(self, batch: Batch, elapsed_s: float) -> None:
         self._planner.record_step_time(batch, elapsed_s)
@@ -163,6 +196,10 @@ class Scheduler:
         return self._speculator.propose(tokens_by_slot, max_tokens, costs)
 
     def _prefill_image(self, sequence: Sequence) -> None:
+        # An image's step is long and cannot be split, so another caller would have to wait for it.
+        if sequence.job.prefill_only and admission.has_other_callers(sequence, self.cache):
+            self._finish_prefill_only(sequence)
+            return
         position = sequence.num_computed_tokens
         chunk = sequence.images[position]
         self.cache.evict_until_free(chunk.num_cells)
@@ -286,7 +323,9 @@ class Scheduler:
             sequence.chunk_boundaries -= passed
             if self._backend.needs_checkpoints:
                 self.cache.checkpoint(sequence.slot)
-        if sequence.num_uncomputed_tokens:
+        if sequence.job.prefill_only and sequence.num_uncomputed_tokens == 1:
+            self._finish_prefill_only(sequence)
+        elif sequence.num_uncomputed_tokens:
             fraction = sequence.num_computed_tokens / len(sequence.tokens)
             self._reports.append(PrefillProgress(sequence.job.id, fraction))
 

@@ -9,6 +9,8 @@ from fireside.runtime.engine.timing import update_ema
 # The target duration of a step with prefill: when other sequences are decoding, and when none is.
 MIXED_STEP_S = 0.25
 PREFILL_STEP_S = 1.0
+# The same for a prefill-only job. A request that arrives waits for the rest of such a step.
+LOW_PRIORITY_STEP_S = 0.2
 # Attention is computed in blocks of this many tokens, and smaller chunks are slower.
 CHUNK_ALIGNMENT = 64
 MIN_CHUNK_TOKENS = 16
@@ -44,6 +46,14 @@ class StepTimes:
         if size < CHUNK_ALIGNMENT // 2:
             return max(MIN_CHUNK_TOKENS, size)
         return max(CHUNK_ALIGNMENT, size - size % CHUNK_ALIGNMENT)
+
+    def low_priority_chunk_size(self) -> int:
+        """Choose how many tokens of a prefill-only job the next step should take."""
+        if not self._prefill_token_s:
+            return MIN_CHUNK_TOKENS
+        step_s = max(LOW_PRIORITY_STEP_S, 2 * self._decode_s[1].get(1, 0.0))
+        size = int(step_s / self._prefill_token_s)
+        return max(MIN_CHUNK_TOKENS, size - size % MIN_CHUNK_TOKENS)
 
     def costs(self, num_seqs: int, max_tokens: int) -> list[float]:
         """Estimate a decode step's seconds for each batch size from 0 to `max_tokens`.

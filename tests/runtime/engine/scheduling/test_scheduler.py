@@ -35,7 +35,7 @@ def reference_reply(sequence):
     job = sequence.job
     tokens = sequence.tokens[: sequence.num_prompt_tokens].tolist()
     sampler = Sampler(job.sampling, {}, bytes)
-    for index in range(job.max_tokens):
+    for index in range(0 if job.prefill_only else job.max_tokens):
         row = logits_after(tokens, job.adapter)
         sampler.apply_penalties(row, tokens, sequence.num_prompt_tokens)
         [token] = sample(row[None], sampler.row_params(index, 1))
@@ -68,6 +68,7 @@ def submit_random_job(rng, rig, prefixes):
     adapter = rng.choice(["", "", "", "a", "b"])
     length = rng.randint(1, 70)
     fields = {"sampling": sampling, "adapter": adapter, "caller": rng.choice(CALLERS)}
+    fields |= {"prefill_only": rng.random() < 0.25, "chat_id": rng.choice("xy")}
     rig.submit(prompt, length, images=images, endless=False, **fields)
 
 
@@ -91,7 +92,7 @@ def test_every_request_gets_the_tokens_it_would_get_alone(seed, monkeypatch):
     rig = Rig(backend, max_ram_bytes=rng.choice([0, 3000, 10**9]), draft_model=draft_model)
     prefixes = [random_tokens(prefix, 150) for prefix in range(3)]
     cancelled = set()
-    while len(rig.sequences) < 20:
+    while len(rig.sequences) < 25:
         for _ in range(rng.choice([0, 0, 0, 0, 1, 4])):
             submit_random_job(rng, rig, prefixes)
         if rig.sequences and rng.random() < 0.1:
@@ -99,10 +100,13 @@ def test_every_request_gets_the_tokens_it_would_get_alone(seed, monkeypatch):
             rig.scheduler.cancel(job)
         rig.step()
         assert rig.cache.num_used_cells() == len(backend.positions)
+        active = [*rig.scheduler.running, *rig.scheduler.waiting]
+        assert len(active) == 1 or not any(each.job.prefill_only for each in active)
     rig.drain()
 
     for job, sequence in enumerate(rig.sequences):
-        assert job in rig.finished or job in cancelled
+        # A prefill-only job fails if the cells that it needs hold another chat's prefix.
+        assert job in rig.finished or job in cancelled or sequence.job.prefill_only
         expected = reference_reply(sequence)
         assert rig.text[job] == (
             expected if job in rig.finished else expected[: len(rig.text[job])]
