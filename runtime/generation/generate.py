@@ -43,7 +43,7 @@ from fireside.templates.events import (
     ThinkingCut,
     Usage,
 )
-from fireside.templates.prompt import PromptImage
+from fireside.templates.prompt import Prompt, PromptImage
 from fireside.templates.reply import fold
 
 # Requests that may wait for one model, beyond those that it runs at once.
@@ -211,35 +211,12 @@ async def _start(
     """Render one choice, send its job to the engine, and wait until the engine accepts it."""
     request = resolved.preset.apply_limits(request)
     rendering = await render(model, resolved, request)
-    prompt, sampling = rendering.prompt, merged(request.sampling, resolved.preset.sampling)
-    grammar = prompt.grammar
-    if grammar and sampling.temperature is not None:
-        grammar = structs.replace(grammar, greedy=False)
     if len(model.engine.unfinished) >= model.plan.num_slots + MAX_QUEUED:
         raise Busy(
             f"{MAX_QUEUED} requests are already waiting for {model.spec.name}",
             "try again in a moment",
         )
-    job = Job(
-        id=next(task_ids),
-        parts=prompt.parts,
-        tokens=request.input if isinstance(request.input, list) else [],
-        sampling=merged(sampling, model.sampling),
-        max_tokens=request.max_tokens,
-        ctx=model.request_ctx(resolved.ctx),
-        stop_tokens=[*prompt.stop_tokens, *request.stop_tokens],
-        thought=prompt.thought,
-        think_budget=request.think_budget,
-        think_seconds=request.think_seconds,
-        grammar=grammar,
-        logit_bias=request.logit_bias,
-        logprobs=request.logprobs,
-        adapter=resolved.adapter,
-        caller=caller,
-        disk_cache=request.disk_cache and resolved.disk_cache,
-        chat_id=request.chat_id,
-        infill=request.infill,
-    )
+    job = build_job(model, resolved, request, rendering.prompt, caller)
     channel = running.enter_context(model.engine.run(job))
     _, accepted = await channel.get()
     assert isinstance(accepted, Accepted)
@@ -259,9 +236,41 @@ async def _start(
     tools = request.input.tools if isinstance(request.input, Conversation) else []
     names = {tool.name for tool in tools}
     generation = Generation(status, rendering, accepted, backlog, end_thought, warnings, names)
-    schemas = Schemas.from_request(request, prompt, check_lock)
+    schemas = Schemas.from_request(request, rendering.prompt, check_lock)
     running.callback(asyncio.create_task(generation.read_reports(channel, schemas)).cancel)
     return generation
+
+
+def build_job(
+    model: ServedModel,
+    resolved: ResolvedTarget,
+    request: ChatRequest,
+    prompt: Prompt,
+    caller: Caller,
+) -> Job:
+    sampling, grammar = merged(request.sampling, resolved.preset.sampling), prompt.grammar
+    if grammar and sampling.temperature is not None:
+        grammar = structs.replace(grammar, greedy=False)
+    return Job(
+        id=next(task_ids),
+        parts=prompt.parts,
+        tokens=request.input if isinstance(request.input, list) else [],
+        sampling=merged(sampling, model.sampling),
+        max_tokens=request.max_tokens,
+        ctx=model.request_ctx(resolved.ctx),
+        stop_tokens=[*prompt.stop_tokens, *request.stop_tokens],
+        thought=prompt.thought,
+        think_budget=request.think_budget,
+        think_seconds=request.think_seconds,
+        grammar=grammar,
+        logit_bias=request.logit_bias,
+        logprobs=request.logprobs,
+        adapter=resolved.adapter,
+        caller=caller,
+        disk_cache=request.disk_cache and resolved.disk_cache,
+        chat_id=request.chat_id,
+        infill=request.infill,
+    )
 
 
 async def tokenize_prompt(

@@ -16,7 +16,7 @@ from fireside.runtime.core.errors import EngineError, Failure, FiresideError, In
 from fireside.runtime.core.status import DeviceShare, EngineStats
 from fireside.runtime.engine.pipe import SHUTDOWN_TIMEOUT_S
 from fireside.runtime.ipc import messages
-from fireside.runtime.ipc.jobs import Finished
+from fireside.runtime.ipc.jobs import Finished, Job
 from fireside.runtime.ipc.messages import (
     Cancel,
     Check,
@@ -47,9 +47,11 @@ def ignore(event: Progress | Notice) -> None:
 class Channel:
     """The engine's reports on one task, each with its arrival time."""
 
-    def __init__(self, cancel: Callable[[], None]) -> None:
+    def __init__(self, cancel: Callable[[], None], counts_as_use: bool) -> None:
         # Cancels the task. It does nothing once the task has finished.
         self.cancel = cancel
+        # Whether the task keeps its model busy, and so from a reload, an eviction or expiry.
+        self.counts_as_use = counts_as_use
         self._reports: asyncio.Queue[tuple[float, TaskReport]] = asyncio.Queue()
 
     def put(self, now: float, report: TaskReport) -> None:
@@ -109,7 +111,7 @@ class EngineClient:
 
     @property
     def busy(self) -> bool:
-        return bool(self._num_users or self.unfinished)
+        return self._num_users > 0 or any(each.counts_as_use for each in self.unfinished.values())
 
     @property
     def stopped(self) -> bool:
@@ -147,7 +149,9 @@ class EngineClient:
         if self.failure:
             raise Failure.of(self.failure).error()
         self.send(task)
-        channel = self.unfinished[task.id] = Channel(functools.partial(self._cancel, task.id))
+        counts_as_use = not (isinstance(task, Job) and task.prefill_only)
+        channel = Channel(functools.partial(self._cancel, task.id), counts_as_use)
+        self.unfinished[task.id] = channel
         try:
             yield channel
         finally:
@@ -181,8 +185,12 @@ class EngineClient:
         await asyncio.wait([self._watcher])
 
     def _cancel(self, task_id: int) -> None:
-        if self.unfinished.pop(task_id, None):
+        if task_id in self.unfinished:
             self.send(Cancel(task_id))
+            self._remove(task_id)
+
+    def _remove(self, task_id: int) -> None:
+        if self.unfinished.pop(task_id).counts_as_use:
             self._mark_used()
 
     def _mark_used(self) -> None:
@@ -223,8 +231,7 @@ class EngineClient:
             if channel := self.unfinished.get(report.id):
                 channel.put(now, report)
                 if isinstance(report, Finished | TaskResult):
-                    del self.unfinished[report.id]
-                    self._mark_used()
+                    self._remove(report.id)
         elif isinstance(report, messages.ActivityReport):
             self.activity = report.activity
         elif isinstance(report, messages.MemoryGrew):

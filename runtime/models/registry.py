@@ -7,6 +7,8 @@
   reply that only waits to be read holds nothing.
 - A model is unloaded once it has been idle for its keep-alive: the last one that a request gave
   since it was loaded, or else the server's.
+- Low-priority work loads no model and keeps none busy. It runs only while all models are idle,
+  since they share the processor.
 """
 
 import asyncio
@@ -15,7 +17,7 @@ import logging
 import math
 import time
 from collections import defaultdict
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Coroutine
 from pathlib import Path
 
 from msgspec import structs
@@ -34,6 +36,9 @@ from fireside.runtime.models.spec import ModelSpec
 from fireside.templates.events import Notice
 
 EXPIRY_INTERVAL_S = 0.25
+# Low-priority work that had to yield goes on after this long without a request. So it stays out of
+# the short gaps between one client's requests.
+QUIET_PERIOD_S = 1.0
 
 log = logging.getLogger("fireside")
 
@@ -43,6 +48,7 @@ class Registry:
         self.backlogs = Backlogs()
         self._default_keep_alive_s = keep_alive_s
         self._expiry_task: asyncio.Task[None] | None = None
+        self._low_priority_tasks: set[asyncio.Task[None]] = set()
         self._loader = Loader(self._live, self._idle)
         self._entries: dict[Path, ModelEntry] = defaultdict(lambda: ModelEntry(self._loader))
 
@@ -78,8 +84,33 @@ class Registry:
             _require_adapter(model.spec, resolved.adapter)
             return model.status(spec.min_ctx)
 
+    async def run_when_idle(
+        self, resolved: ResolvedTarget, work: Callable[[ServedModel], Coroutine[None, None, None]]
+    ) -> None:
+        """Run low-priority work to its end, unless the model would have to be loaded for it.
+
+        A request for any model cancels the work, which is later started again.
+        """
+        quiet_period_s = 0.0
+        while model := self.find_ready(resolved):
+            last_used = max(each.engine.last_used for each in self._live())
+            if not self.busy and time.perf_counter() - last_used >= quiet_period_s:
+                task = asyncio.create_task(work(model))
+                self._low_priority_tasks.add(task)
+                try:
+                    await asyncio.wait([task])
+                finally:
+                    self._low_priority_tasks.remove(task)
+                    task.cancel()
+                if not task.cancelled():
+                    return task.result()
+            quiet_period_s = QUIET_PERIOD_S
+            await asyncio.sleep(QUIET_PERIOD_S / 4)
+
     async def _ensure_loaded(self, spec: ModelSpec, adapter: str, notify: Notify) -> ServedModel:
         """Return the running model if it suits the request. Else start a load, or wait for one."""
+        for task in self._low_priority_tasks:
+            task.cancel()
         while True:
             entry = self._entries[spec.stored.path]
             model = entry.live
@@ -109,6 +140,15 @@ class Registry:
         entry = self._entries.get(resolved.stored.path)
         return entry.live if entry else None
 
+    def find_ready(self, resolved: ResolvedTarget) -> ServedModel | None:
+        """The model, if it would serve a request without being loaded or reloaded."""
+        model, spec = self.find(resolved), resolved.spec
+        if not model or model.unmet_flags(spec):
+            return None
+        if resolved.adapter and resolved.adapter not in model.spec.adapters:
+            return None
+        return None if self._entries[spec.stored.path].is_outdated(spec) else model
+
     def context(self, resolved: ResolvedTarget, default_ctx: int) -> int:
         """The context that a request would get. It loads nothing."""
         entry = self._entries[resolved.stored.path]
@@ -120,7 +160,7 @@ class Registry:
 
     @property
     def busy(self) -> bool:
-        is_loading = any(entry.pending for entry in self._entries.values())
+        is_loading = any(entry.pending or entry.waiters for entry in self._entries.values())
         return is_loading or any(model.engine.busy for model in self._live())
 
     def loaded(self) -> dict[Path, str]:

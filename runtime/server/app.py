@@ -50,6 +50,8 @@ UNLOGGED = (
     "/model_info",
     "/fireside/handshake",
     "/fireside/load",
+    "/fireside/count-if-loaded",
+    "/fireside/prefill",
 )
 
 # nginx's status for a request whose client disconnected.

@@ -1,10 +1,12 @@
 """The routes that fireside's own commands use. Only the local port serves them."""
 
+from contextlib import suppress
+
 from aiohttp import web
 from msgspec import Struct
 
 from fireside.runtime.core.callers import OWNER
-from fireside.runtime.core.errors import Failure, NotFound
+from fireside.runtime.core.errors import Failure, FiresideError, NotFound
 from fireside.runtime.core.requests import (
     ChatRequest,
     EmbedRequest,
@@ -14,6 +16,7 @@ from fireside.runtime.core.requests import (
 )
 from fireside.runtime.generation import retrieval
 from fireside.runtime.generation.generate import generate, tokenize_prompt
+from fireside.runtime.generation.prefill import prefill
 from fireside.runtime.models.engine_client import Notify
 from fireside.runtime.models.spec import without_folder
 from fireside.runtime.server.http.answer import record_batches
@@ -99,12 +102,28 @@ async def rerank(request: web.Request) -> web.StreamResponse:
     return stream.response
 
 
+@routes.post("/fireside/prefill")
+async def prefill_ahead(request: web.Request) -> web.Response:
+    """Cache the start of a chat's next request. Any error is left for that request to report."""
+    service, body = request[SERVICE], await read_body(request, ChatRequest)
+    with suppress(FiresideError):
+        await prefill(service.registry, await service.resolver.for_command(body.target), body)
+    return json_response({})
+
+
 @routes.post("/fireside/count")
-async def count(request: web.Request) -> web.Response:
+async def count(request: web.Request, may_load: bool = True) -> web.Response:
     service, body = request[SERVICE], await read_body(request, ChatRequest)
     resolved = await service.resolver.for_command(body.target)
+    if not may_load and not service.registry.find_ready(resolved):
+        raise NotFound(f"{resolved.spec.name} is not loaded")
     prompt = await tokenize_prompt(service.registry, resolved, body)
     return json_response({"tokens": len(prompt.tokens), "ctx": prompt.ctx})
+
+
+@routes.post("/fireside/count-if-loaded")
+async def count_if_loaded(request: web.Request) -> web.Response:
+    return await count(request, may_load=False)
 
 
 @routes.get("/fireside/ps")

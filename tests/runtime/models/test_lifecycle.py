@@ -2,7 +2,7 @@
 
 import asyncio
 import random
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from functools import cache
 from itertools import pairwise
 
@@ -13,7 +13,8 @@ from fireside.runtime.core.errors import Busy, FiresideError, InvalidRequest, Ou
 from fireside.runtime.core.requests import ChatRequest, Target
 from fireside.runtime.core.settings import LoadOptions
 from fireside.runtime.generation.generate import generate
-from fireside.runtime.models import backlog, engine_client, entry, loader
+from fireside.runtime.ipc.jobs import Job
+from fireside.runtime.models import backlog, engine_client, entry, loader, registry
 from fireside.runtime.models.registry import Registry
 from fireside.runtime.models.resolver import ResolvedTarget
 from fireside.runtime.models.served import ServedModel
@@ -30,6 +31,7 @@ GOOD_OPTIONS = [{"threads": 2}, {"threads": 3}, {"ctx": 2 * DEFAULT_CTX}]
 FIRST_OPTIONS = {"parallel": 3, "ctx": DEFAULT_CTX + 7}
 # The actions that may never cost another client its answer.
 HARMLESS = "plain small_ctx reload preset bad_options disconnect stalled_reader long_request"
+HARMLESS += " prefill"
 
 
 @pytest.fixture(scope="module")
@@ -44,6 +46,8 @@ class Harness:
         self.machine = Machine(self.rng, max_engines)
         self.registry = Registry()
         self.configured = LoadOptions()
+        self.num_prefills_started = 0
+        monkeypatch.setattr(registry, "QUIET_PERIOD_S", 0)
         monkeypatch.setattr(engine_client, "_spawn", self.machine.spawn)
         monkeypatch.setattr(entry, "RELOAD_TIMEOUT_S", 0.02)
         monkeypatch.setattr(loader, "read_header", cache(read_header))
@@ -78,6 +82,18 @@ class Harness:
         async with self.start(model, 3, **target) as [generation]:
             assert await text_of(generation) == "xxx"
             return generation.status
+
+    async def prefill(self, model, **target):
+        """Run a prefill-only job that never finishes."""
+
+        async def work(served):
+            self.num_prefills_started += 1
+            with served.engine.run(Job(next(engine_client.task_ids), prefill_only=True)) as channel:
+                while True:
+                    await channel.get()
+
+        with suppress(FiresideError):
+            await self.registry.run_when_idle(self.resolve(model, **target), work)
 
     def adapter_files(self, model):
         """The adapters that the model's running engine was started with."""
@@ -161,6 +177,9 @@ async def run_clients(harness, models, actions, allowed_errors):
     async def endless_request(model):
         await endless.enter_async_context(harness.start(model, None))
 
+    async def prefill(model):
+        unread.callback(asyncio.create_task(harness.prefill(model)).cancel)
+
     async def edit(model):
         harness.configured = rng.choice([LoadOptions(ram_cache=1), LoadOptions(device=FAILS)])
         await plain(model)
@@ -173,7 +192,7 @@ async def run_clients(harness, models, actions, allowed_errors):
             process.kill()
 
     known = [plain, small_ctx, reload, preset, adapter, bad_options, disconnect, stalled_reader]
-    known += [long_request, endless_request, edit, stop, kill]
+    known += [long_request, endless_request, prefill, edit, stop, kill]
 
     async def client(action, model):
         try:
@@ -232,6 +251,52 @@ def test_a_load_waits_for_the_memory_of_an_engine_that_is_still_saving(monkeypat
             await asyncio.gather(
                 harness.registry.unload_and_reset(previous.path), harness.ask(following)
             )
+
+    harness.run(work)
+
+
+def test_a_prefill_loads_nothing_and_is_no_use_of_its_model(monkeypatch, models):
+    harness = Harness(monkeypatch)
+
+    async def work():
+        await harness.prefill(models[0])
+        assert not harness.machine.processes
+        await harness.ask(models[0])
+        await harness.prefill(models[0], ctx=2 * DEFAULT_CTX)
+        await harness.prefill(models[0], adapter="missing")
+        assert harness.num_prefills_started == 0
+        engine = harness.registry.find(harness.resolve(models[0])).engine
+        last_used = engine.last_used
+        prefill = asyncio.create_task(harness.prefill(models[0]))
+        while not engine.unfinished:
+            await asyncio.sleep(0)
+        await harness.registry.unload_idle()
+        assert not harness.machine.engines()
+        await prefill
+        assert engine.last_used == last_used
+
+    harness.run(work)
+
+
+def test_a_prefill_yields_to_a_request_for_any_model_and_goes_on_after_it(monkeypatch, models):
+    harness = Harness(monkeypatch)
+
+    async def work():
+        await harness.ask(models[0])
+        engine = harness.registry.find(harness.resolve(models[0])).engine
+        prefill = asyncio.create_task(harness.prefill(models[0]))
+        for model in models[:2]:
+            while not engine.unfinished:
+                await asyncio.sleep(0)
+            async with harness.start(model, None):
+                await harness.machine.pause(300)
+                assert all(channel.counts_as_use for channel in engine.unfinished.values())
+        while not engine.unfinished:
+            await asyncio.sleep(0)
+        assert harness.num_prefills_started == 3
+        prefill.cancel()
+        while engine.unfinished:
+            await asyncio.sleep(0)
 
     harness.run(work)
 
