@@ -1,6 +1,6 @@
 """Requests to the home's server, which is started if none runs."""
 
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager, suppress
 from typing import Any, BinaryIO
 
@@ -64,6 +64,22 @@ def endpoint(launch: LoadRequest) -> Iterator[Endpoint]:
 def count(request: ChatRequest) -> Count:
     with _request(_connect(), "count", request) as body:
         return json.decode(body.read(), type=Count)
+
+
+def count_if_loaded(request: ChatRequest) -> Count:
+    """Like `count`, but raises `NotFound` where that would start a server or load the model."""
+    if not (connection := discovery.connect()):
+        raise NotFound("no server is running")
+    with _request(connection, "count-if-loaded", request) as body:
+        return json.decode(body.read(), type=Count)
+
+
+def prefill(request: ChatRequest, wait: Callable[[], object]) -> None:
+    """Have a loaded model cache the prompt before its question, until `wait` returns."""
+    if connection := discovery.connect():
+        with connection.socket:
+            connection.send("prefill", json.encode(request))
+            wait()
 
 
 def ps() -> list[ModelStatus]:

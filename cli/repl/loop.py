@@ -46,7 +46,8 @@ def _read_and_handle(session: Session) -> None:
             # /clear or /chats may have switched to another chat.
             session.retention.restrict(session.chat)
             with suppress(KeyboardInterrupt):
-                text, is_command = editor.read()
+                with session.prefill():
+                    text, is_command = editor.read()
                 with buffer_typeahead():
                     _handle(session, text, is_command)
     if session.save_failed:

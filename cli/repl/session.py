@@ -1,7 +1,7 @@
 """An interactive chat's state between turns: its model, settings, tools and attachments."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, suppress
 from pathlib import PurePath
 
 from msgspec.structs import replace
@@ -143,11 +143,13 @@ class Session:
     def send(self, text: str) -> None:
         """Ask a new question, with the attachments and the images whose paths it holds."""
         images = attach_images(image_paths_in(text), self.chat.model, self.status.vision)
-        # A blank line follows each file, as in a one-shot question.
-        attached = [part + "\n" if isinstance(part, str) else part for part in self.attached]
+        question = self._question(images, text)
         self.attached = []
-        images = [image for image in images if image not in attached]
-        self._ask(Message("user", [*attached, *images, text]), replaces_last=False)
+        self._ask(question, replaces_last=False)
+
+    def prefill(self) -> AbstractContextManager[None]:
+        """Prefill all that comes before the next question's text, while the user writes that."""
+        return self._new_turn(replaces_last=False).prefill(self._question([], ""))
 
     def ask_again(self, question: Message) -> None:
         """Ask this in place of the last question."""
@@ -190,10 +192,14 @@ class Session:
             parts.append("not saved")
         return parts
 
-    def _ask(self, question: Message, replaces_last: bool) -> None:
-        if self.unanswered:
-            retention.clear_cache(self.chat, warn)
-        self._turn = turn = Turn(
+    def _question(self, images: list[Image], text: str) -> Message:
+        # A blank line follows each file, as in a one-shot question.
+        attached = [part + "\n" if isinstance(part, str) else part for part in self.attached]
+        images = [image for image in images if image not in attached]
+        return Message("user", [*attached, *images, text])
+
+    def _new_turn(self, replaces_last: bool) -> Turn:
+        return Turn(
             self.chat,
             self.settings,
             self.frontend,
@@ -204,6 +210,11 @@ class Session:
             seen_notices=self._seen_notices,
             last_reply_tokens=self._turn.last_reply_tokens if self._turn else 0,
         )
+
+    def _ask(self, question: Message, replaces_last: bool) -> None:
+        if self.unanswered:
+            retention.clear_cache(self.chat, warn)
+        self._turn = turn = self._new_turn(replaces_last)
         tokens_before = self.frontend.context_tokens
         self.frontend.begin_turn()
         try:

@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Literal
 
@@ -103,7 +104,9 @@ def _edit(session: Session, argument: str) -> None:
     *attached, original = session.last_question().content if argument else [""]
     if not isinstance(original, str):
         attached, original = [*attached, original], ""
-    if not (text := edit_in_editor(original)):
+    with nullcontext() if argument else session.prefill():
+        text = edit_in_editor(original)
+    if not text:
         note("the message is empty, so nothing was sent")
         return
     draw_messages([Message("user", [text])], False, max_lines=10)

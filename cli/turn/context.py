@@ -51,20 +51,23 @@ def fit(
     tools: Sequence[Tool] = (),
     last_reply_tokens: int = 0,
     restore: bool = False,
+    may_load: bool = True,
 ) -> Window:
     """If the context is nearly full, advance `chat.dropped` until it is half empty.
 
     Each cut costs a prefill of the whole prompt, so cuts are few and large. `restore` brings
     dropped turns back: all of them if they fit, and otherwise enough to fill half the context.
+    Unless `may_load`, a model that is not loaded raises `NotFound`.
     """
     starts = chat.turn_starts() or [0]
     # The newest turn always stays. Below, `kept` counts the older turns that stay with it.
     num_older = len(starts) - 1
+    count_request = client.count if may_load else client.count_if_loaded
 
     def count_tokens(part: Chat) -> client.Count | FiresideError:
         """Return the prompt's length, or why the server refuses even to count it."""
         try:
-            return client.count(settings.request(part, tools))
+            return count_request(settings.request(part, tools))
         except (ContextOverflow, InvalidRequest) as error:
             return error
 

@@ -1,9 +1,10 @@
 """The turn runner: ask the model, run its tool calls, ask again until it answers, and save."""
 
 import os
+import threading
 import time
 from collections.abc import Generator, Iterator
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
 from typing import Literal
 
 from msgspec import Struct, field
@@ -76,8 +77,7 @@ class Turn(Struct):
         if self.replaces_last:
             retention.clear_cache(chat, self.frontend.warn)
             history = history[: chat.turn_starts()[-1]]
-        dropped = min(chat.dropped, len(history))
-        pending = replace(chat, messages=[*history, question], dropped=dropped)
+        pending = self._pending_chat(history, question)
         try:
             reply = self._run_steps(pending)
         finally:
@@ -87,11 +87,39 @@ class Turn(Struct):
         added = pending.messages[len(history) + 1 :]
         return TurnResult(self.settings, added, reply.done, self.usages)
 
+    @contextmanager
+    def prefill(self, question: Message) -> Iterator[None]:
+        """While the block lasts, have the prompt cached up to the question's last part.
+
+        This shows nothing and changes nothing in the chat. Errors are left for `run` to report.
+        """
+        pending = self._pending_chat(self.chat.messages, question)
+        settings, tools = self.settings, self.toolset.tools if self.toolset else []
+        stop = threading.Event()
+
+        def send() -> None:
+            with suppress(FiresideError, OSError):
+                # A chat that is about to be cut has its whole prompt to prefill again.
+                context.fit(pending, settings, tools, self.last_reply_tokens, may_load=False)
+                if not stop.is_set():
+                    client.prefill(settings.request(pending, tools), stop.wait)
+
+        threading.Thread(target=send, daemon=True).start()
+        try:
+            yield
+        finally:
+            stop.set()
+
     def end_thought(self) -> None:
         """Make the model stop thinking and answer. Any thread may call this."""
         # If the server has gone, the reply's own stream says so.
         with suppress(FiresideError):
             client.end_thought(self.reply_id)
+
+    def _pending_chat(self, history: list[Message], question: Message) -> Chat:
+        """Copy the chat, for a turn that may yet come to nothing."""
+        dropped = min(self.chat.dropped, len(history))
+        return replace(self.chat, messages=[*history, question], dropped=dropped)
 
     def _run_steps(self, pending: Chat) -> Reply:
         """Add the model's replies and the tools' results to `pending`. Return the last reply."""
