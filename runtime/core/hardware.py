@@ -79,13 +79,10 @@ def memory_headroom(*, swap: bool) -> int:
     """
     import psutil
 
-    if system.IS_MACOS:
-        # Its swap grows on demand, and so has no free space to count.
-        return free_memory() - memory_reserve()
-    available = int(psutil.virtual_memory().available)
-    # Windows swaps for all that it has let a process allocate.
-    if swap and system.IS_WINDOWS:
+    # macOS grows its swap on demand, and Windows has swap for all that it lets a process allocate.
+    if swap and (system.IS_MACOS or system.IS_WINDOWS):
         return sys.maxsize
+    available = int(psutil.virtual_memory().available)
     if swap:
         available += _meminfo_bytes().get("SwapFree", 0)
     headrooms = [limit - anonymous for limit, anonymous, _ in _memory_limits()]

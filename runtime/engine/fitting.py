@@ -119,9 +119,10 @@ def measure_problem(
 
 
 def _free_ram_bytes(gpus: list[Device], others: tuple[DeviceShare, ...]) -> int:
-    """The RAM that would be free if the other models' caches were full."""
+    """The RAM that a cache could grow into, even if the other models' caches were full."""
     unused_bytes = sum(share.unused for share in others)
-    return max(0, hardware.free_memory(bytes_in_ram(gpus, others) - unused_bytes) - unused_bytes)
+    free_bytes = hardware.free_memory(bytes_in_ram(gpus, others) - unused_bytes)
+    return max(0, min(free_bytes, hardware.memory_headroom(swap=True)) - unused_bytes)
 
 
 def _slower_gpus(load: Load, gpus: list[Device]) -> list[Device]:

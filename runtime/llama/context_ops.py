@@ -57,11 +57,11 @@ def open_context(
             plan.expert_cache_bytes,
             EXPERT_MISS_CPU_FRACTION,
         )
-    with capture_log() as log, allocate_lazily() as buffers:
+    with capture_log() as log, allocate_lazily() as allocation:
         pointer = llama_cpp.llama_init_from_model(model.pointer, params)
     if not pointer:
         raise load_error(model.name, log)
-    cache_memory.track(pointer, buffers, cpu_only=not plan.devices)
+    cache_memory.track(pointer, allocation, cpu_only=not plan.devices)
     attach_threads(pointer, plan.threads)
     return pointer
 

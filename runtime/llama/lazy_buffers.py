@@ -2,15 +2,19 @@
 
 llama.cpp fills those buffers with zeros, which makes every page resident. New anonymous pages read
 as zeros already. So while a context opens, we stand in for the CPU's allocator and skip the fill.
+
+That takes ggml's private tables of functions. With any other ggml than the one described here they
+are left alone, and a cache is resident from the start.
 """
 
 import contextlib
 import ctypes
+import functools
 import mmap
 import re
 from collections.abc import Callable, Iterator
 from ctypes import CFUNCTYPE, POINTER, c_char_p, c_int, c_int64, c_size_t, c_uint8, c_void_p
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import llama_cpp
@@ -18,44 +22,74 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fireside.runtime.core.system.pages import Pages
-from fireside.runtime.llama.library import address, array_at, ggml
+from fireside.runtime.kernels import build
+from fireside.runtime.llama.graph import call
+from fireside.runtime.llama.library import BINDINGS_VERSION, address, array_at, ggml
 
-# The indexes of the functions that we replace, in the tables with which ggml's private structs
-# begin: `ggml_backend_buffer_type_i`, and then `ggml_backend_buffer_i`.
-ALLOC_BUFFER, ALLOC_BUFFER_N = 1, 2
-FREE_BUFFER, CLEAR, GET_TENSOR_N = 0, 9, 12
+# The tables with which a buffer type and a buffer begin (ggml-backend-impl.h): each function, and
+# whether the CPU's has it.
+BUFFER_TYPE_TABLE = {
+    "get_name": True,
+    "alloc_buffer": True,
+    "alloc_buffer_n": False,
+    "get_alignment": True,
+    "get_max_size": False,
+    "get_alloc_size": False,
+    "get_alloc_size_n": False,
+    "is_host": True,
+}
+BUFFER_TABLE = {
+    "free_buffer": True,
+    "get_base": True,
+    "init_tensor": False,
+    "memset_tensor": True,
+    "set_tensor": True,
+    "get_tensor": True,
+    "set_tensor_2d": False,
+    "get_tensor_2d": False,
+    "cpy_tensor": True,
+    "clear": True,
+    "reset": False,
+    "set_tensor_n": False,
+    "get_tensor_n": False,
+    "cpy_tensor_n": False,
+}
 # The name of the first tensor of a KV cache (k) or a recurrent state (r).
-FIRST_TENSOR = re.compile(rb"cache_([kr])_l\d+")
+FIRST_TENSOR = re.compile(rb"cache_(?:idx_)?([kr])_l\d+")
+# The same, of a quantized cache's constant rotation matrices.
+ROTATION_TENSOR = re.compile(rb"cache_\w+_rot_l\d+")
 
-_cpu_buffer_type: int = ggml("ggml_backend_cpu_buffer_type", c_void_p)()
-_alloc_buffer_n = ggml("ggml_backend_buft_alloc_buffer_n", c_void_p, c_void_p, c_void_p, c_int)
-_buffer_from_pointer = ggml("ggml_backend_cpu_buffer_from_ptr", c_void_p, c_void_p, c_size_t)
-_tensor_name = ggml("ggml_get_name", c_char_p, c_void_p)
-_tensor_rows = ggml("ggml_nrows", c_int64, c_void_p)
+# A start and an end address in each row.
+Ranges = NDArray[np.int64]
+NO_RANGES: Ranges = np.empty((0, 2), np.int64)
+
 _tensor_data = ggml("ggml_get_data", c_void_p, c_void_p)
 
 
-@dataclass(eq=False)
 class LazyBuffer:
-    pages: Pages
-    # A row holds one cell of a KV cache, or one copy of a slot's recurrent state.
-    num_rows: int
-    recurrent: bool
-    on_free: Callable[[], object] = lambda: None
+    """A ggml buffer in `Pages`. Until `restore_clear`, it ignores the call that would fill it."""
 
-    def __post_init__(self) -> None:
-        self.num_bytes = len(self.pages.data)
+    def __init__(self, num_bytes: int, num_rows: int, *, recurrent: bool) -> None:
+        self.pages, self.num_bytes = Pages(num_bytes), num_bytes
+        # A row holds one cell of a KV cache, or one copy of a slot's recurrent state.
+        self.row_bytes, self.recurrent = num_bytes // num_rows, recurrent
         self.start: int = ctypes.addressof(address(self.pages.data).contents)
-        self.pointer: int = _buffer_from_pointer(self.start, self.num_bytes)
+        self.pointer: int = call("backend_cpu_buffer_from_ptr", self.start, num_bytes)
+        self.on_free: Callable[[], object] = lambda: None
+        self._clear = _replace(self.pointer, "clear", _skip_clear)
+        _replace(self.pointer, "free_buffer", _free_buffer)
+        _buffers[self.pointer] = self
 
-    def release_except(self, ranges: NDArray[np.int64]) -> int:
-        """Release each page that none of `ranges` touches, and return the bytes that are kept.
+    def restore_clear(self) -> None:
+        # A context that failed to open has freed its buffers.
+        if _buffers.get(self.pointer) is self:
+            _replace(self.pointer, "clear", self._clear)
 
-        `ranges` has a start and an end address in each row, and may include other buffers'.
-        """
+    def release_except(self, ranges: Ranges) -> int:
+        """Release each page that none of `ranges` touches, and return the bytes that are kept."""
         page, offsets = mmap.PAGESIZE, ranges - self.start
         offsets = offsets[(offsets[:, 0] >= 0) & (offsets[:, 0] < self.num_bytes)]
-        # The ranges do not overlap, so their starts and their ends sort alike.
+        # A gap lies between the nth end and the next start, even if some ranges overlap.
         starts, ends = np.sort(offsets, axis=0).T
         gap_starts = np.append(0, -(-ends // page) * page)
         gap_sizes = np.append(starts // page * page, self.num_bytes) - gap_starts
@@ -65,66 +99,94 @@ class LazyBuffer:
         return self.num_bytes - int(gaps[:, 1].sum())
 
 
+@dataclass
+class Allocation:
+    """What a context allocated on the CPU for its cache."""
+
+    buffers: list[LazyBuffer] = field(default_factory=list)
+    # Whether it has buffers of a kind that we do not know, as DeepSeek V4's does.
+    has_unknown_buffers: bool = False
+
+
 # By ggml's pointer. Each keeps its pages until ggml frees the buffer.
 _buffers: dict[int, LazyBuffer] = {}
 _free_buffer = CFUNCTYPE(None, c_void_p)(lambda pointer: _buffers.pop(pointer).on_free())
 _skip_clear = CFUNCTYPE(None, c_void_p, c_uint8)(lambda buffer, value: None)
 
 
+@functools.cache
+def is_supported() -> bool:
+    """Whether ggml's tables are as described. Its version seldom changes, so they are read too."""
+    versions = (BINDINGS_VERSION, call("version", result=c_char_p).decode())
+    if versions != (build.BINDINGS_VERSION, build.GGML_VERSION):
+        return False
+    buffer_type = call("backend_cpu_buffer_type")
+    buffer = call("backend_buft_alloc_buffer", buffer_type, 64)
+    matches = all(
+        bool(_entry(table, name).value) == is_set
+        for table, functions in [(buffer_type, BUFFER_TYPE_TABLE), (buffer, BUFFER_TABLE)]
+        for name, is_set in functions.items()
+    )
+    call("backend_buffer_free", buffer)
+    return matches
+
+
 @contextlib.contextmanager
-def allocate_lazily() -> Iterator[list[LazyBuffer]]:
+def allocate_lazily() -> Iterator[Allocation]:
     """Give lazy buffers to the context that is opened within, and collect them."""
-    made: list[LazyBuffer] = []
+    allocation = Allocation()
+    if not is_supported():
+        yield allocation
+        return
 
     @CFUNCTYPE(c_void_p, c_void_p, POINTER(c_void_p), c_int)
     def alloc_buffer_n(buffer_type: int, tensors: Any, num_tensors: int) -> Any:
-        name = FIRST_TENSOR.fullmatch(_tensor_name(tensors[0]))
+        name = call("get_name", tensors[0], result=c_char_p)
+        cache = FIRST_TENSOR.fullmatch(name)
+        if not cache and not ROTATION_TENSOR.fullmatch(name):
+            allocation.has_unknown_buffers = True
 
         @CFUNCTYPE(c_void_p, c_void_p, c_size_t)
         def alloc_buffer(_: int, num_bytes: int) -> int | None:
-            assert name
+            assert cache
+            num_rows = call("nrows", tensors[0], result=c_int64)
             try:
-                pages = Pages(num_bytes)
+                buffer = LazyBuffer(num_bytes, num_rows, recurrent=cache[1] == b"r")
             except OSError:
                 return None
-            buffer = LazyBuffer(pages, _tensor_rows(tensors[0]), recurrent=name[1] == b"r")
-            _replace(buffer.pointer, FREE_BUFFER, _free_buffer)
-            clears[buffer] = _replace(buffer.pointer, CLEAR, _skip_clear)
-            _buffers[buffer.pointer] = buffer
-            made.append(buffer)
+            allocation.buffers.append(buffer)
             return buffer.pointer
 
         # Without this function, ggml asks `alloc_buffer` for one buffer and lays the tensors out.
         with (
-            _replaced([buffer_type], ALLOC_BUFFER_N, None),
-            _replaced([buffer_type] if name else [], ALLOC_BUFFER, alloc_buffer),
+            _replaced([buffer_type], "alloc_buffer_n", None),
+            _replaced([buffer_type] if cache else [], "alloc_buffer", alloc_buffer),
         ):
-            return _alloc_buffer_n(buffer_type, tensors, num_tensors)
+            return call("backend_buft_alloc_buffer_n", buffer_type, tensors, c_int(num_tensors))
 
-    clears: dict[LazyBuffer, int | None] = {}
-    with _replaced([_cpu_buffer_type], ALLOC_BUFFER_N, alloc_buffer_n):
-        yield made
-    for buffer, clear in clears.items():
-        # A context that failed to open has freed its buffers.
-        if buffer.pointer in _buffers:
-            _replace(buffer.pointer, CLEAR, clear)
+    with _replaced([call("backend_cpu_buffer_type")], "alloc_buffer_n", alloc_buffer_n):
+        yield allocation
+    for buffer in allocation.buffers:
+        buffer.restore_clear()
 
 
-def find_live_ranges(context: Any, buffers: list[LazyBuffer]) -> NDArray[np.int64] | None:
-    """Find the start and end address of each range of `buffers` that some slot needs.
+def find_live_ranges(context: Any, buffers: list[LazyBuffer]) -> Ranges | None:
+    """Find the ranges of `buffers` that the slots need, of which some must hold tokens.
 
     llama.cpp does not tell which cells are in use, but to save a context it reads just those. So
     this saves one, with a reader that notes each range and copies nothing. Any other buffer, such
-    as a GPU's, really is copied. Returns None if the context could not be saved.
+    as a GPU's, really is copied. Returns None unless every range was noted.
     """
-    ranges = [np.empty((0, 2), np.int64)]
+    # ctypes swallows a callback's exception, which leaves a None here.
+    parts: list[Any] = []
 
     @CFUNCTYPE(None, c_void_p, c_void_p, c_void_p, c_void_p, c_void_p, c_size_t)
     def get_tensor_n(_: int, tensors: int, __: int, offsets: int, sizes: int, count: int) -> None:
+        parts.append(None)
         unique, indexes = np.unique(array_at(tensors, np.int64, count), return_inverse=True)
         bases = np.array([_tensor_data(tensor) for tensor in unique.tolist()], np.int64)
         starts = bases[indexes] + array_at(offsets, np.int64, count)
-        ranges.append(np.column_stack([starts, starts + array_at(sizes, np.int64, count)]))
+        parts[-1] = np.column_stack([starts, starts + array_at(sizes, np.int64, count)])
 
     size = llama_cpp.llama_state_get_size(context)
     try:
@@ -132,23 +194,30 @@ def find_live_ranges(context: Any, buffers: list[LazyBuffer]) -> NDArray[np.int6
         state = Pages(size)
     except OSError:
         return None
-    with _replaced([buffer.pointer for buffer in buffers], GET_TENSOR_N, get_tensor_n):
+    with _replaced([buffer.pointer for buffer in buffers], "get_tensor_n", get_tensor_n):
         num_written = llama_cpp.llama_state_get_data(context, address(state.data), size)
-    return np.concatenate(ranges) if num_written else None
+    if num_written != size or not parts or any(part is None for part in parts):
+        return None
+    return np.concatenate(parts)
 
 
-def _replace(table: int, index: int, function: Any) -> int | None:
+def _entry(table: int, name: str) -> c_void_p:
+    names = BUFFER_TABLE if name in BUFFER_TABLE else BUFFER_TYPE_TABLE
+    return c_void_p.from_address(table + list(names).index(name) * ctypes.sizeof(c_void_p))
+
+
+def _replace(table: int, name: str, function: Any) -> int | None:
     """Put a function in one of ggml's tables, and return the one that was there."""
-    entry = c_void_p.from_address(table + index * ctypes.sizeof(c_void_p))
+    entry = _entry(table, name)
     previous, entry.value = entry.value, ctypes.cast(function, c_void_p).value
     return previous
 
 
 @contextlib.contextmanager
-def _replaced(tables: list[int], index: int, function: Any) -> Iterator[None]:
-    originals = [_replace(table, index, function) for table in tables]
+def _replaced(tables: list[int], name: str, function: Any) -> Iterator[None]:
+    originals = [_replace(table, name, function) for table in tables]
     try:
         yield
     finally:
         for table, original in zip(tables, originals, strict=True):
-            _replace(table, index, original)
+            _replace(table, name, original)

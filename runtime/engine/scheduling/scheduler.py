@@ -130,9 +130,7 @@ class Scheduler:
             self._planner.record_image_time(time.perf_counter() - started_at)
             return
         batch = self._planner.plan(sequences, self._propose_drafts(sequences))
-        num_tokens = sum(len(feed.tokens) for feed in batch.values())
-        if not self.memory.reserve([feed.slot for feed in batch.values()], num_tokens):
-            self._preempt(memory_full_error())
+        if not self._reserve_memory({feed.slot: len(feed.tokens) for feed in batch.values()}):
             return
         params, request = self._plan_sampling(batch)
         started_at = time.perf_counter()
@@ -217,8 +215,7 @@ class Scheduler:
         position = sequence.num_computed_tokens
         chunk = sequence.images[position]
         self.cache.evict_until_free(chunk.num_cells)
-        if not self.memory.reserve([sequence.slot.id], chunk.num_cells):
-            self._preempt(memory_full_error())
+        if not self._reserve_memory({sequence.slot.id: chunk.num_cells}):
             return
         try:
             fitted = self._backend.decode_image(sequence.slot.id, position, chunk)
@@ -232,6 +229,17 @@ class Scheduler:
             self._record_prefill(sequence, chunk.num_positions)
         else:
             self._evict_or_preempt()
+
+    def _reserve_memory(self, num_cells_by_slot: dict[int, int]) -> bool:
+        """Make sure of the RAM for a step, or else stop one sequence and return False."""
+        optional, num_cells = self._runs_prefill_only, sum(num_cells_by_slot.values())
+        if self.memory.reserve(num_cells_by_slot, num_cells, optional=optional):
+            return True
+        if optional:
+            self._finish_prefill_only(self.running[0])
+        else:
+            self._preempt(memory_full_error())
+        return False
 
     def _evict_or_preempt(self) -> None:
         """Free KV cells: evict an idle slot, or else preempt the newest running sequence."""
