@@ -28,7 +28,7 @@ class EngineError(FiresideError):
 
 
 class OutOfMemory(FiresideError):
-    """The model does not fit in the memory that is free."""
+    """A model, or its cache for a request, does not fit in the memory that is free."""
 
 
 class Failure(Struct, frozen=True, tag=True):

@@ -14,10 +14,11 @@ from tests.support.placements import plan
 class LogitCheckRig(Rig):
     """Records each row of logits that a token was chosen from."""
 
-    def __init__(self, model, slots, kv_cells=2048, max_rollback=0, head=None, **options):
-        load_plan = plan(
-            model.place, slots, kv_cells, max_rollback=max_rollback, use_draft_head=bool(head)
-        )
+    def __init__(
+        self, model, slots, kv_cells=2048, max_rollback=0, head=None, kv_type="f16", **options
+    ):
+        fields = {"max_rollback": max_rollback, "use_draft_head": bool(head), "kv_type": kv_type}
+        load_plan = plan(model.place, slots, kv_cells, **fields)
         context = Context(model, load_plan)
         if head:
             options["draft_model"] = load_head(head, model, context, load_plan)

@@ -17,6 +17,7 @@ from fireside.runtime.engine.speculation.greedy import GreedyDrafter
 from fireside.runtime.engine.speculation.ngrams import NgramDrafter
 from fireside.runtime.engine.speculation.speculator import Speculator
 from fireside.runtime.ipc.jobs import Finished, Job, Piece, Started
+from fireside.runtime.ipc.messages import TaskResult
 from fireside.runtime.llama.backend import TopKLogits
 
 VOCAB_SIZE = 24
@@ -187,7 +188,8 @@ class FakeBackend:
     def restore(self, slot, state):
         assert not self.contents[slot]
         contents = [Position(*fields) for fields in pickle.loads(state)]
-        if not self._can_allocate(sum(position.size for position in contents)):
+        num_cells = sum(position.size for position in contents)
+        if not (self.reserve_memory([slot], num_cells) and self._can_allocate(num_cells)):
             return False
         self.contents[slot], self.window_start[slot] = contents, _window_start(len(contents))
         return True
@@ -241,6 +243,7 @@ class Rig:
         self.scheduler = Scheduler(backend, self.cache, speculator, list(banned))
         self.vocabulary = vocabulary or FakeVocabulary()
         self.sequences, self.text, self.cached, self.finished = [], {}, {}, []
+        self.failures = {}
 
     def submit(self, prompt, max_tokens=8, *, images=None, endless=True, **fields):
         """Queue a job, and return its id. An `endless` one ignores the stop tokens."""
@@ -271,6 +274,8 @@ class Rig:
                     self.cached[report.id] = report.cached_tokens
                 case Finished():
                     self.finished.append(report.id)
+                case TaskResult():
+                    self.failures[report.id] = report.value
 
     def drain(self):
         for _ in range(20_000):

@@ -239,6 +239,8 @@ class Scheduler:
             self._finish_prefill_only(self.running[0])
         else:
             self._preempt(memory_full_error())
+            # Even a failed request's prefix must go, since it has filled the machine.
+            self.cache.evict()
         return False
 
     def _evict_or_preempt(self) -> None:
@@ -252,7 +254,6 @@ class Scheduler:
         sequence = self.running[-1]
         if len(self.running) == 1:
             self._fail(sequence, error)
-            self.cache.evict()
             return
         self._release(sequence)
         self.cache.evict()

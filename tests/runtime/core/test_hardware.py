@@ -77,6 +77,24 @@ def test_a_mapped_model_is_not_free_memory(simulate):
     assert hardware.free_memory() == 20 * GB - 5_120_000_000
 
 
+def test_a_cache_may_grow_over_mapped_files_and_into_swap_but_not_into_the_reserve(simulate):
+    simulate({"proc/meminfo": "Mapped: 5000000 kB\nShmem: 0 kB\nSwapFree: 1000000 kB"})
+    assert hardware.memory_headroom(swap=False) == 19_700_000_000
+    assert hardware.memory_headroom(swap=True) == 19_700_000_000 + 1_024_000_000
+
+
+def test_a_cache_stops_short_of_a_containers_limit_whatever_swap_the_host_has(simulate):
+    simulate(
+        {
+            "proc/meminfo": "SwapFree: 1000000 kB",
+            "proc/self/cgroup": "0::/",
+            "sys/fs/cgroup/memory.max": GB,
+            "sys/fs/cgroup/memory.stat": "anon 200000000\nfile_mapped 100000000",
+        }
+    )
+    assert hardware.memory_headroom(swap=True) == 750_000_000
+
+
 def test_on_a_mac_a_model_is_not_free_memory_once_it_is_no_longer_wired(monkeypatch):
     def free(wired, models):
         memory = SimpleNamespace(total=30 * GB, wired=wired * GB)

@@ -95,6 +95,23 @@ def test_window_and_hybrid_models_give_up_slots_before_context(architecture, tmp
     assert plan.ctx == 16384 and plan.num_slots < 16
 
 
+def test_a_model_is_fitted_beside_the_full_cache_of_another(model, monkeypatch, no_gpu):
+    def ctx_beside(unused_bytes):
+        other = DeviceShare("CPU", 1, 10**9, unused_bytes)
+        return fit(model, LoadOptions(parallel=1), others=(other,))[0].ctx
+
+    needed_bytes = fit(model, LoadOptions(parallel=1))[0].shares[0].memory
+    monkeypatch.setattr(hardware, "free_memory", lambda models: needed_bytes + 10**8)
+    monkeypatch.setattr(hardware, "total_memory", lambda: 0)
+    assert ctx_beside(10**8) == 32768 > ctx_beside(10**8 + 10**6)
+
+
+def test_a_fitted_cache_can_fill_without_reaching_the_reserve(model, monkeypatch, no_gpu):
+    needed_bytes = fit(model, LoadOptions(parallel=1))[0].shares[0].memory
+    monkeypatch.setattr(hardware, "memory_headroom", lambda swap: needed_bytes - 1)
+    assert fit(model, LoadOptions(parallel=1))[0].shares[0].memory < needed_bytes
+
+
 def test_tensors_are_sorted_into_layers_experts_and_embeddings():
     tensors = {"token_embd.weight": 50, "output_norm.weight": 1, "blk.0.attn_q.weight": 7}
     tensors |= {"blk.1.ffn_up_exps.weight": 100, "blk.1.ffn_up_shexp.weight": 9}

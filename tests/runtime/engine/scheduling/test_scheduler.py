@@ -119,6 +119,32 @@ def test_every_request_gets_the_tokens_it_would_get_alone(seed, monkeypatch):
     assert backend.num_used_cells == 0
 
 
+@pytest.mark.parametrize("seed", range(12))
+def test_when_ram_is_short_only_a_request_that_cannot_fit_alone_fails(seed):
+    rng = random.Random(seed)
+    backend = FakeBackend(rng.choice([2, 5]), kind=CACHE_KINDS[seed % 3], max_batch_tokens=48)
+    backend.num_ram_cells = 190
+    rig = Rig(backend)
+    prefixes = [random_tokens(prefix, 150) for prefix in range(3)]
+    while len(rig.sequences) < 25:
+        for _ in range(rng.choice([0, 0, 0, 0, 1, 4])):
+            submit_random_job(rng, rig, prefixes)
+        rig.step()
+        assert backend.num_used_cells <= backend.num_ram_cells
+        if rng.random() < 0.2:
+            rig.scheduler.memory.trim()
+    rig.drain()
+
+    for job, sequence in enumerate(rig.sequences):
+        expected = reference_reply(sequence)
+        if job in rig.failures:
+            num_cells = sequence.num_prompt_tokens + sequence.extra_image_cells()
+            assert num_cells + sequence.job.max_tokens > backend.num_ram_cells
+            assert not sequence.job.prefill_only and expected.startswith(rig.text[job])
+        else:
+            assert job in rig.finished and rig.text[job] == expected
+
+
 @for_each_cache_kind
 def test_requests_that_arrive_together_prefill_a_common_prefix_once(kind):
     rig = Rig(FakeBackend(num_slots=8, kind=kind))
