@@ -10,10 +10,14 @@ from typing import Any
 import llama_cpp
 
 from fireside.runtime.core.errors import EngineError, FiresideError, OutOfMemory
+from fireside.runtime.core.system import pages
 from fireside.runtime.ipc.plan import Plan
 from fireside.runtime.llama import kernels
 from fireside.runtime.llama.library import capture_log, device_by_name, ggml
 from fireside.runtime.placement.weights import EXPERT_TENSORS
+
+# The line that llama.cpp logs if our CPU kernels, or ggml's, copy weights into their own layout.
+PACKED_BUFFER = re.compile(r"(CPU_FIRESIDE|CPU_REPACK|CPU_KLEIDIAI|AMX) model buffer size")
 
 _cpu_buffer = ggml("ggml_backend_cpu_buffer_type", ctypes.c_void_p)
 
@@ -67,10 +71,14 @@ class Model:
             params.no_alloc = True
             params.load_mode = llama_cpp.LLAMA_LOAD_MODE_NONE
 
+        earlier_files = pages.mapped_files()
         with capture_log() as log:
             self.pointer: Any = llama_cpp.llama_model_load_from_file(os.fsencode(path), params)
         if not self.pointer:
             raise load_error(path.name, log)
+        if PACKED_BUFFER.search("".join(log)):
+            # llama.cpp has read the whole file in, but will need only what it has not copied.
+            pages.release_mapped_files(pages.mapped_files() - earlier_files)
         self.path, self.name = path, path.name
         # The size of its sliding window in tokens, or 0.
         self.window: int = llama_cpp.llama_model_n_swa(self.pointer)

@@ -4,12 +4,15 @@ import itertools
 import mmap
 import random
 import re
+import shutil
 import sys
 import threading
 import time
+from pathlib import Path
 
 import llama_cpp
 import numpy as np
+import psutil
 import pytest
 
 from fireside.runtime.core import hardware
@@ -18,16 +21,18 @@ from fireside.runtime.core.settings import Sampling
 from fireside.runtime.engine.draft_models import load_standalone
 from fireside.runtime.engine.scheduling.step_times import StepTimes
 from fireside.runtime.kernels import build
-from fireside.runtime.llama import cache_memory, lazy_buffers
+from fireside.runtime.llama import cache_memory, kernels, lazy_buffers
 from fireside.runtime.llama.backend import Feed
 from fireside.runtime.llama.context import Context
 from fireside.runtime.llama.embedder import Embedder, TokenizedInput
+from fireside.runtime.llama.library import capture_log
 from fireside.runtime.llama.model import Model
 from fireside.runtime.llama.vocabulary import Vocabulary
 from fireside.runtime.store.header import read_header
 from tests.support.checked import LogitCheckRig
 from tests.support.fake_backend import flat_step_costs
 from tests.support.heads import TARGETS, counting_model
+from tests.support.models import real_model
 from tests.support.placements import plan, with_placements
 from tests.support.random_models import (
     HEAD,
@@ -285,3 +290,17 @@ def test_our_tables_are_those_of_the_pinned_ggml():
         members = re.search(rf"struct {struct}_i {{(.*?)}};", header, re.S)[1]
         assert re.findall(r"\(\*(\w+)\)", members) == list(table)
         assert re.search(rf"struct {struct} {{\s+struct {struct}_i +iface;", header)
+
+
+@counts_pages
+@pytest.mark.parametrize("paged", [False, True])
+def test_a_files_pages_are_not_kept_beside_packed_copies_of_them(paged, tmp_path):
+    # A copy, since other tests may have the file mapped.
+    path = Path(shutil.copy(real_model("smollm2:135m"), tmp_path))
+    with capture_log() as log:
+        model = load(path, paged=paged)
+    (mapping,) = [each for each in psutil.Process().memory_maps() if each.path == str(path)]
+    model.close()
+    is_packed = bool(re.findall(r"(?<!CPU_Mapped) model buffer size", "".join(log)))
+    assert (mapping.rss == 0) == is_packed
+    assert is_packed == (not paged) or not kernels.plug_in().instructions
