@@ -63,6 +63,10 @@ ROTATION_TENSOR = re.compile(rb"cache_\w+_rot_l\d+")
 Ranges = NDArray[np.int64]
 NO_RANGES: Ranges = np.empty((0, 2), np.int64)
 
+_AllocBuffer = CFUNCTYPE(c_void_p, c_void_p, c_size_t)
+_AllocBufferN = CFUNCTYPE(c_void_p, c_void_p, POINTER(c_void_p), c_int)
+_GetTensorN = CFUNCTYPE(None, c_void_p, c_void_p, c_void_p, c_void_p, c_void_p, c_size_t)
+
 _tensor_data = ggml("ggml_get_data", c_void_p, c_void_p)
 
 
@@ -139,14 +143,12 @@ def allocate_lazily() -> Iterator[Allocation]:
         yield allocation
         return
 
-    @CFUNCTYPE(c_void_p, c_void_p, POINTER(c_void_p), c_int)
     def alloc_buffer_n(buffer_type: int, tensors: Any, num_tensors: int) -> Any:
         name = call("get_name", tensors[0], result=c_char_p)
         cache = FIRST_TENSOR.fullmatch(name)
         if not cache and not ROTATION_TENSOR.fullmatch(name):
             allocation.has_unknown_buffers = True
 
-        @CFUNCTYPE(c_void_p, c_void_p, c_size_t)
         def alloc_buffer(_: int, num_bytes: int) -> int | None:
             assert cache
             num_rows = call("nrows", tensors[0], result=c_int64)
@@ -160,11 +162,11 @@ def allocate_lazily() -> Iterator[Allocation]:
         # Without this function, ggml asks `alloc_buffer` for one buffer and lays the tensors out.
         with (
             _replaced([buffer_type], "alloc_buffer_n", None),
-            _replaced([buffer_type] if cache else [], "alloc_buffer", alloc_buffer),
+            _replaced([buffer_type] if cache else [], "alloc_buffer", _AllocBuffer(alloc_buffer)),
         ):
             return call("backend_buft_alloc_buffer_n", buffer_type, tensors, c_int(num_tensors))
 
-    with _replaced([call("backend_cpu_buffer_type")], "alloc_buffer_n", alloc_buffer_n):
+    with _replaced([call("backend_cpu_buffer_type")], "alloc_buffer_n", _AllocBufferN(alloc_buffer_n)):
         yield allocation
     for buffer in allocation.buffers:
         buffer.restore_clear()
@@ -180,7 +182,6 @@ def find_live_ranges(context: Any, buffers: list[LazyBuffer]) -> Ranges | None:
     # ctypes swallows a callback's exception, which leaves a None here.
     parts: list[Any] = []
 
-    @CFUNCTYPE(None, c_void_p, c_void_p, c_void_p, c_void_p, c_void_p, c_size_t)
     def get_tensor_n(_: int, tensors: int, __: int, offsets: int, sizes: int, count: int) -> None:
         parts.append(None)
         unique, indexes = np.unique(array_at(tensors, np.int64, count), return_inverse=True)
@@ -194,7 +195,8 @@ def find_live_ranges(context: Any, buffers: list[LazyBuffer]) -> Ranges | None:
         state = Pages(size)
     except OSError:
         return None
-    with _replaced([buffer.pointer for buffer in buffers], "get_tensor_n", get_tensor_n):
+    pointers = [buffer.pointer for buffer in buffers]
+    with _replaced(pointers, "get_tensor_n", _GetTensorN(get_tensor_n)):
         num_written = llama_cpp.llama_state_get_data(context, address(state.data), size)
     if num_written != size or not parts or any(part is None for part in parts):
         return None
@@ -215,6 +217,7 @@ def _replace(table: int, name: str, function: Any) -> int | None:
 
 @contextlib.contextmanager
 def _replaced(tables: list[int], name: str, function: Any) -> Iterator[None]:
+    """Replace a function in these tables for a while, and keep it alive for as long."""
     originals = [_replace(table, name, function) for table in tables]
     try:
         yield

@@ -71,7 +71,7 @@ def prefill(context, slot, num_tokens):
 def resident_bytes(pointer):
     """What the system says that a context's buffers hold, without the shared page of zeros."""
     num_pages, is_exclusive = 0, np.uint64(1 << 56)
-    with open("/proc/self/pagemap", "rb", buffering=0) as file:
+    with Path("/proc/self/pagemap").open("rb", buffering=0) as file:
         for buffer in cache_memory.of(pointer).buffers:
             file.seek(buffer.start // mmap.PAGESIZE * 8)
             entries = np.frombuffer(file.read(buffer.num_bytes // mmap.PAGESIZE * 8), np.uint64)
