@@ -35,25 +35,40 @@ class Plugin:
             ctypes.CDLL(llama_cpp.llama_cpp._lib._name, os.RTLD_NOLOAD | os.RTLD_GLOBAL)
         self._library = ctypes.CDLL(str(path))
         self._library.fireside_plug_in.restype = ctypes.c_void_p
+        self._library.fireside_worker_device.restype = ctypes.c_void_p
 
     def plug_in(self) -> int:
         """Register the kernels with ggml, and return the buffer type that packs weights."""
         return int(self._library.fireside_plug_in(hardware.num_cores()))
 
+    def worker_device(self) -> int:
+        """The CPU as a ggml device on which every quantized weight is packed."""
+        return int(self._library.fireside_worker_device())
+
     def unplug(self) -> None:
         self._library.fireside_unplug()
 
 
-@functools.cache
 def plug_in() -> KernelStatus:
     """Use our kernels if possible. This must precede the first model load, even a dry run."""
+    return _load()[0]
+
+
+def worker_device() -> int | None:
+    """The device that a worker serves in place of ggml's CPU, if our kernels can run."""
+    _, plugin = _load()
+    return plugin.worker_device() if plugin else None
+
+
+@functools.cache
+def _load() -> tuple[KernelStatus, Plugin | None]:
     try:
         built = build.ensure_built()
         build.check_version(call("version", result=ctypes.c_char_p).decode(), build.GGML_VERSION)
-        _plug_in_with_self_test(built)
+        plugin = _plug_in_with_self_test(built)
     except KernelsUnavailable as error:
-        return KernelStatus("", error.reason, error.hint)
-    return KernelStatus(built.instructions)
+        return KernelStatus("", error.reason, error.hint), None
+    return KernelStatus(built.instructions), plugin
 
 
 def is_packed(ggml_type: int | None) -> bool:
@@ -61,7 +76,7 @@ def is_packed(ggml_type: int | None) -> bool:
     return ggml_type in QUANTS.values() and bool(plug_in().instructions)
 
 
-def _plug_in_with_self_test(built: build.KernelBuild) -> None:
+def _plug_in_with_self_test(built: build.KernelBuild) -> Plugin:
     try:
         plugin = Plugin(built.path)
     except OSError as error:
@@ -78,6 +93,7 @@ def _plug_in_with_self_test(built: build.KernelBuild) -> None:
                 f"fireside's for {built.instructions} disagree with them on {name}",
                 f"please report this; {bindings.KERNELS_ENV_VAR}=off ends this warning",
             )
+    return plugin
 
 
 def _self_test_results(buffer_type: int = 0) -> Iterator[tuple[str, NDArray[np.float32]]]:
@@ -89,11 +105,22 @@ def _self_test_results(buffer_type: int = 0) -> Iterator[tuple[str, NDArray[np.f
             experts = graph.tensor(_test_weights(ggml_type), ggml_type, buffer_type)
             product = graph.op("mul_mat_id", experts, tokens, graph.tensor(expert_ids))
             yield name, graph.run(product, (3, 17))
-        keys, values = map(graph.tensor, _noise(2, 2, 64, 64).astype(np.float16))
+        cells, q8_0 = _noise(2, 2, 64, 64), QUANTS["Q8_0"]
+        caches = {
+            "attention": [graph.tensor(each) for each in cells.astype(np.float16)],
+            "8-bit attention": [graph.tensor(each, q8_0) for each in quantize_rows(cells, q8_0)],
+        }
         mask = graph.tensor(np.triu(np.full((5, 64), -np.inf, np.float16), 40))
         queries = graph.tensor(_noise(6, 5, 64))
-        attention = graph.op("flash_attn_ext", queries, keys, values, mask, 0.25, 0.0, 0.0)
-        yield "attention", graph.run(attention, (5, 6, 64))
+        for name, (keys, values) in caches.items():
+            attention = graph.op("flash_attn_ext", queries, keys, values, mask, 0.25, 0.0, 0.0)
+            yield name, graph.run(attention, (5, 6, 64))
+        # Queries, keys and values; gates and betas; and the state. Three tokens and two heads.
+        inputs = [*_noise(3, 3, 2, 32), *_noise(2, 3, 2, 1), _noise(2, 32, 32)]
+        net = graph.op("gated_delta_net", *map(graph.tensor, inputs), 1)
+        yield "the delta net", graph.run(net, (3 + 32, 2, 32))
+        convolution = graph.op("ssm_conv", graph.tensor(_noise(64, 6)), graph.tensor(_noise(64, 4)))
+        yield "the convolution", graph.run(convolution, (3, 64))
 
 
 @functools.cache
