@@ -72,7 +72,7 @@ def memory_full_error() -> OutOfMemory:
     """The error for a request that `reserve_memory` refuses, with nothing left to evict."""
     return OutOfMemory(
         "the machine has run out of memory, so the model's cache cannot grow for this request",
-        "close other programs, unload other models with `fireside stop`, or shorten the input",
+        "close other programs, unload another model (fireside stop MODEL), or shorten the input",
     )
 
 
