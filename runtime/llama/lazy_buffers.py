@@ -166,7 +166,9 @@ def allocate_lazily() -> Iterator[Allocation]:
         ):
             return call("backend_buft_alloc_buffer_n", buffer_type, tensors, c_int(num_tensors))
 
-    with _replaced([call("backend_cpu_buffer_type")], "alloc_buffer_n", _AllocBufferN(alloc_buffer_n)):
+    with _replaced(
+        [call("backend_cpu_buffer_type")], "alloc_buffer_n", _AllocBufferN(alloc_buffer_n)
+    ):
         yield allocation
     for buffer in allocation.buffers:
         buffer.restore_clear()
