@@ -56,8 +56,6 @@ BUFFER_TABLE = {
 }
 # The name of the first tensor of a KV cache (k) or a recurrent state (r).
 FIRST_TENSOR = re.compile(rb"cache_(?:idx_)?([kr])_l\d+")
-# The same, of a quantized cache's constant rotation matrices.
-ROTATION_TENSOR = re.compile(rb"cache_\w+_rot_l\d+")
 
 # A start and an end address in each row.
 Ranges = NDArray[np.int64]
@@ -144,9 +142,8 @@ def allocate_lazily() -> Iterator[Allocation]:
         return
 
     def alloc_buffer_n(buffer_type: int, tensors: Any, num_tensors: int) -> Any:
-        name = call("get_name", tensors[0], result=c_char_p)
-        cache = FIRST_TENSOR.fullmatch(name)
-        if not cache and not ROTATION_TENSOR.fullmatch(name):
+        cache = FIRST_TENSOR.fullmatch(call("get_name", tensors[0], result=c_char_p))
+        if not cache:
             allocation.has_unknown_buffers = True
 
         def alloc_buffer(_: int, num_bytes: int) -> int | None:
@@ -166,9 +163,8 @@ def allocate_lazily() -> Iterator[Allocation]:
         ):
             return call("backend_buft_alloc_buffer_n", buffer_type, tensors, c_int(num_tensors))
 
-    with _replaced(
-        [call("backend_cpu_buffer_type")], "alloc_buffer_n", _AllocBufferN(alloc_buffer_n)
-    ):
+    cpu_buffer_type = call("backend_cpu_buffer_type")
+    with _replaced([cpu_buffer_type], "alloc_buffer_n", _AllocBufferN(alloc_buffer_n)):
         yield allocation
     for buffer in allocation.buffers:
         buffer.restore_clear()

@@ -133,6 +133,7 @@ def assert_releases_change_nothing(make_rig, monkeypatch):
         _, expected_rows, expected_drafts = run(lambda: None)
     rig, rows, drafts = run(cache_memory.release_unused)
     assert rig.backend.cache_in_ram
+    assert rig.backend._cache_memory._is_all_lazy == (rig.model.place == "cpu")
     assert drafts == expected_drafts
     np.testing.assert_array_equal(rows, expected_rows)
 
@@ -215,6 +216,23 @@ def test_a_hybrid_holds_only_the_states_of_slots_in_use(tmp_path):
     context.release_memory()
     # One of the three copies of one slot's state, and some pages that are partly used.
     assert all_slots_bytes / 48 < resident_bytes(context.pointer) < all_slots_bytes / 16
+
+
+@counts_pages
+def test_a_cache_with_buffers_that_are_not_ours_is_released_only_once_it_is_empty(
+    tmp_path, monkeypatch
+):
+    # Leave the recurrent state to ggml, as a GPU's part of a cache is.
+    monkeypatch.setattr(lazy_buffers, "FIRST_TENSOR", re.compile(rb"cache_(k)_l\d+"))
+    context = Context(load(random_model(tmp_path / "m.gguf", "qwen35")), plan(slots=2))
+    prefill(context, 0, 256)
+    prefill(context, 1, 256)
+    both_bytes, held_bytes = resident_bytes(context.pointer), []
+    for slot in range(2):
+        context.truncate(slot, 0)
+        context.release_memory()
+        held_bytes.append(resident_bytes(context.pointer))
+    assert both_bytes and held_bytes == [both_bytes, 0]
 
 
 def test_growth_is_refused_only_after_all_that_is_unused_has_been_released(llama, monkeypatch):
