@@ -1,5 +1,6 @@
 """A backend in plain Python that follows llama.cpp's rules, and asserts that its callers do."""
 
+import math
 import pickle
 import random
 import sys
@@ -16,6 +17,7 @@ from fireside.runtime.engine.speculation.greedy import GreedyDrafter
 from fireside.runtime.engine.speculation.ngrams import NgramDrafter
 from fireside.runtime.engine.speculation.speculator import Speculator
 from fireside.runtime.ipc.jobs import Finished, Job, Piece, Started
+from fireside.runtime.ipc.messages import TaskResult
 from fireside.runtime.llama.backend import TopKLogits
 
 VOCAB_SIZE = 24
@@ -78,6 +80,8 @@ class FakeBackend:
         self.adapter = ""
         self.steps = []
         self.num_refusals = 0
+        # How many cells the machine has memory for.
+        self.cache_in_ram, self.num_ram_cells = True, math.inf
 
     @property
     def positions(self):
@@ -90,6 +94,12 @@ class FakeBackend:
     @property
     def num_fed_tokens(self):
         return sum(len(feed.tokens) for feeds in self.steps for feed in feeds)
+
+    def reserve_memory(self, slots, num_tokens):
+        return self.num_used_cells + num_tokens <= self.num_ram_cells
+
+    def release_memory(self):
+        pass
 
     def use_adapter(self, name):
         self.adapter = name
@@ -178,7 +188,8 @@ class FakeBackend:
     def restore(self, slot, state):
         assert not self.contents[slot]
         contents = [Position(*fields) for fields in pickle.loads(state)]
-        if not self._can_allocate(sum(position.size for position in contents)):
+        num_cells = sum(position.size for position in contents)
+        if not (self.reserve_memory([slot], num_cells) and self._can_allocate(num_cells)):
             return False
         self.contents[slot], self.window_start[slot] = contents, _window_start(len(contents))
         return True
@@ -232,6 +243,7 @@ class Rig:
         self.scheduler = Scheduler(backend, self.cache, speculator, list(banned))
         self.vocabulary = vocabulary or FakeVocabulary()
         self.sequences, self.text, self.cached, self.finished = [], {}, {}, []
+        self.failures = {}
 
     def submit(self, prompt, max_tokens=8, *, images=None, endless=True, **fields):
         """Queue a job, and return its id. An `endless` one ignores the stop tokens."""
@@ -262,6 +274,8 @@ class Rig:
                     self.cached[report.id] = report.cached_tokens
                 case Finished():
                     self.finished.append(report.id)
+                case TaskResult():
+                    self.failures[report.id] = report.value
 
     def drain(self):
         for _ in range(20_000):
