@@ -49,7 +49,8 @@ def shared_prefix(first: list[Part], second: list[Part]) -> list[Part]:
             continue
         if isinstance(one, Rendered) and isinstance(other, Rendered):
             # A run of whitespace is split into tokens according to what follows it.
-            if text := commonprefix([one.text, other.text]).rstrip():
+            text = commonprefix([one.text, other.text]).rstrip()  # noqa: RUF071
+            if text:
                 shared.append(Rendered(text))
         break
     return shared

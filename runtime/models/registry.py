@@ -103,7 +103,8 @@ class Registry:
                     self._low_priority_tasks.remove(task)
                     task.cancel()
                 if not task.cancelled():
-                    return task.result()
+                    task.result()
+                    return
             quiet_period_s = QUIET_PERIOD_S
             await asyncio.sleep(QUIET_PERIOD_S / 4)
 

@@ -112,18 +112,22 @@ async def prefill_ahead(request: web.Request) -> web.Response:
 
 
 @routes.post("/fireside/count")
-async def count(request: web.Request, may_load: bool = True) -> web.Response:
+async def count(request: web.Request) -> web.Response:
+    return await _count(request, may_load=True)
+
+
+@routes.post("/fireside/count-if-loaded")
+async def count_if_loaded(request: web.Request) -> web.Response:
+    return await _count(request, may_load=False)
+
+
+async def _count(request: web.Request, *, may_load: bool) -> web.Response:
     service, body = request[SERVICE], await read_body(request, ChatRequest)
     resolved = await service.resolver.for_command(body.target)
     if not may_load and not service.registry.find_ready(resolved):
         raise NotFound(f"{resolved.spec.name} is not loaded")
     prompt = await tokenize_prompt(service.registry, resolved, body)
     return json_response({"tokens": len(prompt.tokens), "ctx": prompt.ctx})
-
-
-@routes.post("/fireside/count-if-loaded")
-async def count_if_loaded(request: web.Request) -> web.Response:
-    return await count(request, may_load=False)
 
 
 @routes.get("/fireside/ps")
