@@ -198,7 +198,8 @@ class Scheduler:
         (sequence, feed), *others = batch.items()
         if others or not sequence.decoding or sequence.job.adapter:
             self._monitor.interrupt()
-        elif len(feed.tokens) == 1:
+        elif len(feed.tokens) == 1 or self._monitor.is_quick(elapsed_s):
+            # Drafts can explain a slow step, but a quick one ends a slowdown with or without them.
             self._monitor.record(elapsed_s, self.cache.num_used_cells(busy_only=True))
 
     def _propose_drafts(self, sequences: list[Sequence]) -> dict[int, list[int]]:

@@ -42,9 +42,12 @@ class SlowdownMonitor:
     def in_slow_run(self) -> bool:
         return self._meter is not None
 
+    def is_quick(self, elapsed_s: float) -> bool:
+        return elapsed_s < self._slow_step_s
+
     def record(self, elapsed_s: float, num_cells: int) -> None:
         now = time.perf_counter()
-        if elapsed_s < self._slow_step_s:
+        if self.is_quick(elapsed_s):
             self.slowdown = self._contended_since = None
             self.interrupt()
         elif self.slowdown or now < self._paused_until or num_cells > self._max_cells:
