@@ -27,12 +27,13 @@ def model_path(name: str) -> Path:
     if name not in GENERATED:
         return find(ensure_model(name)).path
     path = cache_dir() / "bench" / f"{name}.gguf"
-    if not path.exists():
+    changed_at = max(Path(module.__file__).stat().st_mtime for module in (shapes, bigrams))
+    if not path.exists() or path.stat().st_mtime < changed_at:
         print(f"making {name}", file=sys.stderr)
         path.parent.mkdir(parents=True, exist_ok=True)
         path.with_suffix(".part").unlink(missing_ok=True)
         GENERATED[name](path.with_suffix(".part"))
-        path.with_suffix(".part").rename(path)
+        path.with_suffix(".part").replace(path)
     return path
 
 
