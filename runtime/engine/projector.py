@@ -69,7 +69,7 @@ class LazyProjector:
             raise OutOfMemory(
                 f"the image projector needs {size(weight_bytes)} of memory, "
                 f"and {size(free_bytes)} is free",
-                "close other programs, or pass a smaller --ctx",
+                "close other programs, or unload another model with `fireside stop MODEL`",
             )
         projector = self._open(None)
         self._report(MemoryGrew(DeviceShare("CPU", 0, needed_bytes)))
