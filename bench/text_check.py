@@ -56,7 +56,7 @@ class TextCheck:
 
     async def _gap_nats(self, backend: StepClient, question: str, text: str) -> float:
         model = self._config.model
-        if not text.strip():
+        if not text:
             return math.inf
         prompt = tokenize(model, render(model, DEFAULT_SYSTEM, question))
         reply = vocabulary(model).tokenize(text.encode(), add_bos=False)
@@ -70,4 +70,5 @@ async def _greedy_replies(server: Server) -> list[tuple[str, str]]:
     requests = [server.chat(question, n, temperature=0) for question, n in MAX_TOKENS.items()]
     replies = await asyncio.gather(*requests)
     await server.wait_idle()
-    return [(question, reply.text) for question, reply in zip(MAX_TOKENS, replies, strict=True)]
+    # Some servers repeat the line break that ends the prompt.
+    return list(zip(MAX_TOKENS, (reply.text.lstrip() for reply in replies), strict=True))
