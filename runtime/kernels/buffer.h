@@ -57,11 +57,12 @@ inline int64_t blocks_in_row(const ggml_tensor *tensor) {
 // Calls visit(offset in bytes, rows) for a share of a tensor's panels. Each matrix has its own.
 template <class Visit>
 void for_each_panel(const ggml_tensor *tensor, int64_t part, int64_t parts, Visit visit) {
-    const int64_t in_matrix = divide_up(tensor->ne[1], LANES), panels = in_matrix * tensor->ne[2];
+    const int64_t in_matrix = divide_up(tensor->ne[1], PANEL_ROWS),
+                  panels = in_matrix * tensor->ne[2];
     for (int64_t p = panels * part / parts; p < panels * (part + 1) / parts; p++) {
-        const int64_t row = p % in_matrix * LANES;
+        const int64_t row = p % in_matrix * PANEL_ROWS;
         visit(p / in_matrix * tensor->nb[2] + row * tensor->nb[1],
-              std::min<int64_t>(LANES, tensor->ne[1] - row));
+              std::min<int64_t>(PANEL_ROWS, tensor->ne[1] - row));
     }
 }
 
@@ -71,7 +72,7 @@ inline void pack(const ggml_tensor *tensor, const Format &format, const uint8_t 
     const auto pack_part = [&](int64_t part) {
         for_each_panel(tensor, part, parts, [&](size_t at, int rows) {
             uint8_t *panel = row_of<uint8_t>(tensor, 0) + at;
-            if (rows == LANES)
+            if (rows == PANEL_ROWS)
                 format.pack(panel, source + at, blocks_in_row(tensor), rows);
             else
                 std::memcpy(panel, source + at, rows * ggml_row_size(tensor->type, tensor->ne[0]));
@@ -88,10 +89,10 @@ inline void pack(const ggml_tensor *tensor, const Format &format, const uint8_t 
 
 inline void unpack_in_place(const ggml_tensor *tensor) {
     const Format &format = *format_of(tensor);
-    std::vector<uint8_t> tiles(LANES * tensor->nb[1]);
+    std::vector<uint8_t> tiles(PANEL_ROWS * tensor->nb[1]);
     for_each_panel(tensor, 0, 1, [&](size_t at, int rows) {
         uint8_t *panel = row_of<uint8_t>(tensor, 0) + at;
-        if (rows == LANES) {
+        if (rows == PANEL_ROWS) {
             std::memcpy(tiles.data(), panel, tiles.size());
             format.unpack(panel, tiles.data(), blocks_in_row(tensor), rows);
         }

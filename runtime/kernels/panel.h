@@ -1,11 +1,12 @@
-// The tile loop: LANES rows of weights times the activations of a few tokens.
+// The tile loop: a panel of weights times the activations of a few tokens.
 //
 // Unpacking weights costs about as much as multiplying them, and fetching them from memory far
-// more. So 32 weights of each row are unpacked into eight registers, and stay there while every
+// more. So 32 weights of each row are unpacked into registers, and stay there while every
 // token passes by. No token's arithmetic depends on the others, or on their number.
 #pragma once
 
 #include "activations.h"
+#include "tile.h"
 
 namespace fireside {
 
@@ -14,19 +15,26 @@ constexpr int PASS_TOKENS = 32;
 // How many weights of a row are in registers at once.
 constexpr int SPAN = 32;
 // The processor's own prefetcher stops at each page, and keeps too few reads in flight.
-constexpr int PREFETCH_BYTES = 4096;
+constexpr int PREFETCH_BYTES = 8192;
 constexpr Cache PREFETCH_INTO = Cache::L1;
 
-// Prefetches the part of a later tile that matches this span of this one.
+// A token's results for a panel.
+using Totals = Floats[TILES];
+
+// Prefetches the part of a later block of the panel that matches this span of this one.
 template <class Quant>
-INLINE void prefetch_ahead(const Quant &tile, int span) {
-    constexpr int spans = Quant::SIZE / SPAN;
-    constexpr int lines = (sizeof(Quant) + spans * CACHE_LINE - 1) / (spans * CACHE_LINE);
-    // Counted from the tile's end, since a tile is not read in order: its scales come first.
-    const uintptr_t ahead = uintptr_t(&tile + 1) + PREFETCH_BYTES + span * sizeof(Quant) / spans;
-    unrolled<lines>([&](int line)
-                        ALWAYS_INLINE { prefetch<PREFETCH_INTO>(ahead + line * CACHE_LINE); });
+INLINE void prefetch_ahead(const Quant *tiles, int span) {
+    constexpr int part = TILES * sizeof(Quant) / (Quant::SIZE / SPAN);
+    // Counted from the block's end, since a tile is not read in order: its scales come first.
+    const uintptr_t ahead = uintptr_t(tiles + TILES) + PREFETCH_BYTES + span * part;
+    unrolled<(part + CACHE_LINE - 1) / CACHE_LINE>(
+        [&](int line) ALWAYS_INLINE { prefetch<PREFETCH_INTO>(ahead + line * CACHE_LINE); });
 }
+
+// What a sum starts from. Adding a float's negative zero changes nothing, so it takes no
+// instruction.
+template <class Quant>
+constexpr auto NO_SUM = -typename Dot<Quant>::Sum{};
 
 // The weights from k to k + SPAN of each row, unpacked.
 template <class Quant, int k>
@@ -37,8 +45,7 @@ struct Span {
     Words q[SPAN / 4];
     decltype(Dot<Quant>::factor(Ints{})) factors[GROUPS];
 
-    INLINE explicit Span(const Quant &tile) {
-        prefetch_ahead(tile, k / SPAN);
+    INLINE void unpack(const Quant &tile) {
         unrolled<SPAN / 4>([&](int i) ALWAYS_INLINE { q[i] = tile.q(k + 4 * i); });
         unrolled<GROUPS>([&](int g) ALWAYS_INLINE {
             if constexpr (Quant::SIZE > SPAN)
@@ -48,65 +55,90 @@ struct Span {
         });
     }
 
-    INLINE Sum times(const Activations<Quant> &x) const {
-        const auto group = [&](int g) ALWAYS_INLINE {
+    // Adds to `sum` the span's product with a token.
+    INLINE Sum times(const Activations<Quant> &x, Sum sum) const {
+        unrolled<GROUPS>([&](int g) ALWAYS_INLINE {
             const int first = k + g * GROUP;
-            return Dot<Quant>::scaled(q + g * GROUP / 4, x.q + first, x.start(first), factors[g]);
-        };
-        if constexpr (GROUPS == 2)
-            return group(0) + group(1);
-        else
-            return group(0);
+            sum += Dot<Quant>::scaled(q + g * GROUP / 4, x.q + first, x.start(first), factors[g]);
+        });
+        return sum;
     }
 };
 
-// Adds one tile's contribution to each token's totals.
+// Adds to each token's totals its product with one block of a panel, if that is a single span.
 template <class Quant>
-INLINE void add_tile(const Quant &tile, const Activations<Quant> *x, int tokens, Floats *totals) {
-    const Floats d = tile.d();
-    if constexpr (Quant::SIZE == SPAN) {
-        const Span<Quant, 0> span(tile);
-        for (int t = 0; t < tokens; t++)
-            totals[t] = fma(to_floats(span.times(x[t])), d * x[t].d, totals[t]);
-    } else {
-        // Within a block all scales are integers, so the floats are applied once, at its end.
-        typename Dot<Quant>::Sum sums[PASS_TOKENS];
-        unrolled<Quant::SIZE / SPAN>([&](auto s) ALWAYS_INLINE {
-            const Span<Quant, s * SPAN> span(tile);
-            for (int t = 0; t < tokens; t++)
-                sums[t] = s ? sums[t] + span.times(x[t]) : span.times(x[t]);
+INLINE void add_small_block(const Quant *tiles, const Activations<Quant> *x, int tokens,
+                            Totals *totals) {
+    prefetch_ahead(tiles, 0);
+    Span<Quant, 0> spans[TILES];
+    Floats d[TILES];
+    unrolled<TILES>([&](int i) ALWAYS_INLINE { spans[i].unpack(tiles[i]), d[i] = tiles[i].d(); });
+    for (int t = 0; t < tokens; t++)
+        unrolled<TILES>([&](int i) ALWAYS_INLINE {
+            const Floats sum = to_floats(spans[i].times(x[t], NO_SUM<Quant>));
+            totals[t][i] = fma(sum, d[i] * x[t].d, totals[t][i]);
         });
+}
+
+// The same for a block of several spans. Within it all scales are integers, so the floats are
+// applied once, at its end. `next` are the activations to be used after these.
+template <class Quant>
+INLINE void add_large_block(const Quant *tiles, const Activations<Quant> *x,
+                            const Activations<Quant> *next, int tokens, Totals *totals) {
+    typename Dot<Quant>::Sum sums[PASS_TOKENS][TILES];
+    unrolled<Quant::SIZE / SPAN>([&](auto s) ALWAYS_INLINE {
+        // Spans share words. Unless the address looks new, GCC keeps copies of them on the stack.
+        asm volatile("" : "+r"(tiles));
+        prefetch_ahead(tiles, s);
+        Span<Quant, s * SPAN> spans[TILES];
+        unrolled<TILES>([&](int i) ALWAYS_INLINE { spans[i].unpack(tiles[i]); });
+        for (int t = 0; t < tokens; t++) {
+            if (s * CACHE_LINE < sizeof *next)
+                prefetch<Cache::L1>(uintptr_t(next + t) + s * CACHE_LINE);
+            unrolled<TILES>([&](int i) ALWAYS_INLINE {
+                sums[t][i] = spans[i].times(x[t], s ? sums[t][i] : NO_SUM<Quant>);
+            });
+        }
+    });
+    unrolled<TILES>([&](int i) ALWAYS_INLINE {
+        const Quant &tile = tiles[i];
+        const Floats d = tile.d();
         if constexpr (Quant::MINS) {
             const Floats minus_dmin = -tile.dmin();
             const Words mins[] = {tile.mins(0), tile.mins(1), tile.mins(2), tile.mins(3)};
             for (int t = 0; t < tokens; t++) {
                 Ints offset = {};
-                unrolled<4>([&](int i) ALWAYS_INLINE {
-                    offset += multiply_shorts(mins[i], broadcast_word(x[t].sums + 2 * i));
+                unrolled<4>([&](int j) ALWAYS_INLINE {
+                    offset += multiply_shorts(mins[j], broadcast_word(x[t].sums + 2 * j));
                 });
-                const Floats block = fma(to_floats(sums[t]), d, to_floats(offset) * minus_dmin);
-                totals[t] = fma(block, broadcast(x[t].d), totals[t]);
+                const Floats block = fma(to_floats(sums[t][i]), d, to_floats(offset) * minus_dmin);
+                totals[t][i] = fma(block, broadcast(x[t].d), totals[t][i]);
             }
         } else {
             for (int t = 0; t < tokens; t++)
-                totals[t] = fma(to_floats(sums[t]), d * x[t].d, totals[t]);
+                totals[t][i] = fma(to_floats(sums[t][i]), d * x[t].d, totals[t][i]);
         }
-    }
+    });
 }
 
 // Sets totals[t] to the panel's product with token t, whose block b is number b * stride + t.
 template <class Quant>
-void multiply_panel(Floats *__restrict totals, const void *tiles, int64_t blocks,
+void multiply_panel(Totals *__restrict totals, const void *panel, int64_t blocks,
                     const void *activations, int64_t stride, int tokens) {
     static_assert(sizeof(Quant) == LANES * Quant::BLOCK_BYTES);
-    const auto *panel = static_cast<const Quant *>(tiles);
+    const auto *tiles = static_cast<const Quant *>(panel);
     const auto *x = static_cast<const Activations<Quant> *>(activations);
     // Knowing this, the compiler drops a test from each loop over tokens.
     if (tokens < 1)
         __builtin_unreachable();
-    std::fill_n(totals, tokens, Floats{});
-    for (int64_t b = 0; b < blocks; b++)
-        add_tile(panel[b], x + b * stride, tokens, totals);
+    std::memset(totals, 0, tokens * sizeof(Totals));
+    for (int64_t b = 0; b < blocks; b++, tiles += TILES) {
+        const int64_t next = b + 1 < blocks ? b + 1 : 0;
+        if constexpr (Quant::SIZE == SPAN)
+            add_small_block(tiles, x + b * stride, tokens, totals);
+        else
+            add_large_block(tiles, x + b * stride, x + next * stride, tokens, totals);
+    }
 }
 
 } // namespace fireside

@@ -21,14 +21,14 @@ struct Batch {
 
 class Product {
     // Several tasks for each thread even out their speeds.
-    static constexpr int TASKS_PER_THREAD = 8;
+    static constexpr int TASKS_PER_THREAD = 4;
     // When there are several passes, a task's weights should stay in the L2 cache between them.
     static constexpr int64_t CACHED_BYTES = 256 * 1024;
 
   public:
     Product(const ggml_tensor *op, int threads, Workspace &space)
         : op(op), weights(op->src[0]), input(op->src[1]), format(*format_of(weights)),
-          blocks(weights->ne[0] / format.block_size), panel_bytes(LANES * weights->nb[1]),
+          blocks(weights->ne[0] / format.block_size), panel_bytes(PANEL_ROWS * weights->nb[1]),
           rows(ggml_nrows(op)) {
         routes = space.take<Route>(rows);
         batches = space.take<Batch>(weights->ne[2]);
@@ -109,16 +109,22 @@ class Product {
         const auto [begin, end] = share_of(thread, routed * blocks);
         quantize(begin, end);
 
-        // A task is a run of one matrix's panels.
-        const int64_t panels = divide_up(weights->ne[1], LANES);
-        int64_t task_panels = divide_up(count * panels, thread.nth * TASKS_PER_THREAD);
+        // A task is a run of the batches' panels. The first has twice the mean length, and they
+        // shrink from there, so that threads seldom start a new run and yet end together.
+        const int64_t panels = divide_up(weights->ne[1], PANEL_ROWS), total = count * panels;
+        int64_t tasks = thread.nth * TASKS_PER_THREAD;
         if (routed > PASS_TOKENS)
-            task_panels = std::min(task_panels, divide_up(CACHED_BYTES, panel_bytes));
-        const int64_t parts = divide_up(panels, task_panels);
-        share_tasks(thread, count * parts, [&](int64_t task) {
-            const int64_t part = task % parts;
-            multiply(batches[task / parts], panels * part / parts, panels * (part + 1) / parts,
-                     tail_panels + thread.ith * panel_bytes);
+            tasks = std::max(tasks, divide_up(2 * total * panel_bytes, CACHED_BYTES));
+        const auto start = [&](int64_t task) {
+            return total - total * (tasks - task) * (tasks - task) / (tasks * tasks);
+        };
+        share_tasks(thread, tasks, [&](int64_t task) {
+            for (int64_t at = start(task), left = start(task + 1) - at; left > 0;) {
+                const int64_t first = at % panels, length = std::min(left, panels - first);
+                multiply(batches[at / panels], first, first + length,
+                         tail_panels + thread.ith * panel_bytes);
+                at += length, left -= length;
+            }
         });
     }
 
@@ -134,7 +140,11 @@ class Product {
     void multiply(const Batch &batch, int64_t first_panel, int64_t end_panel,
                   uint8_t *tail_panel) const {
         const uint8_t *matrix = row_of<uint8_t>(weights, 0, batch.matrix);
-        const int64_t full_panels = weights->ne[1] / LANES, tail_rows = weights->ne[1] % LANES;
+        // The tile loop's prefetches begin further on.
+        for (int at = 0; at < PREFETCH_BYTES * 3 / 2; at += CACHE_LINE)
+            prefetch<PREFETCH_INTO>(uintptr_t(matrix + first_panel * panel_bytes) + at);
+        const int64_t full_panels = weights->ne[1] / PANEL_ROWS,
+                      tail_rows = weights->ne[1] % PANEL_ROWS;
         if (end_panel > full_panels) {
             std::memset(tail_panel, 0, panel_bytes);
             format.pack(tail_panel, matrix + full_panels * panel_bytes, blocks, tail_rows);
@@ -148,14 +158,18 @@ class Product {
             for (int t = 0; t < tokens; t++)
                 out[t] = route(first + t).out;
             for (int64_t p = first_panel; p < end_panel; p++) {
-                Floats totals[PASS_TOKENS];
+                // Each token's results go to a page of their own, which a store would wait for.
+                for (int t = 0; t < tokens; t++)
+                    for (int i = 0; i < PANEL_ROWS; i += LANES)
+                        prefetch<Cache::L2>(uintptr_t(out[t] + p * PANEL_ROWS + i));
+                Totals totals[PASS_TOKENS];
                 format.multiply(totals, p < full_panels ? matrix + p * panel_bytes : tail_panel,
                                 blocks, activations_at(first, 0), rows, tokens);
                 for (int t = 0; t < tokens; t++)
                     if (p < full_panels)
-                        store(out[t] + p * LANES, totals[t]);
+                        std::memcpy(out[t] + p * PANEL_ROWS, totals[t], sizeof(Totals));
                     else
-                        std::memcpy(out[t] + p * LANES, totals + t, tail_rows * sizeof(float));
+                        std::memcpy(out[t] + p * PANEL_ROWS, totals[t], tail_rows * sizeof(float));
             }
         }
     }

@@ -1,5 +1,5 @@
 // The packed layout. A tile is one quantized block from each of LANES rows, interleaved word by
-// word, and a panel is all the tiles of those rows.
+// word. A panel is all the tiles of PANEL_ROWS rows, block by block.
 //
 // In ggml's layout a vector holds many weights of one row, so every dot product ends with a sum
 // across lanes, and every scale applies to a whole vector. Here lane r always belongs to row r. One
@@ -11,6 +11,11 @@
 #include "simd.h"
 
 namespace fireside {
+
+// The tiles that a panel has for each block. AVX-512 has the registers to multiply two at once,
+// which halves the loads of activations.
+constexpr int TILES = LANES == 16 ? 2 : 1;
+constexpr int PANEL_ROWS = TILES * LANES;
 
 // A block of BYTES bytes is some 32-bit words, and perhaps one or two bytes more, at SCALE_AT.
 // Those are its scale in every such quant.
@@ -36,27 +41,32 @@ struct Tile {
     }
 };
 
-// Turns a panel, which is up to LANES rows of `blocks` blocks, into `blocks` tiles.
-template <class Quant>
-void pack_panel(uint8_t *tiles, const uint8_t *rows, int64_t blocks, int count) {
-    for (int64_t b = 0; b < blocks; b++, tiles += sizeof(Quant))
+// Calls move(place in the panel, place in ggml's rows, length) for each piece of `count` rows.
+template <class Quant, class Move>
+INLINE void for_each_piece(int64_t blocks, int count, Move move) {
+    for (int64_t b = 0; b < blocks; b++)
         for (int row = 0; row < count; row++) {
-            const uint8_t *block = rows + (row * blocks + b) * Quant::BLOCK_BYTES;
-            Quant::pieces(row, [&](int in_tile, int in_block, int length) {
-                std::memcpy(tiles + in_tile, block + in_block, length);
+            const int64_t tile = (b * TILES + row / LANES) * sizeof(Quant);
+            const int64_t block = (row * blocks + b) * Quant::BLOCK_BYTES;
+            Quant::pieces(row % LANES, [&](int in_tile, int in_block, int length) {
+                move(tile + in_tile, block + in_block, length);
             });
         }
 }
 
+// Turns up to PANEL_ROWS rows of `blocks` blocks into a panel.
 template <class Quant>
-void unpack_panel(uint8_t *rows, const uint8_t *tiles, int64_t blocks, int count) {
-    for (int64_t b = 0; b < blocks; b++, tiles += sizeof(Quant))
-        for (int row = 0; row < count; row++) {
-            uint8_t *block = rows + (row * blocks + b) * Quant::BLOCK_BYTES;
-            Quant::pieces(row, [&](int in_tile, int in_block, int length) {
-                std::memcpy(block + in_block, tiles + in_tile, length);
-            });
-        }
+void pack_panel(uint8_t *panel, const uint8_t *rows, int64_t blocks, int count) {
+    for_each_piece<Quant>(blocks, count, [&](int64_t in_panel, int64_t in_rows, int length) {
+        std::memcpy(panel + in_panel, rows + in_rows, length);
+    });
+}
+
+template <class Quant>
+void unpack_panel(uint8_t *rows, const uint8_t *panel, int64_t blocks, int count) {
+    for_each_piece<Quant>(blocks, count, [&](int64_t in_panel, int64_t in_rows, int length) {
+        std::memcpy(rows + in_rows, panel + in_panel, length);
+    });
 }
 
 } // namespace fireside

@@ -100,11 +100,11 @@ def _self_test_results(buffer_type: int = 0) -> Iterator[tuple[str, NDArray[np.f
     """Run a few small operations with whichever kernels are plugged in now."""
     with Graph() as graph:
         tokens, expert_ids = graph.tensor(_noise(3, 1, 512)), np.array([[1], [0], [0]], np.int32)
-        # Two experts, each with one row more than its tiles hold.
+        # Two experts, each with one row more than its panels hold.
         for name, ggml_type in QUANTS.items():
             experts = graph.tensor(_test_weights(ggml_type), ggml_type, buffer_type)
             product = graph.op("mul_mat_id", experts, tokens, graph.tensor(expert_ids))
-            yield name, graph.run(product, (3, 17))
+            yield name, graph.run(product, (3, 33))
         cells, q8_0 = _noise(2, 2, 64, 64), QUANTS["Q8_0"]
         caches = {
             "attention": [graph.tensor(each) for each in cells.astype(np.float16)],
@@ -127,7 +127,7 @@ def _self_test_results(buffer_type: int = 0) -> Iterator[tuple[str, NDArray[np.f
 def _test_weights(ggml_type: int) -> NDArray[np.uint8]:
     # Quantizing is slow, so a few blocks are repeated, in a different order in each row.
     blocks = quantize_rows(_noise(7, 256), ggml_type)
-    return np.resize(blocks, (2, 17, 2 * blocks.shape[1]))
+    return np.resize(blocks, (2, 33, 2 * blocks.shape[1]))
 
 
 def _noise(*shape: int) -> NDArray[Any]:

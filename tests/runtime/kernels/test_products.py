@@ -62,7 +62,7 @@ def assert_product(actual, weights, x):
 @each_quant
 def test_products_match_float64_for_any_shape_on_any_number_of_threads(buffer_type, quant):
     rng = np.random.default_rng(1)
-    shapes = [(1, 1, 1), (16, 1, 2), (15, 2, 3), (17, 3, 31), (48, 9, 32), (131, 2, 33)]
+    shapes = [(1, 1, 1), (32, 1, 2), (15, 2, 3), (33, 3, 31), (48, 9, 32), (131, 2, 33)]
     shapes += [(40, 1, 600), *rng.integers(1, [300, 8, 100], (4, 3)).tolist()]
     for number, (rows, blocks, tokens) in enumerate(shapes):
         matrix = Matrix(rng, quant, [rows], blocks)
