@@ -270,7 +270,7 @@ class Attention {
         const auto weight = [&](float score) { return exp2(broadcast(score - max_score))[0]; };
         float total = weight(sink);
         for (int64_t i = query; i < splits * queries; i += queries)
-            total += softmaxes[i].total() * weight(softmaxes[i].max_score);
+            total += sum_lanes(softmaxes[i].totals) * weight(softmaxes[i].max_score);
 
         float *out = row_of<float>(op, head, token, kv_head / kv_heads);
         std::fill_n(out, value_dim, 0.0f);

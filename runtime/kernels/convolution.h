@@ -2,7 +2,7 @@
 // window.
 //
 // Its input has a row for each channel: the last three values of earlier steps, and then this
-// step's. ggml goes through both operations one channel at a time, with no vectors.
+// step's. ggml goes through these operations one channel at a time, with no vectors.
 #pragma once
 
 #include "quads.h"
@@ -10,7 +10,47 @@
 
 namespace fireside {
 
-constexpr int TAPS = 4;
+constexpr int TAPS = 4, WINDOW = TAPS - 1;
+
+// Makes the input (CONCAT), from the saved windows and this step's values, which come by token.
+class WindowJoin {
+  public:
+    static bool supports(const ggml_tensor *op) {
+        return op->op == GGML_OP_CONCAT && op->type == GGML_TYPE_F32 &&
+               op->src[0]->ne[0] == WINDOW && op->ne[0] == WINDOW + op->src[1]->ne[0] &&
+               op->src[0]->nb[0] == sizeof(float) && op->src[1]->nb[1] == sizeof(float) &&
+               op->ne[1] % LANES == 0 && op->ne[3] == 1;
+    }
+
+    WindowJoin(const ggml_tensor *op, int, Workspace &) : op(op) {}
+
+    void compute(const ggml_compute_params &thread) const {
+        const auto [first, end] = share_of(thread, op->ne[1] / LANES);
+        for (int64_t sequence = 0; sequence < op->ne[2]; sequence++)
+            for (int64_t channel = first * LANES; channel < end * LANES; channel += LANES)
+                join(sequence, channel);
+    }
+
+  private:
+    const ggml_tensor *op;
+
+    // For LANES channels.
+    void join(int64_t sequence, int64_t channel) const {
+        const ggml_tensor *windows = op->src[0], *values = op->src[1];
+        const int64_t width = op->ne[0], tokens = values->ne[0];
+        const int64_t stride = values->nb[0] / sizeof(float);
+        const float *from = row_of<float>(values, channel, sequence);
+        float *to = row_of<float>(op, channel, sequence);
+        for (int i = 0; i < LANES; i++) {
+            std::memcpy(to + i * width, row_of<float>(windows, channel + i, sequence),
+                        WINDOW * sizeof(float));
+            for (int64_t token = tokens - tokens % LANES; token < tokens; token++)
+                to[i * width + WINDOW + token] = from[token * stride + i];
+        }
+        for (int64_t token = 0; token + LANES <= tokens; token += LANES)
+            transpose(to + WINDOW + token, width, from + token * stride, stride, LANES);
+    }
+};
 
 // SSM_CONV
 class Convolution {
@@ -59,8 +99,6 @@ class Convolution {
 // Saves each channel's last values in the cache: with CPY, or with SET_ROWS if there is a window
 // for each of several snapshots.
 class WindowStore {
-    static constexpr int WINDOW = TAPS - 1;
-
   public:
     static bool supports(const ggml_tensor *op) {
         const bool copies = op->op == GGML_OP_CPY, scatters = op->op == GGML_OP_SET_ROWS;

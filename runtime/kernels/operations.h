@@ -5,6 +5,7 @@
 #include "convolution.h"
 #include "delta_net.h"
 #include "product.h"
+#include "rms_norm.h"
 #include "row_scale.h"
 
 namespace fireside {
@@ -41,8 +42,8 @@ inline StateWriteBack state_write_back;
 inline ggml::cpu::tensor_traits *traits_of(const ggml_tensor *op) {
     if (StateWriteBack::supports(op) && DeltaNet::supports(op->src[0]->view_src))
         return &state_write_back;
-    return first_to_support<Attention, DeltaNet, StateGather, Convolution, WindowStore, RowScale>(
-        op);
+    return first_to_support<Attention, DeltaNet, StateGather, WindowJoin, Convolution, WindowStore,
+                            RmsNorm, RowScale>(op);
 }
 
 } // namespace fireside

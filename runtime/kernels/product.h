@@ -64,9 +64,7 @@ class Product {
     Route route(int64_t row) const {
         if (op->op == GGML_OP_MUL_MAT_ID)
             return routes[row];
-        const int64_t i1 = row % op->ne[1], i2 = row / op->ne[1] % op->ne[2];
-        const int64_t i3 = row / op->ne[1] / op->ne[2];
-        return {row_of<float>(input, i1, i2, i3), row_of<float>(op, i1, i2, i3)};
+        return {nth_row<float>(input, row), nth_row<float>(op, row)};
     }
 
     // The same block of every row lies together, since a pass reads them in turn.

@@ -61,6 +61,13 @@ INLINE Floats fold_quads(const Floats (&v)[LANES / 4]) {
 #endif
 }
 
+INLINE float sum_lanes(Floats v) {
+    __m128 quad = {};
+    for (int i = 0; i < LANES; i += 4)
+        quad += load<__m128>(reinterpret_cast<const float *>(&v) + i);
+    return (quad[0] + quad[2]) + (quad[1] + quad[3]);
+}
+
 // Lane i of the result is the sum of all lanes of v[i].
 INLINE Floats sum_each(const Floats (&v)[LANES]) {
     Floats quads[LANES / 4];

@@ -54,13 +54,6 @@ struct Softmax {
             totals += weights;
         }
     }
-
-    float total() const {
-        float sum = 0;
-        for (int lane = 0; lane < LANES; lane++)
-            sum += totals[lane];
-        return sum;
-    }
 };
 
 } // namespace fireside

@@ -54,4 +54,10 @@ INLINE T *row_of(const ggml_tensor *t, int64_t i1, int64_t i2 = 0, int64_t i3 = 
     return reinterpret_cast<T *>(row);
 }
 
+// The same, with the rows counted through all three axes.
+template <class T>
+INLINE T *nth_row(const ggml_tensor *t, int64_t row) {
+    return row_of<T>(t, row % t->ne[1], row / t->ne[1] % t->ne[2], row / t->ne[1] / t->ne[2]);
+}
+
 } // namespace fireside

@@ -93,6 +93,18 @@ def test_the_net_updates_its_states_in_the_cache(buffer_type, step, threads):
         np.testing.assert_allclose(graph.read(cache, before.shape), expected, atol=1e-5)
 
 
+def test_the_nets_queries_and_keys_are_normalized(buffer_type):
+    x = np.random.default_rng(4).normal(0, 0.1, (2, 5, 7, 48)).astype(np.float32)
+    heads = x[:, :, 2:5].astype(np.float64)
+    with Graph(4) as graph:
+        view = graph.op(
+            "view_4d", graph.tensor(x), 48, 3, 5, 2, *x.strides[2::-1], 2 * x.strides[2]
+        )
+        actual = graph.run(graph.op("rms_norm", view, 0.01), heads.shape)
+    expected = heads / np.sqrt(np.mean(heads**2, -1, keepdims=True) + 0.01)
+    np.testing.assert_allclose(actual, expected, rtol=1e-6)
+
+
 @pytest.mark.parametrize(("tokens", "channels"), [(1, 64), (2, 320), (37, 192)])
 def test_the_convolution_matches_float64(buffer_type, tokens, channels):
     rng = np.random.default_rng(2)
@@ -101,7 +113,9 @@ def test_the_convolution_matches_float64(buffer_type, tokens, channels):
     expected = np.einsum("sctk,ck->stc", sliding_window_view(x, 4, 2), taps.astype(np.float64))
     for threads in (1, 2, 4):
         with Graph(threads) as graph:
-            convolution = graph.op("ssm_conv", graph.tensor(x), graph.tensor(taps))
+            values = graph.op("transpose", graph.tensor(x[..., 3:].swapaxes(1, 2)))
+            joined = graph.op("concat", graph.tensor(x[..., :3]), values, 0)
+            convolution = graph.op("ssm_conv", joined, graph.tensor(taps))
             np.testing.assert_allclose(graph.run(convolution, expected.shape), expected, atol=1e-5)
 
 
