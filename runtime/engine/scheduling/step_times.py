@@ -4,7 +4,7 @@ from collections import defaultdict
 
 import numpy as np
 
-from fireside.runtime.engine.timing import update_ema
+from fireside.runtime.engine.timing import StepTime, update_ema
 
 # The target duration of a step with prefill: when other sequences are decoding, and when none is.
 MIXED_STEP_S = 0.25
@@ -14,8 +14,8 @@ LOW_PRIORITY_STEP_S = 0.2
 # Attention is computed in blocks of this many tokens, and smaller chunks are slower.
 CHUNK_ALIGNMENT = 64
 MIN_CHUNK_TOKENS = 16
-# Each step lowers every batch size's time by this factor. Otherwise one slow measurement could
-# keep a size from ever being used, and so measured, again.
+# Each step lowers every batch size's time by this factor. Otherwise a slow period could keep
+# a size from ever being used, and so measured, again.
 DECAY = 0.9995
 # A step without drafts that takes under this fraction of its usual time has a much shorter
 # context, so the times of the other batch sizes are stale.
@@ -31,14 +31,14 @@ class StepTimes:
         self._prefill_token_s_by_size: dict[int, float] = {}
         # A decode step's time, by its number of sequences and then of tokens. This is far from
         # linear: on some CPUs two tokens cost three times one, and eight less than seven.
-        self._decode_s: defaultdict[int, dict[int, float]] = defaultdict(dict)
+        self._decode_times: defaultdict[int, dict[int, StepTime]] = defaultdict(dict)
 
     def chunk_size(self, num_seqs: int) -> int:
         """Choose how many prompt tokens the next step should prefill."""
         if not self._prefill_token_s:
             return CHUNK_ALIGNMENT
         # Where a decode step is slow anyway, small chunks would only repeat its fixed cost.
-        decode_s = self._decode_s[1].get(1, 0.0)
+        decode_s = self._plain_step_s(1)
         if not num_seqs:
             size = int(max(PREFILL_STEP_S, 20 * decode_s) / self._prefill_token_s)
             return max(self._min_efficient_chunk(), size - size % CHUNK_ALIGNMENT)
@@ -51,7 +51,7 @@ class StepTimes:
         """Choose how many tokens of a prefill-only job the next step should take."""
         if not self._prefill_token_s:
             return MIN_CHUNK_TOKENS
-        step_s = max(LOW_PRIORITY_STEP_S, 2 * self._decode_s[1].get(1, 0.0))
+        step_s = max(LOW_PRIORITY_STEP_S, 2 * self._plain_step_s(1))
         size = int(step_s / self._prefill_token_s)
         return max(MIN_CHUNK_TOKENS, size - size % MIN_CHUNK_TOKENS)
 
@@ -60,7 +60,8 @@ class StepTimes:
 
         The list is empty until a step without drafts has been timed.
         """
-        measured = self._decode_s[num_seqs]
+        times = self._decode_times[num_seqs]
+        measured = {size: each.seconds for size, each in times.items() if each.seconds}
         if num_seqs not in measured:
             return []
         sizes = sorted(measured)
@@ -75,15 +76,14 @@ class StepTimes:
 
     def marginal_token_s(self, num_seqs: int) -> float:
         """Estimate a lower bound on the time that one more token adds to a decode step."""
-        per_seq_s = self._decode_s[num_seqs].get(num_seqs, 0.0) / num_seqs
+        per_seq_s = self._plain_step_s(num_seqs) / num_seqs
         # A short prompt's time for each token is mostly the step's fixed cost, so it is capped.
         cap_s = per_seq_s / 8 if num_seqs == 1 else per_seq_s / 2
         return min(self._prefill_token_s or per_seq_s, cap_s)
 
     def pass_overhead_s(self, num_seqs: int) -> float:
         """Estimate the fixed cost of a forward pass, apart from its tokens."""
-        step_s = self._decode_s[num_seqs].get(num_seqs, 0.0)
-        return step_s - num_seqs * self.marginal_token_s(num_seqs)
+        return self._plain_step_s(num_seqs) - num_seqs * self.marginal_token_s(num_seqs)
 
     def record_prefill(self, elapsed_s: float, num_tokens: int, num_prefill_tokens: int) -> None:
         """Record the time of a step with prefill. `num_tokens` includes its decode tokens."""
@@ -99,14 +99,19 @@ class StepTimes:
         self, elapsed_s: float, num_tokens: int, num_seqs: int, num_passes: int = 1
     ) -> None:
         """Record the time of a step without prefill, as if it had been a single forward pass."""
-        measured = self._decode_s[num_seqs]
+        measured = self._decode_times[num_seqs]
         extra_passes_s = (num_passes - 1) * self.pass_overhead_s(num_seqs)
         step_s = max(elapsed_s / num_passes, elapsed_s - extra_passes_s)
-        if num_tokens == num_seqs and step_s < STALE_FRACTION * measured.get(num_tokens, 0.0):
+        if num_tokens == num_seqs and step_s < STALE_FRACTION * self._plain_step_s(num_seqs):
             measured.clear()
-        for size in measured:
-            measured[size] *= DECAY
-        measured[num_tokens] = update_ema(measured.get(num_tokens, 0.0), step_s)
+        for step_time in measured.values():
+            step_time.scale(DECAY)
+        measured.setdefault(num_tokens, StepTime()).add(step_s)
+
+    def _plain_step_s(self, num_seqs: int) -> float:
+        """The time of a decode step without drafts, or 0 if that is not known yet."""
+        step_time = self._decode_times[num_seqs].get(num_seqs)
+        return step_time.seconds if step_time else 0.0
 
     def _min_efficient_chunk(self) -> int:
         """Find the chunk size past which doubling gains little, or the next that is untimed.

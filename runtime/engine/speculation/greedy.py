@@ -5,7 +5,7 @@ from bisect import bisect
 
 from fireside.runtime.engine.sampling.sampler import top_tokens
 from fireside.runtime.engine.speculation.drafter import CostEstimate, Draft
-from fireside.runtime.engine.timing import update_ema
+from fireside.runtime.engine.timing import StepTime, update_ema
 from fireside.runtime.llama.backend import DraftModel, TokensBySlot
 
 # The boundaries of the confidence buckets, by the gap between the top two logits.
@@ -25,7 +25,7 @@ class GreedyDrafter:
     def __init__(self, model: DraftModel) -> None:
         self._model = model
         self._acceptance_rates = list(PRIOR_ACCEPTANCE_RATES)
-        self._step_s_by_num_seqs: dict[int, float] = {}
+        self._step_times_by_num_seqs: dict[int, StepTime] = {}
         self._prefill_token_s = 0.0
 
     def acceptance_rates(self, slot: int) -> list[float]:
@@ -62,7 +62,7 @@ class GreedyDrafter:
 
     def _draft_step_s(self, num_seqs: int) -> float:
         """Estimate a draft step. An untimed batch size gets a lower bound, so that it is tried."""
-        measured = self._step_s_by_num_seqs
+        measured = {count: each.seconds for count, each in self._step_times_by_num_seqs.items()}
         smaller = (seconds for count, seconds in measured.items() if count < num_seqs)
         return measured.get(num_seqs) or max(smaller, default=0.0)
 
@@ -71,8 +71,7 @@ class GreedyDrafter:
             prefill_s = max(0, elapsed_s - self._draft_step_s(num_seqs))
             self._prefill_token_s = update_ema(self._prefill_token_s, prefill_s / num_prefilled)
         else:
-            measured = self._step_s_by_num_seqs
-            measured[num_seqs] = update_ema(measured.get(num_seqs, 0.0), elapsed_s)
+            self._step_times_by_num_seqs.setdefault(num_seqs, StepTime()).add(elapsed_s)
 
 
 def _prefill_backlog(lags: dict[int, int]) -> int:

@@ -31,11 +31,26 @@ def test_chunks_grow_where_each_step_has_a_large_fixed_cost():
     ) == (512, 64)
 
 
+def record_steps(times, num_tokens, *seconds):
+    for elapsed_s in seconds:
+        times.record_decode(elapsed_s, num_tokens, num_seqs=1)
+
+
 def test_the_cost_of_drafts_in_a_long_context_is_forgotten_in_a_short_one():
     times = StepTimes()
-    times.record_decode(1.0, num_tokens=1, num_seqs=1)
-    times.record_decode(1.5, num_tokens=4, num_seqs=1)
-    assert times.costs(1, 8)[4] == pytest.approx(1.5)
+    record_steps(times, 1, 1.0, 1.0)
+    record_steps(times, 4, 1.5, 1.5)
+    assert times.costs(1, 8)[4] == pytest.approx(1.5, rel=0.01)
     assert times.costs(4, 8) == []
-    times.record_decode(0.2, num_tokens=1, num_seqs=1)
+    record_steps(times, 1, 0.2, 0.2)
     assert times.costs(1, 8)[4] < 0.4
+
+
+def test_no_single_slow_step_rules_a_batch_size_out():
+    times = StepTimes()
+    record_steps(times, 1, 1.0, 1.0)
+    for elapsed_s in (9.0, 1.2, 1.2, 1.2, 9.0):
+        record_steps(times, 3, elapsed_s)
+        assert times.costs(1, 8)[3] < 1.3
+    record_steps(times, 3, 9.0, 9.0)
+    assert times.costs(1, 8)[3] > 8
