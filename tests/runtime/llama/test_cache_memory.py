@@ -205,6 +205,19 @@ def test_a_cache_holds_only_the_cells_that_some_slot_needs(llama):
 
 
 @counts_pages
+def test_an_8_bit_cache_gives_back_one_slots_cells_while_another_is_in_use():
+    # Its heads are wide enough for llama.cpp to rotate them, which takes a buffer of its own.
+    context = Context(load(real_model("smollm2:135m")), plan(slots=2, kv_cells=512, kv_type="q8_0"))
+    prefill(context, 0, 384)
+    prefill(context, 1, 128)
+    full_bytes = resident_bytes(context.pointer)
+    context.truncate(0, 0)
+    context.release_memory()
+    assert 0.25 <= resident_bytes(context.pointer) / full_bytes < 0.35
+    context.close()
+
+
+@counts_pages
 def test_a_hybrid_holds_only_the_states_of_slots_in_use(tmp_path):
     context = Context(
         load(random_model(tmp_path / "m.gguf", "qwen35")), plan(slots=16, max_rollback=2)
