@@ -101,7 +101,10 @@ class Scheduler:
                 sequence.end_thought()
 
     def forget(self, chat_ids: Container[str] | None) -> None:
-        """Drop these chats' cached prefixes, or all, and whatever drafting keeps of any reply."""
+        """Drop these chats' prefill-only jobs and prefixes, or all, and the n-gram counts."""
+        for sequence in [*self.running, *self._low_priority]:
+            if sequence.job.prefill_only and (chat_ids is None or sequence.job.chat_id in chat_ids):
+                self._finish_prefill_only(sequence)
         self.cache.forget(chat_ids)
         self._speculator.forget()
 
@@ -188,8 +191,7 @@ class Scheduler:
 
     def _finish_prefill_only(self, sequence: Sequence) -> None:
         self._reports.append(Finished(sequence.job.id, "length", 0))
-        if sequence in self.running:
-            self._release(sequence)
+        self.cancel(sequence.job.id)
 
     def _record_step_time(self, batch: Batch, elapsed_s: float) -> None:
         self._planner.record_step_time(batch, elapsed_s)

@@ -67,7 +67,7 @@ class Speculator:
             self._seeded_slots.discard(slot)
 
     def forget(self) -> None:
-        """Drop all that is kept of earlier replies' text."""
+        """Drop the n-gram counts of earlier replies."""
         self._lookup_drafter.forget()
 
     def propose(

@@ -89,6 +89,18 @@ def test_a_cancelled_job_that_waits_never_runs():
     assert rig.scheduler.idle
 
 
+@pytest.mark.parametrize("chat_ids", [None, ["typing"], ["another"]])
+def test_deleting_a_chat_stops_its_prefills_and_drops_what_they_cached(chat_ids):
+    rig = Rig(FakeBackend())
+    jobs = [rig.submit(prompt, **AHEAD) for prompt in (PREFIX, random_tokens(2, 100))]
+    rig.step()
+    rig.scheduler.forget(chat_ids)
+    rig.step()
+    rig.drain()
+    assert sorted(rig.finished) == jobs
+    assert rig.cache.num_used_cells() == (699 if chat_ids == ["another"] else 0)
+
+
 @pytest.mark.parametrize("seed", range(60))
 def test_no_other_chat_loses_its_prefix(seed):
     rng = random.Random(seed)
