@@ -12,10 +12,10 @@ COLUMNS = ["Workload", "Rounds", "Result", "Baseline", "Gain"]
 # The rows of the table, in its order. The others are only in performance.json.
 PUBLISHED = """
     stream three eight prefill load memory resident
-    bandwidth products step-1 step-8 step-256 deep-q8 deep-256 perplexity
+    bandwidth products step-1 step-8 step-256 deep-q8 deep-256 perplexity attached one-0ms eight-0ms
     experts-stream
     avx2-stream avx2-three avx2-eight avx2-prefill
-    shared rewrite json pause overtake restart start batch one-20ms draft-prose replicated
+    shared rewrite json pause overtake restart start batch draft-prose replicated
     hybrid-stream hybrid-eight hybrid-prefill hybrid-second hybrid-memory
     window-stream window-prefill
     forecast-3b forecast-2b forecast-experts forecast-135m
