@@ -22,7 +22,8 @@ PROBE_QUESTIONS = ("Why?", "0 or 1")
 
 async def prefill(registry: Registry, resolved: ResolvedTarget, request: ChatRequest) -> None:
     """Cache what a prompt holds before its question, which is its last message's last part."""
-    await registry.run_when_idle(resolved, partial(_prefill, resolved, request))
+    if isinstance(request.input, Conversation) and request.input.messages:
+        await registry.run_when_idle(resolved, partial(_prefill, resolved, request))
 
 
 async def _prefill(resolved: ResolvedTarget, request: ChatRequest, model: ServedModel) -> None:
