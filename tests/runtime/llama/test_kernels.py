@@ -127,9 +127,9 @@ def test_an_adapter_applies_to_packed_weights(hybrid, tmp_path):
 
 def test_packed_weights_take_the_place_of_their_file_in_memory(hybrid):
     model = Model(hybrid, PLAN)
-    mapped = sum(area.rss for area in psutil.Process().memory_maps() if area.path == str(hybrid))
+    [mapped] = (area.rss for area in psutil.Process().memory_maps() if area.path == str(hybrid))
     model.close()
-    assert 0 < mapped < 0.3 * hybrid.stat().st_size
+    assert mapped < 0.3 * hybrid.stat().st_size
 
 
 def test_the_fit_counts_the_packed_copy_of_a_tied_output(hybrid, monkeypatch):
