@@ -77,7 +77,8 @@ class LoadedModel:
             max_ram_bytes = int(options.ram_cache * 1e9)
         max_disk_bytes = None if options.disk_cache is None else int(options.disk_cache * 1e9)
         disk_tier = None if max_disk_bytes == 0 else DiskTier(self._state_key(load), max_disk_bytes)
-        cache = PrefixCache(context, max_ram_bytes, disk_tier)
+        on_workers = any(device.startswith("RPC") for device in self.plan.devices)
+        cache = PrefixCache(context, max_ram_bytes, disk_tier, on_workers=on_workers)
         speculator = Speculator(NgramDrafter(), GreedyDrafter(draft_model) if draft_model else None)
         banned_tokens = self.vocabulary.suppressed_tokens
         return Scheduler(context, cache, speculator, banned_tokens, self._monitor)

@@ -235,9 +235,10 @@ class Rig:
         ngrams=True,
         draft_model=None,
         banned=(),
+        on_workers=False,
     ):
         self.backend = backend
-        self.cache = PrefixCache(backend, max_ram_bytes, disk_tier)
+        self.cache = PrefixCache(backend, max_ram_bytes, disk_tier, on_workers=on_workers)
         model_drafter = GreedyDrafter(draft_model) if draft_model else None
         speculator = Speculator(NgramDrafter() if ngrams else NullDrafter(), model_drafter)
         self.scheduler = Scheduler(backend, self.cache, speculator, list(banned))

@@ -22,6 +22,9 @@ MIN_RAM_GAIN_TOKENS = 64
 MIN_DISK_GAIN_TOKENS = 512
 # A state is copied whole, so the gain must also be at least this fraction of its tokens.
 MIN_GAIN_FRACTION = 1 / 8
+# A worker is asked for each layer's part of each unbroken range of cells in turn. With shorter
+# ranges than this, as concurrent replies have, a copy stalls all requests for too little gain.
+MIN_REMOTE_RANGE_TOKENS = 16
 # Up to this many cached tokens may be overwritten, since keeping them would take another slot.
 MAX_OVERWRITE_TOKENS = 16
 MAX_CHECKPOINTS = 6
@@ -31,7 +34,12 @@ CacheEntry = Slot | Snapshot | DiskEntry
 
 class PrefixCache:
     def __init__(
-        self, backend: Backend, max_ram_bytes: int, disk_tier: DiskTier | None = None
+        self,
+        backend: Backend,
+        max_ram_bytes: int,
+        disk_tier: DiskTier | None = None,
+        *,
+        on_workers: bool = False,
     ) -> None:
         self.slots = [Slot(id=index) for index in range(backend.num_slots)]
         # The least recently used first.
@@ -39,6 +47,8 @@ class PrefixCache:
         self._backend = backend
         self._max_ram_bytes = max_ram_bytes
         self._disk_tier = disk_tier
+        self._min_range_tokens = MIN_REMOTE_RANGE_TOKENS if on_workers else 0
+        self._last_extended: Slot | None = None
         # Counts releases, to measure the age of slots.
         self._clock = 0
         # Released slots that have not yet been considered for the disk tier.
@@ -92,7 +102,7 @@ class PrefixCache:
             if len(slot.tokens) >= MIN_RAM_GAIN_TOKENS:
                 free_bytes -= self._backend.state_size(slot.id)
                 free_bytes -= sum(map(len, slot.checkpoints.values()))
-                if free_bytes < 0:
+                if free_bytes < 0 or self._is_slow_to_copy(slot):
                     pinned.append(slot)
         if len(pinned) == len(self.slots):
             return None
@@ -106,6 +116,8 @@ class PrefixCache:
     def extend(self, slot: Slot, tokens: Iterable[int]) -> None:
         """Record tokens that the backend has appended to a busy slot."""
         slot.tokens.extend(tokens)
+        if slot is not self._last_extended:
+            slot.num_gaps, self._last_extended = slot.num_gaps + 1, slot
 
     def drop_rejected(self, slot: Slot) -> None:
         """Remove from the backend the draft tokens that were fed beyond `slot.tokens`.
@@ -310,7 +322,7 @@ class PrefixCache:
 
     def _save(self, slot: Slot, *, to_ram: bool = True) -> None:
         """Copy a slot's state to RAM and to disk, to each only if it gains enough there."""
-        if len(slot.tokens) < MIN_RAM_GAIN_TOKENS:
+        if len(slot.tokens) < MIN_RAM_GAIN_TOKENS or self._is_slow_to_copy(slot):
             return
         num_bytes = self._backend.state_size(slot.id) + sum(map(len, slot.checkpoints.values()))
         others: list[CacheEntry] = [*(s for s in self.slots if s is not slot), *self.snapshots]
@@ -339,6 +351,9 @@ class PrefixCache:
             kept = [old for old in self.snapshots if not self._supersedes(snapshot, old)]
             self.snapshots = [*kept, snapshot]
             self._trim_ram()
+
+    def _is_slow_to_copy(self, slot: Slot) -> bool:
+        return len(slot.tokens) < self._min_range_tokens * slot.num_gaps
 
     def _should_save_to_disk(self, slot: Slot, num_bytes: int) -> bool:
         tier = self._disk_tier

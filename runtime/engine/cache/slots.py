@@ -24,6 +24,8 @@ class Slot(Prefix):
     checkpoints: dict[int, memoryview] = field(default_factory=dict)
     # The length at which the running sequence's temporary checkpoint was taken, or 0.
     temporary_checkpoint: int = 0
+    # At most how many times other slots' cells interrupt its own in the pool.
+    num_gaps: int = 0
     # The cells come in runs, and a slot that forks from another starts a new one. This maps each
     # run's first position to its id, so that cells which slots share are counted once.
     _runs: dict[int, int] = field(default_factory=dict)
@@ -31,6 +33,7 @@ class Slot(Prefix):
     def fork_from(self, source: "Slot", length: int) -> None:
         """Share the cells of the first `length` tokens of `source`, which may be this slot."""
         self.tokens = source.tokens[:length]
+        self.num_gaps = min(source.num_gaps, length)
         self.checkpoints = {at: state for at, state in source.checkpoints.items() if at <= length}
         self._runs = {start: run for start, run in source._runs.items() if start < length}
         self._runs[length] = next(_run_ids)

@@ -93,3 +93,14 @@ def test_a_short_prefix_is_saved_even_if_a_long_snapshot_starts_with_it():
     for tokens in random_tokens(1, 20), chat[:100] + random_tokens(2, 10), random_tokens(3, 20):
         rig.ask(tokens)
     assert rig.cached[rig.ask(chat[:100] + random_tokens(4, 10))] >= 100
+
+
+@pytest.mark.parametrize("on_workers", [False, True])
+@pytest.mark.parametrize("concurrent", [False, True])
+def test_replies_whose_cells_are_interleaved_are_not_copied_from_workers(on_workers, concurrent):
+    rig = Rig(FakeBackend(num_slots=2), ngrams=False, on_workers=on_workers)
+    for seed in range(2):
+        (rig.submit if concurrent else rig.ask)(random_tokens(seed, 40), 100)
+    rig.drain()
+    rig.ask(random_tokens(2, 40))
+    assert len(rig.cache.snapshots) == (0 if on_workers and concurrent else 1)
