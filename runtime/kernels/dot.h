@@ -5,8 +5,9 @@
 // 0. Each variant below has:
 //
 //   start(even, odd)   that first value, from the sums of the activations' even and odd pairs
+//   add(sum, q, x)     a group's sum so far, plus four more products for each row
 //   factor(scale)      a group's integer scale, in the form that `scaled` takes
-//   scaled(q, x, start, factor)   scale * the sum of (q - ZERO_POINT) * x, for each row
+//   scaled(sum, factor)   a whole group's sum times its scale
 #pragma once
 
 #include <algorithm>
@@ -24,12 +25,8 @@ struct VnniDot {
     using Sum = Floats;
     static int32_t start(int even, int odd) { return -Quant::ZERO_POINT * (even + odd); }
     static INLINE Floats factor(Ints scale) { return to_floats(scale); }
-    static INLINE Sum scaled(const Words *q, const int8_t *x, int32_t start, Floats factor) {
-        Ints sum = Ints{} + start;
-        unrolled<Quant::GROUP / 4>(
-            [&](int i) ALWAYS_INLINE { sum = dot_bytes(sum, q[i], broadcast_word(x + 4 * i)); });
-        return to_floats(sum) * factor;
-    }
+    static INLINE Ints add(Ints sum, Words q, Words x) { return dot_bytes(sum, q, x); }
+    static INLINE Sum scaled(Ints sum, Floats factor) { return to_floats(sum) * factor; }
 };
 
 // Without it, products come out as two 16-bit sums in each lane, and widening them costs as much
@@ -46,13 +43,10 @@ struct ShortDot {
         return uint16_t(-Quant::ZERO_POINT * even) | uint32_t(-Quant::ZERO_POINT * odd) << 16;
     }
     static INLINE Words factor(Ints scale) { return pick_bytes(Words(scale), 0x01000100); }
-    static INLINE Sum scaled(const Words *q, const int8_t *x, int32_t start, Words factor) {
-        Words sum = Words{} + uint32_t(start);
-        unrolled<Quant::GROUP / 4>([&](int i) ALWAYS_INLINE {
-            sum = in_order(add_shorts(sum, multiply_bytes(q[i], broadcast_word(x + 4 * i))));
-        });
-        return multiply_shorts(sum, factor);
+    static INLINE Ints add(Ints sum, Words q, Words x) {
+        return Ints(in_order(add_shorts(Words(sum), multiply_bytes(q, x))));
     }
+    static INLINE Sum scaled(Ints sum, Words factor) { return multiply_shorts(Words(sum), factor); }
 };
 
 // With weights of eight bits, even two products can overflow 16 bits. They cannot if the unsigned
@@ -64,16 +58,12 @@ struct SignedDot {
     using Sum = Floats;
     static int32_t start(int, int) { return 0; }
     static INLINE Floats factor(Ints scale) { return to_floats(scale); }
-    static INLINE Sum scaled(const Words *q, const int8_t *x, int32_t, Floats factor) {
-        Ints sum = {};
-        unrolled<Quant::GROUP / 4>([&](int i) ALWAYS_INLINE {
-            const Words weights = q[i] ^ 0x80808080;
-            const Words signed_x = negate_bytes(broadcast_word(x + 4 * i), weights);
-            const Words pairs = multiply_bytes(abs_bytes(weights), signed_x);
-            sum = in_order(sum + multiply_shorts(pairs, Words{} + 0x00010001));
-        });
-        return to_floats(sum) * factor;
+    static INLINE Ints add(Ints sum, Words q, Words x) {
+        const Words weights = q ^ 0x80808080;
+        const Words pairs = multiply_bytes(abs_bytes(weights), negate_bytes(x, weights));
+        return in_order(sum + multiply_shorts(pairs, Words{} + 0x00010001));
     }
+    static INLINE Sum scaled(Ints sum, Floats factor) { return to_floats(sum) * factor; }
 };
 
 template <class Quant>

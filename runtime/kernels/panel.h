@@ -12,6 +12,9 @@ namespace fireside {
 
 // The most tokens in one pass. Their sums, and a block of their activations, fit the L1 cache.
 constexpr int PASS_TOKENS = 32;
+// AVX2 is a tenth faster with the instructions of several tokens interleaved. A pass does that if
+// it has a multiple of this many.
+constexpr int INTERLEAVED_TOKENS = LANES == 8 && !VNNI ? 4 : 1;
 // How many weights of a row are in registers at once.
 constexpr int SPAN = 32;
 // The processor's own prefetcher stops at each page, and keeps too few reads in flight.
@@ -31,15 +34,9 @@ INLINE void prefetch_ahead(const Quant *tiles, int span) {
         [&](int line) ALWAYS_INLINE { prefetch<PREFETCH_INTO>(ahead + line * CACHE_LINE); });
 }
 
-// What a sum starts from. Adding a float's negative zero changes nothing, so it takes no
-// instruction.
-template <class Quant>
-constexpr auto NO_SUM = -typename Dot<Quant>::Sum{};
-
 // The weights from k to k + SPAN of each row, unpacked.
 template <class Quant, int k>
 struct Span {
-    using Sum = typename Dot<Quant>::Sum;
     static constexpr int GROUP = Quant::GROUP, GROUPS = SPAN / GROUP;
 
     Words q[SPAN / 4];
@@ -55,34 +52,44 @@ struct Span {
         });
     }
 
-    // Adds to `sum` the span's product with a token.
-    INLINE Sum times(const Activations<Quant> &x, Sum sum) const {
+    // Calls use(token, group, their product) for each group, and TOKENS tokens from `first`.
+    template <int TOKENS, class Use>
+    INLINE void times(const Activations<Quant> *x, int first, Use use) const {
+        x += first;
         unrolled<GROUPS>([&](int g) ALWAYS_INLINE {
-            const int first = k + g * GROUP;
-            sum += Dot<Quant>::scaled(q + g * GROUP / 4, x.q + first, x.start(first), factors[g]);
+            Ints sums[TOKENS];
+            unrolled<TOKENS>(
+                [&](int t) ALWAYS_INLINE { sums[t] = Ints{} + x[t].start(k + g * GROUP); });
+            unrolled<GROUP / 4 * TOKENS>([&](int n) ALWAYS_INLINE {
+                const int i = g * GROUP / 4 + n / TOKENS, t = n % TOKENS;
+                sums[t] = Dot<Quant>::add(sums[t], q[i], broadcast_word(x[t].q + k + 4 * i));
+            });
+            unrolled<TOKENS>([&](int t) ALWAYS_INLINE {
+                use(first + t, g, Dot<Quant>::scaled(sums[t], factors[g]));
+            });
         });
-        return sum;
     }
 };
 
 // Adds to each token's totals its product with one block of a panel, if that is a single span.
-template <class Quant>
+template <class Quant, int TOKENS>
 INLINE void add_small_block(const Quant *tiles, const Activations<Quant> *x, int tokens,
                             Totals *totals) {
     prefetch_ahead(tiles, 0);
     Span<Quant, 0> spans[TILES];
     Floats d[TILES];
     unrolled<TILES>([&](int i) ALWAYS_INLINE { spans[i].unpack(tiles[i]), d[i] = tiles[i].d(); });
-    for (int t = 0; t < tokens; t++)
+    for (int first = 0; first < tokens; first += TOKENS)
         unrolled<TILES>([&](int i) ALWAYS_INLINE {
-            const Floats sum = to_floats(spans[i].times(x[t], NO_SUM<Quant>));
-            totals[t][i] = fma(sum, d[i] * x[t].d, totals[t][i]);
+            spans[i].template times<TOKENS>(x, first, [&](int t, int, auto product) ALWAYS_INLINE {
+                totals[t][i] = fma(to_floats(product), d[i] * x[t].d, totals[t][i]);
+            });
         });
 }
 
 // The same for a block of several spans. Within it all scales are integers, so the floats are
 // applied once, at its end. `next` are the activations to be used after these.
-template <class Quant>
+template <class Quant, int TOKENS>
 INLINE void add_large_block(const Quant *tiles, const Activations<Quant> *x,
                             const Activations<Quant> *next, int tokens, Totals *totals) {
     typename Dot<Quant>::Sum sums[PASS_TOKENS][TILES];
@@ -92,11 +99,16 @@ INLINE void add_large_block(const Quant *tiles, const Activations<Quant> *x,
         prefetch_ahead(tiles, s);
         Span<Quant, s * SPAN> spans[TILES];
         unrolled<TILES>([&](int i) ALWAYS_INLINE { spans[i].unpack(tiles[i]); });
-        for (int t = 0; t < tokens; t++) {
+        for (int first = 0; first < tokens; first += TOKENS) {
             if (s * CACHE_LINE < sizeof *next)
-                prefetch<Cache::L1>(uintptr_t(next + t) + s * CACHE_LINE);
+                unrolled<TOKENS>([&](int t) ALWAYS_INLINE {
+                    prefetch<Cache::L1>(uintptr_t(next + first + t) + s * CACHE_LINE);
+                });
             unrolled<TILES>([&](int i) ALWAYS_INLINE {
-                sums[t][i] = spans[i].times(x[t], s ? sums[t][i] : NO_SUM<Quant>);
+                const auto add = [&](int t, int group, auto product) ALWAYS_INLINE {
+                    sums[t][i] = s == 0 && group == 0 ? product : sums[t][i] + product;
+                };
+                spans[i].template times<TOKENS>(x, first, add);
             });
         }
     });
@@ -122,10 +134,12 @@ INLINE void add_large_block(const Quant *tiles, const Activations<Quant> *x,
 }
 
 // Sets totals[t] to the panel's product with token t, whose block b is number b * stride + t.
-template <class Quant>
+template <class Quant, int TOKENS = INTERLEAVED_TOKENS>
 void multiply_panel(Totals *__restrict totals, const void *panel, int64_t blocks,
                     const void *activations, int64_t stride, int tokens) {
     static_assert(sizeof(Quant) == LANES * Quant::BLOCK_BYTES);
+    if (tokens % TOKENS)
+        return multiply_panel<Quant, 1>(totals, panel, blocks, activations, stride, tokens);
     const auto *tiles = static_cast<const Quant *>(panel);
     const auto *x = static_cast<const Activations<Quant> *>(activations);
     // Knowing this, the compiler drops a test from each loop over tokens.
@@ -135,9 +149,10 @@ void multiply_panel(Totals *__restrict totals, const void *panel, int64_t blocks
     for (int64_t b = 0; b < blocks; b++, tiles += TILES) {
         const int64_t next = b + 1 < blocks ? b + 1 : 0;
         if constexpr (Quant::SIZE == SPAN)
-            add_small_block(tiles, x + b * stride, tokens, totals);
+            add_small_block<Quant, TOKENS>(tiles, x + b * stride, tokens, totals);
         else
-            add_large_block(tiles, x + b * stride, x + next * stride, tokens, totals);
+            add_large_block<Quant, TOKENS>(tiles, x + b * stride, x + next * stride, tokens,
+                                           totals);
     }
 }
 

@@ -149,9 +149,14 @@ class Product {
         }
         // The passes are of equal size, since a short one unpacks as many weights as a full one.
         const int64_t passes = divide_up(batch.count, PASS_TOKENS);
+        // All but the last have a number of tokens that can be interleaved.
+        const int64_t sets = divide_up(batch.count, INTERLEAVED_TOKENS);
+        const auto start = [&](int64_t pass) {
+            return batch.first + std::min(batch.count, sets * pass / passes * INTERLEAVED_TOKENS);
+        };
         for (int64_t pass = 0; pass < passes; pass++) {
-            const int64_t first = batch.first + batch.count * pass / passes;
-            const int tokens = batch.first + batch.count * (pass + 1) / passes - first;
+            const int64_t first = start(pass);
+            const int tokens = start(pass + 1) - first;
             float *out[PASS_TOKENS];
             for (int t = 0; t < tokens; t++)
                 out[t] = route(first + t).out;
