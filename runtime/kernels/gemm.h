@@ -9,8 +9,8 @@ namespace fireside {
 // The block of results that stays in registers is this many rows of two vectors.
 constexpr int GEMM_ROWS = LANES == 16 ? 8 : 6;
 constexpr int GEMM_COLUMNS = 2 * LANES;
-// For `gemm_transposed`, it is this many rows of four.
-constexpr int TRANSPOSED_ROWS = LANES / 4;
+// For `gemm_transposed`, it is at most this many rows, which share each conversion of b to floats.
+constexpr int TRANSPOSED_ROWS = 4;
 
 struct VectorPair {
     Floats left, right;
@@ -41,20 +41,25 @@ INLINE void gemm(float *c, const float *a, Read read_b, int64_t inner, int64_t c
 // which for a few rows is cheaper than transposing b.
 template <int ROWS, class Read>
 INLINE void gemm_transposed(float *c, const float *a, Read read_b, int64_t inner, int64_t columns) {
+    // The columns that are summed at once. AVX2 has the registers for eight sums.
+    constexpr int COLUMNS = LANES == 8 && ROWS > 2 ? 2 : 4;
     for (int64_t column = 0; column < columns; column += LANES) {
         Floats quads[ROWS][LANES / 4];
         for (int quad = 0; quad < LANES / 4; quad++) {
             Floats sums[ROWS][4];
             unrolled<ROWS * 4>([&](int i) ALWAYS_INLINE { sums[i / 4][i % 4] = Floats{}; });
-            for (int64_t k = 0; k < inner; k += GEMM_COLUMNS)
-                unrolled<4>([&](int j) ALWAYS_INLINE {
-                    const VectorPair b = read_b(column + 4 * quad + j, k);
-                    unrolled<ROWS>([&](int r) ALWAYS_INLINE {
-                        const float *row = a + r * inner + k;
-                        sums[r][j] = fma(load<Floats>(row), b.left, sums[r][j]);
-                        sums[r][j] = fma(load<Floats>(row + LANES), b.right, sums[r][j]);
-                    });
+            const auto add = [&](int j, int64_t k) ALWAYS_INLINE {
+                const VectorPair b = read_b(column + 4 * quad + j, k);
+                unrolled<ROWS>([&](int r) ALWAYS_INLINE {
+                    const float *row = a + r * inner + k;
+                    sums[r][j] = fma(load<Floats>(row), b.left, sums[r][j]);
+                    sums[r][j] = fma(load<Floats>(row + LANES), b.right, sums[r][j]);
                 });
+            };
+            unrolled<4 / COLUMNS>([&](int part) ALWAYS_INLINE {
+                for (int64_t k = 0; k < inner; k += GEMM_COLUMNS)
+                    unrolled<COLUMNS>([&](int j) ALWAYS_INLINE { add(part * COLUMNS + j, k); });
+            });
             unrolled<ROWS>([&](int r) ALWAYS_INLINE { quads[r][quad] = sum_quads(sums[r]); });
         }
         for (int r = 0; r < ROWS; r++) {
