@@ -4,9 +4,9 @@
 // q = weight + ZERO_POINT, so the sum starts from -ZERO_POINT * (the activations' sum) and not from
 // 0. Each variant below has:
 //
-//   start(even, odd)   that first value, from the sums of the activations' even and odd pairs
-//   add(sum, q, x)     a group's sum so far, plus four more products for each row
-//   factor(scale)      a group's integer scale, in the form that `scaled` takes
+//   start(even, odd)      that first value, from the sums of the activations' even and odd pairs
+//   add(sum, q, x)        a group's sum so far, plus four more products for each row
+//   factor(scale)         a group's integer scale, in the form that `scaled` takes
 //   scaled(sum, factor)   a whole group's sum times its scale
 #pragma once
 
