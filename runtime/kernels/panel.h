@@ -58,8 +58,8 @@ struct Span {
         x += first;
         unrolled<GROUPS>([&](int g) ALWAYS_INLINE {
             Ints sums[TOKENS];
-            unrolled<TOKENS>(
-                [&](int t) ALWAYS_INLINE { sums[t] = Ints{} + x[t].start(k + g * GROUP); });
+            unrolled<TOKENS>([&](int t)
+                                 ALWAYS_INLINE { sums[t] = Ints{} + x[t].start(k + g * GROUP); });
             unrolled<GROUP / 4 * TOKENS>([&](int n) ALWAYS_INLINE {
                 const int i = g * GROUP / 4 + n / TOKENS, t = n % TOKENS;
                 sums[t] = Dot<Quant>::add(sums[t], q[i], broadcast_word(x[t].q + k + 4 * i));
@@ -135,7 +135,7 @@ INLINE void add_large_block(const Quant *tiles, const Activations<Quant> *x,
 
 // Sets totals[t] to the panel's product with token t, whose block b is number b * stride + t.
 // A span of two groups leaves registers for half as many interleaved tokens.
-template <class Quant, int TOKENS = std::max(1, INTERLEAVED_TOKENS * Quant::GROUP / SPAN)>
+template <class Quant, int TOKENS = std::max(1, INTERLEAVED_TOKENS *Quant::GROUP / SPAN)>
 void multiply_panel(Totals *__restrict totals, const void *panel, int64_t blocks,
                     const void *activations, int64_t stride, int tokens) {
     static_assert(sizeof(Quant) == LANES * Quant::BLOCK_BYTES);
