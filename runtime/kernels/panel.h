@@ -135,7 +135,7 @@ INLINE void add_large_block(const Quant *tiles, const Activations<Quant> *x,
 
 // Sets totals[t] to the panel's product with token t, whose block b is number b * stride + t.
 // A span of two groups leaves registers for half as many interleaved tokens.
-template <class Quant, int TOKENS = std::max(1, INTERLEAVED_TOKENS *Quant::GROUP / SPAN)>
+template <class Quant, int TOKENS = std::max(1, INTERLEAVED_TOKENS / Span<Quant, 0>::GROUPS)>
 void multiply_panel(Totals *__restrict totals, const void *panel, int64_t blocks,
                     const void *activations, int64_t stride, int tokens) {
     static_assert(sizeof(Quant) == LANES * Quant::BLOCK_BYTES);
