@@ -12,8 +12,7 @@ namespace fireside {
 
 // The most tokens in one pass. Their sums, and a block of their activations, fit the L1 cache.
 constexpr int PASS_TOKENS = 32;
-// AVX2 is a tenth faster with the instructions of several tokens interleaved. A pass does that if
-// it has a multiple of this many.
+// AVX2 is a tenth faster with the instructions of several tokens interleaved.
 constexpr int INTERLEAVED_TOKENS = LANES == 8 && !VNNI ? 4 : 1;
 // How many weights of a row are in registers at once.
 constexpr int SPAN = 32;
@@ -139,10 +138,17 @@ template <class Quant, int TOKENS = std::max(1, INTERLEAVED_TOKENS / Span<Quant,
 void multiply_panel(Totals *__restrict totals, const void *panel, int64_t blocks,
                     const void *activations, int64_t stride, int tokens) {
     static_assert(sizeof(Quant) == LANES * Quant::BLOCK_BYTES);
-    if (tokens % TOKENS)
-        return multiply_panel<Quant, 1>(totals, panel, blocks, activations, stride, tokens);
     const auto *tiles = static_cast<const Quant *>(panel);
     const auto *x = static_cast<const Activations<Quant> *>(activations);
+    if (tokens % TOKENS) {
+        // Taking the remainder apart unpacks the weights twice, which only a long pass repays.
+        const int interleaved = tokens > PASS_TOKENS / 2 ? tokens - tokens % TOKENS : 0;
+        multiply_panel<Quant, 1>(totals + interleaved, panel, blocks, x + interleaved, stride,
+                                 tokens - interleaved);
+        if (!interleaved)
+            return;
+        tokens = interleaved;
+    }
     // Knowing this, the compiler drops a test from each loop over tokens.
     if (tokens < 1)
         __builtin_unreachable();
