@@ -9,6 +9,7 @@ from fireside.runtime.engine.speculation.standalone import StandaloneDraftModel
 from fireside.runtime.ipc.messages import Load
 from fireside.runtime.ipc.plan import Plan
 from fireside.runtime.llama.context import Context
+from fireside.runtime.llama.devices import is_remote
 from fireside.runtime.llama.head import Head
 from fireside.runtime.llama.model import Model
 from fireside.runtime.llama.vocabulary import Vocabulary
@@ -77,7 +78,7 @@ def load_standalone(
 
 def single_device_plan(plan: Plan) -> Plan:
     """Put all layers on the plan's last local GPU, or on the CPU, to avoid hops between devices."""
-    device = tuple(name for name in plan.devices if not name.startswith("RPC"))[-1:]
+    device = tuple(name for name in plan.devices if not is_remote(name))[-1:]
     gpu_layers = 999 if device else 0
     return structs.replace(
         plan,

@@ -22,6 +22,7 @@ from fireside.runtime.engine.speculation.speculator import Speculator
 from fireside.runtime.ipc.messages import Load, MemoryGrew
 from fireside.runtime.llama.backend import DraftModel
 from fireside.runtime.llama.context import Context
+from fireside.runtime.llama.devices import is_remote
 from fireside.runtime.llama.embedder import Embedder
 from fireside.runtime.llama.library import BINDINGS_VERSION
 from fireside.runtime.llama.model import Model
@@ -77,7 +78,7 @@ class LoadedModel:
             max_ram_bytes = int(options.ram_cache * 1e9)
         max_disk_bytes = None if options.disk_cache is None else int(options.disk_cache * 1e9)
         disk_tier = None if max_disk_bytes == 0 else DiskTier(self._state_key(load), max_disk_bytes)
-        on_workers = any(device.startswith("RPC") for device in self.plan.devices)
+        on_workers = any(map(is_remote, self.plan.devices))
         cache = PrefixCache(context, max_ram_bytes, disk_tier, on_workers=on_workers)
         speculator = Speculator(NgramDrafter(), GreedyDrafter(draft_model) if draft_model else None)
         banned_tokens = self.vocabulary.suppressed_tokens

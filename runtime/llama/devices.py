@@ -46,7 +46,7 @@ def gpus(others: tuple[DeviceShare, ...] = ()) -> list[Device]:
     for handle in map(_device_at, range(_device_count())):
         name = _device_name(handle).decode()
         description = _device_description(handle).decode().strip()
-        if _device_type(handle) not in (GPU, INTEGRATED_GPU) or name.startswith("RPC"):
+        if _device_type(handle) not in (GPU, INTEGRATED_GPU) or is_remote(name):
             continue
         # The bindings force Metal on for every Mac, but its kernels are written for Apple's GPUs.
         is_metal = name.startswith("MTL")
@@ -65,6 +65,11 @@ def gpus(others: tuple[DeviceShare, ...] = ()) -> list[Device]:
         usable = usable_gpu_bytes(free.value - unreported_bytes, total.value)
         found.append(Device(name, description, kind, usable, total.value))
     return found
+
+
+def is_remote(device_name: str) -> bool:
+    """Whether ggml's device of this name belongs to a worker."""
+    return device_name.startswith("RPC")
 
 
 def has_rpc() -> bool:
